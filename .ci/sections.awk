@@ -1,0 +1,64 @@
+# Checks that each section of hive.h uses only the functions of those before it, and that only the
+# outside sections call the system. Its inputs are the symbols that hive.h imports, and hive.h.
+# Every import counts as a system call unless it is known to be none.
+
+BEGIN {
+    outside = "^(platform|address|sockets|epoll|uring|backend)$"
+    harmless = "^(mem[a-z]+|str[a-z]+|v?snprintf|qsort|malloc|free|abs|[hn]to[hn][ls]|getauxval|" \
+        "pthread_mutex_[a-z]+)$"
+}
+
+function complain(line, message) {
+    printf "hive.h:%d: %s\n", line, message
+    failed = 1
+}
+
+FILENAME == ARGV[1] {
+    if ($1 !~ harmless) {
+        system_call[$1] = 1
+    }
+    next
+}
+
+/^\/\/ >>/ { section[++current] = substr($2, 3, length($2) - 3) }
+!current { next }
+
+{
+    code = $0
+    gsub(/'([^'\\]|\\.)'|"([^"\\]|\\.)*"|\/\/.*/, " ", code)
+
+    # A definition starts in the first column, and meets a brace before any semicolon.
+    if (code ~ /^[A-Za-z_]/ && match(code, /hivei?_[a-z0-9_]+\(/)) {
+        declared = substr(code, RSTART, RLENGTH - 1)
+    }
+    if (declared && match(code, /[{;]/)) {
+        if (substr(code, RSTART, 1) == "{") {
+            defined_in[declared] = current
+        }
+        declared = ""
+    }
+
+    gsub(/(\.|->)[A-Za-z_0-9]+/, " ", code) # fields
+    while (match(code, /[A-Za-z_][A-Za-z_0-9]*/)) {
+        word = substr(code, RSTART, RLENGTH)
+        code = substr(code, RSTART + RLENGTH)
+        if (!(word in first_section)) {
+            first_section[word] = current
+            first_line[word] = FNR
+        }
+        is_system = word in system_call || word ~ /^io_uring_/
+        if (is_system && code ~ /^\(/ && section[current] !~ outside) {
+            complain(FNR, section[current] " makes the system call " word)
+        }
+    }
+}
+
+END {
+    for (word in defined_in) {
+        if (first_section[word] < defined_in[word]) {
+            complain(first_line[word], section[first_section[word]] " uses " word \
+                " of the later section " section[defined_in[word]])
+        }
+    }
+    exit failed || !current
+}
