@@ -6,7 +6,7 @@ LIBRARY := -DHIVE_IMPLEMENTATION -include hive.h /dev/null
 
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
 CHECKS := format shell toc exports sections asan tidy warnings cxx musl tsan neon fuzz crypto \
-	$(if $(wildcard examples/hive_test.sh),command)
+	examples $(if $(wildcard examples/hive_test.sh),command)
 
 .PHONY: check $(CHECKS:%=check-%)
 check: $(CHECKS:%=check-%) demo ## Run the demo and every check below
@@ -15,7 +15,7 @@ check-format: ## All C code is formatted
 	clang-format --dry-run -Werror $(FORMATTED)
 
 check-shell: ## shellcheck passes every script
-	shellcheck .ci/run $(wildcard examples/*.sh examples/bench/*.sh)
+	shellcheck .ci/run $(wildcard .ci/*.sh examples/*.sh examples/bench/*.sh)
 
 check-toc: ## The manual's table of contents matches the banners
 	awk -v check=1 -f .ci/toc.awk hive.h
@@ -98,6 +98,9 @@ build/check/crosscheck: fuzz/crosscheck.c $(FUZZ_HEADERS)
 
 check-crypto: build/check/crosscheck ## The crypto agrees with libsodium on random input
 	$<
+
+check-examples: build/average build/train ## average averages, and train explains bad input
+	sh .ci/examples.sh
 
 check-command: build/hive ## The hive command works from a shell
 	sh examples/hive_test.sh $<
