@@ -4,8 +4,8 @@
 
 BEGIN {
     outside = "^(platform|address|sockets|epoll|uring|backend)$"
-    harmless = "^(mem[a-z]+|str[a-z]+|v?snprintf|qsort|malloc|free|abs|[hn]to[hn][ls]|getauxval|" \
-        "pthread_mutex_[a-z]+)$"
+    harmless = "^(mem[a-z]+|str[a-z]+|v?snprintf|qsort|bsearch|malloc|free|abs|[hn]to[hn][ls]|" \
+        "getauxval|pthread_(mutex_[a-z]+|cond_[a-z]+|join))$" # the loop owns its lock and thread
 }
 
 function complain(line, message) {
