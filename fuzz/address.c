@@ -6,17 +6,17 @@
 
 #include "sim.h"
 
-static void check_round_trips(const hivei_address *address) {
+static void check_round_trips(hivei_io *io, const hivei_address *address) {
     hivei_address again;
     hive_status status =
-        hivei_address_resolve(NULL, "text", hivei_address_text(address).text, &again, NULL);
-    sim_require(status == HIVE_OK && hivei_address_equal(address, &again), "text changed it");
+        hivei_address_resolve(io, "text", hivei_address_text(address).text, &again, NULL);
+    SIM_REQUIRE(status == HIVE_OK && hivei_address_equal(address, &again), "text changed it");
     uint8_t bytes[20];
     hive_writer writer = hive_writer_make(bytes, sizeof bytes);
     hivei_write_address(&writer, address);
     hive_reader reader = hive_reader_make(bytes, writer.size);
     hivei_read_address(&reader, &again);
-    sim_require(hivei_address_equal(address, &again), "the wire changed it");
+    SIM_REQUIRE(hivei_address_equal(address, &again), "the wire changed it");
 }
 
 static void check_text(hivei_io *io, const char *text) {
@@ -24,28 +24,29 @@ static void check_text(hivei_io *io, const char *text) {
     size_t count = HIVEI_COUNT(addresses);
     hive_error error;
     if (hivei_address_resolve(io, "listen", text, addresses, &error) == HIVE_OK) {
-        check_round_trips(addresses);
+        check_round_trips(io, addresses);
     }
     if (hivei_address_resolve_list(io, "peers", text, addresses, &count, &error) != HIVE_OK) {
-        sim_require(strstr(error.message, "`peers`") != NULL, "the error names no setting");
+        SIM_REQUIRE(strstr(error.message, "`peers`") != NULL, "the error names no setting");
         return;
     }
     for (size_t i = 0; i < count; i++) {
-        sim_require(hivei_address_is_dialable(&addresses[i]), "a peer can't be dialled");
-        check_round_trips(&addresses[i]);
+        SIM_REQUIRE(hivei_address_is_dialable(&addresses[i]), "a peer can't be dialled");
+        check_round_trips(io, &addresses[i]);
     }
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    hive_reader reader = hive_reader_make(data, size);
-    hivei_address address;
-    hivei_read_address(&reader, &address);
-    check_round_trips(&address);
-
     sim_world *world = sim_world_open(1);
     sim_host_name(sim_host_add(world), "seed");
     sim_host_name(sim_host_add(world), "seed");
     hivei_io *io = sim_io_open(world->hosts[0]);
+
+    hive_reader reader = hive_reader_make(data, size);
+    hivei_address address;
+    hivei_read_address(&reader, &address);
+    check_round_trips(io, &address);
+
     char *text = sim_allocate(size + 1);
     hivei_copy(text, data, size);
     check_text(io, text);

@@ -251,16 +251,16 @@ typedef struct {
 
 static const hive_allocator sim_allocator;
 
-static void sim_require(bool condition, const char *problem) {
-    if (!condition) {
-        fprintf(stderr, "sim: %s\n", problem);
-        abort();
-    }
+_Noreturn static void sim_abort(const char *problem) {
+    fprintf(stderr, "sim: %s\n", problem);
+    abort();
 }
+
+#define SIM_REQUIRE(condition, problem) ((condition) ? (void)0 : sim_abort(problem))
 
 static void *sim_allocate(size_t size) {
     void *memory = calloc(1, size);
-    sim_require(memory != NULL, "out of memory");
+    SIM_REQUIRE(memory != NULL, "out of memory");
     return memory;
 }
 
@@ -363,7 +363,7 @@ static sim_pair *sim_pair_of(const sim_host *host, uint16_t port, const hivei_ad
         pair = sim_allocate(sizeof *pair);
         memcpy(pair->key, key, sizeof key);
         hivei_list_append(&world->owned, &pair->item);
-        sim_require(hivei_table_add(&sim_allocator, &world->pairs, &pair->entry,
+        SIM_REQUIRE(hivei_table_add(&sim_allocator, &world->pairs, &pair->entry,
                                     hivei_bytes(pair->key, sizeof key)),
                     "out of memory");
     }
@@ -449,10 +449,8 @@ static void sim_deliver(sim_packet *packet);
 
 static sim_packet *sim_packet_new(sim_packet_kind kind, const void *data, size_t size) {
     sim_packet *packet = malloc(sizeof *packet + size);
-    sim_require(packet != NULL, "out of memory");
-    memset(packet, 0, sizeof *packet);
-    packet->kind = kind;
-    packet->size = size;
+    SIM_REQUIRE(packet != NULL, "out of memory");
+    *packet = (sim_packet){.kind = kind, .size = size};
     if (data) {
         memcpy(packet->data, data, size);
     }
@@ -907,7 +905,7 @@ static int64_t sim_send(sim_socket *socket, const hivei_request *request) {
         return -EAGAIN;
     }
     size_t size = (size_t)hivei_request_size(request);
-    sim_require(size > 0, "a send of no bytes");
+    SIM_REQUIRE(size > 0, "a send of no bytes");
     size = sim_shorten(host, HIVEI_MIN(size, host->traits.socket_buffer - buffered));
     size_t segment = sim_segment_size(end);
     // A hook that crashes the sender may free the connection.
@@ -936,7 +934,7 @@ static int64_t sim_receive(sim_end *end, const hivei_request *request) {
         return end->finished ? 0 : end->failure ? -end->failure : -EAGAIN;
     }
     size_t size = (size_t)hivei_request_size(request);
-    sim_require(size > 0, "a receive of no bytes");
+    SIM_REQUIRE(size > 0, "a receive of no bytes");
     size = sim_shorten(end->host, HIVEI_MIN(size, (size_t)(end->arrived - end->read)));
     for (size_t at = 0; at < size;) {
         sim_packet *packet = HIVEI_FIRST(&end->inbox, sim_packet, item);
@@ -1136,7 +1134,7 @@ static void sim_socket_shut(sim_socket *socket, bool drained) {
 static void sim_io_close(hivei_io *io, hivei_socket *handle) {
     (void)io;
     sim_socket *socket = (sim_socket *)handle;
-    sim_require(!socket->requests[0] && !socket->requests[1], "closed a socket with a request");
+    SIM_REQUIRE(!socket->requests[0] && !socket->requests[1], "closed a socket with a request");
     sim_socket_shut(socket, true);
     hivei_list_remove(&socket->item);
     free(socket);
@@ -1145,7 +1143,7 @@ static void sim_io_close(hivei_io *io, hivei_socket *handle) {
 static void sim_io_submit(hivei_io *io, hivei_request *request) {
     hivei_request **slot =
         &((sim_socket *)request->socket)->requests[hivei_request_writes(request)];
-    sim_require(!*slot, "two requests on one side of a socket");
+    SIM_REQUIRE(!*slot, "two requests on one side of a socket");
     *slot = request;
     request->result = -ECANCELED;
     hivei_list_append(&((sim_process *)io)->ready, &request->item);
@@ -1192,8 +1190,8 @@ static void sim_io_reap(hivei_io *io, int64_t wait, hivei_list *finished) {
 
 static void sim_io_destroy(hivei_io *io) {
     sim_process *process = (sim_process *)io;
-    sim_require(!hivei_list_linked(&process->sockets), "a socket was left open");
-    sim_require(!process->driving && !process->polled, "closed a node during its own poll");
+    SIM_REQUIRE(!hivei_list_linked(&process->sockets), "a socket was left open");
+    SIM_REQUIRE(!process->driving && !process->polled, "closed a node during its own poll");
     hivei_timer_stop(&process->wake);
     hivei_list_remove(&process->item);
     free(process);
@@ -1217,7 +1215,7 @@ SIM_API void sim_world_close(sim_world *world) {
     }
     for (size_t i = 0; i < world->host_count; i++) {
         sim_host *host = world->hosts[i];
-        sim_require(!hivei_list_linked(&host->processes), "a node was left open");
+        SIM_REQUIRE(!hivei_list_linked(&host->processes), "a node was left open");
         sim_lane_clear(&host->up.datagrams);
         sim_lane_clear(&host->down.datagrams);
         free(host);
@@ -1231,7 +1229,7 @@ SIM_API void sim_world_close(sim_world *world) {
 
 SIM_API sim_host *sim_host_add(sim_world *world) {
     size_t index = world->host_count++;
-    sim_require(index < SIM_MAX_HOSTS, "too many hosts");
+    SIM_REQUIRE(index < SIM_MAX_HOSTS, "too many hosts");
     if ((index & (index - 1)) == 0) {
         sim_host **hosts = sim_allocate(2 * (index + 1) * sizeof(sim_host *));
         hivei_copy(hosts, world->hosts, index * sizeof(sim_host *));
@@ -1291,7 +1289,7 @@ SIM_API hivei_io *sim_io_open(sim_host *host) {
 
 // hive_open on a host, which may run several nodes, or have run one before.
 SIM_API hive_node *sim_open(sim_host *host, const hive_config *config, hive_error *error) {
-    sim_require(!config->background, "a simulated node can't have a thread");
+    SIM_REQUIRE(!config->background, "a simulated node can't have a thread");
     hivei_io *io = sim_io_open(host);
     hive_node *node = hivei_node_open(config, io, error);
     if (node) {
