@@ -1,6 +1,9 @@
 # `make check` and its parts, for the Makefile to include. .ci/run installs the tools.
 
 STRICT := $(WARNINGS) -Werror
+CXX_SOURCES := $(wildcard examples/bench/*.cpp)
+# A file that needs flags of its own sets LINT_FLAGS on its warnings/ and tidy/ targets.
+LINTED := $(SOURCES) $(CXX_SOURCES)
 # The implementation alone, as a user's file would include it.
 LIBRARY := -DHIVE_IMPLEMENTATION -include hive.h /dev/null
 
@@ -63,26 +66,32 @@ check-cxx: ## hive.h compiles as C++17 with g++ and clang++
 	g++ -std=c++17 -O2 $(STRICT) $(URING_FLAGS) -c -x c++ $(LIBRARY) -o /dev/null
 	clang++ -std=c++17 $(STRICT) $(URING_FLAGS) -c -x c++ $(LIBRARY) -o /dev/null
 
-check-warnings: $(SOURCES:%=warnings/%) ## gcc and clang have no warning on any source
+check-warnings: $(LINTED:%=warnings/%) ## gcc and clang have no warning on any source
 	gcc -std=c11 -O2 $(STRICT) $(URING_FLAGS) -c -x c $(LIBRARY) -o /dev/null
 	clang -std=c11 $(STRICT) $(URING_FLAGS) -c -x c $(LIBRARY) -o /dev/null
 
 # An example is linked too, with no flag but -pthread, as the guide promises.
 .PHONY: $(SOURCES:%=warnings/%)
 $(SOURCES:%=warnings/%): warnings/%:
-	gcc $(STRICT) $(if $(filter $*,$(EXAMPLES)),,-c) $* -o /dev/null -pthread
-	clang $(STRICT) -fsyntax-only $*
+	gcc $(STRICT) $(LINT_FLAGS) $(if $(filter $*,$(EXAMPLES)),,-c) $* -o /dev/null -pthread
+	clang $(STRICT) $(LINT_FLAGS) -fsyntax-only $*
 
-check-tidy: tidy/hive.h $(SOURCES:%=tidy/%) ## clang-tidy passes all C code
+.PHONY: $(CXX_SOURCES:%=warnings/%)
+$(CXX_SOURCES:%=warnings/%): warnings/%:
+	g++ -std=c++17 $(STRICT) -fsyntax-only $*
 
-.PHONY: tidy/hive.h $(SOURCES:%=tidy/%)
+check-tidy: tidy/hive.h $(LINTED:%=tidy/%) ## clang-tidy passes all C and C++ code
+
+.PHONY: tidy/hive.h $(LINTED:%=tidy/%)
 tidy/hive.h:
 	clang-tidy --quiet hive.h -- -x c -DHIVE_IMPLEMENTATION $(URING_FLAGS)
 
+$(CXX_SOURCES:%=tidy/%): LINT_FLAGS = -std=c++17
+
 # The analyzer has been through the library above, so here it follows only calls of small functions.
-$(SOURCES:%=tidy/%): tidy/%:
+$(LINTED:%=tidy/%): tidy/%:
 	clang-tidy --quiet --header-filter='(examples|bench|fuzz)/[^/]*$$' $* -- $(URING_FLAGS) \
-		-Xclang -analyzer-config -Xclang mode=shallow
+		$(LINT_FLAGS) -Xclang -analyzer-config -Xclang mode=shallow
 
 # -- Other programs --
 

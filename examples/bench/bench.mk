@@ -1,0 +1,74 @@
+# The benchmarks, for the Makefile to include. BENCH='-p 4 -s 4M' passes options to the races, and
+# `build/bench/allreduce --help` lists them. The packages that peers need are in .ci/run.
+
+BENCH_HEADERS := hive.h $(wildcard examples/bench/*.h)
+ISOLATE := sh examples/bench/isolate.sh
+MPI_FLAGS = $(addprefix -isystem ,$(shell mpicc --showme:incdirs))
+PEER_FLAGS = -DBENCH_PEERS $(MPI_FLAGS)
+
+PEER_TABLES := allreduce calls kernels primitives polling scaling
+LINK_TABLES := shaped distance
+
+.PHONY: bench bench-peers bench-links $(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
+
+# One after another, even under -j.
+IN_TURN = @for table in $1; do $(MAKE) -s bench-$$table || exit; echo; done
+
+bench: build/bench/allreduce ## Time averaging against bare sockets
+	@$(ISOLATE) $< $(BENCH)
+
+bench-peers: ## Run the next six, of which two need Gloo, Open MPI, libsodium and msgpack-c
+	$(call IN_TURN,$(PEER_TABLES))
+
+bench-allreduce: build/bench/allreduce-peers ## Against Gloo and Open MPI; draws build/bench/chart.svg
+	@$(ISOLATE) $< --chart build/bench/chart.svg $(BENCH)
+
+bench-calls: build/bench/allreduce ## System calls on io_uring against epoll; needs root
+	@$(ISOLATE) $< --system-calls -s 4M,100M -c plaintext,encrypted -r 3 $(BENCH)
+
+bench-kernels: build/bench/kernels ## Sums and codecs against memcpy
+	@$<
+
+bench-primitives: build/bench/primitives ## Ed25519 against libsodium; msgpack against msgpack-c
+	@$<
+
+bench-polling: build/bench/polling ## CPU time of hive_poll in a round of 1 GiB, and when idle
+	@$(ISOLATE) $<
+
+bench-scaling: build/bench/allreduce ## The time that ten times the bytes take
+	@$(ISOLATE) $< -p 2 -s 10M,100M,1000M -c bare,encrypted -r 3 $(BENCH)
+
+bench-links: ## Run the next two
+	$(call IN_TURN,$(LINK_TABLES))
+
+# Open MPI is held to loopback, and Gloo's other algorithms send as much as these or more.
+SHAPED_CONTENDERS := bare,gloo/ring,gloo/halving-doubling,$\
+	encrypted/epoll,8-bit/epoll,measured/epoll,measured-8-bit/epoll
+SHAPED_RATES ?= 200,200,200,200 200,200,200,50
+
+bench-shaped: build/bench/allreduce-peers ## Against Gloo on slow links, in network namespaces
+	@for rates in $(SHAPED_RATES); do \
+		$(ISOLATE) sh examples/bench/links.sh $< $$rates -s 25000000 -r 3 \
+			-c $(SHAPED_CONTENDERS) $(BENCH) || exit; \
+	done
+
+bench-distance: build/bench/distance ## On simulated links with a round trip of 100 ms
+	@$<
+
+build/bench/primitives: LDLIBS += -lsodium -lmsgpackc
+build/bench/distance: fuzz/sim.h
+
+$(addprefix build/bench/,allreduce kernels primitives polling distance): build/bench/%: \
+		examples/bench/%.c $(BENCH_HEADERS)
+	@mkdir -p $(@D)
+	$(BUILD)
+
+build/bench/allreduce-peers: examples/bench/allreduce.c build/bench/gloo_glue.o $(BENCH_HEADERS)
+	$(BUILD) $(PEER_FLAGS) build/bench/gloo_glue.o -lgloo -lstdc++ -lm $(shell mpicc --showme:link)
+
+build/bench/gloo_glue.o: examples/bench/gloo_glue.cpp examples/bench/gloo_glue.h examples/bench/job.h
+	@mkdir -p $(@D)
+	$(CXX) $(WARNINGS) -O3 -march=native -c $< -o $@
+
+# `make check` sees the race with its peers.
+warnings/examples/bench/allreduce.c tidy/examples/bench/allreduce.c: LINT_FLAGS = $(PEER_FLAGS)

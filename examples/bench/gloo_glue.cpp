@@ -1,0 +1,77 @@
+// See gloo_glue.h. Gloo's sums are templates, so build this with every optimization.
+
+#include "gloo_glue.h"
+
+#include <gloo/allreduce.h>
+#include <gloo/allreduce_bcube.h>
+#include <gloo/allreduce_halving_doubling.h>
+#include <gloo/allreduce_ring.h>
+#include <gloo/allreduce_ring_chunked.h>
+#include <gloo/math.h>
+#include <gloo/rendezvous/context.h>
+#include <gloo/rendezvous/file_store.h>
+#include <gloo/rendezvous/prefix_store.h>
+#include <gloo/transport/tcp/device.h>
+
+struct glue {
+    std::function<void()> run;
+};
+
+namespace {
+
+using context_pointer = std::shared_ptr<gloo::Context>;
+
+// A device has a thread that wakes every few milliseconds, so all algorithms share one.
+context_pointer connect(const job *work, glue_algorithm algorithm) {
+    static auto device = gloo::transport::tcp::CreateDevice(work->host);
+    gloo::rendezvous::FileStore files(work->folder);
+    gloo::rendezvous::PrefixStore store(std::to_string(algorithm), files);
+    auto context = std::make_shared<gloo::rendezvous::Context>(work->rank, work->size);
+    context->connectFullMesh(store, device);
+    return context;
+}
+
+std::function<void()> by_function(const context_pointer &context, const job *work,
+                                  gloo::AllreduceOptions::Algorithm algorithm) {
+    void (*sum)(void *, const void *, const void *, size_t) = gloo::sum<float>;
+    auto options = std::make_shared<gloo::AllreduceOptions>(context);
+    options->setAlgorithm(algorithm);
+    options->setOutput(work->data, work->count);
+    options->setReduceFunction(sum);
+    return [options] { gloo::allreduce(*options); };
+}
+
+template <typename Algorithm>
+std::function<void()> by_class(const context_pointer &context, const job *work) {
+    auto algorithm = std::make_shared<Algorithm>(context, std::vector<float *>{work->data},
+                                                 static_cast<int>(work->count));
+    return [algorithm] { algorithm->run(); };
+}
+
+} // namespace
+
+glue *glue_open(const job *work, glue_algorithm algorithm) {
+    context_pointer context = connect(work, algorithm);
+    switch (algorithm) {
+    case GLUE_RING:
+        return new glue{by_function(context, work, gloo::AllreduceOptions::Algorithm::RING)};
+    case GLUE_BCUBE:
+        return new glue{by_function(context, work, gloo::AllreduceOptions::Algorithm::BCUBE)};
+    case GLUE_RING_WHOLE:
+        return new glue{by_class<gloo::AllreduceRing<float>>(context, work)};
+    case GLUE_RING_CHUNKED:
+        return new glue{by_class<gloo::AllreduceRingChunked<float>>(context, work)};
+    case GLUE_HALVING_DOUBLING:
+        return new glue{by_class<gloo::AllreduceHalvingDoubling<float>>(context, work)};
+    default:
+        return new glue{by_class<gloo::AllreduceBcube<float>>(context, work)};
+    }
+}
+
+void glue_run(glue *self) {
+    self->run();
+}
+
+void glue_close(glue *self) {
+    delete self;
+}
