@@ -11,7 +11,7 @@
 #define CHART_OTHERS "#8f99a5"
 
 enum {
-    CHART_NAMES = 124, // widths, in pixels
+    CHART_NAMES = 136, // widths, in pixels
     CHART_PANEL = 190,
     CHART_LONGEST_BAR = 140,
     CHART_TOP = 54, // heights

@@ -26,7 +26,9 @@ context_pointer connect(const job *work, glue_algorithm algorithm) {
     static auto device = gloo::transport::tcp::CreateDevice(work->host);
     gloo::rendezvous::FileStore files(work->folder);
     gloo::rendezvous::PrefixStore store(std::to_string(algorithm), files);
-    auto context = std::make_shared<gloo::rendezvous::Context>(work->rank, work->size);
+    // AllreduceBcube sums wrongly unless the size is a power of the base.
+    int base = __builtin_popcount(work->size) == 1 ? 2 : work->size;
+    auto context = std::make_shared<gloo::rendezvous::Context>(work->rank, work->size, base);
     context->connectFullMesh(store, device);
     return context;
 }
