@@ -21,6 +21,8 @@ typedef struct {
     void (*connect)(contender *self, const job *work, const label *addresses);
     void (*run)(contender *self, const job *work);
     // Optional. An op may end here before its last bytes have left for the others.
+    void (*flush)(contender *self, team_watch *watch);
+    // Optional. Keeps it alive between ops, its own and others'.
     void (*idle)(contender *self, team_watch *watch);
     void (*close)(contender *self);
     result_kind result;

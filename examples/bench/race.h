@@ -47,17 +47,20 @@ typedef struct {
     samples calls[ROSTER_SIZE]; // likewise
 } racer;
 
-static void race_idle_one(void *user, team_watch *watch) {
+static void race_flush(void *user, team_watch *watch) {
     contender *who = user;
-    if (who->state && who->calls->idle) {
-        who->calls->idle(who, watch);
+    if (who->calls->flush) {
+        who->calls->flush(who, watch);
     }
 }
 
 static void race_idle_all(void *user, team_watch *watch) {
     (void)user;
     for (int entry = 0; entry < ROSTER_SIZE; entry++) {
-        race_idle_one(&roster[entry], watch);
+        contender *who = &roster[entry];
+        if (who->state && who->calls->idle) {
+            who->calls->idle(who, watch);
+        }
     }
 }
 
@@ -78,6 +81,7 @@ static void race_record(racer *self, int entry) {
 static void race_op(racer *self, int entry, bool timed) {
     contender *who = &roster[entry];
     size_t op = self->ops++;
+    team_note(&self->team, roster_name(entry));
     values_fill(&self->work, op);
     team_meet(&self->team, race_idle_all, NULL);
 
@@ -88,7 +92,7 @@ static void race_op(racer *self, int entry, bool timed) {
     self->board->stamps[self->team.rank].calls =
         self->counter < 0 ? 0 : system_calls_read(self->counter) - calls - 1;
 
-    team_meet(&self->team, race_idle_one, who);
+    team_meet(&self->team, race_flush, who);
     values_check(who, &self->work, op);
     if (timed) {
         race_record(self, entry);

@@ -26,13 +26,14 @@ enum {
     TEAM_MAX_SIZE = 32,
     TEAM_MAX_WATCHED = 64,
     TEAM_MAX_WAIT_MS = 1000,
-    TEAM_PATIENCE_SECONDS = 120 // from one barrier to the next
+    TEAM_PATIENCE_SECONDS = 120 // from one barrier to the next, before SIGALRM ends a member
 };
 
 typedef struct {
     int size;
     atomic_int joined;
     atomic_int waiting;
+    label note;
     _Alignas(64) char board[];
 } team_memory;
 
@@ -111,6 +112,7 @@ static inline void team_run(int size, const char *launcher, void *board, size_t 
     require(mkdtemp(folder) && setenv(TEAM_VARIABLE, folder, 1) == 0, folder);
     team_memory *memory = team_map(folder, board_size);
     memory->size = size;
+    memory->note = (label){"the team"};
     memcpy(memory->board, board, board_size);
     for (int rank = 0; rank < size; rank++) {
         char path[PATH_MAX];
@@ -125,11 +127,9 @@ static inline void team_run(int size, const char *launcher, void *board, size_t 
     while (status == 0 && wait(&status) > 0) {
     }
     team_remove_folder(folder);
-    if (WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM) {
-        fail("the team was stuck for %d s", TEAM_PATIENCE_SECONDS);
-    }
     if (status != 0) {
-        fail("a member ended: %s", WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "it failed");
+        fail("%s: %s", memory->note.text,
+             WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "a member failed");
     }
     memcpy(board, memory->board, board_size);
     munmap(memory, sizeof *memory + board_size);
@@ -154,6 +154,13 @@ static inline team team_join(size_t board_size) {
         require(self.bells[rank] >= 0, path);
     }
     return self;
+}
+
+// Names what the team is doing, for the message if a member fails.
+static inline void team_note(const team *self, label note) {
+    if (self->rank == 0) {
+        self->memory->note = note;
+    }
 }
 
 static inline team_watch team_prepare_sleep(const team *self, team_chore *chore, void *user) {

@@ -103,6 +103,7 @@ static inline void swarm_close(contender *self) {
 static const library swarm_library = {.listen = swarm_listen,
                                       .connect = swarm_connect,
                                       .run = swarm_run,
+                                      .flush = swarm_idle,
                                       .idle = swarm_idle,
                                       .close = swarm_close,
                                       .result = RESULT_MEAN};

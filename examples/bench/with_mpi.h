@@ -61,6 +61,13 @@ static void mpi_run(contender *self, const job *work) {
                   self->state);
 }
 
+// Open MPI sends only inside its calls, and has no descriptor to wait for.
+static void mpi_flush(contender *self, team_watch *watch) {
+    int found;
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, self->state, &found, MPI_STATUS_IGNORE);
+    team_watch_add(watch, -1, 1);
+}
+
 static void mpi_close(contender *self) {
     MPI_Comm communicator = self->state;
     MPI_Comm_free(&communicator);
@@ -72,6 +79,7 @@ static void mpi_close(contender *self) {
 
 static const library mpi_library = {.connect = mpi_connect,
                                     .run = mpi_run,
+                                    .flush = mpi_flush,
                                     .close = mpi_close,
                                     .result = RESULT_SUM,
                                     .launcher = "mpirun",
