@@ -1,0 +1,9477 @@
+// The tests of hive.h, in the order of its sections.
+//
+//   hive_tests            runs them all
+//   hive_tests NAME...    runs those whose name contains a NAME
+//   hive_tests --soak     runs the same tests with more seeds and larger swarms
+//
+// HIVE_SEED=N replays one seed of a seeded test. HIVE_VECTORS names the folder of public vectors.
+
+#define HIVE_IMPLEMENTATION
+#include "hive.h"
+
+#include <setjmp.h>
+
+// >>harness: registers, runs and counts the tests
+
+typedef struct {
+    const char *name;
+    void (*run)(void);
+    int order;
+} test_case;
+
+typedef enum {
+    TEST_PASSED,
+    TEST_FAILED,
+    TEST_SKIPPED
+} test_outcome;
+
+static test_case test_cases[1024];
+static size_t test_count;
+static jmp_buf test_exit;
+static bool test_soak;
+static uint64_t test_seed; // the seed in use, for a failure to print
+
+#define TEST(name)                                                                                 \
+    static void test_##name(void);                                                                 \
+    __attribute__((constructor)) static void register_##name(void) {                               \
+        test_cases[test_count++] = (test_case){#name, test_##name, __COUNTER__};                   \
+    }                                                                                              \
+    static void test_##name(void)
+
+HIVEI_PRINTF(2) _Noreturn static void test_end(test_outcome outcome, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    printf("     ");
+    vprintf(format, arguments);
+    va_end(arguments);
+    if (test_seed) {
+        printf(" (HIVE_SEED=%llu)", (unsigned long long)test_seed);
+    }
+    printf("\n");
+    longjmp(test_exit, (int)outcome);
+}
+
+#define SKIP(reason) test_end(TEST_SKIPPED, "%s", reason)
+#define FAIL(format, ...) test_end(TEST_FAILED, "%s:%d: " format, __FILE__, __LINE__, __VA_ARGS__)
+#define CHECK(condition) ((condition) ? (void)0 : FAIL("%s", #condition))
+
+#define CHECK_EQUAL(actual, expected)                                                              \
+    do {                                                                                           \
+        long long actual_value = (long long)(actual);                                              \
+        long long expected_value = (long long)(expected);                                          \
+        if (actual_value != expected_value) {                                                      \
+            FAIL("%s is %lld, not %lld", #actual, actual_value, expected_value);                   \
+        }                                                                                          \
+    } while (0)
+
+#define CHECK_CONTAINS(text, part)                                                                 \
+    (strstr(text, part) ? (void)0 : FAIL("\"%s\" lacks \"%s\"", text, part))
+
+static uint64_t test_only_seed(void) {
+    const char *text = getenv("HIVE_SEED");
+    return text ? strtoull(text, NULL, 10) : 0;
+}
+
+// Runs its body with test_seed at 1, 2, ... up to `quick`, or up to `soak` under --soak.
+#define FOR_SEEDS(quick, soak)                                                                     \
+    for (test_seed = HIVEI_MAX(test_only_seed(), 1);                                               \
+         test_seed <= (test_only_seed() ? test_only_seed()                                         \
+                       : test_soak      ? (soak)                                                   \
+                                        : (quick));                                                     \
+         test_seed++)
+
+static uint64_t random_next(uint64_t *state) {
+    *state += 0x9e3779b97f4a7c15U;
+    return hivei_mix(*state);
+}
+
+// In [0, 1).
+static double random_unit(uint64_t *state) {
+    return (double)(random_next(state) >> 11) / (double)(1ULL << 53);
+}
+
+static void random_fill(uint64_t *state, void *out, size_t size) {
+    for (size_t i = 0; i < size; i++) {
+        ((uint8_t *)out)[i] = (uint8_t)random_next(state);
+    }
+}
+
+static double distance(double left, double right) {
+    return left > right ? left - right : right - left;
+}
+
+// Reads pairs of hex digits, with or without dashes, up to the first other character.
+static size_t from_hex(uint8_t *out, size_t capacity, const char *hex) {
+    size_t size = 0;
+    while (hex[0] && hex[1] && strchr("0123456789abcdef", hex[0])) {
+        char pair[3] = {hex[0], hex[1], 0};
+        CHECK(size < capacity);
+        out[size++] = (uint8_t)strtoul(pair, NULL, 16);
+        hex += hex[2] == '-' ? 3 : 2;
+    }
+    return size;
+}
+
+static bool equals_hex(const void *data, size_t size, const char *hex) {
+    uint8_t expected[4096];
+    return hivei_bytes_equal(hivei_bytes(data, size),
+                             hivei_bytes(expected, from_hex(expected, sizeof expected, hex)));
+}
+
+// The text of a public vector file, for the caller to free. Skips the test if it is absent.
+static char *read_vectors(const char *name) {
+    const char *folder = getenv("HIVE_VECTORS");
+    char path[1024];
+    snprintf(path, sizeof path, "%s/%s", folder ? folder : "../shared/vectors", name);
+    FILE *file = fopen(path, "rb");
+    if (!file) {
+        test_end(TEST_SKIPPED, "%s is absent; HIVE_VECTORS names its folder", path);
+    }
+    fseek(file, 0, SEEK_END);
+    size_t size = (size_t)ftell(file);
+    rewind(file);
+    char *text = calloc(size + 1, 1);
+    CHECK(text && fread(text, 1, size, file) == size);
+    fclose(file);
+    return text;
+}
+
+static test_outcome test_run(const test_case *test) {
+    test_seed = 0;
+    switch (setjmp(test_exit)) {
+    case TEST_PASSED:
+        test->run();
+        return TEST_PASSED;
+    case TEST_SKIPPED:
+        return TEST_SKIPPED;
+    default:
+        return TEST_FAILED;
+    }
+}
+
+static bool test_is_chosen(const test_case *test, char **names, int name_count) {
+    for (int i = 0; i < name_count; i++) {
+        if (strstr(test->name, names[i])) {
+            return true;
+        }
+    }
+    return name_count == 0;
+}
+
+static int test_compare(const void *left, const void *right) {
+    return ((const test_case *)left)->order - ((const test_case *)right)->order;
+}
+
+int main(int argc, char **argv) {
+    static const char *const labels[] = {"ok  ", "FAIL", "skip"};
+    int counts[3] = {0};
+    test_soak = argc > 1 && strcmp(argv[1], "--soak") == 0;
+    int first_name = test_soak ? 2 : 1;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    qsort(test_cases, test_count, sizeof *test_cases, test_compare);
+    for (size_t i = 0; i < test_count; i++) {
+        if (test_is_chosen(&test_cases[i], argv + first_name, argc - first_name)) {
+            test_outcome outcome = test_run(&test_cases[i]);
+            printf("%s %s\n", labels[outcome], test_cases[i].name);
+            counts[outcome]++;
+        }
+    }
+    printf("%d passed, %d failed", counts[TEST_PASSED], counts[TEST_FAILED]);
+    if (counts[TEST_SKIPPED]) {
+        printf(", %d skipped", counts[TEST_SKIPPED]);
+    }
+    printf("\n");
+    return counts[TEST_FAILED] > 0 || counts[TEST_PASSED] + counts[TEST_SKIPPED] == 0;
+}
+
+// >>swarm: the one fixture for nodes, simulated or on real loopback sockets
+//
+//   FOR_SWARM_KINDS (kind) {                             // or FOR_REAL_KINDS, or just SWARM_SIM
+//       test_swarm *swarm = swarm_open(kind, 4, NULL);   // the last is a template for configs
+//       hive_op *op = hive_join(swarm->nodes[3]);
+//       CHECK_OP(swarm, op, HIVE_OK);                    // runs every node until the op ends
+//       hive_op_free(op);
+//       swarm_kill(swarm, 1);
+//       SWARM_UNTIL(swarm, hive_info(swarm->nodes[2]).joined);
+//       swarm_close(swarm);                              // fails the test on a leak
+//   }
+//
+// Each node gets a secret, the counting allocator, and as `peers` the first node that is open.
+// A simulated swarm is seeded by test_seed and gives each node a host: see fuzz/sim.h for
+// swarm->world and swarm->hosts[i]->traits. To set world->defaults, open it with no nodes and then
+// swarm_grow. Every wait fails the test after swarm->patience. Times are in microseconds.
+// On real sockets hive_wait polls only the op's own node, so use swarm_finish.
+
+#include "fuzz/sim.h"
+
+// Counts what passes through it, on any thread.
+typedef struct {
+    _Atomic size_t live_bytes;
+    _Atomic size_t peak_bytes;
+    _Atomic size_t live_blocks;
+    _Atomic size_t allocations;
+    _Atomic size_t failing; // the number of the allocation that fails; 0 for none
+} test_memory;
+
+static void *memory_allocate(size_t size, void *user) {
+    test_memory *memory = user;
+    bool fails = ++memory->allocations == memory->failing;
+    max_align_t *header = fails ? NULL : malloc(sizeof *header + size);
+    if (!header) {
+        return NULL;
+    }
+    memcpy(header, &size, sizeof size);
+    memory->live_blocks++;
+    memory->live_bytes += size;
+    size_t live = memory->live_bytes;
+    if (live > memory->peak_bytes) {
+        memory->peak_bytes = live;
+    }
+    // Fresh memory is often zero, which would hide a field that was never set.
+    return memset(header + 1, 0xa5, HIVEI_MIN(size, 4096));
+}
+
+static void memory_release(void *block, void *user) {
+    test_memory *memory = user;
+    max_align_t *header = (max_align_t *)block - 1;
+    size_t size = 0;
+    memcpy(&size, header, sizeof size);
+    memory->live_blocks--;
+    memory->live_bytes -= size;
+    free(header);
+}
+
+static hive_allocator memory_allocator(test_memory *memory) {
+    return (hive_allocator){memory_allocate, memory_release, memory};
+}
+
+// Fails one allocation: the next is number 1.
+static void memory_fail_at(test_memory *memory, size_t number) {
+    memory->failing = memory->allocations + number;
+}
+
+// Whether that allocation has come. A loop over the numbers ends when it hasn't.
+static bool memory_has_failed(const test_memory *memory) {
+    return memory->failing != 0 && memory->allocations >= memory->failing;
+}
+
+typedef enum {
+    SWARM_SIM = HIVE_BACKEND_AUTO,
+    SWARM_EPOLL = HIVE_BACKEND_EPOLL,
+    SWARM_URING = HIVE_BACKEND_IO_URING
+} swarm_kind;
+
+enum {
+    SWARM_MAX_NODES = 16384
+};
+
+typedef struct {
+    swarm_kind kind;
+    sim_world *world; // NULL on real sockets
+    hive_config config;
+    test_memory memory;
+    int64_t patience;
+    size_t count;
+    hive_node *nodes[SWARM_MAX_NODES]; // NULL once killed or closed
+    sim_host *hosts[SWARM_MAX_NODES];
+    bool paused[SWARM_MAX_NODES];
+    struct pollfd watched[SWARM_MAX_NODES];
+} test_swarm;
+
+// io_uring counts only where it is compiled in and the kernel allows it.
+static swarm_kind swarm_last_kind(void) {
+    hivei_io *io = hivei_backend_open(HIVE_BACKEND_IO_URING, &sim_allocator, NULL);
+    if (io) {
+        io->destroy(io);
+    }
+    return io ? SWARM_URING : SWARM_EPOLL;
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared here
+#define FOR_KINDS_FROM(kind, first)                                                                \
+    for (swarm_kind kind = (first), kind##_last = swarm_last_kind(); kind <= kind##_last; kind++)
+// NOLINTEND(bugprone-macro-parentheses)
+#define FOR_SWARM_KINDS(kind) FOR_KINDS_FROM(kind, SWARM_SIM)
+#define FOR_REAL_KINDS(kind) FOR_KINDS_FROM(kind, SWARM_EPOLL)
+
+static const char *swarm_kind_name(const test_swarm *swarm) {
+    return swarm->world ? "the simulator" : hive_backend_name((hive_backend)swarm->kind);
+}
+
+// -- Nodes --
+
+// The config that the next node would get, to be changed and passed to swarm_add.
+static hive_config swarm_config(const test_swarm *swarm) {
+    hive_config config = swarm->config;
+    for (size_t i = 0; i < swarm->count && !config.peers; i++) {
+        config.peers = swarm->nodes[i] ? hive_address(swarm->nodes[i]) : NULL;
+    }
+    return config;
+}
+
+// Opens a node in an empty place, on the host that it had, or in a new one at swarm->count.
+// A NULL config is swarm_config. NULL on failure.
+static hive_node *swarm_try_start(test_swarm *swarm, size_t index, const hive_config *config,
+                                  hive_error *error) {
+    CHECK(index <= swarm->count && index < SWARM_MAX_NODES && !swarm->nodes[index]);
+    hive_config chosen = config ? *config : swarm_config(swarm);
+    if (swarm->world && !swarm->hosts[index]) {
+        swarm->hosts[index] = sim_host_add(swarm->world);
+    }
+    hive_node *node =
+        swarm->world ? sim_open(swarm->hosts[index], &chosen, error) : hive_open(&chosen, error);
+    swarm->nodes[index] = node;
+    swarm->paused[index] = false;
+    swarm->count += node && index == swarm->count;
+    return node;
+}
+
+static hive_node *swarm_start(test_swarm *swarm, size_t index, const hive_config *config) {
+    hive_error error;
+    hive_node *node = swarm_try_start(swarm, index, config, &error);
+    if (!node) {
+        FAIL("node %zu on %s: %s", index, swarm_kind_name(swarm), error.message);
+    }
+    return node;
+}
+
+static hive_node *swarm_add(test_swarm *swarm, const hive_config *config) {
+    return swarm_start(swarm, swarm->count, config);
+}
+
+static void swarm_grow(test_swarm *swarm, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        swarm_add(swarm, NULL);
+    }
+}
+
+// The nodes have not joined yet. The template's strings must outlive the swarm.
+static test_swarm *swarm_open(swarm_kind kind, size_t count, const hive_config *template) {
+    test_swarm *swarm = sim_allocate(sizeof *swarm);
+    swarm->kind = kind;
+    swarm->world = kind == SWARM_SIM ? sim_world_open(test_seed) : NULL;
+    swarm->patience = (swarm->world ? 600 : 30) * HIVEI_SECOND;
+    swarm->config = template ? *template : (hive_config){0};
+    hive_config *config = &swarm->config;
+    config->listen = config->listen ? config->listen : swarm->world ? "0.0.0.0:0" : "127.0.0.1:0";
+    config->secret = config->secret ? config->secret : "the swarm's secret";
+    config->backend = (hive_backend)kind;
+    config->allocator = memory_allocator(&swarm->memory);
+    swarm_grow(swarm, count);
+    return swarm;
+}
+
+// Leaves in good order.
+static void swarm_stop(test_swarm *swarm, size_t index) {
+    hive_close(swarm->nodes[index]);
+    swarm->nodes[index] = NULL;
+}
+
+static void swarm_flush_nothing(hivei_io *io) {
+    (void)io;
+}
+
+static int swarm_send_nothing(hivei_io *io, hivei_socket *socket, const hivei_address *to,
+                              hive_bytes datagram) {
+    (void)io, (void)socket, (void)to, (void)datagram;
+    return 0;
+}
+
+// Dies without a word: peers only see its sockets close. Its ops must still be freed.
+static void swarm_kill(test_swarm *swarm, size_t index) {
+    hive_node *node = swarm->nodes[index];
+    if (swarm->world) {
+        sim_crash(node);
+    } else {
+        hivei_background_stop(node);
+        node->io->flush = swarm_flush_nothing;
+        node->io->send_datagram = swarm_send_nothing;
+    }
+    swarm_stop(swarm, index);
+}
+
+// The swarm stops polling the node, or starts again.
+static void swarm_pause(test_swarm *swarm, size_t index, bool paused) {
+    swarm->paused[index] = paused;
+    if (swarm->world) {
+        sim_pause(swarm->nodes[index], paused);
+    }
+}
+
+// Every op must have been freed, and every averager closed.
+static void swarm_close(test_swarm *swarm) {
+    for (size_t i = 0; i < swarm->count; i++) {
+        swarm_stop(swarm, i);
+    }
+    if (swarm->memory.live_blocks > 0) {
+        FAIL("%zu bytes in %zu blocks leaked on %s", (size_t)swarm->memory.live_bytes,
+             (size_t)swarm->memory.live_blocks, swarm_kind_name(swarm));
+    }
+    if (swarm->world) {
+        sim_world_close(swarm->world);
+    }
+    free(swarm);
+}
+
+// -- Running --
+
+static int64_t swarm_now(const test_swarm *swarm) {
+    return swarm->world ? sim_now(swarm->world) : hivei_system_time(CLOCK_MONOTONIC);
+}
+
+// One turn of the loop that a user would write. A node with a thread is only checked on, often.
+static void swarm_poll(test_swarm *swarm, int wait_ms) {
+    for (size_t i = 0; i < swarm->count; i++) {
+        hive_node *node = swarm->paused[i] ? NULL : swarm->nodes[i];
+        bool polled = node && !node->background;
+        swarm->watched[i] = (struct pollfd){polled ? hive_fd(node) : -1, POLLIN, 0};
+        int timeout_ms = polled ? hive_timeout_ms(node) : node ? 1 : wait_ms;
+        wait_ms = HIVEI_MIN(wait_ms, timeout_ms);
+    }
+    poll(swarm->watched, swarm->count, wait_ms);
+    for (size_t i = 0; i < swarm->count; i++) {
+        if (swarm->watched[i].fd >= 0 &&
+            (swarm->watched[i].revents || hive_timeout_ms(swarm->nodes[i]) == 0)) {
+            hive_poll(swarm->nodes[i], 0);
+        }
+    }
+}
+
+// Does a little work. False once the deadline has come.
+static bool swarm_step(test_swarm *swarm, int64_t deadline) {
+    if (swarm->world) {
+        return sim_step(swarm->world, deadline);
+    }
+    int64_t left = deadline - swarm_now(swarm);
+    swarm_poll(swarm, hivei_wait_milliseconds(HIVEI_MAX(left, 0)));
+    return left > 0;
+}
+
+// On real sockets this takes real time, so wait for a condition there instead.
+static void swarm_run(test_swarm *swarm, int64_t duration) {
+    int64_t deadline = swarm_now(swarm) + duration;
+    while (swarm_step(swarm, deadline)) {
+    }
+}
+
+// A call, so that clang doesn't warn that the loop below never changes its condition.
+static bool swarm_is_waiting(bool condition) {
+    return !condition;
+}
+
+// Runs until the condition holds. It is tested after every event, so keep it cheap.
+#define SWARM_UNTIL(swarm, condition)                                                              \
+    for (int64_t swarm_deadline = swarm_now(swarm) + (swarm)->patience;                            \
+         swarm_is_waiting(condition);)                                                             \
+    (swarm_step(swarm, swarm_deadline) || (condition)                                              \
+         ? (void)0                                                                                 \
+         : FAIL("gave up on %s waiting for %s", swarm_kind_name(swarm), #condition))
+
+// Runs until the op has ended, and gives its status.
+static hive_status swarm_finish(test_swarm *swarm, const hive_op *op) {
+    SWARM_UNTIL(swarm, hive_op_status(op) != HIVE_PENDING);
+    return hive_op_status(op);
+}
+
+// Runs until all of them have ended, and counts those that succeeded.
+static size_t swarm_finish_all(test_swarm *swarm, hive_op *const *ops, size_t count) {
+    size_t succeeded = 0;
+    for (size_t i = 0; i < count; i++) {
+        succeeded += swarm_finish(swarm, ops[i]) == HIVE_OK;
+    }
+    return succeeded;
+}
+
+#define CHECK_OP(swarm, op, expected)                                                              \
+    do {                                                                                           \
+        const hive_op *checked_op = (op);                                                          \
+        if (swarm_finish(swarm, checked_op) != (expected)) {                                       \
+            FAIL("%s on %s is not %s: %s", #op, swarm_kind_name(swarm), #expected,                 \
+                 hive_op_message(checked_op));                                                     \
+        }                                                                                          \
+    } while (0)
+
+// Runs until every node that is open has joined.
+static void swarm_join(test_swarm *swarm) {
+    for (size_t i = 0; i < swarm->count; i++) {
+        SWARM_UNTIL(swarm, !swarm->nodes[i] || hive_info(swarm->nodes[i]).joined);
+    }
+}
+
+// >>values: puts and gets of numbers, for the tests of the DHT
+
+static const hive_put_options owned_slot = {.owned = true};
+
+static hive_bytes encode_number(uint8_t buffer[9], int64_t number) {
+    hive_writer writer = hive_writer_make(buffer, 9);
+    hive_write_int(&writer, number);
+    return hivei_written(&writer);
+}
+
+static int64_t decode_number(hive_bytes value) {
+    hive_reader reader = hive_reader_make(value.data, value.size);
+    int64_t number = hive_read_int(&reader);
+    CHECK_EQUAL(reader.status, HIVE_OK);
+    return number;
+}
+
+// One msgpack value of exactly `size` bytes, at least 5, for the caller to free.
+static uint8_t *make_blob(size_t size, uint64_t seed) {
+    uint8_t *blob = sim_allocate(size);
+    blob[0] = 0xc6;
+    hivei_store32(blob + 1, __builtin_bswap32((uint32_t)size - 5));
+    random_fill(&seed, blob + 5, size - 5);
+    return blob;
+}
+
+static hivei_text numbered(const char *stem, size_t number) {
+    hivei_text out;
+    snprintf(out.text, sizeof out.text, "%s%zu", stem, number);
+    return out;
+}
+
+static hive_op *start_put(hive_node *node, const char *key, int64_t number,
+                          const hive_put_options *options) {
+    uint8_t buffer[9];
+    hive_bytes value = encode_number(buffer, number);
+    return hive_dht_put(node, key, value.data, value.size, options);
+}
+
+// Checks how the op ends and what it says, and frees it.
+#define CHECK_ENDS(swarm, start, expected, part)                                                   \
+    do {                                                                                           \
+        hive_op *ending = (start);                                                                 \
+        CHECK_OP(swarm, ending, expected);                                                         \
+        CHECK_CONTAINS(hive_op_message(ending), part);                                             \
+        hive_op_free(ending);                                                                      \
+    } while (0)
+
+// Returns the number of replicas.
+static int put_number(test_swarm *swarm, size_t index, const char *key, int64_t number,
+                      const hive_put_options *options) {
+    hive_op *put = start_put(swarm->nodes[index], key, number, options);
+    CHECK_OP(swarm, put, HIVE_OK);
+    int replicas = hive_dht_replicas(put, 0);
+    hive_op_free(put);
+    return replicas;
+}
+
+// The sum of a finished get's records, or -1 if it has none. Frees the op.
+static int64_t take_sum(hive_op *get) {
+    size_t count = 0;
+    const hive_record *records = hive_dht_records(get, 0, &count);
+    int64_t sum = count ? 0 : -1;
+    for (size_t i = 0; i < count; i++) {
+        sum += decode_number(records[i].value);
+    }
+    hive_op_free(get);
+    return sum;
+}
+
+static int64_t get_sum(test_swarm *swarm, size_t index, const char *key) {
+    hive_op *get = hive_dht_get(swarm->nodes[index], key, NULL);
+    if (swarm_finish(swarm, get) != HIVE_E_NOT_FOUND) {
+        CHECK_OP(swarm, get, HIVE_OK);
+    }
+    return take_sum(get);
+}
+
+static const hivei_stock *stock_of(const hive_node *node, const char *key) {
+    hivei_digest digest = hivei_record_key(hivei_bytes_of_text(key));
+    return node ? hivei_store_find(&node->dht->store, &digest) : NULL;
+}
+
+static size_t count_holders(const test_swarm *swarm, const char *key) {
+    size_t holders = 0;
+    for (size_t i = 0; i < swarm->count; i++) {
+        holders += stock_of(swarm->nodes[i], key) != NULL;
+    }
+    return holders;
+}
+
+static size_t count_live_peers(const hive_node *node) {
+    hive_peer peers[256];
+    size_t count = hive_dht_peers(node, peers, HIVEI_COUNT(peers));
+    size_t live = 0;
+    for (size_t i = 0; i < count && i < HIVEI_COUNT(peers); i++) {
+        live += !peers[i].silent;
+    }
+    return live;
+}
+
+// A simulated swarm that has joined and come to rest.
+static test_swarm *swarm_settled(size_t count, const hive_config *template) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, count, template);
+    swarm_join(swarm);
+    swarm_run(swarm, 4 * HIVEI_SECOND);
+    return swarm;
+}
+
+// A record as `node` would sign it. The value is borrowed.
+static hivei_record signed_record(const hive_node *node, const char *key, hivei_slot_kind kind,
+                                  uint64_t version, hive_bytes value) {
+    hivei_digest digest = hivei_record_key(hivei_bytes_of_text(key));
+    hivei_record record = {.kind = kind, .value = value, .version = version, .lifetime_ms = 600000};
+    hivei_record_sign(node, &digest, &record);
+    return record;
+}
+
+// Gives a record straight to a node's store; if `unchecked`, as a lying replica would take it.
+static hivei_verdict plant_record(hive_node *node, const char *key, hivei_record record,
+                                  bool unchecked) {
+    hivei_digest digest = hivei_record_key(hivei_bytes_of_text(key));
+    record.expires = node->clock.now + record.lifetime_ms * HIVEI_MILLISECOND;
+    record.kept = record.expires;
+    return hivei_store_offer(&node->dht->store, &digest, &record, unchecked);
+}
+
+// >>base: text that stays text, errors and memory
+
+// Hands out `*user` more blocks, and then fails.
+static void *base_allocate_some(size_t size, void *user) {
+    int *left = user;
+    return (*left)-- > 0 ? malloc(size) : NULL;
+}
+
+static void base_release(void *memory, void *user) {
+    (void)user;
+    CHECK(memory);
+    free(memory);
+}
+
+TEST(base_every_status_has_its_own_text) {
+    CHECK_EQUAL(hive_abi_version(), HIVE_ABI_VERSION);
+    CHECK(strcmp(hive_status_text(HIVE_OK), "ok") == 0);
+    CHECK(strcmp(hive_status_text(HIVE_E_LIMIT), "over a limit") == 0);
+    CHECK(strcmp(hive_status_text(HIVE_E_PEER_LOST), "peer lost") == 0);
+    CHECK_CONTAINS(hive_status_text((hive_status)2), "unknown");
+    CHECK_CONTAINS(hive_status_text((hive_status)INT_MIN), "unknown");
+}
+
+// Lays `character` out in `length` bytes, whether or not UTF-8 allows that.
+static void base_encode(uint8_t out[4], uint32_t character, size_t length) {
+    static const uint8_t leads[] = {0, 0, 0xc0, 0xe0, 0xf0};
+    for (size_t i = length - 1; i > 0; i--) {
+        out[i] = (uint8_t)(0x80 | (character & 0x3f));
+        character >>= 6;
+    }
+    out[0] = (uint8_t)(leads[length] | character);
+}
+
+TEST(base_utf8_accepts_only_the_shortest_form_of_a_character) {
+    static const uint32_t ends[] = {0, 0x80, 0x800, 0x10000, 0x200000};
+    for (size_t length = 1; length <= 4; length++) {
+        for (uint32_t character = 0; character < ends[length]; character++) {
+            uint8_t bytes[4];
+            uint32_t decoded = 0;
+            base_encode(bytes, character, length);
+            bool valid =
+                character >= ends[length - 1] && character <= 0x10ffff && character >> 11 != 0x1b;
+            CHECK_EQUAL(hivei_utf8_next(bytes, length, &decoded), valid ? length : 0);
+            CHECK(!valid || decoded == character);
+            CHECK(length == 1 || hivei_utf8_next(bytes, length - 1, &decoded) == 0);
+        }
+    }
+}
+
+TEST(base_escaped_text_fits_and_holds_no_control) {
+    FOR_SEEDS(2000, 200000) {
+        uint64_t random = test_seed;
+        uint8_t raw[24];
+        char out[128];
+        size_t capacity = 1 + random_next(&random) % (sizeof out - 1);
+        random_fill(&random, raw, sizeof raw);
+        memset(out, '?', sizeof out);
+        hivei_escape(out, capacity, raw, sizeof raw);
+        CHECK(memchr(out, '\0', capacity) && out[capacity] == '?');
+        for (const char *at = out; *at;) {
+            uint32_t character = 0;
+            size_t length = hivei_utf8_next((const uint8_t *)at, strlen(at), &character);
+            CHECK(length > 0 && !hivei_is_control(character));
+            at += length;
+        }
+    }
+}
+
+TEST(base_errors_are_safe_to_print) {
+    hive_error error;
+    CHECK_EQUAL(hivei_fail(NULL, HIVE_E_LIMIT, "ignored"), HIVE_E_LIMIT);
+    hivei_fail(&error, HIVE_E_DENIED, "from %s", "\x1b[2J\n\xff caf\xc3\xa9");
+    CHECK_EQUAL(error.status, HIVE_E_DENIED);
+    CHECK(strcmp(error.message, "from \\x1b[2J\\x0a\\xff caf\xc3\xa9") == 0);
+    hivei_fail(&error, HIVE_E_INVALID, "again: %s", error.message);
+    CHECK_CONTAINS(error.message, "again: from");
+}
+
+TEST(base_allocation_is_zeroed_or_null) {
+    int left = 1;
+    hive_allocator allocator = {base_allocate_some, base_release, &left};
+    CHECK(!HIVEI_NEW(&allocator, uint64_t, SIZE_MAX / 4) && left == 1);
+    uint32_t *words = HIVEI_NEW(&allocator, uint32_t, 2);
+    bool zeroed = words && words[0] == 0 && words[1] == 0;
+    hivei_release(&allocator, words);
+    hivei_release(&allocator, NULL);
+    CHECK(zeroed && !HIVEI_NEW(&allocator, uint32_t, 2));
+}
+
+TEST(base_trims_and_compares_bytes) {
+    hive_bytes trimmed = hivei_trim(hivei_bytes_of_text(" \ta b\r\n"));
+    CHECK(hivei_bytes_equal(trimmed, hivei_bytes("a b", 3)));
+    CHECK(hivei_bytes_equal(hivei_trim(hivei_bytes(" \n", 2)), hivei_bytes_of_text(NULL)));
+    CHECK_EQUAL(hivei_trim(hivei_bytes("\0", 1)).size, 1);
+    uint8_t secret[32] = {0};
+    const uint8_t zeros[32] = {0};
+    for (size_t bit = 0; bit < 8 * sizeof secret; bit++) {
+        secret[bit / 8] = (uint8_t)(1U << bit % 8);
+        CHECK(!hivei_secrets_equal(secret, zeros, sizeof secret));
+        hivei_wipe(secret, sizeof secret);
+        CHECK(hivei_secrets_equal(secret, zeros, sizeof secret));
+    }
+}
+
+TEST(base_finite_is_read_from_the_bits) {
+    static const uint64_t patterns[] = {0, 0x7fefffffffffffff, 0xfff0000000000000,
+                                        0x7ff0000000000001};
+    for (size_t i = 0; i < HIVEI_COUNT(patterns); i++) {
+        double value;
+        hivei_store64(&value, patterns[i]);
+        CHECK_EQUAL(hivei_is_finite(value), i < 2);
+    }
+}
+
+// >>containers: each against a plain array that does the same job
+
+enum {
+    CONTAINERS_ITEMS = 100
+};
+
+typedef struct {
+    int list;  // in the model: which list holds it, from 1, or 0
+    int stamp; // in the model: when it was appended
+    hivei_list item;
+    hivei_entry entry;
+    bool stored; // in the model: whether the table holds it
+    uint8_t key[20];
+} containers_item;
+
+static void containers_check_list(const hivei_list *head, int list, const containers_item *items) {
+    int count = 0;
+    int stamp = -1;
+    HIVEI_EACH (item, head, containers_item, item) {
+        CHECK(item->list == list && item->stamp > stamp);
+        stamp = item->stamp;
+        count++;
+    }
+    CHECK_EQUAL(hivei_list_linked(head), count > 0);
+    for (int i = 0; i < CONTAINERS_ITEMS; i++) {
+        CHECK_EQUAL(hivei_list_linked(&items[i].item), items[i].list != 0);
+        count -= items[i].list == list;
+    }
+    CHECK_EQUAL(count, 0);
+}
+
+TEST(containers_list_keeps_order) {
+    FOR_SEEDS(10, 1000) {
+        uint64_t random = test_seed;
+        containers_item items[CONTAINERS_ITEMS] = {0};
+        hivei_list heads[2] = {0};
+        for (int step = 0; step < 500; step++) {
+            containers_item *item = &items[random_next(&random) % CONTAINERS_ITEMS];
+            item->list = (int)(random_next(&random) % 3);
+            item->stamp = step;
+            if (item->list) {
+                hivei_list_append(&heads[item->list - 1], &item->item);
+            } else {
+                hivei_list_remove(&item->item);
+            }
+            containers_check_list(&heads[0], 1, items);
+            containers_check_list(&heads[1], 2, items);
+        }
+        HIVEI_EACH (each, &heads[0], containers_item, item) {
+            hivei_list_remove(&each->item);
+        }
+        CHECK(!HIVEI_FIRST(&heads[0], containers_item, item));
+    }
+}
+
+TEST(containers_buffer_survives_failed_growth) {
+    FOR_SEEDS(20, 2000) {
+        uint64_t random = test_seed;
+        int left = 0;
+        hive_allocator allocator = {base_allocate_some, base_release, &left};
+        hivei_buffer buffer = {0};
+        uint8_t model[50 * 100];
+        size_t size = 0;
+        for (int step = 0; step < 50; step++) {
+            size_t extra = random_next(&random) % 100;
+            random_fill(&random, model + size, extra);
+            left = (int)(random_next(&random) % 2);
+            bool appended = hivei_buffer_append(&allocator, &buffer, model + size, extra);
+            CHECK_EQUAL(appended, left >= 0);
+            size += appended ? extra : 0;
+            CHECK(hivei_bytes_equal(hivei_buffer_bytes(&buffer), hivei_bytes(model, size)));
+        }
+        left = 1;
+        CHECK(!hivei_buffer_reserve(&allocator, &buffer, SIZE_MAX) && left == 1);
+        hivei_buffer_free(&allocator, &buffer);
+    }
+}
+
+// Keys of every length up to 19, many of which differ only in their length or their last byte.
+static hive_bytes containers_key(containers_item *items, size_t index) {
+    size_t size = index ? 1 + index % 19 : 0;
+    if (size) {
+        items[index].key[size - 1] = (uint8_t)(index / 19);
+    }
+    return hivei_bytes(items[index].key, size);
+}
+
+TEST(containers_table_survives_failed_growth) {
+    FOR_SEEDS(10, 1000) {
+        uint64_t random = test_seed;
+        int left = 0;
+        hive_allocator allocator = {base_allocate_some, base_release, &left};
+        containers_item items[CONTAINERS_ITEMS] = {0};
+        hivei_table table = {.seed = test_seed};
+        for (int step = 0; step < 500; step++) {
+            size_t index = random_next(&random) % CONTAINERS_ITEMS;
+            containers_item *item = &items[index];
+            left = (int)(random_next(&random) % 2);
+            if (item->stored) {
+                hivei_table_remove(&table, &item->entry);
+                item->stored = false;
+            } else {
+                hive_bytes key = containers_key(items, index);
+                item->stored = hivei_table_add(&allocator, &table, &item->entry, key);
+                CHECK_EQUAL(item->stored, left >= 0);
+            }
+            size_t count = 0;
+            for (size_t i = 0; i < CONTAINERS_ITEMS; i++) {
+                void *found = HIVEI_FIND(&table, containers_key(items, i), containers_item, entry);
+                CHECK(found == (items[i].stored ? &items[i] : NULL));
+                count += items[i].stored;
+            }
+            CHECK_EQUAL(table.count, count);
+        }
+        hivei_table_free(&allocator, &table);
+    }
+}
+
+// >>msgpack: the specification's values, the public suite, and random values whole and damaged
+
+#include "fuzz/msgpack.h"
+
+// A reader of some hex digits, good until the next call.
+static hive_reader msgpack_reader(const char *hex) {
+    static uint8_t bytes[256];
+    return hive_reader_make(bytes, from_hex(bytes, sizeof bytes, hex));
+}
+
+// Whether the writer holds these bytes. Empties it.
+static bool msgpack_wrote(hive_writer *writer, const char *hex) {
+    bool same = writer->status == HIVE_OK && equals_hex(writer->data, writer->size, hex);
+    writer->size = 0;
+    return same;
+}
+
+TEST(msgpack_integers_change_width_at_the_bounds) {
+    static const struct {
+        int64_t value;
+        const char *hex;
+    } cases[] = {{0, "00"},
+                 {127, "7f"},
+                 {128, "cc80"},
+                 {255, "ccff"},
+                 {256, "cd0100"},
+                 {65535, "cdffff"},
+                 {65536, "ce00010000"},
+                 {UINT32_MAX, "ceffffffff"},
+                 {1LL << 32, "cf0000000100000000"},
+                 {INT64_MAX, "cf7fffffffffffffff"},
+                 {-1, "ff"},
+                 {-32, "e0"},
+                 {-33, "d0df"},
+                 {-128, "d080"},
+                 {-129, "d1ff7f"},
+                 {-32768, "d18000"},
+                 {-32769, "d2ffff7fff"},
+                 {INT32_MIN, "d280000000"},
+                 {INT32_MIN - 1LL, "d3ffffffff7fffffff"},
+                 {INT64_MIN, "d38000000000000000"}};
+    uint8_t buffer[9];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_write_int(&writer, cases[i].value);
+        CHECK(msgpack_wrote(&writer, cases[i].hex));
+        hive_reader reader = msgpack_reader(cases[i].hex);
+        CHECK_EQUAL(hive_read_int(&reader), cases[i].value);
+        CHECK(reader.status == HIVE_OK && reader.offset == reader.size);
+    }
+}
+
+TEST(msgpack_sizes_change_width_at_the_bounds) {
+    static const struct {
+        size_t size;
+        const char *heads[5]; // string, binary, ext, array, map
+    } cases[] = {{0, {"a0", "c400", "c70007", "90", "80"}},
+                 {15, {"af", "c40f", "c70f07", "9f", "8f"}},
+                 {16, {"b0", "c410", "d807", "dc0010", "de0010"}},
+                 {31, {"bf", "c41f", "c71f07", "dc001f", "de001f"}},
+                 {32, {"d920", "c420", "c72007", "dc0020", "de0020"}},
+                 {255, {"d9ff", "c4ff", "c7ff07", "dc00ff", "de00ff"}},
+                 {256, {"da0100", "c50100", "c8010007", "dc0100", "de0100"}},
+                 {65535, {"daffff", "c5ffff", "c8ffff07", "dcffff", "deffff"}},
+                 {65536, {"db00010000", "c600010000", "c90001000007", "dd00010000", "df00010000"}}};
+    static const char zeros[2 * 65536];
+    static uint8_t buffers[5][sizeof zeros + 8];
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        size_t size = cases[i].size;
+        hive_writer writers[5];
+        for (size_t kind = 0; kind < 5; kind++) {
+            writers[kind] = hive_writer_make(buffers[kind], sizeof buffers[kind]);
+        }
+        hive_write_string(&writers[0], zeros, size);
+        hive_write_binary(&writers[1], zeros, size);
+        hive_write_ext(&writers[2], 7, zeros, size);
+        hive_write_array(&writers[3], size);
+        hive_write_raw(&writers[3], zeros, size);
+        hive_write_map(&writers[4], size);
+        hive_write_raw(&writers[4], zeros, 2 * size);
+        for (size_t kind = 0; kind < 5; kind++) {
+            const char *head = cases[i].heads[kind];
+            CHECK(equals_hex(buffers[kind], strlen(head) / 2, head));
+            CHECK(hivei_is_one_value(hivei_written(&writers[kind])));
+        }
+    }
+}
+
+TEST(msgpack_timestamps_take_the_shortest_form) {
+    static const struct {
+        int64_t seconds;
+        uint32_t nanoseconds;
+        const char *hex;
+    } cases[] = {{UINT32_MAX, 0, "d6ff-ffffffff"},
+                 {1, 1, "d7ff-0000000400000001"},
+                 {(1LL << 34) - 1, 0, "d7ff-00000003ffffffff"},
+                 {1LL << 34, 0, "c70cff-00000000-0000000400000000"},
+                 {-1, 999999999, "c70cff-3b9ac9ff-ffffffffffffffff"}};
+    uint8_t buffer[15];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_write_timestamp(&writer, cases[i].seconds, cases[i].nanoseconds);
+        CHECK(msgpack_wrote(&writer, cases[i].hex));
+        uint32_t nanoseconds = 0;
+        hive_reader reader = msgpack_reader(cases[i].hex);
+        CHECK_EQUAL(hive_read_timestamp(&reader, &nanoseconds), cases[i].seconds);
+        CHECK_EQUAL(nanoseconds, cases[i].nanoseconds);
+    }
+    hive_write_timestamp(&writer, 0, 1000000000);
+    CHECK_EQUAL(writer.status, HIVE_E_INVALID);
+    hive_reader reader = msgpack_reader("c70cff-3b9aca00-0000000000000001");
+    CHECK_EQUAL(hive_read_type(&reader), HIVE_TYPE_EXT);
+    CHECK_EQUAL(hive_read_timestamp(&reader, NULL), 0);
+    CHECK_EQUAL(reader.status, HIVE_E_FORMAT);
+}
+
+TEST(msgpack_writer_counts_past_its_end) {
+    uint8_t buffer[4] = {0};
+    hive_writer writer = hive_writer_make(buffer, 3);
+    hive_write_text(&writer, NULL);
+    hive_write_uint(&writer, 256);
+    hive_write_nil(&writer); // would fit, but the error sticks
+    CHECK(writer.status == HIVE_E_LIMIT && writer.size == 5);
+    CHECK(equals_hex(buffer, sizeof buffer, "a0000000") && hivei_written(&writer).size == 0);
+    if (sizeof(size_t) > sizeof(uint32_t)) {
+        hive_write_binary(&writer, buffer, SIZE_MAX);
+        CHECK(writer.status == HIVE_E_INVALID && writer.size == SIZE_MAX);
+    }
+}
+
+TEST(msgpack_first_error_sticks) {
+    hive_reader reader = msgpack_reader("01-ff-a161");
+    CHECK_EQUAL(hive_read_uint(&reader), 1);
+    CHECK_EQUAL(hive_read_uint(&reader), 0);
+    int8_t type = 1;
+    CHECK(hive_read_int(&reader) == 0 && hive_read_double(&reader) == 0);
+    CHECK(hive_read_string(&reader).size == 0 && hive_read_raw(&reader).size == 0);
+    CHECK(hive_read_ext(&reader, &type).size == 0 && type == 0);
+    CHECK(hive_read_type(&reader) == HIVE_TYPE_NONE && hive_read_map(&reader) == 0);
+    CHECK(reader.status == HIVE_E_FORMAT && reader.offset == 1);
+    CHECK_CONTAINS(reader.problem, "unsigned");
+    reader = msgpack_reader("cf8000000000000000");
+    CHECK(hive_read_int(&reader) == 0 && reader.status == HIVE_E_FORMAT);
+    reader = hive_reader_make(NULL, 0);
+    CHECK(hive_read_type(&reader) == HIVE_TYPE_NONE && reader.status == HIVE_OK);
+}
+
+TEST(msgpack_refuses_claims_that_the_bytes_cannot_hold) {
+    static const char *const cases[] = {"c1",         "9200",       "8100", "ddffffffff00",
+                                        "df80000000", "dbffffffff", "c700", "d401"};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_reader reader = msgpack_reader(cases[i]);
+        CHECK(hive_read_type(&reader) == HIVE_TYPE_NONE && reader.status == HIVE_E_FORMAT);
+    }
+}
+
+TEST(msgpack_depth_is_limited) {
+    uint8_t nested[HIVE_MAX_DEPTH + 1];
+    memset(nested, 0x91, sizeof nested);
+    nested[HIVE_MAX_DEPTH] = 0x90;
+    CHECK(hivei_is_one_value(hivei_bytes(nested + 1, HIVE_MAX_DEPTH)));
+    CHECK(!msgpack_check(nested + 1, HIVE_MAX_DEPTH) && !msgpack_check(nested, sizeof nested));
+    hive_reader reader = hive_reader_make(nested, sizeof nested);
+    hive_read_raw(&reader);
+    CHECK_EQUAL(reader.status, HIVE_E_LIMIT);
+}
+
+TEST(msgpack_messages_skip_later_fields) {
+    uint8_t exact[2];
+    hive_reader reader = msgpack_reader("94-05-c402abcd-8101c0-90");
+    size_t extra = hivei_read_fields(&reader, 2);
+    CHECK_EQUAL(hivei_read_bounded(&reader, 5), 5);
+    hivei_read_exact(&reader, exact, sizeof exact);
+    hivei_skip_fields(&reader, extra);
+    CHECK(reader.status == HIVE_OK && reader.offset == reader.size && equals_hex(exact, 2, "abcd"));
+    reader = msgpack_reader("9105");
+    CHECK(hivei_read_fields(&reader, 2) == 0 && reader.status == HIVE_E_FORMAT);
+    reader = msgpack_reader("06");
+    CHECK(hivei_read_bounded(&reader, 5) == 0 && reader.status == HIVE_E_FORMAT);
+    reader = msgpack_reader("c401ab");
+    hivei_read_exact(&reader, exact, sizeof exact);
+    CHECK(reader.status == HIVE_E_FORMAT && equals_hex(exact, 2, "0000"));
+    CHECK(!hivei_is_one_value(hivei_bytes("\x01\x02", 2)));
+}
+
+// Whether the reader's value is what the suite gives, in JSON with no white space, for this kind.
+static bool msgpack_suite_matches(hive_reader *reader, const char *kind, const char *expected) {
+    char text[256] = "";
+    uint8_t body[64];
+    char *rest = NULL;
+    if (strcmp(kind, "binary") == 0) {
+        hive_bytes bytes = hive_read_binary(reader);
+        return equals_hex(bytes.data, bytes.size, expected + 1);
+    }
+    if (strcmp(kind, "ext") == 0) {
+        int8_t type = 0;
+        hive_bytes bytes = hive_read_ext(reader, &type);
+        return type == strtol(expected + 1, &rest, 10) &&
+               hivei_bytes_equal(bytes, hivei_bytes(body, from_hex(body, sizeof body, rest + 2)));
+    }
+    if (strcmp(kind, "timestamp") == 0) {
+        uint32_t nanoseconds = 0;
+        return hive_read_timestamp(reader, &nanoseconds) == strtoll(expected + 1, &rest, 10) &&
+               nanoseconds == strtoul(rest + 1, NULL, 10);
+    }
+    if (strcmp(kind, "number") == 0) {
+        return hive_read_double(reader) == strtod(expected, NULL);
+    }
+    expected += strcmp(kind, "bignum") == 0; // it is in quotes
+    size_t length = 0;
+    hive_read_json(reader, text, sizeof text, &length);
+    return strncmp(text, expected, length) == 0 && strchr("\",", expected[length]);
+}
+
+// Checks each encoding of the entry `{"kind":value,"msgpack":[...]}`, and returns their number.
+static int msgpack_suite_entry(const char *entry, const char *list) {
+    char kind[16] = "";
+    CHECK(sscanf(entry, "{\"%15[a-z]", kind) == 1);
+    int count = 0;
+    for (const char *hex = list; *hex != ']'; hex = strchr(hex + 2, '"') + 1, count++) {
+        hive_reader reader = msgpack_reader(hex + 2);
+        hive_reader again = reader;
+        if (!msgpack_suite_matches(&reader, kind, strchr(entry, ':') + 1)) {
+            FAIL("%.40s is misread in %.60s", hex + 2, entry);
+        }
+        CHECK(reader.status == HIVE_OK && reader.offset == reader.size);
+        CHECK(!msgpack_check(reader.data, reader.size));
+        uint8_t buffer[256];
+        hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+        msgpack_copy(&writer, &again);
+        bool listed = false;
+        for (const char *other = list; *other != ']'; other = strchr(other + 2, '"') + 1) {
+            listed = listed || equals_hex(buffer, writer.size, other + 2);
+        }
+        CHECK(listed);
+    }
+    return count;
+}
+
+TEST(msgpack_public_suite) {
+    static const char marker[] = ",\"msgpack\":";
+    char *suite = read_vectors("msgpack-test-suite.json");
+    char *end = suite;
+    for (const char *at = suite; *at; at++) {
+        *end = *at;
+        end += !strchr(" \r\n", *at); // none of its strings holds white space
+    }
+    *end = '\0';
+    int count = 0;
+    const char *previous = suite + 1;
+    for (const char *list = strstr(suite, marker); list; list = strstr(list + 1, marker)) {
+        count += msgpack_suite_entry(strchr(previous, '{'), list + strlen(marker));
+        previous = list;
+    }
+    free(suite);
+    CHECK_EQUAL(count, 233);
+}
+
+static void msgpack_write_random_leaf(hive_writer *writer, uint64_t *random) {
+    uint8_t bytes[40];
+    size_t size = random_next(random) % sizeof bytes;
+    uint64_t bits = random_next(random);
+    bits >>= random_next(random) % 64;
+    random_fill(random, bytes, size);
+    switch (random_next(random) % 10) {
+    case 0:
+        hive_write_nil(writer);
+        break;
+    case 1:
+        hive_write_bool(writer, bits & 1);
+        break;
+    case 2:
+        hive_write_uint(writer, bits);
+        break;
+    case 3:
+        hive_write_int(writer, (int64_t)~bits);
+        break;
+    case 4:
+        hive_write_float(writer, (float)bits / 7);
+        break;
+    case 5:
+        hive_write_double(writer, (double)bits / -7);
+        break;
+    case 6:
+        hive_write_string(writer, (const char *)bytes, size);
+        break;
+    case 7:
+        hive_write_binary(writer, bytes, size);
+        break;
+    case 8:
+        hive_write_ext(writer, (int8_t)(bits % 128), bytes, size);
+        break;
+    default:
+        hive_write_timestamp(writer, (int64_t)bits, (uint32_t)(size % 2 * size));
+    }
+}
+
+static void msgpack_write_random(hive_writer *writer, uint64_t *random) {
+    int containers = 6;
+    for (size_t owed = 1; owed > 0; owed--) {
+        size_t count = random_next(random) % 18;
+        if (containers == 0 || random_next(random) % (owed + 1) > 1) {
+            msgpack_write_random_leaf(writer, random);
+        } else if (containers-- % 2) {
+            hive_write_array(writer, count);
+            owed += count;
+        } else {
+            hive_write_map(writer, count);
+            owed += 2 * count;
+        }
+    }
+}
+
+TEST(msgpack_random_values_whole_cut_and_damaged) {
+    static uint8_t original[8192];
+    static uint8_t copy[sizeof original];
+    FOR_SEEDS(100, 10000) {
+        uint64_t random = test_seed;
+        hive_writer writer = hive_writer_make(original, sizeof original);
+        hive_writer copier = hive_writer_make(copy, sizeof copy);
+        msgpack_write_random(&writer, &random);
+        hive_reader reader = hive_reader_make(original, writer.size);
+        msgpack_copy(&copier, &reader);
+        CHECK(hivei_is_one_value(hivei_written(&writer)));
+        CHECK(hivei_bytes_equal(hivei_written(&writer), hivei_written(&copier)));
+        for (size_t size = 0; size < writer.size; size++) {
+            CHECK(!hivei_is_one_value(hivei_bytes(original, size)));
+        }
+        for (int damage = 0; damage < 8; damage++) {
+            const char *broken = msgpack_check(original, writer.size);
+            if (broken) {
+                FAIL("%s", broken);
+            }
+            random_fill(&random, original + random_next(&random) % HIVEI_MAX(writer.size, 1), 1);
+        }
+    }
+}
+
+// >>json: each documented form, and floats that read back
+
+#include <locale.h>
+
+static void json_expect(const char *hex, const char *expected) {
+    char text[256];
+    size_t length = 0;
+    hive_reader reader = msgpack_reader(hex);
+    CHECK_EQUAL(hive_read_json(&reader, text, sizeof text, &length), HIVE_OK);
+    if (strcmp(text, expected) != 0 || length != strlen(expected)) {
+        FAIL("%s prints as %s, not %s", hex, text, expected);
+    }
+}
+
+TEST(json_prints_every_type) {
+    json_expect("82-a161-93c0c2c3-a162-80", "{\"a\":[null,false,true],\"b\":{}}");
+    json_expect("92-d38000000000000000-cfffffffffffffffff",
+                "[-9223372036854775808,18446744073709551615]");
+    json_expect("c40200ff", "{\"$binary\":\"00ff\"}");
+    json_expect("d5f900ff", "{\"$ext\":-7,\"data\":\"00ff\"}");
+    json_expect("d7ff0000000800000001", "{\"$timestamp\":1,\"nanoseconds\":2}");
+    json_expect("84-c000-ff00-ca3fc0000000-ca7fc0000000",
+                "{\"null\":0,\"-1\":0,\"1.5\":0,\"NaN\":0}");
+    json_expect("82-81a0c0-01-c401ab-02", "{\"0x81a0c0\":1,\"0xc401ab\":2}");
+}
+
+TEST(json_strings_are_safe_in_a_terminal) {
+    json_expect("a7-225c0a0d09001b", "\"\\\"\\\\\\n\\r\\t\\u0000\\u001b\"");
+    json_expect("a6-7f-c29b-e280ae", "\"\\u007f\\u009b\\u202e\"");
+    json_expect("a6-c3a9-f09f909d", "\"\xc3\xa9\xf0\x9f\x90\x9d\"");
+    json_expect("a4-c080-61-e2", "\"\\ufffd\\ufffda\\ufffd\"");
+}
+
+static void json_expect_floats(void) {
+    json_expect("92-ca3dcccccd-cb3fb999999999999a", "[0.1,0.1]");
+    json_expect("93-ca40000000-ca80000000-ca7149f2ca", "[2.0,-0.0,1e+30]");
+    json_expect("92-cb3fd3333333333334-cb3e8421f5f40d8376", "[0.30000000000000004,1.5e-07]");
+    json_expect("93-caffc00000-ca7f800000-cbfff0000000000000",
+                "[\"NaN\",\"Infinity\",\"-Infinity\"]");
+}
+
+TEST(json_floats_are_short_in_any_locale) {
+    json_expect_floats();
+    if (setlocale(LC_NUMERIC, "de_DE.UTF-8") || setlocale(LC_NUMERIC, "")) {
+        json_expect_floats();
+        setlocale(LC_NUMERIC, "C");
+    }
+}
+
+// Prints the float or the double whose big-endian bytes follow `encoding[0]`, and parses it.
+static void json_check_round_trip(const uint8_t *encoding, size_t size) {
+    char text[32];
+    hive_reader reader = hive_reader_make(encoding, size);
+    hive_reader printer = reader;
+    double value = hive_read_double(&reader);
+    CHECK_EQUAL(hive_read_json(&printer, text, sizeof text, NULL), HIVE_OK);
+    if (hivei_is_finite(value)) {
+        CHECK(value == (size == 5 ? (double)strtof(text, NULL) : strtod(text, NULL)));
+    }
+}
+
+TEST(json_floats_read_back) {
+    FOR_SEEDS(5000, 500000) {
+        uint64_t random = test_seed;
+        uint8_t encoding[9] = {HIVEI_MSGPACK_FLOAT64};
+        random_fill(&random, encoding + 1, 8);
+        json_check_round_trip(encoding, 9);
+        encoding[0] = HIVEI_MSGPACK_FLOAT32;
+        json_check_round_trip(encoding, 5);
+    }
+}
+
+TEST(json_that_does_not_fit_can_be_read_again) {
+    char text[6] = "?";
+    size_t length = 0;
+    hive_reader reader = msgpack_reader("920102-c1");
+    CHECK_EQUAL(hive_read_json(&reader, text, 5, &length), HIVE_E_LIMIT);
+    CHECK(length == 5 && text[0] == '\0' && reader.status == HIVE_OK && reader.offset == 0);
+    CHECK_EQUAL(hive_read_json(&reader, text, 6, NULL), HIVE_OK);
+    CHECK(strcmp(text, "[1,2]") == 0);
+    CHECK_EQUAL(hive_read_json(&reader, text, 6, &length), HIVE_E_FORMAT);
+    CHECK(length == 0 && text[0] == '\0');
+}
+
+TEST(json_of_keys_within_keys_stays_in_proportion) {
+    uint8_t nested[2 * HIVE_MAX_DEPTH + 1];
+    memset(nested, 0xa0, sizeof nested);
+    memset(nested, 0x81, HIVE_MAX_DEPTH);
+    CHECK(hivei_is_one_value(hivei_bytes(nested, sizeof nested)));
+    CHECK(!msgpack_check(nested, sizeof nested));
+}
+
+// >>sha2: known digests, every path, and every way to cut a message
+
+static void sha256_in_two(uint8_t digest[32], unsigned features, hive_bytes message, size_t cut) {
+    hivei_sha256 hash;
+    hivei_sha256_begin(&hash);
+    hash.stream.compress = hivei_sha256_pick(features);
+    hivei_sha256_add(&hash, message.data, cut);
+    hivei_sha256_add(&hash, message.data + cut, message.size - cut);
+    hivei_sha256_end(&hash, digest);
+}
+
+static void sha512_in_two(uint8_t digest[64], hive_bytes message, size_t cut) {
+    hivei_sha512 hash;
+    hivei_sha512_begin(&hash);
+    hivei_sha512_add(&hash, message.data, cut);
+    hivei_sha512_add(&hash, message.data + cut, message.size - cut);
+    hivei_sha512_end(&hash, digest);
+}
+
+TEST(sha2_gives_the_fips_digests) {
+    uint8_t digest[64];
+    hive_sha256(digest, NULL, 0);
+    CHECK(
+        equals_hex(digest, 32, "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"));
+    hive_sha256(digest, "abc", 3);
+    CHECK(
+        equals_hex(digest, 32, "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"));
+    sha512_in_two(digest, hivei_bytes_of_text("abc"), 1);
+    CHECK(equals_hex(digest, 64,
+                     "ddaf35a193617abacc417349ae20413112e6fa4e89a97ea20a9eeee64b55d39a"
+                     "2192992a274fc1a836ba3c23a3feebbd454d4423643ce80e2a9ac94fa54ca49f"));
+}
+
+// The expected value is from Python's hashlib: one hash over both digests of every prefix.
+TEST(sha2_pads_every_length) {
+    uint8_t message[300];
+    hivei_sha256 all;
+    hivei_sha256_begin(&all);
+    for (size_t size = 0; size < sizeof message; size++) {
+        uint8_t digests[96];
+        message[size] = (uint8_t)size;
+        sha256_in_two(digests, 0, hivei_bytes(message, size), 0);
+        sha512_in_two(digests + 32, hivei_bytes(message, size), 0);
+        hivei_sha256_add(&all, digests, sizeof digests);
+    }
+    hivei_sha256_end(&all, message);
+    CHECK(equals_hex(message, 32,
+                     "f62c6b6439c2767f6f04bf55f8913cae856c07f90746ebb91c0354e51b3f6162"));
+}
+
+TEST(sha2_paths_agree_wherever_a_message_is_cut) {
+    FOR_SEEDS(20, 1000) {
+        uint64_t random = test_seed;
+        uint8_t buffer[600];
+        random_fill(&random, buffer, sizeof buffer);
+        hive_bytes message = hivei_bytes(buffer + test_seed % 16, random_next(&random) % 580);
+        uint8_t whole[96];
+        sha256_in_two(whole, 0, message, 0);
+        sha512_in_two(whole + 32, message, 0);
+        for (size_t cut = 0; cut <= message.size; cut++) {
+            uint8_t pieces[96];
+            sha256_in_two(pieces, hivei_cpu_features(), message, cut);
+            sha512_in_two(pieces + 32, message, cut);
+            CHECK(memcmp(whole, pieces, sizeof whole) == 0);
+        }
+    }
+}
+
+TEST(sha2_hmac_matches_rfc_4231_and_works_in_place) {
+    const char *expected = "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843";
+    uint8_t key[32] = "Jefe";
+    uint8_t data[32] = "what do ya want for nothing?";
+    uint8_t copy[32];
+    memcpy(copy, data, sizeof copy);
+    hivei_hmac(data, key, data, 28);
+    CHECK(equals_hex(data, 32, expected));
+    hivei_hmac(key, key, copy, 28);
+    CHECK(equals_hex(key, 32, expected));
+}
+
+TEST(sha2_labels_end_where_the_data_begins) {
+    uint8_t digests[3][32];
+    hivei_sha256_labelled(digests[0], "ab", "c", 1);
+    hivei_sha256_labelled(digests[1], "a", "bc", 2);
+    hive_sha256(digests[2], "ab\0c", 4);
+    CHECK(memcmp(digests[0], digests[1], 32) != 0);
+    CHECK(memcmp(digests[0], digests[2], 32) == 0);
+}
+
+// >>curve25519: the field at its limits, scalars, the table, and RFC 7748
+
+static const char *const curve_base_hex =
+    "5866666666666666666666666666666666666666666666666666666666666666";
+
+static hivei_point curve_point(const char *hex) {
+    uint8_t bytes[32] = {0};
+    hivei_point point;
+    from_hex(bytes, sizeof bytes, hex);
+    CHECK(hivei_point_decode_vartime(&point, bytes));
+    return point;
+}
+
+static hivei_point curve_add(hivei_point left, hivei_point right) {
+    hivei_addend addend;
+    hivei_addend_of(&addend, &right);
+    hivei_point_add(&left, &addend, &right.z);
+    return left;
+}
+
+// Bit by bit, with none of the library's recoding.
+static hivei_point curve_multiply(hivei_point point, hivei_scalar scalar) {
+    hivei_point sum = hivei_point_neutral();
+    for (size_t i = 256; i-- > 0;) {
+        hivei_point_double(&sum, true);
+        if (hivei_scalar_bit(&scalar, i)) {
+            sum = curve_add(sum, point);
+        }
+    }
+    return sum;
+}
+
+static bool curve_points_equal(hivei_point left, hivei_point right) {
+    uint8_t bytes[2][32];
+    hivei_point_encode(bytes[0], &left);
+    hivei_point_encode(bytes[1], &right);
+    return memcmp(bytes[0], bytes[1], 32) == 0;
+}
+
+// Random words, with the values at which carries go wrong made common.
+static hivei_scalar curve_awkward_scalar(uint64_t *random) {
+    hivei_scalar scalar;
+    for (size_t i = 0; i < 4; i++) {
+        uint64_t order = hivei_scalar_order.words[i];
+        uint64_t choices[] = {0, 1, UINT64_MAX, order, order, order - 1, random_next(random)};
+        scalar.words[i] = choices[random_next(random) % HIVEI_COUNT(choices)];
+    }
+    return scalar;
+}
+
+TEST(curve25519_field_encodes_canonically_around_p) {
+    for (uint64_t above = 0; above < 60; above++) {
+        const uint64_t full = HIVEI_FIELD_MASK;
+        hivei_field value = {{full - 19 + above, full, full, full, full}};
+        uint8_t bytes[32];
+        uint8_t expected[32] = {(uint8_t)(above - 1)};
+        if (above == 0) {
+            memset(expected, 0xff, sizeof expected);
+            expected[0] = 0xec;
+            expected[31] = 0x7f;
+        }
+        hivei_field_encode(bytes, &value);
+        CHECK(memcmp(bytes, expected, 32) == 0);
+    }
+}
+
+TEST(curve25519_field_multiplies_factors_of_the_largest_size) {
+    FOR_SEEDS(300, 20000) {
+        uint64_t random = test_seed;
+        hivei_field large;
+        hivei_field carried;
+        hivei_field results[3];
+        for (size_t i = 0; i < 5; i++) {
+            large.limbs[i] =
+                8 * HIVEI_FIELD_MASK - (random_next(&random) >> (10 + test_seed % 54)) / 2;
+        }
+        hivei_field_scale(&carried, &large, 1);
+        hivei_field_multiply(&results[0], &carried, &carried);
+        hivei_field_multiply(&results[1], &large, &large);
+        hivei_field_square(&results[2], &large);
+        for (size_t i = 0; i < 3; i++) {
+            CHECK(hivei_field_equal(&results[i], &results[0]));
+            for (size_t limb = 0; limb < 5; limb++) {
+                CHECK(results[i].limbs[limb] < HIVEI_FIELD_MASK + (1 << 20));
+            }
+        }
+        hivei_field_invert(&carried, &carried);
+        hivei_field_multiply(&carried, &carried, &large);
+        CHECK(hivei_field_equal(&carried, &hivei_field_one));
+    }
+}
+
+TEST(curve25519_scalars_reduce_as_long_division_does) {
+    FOR_SEEDS(1000, 100000) {
+        uint64_t random = test_seed;
+        hivei_scalar halves[2] = {curve_awkward_scalar(&random), {{0}}};
+        if (test_seed % 4) {
+            halves[1] = curve_awkward_scalar(&random);
+        }
+        hivei_scalar expected = {{0}};
+        for (size_t i = 512; i-- > 0;) {
+            hivei_scalar_add(&expected, &expected, &expected);
+            expected.words[0] |= hivei_scalar_bit(&halves[i / 256], i % 256);
+            if (!hivei_scalar_is_below(&expected, &hivei_scalar_order)) {
+                hivei_scalar_subtract(&expected, &expected, &hivei_scalar_order);
+            }
+        }
+        uint64_t words[8];
+        hivei_scalar reduced;
+        memcpy(words, halves, sizeof words);
+        hivei_scalar_reduce(&reduced, words);
+        CHECK(memcmp(&reduced, &expected, sizeof expected) == 0);
+    }
+}
+
+TEST(curve25519_table_is_what_its_comment_says) {
+    for (size_t entry = 0; entry < HIVEI_COUNT(hivei_comb_table); entry++) {
+        hivei_scalar factor = {{0}};
+        size_t signs = HIVEI_COMB_ENTRIES + entry % HIVEI_COMB_ENTRIES;
+        for (size_t tooth = 0; tooth < HIVEI_COMB_TEETH; tooth++) {
+            size_t bit =
+                HIVEI_COMB_COLUMNS * (entry / HIVEI_COMB_ENTRIES * HIVEI_COMB_TEETH + tooth);
+            hivei_scalar power = {{0}};
+            power.words[bit / 64] = UINT64_C(1) << bit % 64;
+            if (signs >> tooth & 1) {
+                hivei_scalar_add(&factor, &factor, &power);
+            } else {
+                hivei_scalar_subtract(&factor, &factor, &power);
+            }
+        }
+        // Encoding and decoding brings z to 1.
+        uint8_t bytes[96];
+        hivei_addend addend;
+        hivei_point point = curve_multiply(curve_point(curve_base_hex), factor);
+        hivei_point_encode(bytes, &point);
+        CHECK(hivei_point_decode_vartime(&point, bytes));
+        hivei_addend_of(&addend, &point);
+        hivei_field_encode(bytes, &addend.sum);
+        hivei_field_encode(bytes + 32, &addend.difference);
+        hivei_field_encode(bytes + 64, &addend.product);
+        CHECK(memcmp(bytes, hivei_comb_table[entry], sizeof bytes) == 0);
+    }
+}
+
+TEST(curve25519_comb_matches_plain_multiplication) {
+    FOR_SEEDS(100, 5000) {
+        uint64_t random = test_seed;
+        hivei_scalar scalar = test_seed == 1 ? hivei_scalar_order : curve_awkward_scalar(&random);
+        hivei_point point;
+        hivei_point_of_scalar(&point, &scalar);
+        CHECK(curve_points_equal(point, curve_multiply(curve_point(curve_base_hex), scalar)));
+    }
+}
+
+TEST(curve25519_x25519_matches_rfc_7748) {
+    uint8_t secret[32];
+    uint8_t public_key[32];
+    from_hex(secret, 32, "77076d0a7318a57d3c16c17251b26645df4c2f87ebc0992ab177fba51db92c2a");
+    hivei_x25519_public(public_key, secret);
+    CHECK(equals_hex(public_key, 32,
+                     "8520f0098930a754748b7ddcb43ef75a0dbf3a0d26381af4eba4a98eaa9b4e6a"));
+    uint8_t k[32] = {9};
+    uint8_t u[32] = {9};
+    for (int i = 0; i < 1000; i++) {
+        uint8_t next[32];
+        CHECK(hivei_x25519(next, k, u));
+        memcpy(u, k, 32);
+        memcpy(k, next, 32);
+    }
+    CHECK(equals_hex(k, 32, "684cf59ba83309552800ef566f2f4d3c1c3887c49360e3875f2eb94d99532c51"));
+}
+
+TEST(curve25519_x25519_public_matches_the_ladder) {
+    FOR_SEEDS(50, 5000) {
+        uint64_t random = test_seed;
+        uint8_t secret[32];
+        uint8_t by_table[32];
+        uint8_t point[32] = {9};
+        point[31] = test_seed % 2 ? 0x80 : 0; // the top bit is ignored
+        random_fill(&random, secret, sizeof secret);
+        hivei_x25519_public(by_table, secret);
+        CHECK(hivei_x25519(point, secret, point));
+        CHECK(memcmp(by_table, point, 32) == 0);
+    }
+}
+
+TEST(curve25519_x25519_refuses_points_of_small_order) {
+    static const char *const points[] = {
+        "00",
+        "01",
+        "e0eb7a7c3b41b8ae1656e3faf19fc46ada098deb9c32b1fd866205165f49b800",
+        "5f9c95bca3508c24b1d0b1559c83ef5b04445cc4581c8e86d8224eddd09f1157",
+        "ecffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f",
+        "edffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f",
+        "eeffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f"};
+    for (size_t i = 0; i < HIVEI_COUNT(points); i++) {
+        uint8_t secret[32] = {1, 2, 3};
+        uint8_t point[32] = {0};
+        from_hex(point, sizeof point, points[i]);
+        CHECK(!hivei_x25519(point, secret, point));
+    }
+}
+
+// >>ed25519: the published vectors, and each clause of the acceptance rule
+
+static const char *const ed25519_order_8_hex =
+    "26e8958fc2b227b045c3f489f2ef98f0d5dfac05d3c63339b13802886d53fc05";
+
+// A line is seed and key : key : message : signature and message.
+static void ed25519_check_line(const char *line) {
+    uint8_t fields[4][1100] = {{0}};
+    size_t sizes[4];
+    for (size_t i = 0; i < 4; i++) {
+        sizes[i] = from_hex(fields[i], sizeof fields[i], line);
+        line += 2 * sizes[i] + 1;
+    }
+    hive_identity identity;
+    uint8_t signature[64];
+    const uint8_t *message = sizes[2] ? fields[2] : NULL;
+    hive_identity_from_seed(&identity, fields[0]);
+    CHECK(memcmp(identity.id.bytes, fields[1], 32) == 0);
+    hive_sign(signature, &identity, message, sizes[2]);
+    CHECK(memcmp(signature, fields[3], 64) == 0);
+    CHECK(hive_verify(signature, &identity.id, message, sizes[2]));
+    CHECK(!hive_verify(signature, &identity.id, fields[2], sizes[2] + 1));
+}
+
+TEST(ed25519_matches_rfc_8032) {
+    ed25519_check_line("9d61b19deffd5a60ba844af492ec2cc44449c5697b326919703bac031cae7f60:"
+                       "d75a980182b10ab7d54bfed3c964073a0ee172f3daa62325af021a68f707511a:"
+                       ":"
+                       "e5564300c360ac729086e2cc806e828a84877f1eb8e5d974d873e06522490155"
+                       "5fb8821590a33bacc61e39701cf9b46bd25bf5f0595bbe24655141438e7a100b");
+    ed25519_check_line("4ccd089b28ff96da9db6c346ec114e0f5b8a319f35aba624da8cf6ed4fb8a6fb:"
+                       "3d4017c3e843895a92b70aa74d1b7ebc9c982ccf2ec4968cc0cd55f12af4660c:"
+                       "72:"
+                       "92a009a9f0d4cab8720e820b5f642540a2b27b5416503f8fb3762223ebdb69da"
+                       "085ac1e43e15996e458f3613d0f11d8c387b2eaeb4302aeeb00d291612bb0c00");
+    ed25519_check_line("c5aa8df43f9f837bedb7442f31dcb7b166d38535076f094b85ce3a2e0b4458f7:"
+                       "fc51cd8e6218a1a38da47ed00230f0580816ed13ba3303ac5deb911548908025:"
+                       "af82:"
+                       "6291d657deec24024827e69c3abe01a30ce548a284743a445e3680d7db5ac3ac"
+                       "18ff9b538d16f290ae67f760984dc6594a7c15e9716ed28dc027beceea1ec40a");
+}
+
+TEST(ed25519_passes_the_reference_vectors) {
+    char *text = read_vectors("ed25519-sign.input");
+    size_t count = 0;
+    for (char *line = strtok(text, "\r\n"); line; line = strtok(NULL, "\r\n")) {
+        ed25519_check_line(line);
+        count++;
+    }
+    free(text);
+    CHECK_EQUAL(count, 1024);
+}
+
+TEST(ed25519_refuses_any_flipped_bit) {
+    uint8_t all[64 + 32 + 4] = {7};
+    hive_identity identity;
+    hive_identity_from_seed(&identity, all);
+    memcpy(all + 64, &identity.id, 32);
+    hive_sign(all, &identity, all + 96, 4);
+    for (size_t bit = 0; bit < 8 * sizeof all; bit++) {
+        all[bit / 8] ^= 1U << bit % 8;
+        CHECK(!hive_verify(all, (const hive_id *)(all + 64), all + 96, 4));
+        all[bit / 8] ^= 1U << bit % 8;
+    }
+    CHECK(hive_verify(all, (const hive_id *)(all + 64), all + 96, 4));
+}
+
+// A signature made by hand, from points that may have a part of small order.
+typedef struct {
+    hivei_scalar secret, nonce;
+    hive_id id;
+    uint8_t signature[64];
+} ed25519_draft;
+
+// The key is secret B + key_part T, and R is nonce B + nonce_part T, where T has order 8.
+static ed25519_draft ed25519_draft_of(uint64_t secret, uint64_t key_part, uint64_t nonce,
+                                      uint64_t nonce_part) {
+    ed25519_draft draft = {.secret = {{secret}}, .nonce = {{nonce}}};
+    hivei_point base = curve_point(curve_base_hex);
+    hivei_point small = curve_point(ed25519_order_8_hex);
+    hivei_point key = curve_add(curve_multiply(base, draft.secret),
+                                curve_multiply(small, (hivei_scalar){{key_part}}));
+    hivei_point commitment = curve_add(curve_multiply(base, draft.nonce),
+                                       curve_multiply(small, (hivei_scalar){{nonce_part}}));
+    hivei_point_encode(draft.id.bytes, &key);
+    hivei_point_encode(draft.signature, &commitment);
+    return draft;
+}
+
+// Fills in the S that satisfies the equation, so that only another clause can refuse it.
+static bool ed25519_draft_passes(ed25519_draft *draft) {
+    hivei_scalar response;
+    hivei_ed25519_challenge(&response, draft->signature, &draft->id, hivei_bytes("m", 1));
+    hivei_scalar_multiply_add(&response, &response, &draft->secret, &draft->nonce);
+    memcpy(draft->signature + 32, &response, 32);
+    return hive_verify(draft->signature, &draft->id, "m", 1);
+}
+
+TEST(ed25519_rule_1_s_is_below_the_order) {
+    ed25519_draft draft = ed25519_draft_of(5, 0, 6, 0);
+    CHECK(ed25519_draft_passes(&draft));
+    for (int i = 0; i < 14; i++) {
+        hivei_scalar response;
+        memcpy(&response, draft.signature + 32, 32);
+        hivei_scalar_add(&response, &response, &hivei_scalar_order);
+        memcpy(draft.signature + 32, &response, 32);
+        CHECK(!hive_verify(draft.signature, &draft.id, "m", 1));
+    }
+}
+
+TEST(ed25519_rule_2_points_are_canonical) {
+    static const char *const aliases_of_small_points[] = {
+        "0100000000000000000000000000000000000000000000000000000000000080",  // x = -0, y = 1
+        "ecffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff",  // x = -0, y = -1
+        "edffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f",  // y = p
+        "eeffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f"}; // y = p + 1
+    ed25519_draft draft = ed25519_draft_of(5, 0, 0, 0);
+    CHECK(ed25519_draft_passes(&draft));
+    for (size_t i = 0; i < HIVEI_COUNT(aliases_of_small_points); i++) {
+        from_hex(draft.signature, 32, aliases_of_small_points[i]);
+        CHECK(!ed25519_draft_passes(&draft));
+    }
+    // Nobody can sign for the other aliases, so the decoder is asked directly.
+    hivei_point point;
+    uint8_t bytes[32] = {2};
+    CHECK(!hivei_point_decode_vartime(&point, bytes));
+    bytes[0] = 3;
+    CHECK(hivei_point_decode_vartime(&point, bytes));
+    memset(bytes, 0xff, sizeof bytes);
+    for (unsigned i = 0; i < 2 * 19; i++) {
+        bytes[0] = (uint8_t)(0xed + i / 2);
+        bytes[31] ^= 0x80;
+        CHECK(!hivei_point_decode_vartime(&point, bytes));
+    }
+}
+
+TEST(ed25519_rule_3_only_the_key_must_not_have_small_order) {
+    for (uint64_t part = 0; part < 8; part++) {
+        ed25519_draft weak_key = ed25519_draft_of(0, part, 6, 0);
+        ed25519_draft weak_commitment = ed25519_draft_of(5, 0, 0, part);
+        CHECK(!ed25519_draft_passes(&weak_key));
+        CHECK(ed25519_draft_passes(&weak_commitment));
+    }
+}
+
+TEST(ed25519_rule_4_the_cofactor_is_cleared) {
+    hivei_point small = curve_point(ed25519_order_8_hex);
+    CHECK(!curve_points_equal(curve_multiply(small, (hivei_scalar){{4}}), hivei_point_neutral()));
+    for (uint64_t parts = 0; parts < 64; parts++) {
+        ed25519_draft draft = ed25519_draft_of(5, parts / 8, 6, parts % 8);
+        CHECK(ed25519_draft_passes(&draft));
+        draft.nonce.words[0]++;
+        CHECK(!ed25519_draft_passes(&draft));
+    }
+}
+
+// Hashes never give these challenges, whose quotients are huge, so they are fed in directly.
+TEST(ed25519_shortens_any_challenge) {
+    FOR_SEEDS(3000, 300000) {
+        uint64_t random = test_seed;
+        hivei_scalar zero = {{0}};
+        hivei_scalar one = {{1}};
+        hivei_scalar limit = {{0, UINT64_C(1) << 63}};
+        hivei_scalar k = curve_awkward_scalar(&random);
+        hivei_scalar_multiply_add(&k, &k, &one, &zero);
+        hivei_ed25519_fraction fraction = hivei_ed25519_shorten_vartime(&k);
+        CHECK(hivei_scalar_is_below(&fraction.numerator, &limit));
+        CHECK(hivei_scalar_is_below(&fraction.denominator, &limit));
+        CHECK(hivei_scalar_is_below(&zero, &fraction.denominator));
+        hivei_scalar rest = fraction.numerator;
+        if (fraction.sign > 0) {
+            hivei_scalar_subtract(&rest, &hivei_scalar_order, &rest);
+        }
+        hivei_scalar_multiply_add(&rest, &k, &fraction.denominator, &rest);
+        CHECK(memcmp(&rest, &zero, sizeof zero) == 0);
+    }
+}
+
+// >>chacha: RFC 8439's values, and each vector path against the portable one
+
+// Fills `paths` with the features that force each path of this CPU, the portable one first.
+static size_t chacha_paths(unsigned paths[5]) {
+    static const unsigned all[] = {0, HIVEI_CPU_SSE2, HIVEI_CPU_NEON, HIVEI_CPU_AVX2,
+                                   HIVEI_CPU_AVX512};
+    size_t count = 0;
+    for (size_t i = 0; i < HIVEI_COUNT(all); i++) {
+        if (hivei_has_all(hivei_cpu_features(), all[i])) {
+            paths[count++] = all[i];
+        }
+    }
+    return count;
+}
+
+static void poly_tag(unsigned path, const uint8_t key[32], const uint8_t *data, size_t size,
+                     uint8_t tag[16]) {
+    hivei_poly poly;
+    hivei_poly_init(&poly, key, path);
+    hivei_poly_absorb(&poly, data, size);
+    hivei_poly_finish(&poly, tag);
+}
+
+TEST(chacha_stream_matches_rfc_8439) {
+    uint8_t stream[128] = {0};
+    hivei_chacha_stream(stream, 0, NULL, 0);
+    hivei_chacha_stream(stream, 0, stream, sizeof stream); // over its own key
+    CHECK(equals_hex(stream, sizeof stream,
+                     "76b8e0ada0f13d90405d6ae55386bd28bdd219b8a08ded1aa836efcc8b770dc7"
+                     "da41597c5157488d7724e03fb8d84a376a43b8f41518a11cc387b669b2ee6586"
+                     "9f07e7be5551387a98ba977c732d080dcb0f29a048e3656912c6533e32ee7aed"
+                     "29b721769ce64e43d57133b074d839d531ed1f28510afb45ace10a1f4b794d6f"));
+}
+
+TEST(chacha_stream_is_the_same_on_every_path_and_in_any_pieces) {
+    unsigned paths[5];
+    size_t path_count = chacha_paths(paths);
+    FOR_SEEDS(20, 500) {
+        uint64_t random = test_seed;
+        uint64_t nonce = random_next(&random);
+        uint8_t key[32];
+        uint8_t expected[5000];
+        random_fill(&random, key, sizeof key);
+        hivei_chacha_stream(key, nonce, expected, sizeof expected);
+        for (size_t i = 0; i < path_count; i++) {
+            uint8_t stream[sizeof expected] = {0};
+            hivei_chacha chacha;
+            hivei_chacha_init(&chacha, key, nonce, sizeof stream, paths[i]);
+            for (size_t at = 0; at < sizeof stream;) {
+                size_t part = (size_t)(random_next(&random) % (test_seed % 2 ? 100 : 2500));
+                part = HIVEI_MIN(part, sizeof stream - at);
+                hivei_chacha_xor(&chacha, stream + at, part, stream + at);
+                at += part;
+            }
+            CHECK(memcmp(stream, expected, sizeof stream) == 0);
+        }
+    }
+}
+
+// Appendix A.3, vectors 5 to 9: sums that land on or beside the prime, and a pad that overflows.
+TEST(chacha_poly_reduces_the_edge_cases_of_rfc_8439) {
+    static const struct {
+        uint8_t r;
+        uint8_t pad;
+        const char *message;
+        const char *tag;
+    } cases[] = {
+        {2, 0, "ffffffffffffffffffffffffffffffff", "03000000000000000000000000000000"},
+        {2, 0xff, "02000000000000000000000000000000", "03000000000000000000000000000000"},
+        {1, 0,
+         "fffffffffffffffffffffffffffffffff0ffffffffffffffffffffffffffffff"
+         "11000000000000000000000000000000",
+         "05000000000000000000000000000000"},
+        {1, 0,
+         "fffffffffffffffffffffffffffffffffbfefefefefefefefefefefefefefefe"
+         "01010101010101010101010101010101",
+         "00000000000000000000000000000000"},
+        {2, 0, "fdffffffffffffffffffffffffffffff", "faffffffffffffffffffffffffffffff"},
+    };
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        uint8_t key[32] = {cases[i].r};
+        uint8_t message[48];
+        uint8_t tag[16];
+        memset(key + 16, cases[i].pad, 16);
+        poly_tag(0, key, message, from_hex(message, sizeof message, cases[i].message), tag);
+        CHECK(equals_hex(tag, sizeof tag, cases[i].tag));
+    }
+}
+
+TEST(chacha_poly_paths_agree_when_limbs_are_full) {
+    unsigned paths[5];
+    size_t path_count = chacha_paths(paths);
+    uint8_t ones[2048];
+    memset(ones, 0xff, sizeof ones);
+    for (size_t size = 0; size <= sizeof ones; size += 8) {
+        uint8_t expected[16];
+        poly_tag(0, ones, ones, size, expected);
+        for (size_t i = 1; i < path_count; i++) {
+            uint8_t tag[16];
+            poly_tag(paths[i], ones, ones, size, tag);
+            CHECK(memcmp(tag, expected, sizeof tag) == 0);
+        }
+    }
+}
+
+// >>aes: a plain AES-256-GCM, written from the standards, for the fast paths to be compared with
+
+typedef struct {
+    uint8_t box[256];
+    uint8_t keys[240];
+} reference_aes;
+
+static uint8_t reference_aes_times(uint8_t a, uint8_t b) {
+    uint8_t product = 0;
+    for (; b; b >>= 1) {
+        product ^= b & 1 ? a : 0;
+        a = (uint8_t)(a << 1 ^ (a & 0x80 ? 0x1b : 0));
+    }
+    return product;
+}
+
+static void reference_aes_init(reference_aes *aes, const uint8_t key[32]) {
+    for (unsigned value = 0; value < 256; value++) {
+        unsigned inverse = 255;
+        while (inverse && reference_aes_times((uint8_t)value, (uint8_t)inverse) != 1) {
+            inverse--;
+        }
+        unsigned mixed = inverse ^ inverse << 1 ^ inverse << 2 ^ inverse << 3 ^ inverse << 4;
+        aes->box[value] = (uint8_t)(mixed ^ mixed >> 8 ^ 0x63);
+    }
+    memcpy(aes->keys, key, 32);
+    for (size_t at = 32; at < sizeof aes->keys; at++) {
+        size_t word = at - at % 4;
+        uint8_t byte = aes->keys[word - 4 + (at + (word % 32 == 0)) % 4];
+        byte = word % 16 == 0 ? aes->box[byte] : byte;
+        aes->keys[at] = (uint8_t)(aes->keys[at - 32] ^ byte ^ (at % 32 ? 0 : 1 << (at / 32 - 1)));
+    }
+}
+
+static void reference_aes_encrypt(const reference_aes *aes, uint8_t block[16]) {
+    for (size_t round = 0; round < 14; round++) {
+        uint8_t shifted[16];
+        for (size_t i = 0; i < 16; i++) {
+            size_t from = (i + 4 * (i % 4)) % 16;
+            shifted[i] = aes->box[block[from] ^ aes->keys[16 * round + from]];
+        }
+        for (size_t i = 0; i < 16; i++) {
+            const uint8_t *column = shifted + i - i % 4;
+            uint8_t mixed = reference_aes_times(column[i % 4], 2) ^
+                            reference_aes_times(column[(i + 1) % 4], 3) ^ column[(i + 2) % 4] ^
+                            column[(i + 3) % 4];
+            block[i] = round < 13 ? mixed : shifted[i] ^ aes->keys[224 + i];
+        }
+    }
+}
+
+static void reference_ghash(uint8_t hash[16], const uint8_t key[16], hive_bytes data) {
+    for (size_t at = 0; at < data.size; at += 16) {
+        for (size_t i = 0; i < 16 && at + i < data.size; i++) {
+            hash[i] ^= data.data[at + i];
+        }
+        uint64_t high = __builtin_bswap64(hivei_load64(key));
+        uint64_t low = __builtin_bswap64(hivei_load64(key + 8));
+        uint64_t product[2] = {0};
+        for (int bit = 0; bit < 128; bit++) {
+            uint64_t taken = hash[bit / 8] >> (7 - bit % 8) & 1;
+            uint64_t dropped = low & 1;
+            product[0] ^= taken * high;
+            product[1] ^= taken * low;
+            low = low >> 1 | high << 63;
+            high = high >> 1 ^ dropped * 0xe100000000000000U;
+        }
+        hivei_store64(hash, __builtin_bswap64(product[0]));
+        hivei_store64(hash + 8, __builtin_bswap64(product[1]));
+    }
+}
+
+static void reference_gcm_stream(const reference_aes *aes, const uint8_t nonce[12],
+                                 uint32_t counter, uint8_t *data, size_t size) {
+    uint8_t block[16];
+    for (size_t at = 0; at < size; at++) {
+        if (at % 16 == 0) {
+            memcpy(block, nonce, 12);
+            hivei_store32(block + 12, __builtin_bswap32(counter++));
+            reference_aes_encrypt(aes, block);
+        }
+        data[at] ^= block[at % 16];
+    }
+}
+
+static void reference_gcm_seal(const reference_aes *aes, const uint8_t nonce[12],
+                               hive_bytes associated, uint8_t *data, size_t size, uint8_t tag[16]) {
+    uint8_t key[16] = {0};
+    uint8_t bits[16];
+    hivei_store64(bits, __builtin_bswap64(8ULL * associated.size));
+    hivei_store64(bits + 8, __builtin_bswap64(8ULL * size));
+    reference_aes_encrypt(aes, key);
+    reference_gcm_stream(aes, nonce, 2, data, size);
+    memset(tag, 0, 16);
+    reference_ghash(tag, key, associated);
+    reference_ghash(tag, key, hivei_bytes(data, size));
+    reference_ghash(tag, key, hivei_bytes(bits, sizeof bits));
+    reference_gcm_stream(aes, nonce, 1, tag, 16);
+}
+
+// Test case 16 of the GCM specification, whose nonce the library's own layout can't express.
+TEST(aes_reference_matches_the_gcm_specification) {
+    uint8_t key[32];
+    uint8_t nonce[12];
+    uint8_t associated[20];
+    uint8_t data[60];
+    uint8_t tag[16];
+    reference_aes aes;
+    from_hex(key, sizeof key, "feffe9928665731c6d6a8f9467308308feffe9928665731c6d6a8f9467308308");
+    from_hex(nonce, sizeof nonce, "cafebabefacedbaddecaf888");
+    from_hex(associated, sizeof associated, "feedfacedeadbeeffeedfacedeadbeefabaddad2");
+    from_hex(data, sizeof data,
+             "d9313225f88406e5a55909c5aff5269a86a7a9531534f7da2e4c303d8a318a72"
+             "1c3c0c95956809532fcf0e2449a6b525b16aedf5aa0de657ba637b39");
+    reference_aes_init(&aes, key);
+    reference_gcm_seal(&aes, nonce, hivei_bytes(associated, sizeof associated), data, sizeof data,
+                       tag);
+    CHECK(equals_hex(data, sizeof data,
+                     "522dc1f099567d07f47f37a32a84427d643a8cdcbfe5c0c97598a2bd2555d1aa"
+                     "8cb08e48590dbb3da7b08b1056828838c5f61e6393ba7a0abcc9f662"));
+    CHECK(equals_hex(tag, sizeof tag, "76fc6ece0f4e1768cddf8853bb2d551b"));
+}
+
+// Fills `paths` with the features that force each path of this CPU. Skips the test if it has none.
+static size_t aes_paths(unsigned paths[2]) {
+    paths[0] = HIVEI_CPU_AES;
+    paths[1] = HIVEI_CPU_AES | HIVEI_CPU_VAES | HIVEI_CPU_AVX512;
+    if (!hivei_has_all(hivei_cpu_features(), paths[0])) {
+        SKIP("this CPU has no AES instructions");
+    }
+    return hivei_has_all(hivei_cpu_features(), paths[1]) ? 2 : 1;
+}
+
+// >>aead: published values, then every path against a reference at every length, and tampering
+
+// What a reference made of a message.
+typedef struct {
+    hivei_cipher cipher;
+    uint8_t key[32];
+    uint64_t nonce;
+    hive_bytes associated;
+    hive_bytes plain;
+    uint8_t *sealed;
+    uint8_t tag[HIVEI_TAG_SIZE];
+} aead_case;
+
+// A copy that ends where its allocation does, so that a sanitizer sees any overrun.
+static uint8_t *aead_copy(const uint8_t *data, size_t size, size_t offset) {
+    uint8_t *memory = malloc(offset + size);
+    CHECK(memory);
+    hivei_copy(memory + offset, data, size);
+    return memory + offset;
+}
+
+static void aead_check_round_trip(const hivei_aead *aead, const aead_case *c, uint64_t *random) {
+    size_t size = c->plain.size;
+    size_t in_offset = (size_t)(1 + random_next(random) % 64);
+    size_t out_offset = (size_t)(1 + random_next(random) % 64);
+    uint8_t *in = aead_copy(c->plain.data, size, in_offset);
+    uint8_t *out = aead_copy(c->plain.data, size, out_offset);
+    uint8_t tag[HIVEI_TAG_SIZE];
+    bool right = true;
+    for (int in_place = 0; in_place < 2; in_place++) {
+        uint8_t *sealed = in_place ? in : out;
+        random_fill(random, out, size);
+        hivei_aead_seal(aead, c->nonce, c->associated, in, size, sealed, tag);
+        right &= memcmp(sealed, c->sealed, size) == 0 && memcmp(tag, c->tag, sizeof tag) == 0;
+        random_fill(random, in_place ? out : in, size);
+        right &= hivei_aead_open(aead, c->nonce, c->associated, sealed, size, in, tag);
+        right &= memcmp(in, c->plain.data, size) == 0;
+    }
+    free(in - in_offset);
+    free(out - out_offset);
+    if (!right) {
+        FAIL("path %#x is wrong for %zu bytes", aead->cpu_features, size);
+    }
+}
+
+// Flips one bit of the nonce, the tag, the associated data and the ciphertext in turn.
+static void aead_check_tampering(const hivei_aead *aead, const aead_case *c, uint64_t *random) {
+    size_t size = c->plain.size;
+    size_t sizes[4] = {sizeof c->nonce, sizeof c->tag, c->associated.size, size};
+    for (size_t target = 0; target < 4; target++) {
+        if (sizes[target] == 0) {
+            continue;
+        }
+        aead_case bad = *c;
+        uint8_t *associated = aead_copy(c->associated.data, c->associated.size, 1);
+        uint8_t *data = aead_copy(c->sealed, size, 1);
+        uint8_t *fields[4] = {(uint8_t *)&bad.nonce, bad.tag, associated, data};
+        uint64_t bit = random_next(random) % (8 * sizes[target]);
+        fields[target][bit / 8] ^= (uint8_t)(1 << bit % 8);
+        bad.associated.data = associated;
+        bool opened = hivei_aead_open(aead, bad.nonce, bad.associated, data, size, data, bad.tag);
+        bool leaked = false;
+        for (size_t at = 0; at + 8 <= size; at++) {
+            leaked |= hivei_load64(data + at) == hivei_load64(c->plain.data + at);
+        }
+        free(associated - 1);
+        free(data - 1);
+        CHECK(!opened && !leaked);
+    }
+}
+
+static void aead_check_paths(const aead_case *c, uint64_t *random) {
+    unsigned paths[5];
+    size_t path_count = c->cipher == HIVEI_AES256_GCM ? aes_paths(paths) : chacha_paths(paths);
+    for (size_t i = 0; i < path_count; i++) {
+        hivei_aead aead;
+        hivei_aead_init(&aead, c->cipher, c->key, paths[i]);
+        aead_check_round_trip(&aead, c, random);
+        aead_check_tampering(&aead, c, random);
+    }
+}
+
+static void aead_seal_by_reference(aead_case *c, const reference_aes *aes) {
+    size_t size = c->plain.size;
+    if (c->cipher == HIVEI_AES256_GCM) {
+        uint8_t nonce[12] = {0};
+        hivei_store64(nonce + 4, __builtin_bswap64(c->nonce));
+        memcpy(c->sealed, c->plain.data, size);
+        reference_gcm_seal(aes, nonce, c->associated, c->sealed, size, c->tag);
+    } else {
+        hivei_aead portable;
+        hivei_aead_init(&portable, c->cipher, c->key, 0);
+        hivei_aead_seal(&portable, c->nonce, c->associated, c->plain.data, size, c->sealed, c->tag);
+    }
+}
+
+// Every length past two of AES's widest batches, then ever sparser ones up to a whole frame.
+static void aead_check_lengths(hivei_cipher cipher) {
+    static uint8_t plain[256 * HIVEI_KIB];
+    static uint8_t sealed[sizeof plain];
+    FOR_SEEDS(2, 20) {
+        uint64_t random = test_seed;
+        aead_case c = {.cipher = cipher, .sealed = sealed};
+        reference_aes aes;
+        random_fill(&random, c.key, sizeof c.key);
+        random_fill(&random, plain, sizeof plain);
+        reference_aes_init(&aes, c.key);
+        for (size_t size = 0;; size += size < 1100 ? 1 : size < 4200 ? 61 : 2 * size) {
+            size_t most_associated = size % 7 == 0 ? 1500 : 40;
+            c.nonce = size % 50 == 0 ? UINT64_MAX : random_next(&random);
+            c.plain = hivei_bytes(plain, HIVEI_MIN(size, sizeof plain));
+            c.associated = hivei_bytes(plain + 3, (size_t)(random_next(&random) % most_associated));
+            aead_seal_by_reference(&c, &aes);
+            aead_check_paths(&c, &random);
+            if (size >= sizeof plain) {
+                break;
+            }
+        }
+    }
+}
+
+// Appendix A.5. The tag covers the ciphertext, so it checks that too.
+TEST(aead_chacha_matches_rfc_8439) {
+    const char *text = "Internet-Drafts are draft documents valid for a maximum of six months and "
+                       "may be updated, replaced, or obsoleted by other documents at any time. It "
+                       "is inappropriate to use Internet-Drafts as reference material or to cite "
+                       "them other than as /\xe2\x80\x9cwork in progress./\xe2\x80\x9d";
+    uint8_t associated[12];
+    uint8_t sealed[265];
+    uint64_t random = 1;
+    aead_case c = {
+        .nonce = 0x0807060504030201, .plain = hivei_bytes_of_text(text), .sealed = sealed};
+    from_hex(c.key, 32, "1c9240a5eb55d38af333888604f6b5f0473917c1402b80099dca5cbc207075c0");
+    c.associated = hivei_bytes(associated, from_hex(associated, 12, "f33388860000000000004e91"));
+    aead_seal_by_reference(&c, NULL);
+    CHECK(equals_hex(c.tag, sizeof c.tag, "eead9d67890cbb22392336fea1851f38"));
+    aead_check_paths(&c, &random);
+}
+
+// Test cases 13 and 14: a zero key and nonce, with nothing and with one zero block.
+TEST(aead_aes_matches_the_gcm_specification) {
+    uint8_t key[32] = {0};
+    unsigned paths[2];
+    size_t path_count = aes_paths(paths);
+    for (size_t i = 0; i < path_count; i++) {
+        uint8_t block[16] = {0};
+        uint8_t tag[HIVEI_TAG_SIZE];
+        hivei_aead aead;
+        hivei_aead_init(&aead, HIVEI_AES256_GCM, key, paths[i]);
+        hivei_aead_seal(&aead, 0, hivei_bytes(NULL, 0), NULL, 0, NULL, tag);
+        CHECK(equals_hex(tag, sizeof tag, "530f8afbc74536b9a963b4f1c4cb738b"));
+        hivei_aead_seal(&aead, 0, hivei_bytes(NULL, 0), block, sizeof block, block, tag);
+        CHECK(equals_hex(block, sizeof block, "cea7403d4d606b6e074ec5d3baf39d18"));
+        CHECK(equals_hex(tag, sizeof tag, "d0d1c8a799996bf0265b98b5d48ab919"));
+    }
+}
+
+TEST(aead_chacha_paths_match_the_portable_one) {
+    aead_check_lengths(HIVEI_CHACHA20_POLY1305);
+}
+
+TEST(aead_aes_paths_match_the_reference) {
+    aead_check_lengths(HIVEI_AES256_GCM);
+}
+
+TEST(aead_takes_null_for_an_empty_message) {
+    uint8_t key[32] = {1};
+    int last = hivei_cpu_features() & HIVEI_CPU_AES ? HIVEI_AES256_GCM : HIVEI_CHACHA20_POLY1305;
+    for (int cipher = 0; cipher <= last; cipher++) {
+        uint8_t tag[HIVEI_TAG_SIZE];
+        hivei_aead aead;
+        hivei_aead_init(&aead, (hivei_cipher)cipher, key, hivei_cpu_features());
+        hivei_aead_seal(&aead, 1, hivei_bytes(NULL, 0), NULL, 0, NULL, tag);
+        CHECK(hivei_aead_open(&aead, 1, hivei_bytes(NULL, 0), NULL, 0, NULL, tag));
+        CHECK(!hivei_aead_open(&aead, 2, hivei_bytes(NULL, 0), NULL, 0, NULL, tag));
+    }
+}
+
+// >>kernels: every path against plain arithmetic, at every alignment and length
+
+#define FOR_PATHS(simd)                                                                            \
+    for (hive_simd simd = HIVE_SIMD_SCALAR; (simd) <= HIVE_SIMD_NEON; (simd)++)                    \
+        if (hivei_simd_available(simd))
+#define FOR_DTYPES(dtype) for (hive_dtype dtype = HIVE_F32; (dtype) <= HIVE_F64; (dtype)++)
+
+// The bits of each dtype's infinity. One less is its largest number.
+static const uint64_t kernels_infinity[] = {0x7f800000, 0x7c00, 0x7f80, 0x7ff0000000000000};
+
+static uint64_t kernels_sign(hive_dtype dtype) {
+    return (uint64_t)128 << (8 * (hivei_dtype_size(dtype) - 1) & 63);
+}
+
+static uint64_t kernels_get_bits(hive_dtype dtype, const void *data, size_t index) {
+    uint64_t bits = 0;
+    memcpy(&bits, (const uint8_t *)data + index * hivei_dtype_size(dtype), hivei_dtype_size(dtype));
+    return bits;
+}
+
+static void kernels_set_bits(hive_dtype dtype, void *data, size_t index, uint64_t bits) {
+    memcpy((uint8_t *)data + index * hivei_dtype_size(dtype), &bits, hivei_dtype_size(dtype));
+}
+
+// The value of a finite element, from the definition of its format.
+static double kernels_value(hive_dtype dtype, uint64_t bits) {
+    if (dtype == HIVE_F16) {
+        unsigned exponent = bits >> 10 & 31;
+        uint64_t units = exponent ? (1024 + (bits & 1023)) << (exponent - 1) : bits & 1023;
+        double value = (double)units * 0x1p-24;
+        bits = hivei_load64(&value) | (bits & 0x8000) << 48;
+    } else if (dtype != HIVE_F64) {
+        return hivei_f32_of_bits((uint32_t)(dtype == HIVE_BF16 ? bits << 16 : bits));
+    }
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static double kernels_get(hive_dtype dtype, const void *data, size_t index) {
+    return kernels_value(dtype, kernels_get_bits(dtype, data, index));
+}
+
+// The nearest finite element, found by bisection for the narrow dtypes.
+static uint64_t kernels_nearest(hive_dtype dtype, double value) {
+    uint64_t sign = hivei_load64(&value) >> 63 ? kernels_sign(dtype) : 0;
+    uint64_t high = kernels_infinity[dtype] - 1;
+    if (dtype == HIVE_F64 || dtype == HIVE_F32) {
+        uint64_t bits = dtype == HIVE_F64 ? hivei_load64(&value) : hivei_f32_bits((float)value);
+        return sign | HIVEI_MIN(bits & ~kernels_sign(dtype), high);
+    }
+    double size = kernels_value(HIVE_F64, hivei_load64(&value) & INT64_MAX);
+    uint64_t low = 0;
+    while (low < high && size > 0) {
+        uint64_t middle = (low + high) / 2;
+        double border = (kernels_value(dtype, middle) + kernels_value(dtype, middle + 1)) / 2;
+        if (size > border || (size == border && middle % 2)) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return sign | low;
+}
+
+static void kernels_set(hive_dtype dtype, void *data, size_t index, double value) {
+    kernels_set_bits(dtype, data, index, kernels_nearest(dtype, value));
+}
+
+// Any finite bits, with the extremes more often than by chance.
+static void kernels_fill_wild(uint64_t *state, hive_dtype dtype, void *data, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        uint64_t choice = random_next(state);
+        uint64_t bits = random_next(state) % kernels_infinity[dtype];
+        bits = choice % 8 == 0 ? kernels_infinity[dtype] - 1 : choice % 8 == 1 ? bits % 3 : bits;
+        kernels_set_bits(dtype, data, i, bits | (choice & 8 ? kernels_sign(dtype) : 0));
+    }
+}
+
+static void kernels_fill_tame(uint64_t *state, hive_dtype dtype, void *data, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        kernels_set(dtype, data, i, 8 * random_unit(state) - 4);
+    }
+}
+
+static void kernels_random_weights(uint64_t *state, double *weights, size_t count) {
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        weights[i] = 0.01 + random_unit(state);
+        total += weights[i];
+    }
+    for (size_t i = 0; i < count; i++) {
+        weights[i] /= total;
+    }
+}
+
+// One element of a reduction. The volatile variables round each step, whatever the flags.
+static uint64_t kernels_plain_mean(hive_dtype dtype, const void *const *inputs,
+                                   const double *weights, size_t input_count, size_t index) {
+    volatile double wide = 0;
+    volatile float narrow = 0;
+    for (size_t i = 0; i < input_count; i++) {
+        volatile double value = kernels_get(dtype, inputs[i], index);
+        volatile float weight = (float)weights[i];
+        volatile double wide_term = weights[i] * value;
+        volatile float narrow_term = weight * (dtype == HIVE_F64 ? 0 : (float)value);
+        wide = i ? wide + wide_term : wide_term;
+        narrow = i ? narrow + narrow_term : narrow_term;
+    }
+    return kernels_nearest(dtype, dtype == HIVE_F64 ? wide : narrow);
+}
+
+TEST(kernels_name_paths_and_dtypes) {
+    CHECK(hivei_simd_best() != HIVE_SIMD_AUTO && hivei_simd_available(hivei_simd_best()));
+    CHECK(hivei_simd_available(HIVE_SIMD_SCALAR) && !hivei_simd_available((hive_simd)6));
+    CHECK(!hivei_simd_available(HIVE_SIMD_SSE2) || !hivei_simd_available(HIVE_SIMD_NEON));
+#if defined(HIVEI_X86) || (defined(HIVEI_ARM) && defined(__linux__))
+    CHECK(hivei_simd_best() != HIVE_SIMD_SCALAR);
+#endif
+    CHECK(!strcmp(hive_simd_name(HIVE_SIMD_AVX512), "avx512"));
+    CHECK(!strcmp(hive_simd_name((hive_simd)-1), "unknown"));
+    CHECK(!strcmp(hivei_dtype_name(HIVE_BF16), "bf16"));
+    CHECK_EQUAL(hivei_dtype_size(HIVE_F64), 8);
+    CHECK_EQUAL(hivei_dtype_size((hive_dtype)4), 0);
+}
+
+TEST(kernels_find_one_bad_element_anywhere) {
+    uint8_t buffer[8 * 150 + 8];
+    uint64_t state = 1;
+    FOR_DTYPES(dtype) {
+        for (size_t count = 0; count <= 150; count++) {
+            uint8_t *data = buffer + count % 8;
+            kernels_fill_wild(&state, dtype, data, count);
+            FOR_PATHS(simd) {
+                CHECK(hivei_all_finite(simd, dtype, data, count));
+                for (size_t i = 0; i < count; i++) {
+                    uint64_t bits = kernels_get_bits(dtype, data, i);
+                    kernels_set_bits(dtype, data, i, bits | kernels_infinity[dtype]);
+                    CHECK(!hivei_all_finite(simd, dtype, data, count));
+                    CHECK(hivei_all_finite(simd, dtype, data, i));
+                    kernels_set_bits(dtype, data, i, bits);
+                }
+            }
+        }
+    }
+}
+
+TEST(kernels_convert_every_half_and_round_every_tie) {
+    static uint16_t all[1 << 16];
+    static uint16_t back[1 << 16];
+    static float wide[1 << 16];
+    for (size_t i = 0; i < HIVEI_COUNT(all); i++) {
+        all[i] = (uint16_t)i;
+    }
+    for (hive_dtype dtype = HIVE_F16; dtype <= HIVE_BF16; dtype++) {
+        size_t largest = (size_t)kernels_infinity[dtype] - 1;
+        FOR_PATHS(simd) {
+            hivei_to_f32(simd, dtype, wide, all, HIVEI_COUNT(all));
+            hivei_from_f32(simd, dtype, back, wide, HIVEI_COUNT(all));
+            for (size_t i = 0; i < HIVEI_COUNT(all); i++) {
+                bool finite = (i & 0x7fff) <= largest;
+                CHECK(hivei_all_finite(simd, HIVE_F32, &wide[i], 1) == finite);
+                CHECK(!finite || (back[i] == i && wide[i] == kernels_value(dtype, i)));
+            }
+            for (int nudge = -1; nudge <= 1; nudge++) {
+                for (size_t i = 0; i <= largest; i++) {
+                    double middle =
+                        (kernels_value(HIVE_F16, i) + kernels_value(HIVE_F16, i + 1)) / 2;
+                    uint32_t bits = dtype == HIVE_F16 ? hivei_f32_bits((float)middle)
+                                                      : (uint32_t)i << 16 | 0x8000;
+                    wide[i] = hivei_f32_of_bits(bits + (uint32_t)nudge);
+                }
+                hivei_from_f32(simd, dtype, back, wide, largest + 1);
+                for (size_t i = 0; i <= largest; i++) {
+                    CHECK_EQUAL(back[i], HIVEI_MIN(i + (nudge ? nudge > 0 : i % 2), largest));
+                }
+            }
+        }
+    }
+}
+
+static void kernels_check_reduce(uint64_t *state, hive_dtype dtype, size_t count) {
+    enum {
+        ROOM = 8 * 1500 + 16
+    };
+    static uint8_t buffers[8][ROOM];
+    static uint8_t expected[ROOM];
+    static uint8_t actual[ROOM];
+    const void *inputs[8];
+    double weights[8];
+    size_t input_count = 1 + random_next(state) % 8;
+    size_t size = count * hivei_dtype_size(dtype);
+    kernels_random_weights(state, weights, input_count);
+    bool wild = random_next(state) % 2;
+    for (size_t i = 0; i < input_count; i++) {
+        uint8_t *data = buffers[i] + random_next(state) % 8;
+        (wild ? kernels_fill_wild : kernels_fill_tame)(state, dtype, data, count);
+        inputs[i] = data;
+    }
+    for (size_t i = 0; i < count; i++) {
+        uint64_t bits = kernels_plain_mean(dtype, inputs, weights, input_count, i);
+        kernels_set_bits(dtype, expected, i, bits);
+    }
+#if __FLT_EVAL_METHOD__ != 0
+    // x87 rounds an f64 twice, and the compiler chooses where.
+    if (dtype == HIVE_F64) {
+        hivei_reduce(HIVE_SIMD_SCALAR, dtype, expected, inputs, weights, input_count, count);
+    }
+#endif
+    uint8_t *out = actual + count % 8;
+    FOR_PATHS(simd) {
+        memset(out, 0x55, size + 1);
+        CHECK(hivei_reduce(simd, dtype, out, inputs, weights, input_count, count));
+        CHECK(!memcmp(out, expected, size) && out[size] == 0x55);
+
+        size_t shared = random_next(state) % input_count;
+        const void *original = inputs[shared];
+        inputs[shared] = memcpy(out, original, size);
+        CHECK(hivei_reduce(simd, dtype, out, inputs, weights, input_count, count));
+        CHECK(!memcmp(out, expected, size));
+        inputs[shared] = original;
+    }
+}
+
+TEST(kernels_reduce_as_plain_arithmetic_does) {
+    FOR_SEEDS(1, 50) {
+        uint64_t state = test_seed;
+        FOR_DTYPES(dtype) {
+            for (size_t count = 0; count <= 1500; count += count < 140 ? 1 : 113) {
+                kernels_check_reduce(&state, dtype, count);
+            }
+        }
+    }
+}
+
+TEST(kernels_reduce_refuses_and_leaves_the_culprit_to_be_found) {
+    enum {
+        COUNT = 333
+    };
+    uint8_t data[3][8 * COUNT];
+    const void *inputs[] = {data[0], data[1], data[2]};
+    const double weights[] = {0.5, 0.5, 1e-300};
+    uint64_t state = 1;
+    FOR_DTYPES(dtype) {
+        FOR_PATHS(simd) {
+            for (size_t at = 0; at < COUNT; at += 4) {
+                for (size_t i = 0; i < 3; i++) {
+                    kernels_fill_wild(&state, dtype, data[i], COUNT);
+                }
+                kernels_set_bits(dtype, data[at % 3], at, kernels_infinity[dtype] + at / 4 % 2);
+                CHECK(!hivei_reduce(simd, dtype, data[0], inputs, weights, 3, COUNT));
+                for (size_t i = 0; i < 3; i++) {
+                    CHECK(hivei_all_finite(simd, dtype, data[i], COUNT) == (i != at % 3));
+                }
+            }
+        }
+    }
+}
+
+TEST(kernels_reduce_never_overflows) {
+    enum {
+        COUNT = 70
+    };
+    uint8_t data[8 * COUNT];
+    uint8_t out[8 * COUNT];
+    const void *inputs[HIVEI_MAX_MEMBERS];
+    double weights[HIVEI_MAX_MEMBERS];
+    FOR_DTYPES(dtype) {
+        uint64_t largest = kernels_infinity[dtype] - 1;
+        for (size_t i = 0; i < COUNT; i++) {
+            kernels_set_bits(dtype, data, i, largest | (i % 2 ? kernels_sign(dtype) : 0));
+        }
+        for (size_t members = 1; members <= HIVEI_MAX_MEMBERS; members++) {
+            for (size_t i = 0; i < members; i++) {
+                inputs[i] = data;
+                weights[i] = 1.0 / (double)members;
+            }
+            FOR_PATHS(simd) {
+                CHECK(hivei_reduce(simd, dtype, out, inputs, weights, members, COUNT));
+                for (size_t i = 0; i < COUNT; i++) {
+                    CHECK(kernels_get_bits(dtype, data, i) - kernels_get_bits(dtype, out, i) < 256);
+                }
+            }
+        }
+    }
+}
+
+// >>codecs: the wire format, error bounds, hostile values and hostile bytes
+
+#define FOR_CODECS(codec, first)                                                                   \
+    for (hive_codec codec = (first); (codec) <= HIVE_CODEC_4BIT; (codec)++)
+
+enum {
+    CODECS_COUNT = 1000,
+    CODECS_ROOM = 8 * CODECS_COUNT + 16
+};
+
+// Turns flush-to-zero on or off, as linking with -ffast-math does, and returns what it was.
+static bool codecs_flush_to_zero(bool on) {
+#if defined(HIVEI_X86)
+    unsigned old = _mm_getcsr();
+    _mm_setcsr(on ? old | 0x8040U : old & ~0x8040U);
+    return old & 0x8040U;
+#elif defined(HIVEI_ARM)
+    const uint64_t flag = 1 << 24;
+    uint64_t old;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(old));
+    __asm__ volatile("msr fpcr, %0" : : "r"(on ? old | flag : old & ~flag) : "memory");
+    return old & flag;
+#else
+    return on;
+#endif
+}
+
+// Decodes on every path, with and without flush-to-zero, and checks that all agree.
+static bool codecs_decode_everywhere(hive_codec codec, hive_dtype dtype, void *data,
+                                     const void *wire, size_t count) {
+    uint8_t other[CODECS_ROOM];
+    size_t size = count * hivei_dtype_size(dtype);
+    bool valid = hivei_codec_decode(HIVE_SIMD_SCALAR, codec, dtype, data, wire, count);
+    CHECK(!valid || hivei_all_finite(HIVE_SIMD_SCALAR, dtype, data, count));
+    FOR_PATHS(simd) {
+        CHECK(hivei_codec_valid(simd, codec, dtype, wire, count) == valid);
+        for (int flush = 0; flush < 2; flush++) {
+            other[1 + size] = 0x55;
+            bool before = codecs_flush_to_zero(flush);
+            bool decoded = hivei_codec_decode(simd, codec, dtype, other + 1, wire, count);
+            codecs_flush_to_zero(before);
+            CHECK(decoded == valid && other[1 + size] == 0x55);
+            CHECK(!valid || !memcmp(other + 1, data, size));
+        }
+    }
+    return valid;
+}
+
+static void codecs_round_trip(hive_codec codec, hive_dtype dtype, void *out, const void *data,
+                              size_t count) {
+    uint8_t wire[CODECS_ROOM];
+    uint8_t other[CODECS_ROOM];
+    size_t size = (size_t)hivei_codec_size(codec, dtype, count);
+    memset(wire, 0xaa, size);
+    CHECK(hivei_codec_encode(HIVE_SIMD_SCALAR, codec, dtype, wire, data, count, NULL, NULL));
+    FOR_PATHS(simd) {
+        memset(other, 0x55, size + 4);
+        CHECK(hivei_codec_encode(simd, codec, dtype, other + 3, data, count, NULL, NULL));
+        CHECK(!memcmp(other + 3, wire, size) && other[3 + size] == 0x55);
+    }
+    CHECK(codecs_decode_everywhere(codec, dtype, out, other + 3, count));
+}
+
+// Half a step, and what rounding to f32 and to the dtype adds.
+static void codecs_check_error(hive_codec codec, hive_dtype dtype, const void *data, size_t count) {
+    static const double steps[] = {0, 0, 1.0 / 65535, 1.0 / 255, 1.0 / 15};
+    static const double places[] = {0, 0x1p-11, 0x1p-8, 0};
+    uint8_t out[CODECS_ROOM];
+    codecs_round_trip(codec, dtype, out, data, count);
+    CHECK(codec != HIVE_CODEC_NONE || !memcmp(out, data, count * hivei_dtype_size(dtype)));
+    for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
+        size_t end = HIVEI_MIN(at + HIVEI_BLOCK, count);
+        double least = kernels_get(dtype, data, at);
+        double greatest = least;
+        for (size_t i = at; i < end; i++) {
+            least = HIVEI_MIN(least, kernels_get(dtype, data, i));
+            greatest = HIVEI_MAX(greatest, kernels_get(dtype, data, i));
+        }
+        double half_step = (greatest - least) * steps[codec] / 2;
+        double place = 0x1p-21 + places[dtype] + (codec == HIVE_CODEC_BF16 ? 0x1p-8 : 0);
+        double bound = half_step + (HIVEI_MAX(-least, greatest) + half_step) * place +
+                       (dtype == HIVE_F16 ? 0x1p-25 : 0x1p-125);
+        for (size_t i = at; i < end; i++) {
+            CHECK(distance(kernels_get(dtype, out, i), kernels_get(dtype, data, i)) <= bound);
+        }
+    }
+}
+
+TEST(codecs_have_names_and_sizes) {
+    static const uint64_t block_sizes[] = {1024, 512, 520, 264, 136};
+    static const uint64_t sizes_of_three[] = {12, 6, 16, 12, 12};
+    const uint64_t blocks = (uint64_t)1 << 40;
+    FOR_CODECS(codec, HIVE_CODEC_NONE) {
+        CHECK(hivei_codec_name(codec));
+        CHECK_EQUAL(hivei_codec_size(codec, HIVE_F32, 0), 0);
+        CHECK_EQUAL(hivei_codec_size(codec, HIVE_F32, blocks * HIVEI_BLOCK + 3),
+                    blocks * block_sizes[codec] + sizes_of_three[codec]);
+        CHECK(hivei_codec_encode(hivei_simd_best(), codec, HIVE_F32, NULL, NULL, 0, NULL, NULL));
+        CHECK(hivei_codec_decode(hivei_simd_best(), codec, HIVE_F32, NULL, NULL, 0));
+    }
+    CHECK(!hivei_codec_name((hive_codec)5) && !hivei_codec_name((hive_codec)-1));
+}
+
+TEST(codecs_write_the_documented_bytes) {
+    const float data[] = {-1, 0, 0.5F, 126.5F, 7, 1};
+    uint8_t wire[16];
+    CHECK(hivei_codec_encode(hivei_simd_best(), HIVE_CODEC_8BIT, HIVE_F32, wire, data, 6, NULL,
+                             NULL));
+    CHECK(equals_hex(wire, 16, "0000003f-feffffff-00031000-02ff0400"));
+}
+
+TEST(codecs_stay_within_half_a_step_at_every_length) {
+    uint8_t buffer[CODECS_ROOM];
+    FOR_SEEDS(1, 30) {
+        uint64_t state = test_seed;
+        for (size_t count = 1; count <= CODECS_COUNT; count += count < 260 ? 1 : 37) {
+            hive_dtype dtype = (hive_dtype)(random_next(&state) % 4);
+            kernels_fill_tame(&state, dtype, buffer + count % 8, count);
+            FOR_CODECS(codec, HIVE_CODEC_NONE) {
+                codecs_check_error(codec, dtype, buffer + count % 8, count);
+            }
+        }
+    }
+}
+
+// Blocks of any magnitude and any width, from a few last places to the whole range.
+TEST(codecs_survive_extreme_blocks) {
+    uint8_t narrow[CODECS_ROOM];
+    uint8_t wide[CODECS_ROOM];
+    FOR_SEEDS(300, 30000) {
+        uint64_t state = test_seed;
+        hive_dtype dtype = (hive_dtype)(test_seed % 3);
+        size_t count = 1 + random_next(&state) % 300;
+        kernels_fill_wild(&state, dtype, narrow, count);
+        uint64_t varying = ((uint64_t)1 << random_next(&state) % 24) - 1;
+        for (size_t i = 1; i < count && test_seed % 4; i++) {
+            uint64_t change = random_next(&state) & varying & (dtype == HIVE_F32 ? ~0U : 0x7f);
+            kernels_set_bits(dtype, narrow, i, kernels_get_bits(dtype, narrow, 0) ^ change);
+        }
+        for (size_t i = 0; i < count; i++) {
+            kernels_set(HIVE_F64, wide, i, kernels_get(dtype, narrow, i));
+        }
+        FOR_CODECS(codec, HIVE_CODEC_NONE) {
+            codecs_check_error(codec, dtype, narrow, count);
+            codecs_check_error(codec, HIVE_F64, wide, count);
+        }
+    }
+}
+
+TEST(codecs_keep_constants_and_zeros_exact) {
+    static const float constants[] = {
+        0, 0.1F, -60000, 0x1p-126F, 0x1.fffffep127F, -0x1.fffffep127F};
+    float data[300];
+    float out[300];
+    uint64_t state = 1;
+    FOR_CODECS(codec, HIVE_CODEC_16BIT) {
+        for (size_t k = 0; k < HIVEI_COUNT(constants); k++) {
+            for (size_t i = 0; i < 300; i++) {
+                data[i] = constants[k];
+            }
+            codecs_round_trip(codec, HIVE_F32, out, data, 300);
+            CHECK(out[0] == constants[k] && out[299] == constants[k]);
+        }
+        kernels_fill_tame(&state, HIVE_F32, data, 300);
+        data[7] = 0;
+        codecs_round_trip(codec, HIVE_F32, out, data, 300);
+        CHECK(out[7] == 0);
+    }
+}
+
+TEST(codecs_refuse_values_that_are_not_finite) {
+    uint8_t data[CODECS_ROOM];
+    uint8_t wire[CODECS_ROOM];
+    float residual[300] = {0};
+    float next[300];
+    FOR_CODECS(codec, HIVE_CODEC_NONE) {
+        FOR_PATHS(simd) {
+            for (size_t at = 0; at < 300; at += 13) {
+                FOR_DTYPES(dtype) {
+                    uint64_t bad = kernels_infinity[dtype] + at % 2;
+                    memset(data, 0, sizeof data);
+                    kernels_set_bits(dtype, data, at, bad | (at % 3 ? kernels_sign(dtype) : 0));
+                    CHECK(!hivei_codec_encode(simd, codec, dtype, wire, data, 300, NULL, NULL));
+                    CHECK(!hivei_codec_encode(simd, codec, dtype, wire, data, 300, residual, next));
+                }
+                kernels_set(HIVE_F64, data, at, -1e39);
+                CHECK(hivei_codec_encode(simd, codec, HIVE_F64, wire, data, 300, NULL, NULL) ==
+                      (codec == HIVE_CODEC_NONE));
+            }
+        }
+    }
+}
+
+TEST(codecs_refuse_forbidden_headers) {
+    static const struct {
+        uint32_t step;
+        int32_t offset;
+        bool valid;
+    } cases[] = {{0x7f800000, 0, false},         {0xffc00000, 0, false},
+                 {0x007fffff, 0, false},         {0x3f800000, (1 << 23) + 1, false},
+                 {0x3f800000, INT32_MIN, false}, {0x80000000, 0, true},
+                 {0x00800000, -(1 << 23), true}, {0x7f7fffff, 1 << 23, true}};
+    uint8_t wire[CODECS_ROOM] = {0};
+    uint8_t out[CODECS_ROOM];
+    FOR_DTYPES(dtype) {
+        for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+            uint8_t *header = wire + hivei_codec_size(HIVE_CODEC_8BIT, dtype, HIVEI_BLOCK);
+            hivei_store32(header, cases[i].step);
+            hivei_store32(header + 4, (uint32_t)cases[i].offset);
+            CHECK(codecs_decode_everywhere(HIVE_CODEC_8BIT, dtype, out, wire, 400) ==
+                  cases[i].valid);
+        }
+    }
+}
+
+TEST(codecs_decode_and_reduce_any_bytes) {
+    uint8_t wires[2][CODECS_ROOM];
+    uint8_t expected[CODECS_ROOM];
+    uint8_t out[CODECS_ROOM];
+    const void *inputs[] = {wires[0], wires[1]};
+    const double weights[] = {0.3, 0.7};
+    FOR_SEEDS(600, 60000) {
+        uint64_t state = test_seed;
+        hive_codec codec = (hive_codec)(test_seed % 5);
+        hive_dtype dtype = (hive_dtype)(test_seed % 4);
+        size_t count = 1 + random_next(&state) % 300;
+        size_t size = (size_t)hivei_codec_size(codec, dtype, count);
+        bool valid = true;
+        for (size_t i = 0; i < 2; i++) {
+            random_fill(&state, wires[i], size);
+            for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
+                // Few random offsets would be in range.
+                uint8_t *offset = wires[i] + hivei_codec_size(codec, dtype, at) + 4;
+                hivei_store32(offset, (uint32_t)((int32_t)random_next(&state) >> (7 + count % 24)));
+            }
+            valid &= codecs_decode_everywhere(codec, dtype, out, wires[i], count);
+        }
+        CHECK(valid == hivei_codec_reduce(HIVE_SIMD_SCALAR, codec, dtype, expected, inputs, weights,
+                                          2, count, NULL, 0));
+        CHECK(!valid || codecs_decode_everywhere(codec, dtype, out, expected, count));
+        FOR_PATHS(simd) {
+            CHECK(valid ==
+                  hivei_codec_reduce(simd, codec, dtype, out, inputs, weights, 2, count, NULL, 0));
+            CHECK(!valid || !memcmp(out, expected, size));
+        }
+    }
+}
+
+// A round among equals, in which the first member reduces everything. `residuals` may be NULL.
+static void codecs_average(hive_codec codec, hive_dtype dtype, void *out, const void *const *data,
+                           size_t members, float (*residuals)[CODECS_COUNT]) {
+    static uint8_t wires[8][CODECS_ROOM];
+    hive_simd simd = hivei_simd_best();
+    const void *inputs[8];
+    double weights[8];
+    for (size_t i = 0; i < members; i++) {
+        float *residual = residuals ? residuals[i] : NULL;
+        CHECK(hivei_codec_encode(simd, codec, dtype, wires[i], data[i], CODECS_COUNT, residual,
+                                 residual));
+        inputs[i] = wires[i];
+        weights[i] = 1.0 / (double)members;
+    }
+    CHECK(hivei_codec_reduce(simd, codec, dtype, wires[0], inputs, weights, members, CODECS_COUNT,
+                             residuals ? residuals[0] : NULL, (float)members));
+    CHECK(hivei_codec_decode(simd, codec, dtype, out, wires[0], CODECS_COUNT));
+}
+
+static double codecs_squared_error(hive_codec codec, const float *left, const float *right) {
+    const void *data[] = {left, right};
+    float out[CODECS_COUNT];
+    codecs_average(codec, HIVE_F32, out, data, 2, NULL);
+    double sum = 0;
+    for (size_t i = 0; i < CODECS_COUNT; i++) {
+        double error = out[i] - ((double)left[i] + right[i]) / 2;
+        sum += error * error;
+    }
+    return sum / CODECS_COUNT;
+}
+
+static float codecs_root(double square) {
+    double root = 1;
+    for (int i = 0; i < 60; i++) {
+        root = (root + square / root) / 2;
+    }
+    return (float)root;
+}
+
+// Close to a standard normal.
+static float codecs_normal(uint64_t *state) {
+    double sum = -6;
+    for (int i = 0; i < 12; i++) {
+        sum += random_unit(state);
+    }
+    return (float)sum;
+}
+
+TEST(codecs_keep_a_round_within_its_error_bounds) {
+    float data[4][CODECS_COUNT];
+    uint64_t state = 1;
+    for (size_t i = 0; i < CODECS_COUNT; i++) {
+        double ramp = 500.0 * (double)i / (CODECS_COUNT - 1);
+        data[0][i] = codecs_root(ramp);
+        data[1][i] = codecs_root(300 + ramp);
+        data[2][i] = codecs_normal(&state);
+        data[3][i] = codecs_normal(&state);
+    }
+    for (size_t i = 0; i < 4; i += 2) {
+        double fine = codecs_squared_error(HIVE_CODEC_16BIT, data[i], data[i + 1]);
+        double coarse = codecs_squared_error(HIVE_CODEC_8BIT, data[i], data[i + 1]);
+        CHECK(fine > 0 && fine <= 1e-5);
+        CHECK(coarse > 1e-5 && coarse <= 1e-2);
+    }
+}
+
+TEST(codecs_average_large_halves) {
+    uint16_t halves[CODECS_COUNT];
+    uint16_t out[CODECS_COUNT];
+    const void *data[8] = {halves, halves, halves, halves, halves, halves, halves, halves};
+    for (size_t i = 0; i < CODECS_COUNT; i++) {
+        kernels_set(HIVE_F16, halves, i, 60000);
+    }
+    FOR_CODECS(codec, HIVE_CODEC_NONE) {
+        codecs_average(codec, HIVE_F16, out, data, 8, NULL);
+        for (size_t i = 0; i < CODECS_COUNT; i++) {
+            CHECK_EQUAL(kernels_get(HIVE_F16, out, i), codec == HIVE_CODEC_BF16 ? 59904 : 60000);
+        }
+    }
+}
+
+// What the rounds have delivered and what the residuals still owe add up to the exact total.
+TEST(codecs_lose_nothing_with_error_feedback) {
+    enum {
+        ROUNDS = 20
+    };
+    uint8_t tensors[2][CODECS_ROOM];
+    uint8_t out[CODECS_ROOM];
+    const void *data[] = {tensors[0], tensors[1]};
+    uint64_t state = 1;
+    FOR_DTYPES(dtype) {
+        kernels_fill_tame(&state, dtype, tensors[0], CODECS_COUNT);
+        kernels_fill_tame(&state, dtype, tensors[1], CODECS_COUNT);
+        FOR_CODECS(codec, HIVE_CODEC_BF16) {
+            float residuals[2][CODECS_COUNT] = {{0}};
+            double delivered[CODECS_COUNT] = {0};
+            for (int round = 0; round < ROUNDS; round++) {
+                codecs_average(codec, dtype, out, data, 2, residuals);
+                for (size_t i = 0; i < CODECS_COUNT; i++) {
+                    delivered[i] += kernels_get(dtype, out, i);
+                }
+            }
+            for (size_t i = 0; i < CODECS_COUNT; i++) {
+                double mean = (kernels_get(dtype, data[0], i) + kernels_get(dtype, data[1], i)) / 2;
+                double owed = (residuals[0][i] + residuals[1][i]) / 2;
+                CHECK(distance(delivered[i] + owed, ROUNDS * mean) < 2e-5);
+                CHECK(distance(owed, 0) < 1);
+            }
+        }
+    }
+}
+
+// >>balance: known shares, optimal cost, and bad arguments
+
+typedef struct {
+    uint64_t size;
+    uint64_t min_size;
+    size_t count;
+    double bandwidths[5];
+    uint64_t shares[5];
+} balance_case;
+
+// The time that the slowest member takes.
+static double balance_cost(uint64_t size, const double *bandwidths, const uint64_t *shares,
+                           size_t count) {
+    double worst = 0;
+    for (size_t i = 0; i < count; i++) {
+        double moved = (double)size + ((double)count - 2) * (double)shares[i];
+        worst = bandwidths[i] > 0 ? HIVEI_MAX(worst, moved / bandwidths[i]) : worst;
+    }
+    return worst;
+}
+
+TEST(balance_gives_the_known_shares) {
+    const double unknown = HIVE_BANDWIDTH_UNKNOWN;
+    const balance_case cases[] = {
+        {60, 10, 3, {.55, .44, .40}, {41, 19, 0}},
+        {60, 10, 3, {.32, .55, .44}, {0, 40, 20}},
+        {2, 10, 3, {.55, .20, .44}, {1, 0, 1}},
+        {1, 10, 3, {.55, .20, .44}, {1, 0, 0}},
+        {0, 0, 3, {.55, .20, .44}, {0, 0, 0}},
+        {100, 0, 5, {0, 0, 0, unknown, unknown}, {0, 0, 0, 50, 50}},
+        {100, 0, 4, {unknown, unknown, unknown, unknown}, {25, 25, 25, 25}},
+        {102, 0, 4, {7, 7, 7, 7}, {26, 26, 25, 25}},
+        {1024, 0, 3, {.3, .5, .9}, {0, 256, 768}},
+        {90, 0, 3, {1, unknown, 3}, {0, 30, 60}},
+        {90, 0, 3, {1e-300, 2e-300, 3e-300}, {0, 30, 60}},
+        {90, 0, 3, {1e-300, 1e300, 2e300}, {0, 30, 60}},
+        {101, 0, 2, {1, 100}, {51, 50}},
+        {100, 0, 2, {0, 5}, {0, 100}},
+        {100, 0, 3, {0, 5, 0}, {0, 100, 0}},
+        {100, 1000, 1, {unknown}, {100}},
+    };
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        const balance_case *known = &cases[i];
+        uint64_t shares[5] = {0};
+        CHECK_EQUAL(hive_balance(known->size, known->bandwidths, known->count, known->min_size,
+                                 shares, NULL),
+                    HIVE_OK);
+        for (size_t k = 0; k < known->count; k++) {
+            CHECK_EQUAL(shares[k], known->shares[k]);
+        }
+    }
+}
+
+TEST(balance_costs_no_more_than_known_good_shares) {
+    static const balance_case cases[] = {
+        {60, 0, 3, {.44, .33, .22}, {42, 18, 0}},
+        {60, 0, 3, {.55, .44, .40}, {35, 16, 9}},
+        {1 << 20, 0, 4, {.3, .5, .9, .6}, {0, 169327, 602629, 276620}},
+    };
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        const balance_case *known = &cases[i];
+        uint64_t shares[5] = {0};
+        CHECK_EQUAL(hive_balance(known->size, known->bandwidths, known->count, 0, shares, NULL),
+                    HIVE_OK);
+        CHECK(balance_cost(known->size, known->bandwidths, shares, known->count) <=
+              balance_cost(known->size, known->bandwidths, known->shares, known->count) *
+                  (1 + 1e-12));
+    }
+}
+
+// The least possible cost, by bisection: is a time enough for everyone to send, and for the rest
+// of it to cover the reducing?
+static double balance_best_cost(uint64_t size, const double *bandwidths, size_t count) {
+    double low = 0;
+    double high = 2.0 * HIVEI_MAX_MEMBERS;
+    for (int step = 0; step < 100; step++) {
+        double time = (low + high) / 2;
+        double spare = 0;
+        bool late = false;
+        for (size_t i = 0; i < count; i++) {
+            late |= bandwidths[i] > 0 && time * bandwidths[i] < 1;
+            spare += HIVEI_MAX(time * bandwidths[i] - 1, 0);
+        }
+        *(late || spare < (double)count - 2 ? &low : &high) = time;
+    }
+    return high * (double)size;
+}
+
+TEST(balance_adds_up_and_is_optimal_for_random_groups) {
+    FOR_SEEDS(1000, 100000) {
+        uint64_t state = test_seed;
+        size_t count = 1 + random_next(&state) % (test_seed % 2 ? HIVEI_MAX_MEMBERS : 8);
+        uint64_t size = random_next(&state) >> (16 + random_next(&state) % 48);
+        size = test_seed % 7 ? size : HIVEI_BALANCE_MAX_SIZE;
+        uint64_t min_size = test_seed % 3 ? 0 : random_next(&state) % (2 * size / count + 1);
+        uint64_t fastest = (HIVEI_BANDWIDTH_UNKNOWN - 1) >> random_next(&state) % 4 * 10;
+        uint64_t spread = 1 + (fastest - 1) / (1 + random_next(&state) % 4);
+        uint32_t bandwidths[HIVEI_MAX_MEMBERS];
+        double real[HIVEI_MAX_MEMBERS];
+        for (size_t i = 0; i < count; i++) {
+            bool client = i > 0 && random_next(&state) % 5 == 0;
+            bandwidths[i] = client ? 0 : (uint32_t)(fastest - random_next(&state) % spread);
+            real[i] = bandwidths[i];
+        }
+        uint64_t shares[HIVEI_MAX_MEMBERS];
+        CHECK(hivei_balance(size, bandwidths, count, min_size, shares));
+        uint64_t total = 0;
+        uint64_t largest = 0;
+        for (size_t i = 0; i < count; i++) {
+            CHECK(shares[i] <= size && (bandwidths[i] || !shares[i]));
+            total += shares[i];
+            largest = HIVEI_MAX(largest, shares[i]);
+        }
+        CHECK_EQUAL(total, size);
+        for (size_t i = 0; i < count && largest > min_size + count; i++) {
+            CHECK(shares[i] == 0 || shares[i] >= min_size);
+        }
+        if (min_size == 0 && count > 2 && size > 0) {
+            double rounding = 1 + 1e-9 + (double)(count * count) / (double)size;
+            CHECK(balance_cost(size, real, shares, count) <=
+                  balance_best_cost(size, real, count) * rounding);
+        }
+    }
+}
+
+TEST(balance_names_what_is_wrong) {
+    double bandwidths[HIVEI_MAX_MEMBERS + 1] = {0};
+    uint64_t shares[HIVEI_MAX_MEMBERS + 1];
+    hive_error error;
+    CHECK_EQUAL(hive_balance(9, bandwidths, 3, 0, shares, &error), HIVE_E_INVALID);
+    CHECK_CONTAINS(error.message, "every bandwidth is 0");
+    bandwidths[0] = 1;
+    CHECK_EQUAL(hive_balance(9, bandwidths, 0, 0, shares, NULL), HIVE_E_INVALID);
+    CHECK_EQUAL(hive_balance(9, NULL, 3, 0, shares, NULL), HIVE_E_INVALID);
+    CHECK_EQUAL(hive_balance(9, bandwidths, 3, 0, NULL, NULL), HIVE_E_INVALID);
+    CHECK_EQUAL(hive_balance(9, bandwidths, 257, 0, shares, &error), HIVE_E_LIMIT);
+    CHECK_CONTAINS(error.message, "257 members");
+    CHECK_EQUAL(hive_balance(HIVEI_BALANCE_MAX_SIZE + 1, bandwidths, 3, 0, shares, NULL),
+                HIVE_E_LIMIT);
+    const uint64_t nan_infinity_and_minus_two[] = {0x7ff8000000000000, 0x7ff0000000000000,
+                                                   0xc000000000000000};
+    for (size_t i = 0; i < 3; i++) {
+        hivei_store64(&bandwidths[2], nan_infinity_and_minus_two[i]);
+        CHECK_EQUAL(hive_balance(9, bandwidths, 3, 0, shares, &error), HIVE_E_INVALID);
+        CHECK_CONTAINS(error.message, "bandwidth 2 is");
+    }
+}
+
+// >>platform: files, signals and randomness
+
+#include <sys/stat.h>
+
+TEST(platform_files_are_private_whole_and_never_replaced) {
+    char folder[] = "/tmp/hive_tests.XXXXXX";
+    char path[64];
+    char text[8];
+    size_t size = 0;
+    struct stat status;
+    CHECK(mkdtemp(folder));
+    snprintf(path, sizeof path, "%s/file", folder);
+    CHECK_EQUAL(hivei_file_read(path, text, sizeof text, &size), ENOENT);
+    CHECK_EQUAL(hivei_file_create(path, "first", 5), 0);
+    CHECK_EQUAL(hivei_file_create(path, "second", 6), EEXIST);
+    CHECK(stat(path, &status) == 0 && (status.st_mode & 0777) == 0600);
+    CHECK_EQUAL(hivei_file_read(path, text, 4, &size), EFBIG);
+    CHECK_EQUAL(hivei_file_read(path, text, 5, &size), 0);
+    CHECK(size == 5 && memcmp(text, "first", 5) == 0);
+    CHECK_EQUAL(hivei_file_read(folder, text, sizeof text, &size), EISDIR);
+    // The folder can be removed only if no draft was left in it.
+    CHECK(unlink(path) == 0 && rmdir(folder) == 0);
+    CHECK_EQUAL(hivei_file_create(path, "first", 5), ENOENT);
+}
+
+TEST(platform_signal_is_readable_until_cleared) {
+    int signal = -1;
+    CHECK_EQUAL(hivei_signal_open(&signal), 0);
+    CHECK(fcntl(signal, F_GETFD) & FD_CLOEXEC);
+    hivei_signal_clear(signal);
+    CHECK(!hivei_wait_readable(signal, -1, 0));
+    hivei_signal_raise(signal);
+    hivei_signal_raise(signal);
+    CHECK(hivei_wait_readable(signal, -1, 0) && hivei_wait_readable(signal, -1, 0));
+    CHECK(!hivei_wait_readable(-1, signal, 1000 * HIVEI_SECOND));
+    hivei_signal_clear(signal);
+    CHECK(!hivei_wait_readable(signal, -1, 0));
+    hivei_signal_close(signal);
+    hivei_signal_close(-1);
+}
+
+TEST(platform_random_fills_to_the_end) {
+    uint64_t words[1024] = {0};
+    CHECK_EQUAL(hivei_system_random(words, sizeof words), 0);
+    CHECK(words[0] != words[1023] && words[1023] != 0);
+}
+
+static void *platform_read_mask(void *mask) {
+    pthread_sigmask(SIG_SETMASK, NULL, mask);
+    return NULL;
+}
+
+TEST(platform_background_thread_alone_blocks_signals) {
+    pthread_t thread;
+    sigset_t mask;
+    CHECK_EQUAL(hivei_thread_start(&thread, platform_read_mask, &mask), 0);
+    pthread_join(thread, NULL);
+    CHECK(sigismember(&mask, SIGINT) && sigismember(&mask, SIGTERM));
+    platform_read_mask(&mask);
+    CHECK(!sigismember(&mask, SIGTERM));
+}
+
+// >>address: text, classes and the wire
+
+static hivei_address address_of(const char *text) {
+    hivei_io io = {.resolve = hivei_socket_resolve};
+    hivei_address address;
+    CHECK_EQUAL(hivei_address_resolve(&io, "test", text, &address, NULL), HIVE_OK);
+    return address;
+}
+
+// Resolves a list in a world where "pair" names two hosts, and prints what it holds.
+static hive_error address_list(const char *text, size_t capacity) {
+    sim_world *world = sim_world_open(1);
+    sim_host_name(sim_host_add(world), "pair");
+    sim_host_name(sim_host_add(world), "pair");
+    hivei_io *io = sim_io_open(world->hosts[0]);
+    hivei_address addresses[8];
+    hive_error result = {0};
+    hivei_address_resolve_list(io, "peers", text, addresses, &capacity, &result);
+    for (size_t i = 0, used = 0; result.status == HIVE_OK && i < capacity; i++) {
+        used += (size_t)snprintf(result.message + used, sizeof result.message - used, "%s;",
+                                 hivei_address_text(&addresses[i]).text);
+    }
+    io->destroy(io);
+    sim_world_close(world);
+    return result;
+}
+
+TEST(address_classes_text_and_wire) {
+    static const struct {
+        const char *text;
+        bool ipv4, loopback, wildcard, dialable;
+    } cases[] = {
+        {"127.0.0.1:80", 1, 1, 0, 1},     {"127.9.9.9:0", 1, 1, 0, 0},
+        {"0.0.0.0:1", 1, 0, 1, 0},        {"10.1.2.3:65535", 1, 0, 0, 1},
+        {"224.0.0.1:1", 1, 0, 0, 0},      {"255.255.255.255:1", 1, 0, 0, 0},
+        {"[::1]:258", 0, 1, 0, 1},        {"[::]:1", 0, 0, 1, 0},
+        {"[ff02::1]:1", 0, 0, 0, 0},      {"[fe80::1]:1", 0, 0, 0, 0},
+        {"[2001:db8::7f]:1", 0, 0, 0, 1},
+    };
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hivei_address address = address_of(cases[i].text);
+        CHECK(strcmp(hivei_address_text(&address).text, cases[i].text) == 0);
+        CHECK_EQUAL(hivei_address_is_ipv4(&address), cases[i].ipv4);
+        CHECK_EQUAL(hivei_address_is_loopback(&address), cases[i].loopback);
+        CHECK_EQUAL(hivei_address_is_wildcard(&address), cases[i].wildcard);
+        CHECK_EQUAL(hivei_address_is_dialable(&address), cases[i].dialable);
+        uint8_t bytes[20];
+        hive_writer writer = hive_writer_make(bytes, sizeof bytes);
+        hivei_write_address(&writer, &address);
+        CHECK_EQUAL(writer.size, cases[i].ipv4 ? 8 : 20);
+        hive_reader reader = hive_reader_make(bytes, writer.size);
+        hivei_address read;
+        hivei_read_address(&reader, &read);
+        CHECK(reader.status == HIVE_OK && hivei_address_equal(&read, &address));
+        bytes[1]--;
+        reader = hive_reader_make(bytes, writer.size);
+        hivei_read_address(&reader, &read);
+        CHECK(reader.status == HIVE_E_FORMAT && read.port == 0);
+    }
+}
+
+TEST(address_lists_as_people_type_them) {
+    static const char *const cases[][2] = {
+        {NULL, ""},
+        {" ,\r\n", ""},
+        {" 1.2.3.4:5, [::1]:6 ,\r\n\t[FD00::A]:7,", "1.2.3.4:5;[::1]:6;[fd00::a]:7;"},
+        {"PAIR:1 10.0.0.2:1 [::ffff:10.0.0.1]:1 pair:1", "10.0.0.1:1;10.0.0.2:1;"},
+        {"absent:1,1.2.3.4:5,absent:2", "1.2.3.4:5;"},
+    };
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_error result = address_list(cases[i][0], 8);
+        CHECK_CONTAINS(cases[i][1], result.message);
+        CHECK_CONTAINS(result.message, cases[i][1]);
+    }
+    CHECK(strcmp(address_list("pair:1", 1).message, "10.0.0.1:1;") == 0);
+}
+
+TEST(address_errors_name_the_setting_the_entry_and_the_cause) {
+    static const char *const cases[][2] = {
+        {"1.2.3.4:5,pair", "`peers`: \"pair\" has no port"},
+        {"pair:", "no port"},
+        {"[::1]", "no port"},
+        {":80", "no host"},
+        {"::1:80", "in brackets"},
+        {"[1.2.3.4]:80", "no IPv6 address"},
+        {"[:80", "neither"},
+        {"1.2.3:80", "neither"},
+        {"1.2.3.256:80", "neither"},
+        {"pair:65536", "up to 65535"},
+        {"pair:4294967297", "up to 65535"},
+        {"pair:-1", "up to 65535"},
+        {"pair:0,1.2.3.4:5", "port 0"},
+        {"0.0.0.0:80,1.2.3.4:5", "not one machine"},
+        {"tcp://pair:80", "URL"},
+        {"a\033[2J:80", "\"a\\x1b[2J:80\""},
+    };
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_error result = address_list(cases[i][0], 8);
+        CHECK_CONTAINS(result.message, cases[i][1]);
+        CHECK_EQUAL(result.status, HIVE_E_INVALID);
+    }
+    hive_error result = address_list("absent:80", 8);
+    CHECK_EQUAL(result.status, HIVE_E_UNREACHABLE);
+    CHECK_CONTAINS(result.message, "\"absent:80\" doesn't resolve: no such host");
+    result = address_list("pair:1,pair:2,pair:3", 2);
+    CHECK_EQUAL(result.status, HIVE_E_LIMIT);
+    char long_name[400] = {0};
+    memset(long_name, 'a', 300);
+    memcpy(long_name + 300, ":80", 4);
+    result = address_list(long_name, 8);
+    CHECK_CONTAINS(result.message, "aaa...\" has a host over the limit of 253");
+}
+
+// >>backend: one contract for the I/O table, held against epoll, io_uring and the simulator
+
+// A table with no node, which listens. A request is `active` until it has been reaped.
+typedef struct {
+    hivei_io *io;
+    hivei_address address;
+    hivei_socket *listener;
+    hivei_socket *datagrams;
+} backend_side;
+
+static backend_side backend_listen(hivei_io *io, hivei_address address) {
+    backend_side side = {io, address, NULL, NULL};
+    CHECK(io->listen(io, &side.address, &side.listener, &side.datagrams) == 0);
+    return side;
+}
+
+static hivei_io *backend_io(test_swarm *swarm) {
+    hivei_io *io = swarm->world
+                       ? sim_io_open(sim_host_add(swarm->world))
+                       : hivei_backend_open(swarm->config.backend, &swarm->config.allocator, NULL);
+    CHECK(io);
+    return io;
+}
+
+static backend_side backend_open(test_swarm *swarm) {
+    hivei_io *io = backend_io(swarm);
+    return backend_listen(io, swarm->world ? sim_address(((sim_process *)io)->host, 0)
+                                           : address_of("127.0.0.1:0"));
+}
+
+static void backend_close(const backend_side *side) {
+    side->io->close(side->io, side->listener);
+    side->io->close(side->io, side->datagrams);
+    side->io->destroy(side->io);
+}
+
+static void backend_submit(hivei_io *io, hivei_request *request) {
+    request->active = true;
+    io->submit(io, request);
+}
+
+static void backend_start(hivei_io *io, hivei_request *request, hivei_request_kind kind,
+                          hivei_socket *socket, void *data, size_t size) {
+    *request = (hivei_request){
+        .kind = kind, .socket = socket, .parts = {{data, size}}, .part_count = data != NULL};
+    backend_submit(io, request);
+}
+
+// Returns the bytes that the finished requests moved.
+static int64_t backend_reap(hivei_io *io, int64_t wait) {
+    hivei_list finished = {0};
+    int64_t moved = 0;
+    io->reap(io, wait, &finished);
+    HIVEI_EACH (request, &finished, hivei_request, item) {
+        CHECK(request->active);
+        request->active = false;
+        moved += request->result;
+        hivei_list_remove(&request->item);
+    }
+    return moved;
+}
+
+// The result, or -EINPROGRESS after `patience`. A real table is reaped only when its descriptor or
+// `busy` says so, which holds both to their contract.
+static int64_t backend_await(hivei_io *io, const hivei_request *request, int64_t patience) {
+    int64_t deadline = io->now(io) + patience;
+    while (request->active && io->now(io) < deadline) {
+        int64_t left = deadline - io->now(io);
+        if (io->descriptor < 0) {
+            backend_reap(io, left);
+        } else if (io->busy(io) || hivei_wait_readable(io->descriptor, -1, HIVEI_MAX(left, 0))) {
+            backend_reap(io, 0);
+        }
+    }
+    return request->active ? -EINPROGRESS : request->result;
+}
+
+static int64_t backend_finish(hivei_io *io, const hivei_request *request) {
+    int64_t result = backend_await(io, request, 10 * HIVEI_SECOND);
+    CHECK(!request->active);
+    return result;
+}
+
+static int64_t backend_do(hivei_io *io, hivei_request_kind kind, hivei_socket *socket, void *data,
+                          size_t size) {
+    hivei_request request;
+    backend_start(io, &request, kind, socket, data, size);
+    return backend_finish(io, &request);
+}
+
+static void backend_dial(hivei_io *io, hivei_request *request, const hivei_address *to) {
+    *request = (hivei_request){.kind = HIVEI_CONNECT, .address = *to};
+    CHECK_EQUAL(io->open_stream(io, to, &request->socket), 0);
+    backend_submit(io, request);
+}
+
+typedef struct {
+    hivei_socket *near;
+    hivei_socket *far;
+} backend_stream;
+
+static backend_stream backend_connect(const backend_side *near, const backend_side *far) {
+    hivei_request connect;
+    hivei_request accept;
+    backend_start(far->io, &accept, HIVEI_ACCEPT, far->listener, NULL, 0);
+    backend_dial(near->io, &connect, &far->address);
+    CHECK_EQUAL(backend_finish(near->io, &connect), 0);
+    CHECK_EQUAL(backend_finish(far->io, &accept), 0);
+    CHECK(hivei_address_is_dialable(&accept.address));
+    return (backend_stream){connect.socket, accept.accepted};
+}
+
+// Two tables with a stream between them.
+typedef struct {
+    test_swarm *swarm;
+    backend_side near;
+    backend_side far;
+    backend_stream stream;
+} backend_pair;
+
+static backend_pair backend_pair_in(test_swarm *swarm) {
+    backend_pair pair = {.swarm = swarm, .near = backend_open(swarm)};
+    pair.far = backend_open(swarm);
+    pair.stream = backend_connect(&pair.near, &pair.far);
+    return pair;
+}
+
+static void backend_hang_up(hivei_io *io, hivei_socket **socket) {
+    if (*socket) {
+        io->close(io, *socket);
+        *socket = NULL;
+    }
+}
+
+static void backend_pair_close(backend_pair *pair) {
+    backend_hang_up(pair->near.io, &pair->stream.near);
+    backend_hang_up(pair->far.io, &pair->stream.far);
+    backend_close(&pair->near);
+    backend_close(&pair->far);
+    swarm_close(pair->swarm);
+}
+
+// Asks to move the next of `left` bytes, in a random number of parts of random sizes.
+static void backend_scatter(hivei_io *io, hivei_request *request, void *data, size_t left,
+                            uint64_t *random) {
+    size_t wanted = 1 + random_next(random) % HIVEI_MAX_PARTS;
+    for (request->part_count = 0; request->part_count < wanted && left > 0;) {
+        size_t size = 1 + random_next(random) % HIVEI_MIN(left, 100000);
+        request->parts[request->part_count++] = (hivei_slice){data, size};
+        data = (uint8_t *)data + size;
+        left -= size;
+    }
+    backend_submit(io, request);
+}
+
+TEST(backend_stream_keeps_every_byte_in_order) {
+    enum {
+        SIZE = 6 << 20
+    };
+    static uint8_t sent[SIZE];
+    static uint8_t received[SIZE];
+    FOR_SEEDS(1, 20) {
+        uint64_t random = test_seed;
+        random_fill(&random, sent, SIZE);
+        FOR_SWARM_KINDS(kind) {
+            backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+            hivei_request send = {.kind = HIVEI_SEND, .socket = pair.stream.near};
+            hivei_request receive = {.kind = HIVEI_RECEIVE, .socket = pair.stream.far};
+            int64_t deadline = swarm_now(pair.swarm) + pair.swarm->patience;
+            memset(received, 0, SIZE);
+            for (size_t out = 0, in = 0; in < SIZE || out < SIZE;) {
+                if (!send.active && out < SIZE) {
+                    backend_scatter(pair.near.io, &send, sent + out, SIZE - out, &random);
+                }
+                if (!receive.active && in < SIZE) {
+                    backend_scatter(pair.far.io, &receive, received + in, SIZE - in, &random);
+                }
+                out += (size_t)backend_reap(pair.near.io, 0);
+                in += (size_t)backend_reap(pair.far.io, 0);
+                CHECK(send.active || send.result > 0);
+                CHECK(receive.active || receive.result > 0);
+                CHECK(swarm_now(pair.swarm) < deadline);
+            }
+            CHECK(memcmp(sent, received, SIZE) == 0);
+            backend_pair_close(&pair);
+        }
+    }
+}
+
+TEST(backend_end_that_came_with_the_data_is_seen) {
+    FOR_SWARM_KINDS(kind) {
+        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        char text[16] = "x";
+        hivei_request send;
+        // Flush alone must send it.
+        backend_start(pair.near.io, &send, HIVEI_SEND, pair.stream.near, text, 1);
+        pair.near.io->flush(pair.near.io);
+        pair.near.io->cancel(pair.near.io, &send);
+        CHECK_EQUAL(send.result, 1);
+        backend_hang_up(pair.near.io, &pair.stream.near);
+        CHECK_EQUAL(backend_do(pair.far.io, HIVEI_RECEIVE, pair.stream.far, text, 16), 1);
+        CHECK_EQUAL(backend_do(pair.far.io, HIVEI_RECEIVE, pair.stream.far, text, 16), 0);
+        // Writing on is an error sooner or later, and never a signal.
+        int64_t result = 1;
+        for (int i = 0; i < 100000 && result > 0; i++) {
+            result = backend_do(pair.far.io, HIVEI_SEND, pair.stream.far, text, 1);
+        }
+        CHECK(result == -EPIPE || result == -ECONNRESET);
+        backend_pair_close(&pair);
+    }
+}
+
+TEST(backend_close_with_unread_input_delivers_what_was_sent) {
+    static uint8_t bytes[16 << 20];
+    FOR_SWARM_KINDS(kind) {
+        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        CHECK(backend_do(pair.far.io, HIVEI_SEND, pair.stream.far, bytes, 2) > 0);
+        CHECK_EQUAL(backend_do(pair.near.io, HIVEI_RECEIVE, pair.stream.near, bytes, 1), 1);
+        int64_t left = backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, bytes, sizeof bytes);
+        CHECK(left > 0 && left < (int64_t)sizeof bytes);
+        backend_hang_up(pair.near.io, &pair.stream.near);
+        for (int64_t result = 1; result > 0; left -= result) {
+            result = backend_do(pair.far.io, HIVEI_RECEIVE, pair.stream.far, bytes, sizeof bytes);
+            CHECK(result >= 0);
+        }
+        CHECK_EQUAL(left, 0);
+        backend_pair_close(&pair);
+    }
+}
+
+TEST(backend_cancel_gives_the_memory_back_and_loses_nothing) {
+    FOR_SWARM_KINDS(kind) {
+        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        hivei_io *io = pair.far.io;
+        hivei_request receive;
+        char byte = 0;
+        char abandoned = 0;
+        for (int started = 0; started < 2; started++) {
+            backend_start(io, &receive, HIVEI_RECEIVE, pair.stream.far, &abandoned, 1);
+            if (started) {
+                backend_reap(io, 0);
+                CHECK(!io->busy(io));
+            }
+            io->cancel(io, &receive);
+            CHECK_EQUAL(receive.result, -ECANCELED);
+            CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
+            CHECK_EQUAL(backend_do(io, HIVEI_RECEIVE, pair.stream.far, &byte, 1), 1);
+            CHECK(byte == 'a' && abandoned == 0);
+        }
+        // When the byte races the cancel, exactly one receive gets it.
+        backend_start(io, &receive, HIVEI_RECEIVE, pair.stream.far, &byte, 1);
+        backend_reap(io, 0);
+        CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "b", 1), 1);
+        io->cancel(io, &receive);
+        if (receive.result == -ECANCELED) {
+            CHECK(byte == 'a' && backend_do(io, HIVEI_RECEIVE, pair.stream.far, &byte, 1) == 1);
+        }
+        CHECK(byte == 'b' && backend_reap(io, 0) == 0);
+        backend_pair_close(&pair);
+    }
+}
+
+TEST(backend_port_is_exclusive_and_free_again_after_close) {
+    FOR_SWARM_KINDS(kind) {
+        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        backend_side *far = &pair.far;
+        hivei_socket *unused = NULL;
+        CHECK_EQUAL(far->io->listen(far->io, &far->address, &unused, &unused), EADDRINUSE);
+        hivei_request requests[2];
+        char byte = 0;
+        backend_start(far->io, &requests[0], HIVEI_ACCEPT, far->listener, NULL, 0);
+        backend_start(far->io, &requests[1], HIVEI_RECEIVE_FROM, far->datagrams, &byte, 1);
+        backend_reap(far->io, 0);
+        far->io->cancel(far->io, &requests[0]);
+        far->io->cancel(far->io, &requests[1]);
+        backend_hang_up(far->io, &pair.stream.far);
+        backend_hang_up(far->io, &far->listener);
+        backend_hang_up(far->io, &far->datagrams);
+        backend_dial(pair.near.io, requests, &far->address);
+        CHECK_EQUAL(backend_finish(pair.near.io, requests), -ECONNREFUSED);
+        backend_hang_up(pair.near.io, &requests[0].socket);
+        *far = backend_listen(far->io, far->address);
+        backend_pair_close(&pair);
+    }
+}
+
+static void backend_post(const backend_side *from, const hivei_address *to, const char *text) {
+    CHECK_EQUAL(from->io->send_datagram(from->io, from->datagrams, to, hivei_bytes_of_text(text)),
+                0);
+}
+
+TEST(backend_datagrams_are_whole_or_cut_and_errors_stay_out) {
+    FOR_SWARM_KINDS(kind) {
+        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        backend_side gone = backend_open(pair.swarm);
+        backend_close(&gone);
+        backend_post(&pair.far, &gone.address, "to a closed port");
+        static const char *const texts[] = {"abc", "", "longer than the buffer", "z"};
+        for (size_t i = 0; i < HIVEI_COUNT(texts); i++) {
+            backend_post(&pair.near, &pair.far.address, texts[i]);
+        }
+        for (size_t i = 0; i < HIVEI_COUNT(texts); i++) {
+            char text[8];
+            hivei_request receive;
+            backend_start(pair.far.io, &receive, HIVEI_RECEIVE_FROM, pair.far.datagrams, text, 8);
+            CHECK_EQUAL(backend_finish(pair.far.io, &receive), HIVEI_MIN(strlen(texts[i]), 8));
+            CHECK(memcmp(text, texts[i], (size_t)receive.result) == 0);
+            CHECK(hivei_address_equal(&receive.address, &pair.near.address));
+        }
+        backend_pair_close(&pair);
+    }
+}
+
+TEST(backend_ipv6_loopback) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 0, NULL);
+        backend_side side = {backend_io(swarm), address_of("[::1]:0"), NULL, NULL};
+        if (side.io->listen(side.io, &side.address, &side.listener, &side.datagrams) != 0) {
+            side.io->destroy(side.io);
+            swarm_close(swarm);
+            SKIP("this machine has no IPv6");
+        }
+        backend_stream stream = backend_connect(&side, &side);
+        backend_post(&side, &side.address, "a");
+        char byte = 0;
+        hivei_request receive;
+        backend_start(side.io, &receive, HIVEI_RECEIVE_FROM, side.datagrams, &byte, 1);
+        CHECK_EQUAL(backend_finish(side.io, &receive), 1);
+        CHECK(hivei_address_equal(&receive.address, &side.address));
+        backend_hang_up(side.io, &stream.near);
+        backend_hang_up(side.io, &stream.far);
+        backend_close(&side);
+        swarm_close(swarm);
+    }
+}
+
+// More sockets than one system call takes, all ready at once, and all served again and again.
+TEST(backend_many_ready_sockets_take_turns) {
+    enum {
+        COUNT = 200
+    };
+    static backend_stream streams[COUNT];
+    static hivei_request receives[COUNT];
+    static uint8_t bytes[32 << 10];
+    FOR_SWARM_KINDS(kind) {
+        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        hivei_io *io = pair.far.io;
+        for (size_t i = 0; i < COUNT; i++) {
+            streams[i] = backend_connect(&pair.near, &pair.far);
+            backend_start(io, &receives[i], HIVEI_RECEIVE, streams[i].far, bytes, sizeof bytes);
+        }
+        io->flush(io);
+        for (size_t i = 0; i < COUNT; i++) {
+            CHECK(backend_do(pair.near.io, HIVEI_SEND, streams[i].near, bytes, sizeof bytes) > 0);
+        }
+        if (kind == SWARM_EPOLL) {
+            CHECK(backend_reap(io, 0) <= HIVEI_BYTES_PER_REAP + (int64_t)sizeof bytes);
+        }
+        for (size_t i = 0; i < COUNT; i++) {
+            CHECK(backend_finish(io, &receives[i]) > 0);
+        }
+        for (size_t i = 0; i < COUNT; i++) {
+            backend_hang_up(pair.near.io, &streams[i].near);
+            backend_hang_up(io, &streams[i].far);
+        }
+        backend_pair_close(&pair);
+    }
+}
+
+TEST(backend_sockets_have_their_options) {
+    FOR_REAL_KINDS(kind) {
+        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        const hivei_socket *sockets[] = {pair.stream.near, pair.stream.far, pair.far.listener};
+        for (size_t i = 0; i < HIVEI_COUNT(sockets); i++) {
+            int descriptor = sockets[i]->descriptor;
+            int no_delay = 0;
+            int keepalive = 0;
+            socklen_t size = sizeof(int);
+            getsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &no_delay, &size);
+            getsockopt(descriptor, SOL_SOCKET, SO_KEEPALIVE, &keepalive, &size);
+            CHECK(no_delay && keepalive && (fcntl(descriptor, F_GETFD) & FD_CLOEXEC));
+        }
+        CHECK(fcntl(pair.far.datagrams->descriptor, F_GETFD) & FD_CLOEXEC);
+        CHECK(fcntl(pair.far.io->descriptor, F_GETFD) & FD_CLOEXEC);
+        backend_pair_close(&pair);
+    }
+}
+
+TEST(backend_accept_reports_a_failed_allocation_and_goes_on) {
+    FOR_REAL_KINDS(kind) {
+        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        hivei_request connect;
+        backend_dial(pair.near.io, &connect, &pair.far.address);
+        CHECK_EQUAL(backend_finish(pair.near.io, &connect), 0);
+        memory_fail_at(&pair.swarm->memory, 1);
+        CHECK_EQUAL(backend_do(pair.far.io, HIVEI_ACCEPT, pair.far.listener, NULL, 0), -ENOMEM);
+        backend_hang_up(pair.near.io, &connect.socket);
+        backend_stream stream = backend_connect(&pair.near, &pair.far);
+        backend_hang_up(pair.near.io, &stream.near);
+        backend_hang_up(pair.far.io, &stream.far);
+        backend_pair_close(&pair);
+    }
+}
+
+static void *backend_flush_and_exit(void *io) {
+    ((hivei_io *)io)->flush(io);
+    return NULL;
+}
+
+TEST(backend_request_outlives_the_background_thread_that_started_it) {
+    FOR_REAL_KINDS(kind) {
+        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        hivei_request receive;
+        char byte = 0;
+        pthread_t thread;
+        backend_start(pair.far.io, &receive, HIVEI_RECEIVE, pair.stream.far, &byte, 1);
+        CHECK_EQUAL(hivei_thread_start(&thread, backend_flush_and_exit, pair.far.io), 0);
+        pthread_join(thread, NULL);
+        CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
+        CHECK(backend_finish(pair.far.io, &receive) == 1 && byte == 'a');
+        backend_pair_close(&pair);
+    }
+}
+
+TEST(backend_port_of_a_background_thread_that_exited_is_free_after_close) {
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 0, NULL);
+        backend_side side = backend_open(swarm);
+        for (int i = 0; i < 20; i++) {
+            hivei_request requests[2];
+            char byte = 0;
+            pthread_t thread;
+            backend_start(side.io, &requests[0], HIVEI_ACCEPT, side.listener, NULL, 0);
+            backend_start(side.io, &requests[1], HIVEI_RECEIVE_FROM, side.datagrams, &byte, 1);
+            CHECK_EQUAL(hivei_thread_start(&thread, backend_flush_and_exit, side.io), 0);
+            pthread_join(thread, NULL);
+            side.io->cancel(side.io, &requests[0]);
+            side.io->cancel(side.io, &requests[1]);
+            backend_close(&side);
+            side = backend_listen(backend_io(swarm), side.address);
+        }
+        backend_close(&side);
+        swarm_close(swarm);
+    }
+}
+
+// >>sim: the simulator's models. Its times are virtual, so they can be checked exactly
+
+static sim_host *model_host(const backend_side *side) {
+    return ((sim_process *)side->io)->host;
+}
+
+static backend_pair model_pair(int64_t delay) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    swarm->world->defaults.delay = delay;
+    return backend_pair_in(swarm);
+}
+
+// Reads datagrams until none has come for a second. Each holds a number.
+static size_t model_collect(const backend_side *side, size_t *out_of_order, hivei_address *from) {
+    hivei_request receive;
+    long last = 0;
+    for (size_t count = 0;; count++) {
+        char text[16] = {0};
+        backend_start(side->io, &receive, HIVEI_RECEIVE_FROM, side->datagrams, text, 15);
+        if (backend_await(side->io, &receive, HIVEI_SECOND) < 0) {
+            side->io->cancel(side->io, &receive);
+            return count;
+        }
+        long number = strtol(text, NULL, 10);
+        if (out_of_order) {
+            *out_of_order += number < last;
+        }
+        if (from) {
+            *from = receive.address;
+        }
+        last = number;
+    }
+}
+
+static size_t model_exchange(const backend_side *from, const backend_side *to, int count,
+                             size_t *out_of_order) {
+    for (int i = 0; i < count; i++) {
+        char text[16];
+        snprintf(text, sizeof text, "%d", i);
+        backend_post(from, &to->address, text);
+    }
+    return model_collect(to, out_of_order, NULL);
+}
+
+// Streams from one side to each of the others for a while, and counts what each got.
+static void model_flood(const backend_side *from, const backend_side *to, size_t count,
+                        int64_t duration, double *bytes_per_second) {
+    static uint8_t bytes[256 << 10];
+    backend_stream streams[2];
+    hivei_request sends[2] = {0};
+    hivei_request receives[2] = {0};
+    for (size_t i = 0; i < count; i++) {
+        streams[i] = backend_connect(from, &to[i]);
+        bytes_per_second[i] = 0;
+    }
+    for (int64_t end = from->io->now(from->io) + duration; from->io->now(from->io) < end;) {
+        for (size_t i = 0; i < count; i++) {
+            if (!sends[i].active) {
+                backend_start(from->io, &sends[i], HIVEI_SEND, streams[i].near, bytes,
+                              sizeof bytes);
+            }
+            if (!receives[i].active) {
+                backend_start(to[i].io, &receives[i], HIVEI_RECEIVE, streams[i].far, bytes,
+                              sizeof bytes);
+            }
+            bytes_per_second[i] += (double)backend_reap(to[i].io, 0) * 1e6 / (double)duration;
+        }
+        backend_reap(from->io, 500);
+    }
+    for (size_t i = 0; i < count; i++) {
+        from->io->cancel(from->io, &sends[i]);
+        to[i].io->cancel(to[i].io, &receives[i]);
+        backend_hang_up(from->io, &streams[i].near);
+        backend_hang_up(to[i].io, &streams[i].far);
+    }
+}
+
+static uint64_t model_trace(uint64_t seed) {
+    test_seed = seed;
+    backend_pair pair = model_pair(5000);
+    sim_traits *traits = &model_host(&pair.near)->traits;
+    traits->jitter = 3000;
+    traits->loss = 0.1;
+    traits->up_bytes_per_second = 1e7;
+    double rate = 0;
+    model_exchange(&pair.near, &pair.far, 100, NULL);
+    model_flood(&pair.near, &pair.far, 1, HIVEI_SECOND / 10, &rate);
+    uint64_t trace = pair.swarm->world->trace;
+    backend_pair_close(&pair);
+    return trace;
+}
+
+TEST(sim_seed_replays_a_run) {
+    uint64_t first = model_trace(7);
+    CHECK(model_trace(8) != first && model_trace(7) == first);
+}
+
+TEST(sim_datagrams_are_lost_doubled_and_reordered_only_as_asked) {
+    backend_pair pair = model_pair(5000);
+    sim_host *host = model_host(&pair.far);
+    size_t out_of_order = 0;
+    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 2000, &out_of_order), 2000);
+    CHECK(out_of_order == 0 && host->received.datagrams == 2000);
+    CHECK_EQUAL(host->received.datagram_bytes, model_host(&pair.near)->sent.datagram_bytes);
+    host->traits.loss = 0.25;
+    CHECK(distance((double)model_exchange(&pair.near, &pair.far, 2000, NULL), 1500) < 100);
+    host->traits.loss = 0;
+    host->traits.reordering = 0.1;
+    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 2000, &out_of_order), 2000);
+    CHECK(out_of_order > 20);
+    host->traits.duplication = 0.5;
+    CHECK(distance((double)model_exchange(&pair.near, &pair.far, 2000, NULL), 3000) < 100);
+    backend_pair_close(&pair);
+}
+
+TEST(sim_links_are_shared_and_buffers_bound_a_long_path) {
+    backend_pair pair = model_pair(HIVEI_MILLISECOND);
+    backend_side receivers[2] = {pair.far, backend_open(pair.swarm)};
+    sim_traits *sender = &model_host(&pair.near)->traits;
+    double rates[2];
+    sender->up_bytes_per_second = 1e7;
+    model_flood(&pair.near, receivers, 2, HIVEI_SECOND, rates);
+    CHECK(distance(rates[0], 5e6) < 1e5 && distance(rates[1], 5e6) < 1e5);
+    // What a slow receiver can't take is left for the other.
+    sender->socket_buffer = 100000;
+    model_host(&pair.far)->traits.down_bytes_per_second = 2e6;
+    model_flood(&pair.near, receivers, 2, HIVEI_SECOND, rates);
+    CHECK(distance(rates[0], 2e6) < 1e5 && distance(rates[1], 8e6) < 2e5);
+    *sender = pair.swarm->world->defaults;
+    sender->delay = 99 * HIVEI_MILLISECOND;
+    model_flood(&pair.near, receivers + 1, 1, HIVEI_SECOND, rates);
+    CHECK(distance(rates[0], 10.0 * 4 * HIVEI_MIB) < 1e6);
+    backend_close(&receivers[1]);
+    backend_pair_close(&pair);
+}
+
+TEST(sim_reader_that_stops_holds_the_writer_back) {
+    static uint8_t bytes[1 << 20];
+    backend_pair pair = model_pair(HIVEI_MILLISECOND);
+    hivei_request send;
+    do {
+        backend_start(pair.near.io, &send, HIVEI_SEND, pair.stream.near, bytes, sizeof bytes);
+    } while (backend_await(pair.near.io, &send, HIVEI_SECOND) > 0 &&
+             model_host(&pair.near)->sent.stream_bytes < 20 * HIVEI_MIB);
+    CHECK_EQUAL(model_host(&pair.near)->sent.stream_bytes, 8 * HIVEI_MIB);
+    CHECK(backend_do(pair.far.io, HIVEI_RECEIVE, pair.stream.far, bytes, sizeof bytes) > 0);
+    CHECK(backend_finish(pair.near.io, &send) > 0);
+    backend_pair_close(&pair);
+}
+
+TEST(sim_partition_stalls_streams_until_it_heals) {
+    backend_pair pair = model_pair(25 * HIVEI_MILLISECOND);
+    sim_world *world = pair.swarm->world;
+    CHECK(distance((double)sim_now(world), 50 * HIVEI_MILLISECOND) < 10);
+    model_host(&pair.far)->traits.side = 1;
+    hivei_request connect;
+    hivei_request receive;
+    char byte = 0;
+    CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
+    backend_dial(pair.near.io, &connect, &pair.far.address);
+    backend_start(pair.far.io, &receive, HIVEI_RECEIVE, pair.stream.far, &byte, 1);
+    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 1, NULL), 0);
+    CHECK_EQUAL(backend_await(pair.near.io, &connect, 60 * HIVEI_SECOND), -EINPROGRESS);
+    CHECK_EQUAL(backend_await(pair.far.io, &receive, 1), -EINPROGRESS);
+    model_host(&pair.far)->traits.side = 0;
+    CHECK(backend_finish(pair.far.io, &receive) == 1 && byte == 'a');
+    CHECK_EQUAL(backend_finish(pair.near.io, &connect), 0);
+    backend_hang_up(pair.near.io, &connect.socket);
+    sim_cut(model_host(&pair.near), model_host(&pair.far), true);
+    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 1, NULL), 0);
+    CHECK_EQUAL(model_exchange(&pair.far, &pair.near, 1, NULL), 1);
+    sim_cut(model_host(&pair.near), model_host(&pair.far), false);
+    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 1, NULL), 1);
+    backend_pair_close(&pair);
+}
+
+TEST(sim_nat_admits_only_answers) {
+    backend_pair pair = model_pair(HIVEI_MILLISECOND);
+    sim_host *host = sim_host_add(pair.swarm->world);
+    host->traits.nat = true;
+    backend_side hidden = backend_listen(sim_io_open(host), address_of("0.0.0.0:4000"));
+    backend_post(&hidden, &pair.near.address, "1");
+    CHECK_EQUAL(model_collect(&pair.near, NULL, &hidden.address), 1);
+    CHECK(sim_host_at(host->world, &hidden.address) == host && hidden.address.port != 4000);
+    CHECK_EQUAL(model_exchange(&pair.near, &hidden, 1, NULL), 1);
+    CHECK_EQUAL(model_exchange(&pair.far, &hidden, 1, NULL), 0);
+    backend_stream stream = backend_connect(&hidden, &pair.near);
+    backend_hang_up(hidden.io, &stream.near);
+    backend_hang_up(pair.near.io, &stream.far);
+    hivei_request connect;
+    backend_dial(pair.near.io, &connect, &hidden.address);
+    CHECK_EQUAL(backend_await(pair.near.io, &connect, 200 * HIVEI_SECOND), -ETIMEDOUT);
+    backend_hang_up(pair.near.io, &connect.socket);
+    CHECK_EQUAL(model_exchange(&pair.near, &hidden, 1, NULL), 0);
+    backend_close(&hidden);
+    backend_pair_close(&pair);
+}
+
+TEST(sim_dead_process_closes_and_dead_machine_is_silent) {
+    for (int machine = 0; machine < 2; machine++) {
+        backend_pair pair = model_pair(HIVEI_MILLISECOND);
+        sim_host *host = model_host(&pair.far);
+        int64_t uptime = pair.far.io->now(pair.far.io) - sim_now(host->world);
+        if (machine) {
+            sim_power_off(host);
+        } else {
+            sim_kill((sim_process *)pair.far.io);
+        }
+        hivei_request request;
+        char byte = 0;
+        backend_start(pair.far.io, &request, HIVEI_SEND, pair.stream.far, "a", 1);
+        pair.far.io->flush(pair.far.io);
+        pair.far.io->cancel(pair.far.io, &request);
+        CHECK_EQUAL(model_exchange(&pair.far, &pair.near, 1, NULL), 0);
+        CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
+        backend_start(pair.near.io, &request, HIVEI_RECEIVE, pair.stream.near, &byte, 1);
+        CHECK_EQUAL(backend_await(pair.near.io, &request, HIVEI_SECOND),
+                    machine ? -EINPROGRESS : 0);
+        backend_side again = backend_listen(sim_io_open(host), pair.far.address);
+        CHECK_EQUAL(backend_finish(pair.near.io, &request), machine ? -ECONNRESET : 0);
+        CHECK_EQUAL(again.io->now(again.io) - sim_now(host->world) != uptime, machine);
+        CHECK_EQUAL(model_exchange(&pair.near, &again, 1, NULL), 1);
+        host->traits.wall_offset = 3600 * HIVEI_SECOND;
+        CHECK_EQUAL(again.io->wall_clock(again.io) - pair.near.io->wall_clock(pair.near.io),
+                    3600 * HIVEI_SECOND);
+        backend_close(&again);
+        backend_pair_close(&pair);
+    }
+}
+
+static bool model_meddle(sim_traffic *traffic, void *user) {
+    if (traffic->stream && traffic->offset == 0) {
+        traffic->data = user;
+        traffic->size = 3;
+    } else if (traffic->stream) {
+        traffic->data[0] = '!';
+    } else if (traffic->data[0] == '0') {
+        sim_inject(traffic->sender->world, &traffic->from, &traffic->to, hivei_bytes("9", 1));
+    }
+    return traffic->stream;
+}
+
+TEST(sim_hook_drops_alters_and_injects) {
+    backend_pair pair = model_pair(HIVEI_MILLISECOND);
+    pair.swarm->world->hook = model_meddle;
+    pair.swarm->world->hook_user = "xyz";
+    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 5, NULL), 1);
+    CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
+    CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "b", 1), 1);
+    for (const char *expected = "xyz!"; *expected; expected++) {
+        char byte = 0;
+        CHECK_EQUAL(backend_do(pair.far.io, HIVEI_RECEIVE, pair.stream.far, &byte, 1), 1);
+        CHECK_EQUAL(byte, *expected);
+    }
+    backend_pair_close(&pair);
+}
+
+// >>identity: key files as tools and people save them
+
+#include <pthread.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+// The example key of RFC 8410, and its seed.
+#define IDENTITY_BASE64 "MC4CAQAwBQYDK2VwBCIEINTuctv5E1hK1bbY8fdp+K06/nwoy/HU++CXqI9EdVhC"
+#define IDENTITY_SEED "d4ee72dbf913584ad5b6d8f1f769f8ad3afe7c28cbf1d4fbe097a88f44755842"
+#define IDENTITY_PEM(label, body) "-----BEGIN " label "-----\n" body "\n-----END " label "-----\n"
+#define IDENTITY_KEY(body) IDENTITY_PEM("PRIVATE KEY", body)
+
+// A path in a new folder, at which there is no file yet.
+typedef struct {
+    char folder[32];
+    char path[64];
+} identity_place;
+
+static identity_place identity_place_open(void) {
+    identity_place place = {.folder = "/tmp/hive-identity-XXXXXX"};
+    CHECK(mkdtemp(place.folder));
+    snprintf(place.path, sizeof place.path, "%s/key.pem", place.folder);
+    return place;
+}
+
+static void identity_place_close(const identity_place *place) {
+    unlink(place->path);
+    CHECK(rmdir(place->folder) == 0);
+}
+
+static hive_status identity_load_bytes(hive_identity *identity, hive_bytes text,
+                                       hive_error *error) {
+    identity_place place = identity_place_open();
+    FILE *file = fopen(place.path, "wb");
+    CHECK(file && fwrite(text.data, 1, text.size, file) == text.size && fclose(file) == 0);
+    hive_status status = hive_identity_load(identity, place.path, error);
+    if (status != HIVE_OK) {
+        // A file that can't be used is never replaced.
+        CHECK_EQUAL(hivei_identity_load_or_create(identity, place.path, NULL), status);
+    }
+    identity_place_close(&place);
+    return status;
+}
+
+static void identity_check_loads(hive_bytes text) {
+    hive_identity identity = {0};
+    CHECK_EQUAL(identity_load_bytes(&identity, text, NULL), HIVE_OK);
+    CHECK(equals_hex(identity.seed, 32, IDENTITY_SEED));
+    CHECK(equals_hex(&identity.id, 32,
+                     "19bf44096984cdfe8541bac167dc3b96c85086aa30b6b6cb0c5c38ad703166e1"));
+}
+
+TEST(identity_base64_maps_exactly_the_alphabet) {
+    const char *alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+    for (unsigned symbol = 0; symbol < 256; symbol++) {
+        const char *found = symbol ? strchr(alphabet, (int)symbol) : NULL;
+        CHECK_EQUAL(hivei_base64_map(symbol, 0), found ? found - alphabet : -1);
+        CHECK_EQUAL(hivei_base64_map(symbol, 1), symbol < 64 ? alphabet[symbol] : -1);
+    }
+}
+
+TEST(identity_loads_files_however_they_were_saved) {
+    const char *plain = IDENTITY_KEY(IDENTITY_BASE64);
+    // The last two are of version 1, which adds the public key, and the last has an attribute too.
+    const char *others[] = {
+        "\xef\xbb\xbf-----BEGIN PRIVATE KEY-----\r\n" IDENTITY_BASE64
+        "\r\n-----END PRIVATE KEY-----\r\n",
+        "  -----BEGIN PRIVATE KEY----- \t" IDENTITY_BASE64 " -----END PRIVATE KEY-----",
+        ("Worker 3\n" IDENTITY_PEM("CERTIFICATE", "AAAA")
+             IDENTITY_KEY(IDENTITY_BASE64) "priv: d4\n"),
+        IDENTITY_KEY("MFECAQEwBQYDK2VwBCIEINTuctv5E1hK1bbY8fdp+K06/nwoy/HU++CXqI9EdVhC\n"
+                     "gSEAGb9ECWmEzf6FQbrBZ9w7lshQhqowtrbLDFw4rXAxZuE="),
+        IDENTITY_KEY("MIGFAgEBMAUGAytlcAQiBCDU7nLb+RNYStW22PH3afitOv58KMvx1Pvgl6iPRHVY\n"
+                     "QqAyMDAGCiqGSIb3DQEJCRQxIgwgYSBuYW1lIGxvbmcgZW5vdWdoIGZvciB0d28g\n"
+                     "Ynl0ZXOBIQAZv0QJaYTN/oVBusFn3DuWyFCGqjC2tssMXDitcDFm4Q==")};
+    identity_check_loads(hivei_bytes_of_text(plain));
+    for (size_t i = 0; i < HIVEI_COUNT(others); i++) {
+        identity_check_loads(hivei_bytes_of_text(others[i]));
+    }
+    uint16_t utf16[200] = {0xfeff};
+    for (size_t i = 0; plain[i]; i++) {
+        utf16[1 + i] = (uint8_t)plain[i];
+    }
+    identity_check_loads(hivei_bytes(utf16, 2 + 2 * strlen(plain)));
+}
+
+TEST(identity_says_what_a_wrong_file_holds) {
+    static const char *const cases[][2] = {
+        {"", "holds nothing"},
+        {"hello", "no PEM block"},
+        {IDENTITY_PEM("ENCRYPTED PRIVATE KEY", "AAAA"), "encrypted"},
+        {IDENTITY_PEM("OPENSSH PRIVATE KEY", "AAAA"), "OpenSSH"},
+        {IDENTITY_PEM("RSA PRIVATE KEY", "AAAA"), "RSA"},
+        {IDENTITY_PEM("PUBLIC KEY", "AAAA"), "only a public key"},
+        {IDENTITY_KEY("MIIEvQIBADANBgkqhkiG9w0BAQEFAASC"), "RSA"},
+        {IDENTITY_KEY("MIGHAgEAMBMGByqGSM49AgEGCCqGSM49"), "ECDSA"},
+        {IDENTITY_KEY("MC4CAQAwBQYDK2VuBCIEINTuctv5E1hK1bbY8fdp+K06/nwoy/HU++CXqI9EdVhC"),
+         "X25519"},
+        {IDENTITY_KEY(""), "damaged"},
+        {IDENTITY_KEY("MC4CAQAwBQYDK2VwBCIEINTuctv5E1hK1bbY8fdp+K06/nwoy/HU++CXqI9EdVh"),
+         "damaged"},
+        {IDENTITY_KEY(IDENTITY_BASE64 "AAAA"), "damaged"},
+        {IDENTITY_KEY(IDENTITY_BASE64 "!"), "damaged"},
+        {"-----BEGIN PRIVATE KEY-----\n" IDENTITY_BASE64, "cut short"},
+        {IDENTITY_KEY("MFECAQEwBQYDK2VwBCIEINTuctv5E1hK1bbY8fdp+K06/nwoy/HU++CXqI9EdVhC\n"
+                      "gSEA4WYxcK04XAzLtrYwqoZQyJY73GfBukGF/s2EaQlEvxk="),
+         "doesn't belong"}};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_identity identity = {0};
+        hive_error error = {0};
+        CHECK_EQUAL(identity_load_bytes(&identity, hivei_bytes_of_text(cases[i][0]), &error),
+                    HIVE_E_FORMAT);
+        CHECK_CONTAINS(error.message, cases[i][1]);
+        CHECK_CONTAINS(error.message, "key.pem");
+        CHECK(memcmp(&identity, &(hive_identity){0}, sizeof identity) == 0);
+    }
+}
+
+TEST(identity_parser_survives_damage) {
+    FOR_SEEDS(2000, 200000) {
+        uint64_t random = test_seed;
+        char text[] = IDENTITY_KEY(IDENTITY_BASE64);
+        size_t size = sizeof text - 1;
+        size_t at = random_next(&random) % size;
+        size_t cut = random_next(&random) % 4 % (size - at);
+        text[at] = (char)random_next(&random);
+        memmove(text + at + 1, text + at + 1 + cut, size - at - cut);
+        hive_identity identity;
+        hive_identity derived;
+        if (!hivei_identity_parse(&identity, text, size - cut)) {
+            hive_identity_from_seed(&derived, identity.seed);
+            CHECK(hivei_id_equal(&derived.id, &identity.id));
+        }
+    }
+}
+
+TEST(identity_files_have_a_size_limit) {
+    static char text[HIVEI_IDENTITY_MAX_FILE + 1] = IDENTITY_KEY(IDENTITY_BASE64);
+    memset(text + strlen(IDENTITY_KEY(IDENTITY_BASE64)), '#',
+           sizeof text - strlen(IDENTITY_KEY(IDENTITY_BASE64)));
+    identity_check_loads(hivei_bytes(text, sizeof text - 1));
+    hive_identity identity;
+    hive_error error = {0};
+    CHECK_EQUAL(identity_load_bytes(&identity, hivei_bytes(text, sizeof text), &error),
+                HIVE_E_LIMIT);
+    CHECK_CONTAINS(error.message, "32 KiB");
+}
+
+TEST(identity_saves_as_openssl_does_and_never_overwrites) {
+    identity_place place = identity_place_open();
+    hive_identity identity;
+    hive_identity other;
+    hive_error error = {0};
+    CHECK_EQUAL(hive_identity_load(&identity, place.path, &error), HIVE_E_NOT_FOUND);
+    CHECK_CONTAINS(error.message, place.path);
+    CHECK_EQUAL(hive_identity_load(&identity, place.folder, NULL), HIVE_E_SYSTEM);
+    CHECK_EQUAL(hive_identity_load(&identity, NULL, NULL), HIVE_E_INVALID);
+    from_hex(identity.seed, 32, IDENTITY_SEED);
+    hive_identity_from_seed(&identity, identity.seed);
+    CHECK_EQUAL(hive_identity_save(&identity, "", NULL), HIVE_E_INVALID);
+    CHECK_EQUAL(hive_identity_save(&identity, place.path, NULL), HIVE_OK);
+    CHECK_EQUAL(hive_identity_generate(&other, NULL), HIVE_OK);
+    CHECK_EQUAL(hive_identity_save(&other, place.path, &error), HIVE_E_SYSTEM);
+    CHECK_CONTAINS(error.message, "exists");
+
+    char text[200] = "";
+    size_t size = 0;
+    struct stat facts;
+    CHECK_EQUAL(hivei_file_read(place.path, text, sizeof text - 1, &size), 0);
+    CHECK(strcmp(text, IDENTITY_KEY(IDENTITY_BASE64)) == 0);
+    CHECK(stat(place.path, &facts) == 0 && (facts.st_mode & 0777) == 0600);
+    identity_place_close(&place);
+    CHECK_EQUAL(hivei_identity_load_or_create(&other, place.path, &error), HIVE_E_SYSTEM);
+    CHECK_CONTAINS(error.message, "can't create");
+}
+
+typedef struct {
+    const char *path;
+    hive_identity identity;
+    hive_status status;
+} identity_racer;
+
+static void *identity_race(void *argument) {
+    identity_racer *racer = argument;
+    racer->status = hivei_identity_load_or_create(&racer->identity, racer->path, NULL);
+    return NULL;
+}
+
+TEST(identity_racing_creators_end_with_one_key) {
+    hive_id previous = {{0}};
+    FOR_SEEDS(5, 100) {
+        identity_place place = identity_place_open();
+        identity_racer racers[6];
+        pthread_t threads[HIVEI_COUNT(racers)];
+        for (size_t i = 0; i < HIVEI_COUNT(racers); i++) {
+            racers[i].path = place.path;
+            CHECK(pthread_create(&threads[i], NULL, identity_race, &racers[i]) == 0);
+        }
+        for (size_t i = 0; i < HIVEI_COUNT(racers); i++) {
+            pthread_join(threads[i], NULL);
+        }
+        identity_place_close(&place);
+        for (size_t i = 0; i < HIVEI_COUNT(racers); i++) {
+            CHECK_EQUAL(racers[i].status, HIVE_OK);
+            CHECK(hivei_id_equal(&racers[i].identity.id, &racers[0].identity.id));
+        }
+        CHECK(!hivei_id_equal(&racers[0].identity.id, &previous));
+        previous = racers[0].identity.id;
+    }
+}
+
+// >>timers: the heap against a plain array of deadlines
+
+enum {
+    TIMERS_COUNT = 64
+};
+
+typedef struct timers_world timers_world;
+
+typedef struct {
+    hivei_timer timer;
+    timers_world *world;
+    int64_t due; // in the model; 0 while stopped
+} timers_item;
+
+struct timers_world {
+    hivei_clock clock;
+    timers_item items[TIMERS_COUNT];
+    uint64_t random;
+    int expired;
+};
+
+// The model's earliest deadline, or INT64_MAX.
+static int64_t timers_earliest(const timers_world *world) {
+    int64_t earliest = INT64_MAX;
+    for (size_t i = 0; i < TIMERS_COUNT; i++) {
+        const timers_item *item = &world->items[i];
+        CHECK_EQUAL(hivei_timer_running(&item->timer), item->due != 0);
+        earliest = item->due ? HIVEI_MIN(earliest, item->due) : earliest;
+    }
+    return earliest;
+}
+
+static void timers_expired(hivei_timer *timer);
+
+// Starts, starts again or stops one timer. Delays tie often, and some are not positive.
+static void timers_disturb(timers_world *world) {
+    timers_item *item = &world->items[random_next(&world->random) % TIMERS_COUNT];
+    int64_t delay = (int64_t)(random_next(&world->random) % 100) - 5;
+    item->world = world;
+    if (random_next(&world->random) % 4) {
+        hivei_timer_start(&world->clock, &item->timer, delay, timers_expired);
+        item->due = world->clock.now + HIVEI_MAX(delay, 1);
+    } else {
+        hivei_timer_stop(&item->timer);
+        item->due = 0;
+    }
+}
+
+static void timers_expired(hivei_timer *timer) {
+    timers_item *item = HIVEI_OWNER(timer, timers_item, timer);
+    timers_world *world = item->world;
+    int64_t due = item->due;
+    item->due = 0;
+    CHECK(due != 0 && due <= world->clock.now && due <= timers_earliest(world));
+    world->expired++;
+    timers_disturb(world);
+}
+
+TEST(timers_expire_in_order_while_others_start_and_stop) {
+    FOR_SEEDS(20, 2000) {
+        timers_world world = {.random = test_seed};
+        for (int step = 0; step < 500; step++) {
+            for (int i = 0; i < 4; i++) {
+                timers_disturb(&world);
+            }
+            world.clock.now += (int64_t)(random_next(&world.random) % 8);
+            int64_t left = timers_earliest(&world) - world.clock.now;
+            CHECK_EQUAL(hivei_clock_sleep(&world.clock, 5), HIVEI_MAX(HIVEI_MIN(left, 5), 0));
+            world.expired = 0;
+            hivei_clock_expire(&world.clock, 3);
+            CHECK(world.expired <= 3);
+            CHECK(world.expired == 3 || timers_earliest(&world) > world.clock.now);
+        }
+    }
+}
+
+static void timers_ignore(hivei_timer *timer) {
+    (void)timer;
+}
+
+// Equal deadlines give the widest heap, on which a recursive meld would overflow the stack.
+TEST(timers_by_the_hundred_thousand) {
+    static hivei_timer timers[200000];
+    hivei_clock clock = {0};
+    for (size_t i = 0; i < HIVEI_COUNT(timers); i++) {
+        hivei_timer_start(&clock, &timers[i], 1, timers_ignore);
+    }
+    clock.now = 1;
+    hivei_clock_expire(&clock, INT_MAX);
+    CHECK(!clock.first);
+    for (size_t i = 0; i < HIVEI_COUNT(timers); i++) {
+        CHECK(!hivei_timer_running(&timers[i]));
+    }
+}
+
+// >>loop: clocks, tasks, polling and the thread, through an op that only waits
+
+typedef struct {
+    int starts;
+    int stops;
+    int destroys;
+} nap_counts;
+
+typedef struct {
+    hive_op op;
+    hivei_timer timer;
+    hivei_clock *clock;
+    int64_t duration;
+    nap_counts *counts;
+} nap_op;
+
+static void nap_expired(hivei_timer *timer) {
+    hivei_op_succeed(&HIVEI_OWNER(timer, nap_op, timer)->op);
+}
+
+static void nap_start(hive_op *op) {
+    nap_op *nap = (nap_op *)op;
+    nap->counts->starts++;
+    hivei_timer_start(nap->clock, &nap->timer, nap->duration, nap_expired);
+}
+
+static void nap_stop(hive_op *op) {
+    ((nap_op *)op)->counts->stops++;
+    hivei_timer_stop(&((nap_op *)op)->timer);
+}
+
+static void nap_destroy(hive_op *op) {
+    ((nap_op *)op)->counts->destroys++;
+}
+
+#define NAP_FOREVER (1000000 * HIVEI_SECOND)
+
+// An op that succeeds after a while on one of the node's clocks.
+static hive_op *nap_on(hive_node *node, hivei_clock *clock, int64_t duration, nap_counts *counts) {
+    static const hivei_op_kind kind = {sizeof(nap_op), nap_start, nap_stop, nap_destroy};
+    hivei_enter(node);
+    nap_op *nap = (nap_op *)hivei_op_new(node, &kind);
+    if (nap) {
+        nap->clock = clock;
+        nap->duration = duration;
+        nap->counts = counts;
+        hivei_op_begin(&nap->op);
+    }
+    hivei_leave(node);
+    return (hive_op *)nap;
+}
+
+static hive_op *nap_for(hive_node *node, int64_t duration, nap_counts *counts) {
+    return nap_on(node, &node->clock, duration, counts);
+}
+
+static void loop_set_joined(hive_node *node) {
+    hivei_enter(node);
+    hivei_set_joined(node);
+    hivei_leave(node);
+}
+
+// One node that has joined.
+static test_swarm *loop_open(swarm_kind kind, bool background) {
+    test_swarm *swarm = swarm_open(kind, 1, &(hive_config){.background = background});
+    loop_set_joined(swarm->nodes[0]);
+    return swarm;
+}
+
+typedef struct {
+    hivei_request request;
+    hivei_socket *listener;
+    hivei_socket *datagrams;
+    hivei_address address;
+    hive_op *op;
+    char byte;
+} loop_doorbell;
+
+static void loop_doorbell_rang(hivei_request *request) {
+    hivei_op_succeed(HIVEI_OWNER(request, loop_doorbell, request)->op);
+}
+
+// Ends the op when a datagram comes to a port of its own.
+static void loop_doorbell_open(loop_doorbell *bell, hive_op *op) {
+    hive_node *node = op->node;
+    *bell = (loop_doorbell){.address = address_of("127.0.0.1:0"), .op = op};
+    hivei_enter(node);
+    CHECK_EQUAL(node->io->listen(node->io, &bell->address, &bell->listener, &bell->datagrams), 0);
+    bell->request = (hivei_request){.kind = HIVEI_RECEIVE_FROM,
+                                    .socket = bell->datagrams,
+                                    .parts = {{&bell->byte, 1}},
+                                    .part_count = 1};
+    hivei_submit(node, &bell->request, loop_doorbell_rang);
+    hivei_leave(node);
+}
+
+static void loop_doorbell_close(loop_doorbell *bell, hive_node *node) {
+    hivei_enter(node);
+    hivei_retract(node, &bell->request);
+    node->io->close(node->io, bell->listener);
+    node->io->close(node->io, bell->datagrams);
+    hivei_leave(node);
+}
+
+static void loop_ring(test_swarm *swarm, const loop_doorbell *bell) {
+    backend_side side = backend_open(swarm);
+    backend_post(&side, &bell->address, "a");
+    backend_close(&side);
+}
+
+TEST(loop_runs_inside_the_callers_own_poll) {
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = loop_open(kind, false);
+        hive_node *node = swarm->nodes[0];
+        nap_counts counts = {0};
+        hive_op *timed = nap_for(node, HIVEI_MILLISECOND, &counts);
+        CHECK_EQUAL(hive_timeout_ms(node), 0);
+        CHECK_OP(swarm, timed, HIVE_OK);
+        loop_doorbell bell;
+        loop_doorbell_open(&bell, nap_for(node, NAP_FOREVER, &counts));
+        SWARM_UNTIL(swarm, hive_timeout_ms(node) > 0);
+        CHECK(!hivei_wait_readable(hive_fd(node), -1, 0));
+        loop_ring(swarm, &bell);
+        // Level-triggered: it stays ready until the node is polled.
+        for (int looks = 0, tries = 0; looks < 2; tries++) {
+            looks += hivei_wait_readable(hive_fd(node), -1, HIVEI_SECOND);
+            CHECK(tries < 10);
+        }
+        CHECK_EQUAL(hive_poll(node, 0), HIVE_OK);
+        CHECK_EQUAL(hive_op_status(bell.op), HIVE_OK);
+        CHECK_EQUAL(hive_poll(node, -1), HIVE_E_INVALID);
+        loop_doorbell_close(&bell, node);
+        hive_op_free(bell.op);
+        hive_op_free(timed);
+        swarm_close(swarm);
+    }
+}
+
+TEST(loop_patience_stands_still_over_a_pause) {
+    test_swarm *swarm = loop_open(SWARM_SIM, false);
+    hive_node *node = swarm->nodes[0];
+    nap_counts counts = {0};
+    hive_op *real = nap_for(node, 5 * HIVEI_SECOND, &counts);
+    hive_op *patient = nap_on(node, &node->patience, 5 * HIVEI_SECOND, &counts);
+    swarm_run(swarm, HIVEI_SECOND);
+    swarm_pause(swarm, 0, true);
+    swarm_run(swarm, 60 * HIVEI_SECOND);
+    CHECK_EQUAL(hive_op_status(real), HIVE_PENDING);
+    swarm_pause(swarm, 0, false);
+    swarm_run(swarm, 3 * HIVEI_SECOND);
+    CHECK(hive_op_status(real) == HIVE_OK && hive_op_status(patient) == HIVE_PENDING);
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK_EQUAL(hive_op_status(patient), HIVE_OK);
+    hive_op_free(real);
+    hive_op_free(patient);
+    swarm_close(swarm);
+}
+
+static void loop_cancel(void *op) {
+    hive_op_cancel(op);
+}
+
+TEST(loop_wait_on_a_simulated_node_runs_the_world) {
+    test_swarm *swarm = loop_open(SWARM_SIM, false);
+    hive_node *other = swarm_add(swarm, NULL);
+    loop_set_joined(other);
+    nap_counts counts = {0};
+    hive_op *ops[] = {nap_for(other, HIVEI_SECOND, &counts),
+                      nap_for(swarm->nodes[0], 2 * HIVEI_SECOND, &counts),
+                      nap_for(swarm->nodes[0], NAP_FOREVER, &counts)};
+    sim_after(swarm->world, 3 * HIVEI_SECOND, loop_cancel, ops[2]);
+    CHECK(hive_wait(ops[1]) == HIVE_OK && hive_op_status(ops[0]) == HIVE_OK);
+    CHECK(distance((double)swarm_now(swarm), 2 * HIVEI_SECOND) < 10);
+    CHECK_EQUAL(hive_wait(ops[2]), HIVE_E_CANCELLED);
+    CHECK(distance((double)swarm_now(swarm), 3 * HIVEI_SECOND) < 10);
+    CHECK_EQUAL(swarm_finish_all(swarm, ops, 3), 2);
+    for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+        hive_op_free(ops[i]);
+    }
+    swarm_close(swarm);
+}
+
+typedef struct {
+    hivei_task task;
+    hive_node *node;
+    int runs;
+} loop_spinner;
+
+static void loop_spin(hivei_task *task) {
+    loop_spinner *spinner = HIVEI_OWNER(task, loop_spinner, task);
+    spinner->runs++;
+    hivei_defer(spinner->node, task, loop_spin);
+}
+
+TEST(loop_task_that_never_ends_starves_nothing) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = loop_open(kind, false);
+        loop_spinner spinner = {.node = swarm->nodes[0]};
+        nap_counts counts = {0};
+        loop_spin(&spinner.task);
+        hive_poll(spinner.node, INT_MAX);
+        CHECK(spinner.runs <= 1 + 2 * HIVEI_TASKS_PER_PASS && hive_timeout_ms(spinner.node) == 0);
+        hive_op *op = nap_for(spinner.node, 10, &counts);
+        CHECK_EQUAL(hive_wait(op), HIVE_OK);
+        hivei_task_cancel(&spinner.task);
+        hive_op_free(op);
+        swarm_close(swarm);
+    }
+}
+
+TEST(loop_background_works_unpolled_and_signals_finished_ops) {
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = loop_open(kind, true);
+        hive_node *node = swarm->nodes[0];
+        nap_counts counts = {0};
+        loop_doorbell bells[2];
+        loop_doorbell_open(&bells[0], nap_for(node, NAP_FOREVER, &counts));
+        loop_doorbell_open(&bells[1], nap_for(node, NAP_FOREVER, &counts));
+        CHECK(!hivei_wait_readable(hive_fd(node), -1, 0));
+        loop_ring(swarm, &bells[0]);
+        CHECK(hivei_wait_readable(hive_fd(node), -1, 10 * HIVEI_SECOND));
+        CHECK(hive_next_done(node) == bells[0].op && !hive_next_done(node));
+        CHECK(!hivei_wait_readable(hive_fd(node), -1, 0));
+        for (size_t i = 0; i < 2; i++) {
+            loop_doorbell_close(&bells[i], node);
+            hive_op_free(bells[i].op);
+        }
+        swarm_close(swarm);
+    }
+}
+
+static void *loop_call_from_a_thread(void *node) {
+    nap_counts counts = {0};
+    bool right = true;
+    for (int i = 0; i < 100; i++) {
+        hive_op *op = nap_for(node, i % 4 == 0 ? 1 : NAP_FOREVER, &counts);
+        if (i % 4 == 1) {
+            hive_op_cancel(op);
+        }
+        if (i % 4 < 2) {
+            right = hive_wait(op) == (i % 4 ? HIVE_E_CANCELLED : HIVE_OK) && right;
+        }
+        right = hive_info(node).joined && right;
+        hive_op_free(op);
+    }
+    return right && counts.stops == 100 && counts.destroys == 100 ? node : NULL;
+}
+
+TEST(loop_background_takes_calls_from_many_threads) {
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = loop_open(kind, true);
+        pthread_t threads[4];
+        for (size_t i = 0; i < HIVEI_COUNT(threads); i++) {
+            CHECK(!pthread_create(&threads[i], NULL, loop_call_from_a_thread, swarm->nodes[0]));
+        }
+        for (size_t i = 0; i < HIVEI_COUNT(threads); i++) {
+            void *result = NULL;
+            CHECK(!pthread_join(threads[i], &result) && result);
+        }
+        swarm_close(swarm);
+    }
+}
+
+static void *loop_wait_from_a_thread(void *op) {
+    return hive_wait(op) == HIVE_E_CLOSED ? op : NULL;
+}
+
+TEST(loop_background_close_wakes_a_waiter) {
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = loop_open(kind, true);
+        nap_counts counts = {0};
+        hive_op *op = nap_for(swarm->nodes[0], NAP_FOREVER, &counts);
+        pthread_t thread;
+        void *result = NULL;
+        CHECK(!pthread_create(&thread, NULL, loop_wait_from_a_thread, op));
+        swarm_stop(swarm, 0);
+        CHECK(!pthread_join(thread, &result) && result);
+        hive_op_free(op);
+        swarm_close(swarm);
+    }
+}
+
+// >>ops: each ends once, is delivered once, and can be freed at any time
+
+TEST(ops_null_reads_as_out_of_memory) {
+    test_swarm *swarm = loop_open(SWARM_SIM, false);
+    memory_fail_at(&swarm->memory, 1);
+    hive_op *op = hive_join(swarm->nodes[0]);
+    CHECK(!op && hive_op_status(op) == HIVE_E_MEMORY && hive_wait(op) == HIVE_E_MEMORY);
+    CHECK_CONTAINS(hive_op_message(op), "out of memory");
+    hive_op_set_user(op, swarm);
+    CHECK(!hive_op_user(op) && hive_op_progress(op).total_bytes == 0);
+    hive_op_cancel(op);
+    hive_op_free(op);
+    hive_close(NULL);
+    swarm_close(swarm);
+}
+
+TEST(ops_next_done_gives_each_unwaited_op_once_in_order) {
+    test_swarm *swarm = loop_open(SWARM_SIM, false);
+    hive_node *node = swarm->nodes[0];
+    nap_counts counts = {0};
+    hive_op *ops[5];
+    for (int i = 0; i < 5; i++) {
+        ops[i] = nap_for(node, (5 - i) * HIVEI_SECOND, &counts);
+        hive_op_set_user(ops[i], &ops[i]);
+    }
+    CHECK(!hive_next_done(node));
+    CHECK_CONTAINS(hive_op_message(ops[0]), "pending");
+    CHECK_EQUAL(hive_wait(ops[0]), HIVE_OK);
+    CHECK_EQUAL(hive_wait(ops[2]), HIVE_OK);
+    hive_op_free(ops[3]);
+    ops[3] = NULL;
+    CHECK(hive_op_user(hive_next_done(node)) == &ops[4]);
+    CHECK(hive_next_done(node) == ops[1] && !hive_next_done(node));
+    for (int i = 0; i < 5; i++) {
+        hive_op_free(ops[i]);
+    }
+    swarm_close(swarm);
+}
+
+TEST(ops_wait_for_the_join_but_not_forever) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, &(hive_config){.join_timeout_ms = 3000});
+    hive_config config = swarm_config(swarm);
+    config.peers = "10.9.9.9:4000";
+    hive_node *node = swarm_add(swarm, &config);
+    nap_counts counts = {0};
+    hive_op *early = nap_for(node, 1, &counts);
+    CHECK(hive_wait(early) < 0 && counts.starts == 0 && counts.stops == 1);
+    CHECK(distance((double)swarm_now(swarm), 3 * HIVEI_SECOND) < 10);
+    hive_op *late = nap_for(node, 1, &counts);
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK_EQUAL(counts.starts, 0);
+    loop_set_joined(node);
+    CHECK_OP(swarm, late, HIVE_OK);
+    hive_op_free(early);
+    hive_op_free(late);
+    swarm_close(swarm);
+}
+
+TEST(ops_past_stopping_ignore_cancel_and_finish_on_close) {
+    test_swarm *swarm = loop_open(SWARM_SIM, false);
+    nap_counts counts = {0};
+    hive_op *op = nap_for(swarm->nodes[0], NAP_FOREVER, &counts);
+    op->finish = hivei_op_succeed;
+    hive_op_cancel(op);
+    CHECK_EQUAL(hive_op_status(op), HIVE_PENDING);
+    swarm_kill(swarm, 0);
+    CHECK(hive_op_status(op) == HIVE_OK && counts.stops == 1);
+    hive_op_free(op);
+    swarm_close(swarm);
+}
+
+static void ops_count_and_free(hive_op *op) {
+    ++*(int *)op->user;
+    hivei_op_free(op);
+}
+
+TEST(ops_of_the_library_never_reach_the_user) {
+    test_swarm *swarm = loop_open(SWARM_SIM, false);
+    nap_counts counts = {0};
+    int followed = 0;
+    hive_op *ended = nap_for(swarm->nodes[0], NAP_FOREVER, &counts);
+    hive_op_cancel(ended);
+    hivei_op_then(ended, ops_count_and_free, &followed);
+    hivei_op_then(nap_for(swarm->nodes[0], 1, &counts), ops_count_and_free, &followed);
+    CHECK(followed == 0 && !hive_next_done(swarm->nodes[0]));
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK(followed == 2 && counts.destroys == 2 && !hive_next_done(swarm->nodes[0]));
+    swarm_close(swarm);
+}
+
+// Polls, cancels, frees and closes in a random order. A status that has been seen never changes.
+static void ops_shuffle(swarm_kind kind, bool background) {
+    enum {
+        COUNT = 8
+    };
+    uint64_t random = test_seed;
+    test_swarm *swarm = loop_open(kind, background);
+    nap_counts counts = {0};
+    hive_op *ops[COUNT];
+    hive_status seen[COUNT];
+    for (size_t i = 0; i < COUNT; i++) {
+        ops[i] = nap_for(swarm->nodes[0], i % 2 ? 1 : NAP_FOREVER, &counts);
+        seen[i] = HIVE_PENDING;
+    }
+    for (int step = 0; step < 40; step++) {
+        size_t i = random_next(&random) % COUNT;
+        uint64_t action = random_next(&random) % 16;
+        if (action == 0) {
+            swarm_stop(swarm, 0);
+        } else if (action < 3) {
+            hive_op_free(ops[i]);
+            ops[i] = NULL;
+        } else if (action < 6) {
+            hive_op_cancel(ops[i]);
+            CHECK(hive_op_status(ops[i]) != HIVE_PENDING);
+        } else if (swarm->nodes[0]) {
+            hive_poll(swarm->nodes[0], 0);
+        } else if (ops[i]) {
+            CHECK(hive_wait(ops[i]) != HIVE_PENDING);
+        }
+        if (ops[i]) {
+            CHECK(seen[i] == HIVE_PENDING || seen[i] == hive_op_status(ops[i]));
+            seen[i] = hive_op_status(ops[i]);
+        }
+    }
+    for (size_t i = 0; i < COUNT; i++) {
+        hive_op_free(ops[i]);
+    }
+    CHECK(counts.starts <= COUNT && counts.stops == COUNT && counts.destroys == COUNT);
+    swarm_close(swarm);
+}
+
+TEST(ops_end_once_in_any_order) {
+    FOR_SWARM_KINDS(kind) {
+        FOR_SEEDS(30, 1000) {
+            ops_shuffle(kind, false);
+        }
+    }
+}
+
+TEST(ops_end_once_in_any_order_in_the_background) {
+    FOR_REAL_KINDS(kind) {
+        FOR_SEEDS(10, 300) {
+            ops_shuffle(kind, true);
+        }
+    }
+}
+
+// >>noise: the cacophony vector, and what a handshake refuses
+
+// Reads the hex string of the next field called `name`, and moves past the name.
+static size_t noise_field(const char **cursor, const char *name, uint8_t *out, size_t capacity) {
+    const char *field = strstr(*cursor, name);
+    CHECK(field);
+    *cursor = field + strlen(name) + 1;
+    return from_hex(out, capacity, strchr(*cursor, '"') + 1);
+}
+
+static void noise_begin_from_vector(hivei_noise *noise, const char **cursor, bool initiator) {
+    uint8_t prologue[64];
+    uint8_t psk[32];
+    uint8_t secret[32];
+    size_t size = noise_field(cursor, "_prologue", prologue, sizeof prologue);
+    CHECK_EQUAL(noise_field(cursor, "_psks", psk, sizeof psk), 32);
+    CHECK_EQUAL(noise_field(cursor, "_ephemeral", secret, sizeof secret), 32);
+    hivei_noise_begin(noise, initiator, psk, hivei_bytes(prologue, size), secret);
+}
+
+TEST(noise_reproduces_the_cacophony_vector) {
+    char *text = read_vectors("noise-cacophony.json");
+    const char *cursor = text;
+    hivei_noise sides[2];
+    uint8_t hash[32];
+    uint8_t send_keys[2][32];
+    uint8_t receive_keys[2][32];
+    noise_begin_from_vector(&sides[0], &cursor, true);
+    noise_begin_from_vector(&sides[1], &cursor, false);
+    noise_field(&cursor, "handshake_hash", hash, sizeof hash);
+    size_t count = 0;
+    for (; strstr(cursor, "payload"); count++) {
+        uint8_t plain[64];
+        uint8_t expected[128];
+        uint8_t wire[128];
+        uint8_t opened[64];
+        hive_bytes payload = {plain, noise_field(&cursor, "payload", plain, sizeof plain)};
+        size_t size = noise_field(&cursor, "ciphertext", expected, sizeof expected);
+        size_t from = count % 2;
+        if (count < 2) {
+            CHECK_EQUAL(size, payload.size + HIVEI_NOISE_OVERHEAD);
+            CHECK(hivei_noise_write(&sides[from], payload, wire));
+            CHECK(hivei_noise_read(&sides[!from], hivei_bytes(wire, size), opened));
+        } else {
+            hivei_aead cipher;
+            hive_bytes none = {NULL, 0};
+            uint64_t nonce = count / 2 - 1;
+            uint8_t *tag = wire + payload.size;
+            hivei_aead_init(&cipher, HIVEI_CHACHA20_POLY1305, send_keys[from], 0);
+            hivei_aead_seal(&cipher, nonce, none, plain, payload.size, wire, tag);
+            hivei_aead_init(&cipher, HIVEI_CHACHA20_POLY1305, receive_keys[!from], 0);
+            CHECK(hivei_aead_open(&cipher, nonce, none, wire, payload.size, opened, tag));
+        }
+        CHECK(memcmp(wire, expected, size) == 0 && memcmp(opened, plain, payload.size) == 0);
+        for (size_t side = 0; count == 1 && side < 2; side++) {
+            hivei_noise_split(&sides[side], send_keys[side], receive_keys[side]);
+            CHECK(memcmp(sides[side].hash, hash, 32) == 0);
+        }
+    }
+    CHECK_EQUAL(count, 6);
+    free(text);
+}
+
+static hivei_noise noise_side(bool initiator, uint8_t psk_byte, const char *prologue) {
+    hivei_noise noise;
+    uint8_t psk[32] = {psk_byte};
+    uint8_t secret[32] = {0, initiator};
+    hivei_noise_begin(&noise, initiator, psk, hivei_bytes_of_text(prologue), secret);
+    return noise;
+}
+
+static void noise_check_refused(const hivei_noise *noise, const uint8_t *message, size_t size) {
+    hivei_noise tried = *noise;
+    uint8_t payload[64];
+    CHECK(!hivei_noise_read(&tried, hivei_bytes(message, size), payload));
+    CHECK(memcmp(&tried, noise, sizeof tried) == 0);
+}
+
+TEST(noise_survives_damaged_messages_and_then_agrees) {
+    hivei_noise sides[2] = {noise_side(true, 1, "hive"), noise_side(false, 1, "hive")};
+    for (size_t from = 0; from < 2; from++) {
+        uint8_t wire[HIVEI_NOISE_OVERHEAD + 5];
+        memcpy(wire + 32, "hello", 6);
+        CHECK(hivei_noise_write(&sides[from], hivei_bytes(wire + 32, 5), wire));
+        for (size_t bit = 0; bit < 8 * sizeof wire; bit++) {
+            wire[bit / 8] ^= 1U << bit % 8;
+            noise_check_refused(&sides[!from], wire, sizeof wire);
+            wire[bit / 8] ^= 1U << bit % 8;
+        }
+        for (size_t size = 0; size < sizeof wire; size++) {
+            noise_check_refused(&sides[!from], wire, size);
+        }
+        noise_check_refused(&sides[from], wire, sizeof wire);
+        CHECK(hivei_noise_read(&sides[!from], hivei_bytes(wire, sizeof wire), wire + 32));
+        CHECK(memcmp(wire + 32, "hello", 5) == 0);
+    }
+    uint8_t keys[4][32];
+    hivei_noise_split(&sides[0], keys[0], keys[1]);
+    hivei_noise_split(&sides[1], keys[3], keys[2]);
+    CHECK(memcmp(keys[0], keys[2], 32) == 0 && memcmp(keys[1], keys[3], 32) == 0);
+    CHECK(memcmp(keys[0], keys[1], 32) != 0);
+    hivei_noise only_hash = {0};
+    memcpy(only_hash.hash, sides[0].hash, 32);
+    CHECK(memcmp(&sides[1], &only_hash, sizeof only_hash) == 0);
+}
+
+TEST(noise_refuses_strangers_wrong_turns_and_oversized_payloads) {
+    hive_bytes empty = {NULL, 0};
+    uint8_t wire[HIVEI_NOISE_OVERHEAD];
+    hivei_noise initiator = noise_side(true, 1, "hive");
+    hivei_noise responder = noise_side(false, 1, "hive");
+    CHECK(!hivei_noise_write(&responder, empty, wire));
+    size_t too_large = HIVEI_NOISE_MAX_MESSAGE - HIVEI_NOISE_OVERHEAD + 1;
+    CHECK(!hivei_noise_write(&initiator, hivei_bytes(wire, too_large), wire));
+    CHECK(hivei_noise_write(&initiator, empty, wire));
+    CHECK(!hivei_noise_write(&initiator, empty, wire));
+    hivei_noise others[] = {noise_side(false, 2, "hive"),
+                            noise_side(false, 1, "hiv"),
+                            noise_side(true, 1, "hive"),
+                            {0}};
+    for (size_t i = 0; i < HIVEI_COUNT(others); i++) {
+        noise_check_refused(&others[i], wire, sizeof wire);
+    }
+    CHECK(hivei_noise_read(&responder, hivei_bytes(wire, sizeof wire), NULL));
+    noise_check_refused(&responder, wire, sizeof wire);
+}
+
+// A message that is properly sealed, but whose ephemeral key is the point 0.
+static void noise_write_weak(hivei_noise noise, bool second, uint8_t wire[HIVEI_NOISE_OVERHEAD]) {
+    hivei_aead cipher;
+    memset(wire, 0, 32);
+    memset(noise.their_public, 0, 32);
+    hivei_noise_mix_tokens(&noise, wire, second);
+    hivei_aead_init(&cipher, HIVEI_CHACHA20_POLY1305, noise.key, 0);
+    hivei_aead_seal(&cipher, 0, hivei_bytes(noise.hash, 32), NULL, 0, wire + 32, wire + 32);
+}
+
+TEST(noise_refuses_an_ephemeral_key_of_small_order) {
+    hive_bytes empty = {NULL, 0};
+    uint8_t wire[HIVEI_NOISE_OVERHEAD];
+    hivei_noise initiator = noise_side(true, 1, "hive");
+    hivei_noise responder = noise_side(false, 1, "hive");
+    noise_write_weak(initiator, false, wire);
+    CHECK(hivei_noise_read(&responder, hivei_bytes(wire, sizeof wire), NULL));
+    CHECK(!hivei_noise_write(&responder, empty, wire));
+
+    CHECK(hivei_noise_write(&initiator, empty, wire));
+    noise_write_weak(initiator, true, wire);
+    noise_check_refused(&initiator, wire, sizeof wire);
+}
+
+// >>datagram: what is on the wire, replays, and addresses that have not proved themselves
+
+typedef struct {
+    size_t count;
+    struct {
+        hivei_address from, to;
+        size_t size;
+        uint8_t data[HIVEI_DATAGRAM_BYTES];
+    } items[512];
+} datagram_tape;
+
+static bool datagram_record(sim_traffic *traffic, void *user) {
+    datagram_tape *tape = user;
+    if (!traffic->stream && tape->count < HIVEI_COUNT(tape->items)) {
+        CHECK(traffic->size <= HIVEI_DATAGRAM_BYTES);
+        tape->items[tape->count].from = traffic->from;
+        tape->items[tape->count].to = traffic->to;
+        tape->items[tape->count].size = traffic->size;
+        memcpy(tape->items[tape->count++].data, traffic->data, traffic->size);
+    }
+    return true;
+}
+
+// Two nodes, of which the second has joined and put a value, and all that they sent.
+static test_swarm *datagram_taped_swarm(datagram_tape *tape) {
+    static const char value[] = "\xb0the taped value.";
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    tape->count = 0;
+    swarm->world->hook = datagram_record;
+    swarm->world->hook_user = tape;
+    swarm_grow(swarm, 2);
+    CHECK_ENDS(swarm, hive_dht_put(swarm->nodes[1], "key", value, sizeof value - 1, NULL), HIVE_OK,
+               "");
+    swarm->world->hook = NULL;
+    return swarm;
+}
+
+static datagram_tape test_tape;
+
+TEST(datagram_hides_values_and_repeats_no_nonce) {
+    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    for (size_t i = 0; i < test_tape.count; i++) {
+        const uint8_t *data = test_tape.items[i].data;
+        for (size_t at = 0; at + 5 <= test_tape.items[i].size; at++) {
+            CHECK(memcmp(data + at, "taped", 5) != 0);
+        }
+        for (size_t j = 0; j < i && data[1] >= HIVEI_DATAGRAM_HELLO; j++) {
+            CHECK(memcmp(data, test_tape.items[j].data, sizeof(hivei_datagram_header)) != 0);
+        }
+    }
+    swarm_close(swarm);
+}
+
+TEST(datagram_replays_change_nothing) {
+    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    hive_node *first = swarm->nodes[0];
+    hivei_store_expired(&((hivei_stored *)stock_of(first, "key")->shelf.plain)->timer);
+    // The second round comes after the node has forgotten the session.
+    for (int round = 0; round < 2; round++) {
+        for (size_t i = 0; i < test_tape.count; i++) {
+            sim_inject(swarm->world, &test_tape.items[i].from, &test_tape.items[i].to,
+                       hivei_bytes(test_tape.items[i].data, test_tape.items[i].size));
+        }
+        swarm_run(swarm, 10 * HIVEI_MILLISECOND);
+        CHECK(!stock_of(first, "key"));
+        if (round == 0) {
+            hivei_routing_remove(first, hivei_routes(first->dht, &(size_t){0}));
+            hivei_peer_forget(first, hivei_peer_find(first, &swarm->nodes[1]->identity.id));
+            swarm_pause(swarm, 1, true);
+        }
+    }
+    swarm_pause(swarm, 1, false);
+    CHECK_EQUAL(put_number(swarm, 1, "other", 1, NULL), 2);
+    swarm_close(swarm);
+}
+
+TEST(datagram_never_amplifies) {
+    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    sim_host *victim = sim_host_add(swarm->world);
+    hivei_io *io = sim_io_open(victim);
+    hivei_address bound = sim_address(victim, 4000);
+    hivei_socket *stream = NULL;
+    hivei_socket *datagram = NULL;
+    CHECK_EQUAL(io->listen(io, &bound, &stream, &datagram), 0);
+    uint64_t answered = 0;
+    for (size_t i = 0; i < 2 * test_tape.count; i++) {
+        size_t size = test_tape.items[i / 2].size;
+        size = i % 2 ? size : HIVEI_MIN(size, 200);
+        uint64_t before = victim->received.datagram_bytes;
+        sim_inject(swarm->world, &bound, &test_tape.items[i / 2].to,
+                   hivei_bytes(test_tape.items[i / 2].data, size));
+        swarm_run(swarm, 3 * HIVEI_SECOND);
+        CHECK(victim->received.datagram_bytes - before <= size);
+        answered += victim->received.datagram_bytes > before;
+    }
+    CHECK(answered > 0);
+    CHECK_EQUAL(put_number(swarm, 1, "other", 1, NULL), 2);
+    io->close(io, stream);
+    io->close(io, datagram);
+    io->destroy(io);
+    swarm_close(swarm);
+}
+
+TEST(datagram_hello_can_not_write) {
+    test_swarm *swarm = swarm_settled(1, NULL);
+    hive_config config = swarm_config(swarm);
+    config.peers = "";
+    hive_node *stranger = swarm_add(swarm, &config);
+    hivei_digest key = hivei_record_key(hivei_bytes_of_text("key"));
+    hivei_ballot ballot = {.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}};
+    hive_writer store = hivei_put_compose(stranger, &key, &ballot, 1);
+    hivei_contact contact = {swarm->nodes[0]->identity.id, swarm->nodes[0]->address};
+    hivei_peer *peer = hivei_peer_obtain(stranger, &contact);
+    hivei_datagram_ask(stranger, peer, &contact.address, hivei_written(&store));
+    hivei_peer_release(stranger, peer);
+    hivei_release(&stranger->allocator, store.data);
+    swarm_pause(swarm, 1, true);
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK_EQUAL(swarm->hosts[1]->received.datagrams, 1);
+    CHECK_EQUAL(hive_dht_stats(swarm->nodes[0]).records, 0);
+    CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 0);
+    swarm_close(swarm);
+}
+
+TEST(datagram_limits_the_rate_of_one_host) {
+    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    hivei_address flooder = sim_address(sim_host_add(swarm->world), 1);
+    uint64_t before = hive_dht_stats(swarm->nodes[0]).datagrams_sent;
+    for (int i = 0; i < 4 * HIVEI_DATAGRAM_STRANGER_RATE; i++) {
+        flooder.port++;
+        sim_inject(swarm->world, &flooder, &swarm->nodes[0]->address,
+                   hivei_bytes(test_tape.items[0].data, test_tape.items[0].size));
+        swarm_run(swarm, 5);
+    }
+    hive_dht_counters counters = hive_dht_stats(swarm->nodes[0]);
+    CHECK(counters.datagrams_sent - before < 2 * (uint64_t)HIVEI_DATAGRAM_STRANGER_RATE);
+    CHECK(counters.datagrams_over_rate > 2 * (uint64_t)HIVEI_DATAGRAM_STRANGER_RATE);
+    CHECK_EQUAL(put_number(swarm, 1, "other", 1, NULL), 2);
+    swarm_close(swarm);
+}
+
+static bool datagram_damage(sim_traffic *traffic, void *user) {
+    if (!traffic->stream && random_next(user) % 16 == 0) {
+        traffic->data[random_next(user) % traffic->size] ^= (uint8_t)(1 << random_next(user) % 8);
+        traffic->size -= random_next(user) % 2 ? random_next(user) % traffic->size : 0;
+    }
+    return true;
+}
+
+TEST(datagram_survives_damage_loss_and_reordering) {
+    FOR_SEEDS(3, 100) {
+        uint64_t state = test_seed;
+        test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+        swarm->world->defaults.loss = 0.05;
+        swarm->world->defaults.duplication = 0.2;
+        swarm->world->defaults.reordering = 0.3;
+        swarm->world->hook = datagram_damage;
+        swarm->world->hook_user = &state;
+        swarm_grow(swarm, 6);
+        swarm_run(swarm, 10 * HIVEI_SECOND);
+        for (size_t i = 0; i < 30; i++) {
+            put_number(swarm, i % 6, "key", (int64_t)i, NULL);
+            CHECK_EQUAL(get_sum(swarm, (i + 3) % 6, "key"), i);
+        }
+        swarm_close(swarm);
+    }
+}
+
+// >>handshake: keys, ciphers and proofs, alone and between nodes
+
+// -- Nodes that call each other, for this section and the next three --
+
+// Runs its body as a public call would.
+#define INSIDE(node)                                                                               \
+    for (bool inside = (hivei_enter(node), true); inside; inside = leave_node(node))
+
+static bool leave_node(hive_node *node) {
+    hivei_leave(node);
+    return false;
+}
+
+// Serves "echo" at once, and holds a call to "hold".
+typedef struct {
+    hivei_method echo;
+    hivei_method hold;
+    size_t echoes;
+    hivei_channel *held;
+    size_t callers_gone;
+} test_server;
+
+static void server_echo(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    HIVEI_OWNER(method, test_server, echo)->echoes++;
+    hivei_call_reply(channel, request);
+}
+
+static void server_lose_caller(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
+    (void)failure, (void)last;
+    test_server *server = channel->owner;
+    CHECK(hivei_channel_address(channel)->port != 0);
+    server->held = NULL;
+    server->callers_gone++;
+}
+
+static void server_hold(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    (void)request;
+    static const hivei_channel_handler handler = {.closed = server_lose_caller};
+    test_server *server = HIVEI_OWNER(method, test_server, hold);
+    server->held = channel;
+    hivei_call_hold(channel, &handler, server);
+}
+
+static void server_start(test_server *server, hive_node *node) {
+    *server = (test_server){0};
+    hivei_method_register(node, &server->echo, "echo", server_echo);
+    hivei_method_register(node, &server->hold, "hold", server_hold);
+}
+
+// The nodes have no seeds, so the only links are those that the test causes.
+static test_swarm *servers_open(swarm_kind kind, test_server *servers, size_t count) {
+    test_swarm *swarm = swarm_open(kind, count, &(hive_config){.peers = ""});
+    for (size_t i = 0; i < count; i++) {
+        server_start(&servers[i], swarm->nodes[i]);
+    }
+    return swarm;
+}
+
+static hivei_contact contact_of_node(const hive_node *node) {
+    return (hivei_contact){node->identity.id, node->address};
+}
+
+static hivei_link *link_between(const test_swarm *swarm, size_t from, size_t to) {
+    hivei_link *link = hivei_link_listed(swarm->nodes[from], &swarm->nodes[to]->identity.id);
+    CHECK(link != NULL);
+    return link;
+}
+
+typedef struct {
+    hivei_call call;
+    hive_bytes request;
+    hive_error outcome;
+    bool echoed;
+    size_t notes;
+} test_caller;
+
+static void caller_finish(hivei_call *call, const hive_error *failure, hive_bytes reply) {
+    test_caller *caller = HIVEI_OWNER(call, test_caller, call);
+    CHECK_EQUAL(caller->outcome.status, HIVE_PENDING);
+    caller->outcome = failure ? *failure : (hive_error){HIVE_OK, "ok"};
+    caller->echoed = hivei_bytes_equal(reply, caller->request);
+}
+
+static void caller_start(test_caller *caller, hive_node *node, hivei_contact peer,
+                         const char *method, hive_bytes request, int64_t timeout) {
+    *caller = (test_caller){.request = request, .outcome.status = HIVE_PENDING};
+    INSIDE(node) {
+        bool started =
+            hivei_call_start(node, &caller->call, &peer, method, request, timeout, caller_finish);
+        CHECK_EQUAL(caller->outcome.status, HIVE_PENDING);
+        if (!started) {
+            hivei_fail_memory(&caller->outcome);
+        }
+    }
+}
+
+static hive_error caller_wait(test_swarm *swarm, const test_caller *caller) {
+    SWARM_UNTIL(swarm, caller->outcome.status != HIVE_PENDING);
+    return caller->outcome;
+}
+
+static hive_error echo_contact(test_swarm *swarm, size_t from, hivei_contact peer,
+                               hive_bytes request) {
+    test_caller caller;
+    caller_start(&caller, swarm->nodes[from], peer, "echo", request, swarm->patience / 2);
+    hive_error outcome = caller_wait(swarm, &caller);
+    CHECK(outcome.status != HIVE_OK || caller.echoed);
+    return outcome;
+}
+
+static hive_error echo_between(test_swarm *swarm, size_t from, size_t to) {
+    return echo_contact(swarm, from, contact_of_node(swarm->nodes[to]),
+                        hivei_bytes_of_text("a request that is nobody's business"));
+}
+
+#define CHECK_OUTCOME(outcome, expected, part)                                                     \
+    do {                                                                                           \
+        hive_error checked_outcome = (outcome);                                                    \
+        CHECK_CONTAINS(checked_outcome.message, part);                                             \
+        CHECK_EQUAL(checked_outcome.status, expected);                                             \
+    } while (0)
+
+// Runs until no channel is left anywhere.
+static void channels_settle(test_swarm *swarm) {
+    for (size_t i = 0; i < swarm->count; i++) {
+        const hive_node *node = swarm->nodes[i];
+        SWARM_UNTIL(swarm, !node || node->channels->by_name.count == 0);
+        CHECK(!node || node->channels->queued_bytes == 0);
+    }
+}
+
+// -- The handshake alone --
+
+static void handshake_pass(hivei_handshake *from, hivei_handshake *to) {
+    uint8_t message[HIVEI_MAX_HANDSHAKE];
+    size_t size = hivei_handshake_write(from, message);
+    CHECK(size > 2 && hivei_handshake_read(to, hivei_bytes(message + 2, size - 2)) == NULL);
+}
+
+static void handshake_shake(hive_node *node, hivei_handshake ends[2]) {
+    memset(ends, 0, 2 * sizeof *ends);
+    hivei_handshake_begin(&ends[0], node, true);
+    hivei_handshake_begin(&ends[1], node, false);
+    handshake_pass(&ends[0], &ends[1]);
+    handshake_pass(&ends[1], &ends[0]);
+    hivei_handshake_split(&ends[0]);
+    hivei_handshake_split(&ends[1]);
+}
+
+TEST(handshake_binds_a_proof_to_its_session_and_role) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_node *node = swarm->nodes[0];
+    hivei_handshake ends[2];
+    hivei_handshake others[2];
+    handshake_shake(node, ends);
+    handshake_shake(node, others);
+    CHECK(memcmp(ends[0].send_key.key, ends[1].receive_key.key, 32) == 0);
+    CHECK(memcmp(ends[0].send_key.key, ends[0].receive_key.key, 32) != 0);
+    CHECK(memcmp(ends[0].send_key.key, others[0].send_key.key, 32) != 0);
+
+    uint8_t proof[128];
+    hive_writer writer = hive_writer_make(proof, sizeof proof);
+    hivei_handshake_prove(&ends[0], &node->identity, &writer);
+    hive_id id;
+    CHECK(hivei_handshake_verify(&ends[1], hivei_written(&writer), &id));
+    CHECK(hivei_id_equal(&id, &node->identity.id));
+    CHECK(!hivei_handshake_verify(&ends[0], hivei_written(&writer), &id));
+    CHECK(!hivei_handshake_verify(&others[1], hivei_written(&writer), &id));
+    for (size_t size = 0; size < writer.size; size++) {
+        CHECK(!hivei_handshake_verify(&ends[1], hivei_bytes(proof, size), &id));
+    }
+    swarm_close(swarm);
+}
+
+TEST(handshake_skips_what_a_later_version_adds) {
+    static const struct {
+        const char *payload;
+        bool accepted;
+    } offers[] = {{"940781c2c0", false}, {"940741c2c0", true}, {"930001c2", false},
+                  {"930140c2", false},   {"920101", false},    {"", false}};
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    for (size_t i = 0; i < HIVEI_COUNT(offers); i++) {
+        hivei_handshake dialler;
+        hivei_handshake listener;
+        hivei_handshake_begin(&dialler, swarm->nodes[0], true);
+        hivei_handshake_begin(&listener, swarm->nodes[0], false);
+        uint8_t payload[8];
+        uint8_t message[sizeof payload + HIVEI_NOISE_OVERHEAD];
+        size_t size = from_hex(payload, sizeof payload, offers[i].payload);
+        CHECK(hivei_noise_write(&dialler.noise, hivei_bytes(payload, size), message));
+        const char *problem =
+            hivei_handshake_read(&listener, hivei_bytes(message, size + HIVEI_NOISE_OVERHEAD));
+        CHECK_EQUAL(problem == NULL, offers[i].accepted);
+    }
+    swarm_close(swarm);
+}
+
+// -- Between nodes --
+
+TEST(handshake_agrees_on_a_cipher_and_on_plaintext) {
+    bool has_aes = (hivei_cpu_features() & HIVEI_CPU_AES) != 0;
+    FOR_SWARM_KINDS(kind) {
+        for (unsigned asks = 0; asks < 16; asks++) {
+            test_server servers[2];
+            test_swarm *swarm = servers_open(kind, servers, 2);
+            for (size_t i = 0; i < 2; i++) {
+                swarm->nodes[i]->plaintext = asks >> i & 1;
+                swarm->nodes[i]->cpu_features &= asks >> i & 4 ? ~0U : ~(unsigned)HIVEI_CPU_AES;
+            }
+            CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+            for (size_t i = 0; i < 2; i++) {
+                const hivei_handshake *handshake = &link_between(swarm, i, 1 - i)->handshake;
+                CHECK_EQUAL(handshake->plaintext, (asks & 3) == 3);
+                CHECK_EQUAL(handshake->cipher == HIVEI_AES256_GCM, has_aes && asks >= 12);
+            }
+            swarm_close(swarm);
+        }
+    }
+}
+
+TEST(handshake_refuses_a_wrong_secret_and_a_wrong_id) {
+    FOR_SWARM_KINDS(kind) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        hive_config config = swarm_config(swarm);
+        config.secret = "another secret";
+        swarm_add(swarm, &config);
+        CHECK_OUTCOME(echo_between(swarm, 2, 1), HIVE_E_DENIED, "different secret");
+        CHECK_OUTCOME(echo_between(swarm, 2, 1), HIVE_E_DENIED, hive_address(swarm->nodes[1]));
+        hivei_contact moved = {swarm->nodes[2]->identity.id, swarm->nodes[1]->address};
+        CHECK_OUTCOME(echo_contact(swarm, 0, moved, hivei_bytes(NULL, 0)), HIVE_E_UNREACHABLE,
+                      "another peer");
+        SWARM_UNTIL(swarm, swarm->nodes[1]->links->count == 0);
+        CHECK(swarm->nodes[1]->links->by_peer.bucket_count == 0);
+        CHECK_EQUAL(servers[1].echoes, 0);
+        swarm_close(swarm);
+    }
+}
+
+TEST(handshake_admits_only_allowed_ids) {
+    FOR_SWARM_KINDS(kind) {
+        test_server servers[3];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        hive_config config = swarm_config(swarm);
+        config.allowed_ids = &swarm->nodes[0]->identity.id;
+        config.allowed_id_count = 1;
+        server_start(&servers[2], swarm_add(swarm, &config));
+        CHECK_OUTCOME(echo_between(swarm, 1, 2), HIVE_E_PEER_LOST, hive_address(swarm->nodes[2]));
+        CHECK_OUTCOME(echo_between(swarm, 2, 1), HIVE_E_DENIED, "allowed_ids");
+        CHECK_EQUAL(servers[1].echoes + servers[2].echoes, 0);
+        CHECK_OUTCOME(echo_between(swarm, 0, 2), HIVE_OK, "ok");
+        CHECK_OUTCOME(echo_between(swarm, 2, 0), HIVE_OK, "ok");
+        swarm_close(swarm);
+    }
+}
+
+TEST(handshake_rotates_keys_under_traffic) {
+    static const uint8_t request[100000];
+    FOR_SWARM_KINDS(kind) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+        channels_settle(swarm);
+        hivei_frame_key *keys[4];
+        hivei_frame_key before[4];
+        for (size_t i = 0; i < 4; i++) {
+            hivei_handshake *handshake = &link_between(swarm, i % 2, 1 - i % 2)->handshake;
+            keys[i] = i < 2 ? &handshake->send_key : &handshake->receive_key;
+            keys[i]->frames = HIVEI_FRAMES_PER_KEY - 5;
+            before[i] = *keys[i];
+        }
+        CHECK_OUTCOME(echo_contact(swarm, 0, contact_of_node(swarm->nodes[1]),
+                                   hivei_bytes(request, sizeof request)),
+                      HIVE_OK, "ok");
+        for (size_t i = 0; i < 4; i++) {
+            CHECK(memcmp(keys[i]->key, before[i].key, 32) != 0);
+            CHECK(memcmp(&keys[i]->aead.key, &before[i].aead.key, 32) != 0);
+        }
+        swarm_close(swarm);
+    }
+}
+
+// >>link: what is on the wire, which link is used, and when it ends
+
+#include <sys/resource.h>
+
+// Records the streams between the first two hosts, and may alter one byte.
+typedef struct {
+    hivei_buffer sent[2];
+    size_t flip_host;
+    uint64_t flip_offset;
+    uint8_t flip;
+} test_tap;
+
+static bool tap_see(sim_traffic *traffic, void *user) {
+    test_tap *tap = user;
+    size_t host = traffic->sender->index;
+    if (traffic->stream && host < 2) {
+        if (host == tap->flip_host && tap->flip_offset - traffic->offset < traffic->size) {
+            traffic->data[tap->flip_offset - traffic->offset] ^= tap->flip;
+        }
+        CHECK(hivei_buffer_append(&sim_allocator, &tap->sent[host], traffic->data, traffic->size));
+    }
+    return true;
+}
+
+static void tap_start(test_tap *tap, test_swarm *swarm) {
+    *tap = (test_tap){0};
+    swarm->world->hook = tap_see;
+    swarm->world->hook_user = tap;
+}
+
+static void tap_stop(test_tap *tap, test_swarm *swarm) {
+    swarm->world->hook = NULL;
+    hivei_buffer_free(&sim_allocator, &tap->sent[0]);
+    hivei_buffer_free(&sim_allocator, &tap->sent[1]);
+}
+
+static bool tap_saw(const test_tap *tap, const void *data, size_t size) {
+    for (const hivei_buffer *sent = tap->sent; sent < tap->sent + 2; sent++) {
+        for (size_t at = 0; at + size <= sent->size; at++) {
+            if (memcmp(sent->data + at, data, size) == 0) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static void links_drop(test_swarm *swarm, size_t index) {
+    hive_node *node = swarm->nodes[index];
+    INSIDE(node) {
+        HIVEI_EACH (link, &node->links->all, hivei_link, item) {
+            hivei_link_fail(link, HIVE_E_PEER_LOST, "dropped by the test");
+        }
+    }
+}
+
+// Sends a frame that no channel asked for.
+static void link_inject(hivei_link *link, hivei_frame frame, hive_bytes body) {
+    INSIDE(link->node) {
+        hivei_link_pause_send(link);
+        hivei_link_put(link, frame, body, false);
+    }
+}
+
+TEST(link_shows_no_message_or_id_even_under_plaintext) {
+    for (int plaintext = 0; plaintext < 2; plaintext++) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+        swarm->nodes[0]->plaintext = swarm->nodes[1]->plaintext = plaintext;
+        test_tap tap;
+        tap_start(&tap, swarm);
+        CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+        CHECK(tap.sent[0].size > 0 && !tap_saw(&tap, "business", 8) && !tap_saw(&tap, "echo", 4));
+        CHECK(!tap_saw(&tap, &swarm->nodes[0]->identity.id, 8));
+        CHECK(!tap_saw(&tap, &swarm->nodes[1]->identity.id, 8));
+        tap_stop(&tap, swarm);
+        swarm_close(swarm);
+    }
+}
+
+TEST(link_acts_on_nothing_that_was_altered) {
+    test_server servers[2];
+    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    test_tap tap;
+    tap_start(&tap, swarm);
+    CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+    size_t sizes[2] = {tap.sent[0].size, tap.sent[1].size};
+    for (size_t host = 0; host < 2; host++) {
+        for (size_t offset = 0; offset < sizes[host]; offset++) {
+            links_drop(swarm, 0);
+            SWARM_UNTIL(swarm, swarm->nodes[1]->links->count == 0);
+            size_t echoes = servers[1].echoes;
+            tap.flip_host = host;
+            tap.flip_offset = offset;
+            tap.flip = (uint8_t)(1U << offset % 8);
+            hive_status status = echo_between(swarm, 0, 1).status;
+            // The dialler's last bytes only confirm the close.
+            bool harmless = host == 0 && sizes[0] - offset <= HIVEI_HEADER_SIZE + HIVEI_TAG_SIZE;
+            CHECK(status != HIVE_OK || harmless);
+            CHECK(host == 1 || status == HIVE_OK || servers[1].echoes == echoes);
+        }
+    }
+    tap_stop(&tap, swarm);
+    swarm_close(swarm);
+}
+
+static void link_run_request(test_swarm *swarm, hivei_io *io, hivei_request *request) {
+    hivei_list finished = {0};
+    io->submit(io, request);
+    while (!hivei_list_linked(&finished)) {
+        io->reap(io, swarm->patience, &finished);
+    }
+    hivei_list_remove(&request->item);
+}
+
+TEST(link_acts_on_nothing_that_is_replayed) {
+    test_server servers[2];
+    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    test_tap tap;
+    tap_start(&tap, swarm);
+    CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+    channels_settle(swarm);
+    const hivei_link *genuine = link_between(swarm, 1, 0);
+    sim_host *host = sim_host_add(swarm->world);
+    host->traits.short_io = 0;
+    hivei_io *io = sim_io_open(host);
+    for (size_t i = 0; i < 2; i++) {
+        hivei_request request = {.kind = HIVEI_CONNECT, .address = swarm->nodes[1]->address};
+        CHECK_EQUAL(io->open_stream(io, &request.address, &request.socket), 0);
+        link_run_request(swarm, io, &request);
+        request.kind = HIVEI_SEND;
+        request.parts[request.part_count++] = (hivei_slice){tap.sent[i].data, tap.sent[i].size};
+        link_run_request(swarm, io, &request);
+        CHECK_EQUAL(request.result, tap.sent[i].size);
+        swarm_run(swarm, HIVEI_SECOND);
+        CHECK_EQUAL(swarm->hosts[1]->received.connections, 2 + i);
+        CHECK_EQUAL(swarm->nodes[1]->links->count, 1);
+        io->close(io, request.socket);
+    }
+    io->destroy(io);
+    CHECK_EQUAL(servers[1].echoes, 1);
+    CHECK(link_between(swarm, 1, 0) == genuine);
+    tap_stop(&tap, swarm);
+    swarm_close(swarm);
+}
+
+TEST(link_skips_an_unknown_frame_and_ends_at_an_oversized_one) {
+    static const uint8_t body[HIVEI_MAX_CHUNK + 1];
+    static const struct {
+        uint8_t type;
+        size_t size;
+        size_t links_left;
+    } frames[] = {{200, HIVEI_MAX_SMALL_BODY, 1},
+                  {HIVEI_FRAME_PROOF, 0, 1},
+                  {HIVEI_FRAME_CHUNK, HIVEI_MAX_CHUNK, 1},
+                  {HIVEI_FRAME_CHUNK, HIVEI_MAX_CHUNK + 1, 0},
+                  {HIVEI_FRAME_CHUNK, 0, 0},
+                  {HIVEI_FRAME_MESSAGE, HIVEI_MAX_SMALL_BODY + 1, 0}};
+    test_server servers[2];
+    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    for (size_t i = 0; i < HIVEI_COUNT(frames); i++) {
+        CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+        link_inject(link_between(swarm, 0, 1), (hivei_frame){.type = frames[i].type},
+                    hivei_bytes(body, frames[i].size));
+        swarm_run(swarm, HIVEI_SECOND);
+        CHECK_EQUAL(swarm->nodes[1]->links->count, frames[i].links_left);
+    }
+    swarm_close(swarm);
+}
+
+TEST(link_serves_both_ends_dialling_at_once) {
+    FOR_SEEDS(20, 1000) {
+        FOR_SWARM_KINDS(kind) {
+            test_server servers[2];
+            test_swarm *swarm = servers_open(kind, servers, 2);
+            test_caller callers[2];
+            for (size_t i = 0; i < 2; i++) {
+                if (swarm->world) {
+                    swarm->hosts[i]->traits.jitter = 5 * HIVEI_MILLISECOND;
+                }
+                caller_start(&callers[i], swarm->nodes[i], contact_of_node(swarm->nodes[1 - i]),
+                             "echo", hivei_bytes_of_text("hello"), swarm->patience);
+            }
+            for (size_t i = 0; i < 2; i++) {
+                CHECK_OUTCOME(caller_wait(swarm, &callers[i]), HIVE_OK, "ok");
+                CHECK_OUTCOME(echo_between(swarm, i, 1 - i), HIVE_OK, "ok");
+                CHECK(swarm->nodes[i]->links->count <= 2);
+            }
+            channels_settle(swarm);
+            CHECK(servers[0].echoes == 2 && servers[1].echoes == 2);
+            swarm_close(swarm);
+        }
+    }
+}
+
+TEST(link_reaches_a_peer_behind_nat_once_it_dials) {
+    for (int has_port = 0; has_port < 2; has_port++) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(SWARM_SIM, servers, 1);
+        swarm->world->defaults.nat = true;
+        server_start(&servers[1], swarm_add(swarm, NULL));
+        hivei_contact hidden = contact_of_node(swarm->nodes[1]);
+        hidden.address.port = has_port ? hidden.address.port : 0;
+        test_caller caller;
+        caller_start(&caller, swarm->nodes[0], hidden, "echo", hivei_bytes(NULL, 0), HIVEI_SECOND);
+        CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_TIMEOUT, "did not answer");
+
+        caller_start(&caller, swarm->nodes[0], hidden, "echo", hivei_bytes(NULL, 0), HIVEI_SECOND);
+        CHECK_OUTCOME(echo_between(swarm, 1, 0), HIVE_OK, "ok");
+        CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
+
+        // A timeout casts doubt on the only link, until the peer is heard on it again.
+        caller_start(&caller, swarm->nodes[0], hidden, "hold", hivei_bytes(NULL, 0), HIVEI_SECOND);
+        CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_TIMEOUT, "did not answer");
+        CHECK_OUTCOME(echo_contact(swarm, 0, hidden, hivei_bytes(NULL, 0)), HIVE_OK, "ok");
+        CHECK_EQUAL(swarm->hosts[1]->sent.connections, 1);
+        swarm_close(swarm);
+    }
+}
+
+TEST(link_closes_when_idle_but_not_under_a_held_call) {
+    test_server servers[3];
+    test_swarm *swarm = servers_open(SWARM_SIM, servers, 3);
+    test_caller caller;
+    caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[2]), "hold",
+                 hivei_bytes(NULL, 0), 3 * HIVEI_LINK_CLOSED_AFTER);
+    CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+    swarm_run(swarm, HIVEI_LINK_STALE_AFTER - HIVEI_SECOND);
+    CHECK_OUTCOME(echo_between(swarm, 1, 0), HIVE_OK, "ok");
+    CHECK_EQUAL(swarm->hosts[1]->sent.connections, 0);
+    swarm_run(swarm, HIVEI_LINK_CLOSED_AFTER + 2 * HIVEI_LINK_SWEEP_PERIOD);
+    CHECK_EQUAL(swarm->nodes[0]->links->count, 1);
+    CHECK_EQUAL(swarm->nodes[1]->links->count, 0);
+    INSIDE(swarm->nodes[2]) {
+        hivei_call_reply(servers[2].held, hivei_bytes(NULL, 0));
+    }
+    CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
+    CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+    swarm_close(swarm);
+}
+
+TEST(link_gives_up_on_a_silent_handshake) {
+    test_server servers[2];
+    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    swarm_pause(swarm, 1, true);
+    CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_E_UNREACHABLE, "no answer");
+    // Also when no call is left to keep the patient clock going.
+    test_caller caller;
+    caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "echo",
+                 hivei_bytes(NULL, 0), HIVEI_SECOND);
+    swarm_run(swarm, HIVEI_HANDSHAKE_TIMEOUT + 3 * HIVEI_LINK_SWEEP_PERIOD);
+    CHECK_EQUAL(swarm->nodes[0]->links->count, 0);
+    swarm_close(swarm);
+}
+
+static int link_connect_stranger(const hive_node *node) {
+    hivei_endpoint endpoint;
+    socklen_t size = hivei_endpoint_make(&endpoint, &node->address, false);
+    int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    CHECK(descriptor >= 0 && hivei_address_is_loopback(&node->address));
+    CHECK(connect(descriptor, &endpoint.any, size) == 0 || errno == EINPROGRESS);
+    return descriptor;
+}
+
+TEST(link_lets_a_peer_through_a_thousand_strangers) {
+    int strangers[1000];
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    limit.rlim_cur = HIVEI_MAX(limit.rlim_cur, HIVEI_MIN(limit.rlim_max, 2048));
+    if (limit.rlim_cur < 2048 || setrlimit(RLIMIT_NOFILE, &limit) != 0) {
+        SKIP("it needs 2,048 descriptors");
+    }
+    FOR_REAL_KINDS(kind) {
+        test_server servers[3];
+        test_swarm *swarm = servers_open(kind, servers, 3);
+        hive_node *node = swarm->nodes[0];
+        CHECK_OUTCOME(echo_between(swarm, 1, 0), HIVE_OK, "ok");
+        const hivei_link *older = link_between(swarm, 0, 1);
+        size_t bytes_before = swarm->memory.live_bytes;
+        for (size_t i = 0; i < HIVEI_COUNT(strangers); i++) {
+            strangers[i] = link_connect_stranger(node);
+        }
+        SWARM_UNTIL(swarm, node->links->stranger_count >= HIVEI_MAX_STRANGERS - 1);
+        // Every other one trickles a long greeting. Their grace passes without a wait.
+        node->patience.now += HIVEI_STRANGER_GRACE;
+        test_caller caller;
+        caller_start(&caller, swarm->nodes[2], contact_of_node(node), "echo", hivei_bytes(NULL, 0),
+                     HIVEI_HANDSHAKE_TIMEOUT / 3);
+        for (size_t i = 0; i < 4 * HIVEI_COUNT(strangers); i += 2) {
+            send(strangers[i % HIVEI_COUNT(strangers)], "\3", 1, MSG_NOSIGNAL);
+            swarm_poll(swarm, 0);
+        }
+        CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
+        CHECK_OUTCOME(echo_between(swarm, 1, 0), HIVE_OK, "ok");
+        CHECK(link_between(swarm, 0, 1) == older);
+        CHECK(swarm->memory.peak_bytes - bytes_before < 7 * HIVEI_MIB);
+        swarm_close(swarm);
+        for (size_t i = 0; i < HIVEI_COUNT(strangers); i++) {
+            close(strangers[i]);
+        }
+    }
+}
+
+// >>channel: messages and chunks under credit, opened and closed at any moment
+
+// One end of a channel that sends and receives `chunks` chunks in each lane, with a credit of two.
+typedef struct {
+    hivei_channel *channel;
+    size_t chunk_size;
+    size_t chunks;
+    uint8_t *out;
+    uint8_t *in;
+    size_t arrived;
+    size_t messages;
+    size_t message_bytes;
+    bool quits_in_place;
+    hive_error outcome;
+} test_end_point;
+
+static uint8_t *end_chunk(const test_end_point *end, uint8_t *bytes, size_t lane, uint64_t index) {
+    CHECK(index < end->chunks);
+    return bytes + (lane * end->chunks + index) * end->chunk_size;
+}
+
+static void end_forget(test_end_point *end) {
+    free(end->out);
+    free(end->in);
+    end->out = NULL;
+    end->in = NULL;
+    end->channel = NULL;
+}
+
+static void end_take_message(hivei_channel *channel, hive_bytes message) {
+    test_end_point *end = channel->owner;
+    end->messages++;
+    end->message_bytes += message.size;
+}
+
+static void end_take_close(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
+    test_end_point *end = channel->owner;
+    CHECK(end->channel == channel);
+    end->outcome = failure ? *failure : (hive_error){HIVE_OK, "ok"};
+    end->message_bytes += last.size;
+    end_forget(end);
+}
+
+static hive_bytes end_produce(hivei_channel *channel, size_t lane, bool *lend) {
+    test_end_point *end = channel->owner;
+    *lend = lane == 0 || channel->lanes[lane].sent % 2 == 0;
+    return hivei_bytes(end_chunk(end, end->out, lane, channel->lanes[lane].sent), end->chunk_size);
+}
+
+static uint8_t *end_place(hivei_channel *channel, size_t lane, size_t size) {
+    test_end_point *end = channel->owner;
+    CHECK_EQUAL(size, end->chunk_size);
+    uint8_t *place = end_chunk(end, end->in, lane, channel->lanes[lane].received);
+    if (end->quits_in_place) {
+        hivei_channel_close(channel, HIVE_E_LAYOUT, hivei_bytes_of_text("wrong size"));
+    }
+    return place;
+}
+
+// Both ends send the same bytes.
+static void end_take_chunk(hivei_channel *channel, size_t lane, hive_bytes chunk) {
+    test_end_point *end = channel->owner;
+    uint64_t received = channel->lanes[lane].received;
+    CHECK(!end->quits_in_place && chunk.data == end_chunk(end, end->in, lane, received - 1));
+    CHECK(memcmp(chunk.data, end_chunk(end, end->out, lane, received - 1), chunk.size) == 0);
+    end->arrived++;
+    hivei_channel_grant(channel, lane, HIVEI_MIN(received + 2, end->chunks));
+}
+
+static void end_open(test_end_point *end, const test_swarm *swarm, size_t side, uint64_t id,
+                     size_t chunk_size, size_t chunks) {
+    static const hivei_channel_handler handler = {end_take_message, end_take_close, end_produce,
+                                                  end_place, end_take_chunk};
+    size_t size = HIVEI_LANES * chunks * chunk_size;
+    *end = (test_end_point){.chunk_size = chunk_size,
+                            .chunks = chunks,
+                            .out = malloc(size + 8),
+                            .in = malloc(size + 1),
+                            .outcome.status = HIVE_PENDING};
+    CHECK(end->out && end->in);
+    for (size_t at = 0; at < size; at += 8) {
+        hivei_store64(end->out + at, hivei_mix((id << 32) + at + 1));
+    }
+    hive_node *node = swarm->nodes[side];
+    hivei_contact peer = contact_of_node(swarm->nodes[1 - side]);
+    INSIDE(node) {
+        end->channel = hivei_channel_open(node, &peer, id, &handler, end);
+        for (size_t lane = 0; lane < HIVEI_LANES && end->channel; lane++) {
+            hivei_channel_offer(end->channel, lane, chunks);
+            hivei_channel_grant(end->channel, lane, HIVEI_MIN(chunks, 2));
+        }
+    }
+    if (!end->channel) {
+        hivei_fail_memory(&end->outcome);
+    }
+}
+
+static void end_send(test_end_point *end, size_t size) {
+    uint8_t *message = sim_allocate(size + 1);
+    INSIDE(end->channel->node) {
+        hivei_channel_send(end->channel, hivei_bytes(message, size));
+    }
+    free(message);
+}
+
+// Frees its buffers at once. Accepts an end that is closed.
+static void end_close(test_end_point *end) {
+    if (end->channel) {
+        INSIDE(end->channel->node) {
+            hivei_channel_close(end->channel, HIVE_OK, hivei_bytes_of_text("bye"));
+        }
+    }
+    end_forget(end);
+}
+
+static void ends_open(test_end_point ends[2], const test_swarm *swarm, uint64_t id,
+                      size_t chunk_size, size_t chunks) {
+    end_open(&ends[0], swarm, 0, id, chunk_size, chunks);
+    end_open(&ends[1], swarm, 1, id, chunk_size, chunks);
+}
+
+static bool ends_have_all(const test_end_point ends[2]) {
+    return ends[0].arrived + ends[1].arrived == 2 * (HIVEI_LANES * ends[0].chunks);
+}
+
+static void ends_finish(test_swarm *swarm, test_end_point ends[2]) {
+    SWARM_UNTIL(swarm, ends_have_all(ends) || !ends[0].channel || !ends[1].channel);
+    CHECK_OUTCOME(ends[0].outcome, HIVE_PENDING, "");
+    CHECK_OUTCOME(ends[1].outcome, HIVE_PENDING, "");
+    end_close(&ends[0]);
+    SWARM_UNTIL(swarm, !ends[1].channel);
+    CHECK_OUTCOME(ends[1].outcome, HIVE_OK, "ok");
+}
+
+static test_swarm *pair_open(swarm_kind kind, bool plaintext) {
+    return swarm_open(kind, 2, &(hive_config){.peers = "", .plaintext = plaintext});
+}
+
+TEST(channel_carries_chunks_of_any_size_in_both_lanes) {
+    static const size_t sizes[] = {1, 1000, HIVEI_INBOX_SIZE, HIVEI_INBOX_SIZE + 1,
+                                   HIVEI_MAX_CHUNK};
+    FOR_SEEDS(2, 50) {
+        FOR_SWARM_KINDS(kind) {
+            test_swarm *swarm = pair_open(kind, test_seed % 2);
+            test_end_point ends[HIVEI_COUNT(sizes)][2];
+            for (size_t i = 0; i < HIVEI_COUNT(sizes); i++) {
+                ends_open(ends[i], swarm, i, sizes[i], 7);
+            }
+            for (size_t i = 0; i < HIVEI_COUNT(sizes); i++) {
+                ends_finish(swarm, ends[i]);
+            }
+            channels_settle(swarm);
+            swarm_close(swarm);
+        }
+    }
+}
+
+TEST(channel_shows_chunks_only_if_both_ends_ask_for_plaintext) {
+    for (unsigned asks = 0; asks < 4; asks++) {
+        test_swarm *swarm = pair_open(SWARM_SIM, asks & 1);
+        swarm->nodes[1]->plaintext = asks & 2;
+        test_tap tap;
+        tap_start(&tap, swarm);
+        test_end_point ends[2];
+        ends_open(ends, swarm, 1, 10000, 1);
+        uint64_t word = hivei_load64(ends[0].out + 5000);
+        ends_finish(swarm, ends);
+        CHECK_EQUAL(tap_saw(&tap, &word, sizeof word), asks == 3);
+        tap_stop(&tap, swarm);
+        swarm_close(swarm);
+    }
+}
+
+TEST(channel_never_hands_over_an_altered_chunk) {
+    test_swarm *swarm = pair_open(SWARM_SIM, false);
+    test_tap tap;
+    tap_start(&tap, swarm);
+    tap.flip_offset = 5000;
+    tap.flip = 1;
+    test_end_point ends[2];
+    ends_open(ends, swarm, 1, 10000, 1);
+    SWARM_UNTIL(swarm, !ends[0].channel && !ends[1].channel);
+    CHECK_OUTCOME(ends[1].outcome, HIVE_E_FORMAT, "damaged");
+    tap_stop(&tap, swarm);
+    swarm_close(swarm);
+}
+
+TEST(channel_sends_no_chunk_without_credit_and_takes_none) {
+    test_swarm *swarm = pair_open(SWARM_SIM, false);
+    test_end_point ends[2];
+    end_open(&ends[0], swarm, 0, 1, 100, 3);
+    end_open(&ends[1], swarm, 1, 1, 100, 0);
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK(ends[0].channel->lanes[0].sent + ends[0].channel->lanes[1].sent == 0);
+    link_inject(ends[0].channel->out, hivei_channel_frame(ends[0].channel, HIVEI_FRAME_CHUNK, 0),
+                hivei_bytes(ends[0].out, 100));
+    SWARM_UNTIL(swarm, !ends[0].channel && !ends[1].channel);
+    CHECK_OUTCOME(ends[1].outcome, HIVE_E_FORMAT, "without credit");
+    swarm_close(swarm);
+}
+
+// Closes one of two channels after each number of steps in turn.
+static void channel_close_at_every_step(test_swarm *swarm, size_t chunk_size, size_t side) {
+    size_t mid_receive = 0;
+    size_t mid_loan = 0;
+    bool whole = false;
+    for (uint64_t steps = 0; !whole; steps++) {
+        test_end_point closed[2];
+        test_end_point kept[2];
+        ends_open(closed, swarm, 2 * steps, chunk_size, 2);
+        ends_open(kept, swarm, 2 * steps + 1, chunk_size, 2);
+        for (uint64_t i = 0; i < steps && !ends_have_all(closed); i++) {
+            swarm_step(swarm, swarm_now(swarm) + swarm->patience);
+        }
+        whole = ends_have_all(closed);
+        const hivei_link *in = closed[side].channel->in;
+        mid_receive += in && hivei_link_in_chunk(in) && in->frame.channel == 2 * steps;
+        mid_loan += closed[side].channel->out->loan_count > 0;
+        end_close(&closed[side]);
+        ends_finish(swarm, kept);
+        SWARM_UNTIL(swarm, !closed[1 - side].channel);
+        CHECK_OUTCOME(closed[1 - side].outcome, HIVE_OK, "ok");
+        channels_settle(swarm);
+    }
+    CHECK(!swarm->world || (mid_receive > 0 && (mid_loan > 0) == swarm->config.plaintext));
+}
+
+TEST(channel_closes_mid_chunk_and_leaves_its_neighbour_intact) {
+    FOR_SEEDS(4, 100) {
+        FOR_SWARM_KINDS(kind) {
+            test_swarm *swarm = pair_open(kind, test_seed & 1);
+            for (size_t i = 0; i < 2 && swarm->world; i++) {
+                swarm->hosts[i]->traits.socket_buffer = 4000;
+            }
+            channel_close_at_every_step(swarm, swarm->world ? 9000 : HIVEI_MAX_CHUNK,
+                                        test_seed >> 1 & 1);
+            swarm_close(swarm);
+        }
+    }
+}
+
+TEST(channel_may_be_closed_while_placing_a_chunk) {
+    test_swarm *swarm = pair_open(SWARM_SIM, true);
+    test_end_point ends[2];
+    ends_open(ends, swarm, 1, 50000, 2);
+    ends[1].quits_in_place = true;
+    memset(ends[1].in, 0, 200000);
+    SWARM_UNTIL(swarm, !ends[0].channel);
+    CHECK_OUTCOME(ends[0].outcome, HIVE_E_LAYOUT, "wrong size");
+    CHECK(hivei_load64(ends[1].in) == 0 && hivei_load64(ends[1].in + 100000) == 0);
+    end_forget(&ends[1]);
+    channels_settle(swarm);
+    swarm_close(swarm);
+}
+
+TEST(channel_keeps_what_comes_before_it_is_opened) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = pair_open(kind, false);
+        test_end_point ends[2];
+        end_open(&ends[0], swarm, 0, 1, 1000, 3);
+        end_send(&ends[0], 20000);
+        end_send(&ends[0], 0);
+        SWARM_UNTIL(swarm, swarm->nodes[1]->channels->queued_bytes > 20000);
+        end_open(&ends[1], swarm, 1, 1, 1000, 3);
+        ends_finish(swarm, ends);
+        CHECK(ends[1].messages == 2 && ends[1].message_bytes == 20003);
+
+        // Even if the link has ended since.
+        end_open(&ends[0], swarm, 0, 2, 0, 0);
+        end_send(&ends[0], 20000);
+        end_close(&ends[0]);
+        const hivei_channel *early = NULL;
+        SWARM_UNTIL(swarm, (early = hivei_channel_find(swarm->nodes[1],
+                                                       &swarm->nodes[0]->identity.id, 2)) &&
+                               early->closed_there);
+        links_drop(swarm, 0);
+        SWARM_UNTIL(swarm, early->broken);
+        end_open(&ends[1], swarm, 1, 2, 0, 0);
+        SWARM_UNTIL(swarm, !ends[1].channel);
+        CHECK_OUTCOME(ends[1].outcome, HIVE_OK, "ok");
+        CHECK(ends[1].messages == 1 && ends[1].message_bytes == 20003);
+        swarm_close(swarm);
+    }
+}
+
+TEST(channel_that_is_opened_too_late_or_never_fails) {
+    for (int late = 0; late < 2; late++) {
+        test_swarm *swarm = pair_open(SWARM_SIM, false);
+        test_end_point ends[2];
+        end_open(&ends[0], swarm, 0, 1, 1000, 3);
+        end_send(&ends[0], 100);
+        SWARM_UNTIL(swarm, !ends[0].channel);
+        CHECK_OUTCOME(ends[0].outcome, HIVE_E_NOT_FOUND, "never took part");
+        if (late) {
+            end_open(&ends[1], swarm, 1, 1, 1000, 3);
+            SWARM_UNTIL(swarm, !ends[1].channel);
+            CHECK_OUTCOME(ends[1].outcome, HIVE_E_PEER_LOST, "too late");
+        }
+        channels_settle(swarm);
+        swarm_close(swarm);
+    }
+}
+
+TEST(channel_falls_silent_after_a_close_that_was_answered_late) {
+    test_swarm *swarm = pair_open(SWARM_SIM, false);
+    test_end_point ends[2];
+    ends_open(ends, swarm, 1, 1000, 1);
+    SWARM_UNTIL(swarm, ends_have_all(ends));
+    swarm_pause(swarm, 1, true);
+    end_close(&ends[0]);
+    SWARM_UNTIL(swarm, swarm->nodes[0]->channels->by_name.count == 0);
+    swarm_pause(swarm, 1, false);
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK_OUTCOME(ends[1].outcome, HIVE_OK, "ok");
+    uint64_t bytes = swarm->hosts[0]->sent.stream_bytes;
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    CHECK_EQUAL(swarm->hosts[0]->sent.stream_bytes, bytes);
+    swarm_close(swarm);
+}
+
+TEST(channel_close_arrives_though_its_node_closes_at_once) {
+    FOR_SEEDS(6, 200) {
+        FOR_SWARM_KINDS(kind) {
+            test_swarm *swarm = pair_open(kind, false);
+            test_end_point ends[2];
+            end_open(&ends[0], swarm, 0, 1, 1000, 1);
+            SWARM_UNTIL(swarm, swarm->nodes[1]->channels->by_name.count == 1);
+            end_open(&ends[1], swarm, 1, 1, 1000, 1);
+            SWARM_UNTIL(swarm, ends_have_all(ends));
+            size_t size = swarm->world ? 300000 : 20000;
+            swarm_pause(swarm, 1, true);
+            end_send(&ends[0], size);
+            end_close(&ends[0]);
+            swarm_stop(swarm, 0);
+            if (swarm->world) {
+                swarm_run(swarm, HIVEI_SECOND);
+            }
+            // What it sends to the closed socket fails before it has read everything.
+            swarm_pause(swarm, 1, false);
+            end_send(&ends[1], test_seed % 2 ? 8 * HIVEI_MIB : 0);
+            SWARM_UNTIL(swarm, !ends[1].channel);
+            CHECK_OUTCOME(ends[1].outcome, HIVE_OK, "ok");
+            CHECK_EQUAL(ends[1].message_bytes, size + 3);
+            swarm_close(swarm);
+        }
+    }
+}
+
+TEST(channel_close_goes_out_with_no_further_poll) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = pair_open(kind, false);
+        test_end_point ends[2];
+        ends_open(ends, swarm, 1, 1000, 1);
+        SWARM_UNTIL(swarm, ends_have_all(ends));
+        swarm_pause(swarm, 0, true);
+        end_send(&ends[0], 10);
+        hivei_flush(swarm->nodes[0]);
+        end_close(&ends[0]);
+        hivei_flush(swarm->nodes[0]);
+        SWARM_UNTIL(swarm, !ends[1].channel);
+        CHECK_OUTCOME(ends[1].outcome, HIVE_OK, "ok");
+        swarm_close(swarm);
+    }
+}
+
+TEST(channel_bounds_what_it_queues) {
+    test_swarm *swarm = pair_open(SWARM_SIM, false);
+    test_end_point ends[2];
+    ends_open(ends, swarm, 1, 0, 0);
+    end_send(&ends[0], 9 * HIVEI_MIB);
+    end_send(&ends[0], 9 * HIVEI_MIB);
+    SWARM_UNTIL(swarm, !ends[0].channel && !ends[1].channel);
+    CHECK_OUTCOME(ends[0].outcome, HIVE_E_LIMIT, "too many bytes");
+    CHECK_OUTCOME(ends[1].outcome, HIVE_E_LIMIT, "it gave up: too many bytes");
+    CHECK_EQUAL(ends[1].message_bytes, 9 * HIVEI_MIB);
+    channels_settle(swarm);
+    swarm_close(swarm);
+}
+
+static bool channel_survives_allocation(swarm_kind kind, bool plaintext, size_t number) {
+    test_swarm *swarm = pair_open(kind, plaintext);
+    memory_fail_at(&swarm->memory, number);
+    test_end_point ends[2];
+    end_open(&ends[0], swarm, 0, 1, 20000, 3);
+    if (ends[0].channel) {
+        end_send(&ends[0], 20000);
+    }
+    SWARM_UNTIL(swarm, !ends[0].channel || swarm->nodes[1]->channels->by_name.count > 0);
+    end_open(&ends[1], swarm, 1, 1, 20000, 3);
+    SWARM_UNTIL(swarm, ends[0].arrived > 0 || !ends[0].channel || !ends[1].channel);
+    end_close(&ends[0]);
+    // A lone end would wait for a timeout, which on real sockets takes real time.
+    if (swarm->world || !memory_has_failed(&swarm->memory)) {
+        SWARM_UNTIL(swarm, !ends[1].channel);
+        channels_settle(swarm);
+    }
+    bool failed = memory_has_failed(&swarm->memory);
+    CHECK(failed || ends[1].outcome.status == HIVE_OK);
+    end_close(&ends[1]);
+    swarm_close(swarm);
+    return failed;
+}
+
+TEST(channel_survives_each_allocation_failing) {
+    FOR_SWARM_KINDS(kind) {
+        for (int plaintext = 0; plaintext < 2; plaintext++) {
+            for (size_t number = 1; channel_survives_allocation(kind, plaintext, number);) {
+                number++;
+            }
+        }
+    }
+}
+
+// >>call: replies, refusals, timeouts, limits and probes
+
+// Node 0 calls node 1, which holds the call.
+static void call_until_held(test_swarm *swarm, test_server servers[2], test_caller *caller,
+                            int64_t timeout) {
+    caller_start(caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "hold",
+                 hivei_bytes_of_text("later"), timeout);
+    SWARM_UNTIL(swarm, servers[1].held != NULL);
+}
+
+static hivei_channel *call_take_held(test_server *server) {
+    hivei_channel *held = server->held;
+    server->held = NULL;
+    return held;
+}
+
+TEST(call_echoes_any_size_up_to_the_limit_and_refuses_more) {
+    uint8_t *request = sim_allocate(HIVEI_MAX_MESSAGE + 8);
+    for (size_t at = 0; at <= HIVEI_MAX_MESSAGE; at += 8) {
+        hivei_store64(request + at, hivei_mix(at));
+    }
+    FOR_SWARM_KINDS(kind) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        hivei_contact peer = contact_of_node(swarm->nodes[1]);
+        for (size_t i = 0; i < 48; i++) {
+            size_t size = i < 16 ? i : i / 16 * HIVEI_MAX_SMALL_BODY - 12 + i % 16;
+            CHECK_OUTCOME(echo_contact(swarm, 0, peer, hivei_bytes(request, size)), HIVE_OK, "ok");
+        }
+        CHECK_OUTCOME(echo_contact(swarm, 0, peer, hivei_bytes(request, HIVEI_MAX_MESSAGE)),
+                      HIVE_OK, "ok");
+        hive_bytes excess = hivei_bytes(request, HIVEI_MAX_MESSAGE + 1);
+        CHECK_OUTCOME(echo_contact(swarm, 0, peer, excess), HIVE_E_LIMIT, "16777217 bytes");
+        test_caller caller;
+        call_until_held(swarm, servers, &caller, swarm->patience);
+        INSIDE(swarm->nodes[1]) {
+            hivei_call_reply(call_take_held(&servers[1]), excess);
+        }
+        CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_LIMIT, "16777217 bytes");
+        channels_settle(swarm);
+        CHECK_EQUAL(servers[1].echoes, 49);
+        swarm_close(swarm);
+    }
+    free(request);
+}
+
+TEST(call_outlasts_a_slow_link_and_holds_up_no_other) {
+    test_server servers[2];
+    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    swarm->patience = 3600 * HIVEI_SECOND;
+    swarm->hosts[1]->traits.up_bytes_per_second = 2000;
+    swarm->hosts[1]->traits.down_bytes_per_second = 2000;
+    swarm->hosts[0]->traits.socket_buffer = swarm->hosts[1]->traits.socket_buffer = 20000;
+    uint8_t *request = sim_allocate(HIVEI_MIB);
+    test_caller caller;
+    caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "echo",
+                 hivei_bytes(request, HIVEI_MIB), swarm->patience);
+    CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+    CHECK_EQUAL(servers[1].echoes, 1);
+    CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
+    CHECK(caller.echoed);
+    free(request);
+    swarm_close(swarm);
+}
+
+TEST(call_reports_refusals_and_unknown_methods) {
+    static const hive_status statuses[][2] = {{HIVE_E_DENIED, HIVE_E_DENIED},
+                                              {HIVE_E_MEMORY, HIVE_E_PEER_LOST},
+                                              {HIVE_E_CLOSED, HIVE_E_PEER_LOST}};
+    FOR_SWARM_KINDS(kind) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        test_caller caller;
+        for (size_t i = 0; i < HIVEI_COUNT(statuses); i++) {
+            call_until_held(swarm, servers, &caller, swarm->patience);
+            INSIDE(swarm->nodes[1]) {
+                hivei_call_refuse(call_take_held(&servers[1]), statuses[i][0], "not %s", "today");
+            }
+            CHECK_OUTCOME(caller_wait(swarm, &caller), statuses[i][1], "not today");
+        }
+        caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "ec\nho",
+                     hivei_bytes(NULL, 0), swarm->patience);
+        CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_NOT_FOUND, "no method \"ec\\x0aho\"");
+        hivei_list_remove(&servers[1].echo.item);
+        CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_E_NOT_FOUND, "no method \"echo\"");
+
+        test_end_point end;
+        end_open(&end, swarm, 0, HIVEI_CHANNEL_SERVED, 0, 0);
+        end_send(&end, 10);
+        SWARM_UNTIL(swarm, !end.channel);
+        CHECK_OUTCOME(end.outcome, HIVE_E_FORMAT, "malformed");
+        channels_settle(swarm);
+        swarm_close(swarm);
+    }
+}
+
+static void call_count_note(hivei_call *call, hive_bytes message) {
+    HIVEI_OWNER(call, test_caller, call)->notes += message.size;
+    hivei_call_extend(call, 20 * HIVEI_SECOND);
+}
+
+TEST(call_that_is_held_gets_notes_and_then_its_reply) {
+    FOR_SWARM_KINDS(kind) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        test_caller caller;
+        call_until_held(swarm, servers, &caller, 20 * HIVEI_SECOND);
+        caller.call.noted = call_count_note;
+        CHECK(hivei_id_equal(hivei_channel_peer(servers[1].held), &swarm->nodes[0]->identity.id));
+        CHECK(hivei_address_same_host(hivei_channel_address(servers[1].held),
+                                      &swarm->nodes[0]->address));
+        for (size_t i = 0; i < 20; i++) {
+            swarm_run(swarm, swarm->world ? 10 * HIVEI_SECOND : 0);
+            INSIDE(swarm->nodes[1]) {
+                hivei_channel_send(servers[1].held, hivei_bytes_of_text("."));
+            }
+        }
+        INSIDE(swarm->nodes[1]) {
+            hivei_call_reply(call_take_held(&servers[1]), hivei_bytes_of_text("later"));
+        }
+        CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
+        CHECK(caller.echoed && caller.notes == 20 && servers[1].callers_gone == 0);
+        swarm_close(swarm);
+    }
+}
+
+TEST(call_ends_on_the_server_after_a_timeout_a_cancel_or_a_crash) {
+    FOR_SWARM_KINDS(kind) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        test_caller caller;
+        call_until_held(swarm, servers, &caller, swarm->patience);
+        INSIDE(swarm->nodes[0]) {
+            hivei_call_extend(&caller.call, HIVEI_MILLISECOND);
+        }
+        CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_TIMEOUT, "did not answer");
+        SWARM_UNTIL(swarm, servers[1].callers_gone == 1);
+
+        call_until_held(swarm, servers, &caller, swarm->patience);
+        INSIDE(swarm->nodes[0]) {
+            hivei_call_cancel(&caller.call);
+            hivei_call_cancel(&caller.call);
+        }
+        channels_settle(swarm);
+        CHECK(servers[1].callers_gone == 2 && caller.outcome.status == HIVE_PENDING);
+
+        call_until_held(swarm, servers, &caller, swarm->patience);
+        hivei_call_cancel(&caller.call);
+        hivei_contact gone = contact_of_node(swarm->nodes[0]);
+        swarm_kill(swarm, 0);
+        SWARM_UNTIL(swarm, servers[1].callers_gone == 3 && swarm->nodes[1]->links->count == 0);
+        CHECK_OUTCOME(echo_contact(swarm, 1, gone, hivei_bytes(NULL, 0)), HIVE_E_UNREACHABLE,
+                      hivei_address_text(&gone.address).text);
+        swarm_close(swarm);
+    }
+}
+
+TEST(call_past_the_limit_of_open_calls_fails_alone) {
+    size_t count = HIVEI_MAX_LINK_CHANNELS + 100;
+    test_caller *callers = sim_allocate(count * sizeof *callers);
+    FOR_SWARM_KINDS(kind) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        for (size_t i = 0; i < count; i++) {
+            caller_start(&callers[i], swarm->nodes[0], contact_of_node(swarm->nodes[1]), "echo",
+                         hivei_bytes(&callers[i].request, sizeof(hive_bytes)), swarm->patience);
+        }
+        for (size_t i = 0; i < count; i++) {
+            bool fits = i < HIVEI_MAX_LINK_CHANNELS;
+            CHECK_EQUAL(caller_wait(swarm, &callers[i]).status, fits ? HIVE_OK : HIVE_E_LIMIT);
+            CHECK_EQUAL(callers[i].echoed, fits);
+        }
+        channels_settle(swarm);
+        swarm_close(swarm);
+    }
+    free(callers);
+}
+
+typedef struct {
+    hivei_probe probe;
+    hive_error outcome;
+    hive_id who;
+} test_prober;
+
+static void prober_finish(hivei_probe *probe, const hive_error *failure, const hive_id *who) {
+    test_prober *prober = HIVEI_OWNER(probe, test_prober, probe);
+    CHECK_EQUAL(prober->outcome.status, HIVE_PENDING);
+    prober->outcome = failure ? *failure : (hive_error){HIVE_OK, "ok"};
+    prober->who = who ? *who : prober->who;
+}
+
+static void prober_start(test_prober *prober, const test_swarm *swarm, int64_t timeout) {
+    *prober = (test_prober){.outcome.status = HIVE_PENDING};
+    INSIDE(swarm->nodes[0]) {
+        if (!hivei_probe_start(swarm->nodes[0], &prober->probe, &swarm->nodes[1]->address, timeout,
+                               prober_finish)) {
+            hivei_fail_memory(&prober->outcome);
+        }
+    }
+}
+
+TEST(call_probe_learns_who_is_there_and_disturbs_no_link) {
+    FOR_SWARM_KINDS(kind) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        CHECK_OUTCOME(echo_between(swarm, 1, 0), HIVE_OK, "ok");
+        const hivei_link *link = link_between(swarm, 1, 0);
+        test_prober prober;
+        for (int i = 0; i < 30; i++) {
+            prober_start(&prober, swarm, swarm->patience);
+            SWARM_UNTIL(swarm, prober.outcome.status != HIVE_PENDING);
+            CHECK(hivei_id_equal(&prober.who, &swarm->nodes[1]->identity.id));
+            SWARM_UNTIL(swarm, swarm->nodes[1]->links->count == 1);
+            CHECK(link_between(swarm, 1, 0) == link);
+        }
+        swarm_pause(swarm, 1, true);
+        prober_start(&prober, swarm, HIVEI_MILLISECOND);
+        SWARM_UNTIL(swarm, prober.outcome.status != HIVE_PENDING);
+        CHECK_OUTCOME(prober.outcome, HIVE_E_TIMEOUT, "no answer");
+        prober_start(&prober, swarm, swarm->patience);
+        hivei_probe_cancel(&prober.probe);
+        CHECK_EQUAL(swarm->nodes[0]->links->count, 1);
+        swarm_close(swarm);
+        CHECK_EQUAL(prober.outcome.status, HIVE_PENDING);
+    }
+}
+
+TEST(call_survives_each_allocation_failing) {
+    static const uint8_t request[20000];
+    FOR_SWARM_KINDS(kind) {
+        bool failed = true;
+        for (size_t number = 1; failed; number++) {
+            test_server servers[2];
+            test_swarm *swarm = servers_open(kind, servers, 2);
+            memory_fail_at(&swarm->memory, number);
+            test_prober prober;
+            prober_start(&prober, swarm, swarm->patience / 2);
+            SWARM_UNTIL(swarm, prober.outcome.status != HIVE_PENDING);
+            hive_error outcome = echo_contact(swarm, 0, contact_of_node(swarm->nodes[1]),
+                                              hivei_bytes(request, sizeof request));
+            failed = memory_has_failed(&swarm->memory);
+            CHECK(outcome.status != HIVE_E_TIMEOUT && (failed || outcome.status == HIVE_OK));
+            swarm->memory.failing = 0;
+            channels_settle(swarm);
+            CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+            swarm_close(swarm);
+        }
+    }
+}
+
+// >>records: signatures, order, and records that are forged, altered or old
+
+TEST(records_sign_every_field) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
+    hive_node *node = swarm->nodes[0];
+    hivei_digest key = hivei_record_key(hivei_bytes_of_text("key"));
+    hivei_record good = signed_record(node, "key", HIVEI_SLOT_SHARED, 5, hivei_bytes("\x01", 1));
+    hivei_record bad[] = {good, good, good, good, good, good, good};
+    bad[0].kind = HIVEI_SLOT_PLAIN;
+    bad[1].subkey = hivei_bytes_of_text("x");
+    bad[2].value = hivei_bytes("\x02", 1);
+    bad[3].value.size = 0;
+    bad[4].version++;
+    bad[5].lifetime_ms++;
+    bad[6].writer = swarm->nodes[1]->identity.id;
+    CHECK(hivei_record_verify(swarm->nodes[1], &key, &good));
+    for (size_t i = 0; i < HIVEI_COUNT(bad); i++) {
+        CHECK(!hivei_record_verify(swarm->nodes[1], &key, &bad[i]));
+    }
+    hive_config other = swarm_config(swarm);
+    other.secret = "another swarm";
+    CHECK(!hivei_record_verify(swarm_add(swarm, &other), &key, &good));
+    key.bytes[31] ^= 1;
+    CHECK(!hivei_record_verify(swarm->nodes[1], &key, &good));
+    swarm_close(swarm);
+}
+
+TEST(records_have_one_order) {
+    uint64_t state = 1;
+    for (int i = 0; i < 1000; i++) {
+        hivei_record pair[2] = {0};
+        for (size_t side = 0; side < 2; side++) {
+            pair[side].version = random_next(&state) % 3 - 1;
+            pair[side].writer.bytes[0] = random_next(&state) % 2;
+            pair[side].value = hivei_bytes(&"\x01\x02"[random_next(&state) % 2], 1);
+        }
+        CHECK_EQUAL(hivei_record_outranks(&pair[0], &pair[1]) +
+                        hivei_record_outranks(&pair[1], &pair[0]) +
+                        hivei_record_is_same(&pair[0], &pair[1]),
+                    1);
+    }
+}
+
+TEST(records_of_others_can_not_be_forged_altered_or_rolled_back) {
+    test_swarm *swarm = swarm_settled(5, NULL);
+    hive_node *owner = swarm->nodes[1];
+    hive_node *liar = swarm->nodes[2];
+    put_number(swarm, 1, "progress", 1, &owned_slot);
+    hivei_record old =
+        HIVEI_FIRST(&stock_of(owner, "progress")->shelf.records, hivei_held, item)->record;
+    old.value = hivei_bytes("\x01", 1);
+    old.subkey = hivei_bytes(NULL, 0);
+    put_number(swarm, 1, "progress", 2, &owned_slot);
+    put_number(swarm, 3, "progress", 10, &owned_slot);
+
+    hivei_record forged = signed_record(liar, "progress", HIVEI_SLOT_OWNED,
+                                        old.version + 100 * HIVEI_SECOND, hivei_bytes("\x63", 1));
+    forged.writer = owner->identity.id;
+    hivei_record altered = old;
+    altered.version = forged.version;
+    CHECK_EQUAL(plant_record(swarm->nodes[0], "progress", forged, false), HIVEI_VERDICT_INVALID);
+    CHECK_EQUAL(plant_record(swarm->nodes[0], "progress", altered, false), HIVEI_VERDICT_INVALID);
+    CHECK_EQUAL(plant_record(swarm->nodes[0], "progress", old, false), HIVEI_VERDICT_OUTRANKED);
+
+    // A replica that serves the forgery hides nothing, and can't push the owner's version on.
+    CHECK_EQUAL(plant_record(liar, "progress", forged, true), HIVEI_VERDICT_TAKEN);
+    CHECK_EQUAL(get_sum(swarm, 4, "progress"), 12);
+    CHECK_EQUAL(hive_dht_stats(swarm->nodes[4]).records_invalid, 1);
+    CHECK_EQUAL(put_number(swarm, 1, "progress", 3, &owned_slot), 4);
+    CHECK(owner->dht->last_version < forged.version);
+    CHECK_EQUAL(get_sum(swarm, 4, "progress"), 13);
+    swarm_close(swarm);
+}
+
+TEST(records_can_not_be_locked_by_any_version) {
+    static const uint64_t versions[] = {UINT64_MAX, INT64_MAX, (uint64_t)1 << 63};
+    FOR_SEEDS(8, 200) {
+        uint64_t state = test_seed;
+        test_swarm *swarm = swarm_settled(6, NULL);
+        uint64_t honest = (uint64_t)(SIM_EPOCH + swarm_now(swarm));
+        for (size_t i = 0; i < swarm->count; i++) {
+            uint64_t version = test_seed <= 3   ? versions[test_seed - 1]
+                               : test_seed == 4 ? honest + INT64_MAX + 100 * i
+                                                : random_next(&state);
+            plant_record(swarm->nodes[i], "key",
+                         signed_record(swarm->nodes[0], "key", HIVEI_SLOT_PLAIN, version,
+                                       hivei_bytes("\x63", 1)),
+                         false);
+        }
+        CHECK_EQUAL(put_number(swarm, 1, "key", 7, NULL), 6);
+        CHECK_EQUAL(get_sum(swarm, 2, "key"), 7);
+        swarm_close(swarm);
+    }
+}
+
+// >>store: lifetimes, tombstones and quotas
+
+TEST(store_expires_subkeys_one_by_one) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    put_number(swarm, 0, "key", 1, &(hive_put_options){.subkey = "a", .lifetime_ms = 1000});
+    put_number(swarm, 1, "key", 2, &(hive_put_options){.subkey = "b", .lifetime_ms = 3000});
+    CHECK_EQUAL(get_sum(swarm, 2, "key"), 3);
+    swarm_run(swarm, 2 * HIVEI_SECOND);
+    CHECK_EQUAL(get_sum(swarm, 2, "key"), 2);
+    swarm_run(swarm, 2 * HIVEI_SECOND);
+    CHECK_EQUAL(get_sum(swarm, 2, "key"), -1);
+    CHECK_EQUAL(hive_dht_stats(swarm->nodes[2]).stored_bytes, 0);
+    swarm_close(swarm);
+}
+
+TEST(store_lets_nothing_come_back_that_was_replaced) {
+    for (int deletes = 0; deletes < 2; deletes++) {
+        test_swarm *swarm = swarm_settled(4, NULL);
+        hive_put_options brief = {.lifetime_ms = 1000};
+        put_number(swarm, 0, "key", 1, &(hive_put_options){.lifetime_ms = 300000});
+        swarm->hosts[3]->traits.side = 1;
+        hive_node *node = swarm->nodes[1];
+        CHECK_ENDS(swarm,
+                   deletes ? hive_dht_delete(node, "key", &brief)
+                           : start_put(node, "key", 2, &brief),
+                   HIVE_OK, "");
+        swarm_run(swarm, 100 * HIVEI_SECOND);
+        swarm->hosts[3]->traits.side = 0;
+        swarm_run(swarm, 40 * HIVEI_SECOND);
+        for (size_t i = 0; i < swarm->count; i++) {
+            CHECK_EQUAL(get_sum(swarm, i, "key"), -1);
+        }
+        swarm_run(swarm, 170 * HIVEI_SECOND);
+        CHECK_EQUAL(count_holders(swarm, "key"), 0);
+        swarm_close(swarm);
+    }
+}
+
+TEST(store_keeps_a_flood_within_its_quota) {
+    hive_config config = {.storage_bytes = 256 * HIVEI_KIB};
+    test_swarm *swarm = swarm_settled(4, &config);
+    for (size_t i = 0; i < 10; i++) {
+        put_number(swarm, 1, numbered("kept", i).text, 1, NULL);
+    }
+    size_t before = hive_dht_stats(swarm->nodes[0]).stored_bytes;
+    hive_op *flood[200];
+    for (size_t i = 0; i < HIVEI_COUNT(flood); i++) {
+        flood[i] = start_put(swarm->nodes[2], numbered("flood", i).text, 1, NULL);
+    }
+    CHECK(swarm_finish_all(swarm, flood, HIVEI_COUNT(flood)) < 30);
+    CHECK_EQUAL(hive_op_status(flood[199]), HIVE_E_LIMIT);
+    CHECK_CONTAINS(hive_op_message(flood[199]), "16384 bytes from one writer");
+    for (size_t i = 0; i < HIVEI_COUNT(flood); i++) {
+        hive_op_free(flood[i]);
+    }
+    hive_dht_counters counters = hive_dht_stats(swarm->nodes[0]);
+    CHECK(counters.stored_bytes - before <= 16384 && counters.records_over_quota > 170);
+    for (size_t i = 0; i < 10; i++) {
+        CHECK_EQUAL(count_holders(swarm, numbered("kept", i).text), 4);
+    }
+    CHECK_EQUAL(put_number(swarm, 3, "later", 1, NULL), 4);
+    CHECK_EQUAL(put_number(swarm, 2, "flood0", 2, NULL), 4);
+    swarm_close(swarm);
+}
+
+TEST(store_refuses_past_its_total) {
+    hive_config config = {.storage_bytes = 2000, .writer_storage_bytes = 9000};
+    test_swarm *swarm = swarm_settled(1, &config);
+    for (size_t i = 0; i < 3; i++) {
+        put_number(swarm, 0, numbered("key", i).text, 1, NULL);
+    }
+    CHECK_ENDS(swarm, start_put(swarm->nodes[0], "more", 1, NULL), HIVE_E_LIMIT,
+               "2000 bytes in all");
+    swarm_close(swarm);
+}
+
+// >>routing: who is in the table, and what a silent peer costs
+
+TEST(routing_keeps_clients_out) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    hive_config config = swarm_config(swarm);
+    config.client = true;
+    swarm->world->defaults.nat = true;
+    swarm_add(swarm, &config);
+    CHECK_EQUAL(put_number(swarm, 3, "key", 5, NULL), 3);
+    CHECK_EQUAL(get_sum(swarm, 3, "key"), 5);
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    CHECK_EQUAL(hive_dht_stats(swarm->nodes[3]).records, 0);
+    CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 2);
+
+    swarm->nodes[2]->client = true;
+    swarm_run(swarm, 3 * HIVEI_SECOND);
+    hive_peer peer;
+    CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], &peer, 1), 1);
+    CHECK(strcmp(peer.address, hive_address(swarm->nodes[1])) == 0 && peer.round_trip_us > 0);
+    swarm_stop(swarm, 1);
+    swarm_run(swarm, 100 * HIVEI_MILLISECOND);
+    CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 0);
+    swarm_close(swarm);
+}
+
+TEST(routing_passes_on_the_announced_address) {
+    test_swarm *swarm = swarm_settled(1, NULL);
+    hive_config config = swarm_config(swarm);
+    config.announce = "10.9.9.9:77";
+    swarm_add(swarm, &config);
+    swarm_run(swarm, HIVEI_SECOND);
+    hive_peer peer;
+    CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], &peer, 1), 1);
+    CHECK_CONTAINS(peer.address, "10.9.9.9:77");
+    swarm_close(swarm);
+}
+
+TEST(routing_counts_a_restarted_peer_once) {
+    char path[64];
+    snprintf(path, sizeof path, "/tmp/hive-test-routing-%ld.pem", (long)getpid());
+    FOR_SEEDS(3, 50) {
+        test_swarm *swarm = swarm_settled(4, NULL);
+        hive_config config = swarm_config(swarm);
+        config.identity_file = path;
+        config.listen = "0.0.0.0:5000";
+        swarm_add(swarm, &config);
+        put_number(swarm, 4, "progress", 1, &owned_slot);
+        swarm_run(swarm, (int64_t)(test_seed % 2) * 3 * HIVEI_SECOND);
+        swarm_kill(swarm, 4);
+        swarm->hosts[4]->traits.wall_offset = -3600 * HIVEI_SECOND;
+        config.listen = test_seed % 3 ? "0.0.0.0:5001" : config.listen;
+        swarm_start(swarm, 4, &config);
+        remove(path);
+        CHECK_EQUAL(put_number(swarm, 4, "progress", 2, &owned_slot), 5);
+        for (size_t i = 0; i < 4; i++) {
+            hive_peer peers[8];
+            CHECK_EQUAL(get_sum(swarm, i, "progress"), 2);
+            CHECK_EQUAL(put_number(swarm, i, "key", 1, NULL), 5);
+            CHECK_EQUAL(hive_dht_peers(swarm->nodes[i], peers, 8), 4);
+        }
+        swarm_close(swarm);
+    }
+}
+
+TEST(routing_backs_off_from_a_dead_peer_and_then_drops_it) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    swarm_pause(swarm, 2, true);
+    swarm_run(swarm, 200 * HIVEI_SECOND);
+    uint64_t before = swarm->hosts[2]->received.datagrams;
+    for (int i = 0; i < 100; i++) {
+        put_number(swarm, 1, "key", i, NULL);
+        swarm_run(swarm, 300 * HIVEI_MILLISECOND);
+    }
+    CHECK(swarm->hosts[2]->received.datagrams - before < 12);
+    swarm_run(swarm, 3600 * HIVEI_SECOND);
+    CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 1);
+    swarm_close(swarm);
+}
+
+// >>answers: messages that are cut or garbled
+
+TEST(answers_take_any_bytes) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    hive_node *node = swarm->nodes[0];
+    put_number(swarm, 1, "key", 1, &owned_slot);
+    hivei_digest key = hivei_record_key(hivei_bytes_of_text("key"));
+    hivei_ballot ballots[2] = {{.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}},
+                               {.record = {HIVEI_SLOT_SHARED, hivei_bytes("a", 1),
+                                           hivei_bytes("\x02", 1), .lifetime_ms = 9000}}};
+    hive_writer store = hivei_put_compose(swarm->nodes[1], &key, ballots, 2);
+    uint8_t find[HIVEI_MESSAGE_HEAD_BYTES];
+    hive_bytes messages[] = {hivei_written(&store), hivei_message_find(find, &key, true)};
+    uint64_t state = 1;
+    for (int i = 0; i < (test_soak ? 200000 : 3000); i++) {
+        uint8_t message[512];
+        uint8_t reply[HIVEI_DATAGRAM_MESSAGE_BYTES];
+        size_t size = messages[i % 2].size;
+        CHECK(size > 0);
+        memcpy(message, messages[i % 2].data, size);
+        message[random_next(&state) % size] = (uint8_t)random_next(&state);
+        size -= random_next(&state) % 4 ? 0 : random_next(&state) % size;
+        hive_writer writer = hive_writer_make(reply, sizeof reply);
+        hivei_answer_datagram(node, NULL, true, hivei_bytes(message, size), &writer);
+        CHECK(writer.size == 0 || hivei_is_one_value(hivei_written(&writer)));
+        hivei_finding finding;
+        reply[random_next(&state) % (writer.size + 1)] = (uint8_t)random_next(&state);
+        hivei_finding_read(hivei_written(&writer), &finding);
+    }
+    hivei_release(&node->allocator, store.data);
+    // One bad record of the two was dropped alone, and nothing false was taken.
+    CHECK_EQUAL(hive_dht_stats(node).records, 3);
+    CHECK_EQUAL(get_sum(swarm, 0, "key"), 4);
+    swarm_close(swarm);
+}
+
+// >>lookup: silent peers in small swarms, and the cost and the success of gets in large ones
+
+#include <sys/resource.h>
+
+TEST(lookup_waits_briefly_for_silent_peers_and_takes_them_back) {
+    for (size_t size = 2; size <= 16; size *= 2) {
+        test_swarm *swarm = swarm_settled(size, NULL);
+        for (int pause = 0; pause < 5; pause++) {
+            swarm_pause(swarm, 0, true);
+            int64_t start = swarm_now(swarm);
+            CHECK_EQUAL(get_sum(swarm, 1, "absent"), -1);
+            put_number(swarm, 1, "key", pause, NULL);
+            CHECK_EQUAL(get_sum(swarm, size - 1, "key"), pause);
+            CHECK(swarm_now(swarm) - start < 300 * HIVEI_MILLISECOND);
+            swarm_run(swarm, (pause % 2 ? 500 : 20000) * HIVEI_MILLISECOND);
+            swarm_pause(swarm, 0, false);
+            swarm_run(swarm, 50 * HIVEI_MILLISECOND);
+            CHECK_EQUAL(count_live_peers(swarm->nodes[1]), size - 1);
+            CHECK_EQUAL(count_live_peers(swarm->nodes[0]), size - 1);
+            CHECK_EQUAL(get_sum(swarm, 0, "key"), pause);
+        }
+        swarm_close(swarm);
+    }
+}
+
+TEST(lookup_serves_a_node_whose_peers_all_pause) {
+    test_swarm *swarm = swarm_settled(4, NULL);
+    for (size_t i = 1; i < 4; i++) {
+        swarm_pause(swarm, i, true);
+    }
+    for (size_t i = 0; i < 5; i++) {
+        CHECK_EQUAL(put_number(swarm, 0, numbered("key", i).text, 1, NULL), 1);
+        swarm_run(swarm, 5 * HIVEI_SECOND);
+    }
+    for (size_t i = 1; i < 4; i++) {
+        swarm_pause(swarm, i, false);
+    }
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK_EQUAL(hive_dht_stats(swarm->nodes[3]).records, 5);
+    swarm_close(swarm);
+}
+
+TEST(lookup_of_a_client_outlasts_a_pause_of_its_only_peer) {
+    test_swarm *swarm = swarm_settled(1, NULL);
+    hive_config config = swarm_config(swarm);
+    config.client = true;
+    hive_node *client = swarm_add(swarm, &config);
+    put_number(swarm, 1, "key", 3, NULL);
+    swarm_pause(swarm, 0, true);
+    hive_op *get = hive_dht_get(client, "key", NULL);
+    swarm_run(swarm, 6 * HIVEI_SECOND);
+    swarm_pause(swarm, 0, false);
+    CHECK_OP(swarm, get, HIVE_OK);
+    CHECK_EQUAL(take_sum(get), 3);
+    swarm_pause(swarm, 0, true);
+    CHECK_ENDS(swarm, start_put(client, "key", 4, NULL), HIVE_E_UNREACHABLE,
+               hive_address(swarm->nodes[0]));
+    swarm_close(swarm);
+}
+
+// -- Large swarms --
+
+#define WIDE_ROUND_TRIP (50 * HIVEI_MILLISECOND)
+
+enum {
+    WIDE_WAVE = 50,
+    WIDE_MAX_KEYS = 5000
+};
+
+typedef struct {
+    size_t found;
+    double round_trips; // the median
+    double queries;     // the mean
+} wide_figures;
+
+static size_t wide_pick(const test_swarm *swarm, uint64_t *state) {
+    size_t index = 0;
+    do {
+        index = random_next(state) % swarm->count;
+    } while (!swarm->nodes[index]);
+    return index;
+}
+
+static int wide_compare(const void *left, const void *right) {
+    return (*(const int64_t *)left > *(const int64_t *)right) -
+           (*(const int64_t *)left < *(const int64_t *)right);
+}
+
+static void wide_put(test_swarm *swarm, uint64_t *state, size_t keys, int64_t number) {
+    hive_put_options options = {.lifetime_ms = 36000000};
+    for (size_t first = 0; first < keys; first += WIDE_WAVE) {
+        hive_op *puts[WIDE_WAVE];
+        for (size_t i = 0; i < WIDE_WAVE; i++) {
+            puts[i] = start_put(swarm->nodes[wide_pick(swarm, state)],
+                                numbered("key", first + i).text, number, &options);
+        }
+        CHECK_EQUAL(swarm_finish_all(swarm, puts, WIDE_WAVE), WIDE_WAVE);
+        for (size_t i = 0; i < WIDE_WAVE; i++) {
+            hive_op_free(puts[i]);
+        }
+    }
+}
+
+typedef struct {
+    hive_op *op;
+    uint64_t sent; // by its node, when it started
+    int64_t started;
+} wide_get;
+
+// Notes when each get ends, and how many datagrams its node sent meanwhile, for any reason.
+static wide_figures wide_get_all(test_swarm *swarm, uint64_t *state, size_t keys, int64_t number) {
+    static int64_t times[WIDE_MAX_KEYS];
+    wide_figures figures = {0};
+    size_t ended = 0;
+    for (size_t first = 0; first < keys; first += WIDE_WAVE) {
+        wide_get gets[WIDE_WAVE];
+        for (size_t i = 0; i < WIDE_WAVE; i++) {
+            hive_node *node = swarm->nodes[wide_pick(swarm, state)];
+            gets[i] = (wide_get){hive_dht_get(node, numbered("key", first + i).text, NULL),
+                                 node->datagrams->sent, swarm_now(swarm)};
+            // In a small swarm, gets at the same time would be counted for each other.
+            if (swarm->count < 1000) {
+                swarm_finish(swarm, gets[i].op);
+                times[ended++] = swarm_now(swarm) - gets[i].started;
+                figures.queries += (double)(node->datagrams->sent - gets[i].sent);
+                figures.found += take_sum(gets[i].op) == number;
+                gets[i].op = NULL;
+            }
+        }
+        while (ended < first + WIDE_WAVE) {
+            swarm_run(swarm, HIVEI_MILLISECOND);
+            for (size_t i = 0; i < WIDE_WAVE; i++) {
+                if (gets[i].op && hive_op_status(gets[i].op) != HIVE_PENDING) {
+                    times[ended++] = swarm_now(swarm) - gets[i].started;
+                    figures.queries += (double)(gets[i].op->node->datagrams->sent - gets[i].sent);
+                    figures.found += take_sum(gets[i].op) == number;
+                    gets[i].op = NULL;
+                }
+            }
+        }
+    }
+    qsort(times, keys, sizeof *times, wide_compare);
+    int64_t median = times[keys / 2];
+    figures.round_trips = (double)median / WIDE_ROUND_TRIP;
+    figures.queries /= (double)keys;
+    return figures;
+}
+
+static wide_figures wide_run(size_t size, size_t keys) {
+    uint64_t state = size;
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    swarm->world->defaults.delay = WIDE_ROUND_TRIP / 2;
+    swarm->world->defaults.jitter = 0;
+    swarm->world->defaults.loss = 0.02;
+    while (swarm->count < size) {
+        swarm_grow(swarm, HIVEI_MIN(size - swarm->count, 1 + swarm->count / 8));
+        swarm_run(swarm, 400 * HIVEI_MILLISECOND);
+    }
+    swarm_join(swarm);
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    wide_put(swarm, &state, keys, 1);
+    wide_put(swarm, &state, keys, 2);
+    wide_figures figures = wide_get_all(swarm, &state, keys, 2);
+    for (size_t i = 0; i < size * 3 / 10; i++) {
+        swarm_kill(swarm, wide_pick(swarm, &state));
+    }
+    wide_figures after = wide_get_all(swarm, &state, keys, 2);
+    if (test_soak) {
+        printf("     %zu nodes: %zu of %zu gets found the newest, in a median %.1f round trips, "
+               "sending %.1f datagrams; after 30%% died, %zu, in %.1f\n",
+               size, figures.found, keys, figures.round_trips, figures.queries, after.found,
+               after.round_trips);
+    }
+    CHECK(figures.found * 1000 >= keys * 999 && after.found * 1000 >= keys * 999);
+    CHECK(figures.round_trips <= 6);
+    swarm_close(swarm);
+    return figures;
+}
+
+TEST(lookup_finds_the_newest_in_a_lossy_swarm_and_after_deaths) {
+    wide_figures small = wide_run(100, test_soak ? 2000 : 100);
+    if (test_soak) {
+        wide_run(1000, 2000);
+        // The logarithm of 10,000 is twice that of 100.
+        CHECK(wide_run(10000, WIDE_MAX_KEYS).queries <= 2 * small.queries);
+    }
+}
+
+TEST(lookup_loses_nothing_on_real_sockets) {
+    size_t size = test_soak ? 1024 : 24;
+    size_t keys = 16 * size;
+    struct rlimit files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = HIVEI_MAX(files.rlim_cur, HIVEI_MIN(files.rlim_max, 16 * size));
+    if (setrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur < 8 * size) {
+        SKIP("the limit on open files is too low");
+    }
+    test_swarm *swarm = swarm_open(SWARM_EPOLL, 0, NULL);
+    int64_t times[4] = {swarm_now(swarm)};
+    while (swarm->count < size) {
+        swarm_grow(swarm, HIVEI_MIN(size - swarm->count, 1 + swarm->count / 8));
+        swarm_join(swarm);
+    }
+    times[1] = swarm_now(swarm);
+    for (size_t phase = 2; phase < 4; phase++) {
+        for (size_t first = 0; first < keys; first += 32) {
+            hive_op *ops[32];
+            for (size_t i = 0, key = first; i < 32; i++, key++) {
+                hive_node *node = swarm->nodes[hivei_mix(key * 4 + phase) % size];
+                hivei_text name = numbered("key", key);
+                ops[i] = phase == 2 ? start_put(node, name.text, (int64_t)key, NULL)
+                                    : hive_dht_get(node, name.text, NULL);
+            }
+            CHECK_EQUAL(swarm_finish_all(swarm, ops, 32), 32);
+            for (size_t i = 0; i < 32; i++) {
+                CHECK_EQUAL(take_sum(ops[i]), phase == 2 ? -1 : (int64_t)(first + i));
+            }
+        }
+        times[phase] = swarm_now(swarm);
+    }
+    if (test_soak) {
+        printf(
+            "     %zu nodes in one thread joined in %.1f s; %zu records, none lost: %.2f ms a put "
+            "and %.2f ms a get; %zu KiB a node\n",
+            size, (double)(times[1] - times[0]) / 1e6, keys,
+            (double)(times[2] - times[1]) / 1e3 / (double)keys,
+            (double)(times[3] - times[2]) / 1e3 / (double)keys,
+            (size_t)swarm->memory.live_bytes / size / HIVEI_KIB);
+    }
+    swarm_close(swarm);
+}
+
+// >>batches: bulk ops, cancelling, and running out of memory
+
+TEST(batches_put_and_get_many) {
+    FOR_SWARM_KINDS(kind) {
+        enum {
+            COUNT = 60
+        };
+        test_swarm *swarm = swarm_open(kind, 3, NULL);
+        hivei_text names[COUNT];
+        const char *keys[COUNT];
+        uint8_t values[COUNT];
+        hive_put puts[COUNT];
+        for (size_t i = 0; i < COUNT; i++) {
+            names[i] = numbered("key", i);
+            keys[i] = names[i].text;
+            values[i] = (uint8_t)i;
+            puts[i] = (hive_put){keys[i], &values[i], 1, .remove = i % 10 == 0};
+        }
+        hive_op *put = hive_dht_put_many(swarm->nodes[1], puts, COUNT);
+        CHECK_OP(swarm, put, HIVE_OK);
+        hive_op *get = hive_dht_get_many(swarm->nodes[2], keys, COUNT, NULL);
+        CHECK_OP(swarm, get, HIVE_OK);
+        for (size_t i = 0; i <= COUNT; i++) {
+            size_t count = 0;
+            const hive_record *records = hive_dht_records(get, i, &count);
+            CHECK_EQUAL(hive_dht_replicas(put, i) > 0, i < COUNT);
+            CHECK_EQUAL(count, i % 10 != 0);
+            CHECK(count == 0 || decode_number(records->value) == (int64_t)i);
+        }
+        CHECK(!hive_dht_records(put, 0, NULL) && !hive_dht_records(NULL, 0, NULL));
+        CHECK_EQUAL(hive_dht_replicas(get, 0) + hive_dht_replicas(NULL, 0), 0);
+        CHECK_ENDS(swarm, hive_dht_put_many(swarm->nodes[1], NULL, 0), HIVE_OK, "");
+        CHECK_ENDS(swarm, hive_dht_get_many(swarm->nodes[1], NULL, 1, NULL), HIVE_E_INVALID,
+                   "NULL");
+        hive_op_free(put);
+        hive_op_free(get);
+        swarm_close(swarm);
+    }
+}
+
+// Every kind of op, by datagram and by call.
+static void batches_start_all(test_swarm *swarm, hive_op *ops[5]) {
+    uint8_t *blob = make_blob(3000, 1);
+    ops[0] = start_put(swarm->nodes[1], "small", 1, &(hive_put_options){.subkey = "a"});
+    ops[1] = hive_dht_put(swarm->nodes[1], "large", blob, 3000, NULL);
+    ops[2] = hive_dht_get(swarm->nodes[1], "old", NULL);
+    ops[3] = hive_announce(swarm->nodes[1], "group", NULL, 0, 0);
+    ops[4] = hive_list(swarm->nodes[1], "group", false);
+    free(blob);
+}
+
+static test_swarm *batches_swarm(void) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    uint8_t *blob = make_blob(3000, 2);
+    CHECK_ENDS(swarm, hive_dht_put(swarm->nodes[0], "old", blob, 3000, NULL), HIVE_OK, "");
+    free(blob);
+    swarm_grow(swarm, 1);
+    return swarm;
+}
+
+TEST(batches_can_be_dropped_at_any_moment) {
+    bool finished = false;
+    for (int steps = 0; !finished; steps++) {
+        test_swarm *swarm = batches_swarm();
+        hive_op *ops[5];
+        batches_start_all(swarm, ops);
+        for (int i = 0; i < steps; i++) {
+            swarm_step(swarm, INT64_MAX);
+        }
+        if (steps % 2) {
+            swarm_stop(swarm, 1);
+        }
+        finished = true;
+        for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+            finished = finished && hive_op_status(ops[i]) == HIVE_OK;
+            hive_op_free(ops[i]);
+        }
+        swarm_run(swarm, HIVEI_SECOND);
+        swarm_close(swarm);
+    }
+}
+
+TEST(batches_survive_any_failed_allocation) {
+    bool failed = true;
+    for (size_t number = 1; failed; number++) {
+        test_swarm *swarm = batches_swarm();
+        memory_fail_at(&swarm->memory, number);
+        hive_op *ops[5];
+        batches_start_all(swarm, ops);
+        for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+            if (swarm_finish(swarm, ops[i]) != HIVE_E_MEMORY) {
+                CHECK_OP(swarm, ops[i], HIVE_OK);
+            }
+            hive_op_free(ops[i]);
+        }
+        swarm_run(swarm, HIVEI_SECOND);
+        failed = memory_has_failed(&swarm->memory);
+        swarm_close(swarm);
+    }
+}
+
+// >>schemas: puts that break one, and others' records that do
+
+static const hive_field progress_fields[] = {
+    {"step", HIVE_FIELD_INTEGER, .minimum = 0, .maximum = 1000},
+    {"loss", HIVE_FIELD_NUMBER, .optional = true},
+    {"tag", HIVE_FIELD_STRING, .optional = true, .minimum = 1, .maximum = 2}};
+
+static hive_op *schemas_put(hive_node *node, const char *key, const char *hex) {
+    uint8_t value[64];
+    return hive_dht_put(node, key, value, from_hex(value, sizeof value, hex), &owned_slot);
+}
+
+TEST(schemas_name_the_field_that_a_put_breaks) {
+    static const char *const cases[][2] = {
+        {"81-a473746570-05", NULL},
+        {"83-a473746570-cd03e8-a46c6f7373-c0-01-02", NULL},
+        {"82-a473746570-00-a46c6f7373-07", NULL},
+        {"05", "not a map"},
+        {"80", "\"step\" is missing"},
+        {"81-a473746570-c0", "\"step\" is not an integer"},
+        {"81-a473746570-ca3f800000", "\"step\" is not an integer"},
+        {"81-a473746570-ff", "\"step\" is -1, outside 0 to 1000"},
+        {"82-a473746570-01-a473746570-cd03e9", "\"step\" is 1001"},
+        {"82-a473746570-01-a46c6f7373-ca7fc00000", "\"loss\" is not a finite number"},
+        {"82-a473746570-01-a3746167-a3616263", "\"tag\" has a length of 3"}};
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_node *node = swarm->nodes[0];
+    CHECK_EQUAL(hive_dht_schema(node, "run/", progress_fields, 3, NULL), HIVE_OK);
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        const char *problem = cases[i][1];
+        CHECK_ENDS(swarm, schemas_put(node, "run/a", cases[i][0]),
+                   problem ? HIVE_E_SCHEMA : HIVE_OK, problem ? problem : "ok");
+    }
+    CHECK_ENDS(swarm, schemas_put(node, "run", "05"), HIVE_OK, "");
+    CHECK_ENDS(swarm, hive_dht_delete(node, "run/a", &owned_slot), HIVE_OK, "");
+    hive_field whole = {.type = HIVE_FIELD_BOOL};
+    CHECK_EQUAL(hive_dht_schema(node, "run/flag", &whole, 1, NULL), HIVE_OK);
+    CHECK_ENDS(swarm, schemas_put(node, "run/flag", "c3"), HIVE_OK, "");
+    CHECK_ENDS(swarm, schemas_put(node, "run/flag", "05"), HIVE_E_SCHEMA,
+               "the value is not a boolean");
+    CHECK_EQUAL(hive_dht_schema(node, "run/flag", NULL, 0, NULL), HIVE_OK);
+    CHECK_ENDS(swarm, schemas_put(node, "run/flag", "05"), HIVE_OK, "");
+    hive_error error;
+    hive_field open_ended = {"step", HIVE_FIELD_INTEGER, .minimum = 1};
+    CHECK_EQUAL(hive_dht_schema(node, "x", &open_ended, 1, &error), HIVE_E_INVALID);
+    CHECK_CONTAINS(error.message, "\"step\" has an empty range");
+    CHECK_EQUAL(hive_dht_schema(node, "x", progress_fields, 65, &error), HIVE_E_LIMIT);
+    swarm_close(swarm);
+}
+
+TEST(schemas_leave_out_and_count_others_records) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    CHECK_EQUAL(hive_dht_schema(swarm->nodes[0], "run/", progress_fields, 3, NULL), HIVE_OK);
+    CHECK_ENDS(swarm, schemas_put(swarm->nodes[1], "run/a", "80"), HIVE_OK, "");
+    CHECK_ENDS(swarm, hive_dht_get(swarm->nodes[0], "run/a", NULL), HIVE_E_NOT_FOUND, "schema");
+    CHECK_ENDS(swarm, schemas_put(swarm->nodes[2], "run/a", "81-a473746570-05"), HIVE_OK, "");
+    for (size_t i = 0; i < 2; i++) {
+        size_t count = 0;
+        hive_op *get = hive_dht_get(swarm->nodes[i], "run/a", NULL);
+        CHECK_OP(swarm, get, HIVE_OK);
+        hive_dht_records(get, 0, &count);
+        CHECK_EQUAL(count, 1 + i);
+        hive_op_free(get);
+    }
+    CHECK_EQUAL(hive_dht_stats(swarm->nodes[0]).records_against_schema, 2);
+    swarm_close(swarm);
+}
+
+// >>get: every slot on the first try, large values and large dictionaries
+
+TEST(get_reads_four_peers_progress_on_the_first_try) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 4, NULL);
+        hive_op *puts[4];
+        for (size_t i = 0; i < 4; i++) {
+            puts[i] = start_put(swarm->nodes[i], "progress", 1 << i, &owned_slot);
+        }
+        CHECK_EQUAL(swarm_finish_all(swarm, puts, 4), 4);
+        swarm_grow(swarm, 1);
+        CHECK_EQUAL(get_sum(swarm, 4, "progress"), 15);
+        for (size_t i = 0; i < 4; i++) {
+            hive_op_free(puts[i]);
+        }
+        swarm_close(swarm);
+    }
+}
+
+TEST(get_keeps_the_kinds_of_slot_apart) {
+    test_swarm *swarm = swarm_settled(12, NULL);
+    put_number(swarm, 1, "key", 8, &owned_slot);
+    put_number(swarm, 2, "key", 4, &(hive_put_options){.subkey = "b"});
+    put_number(swarm, 3, "key", 2, &(hive_put_options){.subkey = ""});
+    CHECK_EQUAL(put_number(swarm, 4, "key", 1, &(hive_put_options){.lifetime_ms = 5000}), 8);
+    hive_op *get = hive_dht_get(swarm->nodes[5], "key", NULL);
+    CHECK(!hive_dht_records(get, 0, NULL));
+    CHECK_OP(swarm, get, HIVE_OK);
+    size_t count = 0;
+    const hive_record *records = hive_dht_records(get, 0, &count);
+    CHECK_EQUAL(count, 4);
+    for (size_t i = 0; i < count; i++) {
+        CHECK_EQUAL(decode_number(records[i].value), 1 << i);
+        CHECK(hivei_id_equal(&records[i].writer, &swarm->nodes[4 - i]->identity.id));
+        CHECK_EQUAL(records[i].owned, i == 3);
+        CHECK_EQUAL(records[i].subkey != NULL, i == 1 || i == 2);
+    }
+    CHECK(records[0].time_left_ms > 4900 && records[0].time_left_ms <= 5010);
+    hive_op_free(get);
+    CHECK_ENDS(swarm, hive_dht_delete(swarm->nodes[6], "key", &owned_slot), HIVE_OK, "");
+    CHECK_ENDS(swarm, hive_dht_delete(swarm->nodes[6], "key", NULL), HIVE_OK, "");
+    CHECK_EQUAL(get_sum(swarm, 7, "key"), 14);
+    CHECK_ENDS(swarm, hive_dht_get(swarm->nodes[0], "no\x1b", NULL), HIVE_E_NOT_FOUND,
+               "\"no\\x1b\"");
+    swarm_close(swarm);
+}
+
+TEST(get_of_the_first_hit_is_sooner) {
+    test_swarm *swarm = swarm_settled(30, NULL);
+    put_number(swarm, 0, "key", 5, NULL);
+    int64_t spent[2] = {0};
+    for (size_t i = 0; i < 2 * swarm->count; i++) {
+        int64_t start = swarm_now(swarm);
+        hive_op *get = hive_dht_get(swarm->nodes[i / 2], "key", &(hive_get_options){i % 2});
+        CHECK_OP(swarm, get, HIVE_OK);
+        CHECK_EQUAL(take_sum(get), 5);
+        spent[i % 2] += swarm_now(swarm) - start;
+    }
+    CHECK(spent[1] < spent[0] * 3 / 4);
+    swarm_close(swarm);
+}
+
+TEST(get_returns_values_of_every_size) {
+    static const size_t sizes[] = {5, 700, 850, 900, 930, 960, 1000, 1300, HIVE_MAX_VALUE_BYTES};
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 3, NULL);
+        hive_config config = swarm_config(swarm);
+        config.client = true;
+        swarm_add(swarm, &config);
+        swarm_join(swarm);
+        for (size_t i = 0; i < HIVEI_COUNT(sizes); i++) {
+            uint8_t *blob = make_blob(sizes[i], i);
+            CHECK_ENDS(swarm, hive_dht_put(swarm->nodes[1], "key", blob, sizes[i], NULL), HIVE_OK,
+                       "");
+            hive_op *get = hive_dht_get(swarm->nodes[3], "key", NULL);
+            CHECK_OP(swarm, get, HIVE_OK);
+            CHECK(hivei_bytes_equal(hive_dht_records(get, 0, NULL)->value,
+                                    hivei_bytes(blob, sizes[i])));
+            hive_op_free(get);
+            free(blob);
+        }
+        swarm_close(swarm);
+    }
+}
+
+static bool get_block_streams(sim_traffic *traffic, void *user) {
+    return !traffic->stream || (user && traffic->sender != user);
+}
+
+TEST(get_does_without_a_replica_whose_stream_stalls) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    uint8_t *blob = make_blob(5000, 1);
+    CHECK_ENDS(swarm, hive_dht_put(swarm->nodes[0], "key", blob, 5000, NULL), HIVE_OK, "");
+    free(blob);
+    hive_config config = swarm_config(swarm);
+    config.client = true;
+    swarm->world->hook = get_block_streams;
+    for (size_t i = 0; i <= 3; i++) {
+        swarm->world->hook_user = i < 3 ? swarm->hosts[i] : NULL;
+        int64_t start = swarm_now(swarm);
+        CHECK_ENDS(swarm, hive_dht_get(swarm_add(swarm, &config), "key", NULL),
+                   i < 3 ? HIVE_OK : HIVE_E_UNREACHABLE, i < 3 ? "" : "TCP");
+        CHECK(i == 3 || swarm_now(swarm) - start < HIVEI_SECOND / 2);
+    }
+    swarm_close(swarm);
+}
+
+TEST(get_is_not_fooled_by_a_replica_that_garbles_what_the_others_hold) {
+    for (size_t liar = 0; liar < 3; liar++) {
+        test_swarm *swarm = swarm_settled(3, NULL);
+        uint8_t *blob = make_blob(5000, 1);
+        CHECK_ENDS(swarm, hive_dht_put(swarm->nodes[0], "key", blob, 5000, NULL), HIVE_OK, "");
+        free(blob);
+        stock_of(swarm->nodes[liar], "key")->shelf.plain->record.version++;
+        hive_config config = swarm_config(swarm);
+        config.client = true;
+        CHECK_ENDS(swarm, hive_dht_get(swarm_add(swarm, &config), "key", NULL), HIVE_OK, "");
+        swarm_close(swarm);
+    }
+}
+
+// Puts `count` shared subkeys, each with the value 1.
+static hive_op *start_dictionary(hive_node *node, const char *key, size_t count) {
+    hivei_text *names = sim_allocate(count * sizeof *names);
+    hive_put *puts = sim_allocate(count * sizeof *puts);
+    for (size_t i = 0; i < count; i++) {
+        names[i] = numbered("subkey", i);
+        puts[i] = (hive_put){key, "\x01", 1, .options.subkey = names[i].text};
+    }
+    hive_op *op = hive_dht_put_many(node, puts, count);
+    free(names);
+    free(puts);
+    return op;
+}
+
+TEST(get_pages_through_a_large_dictionary_in_slices) {
+    size_t count = test_soak ? HIVE_MAX_SUBKEYS : 2100;
+    test_swarm *swarm = swarm_settled(2, NULL);
+    CHECK_ENDS(swarm, start_dictionary(swarm->nodes[0], "key", count), HIVE_OK, "");
+    hive_config config = swarm_config(swarm);
+    config.client = true;
+    hive_op *get = hive_dht_get(swarm_add(swarm, &config), "key", NULL);
+    const hivei_shelf *shelf = &((hivei_get *)get)->items->shelf;
+    for (size_t merged = 0; hive_op_status(get) == HIVE_PENDING;
+         merged = hivei_shelf_count(shelf)) {
+        swarm_step(swarm, INT64_MAX);
+        CHECK(hivei_shelf_count(shelf) - merged <= 25);
+    }
+    CHECK_EQUAL(take_sum(get), count);
+    // The replicas hold the same, so only one was read, and neither reads the other.
+    CHECK(swarm->hosts[2]->received.stream_bytes < count * 200);
+    uint64_t before = swarm->hosts[1]->received.stream_bytes;
+    CHECK_EQUAL(get_sum(swarm, 1, "key"), count);
+    CHECK(swarm->hosts[1]->received.stream_bytes - before < 1000);
+    swarm_close(swarm);
+}
+
+// >>put: which put wins, and what is refused
+
+TEST(put_that_is_later_wins_whatever_the_clocks_say) {
+    FOR_SEEDS(2, 50) {
+        uint64_t state = test_seed;
+        test_swarm *swarm = swarm_settled(12, NULL);
+        for (int64_t number = 0; number < 30; number++) {
+            size_t writer = random_next(&state) % 3;
+            hive_put_options options = {.subkey = "shared", .lifetime_ms = 5000};
+            int64_t hours = (int64_t)(random_next(&state) % 3) - 1;
+            swarm->hosts[writer]->traits.wall_offset = hours * 3600 * HIVEI_SECOND;
+            CHECK_EQUAL(put_number(swarm, writer, "key", number, &options), 8);
+            CHECK_EQUAL(get_sum(swarm, random_next(&state) % 12, "key"), number);
+        }
+        swarm_run(swarm, 6 * HIVEI_SECOND);
+        CHECK_EQUAL(get_sum(swarm, 0, "key"), -1);
+        swarm_close(swarm);
+    }
+}
+
+TEST(put_keeps_the_order_of_one_node_and_settles_a_race) {
+    FOR_SEEDS(3, 100) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+        swarm->world->defaults.reordering = 0.5;
+        swarm_grow(swarm, 5);
+        swarm_run(swarm, HIVEI_SECOND);
+        hive_op *puts[20];
+        for (size_t i = 0; i < 20; i++) {
+            puts[i] = i < 10 ? start_put(swarm->nodes[0], "ordered", (int64_t)i, NULL)
+                             : start_put(swarm->nodes[i % 5], "raced", (int64_t)i, NULL);
+        }
+        CHECK_EQUAL(swarm_finish_all(swarm, puts, 20), 20);
+        for (size_t i = 0; i < 20; i++) {
+            CHECK_EQUAL(get_sum(swarm, i % 5, "ordered"), 9);
+            CHECK_EQUAL(get_sum(swarm, i % 5, "raced"), get_sum(swarm, 0, "raced"));
+            hive_op_free(puts[i]);
+        }
+        swarm_close(swarm);
+    }
+}
+
+TEST(put_of_large_values_is_whole_on_a_slow_link_and_brief_with_a_paused_peer) {
+    enum {
+        COUNT = 40
+    };
+    test_swarm *swarm = swarm_settled(5, NULL);
+    swarm->hosts[1]->traits.up_bytes_per_second = 125000;
+    uint8_t *blob = make_blob(HIVE_MAX_VALUE_BYTES, 1);
+    hivei_text names[COUNT];
+    const char *keys[COUNT];
+    hive_put puts[COUNT];
+    for (size_t i = 0; i < COUNT; i++) {
+        names[i] = numbered("key", i);
+        keys[i] = names[i].text;
+        puts[i] = (hive_put){keys[i], blob, .size = HIVE_MAX_VALUE_BYTES};
+    }
+    CHECK_ENDS(swarm, hive_dht_put_many(swarm->nodes[1], puts, COUNT), HIVE_OK, "");
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    for (size_t i = 0; i < COUNT; i++) {
+        CHECK_EQUAL(count_holders(swarm, keys[i]), 5);
+    }
+    hive_config config = swarm_config(swarm);
+    config.client = true;
+    swarm->world->defaults.down_bytes_per_second = 125000;
+    CHECK_ENDS(swarm, hive_dht_get_many(swarm_add(swarm, &config), keys, COUNT, NULL), HIVE_OK, "");
+    swarm_pause(swarm, 0, true);
+    int64_t start = swarm_now(swarm);
+    CHECK_ENDS(swarm, hive_dht_put_many(swarm->nodes[2], puts, 1), HIVE_OK, "");
+    CHECK(swarm_now(swarm) - start < 300 * HIVEI_MILLISECOND);
+    free(blob);
+    swarm_close(swarm);
+}
+
+static void check_refused_at_once(hive_op *op, hive_status status, const char *part) {
+    CHECK_EQUAL(hive_op_status(op), status);
+    CHECK_CONTAINS(hive_op_message(op), part);
+    hive_op_free(op);
+}
+
+TEST(put_over_a_limit_is_refused_at_once) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_node *node = swarm->nodes[0];
+    uint8_t *blob = make_blob(HIVE_MAX_VALUE_BYTES + 1, 1);
+    char name[HIVE_MAX_KEY_BYTES + 2] = {0};
+    memset(name, 'k', HIVE_MAX_KEY_BYTES + 1);
+    check_refused_at_once(hive_dht_put(node, "key", blob, HIVE_MAX_VALUE_BYTES + 1, NULL),
+                          HIVE_E_LIMIT, "65536");
+    check_refused_at_once(start_put(node, name, 1, NULL), HIVE_E_LIMIT, "limit is 1024");
+    check_refused_at_once(hive_dht_get(node, name, NULL), HIVE_E_LIMIT, "limit is 1024");
+    check_refused_at_once(start_put(node, "key", 1, &(hive_put_options){.subkey = name}),
+                          HIVE_E_LIMIT, "limit is 1024");
+    check_refused_at_once(start_dictionary(node, "key", HIVE_MAX_SUBKEYS + 1), HIVE_E_LIMIT,
+                          "10000");
+    check_refused_at_once(start_put(node, "key", 1, &(hive_put_options){.lifetime_ms = INT64_MAX}),
+                          HIVE_E_LIMIT, "366 days");
+    check_refused_at_once(start_put(node, "key", 1, &(hive_put_options){.lifetime_ms = -1}),
+                          HIVE_E_INVALID, "negative");
+    check_refused_at_once(start_put(node, "key", 1, &(hive_put_options){"a", .owned = true}),
+                          HIVE_E_INVALID, "not both");
+    check_refused_at_once(start_put(node, NULL, 1, NULL), HIVE_E_INVALID, "empty");
+    check_refused_at_once(hive_dht_put(node, "key", "hello", 5, NULL), HIVE_E_INVALID, "msgpack");
+    check_refused_at_once(hive_dht_put(node, "key", NULL, 0, NULL), HIVE_E_INVALID, "msgpack");
+    put_number(swarm, 0, name + 1, 4, &(hive_put_options){.subkey = name + 1});
+    CHECK_EQUAL(get_sum(swarm, 0, name + 1), 4);
+    free(blob);
+    swarm_close(swarm);
+}
+
+TEST(put_into_a_full_dictionary_is_refused) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_node *node = swarm->nodes[0];
+    hivei_record record = signed_record(node, "key", HIVEI_SLOT_SHARED, 1, hivei_bytes("\x01", 1));
+    for (size_t i = 0; i < HIVE_MAX_SUBKEYS; i++) {
+        hivei_text subkey = numbered("", i);
+        record.subkey = hivei_bytes_of_text(subkey.text);
+        CHECK_EQUAL(plant_record(node, "key", record, true), HIVEI_VERDICT_TAKEN);
+    }
+    hive_put_options one_more = {.subkey = "one more"};
+    CHECK_ENDS(swarm, start_put(node, "key", 1, &one_more), HIVE_E_LIMIT, "10000 subkeys");
+    put_number(swarm, 0, "key", 1, &owned_slot);
+    CHECK_ENDS(swarm, hive_dht_delete(node, "key", &(hive_put_options){.subkey = "7"}), HIVE_OK,
+               "");
+    put_number(swarm, 0, "key", 1, &one_more);
+    swarm_close(swarm);
+}
+
+// >>handover: records follow the nearest nodes
+
+// How many of the nodes that should hold a key do.
+static size_t count_nearest_holders(const test_swarm *swarm, const char *name) {
+    hivei_digest key = hivei_record_key(hivei_bytes_of_text(name));
+    uint64_t target = hivei_position(key.bytes);
+    size_t holders = 0;
+    for (size_t i = 0; i < swarm->count; i++) {
+        size_t nearer = 0;
+        for (size_t j = 0; swarm->nodes[i] && j < swarm->count; j++) {
+            nearer += swarm->nodes[j] && (swarm->nodes[j]->dht->position ^ target) <
+                                             (swarm->nodes[i]->dht->position ^ target);
+        }
+        holders += nearer < HIVEI_REPLICAS && stock_of(swarm->nodes[i], name);
+    }
+    return holders;
+}
+
+TEST(handover_takes_records_from_one_node_to_fifty) {
+    FOR_SEEDS(2, 100) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+        hive_put_options options = {.lifetime_ms = 100000};
+        for (size_t i = 0; i < 10; i++) {
+            put_number(swarm, 0, numbered("key", i).text, 1, &options);
+        }
+        CHECK_ENDS(swarm, start_dictionary(swarm->nodes[0], "dictionary", 40), HIVE_OK, "");
+        while (swarm->count < 50) {
+            swarm_grow(swarm, test_seed % 2 ? 49 : 1);
+            swarm_run(swarm, 200 * HIVEI_MILLISECOND);
+        }
+        swarm_run(swarm, 30 * HIVEI_SECOND - swarm_now(swarm));
+        swarm_kill(swarm, 0);
+        for (size_t i = 0; i < 10; i++) {
+            CHECK(count_nearest_holders(swarm, numbered("key", i).text) >= HIVEI_REPLICAS - 1);
+            CHECK_EQUAL(get_sum(swarm, 40 + i, numbered("key", i).text), 1);
+        }
+        CHECK_EQUAL(get_sum(swarm, 49, "dictionary"), 40);
+        swarm_run(swarm, 72 * HIVEI_SECOND);
+        CHECK_EQUAL(count_holders(swarm, "key0"), 0);
+        swarm_close(swarm);
+    }
+}
+
+TEST(handover_repairs_after_losses) {
+    FOR_SEEDS(1, 30) {
+        test_swarm *swarm = swarm_settled(40, NULL);
+        put_number(swarm, 0, "key", 1, NULL);
+        for (int wave = 0; wave < 3; wave++) {
+            for (size_t i = 0, killed = 0; killed < 6; i++) {
+                if (stock_of(swarm->nodes[i], "key")) {
+                    swarm_kill(swarm, i);
+                    killed++;
+                }
+            }
+            swarm_run(swarm, 90 * HIVEI_SECOND);
+            CHECK_EQUAL(count_nearest_holders(swarm, "key"), HIVEI_REPLICAS);
+        }
+        swarm_close(swarm);
+    }
+}
+
+// >>upkeep: joining, why it fails, splits, and the cost of idling
+
+TEST(upkeep_joins_past_a_dead_seed) {
+    test_swarm *swarm = swarm_settled(2, NULL);
+    char peers[128];
+    snprintf(peers, sizeof peers, "10.9.9.9:9, %s,", hive_address(swarm->nodes[1]));
+    hive_config config = swarm_config(swarm);
+    config.peers = peers;
+    int64_t start = swarm_now(swarm);
+    CHECK_ENDS(swarm, hive_join(swarm_add(swarm, &config)), HIVE_OK, "");
+    CHECK(swarm_now(swarm) - start < 10 * (swarm->world->defaults.delay + 100));
+    hive_seed seeds[2];
+    CHECK_EQUAL(hive_dht_seeds(swarm->nodes[2], seeds, 2), 2);
+    CHECK_EQUAL(seeds[0].state.status, HIVE_PENDING);
+    CHECK(seeds[1].state.status == HIVE_OK && seeds[1].round_trip_us > 0);
+    CHECK(hivei_id_equal(&seeds[1].id, &swarm->nodes[1]->identity.id));
+    swarm_run(swarm, 2 * HIVEI_SECOND);
+    hive_dht_seeds(swarm->nodes[2], seeds, 1);
+    CHECK_EQUAL(seeds[0].state.status, HIVE_E_UNREACHABLE);
+    swarm_close(swarm);
+}
+
+static void check_join_fails(test_swarm *swarm, const hive_config *config, hive_status status,
+                             const char *cause) {
+    hive_op *get = hive_dht_get(swarm_add(swarm, config), "key", NULL);
+    CHECK_OP(swarm, get, status);
+    CHECK_CONTAINS(hive_op_message(get), config->peers);
+    CHECK_CONTAINS(hive_op_message(get), cause);
+    hive_op_free(get);
+}
+
+TEST(upkeep_says_why_a_join_fails) {
+    test_swarm *swarm = swarm_settled(1, NULL);
+    hive_config config = swarm_config(swarm);
+    config.secret = "another secret";
+    check_join_fails(swarm, &config, HIVE_E_DENIED, "different secret");
+    config = swarm_config(swarm);
+    config.allowed_ids = &swarm->nodes[1]->identity.id;
+    config.allowed_id_count = 1;
+    check_join_fails(swarm, &config, HIVE_E_DENIED, "is not in this node's `allowed_ids`");
+    config = swarm_config(swarm);
+    config.peers = hive_address(swarm->nodes[2]);
+    check_join_fails(swarm, &config, HIVE_E_DENIED, "does not have this node in its");
+    config.peers = "10.9.9.9:9";
+    check_join_fails(swarm, &config, HIVE_E_UNREACHABLE, "firewall");
+    config.client = true;
+    config.peers = hive_address(swarm_add(swarm, &config));
+    check_join_fails(swarm, &config, HIVE_E_UNREACHABLE, "is a client");
+    CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 0);
+    config = swarm_config(swarm);
+    config.secret = "the swarm's secret\r\n";
+    CHECK_ENDS(swarm, hive_join(swarm_add(swarm, &config)), HIVE_OK, "");
+    swarm_close(swarm);
+}
+
+TEST(upkeep_counts_a_node_among_its_own_seeds_as_joined) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    hive_config config = swarm_config(swarm);
+    config.listen = "0.0.0.0:5000";
+    config.peers = "10.0.0.1:5000";
+    CHECK(hive_info(swarm_add(swarm, &config)).joined);
+    config.peers = "10.9.9.9:9,127.0.0.1:5000";
+    CHECK_ENDS(swarm, hive_join(swarm_add(swarm, &config)), HIVE_OK, "");
+    put_number(swarm, 0, "key", 1, NULL);
+    config.peers = "10.0.0.3:5000,10.0.0.1:5000";
+    swarm_add(swarm, &config);
+    CHECK_EQUAL(get_sum(swarm, 2, "key"), 1);
+    swarm_close(swarm);
+}
+
+static void check_one_swarm(test_swarm *swarm, const char *stem) {
+    for (size_t i = 0; i < swarm->count; i++) {
+        put_number(swarm, i, numbered(stem, i).text, 1, NULL);
+        CHECK_EQUAL(count_nearest_holders(swarm, numbered(stem, i).text),
+                    HIVEI_MIN(swarm->count, HIVEI_REPLICAS));
+    }
+}
+
+TEST(upkeep_makes_one_swarm_of_peers_that_start_together) {
+    FOR_SEEDS(6, 200) {
+        uint64_t state = test_seed;
+        size_t count = 2 + random_next(&state) % (test_soak ? 100 : 30);
+        test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+        hive_config config = swarm_config(swarm);
+        config.listen = "0.0.0.0:5000";
+        // Each names the next, or the last, or a random later one: none of which has started.
+        for (size_t i = 0; i < count; i++) {
+            size_t ahead = i + 1 + random_next(&state) % 5;
+            size_t later[] = {(i + 1) % count, count - 1, HIVEI_MIN(ahead, count - 1)};
+            char peers[32];
+            snprintf(peers, sizeof peers, "10.0.0.%zu:5000", later[test_seed % 3] + 1);
+            config.peers = peers;
+            swarm_add(swarm, &config);
+            swarm_run(swarm, (int64_t)(test_seed % 2 * random_next(&state) % 20000));
+        }
+        swarm_run(swarm, 6 * HIVEI_SECOND);
+        check_one_swarm(swarm, "key");
+        swarm_close(swarm);
+    }
+}
+
+TEST(upkeep_mends_a_split) {
+    FOR_SEEDS(2, 40) {
+        test_swarm *swarm = swarm_settled(24, NULL);
+        for (size_t i = 0; i < swarm->count; i++) {
+            swarm->hosts[i]->traits.side = (int)(i % 2);
+        }
+        // After the longer split, only the seed is remembered.
+        swarm_run(swarm, (test_seed % 2 ? 100 : 3000) * HIVEI_SECOND);
+        put_number(swarm, 0, "both", 1, &owned_slot);
+        put_number(swarm, 1, "both", 2, &owned_slot);
+        for (size_t i = 0; i < swarm->count; i++) {
+            swarm->hosts[i]->traits.side = 0;
+        }
+        swarm_run(swarm, 45 * HIVEI_SECOND);
+        check_one_swarm(swarm, "key");
+        CHECK_EQUAL(get_sum(swarm, 5, "both"), 3);
+        swarm_close(swarm);
+    }
+}
+
+TEST(upkeep_finds_a_seed_that_restarted_with_a_new_key) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    hive_config config = swarm_config(swarm);
+    config.listen = "0.0.0.0:5000";
+    swarm_add(swarm, &config);
+    swarm_grow(swarm, 3);
+    put_number(swarm, 1, "key", 1, NULL);
+    swarm_run(swarm, 100 * HIVEI_SECOND);
+    swarm_kill(swarm, 0);
+    swarm_start(swarm, 0, &config);
+    swarm_run(swarm, 6 * HIVEI_SECOND);
+    CHECK_EQUAL(count_live_peers(swarm->nodes[0]), 3);
+    CHECK_EQUAL(count_holders(swarm, "key"), 4);
+    swarm_close(swarm);
+}
+
+TEST(upkeep_of_an_idle_swarm_sends_little) {
+    test_swarm *swarm = swarm_settled(16, NULL);
+    put_number(swarm, 1, "key", 1, NULL);
+    swarm_run(swarm, 100 * HIVEI_SECOND);
+    uint64_t before = hive_dht_stats(swarm->nodes[5]).datagrams_sent;
+    swarm_run(swarm, 300 * HIVEI_SECOND);
+    CHECK(hive_dht_stats(swarm->nodes[5]).datagrams_sent - before < 300);
+    swarm_close(swarm);
+}
+
+// >>presence: announcing, listing, withdrawing, and staying announced
+
+// The sum of the values that are listed, an empty one counting as 100.
+static int64_t presence_sum(test_swarm *swarm, size_t index, bool active_only) {
+    hive_op *list = hive_list(swarm->nodes[index], "group", active_only);
+    CHECK_OP(swarm, list, HIVE_OK);
+    size_t count = 0;
+    const hive_announcement *found = hive_announcements(list, &count);
+    int64_t sum = 0;
+    for (size_t i = 0; i < count; i++) {
+        sum += found[i].value.size ? decode_number(found[i].value) : 100;
+    }
+    hive_op_free(list);
+    return sum;
+}
+
+TEST(presence_is_announced_renewed_withdrawn_and_listed) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 3, NULL);
+        hive_node *node = swarm->nodes[1];
+        CHECK_EQUAL(presence_sum(swarm, 2, false), 0);
+        CHECK_ENDS(swarm, hive_announce(node, "group", "\x01", 1, 9000), HIVE_OK, "");
+        CHECK_ENDS(swarm, hive_announce(node, "group", "\x02", 1, 90000), HIVE_OK, "");
+        put_number(swarm, 0, "group", 5, &owned_slot);
+        hive_op *list = hive_list(swarm->nodes[2], "group", true);
+        CHECK_OP(swarm, list, HIVE_OK);
+        size_t count = 0;
+        const hive_announcement *found = hive_announcements(list, &count);
+        CHECK(count == 1 && found->active && found->time_left_ms > 9000);
+        CHECK(hivei_id_equal(&found->id, &node->identity.id));
+        CHECK(strcmp(found->address, hive_address(node)) == 0);
+        hive_op_free(list);
+        CHECK_EQUAL(presence_sum(swarm, 2, true), 2);
+        CHECK_ENDS(swarm, hive_withdraw(node, "group"), HIVE_OK, "");
+        CHECK_EQUAL(presence_sum(swarm, 2, true), 0);
+        CHECK_EQUAL(presence_sum(swarm, 2, false), 100);
+        uint8_t *blob = make_blob(257, 1);
+        CHECK_ENDS(swarm, hive_announce(node, "group", blob, 257, 0), HIVE_E_LIMIT, "256");
+        free(blob);
+        CHECK_ENDS(swarm, hive_announce(node, "group", "ab", 2, 0), HIVE_E_INVALID, "msgpack");
+        CHECK_ENDS(swarm, hive_list(node, "", true), HIVE_E_INVALID, "empty");
+        swarm_close(swarm);
+    }
+}
+
+static hivei_presence *presence_open_with(hive_node *node, uint8_t number) {
+    hivei_enter(node);
+    hivei_presence *presence = hivei_presence_open(node, hivei_bytes_of_text("group"));
+    hivei_presence_set(presence, true, hivei_bytes(&number, 1));
+    hivei_leave(node);
+    return presence;
+}
+
+TEST(presence_stays_alive_and_the_last_change_wins) {
+    FOR_SEEDS(6, 100) {
+        uint64_t state = test_seed;
+        test_swarm *swarm = swarm_settled(test_seed % 2 ? 3 : 20, NULL);
+        hive_node *node = swarm->nodes[1];
+        hivei_presence *presence = presence_open_with(node, 0);
+        for (uint8_t number = 1; number <= 20; number++) {
+            swarm_run(swarm, (int64_t)(random_next(&state) %
+                                       (uint64_t)(4 * swarm->world->defaults.delay)));
+            hivei_presence_close(presence);
+            presence = presence_open_with(node, number);
+        }
+        swarm_run(swarm, HIVEI_SECOND);
+        CHECK_EQUAL(presence_sum(swarm, 2, true), 20);
+        swarm_run(swarm, 100 * HIVEI_SECOND);
+        CHECK_EQUAL(presence_sum(swarm, 2, true), 20);
+        if (test_seed % 3) {
+            hivei_enter(node);
+            hivei_presence_close(presence);
+            hivei_leave(node);
+        } else {
+            swarm_stop(swarm, 1);
+        }
+        swarm_run(swarm, 100 * HIVEI_MILLISECOND);
+        CHECK_EQUAL(presence_sum(swarm, 2, false), 0);
+        swarm_close(swarm);
+    }
+}
+
+TEST(presence_lists_a_crowd_that_changes_every_round) {
+    size_t count = test_soak ? 1000 : 40;
+    test_swarm *swarm = swarm_settled(count, NULL);
+    for (uint8_t round = 1; round <= 3; round++) {
+        hive_op *ops[1000];
+        for (size_t i = 0; i < count; i++) {
+            ops[i] = hive_announce(swarm->nodes[i], "group", &round, 1, 0);
+        }
+        CHECK_EQUAL(swarm_finish_all(swarm, ops, count), count);
+        for (size_t i = 0; i < count; i++) {
+            hive_op_free(ops[i]);
+        }
+        for (size_t i = 0; i < 5; i++) {
+            CHECK_EQUAL(presence_sum(swarm, i, true), count * round);
+        }
+    }
+    swarm_close(swarm);
+}
+
+TEST(presence_of_a_new_client_loses_its_address_and_of_the_dead_expires) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    presence_open_with(swarm->nodes[1], 7);
+    swarm_run(swarm, HIVEI_SECOND);
+    swarm->nodes[1]->client = true;
+    swarm_run(swarm, 3 * HIVEI_SECOND);
+    hive_op *list = hivei_presence_list(swarm->nodes[2], hivei_bytes_of_text("group"), true);
+    swarm->nodes[2]->io->touched(swarm->nodes[2]->io);
+    CHECK_OP(swarm, list, HIVE_OK);
+    size_t count = 0;
+    const hivei_announcement *found = hivei_presence_results(list, &count);
+    CHECK(count == 1 && found->contact.address.port == 0);
+    hive_op_free(list);
+    swarm_kill(swarm, 1);
+    swarm_run(swarm, 31 * HIVEI_SECOND);
+    CHECK_EQUAL(presence_sum(swarm, 2, false), 0);
+    swarm_close(swarm);
+}
+
+// >>reach: dial-backs, and nodes that become clients by themselves
+
+typedef struct {
+    int count;
+    char last[256];
+} reach_warnings;
+
+static void reach_log(hive_log_level level, const char *line, void *user) {
+    reach_warnings *warnings = user;
+    if (level == HIVE_LOG_WARNING) {
+        warnings->count++;
+        snprintf(warnings->last, sizeof warnings->last, "%s", line);
+    }
+}
+
+static hive_node *reach_add(test_swarm *swarm, bool nat, const char *announce,
+                            reach_warnings *warnings) {
+    hive_config config = swarm_config(swarm);
+    config.announce = announce;
+    config.log = warnings ? reach_log : NULL;
+    config.log_user = warnings;
+    if (swarm->world) {
+        swarm->hosts[swarm->count] = sim_host_add(swarm->world);
+        swarm->hosts[swarm->count]->traits.nat = nat;
+    }
+    return swarm_add(swarm, &config);
+}
+
+static void reach_settle(test_swarm *swarm, const hive_node *node) {
+    SWARM_UNTIL(swarm, node->joined);
+    int64_t joined_at = swarm_now(swarm);
+    SWARM_UNTIL(swarm, node->reach_known);
+    CHECK(!swarm->world || swarm_now(swarm) - joined_at < 6 * HIVEI_SECOND);
+}
+
+static void reach_check_probe(test_swarm *swarm, hive_node *node, const char *address,
+                              hive_status status, const char *part) {
+    hive_op *op = hive_probe(node, address);
+    CHECK_OP(swarm, op, status);
+    CHECK_CONTAINS(hive_op_message(op), part);
+    hive_op_free(op);
+}
+
+TEST(reach_is_settled_at_once_where_there_is_nothing_to_ask) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 2, NULL);
+        hive_config config = swarm_config(swarm);
+        config.client = true;
+        CHECK(swarm_add(swarm, &config)->reach_known);
+        CHECK(swarm->nodes[0]->reach_known);
+        CHECK_EQUAL(swarm->nodes[1]->reach_known, kind != SWARM_SIM);
+        swarm_close(swarm);
+    }
+}
+
+TEST(reach_only_nodes_behind_a_nat_become_clients) {
+    FOR_SEEDS(3, 50) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+        swarm->world->defaults.delay = 25 * HIVEI_MILLISECOND;
+        reach_warnings warnings[12] = {0};
+        for (size_t i = 0; i < HIVEI_COUNT(warnings); i++) {
+            reach_add(swarm, i % 3 != 0, NULL, &warnings[i]);
+        }
+        swarm_join(swarm);
+        swarm_run(swarm, 6 * HIVEI_SECOND);
+        for (size_t i = 0; i < swarm->count; i++) {
+            CHECK(swarm->nodes[i]->reach_known);
+            CHECK_EQUAL(hive_info(swarm->nodes[i]).client, i % 3 != 0);
+            CHECK_EQUAL(warnings[i].count, i % 3 != 0);
+        }
+        CHECK_CONTAINS(warnings[1].last, "behind a NAT: forward a fixed port");
+        swarm_run(swarm, 5 * HIVEI_SECOND);
+        CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 3);
+        swarm_close(swarm);
+    }
+}
+
+TEST(reach_another_key_at_the_address_is_a_no) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
+    hive_config config = swarm_config(swarm);
+    config.announce = hive_address(swarm->nodes[1]);
+    swarm->hosts[2] = swarm->hosts[1];
+    hive_node *node = swarm_add(swarm, &config);
+    reach_settle(swarm, node);
+    CHECK(node->client && !swarm->nodes[1]->client);
+    swarm_close(swarm);
+}
+
+TEST(reach_never_dials_another_host) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_config config = swarm->config;
+    const char *bystander = hive_address(swarm_add(swarm, &config));
+    hive_node *node = reach_add(swarm, false, bystander, NULL);
+    reach_settle(swarm, node);
+    reach_check_probe(swarm, node, NULL, HIVE_E_TIMEOUT, "can't be tested");
+    CHECK(!node->client);
+    CHECK_EQUAL(swarm->hosts[1]->received.connections, 0);
+    swarm_close(swarm);
+}
+
+TEST(reach_a_silent_peer_proves_nothing_and_is_asked_again) {
+    for (int nat = 0; nat < 2; nat++) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+        hive_node *node = reach_add(swarm, nat, NULL, NULL);
+        SWARM_UNTIL(swarm, node->joined);
+        swarm_pause(swarm, 0, true);
+        reach_settle(swarm, node);
+        CHECK(!node->client);
+        swarm_pause(swarm, 0, false);
+        swarm_run(swarm, 60 * HIVEI_SECOND);
+        CHECK_EQUAL(node->client, nat);
+        swarm_close(swarm);
+    }
+}
+
+TEST(reach_its_own_pause_proves_nothing) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
+    SWARM_UNTIL(swarm, hivei_list_linked(&swarm->nodes[0]->reach->dials));
+    swarm_pause(swarm, 1, true);
+    swarm_run(swarm, 20 * HIVEI_SECOND);
+    swarm_pause(swarm, 1, false);
+    reach_settle(swarm, swarm->nodes[1]);
+    CHECK(!swarm->nodes[1]->client);
+    swarm_close(swarm);
+}
+
+TEST(reach_waits_for_a_late_join) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    swarm_pause(swarm, 0, true);
+    hive_node *node = reach_add(swarm, true, NULL, NULL);
+    swarm_run(swarm, 35 * HIVEI_SECOND);
+    CHECK(!node->reach_known && !hive_next_done(node));
+    swarm_pause(swarm, 0, false);
+    reach_settle(swarm, node);
+    CHECK(node->client);
+    swarm_close(swarm);
+}
+
+TEST(reach_dial_backs_are_limited) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_node *hidden = reach_add(swarm, true, NULL, NULL);
+    hive_node *open = reach_add(swarm, false, NULL, NULL);
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    const sim_counters *witness = &swarm->hosts[0]->sent;
+    uint64_t before = witness->connections;
+    for (int64_t end = swarm_now(swarm) + 2 * HIVEI_SECOND; swarm_now(swarm) < end;) {
+        hive_op *op = hive_probe(open, NULL);
+        swarm_run(swarm, 2 * HIVEI_MILLISECOND);
+        hive_op_free(op);
+    }
+    CHECK(witness->connections - before >= HIVEI_REACH_DIAL_RATE);
+    CHECK(witness->connections - before <= 3 * HIVEI_REACH_DIAL_RATE + 1);
+
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    before = witness->connections;
+    hive_op *ops[3 * HIVEI_REACH_MAX_HOST_DIALS];
+    for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+        ops[i] = hive_probe(hidden, NULL);
+    }
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK_EQUAL(witness->connections - before, HIVEI_REACH_MAX_HOST_DIALS);
+    swarm_stop(swarm, 0);
+    for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+        hive_op_free(ops[i]);
+    }
+    swarm_close(swarm);
+}
+
+TEST(reach_probes_say_what_they_found) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 3, NULL);
+        hive_node *node = swarm->nodes[1];
+        hivei_text closed = swarm->nodes[2]->address_text;
+        swarm_stop(swarm, 2);
+        reach_check_probe(swarm, node, hive_address(swarm->nodes[0]), HIVE_OK, "answers over TCP");
+        reach_check_probe(swarm, node, closed.text, HIVE_E_UNREACHABLE, closed.text);
+        reach_check_probe(swarm, node, "127.0.0.1:0", HIVE_E_INVALID, "nobody can dial");
+        reach_check_probe(swarm, node, "127.0.0.1", HIVE_E_INVALID, "port");
+        reach_check_probe(swarm, node, NULL, HIVE_OK, hive_address(node));
+
+        hive_config config = swarm_config(swarm);
+        config.announce = closed.text;
+        config.client = true;
+        reach_check_probe(swarm, swarm_start(swarm, 2, &config), NULL, HIVE_E_UNREACHABLE,
+                          "open that port");
+        config = swarm->config;
+        config.secret = "another";
+        hive_node *stranger = swarm_add(swarm, &config);
+        reach_check_probe(swarm, node, hive_address(stranger), HIVE_E_DENIED, "secret");
+        reach_check_probe(swarm, stranger, NULL, HIVE_E_TIMEOUT, "knows no peer");
+        swarm_close(swarm);
+    }
+}
+
+TEST(reach_survives_each_failed_allocation) {
+    bool failed = true;
+    for (size_t number = 1; failed; number++) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
+        swarm_join(swarm);
+        memory_fail_at(&swarm->memory, number);
+        reach_settle(swarm, swarm->nodes[1]);
+        failed = memory_has_failed(&swarm->memory);
+        CHECK(!swarm->nodes[1]->client);
+        swarm_close(swarm);
+    }
+}
+
+// >>crew: the fixture for averaging, a swarm in which each node has an averager and a tensor
+
+enum {
+    CREW_MAX_MEMBERS = 1024
+};
+
+typedef struct {
+    hive_averager *averager;
+    hive_op *op;
+    double weight;
+    hive_codec codec;
+    bool in_place;
+    float *values; // averaged in place, or into `out` and then copied back by crew_check
+    float *out;
+    float *before;
+} test_member;
+
+typedef struct {
+    test_swarm *swarm;
+    hive_averager_config config;
+    size_t length;
+    uint64_t random;
+    uint64_t tag;
+    size_t count;
+    test_member members[CREW_MAX_MEMBERS];
+} test_crew;
+
+static void crew_refill(test_crew *crew, size_t index) {
+    for (size_t i = 0; i < crew->length; i++) {
+        crew->members[index].values[i] = (float)(2 * random_unit(&crew->random) - 1);
+    }
+}
+
+// Gives the next node, which is opened unless it is there, an averager with the crew's config.
+static test_member *crew_add(test_crew *crew) {
+    size_t index = crew->count++;
+    test_member *member = &crew->members[index];
+    swarm_grow(crew->swarm, index == crew->swarm->count);
+    hive_error error;
+    member->averager = hive_averager_open(crew->swarm->nodes[index], &crew->config, &error);
+    if (!member->averager) {
+        FAIL("%s", error.message);
+    }
+    member->weight = 1;
+    member->in_place = index % 2 == 0;
+    member->values = sim_allocate((3 * crew->length + 1) * sizeof(float));
+    member->out = member->values + crew->length;
+    member->before = member->out + crew->length;
+    crew_refill(crew, index);
+    return member;
+}
+
+// The crew takes over the swarm. The name defaults to "crew".
+static test_crew *crew_open(test_swarm *swarm, size_t count, size_t length,
+                            hive_averager_config config) {
+    test_crew *crew = sim_allocate(sizeof *crew);
+    crew->swarm = swarm;
+    crew->config = config;
+    crew->config.name = config.name ? config.name : "crew";
+    crew->length = length;
+    crew->random = test_seed;
+    for (size_t i = 0; i < count; i++) {
+        crew_add(crew);
+    }
+    return crew;
+}
+
+// A simulated swarm with no nodes yet, and some distance between its hosts.
+static test_swarm *swarm_open_wide(int64_t delay) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    swarm->world->defaults.delay = delay;
+    swarm->world->defaults.jitter = delay / 4;
+    return swarm;
+}
+
+// Leaves the swarm open.
+static void crew_disband(test_crew *crew) {
+    for (size_t i = 0; i < crew->count; i++) {
+        hive_op_free(crew->members[i].op);
+        hive_averager_close(crew->members[i].averager);
+        free(crew->members[i].values);
+    }
+    free(crew);
+}
+
+static void crew_close(test_crew *crew) {
+    test_swarm *swarm = crew->swarm;
+    crew_disband(crew);
+    swarm_close(swarm);
+}
+
+// Starts an op on tensors of the test's own.
+static void crew_start_with(test_crew *crew, size_t index, const hive_tensor *tensors, size_t count,
+                            hive_bytes gather) {
+    test_member *member = &crew->members[index];
+    hive_round_options options = {.tag = crew->tag, .gather = gather};
+    hive_op_free(member->op);
+    member->op = hive_average(member->averager, tensors, count, member->weight, &options);
+}
+
+// The member gathers its index, by which the checks find it.
+static void crew_start(test_crew *crew, size_t index) {
+    test_member *member = &crew->members[index];
+    uint8_t gather[9];
+    hive_writer writer = hive_writer_make(gather, sizeof gather);
+    hive_write_uint(&writer, index);
+    memcpy(member->before, member->values, crew->length * sizeof(float));
+    hive_tensor tensor = {.data = member->values, .count = crew->length, .name = "weights"};
+    tensor.out = member->in_place ? NULL : member->out;
+    tensor.codec = member->codec;
+    crew_start_with(crew, index, &tensor, 1, hivei_written(&writer));
+}
+
+// Under a new tag, on every node that is open.
+static void crew_start_all(test_crew *crew) {
+    crew->tag++;
+    for (size_t i = 0; i < crew->count; i++) {
+        hive_op_free(crew->members[i].op);
+        crew->members[i].op = NULL;
+        if (crew->swarm->nodes[i]) {
+            crew_start(crew, i);
+        }
+    }
+}
+
+static const hive_round *crew_round(const test_crew *crew, size_t index) {
+    return hive_op_round(crew->members[index].op);
+}
+
+static size_t crew_index_of(const hive_member *member) {
+    hive_reader reader = hive_reader_make(member->gather.data, member->gather.size);
+    return (size_t)hive_read_uint(&reader);
+}
+
+static const float *crew_result(const test_crew *crew, size_t index) {
+    const test_member *member = &crew->members[index];
+    return member->in_place ? member->values : member->out;
+}
+
+static bool crew_floats_equal(const test_crew *crew, const void *left, const void *right) {
+    return memcmp(left, right, crew->length * sizeof(float)) == 0;
+}
+
+// The worst distance from the weighted mean of its round, worked out in double precision.
+static double crew_error(const test_crew *crew, size_t index) {
+    const hive_round *round = crew_round(crew, index);
+    const float *inputs[HIVE_MAX_GROUP_SIZE];
+    double total = 0;
+    for (size_t i = 0; i < round->member_count; i++) {
+        inputs[i] = crew->members[crew_index_of(&round->members[i])].before;
+        total += round->members[i].weight;
+    }
+    bool keeps = total == 0 || round->members[round->own_index].role == HIVE_ROLE_AUX;
+    double worst = 0;
+    for (size_t element = 0; element < crew->length; element++) {
+        double mean = keeps ? crew->members[index].before[element] : 0;
+        for (size_t i = 0; i < round->member_count && !keeps; i++) {
+            mean += round->members[i].weight / total * inputs[i][element];
+        }
+        double error = distance(crew_result(crew, index)[element], mean);
+        CHECK(hivei_is_finite(error));
+        worst = HIVEI_MAX(worst, error);
+    }
+    return worst;
+}
+
+// Whoever is in this member's round and succeeded did so in the same round, with the same bits.
+static void crew_check_agreement(const test_crew *crew, size_t index) {
+    const hive_round *round = crew_round(crew, index);
+    bool receives = round->members[round->own_index].role != HIVE_ROLE_AUX;
+    double total = 0;
+    for (size_t i = 0; i < round->member_count; i++) {
+        total += round->members[i].weight;
+    }
+    for (size_t i = 0; i < round->member_count; i++) {
+        const hive_member *member = &round->members[i];
+        size_t other = crew_index_of(member);
+        if (member->gather.size > 0 && crew_round(crew, other)) {
+            CHECK(crew_round(crew, other)->id == round->id);
+            CHECK(!receives || total == 0 || member->role == HIVE_ROLE_AUX ||
+                  crew_floats_equal(crew, crew_result(crew, index), crew_result(crew, other)));
+            CHECK(member->role == HIVE_ROLE_AUX || member->weight == crew->members[other].weight);
+        }
+    }
+}
+
+// Waits for the ops that were started, checks the promises, and counts those that succeeded.
+static size_t crew_check(test_crew *crew) {
+    size_t succeeded = 0;
+    for (size_t i = 0; i < crew->count; i++) {
+        succeeded +=
+            crew->members[i].op && swarm_finish(crew->swarm, crew->members[i].op) == HIVE_OK;
+    }
+    for (size_t i = 0; i < crew->count; i++) {
+        test_member *member = &crew->members[i];
+        if (crew_round(crew, i)) {
+            crew_check_agreement(crew, i);
+            // A 4-bit step over [-1, 1] is 0.13, a round rounds twice, and feedback adds as much.
+            CHECK(crew_error(crew, i) <= (member->codec == HIVE_CODEC_NONE ? 1e-6 : 0.3));
+        }
+        if (member->op && !(crew_round(crew, i) && member->in_place)) {
+            CHECK(crew_floats_equal(crew, member->values, member->before));
+        }
+    }
+    for (size_t i = 0; i < crew->count; i++) {
+        if (crew_round(crew, i)) {
+            memmove(crew->members[i].values, crew_result(crew, i), crew->length * sizeof(float));
+        }
+    }
+    return succeeded;
+}
+
+// Every op that was started succeeds, in a group of `size`.
+static void crew_expect(test_crew *crew, size_t size) {
+    for (size_t i = 0; i < crew->count; i++) {
+        if (crew->members[i].op) {
+            CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
+            CHECK_EQUAL(crew_round(crew, i)->member_count, size);
+        }
+    }
+    crew_check(crew);
+}
+
+// One round of every open node. Returns how long it took.
+static int64_t crew_average(test_crew *crew, size_t size) {
+    int64_t start = swarm_now(crew->swarm);
+    crew_start_all(crew);
+    crew_expect(crew, size);
+    return swarm_now(crew->swarm) - start;
+}
+
+// The member that is no longer open fails as it must, and is left out of later checks.
+static void crew_kill(test_crew *crew, size_t index) {
+    swarm_kill(crew->swarm, index);
+    hive_op_free(crew->members[index].op);
+    crew->members[index].op = NULL;
+}
+
+// Of the first element, over the nodes that are open.
+static double crew_mean(const test_crew *crew) {
+    double sum = 0;
+    double count = 0;
+    for (size_t i = 0; i < crew->count; i++) {
+        sum += crew->swarm->nodes[i] ? crew->members[i].values[0] : 0;
+        count += crew->swarm->nodes[i] != NULL;
+    }
+    return sum / count;
+}
+
+// Between the nodes that are open, summed over the elements.
+static double crew_variance(const test_crew *crew) {
+    double variance = 0;
+    for (size_t element = 0; element < crew->length; element++) {
+        double sum = 0;
+        double squares = 0;
+        double count = 0;
+        for (size_t i = 0; i < crew->count; i++) {
+            double value = crew->swarm->nodes[i] ? crew->members[i].values[element] : 0;
+            sum += value;
+            squares += value * value;
+            count += crew->swarm->nodes[i] != NULL;
+        }
+        variance += squares / count - sum / count * (sum / count);
+    }
+    return variance;
+}
+
+// >>layout: what users may pass, and how a difference is named
+
+static hive_error layout_refusal(hive_tensor tensor) {
+    hivei_layout layout = {0};
+    hive_error error = {0};
+    hivei_layout_describe(&sim_allocator, &layout, &tensor, 1, &error);
+    hivei_layout_free(&sim_allocator, &layout);
+    return error;
+}
+
+TEST(layout_refuses_bad_tensors_by_name) {
+    float data[8];
+    const int64_t shape[] = {2, 3, -1};
+    const struct {
+        hive_tensor tensor;
+        const char *cause;
+    } cases[] = {
+        {{.count = 1, .name = "b\x1bias"}, "tensor 0 (\"b\\x1bias\") has no data"},
+        {{.data = data, .count = 1, .dtype = (hive_dtype)9}, "unknown dtype"},
+        {{.data = data, .count = 1, .codec = (hive_codec)9}, "unknown codec"},
+        {{.data = data, .count = SIZE_MAX}, "limit of 2^44"},
+        {{.data = data, .count = 5, .shape = shape, .dimensions = 2}, "product"},
+        {{.data = data, .count = 6, .shape = shape, .dimensions = 3}, "product"},
+        {{.data = data, .count = 6, .dimensions = 2}, "`shape`"},
+        {{.data = data, .count = 4, .out = data + 3}, "overlaps"},
+    };
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_error error = layout_refusal(cases[i].tensor);
+        CHECK_EQUAL(error.status, HIVE_E_INVALID);
+        CHECK_CONTAINS(error.message, cases[i].cause);
+    }
+    CHECK_EQUAL(layout_refusal((hive_tensor){.data = data, .count = 4, .out = data}).status,
+                HIVE_OK);
+    CHECK_EQUAL(layout_refusal((hive_tensor){0}).status, HIVE_OK);
+}
+
+TEST(layout_from_a_peer_is_refused_when_cut_short) {
+    float data[6];
+    const int64_t shape[] = {2, 3};
+    hive_tensor tensor = {.data = data, .count = 6, .name = "w", .shape = shape, .dimensions = 2};
+    hivei_layout own = {0};
+    CHECK_EQUAL(hivei_layout_describe(&sim_allocator, &own, &tensor, 1, NULL), HIVE_OK);
+    CHECK(equals_hex(own.encoded.data, own.encoded.size, "9195060000a177920203"));
+    for (size_t size = 0; size <= own.encoded.size; size++) {
+        hivei_layout copy = {0};
+        hive_status status =
+            hivei_layout_parse(&sim_allocator, &copy, hivei_bytes(own.encoded.data, size), NULL);
+        CHECK_EQUAL(status, size == own.encoded.size ? HIVE_OK : HIVE_E_FORMAT);
+        CHECK(status != HIVE_OK || memcmp(copy.hash, own.hash, sizeof own.hash) == 0);
+        hivei_layout_free(&sim_allocator, &copy);
+    }
+    hivei_layout_free(&sim_allocator, &own);
+}
+
+// >>stream: chunks cover every element once
+
+TEST(stream_chunks_cover_any_layout_once) {
+    FOR_SEEDS(200, 5000) {
+        uint64_t random = test_seed;
+        hive_tensor tensors[40] = {{0}};
+        size_t covered[40] = {0};
+        for (size_t i = 0; i < HIVEI_COUNT(tensors); i++) {
+            tensors[i].data = tensors;
+            tensors[i].count = (size_t)(random_next(&random) % (1U << random_next(&random) % 17));
+            tensors[i].dtype = (hive_dtype)(random_next(&random) % 4);
+            tensors[i].codec = (hive_codec)(random_next(&random) % 5);
+        }
+        hivei_layout layout = {0};
+        CHECK_EQUAL(hivei_layout_describe(&sim_allocator, &layout, tensors, 40, NULL), HIVE_OK);
+        size_t most = HIVEI_LEAST_CHUNK + (size_t)(random_next(&random) % 50000);
+        for (hivei_range rest = {0, layout.wire_size}; rest.start < rest.end;) {
+            hivei_range chunk = hivei_stream_chunk(&layout, rest, most);
+            CHECK(chunk.end > chunk.start && hivei_range_size(chunk) <= most);
+            HIVEI_EACH_PIECE (piece, &layout, chunk) {
+                const hivei_tensor *tensor = piece.tensor;
+                CHECK_EQUAL(piece.first, covered[tensor - layout.tensors]);
+                CHECK_EQUAL(hivei_codec_size(tensor->codec, tensor->dtype, piece.count),
+                            hivei_range_size(piece.range));
+                covered[tensor - layout.tensors] += piece.count;
+            }
+            rest.start = chunk.end;
+        }
+        for (size_t i = 0; i < HIVEI_COUNT(tensors); i++) {
+            CHECK_EQUAL(covered[i], tensors[i].count);
+        }
+        hivei_layout_free(&sim_allocator, &layout);
+    }
+}
+
+// >>allreduce: the values that a round gives, for every role, type, codec and size
+
+TEST(allreduce_gives_the_weighted_mean_at_any_size) {
+    static const size_t lengths[] = {0, 1, 1000, 40000, 1000003};
+    FOR_SWARM_KINDS(kind) {
+        for (size_t i = 0; i < 2 * HIVEI_COUNT(lengths); i++) {
+            hive_config config = {.plaintext = i % 2};
+            test_crew *crew = crew_open(swarm_open(kind, 0, &config), 3, lengths[i / 2],
+                                        (hive_averager_config){.group_size = 3});
+            crew->members[1].weight = 2.5;
+            crew_average(crew, 3);
+            crew_refill(crew, 2);
+            crew_average(crew, 3);
+            hive_op_bytes progress = hive_op_progress(crew->members[0].op);
+            CHECK_EQUAL(progress.done_bytes, crew->length * sizeof(float));
+            CHECK_EQUAL(progress.total_bytes, progress.done_bytes);
+            crew_close(crew);
+        }
+    }
+}
+
+static test_crew *crew_open_mixed(test_swarm *swarm, size_t clients, size_t aux, size_t length) {
+    test_crew *crew = crew_open(swarm, 0, length, (hive_averager_config){.group_size = 4});
+    for (size_t i = 0; i < 4; i++) {
+        bool is_client = i >= 4 - clients;
+        crew->config.role = is_client ? HIVE_ROLE_CLIENT : i < aux ? HIVE_ROLE_AUX : HIVE_ROLE_NODE;
+        crew_add(crew);
+    }
+    return crew;
+}
+
+TEST(allreduce_takes_every_mix_of_roles) {
+    static const size_t mixes[][2] = {{0, 0}, {0, 1}, {0, 2}, {1, 0}, {1, 1}, {1, 2}, {2, 0},
+                                      {2, 1}, {2, 2}, {0, 4}, {1, 3}, {0, 3}, {3, 1}};
+    FOR_SWARM_KINDS(kind) {
+        for (size_t i = 0; i < HIVEI_COUNT(mixes); i++) {
+            test_crew *crew =
+                crew_open_mixed(swarm_open(kind, 0, NULL), mixes[i][0], mixes[i][1], 100000);
+            crew_average(crew, 4);
+            size_t counts[3] = {0};
+            for (size_t member = 0; member < 4; member++) {
+                const hive_member *seen = &crew_round(crew, 0)->members[member];
+                counts[seen->role]++;
+                CHECK(seen->role != HIVE_ROLE_CLIENT || seen->share == 0);
+            }
+            CHECK_EQUAL(counts[HIVE_ROLE_CLIENT], mixes[i][0]);
+            CHECK_EQUAL(counts[HIVE_ROLE_AUX], mixes[i][1]);
+            crew_close(crew);
+        }
+    }
+}
+
+TEST(allreduce_weighs_members_and_lets_weight_zero_receive) {
+    FOR_SWARM_KINDS(kind) {
+        test_crew *crew = crew_open_mixed(swarm_open(kind, 0, NULL), 2, 0, 100000);
+        const double weights[][4] = {
+            {0.3, 7, 1e-3, 42}, {0, 1, 0, 3}, {0, 0, 0, 5}, {0, 0, 0, 0}, {1e308, 1e308, 1, 1e308}};
+        for (size_t row = 0; row < HIVEI_COUNT(weights) - 1; row++) {
+            for (size_t i = 0; i < 4; i++) {
+                crew_refill(crew, i);
+                crew->members[i].weight = weights[row][i];
+            }
+            crew_average(crew, 4);
+        }
+        for (size_t i = 0; i < 4; i++) {
+            crew->members[i].values[0] = (float)i;
+            crew->members[i].weight = weights[4][i];
+            crew_start(crew, i);
+        }
+        CHECK_OP(crew->swarm, crew->members[0].op, HIVE_OK);
+        CHECK(distance(crew->members[0].values[0], 4.0 / 3) < 1e-6);
+        crew_close(crew);
+    }
+}
+
+// Newton's method, since the tests link no libm.
+static double square_root(double value) {
+    double root = value + 1;
+    for (int i = 0; i < 60; i++) {
+        root = (root + value / root) / 2;
+    }
+    return root;
+}
+
+// Averages a ramp and a normal tensor between a node and a client, and gives the squared errors.
+static void allreduce_codec_errors(test_crew *crew, const hive_codec codecs[2], double errors[2],
+                                   float results[2][1000]) {
+    static float inputs[2][2][1000];
+    static float others[2][1000];
+    uint64_t random = 7;
+    crew->tag++;
+    for (size_t member = 0; member < 2; member++) {
+        hive_tensor tensors[2];
+        for (size_t i = 0; i < 1000; i++) {
+            double normal = -6;
+            for (int term = 0; term < 12; term++) {
+                normal += random_unit(&random);
+            }
+            inputs[member][0][i] =
+                (float)square_root(300.0 * (double)member + 500.0 * (double)i / 999);
+            inputs[member][1][i] = (float)normal;
+        }
+        for (size_t i = 0; i < 2; i++) {
+            tensors[i] =
+                (hive_tensor){.data = inputs[member][i], .count = 1000, .codec = codecs[i]};
+            tensors[i].out = member ? others[i] : results[i];
+        }
+        crew_start_with(crew, member, tensors, 2, hivei_bytes(NULL, 0));
+    }
+    CHECK_OP(crew->swarm, crew->members[0].op, HIVE_OK);
+    CHECK_OP(crew->swarm, crew->members[1].op, HIVE_OK);
+    CHECK(hivei_secrets_equal(results, others, sizeof others));
+    for (size_t tensor = 0; tensor < 2; tensor++) {
+        errors[tensor] = 0;
+        for (size_t i = 0; i < 1000; i++) {
+            double mean = ((double)inputs[0][tensor][i] + inputs[1][tensor][i]) / 2;
+            errors[tensor] += (results[tensor][i] - mean) * (results[tensor][i] - mean) / 1000;
+        }
+    }
+}
+
+TEST(allreduce_codecs_keep_their_error_bounds_and_to_themselves) {
+    FOR_SWARM_KINDS(kind) {
+        test_crew *crew =
+            crew_open(swarm_open(kind, 0, NULL), 1, 0, (hive_averager_config){.group_size = 2});
+        crew->config.role = HIVE_ROLE_CLIENT;
+        crew_add(crew);
+        float fine[2][1000];
+        float coarse[2][1000];
+        float mixed[2][1000];
+        double errors[2];
+        allreduce_codec_errors(crew, (hive_codec[]){HIVE_CODEC_16BIT, HIVE_CODEC_16BIT}, errors,
+                               fine);
+        CHECK(errors[0] > 0 && errors[0] <= 1e-5 && errors[1] > 0 && errors[1] <= 1e-5);
+        allreduce_codec_errors(crew, (hive_codec[]){HIVE_CODEC_8BIT, HIVE_CODEC_8BIT}, errors,
+                               coarse);
+        CHECK(errors[0] > 1e-5 && errors[0] <= 1e-2 && errors[1] > 1e-5 && errors[1] <= 1e-2);
+        allreduce_codec_errors(crew, (hive_codec[]){HIVE_CODEC_16BIT, HIVE_CODEC_8BIT}, errors,
+                               mixed);
+        CHECK(hivei_secrets_equal(mixed[0], fine[0], sizeof fine[0]));
+        CHECK(hivei_secrets_equal(mixed[1], coarse[1], sizeof coarse[1]));
+        crew_close(crew);
+    }
+}
+
+TEST(allreduce_of_large_halves_does_not_overflow) {
+    const uint16_t sixty_thousand = 0x7b53;
+    FOR_SWARM_KINDS(kind) {
+        test_crew *crew =
+            crew_open(swarm_open(kind, 0, NULL), 8, 0, (hive_averager_config){.group_size = 8});
+        uint16_t halves[8][300];
+        for (size_t i = 0; i < 8; i++) {
+            for (size_t element = 0; element < 300; element++) {
+                halves[i][element] = sixty_thousand;
+            }
+            hive_tensor tensor = {.data = halves[i], .count = 300, .dtype = HIVE_F16};
+            crew_start_with(crew, i, &tensor, 1, hivei_bytes(NULL, 0));
+        }
+        for (size_t i = 0; i < 8; i++) {
+            CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
+            CHECK_EQUAL(crew_round(crew, i)->member_count, 8);
+            CHECK(halves[i][0] == sixty_thousand && halves[i][299] == sixty_thousand);
+        }
+        crew_close(crew);
+    }
+}
+
+// A whole number under 128, which every dtype holds exactly.
+static void store_small_number(uint8_t *at, hive_dtype dtype, unsigned number) {
+    float single = (float)number;
+    double wide = number;
+    uint32_t bits = hivei_load32(&single);
+    uint16_t half = (uint16_t)(dtype == HIVE_BF16 ? bits >> 16
+                               : number           ? (bits >> 13) - (112 << 10)
+                                                  : 0);
+    const void *source = dtype == HIVE_F32   ? (void *)&single
+                         : dtype == HIVE_F64 ? (void *)&wide
+                                             : (void *)&half;
+    memcpy(at, source, hivei_dtype_size(dtype));
+}
+
+// Lays thousands of tensors end to end, so that most are unaligned. Returns the bytes used.
+static size_t allreduce_lay_tensors(hive_tensor *tensors, size_t count, uint8_t *memory,
+                                    unsigned shift, bool with_codecs) {
+    uint64_t random = test_seed;
+    size_t used = 1;
+    for (size_t i = 0; i < count; i++) {
+        size_t most = i % 500 == 0 ? 100000 : i % 7 == 0 ? 1 : 60;
+        tensors[i] = (hive_tensor){.data = memory + used};
+        tensors[i].count = (size_t)(random_next(&random) % most);
+        tensors[i].dtype = (hive_dtype)(random_next(&random) % 4);
+        tensors[i].codec = (hive_codec)(with_codecs ? random_next(&random) % 5 : 0);
+        for (size_t element = 0; element < tensors[i].count; element++) {
+            store_small_number(memory + used, tensors[i].dtype,
+                               (unsigned)(i + element) % 97 + shift);
+            used += hivei_dtype_size(tensors[i].dtype);
+        }
+    }
+    return used;
+}
+
+// Each member runs on another SIMD path, where the CPU has them.
+TEST(allreduce_of_thousands_of_tensors_gives_the_same_bits_on_every_simd_path) {
+    enum {
+        COUNT = 3000,
+        BYTES = 8 << 20
+    };
+    static hive_tensor tensors[COUNT];
+    uint8_t *memory = sim_allocate((size_t)5 * BYTES);
+    FOR_SEEDS(2, 40) {
+        test_swarm *swarm =
+            swarm_open(SWARM_SIM, 0, &(hive_config){.plaintext = test_seed % 4 < 2});
+        for (hive_simd simd = HIVE_SIMD_SCALAR; swarm->count < 4;
+             simd = simd % HIVE_SIMD_NEON + 1) {
+            swarm->config.simd = simd;
+            swarm_grow(swarm, hivei_simd_available(simd));
+        }
+        test_crew *crew = crew_open(swarm, 4, 0, (hive_averager_config){.group_size = 4});
+        bool with_codecs = test_seed % 2 == 0;
+        uint8_t *mean = memory + (size_t)4 * BYTES;
+        size_t used = allreduce_lay_tensors(tensors, COUNT, mean, 3, with_codecs);
+        for (size_t i = 0; i < 4; i++) {
+            allreduce_lay_tensors(tensors, COUNT, memory + i * BYTES, 2 * (unsigned)i, with_codecs);
+            crew_start_with(crew, i, tensors, COUNT, hivei_bytes(NULL, 0));
+        }
+        for (size_t i = 0; i < 4; i++) {
+            CHECK_OP(swarm, crew->members[i].op, HIVE_OK);
+            CHECK(memcmp(memory + i * BYTES, with_codecs ? memory : mean, used) == 0);
+        }
+        crew_close(crew);
+    }
+    free(memory);
+}
+
+// The mean of many results, against the true mean.
+static double allreduce_bias(bool error_feedback) {
+    enum {
+        LENGTH = 300000,
+        ROUNDS = 16,
+        SAMPLES = 1000
+    };
+    hive_averager_config config = {.group_size = 2, .error_feedback = error_feedback};
+    test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 2, LENGTH, config);
+    test_member *members = crew->members;
+    members[0].in_place = false;
+    members[0].codec = members[1].codec = HIVE_CODEC_4BIT;
+    double sums[SAMPLES] = {0};
+    for (int round = 0; round < ROUNDS; round++) {
+        crew_start_all(crew);
+        CHECK_OP(crew->swarm, members[1].op, HIVE_OK);
+        CHECK_OP(crew->swarm, members[0].op, HIVE_OK);
+        for (size_t i = 0; i < SAMPLES; i++) {
+            sums[i] += members[0].out[i * (LENGTH / SAMPLES)];
+        }
+    }
+    double bias = 0;
+    for (size_t i = 0; i < SAMPLES; i++) {
+        size_t at = i * (LENGTH / SAMPLES);
+        bias += distance(sums[i] / ROUNDS, (members[0].values[at] + members[1].values[at]) / 2.0);
+    }
+    crew_close(crew);
+    return bias / SAMPLES;
+}
+
+TEST(allreduce_error_feedback_removes_the_bias) {
+    CHECK(allreduce_bias(true) < allreduce_bias(false) / 8);
+}
+
+TEST(allreduce_error_feedback_is_kept_by_a_failed_round) {
+    float last_results[2];
+    for (int fails = 0; fails < 2; fails++) {
+        hive_averager_config config = {.group_size = 2, .error_feedback = true};
+        test_crew *crew = crew_open(swarm_open_wide(1000), 2, 300000, config);
+        crew->members[0].codec = crew->members[1].codec = HIVE_CODEC_4BIT;
+        crew_average(crew, 2);
+        crew_refill(crew, 0);
+        if (fails) {
+            crew_start_all(crew);
+            SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
+            hive_op_cancel(crew->members[0].op);
+            CHECK_EQUAL(crew_check(crew), 0);
+        }
+        crew_average(crew, 2);
+        uint8_t digest[32];
+        hive_sha256(digest, crew->members[0].values, crew->length * sizeof(float));
+        memcpy(&last_results[fails], digest, sizeof(float));
+        crew_close(crew);
+    }
+    CHECK_EQUAL(hivei_load32(&last_results[0]), hivei_load32(&last_results[1]));
+}
+
+static double crew_share(const test_crew *crew, size_t index) {
+    const hive_round *round = crew_round(crew, index);
+    return round->members[round->own_index].share;
+}
+
+TEST(allreduce_spares_a_slow_link_whether_declared_or_measured) {
+    for (int declared = 0; declared < 2; declared++) {
+        test_crew *crew =
+            crew_open(swarm_open_wide(1000), 0, 1000000, (hive_averager_config){.group_size = 4});
+        for (size_t i = 0; i < 4; i++) {
+            double megabits = i == 2 ? 50 : 200;
+            crew->config.bandwidth_mbps = declared ? megabits : 0;
+            crew_add(crew);
+            crew->swarm->hosts[i]->traits.up_bytes_per_second = megabits * 125000;
+            crew->swarm->hosts[i]->traits.down_bytes_per_second =
+                (declared ? megabits : 200) * 125000;
+        }
+        crew_average(crew, 4);
+        CHECK(declared ? crew_share(crew, 2) == 0 : crew_share(crew, 2) > 0.24);
+        for (int round = 0; round < 4; round++) {
+            // All of its tensor must leave through 50 Mbit/s, which takes 640 ms.
+            CHECK(crew_average(crew, 4) < 750 * HIVEI_MILLISECOND);
+            CHECK(crew_share(crew, 2) < 0.05);
+        }
+        crew_close(crew);
+    }
+}
+
+TEST(allreduce_windows_grow_to_fill_a_long_link) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, &(hive_config){.plaintext = true});
+    swarm->world->defaults.delay = 50 * HIVEI_MILLISECOND;
+    swarm->world->defaults.up_bytes_per_second = 12.5e6;
+    test_crew *crew = crew_open(swarm, 2, 6250000, (hive_averager_config){.group_size = 2});
+    crew_average(crew, 2);
+    // The link needs 2 s. With the least window it would take about 5.
+    CHECK(crew_average(crew, 2) < 2500 * HIVEI_MILLISECOND);
+    crew_close(crew);
+}
+
+TEST(allreduce_memory_does_not_grow_with_the_tensor) {
+    FOR_SWARM_KINDS(kind) {
+        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 4, 4 << 20,
+                                    (hive_averager_config){.group_size = 4});
+        for (hive_codec codec = HIVE_CODEC_NONE; codec <= HIVE_CODEC_BF16; codec++) {
+            for (size_t i = 0; i < 4; i++) {
+                crew->members[i].in_place = false;
+                crew->members[i].codec = codec;
+            }
+            crew_average(crew, 4);
+        }
+        CHECK(crew->swarm->memory.peak_bytes / 4 < (8 + 4) * HIVEI_MIB / 2);
+        crew_close(crew);
+    }
+}
+
+TEST(allreduce_takes_more_than_four_gibibytes_in_one_tensor) {
+    if (!test_soak || SIZE_MAX == UINT32_MAX) {
+        SKIP("it needs --soak, and 13 GiB of memory");
+    }
+    size_t count = (size_t)((1ULL << 30) + 1000);
+    test_crew *crew =
+        crew_open(swarm_open(SWARM_EPOLL, 0, NULL), 2, 0, (hive_averager_config){.group_size = 2});
+    float *values = sim_allocate(count * sizeof *values);
+    float *out = sim_allocate(count * sizeof *out);
+    for (size_t i = 0; i < count; i += 1000) {
+        values[i] = (float)(i / 1000);
+    }
+    crew->members[1].weight = 0;
+    crew->swarm->patience = 300 * HIVEI_SECOND;
+    hive_tensor tensor = {.data = values, .count = count, .out = out};
+    crew_start_with(crew, 1, &tensor, 1, hivei_bytes(NULL, 0));
+    tensor.out = sim_allocate(count * sizeof *out);
+    crew_start_with(crew, 0, &tensor, 1, hivei_bytes(NULL, 0));
+    CHECK_OP(crew->swarm, crew->members[0].op, HIVE_OK);
+    CHECK_OP(crew->swarm, crew->members[1].op, HIVE_OK);
+    CHECK(hivei_bytes_equal(hivei_bytes(values, count * 4), hivei_bytes(out, count * 4)));
+    CHECK(hivei_bytes_equal(hivei_bytes(values, count * 4), hivei_bytes(tensor.out, count * 4)));
+    crew_close(crew);
+    free(values);
+    free(out);
+    free(tensor.out);
+}
+
+// >>round: the promises under crashes, freezes, partitions and poison
+
+#include <signal.h>
+#include <sys/wait.h>
+
+typedef enum {
+    MISHAP_KILL,
+    MISHAP_POWER_OFF,
+    MISHAP_FREEZE,
+    MISHAP_CUT_OFF,
+    MISHAP_DEAF,
+    MISHAP_CANCEL,
+    MISHAP_CUT_ONE_LINK,
+    MISHAP_SPLIT,
+    MISHAP_COUNT
+} test_mishap;
+
+typedef enum {
+    PHASE_LOOKING,
+    PHASE_SEATED,
+    PHASE_EXCHANGING,
+    PHASE_WHOLE,
+    PHASE_COMMITTED,
+    PHASE_COUNT
+} test_phase;
+
+static bool member_has_reached(const test_member *member, test_phase phase) {
+    const hive_averager *averager = member->averager;
+    const hivei_round *round = &averager->round;
+    switch (hive_op_status(member->op) == HIVE_PENDING ? phase : PHASE_LOOKING) {
+    case PHASE_LOOKING:
+        return true;
+    case PHASE_SEATED:
+        return averager->match.state == HIVEI_MATCH_SEATED;
+    case PHASE_EXCHANGING:
+        return round->allreduce.received_bytes > 0;
+    case PHASE_WHOLE:
+        return round->plan.count > 0 && round->voters && hivei_round_own(round)->whole;
+    default:
+        return false;
+    }
+}
+
+static size_t crew_leader(const test_crew *crew, size_t otherwise) {
+    for (size_t i = 0; i < crew->count; i++) {
+        if (crew->members[i].averager->match.desk.generation > 0) {
+            return i;
+        }
+    }
+    return otherwise;
+}
+
+static void mishap_cut(test_crew *crew, size_t victim, test_mishap mishap, bool cut) {
+    sim_host **hosts = crew->swarm->hosts;
+    size_t next = (victim + 1) % crew->count;
+    hosts[victim]->traits.side = cut && (mishap == MISHAP_CUT_OFF || mishap == MISHAP_SPLIT);
+    hosts[next]->traits.side = cut && mishap == MISHAP_SPLIT;
+    for (size_t i = 0; i < crew->count; i++) {
+        if (i != victim &&
+            (mishap == MISHAP_DEAF || (mishap == MISHAP_CUT_ONE_LINK && i == next))) {
+            sim_cut(hosts[i], hosts[victim], cut);
+        }
+    }
+}
+
+// Strikes, and after `length` mends what can be mended.
+static void mishap_strike(test_crew *crew, size_t victim, test_mishap mishap, int64_t length) {
+    test_swarm *swarm = crew->swarm;
+    if (mishap == MISHAP_POWER_OFF) {
+        sim_power_off(swarm->hosts[victim]);
+    }
+    if (mishap == MISHAP_KILL || mishap == MISHAP_POWER_OFF) {
+        swarm_kill(swarm, victim);
+    } else if (mishap == MISHAP_CANCEL) {
+        hive_op_cancel(crew->members[victim].op);
+    } else if (mishap == MISHAP_FREEZE) {
+        swarm_pause(swarm, victim, true);
+        swarm_run(swarm, length);
+        swarm_pause(swarm, victim, false);
+    } else {
+        mishap_cut(crew, victim, mishap, true);
+        swarm_run(swarm, length);
+        mishap_cut(crew, victim, mishap, false);
+    }
+}
+
+// Two members can be dialled, and any others may be clients.
+static test_crew *crew_open_at_random(uint64_t *random) {
+    test_swarm *swarm = swarm_open_wide((int64_t)(random_next(random) % 20000));
+    swarm->config.plaintext = random_next(random) % 2;
+    swarm->world->defaults.up_bytes_per_second = 5e6;
+    swarm->world->defaults.short_io = 0.2;
+    size_t count = 4 + (size_t)(random_next(random) % 3);
+    hive_averager_config config = {.group_size = (int)count, .stall_timeout_ms = 2000};
+    test_crew *crew = crew_open(swarm, 2, random_next(random) % 2 ? 100 : 70000, config);
+    while (crew->count < count) {
+        crew->config.role = random_next(random) % 3 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
+        crew_add(crew)->weight = 1 + random_unit(random);
+    }
+    swarm_join(swarm);
+    return crew;
+}
+
+static void crew_run_to_phase(test_crew *crew, uint64_t *random) {
+    const test_member *watched = &crew->members[random_next(random) % crew->count];
+    test_phase phase = (test_phase)(random_next(random) % PHASE_COUNT);
+    SWARM_UNTIL(crew->swarm, member_has_reached(watched, phase));
+    int64_t deadline = swarm_now(crew->swarm) + HIVEI_SECOND / 10;
+    for (uint64_t events = random_next(random) % (phase ? 40 : 400); events > 0; events--) {
+        swarm_step(crew->swarm, deadline);
+    }
+}
+
+// Whether this member has sent plans that have not all arrived.
+static bool crew_is_being_dealt_by(const test_crew *crew, size_t leader) {
+    const hivei_match *dealer = &crew->members[leader].averager->match;
+    for (size_t i = 0; i < crew->count && dealer->state == HIVEI_MATCH_SEATED; i++) {
+        const hivei_match *match = &crew->members[i].averager->match;
+        if (match->call.channel && hivei_id_equal(&match->leader, &dealer->node->identity.id)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+TEST(round_keeps_its_promises_whatever_strikes_in_any_phase) {
+    size_t retried = 0;
+    FOR_SEEDS(400, 10000) {
+        uint64_t random = test_seed;
+        test_crew *crew = crew_open_at_random(&random);
+        if (random_next(&random) % 4 > 0) {
+            crew_average(crew, crew->count);
+            crew_refill(crew, 1);
+        }
+        size_t victim = (size_t)(random_next(&random) % crew->count);
+        victim = random_next(&random) % 3 ? victim : crew_leader(crew, victim);
+        test_mishap mishap = (test_mishap)(test_seed % MISHAP_COUNT);
+        crew_start_all(crew);
+        crew_run_to_phase(crew, &random);
+        // The last two mishaps have two victims, and a leader may take some plans down with it.
+        bool must_survive = mishap < MISHAP_CUT_ONE_LINK && !crew_is_being_dealt_by(crew, victim);
+        mishap_strike(crew, victim, mishap, (int64_t)(random_next(&random) % (20 * HIVEI_SECOND)));
+        crew_check(crew);
+        for (size_t i = 0; i < crew->count && must_survive; i++) {
+            if (i != victim) {
+                CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
+                retried += crew_round(crew, i)->retries > 0;
+            }
+        }
+        crew_close(crew);
+    }
+    CHECK(retried > 0 || test_only_seed());
+}
+
+TEST(round_fails_untouched_without_a_majority) {
+    test_crew *crew =
+        crew_open(swarm_open_wide(1000), 4, 200000, (hive_averager_config){.group_size = 4});
+    crew_start_all(crew);
+    SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
+    mishap_cut(crew, 0, MISHAP_SPLIT, true);
+    CHECK_EQUAL(crew_check(crew), 0);
+    CHECK_EQUAL(hive_op_status(crew->members[2].op), HIVE_E_PEER_LOST);
+    CHECK_CONTAINS(hive_op_message(crew->members[2].op), "no majority");
+    CHECK_CONTAINS(hive_op_message(crew->members[2].op), "fell silent");
+    crew_close(crew);
+}
+
+TEST(round_commits_everywhere_though_the_first_to_finish_closes_at_once) {
+    FOR_SWARM_KINDS(kind) {
+        FOR_SEEDS(10, 200) {
+            size_t count = 2 + test_seed % 2;
+            test_crew *crew =
+                crew_open(swarm_open(kind, 0, NULL), count, test_seed % 3 * 100000 + 1,
+                          (hive_averager_config){.group_size = (int)count});
+            crew_start_all(crew);
+            size_t first = test_seed / 2 % count;
+            swarm_finish(crew->swarm, crew->members[first].op);
+            swarm_stop(crew->swarm, first);
+            crew_expect(crew, count);
+            crew_close(crew);
+        }
+    }
+}
+
+TEST(round_refuses_a_nan_by_name_and_the_rest_go_on) {
+    const uint32_t poisons[] = {0x7fc00000, 0xff800000};
+    FOR_SWARM_KINDS(kind) {
+        FOR_SEEDS(8, 100) {
+            test_crew *crew =
+                crew_open_mixed(swarm_open(kind, 0, NULL), 1, 0, test_seed % 2 ? 9 : 200000);
+            size_t culprits[2] = {test_seed % 4, test_seed / 4 % 4};
+            for (size_t i = 0; i < 4; i++) {
+                crew->members[i].codec = test_seed % 3 ? HIVE_CODEC_NONE : HIVE_CODEC_8BIT;
+                if (i == culprits[0] || i == culprits[1]) {
+                    hivei_store32(&crew->members[i].values[crew->length - 1], poisons[i % 2]);
+                }
+            }
+            crew_start_all(crew);
+            for (size_t i = 0; i < 4; i++) {
+                bool guilty = i == culprits[0] || i == culprits[1];
+                CHECK_OP(crew->swarm, crew->members[i].op, guilty ? HIVE_E_NOT_FINITE : HIVE_OK);
+                CHECK_CONTAINS(hive_op_message(crew->members[i].op),
+                               guilty ? "(\"weights\")" : "ok");
+            }
+            crew_check(crew);
+            crew_close(crew);
+        }
+    }
+}
+
+static size_t count_descriptors(void) {
+    size_t count = 0;
+    for (int descriptor = 0; descriptor < 1024; descriptor++) {
+        count += fcntl(descriptor, F_GETFD) >= 0;
+    }
+    return count;
+}
+
+TEST(round_leaks_nothing_over_a_thousand_aborts) {
+    FOR_SWARM_KINDS(kind) {
+        test_crew *crew =
+            crew_open(swarm_open(kind, 0, &(hive_config){.plaintext = true}), 3, 50000,
+                      (hive_averager_config){.group_size = 3, .min_group_size = 3});
+        size_t blocks = 0;
+        size_t descriptors = 0;
+        for (size_t round = 0; round < 1100; round++) {
+            crew_start_all(crew);
+            test_phase phase = round % 2 ? PHASE_SEATED : PHASE_EXCHANGING;
+            SWARM_UNTIL(crew->swarm, member_has_reached(&crew->members[round % 3], phase));
+            for (size_t i = 0; i < 3; i++) {
+                hive_op_cancel(crew->members[i].op);
+            }
+            blocks = round == 99 ? crew->swarm->memory.live_blocks : blocks;
+            descriptors = round == 99 ? count_descriptors() : descriptors;
+        }
+        crew_average(crew, 3);
+        SWARM_UNTIL(crew->swarm, crew->swarm->memory.live_blocks <= blocks + 20);
+        CHECK(count_descriptors() <= descriptors + 2);
+        crew_close(crew);
+    }
+}
+
+// -- Real processes --
+
+// Averages until a round has had to go again, and checks it. The first process tells its address.
+// The last kills itself in mid-round. Each writes the time of its end to `pipe_end`.
+static int process_run(size_t index, const char *peers, int pipe_end) {
+    enum {
+        LENGTH = 4 << 20
+    };
+    hive_node *node = hive_open(&(hive_config){.peers = peers}, NULL);
+    hive_averager_config config = {
+        .name = "kill", .group_size = 4, .timeout_ms = 60000, .window_ms = 50000};
+    hive_averager *averager = hive_averager_open(node, &config, NULL);
+    float *values = sim_allocate(LENGTH * sizeof *values);
+    for (size_t i = 0; i < LENGTH; i++) {
+        values[i] = (float)(i % 1000 + 3 * index);
+    }
+    bool right = peers || write(pipe_end, &node->address_text, sizeof node->address_text) > 0;
+    hive_op *op =
+        hive_average(averager, &(hive_tensor){.data = values, .count = LENGTH}, 1, 1, NULL);
+    while (hive_op_status(op) == HIVE_PENDING &&
+           (index < 3 || hive_op_progress(op).done_bytes == 0)) {
+        hive_poll(node, 100);
+    }
+    int64_t now = hivei_system_time(CLOCK_MONOTONIC);
+    right = right && write(pipe_end, &now, sizeof now) > 0;
+    if (index == 3) {
+        raise(SIGKILL);
+    }
+    right = right && hive_op_round(op) && hive_op_round(op)->retries == 1;
+    for (size_t i = 0; i < LENGTH; i++) {
+        right = right && distance(values[i], (double)(i % 1000 + 3)) < 1e-3;
+    }
+    hive_close(node);
+    return !right;
+}
+
+TEST(round_survives_a_sigkill_among_real_processes) {
+    int pipe_ends[2];
+    pid_t children[4];
+    hivei_text address = {{0}};
+    CHECK(pipe(pipe_ends) == 0);
+    for (size_t i = 0; i < 4; i++) {
+        children[i] = fork();
+        CHECK(children[i] >= 0);
+        if (children[i] == 0) {
+            _exit(process_run(i, i ? address.text : NULL, pipe_ends[1]));
+        }
+        CHECK(i > 0 || read(pipe_ends[0], &address, sizeof address) == sizeof address);
+    }
+    for (size_t i = 0; i < 4; i++) {
+        int status = 0;
+        CHECK(waitpid(children[i], &status, 0) == children[i]);
+        CHECK(i == 3 ? WIFSIGNALED(status) : status == 0);
+    }
+    int64_t times[4];
+    CHECK(read(pipe_ends[0], times, sizeof times) == sizeof times);
+    printf("     the survivors were done %.0f ms after the kill\n",
+           (double)(times[3] - times[0]) / 1e3);
+    close(pipe_ends[0]);
+    close(pipe_ends[1]);
+}
+
+// >>match: who ends up in a group with whom, and how soon
+
+static uint64_t swarm_datagrams(const test_swarm *swarm) {
+    uint64_t count = 0;
+    for (size_t i = 0; i < swarm->count; i++) {
+        count += swarm->hosts[i]->sent.datagrams;
+    }
+    return count;
+}
+
+TEST(match_of_a_steady_group_needs_no_lookup_and_no_window) {
+    const int64_t round_trip = 100 * HIVEI_MILLISECOND;
+    for (size_t length = 1000; length <= 1000000; length *= 1000) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+        swarm->world->defaults.delay = round_trip / 2;
+        test_crew *crew = crew_open(swarm, 4, length, (hive_averager_config){0});
+        CHECK(crew_average(crew, 4) > 3 * HIVEI_SECOND);
+        swarm_run(swarm, HIVEI_SECOND);
+        for (size_t i = 0; i < 4; i++) {
+            swarm->hosts[i]->traits.loss = 1;
+        }
+        for (int round = 0; round < 5; round++) {
+            CHECK(crew_average(crew, 4) < (length == 1000 ? 3 : 5) * round_trip);
+        }
+        crew_close(crew);
+    }
+}
+
+TEST(match_of_a_steady_group_sends_few_datagrams) {
+    test_crew *crew =
+        crew_open(swarm_open_wide(1000), 4, 10, (hive_averager_config){.group_size = 4});
+    crew_average(crew, 4);
+    swarm_run(crew->swarm, 5 * HIVEI_SECOND);
+    uint64_t before = swarm_datagrams(crew->swarm);
+    for (int round = 0; round < 200; round++) {
+        crew_average(crew, 4);
+    }
+    CHECK(swarm_datagrams(crew->swarm) - before < 200);
+    crew_close(crew);
+}
+
+// Each member starts its next op `pause` after its last, under one tag, until all are in one round.
+static void crew_free_run_until_all_meet(test_crew *crew, int64_t pause, int64_t most) {
+    int64_t deadline = swarm_now(crew->swarm) + most;
+    int64_t ended_at[8] = {0};
+    for (bool met = false; !met;) {
+        swarm_run(crew->swarm, HIVEI_MILLISECOND);
+        int64_t now = swarm_now(crew->swarm);
+        CHECK(now < deadline);
+        for (size_t i = 0; i < crew->count; i++) {
+            met |= crew_round(crew, i) && crew_round(crew, i)->member_count == crew->count;
+            if (hive_op_status(crew->members[i].op) == HIVE_PENDING) {
+                ended_at[i] = now;
+            } else if (!crew->members[i].op || now - ended_at[i] > pause) {
+                crew_start(crew, i);
+            }
+        }
+    }
+}
+
+TEST(match_lets_a_newcomer_into_a_steady_group) {
+    FOR_SEEDS(30, 1000) {
+        int64_t pause =
+            test_seed % 3 == 0 ? 8 * HIVEI_SECOND : (int64_t)(test_seed % 3 - 1) * HIVEI_SECOND;
+        test_crew *crew = crew_open(swarm_open_wide(5000), 3, 10, (hive_averager_config){0});
+        crew_average(crew, 3);
+        crew->config.role = test_seed % 2 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
+        crew_add(crew);
+        crew_free_run_until_all_meet(crew, pause, 2 * pause + 2 * HIVEI_SECOND);
+        crew_close(crew);
+    }
+}
+
+TEST(match_merges_two_steady_groups_after_a_partition) {
+    FOR_SEEDS(10, 300) {
+        test_crew *crew = crew_open(swarm_open_wide(5000), 4, 10, (hive_averager_config){0});
+        crew_average(crew, 4);
+        mishap_cut(crew, test_seed % 4, MISHAP_SPLIT, true);
+        crew_average(crew, 2);
+        crew_average(crew, 2);
+        mishap_cut(crew, test_seed % 4, MISHAP_SPLIT, false);
+        crew_free_run_until_all_meet(crew, HIVEI_SECOND / 10, 60 * HIVEI_SECOND);
+        crew_close(crew);
+    }
+}
+
+TEST(match_does_not_wait_for_a_member_that_has_exited) {
+    FOR_SEEDS(16, 400) {
+        test_crew *crew =
+            crew_open(swarm_open_wide(2000), 4, 10, (hive_averager_config){.group_size = 4});
+        crew_average(crew, 4);
+        crew_kill(crew, test_seed % 2 ? crew_leader(crew, 0) : test_seed / 2 % 4);
+        CHECK(crew_average(crew, 3) < 2 * HIVEI_SECOND);
+        CHECK(crew_average(crew, 3) < HIVEI_SECOND / 20);
+        crew_close(crew);
+    }
+}
+
+TEST(match_waits_for_a_member_that_computes_without_polling) {
+    FOR_SEEDS(24, 600) {
+        hive_averager_config config = {.group_size = 4, .min_group_size = 4};
+        test_crew *crew = crew_open(swarm_open_wide(2000), 4, 10, config);
+        crew_average(crew, 4);
+        for (size_t i = 0; i < 4; i++) {
+            swarm_pause(crew->swarm, i, true);
+        }
+        swarm_run(crew->swarm, (int64_t)(test_seed % 3) * 400 * HIVEI_SECOND);
+        for (size_t turn = 0; turn < 4; turn++) {
+            swarm_run(crew->swarm, (int64_t)(random_next(&crew->random) % (7 * HIVEI_SECOND)));
+            swarm_pause(crew->swarm, (turn + test_seed) % 4, false);
+            crew_start(crew, (turn + test_seed) % 4);
+        }
+        int64_t last_start = swarm_now(crew->swarm);
+        crew_expect(crew, 4);
+        CHECK(swarm_now(crew->swarm) - last_start < 4 * HIVEI_SECOND);
+        crew_close(crew);
+    }
+}
+
+static void crew_set_bits(test_crew *crew, size_t index, size_t number, size_t width) {
+    char bits[HIVE_MAX_GROUP_BITS + 1] = {0};
+    for (size_t i = 0; i < width; i++) {
+        bits[i] = number >> (width - 1 - i) & 1 ? '1' : '0';
+    }
+    CHECK_EQUAL(hive_averager_set_bits(crew->members[index].averager, bits, NULL), HIVE_OK);
+}
+
+TEST(match_by_bits_mixes_pairs_to_the_global_mean) {
+    FOR_SWARM_KINDS(kind) {
+        test_crew *crew =
+            crew_open(swarm_open(kind, 0, NULL), 8, 1, (hive_averager_config){.group_size = 2});
+        for (size_t i = 0; i < 8; i++) {
+            crew_set_bits(crew, i, i / 2, 2);
+        }
+        double mean = crew_mean(crew);
+        for (int round = 1; round <= 6; round++) {
+            crew_average(crew, 2);
+            CHECK(distance(crew_mean(crew), mean) < 1e-6);
+            for (size_t i = 0; i < 8 && round >= 3; i++) {
+                CHECK(distance(crew->members[i].values[0], mean) < 1e-6);
+            }
+        }
+        crew_close(crew);
+    }
+}
+
+static hive_bytes gather_of(size_t index, uint8_t buffer[64]) {
+    hive_writer writer = hive_writer_make(buffer, 64);
+    hive_write_map(&writer, 2);
+    hive_write_text(&writer, "batch_size");
+    hive_write_uint(&writer, 123 + index);
+    hive_write_text(&writer, "foo");
+    hive_write_text(&writer, "bar");
+    return hivei_written(&writer);
+}
+
+TEST(match_splits_a_crowd_and_each_group_gathers_its_own) {
+    uint8_t buffer[64];
+    FOR_SWARM_KINDS(kind) {
+        hive_averager_config config = {.group_size = 4, .group_bits = " 000\r\n"};
+        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 8, 0, config);
+        for (size_t i = 0; i < 8; i++) {
+            crew_start_with(crew, i, NULL, 0, gather_of(i, buffer));
+        }
+        size_t with_first = 0;
+        for (size_t i = 0; i < 8; i++) {
+            CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
+            CHECK_EQUAL(crew_round(crew, i)->member_count, 4);
+            with_first += crew_round(crew, i)->id == crew_round(crew, 0)->id;
+        }
+        CHECK_EQUAL(with_first, 4);
+        for (size_t pair = 0; pair < 64; pair++) {
+            const hive_round *round = crew_round(crew, pair / 8);
+            const hive_round *other = crew_round(crew, pair % 8);
+            const hive_member *member = &round->members[other->own_index];
+            hive_id id = hive_info(crew->swarm->nodes[pair % 8]).id;
+            CHECK_EQUAL(hivei_id_equal(&member->id, &id), round->id == other->id);
+            CHECK_EQUAL(hivei_bytes_equal(member->gather, gather_of(pair % 8, buffer)),
+                        round->id == other->id);
+        }
+        char bits[HIVE_MAX_GROUP_BITS + 1];
+        hive_averager *averager = crew->members[0].averager;
+        CHECK_EQUAL(hive_averager_set_bits(averager, "00101011101010", NULL), HIVE_OK);
+        CHECK_EQUAL(hive_averager_set_bits(averager, "012", NULL), HIVE_E_INVALID);
+        hive_averager_bits(averager, bits);
+        CHECK(strcmp(bits, "00101011101010") == 0);
+        crew_close(crew);
+    }
+}
+
+TEST(match_drops_bits_until_lone_peers_meet) {
+    FOR_SWARM_KINDS(kind) {
+        hive_averager_config config = {.group_size = 2, .window_ms = 400};
+        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 4, 10, config);
+        swarm_join(crew->swarm);
+        for (size_t i = 0; i < 4; i++) {
+            crew_set_bits(crew, i, i, 3);
+        }
+        crew_average(crew, 2);
+        crew_close(crew);
+    }
+}
+
+TEST(match_pairs_a_crowd_with_no_bits_round_after_round) {
+    FOR_SWARM_KINDS(kind) {
+        FOR_SEEDS(kind == SWARM_SIM ? 10U : 1U, 100) {
+            test_swarm *swarm =
+                kind == SWARM_SIM ? swarm_open_wide(10000) : swarm_open(kind, 0, NULL);
+            test_crew *crew = crew_open(swarm, 16, 50, (hive_averager_config){.group_size = 2});
+            double variance = crew_variance(crew);
+            for (int round = 0; round < 5; round++) {
+                int64_t duration = crew_average(crew, 2);
+                CHECK(kind != SWARM_SIM || duration < 5 * HIVEI_SECOND);
+            }
+            CHECK(kind != SWARM_SIM || crew_variance(crew) < variance / 8);
+            crew_close(crew);
+        }
+    }
+}
+
+TEST(match_by_bits_reaches_the_exact_mean_of_a_grid_in_two_rounds) {
+    size_t width = test_soak ? 5 : 3;
+    size_t size = (size_t)1 << width;
+    test_crew *crew = crew_open(swarm_open_wide(10000), size * size, 1,
+                                (hive_averager_config){.group_size = (int)size});
+    for (size_t i = 0; i < crew->count; i++) {
+        crew_set_bits(crew, i, i / size, width);
+    }
+    swarm_join(crew->swarm);
+    double mean = crew_mean(crew);
+    crew_average(crew, size);
+    crew_average(crew, size);
+    for (size_t i = 0; i < crew->count; i++) {
+        CHECK(distance(crew->members[i].values[0], mean) < 1e-6);
+    }
+    crew_close(crew);
+}
+
+TEST(match_mixes_a_large_swarm_by_itself_even_as_peers_crash) {
+    size_t count = test_soak ? 256 : 64;
+    for (int crashing = 0; crashing < 2; crashing++) {
+        test_crew *crew =
+            crew_open(swarm_open_wide(10000), count, 20, (hive_averager_config){.group_size = 16});
+        swarm_join(crew->swarm);
+        double variance = crew_variance(crew);
+        int rounds = crashing ? 9 : 6;
+        for (int round = 0; round < rounds; round++) {
+            crew_start_all(crew);
+            for (size_t turn = 0; crashing && turn < (count + 10) / 20; turn++) {
+                swarm_run(crew->swarm, (int64_t)(random_next(&crew->random) % (HIVEI_SECOND / 10)));
+                size_t victim = (size_t)(random_next(&crew->random) % count);
+                while (!crew->swarm->nodes[victim]) {
+                    victim = (victim + 1) % count;
+                }
+                crew_kill(crew, victim);
+            }
+            crew_check(crew);
+        }
+        double left = crew_variance(crew) / variance;
+        printf("     %zu peers%s: %.1e of the variance is left after %d rounds\n", count,
+               crashing ? ", 5% crashing" : "", left, rounds);
+        CHECK(left < 1e-6);
+        crew_close(crew);
+    }
+}
+
+TEST(match_turns_away_another_layout_by_name_even_the_leaders) {
+    static const int64_t shapes[2][2] = {{2, 3}, {3, 2}};
+    static const char *const causes[] = {"shape [3,2], codec none here, but 6 f32, shape [2,3]",
+                                         "6 bf16",
+                                         "codec 8",
+                                         "is 5 f32",
+                                         "(\"other\") here",
+                                         "1 tensors here and 2 in the group"};
+    FOR_SEEDS(24, 240) {
+        test_crew *crew =
+            crew_open(swarm_open_wide(1000), 4, 12, (hive_averager_config){.group_size = 4});
+        crew_average(crew, 4);
+        size_t odd = test_seed / 6 % 2 ? crew_leader(crew, 0) : test_seed % 4;
+        size_t change = test_seed % 6;
+        for (size_t i = 0; i < 4; i++) {
+            float *values = crew->members[i].values;
+            hive_tensor tensors[2] = {{.data = values, .count = 6},
+                                      {.data = values + 6, .count = 6}};
+            bool differs = i == odd;
+            tensors[1].shape = shapes[differs && change == 0];
+            tensors[1].dtype = differs && change == 1 ? HIVE_BF16 : HIVE_F32;
+            tensors[1].codec = differs && change == 2 ? HIVE_CODEC_8BIT : HIVE_CODEC_NONE;
+            tensors[1].count -= differs && change == 3;
+            tensors[1].dimensions = differs && change == 3 ? 0 : 2;
+            tensors[1].name = differs && change == 4 ? "other" : "bias";
+            crew_start_with(crew, i, tensors, differs && change == 5 ? 1 : 2, hivei_bytes(NULL, 0));
+        }
+        for (size_t i = 0; i < 4; i++) {
+            CHECK_OP(crew->swarm, crew->members[i].op, i == odd ? HIVE_E_LAYOUT : HIVE_OK);
+            CHECK(i == odd || crew_round(crew, i)->member_count == 3);
+        }
+        CHECK_CONTAINS(hive_op_message(crew->members[odd].op), causes[change]);
+        CHECK_CONTAINS(hive_op_message(crew->members[odd].op), "tensor 1 (\"");
+        crew_close(crew);
+    }
+}
+
+TEST(match_that_fails_says_whom_it_saw_and_why) {
+    FOR_SEEDS(8, 200) {
+        hive_averager_config config = {
+            .group_size = 4, .min_group_size = 4, .match_timeout_ms = 20000};
+        test_crew *crew = crew_open(swarm_open_wide(1000), 4, 10, config);
+        crew_average(crew, 4);
+        size_t asker = crew_leader(crew, 0);
+        crew_start(crew, asker);
+        swarm_run(crew->swarm, HIVEI_SECOND);
+        crew_start(crew, (asker + 1) % 4);
+        crew->tag++;
+        crew_start(crew, (asker + 2) % 4);
+        CHECK_OP(crew->swarm, crew->members[asker].op, HIVE_E_NO_GROUP);
+        const char *message = hive_op_message(crew->members[asker].op);
+        CHECK_CONTAINS(message, "no group of 4 for \"crew\", tag 1: saw 3 other peers");
+        CHECK_CONTAINS(message, "1 not averaging");
+        CHECK_CONTAINS(message, "1 with another tag");
+        CHECK_CONTAINS(message, "1 waiting too");
+        crew_close(crew);
+    }
+}
+
+TEST(match_of_clients_alone_says_that_nobody_can_be_dialled) {
+    test_crew *crew =
+        crew_open(swarm_open_wide(1000), 2, 10, (hive_averager_config){.role = HIVE_ROLE_CLIENT});
+    crew_start_all(crew);
+    CHECK_OP(crew->swarm, crew->members[0].op, HIVE_E_NO_GROUP);
+    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "1 unable to take connections");
+    crew_close(crew);
+}
+
+// >>averager: ops, their order and their ends
+
+TEST(averager_refuses_bad_settings_and_weights) {
+    test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 1, 4, (hive_averager_config){0});
+    const struct {
+        hive_averager_config config;
+        const char *cause;
+    } cases[] = {
+        {{.name = NULL}, "empty"},
+        {{.name = "a#1"}, "'#'"},
+        {{.name = " crew\n"}, "already has"},
+        {{.name = "a", .group_size = 257}, "256"},
+        {{.name = "a", .group_size = 2, .min_group_size = 3}, "above group_size"},
+        {{.name = "a", .window_ms = -1}, "negative"},
+        {{.name = "a", .bandwidth_mbps = -1}, "bandwidth_mbps"},
+        {{.name = "a", .group_bits = "2"}, "'0' and '1'"},
+    };
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_error error;
+        CHECK(!hive_averager_open(crew->swarm->nodes[0], &cases[i].config, &error));
+        CHECK_CONTAINS(error.message, cases[i].cause);
+    }
+    const uint64_t weights[] = {0xbff0000000000000, 0x7ff0000000000000, 0x7ff8000000000000};
+    for (size_t i = 0; i < HIVEI_COUNT(weights); i++) {
+        hivei_store64(&crew->members[0].weight, weights[i]);
+        crew_start(crew, 0);
+        CHECK_EQUAL(hive_op_status(crew->members[0].op), HIVE_E_INVALID);
+        CHECK_CONTAINS(hive_op_message(crew->members[0].op), "weight");
+    }
+    static const uint8_t zeros[HIVE_MAX_GATHER_BYTES + 1];
+    crew->members[0].weight = 1;
+    crew_start_with(crew, 0, NULL, 0, hivei_bytes(zeros, 2));
+    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "one msgpack value");
+    crew_start_with(crew, 0, NULL, 0, hivei_bytes(zeros, sizeof zeros));
+    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "the limit is 4096");
+    crew_close(crew);
+}
+
+TEST(averager_alone_keeps_its_values_exactly) {
+    for (hive_role role = HIVE_ROLE_NODE; role <= HIVE_ROLE_AUX; role++) {
+        hive_averager_config config = {.group_size = 1, .role = role};
+        test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 1, 1000, config);
+        crew->members[0].codec = HIVE_CODEC_4BIT;
+        crew->members[0].in_place = false;
+        CHECK(crew_average(crew, 1) < HIVEI_SECOND / 10);
+        CHECK(crew_floats_equal(crew, crew->members[0].out, crew->members[0].before));
+        crew_close(crew);
+    }
+}
+
+TEST(averager_runs_queued_ops_in_order_with_changing_layouts) {
+    enum {
+        BUCKETS = 6
+    };
+    FOR_SWARM_KINDS(kind) {
+        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 3, 1 << BUCKETS,
+                                    (hive_averager_config){.group_size = 3});
+        hive_op *ops[3 * BUCKETS];
+        for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+            size_t bucket = i % BUCKETS;
+            hive_tensor tensor = {.data = crew->members[i / BUCKETS].values + (1 << bucket)};
+            tensor.count = (size_t)1 << bucket;
+            ops[i] = hive_average(crew->members[i / BUCKETS].averager, &tensor, 1, 1,
+                                  &(hive_round_options){.tag = bucket});
+        }
+        CHECK_EQUAL(swarm_finish_all(crew->swarm, ops, HIVEI_COUNT(ops)), HIVEI_COUNT(ops));
+        for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+            CHECK(hive_next_done(crew->swarm->nodes[i / BUCKETS]) == ops[i]);
+            CHECK_EQUAL(hive_op_round(ops[i])->member_count, 3);
+            hive_op_free(ops[i]);
+        }
+        CHECK(hivei_secrets_equal(crew->members[0].values + 1, crew->members[2].values + 1,
+                                  (crew->length - 1) * sizeof(float)));
+        crew_close(crew);
+    }
+}
+
+TEST(averager_shares_its_node_with_another_and_with_the_dht) {
+    test_swarm *swarm = swarm_open_wide(1000);
+    swarm->world->defaults.up_bytes_per_second = 10e6;
+    test_crew *large =
+        crew_open(swarm, 3, 4000000, (hive_averager_config){.name = "large", .group_size = 3});
+    test_crew *small =
+        crew_open(swarm, 3, 100000, (hive_averager_config){.name = "small", .group_size = 3});
+    crew_start_all(large);
+    SWARM_UNTIL(swarm, hive_op_progress(large->members[0].op).done_bytes > 0);
+    crew_average(small, 3);
+    hive_op *list = hive_list(swarm->nodes[0], "large#", false);
+    CHECK_OP(swarm, list, HIVE_OK);
+    size_t count = 0;
+    hive_announcements(list, &count);
+    CHECK_EQUAL(count, 3);
+    hive_op_free(list);
+    hive_op_bytes progress = hive_op_progress(large->members[0].op);
+    CHECK(progress.done_bytes < progress.total_bytes / 2);
+    crew_expect(large, 3);
+    crew_disband(small);
+    crew_close(large);
+}
+
+TEST(averager_timeout_bounds_the_whole_op_and_zero_lets_a_slow_link_work) {
+    for (int timeout_ms = 0; timeout_ms <= 20000; timeout_ms += 20000) {
+        test_swarm *swarm = swarm_open_wide(1000);
+        swarm->world->defaults.up_bytes_per_second = 10e3;
+        hive_averager_config config = {.group_size = 2, .timeout_ms = timeout_ms};
+        test_crew *crew = crew_open(swarm, 2, 300000, config);
+        crew_start_all(crew);
+        CHECK_EQUAL(crew_check(crew), timeout_ms ? 0 : 2);
+        CHECK(timeout_ms ? swarm_now(swarm) < 21 * HIVEI_SECOND
+                         : swarm_now(swarm) > 100 * HIVEI_SECOND);
+        CHECK(!timeout_ms || hive_op_status(crew->members[0].op) == HIVE_E_TIMEOUT);
+        crew_close(crew);
+    }
+}
+
+TEST(averager_commit_is_finished_by_cancel_free_and_close) {
+    for (int way = 0; way < 4; way++) {
+        test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 2, 3 << 20,
+                                    (hive_averager_config){.group_size = 2});
+        test_member *member = &crew->members[0];
+        crew_start_all(crew);
+        SWARM_UNTIL(crew->swarm, member->op->finish);
+        CHECK_EQUAL(hive_op_status(member->op), HIVE_PENDING);
+        if (way == 0) {
+            hive_op_cancel(member->op);
+            CHECK_OP(crew->swarm, member->op, HIVE_OK);
+        } else if (way == 1) {
+            hive_op_free(member->op);
+            member->op = NULL;
+        } else if (way == 2) {
+            hive_averager_close(member->averager);
+            member->averager = NULL;
+        } else {
+            swarm_stop(crew->swarm, 0);
+        }
+        CHECK(!member->op || hive_op_status(member->op) == HIVE_OK);
+        CHECK_OP(crew->swarm, crew->members[1].op, HIVE_OK);
+        CHECK(crew_floats_equal(crew, member->values, crew->members[1].out));
+        crew_close(crew);
+    }
+}
+
+// Under ASan, a later touch of the freed tensor fails the test.
+TEST(averager_never_touches_a_tensor_after_its_op_is_freed) {
+    FOR_SWARM_KINDS(kind) {
+        FOR_SEEDS(12, 300) {
+            test_swarm *swarm = swarm_open(kind, 0, &(hive_config){.plaintext = test_seed % 2});
+            test_crew *crew = crew_open(swarm, 3, 1 << 20, (hive_averager_config){.group_size = 3});
+            test_member *leaver = &crew->members[1];
+            crew_start_all(crew);
+            uint64_t bytes = test_seed % 6 * 400000;
+            SWARM_UNTIL(swarm, hive_op_progress(leaver->op).done_bytes > bytes);
+            hive_op_free(leaver->op);
+            leaver->op = NULL;
+            float *kept = sim_allocate(crew->length * sizeof *kept);
+            memcpy(kept, leaver->before, crew->length * sizeof *kept);
+            free(leaver->values);
+            leaver->values = leaver->before = kept;
+            CHECK_EQUAL(crew_check(crew), 2);
+            crew_close(crew);
+        }
+    }
+}
+
+TEST(averager_and_its_ops_outlive_their_node) {
+    test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 1, 10, (hive_averager_config){0});
+    crew_start_all(crew);
+    swarm_run(crew->swarm, HIVEI_SECOND);
+    swarm_stop(crew->swarm, 0);
+    CHECK_EQUAL(hive_op_status(crew->members[0].op), HIVE_E_CLOSED);
+    crew_start(crew, 0);
+    CHECK_EQUAL(hive_op_status(crew->members[0].op), HIVE_E_CLOSED);
+    crew_close(crew);
+}
+
+TEST(averager_works_from_the_background_thread) {
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 0, &(hive_config){.background = true});
+        test_crew *crew = crew_open(swarm, 3, 300000, (hive_averager_config){.group_size = 3});
+        for (int round = 0; round < 5; round++) {
+            crew_refill(crew, 0);
+            crew_start_all(crew);
+            CHECK_EQUAL(hive_wait(crew->members[round % 3].op), HIVE_OK);
+            crew_expect(crew, 3);
+        }
+        crew_start_all(crew);
+        crew_close(crew);
+    }
+}
+
+// A failure that the op doesn't report must have been made good by a retry.
+TEST(averager_survives_each_failed_allocation_of_a_join_and_a_round) {
+    size_t refused = 0;
+    bool reached = true;
+    for (size_t number = 1; reached; number++) {
+        hive_averager_config config = {.group_size = 2, .error_feedback = true};
+        test_crew *crew = crew_open(swarm_open_wide(1000), 2, 40000, config);
+        crew->members[0].codec = crew->members[1].codec = HIVE_CODEC_BF16;
+        memory_fail_at(&crew->swarm->memory, number);
+        crew_start_all(crew);
+        size_t succeeded = crew_check(crew);
+        reached = memory_has_failed(&crew->swarm->memory);
+        crew->swarm->memory.failing = 0;
+        CHECK(reached || succeeded == 2);
+        refused += hive_op_status(crew->members[0].op) == HIVE_E_MEMORY;
+        crew_average(crew, 2);
+        crew_close(crew);
+    }
+    CHECK(refused > 5);
+}
+
+// >>assist: peers behind NAT, and one public host
+
+// The assistant is the seed, and the last node of the swarm, so that the crew leaves it alone.
+static test_crew *crew_open_assisted(size_t count, size_t length, hive_averager_config config) {
+    test_swarm *swarm = swarm_open_wide(5000);
+    swarm_grow(swarm, 1);
+    CHECK_EQUAL(hive_assist(swarm->nodes[0], "run", NULL), HIVE_OK);
+    swarm->world->defaults.nat = true;
+    swarm_grow(swarm, count);
+    hive_node *assistant = swarm->nodes[0];
+    sim_host *host = swarm->hosts[0];
+    swarm->nodes[0] = swarm->nodes[count];
+    swarm->hosts[0] = swarm->hosts[count];
+    swarm->nodes[count] = assistant;
+    swarm->hosts[count] = host;
+    return crew_open(swarm, count, length, config);
+}
+
+TEST(assist_lets_peers_behind_nat_average) {
+    FOR_SEEDS(4, 100) {
+        hive_averager_config config = {.name = "run/gradients", .group_size = 3};
+        test_crew *crew = crew_open_assisted(3, 300000, config);
+        crew_average(crew, 3 + 1);
+        const hive_member *members = crew_round(crew, 0)->members;
+        CHECK_EQUAL(members[0].role, HIVE_ROLE_CLIENT);
+        CHECK(members[3].role == HIVE_ROLE_AUX && members[3].share == 1);
+        for (size_t i = 0; i < 3; i++) {
+            crew_refill(crew, i);
+            crew->members[i].codec = HIVE_CODEC_8BIT;
+        }
+        CHECK(crew_average(crew, 3 + 1) < HIVEI_SECOND / 5);
+        crew_start_all(crew);
+        SWARM_UNTIL(crew->swarm, member_has_reached(&crew->members[0], PHASE_SEATED));
+        crew_kill(crew, 2);
+        CHECK_EQUAL(crew_check(crew), 2);
+        crew_close(crew);
+    }
+}
+
+TEST(assist_holds_no_model_sized_buffer) {
+    test_crew *crew =
+        crew_open_assisted(2, 8 << 20, (hive_averager_config){.name = "run", .group_size = 2});
+    crew->members[0].in_place = false;
+    crew->swarm->world->defaults.delay = 0;
+    for (size_t i = 0; i < 3; i++) {
+        crew->swarm->hosts[i]->traits.delay = 100;
+        crew->swarm->hosts[i]->traits.jitter = 0;
+    }
+    crew_average(crew, 2 + 1);
+    CHECK(crew->swarm->memory.peak_bytes < 8 * HIVEI_MIB);
+    crew_close(crew);
+}
+
+TEST(assist_serves_several_groups_and_only_its_own_run) {
+    test_crew *crew =
+        crew_open_assisted(6, 1000, (hive_averager_config){.name = "run", .group_size = 2});
+    for (int round = 0; round < 3; round++) {
+        crew_average(crew, 2 + 1);
+    }
+    test_crew *strangers = crew_open(crew->swarm, 2, 10, (hive_averager_config){.name = "runway"});
+    crew_start_all(strangers);
+    CHECK_EQUAL(crew_check(strangers), 0);
+    crew_disband(strangers);
+    hive_error error;
+    CHECK_EQUAL(hive_assist(crew->swarm->nodes[0], "run", &error), HIVE_E_INVALID);
+    CHECK_CONTAINS(error.message, "client");
+    crew_close(crew);
+}
+
+// >>node: what hive_open accepts, and what it says when it doesn't
+
+static void node_check_refused(test_swarm *swarm, const hive_config *config, hive_status status,
+                               const char *part) {
+    hive_error error;
+    CHECK(!swarm_try_start(swarm, swarm->count, config, &error));
+    CHECK_CONTAINS(error.message, part);
+    CHECK_EQUAL(error.status, status);
+}
+
+TEST(node_defaults_to_loopback) {
+    hive_node *node = hive_open(NULL, NULL);
+    CHECK(node && hive_info(node).backend == (hive_backend)swarm_last_kind());
+    CHECK_CONTAINS(hive_address(node), "127.0.0.1:");
+    hive_close(node);
+}
+
+TEST(node_port_in_use_is_named) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 1, NULL);
+        hive_config config = swarm_config(swarm);
+        config.listen = hive_address(swarm->nodes[0]);
+        swarm->hosts[1] = swarm->hosts[0];
+        node_check_refused(swarm, &config, HIVE_E_SYSTEM, config.listen);
+        node_check_refused(swarm, &config, HIVE_E_SYSTEM, "another program has that port");
+        swarm_close(swarm);
+    }
+}
+
+static void node_restart(swarm_kind kind, bool background) {
+    test_swarm *swarm = swarm_open(kind, 1, &(hive_config){.background = background});
+    hivei_text address = swarm->nodes[0]->address_text;
+    swarm->config.listen = address.text;
+    for (int i = 0; i < 10; i++) {
+        hive_op *op = hive_join(swarm->nodes[0]);
+        loop_set_joined(swarm->nodes[0]);
+        CHECK_OP(swarm, op, HIVE_OK);
+        hive_op_free(op);
+        (i % 2 ? swarm_kill : swarm_stop)(swarm, 0);
+        CHECK(strcmp(hive_address(swarm_start(swarm, 0, NULL)), address.text) == 0);
+    }
+    swarm_close(swarm);
+}
+
+TEST(node_restarts_on_its_port_at_once) {
+    FOR_SWARM_KINDS(kind) {
+        node_restart(kind, false);
+    }
+}
+
+TEST(node_with_a_background_thread_restarts_on_its_port_at_once) {
+    FOR_REAL_KINDS(kind) {
+        node_restart(kind, true);
+    }
+}
+
+TEST(node_takes_names_and_untidy_peers) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 1, &(hive_config){.listen = " localhost:0\r\n"});
+        CHECK_CONTAINS(hive_address(swarm->nodes[0]), "127.0.0.1:");
+        char peers[128];
+        int port = swarm->nodes[0]->bound.port;
+        snprintf(peers, sizeof peers, " localhost:%d , 127.0.0.1:%d,\n", port, port);
+        hive_config config = swarm_config(swarm);
+        config.peers = peers;
+        swarm_add(swarm, &config);
+        config.peers = "127.0.0.1";
+        node_check_refused(swarm, &config, HIVE_E_INVALID, "`peers`: \"127.0.0.1\" has no port");
+        swarm_close(swarm);
+    }
+}
+
+TEST(node_listens_no_wider_than_its_peers_need) {
+    static const char *const cases[][2] = {
+        {"", "127.0.0.1:"},
+        {"[::1]:9", "[::1]:"},
+        {"[::1]:9, 127.0.0.1:9", "127.0.0.1:"},
+        {"10.9.9.9:9", "0.0.0.0:"},
+        {"[fd00::99]:9,", "[::]:"},
+    };
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_config config = swarm->config;
+        config.listen = NULL;
+        config.peers = cases[i][0];
+        hive_node *node = swarm_add(swarm, &config);
+        CHECK_CONTAINS(hivei_address_text(&node->bound).text, cases[i][1]);
+        CHECK(hivei_address_is_dialable(&node->address));
+    }
+    swarm_close(swarm);
+}
+
+TEST(node_beyond_loopback_needs_a_secret) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, &(hive_config){.secret = " \r\n"});
+    hive_config config = swarm_config(swarm);
+    node_check_refused(swarm, &config, HIVE_E_INVALID, "set `secret`");
+    config.listen = NULL;
+    config.peers = "10.9.9.9:9";
+    node_check_refused(swarm, &config, HIVE_E_INVALID, "set `secret`");
+    config.open_swarm = true;
+    CHECK_CONTAINS(hive_address(swarm_add(swarm, &config)), "10.0.0.1:");
+    swarm_close(swarm);
+}
+
+TEST(node_announces_what_it_is_told_unless_nobody_could_dial_it) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, &(hive_config){.listen = "0.0.0.0:4000"});
+    hive_config config = swarm_config(swarm);
+    config.announce = "10.7.7.7:0";
+    CHECK_CONTAINS(hive_address(swarm_add(swarm, &config)), "10.7.7.7:4000");
+    config.announce = "0.0.0.0:4000";
+    node_check_refused(swarm, &config, HIVE_E_INVALID, "nobody can dial");
+    config.announce = NULL;
+    config.listen = "10.7.7.7:4000";
+    node_check_refused(swarm, &config, HIVE_E_SYSTEM, "`announce`");
+    swarm_close(swarm);
+}
+
+TEST(node_runs_on_the_backend_that_is_forced_or_says_why_not) {
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 1, NULL);
+        CHECK_EQUAL(hive_info(swarm->nodes[0]).backend, kind);
+        hive_config config = swarm_config(swarm);
+        config.backend = (hive_backend)3;
+        node_check_refused(swarm, &config, HIVE_E_INVALID, "`backend` is 3");
+        swarm_close(swarm);
+    }
+    if (swarm_last_kind() != SWARM_URING) {
+        hive_error error;
+        CHECK(!hive_open(&(hive_config){.backend = HIVE_BACKEND_IO_URING}, &error));
+        CHECK_CONTAINS(error.message, "leave `backend` at 0");
+    }
+}
+
+// Descriptors are given out lowest first, so one that leaked changes the count.
+static int node_count_descriptors(void) {
+    int count = 0;
+    for (int descriptor = 0; descriptor < 256; descriptor++) {
+        count += fcntl(descriptor, F_GETFD) >= 0;
+    }
+    return count;
+}
+
+static void node_fail_each_allocation(swarm_kind kind, bool background) {
+    int descriptors = node_count_descriptors();
+    hive_id allowed = {{1}};
+    hive_config config = {.background = background, .allowed_ids = &allowed, .allowed_id_count = 1};
+    bool failed = true;
+    for (size_t number = 1; failed; number++) {
+        test_swarm *swarm = swarm_open(kind, 0, &config);
+        hive_error error;
+        memory_fail_at(&swarm->memory, number);
+        hive_node *node = swarm_try_start(swarm, 0, NULL, &error);
+        failed = memory_has_failed(&swarm->memory);
+        if (!node && (!failed || error.status != HIVE_E_MEMORY)) {
+            FAIL("allocation %zu on %s: %s", number, swarm_kind_name(swarm), error.message);
+        }
+        CHECK(swarm->memory.peak_bytes <= 128 * HIVEI_KIB);
+        swarm_close(swarm);
+        CHECK_EQUAL(node_count_descriptors(), descriptors);
+    }
+}
+
+TEST(node_open_survives_each_failed_allocation) {
+    FOR_SWARM_KINDS(kind) {
+        node_fail_each_allocation(kind, false);
+    }
+}
+
+TEST(node_open_with_a_background_thread_survives_each_failed_allocation) {
+    FOR_REAL_KINDS(kind) {
+        node_fail_each_allocation(kind, true);
+    }
+}
