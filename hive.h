@@ -102,8 +102,12 @@
 //   - Under `plaintext`, tensor bytes can be read and altered in transit. All else stays sealed.
 //   - A member can't forge another's records, or touch its owned subkeys. It can overwrite plain
 //     values and shared subkeys, and replay an old record once nothing newer is held.
-//   - A member can make any number of keys, and so pass the quota for one writer, unless
-//     `allowed_ids` is set. It can also use up a node's queues for as long as it keeps at it.
+//   - Unless `allowed_ids` is set, a member can make any number of keys: enough to pass the quota
+//     for one writer, or to surround a key and hide its records.
+//   - A member can deny service. It can use up a node's queues and rates, fill a key's shared
+//     subkeys, slow a get, shorten the life of a tombstone, or announce an address that isn't its
+//     own. A seed, or two other members, can tell a node falsely that it can't be dialled.
+//   - Datagrams show the sender's public key, and lack the forward secrecy that links have.
 //   - Averaging survives members that fail, not members that lie: one can send wrong finite values,
 //     or disrupt the rounds that it is in.
 //
@@ -118,19 +122,23 @@
 //   Subkeys under one key        10,000 shared and 10,000 owned
 //   Lifetime of a record         366 days
 //   Records held for others      256 MiB, and 16 MiB from one writer (both can be set)
+//   Items in a bulk op           1,048,576; 2 GiB of records in one key's result
+//   An announcement's value      256 bytes
 //   Schemas                      1,024, of 64 fields each
 //   Datagrams                    1,232 bytes; 20,000 a second from an address, and 5,000 from a
 //                                host that hasn't proved its address
 //   TCP links                    4,096, of which 512 in their handshake; idle ones make room
 //   Calls and rounds             4,096 on a link, 65,536 on a node
 //   Queued messages              16 MiB each, 128 MiB on a node
+//   DHT calls waiting here       32 MiB
+//   Dial-backs for others        64 at a time, 16 to one host, 100 a second
 //   Averagers; their names       1,024 on a node; 200 bytes
 //   Pending ops of an averager   65,536
 //   Members of a group           256
 //   Peers under a group key      16,384 known, 4,096 waiting at one leader
 //   Tensors in a round           131,072, with 2^44 elements and 8 MiB of names and shapes in all
 //   A tensor's name; dimensions  255 bytes; 8
-//   Gather                       4 KiB a member
+//   Gather                       1 KiB a member
 //   Layouts with error feedback  1,024 on an averager; the one unused longest is forgotten
 //   Assisting                    64 runs, 1,024 group keys, 1,024 rounds at a time
 //
@@ -633,6 +641,7 @@ typedef struct {
 
 // Up to 1,048,576 puts, fastest with those of one key next to each other. If one is invalid, none
 // is sent. Otherwise all are tried, and the op fails with the cause of the first that failed.
+// A node's puts start in order, so later ones wait for a long list; gets and announcements don't.
 HIVE_API hive_op *hive_dht_put_many(hive_node *node, const hive_put *puts, size_t count);
 
 // How many replicas had taken put number `index` (0 for a single one) when the op ended.
@@ -640,7 +649,7 @@ HIVE_API int hive_dht_replicas(const hive_op *op, size_t index);
 
 // Zeroed, or NULL, it asks every replica and merges the answers.
 typedef struct {
-    bool first_hit; // take the first replica that has something: faster, but it may lag
+    bool first_hit; // take the first node that has something: faster, but it may lag
 } hive_get_options;
 
 // Fetches every slot of a key. Ends with HIVE_E_NOT_FOUND if all are empty.
@@ -777,7 +786,7 @@ typedef struct hive_averager hive_averager;
 #define HIVE_MAX_DIMENSIONS 8
 #define HIVE_MAX_GROUP_SIZE 256
 #define HIVE_MAX_GROUP_BITS 32
-#define HIVE_MAX_GATHER_BYTES 4096
+#define HIVE_MAX_GATHER_BYTES 1024
 
 // Members of a round must agree on every field but `data` and `out`.
 typedef struct {
@@ -809,7 +818,9 @@ typedef struct {
     hive_role role;
     double bandwidth_mbps;  // the slower direction, in Mbit/s; the default is to measure it
     const char *group_bits; // such as "0110"; see hive_averager_set_bits
-    bool error_feedback;    // carries what a codec lost into the next round, at 8 bytes an element
+    // Carries what a codec lost into the next op with the same layout, at 8 bytes an element. So
+    // give buckets that are otherwise alike different tensor names.
+    bool error_feedback;
 } hive_averager_config;
 
 typedef struct {
@@ -5080,6 +5091,27 @@ static bool hivei_reduce(hive_simd simd, hive_dtype dtype, void *out, const void
     return hivei_kernel_sum_f32(simd, out, &terms, count);
 }
 
+// -- Copying --
+
+// memcpy for a piece of a copy that is too large to stay in cache. libc sees only the piece, and
+// would first read every line that it is about to overwrite.
+static void hivei_copy_past_cache(uint8_t *to, const uint8_t *from, size_t size) {
+    size_t done = 0;
+#ifdef HIVEI_X86
+    done = HIVEI_MIN(-(uintptr_t)to % 64, size);
+    memcpy(to, from, done);
+    for (; done + 64 <= size; done += 64) {
+        __builtin_prefetch(from + HIVEI_MIN(done + HIVEI_PREFETCH_BYTES, size));
+        for (size_t at = done; at < done + 64; at += sizeof(__m128i)) {
+            __m128i bytes = _mm_loadu_si128((const __m128i *)(const void *)(from + at));
+            _mm_stream_si128((__m128i *)(void *)(to + at), bytes);
+        }
+    }
+    _mm_sfence();
+#endif
+    memcpy(to + done, from + done, size - done);
+}
+
 // >>codecs: compresses tensors for the wire
 //
 // A tensor travels as blocks of HIVEI_BLOCK elements, of which the last may be short. Every call
@@ -5632,7 +5664,7 @@ struct hivei_io {
     int (*send_datagram)(hivei_io *io, hivei_socket *socket, const hivei_address *to,
                          hive_bytes datagram);
 
-    // Only queues, and can't fail: an error is the request's result.
+    // May only queue, and can't fail: an error is the request's result.
     void (*submit)(hivei_io *io, hivei_request *request);
     // Takes back a request that was not reaped. On return its memory is untouched for good, and
     // `result` is what it had achieved, or -ECANCELED.
@@ -5660,6 +5692,7 @@ struct hivei_io {
 #include <sched.h>
 #include <signal.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
@@ -5818,6 +5851,17 @@ static int hivei_thread_start(pthread_t *thread, void *(*run)(void *), void *arg
 
 static void hivei_thread_yield(void) {
     sched_yield();
+}
+
+// -- Memory --
+
+// A large buffer faults in and streams faster on huge pages. The kernel may ignore the wish.
+static void hivei_prefer_huge_pages(uint8_t *memory, size_t size) {
+    const size_t page = 2 * HIVEI_MIB;
+    size_t skipped = -(uintptr_t)memory % page;
+    if (size >= skipped + page) {
+        madvise(memory + skipped, (size - skipped) / page * page, MADV_HUGEPAGE);
+    }
 }
 
 // >>address: classifies, prints, parses and encodes addresses
@@ -6529,7 +6573,8 @@ static void hivei_system_hand_over(hivei_list *from, hivei_list *to) {
 #include <sys/syscall.h>
 
 enum {
-    HIVEI_EPOLL_EVENTS = 128
+    HIVEI_EPOLL_EVENTS = 128,
+    HIVEI_EPOLL_EAGER_BYTES = 64 << 10
 };
 
 typedef struct {
@@ -6689,6 +6734,11 @@ static void hivei_epoll_submit(hivei_io *io, hivei_request *request) {
     request->result = -ECANCELED;
     if (side->ready) {
         hivei_list_append(&((hivei_epoll *)io)->ready, &request->item);
+    }
+    // Waiting saves no system call here, and a large send's bytes are in cache now.
+    if (side->ready && request->kind == HIVEI_SEND &&
+        hivei_request_size(request) >= HIVEI_EPOLL_EAGER_BYTES) {
+        hivei_epoll_perform((hivei_epoll *)io, request);
     }
 }
 
@@ -7409,6 +7459,7 @@ struct hive_node {
     hivei_clock clock;    // real time: for lifetimes, renewals and the user's deadlines
     hivei_clock patience; // stands still while the node isn't polled: for blaming peers
     int catch_up_passes;
+    int64_t spin_banned_until;
     hivei_list finished_requests;
     hivei_list tasks;
     hivei_list slices; // tasks that do a long job piece by piece, one piece a pass
@@ -7420,6 +7471,7 @@ struct hive_node {
 
     hivei_list pending_ops;
     hivei_list done_ops;
+    uint64_t ended_op_count;
     bool joined;
     int64_t join_timeout;
     hive_error join_error; // why the join has not succeeded so far
@@ -7557,15 +7609,18 @@ static void hivei_flush(hive_node *node) {
     node->io->flush(node->io);
 }
 
-static void hivei_pass(hive_node *node, int64_t wait) {
-    bool had_tasks = hivei_has_tasks(node);
+// Returns whether a request finished or an op ended.
+static bool hivei_pass(hive_node *node, int64_t wait) {
+    uint64_t ended_before = node->ended_op_count;
     hivei_run_tasks(&node->tasks, HIVEI_TASKS_PER_PASS);
     // A task may have ended the very op that the caller waits for.
-    wait = had_tasks ? 0 : HIVEI_MIN(wait, hivei_time_to_next_timer(node));
+    bool hurries = node->ended_op_count != ended_before || hivei_has_tasks(node);
+    wait = hurries ? 0 : HIVEI_MIN(wait, hivei_time_to_next_timer(node));
     node->io->reap(node->io, wait, &node->finished_requests);
     hivei_read_clock(node);
+    bool reaped = hivei_list_linked(&node->finished_requests);
     // What came during a pause takes several passes to read, and timers wait for that.
-    bool catches_up = hivei_list_linked(&node->finished_requests) && node->catch_up_passes > 1;
+    bool catches_up = reaped && node->catch_up_passes > 1;
     node->catch_up_passes = catches_up ? node->catch_up_passes - 1 : 0;
     while (hivei_list_linked(&node->finished_requests)) {
         hivei_request *request = HIVEI_FIRST(&node->finished_requests, hivei_request, item);
@@ -7579,6 +7634,7 @@ static void hivei_pass(hive_node *node, int64_t wait) {
         hivei_clock_expire(&node->patience, HIVEI_TIMERS_PER_PASS);
     }
     hivei_run_tasks(&node->tasks, HIVEI_TASKS_PER_PASS);
+    return reaped || node->ended_op_count != ended_before;
 }
 
 // -- The lock and the background thread --
@@ -7760,6 +7816,13 @@ hive_status hive_poll(hive_node *node, int wait_ms) {
 //
 // new -> waits for the join -> started -> ended -> freed. It may end from any earlier state.
 
+// Waking a core takes several times as long as a message takes over loopback or a fast LAN. So
+// the wait for a brisk op goes on polling for this long after each event, before it sleeps.
+#define HIVEI_SPIN 60
+// A yield that took this long went to a thread that computes, and sleeping would have been faster.
+#define HIVEI_SLOW_YIELD HIVEI_MILLISECOND
+#define HIVEI_SPIN_BAN (100 * HIVEI_MILLISECOND)
+
 // Each kind of op is a struct that begins with a hive_op. Any function here may be NULL.
 typedef struct {
     size_t size;
@@ -7778,6 +7841,7 @@ struct hive_op {
     hivei_task task; // starts it, and later runs `then`
     hivei_timer join_timer;
     bool waited_for;
+    bool brisk; // it is all latency: a few small messages
     // Set on an op that the library started for itself. Runs as a task after the op has ended.
     void (*then)(hive_op *op);
     // Set once the op can no longer be stopped. Completes it on the spot, for a free or a close.
@@ -7826,6 +7890,7 @@ static void hivei_op_end(hive_op *op, hive_status status, const char *format, ..
     hivei_format(&op->outcome, format, arguments);
     va_end(arguments);
     op->outcome.status = status;
+    op->node->ended_op_count++;
     hivei_task_cancel(&op->task);
     hivei_timer_stop(&op->join_timer);
     if (op->kind->stop) {
@@ -7959,6 +8024,21 @@ const char *hive_op_message(const hive_op *op) {
     return op && status != HIVE_PENDING ? op->outcome.message : hive_status_text(status);
 }
 
+// Returns whether anything happened.
+static bool hivei_spin(hive_node *node) {
+    int64_t until = node->clock.now + HIVEI_SPIN;
+    while (node->clock.now < until && node->clock.now >= node->spin_banned_until) {
+        if (hivei_pass(node, 0)) {
+            return true;
+        }
+        hivei_thread_yield();
+        if (node->io->now(node->io) - node->clock.now > HIVEI_SLOW_YIELD) {
+            node->spin_banned_until = node->clock.now + HIVEI_SPIN_BAN;
+        }
+    }
+    return false;
+}
+
 hive_status hive_wait(hive_op *op) {
     if (!op) {
         return HIVE_E_MEMORY;
@@ -7969,7 +8049,7 @@ hive_status hive_wait(hive_op *op) {
     while (hivei_op_pending(op)) {
         if (node->background) {
             pthread_cond_wait(&node->background->op_ended, &node->background->mutex);
-        } else {
+        } else if (!op->brisk || !hivei_spin(node)) {
             hivei_pass(node, HIVEI_LONGEST_SLEEP);
         }
     }
@@ -8210,6 +8290,7 @@ static void hivei_noise_split(hivei_noise *noise, uint8_t send_key[32], uint8_t 
 //   reply     [announced address, message, the request's counter, please prove your address]
 //
 // A message is a binary, empty for a ping. A client, and a node that is closing, announce port 0.
+// The announced address is the sender's word, since a forwarded port can't be told from a lie.
 
 enum {
     HIVEI_DATAGRAM_VERSION = 1,
@@ -8231,6 +8312,7 @@ enum {
 #define HIVEI_DATAGRAM_PATIENCE HIVEI_SECOND          // no exchange is given up sooner
 #define HIVEI_DATAGRAM_FIRST_BACKOFF (250 * HIVEI_MILLISECOND)
 #define HIVEI_DATAGRAM_LONGEST_BACKOFF (30 * HIVEI_SECOND)
+#define HIVEI_DATAGRAM_FORGERY_COST HIVEI_MILLISECOND // of its sender's rate, for each bad record
 
 typedef enum {
     HIVEI_DATAGRAM_WHO = 0,
@@ -8247,6 +8329,7 @@ typedef enum {
 // Each has rates of its own, so that those before can't crowd out those after.
 typedef enum {
     HIVEI_SENDER_OUTSIDER,
+    HIVEI_SENDER_SEEKER,   // sends a member's WHO, which anyone can replay
     HIVEI_SENDER_STRANGER, // holds the secret
     HIVEI_SENDER_PROVED
 } hivei_sender_class;
@@ -8277,6 +8360,7 @@ typedef struct {
     uint32_t holds;
     int32_t round_trip; // 0 until it is measured
     uint16_t failures;  // since it was last heard
+    int64_t rose_at;    // the round trip, by the patience clock
     int64_t heard_at;
     int64_t retry_at; // the end of the back-off after a failure
 
@@ -8324,9 +8408,9 @@ typedef struct hivei_exchange {
 } hivei_exchange;
 
 typedef struct {
-    // Writes the reply to a message that is not empty.
-    void (*serve)(hive_node *node, hivei_peer *peer, bool proved, hive_bytes message,
-                  hive_writer *reply);
+    // Writes the reply to a message that is not empty, and returns how many records were invalid.
+    int (*serve)(hive_node *node, hivei_peer *peer, bool proved, hive_bytes message,
+                 hive_writer *reply);
     // Whether the sender of a hello should prove its address, so that it can be `heard`.
     bool (*wants)(hive_node *node, const hivei_peer *peer);
     // `anew`: it had failed, or it has restarted. `introduce`: it wants a request from this node.
@@ -8479,15 +8563,18 @@ static int64_t hivei_peer_timeout(const hive_node *node, const hivei_peer *peer)
 }
 
 // The estimate falls fast and rises slowly, since a slow reply mostly means a peer that was busy
-// computing, and the wait for such a peer should stay short.
-static void hivei_peer_measure(hive_node *node, hivei_peer *peer, int64_t sample) {
+// computing, and the wait for such a peer should stay short. All the requests that waited
+// through one pause raise it once.
+static void hivei_peer_measure(hive_node *node, hivei_peer *peer, int64_t sent_at) {
     int64_t known = peer->round_trip;
-    sample = HIVEI_MAX(HIVEI_MIN(sample, HIVEI_DATAGRAM_LONGEST_BACKOFF), 1);
+    int64_t sample =
+        HIVEI_MAX(HIVEI_MIN(node->patience.now - sent_at, HIVEI_DATAGRAM_LONGEST_BACKOFF), 1);
     if (known == 0) {
         known = sample;
     } else if (sample < known) {
         known = HIVEI_MIN((known + sample) / 2, 3 * sample);
-    } else {
+    } else if (sent_at >= peer->rose_at) {
+        peer->rose_at = node->patience.now;
         known += HIVEI_MIN(sample - known, hivei_peer_timeout(node, peer)) / 8;
     }
     peer->round_trip = (int32_t)known;
@@ -8632,9 +8719,11 @@ static const hivei_address *hivei_exchange_destination(const hivei_exchange *exc
     return hint_is_new || peer->proved_address.port == 0 ? &exchange->hint : &peer->proved_address;
 }
 
-static void hivei_exchange_send(hivei_exchange *exchange) {
+// False once the sends are used up.
+static bool hivei_exchange_send(hivei_exchange *exchange) {
     hivei_peer *peer = exchange->peer;
-    if (exchange->send_count < HIVEI_DATAGRAM_SENDS) {
+    bool may_send = exchange->send_count < HIVEI_DATAGRAM_SENDS;
+    if (may_send) {
         bool whole = peer->has_ticket || !exchange->writes;
         hivei_datagram_ask(exchange->node, peer, hivei_exchange_destination(exchange),
                            whole ? exchange->message : hivei_bytes(NULL, 0));
@@ -8642,6 +8731,7 @@ static void hivei_exchange_send(hivei_exchange *exchange) {
         exchange->sends[exchange->send_count].time = exchange->node->patience.now;
         exchange->sends[exchange->send_count++].whole = whole;
     }
+    return may_send;
 }
 
 static void hivei_exchange_stop(hivei_exchange *exchange) {
@@ -8726,13 +8816,19 @@ typedef struct {
 
 // A slot holds the time at which its senders will have earned what they have sent, which may be up
 // to a second ahead.
+static int64_t *hivei_datagram_rate_slot(hivei_datagrams *datagrams, const hivei_address *from,
+                                         hivei_sender_class sender) {
+    bool proved = sender == HIVEI_SENDER_PROVED;
+    uint64_t hash = hivei_mix(datagrams->peers.seed ^ hivei_load64(from->host));
+    hash = hivei_mix(hivei_mix(hash ^ hivei_load64(from->host + 8)) + (proved ? from->port : 0));
+    return &datagrams->rates[sender][hash % HIVEI_DATAGRAM_RATE_SLOTS];
+}
+
 static bool hivei_datagram_admit(hive_node *node, const hivei_address *from,
                                  hivei_sender_class sender) {
     hivei_datagrams *datagrams = node->datagrams;
     bool proved = sender == HIVEI_SENDER_PROVED;
-    uint64_t hash = hivei_mix(datagrams->peers.seed ^ hivei_load64(from->host));
-    hash = hivei_mix(hivei_mix(hash ^ hivei_load64(from->host + 8)) + (proved ? from->port : 0));
-    int64_t *earned = &datagrams->rates[sender][hash % HIVEI_DATAGRAM_RATE_SLOTS];
+    int64_t *earned = hivei_datagram_rate_slot(datagrams, from, sender);
     if (*earned > node->clock.now + HIVEI_SECOND) {
         datagrams->over_rate++;
         return false;
@@ -8789,7 +8885,9 @@ static void hivei_datagram_reply(hive_node *node, hivei_peer *peer, const hivei_
     uint8_t message[HIVEI_DATAGRAM_MESSAGE_BYTES];
     hive_writer reply = hive_writer_make(message, sizeof message);
     if (arrival->message.size > 0) {
-        datagrams->hooks->serve(node, peer, proved, arrival->message, &reply);
+        int invalid = datagrams->hooks->serve(node, peer, proved, arrival->message, &reply);
+        *hivei_datagram_rate_slot(datagrams, &arrival->from, HIVEI_SENDER_PROVED) +=
+            invalid * HIVEI_DATAGRAM_FORGERY_COST;
     }
     hivei_datagram datagram;
     datagram.header = hivei_datagram_begin(node, HIVEI_DATAGRAM_REPLY, ticket, datagrams->sent);
@@ -8807,6 +8905,7 @@ static void hivei_datagram_on_hello(hive_node *node, hivei_arrival *arrival) {
     }
     hivei_contact contact = HIVEI_ZERO;
     contact.id = arrival->header->sender;
+    bool known = hivei_peer_find(node, &contact.id) != NULL;
     hivei_peer *peer = hivei_peer_obtain(node, &contact);
     if (!peer) {
         return;
@@ -8814,6 +8913,11 @@ static void hivei_datagram_on_hello(hive_node *node, hivei_arrival *arrival) {
     if (hivei_datagram_open(node, peer, arrival)) {
         hivei_fresh ticket = hivei_datagram_ticket(peer, arrival);
         hivei_datagram_reply(node, peer, arrival, &ticket);
+    } else if (!known) {
+        // Releasing it would push out a real session.
+        node->datagrams->idle_count++;
+        hivei_peer_forget(node, peer);
+        return;
     }
     hivei_peer_release(node, peer);
 }
@@ -8872,33 +8976,38 @@ static void hivei_datagram_on_request(hive_node *node, hivei_peer *peer, hivei_a
     hivei_datagram_reply(node, peer, arrival, &expected);
 }
 
-// A reply that comes after its exchange was given up still shows that the peer is back.
+// A reply that comes after its exchange was given up still shows that the peer is back, but it
+// causes no traffic: its source may be forged. An exchange that writes proves the address by
+// itself.
 static void hivei_datagram_on_reply(hive_node *node, hivei_peer *peer, hivei_arrival *arrival) {
-    if (!hivei_datagram_open(node, peer, arrival)) {
+    if (!hivei_datagram_open(node, peer, arrival) || arrival->answers == 0 ||
+        arrival->answers > peer->sent) {
         return;
     }
     int send = 0;
     hivei_exchange *exchange = hivei_exchange_find(peer, arrival->answers, &send);
     if (exchange) {
-        hivei_peer_measure(node, peer, node->patience.now - exchange->sends[send].time);
+        hivei_peer_measure(node, peer, exchange->sends[send].time);
     }
     if (arrival->answers > peer->answered) {
         peer->answered = arrival->answers;
-        peer->address = arrival->from;
+        peer->address = exchange ? arrival->from : peer->address;
         peer->announced = arrival->announced;
         if (!peer->has_ticket) {
             peer->has_ticket = true;
             peer->ticket = arrival->header->ticket;
         }
-        hivei_peer_hear(node, peer, arrival->header, arrival->introduce);
+        hivei_peer_hear(node, peer, arrival->header,
+                        arrival->introduce && exchange && !exchange->writes);
     }
     if (exchange && exchange->sends[send].whole) {
         hivei_exchange_stop(exchange);
         exchange->notify(exchange, HIVEI_ANSWERED, arrival->message);
     } else if (exchange) {
         exchange->sends[send].counter = 0;
-        hivei_exchange_send(exchange);
-        hivei_exchange_wait(exchange);
+        if (hivei_exchange_send(exchange)) {
+            hivei_exchange_wait(exchange);
+        }
     }
 }
 
@@ -8907,8 +9016,9 @@ static void hivei_datagram_on_reset(hivei_peer *peer, const hivei_arrival *arriv
         peer->has_ticket = false;
         memset(&peer->ticket, 0, sizeof peer->ticket);
         HIVEI_EACH (exchange, &peer->exchanges, hivei_exchange, item) {
-            hivei_exchange_send(exchange);
-            hivei_exchange_wait(exchange);
+            if (hivei_exchange_send(exchange)) {
+                hivei_exchange_wait(exchange);
+            }
         }
     }
 }
@@ -8944,7 +9054,7 @@ static void hivei_datagram_on_who(hive_node *node, const hivei_arrival *arrival,
         answer = HIVEI_DATAGRAM_NOT_ALLOWED;
     }
     if (hivei_datagram_admit(node, &arrival->from,
-                             is_member ? HIVEI_SENDER_STRANGER : HIVEI_SENDER_OUTSIDER)) {
+                             is_member ? HIVEI_SENDER_SEEKER : HIVEI_SENDER_OUTSIDER)) {
         hivei_datagram_signal(node, &arrival->from, answer, &header->ticket, arrival->counter);
     }
 }
@@ -10927,7 +11037,8 @@ static bool hivei_probe_start(hive_node *node, hivei_probe *probe, const hivei_a
 // Times are in milliseconds. The subkey is empty unless it is shared; an owned subkey is `writer`.
 // The value is a binary that holds one msgpack value, or nothing for a tombstone. After its time
 // left, a record is hidden, but until the time kept it still outranks older ones: that is how a
-// tombstone or a short-lived value outlives what it replaced. The signature is over
+// tombstone or a short-lived value outlives what it replaced. Neither time is signed, but the time
+// left is cut to the lifetime. The signature is over
 //
 //   "hive record" 0 | the swarm's record key | key | slot kind | subkey's SHA-256 |
 //   value's SHA-256 | version | lifetime                        (8 bytes each, little-endian)
@@ -11157,7 +11268,7 @@ typedef struct {
 typedef struct {
     hivei_list records; // in order of arrival
     hivei_held *plain;
-    hivei_table subkeys[2]; // shared and owned
+    hivei_table *subkeys; // two, shared and owned; NULL until there is a subkey
     uint64_t fingerprint;
 } hivei_shelf;
 
@@ -11185,7 +11296,8 @@ static hive_bytes hivei_record_slot(const hivei_record *record) {
 }
 
 static size_t hivei_shelf_count(const hivei_shelf *shelf) {
-    return (shelf->plain != NULL) + shelf->subkeys[0].count + shelf->subkeys[1].count;
+    size_t subkeys = shelf->subkeys ? shelf->subkeys[0].count + shelf->subkeys[1].count : 0;
+    return (shelf->plain != NULL) + subkeys;
 }
 
 // What is in the slot of `record`, or NULL.
@@ -11193,13 +11305,17 @@ static hivei_held *hivei_shelf_find(const hivei_shelf *shelf, const hivei_record
     if (record->kind == HIVEI_SLOT_PLAIN) {
         return shelf->plain;
     }
+    if (!shelf->subkeys) {
+        return NULL;
+    }
     return HIVEI_FIND(&shelf->subkeys[record->kind - 1], hivei_record_slot(record), hivei_held,
                       entry);
 }
 
 // Whether there is room for one more slot of this kind.
 static bool hivei_shelf_has_room(const hivei_shelf *shelf, hivei_slot_kind kind) {
-    return kind == HIVEI_SLOT_PLAIN || shelf->subkeys[kind - 1].count < HIVEI_SHELF_SLOTS;
+    return kind == HIVEI_SLOT_PLAIN || !shelf->subkeys ||
+           shelf->subkeys[kind - 1].count < HIVEI_SHELF_SLOTS;
 }
 
 static void hivei_shelf_remove(hivei_shelf *shelf, hivei_held *held) {
@@ -11217,6 +11333,11 @@ static bool hivei_shelf_add(hive_node *node, hivei_shelf *shelf, hivei_held *hel
     if (held->record.kind == HIVEI_SLOT_PLAIN) {
         shelf->plain = held;
     } else {
+        shelf->subkeys =
+            shelf->subkeys ? shelf->subkeys : HIVEI_NEW(&node->allocator, hivei_table, 2);
+        if (!shelf->subkeys) {
+            return false;
+        }
         hivei_table *table = &shelf->subkeys[held->record.kind - 1];
         table->seed = table->buckets ? table->seed : hivei_random64(node);
         if (!hivei_table_add(&node->allocator, table, &held->entry,
@@ -11233,14 +11354,21 @@ static void hivei_shelf_free(const hive_node *node, hivei_shelf *shelf) {
     HIVEI_EACH (held, &shelf->records, hivei_held, item) {
         hivei_release(&node->allocator, held);
     }
-    hivei_table_free(&node->allocator, &shelf->subkeys[0]);
-    hivei_table_free(&node->allocator, &shelf->subkeys[1]);
+    if (shelf->subkeys) {
+        hivei_table_free(&node->allocator, &shelf->subkeys[0]);
+        hivei_table_free(&node->allocator, &shelf->subkeys[1]);
+        hivei_release(&node->allocator, shelf->subkeys);
+    }
     memset(shelf, 0, sizeof *shelf);
 }
 
 // >>store: the records that this node holds, within quotas and until they expire
 //
 // A full quota refuses the newcomer and evicts nothing, so a flood can't push out others' records.
+//
+// A writer pays for a record only while a lifetime that it signed for that slot lasts. The rest of
+// the time kept is another's word, so it is charged to one common account, with the quota of one
+// writer. A record that finds no room there is dropped.
 
 #define HIVEI_STORE_DEFAULT_BYTES (256 * HIVEI_MIB)
 
@@ -11275,18 +11403,19 @@ typedef struct {
     hivei_store *store;
     hivei_digest key;
     hivei_shelf shelf;
-    uint32_t values[3]; // of each kind of slot, without tombstones
 
     // For hand-over: peers that were within `radius` of the key at `synced_at` have its records.
     int64_t synced_at;
     uint64_t radius;
     bool displaced; // nearer nodes have taken over
     bool unshared;  // a hand-over has brought news that the other replicas may lack
+
+    uint16_t values[3]; // of each kind of slot, without tombstones
 } hivei_stock;
 
 typedef struct {
     hivei_held held;
-    hivei_timer timer;
+    hivei_timer timer; // until its account stops paying
     hivei_stock *stock;
     hivei_account *account;
     uint64_t sequence;
@@ -11297,6 +11426,7 @@ struct hivei_store {
     hivei_table stocks_by_key;
     hivei_list stocks;
     hivei_table accounts;
+    hivei_account common;
     size_t quota;
     size_t writer_quota;
     size_t bytes;
@@ -11384,7 +11514,7 @@ static void hivei_store_tidy(hivei_store *store, hivei_stock *stock, hivei_accou
         hivei_shelf_free(store->node, &stock->shelf);
         hivei_release(&store->node->allocator, stock);
     }
-    if (account && account->bytes == 0) {
+    if (account && account != &store->common && account->bytes == 0) {
         hivei_table_remove(&store->accounts, &account->entry);
         hivei_release(&store->node->allocator, account);
     }
@@ -11409,15 +11539,34 @@ static void hivei_store_expired(hivei_timer *timer) {
     hivei_store_discard(stored);
 }
 
-// The record is on its shelf.
-static void hivei_store_enter(hivei_stored *stored, hivei_stock *stock, hivei_account *account) {
+static void hivei_store_unpaid(hivei_timer *timer) {
+    hivei_stored *stored = HIVEI_OWNER(timer, hivei_stored, timer);
+    hivei_store *store = stored->stock->store;
+    int64_t left = stored->held.record.kept - store->node->clock.now;
+    size_t cost = hivei_store_cost(&stored->held.record);
+    if (left <= 0 || store->common.bytes + cost > store->writer_quota) {
+        hivei_store_expired(timer);
+        return;
+    }
+    stored->account->bytes -= cost;
+    hivei_store_tidy(store, NULL, stored->account);
+    stored->account = &store->common;
+    stored->account->bytes += cost;
+    hivei_timer_start(&store->node->clock, timer, left, hivei_store_expired);
+}
+
+// The record is on its shelf, in the place of `old`, which may be NULL.
+static void hivei_store_enter(hivei_stored *stored, hivei_stock *stock, hivei_account *account,
+                              const hivei_stored *old) {
     hivei_store *store = stock->store;
     hivei_clock *clock = &store->node->clock;
     const hivei_record *record = &stored->held.record;
     stored->stock = stock;
     stored->account = account;
     stored->sequence = ++store->sequence;
-    hivei_timer_start(clock, &stored->timer, record->kept - clock->now, hivei_store_expired);
+    int64_t paid = old && old->account == account ? old->timer.due : record->expires;
+    hivei_timer_start(clock, &stored->timer, HIVEI_MAX(paid, record->expires) - clock->now,
+                      hivei_store_unpaid);
     stock->values[record->kind] += record->value.size > 0;
     account->bytes += hivei_store_cost(record);
     store->bytes += hivei_store_cost(record);
@@ -11439,7 +11588,7 @@ static bool hivei_store_replace(hivei_store *store, const hivei_digest *key,
         hivei_store_tidy(store, stock, account);
         return false;
     }
-    hivei_store_enter((hivei_stored *)held, stock, account);
+    hivei_store_enter((hivei_stored *)held, stock, account, (hivei_stored *)old);
     if (old) {
         hivei_store_discard((hivei_stored *)old);
     }
@@ -11457,7 +11606,7 @@ static hivei_verdict hivei_store_check_room(const hivei_store *store, const hive
     }
     size_t cost = hivei_store_cost(record);
     size_t freed = old ? hivei_store_cost(&old->record) : 0;
-    size_t own_freed = old && hivei_id_equal(&old->record.writer, &record->writer) ? freed : 0;
+    size_t own_freed = old && ((const hivei_stored *)old)->account == account ? freed : 0;
     if ((account ? account->bytes : 0) - own_freed + cost > store->writer_quota) {
         return HIVEI_VERDICT_WRITER_FULL;
     }
@@ -11582,10 +11731,12 @@ typedef struct hivei_dht {
 
     hivei_method method;
     hivei_list held_calls;
+    size_t held_call_bytes;
     hivei_task held_call_task;
     hivei_list schemas;
     uint64_t against_schema;
-    hivei_list waiting_batches[2]; // the user's, and the library's own
+    hivei_list waiting_batches[3]; // the user's gets, the user's puts, and the library's own
+    bool puts_turn;
     hivei_list jobs;
     size_t job_count;
     hivei_task job_task;
@@ -11951,6 +12102,7 @@ hive_dht_counters hive_dht_stats(const hive_node *node) {
 //       -> [next cursor or 0, [record...]], by call. The first cursor is 0.
 
 #define HIVEI_PAGE_BYTES (256 * HIVEI_KIB)
+#define HIVEI_HELD_CALL_BYTES (32 * HIVEI_MIB) // of all the calls that wait for their turn
 // A writer's lookup may have ended this long before its records arrive, and missed a newcomer.
 #define HIVEI_ANSWER_RACE (2 * HIVEI_SECOND)
 
@@ -12149,16 +12301,18 @@ static uint64_t hivei_message_open(hive_reader *reader, hive_bytes message, hive
 }
 
 // A message that makes no sense gets an empty reply.
-static void hivei_answer_datagram(hive_node *node, hivei_peer *peer, bool proved,
-                                  hive_bytes message, hive_writer *reply) {
+static int hivei_answer_datagram(hive_node *node, hivei_peer *peer, bool proved, hive_bytes message,
+                                 hive_writer *reply) {
     hive_reader reader;
     hivei_digest key;
     uint64_t kind = hivei_message_open(&reader, message, &key);
+    uint64_t invalid = node->dht->store.invalid;
     if (kind == HIVEI_MESSAGE_FIND) {
         hivei_answer_find(node, peer, &key, hive_read_bool(&reader), reply);
     } else if (kind == HIVEI_MESSAGE_STORE && proved) {
         hivei_answer_store(node, &key, &reader, false, reply);
     }
+    return (int)(node->dht->store.invalid - invalid);
 }
 
 typedef struct {
@@ -12199,6 +12353,7 @@ typedef struct {
 } hivei_held_call;
 
 static void hivei_held_call_free(hivei_held_call *held) {
+    held->node->dht->held_call_bytes -= sizeof *held + held->size;
     hivei_list_remove(&held->item);
     hivei_release(&held->node->allocator, held);
 }
@@ -12254,12 +12409,19 @@ static void hivei_answer_hold_call(hivei_method *method, hivei_channel *channel,
                           HIVEI_PAGE_BYTES);
         return;
     }
-    hivei_held_call *held =
-        (hivei_held_call *)hivei_allocate(&node->allocator, 1, sizeof *held + message.size);
+    size_t bytes = sizeof(hivei_held_call) + message.size;
+    if (dht->held_call_bytes + bytes > HIVEI_HELD_CALL_BYTES) {
+        hivei_call_refuse(channel, HIVE_E_LIMIT,
+                          "its limit of %zu bytes of waiting calls is reached",
+                          HIVEI_HELD_CALL_BYTES);
+        return;
+    }
+    hivei_held_call *held = (hivei_held_call *)hivei_allocate(&node->allocator, 1, bytes);
     if (!held) {
         hivei_call_refuse(channel, HIVE_E_MEMORY, "out of memory");
         return;
     }
+    dht->held_call_bytes += bytes;
     held->node = node;
     held->channel = channel;
     held->size = message.size;
@@ -12520,7 +12682,8 @@ static bool hivei_lookup_has_answer(const hivei_lookup *lookup) {
 // >>batches: runs the keys of puts and gets as jobs, a few at a time
 //
 // A batch is an op over many items. A job is a lookup and what follows, for a run of items under
-// one key. Batches take turns, the library's own first, and a job's heavy work runs in slices.
+// one key. The library's own batches go first. The user's gets take turns with each other and with
+// the oldest put, so no put overtakes another. A job's heavy work runs in slices.
 
 #define HIVEI_JOB_RETRY_DELAY (250 * HIVEI_MILLISECOND)
 
@@ -12548,6 +12711,7 @@ struct hivei_batch {
     const hivei_job_kind *job_kind;
     hivei_list item;
     bool internal; // goes first, and knows no schemas
+    bool writes;
     size_t count;
     size_t next;
     size_t finished;
@@ -12582,8 +12746,13 @@ static void hivei_job_looked_up(hivei_lookup *lookup) {
     hivei_job_wake(HIVEI_OWNER(lookup, hivei_job, lookup));
 }
 
+static hivei_list *hivei_batches_waiting(hivei_dht *dht, bool internal, bool writes) {
+    return &dht->waiting_batches[internal ? 2 : writes];
+}
+
 static void hivei_batch_queue(hivei_batch *batch) {
-    hivei_list_append(&batch->op.node->dht->waiting_batches[batch->internal], &batch->item);
+    hivei_list_append(hivei_batches_waiting(batch->op.node->dht, batch->internal, batch->writes),
+                      &batch->item);
 }
 
 static void hivei_job_start(hivei_batch *batch, size_t count) {
@@ -12602,8 +12771,10 @@ static void hivei_job_start(hivei_batch *batch, size_t count) {
     job->lookup.done = hivei_job_looked_up;
     batch->progress_at = batch->next == 0 ? node->patience.now : batch->progress_at;
     batch->next += count;
-    hivei_list_remove(&batch->item);
-    if (batch->next < batch->count) {
+    node->dht->puts_turn = batch->internal ? node->dht->puts_turn : !batch->writes;
+    if (batch->next == batch->count) {
+        hivei_list_remove(&batch->item);
+    } else if (!batch->writes) {
         hivei_batch_queue(batch);
     }
     batch->job_kind->begin(job);
@@ -12611,8 +12782,9 @@ static void hivei_job_start(hivei_batch *batch, size_t count) {
 }
 
 // A batch that must wait holds up those behind it, which is what keeps puts to a slot in order.
-static bool hivei_batches_start_next(const hivei_dht *dht, bool internal) {
-    hivei_batch *batch = HIVEI_FIRST(&dht->waiting_batches[internal], hivei_batch, item);
+static bool hivei_batches_start_next(hivei_dht *dht, bool internal, bool writes) {
+    const hivei_list *waiting = hivei_batches_waiting(dht, internal, writes);
+    hivei_batch *batch = HIVEI_FIRST(waiting, hivei_batch, item);
     bool has_room = dht->job_count < (internal ? HIVEI_MAX_JOBS : HIVEI_MAX_USER_JOBS);
     size_t count = batch && has_room ? batch->job_kind->plan(batch) : 0;
     if (count > 0) {
@@ -12624,7 +12796,9 @@ static bool hivei_batches_start_next(const hivei_dht *dht, bool internal) {
 static void hivei_batches_pump(hivei_task *task) {
     hivei_dht *dht = HIVEI_OWNER(task, hivei_dht, job_task);
     for (int i = 0; i < HIVEI_JOBS_PER_SLICE; i++) {
-        if (!hivei_batches_start_next(dht, true) && !hivei_batches_start_next(dht, false)) {
+        if (!hivei_batches_start_next(dht, true, false) &&
+            !hivei_batches_start_next(dht, false, dht->puts_turn) &&
+            !hivei_batches_start_next(dht, false, !dht->puts_turn)) {
             return;
         }
     }
@@ -13008,11 +13182,16 @@ hive_status hive_dht_schema(hive_node *node, const char *prefix, const hive_fiel
 //
 //   waiting --FETCH--> fetching --a page--> merging --the last page--> merged
 //   A source whose records came with its FIND starts as merging. One that claims the fingerprint of
-//   what a merged source really gave is merged without a fetch.
+//   what a merged source really gave is spared the fetch. A source can understate the time left, so
+//   it takes two such sources if a value is about to expire.
+//
+// The replicas are the nearest 8 that answered. Puts don't reach the other sources, so those only
+// fill slots that the replicas left empty. A first-hit get can't wait to learn which is which.
 //
 // A record is verified only if it would change the result and the store lacks it.
 
 #define HIVEI_GET_MAX_BYTES ((uint64_t)2048 * HIVEI_MIB) // of one source, and of one key's result
+#define HIVEI_GET_EXPIRY_MARGIN HIVEI_SECOND             // longer than listing a result takes
 
 enum {
     // A slice's work, in units of about a microsecond.
@@ -13051,8 +13230,11 @@ typedef struct {
     hivei_job *job;
     hivei_contact contact;
     bool local;
+    bool is_replica;
     hivei_source_state state;
     bool late;
+    bool spared;          // it counts as merged, on the word of others
+    int64_t first_expiry; // of the values that it has given
     uint64_t claimed;     // its fingerprint, by its own word
     uint64_t fingerprint; // of what it has given that is genuine, so a liar stands in for nobody
     uint64_t cursor;
@@ -13062,7 +13244,14 @@ typedef struct {
     uint8_t *page;
     hive_reader reader;
     size_t left; // of the page's records
+    int64_t page_time;
+    bool page_is_sound; // it has a genuine record
 } hivei_source;
+
+typedef struct {
+    hivei_held held;
+    bool from_replica;
+} hivei_merged;
 
 typedef struct {
     hivei_job job;
@@ -13084,16 +13273,18 @@ static hivei_get_item *hivei_get_item_of(const hivei_get_job *job) {
 
 // -- Merging --
 
-static void hivei_get_keep(hivei_get_job *job, const hivei_record *record, hivei_held *old) {
+static void hivei_get_keep(hivei_get_job *job, const hivei_record *record, bool from_replica,
+                           hivei_held *old) {
     hive_node *node = job->job.lookup.node;
     hivei_shelf *shelf = &hivei_get_item_of(job)->shelf;
-    hivei_held *held = hivei_held_new(node, record, sizeof *held);
+    hivei_held *held = hivei_held_new(node, record, sizeof(hivei_merged));
     if (held && old) {
         job->bytes -= old->record.value.size;
         hivei_shelf_remove(shelf, old);
         hivei_release(&node->allocator, old);
     }
     if (held && hivei_shelf_add(node, shelf, held)) {
+        ((hivei_merged *)held)->from_replica = from_replica;
         job->bytes += record->value.size;
         job->visible += hivei_record_is_visible(record, node->clock.now);
     } else {
@@ -13103,29 +13294,31 @@ static void hivei_get_keep(hivei_get_job *job, const hivei_record *record, hivei
 }
 
 // Returns whether the result has this very record afterwards.
-static bool hivei_get_merge(hivei_get_job *job, const hivei_record *record, bool trusted,
-                            size_t *cost) {
+static bool hivei_get_merge(const hivei_source *source, const hivei_record *record, size_t *cost) {
+    hivei_get_job *job = (hivei_get_job *)source->job;
     hive_node *node = job->job.lookup.node;
     const hivei_digest *key = &job->job.lookup.key;
     const hivei_shelf *shelf = &hivei_get_item_of(job)->shelf;
     hivei_held *old = hivei_shelf_find(shelf, record);
+    int standing = old ? source->is_replica - ((hivei_merged *)old)->from_replica : 0;
     if (old && hivei_record_is_same(record, &old->record)) {
+        ((hivei_merged *)old)->from_replica |= source->is_replica;
         old->record.expires = HIVEI_MAX(old->record.expires, record->expires);
         return true;
     }
-    if (old ? !hivei_record_outranks(record, &old->record)
+    if (old ? standing < 0 || (standing == 0 && !hivei_record_outranks(record, &old->record))
             : !hivei_shelf_has_room(shelf, record->kind) || job->bytes > HIVEI_GET_MAX_BYTES) {
         return false;
     }
-    const hivei_held *stored = trusted ? NULL : hivei_store_held(&node->dht->store, key, record);
-    if (!trusted && !(stored && hivei_record_is_same(record, &stored->record))) {
+    const hivei_held *stored = hivei_store_held(&node->dht->store, key, record);
+    if (!source->local && !(stored && hivei_record_is_same(record, &stored->record))) {
         *cost += HIVEI_GET_VERIFY_COST;
         if (!hivei_record_verify(node, key, record)) {
             node->dht->store.invalid++;
             return false;
         }
     }
-    hivei_get_keep(job, record, old);
+    hivei_get_keep(job, record, source->is_replica, old);
     return true;
 }
 
@@ -13142,14 +13335,21 @@ static size_t hivei_source_merge(hivei_source *source, size_t budget) {
     for (; source->left > 0 && cost < budget; source->left--) {
         hivei_record record;
         size_t offset = source->reader.offset;
-        if (!hivei_record_read(&source->reader, &record, node->clock.now)) {
+        if (!hivei_record_read(&source->reader, &record, source->page_time)) {
             node->dht->store.invalid++;
-        } else if (hivei_get_merge((hivei_get_job *)source->job, &record, source->local, &cost)) {
+        } else if (hivei_get_merge(source, &record, &cost)) {
             source->fingerprint += hivei_record_fingerprint(&record);
+            source->page_is_sound = true;
+            if (record.value.size > 0) {
+                source->first_expiry = HIVEI_MIN(source->first_expiry, record.expires);
+            }
+        } else if (source->left == 1 && !source->page_is_sound) {
+            // An honest source's whole page may be out of date.
+            source->page_is_sound = hivei_record_verify(node, &source->job->lookup.key, &record);
         }
         cost += 1 + (source->reader.offset - offset) / HIVEI_GET_BYTES_PER_UNIT;
     }
-    if (source->reader.status != HIVE_OK) {
+    if (source->reader.status != HIVE_OK || (source->left == 0 && !source->page_is_sound)) {
         hivei_source_drop_page(source, HIVEI_SOURCE_FAILED);
     } else if (source->left == 0) {
         hivei_source_drop_page(source, source->cursor ? HIVEI_SOURCE_WAITING : HIVEI_SOURCE_MERGED);
@@ -13172,6 +13372,8 @@ static void hivei_source_take_page(hivei_source *source, hive_bytes records, uin
     source->reader = hive_reader_make(source->page, records.size);
     source->left = hive_read_array(&source->reader);
     source->cursor = cursor;
+    source->page_time = source->job->lookup.node->clock.now;
+    source->page_is_sound = cursor == 0; // only a page that leads to another must show it
     source->state = HIVEI_SOURCE_MERGING;
     source->bytes += records.size;
     source->record_count += source->left;
@@ -13230,12 +13432,16 @@ static void hivei_source_fetch(hivei_source *source) {
 // Fetches the next page, unless another source has given the same records or is about to. One
 // that is late gets one stand-in, since more would only share a slow link.
 static void hivei_source_pursue(hivei_get_job *job, hivei_source *source) {
+    int64_t soon = job->job.lookup.node->clock.now + HIVEI_GET_EXPIRY_MARGIN;
+    int given = 0;
     int cover = 0;
     HIVEI_EACH (other, &job->sources, hivei_source, item) {
-        if (other->state == HIVEI_SOURCE_MERGED && other->fingerprint == source->claimed) {
-            source->state = HIVEI_SOURCE_MERGED;
-            source->fingerprint = other->fingerprint;
-            return;
+        if (source->is_replica && !other->is_replica) {
+            continue;
+        }
+        if (other->state == HIVEI_SOURCE_MERGED && !other->spared &&
+            other->fingerprint == source->claimed) {
+            given += other->first_expiry > soon ? 2 : 1;
         }
         bool under_way = other->state == HIVEI_SOURCE_FETCHING ||
                          other->state == HIVEI_SOURCE_MERGING ||
@@ -13244,7 +13450,9 @@ static void hivei_source_pursue(hivei_get_job *job, hivei_source *source) {
             cover += other->late ? 1 : 2;
         }
     }
-    if (source->cursor != 0 || cover < 2) {
+    source->spared = given >= 2;
+    source->state = source->spared ? HIVEI_SOURCE_MERGED : HIVEI_SOURCE_WAITING;
+    if (!source->spared && (source->cursor != 0 || cover < 2)) {
         hivei_source_fetch(source);
     }
 }
@@ -13255,6 +13463,8 @@ static hivei_source *hivei_source_new(hivei_get_job *job, uint64_t claimed) {
     if (source) {
         source->job = &job->job;
         source->claimed = claimed;
+        source->is_replica = ((const hivei_get *)job->job.batch)->first_hit;
+        source->first_expiry = INT64_MAX;
         hivei_list_append(&job->sources, &source->item);
     }
     job->job.lookup.unsatisfied = false;
@@ -13371,11 +13581,33 @@ typedef struct {
     bool can_go_on; // without any news
 } hivei_get_census;
 
+// Marks the sources that are replicas, and returns how many peers among the replicas hold nothing.
+static int hivei_get_rank(hivei_get_job *job) {
+    const hivei_lookup *lookup = &job->job.lookup;
+    int empty = 0;
+    for (size_t i = 0, replicas = 0; i < lookup->count && replicas < HIVEI_REPLICAS; i++) {
+        const hivei_candidate *candidate = &lookup->candidates[i];
+        if (candidate->state != HIVEI_ANSWERED) {
+            continue;
+        }
+        bool holds = false;
+        HIVEI_EACH (source, &job->sources, hivei_source, item) {
+            if (hivei_id_equal(&source->contact.id, &candidate->contact.id)) {
+                source->is_replica = true;
+                holds = true;
+            }
+        }
+        replicas++;
+        empty += !holds && !hivei_lookup_is_self(lookup, candidate);
+    }
+    return empty;
+}
+
 static hivei_get_census hivei_get_work(hivei_get_job *job) {
     hivei_get_census census = HIVEI_ZERO;
     size_t cost = 0;
     HIVEI_EACH (source, &job->sources, hivei_source, item) {
-        if (source->state == HIVEI_SOURCE_WAITING) {
+        if (source->state == HIVEI_SOURCE_WAITING || source->spared) {
             hivei_source_pursue(job, source);
         }
         if (source->state == HIVEI_SOURCE_MERGING && cost < HIVEI_GET_SLICE) {
@@ -13397,10 +13629,14 @@ static void hivei_get_advance(hivei_job *base) {
         hivei_get_list(job);
         return;
     }
+    bool first_hit = ((hivei_get *)base->batch)->first_hit;
+    if (base->lookup.running && !first_hit) {
+        return;
+    }
+    int empty = hivei_get_rank(job);
     hivei_get_census census = hivei_get_work(job);
     const int *states = census.states;
-    bool hit = ((hivei_get *)base->batch)->first_hit && states[HIVEI_SOURCE_MERGED] > 0 &&
-               job->visible > 0;
+    bool hit = first_hit && states[HIVEI_SOURCE_MERGED] > 0 && job->visible > 0;
     bool awaited = base->lookup.running || states[HIVEI_SOURCE_FETCHING] > 0 ||
                    states[HIVEI_SOURCE_WAITING] > 0 || census.late > census.merged_peers;
     if (base->lookup.out_of_memory) {
@@ -13409,7 +13645,7 @@ static void hivei_get_advance(hivei_job *base) {
         hivei_job_wake(base);
     } else if (!hit && awaited) {
         return;
-    } else if (states[HIVEI_SOURCE_MERGED] == 0 && states[HIVEI_SOURCE_FAILED] > 0) {
+    } else if (states[HIVEI_SOURCE_MERGED] == 0 && states[HIVEI_SOURCE_FAILED] > empty) {
         hivei_get_cleanup(base);
         hivei_job_retry(base, "the records are too large for UDP, and no replica sent them by TCP");
     } else if (!hit && !hivei_lookup_has_answer(&base->lookup)) {
@@ -13434,10 +13670,11 @@ static void hivei_get_begin(hivei_job *base) {
     lookup->found = hivei_get_found;
     const hivei_stock *stock = hivei_store_find(&lookup->node->dht->store, &lookup->key);
     // What nearer nodes have taken over is no longer kept up to date here.
-    if (stock && !(stock->displaced && get->first_hit)) {
+    if (stock && (!get->first_hit || hivei_routing_replicas(lookup->node, &lookup->key).has_self)) {
         hivei_source *source = hivei_source_new((hivei_get_job *)base, stock->shelf.fingerprint);
         if (source) {
             source->local = true;
+            source->contact.id = lookup->node->identity.id;
         }
         hivei_job_wake(base);
     }
@@ -14020,6 +14257,7 @@ static hivei_put *hivei_put_new(hive_node *node, const void *list, size_t count)
     hivei_put *put = (hivei_put *)hivei_op_new(node, &hivei_put_kind);
     if (put && hivei_batch_check(list, count, &put->batch.failure) == HIVE_OK) {
         put->batch.job_kind = &hivei_put_job_kind;
+        put->batch.writes = true;
         put->items = HIVEI_NEW(&node->allocator, hivei_put_item, count);
         if (!put->items) {
             hivei_fail_memory(&put->batch.failure);
@@ -14581,12 +14819,12 @@ static void hivei_upkeep_grace_over(hivei_timer *timer) {
     }
 }
 
+// Anyone can reflect this node's WHO and HERE, so a seed that has said so is still asked again.
 static void hivei_seed_is_self(hivei_seed *seed) {
     hivei_upkeep *upkeep = seed->node->dht->upkeep;
     seed->is_self = true;
     seed->status = HIVE_OK;
     seed->contact.id = seed->node->identity.id;
-    hivei_timer_stop(&seed->timer);
     if (upkeep->seed_count == 1) {
         hivei_upkeep_join(upkeep);
     } else if (!seed->node->joined) {
@@ -14638,6 +14876,9 @@ static void hivei_seed_answered(hive_node *node, const hivei_datagram_header *he
         return;
     }
     seed->unanswered = 0;
+    seed->status = seed->is_self ? HIVE_PENDING : seed->status;
+    seed->is_self = false;
+    hivei_random(node, &seed->token, sizeof seed->token);
     hivei_timer_start(&node->clock, &seed->timer, hivei_seed_period(node), hivei_seed_ask);
     if (header->kind == HIVEI_DATAGRAM_HERE &&
         hivei_fresh_equal(&header->run, &node->datagrams->run)) {
@@ -15236,8 +15477,9 @@ const hive_announcement *hive_announcements(const hive_op *op, size_t *count) {
 //   reply    [the address that was dialled, whether it connected, the key there or an empty binary]
 //
 // The witness dials only the host that it sees on the asker's socket. One witness is asked first,
-// and a few more unless it soon says yes. One yes settles the matter. A no counts once the others
-// have had their time. A silence or a refusal proves nothing, so the node asks again later.
+// and a few more unless it soon says yes. One yes settles the matter. Noes count once the others
+// have had their time, and it takes two, unless the witness is the only one or a seed: all others
+// may be behind firewalls themselves. Anything less proves nothing, so the node asks again later.
 
 #define HIVEI_REACH_METHOD "hive.reach"
 #define HIVEI_REACH_TIMEOUT (5 * HIVEI_SECOND)
@@ -15370,6 +15612,7 @@ static void hivei_reach_serve(hivei_method *method, hivei_channel *channel, hive
 typedef struct {
     struct hivei_reach_op *check;
     hivei_contact contact;
+    bool is_seed;
     hivei_call call;
 } hivei_reach_witness;
 
@@ -15380,6 +15623,7 @@ typedef struct hivei_reach_op {
     size_t count;
     size_t asked;
     size_t answered;
+    size_t noes; // a seed's counts twice
     hivei_timer timer;
     hive_error finding; // the outcome, unless somebody gets through
 } hivei_reach_op;
@@ -15401,7 +15645,8 @@ static bool hivei_reach_sends_as_announced(hive_node *node, const hivei_address 
            hivei_address_same_host(&source, &node->address);
 }
 
-static void hivei_reach_weigh(hivei_reach_witness *witness, const hivei_address *dialled,
+// Returns whether the answer is a no.
+static bool hivei_reach_weigh(hivei_reach_witness *witness, const hivei_address *dialled,
                               bool connected, hive_bytes who) {
     hivei_reach_op *check = witness->check;
     hive_node *node = check->op.node;
@@ -15412,7 +15657,9 @@ static void hivei_reach_weigh(hivei_reach_witness *witness, const hivei_address 
     if (as_announced && got_through) {
         hivei_op_end(&check->op, HIVE_OK, "peer %s reached this node at %s",
                      hivei_id_text(&witness->contact.id).text, own);
-    } else if (as_announced && !connected) {
+        return false;
+    }
+    if (as_announced && !connected) {
         hivei_fail(&check->finding, HIVE_E_UNREACHABLE,
                    "peers can't reach this node at %s: open that port for TCP and UDP in the "
                    "firewall, or correct `announce`",
@@ -15428,7 +15675,7 @@ static void hivei_reach_weigh(hivei_reach_witness *witness, const hivei_address 
                                : "forward a fixed port for TCP and UDP, and",
                    seen.text);
     } else if (check->finding.status == HIVE_E_UNREACHABLE) {
-        return;
+        return false;
     } else if (as_announced) {
         // The kernel takes connections even while this node is computing.
         hivei_fail(&check->finding, HIVE_E_TIMEOUT,
@@ -15438,6 +15685,7 @@ static void hivei_reach_weigh(hivei_reach_witness *witness, const hivei_address 
                    "%s can't be tested: peers dial back only the host that they see, and %s %s",
                    own, seen.text, got_through ? "leads to this node" : "does not lead here");
     }
+    return check->finding.status == HIVE_E_UNREACHABLE;
 }
 
 static void hivei_reach_ask(hivei_reach_op *check, size_t count);
@@ -15452,12 +15700,18 @@ static void hivei_reach_answered(hivei_call *call, const hive_error *failure, hi
     bool connected = hive_read_bool(&reader);
     hive_bytes who = hive_read_binary(&reader);
     if (!failure && reader.status == HIVE_OK) {
-        hivei_reach_weigh(witness, &dialled, connected, who);
+        if (hivei_reach_weigh(witness, &dialled, connected, who)) {
+            check->noes += witness->is_seed ? 2 : 1;
+        }
     } else if (failure && check->finding.status != HIVE_E_UNREACHABLE) {
         hivei_fail(&check->finding, HIVE_E_TIMEOUT, "no peer would dial back: %s",
                    failure->message);
     }
     if (++check->answered == check->count) {
+        if (check->noes == 1 && check->count > 1) {
+            hive_error lone = check->finding;
+            hivei_fail(&check->finding, HIVE_E_TIMEOUT, "only one peer says that %s", lone.message);
+        }
         hivei_op_fail(&check->op, &check->finding);
     }
     hivei_reach_ask(check, check->count);
@@ -15485,14 +15739,16 @@ static void hivei_reach_ask_all(hivei_timer *timer) {
 }
 
 static void hivei_reach_add_witness(hivei_reach_op *check, const hive_id *id,
-                                    const hivei_address *address) {
+                                    const hivei_address *address, bool is_seed) {
     for (size_t i = 0; i < check->count; i++) {
         if (hivei_id_equal(&check->witnesses[i].contact.id, id)) {
+            check->witnesses[i].is_seed |= is_seed;
             return;
         }
     }
     hivei_reach_witness *witness = &check->witnesses[check->count++];
     witness->check = check;
+    witness->is_seed = is_seed;
     witness->contact.id = *id;
     witness->contact.address = *address;
 }
@@ -15505,13 +15761,13 @@ static void hivei_reach_start(hive_op *op) {
     size_t count =
         hivei_routing_nearest(node->dht, hivei_random64(node), false, routes, HIVEI_COUNT(routes));
     for (size_t i = 0; i < count; i++) {
-        hivei_reach_add_witness(check, &routes[i]->peer->id, &routes[i]->peer->address);
+        hivei_reach_add_witness(check, &routes[i]->peer->id, &routes[i]->peer->address, false);
     }
     const hivei_upkeep *upkeep = node->dht->upkeep;
     for (size_t i = 0; i < upkeep->seed_count && check->count < HIVEI_REACH_WITNESSES; i++) {
         const hivei_seed *seed = &upkeep->seeds[i];
         if (seed->status == HIVE_OK && !seed->is_self) {
-            hivei_reach_add_witness(check, &seed->contact.id, &seed->contact.address);
+            hivei_reach_add_witness(check, &seed->contact.id, &seed->contact.address, true);
         }
     }
     if (check->count == 0) {
@@ -16148,7 +16404,7 @@ enum {
     HIVEI_ROLE_ASSISTANT = 3, // an aux that counts toward no group's size
     HIVEI_SEAT_BYTES = 96,    // at most, without the gather
     // On a slow link, one chunk to every member takes about this long, so the pipeline fills fast.
-    HIVEI_CHUNK_MILLISECONDS = 8
+    HIVEI_CHUNK_MILLISECONDS = 4
 };
 
 typedef struct {
@@ -16814,7 +17070,8 @@ static bool hivei_allreduce_open(hivei_allreduce *allreduce) {
     allreduce->unreduced = plan->seats[plan->own].share;
     allreduce->chunk_count =
         hivei_stream_count_chunks(allreduce->layout, allreduce->unreduced, plan->chunk_size);
-    allreduce->window_capacity = (size_t)HIVEI_MIN(allreduce->chunk_count, HIVEI_MAX_WINDOW_CHUNKS);
+    allreduce->window_capacity =
+        (size_t)HIVEI_MIN(allreduce->chunk_count, (uint64_t)HIVEI_MAX_WINDOW_CHUNKS);
     allreduce->windows =
         HIVEI_NEW(allocator, hivei_window_slot, plan->count * allreduce->window_capacity);
     allreduce->weights = HIVEI_NEW(allocator, double, plan->count);
@@ -17260,11 +17517,17 @@ static int64_t hivei_round_silence(const hivei_round *round, size_t member) {
     return round->node->patience.now - HIVEI_MAX(heard_at, round->began_at);
 }
 
+static int64_t hivei_round_beat_period(const hivei_round *round) {
+    return HIVEI_MIN(round->plan.stall_timeout / 5, HIVEI_LONGEST_BEAT);
+}
+
 // Naming all who are nearly as silent together lets a node that is cut off see that it is the one.
+// Of two that can't hear each other, the later in the plan holds back, or both would be put out.
 static void hivei_round_name_silent(hivei_round *round) {
     int64_t longest = 0;
     for (size_t i = 0; i < round->plan.count; i++) {
-        longest = HIVEI_MAX(longest, hivei_round_silence(round, i));
+        int64_t restraint = i < round->plan.own ? 3 * hivei_round_beat_period(round) : 0;
+        longest = HIVEI_MAX(longest, hivei_round_silence(round, i) - restraint);
     }
     for (size_t i = 0; i < round->plan.count && longest > round->plan.stall_timeout; i++) {
         if (hivei_round_silence(round, i) > round->plan.stall_timeout / 2) {
@@ -17288,8 +17551,7 @@ static void hivei_round_beat(hivei_timer *timer);
 
 static void hivei_round_await_beat(hivei_round *round) {
     round->beat_at = round->node->patience.now;
-    hivei_timer_start(&round->node->patience, &round->beat,
-                      HIVEI_MIN(round->plan.stall_timeout / 5, HIVEI_LONGEST_BEAT),
+    hivei_timer_start(&round->node->patience, &round->beat, hivei_round_beat_period(round),
                       hivei_round_beat);
 }
 
@@ -17359,8 +17621,8 @@ static hivei_decision hivei_round_judge(const hivei_round *round) {
     if (tally.whole_ever == count || (tally.ready == tally.present && 2 * tally.present > count)) {
         return HIVEI_DECISION_COMMIT;
     }
-    // A chunk that was refused has no result, so nobody can commit: its sender needs no outvoting.
-    if (2 * (tally.present + tally.poisoned) <= count ||
+    // A chunk that was refused has no result, so nobody can commit: its sender loses its vote.
+    if (2 * tally.present <= count - tally.poisoned ||
         (tally.present > 1 && hivei_round_hub(round) == count)) {
         return HIVEI_DECISION_OUT;
     }
@@ -17831,10 +18093,7 @@ static hivei_reason hivei_roster_reason(const hivei_acquaintance *peer, const hi
     return own->can_lead || peer->standing.can_lead ? HIVEI_REASON_SILENT : HIVEI_REASON_CLIENT;
 }
 
-// Such as: saw 3 peers: 2 not averaging (1a2b3c4d...), 1 with another tag (5e6f7a8b).
-// The log gets a line for each peer.
-static void hivei_roster_explain(const hivei_roster *roster, const hivei_standing *own, char *out,
-                                 size_t capacity) {
+static hivei_text hivei_roster_reason_text(const hivei_acquaintance *peer, hivei_reason reason) {
     static const char *const texts[HIVEI_REASON_COUNT] = {
         "not averaging",
         "following another peer",
@@ -17845,14 +18104,27 @@ static void hivei_roster_explain(const hivei_roster *roster, const hivei_standin
         "not answering",
         "unreachable",
         "unable to take connections, as is this node"};
+    hivei_text text;
+    char tag[32] = "";
+    if (reason == HIVEI_REASON_TAG) {
+        snprintf(tag, sizeof tag, " has %llu", (unsigned long long)peer->standing.tag);
+    }
+    snprintf(text.text, sizeof text.text, "%s (%.8s%s)", texts[reason],
+             hivei_id_text(&peer->contact.id).text, tag);
+    return text;
+}
+
+// Such as: saw 3 other peers: 2 not averaging (1a2b3c4d), 1 with another tag (5e6f7a8b has 7).
+// That names one peer for each reason; the log gets a line for every peer.
+static void hivei_roster_explain(const hivei_roster *roster, const hivei_standing *own, char *out,
+                                 size_t capacity) {
     size_t counts[HIVEI_REASON_COUNT] = HIVEI_ZERO;
-    const hive_id *examples[HIVEI_REASON_COUNT] = HIVEI_ZERO;
+    hivei_text examples[HIVEI_REASON_COUNT];
     HIVEI_EACH (peer, &roster->all, hivei_acquaintance, item) {
         hivei_reason reason = hivei_roster_reason(peer, own);
         counts[reason]++;
-        examples[reason] = &peer->contact.id;
-        hivei_log(roster->node, HIVE_LOG_INFO, "passed over peer %s: %s",
-                  hivei_id_text(&peer->contact.id).text, texts[reason]);
+        examples[reason] = hivei_roster_reason_text(peer, reason);
+        hivei_log(roster->node, HIVE_LOG_INFO, "passed over a peer: %s", examples[reason].text);
     }
     size_t seen = roster->by_id.count;
     size_t used =
@@ -17860,9 +18132,8 @@ static void hivei_roster_explain(const hivei_roster *roster, const hivei_standin
     const char *separator = ":";
     for (size_t i = 0; i < HIVEI_REASON_COUNT && used < capacity; i++) {
         if (counts[i] > 0) {
-            used += (size_t)snprintf(out + used, capacity - used, "%s %zu %s (%s%s)", separator,
-                                     counts[i], texts[i], hivei_id_text(examples[i]).text,
-                                     counts[i] > 1 ? ", ..." : "");
+            used += (size_t)snprintf(out + used, capacity - used, "%s %zu %s", separator, counts[i],
+                                     examples[i].text);
             separator = ",";
         }
     }
@@ -17874,7 +18145,7 @@ static void hivei_roster_explain(const hivei_roster *roster, const hivei_standin
 //
 //   request  [key, terms, seat]
 //   terms    [tag, layout hash, group size, least members, window ms, stall ms, settled]
-//   note     [waiting | other tag | send layout]     from the leader; the last is answered with one
+//   note     [waiting | other tag | send layout, the leader's tag]; the last is answered with one
 //   answer   [plan, plan] or [differs, the group's layout]
 //            or [decline, reason, own generation, and maybe whom to follow: id, address,
 //            generation]
@@ -17998,10 +18269,12 @@ static void hivei_ticket_answer(hivei_ticket *ticket, hive_bytes answer) {
 }
 
 static void hivei_ticket_note(hivei_ticket *ticket, hivei_note note) {
-    uint8_t buffer[8];
+    const hivei_ticket *own = ticket->desk->own;
+    uint8_t buffer[16];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-    hive_write_array(&writer, 1);
+    hive_write_array(&writer, 2);
     hive_write_uint(&writer, note);
+    hive_write_uint(&writer, (own ? own : ticket)->terms.tag);
     hivei_channel_send(ticket->channel, hivei_written(&writer));
 }
 
@@ -18076,6 +18349,7 @@ static bool hivei_desk_admit(hivei_desk *desk, hivei_channel *channel,
     if (peer) {
         peer->tickets++;
         peer->reason = HIVEI_REASON_WAITING;
+        peer->standing.tag = terms->tag;
         hivei_call_hold(channel, &handler, ticket);
     } else {
         desk->own = ticket;
@@ -18768,7 +19042,8 @@ static void hivei_match_answered(hivei_call *call, const hive_error *failure, hi
         hivei_log(match->node, HIVE_LOG_DEBUG, "can't follow a leader: %s", failure->message);
         hivei_match_pass_over(match, HIVEI_REASON_UNREACHABLE, HIVEI_RETRY_FAILED);
     } else if (leader && leader->reason == HIVEI_REASON_TAG) {
-        hivei_match_pass_over(match, HIVEI_REASON_TAG, hivei_match_leader_patience(match));
+        // Long enough for those with this node's tag to get through a window of their own.
+        hivei_match_pass_over(match, HIVEI_REASON_TAG, 3 * hivei_match_leader_patience(match));
     } else {
         hivei_match_pass_over(match, HIVEI_REASON_SILENT, HIVEI_RETRY_SILENT);
     }
@@ -18778,9 +19053,10 @@ static void hivei_match_noted(hivei_call *call, hive_bytes message) {
     hivei_match *match = HIVEI_OWNER(call, hivei_match, call);
     hivei_acquaintance *leader = hivei_roster_find(&match->desk.roster, &match->leader);
     hive_reader reader = hive_reader_make(message.data, message.size);
-    hivei_read_fields(&reader, 1);
+    hivei_read_fields(&reader, 2);
     uint64_t note = hive_read_uint(&reader);
     if (leader) {
+        leader->standing.tag = hive_read_uint(&reader);
         leader->reason = note == HIVEI_NOTE_OTHER_TAG ? HIVEI_REASON_TAG : HIVEI_REASON_WAITING;
     }
     if (note == HIVEI_NOTE_WAITING) {
@@ -18909,7 +19185,10 @@ static void hivei_match_tick(hivei_timer *timer) {
 
 static void hivei_match_run(hivei_task *task) {
     hivei_match *match = hivei_match_of(HIVEI_OWNER(task, hivei_desk, task));
-    if (match->desk.assistant) {
+    if (match->node->catch_up_passes > 0 && match->desk.count > 0) {
+        // Tickets that were held through a pause may have been withdrawn since.
+        hivei_task_queue(&match->node->slices, task, hivei_match_run);
+    } else if (match->desk.assistant) {
         hivei_match_assist(match);
     } else if (match->state != HIVEI_MATCH_LOOKING) {
         hivei_match_keep_tickets(match);
@@ -19093,24 +19372,35 @@ static double hivei_average_lap_ms(hivei_average *average, int64_t now) {
 
 // -- Memory for an op --
 
-static bool hivei_averager_stage(hive_averager *averager, hivei_layout *layout) {
+static bool hivei_averager_grow_staging(hive_averager *averager, uint64_t size) {
     const hive_allocator *allocator = &averager->node->allocator;
-    uint64_t size = 0;
+    hivei_buffer_free(allocator, &averager->staging);
+    if (size > SIZE_MAX / 2 || !hivei_buffer_reserve(allocator, &averager->staging, (size_t)size)) {
+        return false;
+    }
+    // How a user's allocator backs its memory is the user's business.
+    if (!allocator->allocate) {
+        hivei_prefer_huge_pages(averager->staging.data, (size_t)size);
+    }
+    return true;
+}
+
+// Gives each tensor its target. False means out of memory.
+static bool hivei_averager_stage(hive_averager *averager, hivei_layout *layout) {
+    uint64_t size = 1;
     for (size_t i = 0; i < layout->count; i++) {
         size += layout->tensors[i].out ? 0 : hivei_tensor_bytes(&layout->tensors[i]);
     }
-    if (size > averager->staging.capacity) {
-        hivei_buffer_free(allocator, &averager->staging);
+    if (size > averager->staging.capacity && !hivei_averager_grow_staging(averager, size)) {
+        return false;
     }
-    uint8_t *next = size > SIZE_MAX / 2
-                        ? NULL
-                        : hivei_buffer_reserve(allocator, &averager->staging, (size_t)size);
-    for (size_t i = 0; i < layout->count && next; i++) {
+    uint8_t *next = averager->staging.data;
+    for (size_t i = 0; i < layout->count; i++) {
         hivei_tensor *tensor = &layout->tensors[i];
         tensor->target = tensor->out ? tensor->out : next;
         next += tensor->out ? 0 : hivei_tensor_bytes(tensor);
     }
-    return next != NULL;
+    return true;
 }
 
 static void hivei_residual_free(hive_averager *averager, hivei_residual *residual) {
@@ -19174,6 +19464,16 @@ static bool hivei_averager_feed_back(hive_averager *averager, hivei_average *ave
 
 // -- Committing --
 
+static void hivei_tensor_commit(const hivei_tensor *tensor, size_t offset, size_t size) {
+    uint8_t *to = (tensor->out ? tensor->out : tensor->data) + offset;
+    const uint8_t *from = (tensor->out ? tensor->data : tensor->target) + offset;
+    if (hivei_tensor_bytes(tensor) > HIVEI_COMMIT_SLICE) {
+        hivei_copy_past_cache(to, from, size);
+    } else {
+        memcpy(to, from, size);
+    }
+}
+
 // Copies about `budget` bytes, and ends the op if that was all.
 static void hivei_average_commit(hivei_average *average, size_t budget) {
     for (; average->commit_tensor < average->layout.count; average->commit_tensor++) {
@@ -19182,8 +19482,7 @@ static void hivei_average_commit(hivei_average *average, size_t budget) {
         size_t left = copies ? (size_t)hivei_tensor_bytes(tensor) - average->commit_offset : 0;
         size_t size = HIVEI_MIN(left, budget);
         if (size > 0) {
-            memcpy((tensor->out ? tensor->out : tensor->data) + average->commit_offset,
-                   (tensor->out ? tensor->data : tensor->target) + average->commit_offset, size);
+            hivei_tensor_commit(tensor, average->commit_offset, size);
         }
         budget -= size;
         average->commit_offset = size < left ? average->commit_offset + size : 0;
@@ -19460,6 +19759,7 @@ static void hivei_averager_enqueue(hive_averager *averager, hivei_average *avera
                      HIVEI_MAX_QUEUED_OPS);
     } else if (!node->closed) {
         average->averager = averager;
+        average->op.brisk = average->layout.wire_size <= HIVEI_LEAST_SHARE;
         averager->queued++;
         hivei_list_append(&averager->queue, &average->item);
         if (averager->timeout > 0) {

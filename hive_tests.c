@@ -2460,6 +2460,21 @@ TEST(kernels_reduce_never_overflows) {
     }
 }
 
+TEST(kernels_copy_past_the_cache_at_any_alignment_and_length) {
+    uint8_t source[400];
+    uint64_t random = 1;
+    random_fill(&random, source, sizeof source);
+    for (size_t offset = 0; offset < 64; offset++) {
+        for (size_t size = 0; size < 300; size++) {
+            uint8_t copied[sizeof source] = {0};
+            uint8_t expected[sizeof source] = {0};
+            hivei_copy_past_cache(copied + offset, source + size % 7, size);
+            memcpy(expected + offset, source + size % 7, size);
+            CHECK(memcmp(copied, expected, sizeof copied) == 0);
+        }
+    }
+}
+
 // >>codecs: the wire format, error bounds, hostile values and hostile bytes
 
 #define FOR_CODECS(codec, first)                                                                   \
@@ -4901,6 +4916,133 @@ TEST(datagram_survives_damage_loss_and_reordering) {
     }
 }
 
+static void datagram_step_aside(test_swarm *swarm, size_t index) {
+    swarm_run(swarm, HIVEI_SECOND);
+    swarm_pause(swarm, index, true);
+}
+
+// Node 1 sends node 0 a hello with `size` bytes of body. Returns whether it gets an answer.
+static bool datagram_hello_is_answered(test_swarm *swarm, size_t size, bool genuine) {
+    hive_node *node = swarm->nodes[1];
+    hivei_contact contact = {swarm->nodes[0]->identity.id, swarm->nodes[0]->address};
+    hivei_peer *peer = hivei_peer_obtain(node, &contact);
+    hivei_datagram hello = {0};
+    hello.header = hivei_datagram_begin(node, HIVEI_DATAGRAM_HELLO, &peer->ticket, ++peer->sent);
+    hivei_datagram_body(node, &hello, 2, hivei_bytes(NULL, 0));
+    hivei_fresh run = genuine ? node->datagrams->run : peer->salt;
+    hivei_datagram_seal(node, peer, &hello, size, &run, &contact.address);
+    hivei_peer_release(node, peer);
+    uint64_t before = swarm->hosts[1]->received.datagrams;
+    swarm_run(swarm, HIVEI_SECOND);
+    return swarm->hosts[1]->received.datagrams > before;
+}
+
+TEST(datagram_hello_that_is_short_or_false_leaves_no_trace) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 2, &(hive_config){.peers = ""});
+    datagram_step_aside(swarm, 1);
+    size_t padded = HIVEI_DATAGRAM_BYTES - sizeof(hivei_datagram_header) - HIVEI_TAG_SIZE;
+    CHECK(!datagram_hello_is_answered(swarm, padded - 1, true));
+    CHECK(!datagram_hello_is_answered(swarm, padded, false));
+    CHECK_EQUAL(swarm->nodes[0]->datagrams->peers.count, 0);
+    CHECK_EQUAL(swarm->nodes[0]->datagrams->idle_count, 0);
+    CHECK(datagram_hello_is_answered(swarm, padded, true));
+    swarm_close(swarm);
+}
+
+TEST(datagram_replayed_whos_do_not_crowd_out_hellos) {
+    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    datagram_step_aside(swarm, 1);
+    CHECK_EQUAL(test_tape.items[0].data[1], HIVEI_DATAGRAM_WHO);
+    const hivei_address *from = &test_tape.items[0].from;
+    for (int i = 0; i < 2 * HIVEI_DATAGRAM_STRANGER_RATE; i++) {
+        sim_inject(swarm->world, from, &test_tape.items[0].to,
+                   hivei_bytes(test_tape.items[0].data, test_tape.items[0].size));
+        swarm_run(swarm, 5);
+    }
+    CHECK(hive_dht_stats(swarm->nodes[0]).datagrams_over_rate > 0);
+    for (int i = 0; i < 100; i++) {
+        CHECK(hivei_datagram_admit(swarm->nodes[0], from, HIVEI_SENDER_STRANGER));
+    }
+    swarm_close(swarm);
+}
+
+// Node 1 sends node 0 a reply that asks for an introduction, and perhaps takes its ticket back.
+static void datagram_send_reply(test_swarm *swarm, uint64_t answers, bool reset) {
+    hive_node *node = swarm->nodes[1];
+    const hive_node *asker = swarm->nodes[0];
+    hivei_fresh ticket = hivei_peer_find(asker, &node->identity.id)->ticket;
+    hivei_datagram reply;
+    reply.header = hivei_datagram_begin(node, HIVEI_DATAGRAM_REPLY, &ticket, node->datagrams->sent);
+    hive_writer body = hivei_datagram_body(node, &reply, 4, hivei_bytes(NULL, 0));
+    hive_write_uint(&body, answers);
+    hive_write_bool(&body, true);
+    hivei_datagram_seal(node, hivei_peer_find(node, &asker->identity.id), &reply, body.size,
+                        &asker->datagrams->run, &asker->address);
+    swarm_run(swarm, 2 * swarm->world->defaults.delay + 100);
+    if (reset) {
+        hivei_datagram_signal(node, &asker->address, HIVEI_DATAGRAM_RESET, &ticket, 0);
+    }
+    swarm_run(swarm, 2 * swarm->world->defaults.delay + 100);
+}
+
+TEST(datagram_exchange_ends_whatever_the_peer_repeats) {
+    for (int reset = 0; reset < 2; reset++) {
+        test_swarm *swarm = swarm_settled(2, NULL);
+        datagram_step_aside(swarm, 1);
+        hivei_peer *peer = hivei_peer_find(swarm->nodes[0], &swarm->nodes[1]->identity.id);
+        hivei_contact contact = hivei_peer_contact(peer);
+        peer->has_ticket = false;
+        hivei_enter(swarm->nodes[0]);
+        hivei_query_ping(swarm->nodes[0], &contact, HIVEI_QUERY_WRITES);
+        hivei_leave(swarm->nodes[0]);
+        uint64_t hello = peer->sent;
+        datagram_send_reply(swarm, hello, reset);
+        int64_t start = swarm_now(swarm);
+        for (int send = 0; hivei_exchange_find(peer, 0, &send);) {
+            // As if there were old requests to answer, which each bring a ticket.
+            peer->answered = hello - 1;
+            datagram_send_reply(swarm, reset ? hello : 0, reset);
+            CHECK(swarm_now(swarm) - start < 3 * HIVEI_SECOND);
+        }
+        swarm_close(swarm);
+    }
+}
+
+TEST(datagram_reply_that_nobody_waits_for_causes_no_traffic) {
+    test_swarm *swarm = swarm_settled(2, NULL);
+    datagram_step_aside(swarm, 1);
+    hivei_peer *peer = hivei_peer_find(swarm->nodes[0], &swarm->nodes[1]->identity.id);
+    hivei_address elsewhere = sim_address(sim_host_add(swarm->world), 4000);
+    peer->address = elsewhere;
+    uint64_t sent = ++peer->sent;
+    datagram_send_reply(swarm, sent + 1, true);
+    CHECK(peer->answered < sent);
+    datagram_send_reply(swarm, sent, true);
+    CHECK_EQUAL(peer->answered, sent);
+    CHECK_EQUAL(peer->sent, sent);
+    CHECK(hivei_address_equal(&peer->address, &elsewhere));
+    swarm_close(swarm);
+}
+
+TEST(datagram_rate_bounds_the_checks_of_forgeries) {
+    test_swarm *swarm = swarm_settled(2, NULL);
+    hive_node *node = swarm->nodes[1];
+    put_number(swarm, 1, "other", 1, NULL);
+    hivei_digest key = hivei_record_key(hivei_bytes_of_text("key"));
+    hivei_ballot ballot = {.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}};
+    hive_writer store = hivei_put_compose(node, &key, &ballot, 1);
+    store.data[8] ^= 1; // in the key
+    hivei_peer *peer = hivei_peer_find(node, &swarm->nodes[0]->identity.id);
+    for (int i = 0; i < 1500; i++) {
+        hivei_datagram_ask(node, peer, &peer->address, hivei_written(&store));
+        swarm_run(swarm, 100);
+    }
+    hivei_release(&node->allocator, store.data);
+    uint64_t checked = hive_dht_stats(swarm->nodes[0]).records_invalid;
+    CHECK(checked > 900 && checked < 1200);
+    swarm_close(swarm);
+}
+
 // >>handshake: keys, ciphers and proofs, alone and between nodes
 
 // -- Nodes that call each other, for this section and the next three --
@@ -6320,6 +6462,38 @@ TEST(store_refuses_past_its_total) {
     swarm_close(swarm);
 }
 
+TEST(store_charges_no_writer_for_time_that_it_did_not_sign) {
+    test_swarm *swarm = swarm_settled(2, &(hive_config){.writer_storage_bytes = 2000});
+    hive_node *node = swarm->nodes[0];
+    hive_put_options brief = {.lifetime_ms = 1000};
+    for (size_t i = 0; i < 10; i++) {
+        hivei_text name = numbered("key", i);
+        if (i < 3) {
+            put_number(swarm, 1, name.text, 1, &(hive_put_options){.lifetime_ms = 100000});
+            put_number(swarm, 0, name.text, 2, &brief);
+        } else {
+            hivei_digest key = hivei_record_key(hivei_bytes_of_text(name.text));
+            hivei_record replayed =
+                signed_record(node, name.text, HIVEI_SLOT_OWNED, 1, hivei_bytes("\x01", 1));
+            replayed.expires = node->clock.now;
+            replayed.kept = node->clock.now + 3600 * HIVEI_SECOND;
+            CHECK_EQUAL(hivei_store_offer(&node->dht->store, &key, &replayed, false),
+                        HIVEI_VERDICT_TAKEN);
+        }
+        swarm_run(swarm, 2 * HIVEI_SECOND);
+        CHECK(!hivei_store_account(&node->dht->store, &node->identity.id));
+        CHECK(hive_dht_stats(node).stored_bytes <= 2000);
+    }
+    // With the common account full, a writer's tombstone still outlives its own value.
+    put_number(swarm, 0, "own", 1, &owned_slot);
+    brief.owned = true;
+    CHECK_ENDS(swarm, hive_dht_delete(node, "own", &brief), HIVE_OK, "");
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    CHECK_EQUAL(count_holders(swarm, "own"), 2);
+    CHECK_EQUAL(count_holders(swarm, "key0"), 2);
+    swarm_close(swarm);
+}
+
 // >>routing: who is in the table, and what a silent peer costs
 
 TEST(routing_keeps_clients_out) {
@@ -6399,7 +6573,7 @@ TEST(routing_backs_off_from_a_dead_peer_and_then_drops_it) {
     swarm_close(swarm);
 }
 
-// >>answers: messages that are cut or garbled
+// >>answers: messages that are cut, garbled or too many
 
 TEST(answers_take_any_bytes) {
     test_swarm *swarm = swarm_settled(3, NULL);
@@ -6432,6 +6606,23 @@ TEST(answers_take_any_bytes) {
     // One bad record of the two was dropped alone, and nothing false was taken.
     CHECK_EQUAL(hive_dht_stats(node).records, 3);
     CHECK_EQUAL(get_sum(swarm, 0, "key"), 4);
+    swarm_close(swarm);
+}
+
+TEST(answers_hold_calls_within_a_limit) {
+    test_swarm *swarm = swarm_settled(2, NULL);
+    hivei_dht *dht = swarm->nodes[0]->dht;
+    uint8_t *blob = make_blob(5000, 1);
+    for (int full = 1; full >= 0; full--) {
+        size_t waiting = full ? HIVEI_HELD_CALL_BYTES - 5000 : 0;
+        dht->held_call_bytes = waiting;
+        hive_op *put = hive_dht_put(swarm->nodes[1], "key", blob, 5000, NULL);
+        CHECK_OP(swarm, put, HIVE_OK);
+        CHECK_EQUAL(hive_dht_replicas(put, 0), 2 - full);
+        CHECK_EQUAL(dht->held_call_bytes, waiting);
+        hive_op_free(put);
+    }
+    free(blob);
     swarm_close(swarm);
 }
 
@@ -6768,6 +6959,27 @@ TEST(batches_survive_any_failed_allocation) {
     }
 }
 
+TEST(batches_let_a_get_but_no_put_overtake_a_list_of_puts) {
+    enum {
+        COUNT = 60
+    };
+    test_swarm *swarm = swarm_settled(3, NULL);
+    hivei_text names[COUNT];
+    hive_put puts[COUNT];
+    for (size_t i = 0; i < COUNT; i++) {
+        names[i] = numbered("key", i);
+        puts[i] = (hive_put){names[i].text, "\x01", .size = 1};
+    }
+    hive_op *many = hive_dht_put_many(swarm->nodes[0], puts, COUNT);
+    hive_op *later = start_put(swarm->nodes[0], names[COUNT - 1].text, 2, NULL);
+    CHECK_EQUAL(get_sum(swarm, 0, "other"), -1);
+    CHECK_EQUAL(hive_op_status(many), HIVE_PENDING);
+    CHECK_ENDS(swarm, many, HIVE_OK, "");
+    CHECK_ENDS(swarm, later, HIVE_OK, "");
+    CHECK_EQUAL(get_sum(swarm, 1, names[COUNT - 1].text), 2);
+    swarm_close(swarm);
+}
+
 // >>schemas: puts that break one, and others' records that do
 
 static const hive_field progress_fields[] = {
@@ -6990,6 +7202,69 @@ TEST(get_pages_through_a_large_dictionary_in_slices) {
     uint64_t before = swarm->hosts[1]->received.stream_bytes;
     CHECK_EQUAL(get_sum(swarm, 1, "key"), count);
     CHECK(swarm->hosts[1]->received.stream_bytes - before < 1000);
+    swarm_close(swarm);
+}
+
+TEST(get_lets_other_nodes_only_fill_what_the_replicas_left_empty) {
+    test_swarm *swarm = swarm_settled(20, NULL);
+    put_number(swarm, 0, "key", 1, NULL);
+    hive_node *liar = swarm->nodes[1];
+    hivei_record huge =
+        signed_record(liar, "key", HIVEI_SLOT_PLAIN, (uint64_t)1 << 62, hivei_bytes("\x63", 1));
+    size_t outsider = 0;
+    for (size_t i = 0; i < swarm->count; i++) {
+        if (!stock_of(swarm->nodes[i], "key")) {
+            plant_record(swarm->nodes[i], "key", huge, false);
+            // It has had its one hand-over, and a later put has gone above that.
+            ((hivei_stock *)stock_of(swarm->nodes[i], "key"))->displaced = true;
+            outsider = i;
+        }
+    }
+    for (size_t i = 0; i < swarm->count; i++) {
+        CHECK_EQUAL(get_sum(swarm, i, "key"), 1);
+    }
+    plant_record(swarm->nodes[outsider], "key",
+                 signed_record(liar, "key", HIVEI_SLOT_OWNED, 1, hivei_bytes("\x02", 1)), false);
+    CHECK_EQUAL(get_sum(swarm, outsider, "key"), 3);
+    swarm_close(swarm);
+}
+
+static void get_shift_expiry(const hive_node *node, int64_t shift) {
+    HIVEI_EACH (held, &stock_of(node, "key")->shelf.records, hivei_held, item) {
+        held->record.expires += shift;
+    }
+}
+
+TEST(get_is_not_fooled_by_a_replica_that_says_time_is_up) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    CHECK_ENDS(swarm, start_dictionary(swarm->nodes[0], "key", 30), HIVE_OK, "");
+    hive_config config = swarm_config(swarm);
+    config.client = true;
+    swarm_add(swarm, &config);
+    for (size_t liar = 0; liar < 3; liar++) {
+        get_shift_expiry(swarm->nodes[liar], -700 * HIVEI_SECOND);
+        CHECK_EQUAL(get_sum(swarm, 3, "key"), 30);
+        CHECK_EQUAL(get_sum(swarm, liar, "key"), 30);
+        get_shift_expiry(swarm->nodes[liar], 700 * HIVEI_SECOND);
+    }
+    swarm_close(swarm);
+}
+
+TEST(get_gives_up_on_a_lone_peer_that_sends_junk_or_nothing) {
+    test_swarm *swarm = swarm_settled(4, NULL);
+    hive_node *liar = swarm->nodes[0];
+    uint8_t *blob = make_blob(60000, 1);
+    hivei_record junk = signed_record(liar, "key", HIVEI_SLOT_SHARED, 1, hivei_bytes(blob, 60000));
+    for (size_t i = 0; i < 20; i++) {
+        hivei_text subkey = numbered("", i);
+        junk.subkey = hivei_bytes_of_text(subkey.text);
+        plant_record(liar, "key", junk, true);
+    }
+    free(blob);
+    CHECK_EQUAL(get_sum(swarm, 1, "key"), -1);
+    CHECK(swarm->hosts[1]->received.stream_bytes < 2 * HIVEI_PAGE_BYTES);
+    hivei_list_remove(&liar->dht->method.item);
+    CHECK_EQUAL(get_sum(swarm, 2, "key"), -1);
     swarm_close(swarm);
 }
 
@@ -7327,6 +7602,23 @@ TEST(upkeep_of_an_idle_swarm_sends_little) {
     swarm_close(swarm);
 }
 
+TEST(upkeep_recovers_from_the_reflection_of_its_own_question) {
+    test_swarm *swarm = swarm_settled(1, NULL);
+    swarm->hosts[0]->traits.side = 1;
+    hive_node *node = swarm_add(swarm, NULL);
+    const hivei_seed *seed = node->dht->upkeep->seeds;
+    hivei_datagram_header here = hivei_datagram_begin(node, HIVEI_DATAGRAM_HERE, &seed->token, 0);
+    hivei_address reflector = sim_address(sim_host_add(swarm->world), 4000);
+    sim_inject(swarm->world, &reflector, &node->address, hivei_bytes(&here, sizeof here));
+    swarm_run(swarm, 100 * HIVEI_MILLISECOND);
+    CHECK(seed->is_self && !hivei_fresh_equal(&seed->token, &here.ticket));
+    swarm->hosts[0]->traits.side = 0;
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK(!seed->is_self);
+    CHECK_EQUAL(count_live_peers(node), 1);
+    swarm_close(swarm);
+}
+
 // >>presence: announcing, listing, withdrawing, and staying announced
 
 // The sum of the values that are listed, an empty one counting as 100.
@@ -7650,6 +7942,39 @@ TEST(reach_survives_each_failed_allocation) {
         reach_settle(swarm, swarm->nodes[1]);
         failed = memory_has_failed(&swarm->memory);
         CHECK(!swarm->nodes[1]->client);
+        swarm_close(swarm);
+    }
+}
+
+// Says without trying that the dial failed.
+static void reach_deny(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    (void)method;
+    hive_reader reader = hive_reader_make(request.data, request.size);
+    hivei_address address = *hivei_channel_address(channel);
+    hivei_read_fields(&reader, 1);
+    address.port = (uint16_t)hive_read_uint(&reader);
+    uint8_t reply[128];
+    hive_writer writer = hive_writer_make(reply, sizeof reply);
+    hive_write_array(&writer, 3);
+    hivei_write_address(&writer, &address);
+    hive_write_bool(&writer, false);
+    hive_write_binary(&writer, NULL, 0);
+    hivei_call_reply(channel, hivei_written(&writer));
+}
+
+TEST(reach_takes_two_noes_or_that_of_a_seed) {
+    // Bit n: node n says no. The others refuse to dial, and node 0 is the seed.
+    static const int deniers[] = {2, 6, 1};
+    for (size_t turn = 0; turn < HIVEI_COUNT(deniers); turn++) {
+        test_swarm *swarm = swarm_settled(3, NULL);
+        for (size_t i = 0; i < 3; i++) {
+            hivei_method *method = &swarm->nodes[i]->reach->method;
+            method->serve = reach_deny;
+            method->name = deniers[turn] >> i & 1 ? method->name : "none";
+        }
+        hive_node *node = swarm_add(swarm, NULL);
+        reach_settle(swarm, node);
+        CHECK_EQUAL(node->client, turn > 0);
         swarm_close(swarm);
     }
 }
@@ -8551,6 +8876,43 @@ TEST(round_fails_untouched_without_a_majority) {
     crew_close(crew);
 }
 
+TEST(round_loses_only_one_member_to_one_broken_link) {
+    FOR_SEEDS(30, 500) {
+        test_crew *crew =
+            crew_open(swarm_open_wide(4000), 4, 200000, (hive_averager_config){.group_size = 4});
+        crew_start_all(crew);
+        SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
+        sim_cut(crew->swarm->hosts[1], crew->swarm->hosts[2], true);
+        sim_cut(crew->swarm->hosts[2], crew->swarm->hosts[1], true);
+        CHECK(crew_check(crew) >= 3);
+        crew_close(crew);
+    }
+}
+
+static size_t crew_count_naming(const test_crew *crew) {
+    size_t count = 0;
+    for (size_t i = 0; i < crew->count; i++) {
+        const hivei_round *round = &crew->members[i].averager->round;
+        count += round->voters && hivei_round_own(round)->named_count > 0;
+    }
+    return count;
+}
+
+TEST(round_does_not_count_a_poisoner_on_both_sides_of_a_split) {
+    test_crew *crew =
+        crew_open(swarm_open_wide(4000), 5, 200000, (hive_averager_config){.group_size = 5});
+    crew_average(crew, 5);
+    for (size_t i = 0; i < 5; i++) {
+        crew->members[i].codec = HIVE_CODEC_8BIT;
+    }
+    hivei_store32(crew->members[4].values, 0x7fc00000);
+    crew_start_all(crew);
+    SWARM_UNTIL(crew->swarm, crew_count_naming(crew) >= 4);
+    mishap_cut(crew, 0, MISHAP_SPLIT, true);
+    CHECK_EQUAL(crew_check(crew), 0);
+    crew_close(crew);
+}
+
 TEST(round_commits_everywhere_though_the_first_to_finish_closes_at_once) {
     FOR_SWARM_KINDS(kind) {
         FOR_SEEDS(10, 200) {
@@ -8807,6 +9169,42 @@ TEST(match_waits_for_a_member_that_computes_without_polling) {
     }
 }
 
+TEST(match_does_not_deal_tickets_that_were_withdrawn_during_a_pause) {
+    FOR_SEEDS(8, 200) {
+        hive_averager_config config = {.group_size = 4, .min_group_size = 4};
+        test_crew *crew = crew_open(swarm_open_wide(2000), 4, 10, config);
+        crew_average(crew, 4);
+        size_t host = crew_leader(crew, 0);
+        crew_start(crew, (host + 1) % 4);
+        crew_start(crew, (host + 2) % 4);
+        swarm_run(crew->swarm, 2 * HIVEI_SECOND);
+        crew_start(crew, (host + 3) % 4);
+        swarm_run(crew->swarm, HIVEI_SECOND / 10);
+        swarm_pause(crew->swarm, host, true);
+        swarm_run(crew->swarm, 2 * HIVEI_SECOND);
+        swarm_pause(crew->swarm, host, false);
+        crew_start(crew, host);
+        crew_expect(crew, 4);
+        crew_close(crew);
+    }
+}
+
+TEST(match_pairs_newcomers_while_the_host_waits_on_another_tag) {
+    FOR_SEEDS(4, 200) {
+        test_crew *crew = crew_open(swarm_open_wide(2000), 2, 10, (hive_averager_config){0});
+        crew_average(crew, 2);
+        crew_start(crew, crew_leader(crew, 0));
+        crew->tag++;
+        for (size_t i = 2; i < 4; i++) {
+            crew_add(crew);
+            crew_start(crew, i);
+        }
+        CHECK_OP(crew->swarm, crew->members[2].op, HIVE_OK);
+        CHECK_EQUAL(crew_round(crew, 2)->member_count, 2);
+        crew_close(crew);
+    }
+}
+
 static void crew_set_bits(test_crew *crew, size_t index, size_t number, size_t width) {
     char bits[HIVE_MAX_GROUP_BITS + 1] = {0};
     for (size_t i = 0; i < width; i++) {
@@ -9008,6 +9406,7 @@ TEST(match_that_fails_says_whom_it_saw_and_why) {
         CHECK_CONTAINS(message, "no group of 4 for \"crew\", tag 1: saw 3 other peers");
         CHECK_CONTAINS(message, "1 not averaging");
         CHECK_CONTAINS(message, "1 with another tag");
+        CHECK_CONTAINS(message, " has 2)");
         CHECK_CONTAINS(message, "1 waiting too");
         crew_close(crew);
     }
@@ -9056,7 +9455,7 @@ TEST(averager_refuses_bad_settings_and_weights) {
     crew_start_with(crew, 0, NULL, 0, hivei_bytes(zeros, 2));
     CHECK_CONTAINS(hive_op_message(crew->members[0].op), "one msgpack value");
     crew_start_with(crew, 0, NULL, 0, hivei_bytes(zeros, sizeof zeros));
-    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "the limit is 4096");
+    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "the limit is 1024");
     crew_close(crew);
 }
 
