@@ -4,7 +4,7 @@
 // A FIRST PROGRAM
 //
 // Define HIVE_IMPLEMENTATION in one file, before the include. Run this once with no argument, and
-// once more with the address that it prints. Both end with 2 3.
+// within 30 s once more with the address that it prints. Both end with 2 3.
 //
 //     #define HIVE_IMPLEMENTATION
 //     #include "hive.h"
@@ -24,18 +24,20 @@
 //         }
 //         fprintf(stderr, "listening on %s\n", hive_address(node));
 //         hive_op *op = hive_average(averager, &tensor, 1, 1.0, NULL);
-//         hive_wait(op);
+//         hive_status status = hive_wait(op);
 //         printf("%s: %g %g\n", hive_op_message(op), values[0], values[1]);
 //         hive_op_free(op);
 //         hive_averager_close(averager);
 //         hive_close(node);
+//         return status != HIVE_OK;
 //     }
 //
 //     cc -O2 first.c -pthread                              epoll
 //     cc -O2 first.c -pthread -DHIVE_IO_URING -luring      io_uring, where the kernel allows it
 //
 // Without -O2 the ciphers are some twenty times slower. In C++, zero a struct with
-// `hive_config config{};` and assign its fields. HIVE_STATIC makes every function static.
+// `hive_config config{};` and assign its fields. HIVE_STATIC makes every function static. Under a
+// strict -std=c11, include the implementation before any system header, or add -D_DEFAULT_SOURCE.
 //
 // THE LOOP
 //
@@ -60,10 +62,11 @@
 //
 // RECORDS
 //
-// The DHT keeps each record on the 8 nodes nearest to its key, and repairs that as nodes come and
-// go. Every record is signed, and every reader verifies it with no set-up. Records are ordered by
-// version, writer and value hash, and a put that meets a higher version goes again above it. A
-// delete is a signed tombstone that outlives what it replaces.
+// A record holds one MessagePack value: build it with a hive_writer, read it with a hive_reader.
+// The DHT keeps it on the 8 nodes nearest to its key, and repairs that as nodes come and go. Every
+// record is signed, and every reader verifies it with no set-up. Records are ordered by version,
+// writer and value hash, and a put that meets a higher version goes again above it. A delete is a
+// signed tombstone that outlives what it replaces.
 //
 // AVERAGING
 //
@@ -809,11 +812,11 @@ typedef enum {
 typedef struct {
     const char *name; // peers meet under it; the part before any '/' names the run
     int group_size;   // start as soon as this many have met; 0: everyone present
-    int timeout_ms;   // bounds the whole op; 0 bounds only matchmaking and stalls
+    int timeout_ms;   // bounds the whole op, with HIVE_E_TIMEOUT; 0 bounds only matching and stalls
 
     int min_group_size;   // the default is 2; with 1, a peer that stays alone keeps its values
     int window_ms;        // how long a group that isn't full waits for more; the default is 3 s
-    int match_timeout_ms; // how long to look for a group; the default is timeout_ms, or else 30 s
+    int match_timeout_ms; // until HIVE_E_NO_GROUP; the default is 30 s, unless timeout_ms is set
     int stall_timeout_ms; // a member that is silent this long is gone; the default is 10 s
     hive_role role;
     double bandwidth_mbps;  // the slower direction, in Mbit/s; the default is to measure it
@@ -876,7 +879,7 @@ HIVE_API void hive_averager_bits(const hive_averager *averager, char bits[HIVE_M
 
 // Makes this node reduce for every averager of a run ("run" or "run/..."), until it closes, so
 // that clients can average with no other reachable peer. It holds no model-sized buffer, and
-// counts toward no group's size.
+// counts toward no group's size. A node that assists can't open averagers of its own.
 HIVE_API hive_status hive_assist(hive_node *node, const char *run, hive_error *error);
 
 #ifdef __cplusplus
@@ -10133,6 +10136,7 @@ static void hivei_links_close(hive_node *node) {
 
 enum {
     HIVEI_LANES = 2,
+    HIVEI_DISOWNED_IDS = 32,
     HIVEI_MAX_LINK_CHANNELS = 4096, // to open one; a peer that brings twice as many loses its link
     HIVEI_MAX_CHANNELS = 65536
 };
@@ -10203,6 +10207,8 @@ typedef struct hivei_channels {
     hivei_table by_name;
     hivei_list all;
     size_t queued_bytes;
+    uint64_t disowned[HIVEI_DISOWNED_IDS];
+    size_t disowned_count;
     void (*serve)(hivei_channel *channel, hive_bytes first_message);
 } hivei_channels;
 
@@ -10514,9 +10520,24 @@ static void hivei_channel_end(hivei_channel *channel, const hive_error *failure,
     }
 }
 
+// Whether this node has lately told any peer that it never opened a channel with this id.
+static bool hivei_channel_was_disowned(const hive_node *node, uint64_t id) {
+    const hivei_channels *channels = node->channels;
+    for (size_t i = 0; i < HIVEI_MIN(channels->disowned_count, (size_t)HIVEI_DISOWNED_IDS); i++) {
+        if (channels->disowned[i] == id) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void hivei_channel_unclaimed(hivei_timer *timer) {
-    hivei_channel_close(HIVEI_OWNER(timer, hivei_channel, expiry), HIVE_E_NOT_FOUND,
-                        hivei_bytes_of_text("it never took part"));
+    hivei_channel *channel = HIVEI_OWNER(timer, hivei_channel, expiry);
+    hivei_channels *channels = channel->node->channels;
+    if (!hivei_channel_was_disowned(channel->node, channel->name.id)) {
+        channels->disowned[channels->disowned_count++ % HIVEI_DISOWNED_IDS] = channel->name.id;
+    }
+    hivei_channel_close(channel, HIVE_E_NOT_FOUND, hivei_bytes_of_text("it never took part"));
 }
 
 static void hivei_channel_await_claim(hivei_channel *channel) {
@@ -16222,7 +16243,8 @@ static const hivei_tensor *hivei_stream_tensor(const hivei_layout *layout, uint6
 }
 
 static uint64_t hivei_stream_block_size(const hivei_tensor *tensor) {
-    return hivei_codec_size(tensor->codec, tensor->dtype, HIVEI_BLOCK);
+    uint64_t size = hivei_codec_size(tensor->codec, tensor->dtype, HIVEI_BLOCK);
+    return HIVEI_MAX(size, 1);
 }
 
 // The last edge of a block at or before `offset`.
@@ -16673,7 +16695,6 @@ struct hivei_allreduce {
     hivei_window_slot *windows;
     size_t window_capacity; // of each flow
     double *weights;        // of those who contribute, summing to 1
-    size_t contributor_count;
     float feedback_scale;
     hivei_range unreduced;
     uint64_t chunk_count; // of the own share
@@ -16822,9 +16843,9 @@ static uint8_t *hivei_allreduce_output(hivei_allreduce *allreduce, hivei_range c
     return hivei_allreduce_borrow(allreduce, &slot->buffer);
 }
 
-// The next chunk from each contributor. False on failure.
-static bool hivei_allreduce_inputs(hivei_allreduce *allreduce, hivei_range chunk,
-                                   const uint8_t **inputs) {
+// The next chunk from each contributor. Returns how many those are, or 0 on failure.
+static size_t hivei_allreduce_inputs(hivei_allreduce *allreduce, hivei_range chunk,
+                                     const uint8_t **inputs) {
     size_t count = 0;
     for (size_t i = 0; i < allreduce->plan->count; i++) {
         const hivei_flow *flow = &allreduce->flows[i];
@@ -16833,20 +16854,20 @@ static bool hivei_allreduce_inputs(hivei_allreduce *allreduce, hivei_range chunk
                                            : hivei_allreduce_own_chunk(allreduce, chunk);
         }
     }
-    return !allreduce->stopped;
+    return allreduce->stopped ? 0 : count;
 }
 
 // Finds whose input spoiled a piece.
 static void hivei_allreduce_blame(hivei_allreduce *allreduce, const hivei_piece *piece,
-                                  const void *const *inputs) {
+                                  const void *const *inputs, size_t count) {
     const hivei_tensor *tensor = piece->tensor;
     size_t culprit = allreduce->plan->own;
-    for (size_t i = 0; i < allreduce->plan->count; i++) {
-        if (hivei_seat_contributes(hivei_allreduce_seat(allreduce, i)) &&
-            !hivei_codec_valid(allreduce->node->simd, tensor->codec, tensor->dtype, *inputs++,
+    for (size_t member = 0, input = 0; input < count; member++) {
+        if (hivei_seat_contributes(hivei_allreduce_seat(allreduce, member)) &&
+            !hivei_codec_valid(allreduce->node->simd, tensor->codec, tensor->dtype, inputs[input++],
                                piece->count)) {
-            culprit = i;
-            if (i == allreduce->plan->own) {
+            culprit = member;
+            if (member == allreduce->plan->own) {
                 break;
             }
         }
@@ -16857,21 +16878,22 @@ static void hivei_allreduce_blame(hivei_allreduce *allreduce, const hivei_piece 
 static bool hivei_allreduce_sum(hivei_allreduce *allreduce, hivei_range chunk, uint8_t *output) {
     const uint8_t *chunks[HIVEI_MAX_MEMBERS];
     const void *inputs[HIVEI_MAX_MEMBERS];
-    if (!hivei_allreduce_inputs(allreduce, chunk, chunks)) {
+    size_t count = hivei_allreduce_inputs(allreduce, chunk, chunks);
+    if (count == 0) {
         return false;
     }
     HIVEI_EACH_PIECE (piece, allreduce->layout, chunk) {
         const hivei_tensor *tensor = piece.tensor;
-        for (size_t i = 0; i < allreduce->contributor_count; i++) {
+        for (size_t i = 0; i < count; i++) {
             inputs[i] = chunks[i] + piece.chunk_offset;
         }
         bool feeds_back = tensor->residual && allreduce->feedback_scale > 0;
         if (!hivei_codec_reduce(allreduce->node->simd, tensor->codec, tensor->dtype,
-                                output + piece.chunk_offset, inputs, allreduce->weights,
-                                allreduce->contributor_count, piece.count,
+                                output + piece.chunk_offset, inputs, allreduce->weights, count,
+                                piece.count,
                                 feeds_back ? tensor->next_residual + piece.first : NULL,
                                 allreduce->feedback_scale)) {
-            hivei_allreduce_blame(allreduce, &piece, inputs);
+            hivei_allreduce_blame(allreduce, &piece, inputs, count);
             return false;
         }
     }
@@ -17035,7 +17057,6 @@ static void hivei_allreduce_weigh(hivei_allreduce *allreduce) {
     for (size_t i = 0; i < count; i++) {
         weights[i] /= total;
     }
-    allreduce->contributor_count = count;
     // A reducer makes up what the result's codec lost through its own next contribution, unless
     // its weight is so small that the correction would swamp that.
     if (own < count && weights[own] * (double)count > 0.25) {
@@ -17159,6 +17180,10 @@ static void hivei_allreduce_close(hivei_allreduce *allreduce) {
 // Those who commit listen only to each other, so the wish can never reach one of them, and any
 // majority holds one of them: no member commits while a majority goes again. A decision is sent to
 // all, and whoever hears one from a member not named follows it.
+//
+// Two kinds of member count toward no majority, since neither can be part of a commit: one whose
+// chunk was refused, which leaves the result incomplete for all, and one that has said it never
+// began the round. That happens when a plan crosses the withdrawal of a ticket.
 
 #define HIVEI_LONGEST_BEAT HIVEI_SECOND
 // A measured rate is capped here, in kbit/s: beyond it, what is measured is the CPU.
@@ -17168,7 +17193,8 @@ static void hivei_allreduce_close(hivei_allreduce *allreduce) {
 enum {
     HIVEI_BLAME_NONE = 0,
     HIVEI_BLAME_GONE = 1,
-    HIVEI_BLAME_POISON = 2, // plus the index of the tensor that was not finite
+    HIVEI_BLAME_ABSENT = 2, // it has said that it never began the round
+    HIVEI_BLAME_POISON = 3, // plus the index of the tensor that was not finite
     // With all members alive but no tensor byte moving for this many stall timeouts, it fails.
     HIVEI_STUCK_STALLS = 3,
     HIVEI_VIEW_BYTES = 32 + 8 * HIVEI_MAX_MEMBERS
@@ -17358,7 +17384,7 @@ static void hivei_round_name(hivei_round *round, size_t member, uint32_t blame, 
         } else if (!round->failed) {
             hivei_fail(&round->error, HIVE_E_PEER_LOST, "%s %s",
                        hivei_round_member_text(round, member).text,
-                       blame == HIVEI_BLAME_GONE ? cause : "sent a NaN or an infinity");
+                       blame < HIVEI_BLAME_POISON ? cause : "sent a NaN or an infinity");
             hivei_log(round->node, HIVE_LOG_INFO, "%s", round->error.message);
         }
     }
@@ -17505,7 +17531,9 @@ static void hivei_round_hear_close(hivei_channel *channel, const hive_error *fai
     } else {
         hive_error cause;
         hivei_fail(&cause, HIVE_E_PEER_LOST, "was lost: %s", failure->message);
-        hivei_round_name(round, flow->index, HIVEI_BLAME_GONE, cause.message);
+        bool absent = failure->status == HIVE_E_NOT_FOUND;
+        hivei_round_name(round, flow->index, absent ? HIVEI_BLAME_ABSENT : HIVEI_BLAME_GONE,
+                         cause.message);
     }
 }
 
@@ -17594,7 +17622,7 @@ static void hivei_round_heed_allreduce(hivei_round *round) {
 
 typedef struct {
     size_t present;
-    size_t poisoned;
+    size_t votes;
     size_t whole_ever; // named or not
     size_t ready;      // present, in step with this node, whole, and with no wish to go again
     size_t again;      // present, in step with this node, and with that wish
@@ -17607,7 +17635,7 @@ static hivei_tally hivei_round_tally(const hivei_round *round) {
         bool present = voter->blame == HIVEI_BLAME_NONE;
         bool in_step = present && voter->named_count == hivei_round_own(round)->named_count;
         tally.present += present;
-        tally.poisoned += voter->blame >= HIVEI_BLAME_POISON;
+        tally.votes += voter->blame <= HIVEI_BLAME_GONE;
         tally.whole_ever += voter->whole;
         tally.ready += in_step && voter->whole && !voter->again;
         tally.again += in_step && voter->again;
@@ -17618,12 +17646,11 @@ static hivei_tally hivei_round_tally(const hivei_round *round) {
 static hivei_decision hivei_round_judge(const hivei_round *round) {
     hivei_tally tally = hivei_round_tally(round);
     size_t count = round->plan.count;
-    if (tally.whole_ever == count || (tally.ready == tally.present && 2 * tally.present > count)) {
+    bool majority = 2 * tally.present > tally.votes;
+    if (tally.whole_ever == count || (majority && tally.ready == tally.present)) {
         return HIVEI_DECISION_COMMIT;
     }
-    // A chunk that was refused has no result, so nobody can commit: its sender loses its vote.
-    if (2 * tally.present <= count - tally.poisoned ||
-        (tally.present > 1 && hivei_round_hub(round) == count)) {
+    if (!majority || (tally.present > 1 && hivei_round_hub(round) == count)) {
         return HIVEI_DECISION_OUT;
     }
     return tally.again == tally.present ? HIVEI_DECISION_AGAIN : HIVEI_DECISION_NONE;
@@ -17814,7 +17841,7 @@ static void hivei_round_close(hivei_round *round) {
 // each search, which tells those who gave up on a peer that it is back.
 
 #define HIVEI_ASSISTANT_GENERATION ((uint64_t)1 << 62)
-// A peer that was heard from this recently stays, though a listing lacks it.
+// A peer that was heard from since this long before the search stays, though a listing lacks it.
 #define HIVEI_ROSTER_GRACE (5 * HIVEI_SECOND)
 
 enum {
@@ -17865,7 +17892,8 @@ typedef struct {
     hivei_table by_id;
     hivei_list all;
     uint64_t salt; // from the key
-    bool fresh;    // it has been listed since this search began
+    int64_t search_began_at;
+    bool fresh; // it has been listed since this search began
 } hivei_roster;
 
 static void hivei_standing_write(hive_writer *writer, const hivei_standing *standing) {
@@ -17985,7 +18013,7 @@ static void hivei_roster_merge(hivei_roster *roster, const hivei_announcement *a
         hivei_roster_hear_of(roster, &announcements[i]);
     }
     HIVEI_EACH (peer, &roster->all, hivei_acquaintance, item) {
-        bool recent = roster->node->clock.now - peer->heard_at < HIVEI_ROSTER_GRACE;
+        bool recent = peer->heard_at >= roster->search_began_at - HIVEI_ROSTER_GRACE;
         if (!peer->listed && !recent && peer->tickets == 0 && (peer->absent || !peer->partner)) {
             hivei_roster_forget(roster, peer);
         } else {
@@ -18095,15 +18123,11 @@ static hivei_reason hivei_roster_reason(const hivei_acquaintance *peer, const hi
 
 static hivei_text hivei_roster_reason_text(const hivei_acquaintance *peer, hivei_reason reason) {
     static const char *const texts[HIVEI_REASON_COUNT] = {
-        "not averaging",
-        "following another peer",
-        "in a full group",
-        "with another tag",
-        "with other tensors",
-        "waiting too",
-        "not answering",
-        "unreachable",
-        "unable to take connections, as is this node"};
+        "not averaging",           "following another peer",
+        "in a full group",         "with another tag",
+        "with other tensors",      "waiting too",
+        "not answering",           "unreachable",
+        "not to be dialled either"};
     hivei_text text;
     char tag[32] = "";
     if (reason == HIVEI_REASON_TAG) {
@@ -18112,6 +18136,19 @@ static hivei_text hivei_roster_reason_text(const hivei_acquaintance *peer, hivei
     snprintf(text.text, sizeof text.text, "%s (%.8s%s)", texts[reason],
              hivei_id_text(&peer->contact.id).text, tag);
     return text;
+}
+
+static const char *hivei_roster_advice(const hivei_roster *roster, size_t client_count) {
+    size_t node_count = 0;
+    hivei_routes(roster->node->dht, &node_count);
+    if (client_count > 0) {
+        return "; run hive_assist or `hive node --assist` for this run on a public host";
+    }
+    if (roster->by_id.count > 0) {
+        return "";
+    }
+    return node_count > 0 ? "; check that the others are running, with the same name and bits"
+                          : "; no other node has joined, so check their `peers` and `secret`";
 }
 
 // Such as: saw 3 other peers: 2 not averaging (1a2b3c4d), 1 with another tag (5e6f7a8b has 7).
@@ -18136,6 +18173,10 @@ static void hivei_roster_explain(const hivei_roster *roster, const hivei_standin
                                      examples[i].text);
             separator = ",";
         }
+    }
+    if (used < capacity) {
+        snprintf(out + used, capacity - used, "%s",
+                 hivei_roster_advice(roster, counts[HIVEI_REASON_CLIENT]));
     }
 }
 
@@ -18825,6 +18866,7 @@ static void hivei_match_list(hivei_match *match, int64_t pause) {
 
 static void hivei_match_begin_search(hivei_match *match) {
     match->desk.roster.fresh = false;
+    match->desk.roster.search_began_at = match->node->clock.now;
     match->listing_pause = 0;
     match->key_since = match->node->patience.now;
     hivei_desk_wake(&match->desk);
@@ -18922,12 +18964,14 @@ static void hivei_match_note_generation(hivei_match *match, uint64_t generation)
     }
 }
 
+// A plan may come so late that this node has told the others that it isn't in the round.
 static bool hivei_match_accepts(const hivei_match *match, const hivei_plan *plan) {
     const hivei_seat *seat = &plan->seats[plan->own];
     return seat->role == match->seat.role &&
            hivei_load64(&seat->weight) == hivei_load64(&match->seat.weight) &&
            hivei_seat_reduces(seat) == hivei_seat_reduces(&match->seat) &&
-           plan->least_members >= match->terms.least_members;
+           plan->least_members >= match->terms.least_members &&
+           !hivei_channel_was_disowned(match->node, plan->id);
 }
 
 // Each hivei_match_take_ function returns false if the answer is malformed.
@@ -20069,6 +20113,7 @@ static void hivei_post_touch(hivei_post *post) {
 static void hivei_post_seated(hivei_match *match, hivei_plan *plan) {
     hive_node *node = match->node;
     hivei_post_touch(HIVEI_OWNER(match, hivei_post, match));
+    match->desk.roster.search_began_at = node->clock.now;
     hivei_assisted_round *assisted = node->assistant->round_count < HIVEI_MAX_ASSISTED_ROUNDS
                                          ? HIVEI_NEW(&node->allocator, hivei_assisted_round, 1)
                                          : NULL;
@@ -20311,6 +20356,16 @@ static const char *hivei_node_default_listen(const hivei_seeds *seeds) {
     return remote ? "0.0.0.0:0" : seeds->count > 0 ? "[::1]:0" : "127.0.0.1:0";
 }
 
+// Only [::] speaks both IPv4 and IPv6.
+static bool hivei_node_can_reach_a_seed(const hivei_address *bound, const hivei_seeds *seeds) {
+    bool is_ipv4 = hivei_address_is_ipv4(bound);
+    bool reaches = seeds->count == 0 || (!is_ipv4 && hivei_address_is_wildcard(bound));
+    for (size_t i = 0; i < seeds->count; i++) {
+        reaches |= hivei_address_is_ipv4(&seeds->addresses[i]) == is_ipv4;
+    }
+    return reaches;
+}
+
 static const char *hivei_node_bind_advice(int failure) {
     switch (failure) {
     case EADDRINUSE:
@@ -20331,6 +20386,12 @@ static hive_status hivei_node_bind(hive_node *node, const hive_config *config,
     hive_status status = hivei_address_resolve(node->io, "listen", text, &node->bound, error);
     if (status != HIVE_OK) {
         return status;
+    }
+    if (!hivei_node_can_reach_a_seed(&node->bound, seeds)) {
+        return hivei_fail(
+            error, HIVE_E_INVALID,
+            "a node on %s can't reach %s: one is IPv4 and the other IPv6; change `listen`",
+            hivei_address_text(&node->bound).text, hivei_address_text(seeds->addresses).text);
     }
     bool has_secret = hivei_trim(hivei_bytes_of_text(config->secret)).size > 0;
     if (!hivei_address_is_loopback(&node->bound) && !has_secret && !config->open_swarm) {

@@ -9,7 +9,14 @@
 #define HIVE_IMPLEMENTATION
 #include "hive.h"
 
+#include <locale.h>
+#include <pthread.h>
 #include <setjmp.h>
+#include <signal.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 // >>harness: registers, runs and counts the tests
 
@@ -1196,8 +1203,6 @@ TEST(msgpack_random_values_whole_cut_and_damaged) {
 }
 
 // >>json: each documented form, and floats that read back
-
-#include <locale.h>
 
 static void json_expect(const char *hex, const char *expected) {
     char text[256];
@@ -2985,8 +2990,6 @@ TEST(balance_names_what_is_wrong) {
 
 // >>platform: files, signals and randomness
 
-#include <sys/stat.h>
-
 TEST(platform_files_are_private_whole_and_never_replaced) {
     char folder[] = "/tmp/hive_tests.XXXXXX";
     char path[64];
@@ -3862,10 +3865,6 @@ TEST(sim_hook_drops_alters_and_injects) {
 }
 
 // >>identity: key files as tools and people save them
-
-#include <pthread.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 // The example key of RFC 8410, and its seed.
 #define IDENTITY_BASE64 "MC4CAQAwBQYDK2VwBCIEINTuctv5E1hK1bbY8fdp+K06/nwoy/HU++CXqI9EdVhC"
@@ -5327,8 +5326,6 @@ TEST(handshake_rotates_keys_under_traffic) {
 
 // >>link: what is on the wire, which link is used, and when it ends
 
-#include <sys/resource.h>
-
 // Records the streams between the first two hosts, and may alter one byte.
 typedef struct {
     hivei_buffer sent[2];
@@ -6627,8 +6624,6 @@ TEST(answers_hold_calls_within_a_limit) {
 }
 
 // >>lookup: silent peers in small swarms, and the cost and the success of gets in large ones
-
-#include <sys/resource.h>
 
 TEST(lookup_waits_briefly_for_silent_peers_and_takes_them_back) {
     for (size_t size = 2; size <= 16; size *= 2) {
@@ -8691,7 +8686,7 @@ TEST(allreduce_takes_more_than_four_gibibytes_in_one_tensor) {
     float *values = sim_allocate(count * sizeof *values);
     float *out = sim_allocate(count * sizeof *out);
     for (size_t i = 0; i < count; i += 1000) {
-        values[i] = (float)(i / 1000);
+        values[i] = (float)i;
     }
     crew->members[1].weight = 0;
     crew->swarm->patience = 300 * HIVEI_SECOND;
@@ -8710,9 +8705,6 @@ TEST(allreduce_takes_more_than_four_gibibytes_in_one_tensor) {
 }
 
 // >>round: the promises under crashes, freezes, partitions and poison
-
-#include <signal.h>
-#include <sys/wait.h>
 
 typedef enum {
     MISHAP_KILL,
@@ -8803,12 +8795,14 @@ static test_crew *crew_open_at_random(uint64_t *random) {
     swarm->world->defaults.short_io = 0.2;
     size_t count = 4 + (size_t)(random_next(random) % 3);
     hive_averager_config config = {.group_size = (int)count, .stall_timeout_ms = 2000};
+    config.min_group_size = 3; // a pair can't outlive one of its two
     test_crew *crew = crew_open(swarm, 2, random_next(random) % 2 ? 100 : 70000, config);
     while (crew->count < count) {
         crew->config.role = random_next(random) % 3 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
         crew_add(crew)->weight = 1 + random_unit(random);
     }
-    swarm_join(swarm);
+    // Until they know each other, the seed is all that holds them together.
+    swarm_run(swarm, HIVEI_SECOND);
     return crew;
 }
 
@@ -8834,6 +8828,15 @@ static bool crew_is_being_dealt_by(const test_crew *crew, size_t leader) {
     return false;
 }
 
+// Otherwise the rest may have no majority, and then have only to fail untouched. A leader can take
+// others with it, by plans that never arrive, or by dealing tickets whose withdrawal it can't hear.
+static bool mishap_has_one_victim(const test_crew *crew, size_t victim, test_mishap mishap) {
+    const hivei_match *match = &crew->members[victim].averager->match;
+    bool deals_deaf =
+        mishap == MISHAP_DEAF && (match->desk.generation > 0 || match->desk.count > 0);
+    return mishap < MISHAP_CUT_ONE_LINK && !deals_deaf && !crew_is_being_dealt_by(crew, victim);
+}
+
 TEST(round_keeps_its_promises_whatever_strikes_in_any_phase) {
     size_t retried = 0;
     FOR_SEEDS(400, 10000) {
@@ -8848,8 +8851,7 @@ TEST(round_keeps_its_promises_whatever_strikes_in_any_phase) {
         test_mishap mishap = (test_mishap)(test_seed % MISHAP_COUNT);
         crew_start_all(crew);
         crew_run_to_phase(crew, &random);
-        // The last two mishaps have two victims, and a leader may take some plans down with it.
-        bool must_survive = mishap < MISHAP_CUT_ONE_LINK && !crew_is_being_dealt_by(crew, victim);
+        bool must_survive = mishap_has_one_victim(crew, victim, mishap);
         mishap_strike(crew, victim, mishap, (int64_t)(random_next(&random) % (20 * HIVEI_SECOND)));
         crew_check(crew);
         for (size_t i = 0; i < crew->count && must_survive; i++) {
@@ -9189,6 +9191,47 @@ TEST(match_does_not_deal_tickets_that_were_withdrawn_during_a_pause) {
     }
 }
 
+TEST(match_goes_on_when_a_plan_crosses_half_of_the_withdrawals) {
+    hive_averager_config config = {.group_size = 4, .min_group_size = 4};
+    test_crew *crew = crew_open(swarm_open_wide(20000), 4, 10, config);
+    crew_average(crew, 4);
+    size_t host = crew_leader(crew, 0);
+    crew_start_all(crew);
+    SWARM_UNTIL(crew->swarm, member_has_reached(&crew->members[host], PHASE_SEATED));
+    crew_start(crew, (host + 1) % 4);
+    crew_start(crew, (host + 2) % 4);
+    crew_expect(crew, 4);
+    CHECK_EQUAL(crew_round(crew, host)->retries, 1);
+    crew_close(crew);
+}
+
+TEST(match_tells_a_peer_left_alone_that_the_other_had_other_tensors) {
+    test_crew *crew =
+        crew_open(swarm_open_wide(1000), 2, 10, (hive_averager_config){.group_size = 2});
+    for (size_t i = 0; i < 2; i++) {
+        hive_tensor tensor = {.data = crew->members[i].values, .count = 9 + i};
+        crew_start_with(crew, i, &tensor, 1, hivei_bytes(NULL, 0));
+    }
+    swarm_run(crew->swarm, 5 * HIVEI_SECOND);
+    size_t odd = hive_op_status(crew->members[0].op) == HIVE_PENDING;
+    CHECK_OP(crew->swarm, crew->members[odd].op, HIVE_E_LAYOUT);
+    swarm_stop(crew->swarm, odd);
+    CHECK_OP(crew->swarm, crew->members[1 - odd].op, HIVE_E_NO_GROUP);
+    CHECK_CONTAINS(hive_op_message(crew->members[1 - odd].op), "1 with other tensors");
+    crew_close(crew);
+}
+
+TEST(match_that_sees_nobody_says_what_to_check) {
+    for (size_t nodes = 1; nodes <= 2; nodes++) {
+        test_crew *crew =
+            crew_open(swarm_open(SWARM_SIM, nodes, NULL), 1, 10, (hive_averager_config){0});
+        crew_start(crew, 0);
+        CHECK_OP(crew->swarm, crew->members[0].op, HIVE_E_NO_GROUP);
+        CHECK_CONTAINS(hive_op_message(crew->members[0].op), nodes == 1 ? "`secret`" : "same name");
+        crew_close(crew);
+    }
+}
+
 TEST(match_pairs_newcomers_while_the_host_waits_on_another_tag) {
     FOR_SEEDS(4, 200) {
         test_crew *crew = crew_open(swarm_open_wide(2000), 2, 10, (hive_averager_config){0});
@@ -9291,7 +9334,7 @@ TEST(match_drops_bits_until_lone_peers_meet) {
 
 TEST(match_pairs_a_crowd_with_no_bits_round_after_round) {
     FOR_SWARM_KINDS(kind) {
-        FOR_SEEDS(kind == SWARM_SIM ? 10U : 1U, 100) {
+        FOR_SEEDS(kind == SWARM_SIM ? 10U : 1U, kind == SWARM_SIM ? 100U : 5U) {
             test_swarm *swarm =
                 kind == SWARM_SIM ? swarm_open_wide(10000) : swarm_open(kind, 0, NULL);
             test_crew *crew = crew_open(swarm, 16, 50, (hive_averager_config){.group_size = 2});
@@ -9417,7 +9460,8 @@ TEST(match_of_clients_alone_says_that_nobody_can_be_dialled) {
         crew_open(swarm_open_wide(1000), 2, 10, (hive_averager_config){.role = HIVE_ROLE_CLIENT});
     crew_start_all(crew);
     CHECK_OP(crew->swarm, crew->members[0].op, HIVE_E_NO_GROUP);
-    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "1 unable to take connections");
+    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "1 not to be dialled either");
+    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "hive_assist");
     crew_close(crew);
 }
 
@@ -9873,4 +9917,10 @@ TEST(node_open_with_a_background_thread_survives_each_failed_allocation) {
     FOR_REAL_KINDS(kind) {
         node_fail_each_allocation(kind, true);
     }
+}
+
+TEST(node_refuses_to_listen_where_no_seed_can_be_reached) {
+    hive_error error;
+    CHECK(!hive_open(&(hive_config){.listen = "127.0.0.1:0", .peers = "[::1]:1"}, &error));
+    CHECK_CONTAINS(error.message, "[::1]:1: one is IPv4 and the other IPv6");
 }

@@ -16,7 +16,7 @@
 enum {
     EXIT_USAGE = 2,
     MAX_OPERANDS = 4,
-    MAX_ASSISTS = 256,
+    MAX_ASSISTS = 64,
     MAX_SECRET_FILE_BYTES = 64 << 10,
     MAX_ALLOW_FILE_BYTES = 64 << 20
 };
@@ -61,18 +61,20 @@ static const struct {
     [OPTION_IDENTITY] = {"--identity", "FILE", "a key, created if absent (default: a fresh one)",
                          "`identity_file`"},
     [OPTION_ALLOW] = {"--allow", "FILE", "accept only the ids in this file", "`allowed_ids`"},
-    [OPTION_TIMEOUT] = {"--timeout", "SECONDS", "how long to wait for the join (default: 10)"},
+    [OPTION_TIMEOUT] = {"--timeout", "SECONDS", "how long to wait for the join (default: 10)",
+                        NULL},
     [OPTION_LISTEN] = {"--listen", "ADDR", "host:port to bind; 0.0.0.0 is every interface",
                        "`listen`"},
     [OPTION_ANNOUNCE] = {"--announce", "ADDR", "host:port that others dial, if it differs",
                          "`announce`"},
-    [OPTION_ASSIST] = {"--assist", "NAME", "reduce for this run's averagers; repeatable"},
-    [OPTION_MSGPACK] = {"--msgpack", "FILE", "one MessagePack value in place of TEXT; - is stdin"},
-    [OPTION_SUBKEY] = {"--subkey", "SUBKEY", "one entry of the key's dictionary"},
-    [OPTION_OWNED] = {"--owned", "", "the entry that only this --identity can write"},
-    [OPTION_TTL] = {"--ttl", "SECONDS", "how long the record lives (default: 600)"},
-    [OPTION_SHOW] = {"--show", "", "print the id of a key that exists"},
-    [OPTION_VERBOSE] = {"--verbose", "", "say more"},
+    [OPTION_ASSIST] = {"--assist", "NAME", "reduce for this run's averagers; repeatable", NULL},
+    [OPTION_MSGPACK] = {"--msgpack", "FILE", "one MessagePack value in place of TEXT; - is stdin",
+                        NULL},
+    [OPTION_SUBKEY] = {"--subkey", "SUBKEY", "one entry of the key's dictionary", NULL},
+    [OPTION_OWNED] = {"--owned", "", "the entry that only this --identity can write", NULL},
+    [OPTION_TTL] = {"--ttl", "SECONDS", "how long the record lives (default: 600)", NULL},
+    [OPTION_SHOW] = {"--show", "", "print the id of a key that exists", NULL},
+    [OPTION_VERBOSE] = {"--verbose", "", "say more", NULL},
 };
 
 typedef struct {

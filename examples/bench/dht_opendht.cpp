@@ -29,9 +29,10 @@ void *open_node(void *seed) try {
     context.sock = std::make_unique<dht::net::UdpSocket>(config.bind4, dht::SockAddr());
     auto node = std::make_unique<dht::DhtRunner>();
     node->run(config, std::move(context));
-    bool joined = !seed || await([&](dht::DoneCallbackSimple done) {
-        node->bootstrap(static_cast<dht::DhtRunner *>(seed)->getBound(), std::move(done));
-    });
+    bool joined =
+        seed == nullptr || await([&](dht::DoneCallbackSimple done) {
+            node->bootstrap(static_cast<dht::DhtRunner *>(seed)->getBound(), std::move(done));
+        });
     return joined ? node.release() : nullptr;
 } catch (const std::exception &error) {
     std::fprintf(stderr, "OpenDHT: %s\n", error.what());
@@ -50,7 +51,9 @@ bool get(void *node, const char *key, const uint8_t *value) {
     size_t right = 0;
     size_t all = 0;
     dht::GetCallbackSimple check = [&](const std::shared_ptr<dht::Value> &found) {
-        right += std::equal(found->data.begin(), found->data.end(), value, value + DHT_VALUE_BYTES);
+        if (std::equal(found->data.begin(), found->data.end(), value, value + DHT_VALUE_BYTES)) {
+            right++;
+        }
         all++;
         return true;
     };
