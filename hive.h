@@ -16421,6 +16421,8 @@ static void hivei_pool_give(hivei_pool *pool, uint8_t **buffer) {
 // One more reducer adds two messages for each member, which a smaller share doesn't repay.
 #define HIVEI_LEAST_SHARE (64 * HIVEI_KIB)
 #define HIVEI_LEAST_CHUNK (16 * HIVEI_KIB)
+// A measured rate is capped here, in kbit/s: beyond it, what is measured is the CPU.
+#define HIVEI_FASTEST_MEASURED 2000000U
 
 enum {
     HIVEI_ROLE_ASSISTANT = 3, // an aux that counts toward no group's size
@@ -16608,7 +16610,9 @@ static void hivei_plan_keep_fastest(uint32_t *bandwidths, size_t count, uint64_t
 static size_t hivei_plan_chunk_size(const hivei_plan *plan) {
     uint64_t slowest = HIVEI_BANDWIDTH_UNKNOWN;
     for (size_t i = 0; i < plan->count; i++) {
-        slowest = HIVEI_MIN(slowest, plan->seats[i].bandwidth);
+        const hivei_seat *seat = &plan->seats[i];
+        bool is_capped = seat->measured && seat->bandwidth > HIVEI_FASTEST_MEASURED / 2;
+        slowest = is_capped ? slowest : HIVEI_MIN(slowest, seat->bandwidth);
     }
     uint64_t size = slowest * HIVEI_CHUNK_MILLISECONDS / 8 / HIVEI_MAX(plan->count, 1);
     return (size_t)HIVEI_MAX(HIVEI_MIN(size, HIVEI_MAX_CHUNK), HIVEI_LEAST_CHUNK);
@@ -17186,8 +17190,6 @@ static void hivei_allreduce_close(hivei_allreduce *allreduce) {
 // began the round. That happens when a plan crosses the withdrawal of a ticket.
 
 #define HIVEI_LONGEST_BEAT HIVEI_SECOND
-// A measured rate is capped here, in kbit/s: beyond it, what is measured is the CPU.
-#define HIVEI_FASTEST_MEASURED 2000000U
 #define HIVEI_LEAST_MEASURED_BYTES (64 * HIVEI_KIB)
 
 enum {
