@@ -5695,7 +5695,6 @@ struct hivei_io {
 #include <sched.h>
 #include <signal.h>
 #include <sys/eventfd.h>
-#include <sys/mman.h>
 #include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
@@ -5854,17 +5853,6 @@ static int hivei_thread_start(pthread_t *thread, void *(*run)(void *), void *arg
 
 static void hivei_thread_yield(void) {
     sched_yield();
-}
-
-// -- Memory --
-
-// A large buffer faults in and streams faster on huge pages. The kernel may ignore the wish.
-static void hivei_prefer_huge_pages(uint8_t *memory, size_t size) {
-    const size_t page = 2 * HIVEI_MIB;
-    size_t skipped = -(uintptr_t)memory % page;
-    if (size >= skipped + page) {
-        madvise(memory + skipped, (size - skipped) / page * page, MADV_HUGEPAGE);
-    }
 }
 
 // >>address: classifies, prints, parses and encodes addresses
@@ -19418,17 +19406,12 @@ static double hivei_average_lap_ms(hivei_average *average, int64_t now) {
 
 // -- Memory for an op --
 
+// It asks for no huge pages: their first touch can hold up a poll for many milliseconds.
 static bool hivei_averager_grow_staging(hive_averager *averager, uint64_t size) {
     const hive_allocator *allocator = &averager->node->allocator;
     hivei_buffer_free(allocator, &averager->staging);
-    if (size > SIZE_MAX / 2 || !hivei_buffer_reserve(allocator, &averager->staging, (size_t)size)) {
-        return false;
-    }
-    // How a user's allocator backs its memory is the user's business.
-    if (!allocator->allocate) {
-        hivei_prefer_huge_pages(averager->staging.data, (size_t)size);
-    }
-    return true;
+    return size <= SIZE_MAX / 2 &&
+           hivei_buffer_reserve(allocator, &averager->staging, (size_t)size);
 }
 
 // Gives each tensor its target. False means out of memory.

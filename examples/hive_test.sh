@@ -234,6 +234,7 @@ HIVE_SECRET=$secret
 run 0 doctor
 holds out '^backend +(epoll|io_uring)$'
 holds out '^simd +[a-z]'
+holds out '^buffers +[0-9]+ MiB: at most [0-9]+ Mbit/s'
 holds out 'udp +ok: .* ms$'
 holds out 'tcp +ok'
 holds out '^dial-back +ok'

@@ -155,6 +155,7 @@ typedef enum {
     PUT_CPU_MS,
     GET_CPU_MS,
     JOINED_KIB,
+    WARM_KIB,
     NODE_KIB,
     FAILURES,
     FIGURE_COUNT
@@ -198,6 +199,7 @@ static void measure_small(swarm *peers, double figures[FIGURE_COUNT]) {
         use_record(peers, i, true, &used);
     }
     sleep(SETTLE_SECONDS);
+    figures[WARM_KIB] = (resident_kib() - kib_before) / (double)peers->size;
     time_records(peers, false, figures);
     time_records(peers, true, figures);
     figures[NODE_KIB] = (resident_kib() - kib_before) / (double)peers->size;
@@ -316,6 +318,7 @@ static bool compare(size_t size, size_t rounds) {
                                         "put, CPU ms",
                                         "get, CPU ms",
                                         "KiB a node, joined",
+                                        "KiB a node, warm",
                                         "KiB a node, at end",
                                         "failed puts and gets"};
     const dht_library *libraries[2] = {&hive_library, &opendht_library};
