@@ -9187,6 +9187,7 @@ TEST(match_does_not_deal_tickets_that_were_withdrawn_during_a_pause) {
         swarm_pause(crew->swarm, host, false);
         crew_start(crew, host);
         crew_expect(crew, 4);
+        CHECK_EQUAL(crew_round(crew, host)->retries, 0);
         crew_close(crew);
     }
 }
