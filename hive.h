@@ -9425,7 +9425,7 @@ static void hivei_link_wake(hivei_link *link) {
 // -- Choosing and ending --
 
 static hivei_link *hivei_link_listed(const hive_node *node, const hive_id *id) {
-    return HIVEI_FIND(&node->links->by_peer, hivei_bytes(id, sizeof *id), hivei_link, entry);
+    return HIVEI_FIND(&node->links->by_peer, hivei_id_bytes(id), hivei_link, entry);
 }
 
 // The link to use for a peer, open or on its way; or NULL.
@@ -9451,7 +9451,7 @@ static void hivei_link_list(hivei_link *link) {
         hivei_link_unlist(older);
     }
     link->listed = hivei_table_add(&node->allocator, &node->links->by_peer, &link->entry,
-                                   hivei_bytes(&link->peer.id, sizeof link->peer.id));
+                                   hivei_id_bytes(&link->peer.id));
 }
 
 static void hivei_link_end_strangeness(hivei_link *link) {
@@ -15662,7 +15662,7 @@ static bool hivei_reach_weigh(hivei_reach_witness *witness, const hivei_address 
     const char *own = node->address_text.text;
     hivei_text seen = hivei_address_text(dialled);
     bool as_announced = hivei_address_equal(dialled, &node->address);
-    bool got_through = hivei_bytes_equal(who, hivei_bytes(&node->identity.id, sizeof(hive_id)));
+    bool got_through = hivei_bytes_equal(who, hivei_id_bytes(&node->identity.id));
     if (as_announced && got_through) {
         hivei_op_end(&check->op, HIVE_OK, "peer %s reached this node at %s",
                      hivei_id_text(&witness->contact.id).text, own);
@@ -17909,7 +17909,7 @@ static bool hivei_is_assistant(const hivei_acquaintance *peer) {
 }
 
 static hivei_acquaintance *hivei_roster_find(const hivei_roster *roster, const hive_id *id) {
-    return HIVEI_FIND(&roster->by_id, hivei_bytes(id, sizeof *id), hivei_acquaintance, entry);
+    return HIVEI_FIND(&roster->by_id, hivei_id_bytes(id), hivei_acquaintance, entry);
 }
 
 // Finds or adds a peer, and updates its address. NULL for this node, and if there is no room.
@@ -17932,7 +17932,7 @@ static hivei_acquaintance *hivei_roster_meet(hivei_roster *roster, const hivei_c
     peer->heard_at = INT64_MIN / 2;
     peer->retry_at = INT64_MIN;
     if (!hivei_table_add(allocator, &roster->by_id, &peer->entry,
-                         hivei_bytes(&peer->contact.id, sizeof peer->contact.id))) {
+                         hivei_id_bytes(&peer->contact.id))) {
         hivei_release(allocator, peer);
         return NULL;
     }
