@@ -162,6 +162,7 @@
 //   aead       seals and opens messages with ChaCha20-Poly1305 or AES-256-GCM
 //   kernels    checks, converts and sums arrays of numbers, with the same bits on every CPU
 //   codecs     compresses tensors for the wire
+//   tensors    checks, compares, hashes and copies lists of the user's tensors
 //   balance    divides the work of a round by bandwidth
 //   io         the table of functions through which every protocol meets the outside
 //   platform   clocks, randomness, files, signals between threads, and threads
@@ -282,7 +283,20 @@ typedef enum {
     HIVE_F32 = 0,
     HIVE_F16 = 1,
     HIVE_BF16 = 2,
-    HIVE_F64 = 3
+    HIVE_F64 = 3,
+    // The rest can be sent and stored, but not averaged.
+    HIVE_I8 = 4,
+    HIVE_U8 = 5,
+    HIVE_I16 = 6,
+    HIVE_U16 = 7,
+    HIVE_I32 = 8,
+    HIVE_U32 = 9,
+    HIVE_I64 = 10,
+    HIVE_U64 = 11,
+    HIVE_BOOL = 12, // one byte
+    HIVE_F8_E4M3 = 13,
+    HIVE_F8_E5M2 = 14,
+    HIVE_C64 = 15 // two f32
 } hive_dtype;
 
 // How a tensor travels. Every codec but the first loses precision.
@@ -470,6 +484,50 @@ HIVE_API const char *hive_simd_name(hive_simd simd);
 HIVE_API hive_status hive_balance(uint64_t size, const double *bandwidths, size_t count,
                                   uint64_t min_size, uint64_t *shares, hive_error *error);
 
+// == Tensors and bundles =========================================================================
+// These calls need no node, and any thread may make them.
+
+#define HIVE_MAX_DIMENSIONS 8
+
+// The bytes of one element, or 0 if there is no such dtype.
+HIVE_API size_t hive_dtype_size(hive_dtype dtype);
+
+// A word such as "bf16". Never NULL.
+HIVE_API const char *hive_dtype_name(hive_dtype dtype);
+
+typedef struct {
+    void *data;
+    size_t count; // of elements; may be 0
+    hive_dtype dtype;
+    void *out;            // optional, for averaging: the result goes here, and `data` is only read
+    const char *name;     // optional
+    const int64_t *shape; // optional: `dimensions` sizes whose product is `count`
+    int dimensions;
+    hive_codec codec; // only f32, f16, bf16 and f64 can have one
+} hive_tensor;
+
+// What a call, a shared state and a checkpoint each carry. Zeroed, or NULL, it is empty.
+// In a bundle from the library every tensor has a name, which may be "", and aligned data that you
+// may change. Someone else wrote the names, so escape them to print them.
+typedef struct {
+    hive_bytes metadata; // one msgpack value, or nothing
+    const hive_tensor *tensors;
+    size_t tensor_count;
+} hive_bundle;
+
+// The first tensor of that name, or NULL.
+HIVE_API const hive_tensor *hive_bundle_find(const hive_bundle *bundle, const char *name);
+
+// Fills the `data` of each of your tensors from the bundle's tensor of the same name, or from the
+// one at the same index if yours has no name. The bundle may hold more. If one is missing, or
+// differs in dtype, count or (where both have one) shape, the result is HIVE_E_LAYOUT, and nothing
+// is written.
+HIVE_API hive_status hive_bundle_read(const hive_bundle *bundle, const hive_tensor *tensors,
+                                      size_t count, hive_error *error);
+
+// The SHA-256 of the tensors' bytes, end to end in this order.
+HIVE_API void hive_model_hash(uint8_t digest[32], const hive_tensor *tensors, size_t count);
+
 // == Identity files ==============================================================================
 //
 // The format is PKCS#8 PEM, as `openssl genpkey -algorithm ed25519` writes it. These calls may
@@ -488,6 +546,25 @@ HIVE_API hive_status hive_identity_load(hive_identity *identity, const char *pat
 // fails with HIVE_E_SYSTEM, as does any other refusal.
 HIVE_API hive_status hive_identity_save(const hive_identity *identity, const char *path,
                                         hive_error *error);
+
+// == Checkpoints =================================================================================
+// A checkpoint is a safetensors file. These calls block, and any thread may make them.
+//
+// Metadata that is a map from strings to strings is the file's __metadata__. Any other value is
+// kept there too, in hex under "hive.msgpack", and loads as it was saved.
+
+// Replaces the file whole or not at all, even if the process or the machine dies. Names must be
+// distinct and UTF-8, and a tensor with none is named by its index. One with no shape is a scalar
+// if its count is 1, and otherwise a vector.
+HIVE_API hive_status hive_checkpoint_save(const char *path, const hive_bundle *bundle,
+                                          hive_error *error);
+
+// Reads the whole file. The tensors come in the order of its header. NULL on failure, which is
+// HIVE_E_NOT_FOUND, HIVE_E_FORMAT, HIVE_E_LIMIT, HIVE_E_MEMORY or HIVE_E_SYSTEM.
+HIVE_API hive_bundle *hive_checkpoint_load(const char *path, hive_error *error);
+
+// Frees what hive_checkpoint_load returned. Accepts NULL.
+HIVE_API void hive_checkpoint_free(hive_bundle *checkpoint);
 
 // == Nodes =======================================================================================
 
@@ -782,26 +859,65 @@ HIVE_API const hive_announcement *hive_announcements(const hive_op *op, size_t *
 // and HIVE_E_TIMEOUT if none could tell. It changes nothing, and its message says what was found.
 HIVE_API hive_op *hive_probe(hive_node *node, const char *address);
 
+// == Calls =======================================================================================
+// A call sends a bundle to a method of a peer, and gets a bundle back. Tensors are streamed, each
+// under its codec. A client serves calls too: over a link that it has opened, or through a relay.
+
+// Zeroed, or NULL, it calls any peer that has announced the method.
+typedef struct {
+    const hive_id *peer;    // whom to call
+    const char *address;    // where `peer` listens, as in its announcement; "" or NULL for a client
+    int timeout_ms;         // bounds the whole op; 0 bounds only silence and the wait for the reply
+    size_t max_reply_bytes; // once decoded; the default is 1 GiB
+} hive_call_options;
+
+// The tensors' bytes are borrowed until the op ends; all else is copied. A refusal ends the op with
+// the server's status and message. Cancelling it tells the server.
+HIVE_API hive_op *hive_call(hive_node *node, const char *method, const hive_bundle *request,
+                            const hive_call_options *options);
+
+// What an op that succeeded has received: a reply, a request or a state. Otherwise NULL. It lives
+// as long as the op.
+HIVE_API const hive_bundle *hive_op_bundle(const hive_op *op);
+
+// Who answered that call, or sent that request. Otherwise NULL. It lives as long as the op.
+HIVE_API const hive_id *hive_op_peer(const hive_op *op);
+
+typedef struct hive_service hive_service;
+
+typedef struct {
+    const char *method;       // names that start with "hive." are the library's
+    bool announce;            // under the key `method`, for hive_list and for calls with no peer
+    int queue_length;         // calls that may wait to be pulled; the default is 64
+    size_t max_request_bytes; // once decoded; the default is 1 GiB
+} hive_service_config;
+
+// NULL on failure. A node has one service of a method at a time.
+HIVE_API hive_service *hive_service_open(hive_node *node, const hive_service_config *config,
+                                         hive_error *error);
+
+// Refuses the calls that wait, and ends its pending pulls with HIVE_E_CLOSED. Accepts NULL.
+HIVE_API void hive_service_close(hive_service *service);
+
+// Pulls one request: the op succeeds when one has arrived whole. A call's tensors move, and take
+// memory, only once it is pulled, so the number of these ops bounds both. A call that breaks off
+// is passed over. A timeout of 0 waits until the service closes.
+HIVE_API hive_op *hive_service_next(hive_service *service, int timeout_ms);
+
+// Answers a pulled request, once. The op ends when the caller has the reply, and borrows as
+// hive_call does. Freeing a request that has no answer refuses it.
+HIVE_API hive_op *hive_reply(hive_op *request, const hive_bundle *reply);
+
+// Answers it with an error instead. `status` is negative.
+HIVE_API void hive_refuse(hive_op *request, hive_status status, const char *message);
+
 // == Averaging ===================================================================================
 
 typedef struct hive_averager hive_averager;
 
-#define HIVE_MAX_DIMENSIONS 8
 #define HIVE_MAX_GROUP_SIZE 256
 #define HIVE_MAX_GROUP_BITS 32
 #define HIVE_MAX_GATHER_BYTES 1024
-
-// Members of a round must agree on every field but `data` and `out`.
-typedef struct {
-    void *data;
-    size_t count; // of elements; may be 0
-    hive_dtype dtype;
-    void *out;            // optional: the result goes here, and `data` is only read
-    const char *name;     // optional
-    const int64_t *shape; // optional: `dimensions` sizes whose product is `count`
-    int dimensions;
-    hive_codec codec;
-} hive_tensor;
 
 typedef enum {
     HIVE_ROLE_NODE = 0,   // sends and reduces; on a node that can't be reached, acts as a client
@@ -841,7 +957,8 @@ HIVE_API void hive_averager_close(hive_averager *averager);
 // Replaces each tensor by its weighted mean over a group. A weight of 0 receives without
 // contributing. The tensors' bytes are borrowed until the op ends; all else is copied. When it
 // ends, `data` holds the whole result or is untouched; `out` is unspecified after a failure.
-// Members that succeed hold the same bytes. Ops on one averager run in the order of their start.
+// Members must agree on every field of the tensors but those two, and those that succeed hold the
+// same bytes. Ops on one averager run in the order of their start.
 HIVE_API hive_op *hive_average(hive_averager *averager, const hive_tensor *tensors,
                                size_t tensor_count, double weight,
                                const hive_round_options *options);
@@ -881,6 +998,149 @@ HIVE_API void hive_averager_bits(const hive_averager *averager, char bits[HIVE_M
 // that clients can average with no other reachable peer. It holds no model-sized buffer, and
 // counts toward no group's size. A node that assists can't open averagers of its own.
 HIVE_API hive_status hive_assist(hive_node *node, const char *run, hive_error *error);
+
+// == State sharing ===============================================================================
+// A donor offers a bundle under a name. It holds no copy until somebody asks.
+
+typedef struct hive_donor hive_donor;
+
+// It starts to share, with priority 0. NULL on failure. A node has one donor of a name at a time.
+HIVE_API hive_donor *hive_donor_open(hive_node *node, const char *name, hive_error *error);
+
+// Ends its pending ops with HIVE_E_CLOSED. Accepts NULL.
+HIVE_API void hive_donor_close(hive_donor *donor);
+
+// Downloads prefer the highest priority, such as the latest step. Switching off refuses the
+// downloads under way too.
+HIVE_API void hive_donor_set(hive_donor *donor, bool sharing, double priority);
+
+// Succeeds when a peer is waiting for a snapshot: then call hive_donor_give. It has no deadline.
+HIVE_API hive_op *hive_donor_next(hive_donor *donor);
+
+// Copies the state, and serves all who wait from that copy while you go on. If nobody waits, it
+// does nothing, so it may also be called at every point where the state is consistent.
+HIVE_API hive_status hive_donor_give(hive_donor *donor, const hive_bundle *state,
+                                     hive_error *error);
+
+// Zeroed, or NULL, it has the defaults.
+typedef struct {
+    int timeout_ms;   // bounds the whole op; 0 bounds only silence and the wait for a snapshot
+    size_t max_bytes; // the default is 64 GiB
+} hive_download_options;
+
+// Fetches a fresh snapshot from one of the best donors other than this node, and checks it by
+// SHA-256. If the donor is lost it goes on from another, and keeps what it has if that one holds
+// the same state. hive_op_bundle has the result. With no donor it ends with HIVE_E_NOT_FOUND.
+HIVE_API hive_op *hive_download(hive_node *node, const char *name,
+                                const hive_download_options *options);
+
+// == Progress ====================================================================================
+// Each trainer keeps an owned record under "RUN_progress": a map with the keys peer_id, epoch (its
+// global step), samples_accumulated, samples_per_second, time, client_mode and target_batch_size.
+
+typedef struct {
+    hive_id id;
+    uint64_t step;
+    uint64_t samples; // toward its next step
+    double samples_per_second;
+    bool client;
+    int64_t age_ms; // of its record
+} hive_peer_progress;
+
+typedef struct {
+    uint64_t step;
+    uint64_t samples; // toward the next step, among the peers that are at `step`
+    uint64_t target_batch_size;
+    double samples_per_second;
+    double next_step_ms; // an estimate; negative if there is none
+    const hive_peer_progress *peers;
+    size_t peer_count;
+} hive_run_progress;
+
+// Fetches the progress of a run. Any node may. A run that nobody trains has no peers.
+HIVE_API hive_op *hive_progress(hive_node *node, const char *run);
+
+// What a hive_progress op that succeeded has found; otherwise NULL. It lives as long as the op.
+HIVE_API const hive_run_progress *hive_op_run_progress(const hive_op *op);
+
+// == Training ====================================================================================
+// A trainer tells your loop what to do next, so that peers of any speed, which come and go, take
+// the steps of one large machine. The optimizer stays yours, and your tensors are touched only
+// inside trainer calls.
+
+typedef struct hive_trainer hive_trainer;
+
+typedef enum {
+    HIVE_MODE_GRADIENTS = 0,   // a step applies the mean gradient of the swarm's batches
+    HIVE_MODE_LOCAL_STEPS = 1, // peers apply their own gradients; a step averages the parameters
+    HIVE_MODE_DILOCO = 2       // the same, but a step is a Nesterov step on the mean change
+} hive_mode;
+
+typedef struct {
+    const hive_tensor *tensors;
+    size_t count;
+} hive_tensors;
+
+typedef struct {
+    const char *run; // peers meet under it, and share their state under it
+    hive_mode mode;
+    hive_tensors parameters;      // floating-point
+    hive_tensors gradients;       // one for each parameter: the mean over your last batch
+    hive_tensors optimizer_state; // any dtype; a joiner gets it
+    hive_tensors statistics;      // optimizer state that is also averaged with the parameters
+    hive_tensors buffers;         // such as running variances: floats are averaged, others loaded
+
+    uint64_t target_batch_size; // samples of the whole swarm in a step, in gradient mode
+    int local_steps;            // a peer's batches in a step, in the other modes
+    bool average_gradients;     // in those modes, average each step's last gradient too
+    bool overlap;               // exchange during the next batches, and be one round stale
+    double outer_rate;          // DiLoCo; the default is 0.7, or 0.3 with overlap
+    double outer_momentum;      // DiLoCo; the default is 0.9, or 0.5 with overlap; negative: none
+    int repair_steps;           // gradient mode averages the parameters this often
+
+    hive_codec codec;
+    bool error_feedback;
+    int min_peers;          // steps wait for this many; the default is 1
+    int timeout_ms;         // bounds a wait for the swarm
+    uint64_t seed;          // mixed into the data seeds
+    const char *checkpoint; // loaded at the start, if the file exists
+    bool nonblocking;       // hive_trainer_next returns HIVE_PENDING rather than wait
+} hive_trainer_config;
+
+typedef enum {
+    HIVE_GO_ON = 0, // compute the gradients of a batch
+    HIVE_APPLY = 1, // run your optimizer on `gradients`
+    HIVE_LOADED = 2 // your tensors were replaced by the swarm's; go on
+} hive_action;
+
+typedef struct {
+    hive_action action;
+    uint64_t step; // the global steps that are complete
+    uint64_t seed; // to draw the next batch with: it differs for each peer and batch
+    bool skipped;  // the batch was not finite, and doesn't count
+    size_t peers;  // in the last round
+} hive_advice;
+
+// The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
+HIVE_API hive_trainer *hive_trainer_open(hive_node *node, const hive_trainer_config *config,
+                                         hive_error *error);
+
+// Leaves the run. Accepts NULL.
+HIVE_API void hive_trainer_close(hive_trainer *trainer);
+
+// Call it first, after each batch, and after each HIVE_APPLY. `samples` is the size of the batch
+// whose mean gradient is in `gradients`, or 0 if there is no new one.
+HIVE_API hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice *advice,
+                                       hive_error *error);
+
+// Your own part of the state, such as a schedule: one msgpack value, which joiners and checkpoints
+// get too. The view lasts until the next trainer call.
+HIVE_API hive_status hive_trainer_set_metadata(hive_trainer *trainer, const void *value,
+                                               size_t size, hive_error *error);
+HIVE_API hive_bytes hive_trainer_metadata(const hive_trainer *trainer);
+
+// Writes a checkpoint with the tensors, the step, the outer momentum and your metadata.
+HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_error *error);
 
 #ifdef __cplusplus
 }
@@ -4694,14 +4954,21 @@ static hive_simd hivei_simd_best(void) {
 }
 
 // 0 if it is not a dtype.
-static size_t hivei_dtype_size(hive_dtype dtype) {
-    static const uint8_t sizes[] = {4, 2, 2, 8};
+size_t hive_dtype_size(hive_dtype dtype) {
+    static const uint8_t sizes[] = {4, 2, 2, 8, 1, 1, 2, 2, 4, 4, 8, 8, 1, 1, 1, 8};
     return (size_t)dtype < HIVEI_COUNT(sizes) ? sizes[dtype] : 0;
 }
 
-static const char *hivei_dtype_name(hive_dtype dtype) {
-    static const char *const names[] = {"f32", "f16", "bf16", "f64"};
+const char *hive_dtype_name(hive_dtype dtype) {
+    static const char *const names[] = {"f32",  "f16",     "bf16",    "f64", "i8",  "u8",
+                                        "i16",  "u16",     "i32",     "u32", "i64", "u64",
+                                        "bool", "f8_e4m3", "f8_e5m2", "c64"};
     return (size_t)dtype < HIVEI_COUNT(names) ? names[dtype] : "unknown";
+}
+
+// Whether kernels and codecs take it.
+static bool hivei_dtype_is_float(hive_dtype dtype) {
+    return (size_t)dtype <= HIVE_F64;
 }
 
 // -- One loop for every path --
@@ -4860,7 +5127,7 @@ HIVEI_ROW_KERNEL(hivei_kernel_finite, 8, (const void *in, uint64_t exponents), (
 static bool hivei_all_finite(hive_simd simd, hive_dtype dtype, const void *data, size_t count) {
     static const uint64_t exponents[] = {0x7f8000007f800000U, 0x7c007c007c007c00U,
                                          0x7f807f807f807f80U, HIVEI_F64_EXPONENT};
-    size_t size = count * hivei_dtype_size(dtype);
+    size_t size = count * hive_dtype_size(dtype);
     uint64_t last = 0;
     if (size % 8) {
         memcpy(&last, (const uint8_t *)data + size - size % 8, size % 8);
@@ -4980,7 +5247,7 @@ typedef struct {
 static bool hivei_terms_finite(const hivei_terms *terms, hive_dtype dtype, size_t first,
                                size_t end) {
     for (size_t k = 0; k < terms->count; k++) {
-        const uint8_t *data = (const uint8_t *)terms->inputs[k] + first * hivei_dtype_size(dtype);
+        const uint8_t *data = (const uint8_t *)terms->inputs[k] + first * hive_dtype_size(dtype);
         if (!hivei_all_finite(HIVE_SIMD_SCALAR, dtype, data, end - first)) {
             return false;
         }
@@ -5170,7 +5437,7 @@ static hivei_grid hivei_grid_of(hive_codec codec, size_t length) {
 // The bytes that `count` elements take on the wire.
 static uint64_t hivei_codec_size(hive_codec codec, hive_dtype dtype, uint64_t count) {
     if (codec == HIVE_CODEC_NONE || codec == HIVE_CODEC_BF16) {
-        return count * hivei_dtype_size(codec == HIVE_CODEC_NONE ? dtype : HIVE_BF16);
+        return count * hive_dtype_size(codec == HIVE_CODEC_NONE ? dtype : HIVE_BF16);
     }
     uint64_t whole = count / HIVEI_BLOCK;
     size_t rest = (size_t)(count % HIVEI_BLOCK);
@@ -5340,7 +5607,7 @@ static void hivei_block_loss(hive_simd simd, hive_codec codec, hive_dtype dtype,
 static bool hivei_codec_encode(hive_simd simd, hive_codec codec, hive_dtype dtype, void *wire,
                                const void *data, size_t count, const float *residual,
                                float *next_residual) {
-    size_t item_size = hivei_dtype_size(dtype);
+    size_t item_size = hive_dtype_size(dtype);
     if (codec == HIVE_CODEC_NONE) {
         hivei_copy(wire, data, count * item_size);
         return hivei_all_finite(simd, dtype, data, count);
@@ -5383,7 +5650,7 @@ static bool hivei_codec_valid(hive_simd simd, hive_codec codec, hive_dtype dtype
 // Takes any bytes. On success every value is finite; otherwise `data` is unspecified.
 static bool hivei_codec_decode(hive_simd simd, hive_codec codec, hive_dtype dtype, void *data,
                                const void *wire, size_t count) {
-    size_t item_size = hivei_dtype_size(dtype);
+    size_t item_size = hive_dtype_size(dtype);
     if (codec == HIVE_CODEC_NONE) {
         hivei_copy(data, wire, count * item_size);
         return hivei_all_finite(simd, dtype, wire, count);
@@ -5431,6 +5698,360 @@ static bool hivei_codec_reduce(hive_simd simd, hive_codec codec, hive_dtype dtyp
         }
     }
     return true;
+}
+
+// >>tensors: checks, compares, hashes and copies lists of the user's tensors
+
+#define HIVEI_MAX_ELEMENTS ((uint64_t)1 << 44) // in all
+
+enum {
+    HIVEI_MAX_TENSORS = 1 << 17,
+    HIVEI_MAX_NAME = 255
+};
+
+static size_t hivei_data_size(const hive_tensor *tensor) {
+    return tensor->count * hive_dtype_size(tensor->dtype);
+}
+
+// Such as: tensor 3 ("bias").
+static hivei_text hivei_tensor_label(size_t index, hive_bytes name) {
+    hivei_text label;
+    char shown[48];
+    hivei_escape(shown, sizeof shown, name.data, name.size);
+    snprintf(label.text, sizeof label.text, name.size ? "tensor %zu (\"%s\")" : "tensor %zu%s",
+             index, shown);
+    return label;
+}
+
+// -- Checking --
+
+static bool hivei_tensor_shape_fits(const hive_tensor *tensor) {
+    uint64_t product = 1;
+    for (int i = 0; i < tensor->dimensions; i++) {
+        if (tensor->shape[i] < 0 ||
+            __builtin_mul_overflow(product, (uint64_t)tensor->shape[i], &product)) {
+            return false;
+        }
+    }
+    return tensor->dimensions == 0 || product == tensor->count;
+}
+
+static bool hivei_tensor_overlaps_out(const hive_tensor *tensor) {
+    uintptr_t data = (uintptr_t)tensor->data;
+    uintptr_t out = (uintptr_t)tensor->out;
+    uint64_t gap = data > out ? data - out : out - data;
+    return out && gap > 0 && gap < (uint64_t)tensor->count * hive_dtype_size(tensor->dtype);
+}
+
+// What is wrong with it, or NULL.
+static const char *hivei_tensor_problem(const hive_tensor *tensor) {
+    size_t element_size = hive_dtype_size(tensor->dtype);
+    if (element_size == 0) {
+        return "has an unknown dtype";
+    }
+    if (!hivei_codec_name(tensor->codec)) {
+        return "has an unknown codec";
+    }
+    if (tensor->codec != HIVE_CODEC_NONE && !hivei_dtype_is_float(tensor->dtype)) {
+        return "has a codec, which only f32, f16, bf16 and f64 can have";
+    }
+    if (tensor->count > HIVEI_MIN(HIVEI_MAX_ELEMENTS, SIZE_MAX / element_size)) {
+        return "is over the limit of 2^44 elements";
+    }
+    if (tensor->count > 0 && !tensor->data) {
+        return "has no data";
+    }
+    if (hivei_bytes_of_text(tensor->name).size > HIVEI_MAX_NAME) {
+        return "has a name over the limit of 255 bytes";
+    }
+    if (tensor->dimensions < 0 || tensor->dimensions > HIVE_MAX_DIMENSIONS ||
+        (tensor->dimensions > 0 && !tensor->shape)) {
+        return "needs from 0 to 8 `dimensions`, and a `shape` with that many";
+    }
+    if (!hivei_tensor_shape_fits(tensor)) {
+        return "has a shape whose product is not its count";
+    }
+    return hivei_tensor_overlaps_out(tensor) ? "has an `out` that overlaps its `data`" : NULL;
+}
+
+static hive_status hivei_tensors_check(const hive_tensor *tensors, size_t count,
+                                       hive_error *error) {
+    if (count > HIVEI_MAX_TENSORS) {
+        return hivei_fail(error, HIVE_E_LIMIT, "there are %zu tensors; the limit is %d", count,
+                          HIVEI_MAX_TENSORS);
+    }
+    if (count > 0 && !tensors) {
+        return hivei_fail(error, HIVE_E_INVALID, "`tensors` is NULL");
+    }
+    for (size_t i = 0; i < count; i++) {
+        const char *problem = hivei_tensor_problem(&tensors[i]);
+        if (problem) {
+            return hivei_fail(error, HIVE_E_INVALID, "%s %s",
+                              hivei_tensor_label(i, hivei_bytes_of_text(tensors[i].name)).text,
+                              problem);
+        }
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_bundle_check(const hive_bundle *bundle, hive_error *error) {
+    hive_bytes metadata = bundle->metadata;
+    if (metadata.size > 0 && (!metadata.data || !hivei_is_one_value(metadata))) {
+        return hivei_fail(
+            error, HIVE_E_INVALID,
+            "the metadata is not exactly one msgpack value; build it with a hive_writer");
+    }
+    return hivei_tensors_check(bundle->tensors, bundle->tensor_count, error);
+}
+
+// Tensors that are not floats count as finite.
+static hive_status hivei_tensors_check_finite(hive_simd simd, const hive_tensor *tensors,
+                                              size_t count, hive_error *error) {
+    for (size_t i = 0; i < count; i++) {
+        const hive_tensor *tensor = &tensors[i];
+        if (hivei_dtype_is_float(tensor->dtype) &&
+            !hivei_all_finite(simd, tensor->dtype, tensor->data, tensor->count)) {
+            return hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
+                              hivei_tensor_label(i, hivei_bytes_of_text(tensor->name)).text);
+        }
+    }
+    return HIVE_OK;
+}
+
+// -- Comparing --
+
+// Such as: 6 f32 [2,3].
+static hivei_text hivei_tensor_form(const hive_tensor *tensor) {
+    hivei_text form;
+    int used = snprintf(form.text, sizeof form.text, "%zu %s", tensor->count,
+                        hive_dtype_name(tensor->dtype));
+    for (int i = 0; i < tensor->dimensions && (size_t)used < sizeof form.text; i++) {
+        used += snprintf(form.text + used, sizeof form.text - (size_t)used, "%s%lld%s",
+                         i == 0 ? " [" : ",", (long long)tensor->shape[i],
+                         i + 1 == tensor->dimensions ? "]" : "");
+    }
+    return form;
+}
+
+// Whether `given`, which may be NULL, can fill `wanted`, the tensor at `index` of its list.
+static hive_status hivei_tensor_check_fits(const hive_tensor *wanted, size_t index,
+                                           const hive_tensor *given, hive_error *error) {
+    hivei_text label = hivei_tensor_label(index, hivei_bytes_of_text(wanted->name));
+    if (!given) {
+        return hivei_fail(error, HIVE_E_LAYOUT, "%s is missing", label.text);
+    }
+    bool same_shape = wanted->dimensions == 0 || given->dimensions == 0 ||
+                      (wanted->dimensions == given->dimensions &&
+                       memcmp(wanted->shape, given->shape,
+                              (size_t)wanted->dimensions * sizeof *wanted->shape) == 0);
+    if (!same_shape || wanted->dtype != given->dtype || wanted->count != given->count) {
+        return hivei_fail(error, HIVE_E_LAYOUT, "%s should be %s, but is %s", label.text,
+                          hivei_tensor_form(wanted).text, hivei_tensor_form(given).text);
+    }
+    return HIVE_OK;
+}
+
+static int hivei_tensor_name_order(const void *left, const void *right) {
+    const char *first = (*(const hive_tensor *const *)left)->name;
+    const char *second = (*(const hive_tensor *const *)right)->name;
+    return strcmp(first ? first : "", second ? second : "");
+}
+
+// Pointers to the tensors in the order of their names, for the caller to release; or NULL.
+static const hive_tensor **hivei_tensors_sort(const hive_allocator *allocator,
+                                              const hive_tensor *tensors, size_t count) {
+    const hive_tensor **sorted = HIVEI_NEW(allocator, const hive_tensor *, count);
+    if (sorted) {
+        for (size_t i = 0; i < count; i++) {
+            sorted[i] = &tensors[i];
+        }
+        qsort(sorted, count, sizeof(const hive_tensor *), hivei_tensor_name_order);
+    }
+    return sorted;
+}
+
+// -- Bundles --
+
+// The tensor at the same index comes first, so that lists with repeated names match themselves.
+static const hive_tensor *hivei_bundle_source(const hive_bundle *bundle, const hive_tensor **sorted,
+                                              const hive_tensor *wanted, size_t index) {
+    const hive_tensor *beside = index < bundle->tensor_count ? &bundle->tensors[index] : NULL;
+    if (hivei_bytes_of_text(wanted->name).size == 0 ||
+        (beside && hivei_tensor_name_order(&beside, &wanted) == 0)) {
+        return beside;
+    }
+    const hive_tensor *const *found =
+        (const hive_tensor *const *)bsearch(&wanted, sorted, bundle->tensor_count,
+                                            sizeof(const hive_tensor *), hivei_tensor_name_order);
+    return found ? *found : NULL;
+}
+
+// hive_bundle_read, for arguments that have been checked.
+static hive_status hivei_bundle_read(const hive_allocator *allocator, const hive_bundle *bundle,
+                                     const hive_tensor *tensors, size_t count, hive_error *error) {
+    const hive_tensor **sorted =
+        hivei_tensors_sort(allocator, bundle->tensors, bundle->tensor_count);
+    hive_status status = sorted ? HIVE_OK : hivei_fail_memory(error);
+    for (size_t i = 0; i < count && status == HIVE_OK; i++) {
+        const hive_tensor *source = hivei_bundle_source(bundle, sorted, &tensors[i], i);
+        status = hivei_tensor_check_fits(&tensors[i], i, source, error);
+    }
+    for (size_t i = 0; i < count && status == HIVE_OK; i++) {
+        const hive_tensor *source = hivei_bundle_source(bundle, sorted, &tensors[i], i);
+        if (source->data != tensors[i].data) {
+            hivei_copy(tensors[i].data, source->data, hivei_data_size(source));
+        }
+    }
+    hivei_release(allocator, sorted);
+    return status;
+}
+
+static const hive_bundle *hivei_bundle_or_empty(const hive_bundle *bundle) {
+    static const hive_bundle empty = HIVEI_ZERO;
+    return bundle ? bundle : &empty;
+}
+
+hive_status hive_bundle_read(const hive_bundle *bundle, const hive_tensor *tensors, size_t count,
+                             hive_error *error) {
+    const hive_allocator allocator = HIVEI_ZERO;
+    bundle = hivei_bundle_or_empty(bundle);
+    hive_status status = hivei_tensors_check(tensors, count, error);
+    if (status == HIVE_OK) {
+        status = hivei_tensors_check(bundle->tensors, bundle->tensor_count, error);
+    }
+    return status == HIVE_OK ? hivei_bundle_read(&allocator, bundle, tensors, count, error)
+                             : status;
+}
+
+const hive_tensor *hive_bundle_find(const hive_bundle *bundle, const char *name) {
+    for (size_t i = 0; bundle && i < bundle->tensor_count; i++) {
+        if (hivei_bytes_equal(hivei_bytes_of_text(bundle->tensors[i].name),
+                              hivei_bytes_of_text(name))) {
+            return &bundle->tensors[i];
+        }
+    }
+    return NULL;
+}
+
+void hive_model_hash(uint8_t digest[32], const hive_tensor *tensors, size_t count) {
+    hivei_sha256 hash;
+    hivei_sha256_begin(&hash);
+    for (size_t i = 0; i < count; i++) {
+        hivei_sha256_add(&hash, tensors[i].data, hivei_data_size(&tensors[i]));
+    }
+    hivei_sha256_end(&hash, digest);
+}
+
+// -- Parcels --
+// A parcel is a bundle that owns all that it points to. Open it, describe each tensor, and then
+// allocate. It starts zeroed, may be moved, and must be freed whatever the outcome.
+
+enum {
+    HIVEI_PARCEL_ALIGNMENT = 8
+};
+
+typedef struct {
+    hive_bundle bundle;
+    hive_tensor *tensors;
+    int64_t *shapes;
+    uint8_t *text; // the metadata, and then the names
+    size_t text_size;
+    uint8_t *data; // the tensors in order, each padded with zeros to the alignment
+    uint64_t data_size;
+} hivei_parcel;
+
+static void hivei_parcel_free(const hive_allocator *allocator, hivei_parcel *parcel) {
+    hivei_release(allocator, parcel->tensors);
+    hivei_release(allocator, parcel->shapes);
+    hivei_release(allocator, parcel->text);
+    hivei_release(allocator, parcel->data);
+    memset(parcel, 0, sizeof *parcel);
+}
+
+// Makes room for `count` tensors whose names take `name_bytes` in all. False means out of memory.
+static bool hivei_parcel_open(const hive_allocator *allocator, hivei_parcel *parcel,
+                              hive_bytes metadata, size_t count, size_t name_bytes) {
+    parcel->tensors = HIVEI_NEW(allocator, hive_tensor, count);
+    parcel->shapes = HIVEI_NEW(allocator, int64_t, count * HIVE_MAX_DIMENSIONS);
+    parcel->text = HIVEI_NEW(allocator, uint8_t, metadata.size + name_bytes + count);
+    if (!parcel->tensors || !parcel->shapes || !parcel->text) {
+        return false;
+    }
+    hivei_copy(parcel->text, metadata.data, metadata.size);
+    parcel->text_size = metadata.size;
+    parcel->bundle.metadata = hivei_bytes(parcel->text, metadata.size);
+    parcel->bundle.tensors = parcel->tensors;
+    return true;
+}
+
+static uint64_t hivei_parcel_padded(const hive_tensor *tensor) {
+    uint64_t size = (uint64_t)tensor->count * hive_dtype_size(tensor->dtype);
+    return size + -size % HIVEI_PARCEL_ALIGNMENT;
+}
+
+// Appends a tensor with the count, dtype, shape and codec of `like`, which are within the limits.
+static void hivei_parcel_describe(hivei_parcel *parcel, const hive_tensor *like, hive_bytes name) {
+    int64_t *shape = parcel->shapes + parcel->bundle.tensor_count * HIVE_MAX_DIMENSIONS;
+    hive_tensor *tensor = &parcel->tensors[parcel->bundle.tensor_count++];
+    hivei_copy(shape, like->shape, (size_t)like->dimensions * sizeof *shape);
+    hivei_copy(parcel->text + parcel->text_size, name.data, name.size);
+    *tensor = *like;
+    tensor->data = NULL;
+    tensor->out = NULL;
+    tensor->shape = shape;
+    tensor->name = (const char *)parcel->text + parcel->text_size;
+    parcel->text_size += name.size + 1;
+    parcel->data_size += hivei_parcel_padded(tensor);
+}
+
+// Gives each tensor its data, unwritten. False means out of memory.
+static bool hivei_parcel_allocate(const hive_allocator *allocator, hivei_parcel *parcel) {
+    if (parcel->data_size <= SIZE_MAX / 2) {
+        parcel->data = (uint8_t *)hivei_allocate_raw(allocator, (size_t)parcel->data_size);
+    }
+    uint8_t *next = parcel->data;
+    for (size_t i = 0; next && i < parcel->bundle.tensor_count; i++) {
+        hive_tensor *tensor = &parcel->tensors[i];
+        size_t size = hivei_data_size(tensor);
+        size_t padded = (size_t)hivei_parcel_padded(tensor);
+        tensor->data = next;
+        memset(next + size, 0, padded - size);
+        next += padded;
+    }
+    return parcel->data != NULL;
+}
+
+// A parcel with the metadata and the forms of a bundle that has been checked, but not its values.
+static bool hivei_parcel_like(const hive_allocator *allocator, hivei_parcel *parcel,
+                              const hive_bundle *like) {
+    size_t name_bytes = 0;
+    for (size_t i = 0; i < like->tensor_count; i++) {
+        name_bytes += hivei_bytes_of_text(like->tensors[i].name).size;
+    }
+    if (!hivei_parcel_open(allocator, parcel, like->metadata, like->tensor_count, name_bytes)) {
+        return false;
+    }
+    for (size_t i = 0; i < like->tensor_count; i++) {
+        hivei_parcel_describe(parcel, &like->tensors[i],
+                              hivei_bytes_of_text(like->tensors[i].name));
+    }
+    return hivei_parcel_allocate(allocator, parcel);
+}
+
+// The two lists have the same forms.
+static void hivei_tensors_copy(const hive_tensor *to, const hive_tensor *from, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        hivei_copy(to[i].data, from[i].data, hivei_data_size(&from[i]));
+    }
+}
+
+static bool hivei_parcel_copy(const hive_allocator *allocator, hivei_parcel *parcel,
+                              const hive_bundle *bundle) {
+    bool made = hivei_parcel_like(allocator, parcel, bundle);
+    if (made) {
+        hivei_tensors_copy(parcel->tensors, bundle->tensors, bundle->tensor_count);
+    }
+    return made;
 }
 
 // >>balance: divides the work of a round by bandwidth
@@ -15929,12 +16550,6 @@ hive_op *hive_probe(hive_node *node, const char *address) {
 // them. Peers compare layouts by their SHA-256.
 
 #define HIVEI_MAX_LAYOUT_BYTES (8 * HIVEI_MIB)
-#define HIVEI_MAX_ELEMENTS ((uint64_t)1 << 44) // in all
-
-enum {
-    HIVEI_MAX_TENSORS = 1 << 17,
-    HIVEI_MAX_NAME = 255
-};
 
 typedef struct {
     uint64_t count;
@@ -15968,17 +16583,7 @@ static void hivei_layout_free(const hive_allocator *allocator, hivei_layout *lay
 }
 
 static uint64_t hivei_tensor_bytes(const hivei_tensor *tensor) {
-    return tensor->count * hivei_dtype_size(tensor->dtype);
-}
-
-// Such as: tensor 3 ("bias").
-static hivei_text hivei_tensor_label(size_t index, hive_bytes name) {
-    hivei_text label;
-    char shown[48];
-    hivei_escape(shown, sizeof shown, name.data, name.size);
-    snprintf(label.text, sizeof label.text, name.size ? "tensor %zu (\"%s\")" : "tensor %zu%s",
-             index, shown);
-    return label;
+    return tensor->count * hive_dtype_size(tensor->dtype);
 }
 
 // -- From the wire --
@@ -15986,8 +16591,9 @@ static hivei_text hivei_tensor_label(size_t index, hive_bytes name) {
 static void hivei_tensor_read(hive_reader *reader, hivei_tensor *tensor) {
     size_t extra = hivei_read_fields(reader, 5);
     tensor->count = hivei_read_bounded(reader, HIVEI_MAX_ELEMENTS);
-    tensor->dtype = (hive_dtype)hivei_read_bounded(reader, HIVE_F64);
-    tensor->codec = (hive_codec)hivei_read_bounded(reader, HIVE_CODEC_4BIT);
+    tensor->dtype = (hive_dtype)hivei_read_bounded(reader, HIVE_C64);
+    hive_codec last_codec = hivei_dtype_is_float(tensor->dtype) ? HIVE_CODEC_4BIT : HIVE_CODEC_NONE;
+    tensor->codec = (hive_codec)hivei_read_bounded(reader, last_codec);
     tensor->name = hive_read_string(reader);
     tensor->shape = hive_read_raw(reader);
     hivei_skip_fields(reader, extra);
@@ -16040,52 +16646,6 @@ static hive_status hivei_layout_parse(const hive_allocator *allocator, hivei_lay
 
 // -- From the user --
 
-static bool hivei_tensor_shape_fits(const hive_tensor *tensor) {
-    uint64_t product = 1;
-    for (int i = 0; i < tensor->dimensions; i++) {
-        if (tensor->shape[i] < 0 ||
-            __builtin_mul_overflow(product, (uint64_t)tensor->shape[i], &product)) {
-            return false;
-        }
-    }
-    return tensor->dimensions == 0 || product == tensor->count;
-}
-
-static bool hivei_tensor_overlaps_out(const hive_tensor *tensor) {
-    uintptr_t data = (uintptr_t)tensor->data;
-    uintptr_t out = (uintptr_t)tensor->out;
-    uint64_t gap = data > out ? data - out : out - data;
-    return out && gap > 0 && gap < (uint64_t)tensor->count * hivei_dtype_size(tensor->dtype);
-}
-
-// What is wrong with it, or NULL.
-static const char *hivei_tensor_problem(const hive_tensor *tensor) {
-    size_t element_size = hivei_dtype_size(tensor->dtype);
-    if (element_size == 0) {
-        return "has an unknown dtype";
-    }
-    if (!hivei_codec_name(tensor->codec)) {
-        return "has an unknown codec";
-    }
-    if (tensor->count > HIVEI_MIN(HIVEI_MAX_ELEMENTS, SIZE_MAX / element_size)) {
-        return "is over the limit of 2^44 elements";
-    }
-    if (tensor->count > 0 && !tensor->data) {
-        return "has no data";
-    }
-    if (hivei_bytes_of_text(tensor->name).size > HIVEI_MAX_NAME) {
-        return "has a name over the limit of 255 bytes";
-    }
-    if (tensor->dimensions < 0 || tensor->dimensions > HIVE_MAX_DIMENSIONS ||
-        (tensor->dimensions > 0 && !tensor->shape)) {
-        return "needs from 0 to 8 `dimensions`, and a `shape` with that many";
-    }
-    if (!hivei_tensor_shape_fits(tensor)) {
-        return "has a shape whose product is not its count";
-    }
-    return hivei_tensor_overlaps_out(tensor) ? "has an `out` that overlaps its `data`" : NULL;
-}
-
 static void hivei_layout_write(hive_writer *writer, const hive_tensor *tensors, size_t count) {
     hive_write_array(writer, count);
     for (size_t i = 0; i < count; i++) {
@@ -16102,30 +16662,11 @@ static void hivei_layout_write(hive_writer *writer, const hive_tensor *tensors, 
     }
 }
 
-static hive_status hivei_layout_check(const hive_tensor *tensors, size_t count, hive_error *error) {
-    if (count > HIVEI_MAX_TENSORS) {
-        return hivei_fail(error, HIVE_E_LIMIT, "there are %zu tensors; the limit is %d", count,
-                          HIVEI_MAX_TENSORS);
-    }
-    if (count > 0 && !tensors) {
-        return hivei_fail(error, HIVE_E_INVALID, "`tensors` is NULL");
-    }
-    for (size_t i = 0; i < count; i++) {
-        const char *problem = hivei_tensor_problem(&tensors[i]);
-        if (problem) {
-            return hivei_fail(error, HIVE_E_INVALID, "%s %s",
-                              hivei_tensor_label(i, hivei_bytes_of_text(tensors[i].name)).text,
-                              problem);
-        }
-    }
-    return HIVE_OK;
-}
-
 // As hivei_layout_parse.
 static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_layout *layout,
                                          const hive_tensor *tensors, size_t count,
                                          hive_error *error) {
-    hive_status status = hivei_layout_check(tensors, count, error);
+    hive_status status = hivei_tensors_check(tensors, count, error);
     if (status != HIVE_OK) {
         return status;
     }
@@ -16149,6 +16690,19 @@ static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_
     return status;
 }
 
+// A round takes only these.
+static hive_status hivei_layout_check_floats(const hivei_layout *layout, hive_error *error) {
+    for (size_t i = 0; i < layout->count; i++) {
+        const hivei_tensor *tensor = &layout->tensors[i];
+        if (!hivei_dtype_is_float(tensor->dtype)) {
+            return hivei_fail(error, HIVE_E_INVALID, "%s is %s, which can't be averaged",
+                              hivei_tensor_label(i, tensor->name).text,
+                              hive_dtype_name(tensor->dtype));
+        }
+    }
+    return HIVE_OK;
+}
+
 // -- Saying how two differ --
 
 // Such as: 6 f32, shape [2,3], codec none.
@@ -16159,7 +16713,7 @@ static hivei_text hivei_tensor_summary(const hivei_tensor *tensor) {
     hive_read_json(&reader, shape, sizeof shape, &length);
     hivei_text summary;
     snprintf(summary.text, sizeof summary.text, "%llu %s%s%.30s, codec %s",
-             (unsigned long long)tensor->count, hivei_dtype_name(tensor->dtype),
+             (unsigned long long)tensor->count, hive_dtype_name(tensor->dtype),
              strlen(shape) > 2 ? ", shape " : "", strlen(shape) > 2 ? shape : "",
              hivei_codec_name(tensor->codec));
     return summary;
@@ -16283,7 +16837,7 @@ static hivei_piece hivei_stream_piece(const hivei_layout *layout, hivei_range ch
         piece.first = hivei_stream_element(piece.tensor, start);
         piece.count = hivei_stream_element(piece.tensor, piece.range.end) - piece.first;
         piece.chunk_offset = (size_t)(start - chunk.start);
-        piece.memory_offset = piece.first * hivei_dtype_size(piece.tensor->dtype);
+        piece.memory_offset = piece.first * hive_dtype_size(piece.tensor->dtype);
     }
     return piece;
 }
@@ -18335,6 +18889,7 @@ static void hivei_ticket_take_layout(hivei_channel *channel, hive_bytes message)
     ticket->asked_for_layout = false;
     hivei_layout_free(allocator, &desk->layout);
     if (hivei_layout_parse(allocator, &desk->layout, message, NULL) != HIVE_OK ||
+        hivei_layout_check_floats(&desk->layout, NULL) != HIVE_OK ||
         memcmp(desk->layout.hash, ticket->terms.layout_hash, sizeof desk->layout.hash) != 0) {
         hivei_layout_free(allocator, &desk->layout);
         hivei_call_refuse(channel, HIVE_E_FORMAT, "it could not take this node's layout");
@@ -19807,7 +20362,8 @@ hive_op *hive_average(hive_averager *averager, const hive_tensor *tensors, size_
     hive_error error;
     if (average && hivei_average_take_options(average, weight, options, &error) == HIVE_OK &&
         hivei_layout_describe(&node->allocator, &average->layout, tensors, tensor_count, &error) ==
-            HIVE_OK) {
+            HIVE_OK &&
+        hivei_layout_check_floats(&average->layout, &error) == HIVE_OK) {
         hivei_averager_enqueue(averager, average);
     } else if (average) {
         hivei_op_fail(&average->op, &error);

@@ -2189,17 +2189,17 @@ TEST(aead_takes_null_for_an_empty_message) {
 static const uint64_t kernels_infinity[] = {0x7f800000, 0x7c00, 0x7f80, 0x7ff0000000000000};
 
 static uint64_t kernels_sign(hive_dtype dtype) {
-    return (uint64_t)128 << (8 * (hivei_dtype_size(dtype) - 1) & 63);
+    return (uint64_t)128 << (8 * (hive_dtype_size(dtype) - 1) & 63);
 }
 
 static uint64_t kernels_get_bits(hive_dtype dtype, const void *data, size_t index) {
     uint64_t bits = 0;
-    memcpy(&bits, (const uint8_t *)data + index * hivei_dtype_size(dtype), hivei_dtype_size(dtype));
+    memcpy(&bits, (const uint8_t *)data + index * hive_dtype_size(dtype), hive_dtype_size(dtype));
     return bits;
 }
 
 static void kernels_set_bits(hive_dtype dtype, void *data, size_t index, uint64_t bits) {
-    memcpy((uint8_t *)data + index * hivei_dtype_size(dtype), &bits, hivei_dtype_size(dtype));
+    memcpy((uint8_t *)data + index * hive_dtype_size(dtype), &bits, hive_dtype_size(dtype));
 }
 
 // The value of a finite element, from the definition of its format.
@@ -2299,9 +2299,9 @@ TEST(kernels_name_paths_and_dtypes) {
 #endif
     CHECK(!strcmp(hive_simd_name(HIVE_SIMD_AVX512), "avx512"));
     CHECK(!strcmp(hive_simd_name((hive_simd)-1), "unknown"));
-    CHECK(!strcmp(hivei_dtype_name(HIVE_BF16), "bf16"));
-    CHECK_EQUAL(hivei_dtype_size(HIVE_F64), 8);
-    CHECK_EQUAL(hivei_dtype_size((hive_dtype)4), 0);
+    CHECK(!strcmp(hive_dtype_name(HIVE_BF16), "bf16"));
+    CHECK_EQUAL(hive_dtype_size(HIVE_F64), 8);
+    CHECK_EQUAL(hive_dtype_size((hive_dtype)16), 0);
 }
 
 TEST(kernels_find_one_bad_element_anywhere) {
@@ -2369,7 +2369,7 @@ static void kernels_check_reduce(uint64_t *state, hive_dtype dtype, size_t count
     const void *inputs[8];
     double weights[8];
     size_t input_count = 1 + random_next(state) % 8;
-    size_t size = count * hivei_dtype_size(dtype);
+    size_t size = count * hive_dtype_size(dtype);
     kernels_random_weights(state, weights, input_count);
     bool wild = random_next(state) % 2;
     for (size_t i = 0; i < input_count; i++) {
@@ -2511,7 +2511,7 @@ static bool codecs_flush_to_zero(bool on) {
 static bool codecs_decode_everywhere(hive_codec codec, hive_dtype dtype, void *data,
                                      const void *wire, size_t count) {
     uint8_t other[CODECS_ROOM];
-    size_t size = count * hivei_dtype_size(dtype);
+    size_t size = count * hive_dtype_size(dtype);
     bool valid = hivei_codec_decode(HIVE_SIMD_SCALAR, codec, dtype, data, wire, count);
     CHECK(!valid || hivei_all_finite(HIVE_SIMD_SCALAR, dtype, data, count));
     FOR_PATHS(simd) {
@@ -2549,7 +2549,7 @@ static void codecs_check_error(hive_codec codec, hive_dtype dtype, const void *d
     static const double places[] = {0, 0x1p-11, 0x1p-8, 0};
     uint8_t out[CODECS_ROOM];
     codecs_round_trip(codec, dtype, out, data, count);
-    CHECK(codec != HIVE_CODEC_NONE || !memcmp(out, data, count * hivei_dtype_size(dtype)));
+    CHECK(codec != HIVE_CODEC_NONE || !memcmp(out, data, count * hive_dtype_size(dtype)));
     for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
         size_t end = HIVEI_MIN(at + HIVEI_BLOCK, count);
         double least = kernels_get(dtype, data, at);
@@ -8259,7 +8259,7 @@ TEST(layout_refuses_bad_tensors_by_name) {
         const char *cause;
     } cases[] = {
         {{.count = 1, .name = "b\x1bias"}, "tensor 0 (\"b\\x1bias\") has no data"},
-        {{.data = data, .count = 1, .dtype = (hive_dtype)9}, "unknown dtype"},
+        {{.data = data, .count = 1, .dtype = (hive_dtype)99}, "unknown dtype"},
         {{.data = data, .count = 1, .codec = (hive_codec)9}, "unknown codec"},
         {{.data = data, .count = SIZE_MAX}, "limit of 2^44"},
         {{.data = data, .count = 5, .shape = shape, .dimensions = 2}, "product"},
@@ -8508,7 +8508,7 @@ static void store_small_number(uint8_t *at, hive_dtype dtype, unsigned number) {
     const void *source = dtype == HIVE_F32   ? (void *)&single
                          : dtype == HIVE_F64 ? (void *)&wide
                                              : (void *)&half;
-    memcpy(at, source, hivei_dtype_size(dtype));
+    memcpy(at, source, hive_dtype_size(dtype));
 }
 
 // Lays thousands of tensors end to end, so that most are unaligned. Returns the bytes used.
@@ -8525,7 +8525,7 @@ static size_t allreduce_lay_tensors(hive_tensor *tensors, size_t count, uint8_t 
         for (size_t element = 0; element < tensors[i].count; element++) {
             store_small_number(memory + used, tensors[i].dtype,
                                (unsigned)(i + element) % 97 + shift);
-            used += hivei_dtype_size(tensors[i].dtype);
+            used += hive_dtype_size(tensors[i].dtype);
         }
     }
     return used;

@@ -122,7 +122,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     work.weights[0] = (input[2] + 1) / 257.0;
     work.weights[1] = 1 - work.weights[0];
     work.count = 1 + (size_t)(input[3] | input[4] << 8) % MAX_COUNT;
-    work.data_size = work.count * hivei_dtype_size(work.dtype);
+    work.data_size = work.count * hive_dtype_size(work.dtype);
     work.wire_size = (size_t)hivei_codec_size(work.codec, work.dtype, work.count);
     work.pattern = hivei_bytes(input + HEADER_SIZE, size - HEADER_SIZE);
     uint64_t expected = try_path(&work, HIVE_SIMD_SCALAR);
