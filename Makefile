@@ -87,4 +87,4 @@ $(FUZZERS:%=fuzz-%): fuzz-%: build/fuzz/%
 	$< -max_total_time=$(FUZZ_SECONDS) -timeout=25 -artifact_prefix=$<- $<-corpus \
 		$(wildcard fuzz/corpus/$*)
 
-include .ci/checks.mk $(wildcard examples/bench/*.mk)
+include .ci/checks.mk $(wildcard examples/*.mk examples/bench/*.mk)

@@ -2840,6 +2840,84 @@ TEST(codecs_lose_nothing_with_error_feedback) {
     }
 }
 
+// >>tensors: bundles read by name, parcels, and the model's hash
+
+TEST(tensors_are_read_by_name_and_all_or_nothing) {
+    float weights[6] = {1, 2, 3, 4, 5, 6};
+    int64_t step = 7;
+    const int64_t wide[] = {2, 3};
+    const int64_t tall[] = {3, 2};
+    const hive_tensor held[] = {
+        {.data = weights, .count = 6, .name = "weights", .shape = wide, .dimensions = 2},
+        {.name = "extra"},
+        {.data = &step, .count = 1, .dtype = HIVE_I64, .name = "step"}};
+    hive_bundle bundle = {.tensors = held, .tensor_count = 3};
+    float own_weights[6] = {0};
+    int64_t own_step = 0;
+    hive_tensor own[2] = {{.data = &own_step, .count = 1, .dtype = HIVE_I64, .name = "step"}};
+    const struct {
+        hive_tensor tensor;
+        const char *cause;
+    } misfits[] = {
+        {{.count = 6, .name = "weight"}, "tensor 1 (\"weight\") is missing"},
+        {{.count = 5, .name = "weights"}, "should be 5 f32, but is 6 f32 [2,3]"},
+        {{.count = 6, .name = "weights", .dtype = HIVE_I32}, "should be 6 i32"},
+        {{.count = 6, .name = "weights", .shape = tall, .dimensions = 2}, "should be 6 f32 [3,2]"},
+        {{.count = 6}, "tensor 1 should be 6 f32, but is 0 f32"},
+    };
+    hive_error error;
+    for (size_t i = 0; i < HIVEI_COUNT(misfits); i++) {
+        own[1] = misfits[i].tensor;
+        own[1].data = own_weights;
+        CHECK_EQUAL(hive_bundle_read(&bundle, own, 2, &error), HIVE_E_LAYOUT);
+        CHECK_CONTAINS(error.message, misfits[i].cause);
+        CHECK_EQUAL(own_step, 0);
+    }
+    own[1].name = "weights";
+    CHECK_EQUAL(hive_bundle_read(NULL, own, 2, &error), HIVE_E_LAYOUT);
+    CHECK_EQUAL(hive_bundle_read(&bundle, own, 2, &error), HIVE_OK);
+    CHECK(own_step == 7 && own_weights[0] == 1 && own_weights[5] == 6);
+    CHECK(hive_bundle_find(&bundle, "step") == &held[2]);
+    CHECK(!hive_bundle_find(&bundle, "steps") && !hive_bundle_find(NULL, "step"));
+}
+
+TEST(tensors_in_a_parcel_are_aligned_copies) {
+    char letters[] = "abc";
+    double value = 0.5;
+    const int64_t shape[] = {1, 3};
+    const hive_tensor held[] = {
+        {.data = letters, .count = 3, .dtype = HIVE_U8, .shape = shape, .dimensions = 2},
+        {.data = &value, .count = 1, .dtype = HIVE_F64, .name = "value"}};
+    hive_bundle bundle = {hivei_bytes("\x05", 1), held, 2};
+    hivei_parcel parcel = {0};
+    CHECK(hivei_parcel_copy(&sim_allocator, &parcel, &bundle));
+    letters[0] = 'x';
+    CHECK(equals_hex(parcel.data, (size_t)parcel.data_size, "6162630000000000000000000000e03f"));
+    CHECK(hivei_bytes_equal(parcel.bundle.metadata, bundle.metadata));
+    CHECK(!strcmp(parcel.tensors[0].name, "") && !strcmp(parcel.tensors[1].name, "value"));
+    CHECK(parcel.tensors[0].shape != shape && parcel.tensors[0].shape[1] == 3);
+    hivei_parcel_free(&sim_allocator, &parcel);
+}
+
+TEST(tensors_hash_as_their_bytes_end_to_end) {
+    char letters[] = "abc";
+    const hive_tensor model[] = {{.data = letters, .count = 1, .dtype = HIVE_F16},
+                                 {0},
+                                 {.data = letters + 2, .count = 1, .dtype = HIVE_BOOL}};
+    uint8_t digest[32];
+    hive_model_hash(digest, model, 3);
+    CHECK(
+        equals_hex(digest, 32, "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"));
+}
+
+TEST(tensors_of_integers_take_no_codec) {
+    int32_t value = 0;
+    hive_tensor tensor = {.data = &value, .count = 1, .dtype = HIVE_I32, .codec = HIVE_CODEC_8BIT};
+    hive_error error;
+    CHECK_EQUAL(hivei_tensors_check(&tensor, 1, &error), HIVE_E_INVALID);
+    CHECK_CONTAINS(error.message, "has a codec");
+}
+
 // >>balance: known shares, optimal cost, and bad arguments
 
 typedef struct {

@@ -18,7 +18,7 @@ check-format: ## All C code is formatted
 	clang-format --dry-run -Werror $(FORMATTED)
 
 check-shell: ## shellcheck passes every script
-	shellcheck .ci/run $(wildcard .ci/*.sh examples/*.sh examples/bench/*.sh)
+	shellcheck -x .ci/run $(wildcard .ci/*.sh examples/*.sh examples/bench/*.sh)
 
 check-toc: ## The manual's table of contents matches the banners
 	awk -v check=1 -f .ci/toc.awk hive.h

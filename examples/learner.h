@@ -1,0 +1,180 @@
+// What every training example has: a node, a shard of the data, a model, and their flags.
+// Include hive.h first.
+
+#ifndef EXAMPLES_LEARNER_H
+#define EXAMPLES_LEARNER_H
+
+#include "data.h"
+#include "flags.h"
+#include "model.h"
+
+enum {
+    LEARNER_MAX_EVALUATED = 10000 // held-out examples, spread evenly
+};
+
+typedef struct {
+    const char *peers;
+    const char *listen;
+    const char *name;
+    const char *text;
+    const char *idx;
+    long group_size;
+    long shard;
+    long batch_size;
+    long hidden;
+    long seed;
+    double rate;
+} learner_settings;
+
+static inline learner_settings learner_defaults(const char *name) {
+    return (learner_settings){.peers = getenv("HIVE_PEERS"),
+                              .name = name,
+                              .text = "hive.h",
+                              .group_size = 4,
+                              .batch_size = 96,
+                              .hidden = 64,
+                              .seed = 1,
+                              .rate = 0.08};
+}
+
+// The first rows of a program's table of flags.
+// clang-format off
+#define LEARNER_FLAGS(chosen)                                                                      \
+    {"--peers", "HOST:PORT of any members, with commas; or HIVE_PEERS", .text = &(chosen).peers},  \
+    {"--listen", "HOST:PORT; the default is a free port", .text = &(chosen).listen},               \
+    {"--name", "the name under which the peers meet", .text = &(chosen).name},                     \
+    {"--group-size", "how many peers share the data", .integer = &(chosen).group_size,             \
+     .least = 1, .most = HIVE_MAX_GROUP_SIZE},                                                     \
+    {"--shard", "this peer's part of the data, from 0", .integer = &(chosen).shard,                \
+     .most = HIVE_MAX_GROUP_SIZE - 1},                                                             \
+    {"--text", "learn to predict the next byte of this file", .text = &(chosen).text},             \
+    {"--idx", "or to classify the images in this folder of IDX files", .text = &(chosen).idx},     \
+    {"--batch-size", "examples in a batch", .integer = &(chosen).batch_size,                       \
+     .least = 1, .most = 1e6},                                                                     \
+    {"--hidden", "hidden units", .integer = &(chosen).hidden,                                      \
+     .least = 1, .most = MODEL_MAX_HIDDEN},                                                        \
+    {"--rate", "the first learning rate", .real = &(chosen).rate, .most = 100},                    \
+    {"--seed", "of the first weights and the batches", .integer = &(chosen).seed,                  \
+     .most = INT32_MAX}
+// clang-format on
+
+// It is large: make it static. Close it even if opening fails.
+typedef struct {
+    hive_node *node;
+    data_set data;
+    size_t shard_first;
+    size_t shard_count;
+    model net;
+    uint64_t random;
+    model_input inputs[DATA_MAX_PIXELS];
+} learner;
+
+static inline bool learner_load(learner *self, const learner_settings *chosen) {
+    data_set *data = &self->data;
+    if (chosen->shard >= chosen->group_size) {
+        complain("--shard counts from 0, and must be below --group-size (%ld)", chosen->group_size);
+        exit(EXIT_USAGE);
+    }
+    if (!(chosen->idx ? data_load_idx(data, chosen->idx) : data_load_text(data, chosen->text))) {
+        return complain("%s", data->error);
+    }
+    uint64_t count = data->train.count;
+    if (count < (uint64_t)chosen->group_size) {
+        return complain("%zu examples are too few for %ld shards", data->train.count,
+                        chosen->group_size);
+    }
+    self->shard_first = (size_t)(count * chosen->shard / chosen->group_size);
+    self->shard_count =
+        (size_t)(count * (chosen->shard + 1) / chosen->group_size) - self->shard_first;
+    uint64_t seed = (uint64_t)chosen->seed;
+    self->random = seed + ((uint64_t)(chosen->shard + 1) << 32);
+    return model_open(&self->net, data->inputs, (size_t)chosen->hidden, data->classes, seed) ||
+           complain("out of memory for a model of %zu parameters", self->net.count);
+}
+
+// Loads the data, makes the model, opens the node and prints its address; or says why not.
+static inline bool learner_open(learner *self, const learner_settings *chosen) {
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    if (!learner_load(self, chosen)) {
+        return false;
+    }
+    // The background thread answers the swarm while this one computes.
+    hive_config config = {.listen = chosen->listen,
+                          .peers = chosen->peers,
+                          .secret = getenv("HIVE_SECRET"),
+                          .background = true};
+    hive_error error;
+    self->node = hive_open(&config, &error);
+    if (!self->node) {
+        return complain("%s", error.message);
+    }
+    printf("listening on %s\n", hive_address(self->node));
+    return true;
+}
+
+static inline void learner_close(learner *self) {
+    hive_close(self->node);
+    model_close(&self->net);
+    data_close(&self->data);
+}
+
+static inline hive_tensor learner_weights(const learner *self) {
+    return (hive_tensor){.data = self->net.weights, .count = self->net.count, .name = "weights"};
+}
+
+// A random example of this peer's shard. It lasts until the next one.
+static inline model_example learner_draw(learner *self) {
+    size_t index = self->shard_first + (size_t)(model_random(&self->random) % self->shard_count);
+    return data_example(&self->data, &self->data.train, index, self->inputs);
+}
+
+// Adds the gradients of `count` random examples to the model's.
+static inline void learner_backward(learner *self, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        model_example example = learner_draw(self);
+        model_backward(&self->net, &example);
+    }
+}
+
+typedef struct {
+    double loss;
+    double accuracy_percent;
+} learner_score;
+
+// On the held-out examples.
+static inline learner_score learner_evaluate(learner *self) {
+    const data_split *split = &self->data.held_out;
+    size_t count = split->count < LEARNER_MAX_EVALUATED ? split->count : LEARNER_MAX_EVALUATED;
+    double loss = 0;
+    double correct = 0;
+    for (size_t i = 0; i < count; i++) {
+        size_t index = (size_t)((uint64_t)i * split->count / count);
+        model_example example = data_example(&self->data, split, index, self->inputs);
+        model_pass pass;
+        model_forward(&self->net, &example, &pass);
+        loss += pass.loss;
+        correct += pass.guess == example.label;
+    }
+    return (learner_score){loss / (double)count, 100 * correct / (double)count};
+}
+
+// Such as: step 25 of 250, and the score.
+static inline learner_score learner_report(learner *self, const char *unit, long done, long total) {
+    learner_score score = learner_evaluate(self);
+    printf("%s %5ld of %ld   held-out loss %.4f   accuracy %5.2f%%\n", unit, done, total,
+           score.loss, score.accuracy_percent);
+    return score;
+}
+
+static inline void learner_print_hash(const learner *self) {
+    hive_tensor weights = learner_weights(self);
+    uint8_t digest[32];
+    hive_model_hash(digest, &weights, 1);
+    printf("sha256 ");
+    for (size_t i = 0; i < sizeof digest; i++) {
+        printf("%02x", digest[i]);
+    }
+    printf("\n");
+}
+
+#endif
