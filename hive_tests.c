@@ -9573,6 +9573,11 @@ TEST(averager_refuses_bad_settings_and_weights) {
         CHECK_EQUAL(hive_op_status(crew->members[0].op), HIVE_E_INVALID);
         CHECK_CONTAINS(hive_op_message(crew->members[0].op), "weight");
     }
+    int64_t counter = 0;
+    hive_tensor integers = {.data = &counter, .count = 1, .dtype = HIVE_I64, .name = "steps"};
+    hive_op *op = hive_average(crew->members[0].averager, &integers, 1, 1, NULL);
+    CHECK_CONTAINS(hive_op_message(op), "(\"steps\") is i64, which can't be averaged");
+    hive_op_free(op);
     static const uint8_t zeros[HIVE_MAX_GATHER_BYTES + 1];
     crew->members[0].weight = 1;
     crew_start_with(crew, 0, NULL, 0, hivei_bytes(zeros, 2));
