@@ -204,6 +204,7 @@
 //   match      finds a group under a key, by following the best peer there or by leading
 //   averager   takes hive_average ops, one at a time, through a match, a round and a commit
 //   assist     leads and reduces for every averager of a run, with no tensors of its own
+//   model      an f32 model as one flat vector, and a sweep over it that spans many polls
 //   node       opens and closes a node
 
 #ifndef HIVE_H
@@ -20790,6 +20791,189 @@ static void hivei_assistant_close(hive_node *node) {
         hivei_release(&node->allocator, run);
     }
     hivei_release(&node->allocator, assistant);
+}
+
+// >>model: an f32 model as one flat vector, and a sweep over it that spans many polls
+
+enum {
+    HIVEI_MAX_RUN_NAME = 200,
+    HIVEI_SWEEP_ELEMENTS = 1 << 17, // in one pass
+    HIVEI_SWEEP_TENSOR_COST = 32    // in elements, so that many tiny tensors take passes too
+};
+
+// Checks the fields that every config of a federation has, and counts the model's elements.
+static hive_status hivei_model_check(const char *name, hive_tensors model, hive_codec codec,
+                                     size_t *elements, hive_error *error) {
+    size_t name_size = hivei_bytes_of_text(name).size;
+    if (name_size == 0 || name_size > HIVEI_MAX_RUN_NAME) {
+        return hivei_fail(error, HIVE_E_INVALID, "`name` must have from 1 to %d bytes",
+                          HIVEI_MAX_RUN_NAME);
+    }
+    if (!hivei_codec_name(codec)) {
+        return hivei_fail(error, HIVE_E_INVALID, "`codec` is unknown");
+    }
+    hive_status status = hivei_tensors_check(model.tensors, model.count, error);
+    uint64_t total = 0;
+    for (size_t i = 0; i < model.count && status == HIVE_OK; i++) {
+        const hive_tensor *tensor = &model.tensors[i];
+        total += tensor->count;
+        if (tensor->dtype != HIVE_F32) {
+            status = hivei_fail(error, HIVE_E_INVALID, "%s is %s, but a model must be f32",
+                                hivei_tensor_label(i, hivei_bytes_of_text(tensor->name)).text,
+                                hive_dtype_name(tensor->dtype));
+        }
+    }
+    if (status == HIVE_OK && total == 0) {
+        return hivei_fail(error, HIVE_E_INVALID, "`model` is empty");
+    }
+    if (status == HIVE_OK && total > HIVEI_MIN(HIVEI_MAX_ELEMENTS, SIZE_MAX / sizeof(double))) {
+        return hivei_fail(error, HIVE_E_LIMIT, "`model` has too many elements, with %llu",
+                          (unsigned long long)total);
+    }
+    *elements = (size_t)total;
+    return status;
+}
+
+// A parcel with the model's forms and no values yet. `codec` goes to the tensors that have none.
+static bool hivei_model_like(const hive_allocator *allocator, hivei_parcel *parcel,
+                             hive_tensors model, hive_codec codec) {
+    hive_bundle like = {hivei_bytes(NULL, 0), model.tensors, model.count};
+    bool made = hivei_parcel_like(allocator, parcel, &like);
+    for (size_t i = 0; made && i < model.count; i++) {
+        hive_tensor *tensor = &parcel->tensors[i];
+        tensor->codec = tensor->codec == HIVE_CODEC_NONE ? codec : tensor->codec;
+    }
+    return made;
+}
+
+// Copies of the user's descriptors, for the caller to release; or NULL. Their names and shapes are
+// those of `like`, which must outlive them.
+static hive_tensor *hivei_model_borrow(const hive_allocator *allocator, hive_tensors model,
+                                       const hivei_parcel *like) {
+    hive_tensor *tensors = HIVEI_NEW(allocator, hive_tensor, model.count);
+    for (size_t i = 0; tensors && i < model.count; i++) {
+        tensors[i] = like->tensors[i];
+        tensors[i].data = model.tensors[i].data;
+    }
+    return tensors;
+}
+
+// Whether a peer's bundle has the model's tensors, in the same order.
+static hive_status hivei_model_check_fits(const hive_bundle *model, const hive_bundle *given,
+                                          hive_error *error) {
+    for (size_t i = 0; i < model->tensor_count; i++) {
+        const hive_tensor *tensor = i < given->tensor_count ? &given->tensors[i] : NULL;
+        if (hivei_tensor_check_fits(&model->tensors[i], i, tensor, error) != HIVE_OK) {
+            return HIVE_E_LAYOUT;
+        }
+        hive_bytes name = hivei_bytes_of_text(model->tensors[i].name);
+        hive_bytes given_name = hivei_bytes_of_text(tensor->name);
+        if (name.size > 0 && given_name.size > 0 && !hivei_bytes_equal(name, given_name)) {
+            return hivei_fail(error, HIVE_E_LAYOUT, "%s stands where %s should",
+                              hivei_tensor_label(i, given_name).text,
+                              hivei_tensor_label(i, name).text);
+        }
+    }
+    size_t count = model->tensor_count;
+    if (given->tensor_count > count) {
+        hive_bytes name = hivei_bytes_of_text(given->tensors[count].name);
+        return hivei_fail(error, HIVE_E_LAYOUT, "%s is not in the model",
+                          hivei_tensor_label(count, name).text);
+    }
+    return HIVE_OK;
+}
+
+// -- Sweeps --
+
+// Some elements of one tensor.
+typedef struct {
+    size_t tensor;
+    size_t first; // within the tensor
+    size_t flat;  // within the model
+    size_t count;
+} hivei_span;
+
+// Where the span lies in any list of tensors with the model's forms.
+static float *hivei_span_in(const hive_tensor *tensors, hivei_span span) {
+    return (float *)tensors[span.tensor].data + span.first;
+}
+
+typedef struct hivei_sweep hivei_sweep;
+
+// False stops the sweep, and says that a value in the span is not finite.
+typedef bool hivei_sweep_visit(hivei_sweep *sweep, hivei_span span);
+// `failure` is NULL, or names the tensor at which the sweep stopped. It may start the next sweep.
+typedef void hivei_sweep_done(hivei_sweep *sweep, const hive_error *failure);
+
+// Zeroed, it is idle.
+struct hivei_sweep {
+    hivei_task task;
+    hive_node *node;
+    const hive_bundle *model;
+    hivei_span span;
+    hivei_sweep_visit *visit;
+    hivei_sweep_done *done;
+};
+
+static bool hivei_sweep_running(const hivei_sweep *sweep) {
+    return hivei_list_linked(&sweep->task.item);
+}
+
+// `done` doesn't run.
+static void hivei_sweep_stop(hivei_sweep *sweep) {
+    hivei_task_cancel(&sweep->task);
+}
+
+// Goes on for about `budget` elements. False if more is left.
+static bool hivei_sweep_go(hivei_sweep *sweep, size_t budget) {
+    hivei_span *span = &sweep->span;
+    while (span->tensor < sweep->model->tensor_count) {
+        if (budget == 0) {
+            return false;
+        }
+        const hive_tensor *tensor = &sweep->model->tensors[span->tensor];
+        span->count = HIVEI_MIN(tensor->count - span->first, budget);
+        if (span->count > 0 && !sweep->visit(sweep, *span)) {
+            hive_error failure;
+            hivei_fail(&failure, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
+                       hivei_tensor_label(span->tensor, hivei_bytes_of_text(tensor->name)).text);
+            sweep->done(sweep, &failure);
+            return true;
+        }
+        budget -= HIVEI_MIN(budget, span->count + HIVEI_SWEEP_TENSOR_COST);
+        span->flat += span->count;
+        span->first += span->count;
+        if (span->first == tensor->count) {
+            span->tensor++;
+            span->first = 0;
+        }
+    }
+    sweep->done(sweep, NULL);
+    return true;
+}
+
+static void hivei_sweep_slice(hivei_task *task) {
+    hivei_sweep *sweep = HIVEI_OWNER(task, hivei_sweep, task);
+    if (!hivei_sweep_go(sweep, HIVEI_SWEEP_ELEMENTS)) {
+        hivei_task_queue(&sweep->node->slices, task, hivei_sweep_slice);
+    }
+}
+
+// Visits every element once, in order, and never in here. `model` gives only the forms and names.
+static void hivei_sweep_start(hive_node *node, hivei_sweep *sweep, const hive_bundle *model,
+                              hivei_sweep_visit *visit, hivei_sweep_done *done) {
+    memset(&sweep->span, 0, sizeof sweep->span);
+    sweep->node = node;
+    sweep->model = model;
+    sweep->visit = visit;
+    sweep->done = done;
+    hivei_task_queue(&node->slices, &sweep->task, hivei_sweep_slice);
+}
+
+// Does the rest of a running sweep on the spot, `done` included.
+static void hivei_sweep_finish(hivei_sweep *sweep) {
+    hivei_sweep_stop(sweep);
+    hivei_sweep_go(sweep, SIZE_MAX);
 }
 
 // >>node: opens and closes a node
