@@ -204,6 +204,7 @@
 //   match      finds a group under a key, by following the best peer there or by leading
 //   averager   takes hive_average ops, one at a time, through a match, a round and a commit
 //   assist     leads and reduces for every averager of a run, with no tensors of its own
+//   progress   the record that each trainer keeps under its run, and the totals of them all
 //   model      an f32 model as one flat vector, and a sweep over it that spans many polls
 //   node       opens and closes a node
 
@@ -1036,29 +1037,33 @@ HIVE_API hive_op *hive_download(hive_node *node, const char *name,
                                 const hive_download_options *options);
 
 // == Progress ====================================================================================
-// Each trainer keeps an owned record under "RUN_progress": a map with the keys peer_id, epoch (its
-// global step), samples_accumulated, samples_per_second, time, client_mode and target_batch_size.
+// Each trainer keeps an owned record under "RUN_progress", which is about a second old at most
+// while its node is polled. It is a map with the keys peer_id, epoch (its global step),
+// samples_accumulated, samples_per_second, time, client_mode, target_batch_size and address.
+
+#define HIVE_MAX_RUN_BYTES 128 // of a run's name
 
 typedef struct {
     hive_id id;
     uint64_t step;
-    uint64_t samples; // toward its next step
-    double samples_per_second;
+    uint64_t samples;          // toward its next step
+    double samples_per_second; // 0 until it has trained
     bool client;
     int64_t age_ms; // of its record
 } hive_peer_progress;
 
 typedef struct {
-    uint64_t step;
-    uint64_t samples; // toward the next step, among the peers that are at `step`
-    uint64_t target_batch_size;
-    double samples_per_second;
-    double next_step_ms; // an estimate; negative if there is none
-    const hive_peer_progress *peers;
+    uint64_t step;              // the median among those who train, so that no one peer can move it
+    uint64_t samples;           // toward the next step, among the peers that are at `step`
+    uint64_t target_batch_size; // in the local modes, the samples of the last step
+    double samples_per_second;  // without peers that are over 10,000 steps from `step`
+    double next_step_ms;        // an estimate; negative if there is none
+    const hive_peer_progress *peers; // in the order of their ids
     size_t peer_count;
 } hive_run_progress;
 
-// Fetches the progress of a run. Any node may. A run that nobody trains has no peers.
+// Fetches the progress of a run. Any node may. A run that nobody trains has no peers. Records that
+// break the schema are left out.
 HIVE_API hive_op *hive_progress(hive_node *node, const char *run);
 
 // What a hive_progress op that succeeded has found; otherwise NULL. It lives as long as the op.
@@ -1067,9 +1072,11 @@ HIVE_API const hive_run_progress *hive_op_run_progress(const hive_op *op);
 // == Training ====================================================================================
 // A trainer tells your loop what to do next, so that peers of any speed, which come and go, take
 // the steps of one large machine. The optimizer stays yours, and your tensors are touched only
-// inside trainer calls.
+// inside trainer calls. One thread at a time uses a trainer. See TRAINING above for the loop.
 
 typedef struct hive_trainer hive_trainer;
+
+#define HIVE_MAX_TRAINER_METADATA_BYTES 65536
 
 typedef enum {
     HIVE_MODE_GRADIENTS = 0,   // a step applies the mean gradient of the swarm's batches
@@ -1078,69 +1085,89 @@ typedef enum {
 } hive_mode;
 
 typedef struct {
-    const hive_tensor *tensors;
+    const hive_tensor *tensors; // their `out` and `codec` are ignored
     size_t count;
 } hive_tensors;
 
+// Zero it, then assign. Peers must agree on the tensors, and on the fields from `mode` to `codec`.
 typedef struct {
-    const char *run; // peers meet under it, and share their state under it
-    hive_mode mode;
-    hive_tensors parameters;      // floating-point
-    hive_tensors gradients;       // one for each parameter: the mean over your last batch
+    const char *run;         // peers meet under it, and share their state under it
+    hive_tensors parameters; // f32, f16, bf16 or f64
+    // One for each parameter, in any of those dtypes: the mean over your last batch. The local
+    // modes only check them, so there they may be left out.
+    hive_tensors gradients;
     hive_tensors optimizer_state; // any dtype; a joiner gets it
     hive_tensors statistics;      // optimizer state that is also averaged with the parameters
-    hive_tensors buffers;         // such as running variances: floats are averaged, others loaded
+    hive_tensors buffers; // such as running variances: each step averages those that are floats
 
-    uint64_t target_batch_size; // samples of the whole swarm in a step, in gradient mode
-    int local_steps;            // a peer's batches in a step, in the other modes
-    bool average_gradients;     // in those modes, average each step's last gradient too
-    bool overlap;               // exchange during the next batches, and be one round stale
-    double outer_rate;          // DiLoCo; the default is 0.7, or 0.3 with overlap
-    double outer_momentum;      // DiLoCo; the default is 0.9, or 0.5 with overlap; negative: none
-    int repair_steps;           // gradient mode averages the parameters this often
+    hive_mode mode;
+    uint64_t target_batch_size; // gradients: the least samples in a step; 0: a batch from each peer
+    int repair_steps; // gradients: how often to average the parameters too; 0: 100; negative: never
+    int local_steps;  // the local modes: a peer's batches in a step; slow peers do fewer. 0: 1
+    bool average_gradients; // the local modes, without overlap: a step averages `gradients` too
+    bool overlap;           // exchange during the next batches, and be up to one round stale
+    double outer_rate;      // DiLoCo; the default is 0.7, or 0.3 with overlap
+    double outer_momentum;  // DiLoCo; the default is 0.9, or 0.5 with overlap; negative: none
+    hive_codec codec;       // for gradients, or for the change of the parameters
 
-    hive_codec codec;
-    bool error_feedback;
-    int min_peers;          // steps wait for this many; the default is 1
-    int timeout_ms;         // bounds a wait for the swarm
+    bool error_feedback;    // carries what the codec lost into the next step
+    uint64_t steps;         // the run ends here, with HIVE_DONE; 0: when you stop
+    int min_peers;          // steps wait for this many, this one included; the default is 1
+    int timeout_ms;         // the longest wait for min_peers, a batch or a download; 0: 10 minutes
+    int stall_timeout_ms;   // a peer that is silent this long is gone; the default is 10 s
     uint64_t seed;          // mixed into the data seeds
-    const char *checkpoint; // loaded at the start, if the file exists
+    const char *checkpoint; // loaded by hive_trainer_open, if the file exists
     bool nonblocking;       // hive_trainer_next returns HIVE_PENDING rather than wait
 } hive_trainer_config;
 
 typedef enum {
-    HIVE_GO_ON = 0, // compute the gradients of a batch
-    HIVE_APPLY = 1, // run your optimizer on `gradients`
-    HIVE_LOADED = 2 // your tensors were replaced by the swarm's; go on
+    HIVE_GO_ON = 0,  // compute the gradients of a batch
+    HIVE_APPLY = 1,  // run your optimizer on `gradients`, before any other trainer call
+    HIVE_LOADED = 2, // your tensors and metadata were replaced; go on with a batch
+    // `steps` is reached. All who end together hold the same parameters and float buffers, which
+    // may have been loaded just now. Later calls give the same answer, and serve latecomers.
+    HIVE_DONE = 3
 } hive_action;
 
 typedef struct {
     hive_action action;
-    uint64_t step; // the global steps that are complete
-    uint64_t seed; // to draw the next batch with: it differs for each peer and batch
-    bool skipped;  // the batch was not finite, and doesn't count
-    size_t peers;  // in the last round
+    uint64_t step;       // the global steps that your tensors hold; an APPLY is not yet among them
+    uint64_t seed;       // to draw the next batch with: it differs for each peer and answer
+    bool skipped;        // the batch was not finite, and doesn't count
+    size_t peers;        // in this peer's last round, itself included; 0 before the first
+    uint64_t samples;    // of all peers in that round
+    uint64_t sent_bytes; // of tensors, in all of this peer's rounds
 } hive_advice;
 
-// The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
+// The tensors hold their starting values. The descriptors are copied, and the bytes must stay
+// where they are. NULL on failure. A node has one trainer of a run at a time.
 HIVE_API hive_trainer *hive_trainer_open(hive_node *node, const hive_trainer_config *config,
                                          hive_error *error);
 
-// Leaves the run. Accepts NULL.
+// Leaves the run, and the others go on at once. Accepts NULL.
 HIVE_API void hive_trainer_close(hive_trainer *trainer);
 
-// Call it first, after each batch, and after each HIVE_APPLY. `samples` is the size of the batch
-// whose mean gradient is in `gradients`, or 0 if there is no new one.
+// Call it first, after each batch, and after each HIVE_APPLY, though you may go from that straight
+// to a batch. `samples` is the size of the batch whose mean gradient is in `gradients`, or 0 if
+// there is no new one.
+//
+// After HIVE_PENDING, leave the tensors alone, and call it again after each hive_poll; `samples` is
+// ignored until there is an answer. With `background`, hive_fd is ready when it is time to call.
+// HIVE_E_NO_GROUP says that timeout_ms passed with too few peers, and you may call again in the
+// same way. After any other failure but a wrong argument, this peer has left the run.
 HIVE_API hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice *advice,
                                        hive_error *error);
 
-// Your own part of the state, such as a schedule: one msgpack value, which joiners and checkpoints
-// get too. The view lasts until the next trainer call.
+// Your own part of the state, such as a schedule: one msgpack value or nothing, which joiners and
+// checkpoints get too. The view lasts until the next trainer call.
 HIVE_API hive_status hive_trainer_set_metadata(hive_trainer *trainer, const void *value,
                                                size_t size, hive_error *error);
 HIVE_API hive_bytes hive_trainer_metadata(const hive_trainer *trainer);
 
-// Writes a checkpoint with the tensors, the step, the outer momentum and your metadata.
+// Writes a checkpoint, which is also what hive_download gets under the run's name: the tensors,
+// the step, the outer momentum and your metadata. Parameters and buffers keep their own names, and
+// those of the rest start with "hive.". In the local modes the parameters are the last step's.
+// It works after a failure too.
 HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_error *error);
 
 #ifdef __cplusplus
@@ -13572,9 +13599,8 @@ enum {
 typedef struct {
     hivei_list item;
     hive_bytes prefix;
-    hive_field *fields;
+    const hive_field *fields;
     size_t count;
-
 } hivei_schema;
 
 // The schema with the longest prefix of `key`, or NULL.
@@ -13753,17 +13779,18 @@ static hivei_schema *hivei_schema_new(const hive_node *node, hive_bytes prefix,
     if (!schema) {
         return NULL;
     }
-    schema->fields = (hive_field *)(void *)(schema + 1);
+    hive_field *copies = (hive_field *)(void *)(schema + 1);
+    schema->fields = copies;
     schema->count = count;
-    char *text = (char *)(schema->fields + count);
+    char *text = (char *)(copies + count);
     hivei_copy(text, prefix.data, prefix.size);
     schema->prefix = hivei_bytes(text, prefix.size);
     text += prefix.size;
     for (size_t i = 0; i < count; i++) {
         hive_bytes name = hivei_bytes_of_text(fields[i].name);
         hivei_copy(text, name.data, name.size);
-        schema->fields[i] = fields[i];
-        schema->fields[i].name = fields[i].name ? text : NULL;
+        copies[i] = fields[i];
+        copies[i].name = fields[i].name ? text : NULL;
         text += name.size + 1;
     }
     return schema;
@@ -15727,8 +15754,9 @@ enum {
     HIVEI_LIST_SLICE = 1000 // announcements
 };
 
-// A put of this node's announcement, or of a tombstone if `value` is NULL. NULL if memory is out.
-static hive_op *hivei_announcement_put(hive_node *node, hive_bytes key, bool active,
+// A put of this node's announcement, or of a tombstone if `value` is NULL. A `bare` record is the
+// value alone. NULL if memory is out.
+static hive_op *hivei_announcement_put(hive_node *node, hive_bytes key, bool active, bool bare,
                                        const hive_bytes *value, int64_t lifetime_ms) {
     hive_put one = HIVEI_ZERO;
     hivei_put *put = hivei_put_new(node, &one, 1);
@@ -15745,6 +15773,8 @@ static hive_op *hivei_announcement_put(hive_node *node, hive_bytes key, bool act
     } else if (value && value->size > 0 && (!value->data || !hivei_is_one_value(*value))) {
         hivei_fail(&put->batch.failure, HIVE_E_INVALID,
                    "the value is not exactly one msgpack value; build it with a hive_writer");
+    } else if (value && bare) {
+        hive_write_raw(&writer, value->data, value->size);
     } else if (value) {
         hive_write_array(&writer, 3);
         hivei_write_address(&writer, &address);
@@ -15903,6 +15933,7 @@ typedef struct {
     bool changed;
     bool closed;
     bool active;
+    bool bare; // set by the owner: its record is its value alone, which no listing shows
     size_t value_size;
     uint8_t value[HIVE_MAX_ANNOUNCEMENT_BYTES];
     hive_bytes key; // follows the struct
@@ -15960,7 +15991,7 @@ static void hivei_presence_publish(hivei_task *task) {
     presence->changed = false;
     presence->was_put = true;
     hive_op *put = hivei_announcement_put(presence->node, presence->key, presence->active,
-                                          presence->is_set ? &value : NULL, 0);
+                                          presence->bare, presence->is_set ? &value : NULL, 0);
     presence->put = hivei_op_then(put, hivei_presence_published, presence);
     if (!put) {
         hivei_presence_settle(presence, false);
@@ -16073,7 +16104,8 @@ hive_op *hive_announce(hive_node *node, const char *key, const void *value, size
                        int64_t lifetime_ms) {
     hive_bytes bytes = hivei_bytes(value, size);
     hivei_enter(node);
-    hive_op *op = hivei_announcement_put(node, hivei_bytes_of_text(key), true, &bytes, lifetime_ms);
+    hive_op *op =
+        hivei_announcement_put(node, hivei_bytes_of_text(key), true, false, &bytes, lifetime_ms);
     hivei_leave(node);
     return op;
 }
@@ -16081,7 +16113,7 @@ hive_op *hive_announce(hive_node *node, const char *key, const void *value, size
 hive_op *hive_withdraw(hive_node *node, const char *key) {
     hive_bytes nothing = HIVEI_ZERO;
     hivei_enter(node);
-    hive_op *op = hivei_announcement_put(node, hivei_bytes_of_text(key), false, &nothing, 0);
+    hive_op *op = hivei_announcement_put(node, hivei_bytes_of_text(key), false, false, &nothing, 0);
     hivei_leave(node);
     return op;
 }
@@ -20791,6 +20823,268 @@ static void hivei_assistant_close(hive_node *node) {
         hivei_release(&node->allocator, run);
     }
     hivei_release(&node->allocator, assistant);
+}
+
+// >>progress: the record that each trainer keeps under its run, and the totals of them all
+
+#define HIVEI_MAX_COUNT ((uint64_t)1 << 48) // of steps, and of the samples in one
+
+enum {
+    HIVEI_PROGRESS_KEY_BYTES = HIVE_MAX_RUN_BYTES + 16,
+    // Records are written at different times, so in a fast run their steps differ, but not by more.
+    HIVEI_PROGRESS_SPREAD = 10000
+};
+
+typedef struct {
+    hive_peer_progress peer;
+    uint64_t target;
+    hivei_address address;
+} hivei_progress_record;
+
+static hive_status hivei_run_check(hive_bytes run, hive_error *error) {
+    if (run.size > HIVE_MAX_RUN_BYTES) {
+        return hivei_fail(error, HIVE_E_LIMIT, "a run's name has %zu bytes; the limit is %d",
+                          run.size, HIVE_MAX_RUN_BYTES);
+    }
+    return hivei_averager_check_name("a run's name", run, error);
+}
+
+static hive_bytes hivei_progress_key(char key[HIVEI_PROGRESS_KEY_BYTES], hive_bytes run) {
+    snprintf(key, HIVEI_PROGRESS_KEY_BYTES, "%.*s_progress", (int)run.size, (const char *)run.data);
+    return hivei_bytes_of_text(key);
+}
+
+static hivei_schema hivei_progress_schema(void) {
+    static const hive_field fields[] = {
+        {"peer_id", HIVE_FIELD_BINARY, false, sizeof(hive_id), sizeof(hive_id)},
+        {"epoch", HIVE_FIELD_INTEGER, false, 0, (double)HIVEI_MAX_COUNT},
+        {"samples_accumulated", HIVE_FIELD_INTEGER, false, 0, (double)HIVEI_MAX_COUNT},
+        {"samples_per_second", HIVE_FIELD_NUMBER, false, 0, (double)HIVEI_MAX_COUNT},
+        {"time", HIVE_FIELD_NUMBER, false, 0, 0},
+        {"client_mode", HIVE_FIELD_BOOL, false, 0, 0},
+        {"target_batch_size", HIVE_FIELD_INTEGER, true, 0, (double)HIVEI_MAX_COUNT}};
+    hivei_schema schema = HIVEI_ZERO;
+    schema.fields = fields;
+    schema.count = HIVEI_COUNT(fields);
+    return schema;
+}
+
+// -- Writing --
+
+// Declares the schema too, for the user's own puts and gets. NULL on failure.
+static hivei_presence *hivei_progress_open(hive_node *node, hive_bytes run, hive_error *error) {
+    char text[HIVEI_PROGRESS_KEY_BYTES];
+    hive_bytes key = hivei_progress_key(text, run);
+    hivei_schema schema = hivei_progress_schema();
+    if (hivei_schema_declare(node, key, schema.fields, schema.count, error) != HIVE_OK) {
+        return NULL;
+    }
+    hivei_presence *presence = hivei_presence_open(node, key);
+    if (!presence) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    presence->bare = true;
+    return presence;
+}
+
+static void hivei_progress_publish(hivei_presence *presence, uint64_t step, uint64_t samples,
+                                   double samples_per_second, uint64_t target) {
+    hive_node *node = presence->node;
+    hivei_address address = node->address;
+    address.port = node->client ? 0 : address.port;
+    uint8_t buffer[HIVE_MAX_ANNOUNCEMENT_BYTES];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    hive_write_map(&writer, 8);
+    hive_write_text(&writer, "peer_id");
+    hive_write_binary(&writer, &node->identity.id, sizeof node->identity.id);
+    hive_write_text(&writer, "epoch");
+    hive_write_uint(&writer, step);
+    hive_write_text(&writer, "samples_accumulated");
+    hive_write_uint(&writer, HIVEI_MIN(samples, HIVEI_MAX_COUNT));
+    hive_write_text(&writer, "samples_per_second");
+    hive_write_double(&writer, HIVEI_MIN(samples_per_second, (double)HIVEI_MAX_COUNT));
+    hive_write_text(&writer, "time");
+    hive_write_double(&writer, (double)node->io->wall_clock(node->io) / (double)HIVEI_SECOND);
+    hive_write_text(&writer, "client_mode");
+    hive_write_bool(&writer, node->client);
+    hive_write_text(&writer, "target_batch_size");
+    hive_write_uint(&writer, HIVEI_MIN(target, HIVEI_MAX_COUNT));
+    hive_write_text(&writer, "address");
+    hivei_write_address(&writer, &address);
+    hivei_presence_set(presence, true, hivei_written(&writer));
+}
+
+// -- Reading --
+
+static void hivei_progress_read_field(hive_bytes name, hive_bytes value,
+                                      hivei_progress_record *out) {
+    hive_reader reader = hive_reader_make(value.data, value.size);
+    if (hivei_bytes_equal(name, hivei_bytes_of_text("epoch"))) {
+        out->peer.step = hive_read_uint(&reader);
+    } else if (hivei_bytes_equal(name, hivei_bytes_of_text("samples_accumulated"))) {
+        out->peer.samples = hive_read_uint(&reader);
+    } else if (hivei_bytes_equal(name, hivei_bytes_of_text("samples_per_second"))) {
+        out->peer.samples_per_second = hive_read_double(&reader);
+    } else if (hivei_bytes_equal(name, hivei_bytes_of_text("client_mode"))) {
+        out->peer.client = hive_read_bool(&reader);
+    } else if (hivei_bytes_equal(name, hivei_bytes_of_text("target_batch_size"))) {
+        out->target = hive_read_uint(&reader);
+    } else if (hivei_bytes_equal(name, hivei_bytes_of_text("address"))) {
+        hivei_read_address(&reader, &out->address);
+    }
+}
+
+static bool hivei_progress_read(const hive_record *record, hivei_progress_record *out) {
+    hivei_schema schema = hivei_progress_schema();
+    if (!record->owned || hivei_schema_check(&schema, record->value, NULL) != HIVE_OK) {
+        return false;
+    }
+    hive_reader reader = hive_reader_make(record->value.data, record->value.size);
+    for (size_t pairs = hive_read_map(&reader); pairs > 0; pairs--) {
+        hive_reader key = reader;
+        hive_read_raw(&reader);
+        hive_bytes value = hive_read_raw(&reader);
+        hivei_progress_read_field(hive_read_string(&key), value, out);
+    }
+    out->peer.id = record->writer;
+    out->peer.age_ms = HIVEI_MAX(HIVEI_PRESENCE_LIFETIME_MS - record->time_left_ms, 0);
+    if (!hivei_address_is_dialable(&out->address)) {
+        out->address.port = 0;
+    }
+    return true;
+}
+
+// -- The totals --
+
+typedef struct {
+    hive_op op;
+    hive_op *get;
+    hivei_progress_record *records; // totals.peer_count of them
+    hive_peer_progress *peers;
+    hive_run_progress totals;
+} hivei_progress;
+
+// Those who train come first, and then the lower steps.
+static int hivei_progress_order(const void *left, const void *right) {
+    const hive_peer_progress *first = &((const hivei_progress_record *)left)->peer;
+    const hive_peer_progress *second = &((const hivei_progress_record *)right)->peer;
+    int idle = (second->samples_per_second > 0) - (first->samples_per_second > 0);
+    return idle ? idle : (first->step > second->step) - (first->step < second->step);
+}
+
+// The lower median. Sorts the records, of which there is at least one.
+static const hivei_progress_record *hivei_progress_median(hivei_progress_record *records,
+                                                          size_t count) {
+    qsort(records, count, sizeof *records, hivei_progress_order);
+    size_t training = 0;
+    while (training < count && records[training].peer.samples_per_second > 0) {
+        training++;
+    }
+    return &records[((training ? training : count) - 1) / 2];
+}
+
+static void hivei_progress_add_up(hivei_progress *progress) {
+    hive_run_progress *totals = &progress->totals;
+    const hivei_progress_record *median =
+        hivei_progress_median(progress->records, totals->peer_count);
+    totals->step = median->peer.step;
+    totals->target_batch_size = median->target;
+    double since = 0; // the samples that have come since the records were written
+    for (size_t i = 0; i < totals->peer_count; i++) {
+        const hive_peer_progress *peer = &totals->peers[i];
+        uint64_t gap = HIVEI_MAX(peer->step, totals->step) - HIVEI_MIN(peer->step, totals->step);
+        totals->samples_per_second += gap <= HIVEI_PROGRESS_SPREAD ? peer->samples_per_second : 0;
+        totals->samples += gap == 0 ? peer->samples : 0;
+        since += gap == 0 ? peer->samples_per_second * (double)peer->age_ms / 1000 : 0;
+    }
+    if (totals->target_batch_size > 0 && totals->samples_per_second > 1e-9) {
+        double missing = (double)totals->target_batch_size - (double)totals->samples - since;
+        totals->next_step_ms = 1000 * HIVEI_MAX(missing, 0) / totals->samples_per_second;
+    }
+}
+
+static void hivei_progress_got(hive_op *get) {
+    hivei_progress *progress = (hivei_progress *)get->user;
+    hive_run_progress *totals = &progress->totals;
+    if (get->outcome.status != HIVE_OK) {
+        hivei_op_fail(&progress->op, &get->outcome);
+        return;
+    }
+    const hivei_get_item *item = ((const hivei_get *)get)->items;
+    progress->records = HIVEI_NEW(&get->node->allocator, hivei_progress_record, item->count);
+    progress->peers = HIVEI_NEW(&get->node->allocator, hive_peer_progress, item->count);
+    if (!progress->records || !progress->peers) {
+        hivei_op_fail_memory(&progress->op);
+        return;
+    }
+    for (size_t i = 0; i < item->count; i++) {
+        hivei_progress_record *record = &progress->records[totals->peer_count];
+        if (hivei_progress_read(&item->records[i], record)) {
+            progress->peers[totals->peer_count++] = record->peer;
+        }
+    }
+    totals->peers = progress->peers;
+    totals->next_step_ms = -1;
+    if (totals->peer_count > 0) {
+        hivei_progress_add_up(progress);
+    }
+    hivei_op_succeed(&progress->op);
+}
+
+// -- The op --
+
+static void hivei_progress_stop(hive_op *op) {
+    hivei_progress *progress = (hivei_progress *)op;
+    hivei_op_free(progress->get);
+    progress->get = NULL;
+}
+
+static void hivei_progress_destroy(hive_op *op) {
+    hivei_progress *progress = (hivei_progress *)op;
+    hivei_release(&op->node->allocator, progress->records);
+    hivei_release(&op->node->allocator, progress->peers);
+}
+
+static const hivei_op_kind hivei_progress_kind = {sizeof(hivei_progress), NULL, hivei_progress_stop,
+                                                  hivei_progress_destroy};
+
+// NULL if memory is out.
+static hive_op *hivei_progress_start(hive_node *node, hive_bytes run) {
+    hivei_progress *progress = (hivei_progress *)hivei_op_new(node, &hivei_progress_kind);
+    if (!progress) {
+        return NULL;
+    }
+    hive_error error;
+    if (hivei_run_check(run, &error) != HIVE_OK) {
+        hivei_op_fail(&progress->op, &error);
+        return &progress->op;
+    }
+    char text[HIVEI_PROGRESS_KEY_BYTES];
+    hive_bytes key = hivei_progress_key(text, run);
+    hivei_get *get = hivei_get_new(node, &key, 1);
+    if (!get) {
+        hivei_op_fail_memory(&progress->op);
+        return &progress->op;
+    }
+    get->batch.internal = true;
+    hivei_get_add(get, key);
+    progress->get = hivei_op_then(hivei_batch_launch(&get->batch), hivei_progress_got, progress);
+    return &progress->op;
+}
+
+// -- Public --
+
+hive_op *hive_progress(hive_node *node, const char *run) {
+    hivei_enter(node);
+    hive_op *op = hivei_progress_start(node, hivei_trim(hivei_bytes_of_text(run)));
+    hivei_leave(node);
+    return op;
+}
+
+const hive_run_progress *hive_op_run_progress(const hive_op *op) {
+    bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_progress_kind;
+    return known ? &((const hivei_progress *)op)->totals : NULL;
 }
 
 // >>model: an f32 model as one flat vector, and a sweep over it that spans many polls

@@ -9829,6 +9829,80 @@ TEST(assist_serves_several_groups_and_only_its_own_run) {
     crew_close(crew);
 }
 
+// >>progress: records under a run, and their totals
+
+static hivei_presence *progress_write(test_swarm *swarm, size_t index, uint64_t step,
+                                      uint64_t samples, double rate) {
+    hive_node *node = swarm->nodes[index];
+    hivei_enter(node);
+    hivei_presence *presence = hivei_progress_open(node, hivei_bytes_of_text("run"), NULL);
+    CHECK(presence);
+    hivei_progress_publish(presence, step, samples, rate, 1000);
+    hivei_leave(node);
+    SWARM_UNTIL(swarm, presence->was_put && !presence->put);
+    return presence;
+}
+
+static hive_op *progress_fetch(test_swarm *swarm, size_t peer_count) {
+    hive_op *op = hive_progress(swarm->nodes[0], " run\r\n");
+    CHECK_OP(swarm, op, HIVE_OK);
+    CHECK_EQUAL(hive_op_run_progress(op)->peer_count, peer_count);
+    return op;
+}
+
+TEST(progress_adds_up_the_peers_at_the_swarms_step) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 5, NULL);
+        hive_op *op = progress_fetch(swarm, 0);
+        CHECK(hive_op_run_progress(op)->next_step_ms < 0);
+        hive_op_free(op);
+        progress_write(swarm, 1, 7, 100, 1);
+        progress_write(swarm, 2, 7, 300, 3);
+        progress_write(swarm, 3, 0, 0, 0);
+        progress_write(swarm, 4, 0, 0, 0);
+        op = progress_fetch(swarm, 4);
+        const hive_run_progress *totals = hive_op_run_progress(op);
+        CHECK(totals->step == 7 && totals->samples == 400 && totals->target_batch_size == 1000);
+        CHECK(totals->samples_per_second == 4);
+        CHECK(totals->next_step_ms <= 150000 && totals->next_step_ms >= 120000);
+        CHECK(hivei_id_compare(&totals->peers[0].id, &totals->peers[1].id) < 0);
+        hive_op_free(op);
+        swarm_close(swarm);
+    }
+}
+
+TEST(progress_is_not_moved_by_an_absurd_or_malformed_record) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 4, NULL);
+    progress_write(swarm, 1, 7, 100, 1);
+    progress_write(swarm, 2, 1000000000, 999999, 1e9);
+    hive_put_options owned = {.owned = true};
+    for (size_t i = 2; i < 4; i++) {
+        hive_op *put = hive_dht_put(swarm->nodes[i], "run_progress", "\x80", 1, &owned);
+        CHECK_OP(swarm, put, i == 2 ? HIVE_E_SCHEMA : HIVE_OK);
+        hive_op_free(put);
+    }
+    hive_op *op = progress_fetch(swarm, 2);
+    const hive_run_progress *totals = hive_op_run_progress(op);
+    CHECK(totals->step == 7 && totals->samples == 100 && totals->samples_per_second == 1);
+    hive_op_free(op);
+    swarm_close(swarm);
+}
+
+TEST(progress_refuses_a_bad_name) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    char name[HIVE_MAX_RUN_BYTES + 2] = "";
+    memset(name, 'x', sizeof name - 1);
+    const char *names[] = {NULL, "a#b", name, name + 1};
+    const hive_status expected[] = {HIVE_E_INVALID, HIVE_E_INVALID, HIVE_E_LIMIT, HIVE_OK};
+    for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
+        hive_op *op = hive_progress(swarm->nodes[0], names[i]);
+        CHECK_OP(swarm, op, expected[i]);
+        CHECK(!hive_op_run_progress(op) == (expected[i] != HIVE_OK));
+        hive_op_free(op);
+    }
+    swarm_close(swarm);
+}
+
 // >>node: what hive_open accepts, and what it says when it doesn't
 
 static void node_check_refused(test_swarm *swarm, const hive_config *config, hive_status status,
