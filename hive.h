@@ -196,6 +196,9 @@
 //   reach      finds out whether others can dial this node, and makes it a client if they can't
 //   layout     a list of tensors as peers describe it to each other
 //   stream     cuts tensors into chunks for the wire, and puts chunks back
+//   conduit    one end of a channel that streams a bundle each way, and watches the other end
+//   request    calls a peer's service with a bundle, and takes its reply
+//   service    queues the requests for a method, hands them to pulls, and sends the replies
 //   plan       who is in a round, and who reduces what
 //   allreduce  moves and reduces the tensors of one round
 //   round      how the members of an all-reduce agree to commit, or to go again
@@ -863,18 +866,26 @@ HIVE_API hive_op *hive_probe(hive_node *node, const char *address);
 
 // == Calls =======================================================================================
 // A call sends a bundle to a method of a peer, and gets a bundle back. Tensors are streamed, each
-// under its codec. A client serves calls too: over a link that it has opened, or through a relay.
+// under its codec: with none any bits pass, and with one a NaN or an infinity fails the op. A
+// client serves calls too: over a link that it has opened, or through a relay.
+//
+// A bundle's size is what it takes of its receiver's memory: the decoded values, the metadata, the
+// names and shapes, and 256 bytes for each tensor.
 
-// Zeroed, or NULL, it calls any peer that has announced the method.
+// Zeroed, or NULL, it calls any other peer that has announced the method: one at random, and the
+// next if that one can't be reached or no longer serves it. No request is ever pulled twice.
 typedef struct {
-    const hive_id *peer;    // whom to call
-    const char *address;    // where `peer` listens, as in its announcement; "" or NULL for a client
-    int timeout_ms;         // bounds the whole op; 0 bounds only silence and the wait for the reply
-    size_t max_reply_bytes; // once decoded; the default is 1 GiB
+    const hive_id *peer; // whom to call
+    // Where `peer` listens, in numbers, as in its announcement. With "" or NULL the call takes a
+    // link that is open, or else the address in the routing table, or else a relay.
+    const char *address;
+    int timeout_ms;         // bounds the whole op; with 0, the server may take 10 minutes to reply
+    size_t max_reply_bytes; // the default is 1 GiB
 } hive_call_options;
 
 // The tensors' bytes are borrowed until the op ends; all else is copied. A refusal ends the op with
-// the server's status and message. Cancelling it tells the server.
+// the server's status and message. Cancelling it tells the server. Progress counts the tensors'
+// bytes on the wire, and its total grows when the reply begins.
 HIVE_API hive_op *hive_call(hive_node *node, const char *method, const hive_bundle *request,
                             const hive_call_options *options);
 
@@ -888,29 +899,41 @@ HIVE_API const hive_id *hive_op_peer(const hive_op *op);
 typedef struct hive_service hive_service;
 
 typedef struct {
-    const char *method;       // names that start with "hive." are the library's
-    bool announce;            // under the key `method`, for hive_list and for calls with no peer
-    int queue_length;         // calls that may wait to be pulled; the default is 64
-    size_t max_request_bytes; // once decoded; the default is 1 GiB
+    const char *method; // names that start with "hive." are the library's
+    bool announce;      // under the key `method`, for hive_list and for calls with no peer
+    // Calls that may wait to be pulled; the default is 64. One more is refused with HIVE_E_LIMIT:
+    // the newest of the peer that has the most.
+    int queue_length;
+    size_t max_request_bytes; // the default is 1 GiB
 } hive_service_config;
 
 // NULL on failure. A node has one service of a method at a time.
 HIVE_API hive_service *hive_service_open(hive_node *node, const hive_service_config *config,
                                          hive_error *error);
 
-// Refuses the calls that wait, and ends its pending pulls with HIVE_E_CLOSED. Accepts NULL.
+// Refuses the calls that wait with HIVE_E_NOT_FOUND, and ends its pending pulls with HIVE_E_CLOSED.
+// Requests that were pulled can still be answered. Accepts NULL.
 HIVE_API void hive_service_close(hive_service *service);
 
-// Pulls one request: the op succeeds when one has arrived whole. A call's tensors move, and take
-// memory, only once it is pulled, so the number of these ops bounds both. A call that breaks off
-// is passed over. A timeout of 0 waits until the service closes.
+// Pulls one request: the op succeeds when one has arrived whole. A request of over 128 KiB moves,
+// and takes memory, only once it is pulled. So the number of these ops bounds how many move at a
+// time; while one peer's are slow, as many again may pass them. A call that breaks off is passed
+// over, and a pull that ends early leaves its call to the next. A timeout of 0 waits until the
+// service closes. A NULL service gives NULL.
 HIVE_API hive_op *hive_service_next(hive_service *service, int timeout_ms);
 
+// How much longer the caller of a pulled request will wait. It is 0 once the caller has cancelled
+// or gone, or the request has its answer, so long work can stop early.
+HIVE_API int64_t hive_request_time_left_ms(const hive_op *request);
+
 // Answers a pulled request, once. The op ends when the caller has the reply, and borrows as
-// hive_call does. Freeing a request that has no answer refuses it.
+// hive_call does; freeing it sooner breaks the reply off. Either op may be freed first, unless the
+// reply borrows the request's tensors. A reply that is not valid leaves the request unanswered.
 HIVE_API hive_op *hive_reply(hive_op *request, const hive_bundle *reply);
 
-// Answers it with an error instead. `status` is negative.
+// Answers it with an error instead. HIVE_E_MEMORY and HIVE_E_CLOSED reach the caller as
+// HIVE_E_PEER_LOST. A status that is no error, and freeing the request unanswered, give
+// HIVE_E_DENIED.
 HIVE_API void hive_refuse(hive_op *request, hive_status status, const char *message);
 
 // == Averaging ===================================================================================
@@ -6049,9 +6072,9 @@ static bool hivei_parcel_allocate(const hive_allocator *allocator, hivei_parcel 
     return parcel->data != NULL;
 }
 
-// A parcel with the metadata and the forms of a bundle that has been checked, but not its values.
-static bool hivei_parcel_like(const hive_allocator *allocator, hivei_parcel *parcel,
-                              const hive_bundle *like) {
+// Opens a parcel with the metadata and the forms of a bundle that has been checked.
+static bool hivei_parcel_outline(const hive_allocator *allocator, hivei_parcel *parcel,
+                                 const hive_bundle *like) {
     size_t name_bytes = 0;
     for (size_t i = 0; i < like->tensor_count; i++) {
         name_bytes += hivei_bytes_of_text(like->tensors[i].name).size;
@@ -6063,7 +6086,14 @@ static bool hivei_parcel_like(const hive_allocator *allocator, hivei_parcel *par
         hivei_parcel_describe(parcel, &like->tensors[i],
                               hivei_bytes_of_text(like->tensors[i].name));
     }
-    return hivei_parcel_allocate(allocator, parcel);
+    return true;
+}
+
+// The same, with room for the values.
+static bool hivei_parcel_like(const hive_allocator *allocator, hivei_parcel *parcel,
+                              const hive_bundle *like) {
+    return hivei_parcel_outline(allocator, parcel, like) &&
+           hivei_parcel_allocate(allocator, parcel);
 }
 
 // The two lists have the same forms.
@@ -6731,6 +6761,20 @@ static hive_status hivei_address_resolve(hivei_io *io, const char *setting, cons
     }
     *address = entry.addresses[chosen < entry.count ? chosen : 0];
     return HIVE_OK;
+}
+
+// One address, for a call that must not wait for the resolver.
+static hive_status hivei_address_of_numbers(const char *setting, const char *text,
+                                            hivei_address *address, hive_error *error) {
+    hivei_address_entry entry = HIVEI_ZERO;
+    entry.setting = setting;
+    entry.text = hivei_trim(hivei_bytes_of_text(text));
+    const char *problem = hivei_address_parse(&entry, &entry.addresses[0].port);
+    if (!problem && entry.name[0]) {
+        problem = "has a name as its host; write the IP address";
+    }
+    *address = entry.addresses[0];
+    return problem ? hivei_address_refuse(&entry, HIVE_E_INVALID, problem, error) : HIVE_OK;
 }
 
 // Cuts the next entry off a list. It is empty at the end.
@@ -8123,6 +8167,7 @@ struct hive_node {
     struct hivei_reach *reach;
     struct hivei_matches *matches;
     struct hivei_assistant *assistant;
+    hivei_list closers;
     hivei_list methods;
     hivei_list presences;
     hivei_list averagers;
@@ -8217,6 +8262,33 @@ static bool hivei_retract(hive_node *node, hivei_request *request) {
     }
     node->io->cancel(node->io, request);
     return true;
+}
+
+// -- Closers --
+
+// Ends something that is still open when the node closes: after every op has ended, the newest
+// first, and before the sections close. It leaves the handle for its owner to free.
+typedef struct hivei_closer {
+    hivei_list item;
+    void (*close)(struct hivei_closer *closer);
+} hivei_closer;
+
+static void hivei_closer_add(hive_node *node, hivei_closer *closer, void (*close)(hivei_closer *)) {
+    closer->close = close;
+    hivei_list_append(&node->closers, &closer->item);
+}
+
+// Accepts one that is zeroed, or has run.
+static void hivei_closer_remove(hivei_closer *closer) {
+    hivei_list_remove(&closer->item);
+}
+
+static void hivei_closers_run(hive_node *node) {
+    while (hivei_list_linked(&node->closers)) {
+        hivei_closer *closer = HIVEI_OWNER(node->closers.previous, hivei_closer, item);
+        hivei_closer_remove(closer);
+        closer->close(closer);
+    }
 }
 
 // -- One pass --
@@ -8486,6 +8558,9 @@ struct hive_op {
     void (*then)(hive_op *op);
     // Set once the op can no longer be stopped. Completes it on the spot, for a free or a close.
     void (*finish)(hive_op *op);
+    // What it has received and from whom, if anything. Its kind sets these, and owns both.
+    hivei_parcel *parcel;
+    const hive_id *peer;
 };
 
 // A zeroed, pending op of `kind->size` bytes, or NULL.
@@ -8552,6 +8627,31 @@ static void hivei_op_fail(hive_op *op, const hive_error *error) {
 
 static void hivei_op_fail_memory(hive_op *op) {
     hivei_op_end(op, HIVE_E_MEMORY, "out of memory");
+}
+
+// For a start whose arguments are wrong. NULL if memory is out.
+static hive_op *hivei_op_failed(hive_node *node, const hive_error *error) {
+    static const hivei_op_kind kind = {sizeof(hive_op), NULL, NULL, NULL};
+    hive_op *op = hivei_op_new(node, &kind);
+    if (op) {
+        hivei_op_fail(op, error);
+    }
+    return op;
+}
+
+static const hive_bundle *hivei_op_bundle(const hive_op *op) {
+    return op->outcome.status == HIVE_OK && op->parcel ? &op->parcel->bundle : NULL;
+}
+
+static const hive_id *hivei_op_peer(const hive_op *op) {
+    return op->outcome.status == HIVE_OK ? op->peer : NULL;
+}
+
+// The op has a bundle, which is empty from here on.
+static hivei_parcel hivei_op_take_parcel(hive_op *op) {
+    hivei_parcel parcel = *op->parcel;
+    memset(op->parcel, 0, sizeof parcel);
+    return parcel;
 }
 
 // Keeps an op, ended or not, from the user: `then` gets it, with `user` set, and must free it.
@@ -11514,6 +11614,25 @@ static bool hivei_call_fits(hivei_channel *channel, size_t size) {
 
 // -- Calling --
 
+// Opens a call's channel and sends its request. NULL means out of memory.
+static hivei_channel *hivei_call_open(hive_node *node, const hivei_contact *peer,
+                                      const char *method, hive_bytes request,
+                                      const hivei_channel_handler *handler, void *owner) {
+    size_t capacity = HIVEI_MAX_METHOD_NAME + HIVEI_MIN(request.size, HIVEI_MAX_MESSAGE) + 16;
+    void *message = hivei_allocate_raw(&node->allocator, capacity);
+    uint64_t id = hivei_random64(node) | HIVEI_CHANNEL_SERVED;
+    hivei_channel *channel = message ? hivei_channel_open(node, peer, id, handler, owner) : NULL;
+    if (channel && hivei_call_fits(channel, request.size)) {
+        hive_writer writer = hive_writer_make(message, capacity);
+        hive_write_array(&writer, 2);
+        hive_write_text(&writer, method);
+        hive_write_binary(&writer, request.data, request.size);
+        hivei_channel_send(channel, hivei_written(&writer));
+    }
+    hivei_release(&node->allocator, message);
+    return channel;
+}
+
 // Zeroed, it is idle.
 typedef struct hivei_call {
     hivei_channel *channel;
@@ -11562,22 +11681,11 @@ static bool hivei_call_start(hive_node *node, hivei_call *call, const hivei_cont
                              void (*done)(hivei_call *, const hive_error *, hive_bytes)) {
     static const hivei_channel_handler handler = {hivei_call_noted, hivei_call_closed, NULL, NULL,
                                                   NULL};
-    size_t capacity = HIVEI_MAX_METHOD_NAME + HIVEI_MIN(request.size, HIVEI_MAX_MESSAGE) + 16;
-    void *message = hivei_allocate_raw(&node->allocator, capacity);
-    uint64_t id = hivei_random64(node) | HIVEI_CHANNEL_SERVED;
-    call->channel = message ? hivei_channel_open(node, peer, id, &handler, call) : NULL;
-    if (call->channel && hivei_call_fits(call->channel, request.size)) {
-        hive_writer writer = hive_writer_make(message, capacity);
-        hive_write_array(&writer, 2);
-        hive_write_text(&writer, method);
-        hive_write_binary(&writer, request.data, request.size);
-        hivei_channel_send(call->channel, hivei_written(&writer));
-    }
+    call->channel = hivei_call_open(node, peer, method, request, &handler, call);
     if (call->channel) {
         call->done = done;
         hivei_call_extend(call, timeout);
     }
-    hivei_release(&node->allocator, message);
     return call->channel != NULL;
 }
 
@@ -16607,6 +16715,7 @@ typedef struct {
     hivei_tensor *tensors;
     size_t count;
     uint64_t wire_size;
+    bool verbatim; // tensors with no codec may hold any bits, finite or not
 } hivei_layout;
 
 static void hivei_layout_free(const hive_allocator *allocator, hivei_layout *layout) {
@@ -16895,10 +17004,14 @@ static const hivei_tensor *hivei_stream_pack(hive_simd simd, const hivei_layout 
     HIVEI_EACH_PIECE (piece, layout, chunk) {
         const hivei_tensor *tensor = piece.tensor;
         bool feeds_back = tensor->residual != NULL;
-        if (!hivei_codec_encode(simd, tensor->codec, tensor->dtype, wire + piece.chunk_offset,
-                                tensor->data + piece.memory_offset, piece.count,
-                                feeds_back ? tensor->residual + piece.first : NULL,
-                                feeds_back ? tensor->next_residual + piece.first : NULL)) {
+        if (layout->verbatim && tensor->codec == HIVE_CODEC_NONE) {
+            memcpy(wire + piece.chunk_offset, tensor->data + piece.memory_offset,
+                   hivei_range_size(piece.range));
+        } else if (!hivei_codec_encode(simd, tensor->codec, tensor->dtype,
+                                       wire + piece.chunk_offset,
+                                       tensor->data + piece.memory_offset, piece.count,
+                                       feeds_back ? tensor->residual + piece.first : NULL,
+                                       feeds_back ? tensor->next_residual + piece.first : NULL)) {
             return tensor;
         }
     }
@@ -16912,9 +17025,11 @@ static bool hivei_stream_unpack(hive_simd simd, const hivei_layout *layout, hive
         const hivei_tensor *tensor = piece.tensor;
         uint8_t *target = tensor->target + piece.memory_offset;
         const uint8_t *source = wire + piece.chunk_offset;
-        if (source == target ? !hivei_all_finite(simd, tensor->dtype, target, piece.count)
-                             : !hivei_codec_decode(simd, tensor->codec, tensor->dtype, target,
-                                                   source, piece.count)) {
+        if (layout->verbatim && tensor->codec == HIVE_CODEC_NONE) {
+            hivei_copy(target, source, source == target ? 0 : hivei_range_size(piece.range));
+        } else if (source == target ? !hivei_all_finite(simd, tensor->dtype, target, piece.count)
+                                    : !hivei_codec_decode(simd, tensor->codec, tensor->dtype,
+                                                          target, source, piece.count)) {
             return false;
         }
     }
@@ -16980,6 +17095,1562 @@ static void hivei_pool_give(hivei_pool *pool, uint8_t **buffer) {
         pooled->next = pool->spare;
         pool->spare = pooled;
         *buffer = NULL;
+    }
+}
+
+// >>conduit: one end of a channel that streams a bundle each way, and watches the other end
+//
+//   BEAT    [0], every few seconds, so that a peer that computes is told from one that is gone
+//   BUNDLE  [1, metadata, layout, values]. Unless `values` holds them all, it is empty, and they
+//           follow as chunks, each of which ends on a block
+//
+// Higher kinds of message are the owner's. The receiver has a place for every value before the
+// first comes, so it grants all credit at once: TCP is the only window, and holds the sender back.
+
+#define HIVEI_MAX_METADATA (8 * HIVEI_MIB)
+#define HIVEI_CONDUIT_BEAT (5 * HIVEI_SECOND)
+#define HIVEI_CONDUIT_SILENCE (30 * HIVEI_SECOND)
+// A transfer may fall this far behind a pace of one byte a millisecond.
+#define HIVEI_CONDUIT_SLACK (300 * HIVEI_SECOND)
+
+enum {
+    HIVEI_CONDUIT_LANE = 0,
+    HIVEI_DESCRIPTOR_BYTES = 256 // what a tensor costs its receiver, beyond its name and values
+};
+
+enum {
+    HIVEI_CONDUIT_NOTE_BEAT = 0,
+    HIVEI_CONDUIT_NOTE_BUNDLE = 1
+};
+
+typedef enum {
+    HIVEI_WATCH_NOTHING,
+    HIVEI_WATCH_SILENCE,
+    HIVEI_WATCH_PACE // and silence
+} hivei_watch;
+
+typedef struct hivei_conduit hivei_conduit;
+
+// All but `moved` may close the conduit, and free it.
+typedef struct {
+    void (*noted)(hivei_conduit *conduit, uint64_t kind); // after BUNDLE, only if values follow
+    void (*moved)(hivei_conduit *conduit);
+    void (*received)(hivei_conduit *conduit); // the parcel is whole
+    void (*beat)(hivei_conduit *conduit);
+    // It must close the conduit. `failure` is NULL if the other end closed with HIVE_OK.
+    void (*ended)(hivei_conduit *conduit, const hive_error *failure);
+} hivei_conduit_handler;
+
+// Set `node` and `handler`, and zero the rest.
+struct hivei_conduit {
+    hive_node *node;
+    const hivei_conduit_handler *handler;
+    hivei_channel *channel;
+    hivei_timer timer;
+    hivei_watch watch;
+    int64_t watched_since;
+    int64_t earned; // by the bytes that have moved since then
+
+    hivei_layout outgoing;
+    uint64_t outgoing_size; // as limits count it
+    hivei_buffer manifest;  // its BUNDLE message
+    hivei_buffer packed;
+    uint64_t sent;
+
+    bool expecting;
+    uint64_t most_size;
+    const hive_bundle *into; // optional: tensors that take the values in place of the parcel
+    hivei_layout incoming;
+    hivei_parcel parcel;
+    hivei_buffer landing;
+    uint64_t received;
+};
+
+// What a bundle takes of its receiver's memory. Limits apply to this.
+static uint64_t hivei_bundle_size(hive_bytes metadata, hive_bytes layout, size_t tensor_count,
+                                  uint64_t value_bytes) {
+    return value_bytes + metadata.size + layout.size +
+           (uint64_t)tensor_count * HIVEI_DESCRIPTOR_BYTES;
+}
+
+// The handler's `ended` runs from a task.
+static void hivei_conduit_fail(hivei_conduit *conduit, const hive_error *failure) {
+    hivei_channel_fail(conduit->channel, failure->status, failure->message);
+}
+
+static void hivei_conduit_count(hivei_conduit *conduit, uint64_t *total, size_t size) {
+    *total += size;
+    conduit->earned += (int64_t)size * HIVEI_MILLISECOND;
+    conduit->handler->moved(conduit);
+}
+
+// -- Sending --
+
+static void hivei_conduit_note(hivei_conduit *conduit, unsigned kind) {
+    uint8_t message[8];
+    hive_writer writer = hive_writer_make(message, sizeof message);
+    hive_write_array(&writer, 1);
+    hive_write_uint(&writer, kind);
+    hivei_channel_send(conduit->channel, hivei_written(&writer));
+}
+
+// A range of the outgoing values as wire bytes, which last until the next call.
+static hive_status hivei_conduit_pack(hivei_conduit *conduit, hivei_range range, hive_bytes *wire,
+                                      hive_error *error) {
+    const hivei_layout *layout = &conduit->outgoing;
+    size_t size = hivei_range_size(range);
+    *wire = hivei_bytes(hivei_stream_direct(layout, range, false), size);
+    if (wire->data) {
+        return HIVE_OK;
+    }
+    uint8_t *packed = hivei_buffer_reserve(&conduit->node->allocator, &conduit->packed, size);
+    if (!packed) {
+        return hivei_fail_memory(error);
+    }
+    wire->data = packed;
+    const hivei_tensor *poisoned = hivei_stream_pack(conduit->node->simd, layout, range, packed);
+    if (poisoned) {
+        return hivei_fail(
+            error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity, which a codec can't carry",
+            hivei_tensor_label((size_t)(poisoned - layout->tensors), poisoned->name).text);
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_conduit_write_manifest(hivei_conduit *conduit, hive_bytes metadata,
+                                                hive_bytes values, hive_error *error) {
+    const hivei_buffer *layout = &conduit->outgoing.encoded;
+    size_t capacity = metadata.size + layout->size + values.size + 32;
+    if (!hivei_buffer_reserve(&conduit->node->allocator, &conduit->manifest, capacity)) {
+        return hivei_fail_memory(error);
+    }
+    hive_writer writer = hive_writer_make(conduit->manifest.data, capacity);
+    hive_write_array(&writer, 4);
+    hive_write_uint(&writer, HIVEI_CONDUIT_NOTE_BUNDLE);
+    hive_write_binary(&writer, metadata.data, metadata.size);
+    hive_write_binary(&writer, layout->data, layout->size);
+    hive_write_binary(&writer, values.data, values.size);
+    conduit->manifest.size = writer.size;
+    return HIVE_OK;
+}
+
+// Makes a bundle ready to go, and borrows its values. Up to a size of `small`, the manifest holds
+// them too.
+static hive_status hivei_conduit_load(hivei_conduit *conduit, const hive_bundle *bundle,
+                                      uint64_t small, hive_error *error) {
+    hivei_layout *layout = &conduit->outgoing;
+    hivei_layout_free(&conduit->node->allocator, layout);
+    if (bundle->metadata.size > HIVEI_MAX_METADATA) {
+        return hivei_fail(error, HIVE_E_LIMIT,
+                          "the metadata has %zu bytes; the limit is 8 MiB, so send it as a tensor",
+                          bundle->metadata.size);
+    }
+    hive_status status = hivei_bundle_check(bundle, error);
+    if (status == HIVE_OK) {
+        status = hivei_layout_describe(&conduit->node->allocator, layout, bundle->tensors,
+                                       bundle->tensor_count, error);
+    }
+    if (status != HIVE_OK) {
+        return status;
+    }
+    layout->verbatim = true;
+    uint64_t value_bytes = 0;
+    for (size_t i = 0; i < layout->count; i++) {
+        value_bytes += hivei_tensor_bytes(&layout->tensors[i]);
+    }
+    conduit->outgoing_size = hivei_bundle_size(
+        bundle->metadata, hivei_buffer_bytes(&layout->encoded), layout->count, value_bytes);
+    hive_bytes values = HIVEI_ZERO;
+    if (conduit->outgoing_size <= small && layout->wire_size > 0) {
+        hivei_range all = {0, layout->wire_size};
+        status = hivei_conduit_pack(conduit, all, &values, error);
+    }
+    return status == HIVE_OK
+               ? hivei_conduit_write_manifest(conduit, bundle->metadata, values, error)
+               : status;
+}
+
+// Sends the manifest, and then the values as the other end allows.
+static void hivei_conduit_send(hivei_conduit *conduit) {
+    conduit->sent = 0;
+    hivei_channel_send(conduit->channel, hivei_buffer_bytes(&conduit->manifest));
+    hivei_channel_offer(conduit->channel, HIVEI_CONDUIT_LANE, UINT64_MAX);
+}
+
+static hive_bytes hivei_conduit_produce(hivei_channel *channel, size_t lane, bool *lend) {
+    (void)lane;
+    hivei_conduit *conduit = (hivei_conduit *)channel->owner;
+    hivei_range rest = {conduit->sent, conduit->outgoing.wire_size};
+    hive_bytes wire = HIVEI_ZERO;
+    if (rest.start == rest.end) {
+        return wire;
+    }
+    hive_error error;
+    hivei_range chunk = hivei_stream_chunk(&conduit->outgoing, rest, HIVEI_MAX_CHUNK);
+    if (hivei_conduit_pack(conduit, chunk, &wire, &error) != HIVE_OK) {
+        hivei_conduit_fail(conduit, &error);
+        return hivei_bytes(NULL, 0);
+    }
+    *lend = wire.data != conduit->packed.data;
+    hivei_conduit_count(conduit, &conduit->sent, wire.size);
+    return wire;
+}
+
+// -- Reading a manifest --
+
+// Fills in a peer's tensor as the user sees one, but for its name. False if it is not valid.
+static bool hivei_conduit_read_form(const hivei_tensor *tensor, hive_tensor *form,
+                                    int64_t shape[HIVE_MAX_DIMENSIONS]) {
+    hive_bytes name = tensor->name;
+    hive_reader reader = hive_reader_make(tensor->shape.data, tensor->shape.size);
+    size_t dimensions = hive_read_array(&reader);
+    if (dimensions > HIVE_MAX_DIMENSIONS || name.size > HIVEI_MAX_NAME ||
+        (name.size > 0 && memchr(name.data, 0, name.size))) {
+        return false;
+    }
+    for (size_t i = 0; i < dimensions; i++) {
+        shape[i] = hive_read_int(&reader);
+    }
+    memset(form, 0, sizeof *form);
+    form->count = (size_t)tensor->count;
+    form->dtype = tensor->dtype;
+    form->codec = tensor->codec;
+    form->shape = shape;
+    form->dimensions = (int)dimensions;
+    return reader.status == HIVE_OK && form->count == tensor->count &&
+           hivei_tensor_shape_fits(form);
+}
+
+static hive_status hivei_conduit_fail_format(hive_error *error) {
+    return hivei_fail(error, HIVE_E_FORMAT, "a malformed bundle came");
+}
+
+// Checks all that the manifest says, and allocates nothing.
+static hive_status hivei_conduit_inspect(const hivei_conduit *conduit, hive_bytes metadata,
+                                         hive_bytes layout, hive_error *error) {
+    hive_reader reader = hive_reader_make(layout.data, layout.size);
+    size_t count = hive_read_array(&reader);
+    bool valid = reader.status == HIVE_OK && count <= HIVEI_MAX_TENSORS &&
+                 metadata.size <= HIVEI_MAX_METADATA &&
+                 (metadata.size == 0 || hivei_is_one_value(metadata));
+    uint64_t value_bytes = 0;
+    for (size_t i = 0; i < count && valid; i++) {
+        hivei_tensor tensor;
+        hive_tensor form;
+        int64_t shape[HIVE_MAX_DIMENSIONS];
+        hivei_tensor_read(&reader, &tensor);
+        value_bytes += hivei_tensor_bytes(&tensor);
+        valid = reader.status == HIVE_OK && hivei_conduit_read_form(&tensor, &form, shape) &&
+                value_bytes <= sizeof(double) * HIVEI_MAX_ELEMENTS;
+    }
+    if (!valid) {
+        return hivei_conduit_fail_format(error);
+    }
+    uint64_t size = hivei_bundle_size(metadata, layout, count, value_bytes);
+    if (size > conduit->most_size) {
+        return hivei_fail(error, HIVE_E_LIMIT, "a bundle of %llu bytes came; the limit is %llu",
+                          (unsigned long long)size, (unsigned long long)conduit->most_size);
+    }
+    return HIVE_OK;
+}
+
+// Points the parcel's tensors at the memory of `into`.
+static hive_status hivei_conduit_aim(hivei_parcel *parcel, const hive_bundle *into,
+                                     hive_error *error) {
+    size_t count = parcel->bundle.tensor_count;
+    if (count > into->tensor_count) {
+        return hivei_fail(error, HIVE_E_LAYOUT, "%zu tensors came, but there should be %zu", count,
+                          into->tensor_count);
+    }
+    for (size_t i = 0; i < into->tensor_count; i++) {
+        hive_tensor *given = i < count ? &parcel->tensors[i] : NULL;
+        if (hivei_tensor_check_fits(&into->tensors[i], i, given, error) != HIVE_OK || !given) {
+            return HIVE_E_LAYOUT;
+        }
+        given->data = into->tensors[i].data;
+    }
+    return HIVE_OK;
+}
+
+// Gives each incoming tensor its place.
+static hive_status hivei_conduit_make_room(hivei_conduit *conduit, hive_bytes metadata,
+                                           hive_error *error) {
+    const hive_allocator *allocator = &conduit->node->allocator;
+    hivei_layout *layout = &conduit->incoming;
+    hivei_parcel *parcel = &conduit->parcel;
+    if (!hivei_parcel_open(allocator, parcel, metadata, layout->count, layout->encoded.size)) {
+        return hivei_fail_memory(error);
+    }
+    for (size_t i = 0; i < layout->count; i++) {
+        hive_tensor form = HIVEI_ZERO;
+        int64_t shape[HIVE_MAX_DIMENSIONS];
+        hivei_conduit_read_form(&layout->tensors[i], &form, shape);
+        hivei_parcel_describe(parcel, &form, layout->tensors[i].name);
+    }
+    if (!conduit->into && !hivei_parcel_allocate(allocator, parcel)) {
+        return hivei_fail_memory(error);
+    }
+    hive_status status = conduit->into ? hivei_conduit_aim(parcel, conduit->into, error) : HIVE_OK;
+    for (size_t i = 0; i < layout->count; i++) {
+        layout->tensors[i].target = (uint8_t *)parcel->tensors[i].data;
+    }
+    layout->verbatim = true;
+    return status;
+}
+
+// Puts the next wire bytes in their place, unless they came straight to it.
+static hive_status hivei_conduit_unpack(hivei_conduit *conduit, hive_bytes wire,
+                                        hive_error *error) {
+    hivei_range chunk = {conduit->received, conduit->received + wire.size};
+    if (!hivei_stream_unpack(conduit->node->simd, &conduit->incoming, chunk, wire.data)) {
+        return hivei_fail(error, HIVE_E_FORMAT, "values came that their codec can't have made");
+    }
+    hivei_conduit_count(conduit, &conduit->received, wire.size);
+    return HIVE_OK;
+}
+
+static hive_status hivei_conduit_read_manifest(hivei_conduit *conduit, hive_bytes message,
+                                               hive_error *error) {
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 4);
+    uint64_t kind = hive_read_uint(&reader);
+    hive_bytes metadata = hive_read_binary(&reader);
+    hive_bytes layout = hive_read_binary(&reader);
+    hive_bytes values = hive_read_binary(&reader);
+    if (reader.status != HIVE_OK || kind != HIVEI_CONDUIT_NOTE_BUNDLE || !conduit->expecting) {
+        return hivei_conduit_fail_format(error);
+    }
+    conduit->expecting = false;
+    hive_status status = hivei_conduit_inspect(conduit, metadata, layout, error);
+    if (status == HIVE_OK) {
+        status = hivei_layout_parse(&conduit->node->allocator, &conduit->incoming, layout, error);
+    }
+    if (status == HIVE_OK) {
+        status = hivei_conduit_make_room(conduit, metadata, error);
+    }
+    if (status != HIVE_OK || values.size == 0) {
+        return status;
+    }
+    return values.size == conduit->incoming.wire_size ? hivei_conduit_unpack(conduit, values, error)
+                                                      : hivei_conduit_fail_format(error);
+}
+
+// -- Receiving --
+
+// Only once a manifest has been read.
+static bool hivei_conduit_whole(const hivei_conduit *conduit) {
+    return conduit->received == conduit->incoming.wire_size;
+}
+
+// Lets the other end send one bundle, of at most `most_size`.
+static void hivei_conduit_expect(hivei_conduit *conduit) {
+    conduit->expecting = true;
+    hivei_channel_grant(conduit->channel, HIVEI_CONDUIT_LANE, UINT64_MAX);
+}
+
+static void hivei_conduit_message(hivei_channel *channel, hive_bytes message) {
+    hivei_conduit *conduit = (hivei_conduit *)channel->owner;
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 1);
+    uint64_t kind = hive_read_uint(&reader);
+    hive_error error;
+    if (reader.status != HIVE_OK) {
+        hivei_channel_fail(channel, HIVE_E_FORMAT, "a malformed message came");
+    } else if (kind == HIVEI_CONDUIT_NOTE_BUNDLE &&
+               hivei_conduit_read_manifest(conduit, message, &error) != HIVE_OK) {
+        hivei_conduit_fail(conduit, &error);
+    } else if (kind == HIVEI_CONDUIT_NOTE_BUNDLE && hivei_conduit_whole(conduit)) {
+        conduit->handler->received(conduit);
+    } else {
+        conduit->handler->noted(conduit, kind);
+    }
+}
+
+static uint8_t *hivei_conduit_place(hivei_channel *channel, size_t lane, size_t size) {
+    (void)lane;
+    hivei_conduit *conduit = (hivei_conduit *)channel->owner;
+    hivei_range chunk = {conduit->received, conduit->received + size};
+    if (hivei_stream_align(&conduit->incoming, chunk.end) != chunk.end) {
+        hivei_channel_fail(channel, HIVE_E_FORMAT, "a chunk came that fits no tensor");
+        return NULL;
+    }
+    uint8_t *place = hivei_stream_direct(&conduit->incoming, chunk, true);
+    if (!place) {
+        place = hivei_buffer_reserve(&conduit->node->allocator, &conduit->landing, size);
+    }
+    if (!place) {
+        hivei_channel_fail(channel, HIVE_E_MEMORY, "out of memory");
+    }
+    return place;
+}
+
+static void hivei_conduit_arrived(hivei_channel *channel, size_t lane, hive_bytes chunk) {
+    (void)lane;
+    hivei_conduit *conduit = (hivei_conduit *)channel->owner;
+    hive_error error;
+    if (hivei_conduit_unpack(conduit, chunk, &error) != HIVE_OK) {
+        hivei_conduit_fail(conduit, &error);
+    } else if (hivei_conduit_whole(conduit)) {
+        conduit->handler->received(conduit);
+    }
+}
+
+// Moves the parcel, which is whole, out of the conduit.
+static hivei_parcel hivei_conduit_take(hivei_conduit *conduit) {
+    hivei_parcel parcel = conduit->parcel;
+    memset(&conduit->parcel, 0, sizeof parcel);
+    hivei_buffer_free(&conduit->node->allocator, &conduit->landing);
+    return parcel;
+}
+
+// -- Watching, opening and closing --
+
+static void hivei_conduit_watch(hivei_conduit *conduit, hivei_watch watch) {
+    conduit->watch = watch;
+    conduit->watched_since = conduit->node->patience.now;
+    conduit->earned = 0;
+}
+
+static bool hivei_conduit_silent(const hivei_conduit *conduit) {
+    int64_t heard_at = hivei_channel_heard_at(conduit->channel);
+    return conduit->watch >= HIVEI_WATCH_SILENCE &&
+           conduit->node->patience.now - HIVEI_MAX(heard_at, conduit->watched_since) >=
+               HIVEI_CONDUIT_SILENCE;
+}
+
+static void hivei_conduit_beat(hivei_timer *timer) {
+    hivei_conduit *conduit = HIVEI_OWNER(timer, hivei_conduit, timer);
+    hivei_clock *clock = &conduit->node->patience;
+    hivei_timer_start(clock, timer, HIVEI_CONDUIT_BEAT, hivei_conduit_beat);
+    if (hivei_conduit_silent(conduit)) {
+        hivei_channel_fail(conduit->channel, HIVE_E_TIMEOUT,
+                           "no word came for 30 s; a node that computes for longer than that "
+                           "between polls needs `background`");
+    } else if (conduit->watch == HIVEI_WATCH_PACE &&
+               clock->now - conduit->watched_since > conduit->earned + HIVEI_CONDUIT_SLACK) {
+        hivei_channel_fail(conduit->channel, HIVE_E_TIMEOUT, "the tensors moved at under 1 kB/s");
+    } else {
+        if (conduit->channel->outbox.size == 0) {
+            hivei_conduit_note(conduit, HIVEI_CONDUIT_NOTE_BEAT);
+        }
+        conduit->handler->beat(conduit);
+    }
+}
+
+static void hivei_conduit_closed(hivei_channel *channel, const hive_error *failure,
+                                 hive_bytes last) {
+    (void)last;
+    hivei_conduit *conduit = (hivei_conduit *)channel->owner;
+    hive_error named;
+    if (failure) {
+        hivei_fail(&named, failure->status, "peer %s: %s",
+                   hivei_id_text(hivei_channel_peer(channel)).text, failure->message);
+    }
+    conduit->handler->ended(conduit, failure ? &named : NULL);
+}
+
+static const hivei_channel_handler hivei_conduit_channel_handler = {
+    hivei_conduit_message, hivei_conduit_closed, hivei_conduit_produce, hivei_conduit_place,
+    hivei_conduit_arrived};
+
+static void hivei_conduit_open(hivei_conduit *conduit, hivei_channel *channel, hivei_watch watch) {
+    conduit->channel = channel;
+    hivei_channel_claim(channel, &hivei_conduit_channel_handler, conduit);
+    hivei_conduit_watch(conduit, watch);
+    hivei_timer_start(&conduit->node->patience, &conduit->timer, HIVEI_CONDUIT_BEAT,
+                      hivei_conduit_beat);
+}
+
+// No borrowed memory is touched from here on. If no bundle has begun to come, it may open again.
+static void hivei_conduit_close(hivei_conduit *conduit, hive_status status, const char *message) {
+    hivei_timer_stop(&conduit->timer);
+    hivei_channel_close(conduit->channel, status,
+                        hivei_bytes_of_text(status == HIVE_OK ? NULL : message));
+    conduit->channel = NULL;
+}
+
+// It is closed.
+static void hivei_conduit_free(hivei_conduit *conduit) {
+    const hive_allocator *allocator = &conduit->node->allocator;
+    hivei_layout_free(allocator, &conduit->outgoing);
+    hivei_layout_free(allocator, &conduit->incoming);
+    hivei_buffer_free(allocator, &conduit->manifest);
+    hivei_buffer_free(allocator, &conduit->packed);
+    hivei_buffer_free(allocator, &conduit->landing);
+    hivei_parcel_free(allocator, &conduit->parcel);
+}
+
+// >>request: calls a peer's service with a bundle, and takes its reply
+//
+// A call whose channel is a conduit. Its request is a header, and the rest are the server's notes:
+//
+//   header    [size, timeout_ms, patience_ms, max_reply_bytes, manifest]. A timeout of 0 is none.
+//             Only a small request has its manifest here, with all of its values
+//   FETCH     [2]: send the bundle now
+//   RECEIVED  [3]: it has come whole. Also before a refusal of a request that was pulled
+//
+// The reply is a bundle, on which the caller closes with HIVE_OK. Any other close is a refusal or
+// a cancellation.
+//
+//   listing -> queued -> sending -> waiting -> receiving
+//
+// A small request goes from queued to receiving. A request for any announcer goes back to queued,
+// at the next one, as long as no server can have pulled it.
+
+#define HIVEI_SMALL_REQUEST (128 * HIVEI_KIB)
+#define HIVEI_DEFAULT_BUNDLE_BYTES (1024 * HIVEI_MIB)
+#define HIVEI_DEFAULT_PATIENCE (600 * HIVEI_SECOND)
+#define HIVEI_RESERVED_METHODS "hive."
+
+enum {
+    HIVEI_REQUEST_NOTE_FETCH = 2,
+    HIVEI_REQUEST_NOTE_RECEIVED = 3,
+    HIVEI_MAX_ANNOUNCERS_TRIED = 16
+};
+
+// Zero is the default of each.
+typedef struct {
+    hivei_contact peer; // a zero id is any announcer; port 0 is a client, or an unknown address
+    int64_t timeout;    // of the whole op
+    // The longest wait in the queue, and for the reply to begin. The default is the timeout, or
+    // with none HIVEI_DEFAULT_PATIENCE.
+    int64_t patience;
+    size_t max_reply_bytes;
+    // Optional. The reply's tensors must fit these one for one, and their values land here, where
+    // the op's bundle then points. After a failure the values are unspecified.
+    const hive_tensor *into;
+    size_t into_count;
+} hivei_request_terms;
+
+typedef enum {
+    HIVEI_REQUEST_QUEUED,
+    HIVEI_REQUEST_SENDING,
+    HIVEI_REQUEST_WAITING,
+    HIVEI_REQUEST_RECEIVING
+} hivei_request_state;
+
+typedef struct {
+    hive_op op;
+    char method[HIVEI_MAX_METHOD_NAME + 1];
+    hivei_request_state state;
+    hivei_conduit conduit;
+    hivei_parcel into; // has no data of its own
+    hivei_parcel reply;
+    int64_t patience;
+    hivei_timer deadline;
+    hivei_timer patience_timer;
+    hive_op *listing;
+    hivei_contact servers[HIVEI_MAX_ANNOUNCERS_TRIED];
+    size_t server_count;
+    size_t tried;
+} hivei_request_op;
+
+static hive_status hivei_method_check(const char *method, hive_error *error) {
+    size_t size = hivei_bytes_of_text(method).size;
+    if (size == 0 || size > HIVEI_MAX_METHOD_NAME) {
+        return hivei_fail(error, HIVE_E_INVALID, "a method's name needs from 1 to %d bytes",
+                          HIVEI_MAX_METHOD_NAME);
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_method_check_public(const char *method, hive_error *error) {
+    if (method && strncmp(method, HIVEI_RESERVED_METHODS, strlen(HIVEI_RESERVED_METHODS)) == 0) {
+        return hivei_fail(error, HIVE_E_INVALID,
+                          "methods that start with \"%s\" are the library's; pick another name",
+                          HIVEI_RESERVED_METHODS);
+    }
+    return HIVE_OK;
+}
+
+static hivei_request_op *hivei_request_of(hivei_conduit *conduit) {
+    return HIVEI_OWNER(conduit, hivei_request_op, conduit);
+}
+
+static bool hivei_request_is_small(const hivei_request_op *request) {
+    return request->conduit.outgoing_size <= HIVEI_SMALL_REQUEST;
+}
+
+// Whether anything has left for the server. The credit for the reply goes first.
+static bool hivei_request_has_left(const hivei_request_op *request) {
+    return request->conduit.channel->lanes[HIVEI_CONDUIT_LANE].granted_on_wire > 0;
+}
+
+// -- One attempt --
+
+static void hivei_request_moved(hivei_conduit *conduit) {
+    hive_op_bytes *progress = &hivei_request_of(conduit)->op.progress;
+    progress->done_bytes = conduit->sent + conduit->received;
+    progress->total_bytes = conduit->outgoing.wire_size + conduit->incoming.wire_size;
+}
+
+static void hivei_request_lose_patience(hivei_timer *timer) {
+    hivei_request_op *request = HIVEI_OWNER(timer, hivei_request_op, patience_timer);
+    hivei_op_end(&request->op, HIVE_E_TIMEOUT, "peer %s did not answer \"%s\" in %lld ms",
+                 hivei_id_text(request->op.peer).text, request->method,
+                 (long long)(request->patience / HIVEI_MILLISECOND));
+}
+
+static void hivei_request_enter(hivei_request_op *request, hivei_request_state state) {
+    bool moving = state == HIVEI_REQUEST_SENDING || state == HIVEI_REQUEST_RECEIVING;
+    request->state = state;
+    hivei_conduit_watch(&request->conduit, moving ? HIVEI_WATCH_PACE : HIVEI_WATCH_SILENCE);
+    hivei_request_moved(&request->conduit);
+    if (moving) {
+        hivei_timer_stop(&request->patience_timer);
+    } else {
+        hivei_timer_start(&request->op.node->patience, &request->patience_timer, request->patience,
+                          hivei_request_lose_patience);
+    }
+}
+
+static uint64_t hivei_request_milliseconds(int64_t duration) {
+    return (uint64_t)(HIVEI_MAX(duration, 1) - 1) / HIVEI_MILLISECOND + 1;
+}
+
+// NULL if memory is out.
+static hivei_channel *hivei_request_send_header(hivei_request_op *request,
+                                                const hivei_contact *server) {
+    hive_node *node = request->op.node;
+    hivei_conduit *conduit = &request->conduit;
+    size_t manifest_size = hivei_request_is_small(request) ? conduit->manifest.size : 0;
+    size_t capacity = manifest_size + 64;
+    void *header = hivei_allocate_raw(&node->allocator, capacity);
+    if (!header) {
+        return NULL;
+    }
+    hive_writer writer = hive_writer_make(header, capacity);
+    hive_write_array(&writer, 5);
+    hive_write_uint(&writer, conduit->outgoing_size);
+    hive_write_uint(&writer,
+                    hivei_timer_running(&request->deadline)
+                        ? hivei_request_milliseconds(request->deadline.due - node->clock.now)
+                        : 0);
+    hive_write_uint(&writer, hivei_request_milliseconds(request->patience));
+    hive_write_uint(&writer, conduit->most_size);
+    hive_write_binary(&writer, conduit->manifest.data, manifest_size);
+    hivei_channel *channel = hivei_call_open(node, server, request->method, hivei_written(&writer),
+                                             &hivei_conduit_channel_handler, conduit);
+    hivei_release(&node->allocator, header);
+    return channel;
+}
+
+// Finds a way to a server that came with no address.
+static void hivei_request_locate(hive_node *node, hivei_contact *server) {
+    const hivei_peer *known = hivei_peer_find(node, &server->id);
+    const hivei_link *link = hivei_link_find(node, &server->id);
+    if (known && hivei_address_is_dialable(&known->announced) &&
+        !(link && link->state == HIVEI_LINK_OPEN)) {
+        server->address = known->announced;
+    }
+}
+
+static void hivei_request_try_next(hivei_request_op *request) {
+    hivei_conduit *conduit = &request->conduit;
+    hivei_contact *server = &request->servers[request->tried++];
+    hivei_conduit_close(conduit, HIVE_E_CANCELLED, "cancelled");
+    if (server->address.port == 0) {
+        hivei_request_locate(request->op.node, server);
+    }
+    request->op.peer = &server->id;
+    hivei_channel *channel = hivei_request_send_header(request, server);
+    if (!channel) {
+        hivei_op_fail_memory(&request->op);
+        return;
+    }
+    hivei_conduit_open(conduit, channel, HIVEI_WATCH_SILENCE);
+    hivei_conduit_expect(conduit);
+    conduit->sent = hivei_request_is_small(request) ? conduit->outgoing.wire_size : 0;
+    hivei_request_enter(request, HIVEI_REQUEST_QUEUED);
+}
+
+static void hivei_request_noted(hivei_conduit *conduit, uint64_t kind) {
+    hivei_request_op *request = hivei_request_of(conduit);
+    if (kind == HIVEI_REQUEST_NOTE_FETCH && request->state == HIVEI_REQUEST_QUEUED &&
+        !hivei_request_is_small(request)) {
+        hivei_conduit_send(conduit);
+        hivei_request_enter(request, HIVEI_REQUEST_SENDING);
+    } else if (kind == HIVEI_REQUEST_NOTE_RECEIVED && request->state < HIVEI_REQUEST_WAITING) {
+        hivei_request_enter(request, HIVEI_REQUEST_WAITING);
+    } else if (kind == HIVEI_CONDUIT_NOTE_BUNDLE) {
+        hivei_request_enter(request, HIVEI_REQUEST_RECEIVING);
+    }
+}
+
+static void hivei_request_received(hivei_conduit *conduit) {
+    hivei_request_op *request = hivei_request_of(conduit);
+    request->reply = hivei_conduit_take(conduit);
+    request->op.parcel = &request->reply;
+    hivei_op_succeed(&request->op);
+}
+
+// While there are others to try, a server gets one beat to take the call.
+static void hivei_request_beat(hivei_conduit *conduit) {
+    hivei_request_op *request = hivei_request_of(conduit);
+    if (!hivei_request_has_left(request) && request->tried < request->server_count) {
+        hivei_request_try_next(request);
+    }
+}
+
+static void hivei_request_ended(hivei_conduit *conduit, const hive_error *failure) {
+    hivei_request_op *request = hivei_request_of(conduit);
+    hivei_text peer = hivei_id_text(request->op.peer);
+    if (!failure) {
+        hivei_op_end(&request->op, HIVE_E_FORMAT, "peer %s closed with no reply", peer.text);
+        return;
+    }
+    bool has_left = hivei_request_has_left(request);
+    bool silent = failure->status == HIVE_E_TIMEOUT && hivei_conduit_silent(conduit);
+    bool unserved =
+        has_left ? failure->status == HIVE_E_NOT_FOUND : failure->status != HIVE_E_MEMORY;
+    if (silent) {
+        hivei_channel_doubt_link(conduit->channel);
+    }
+    if (unserved && request->state < HIVEI_REQUEST_WAITING &&
+        request->tried < request->server_count) {
+        hivei_request_try_next(request);
+    } else if (silent && !has_left) {
+        hivei_op_end(&request->op, HIVE_E_UNREACHABLE,
+                     "no link to peer %s came about in 30 s; a client needs a link of its own to "
+                     "this node, or a relay",
+                     peer.text);
+    } else {
+        hivei_op_fail(&request->op, failure);
+    }
+}
+
+// -- The op --
+
+// Keeps a random few of the announcers, in random order.
+static void hivei_request_consider(hivei_request_op *request, const hivei_contact *server,
+                                   size_t seen) {
+    size_t place = (size_t)(hivei_random64(request->op.node) % (seen + 1));
+    if (seen < HIVEI_MAX_ANNOUNCERS_TRIED) {
+        request->servers[request->server_count++] = request->servers[place];
+    }
+    if (place < HIVEI_MAX_ANNOUNCERS_TRIED) {
+        request->servers[place] = *server;
+    }
+}
+
+static void hivei_request_listed(hive_op *listing) {
+    hivei_request_op *request = (hivei_request_op *)listing->user;
+    hive_error outcome = listing->outcome;
+    size_t count = 0;
+    const hivei_announcement *announcements = hivei_presence_results(listing, &count);
+    for (size_t i = 0, seen = 0; i < count; i++) {
+        if (!hivei_id_equal(&announcements[i].contact.id, &listing->node->identity.id)) {
+            hivei_request_consider(request, &announcements[i].contact, seen++);
+        }
+    }
+    hivei_op_free(listing);
+    request->listing = NULL;
+    if (outcome.status != HIVE_OK) {
+        hivei_op_fail(&request->op, &outcome);
+    } else if (request->server_count == 0) {
+        hivei_op_end(&request->op, HIVE_E_NOT_FOUND, "no other peer has announced \"%s\"",
+                     request->method);
+    } else {
+        hivei_request_try_next(request);
+    }
+}
+
+static void hivei_request_begin(hive_op *op) {
+    hivei_request_op *request = (hivei_request_op *)op;
+    if (request->server_count > 0) {
+        hivei_request_try_next(request);
+        return;
+    }
+    hive_op *listing = hivei_presence_list(op->node, hivei_bytes_of_text(request->method), true);
+    request->listing = hivei_op_then(listing, hivei_request_listed, request);
+    if (!listing) {
+        hivei_op_fail_memory(op);
+    }
+}
+
+static void hivei_request_expired(hivei_timer *timer) {
+    hivei_request_op *request = HIVEI_OWNER(timer, hivei_request_op, deadline);
+    if (request->op.peer) {
+        hivei_op_end(&request->op, HIVE_E_TIMEOUT, "peer %s did not answer \"%s\" in time",
+                     hivei_id_text(request->op.peer).text, request->method);
+    } else {
+        hivei_op_end(&request->op, HIVE_E_TIMEOUT, "no peer was found for \"%s\" in time",
+                     request->method);
+    }
+}
+
+static void hivei_request_stop(hive_op *op) {
+    hivei_request_op *request = (hivei_request_op *)op;
+    hivei_timer_stop(&request->deadline);
+    hivei_timer_stop(&request->patience_timer);
+    hivei_op_free(request->listing);
+    hivei_conduit_close(&request->conduit, op->outcome.status,
+                        op->outcome.status == HIVE_E_TIMEOUT ? "its deadline has passed"
+                                                             : op->outcome.message);
+    hivei_conduit_free(&request->conduit);
+    hivei_parcel_free(&op->node->allocator, &request->into);
+}
+
+static void hivei_request_destroy(hive_op *op) {
+    hivei_parcel_free(&op->node->allocator, &((hivei_request_op *)op)->reply);
+}
+
+// Copies the descriptors of the tensors that the reply goes into.
+static hive_status hivei_request_aim(hivei_request_op *request, const hive_tensor *tensors,
+                                     size_t count, hive_error *error) {
+    hive_status status = hivei_tensors_check(tensors, count, error);
+    if (status != HIVE_OK) {
+        return status;
+    }
+    hive_bundle like = {hivei_bytes(NULL, 0), tensors, count};
+    if (!hivei_parcel_outline(&request->op.node->allocator, &request->into, &like)) {
+        return hivei_fail_memory(error);
+    }
+    for (size_t i = 0; i < count; i++) {
+        request->into.tensors[i].data = tensors[i].data;
+    }
+    request->conduit.into = &request->into.bundle;
+    return HIVE_OK;
+}
+
+static hive_status hivei_request_take_terms(hivei_request_op *request,
+                                            const hivei_request_terms *terms, hive_error *error) {
+    const hive_id anyone = HIVEI_ZERO;
+    hive_node *node = request->op.node;
+    if (hivei_id_equal(&terms->peer.id, &node->identity.id)) {
+        return hivei_fail(error, HIVE_E_INVALID, "a node can't call itself");
+    }
+    hive_status status =
+        terms->into ? hivei_request_aim(request, terms->into, terms->into_count, error) : HIVE_OK;
+    request->servers[0] = terms->peer;
+    request->server_count = hivei_id_equal(&terms->peer.id, &anyone) ? 0 : 1;
+    request->conduit.most_size = terms->max_reply_bytes
+                                     ? terms->max_reply_bytes
+                                     : HIVEI_DEFAULT_BUNDLE_BYTES + request->into.data_size;
+    request->patience = terms->patience  ? terms->patience
+                        : terms->timeout ? terms->timeout
+                                         : HIVEI_DEFAULT_PATIENCE;
+    if (terms->timeout) {
+        hivei_timer_start(&node->clock, &request->deadline, terms->timeout, hivei_request_expired);
+    }
+    return status;
+}
+
+// As hive_call, for any method. NULL if memory is out.
+static hive_op *hivei_request_start(hive_node *node, const char *method, const hive_bundle *bundle,
+                                    const hivei_request_terms *terms) {
+    static const hivei_op_kind kind = {sizeof(hivei_request_op), hivei_request_begin,
+                                       hivei_request_stop, hivei_request_destroy};
+    static const hivei_conduit_handler handler = {hivei_request_noted, hivei_request_moved,
+                                                  hivei_request_received, hivei_request_beat,
+                                                  hivei_request_ended};
+    hivei_request_op *request = (hivei_request_op *)hivei_op_new(node, &kind);
+    if (!request) {
+        return NULL;
+    }
+    request->conduit.node = node;
+    request->conduit.handler = &handler;
+    hive_error error;
+    if (hivei_method_check(method, &error) != HIVE_OK ||
+        hivei_request_take_terms(request, terms, &error) != HIVE_OK ||
+        hivei_conduit_load(&request->conduit, hivei_bundle_or_empty(bundle), HIVEI_SMALL_REQUEST,
+                           &error) != HIVE_OK) {
+        hivei_op_fail(&request->op, &error);
+        return &request->op;
+    }
+    memcpy(request->method, method, strlen(method) + 1);
+    request->op.brisk = hivei_request_is_small(request);
+    hivei_op_begin(&request->op);
+    return &request->op;
+}
+
+// -- Public --
+
+static hive_status hivei_request_read_options(const hive_call_options *options,
+                                              hivei_request_terms *terms, hive_error *error) {
+    bool has_address = hivei_trim(hivei_bytes_of_text(options->address)).size > 0;
+    if (options->timeout_ms < 0) {
+        return hivei_fail(error, HIVE_E_INVALID, "timeout_ms is negative");
+    }
+    if (has_address && !options->peer) {
+        return hivei_fail(error, HIVE_E_INVALID, "`address` needs `peer`, the id of who is there");
+    }
+    if (options->peer) {
+        terms->peer.id = *options->peer;
+    }
+    terms->timeout = options->timeout_ms * HIVEI_MILLISECOND;
+    terms->max_reply_bytes = options->max_reply_bytes;
+    return has_address
+               ? hivei_address_of_numbers("address", options->address, &terms->peer.address, error)
+               : HIVE_OK;
+}
+
+hive_op *hive_call(hive_node *node, const char *method, const hive_bundle *request,
+                   const hive_call_options *options) {
+    hivei_request_terms terms;
+    memset(&terms, 0, sizeof terms);
+    hive_error error;
+    bool valid = hivei_method_check_public(method, &error) == HIVE_OK &&
+                 (!options || hivei_request_read_options(options, &terms, &error) == HIVE_OK);
+    hivei_enter(node);
+    hive_op *op =
+        valid ? hivei_request_start(node, method, request, &terms) : hivei_op_failed(node, &error);
+    hivei_leave(node);
+    return op;
+}
+
+const hive_bundle *hive_op_bundle(const hive_op *op) {
+    return hive_op_status(op) == HIVE_OK ? hivei_op_bundle(op) : NULL;
+}
+
+const hive_id *hive_op_peer(const hive_op *op) {
+    return hive_op_status(op) == HIVE_OK ? hivei_op_peer(op) : NULL;
+}
+
+// >>service: queues the requests for a method, hands them to pulls, and sends the replies
+//
+// A visit is one call as its server sees it. The messages are in `request`.
+//
+//   announced --a pull has room--> fetching --> whole --a pull--> held --> replying
+//
+// A small request is whole at once. Until it is held, a visit is in its service's queue and belongs
+// to no pull: whichever is whole first goes to the oldest, and a pull that ends loses nothing.
+
+#define HIVEI_MAX_VISIT_MS ((uint64_t)1 << 40)
+
+enum {
+    HIVEI_DEFAULT_QUEUE_LENGTH = 64,
+    HIVEI_MAX_QUEUE_LENGTH = 4096,
+    HIVEI_MAX_METHODS = 1024
+};
+
+typedef enum {
+    HIVEI_VISIT_ANNOUNCED,
+    HIVEI_VISIT_FETCHING,
+    HIVEI_VISIT_WHOLE,
+    HIVEI_VISIT_HELD,
+    HIVEI_VISIT_REPLYING
+} hivei_visit_state;
+
+typedef struct hivei_visit hivei_visit;
+
+typedef struct {
+    hive_op op;
+    hive_service *service; // while it is pending
+    hivei_list item;
+    hivei_timer timer;
+    hivei_visit *visit;      // while it can be answered
+    hive_error unanswerable; // why it no longer can
+    hivei_parcel request;
+    hive_id caller;
+} hivei_pull;
+
+typedef struct {
+    hive_op op;
+    hivei_visit *visit;
+} hivei_reply_op;
+
+struct hivei_visit {
+    hivei_conduit conduit;
+    hivei_visit_state state;
+    hive_id caller;
+    hivei_closer closer;
+    hivei_timer timer;
+    int64_t deadline; // on the real clock; 0 for none
+    int64_t patience;
+    uint64_t max_reply_bytes;
+
+    hive_service *service; // while it is in the queue
+    hivei_list item;
+    size_t share; // how many in the queue are its caller's
+    bool fetched;
+    bool slow; // it was still being fetched a beat later
+
+    hivei_pull *pull;      // while it is held
+    hivei_reply_op *reply; // while it is replying
+};
+
+struct hive_service {
+    hive_node *node;
+    hivei_method method;
+    char name[HIVEI_MAX_METHOD_NAME + 1];
+    hivei_closer closer;
+    hivei_presence *presence;
+    bool shut;
+    size_t queue_length;
+    uint64_t max_request_bytes;
+    hivei_list queue; // oldest first, as are the pulls
+    hivei_list pulls;
+    size_t pull_count;
+};
+
+// -- Visits --
+
+static hivei_visit *hivei_visit_of(hivei_conduit *conduit) {
+    return HIVEI_OWNER(conduit, hivei_visit, conduit);
+}
+
+static void hivei_visit_enqueue(hivei_visit *visit, hive_service *service) {
+    visit->share = 1;
+    HIVEI_EACH (other, &service->queue, hivei_visit, item) {
+        if (hivei_id_equal(&other->caller, &visit->caller)) {
+            visit->share = ++other->share;
+        }
+    }
+    visit->service = service;
+    hivei_list_append(&service->queue, &visit->item);
+}
+
+static void hivei_visit_dequeue(hivei_visit *visit) {
+    hive_service *service = visit->service;
+    if (service) {
+        hivei_list_remove(&visit->item);
+        visit->service = NULL;
+        HIVEI_EACH (other, &service->queue, hivei_visit, item) {
+            other->share -= hivei_id_equal(&other->caller, &visit->caller);
+        }
+    }
+}
+
+// Frees it. The caller, if it is still there, is told `outcome`, as is whoever here would answer.
+static void hivei_visit_end(hivei_visit *visit, const hive_error *outcome) {
+    hive_error kept = *outcome;
+    hivei_reply_op *reply = visit->reply;
+    hivei_visit_dequeue(visit);
+    hivei_timer_stop(&visit->timer);
+    hivei_closer_remove(&visit->closer);
+    hivei_conduit_close(&visit->conduit, kept.status, kept.message);
+    hivei_conduit_free(&visit->conduit);
+    if (visit->pull) {
+        visit->pull->visit = NULL;
+        visit->pull->unanswerable = kept;
+    }
+    hivei_release(&visit->conduit.node->allocator, visit);
+    if (reply) {
+        reply->visit = NULL;
+        hivei_op_fail(&reply->op, &kept);
+    }
+}
+
+static void hivei_visit_refuse(hivei_visit *visit, hive_status status, const char *message) {
+    hive_error refusal;
+    hivei_fail(&refusal, status, "%s", message);
+    hivei_visit_end(visit, &refusal);
+}
+
+static void hivei_visit_node_closed(hivei_closer *closer) {
+    hivei_visit_refuse(HIVEI_OWNER(closer, hivei_visit, closer), HIVE_E_CLOSED,
+                       "the node was closed");
+}
+
+static void hivei_service_dispatch(hive_service *service);
+
+static void hivei_visit_ended(hivei_conduit *conduit, const hive_error *failure) {
+    hivei_visit *visit = hivei_visit_of(conduit);
+    hive_service *service = visit->service;
+    if (failure) {
+        hivei_visit_end(visit, failure);
+    } else if (visit->reply && conduit->sent == conduit->outgoing.wire_size) {
+        hivei_visit_refuse(visit, HIVE_OK, "ok");
+    } else {
+        hivei_visit_refuse(visit, HIVE_E_CANCELLED, "the caller did not wait for the reply");
+    }
+    if (service) {
+        hivei_service_dispatch(service);
+    }
+}
+
+static void hivei_visit_expired(hivei_timer *timer) {
+    hive_error failure;
+    hivei_fail(&failure, HIVE_E_TIMEOUT, "the call's deadline has passed");
+    hivei_visit_ended(&HIVEI_OWNER(timer, hivei_visit, timer)->conduit, &failure);
+}
+
+// The caller's patience runs only while nothing moves, and this node's only while something should.
+static void hivei_visit_enter(hivei_visit *visit, hivei_visit_state state) {
+    hivei_clock *clock = &visit->conduit.node->clock;
+    bool moving = state == HIVEI_VISIT_FETCHING || state == HIVEI_VISIT_REPLYING;
+    int64_t left = visit->deadline ? visit->deadline - clock->now : INT64_MAX;
+    left = moving ? left : HIVEI_MIN(left, visit->patience);
+    visit->state = state;
+    hivei_conduit_watch(&visit->conduit, moving ? HIVEI_WATCH_PACE : HIVEI_WATCH_NOTHING);
+    hivei_timer_stop(&visit->timer);
+    if (left < INT64_MAX) {
+        hivei_timer_start(clock, &visit->timer, left, hivei_visit_expired);
+    }
+}
+
+// The oldest request that is on its way, or NULL.
+static const hivei_visit *hivei_service_first_fetching(const hive_service *service) {
+    HIVEI_EACH (visit, &service->queue, hivei_visit, item) {
+        if (visit->state == HIVEI_VISIT_FETCHING) {
+            return visit;
+        }
+    }
+    return NULL;
+}
+
+static void hivei_visit_moved(hivei_conduit *conduit) {
+    hivei_visit *visit = hivei_visit_of(conduit);
+    const hive_service *service = visit->service;
+    hivei_pull *pull = service ? HIVEI_FIRST(&service->pulls, hivei_pull, item) : NULL;
+    if (visit->reply) {
+        visit->reply->op.progress.done_bytes = conduit->sent;
+    } else if (pull && visit == hivei_service_first_fetching(service)) {
+        pull->op.progress.done_bytes = conduit->received;
+        pull->op.progress.total_bytes = conduit->incoming.wire_size;
+    }
+}
+
+static void hivei_visit_noted(hivei_conduit *conduit, uint64_t kind) {
+    if (kind == HIVEI_CONDUIT_NOTE_BUNDLE) {
+        hivei_visit_moved(conduit);
+    }
+}
+
+static void hivei_visit_received(hivei_conduit *conduit) {
+    hivei_visit *visit = hivei_visit_of(conduit);
+    hivei_conduit_note(conduit, HIVEI_REQUEST_NOTE_RECEIVED);
+    hivei_visit_enter(visit, HIVEI_VISIT_WHOLE);
+    hivei_service_dispatch(visit->service);
+}
+
+static void hivei_visit_beat(hivei_conduit *conduit) {
+    hivei_visit *visit = hivei_visit_of(conduit);
+    if (visit->state == HIVEI_VISIT_FETCHING && !visit->slow) {
+        visit->slow = conduit->node->patience.now - conduit->watched_since >= HIVEI_CONDUIT_BEAT;
+        hivei_service_dispatch(visit->service);
+    }
+}
+
+// -- The queue --
+
+static void hivei_visit_fetch(hivei_visit *visit) {
+    visit->fetched = true;
+    hivei_conduit_expect(&visit->conduit);
+    hivei_conduit_note(&visit->conduit, HIVEI_REQUEST_NOTE_FETCH);
+    hivei_visit_enter(visit, HIVEI_VISIT_FETCHING);
+}
+
+static void hivei_visit_deliver(hivei_visit *visit, hivei_pull *pull) {
+    hivei_visit_dequeue(visit);
+    visit->state = HIVEI_VISIT_HELD;
+    visit->pull = pull;
+    pull->visit = visit;
+    pull->caller = visit->caller;
+    pull->request = hivei_conduit_take(&visit->conduit);
+    pull->op.parcel = &pull->request;
+    pull->op.peer = &pull->caller;
+    pull->op.progress.done_bytes = visit->conduit.received;
+    pull->op.progress.total_bytes = visit->conduit.received;
+    hivei_op_succeed(&pull->op);
+}
+
+// Each pull makes room for one large request. So that no one peer can sit on them all, those of
+// the caller that has been slow for longest are not in the way of another's.
+static void hivei_service_dispatch(hive_service *service) {
+    const hivei_visit *first = hivei_service_first_fetching(service);
+    const hive_id *laggard = first && first->slow ? &first->caller : NULL;
+    size_t fetched = 0;
+    size_t excused = 0;
+    HIVEI_EACH (visit, &service->queue, hivei_visit, item) {
+        fetched += visit->fetched;
+        excused += visit->state == HIVEI_VISIT_FETCHING && laggard &&
+                   hivei_id_equal(&visit->caller, laggard);
+    }
+    HIVEI_EACH (visit, &service->queue, hivei_visit, item) {
+        bool lags = laggard && hivei_id_equal(&visit->caller, laggard);
+        if (visit->state == HIVEI_VISIT_WHOLE && service->pull_count > 0) {
+            fetched -= visit->fetched;
+            hivei_visit_deliver(visit, HIVEI_FIRST(&service->pulls, hivei_pull, item));
+        } else if (visit->state == HIVEI_VISIT_ANNOUNCED &&
+                   fetched - (lags ? 0 : excused) < service->pull_count) {
+            fetched++;
+            hivei_visit_fetch(visit);
+        }
+    }
+}
+
+// A queue that is too long loses the newest call of the peer that has the most in it.
+static void hivei_service_trim(hive_service *service) {
+    hivei_visit *victim = NULL;
+    size_t waiting = 0;
+    HIVEI_EACH (visit, &service->queue, hivei_visit, item) {
+        waiting += !visit->fetched;
+        if (!visit->fetched && (!victim || visit->share >= victim->share)) {
+            victim = visit;
+        }
+    }
+    if (victim && waiting > service->queue_length) {
+        hivei_visit_refuse(victim, HIVE_E_LIMIT, "its queue of calls is full; try again later");
+    }
+}
+
+typedef struct {
+    uint64_t size;
+    int64_t timeout;
+    int64_t patience;
+    uint64_t max_reply_bytes;
+    hive_bytes manifest;
+} hivei_visit_header;
+
+static bool hivei_visit_read_header(hive_bytes message, hivei_visit_header *header) {
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 5);
+    header->size = hive_read_uint(&reader);
+    header->timeout = (int64_t)hivei_read_bounded(&reader, HIVEI_MAX_VISIT_MS) * HIVEI_MILLISECOND;
+    header->patience = (int64_t)hivei_read_bounded(&reader, HIVEI_MAX_VISIT_MS) * HIVEI_MILLISECOND;
+    header->max_reply_bytes = hive_read_uint(&reader);
+    header->manifest = hive_read_binary(&reader);
+    return reader.status == HIVE_OK &&
+           (header->manifest.size == 0 || header->size <= HIVEI_SMALL_REQUEST);
+}
+
+// NULL if memory is out.
+static hivei_visit *hivei_visit_open(hivei_channel *channel, const hivei_visit_header *header) {
+    static const hivei_conduit_handler handler = {hivei_visit_noted, hivei_visit_moved,
+                                                  hivei_visit_received, hivei_visit_beat,
+                                                  hivei_visit_ended};
+    hive_node *node = channel->node;
+    hivei_visit *visit = HIVEI_NEW(&node->allocator, hivei_visit, 1);
+    if (visit) {
+        visit->conduit.node = node;
+        visit->conduit.handler = &handler;
+        visit->conduit.most_size = header->size;
+        visit->caller = *hivei_channel_peer(channel);
+        visit->deadline = header->timeout ? node->clock.now + header->timeout : 0;
+        visit->patience = header->patience;
+        visit->max_reply_bytes = header->max_reply_bytes;
+        hivei_conduit_open(&visit->conduit, channel, HIVEI_WATCH_NOTHING);
+        hivei_closer_add(node, &visit->closer, hivei_visit_node_closed);
+        hivei_visit_enter(visit, HIVEI_VISIT_ANNOUNCED);
+    }
+    return visit;
+}
+
+static hive_status hivei_visit_take_small(hivei_visit *visit, hive_bytes manifest,
+                                          hive_error *error) {
+    visit->state = HIVEI_VISIT_WHOLE;
+    visit->conduit.expecting = true;
+    hive_status status = hivei_conduit_read_manifest(&visit->conduit, manifest, error);
+    if (status == HIVE_OK && !hivei_conduit_whole(&visit->conduit)) {
+        return hivei_conduit_fail_format(error);
+    }
+    return status;
+}
+
+static void hivei_service_serve(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    hive_service *service = HIVEI_OWNER(method, hive_service, method);
+    hivei_visit_header header;
+    if (!hivei_visit_read_header(request, &header)) {
+        hivei_call_refuse(channel, HIVE_E_FORMAT, "the call is malformed");
+        return;
+    }
+    if (header.size > service->max_request_bytes) {
+        hivei_call_refuse(channel, HIVE_E_LIMIT,
+                          "the request takes %llu bytes, and its max_request_bytes is %llu",
+                          (unsigned long long)header.size,
+                          (unsigned long long)service->max_request_bytes);
+        return;
+    }
+    hivei_visit *visit = hivei_visit_open(channel, &header);
+    hive_error error;
+    if (!visit) {
+        hivei_call_refuse(channel, HIVE_E_MEMORY, "out of memory");
+    } else if (header.manifest.size > 0 &&
+               hivei_visit_take_small(visit, header.manifest, &error) != HIVE_OK) {
+        hivei_visit_end(visit, &error);
+    } else {
+        hivei_visit_enqueue(visit, service);
+        hivei_service_dispatch(service);
+        hivei_service_trim(service);
+    }
+}
+
+// -- Pulling and answering --
+
+static void hivei_pull_stop(hive_op *op) {
+    hivei_pull *pull = (hivei_pull *)op;
+    hivei_timer_stop(&pull->timer);
+    if (pull->service) {
+        hivei_list_remove(&pull->item);
+        pull->service->pull_count--;
+        pull->service = NULL;
+    }
+}
+
+// Lets go of the visit, which is about to get its one answer.
+static hivei_visit *hivei_pull_release(hivei_pull *pull) {
+    hivei_visit *visit = pull->visit;
+    visit->pull = NULL;
+    pull->visit = NULL;
+    hivei_fail(&pull->unanswerable, HIVE_E_INVALID, "the request has been answered already");
+    return visit;
+}
+
+static void hivei_pull_refuse(hivei_pull *pull, hive_status status, const char *message) {
+    if (pull && pull->visit) {
+        hivei_visit *visit = hivei_pull_release(pull);
+        hivei_conduit_note(&visit->conduit, HIVEI_REQUEST_NOTE_RECEIVED);
+        bool is_error = status < HIVE_OK && status >= HIVE_E_PEER_LOST;
+        hivei_visit_refuse(visit, is_error ? status : HIVE_E_DENIED, message);
+    }
+}
+
+static void hivei_pull_destroy(hive_op *op) {
+    hivei_pull *pull = (hivei_pull *)op;
+    hivei_pull_refuse(pull, HIVE_E_DENIED, "it dropped the request without an answer");
+    hivei_parcel_free(&op->node->allocator, &pull->request);
+}
+
+static const hivei_op_kind hivei_pull_kind = {sizeof(hivei_pull), NULL, hivei_pull_stop,
+                                              hivei_pull_destroy};
+
+// NULL unless the op is a pull that has succeeded.
+static hivei_pull *hivei_pull_of(const hive_op *op) {
+    return op && op->kind == &hivei_pull_kind && op->outcome.status == HIVE_OK ? (hivei_pull *)op
+                                                                               : NULL;
+}
+
+static void hivei_pull_expired(hivei_timer *timer) {
+    hivei_pull *pull = HIVEI_OWNER(timer, hivei_pull, timer);
+    hivei_op_end(&pull->op, HIVE_E_TIMEOUT, "no call to \"%s\" came in time", pull->service->name);
+}
+
+static hive_op *hivei_service_next(hive_service *service, int64_t timeout) {
+    hivei_pull *pull = (hivei_pull *)hivei_op_new(service->node, &hivei_pull_kind);
+    if (!pull) {
+        return NULL;
+    }
+    if (service->shut) {
+        hivei_op_end(&pull->op, HIVE_E_CLOSED, "the node was closed");
+    } else if (timeout < 0) {
+        hivei_op_end(&pull->op, HIVE_E_INVALID, "timeout_ms is negative");
+    } else {
+        pull->service = service;
+        hivei_list_append(&service->pulls, &pull->item);
+        service->pull_count++;
+        if (timeout > 0) {
+            hivei_timer_start(&service->node->clock, &pull->timer, timeout, hivei_pull_expired);
+        }
+        hivei_service_dispatch(service);
+    }
+    return &pull->op;
+}
+
+static void hivei_reply_stop(hive_op *op) {
+    hivei_visit *visit = ((hivei_reply_op *)op)->visit;
+    if (visit) {
+        visit->reply = NULL;
+        hivei_visit_refuse(visit, HIVE_E_PEER_LOST, "it broke off its reply");
+    }
+}
+
+// A reply that is not valid leaves the request unanswered.
+static void hivei_reply_send(hivei_reply_op *reply, hivei_pull *pull, const hive_bundle *bundle) {
+    hivei_conduit *conduit = &pull->visit->conduit;
+    hive_error error;
+    if (hivei_conduit_load(conduit, bundle, 0, &error) != HIVE_OK) {
+        hivei_op_fail(&reply->op, &error);
+        return;
+    }
+    hivei_visit *visit = hivei_pull_release(pull);
+    visit->reply = reply;
+    reply->visit = visit;
+    if (conduit->outgoing_size > visit->max_reply_bytes) {
+        hivei_fail(&error, HIVE_E_LIMIT,
+                   "the reply takes %llu bytes, and the caller's max_reply_bytes is %llu",
+                   (unsigned long long)conduit->outgoing_size,
+                   (unsigned long long)visit->max_reply_bytes);
+        hivei_visit_end(visit, &error);
+        return;
+    }
+    reply->op.progress.total_bytes = conduit->outgoing.wire_size;
+    hivei_visit_enter(visit, HIVEI_VISIT_REPLYING);
+    hivei_conduit_send(conduit);
+}
+
+static hive_op *hivei_reply(hive_op *request, const hive_bundle *bundle) {
+    static const hivei_op_kind kind = {sizeof(hivei_reply_op), NULL, hivei_reply_stop, NULL};
+    hivei_pull *pull = hivei_pull_of(request);
+    hive_op *op = hivei_op_new(request->node, &kind);
+    if (!op) {
+        return NULL;
+    }
+    if (!pull) {
+        hivei_op_end(op, HIVE_E_INVALID, "only a hive_service_next that succeeded has a request");
+    } else if (!pull->visit) {
+        hivei_op_fail(op, &pull->unanswerable);
+    } else {
+        hivei_reply_send((hivei_reply_op *)op, pull, hivei_bundle_or_empty(bundle));
+    }
+    return op;
+}
+
+HIVEI_PRINTF(3)
+static void hivei_refuse(hive_op *request, hive_status status, const char *format, ...) {
+    hive_error refusal;
+    va_list arguments;
+    va_start(arguments, format);
+    hivei_format(&refusal, format, arguments);
+    va_end(arguments);
+    hivei_pull_refuse(hivei_pull_of(request), status, refusal.message);
+}
+
+// How much longer the caller waits for the reply to begin; 0 if it no longer does.
+static int64_t hivei_request_time_left(const hive_op *request) {
+    const hivei_pull *pull = hivei_pull_of(request);
+    int64_t left = pull && pull->visit ? pull->visit->timer.due - request->node->clock.now : 0;
+    return HIVEI_MAX(left, 0);
+}
+
+// -- Opening and closing --
+
+// Requests that have been pulled can still be answered.
+static void hivei_service_shut(hivei_closer *closer) {
+    hive_service *service = HIVEI_OWNER(closer, hive_service, closer);
+    service->shut = true;
+    hivei_closer_remove(closer);
+    hivei_list_remove(&service->method.item);
+    hivei_presence_close(service->presence);
+    HIVEI_EACH (pull, &service->pulls, hivei_pull, item) {
+        hivei_op_end(&pull->op, HIVE_E_CLOSED, "the service was closed");
+    }
+    HIVEI_EACH (visit, &service->queue, hivei_visit, item) {
+        hivei_visit_refuse(visit, HIVE_E_NOT_FOUND, "it has closed the service");
+    }
+}
+
+static hive_status hivei_service_check(const hive_node *node, const hive_service_config *config,
+                                       hive_error *error) {
+    if (hivei_method_check(config->method, error) != HIVE_OK) {
+        return HIVE_E_INVALID;
+    }
+    if (config->queue_length < 0 || config->queue_length > HIVEI_MAX_QUEUE_LENGTH) {
+        return hivei_fail(error, HIVE_E_INVALID, "queue_length is %d; it can be from 0 to %d",
+                          config->queue_length, HIVEI_MAX_QUEUE_LENGTH);
+    }
+    size_t count = 0;
+    HIVEI_EACH (method, &node->methods, hivei_method, item) {
+        if (strcmp(method->name, config->method) == 0) {
+            return hivei_fail(error, HIVE_E_INVALID, "this node serves \"%s\" already",
+                              method->name);
+        }
+        count++;
+    }
+    if (count >= HIVEI_MAX_METHODS) {
+        return hivei_fail(error, HIVE_E_LIMIT, "a node can serve at most %d methods",
+                          HIVEI_MAX_METHODS);
+    }
+    return HIVE_OK;
+}
+
+// As hive_service_open, for any method. Its owner closes it, before or after the node.
+static hive_service *hivei_service_open(hive_node *node, const hive_service_config *config,
+                                        hive_error *error) {
+    if (hivei_service_check(node, config, error) != HIVE_OK) {
+        return NULL;
+    }
+    hive_bytes name = hivei_bytes_of_text(config->method);
+    hive_service *service = HIVEI_NEW(&node->allocator, hive_service, 1);
+    if (service && config->announce) {
+        service->presence = hivei_presence_open(node, name);
+    }
+    if (!service || (config->announce && !service->presence)) {
+        hivei_release(&node->allocator, service);
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    service->node = node;
+    hivei_copy(service->name, name.data, name.size);
+    service->queue_length =
+        (size_t)(config->queue_length ? config->queue_length : HIVEI_DEFAULT_QUEUE_LENGTH);
+    service->max_request_bytes =
+        config->max_request_bytes ? config->max_request_bytes : HIVEI_DEFAULT_BUNDLE_BYTES;
+    if (service->presence) {
+        hivei_presence_set(service->presence, true, hivei_bytes(NULL, 0));
+    }
+    hivei_method_register(node, &service->method, service->name, hivei_service_serve);
+    hivei_closer_add(node, &service->closer, hivei_service_shut);
+    node->handles++;
+    hivei_fail(error, HIVE_OK, "ok");
+    return service;
+}
+
+// Accepts NULL.
+static void hivei_service_close(hive_service *service) {
+    if (service) {
+        hive_node *node = service->node;
+        if (!service->shut) {
+            hivei_service_shut(&service->closer);
+        }
+        hivei_release(&node->allocator, service);
+        node->handles--;
+    }
+}
+
+// -- Public --
+
+hive_service *hive_service_open(hive_node *node, const hive_service_config *config,
+                                hive_error *error) {
+    const hive_service_config defaults = HIVEI_ZERO;
+    config = config ? config : &defaults;
+    if (hivei_method_check_public(config->method, error) != HIVE_OK) {
+        return NULL;
+    }
+    hivei_enter(node);
+    hive_service *service = hivei_service_open(node, config, error);
+    hivei_leave(node);
+    return service;
+}
+
+void hive_service_close(hive_service *service) {
+    if (service) {
+        hive_node *node = service->node;
+        hivei_enter(node);
+        hivei_service_close(service);
+        hivei_op_flush_stopped(node, !node->closed);
+        hivei_leave_handle(node);
+    }
+}
+
+hive_op *hive_service_next(hive_service *service, int timeout_ms) {
+    if (!service) {
+        return NULL;
+    }
+    hivei_enter(service->node);
+    hive_op *op = hivei_service_next(service, timeout_ms * HIVEI_MILLISECOND);
+    hivei_leave(service->node);
+    return op;
+}
+
+int64_t hive_request_time_left_ms(const hive_op *request) {
+    if (!request) {
+        return 0;
+    }
+    hivei_enter(request->node);
+    int64_t left = hivei_request_time_left(request);
+    hivei_leave(request->node);
+    return (left + HIVEI_MILLISECOND - 1) / HIVEI_MILLISECOND;
+}
+
+hive_op *hive_reply(hive_op *request, const hive_bundle *reply) {
+    if (!request) {
+        return NULL;
+    }
+    hivei_enter(request->node);
+    hive_op *op = hivei_reply(request, reply);
+    hivei_leave(request->node);
+    return op;
+}
+
+void hive_refuse(hive_op *request, hive_status status, const char *message) {
+    if (request) {
+        hive_node *node = request->node;
+        hivei_enter(node);
+        hivei_refuse(request, status, "%s", message ? message : "refused");
+        hivei_op_flush_stopped(node, !node->closed);
+        hivei_leave(node);
     }
 }
 
@@ -18759,7 +20430,7 @@ static void hivei_roster_explain(const hivei_roster *roster, const hivei_standin
 
 // >>desk: a leader's side of matchmaking, which holds tickets and deals them into groups
 //
-// A ticket is a call to "match" that the leader holds:
+// A ticket is a call to "hive.match" that the leader holds:
 //
 //   request  [key, terms, seat]
 //   terms    [tag, layout hash, group size, least members, window ms, stall ms, settled]
@@ -19286,6 +20957,7 @@ static void hivei_desk_decide(hivei_desk *desk) {
 // listing in case a better one turns up. Only leaders change their mind, so a plan doesn't cross a
 // withdrawal. In a steady group all remember the host, so a round costs one call and no lookup.
 
+#define HIVEI_MATCH_METHOD "hive.match"
 #define HIVEI_MATCH_TICK (20 * HIVEI_MILLISECOND)
 #define HIVEI_FIRST_LISTING_PAUSE (20 * HIVEI_MILLISECOND)
 #define HIVEI_LONGEST_LISTING_PAUSE (500 * HIVEI_MILLISECOND)
@@ -19698,7 +21370,7 @@ static void hivei_match_follow(hivei_match *match, hivei_acquaintance *leader) {
     match->leader = leader->contact.id;
     leader->reason = HIVEI_REASON_SILENT;
     match->call.noted = hivei_match_noted;
-    if (!hivei_call_start(match->node, &match->call, &leader->contact, "match",
+    if (!hivei_call_start(match->node, &match->call, &leader->contact, HIVEI_MATCH_METHOD,
                           hivei_written(&writer), hivei_match_leader_patience(match),
                           hivei_match_answered)) {
         hivei_match_fail_memory(match);
@@ -19894,7 +21566,7 @@ static hive_status hivei_matches_open(hive_node *node, hive_error *error) {
         return hivei_fail_memory(error);
     }
     node->matches->node = node;
-    hivei_method_register(node, &node->matches->method, "match", hivei_match_serve);
+    hivei_method_register(node, &node->matches->method, HIVEI_MATCH_METHOD, hivei_match_serve);
     return HIVE_OK;
 }
 
@@ -21517,6 +23189,7 @@ static void hivei_node_stop(hive_node *node) {
         hivei_op_abandon(HIVEI_FIRST(&node->pending_ops, hive_op, item), HIVE_E_CLOSED,
                          "the node was closed");
     }
+    hivei_closers_run(node);
     hivei_averagers_close(node);
     hivei_assistant_close(node);
     hivei_matches_close(node);

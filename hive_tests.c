@@ -8408,6 +8408,166 @@ TEST(stream_chunks_cover_any_layout_once) {
     }
 }
 
+// >>conduit: bundles of every dtype and codec, of any size, both ways
+
+// Node 1 serves "work". Node 0 is the first caller.
+static hive_service *work_open(test_swarm *swarm, size_t index, hive_service_config config) {
+    hive_error error;
+    config.method = "work";
+    hive_service *service = hive_service_open(swarm->nodes[index], &config, &error);
+    CHECK_OUTCOME(error, HIVE_OK, "ok");
+    return service;
+}
+
+static hive_call_options work_options(const test_swarm *swarm) {
+    return (hive_call_options){.peer = &swarm->nodes[1]->identity.id,
+                               .address = hive_address(swarm->nodes[1])};
+}
+
+static hive_op *work_call(test_swarm *swarm, size_t from, const hive_bundle *request) {
+    hive_call_options options = work_options(swarm);
+    return hive_call(swarm->nodes[from], "work", request, &options);
+}
+
+static hive_op *work_pull(test_swarm *swarm, hive_service *service) {
+    hive_op *request = hive_service_next(service, 0);
+    CHECK_OP(swarm, request, HIVE_OK);
+    return request;
+}
+
+// Answers the next request with itself.
+static void work_echo(test_swarm *swarm, hive_service *service) {
+    hive_op *request = work_pull(swarm, service);
+    CHECK_ENDS(swarm, hive_reply(request, hive_op_bundle(request)), HIVE_OK, "ok");
+    hive_op_free(request);
+}
+
+static test_swarm *work_swarm(swarm_kind kind, size_t count, bool plaintext) {
+    test_swarm *swarm = swarm_open(kind, count, &(hive_config){.plaintext = plaintext});
+    swarm_join(swarm);
+    return swarm;
+}
+
+// One tensor of random bytes, for payload_free.
+static hive_bundle payload_of(size_t size) {
+    hive_tensor *tensor = sim_allocate(sizeof *tensor + size + 8);
+    *tensor = (hive_tensor){.data = tensor + 1, .count = size, .dtype = HIVE_U8, .name = "bytes"};
+    for (size_t at = 0; at < size; at += 8) {
+        hivei_store64((uint8_t *)tensor->data + at, hivei_mix(at + size));
+    }
+    return (hive_bundle){.tensors = tensor, .tensor_count = 1};
+}
+
+static void payload_free(hive_bundle payload) {
+    free((void *)payload.tensors);
+}
+
+static bool payload_came(const hive_op *op, hive_bundle payload) {
+    const hive_tensor *tensor = hive_bundle_find(hive_op_bundle(op), "bytes");
+    return tensor && tensor->count == payload.tensors->count &&
+           memcmp(tensor->data, payload.tensors->data, tensor->count) == 0;
+}
+
+// With no codec the bits are random, so some floats are NaNs.
+static hive_tensor conduit_tensor(uint64_t *random, hive_dtype dtype, hive_codec codec,
+                                  size_t count) {
+    hive_tensor tensor = {.count = count, .dtype = dtype, .codec = codec};
+    tensor.data = sim_allocate(hivei_data_size(&tensor) + 1);
+    random_fill(random, tensor.data, codec ? 0 : hivei_data_size(&tensor));
+    for (size_t i = 0; codec && i < count; i++) {
+        float value = (float)(random_unit(random) * 8 - 3);
+        hivei_from_f32(HIVE_SIMD_SCALAR, dtype, (uint8_t *)tensor.data + i * hive_dtype_size(dtype),
+                       &value, 1);
+    }
+    return tensor;
+}
+
+// `got` must be what the codec alone makes of `sent`.
+static void conduit_check_bundle(const hive_bundle *got, const hive_bundle *sent) {
+    CHECK(got && hivei_bytes_equal(got->metadata, sent->metadata));
+    CHECK_EQUAL(got->tensor_count, sent->tensor_count);
+    for (size_t i = 0; i < sent->tensor_count; i++) {
+        const hive_tensor *from = &sent->tensors[i];
+        const hive_tensor *to = &got->tensors[i];
+        CHECK_EQUAL(hivei_tensor_check_fits(from, i, to, NULL), HIVE_OK);
+        CHECK(to->codec == from->codec && to->dimensions == from->dimensions);
+        CHECK(strcmp(to->name, from->name ? from->name : "") == 0);
+        size_t size = hivei_data_size(from);
+        void *wire = sim_allocate(hivei_codec_size(from->codec, from->dtype, from->count) + 1);
+        void *decoded = sim_allocate(size + 1);
+        if (from->codec) {
+            CHECK(hivei_codec_encode(hivei_simd_best(), from->codec, from->dtype, wire, from->data,
+                                     from->count, NULL, NULL));
+            CHECK(hivei_codec_decode(hivei_simd_best(), from->codec, from->dtype, decoded, wire,
+                                     from->count));
+        }
+        CHECK(memcmp(to->data, from->codec ? decoded : from->data, size) == 0);
+        free(wire);
+        free(decoded);
+    }
+}
+
+static void conduit_exchange(test_swarm *swarm, hive_service *service, const hive_bundle *bundle) {
+    hive_op *call = work_call(swarm, 0, bundle);
+    hive_op *request = work_pull(swarm, service);
+    conduit_check_bundle(hive_op_bundle(request), bundle);
+    CHECK(hivei_id_equal(hive_op_peer(request), &swarm->nodes[0]->identity.id));
+    hive_op *reply = hive_reply(request, bundle);
+    hive_op_free(request);
+    CHECK_OP(swarm, call, HIVE_OK);
+    conduit_check_bundle(hive_op_bundle(call), bundle);
+    CHECK(hivei_id_equal(hive_op_peer(call), &swarm->nodes[1]->identity.id));
+    CHECK_OP(swarm, reply, HIVE_OK);
+    CHECK_EQUAL(hive_op_progress(reply).done_bytes, hive_op_progress(reply).total_bytes);
+    CHECK_EQUAL(hive_op_progress(call).done_bytes, 2 * hive_op_progress(reply).total_bytes);
+    CHECK_EQUAL(hive_op_progress(call).done_bytes, hive_op_progress(call).total_bytes);
+    hive_op_free(reply);
+    hive_op_free(call);
+}
+
+static void conduit_exchange_every_kind(test_swarm *swarm, hive_service *service, size_t most) {
+    uint64_t random = most + test_seed;
+    hive_tensor tensors[32];
+    int64_t shapes[32][2];
+    uint8_t metadata[9];
+    hive_bundle bundle = {encode_number(metadata, 123), tensors, 0};
+    for (hive_dtype dtype = HIVE_F32; dtype <= HIVE_C64; dtype++) {
+        hive_codec last = hivei_dtype_is_float(dtype) ? HIVE_CODEC_4BIT : HIVE_CODEC_NONE;
+        for (hive_codec codec = HIVE_CODEC_NONE; codec <= last; codec++) {
+            size_t i = bundle.tensor_count++;
+            tensors[i] = conduit_tensor(&random, dtype, codec, random_next(&random) % most);
+            shapes[i][0] = 1;
+            shapes[i][1] = (int64_t)tensors[i].count;
+            tensors[i].shape = shapes[i];
+            tensors[i].dimensions = i % 2 ? 2 : 0;
+            tensors[i].name = i % 3 ? hive_dtype_name(dtype) : NULL;
+        }
+    }
+    conduit_exchange(swarm, service, &bundle);
+    for (size_t i = 0; i < bundle.tensor_count; i++) {
+        free(tensors[i].data);
+    }
+}
+
+TEST(conduit_carries_every_dtype_and_codec_both_ways) {
+    static const size_t sizes[] = {1, 4, 700, 9000, 100000};
+    FOR_SEEDS(1, 20) {
+        FOR_SWARM_KINDS(kind) {
+            for (int plaintext = 0; plaintext < 2; plaintext++) {
+                test_swarm *swarm = work_swarm(kind, 2, plaintext);
+                hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+                conduit_exchange(swarm, service, &(hive_bundle){0});
+                for (size_t i = 0; i < HIVEI_COUNT(sizes); i++) {
+                    conduit_exchange_every_kind(swarm, service, sizes[i]);
+                }
+                channels_settle(swarm);
+                hive_service_close(service);
+                swarm_close(swarm);
+            }
+        }
+    }
+}
+
 // >>allreduce: the values that a round gives, for every role, type, codec and size
 
 TEST(allreduce_gives_the_weighted_mean_at_any_size) {
