@@ -144,6 +144,8 @@
 //   Gather                       1 KiB a member
 //   Layouts with error feedback  1,024 on an averager; the one unused longest is forgotten
 //   Assisting                    64 runs, 1,024 group keys, 1,024 rounds at a time
+//   A checkpoint                 131,072 tensors; a JSON header of 100,000,000 bytes, with
+//                                1,048,576 keys of metadata
 //
 // SECTIONS
 //
@@ -154,6 +156,7 @@
 //   containers a list, a growing buffer and a hash table
 //   msgpack    writes and reads MessagePack in the caller's buffers
 //   json       prints a MessagePack value as JSON
+//   scanner    reads JSON strictly (RFC 8259), and decodes its strings in place
 //   sha2       SHA-256, SHA-512 (FIPS 180-4) and HMAC
 //   curve25519 the field, the scalars and the points of Curve25519, and X25519 (RFC 7748)
 //   ed25519    signatures (RFC 8032)
@@ -164,6 +167,7 @@
 //   codecs     compresses tensors for the wire
 //   tensors    checks, compares, hashes and copies lists of the user's tensors
 //   balance    divides the work of a round by bandwidth
+//   safetensors reads and writes a bundle in the safetensors format
 //   io         the table of functions through which every protocol meets the outside
 //   platform   clocks, randomness, files, signals between threads, and threads
 //   address    classifies, prints, parses and encodes addresses
@@ -172,6 +176,7 @@
 //   uring      the backend that hands requests to io_uring
 //   backend    picks the backend that a node runs on
 //   identity   a peer's key as a PKCS#8 PEM file (RFC 8410, RFC 7468)
+//   checkpoint a bundle as a safetensors file that is replaced whole or not at all
 //   timers     a heap of deadlines that never allocates
 //   loop       the node, its clocks and tasks, polling, and the lock
 //   ops        the life of an op, from its start to its free
@@ -553,19 +558,28 @@ HIVE_API hive_status hive_identity_save(const hive_identity *identity, const cha
                                         hive_error *error);
 
 // == Checkpoints =================================================================================
-// A checkpoint is a safetensors file. These calls block, and any thread may make them.
+// A checkpoint is a safetensors file. These calls block, and any thread may make them. None makes
+// a second copy of the tensors.
 //
-// Metadata that is a map from strings to strings is the file's __metadata__. Any other value is
-// kept there too, in hex under "hive.msgpack", and loads as it was saved.
+// Metadata loads as it was saved. A map from strings to strings is the file's __metadata__, and
+// any other value is kept there in hex, under the single key "hive.msgpack".
 
-// Replaces the file whole or not at all, even if the process or the machine dies. Names must be
-// distinct and UTF-8, and a tensor with none is named by its index. One with no shape is a scalar
-// if its count is 1, and otherwise a vector.
+// Replaces the file whole or not at all, even if the process or the machine dies. Only such a death
+// leaves the draft, PATH.RANDOM.tmp, behind. A file that exists keeps its permissions, and a
+// symbolic link is followed.
+//
+// Names must be distinct and UTF-8, and a tensor with none is named by its index. One with no shape
+// is a scalar if its count is 1, and otherwise a vector. Codecs play no part.
 HIVE_API hive_status hive_checkpoint_save(const char *path, const hive_bundle *bundle,
                                           hive_error *error);
 
-// Reads the whole file. The tensors come in the order of its header. NULL on failure, which is
-// HIVE_E_NOT_FOUND, HIVE_E_FORMAT, HIVE_E_LIMIT, HIVE_E_MEMORY or HIVE_E_SYSTEM.
+// Finds out, before the work that is to be saved, whether hive_checkpoint_save would refuse the
+// bundle, the path or the size. It reads no tensor's data, and leaves the file as it is.
+HIVE_API hive_status hive_checkpoint_probe(const char *path, const hive_bundle *bundle,
+                                           hive_error *error);
+
+// Reads the whole file. The tensors come in the order of its header. NULL on failure: the status is
+// HIVE_E_NOT_FOUND if there is no file, and HIVE_E_FORMAT if it is damaged or of another kind.
 HIVE_API hive_bundle *hive_checkpoint_load(const char *path, hive_error *error);
 
 // Frees what hive_checkpoint_load returned. Accepts NULL.
@@ -2494,6 +2508,240 @@ hive_status hive_read_json(hive_reader *reader, char *out, size_t capacity, size
         *length = text.size;
     }
     return reader->status == HIVE_OK ? text.status : reader->status;
+}
+
+// >>scanner: reads JSON strictly (RFC 8259), and decodes its strings in place
+//
+// The first error sticks: from then on results are zero or empty, and loops end.
+
+typedef struct {
+    uint8_t *text;
+    size_t size;
+    size_t offset;       // after an error, of the byte at fault
+    const char *problem; // a static phrase; NULL while all is well
+} hivei_scanner;
+
+static void hivei_scan_fail(hivei_scanner *scanner, const char *problem) {
+    if (!scanner->problem) {
+        scanner->problem = scanner->offset < scanner->size ? problem : "it ends too soon";
+    }
+}
+
+// Steps over the next byte and returns it if it is one of `choices`. Otherwise 0.
+static char hivei_scan_byte(hivei_scanner *scanner, const char *choices) {
+    if (scanner->problem || scanner->offset == scanner->size) {
+        return 0;
+    }
+    char next = (char)scanner->text[scanner->offset];
+    if (!next || !strchr(choices, next)) {
+        return 0;
+    }
+    scanner->offset++;
+    return next;
+}
+
+// Steps over any number of `choices`, and says whether there was one.
+static bool hivei_scan_run(hivei_scanner *scanner, const char *choices) {
+    bool found = false;
+    while (hivei_scan_byte(scanner, choices)) {
+        found = true;
+    }
+    return found;
+}
+
+// Steps over white space, and then over `word` if that is next.
+static bool hivei_scan_word(hivei_scanner *scanner, const char *word) {
+    hivei_scan_run(scanner, " \t\r\n");
+    size_t size = strlen(word);
+    bool found = !scanner->problem && size <= scanner->size - scanner->offset &&
+                 memcmp(scanner->text + scanner->offset, word, size) == 0;
+    scanner->offset += found ? size : 0;
+    return found;
+}
+
+static bool hivei_scan_expect(hivei_scanner *scanner, const char *word, const char *problem) {
+    bool found = hivei_scan_word(scanner, word);
+    if (!found) {
+        hivei_scan_fail(scanner, problem);
+    }
+    return found;
+}
+
+// The first byte of the next value, which stays unread; or 0.
+static uint8_t hivei_scan_peek(hivei_scanner *scanner) {
+    bool more = hivei_scan_word(scanner, "") && scanner->offset < scanner->size;
+    return more ? scanner->text[scanner->offset] : 0;
+}
+
+static void hivei_scan_end(hivei_scanner *scanner) {
+    if (hivei_scan_word(scanner, "") && scanner->offset < scanner->size) {
+        hivei_scan_fail(scanner, "more follows the end");
+    }
+}
+
+// -- Numbers --
+
+// From 0 to INT64_MAX, with no sign, fraction or exponent.
+static int64_t hivei_scan_size(hivei_scanner *scanner) {
+    uint8_t first = hivei_scan_peek(scanner);
+    if (first < '0' || first > '9') {
+        hivei_scan_fail(scanner, "expected a number from 0 up");
+    }
+    if (hivei_scan_byte(scanner, "0")) {
+        return 0;
+    }
+    int64_t number = 0;
+    for (char digit; (digit = hivei_scan_byte(scanner, "0123456789"));) {
+        if (__builtin_mul_overflow(number, 10, &number) ||
+            __builtin_add_overflow(number, digit - '0', &number)) {
+            hivei_scan_fail(scanner, "a number is too large");
+        }
+    }
+    return scanner->problem ? 0 : number;
+}
+
+static void hivei_scan_skip_number(hivei_scanner *scanner) {
+    const char *digits = "0123456789";
+    hivei_scan_byte(scanner, "-");
+    bool valid = hivei_scan_byte(scanner, "0") || hivei_scan_run(scanner, digits);
+    if (valid && hivei_scan_byte(scanner, ".")) {
+        valid = hivei_scan_run(scanner, digits);
+    }
+    if (valid && hivei_scan_byte(scanner, "eE")) {
+        hivei_scan_byte(scanner, "+-");
+        valid = hivei_scan_run(scanner, digits);
+    }
+    if (!valid) {
+        hivei_scan_fail(scanner, "expected a value");
+    }
+}
+
+static uint32_t hivei_scan_hex(hivei_scanner *scanner, int digits) {
+    uint32_t number = 0;
+    for (int i = 0; i < digits; i++) {
+        uint32_t digit = (uint8_t)hivei_scan_byte(scanner, "0123456789abcdefABCDEF");
+        if (!digit) {
+            hivei_scan_fail(scanner, "expected a hex digit");
+            return 0;
+        }
+        number = number << 4 | (digit <= '9' ? digit - '0' : (digit | 0x20) - 'a' + 10);
+    }
+    return number;
+}
+
+// -- Strings --
+
+// The character that follows a \u. One beyond 16 bits comes as a pair of surrogates.
+static uint32_t hivei_scan_unicode(hivei_scanner *scanner) {
+    uint32_t first = hivei_scan_hex(scanner, 4);
+    if (first < 0xd800 || first > 0xdfff) {
+        return first;
+    }
+    bool paired = first < 0xdc00 && hivei_scan_byte(scanner, "\\") && hivei_scan_byte(scanner, "u");
+    uint32_t second = paired ? hivei_scan_hex(scanner, 4) : 0;
+    if (second < 0xdc00 || second > 0xdfff) {
+        hivei_scan_fail(scanner, "a surrogate has no partner");
+        return 0;
+    }
+    return 0x10000 + ((first - 0xd800) << 10 | (second - 0xdc00));
+}
+
+// The character that follows a backslash.
+static uint32_t hivei_scan_escape(hivei_scanner *scanner) {
+    static const char letters[] = "\"\\/bfnrt";
+    static const char meanings[] = "\"\\/\b\f\n\r\t";
+    char letter = hivei_scan_byte(scanner, letters);
+    if (letter) {
+        return (uint8_t)meanings[strchr(letters, letter) - letters];
+    }
+    if (!hivei_scan_byte(scanner, "u")) {
+        hivei_scan_fail(scanner, "an escape is unknown");
+    }
+    return hivei_scan_unicode(scanner);
+}
+
+static uint32_t hivei_scan_character(hivei_scanner *scanner) {
+    if (hivei_scan_byte(scanner, "\\")) {
+        return hivei_scan_escape(scanner);
+    }
+    uint32_t character = 0;
+    size_t left = scanner->size - scanner->offset;
+    size_t length = left ? hivei_utf8_next(scanner->text + scanner->offset, left, &character) : 0;
+    if (length == 0 || character < ' ') {
+        hivei_scan_fail(scanner, length ? "a control character is not escaped" : "not UTF-8");
+        return 0;
+    }
+    scanner->offset += length;
+    return character;
+}
+
+// Returns the length.
+static size_t hivei_scan_encode(uint8_t *out, uint32_t character) {
+    static const uint8_t leads[] = {0, 0, 0xc0, 0xe0, 0xf0};
+    size_t length = 1U + (character >= 0x80) + (character >= 0x800) + (character >= 0x10000);
+    for (size_t i = length - 1; i > 0; i--) {
+        out[i] = (uint8_t)(0x80 | (character & 0x3f));
+        character >>= 6;
+    }
+    out[0] = (uint8_t)(leads[length] | character);
+    return length;
+}
+
+// UTF-8, which may hold zeros. No character grows, so it is written over the text just read.
+static hive_bytes hivei_scan_string(hivei_scanner *scanner) {
+    hivei_scan_expect(scanner, "\"", "expected a string");
+    uint8_t *out = scanner->text + scanner->offset;
+    size_t size = 0;
+    while (!scanner->problem && !hivei_scan_byte(scanner, "\"")) {
+        uint32_t character = hivei_scan_character(scanner);
+        size += scanner->problem ? 0 : hivei_scan_encode(out + size, character);
+    }
+    return hivei_bytes(out, scanner->problem ? 0 : size);
+}
+
+// -- Objects and arrays --
+// Each says whether item number `index` follows:
+//
+//     for (size_t i = 0; hivei_scan_item(scanner, i); i++) { read one value }
+
+static bool hivei_scan_item(hivei_scanner *scanner, size_t index) {
+    if (index == 0) {
+        return hivei_scan_expect(scanner, "[", "expected [") && !hivei_scan_word(scanner, "]");
+    }
+    return !hivei_scan_word(scanner, "]") && hivei_scan_expect(scanner, ",", "expected , or ]");
+}
+
+static bool hivei_scan_member(hivei_scanner *scanner, size_t index, hive_bytes *key) {
+    if ((index == 0 && !hivei_scan_expect(scanner, "{", "expected {")) ||
+        hivei_scan_word(scanner, "}") ||
+        (index > 0 && !hivei_scan_expect(scanner, ",", "expected , or }"))) {
+        return false;
+    }
+    *key = hivei_scan_string(scanner);
+    return hivei_scan_expect(scanner, ":", "expected :");
+}
+
+// Steps over any value that lies inside `depth` others.
+// NOLINTNEXTLINE(misc-no-recursion): the depth is bounded
+static void hivei_scan_skip(hivei_scanner *scanner, int depth) {
+    uint8_t first = hivei_scan_peek(scanner);
+    hive_bytes key;
+    if (first == '"') {
+        hivei_scan_string(scanner);
+    } else if ((first == '[' || first == '{') && depth >= HIVE_MAX_DEPTH) {
+        hivei_scan_fail(scanner, "values nest deeper than the limit of 128");
+    } else if (first == '[') {
+        for (size_t i = 0; hivei_scan_item(scanner, i); i++) {
+            hivei_scan_skip(scanner, depth + 1);
+        }
+    } else if (first == '{') {
+        for (size_t i = 0; hivei_scan_member(scanner, i, &key); i++) {
+            hivei_scan_skip(scanner, depth + 1);
+        }
+    } else if (!hivei_scan_word(scanner, "null") && !hivei_scan_word(scanner, "true") &&
+               !hivei_scan_word(scanner, "false")) {
+        hivei_scan_skip_number(scanner);
+    }
 }
 
 // >>sha2: SHA-256, SHA-512 (FIPS 180-4) and HMAC
@@ -6262,6 +6510,714 @@ hive_status hive_balance(uint64_t size, const double *bandwidths, size_t count, 
     return HIVE_OK;
 }
 
+// >>safetensors: reads and writes a bundle in the safetensors format
+//
+//   file    the header's size as a little-endian u64, the header, the data
+//   header  {"__metadata__": {"key": "value", ...},
+//            "name": {"dtype": "F32", "shape": [2, 3], "data_offsets": [begin, end]}, ...}
+//
+// The ranges cover the data exactly. The bytes come and go through the caller's function, straight
+// into and out of the tensors.
+
+#define HIVEI_SAFETENSORS_METADATA "__metadata__"
+#define HIVEI_SAFETENSORS_PACKED "hive.msgpack" // the only key of metadata that is kept in hex
+
+enum {
+    HIVEI_SAFETENSORS_PREFIX = 8, // the bytes before the header
+    HIVEI_SAFETENSORS_MAX_HEADER = 100000000,
+    HIVEI_SAFETENSORS_MAX_PAIRS = 1 << 20
+};
+
+// In the order of hive_dtype.
+static const char *const hivei_safetensors_dtypes[] = {
+    "F32", "F16", "BF16", "F64", "I8",   "U8",      "I16",     "U16",
+    "I32", "U32", "I64",  "U64", "BOOL", "F8_E4M3", "F8_E5M2", "C64"};
+
+typedef struct {
+    hive_bytes key;
+    hive_bytes value;
+} hivei_safetensors_pair;
+
+static bool hivei_safetensors_is(hive_bytes text, const char *word) {
+    return hivei_bytes_equal(text, hivei_bytes_of_text(word));
+}
+
+// Short enough to leave room in a message.
+static hivei_text hivei_safetensors_show(hive_bytes text) {
+    hivei_text shown;
+    hivei_escape(shown.text, 48, text.data, text.size);
+    return shown;
+}
+
+static int hivei_safetensors_key_order(const void *left, const void *right) {
+    const hive_bytes *first = (const hive_bytes *)left;
+    const hive_bytes *second = (const hive_bytes *)right;
+    if (first->size != second->size) {
+        return first->size < second->size ? -1 : 1;
+    }
+    return memcmp(first->data, second->data, first->size);
+}
+
+// Sorts items that start with a hive_bytes, and returns one of those that occurs twice, or NULL.
+static const hive_bytes *hivei_safetensors_repeat(void *items, size_t count, size_t item_size) {
+    if (count > 1) {
+        qsort(items, count, item_size, hivei_safetensors_key_order);
+    }
+    for (size_t i = 1; i < count; i++) {
+        const void *item = (const char *)items + i * item_size;
+        if (hivei_safetensors_key_order((const char *)item - item_size, item) == 0) {
+            return (const hive_bytes *)item;
+        }
+    }
+    return NULL;
+}
+
+static void hivei_safetensors_write_map(hive_writer *out, const hivei_safetensors_pair *pairs,
+                                        size_t count) {
+    hive_write_map(out, count);
+    for (size_t i = 0; i < count; i++) {
+        hive_write_string(out, (const char *)pairs[i].key.data, pairs[i].key.size);
+        hive_write_string(out, (const char *)pairs[i].value.data, pairs[i].value.size);
+    }
+}
+
+static size_t hivei_safetensors_map_size(const hivei_safetensors_pair *pairs, size_t count) {
+    hive_writer measure = hive_writer_make(NULL, 0);
+    hivei_safetensors_write_map(&measure, pairs, count);
+    return measure.size;
+}
+
+// -- Reading the header --
+
+typedef struct {
+    hive_bytes name;
+    size_t index; // in the header
+    hive_tensor form;
+    int64_t shape[HIVE_MAX_DIMENSIONS];
+    int64_t range[2];
+} hivei_safetensors_entry;
+
+typedef struct {
+    const hive_allocator *allocator;
+    hive_error *error;
+    hivei_scanner scanner;
+    hivei_buffer entries;
+    hivei_buffer pairs;
+    hivei_buffer metadata; // as msgpack
+    bool met_metadata;
+} hivei_safetensors_header;
+
+static hivei_safetensors_entry *hivei_safetensors_entries(const hivei_safetensors_header *header,
+                                                          size_t *count) {
+    *count = header->entries.size / sizeof(hivei_safetensors_entry);
+    return (hivei_safetensors_entry *)(void *)header->entries.data;
+}
+
+static hive_status hivei_safetensors_scanned(const hivei_safetensors_header *header) {
+    const hivei_scanner *scanner = &header->scanner;
+    if (scanner->problem) {
+        return hivei_fail(header->error, HIVE_E_FORMAT, "its header is malformed at byte %zu: %s",
+                          HIVEI_SAFETENSORS_PREFIX + scanner->offset, scanner->problem);
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_safetensors_refuse(hive_error *error, hive_status status,
+                                            const hivei_safetensors_entry *entry,
+                                            const char *problem) {
+    return hivei_fail(error, status, "%s %s", hivei_tensor_label(entry->index, entry->name).text,
+                      problem);
+}
+
+// Counts the numbers of an array. `out` holds them if they fit.
+static size_t hivei_safetensors_scan_sizes(hivei_scanner *scanner, int64_t *out, size_t capacity) {
+    size_t count = 0;
+    for (; hivei_scan_item(scanner, count); count++) {
+        out[HIVEI_MIN(count, capacity - 1)] = hivei_scan_size(scanner);
+    }
+    return count;
+}
+
+static hive_status hivei_safetensors_find_dtype(hivei_safetensors_entry *entry, hive_bytes name,
+                                                hive_error *error) {
+    for (size_t i = 0; i < HIVEI_COUNT(hivei_safetensors_dtypes); i++) {
+        if (hivei_safetensors_is(name, hivei_safetensors_dtypes[i])) {
+            entry->form.dtype = (hive_dtype)i;
+            return HIVE_OK;
+        }
+    }
+    return hivei_fail(error, HIVE_E_FORMAT, "%s has the dtype \"%s\", which hive.h lacks",
+                      hivei_tensor_label(entry->index, entry->name).text,
+                      hivei_safetensors_show(name).text);
+}
+
+// Works out the count, and checks it against the range.
+static hive_status hivei_safetensors_measure(hivei_safetensors_entry *entry, hive_error *error) {
+    size_t element_size = hive_dtype_size(entry->form.dtype);
+    uint64_t count = 1;
+    bool overflows = false;
+    for (int i = 0; i < entry->form.dimensions && !overflows; i++) {
+        overflows = __builtin_mul_overflow(count, (uint64_t)entry->shape[i], &count);
+    }
+    if (overflows || count > HIVEI_MIN(HIVEI_MAX_ELEMENTS, SIZE_MAX / element_size)) {
+        return hivei_safetensors_refuse(error, HIVE_E_LIMIT, entry,
+                                        "is over the limit of 2^44 elements, or of memory");
+    }
+    entry->form.count = (size_t)count;
+    long long given = entry->range[1] - entry->range[0];
+    long long needed = (long long)hivei_data_size(&entry->form);
+    if (given != needed) {
+        return hivei_fail(error, HIVE_E_FORMAT, "%s needs %lld bytes, but its offsets span %lld",
+                          hivei_tensor_label(entry->index, entry->name).text, needed, given);
+    }
+    return HIVE_OK;
+}
+
+// Unknown fields are skipped, as the format's own reader does.
+static hive_status hivei_safetensors_scan_fields(hivei_safetensors_header *header,
+                                                 hivei_safetensors_entry *entry) {
+    hivei_scanner *scanner = &header->scanner;
+    size_t met[3] = HIVEI_ZERO;
+    hive_bytes key;
+    hive_bytes dtype = HIVEI_ZERO;
+    size_t dimensions = 0;
+    size_t offsets = 0;
+    for (size_t i = 0; hivei_scan_member(scanner, i, &key); i++) {
+        if (hivei_safetensors_is(key, "dtype")) {
+            dtype = hivei_scan_string(scanner);
+            met[0]++;
+        } else if (hivei_safetensors_is(key, "shape")) {
+            dimensions = hivei_safetensors_scan_sizes(scanner, entry->shape, HIVE_MAX_DIMENSIONS);
+            met[1]++;
+        } else if (hivei_safetensors_is(key, "data_offsets")) {
+            offsets = hivei_safetensors_scan_sizes(scanner, entry->range, 2);
+            met[2]++;
+        } else {
+            hivei_scan_skip(scanner, 2);
+        }
+    }
+    if (scanner->problem) {
+        return hivei_safetensors_scanned(header);
+    }
+    if (met[0] != 1 || met[1] != 1 || met[2] != 1 || offsets != 2) {
+        return hivei_safetensors_refuse(header->error, HIVE_E_FORMAT, entry,
+                                        "needs one dtype, one shape and one pair of data_offsets");
+    }
+    if (dimensions > HIVE_MAX_DIMENSIONS) {
+        return hivei_safetensors_refuse(header->error, HIVE_E_LIMIT, entry,
+                                        "is over the limit of 8 dimensions");
+    }
+    entry->form.dimensions = (int)dimensions;
+    hive_status status = hivei_safetensors_find_dtype(entry, dtype, header->error);
+    return status == HIVE_OK ? hivei_safetensors_measure(entry, header->error) : status;
+}
+
+static hive_status hivei_safetensors_scan_entry(hivei_safetensors_header *header, hive_bytes name) {
+    hivei_safetensors_entry entry = HIVEI_ZERO;
+    entry.name = name;
+    hivei_safetensors_entries(header, &entry.index);
+    if (entry.index == HIVEI_MAX_TENSORS) {
+        return hivei_fail(header->error, HIVE_E_LIMIT, "it is over the limit of %d tensors",
+                          HIVEI_MAX_TENSORS);
+    }
+    if (name.size > HIVEI_MAX_NAME) {
+        return hivei_safetensors_refuse(header->error, HIVE_E_LIMIT, &entry,
+                                        "has a name over the limit of 255 bytes");
+    }
+    if (memchr(name.data, 0, name.size)) {
+        return hivei_safetensors_refuse(header->error, HIVE_E_FORMAT, &entry,
+                                        "has a zero byte in its name");
+    }
+    hive_status status = hivei_safetensors_scan_fields(header, &entry);
+    if (status == HIVE_OK &&
+        !hivei_buffer_append(header->allocator, &header->entries, &entry, sizeof entry)) {
+        return hivei_fail_memory(header->error);
+    }
+    return status;
+}
+
+static hive_status hivei_safetensors_unpack(hivei_safetensors_header *header, hive_bytes hex) {
+    hivei_buffer *metadata = &header->metadata;
+    if (!hivei_buffer_reserve(header->allocator, metadata, hex.size / 2 + 1)) {
+        return hivei_fail_memory(header->error);
+    }
+    hivei_scanner digits = header->scanner;
+    digits.offset = (size_t)(hex.data - digits.text);
+    digits.size = digits.offset + hex.size;
+    while (digits.offset < digits.size && !digits.problem) {
+        metadata->data[metadata->size++] = (uint8_t)hivei_scan_hex(&digits, 2);
+    }
+    if (digits.problem || !hivei_is_one_value(hivei_buffer_bytes(metadata))) {
+        return hivei_fail(header->error, HIVE_E_FORMAT,
+                          "its metadata \"%s\" is not one msgpack value in hex",
+                          HIVEI_SAFETENSORS_PACKED);
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_safetensors_convert_pairs(hivei_safetensors_header *header) {
+    hivei_safetensors_pair *pairs = (hivei_safetensors_pair *)(void *)header->pairs.data;
+    size_t count = header->pairs.size / sizeof *pairs;
+    if (count == 1 && hivei_safetensors_is(pairs->key, HIVEI_SAFETENSORS_PACKED)) {
+        return hivei_safetensors_unpack(header, pairs->value);
+    }
+    size_t size = hivei_safetensors_map_size(pairs, count);
+    if (!hivei_buffer_reserve(header->allocator, &header->metadata, size)) {
+        return hivei_fail_memory(header->error);
+    }
+    hive_writer writer = hive_writer_make(header->metadata.data, size);
+    hivei_safetensors_write_map(&writer, pairs, count);
+    header->metadata.size = size;
+    const hive_bytes *repeat = hivei_safetensors_repeat(pairs, count, sizeof *pairs);
+    if (repeat) {
+        return hivei_fail(header->error, HIVE_E_FORMAT, "its metadata has the key \"%s\" twice",
+                          hivei_safetensors_show(*repeat).text);
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_safetensors_scan_metadata(hivei_safetensors_header *header) {
+    hivei_scanner *scanner = &header->scanner;
+    if (header->met_metadata) {
+        return hivei_fail(header->error, HIVE_E_FORMAT, "it has %s twice",
+                          HIVEI_SAFETENSORS_METADATA);
+    }
+    header->met_metadata = true;
+    if (hivei_scan_word(scanner, "null")) {
+        return HIVE_OK;
+    }
+    hivei_safetensors_pair pair;
+    for (size_t i = 0; hivei_scan_member(scanner, i, &pair.key); i++) {
+        if (i == HIVEI_SAFETENSORS_MAX_PAIRS) {
+            return hivei_fail(header->error, HIVE_E_LIMIT,
+                              "its metadata is over the limit of %d keys",
+                              HIVEI_SAFETENSORS_MAX_PAIRS);
+        }
+        pair.value = hivei_scan_string(scanner);
+        if (!hivei_buffer_append(header->allocator, &header->pairs, &pair, sizeof pair)) {
+            return hivei_fail_memory(header->error);
+        }
+    }
+    return scanner->problem ? hivei_safetensors_scanned(header)
+                            : hivei_safetensors_convert_pairs(header);
+}
+
+static hive_status hivei_safetensors_scan(hivei_safetensors_header *header) {
+    hive_bytes key;
+    for (size_t i = 0; hivei_scan_member(&header->scanner, i, &key); i++) {
+        hive_status status = hivei_safetensors_is(key, HIVEI_SAFETENSORS_METADATA)
+                                 ? hivei_safetensors_scan_metadata(header)
+                                 : hivei_safetensors_scan_entry(header, key);
+        if (status != HIVE_OK) {
+            return status;
+        }
+    }
+    hivei_scan_end(&header->scanner);
+    return hivei_safetensors_scanned(header);
+}
+
+// -- Checking the entries against each other --
+
+// Gives the parcel its tensors, in the header's order, but no data yet.
+static hive_status hivei_safetensors_describe(hivei_safetensors_header *header,
+                                              hivei_parcel *parcel) {
+    size_t count = 0;
+    hivei_safetensors_entry *entries = hivei_safetensors_entries(header, &count);
+    size_t name_bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        name_bytes += entries[i].name.size;
+    }
+    if (!hivei_parcel_open(header->allocator, parcel, hivei_buffer_bytes(&header->metadata), count,
+                           name_bytes)) {
+        return hivei_fail_memory(header->error);
+    }
+    for (size_t i = 0; i < count; i++) {
+        hive_tensor form = entries[i].form;
+        form.shape = entries[i].shape;
+        hivei_parcel_describe(parcel, &form, entries[i].name);
+    }
+    const hive_bytes *repeat = hivei_safetensors_repeat(entries, count, sizeof *entries);
+    if (repeat) {
+        return hivei_fail(header->error, HIVE_E_FORMAT, "two tensors are named \"%s\"",
+                          hivei_safetensors_show(*repeat).text);
+    }
+    return HIVE_OK;
+}
+
+static int hivei_safetensors_range_order(const void *left, const void *right) {
+    const int64_t *first = ((const hivei_safetensors_entry *)left)->range;
+    const int64_t *second = ((const hivei_safetensors_entry *)right)->range;
+    size_t end = first[0] == second[0];
+    return (first[end] > second[end]) - (first[end] < second[end]);
+}
+
+// Leaves the entries in the order of their data.
+static hive_status hivei_safetensors_check_ranges(hivei_safetensors_header *header,
+                                                  uint64_t data_size) {
+    size_t count = 0;
+    hivei_safetensors_entry *entries = hivei_safetensors_entries(header, &count);
+    if (count > 1) {
+        qsort(entries, count, sizeof *entries, hivei_safetensors_range_order);
+    }
+    int64_t end = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (entries[i].range[0] != end) {
+            return hivei_safetensors_refuse(header->error, HIVE_E_FORMAT, &entries[i],
+                                            entries[i].range[0] < end
+                                                ? "overlaps another"
+                                                : "follows bytes that belong to no tensor");
+        }
+        end = entries[i].range[1];
+    }
+    unsigned long long needed = (unsigned long long)end;
+    if (needed > data_size) {
+        return hivei_fail(header->error, HIVE_E_FORMAT,
+                          "it is truncated: %llu of its %llu bytes of data are missing",
+                          needed - data_size, needed);
+    }
+    if (needed < data_size) {
+        return hivei_fail(header->error, HIVE_E_FORMAT,
+                          "it is longer than its header says: %llu bytes of data, not %llu",
+                          (unsigned long long)data_size, needed);
+    }
+    return HIVE_OK;
+}
+
+// -- Reading a file --
+
+typedef struct {
+    uint64_t size;
+    // Gets bytes that lie within `size`.
+    hive_status (*read)(void *file, uint64_t offset, void *out, size_t size, hive_error *error);
+    void *file;
+} hivei_safetensors_source;
+
+// What a file that starts this way is instead, or NULL.
+static const char *hivei_safetensors_identify(hive_bytes start) {
+    static const char *const kinds[][2] = {
+        {"PK\3\4", "a zip archive, as torch.save writes; use safetensors.torch.save_file"},
+        {"\x80\2", "a pickle, as torch.save once wrote; use safetensors.torch.save_file"},
+        {"\x80\3", "a pickle"},
+        {"\x80\4", "a pickle"},
+        {"\x80\5", "a pickle"},
+        {"GGUF", "a GGUF model"},
+        {"version https://git-lfs", "a Git LFS pointer; `git lfs pull` fetches the real one"},
+        {"<", "HTML or XML, perhaps the web page of a download"},
+        {"{", "JSON, perhaps the index of a model's files"},
+        {"\x93NUMPY", "a NumPy array"},
+        {"\x89HDF", "an HDF5 file"},
+        {"\x1f\x8b", "compressed with gzip"}};
+    if (start.size >= 3 && memcmp(start.data, "\xef\xbb\xbf", 3) == 0) {
+        start = hivei_bytes(start.data + 3, start.size - 3);
+    }
+    start = hivei_trim(start);
+    for (size_t i = 0; i < HIVEI_COUNT(kinds); i++) {
+        hive_bytes head = hivei_bytes(start.data, HIVEI_MIN(start.size, strlen(kinds[i][0])));
+        if (hivei_safetensors_is(head, kinds[i][0])) {
+            return kinds[i][1];
+        }
+    }
+    return NULL;
+}
+
+// A header's size can look like another format's signature, so those are tried only afterwards.
+static hive_status hivei_safetensors_check_start(hive_bytes start, uint64_t file_size,
+                                                 hive_error *error) {
+    if (start.size <= HIVEI_SAFETENSORS_PREFIX) {
+        return hivei_fail(error, HIVE_E_FORMAT, "it is %s",
+                          start.size ? "truncated: it ends before its header begins" : "empty");
+    }
+    unsigned long long header_size = hivei_load64(start.data);
+    uint64_t left = file_size - HIVEI_SAFETENSORS_PREFIX;
+    hive_bytes text = hivei_trim(
+        hivei_bytes(start.data + HIVEI_SAFETENSORS_PREFIX, start.size - HIVEI_SAFETENSORS_PREFIX));
+    if (header_size > UINT32_MAX || (text.size > 0 && text.data[0] != '{')) {
+        const char *kind = header_size > left ? hivei_safetensors_identify(start) : NULL;
+        return kind ? hivei_fail(error, HIVE_E_FORMAT, "it is not safetensors but %s", kind)
+                    : hivei_fail(error, HIVE_E_FORMAT, "it is not safetensors: it starts \"%s\"",
+                                 hivei_safetensors_show(start).text);
+    }
+    if (header_size > HIVEI_SAFETENSORS_MAX_HEADER) {
+        return hivei_fail(error, HIVE_E_LIMIT, "its header has %llu bytes; the limit is %d",
+                          header_size, HIVEI_SAFETENSORS_MAX_HEADER);
+    }
+    if (header_size > left) {
+        return hivei_fail(error, HIVE_E_FORMAT,
+                          "it is truncated: %llu of its header's %llu bytes are missing, and all "
+                          "that follows",
+                          header_size - left, header_size);
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_safetensors_read_header(hivei_safetensors_header *header,
+                                                 const hivei_safetensors_source *source) {
+    uint8_t start[64] = HIVEI_ZERO;
+    size_t size = (size_t)HIVEI_MIN(source->size, sizeof start);
+    hive_status status = source->read(source->file, 0, start, size, header->error);
+    if (status == HIVE_OK) {
+        status =
+            hivei_safetensors_check_start(hivei_bytes(start, size), source->size, header->error);
+    }
+    if (status != HIVE_OK) {
+        return status;
+    }
+    hivei_scanner *scanner = &header->scanner;
+    scanner->size = (size_t)hivei_load64(start);
+    scanner->text = (uint8_t *)hivei_allocate_raw(header->allocator, scanner->size);
+    if (!scanner->text) {
+        return hivei_fail_memory(header->error);
+    }
+    status = source->read(source->file, HIVEI_SAFETENSORS_PREFIX, scanner->text, scanner->size,
+                          header->error);
+    return status == HIVE_OK ? hivei_safetensors_scan(header) : status;
+}
+
+static hive_status hivei_safetensors_read_data(hivei_safetensors_header *header,
+                                               const hivei_safetensors_source *source,
+                                               hivei_parcel *parcel) {
+    uint64_t start = HIVEI_SAFETENSORS_PREFIX + header->scanner.size;
+    hive_status status = hivei_safetensors_check_ranges(header, source->size - start);
+    if (status == HIVE_OK && !hivei_parcel_allocate(header->allocator, parcel)) {
+        return hivei_fail(header->error, HIVE_E_MEMORY, "out of memory for %llu bytes of tensors",
+                          (unsigned long long)parcel->data_size);
+    }
+    size_t count = 0;
+    const hivei_safetensors_entry *entries = hivei_safetensors_entries(header, &count);
+    for (size_t i = 0; i < count && status == HIVE_OK; i++) {
+        const hive_tensor *tensor = &parcel->tensors[entries[i].index];
+        status = source->read(source->file, start + (uint64_t)entries[i].range[0], tensor->data,
+                              hivei_data_size(tensor), header->error);
+    }
+    return status;
+}
+
+// `parcel` is zeroed, and stays so after a failure. Messages call the file "it".
+static hive_status hivei_safetensors_read(const hive_allocator *allocator, hivei_parcel *parcel,
+                                          const hivei_safetensors_source *source,
+                                          hive_error *error) {
+    hivei_safetensors_header header = HIVEI_ZERO;
+    header.allocator = allocator;
+    header.error = error;
+    hive_status status = hivei_safetensors_read_header(&header, source);
+    if (status == HIVE_OK) {
+        status = hivei_safetensors_describe(&header, parcel);
+    }
+    if (status == HIVE_OK) {
+        status = hivei_safetensors_read_data(&header, source, parcel);
+    }
+    if (status != HIVE_OK) {
+        hivei_parcel_free(allocator, parcel);
+    }
+    hivei_release(allocator, header.scanner.text);
+    hivei_buffer_free(allocator, &header.entries);
+    hivei_buffer_free(allocator, &header.pairs);
+    hivei_buffer_free(allocator, &header.metadata);
+    return status;
+}
+
+// -- Writing --
+// The header keeps the bundle's order. The data goes widest dtype first, after a header that is
+// padded to a multiple of 8 bytes, so that every tensor is aligned for readers that map the file.
+
+enum {
+    HIVEI_SAFETENSORS_WIDEST = 8,
+    HIVEI_SAFETENSORS_INDEX_SIZE = 8 // holds any index as text
+};
+
+typedef struct {
+    const hive_bundle *bundle;
+    hive_bytes *names;
+    char *indexes; // the names of the tensors that have none
+    hivei_safetensors_pair *pairs;
+    size_t pair_count;
+    bool packed; // the metadata goes in hex, and not as `pairs`
+} hivei_safetensors_outline;
+
+static bool hivei_safetensors_is_utf8(hive_bytes text) {
+    uint32_t character = 0;
+    size_t length = 1;
+    for (size_t at = 0; at < text.size && length > 0; at += length) {
+        length = hivei_utf8_next(text.data + at, text.size - at, &character);
+    }
+    return length > 0;
+}
+
+// Whether the metadata would load from JSON as the same bytes. `pairs` has room for it twice.
+static bool hivei_safetensors_split_map(hive_reader *reader, hivei_safetensors_pair *pairs,
+                                        size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        pairs[i].key = hive_read_string(reader);
+        pairs[i].value = hive_read_string(reader);
+        pairs[count + i] = pairs[i];
+        if (reader->status != HIVE_OK || !hivei_safetensors_is_utf8(pairs[i].key) ||
+            !hivei_safetensors_is_utf8(pairs[i].value)) {
+            return false;
+        }
+    }
+    return !(count == 1 && hivei_safetensors_is(pairs->key, HIVEI_SAFETENSORS_PACKED)) &&
+           hivei_safetensors_map_size(pairs, count) == reader->size &&
+           !hivei_safetensors_repeat(pairs + count, count, sizeof *pairs);
+}
+
+// False means out of memory.
+static bool hivei_safetensors_outline_metadata(const hive_allocator *allocator,
+                                               hivei_safetensors_outline *outline) {
+    hive_bytes metadata = outline->bundle->metadata;
+    hive_reader reader = hive_reader_make(metadata.data, metadata.size);
+    size_t count = hive_read_map(&reader);
+    outline->packed = true;
+    if (reader.status != HIVE_OK || count > HIVEI_SAFETENSORS_MAX_PAIRS) {
+        return true;
+    }
+    outline->pairs = HIVEI_NEW(allocator, hivei_safetensors_pair, 2 * count);
+    if (outline->pairs && hivei_safetensors_split_map(&reader, outline->pairs, count)) {
+        outline->pair_count = count;
+        outline->packed = false;
+    }
+    return outline->pairs != NULL;
+}
+
+static hive_status hivei_safetensors_outline_names(const hive_allocator *allocator,
+                                                   hivei_safetensors_outline *outline,
+                                                   hive_error *error) {
+    size_t count = outline->bundle->tensor_count;
+    outline->names = HIVEI_NEW(allocator, hive_bytes, 2 * count); // the second half is for sorting
+    outline->indexes = HIVEI_NEW(allocator, char, count *HIVEI_SAFETENSORS_INDEX_SIZE);
+    if (!outline->names || !outline->indexes) {
+        return hivei_fail_memory(error);
+    }
+    for (size_t i = 0; i < count; i++) {
+        hive_bytes name = hivei_bytes_of_text(outline->bundle->tensors[i].name);
+        if (!hivei_safetensors_is_utf8(name) ||
+            hivei_safetensors_is(name, HIVEI_SAFETENSORS_METADATA)) {
+            return hivei_fail(error, HIVE_E_INVALID, "%s needs a name in UTF-8 other than %s",
+                              hivei_tensor_label(i, name).text, HIVEI_SAFETENSORS_METADATA);
+        }
+        if (name.size == 0) {
+            char *index = outline->indexes + i * HIVEI_SAFETENSORS_INDEX_SIZE;
+            snprintf(index, HIVEI_SAFETENSORS_INDEX_SIZE, "%u", (unsigned)(i % HIVEI_MAX_TENSORS));
+            name = hivei_bytes_of_text(index);
+        }
+        outline->names[i] = name;
+        outline->names[count + i] = name;
+    }
+    const hive_bytes *repeat =
+        hivei_safetensors_repeat(outline->names + count, count, sizeof(hive_bytes));
+    if (repeat) {
+        return hivei_fail(error, HIVE_E_INVALID, "two tensors are named \"%s\"",
+                          hivei_safetensors_show(*repeat).text);
+    }
+    return HIVE_OK;
+}
+
+static void hivei_safetensors_print_metadata(hive_writer *out,
+                                             const hivei_safetensors_outline *outline) {
+    hivei_json_put(out, "\"" HIVEI_SAFETENSORS_METADATA "\":{");
+    if (outline->packed) {
+        hivei_json_hex(out, "\"" HIVEI_SAFETENSORS_PACKED "\":\"", outline->bundle->metadata, "\"");
+    }
+    for (size_t i = 0; i < outline->pair_count; i++) {
+        hivei_json_put(out, i ? "," : "");
+        hivei_json_string(out, outline->pairs[i].key);
+        hivei_json_put(out, ":");
+        hivei_json_string(out, outline->pairs[i].value);
+    }
+    hivei_json_put(out, "}");
+}
+
+static void hivei_safetensors_print_entry(hive_writer *out, const hive_tensor *tensor,
+                                          unsigned long long begin) {
+    hivei_json_format(out, ":{\"dtype\":\"%s\",\"shape\":[",
+                      hivei_safetensors_dtypes[tensor->dtype]);
+    for (int i = 0; i < tensor->dimensions; i++) {
+        hivei_json_format(out, "%s%lld", i ? "," : "", (long long)tensor->shape[i]);
+    }
+    if (tensor->dimensions == 0 && tensor->count != 1) {
+        hivei_json_format(out, "%zu", tensor->count);
+    }
+    hivei_json_format(out, "],\"data_offsets\":[%llu,%llu]}", begin,
+                      begin + hivei_data_size(tensor));
+}
+
+static void hivei_safetensors_print(hive_writer *out, const hivei_safetensors_outline *outline) {
+    const hive_bundle *bundle = outline->bundle;
+    uint64_t next[HIVEI_SAFETENSORS_WIDEST + 1] = HIVEI_ZERO; // the offset, by an element's size
+    for (size_t i = 0; i < bundle->tensor_count; i++) {
+        for (size_t width = hive_dtype_size(bundle->tensors[i].dtype) / 2; width > 0; width /= 2) {
+            next[width] += hivei_data_size(&bundle->tensors[i]);
+        }
+    }
+    hivei_json_put(out, "{");
+    if (bundle->metadata.size > 0) {
+        hivei_safetensors_print_metadata(out, outline);
+    }
+    for (size_t i = 0; i < bundle->tensor_count; i++) {
+        const hive_tensor *tensor = &bundle->tensors[i];
+        hivei_json_put(out, i > 0 || bundle->metadata.size > 0 ? "," : "");
+        hivei_json_string(out, outline->names[i]);
+        hivei_safetensors_print_entry(out, tensor, next[hive_dtype_size(tensor->dtype)]);
+        next[hive_dtype_size(tensor->dtype)] += hivei_data_size(tensor);
+    }
+    hivei_json_put(out, "}");
+    hive_write_raw(out, "       ", -out->size % HIVEI_SAFETENSORS_WIDEST);
+}
+
+static hive_status hivei_safetensors_print_head(const hive_allocator *allocator, hivei_buffer *head,
+                                                const hivei_safetensors_outline *outline,
+                                                hive_error *error) {
+    hive_writer out = hive_writer_make(NULL, 0);
+    hivei_safetensors_print(&out, outline);
+    if (out.size > HIVEI_SAFETENSORS_MAX_HEADER) {
+        return hivei_fail(error, HIVE_E_LIMIT,
+                          "the names and the metadata take %zu bytes as JSON; the limit is %d",
+                          out.size, HIVEI_SAFETENSORS_MAX_HEADER);
+    }
+    if (!hivei_buffer_reserve(allocator, head, HIVEI_SAFETENSORS_PREFIX + out.size)) {
+        return hivei_fail_memory(error);
+    }
+    head->size = HIVEI_SAFETENSORS_PREFIX + out.size;
+    hivei_store64(head->data, out.size);
+    out = hive_writer_make(head->data + HIVEI_SAFETENSORS_PREFIX, out.size);
+    hivei_safetensors_print(&out, outline);
+    return HIVE_OK;
+}
+
+// Checks the bundle, and fills the empty `head` with all that comes before the data.
+static hive_status hivei_safetensors_make_head(const hive_allocator *allocator, hivei_buffer *head,
+                                               const hive_bundle *bundle, hive_error *error) {
+    hivei_safetensors_outline outline = HIVEI_ZERO;
+    outline.bundle = bundle;
+    hive_status status = hivei_bundle_check(bundle, error);
+    if (status == HIVE_OK) {
+        status = hivei_safetensors_outline_names(allocator, &outline, error);
+    }
+    if (status == HIVE_OK) {
+        status = hivei_safetensors_outline_metadata(allocator, &outline)
+                     ? hivei_safetensors_print_head(allocator, head, &outline, error)
+                     : hivei_fail_memory(error);
+    }
+    hivei_release(allocator, outline.names);
+    hivei_release(allocator, outline.indexes);
+    hivei_release(allocator, outline.pairs);
+    return status;
+}
+
+// Gives `append` the whole file, piece by piece. Returns the first result of it that is not 0.
+static int hivei_safetensors_write(hive_bytes head, const hive_bundle *bundle,
+                                   int (*append)(void *file, hive_bytes piece), void *file) {
+    int failure = append(file, head);
+    for (size_t width = HIVEI_SAFETENSORS_WIDEST; width > 0; width /= 2) {
+        for (size_t i = 0; i < bundle->tensor_count && !failure; i++) {
+            const hive_tensor *tensor = &bundle->tensors[i];
+            if (hive_dtype_size(tensor->dtype) == width) {
+                failure = append(file, hivei_bytes(tensor->data, hivei_data_size(tensor)));
+            }
+        }
+    }
+    return failure;
+}
+
 // >>io: the table of functions through which every protocol meets the outside
 //
 // The backends below fill it with system calls, and the simulator with a virtual network.
@@ -6375,6 +7331,7 @@ struct hivei_io {
 #include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -6383,7 +7340,8 @@ struct hivei_io {
 #endif
 
 enum {
-    HIVEI_MAX_PATH = 4096
+    HIVEI_MAX_PATH = 4096,
+    HIVEI_MAX_SYMLINKS = 40
 };
 
 static hivei_text hivei_errno_text(int failure) {
@@ -6421,6 +7379,37 @@ static int hivei_system_random(void *out, size_t size) {
 
 // -- Files --
 
+static int hivei_file_open_as(const char *path, int flags, mode_t mode, int *descriptor) {
+    do {
+        *descriptor = open(path, flags | O_CLOEXEC, mode);
+    } while (*descriptor < 0 && errno == EINTR);
+    return hivei_errno_of(*descriptor);
+}
+
+static void hivei_file_close(int descriptor) {
+    close(descriptor);
+}
+
+// EISDIR for a folder, and ESPIPE for anything else that is not a regular file.
+static int hivei_file_check_regular(const struct stat *status) {
+    return S_ISREG(status->st_mode) ? 0 : S_ISDIR(status->st_mode) ? EISDIR : ESPIPE;
+}
+
+// Opens a regular file for reading. O_NONBLOCK keeps a named pipe from holding up its refusal.
+static int hivei_file_open(const char *path, int *descriptor, uint64_t *size) {
+    int failure = hivei_file_open_as(path, O_RDONLY | O_NONBLOCK, 0, descriptor);
+    if (failure) {
+        return failure;
+    }
+    struct stat status = HIVEI_ZERO;
+    failure = fstat(*descriptor, &status) < 0 ? errno : hivei_file_check_regular(&status);
+    if (failure) {
+        close(*descriptor);
+    }
+    *size = (uint64_t)status.st_size;
+    return failure;
+}
+
 // Stops short only at the end of the file.
 static int hivei_file_fill(int descriptor, void *out, size_t capacity, size_t *size) {
     *size = 0;
@@ -6432,6 +7421,13 @@ static int hivei_file_fill(int descriptor, void *out, size_t capacity, size_t *s
         *size += (size_t)HIVEI_MAX(count, 0);
     }
     return 0;
+}
+
+static int hivei_file_fill_at(int descriptor, uint64_t offset, void *out, size_t capacity,
+                              size_t *size) {
+    return lseek(descriptor, (off_t)offset, SEEK_SET) < 0
+               ? errno
+               : hivei_file_fill(descriptor, out, capacity, size);
 }
 
 static int hivei_file_write(int descriptor, const void *data, size_t size) {
@@ -6448,13 +7444,14 @@ static int hivei_file_write(int descriptor, const void *data, size_t size) {
 // Reads a whole file, or gives EFBIG.
 static int hivei_file_read(const char *path, void *out, size_t capacity, size_t *size) {
     *size = 0;
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) {
-        return errno;
+    int descriptor = -1;
+    int failure = hivei_file_open_as(path, O_RDONLY, 0, &descriptor);
+    if (failure) {
+        return failure;
     }
     uint8_t beyond = 0;
     size_t excess = 0;
-    int failure = hivei_file_fill(descriptor, out, capacity, size);
+    failure = hivei_file_fill(descriptor, out, capacity, size);
     if (!failure && *size == capacity) {
         failure = hivei_file_fill(descriptor, &beyond, 1, &excess);
     }
@@ -6462,29 +7459,129 @@ static int hivei_file_read(const char *path, void *out, size_t capacity, size_t 
     return excess > 0 ? EFBIG : failure;
 }
 
-// Creates a file that only its owner can read, or gives EEXIST. It is written under another name
-// and then linked, so neither a crash nor a racing reader sees a part of it.
-static int hivei_file_create(const char *path, const void *data, size_t size) {
+// EINVAL means that the file system has no such thing, as some have not for folders.
+static int hivei_file_sync(int descriptor) {
+    int failure = 0;
+    do {
+        failure = hivei_errno_of(fsync(descriptor));
+    } while (failure == EINTR);
+    return failure == EINVAL ? 0 : failure;
+}
+
+// The length of the part up to and with the last slash.
+static size_t hivei_path_folder_size(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? (size_t)(slash - path) + 1 : 0;
+}
+
+// Replaces a symbolic link by the path that it leads to, at which there need be no file yet.
+static int hivei_path_follow(char path[HIVEI_MAX_PATH]) {
+    for (int i = 0; i < HIVEI_MAX_SYMLINKS; i++) {
+        char target[HIVEI_MAX_PATH];
+        ssize_t size = readlink(path, target, sizeof target);
+        if (size < 0) {
+            return errno == EINVAL || errno == ENOENT ? 0 : errno;
+        }
+        size_t kept = size > 0 && target[0] == '/' ? 0 : hivei_path_folder_size(path);
+        if (kept + (size_t)size >= HIVEI_MAX_PATH) {
+            return ENAMETOOLONG;
+        }
+        memcpy(path + kept, target, (size_t)size);
+        path[kept + (size_t)size] = '\0';
+    }
+    return ELOOP;
+}
+
+// -- Drafts --
+// A file is written under another name beside its own, and gets that only when it is on the disk,
+// so neither a crash nor a racing reader sees a part of it. A draft that opened must be closed.
+
+typedef struct {
+    int descriptor;
+    char path[HIVEI_MAX_PATH];
+    char target[HIVEI_MAX_PATH];
+} hivei_draft;
+
+static int hivei_draft_aim(hivei_draft *draft, const char *path) {
+    size_t size = (size_t)snprintf(draft->target, sizeof draft->target, "%s", path);
+    return size < sizeof draft->target ? 0 : ENAMETOOLONG;
+}
+
+static int hivei_draft_create(hivei_draft *draft, mode_t mode) {
     unsigned long long tag = 0;
     int failure = hivei_system_random(&tag, sizeof tag);
     if (failure) {
         return failure;
     }
-    char draft[HIVEI_MAX_PATH];
-    if ((size_t)snprintf(draft, sizeof draft, "%s.%llx", path, tag) >= sizeof draft) {
+    // A name has at most 255 bytes, so a long one gives up its end for the tag.
+    int kept = (int)hivei_path_folder_size(draft->target) + 200;
+    if ((size_t)snprintf(draft->path, sizeof draft->path, "%.*s.%016llx.tmp", kept, draft->target,
+                         tag) >= sizeof draft->path) {
         return ENAMETOOLONG;
     }
-    int descriptor = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (descriptor < 0) {
-        return errno;
+    return hivei_file_open_as(draft->path, O_WRONLY | O_CREAT | O_EXCL, mode, &draft->descriptor);
+}
+
+// A draft to replace the regular file that `path` leads to, if there is one, and with its mode.
+static int hivei_draft_open_over(hivei_draft *draft, const char *path) {
+    struct stat status;
+    bool exists = stat(path, &status) == 0;
+    int failure = exists ? hivei_file_check_regular(&status) : errno == ENOENT ? 0 : errno;
+    mode_t mode = exists ? status.st_mode & 0777 : 0666;
+    failure = failure ? failure : hivei_draft_aim(draft, path);
+    failure = failure ? failure : hivei_path_follow(draft->target);
+    failure = failure ? failure : hivei_draft_create(draft, mode);
+    if (!failure && exists) {
+        // This only gives back what the umask took, so a file system without modes may refuse.
+        fchmod(draft->descriptor, mode);
     }
-    failure = hivei_file_write(descriptor, data, size);
-    if (!failure && (fsync(descriptor) < 0 || link(draft, path) < 0)) {
-        failure = errno;
-    }
-    close(descriptor);
-    unlink(draft);
     return failure;
+}
+
+// Fails if there is no room for `size` bytes. A file system that can't tell passes.
+static int hivei_draft_reserve(hivei_draft *draft, uint64_t size) {
+    int failure = posix_fallocate(draft->descriptor, 0, (off_t)size);
+    return failure == ENOSPC || failure == EDQUOT || failure == EFBIG ? failure : 0;
+}
+
+// The new name is on the disk only once its folder is.
+static int hivei_draft_sync_folder(const hivei_draft *draft) {
+    char folder[HIVEI_MAX_PATH + 1];
+    snprintf(folder, sizeof folder, "%.*s.", (int)hivei_path_folder_size(draft->target),
+             draft->target);
+    int descriptor = -1;
+    int failure = hivei_file_open_as(folder, O_RDONLY, 0, &descriptor);
+    if (!failure) {
+        failure = hivei_file_sync(descriptor);
+        close(descriptor);
+    }
+    return failure == EACCES ? 0 : failure; // a folder may be open for writing alone
+}
+
+static int hivei_draft_replace(const hivei_draft *draft) {
+    int failure = hivei_file_sync(draft->descriptor);
+    failure = failure ? failure : hivei_errno_of(rename(draft->path, draft->target));
+    return failure ? failure : hivei_draft_sync_folder(draft);
+}
+
+static void hivei_draft_close(const hivei_draft *draft) {
+    close(draft->descriptor);
+    unlink(draft->path);
+}
+
+// Creates a file that only its owner can read, or gives EEXIST.
+static int hivei_file_create(const char *path, const void *data, size_t size) {
+    hivei_draft draft;
+    int failure = hivei_draft_aim(&draft, path);
+    failure = failure ? failure : hivei_draft_create(&draft, 0600);
+    if (failure) {
+        return failure;
+    }
+    failure = hivei_file_write(draft.descriptor, data, size);
+    failure = failure ? failure : hivei_file_sync(draft.descriptor);
+    failure = failure ? failure : hivei_errno_of(link(draft.path, draft.target));
+    hivei_draft_close(&draft);
+    return failure ? failure : hivei_draft_sync_folder(&draft);
 }
 
 // -- Signals: descriptors that are readable from a raise until a clear --
@@ -7980,6 +9077,147 @@ static hive_status hivei_identity_load_or_create(hive_identity *identity, const 
         }
     }
     return hive_identity_load(identity, path, error);
+}
+
+// >>checkpoint: a bundle as a safetensors file that is replaced whole or not at all
+
+// Names the file, of which a long path keeps only its end, so that the cause always fits.
+static hive_status hivei_checkpoint_fail(hive_error *error, const char *verb, const char *path,
+                                         const hive_error *cause) {
+    size_t skipped = strlen(path) - HIVEI_MIN(strlen(path), 100);
+    while (skipped > 0 && (path[skipped] & 0xc0) == 0x80) {
+        skipped++;
+    }
+    return hivei_fail(error, cause->status, "can't %s %s%s: %s", verb, skipped ? "..." : "",
+                      path + skipped, cause->message);
+}
+
+// For 0 or an errno.
+static hive_status hivei_checkpoint_explain(int failure, hive_error *error) {
+    if (failure == EISDIR || failure == ESPIPE) {
+        return hivei_fail(error, HIVE_E_SYSTEM, "it is a %s, not a file",
+                          failure == EISDIR ? "folder" : "pipe or a device");
+    }
+    if (failure) {
+        return hivei_fail(error, failure == ENOENT ? HIVE_E_NOT_FOUND : HIVE_E_SYSTEM, "%s",
+                          hivei_errno_text(failure).text);
+    }
+    return HIVE_OK;
+}
+
+// -- Loading --
+
+static hive_status hivei_checkpoint_read(void *descriptor, uint64_t offset, void *out, size_t size,
+                                         hive_error *error) {
+    size_t found = 0;
+    int failure = hivei_file_fill_at(*(int *)descriptor, offset, out, size, &found);
+    if (!failure && found < size) {
+        return hivei_fail(error, HIVE_E_FORMAT, "it was truncated while it was being read");
+    }
+    return hivei_checkpoint_explain(failure, error);
+}
+
+// `parcel` is zeroed, and stays so after a failure.
+static hive_status hivei_checkpoint_load(const hive_allocator *allocator, hivei_parcel *parcel,
+                                         const char *path, hive_error *error) {
+    if (!path || !*path) {
+        return hivei_fail(error, HIVE_E_INVALID, "loading a checkpoint needs a path");
+    }
+    hive_error cause;
+    int descriptor = -1;
+    hivei_safetensors_source source = {0, hivei_checkpoint_read, &descriptor};
+    hive_status status =
+        hivei_checkpoint_explain(hivei_file_open(path, &descriptor, &source.size), &cause);
+    if (status == HIVE_OK) {
+        status = hivei_safetensors_read(allocator, parcel, &source, &cause);
+        hivei_file_close(descriptor);
+    }
+    return status == HIVE_OK ? HIVE_OK : hivei_checkpoint_fail(error, "load", path, &cause);
+}
+
+hive_bundle *hive_checkpoint_load(const char *path, hive_error *error) {
+    const hive_allocator allocator = HIVEI_ZERO;
+    hivei_parcel *parcel = HIVEI_NEW(&allocator, hivei_parcel, 1);
+    if (!parcel) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    if (hivei_checkpoint_load(&allocator, parcel, path, error) != HIVE_OK) {
+        hivei_release(&allocator, parcel);
+        return NULL;
+    }
+    return &parcel->bundle;
+}
+
+void hive_checkpoint_free(hive_bundle *checkpoint) {
+    const hive_allocator allocator = HIVEI_ZERO;
+    if (checkpoint) {
+        hivei_parcel *parcel = HIVEI_OWNER(checkpoint, hivei_parcel, bundle);
+        hivei_parcel_free(&allocator, parcel);
+        hivei_release(&allocator, parcel);
+    }
+}
+
+// -- Saving --
+
+// What is done with an open draft. Returns 0 or an errno.
+typedef int hivei_checkpoint_action(hivei_draft *draft, hive_bytes head, const hive_bundle *bundle);
+
+static int hivei_checkpoint_append(void *draft, hive_bytes piece) {
+    return hivei_file_write(((hivei_draft *)draft)->descriptor, piece.data, piece.size);
+}
+
+static int hivei_checkpoint_write(hivei_draft *draft, hive_bytes head, const hive_bundle *bundle) {
+    int failure = hivei_safetensors_write(head, bundle, hivei_checkpoint_append, draft);
+    return failure ? failure : hivei_draft_replace(draft);
+}
+
+static int hivei_checkpoint_reserve(hivei_draft *draft, hive_bytes head,
+                                    const hive_bundle *bundle) {
+    uint64_t size = head.size;
+    for (size_t i = 0; i < bundle->tensor_count; i++) {
+        size += hivei_data_size(&bundle->tensors[i]);
+    }
+    return hivei_draft_reserve(draft, size);
+}
+
+static hive_status hivei_checkpoint_draft(const hive_allocator *allocator, const char *path,
+                                          const hive_bundle *bundle,
+                                          hivei_checkpoint_action *action, hive_error *error) {
+    if (!path || !*path) {
+        return hivei_fail(error, HIVE_E_INVALID, "saving a checkpoint needs a path");
+    }
+    bundle = hivei_bundle_or_empty(bundle);
+    hive_error cause;
+    hivei_buffer head = HIVEI_ZERO;
+    hive_status status = hivei_safetensors_make_head(allocator, &head, bundle, &cause);
+    if (status == HIVE_OK) {
+        hivei_draft draft;
+        int failure = hivei_draft_open_over(&draft, path);
+        if (!failure) {
+            failure = action(&draft, hivei_buffer_bytes(&head), bundle);
+            hivei_draft_close(&draft);
+        }
+        status = failure == ENOENT ? hivei_fail(&cause, HIVE_E_NOT_FOUND, "there is no such folder")
+                                   : hivei_checkpoint_explain(failure, &cause);
+    }
+    hivei_buffer_free(allocator, &head);
+    return status == HIVE_OK ? HIVE_OK : hivei_checkpoint_fail(error, "save", path, &cause);
+}
+
+static hive_status hivei_checkpoint_save(const hive_allocator *allocator, const char *path,
+                                         const hive_bundle *bundle, hive_error *error) {
+    return hivei_checkpoint_draft(allocator, path, bundle, hivei_checkpoint_write, error);
+}
+
+hive_status hive_checkpoint_save(const char *path, const hive_bundle *bundle, hive_error *error) {
+    const hive_allocator allocator = HIVEI_ZERO;
+    return hivei_checkpoint_save(&allocator, path, bundle, error);
+}
+
+hive_status hive_checkpoint_probe(const char *path, const hive_bundle *bundle, hive_error *error) {
+    const hive_allocator allocator = HIVEI_ZERO;
+    return hivei_checkpoint_draft(&allocator, path, bundle, hivei_checkpoint_reserve, error);
 }
 
 // >>timers: a heap of deadlines that never allocates
