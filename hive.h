@@ -95,6 +95,27 @@
 // grow past that, to 128 MiB in all. Such links also need large socket buffers: Linux's default
 // net.ipv4.tcp_wmem of 4 MiB holds one connection to 4 MiB a round trip.
 //
+// CALLS
+//
+// A call carries a bundle, which is msgpack metadata and tensors, to a method of a peer, and brings
+// one back. The server pulls each request as an op, and answers it on its own thread:
+//
+//     hive_op *request = hive_service_next(service, 0);
+//     if (hive_wait(request) == HIVE_OK) {
+//         hive_op *reply = hive_reply(request, hive_op_bundle(request)); // an echo
+//         hive_wait(reply);
+//         hive_op_free(reply);
+//     }
+//     hive_op_free(request);
+//
+// Over an open link, a request of up to 128 KiB has its reply after one round trip. A larger one
+// sends a header first and its tensors once it is pulled, so it takes two, and later calls may
+// overtake it. Keep several pulls pending to receive several at once. A call with no peer looks up
+// the announcers each time; to stay with the one that answered, pass hive_op_peer to the next.
+//
+// Either end gives up on a peer that is silent for 30 s. A node that is polled is never silent, so
+// one that computes for longer than that during a call needs `background`.
+//
 // SECURITY
 //
 // A peer is its Ed25519 key. All traffic is encrypted under keys that mix in the swarm's secret.
@@ -144,6 +165,12 @@
 //   Gather                       1 KiB a member
 //   Layouts with error feedback  1,024 on an averager; the one unused longest is forgotten
 //   Assisting                    64 runs, 1,024 group keys, 1,024 rounds at a time
+//   Methods; their names         1,024 on a node, with the library's own; 255 bytes
+//   A service's queue            64 calls, of up to 128 KiB each until pulled (can be set to 4,096)
+//   A request; a reply           1 GiB each (both can be set), with tensors as in a round
+//   Metadata in a call           8 MiB
+//   Pace of a call's tensors     at most 5 minutes behind 1 kB a second
+//   Announcers that a call tries 16; all but the last get 5 s to connect
 //   A checkpoint                 131,072 tensors; a JSON header of 100,000,000 bytes, with
 //                                1,048,576 keys of metadata
 //
@@ -887,7 +914,8 @@ HIVE_API hive_op *hive_probe(hive_node *node, const char *address);
 // names and shapes, and 256 bytes for each tensor.
 
 // Zeroed, or NULL, it calls any other peer that has announced the method: one at random, and the
-// next if that one can't be reached or no longer serves it. No request is ever pulled twice.
+// next if that one can't be reached or no longer serves it. No request is ever pulled twice,
+// so one that a server may have pulled fails with that server.
 typedef struct {
     const hive_id *peer; // whom to call
     // Where `peer` listens, in numbers, as in its announcement. With "" or NULL the call takes a
@@ -18781,7 +18809,8 @@ static void hivei_conduit_closed(hivei_channel *channel, const hive_error *failu
     hivei_conduit *conduit = (hivei_conduit *)channel->owner;
     hive_error named;
     if (failure) {
-        hivei_fail(&named, failure->status, "peer %s: %s",
+        bool theirs = channel->closed_there || channel->broken;
+        hivei_fail(&named, failure->status, "%speer %s: %s", theirs ? "" : "in a call with ",
                    hivei_id_text(hivei_channel_peer(channel)).text, failure->message);
     }
     conduit->handler->ended(conduit, failure ? &named : NULL);
@@ -19030,6 +19059,15 @@ static void hivei_request_beat(hivei_conduit *conduit) {
     }
 }
 
+// Whether the server has failed, and surely before its user got the request.
+static bool hivei_request_is_unserved(const hivei_request_op *request, const hive_error *failure) {
+    if (request->state != HIVEI_REQUEST_QUEUED || failure->status == HIVE_E_MEMORY) {
+        return false;
+    }
+    return !hivei_request_has_left(request) || !hivei_request_is_small(request) ||
+           failure->status == HIVE_E_NOT_FOUND;
+}
+
 static void hivei_request_ended(hivei_conduit *conduit, const hive_error *failure) {
     hivei_request_op *request = hivei_request_of(conduit);
     hivei_text peer = hivei_id_text(request->op.peer);
@@ -19037,21 +19075,17 @@ static void hivei_request_ended(hivei_conduit *conduit, const hive_error *failur
         hivei_op_end(&request->op, HIVE_E_FORMAT, "peer %s closed with no reply", peer.text);
         return;
     }
-    bool has_left = hivei_request_has_left(request);
     bool silent = failure->status == HIVE_E_TIMEOUT && hivei_conduit_silent(conduit);
-    bool unserved =
-        has_left ? failure->status == HIVE_E_NOT_FOUND : failure->status != HIVE_E_MEMORY;
     if (silent) {
         hivei_channel_doubt_link(conduit->channel);
     }
-    if (unserved && request->state < HIVEI_REQUEST_WAITING &&
-        request->tried < request->server_count) {
+    if (request->tried < request->server_count && hivei_request_is_unserved(request, failure)) {
         hivei_request_try_next(request);
-    } else if (silent && !has_left) {
-        hivei_op_end(&request->op, HIVE_E_UNREACHABLE,
-                     "no link to peer %s came about in 30 s; a client needs a link of its own to "
-                     "this node, or a relay",
-                     peer.text);
+    } else if (silent && !hivei_request_has_left(request)) {
+        bool dialled = request->servers[request->tried - 1].address.port != 0;
+        hivei_op_end(&request->op, HIVE_E_UNREACHABLE, "peer %s can't be reached: %s", peer.text,
+                     dialled ? "no answer over TCP"
+                             : "it has no known address, no link to this node and no relay");
     } else {
         hivei_op_fail(&request->op, failure);
     }

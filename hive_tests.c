@@ -8568,6 +8568,793 @@ TEST(conduit_carries_every_dtype_and_codec_both_ways) {
     }
 }
 
+TEST(conduit_refuses_a_nan_under_a_codec_by_name) {
+    static float values[300000];
+    static const size_t counts[] = {10, HIVEI_COUNT(values)};
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = work_swarm(kind, 2, false);
+        hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+        for (size_t i = 0; i < HIVEI_COUNT(counts); i++) {
+            hive_tensor tensor = {values, counts[i], .name = "bias", .codec = HIVE_CODEC_8BIT};
+            hive_bundle bad = {.tensors = &tensor, .tensor_count = 1};
+            hivei_store32(&values[counts[i] - 1], 0x7fc00000);
+            hive_op *request = hive_service_next(service, 0);
+            CHECK_ENDS(swarm, work_call(swarm, 0, &bad), HIVE_E_NOT_FINITE, "(\"bias\") holds");
+            hive_op *call = work_call(swarm, 0, NULL);
+            CHECK_OP(swarm, request, HIVE_OK);
+            CHECK_EQUAL(hive_op_bundle(request)->tensor_count, 0);
+            CHECK_ENDS(swarm, hive_reply(request, &bad), HIVE_E_NOT_FINITE, "(\"bias\") holds");
+            CHECK_ENDS(swarm, call, HIVE_E_NOT_FINITE, "(\"bias\") holds");
+            hive_op_free(request);
+            values[counts[i] - 1] = 0;
+        }
+        hive_service_close(service);
+        swarm_close(swarm);
+    }
+}
+
+TEST(conduit_takes_the_most_tensors_and_metadata) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
+    hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+    size_t count = test_soak ? HIVEI_MAX_TENSORS : 5000;
+    hive_tensor *tensors = sim_allocate(count * sizeof *tensors);
+    uint8_t *blob = make_blob(HIVEI_MAX_METADATA, 1);
+    for (size_t i = 0; i < count; i++) {
+        tensors[i] = (hive_tensor){blob + i, i % 7, HIVE_U8, .name = "a layer's name"};
+    }
+    hive_bundle bundle = {hivei_bytes(blob, HIVEI_MAX_METADATA), tensors, count};
+    conduit_exchange(swarm, service, &bundle);
+    bundle.metadata.size++;
+    CHECK_ENDS(swarm, work_call(swarm, 0, &bundle), HIVE_E_LIMIT, "8388609 bytes");
+    free(blob);
+    free(tensors);
+    hive_service_close(service);
+    swarm_close(swarm);
+}
+
+// The round trips that an echo takes over a link that is open.
+static double conduit_round_trips(size_t size, double bytes_per_second) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, true);
+    for (size_t i = 0; i < 2; i++) {
+        swarm->hosts[i]->traits = (sim_traits){.delay = 50 * HIVEI_MILLISECOND,
+                                               .up_bytes_per_second = bytes_per_second,
+                                               .socket_buffer = 32 * HIVEI_MIB};
+    }
+    hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+    conduit_exchange(swarm, service, &(hive_bundle){0});
+    hive_bundle payload = payload_of(size);
+    int64_t start = swarm_now(swarm);
+    hive_op *call = work_call(swarm, 0, &payload);
+    hive_op *request = work_pull(swarm, service);
+    hive_op *reply = hive_reply(request, &payload);
+    CHECK_OP(swarm, call, HIVE_OK);
+    double trips = (double)(swarm_now(swarm) - start) / (100 * HIVEI_MILLISECOND);
+    CHECK(payload_came(call, payload));
+    hive_op_free(call);
+    hive_op_free(request);
+    hive_op_free(reply);
+    payload_free(payload);
+    hive_service_close(service);
+    swarm_close(swarm);
+    return trips;
+}
+
+TEST(conduit_takes_one_round_trip_when_small_and_fills_a_long_fat_link) {
+    CHECK(conduit_round_trips(HIVEI_SMALL_REQUEST - 300, 0) < 1.05);
+    CHECK(distance(conduit_round_trips(HIVEI_SMALL_REQUEST, 0), 2) < 0.05);
+    // 25 MB each way at a gigabit take four round trips' time.
+    CHECK(distance(conduit_round_trips(25000000, 125e6), 2 + 4) < 0.1);
+}
+
+TEST(conduit_outlasts_a_slow_link_in_little_memory_and_reports_progress) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
+    swarm->patience = 3600 * HIVEI_SECOND;
+    swarm->hosts[0]->traits.up_bytes_per_second = 3000;
+    swarm->hosts[0]->traits.socket_buffer = swarm->hosts[1]->traits.socket_buffer = 64000;
+    hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+    hive_bundle payload = payload_of(3 * HIVEI_MIB);
+    swarm->memory.peak_bytes = swarm->memory.live_bytes;
+    size_t before = swarm->memory.live_bytes;
+    hive_op *call = work_call(swarm, 0, &payload);
+    hive_op *request = hive_service_next(service, 0);
+    SWARM_UNTIL(swarm, hive_op_progress(request).done_bytes >= HIVEI_MIB);
+    CHECK_EQUAL(hive_op_progress(request).total_bytes, 3 * HIVEI_MIB);
+    CHECK_EQUAL(hive_op_progress(call).total_bytes, 3 * HIVEI_MIB);
+    CHECK(hive_op_progress(call).done_bytes < 2 * HIVEI_MIB);
+    // A pull that ends leaves what has come to the next.
+    hive_op_free(request);
+    request = work_pull(swarm, service);
+    CHECK(payload_came(request, payload));
+    CHECK(swarm->memory.peak_bytes - before < 4 * HIVEI_MIB);
+    CHECK_ENDS(swarm, hive_reply(request, NULL), HIVE_OK, "ok");
+    CHECK_ENDS(swarm, call, HIVE_OK, "ok");
+    hive_op_free(request);
+    payload_free(payload);
+    hive_service_close(service);
+    swarm_close(swarm);
+}
+
+// -- Manifests that no honest peer sends --
+
+typedef struct {
+    const char *metadata; // in hex, as is the layout
+    const char *layout;
+    size_t value_size;
+    hive_status status;
+} conduit_forgery;
+
+static const conduit_forgery conduit_forgeries[] = {
+    {"c1", "90", 0, HIVE_E_FORMAT},                             // metadata that is no msgpack
+    {"0101", "90", 0, HIVE_E_FORMAT},                           // two values
+    {"", "", 0, HIVE_E_FORMAT},                                 // no layout
+    {"", "ddffffffff", 0, HIVE_E_FORMAT},                       // four billion tensors
+    {"", "9195011000a090", 4, HIVE_E_FORMAT},                   // an unknown dtype
+    {"", "9195010005a090", 4, HIVE_E_FORMAT},                   // an unknown codec
+    {"", "9195010803a090", 12, HIVE_E_FORMAT},                  // a codec on integers
+    {"", "9195010000a2610090", 4, HIVE_E_FORMAT},               // a zero in a name
+    {"", "9195010000a09102", 4, HIVE_E_FORMAT},                 // a shape that is not its count
+    {"", "9195010000a092ffff", 4, HIVE_E_FORMAT},               // negative sizes
+    {"", "9195010000a0c0", 4, HIVE_E_FORMAT},                   // a shape that is no array
+    {"", "9195010000a099010101010101010101", 4, HIVE_E_FORMAT}, // nine dimensions
+    {"", "9195cfffffffffffffffff0000a090", 0, HIVE_E_FORMAT},   // 2^64 - 1 elements
+    {"", "9195ce7fffffff0000a090", 0, HIVE_E_LIMIT},            // 8 GiB
+    {"", "9195010000a090", 3, HIVE_E_FORMAT},                   // too few values
+    {"", "9195010000a090", 5, HIVE_E_FORMAT},                   // too many
+    {"", "9195010003a090", 12, HIVE_E_FORMAT},                  // a step that is a NaN
+    {"01", "9196010000a090c0", 4, HIVE_OK}};                    // a field from a later version
+
+static hive_bytes conduit_forge(uint8_t out[128], const conduit_forgery *forgery) {
+    uint8_t field[32];
+    hive_writer writer = hive_writer_make(out, 128);
+    hive_write_array(&writer, 4);
+    hive_write_uint(&writer, HIVEI_CONDUIT_NOTE_BUNDLE);
+    hive_write_binary(&writer, field, from_hex(field, sizeof field, forgery->metadata));
+    hive_write_binary(&writer, field, from_hex(field, sizeof field, forgery->layout));
+    hive_write_binary(&writer, memset(field, 0xff, sizeof field), forgery->value_size);
+    return hivei_written(&writer);
+}
+
+TEST(conduit_refuses_forged_replies_before_it_allocates) {
+    test_server servers[2];
+    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    hive_call_options options = work_options(swarm);
+    for (size_t i = 0; i < HIVEI_COUNT(conduit_forgeries) + 2; i++) {
+        hive_op *call = hive_call(swarm->nodes[0], "hold", NULL, &options);
+        SWARM_UNTIL(swarm, servers[1].held != NULL);
+        uint8_t manifest[128];
+        bool forged = i < HIVEI_COUNT(conduit_forgeries);
+        INSIDE(swarm->nodes[1]) {
+            hivei_channel *channel = servers[1].held;
+            if (forged) {
+                hivei_channel_send(channel, conduit_forge(manifest, &conduit_forgeries[i]));
+            } else if (i == HIVEI_COUNT(conduit_forgeries)) {
+                link_inject(channel->out, hivei_channel_frame(channel, HIVEI_FRAME_CHUNK, 0),
+                            hivei_bytes_of_text("values with no manifest"));
+            } else {
+                servers[1].held = NULL;
+                hivei_call_reply(channel, hivei_bytes_of_text("no bundle"));
+            }
+        }
+        CHECK_ENDS(swarm, call, forged ? conduit_forgeries[i].status : HIVE_E_FORMAT, "");
+        channels_settle(swarm);
+    }
+    CHECK(swarm->memory.peak_bytes < 4 * HIVEI_MIB);
+    swarm_close(swarm);
+}
+
+static void conduit_ignore(hivei_conduit *conduit) {
+    (void)conduit;
+}
+
+TEST(conduit_reads_a_damaged_manifest_as_a_valid_bundle_or_not_at_all) {
+    static const hivei_conduit_handler handler = {.moved = conduit_ignore};
+    test_swarm *swarm = work_swarm(SWARM_SIM, 1, false);
+    float values[6] = {1, 2, 3, 4, 5, 6};
+    const int64_t shape[] = {2, 3};
+    hive_tensor tensors[] = {{values, 3, HIVE_U8, .name = "a"},
+                             {values, 6, .shape = shape, .dimensions = 2, .codec = HIVE_CODEC_4BIT},
+                             {values, 2, HIVE_F64, .codec = HIVE_CODEC_BF16}};
+    uint8_t metadata[9];
+    hive_bundle bundle = {encode_number(metadata, 1000), tensors, HIVEI_COUNT(tensors)};
+    size_t accepted = 0;
+    FOR_SEEDS(5000, 500000) {
+        uint64_t random = test_seed;
+        hivei_conduit conduit = {swarm->nodes[0], &handler, .expecting = true, .most_size = 4096};
+        CHECK_EQUAL(hivei_conduit_load(&conduit, &bundle, 4096, NULL), HIVE_OK);
+        for (size_t i = 0; i <= test_seed % 3; i++) {
+            uint8_t *byte = &conduit.manifest.data[random_next(&random) % conduit.manifest.size];
+            *byte ^= (uint8_t)(1U << random_next(&random) % 8);
+        }
+        hive_bytes manifest = hivei_buffer_bytes(&conduit.manifest);
+        if (hivei_conduit_read_manifest(&conduit, manifest, NULL) == HIVE_OK) {
+            CHECK_EQUAL(hivei_bundle_check(&conduit.parcel.bundle, NULL), HIVE_OK);
+            CHECK(conduit.parcel.data_size <= 4096);
+            accepted++;
+        }
+        hivei_conduit_free(&conduit);
+    }
+    CHECK(accepted > 0 || test_only_seed());
+    swarm_close(swarm);
+}
+
+// >>request: options, deadlines, silence, and finding the server
+
+TEST(request_says_what_is_wrong_with_its_arguments) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
+    hive_node *node = swarm->nodes[0];
+    const hive_id *peer = &swarm->nodes[1]->identity.id;
+    const struct {
+        const char *method;
+        hive_call_options options;
+        const char *part;
+    } cases[] = {{NULL, {.peer = peer}, "from 1 to 255"},
+                 {"", {.peer = peer}, "from 1 to 255"},
+                 {HIVEI_DHT_METHOD, {.peer = peer}, "the library's"},
+                 {"work", {.peer = peer, .timeout_ms = -1}, "negative"},
+                 {"work", {.address = "127.0.0.1:9"}, "needs `peer`"},
+                 {"work", {.peer = peer, .address = "localhost:9"}, "write the IP address"},
+                 {"work", {.peer = peer, .address = "127.0.0.1"}, "has no port"},
+                 {"work", {.peer = &node->identity.id}, "itself"}};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_op *call = hive_call(node, cases[i].method, NULL, &cases[i].options);
+        CHECK(!hive_op_bundle(call) && !hive_op_peer(call));
+        CHECK_ENDS(swarm, call, HIVE_E_INVALID, cases[i].part);
+    }
+    hive_bundle bad = {.metadata = hivei_bytes_of_text("text")};
+    CHECK_ENDS(swarm, work_call(swarm, 0, &bad), HIVE_E_INVALID, "msgpack");
+    CHECK_ENDS(swarm, work_call(swarm, 0, NULL), HIVE_E_NOT_FOUND, "no method \"work\"");
+    HIVEI_EACH (method, &node->methods, hivei_method, item) {
+        CHECK_EQUAL(hivei_method_check_public(method->name, NULL), HIVE_E_INVALID);
+    }
+    CHECK(!hive_op_bundle(NULL) && !hive_op_peer(NULL));
+    swarm_close(swarm);
+}
+
+TEST(request_tells_the_server_its_deadline_and_its_cancellation) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
+    swarm->hosts[1]->traits.wall_offset = 3600 * HIVEI_SECOND;
+    hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+    hive_call_options options = work_options(swarm);
+    options.timeout_ms = 8000;
+    hive_op *call = hive_call(swarm->nodes[0], "work", NULL, &options);
+    swarm_run(swarm, 3 * HIVEI_SECOND);
+    hive_op *request = work_pull(swarm, service);
+    CHECK(distance((double)hive_request_time_left_ms(request), 5000) < 200);
+    // The server needs no word from the caller to know that the time is up.
+    swarm_pause(swarm, 0, true);
+    swarm_run(swarm, 6 * HIVEI_SECOND);
+    CHECK_EQUAL(hive_request_time_left_ms(request), 0);
+    CHECK_ENDS(swarm, hive_reply(request, NULL), HIVE_E_TIMEOUT, "deadline");
+    swarm_pause(swarm, 0, false);
+    CHECK_ENDS(swarm, call, HIVE_E_TIMEOUT, "peer");
+    hive_op_free(request);
+
+    hive_op_free(work_call(swarm, 0, NULL));
+    call = work_call(swarm, 0, NULL);
+    swarm_run(swarm, HIVEI_SECOND);
+    hive_op_free(call);
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK_ENDS(swarm, hive_service_next(service, 1000), HIVE_E_TIMEOUT, "no call to \"work\"");
+
+    call = work_call(swarm, 0, NULL);
+    request = work_pull(swarm, service);
+    hive_op_cancel(call);
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK_EQUAL(hive_request_time_left_ms(request), 0);
+    CHECK_ENDS(swarm, hive_reply(request, NULL), HIVE_E_CANCELLED, "cancelled");
+    hive_op_free(request);
+    hive_op_free(call);
+    hive_service_close(service);
+    swarm_close(swarm);
+}
+
+TEST(request_waits_for_a_server_that_computes_but_not_for_one_that_is_silent) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
+    swarm->patience = 3600 * HIVEI_SECOND;
+    hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+    hive_op *call = work_call(swarm, 0, NULL);
+    swarm_run(swarm, 60 * HIVEI_SECOND);
+    hive_op *request = work_pull(swarm, service);
+    swarm_run(swarm, 60 * HIVEI_SECOND);
+    CHECK_ENDS(swarm, hive_reply(request, NULL), HIVE_OK, "ok");
+    CHECK_ENDS(swarm, call, HIVE_OK, "ok");
+    hive_op_free(request);
+
+    int64_t start = swarm_now(swarm);
+    CHECK_ENDS(swarm, work_call(swarm, 0, NULL), HIVE_E_TIMEOUT, "did not answer \"work\"");
+    CHECK_EQUAL((swarm_now(swarm) - start) / HIVEI_SECOND, 600);
+
+    swarm_pause(swarm, 1, true);
+    start = swarm_now(swarm);
+    CHECK_ENDS(swarm, work_call(swarm, 0, NULL), HIVE_E_TIMEOUT, "`background`");
+    CHECK(swarm_now(swarm) - start < 36 * HIVEI_SECOND);
+    swarm_pause(swarm, 1, false);
+
+    call = work_call(swarm, 0, NULL);
+    swarm_run(swarm, HIVEI_SECOND);
+    request = work_pull(swarm, service);
+    swarm_pause(swarm, 0, true);
+    CHECK_ENDS(swarm, hive_reply(request, NULL), HIVE_E_TIMEOUT, "no word");
+    swarm_pause(swarm, 0, false);
+    CHECK_ENDS(swarm, call, HIVE_OK, "ok");
+    hive_op_free(request);
+    hive_service_close(service);
+    swarm_close(swarm);
+}
+
+TEST(request_with_no_peer_spreads_over_the_announcers_and_skips_those_that_are_gone) {
+    test_swarm *swarm = swarm_settled(7, NULL);
+    CHECK_ENDS(swarm, hive_call(swarm->nodes[0], "work", NULL, NULL), HIVE_E_NOT_FOUND,
+               "no other peer has announced \"work\"");
+    hive_service *services[6];
+    for (size_t i = 0; i < 6; i++) {
+        services[i] = work_open(swarm, i, (hive_service_config){.announce = true});
+    }
+    swarm_run(swarm, HIVEI_SECOND);
+    // One has died, one is off, and one still announces what it no longer serves.
+    links_drop(swarm, 0);
+    swarm_kill(swarm, 3);
+    sim_power_off(swarm->hosts[4]);
+    hivei_list_remove(&services[5]->method.item);
+    hive_op *calls[40];
+    for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
+        calls[i] = hive_call(swarm->nodes[0], "work", NULL, NULL);
+    }
+    swarm_run(swarm, 20 * HIVEI_SECOND);
+    for (size_t i = 1; i <= 2; i++) {
+        size_t served = 0;
+        for (; hivei_list_linked(&services[i]->queue); served++) {
+            work_echo(swarm, services[i]);
+        }
+        CHECK(served >= 8);
+    }
+    for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
+        CHECK_ENDS(swarm, calls[i], HIVE_OK, "ok");
+    }
+
+    // A server's own word is final, even if it sounds like a missing method.
+    hive_op *call = hive_call(swarm->nodes[0], "work", NULL, NULL);
+    SWARM_UNTIL(swarm,
+                hivei_list_linked(&services[1]->queue) || hivei_list_linked(&services[2]->queue));
+    hive_op *request = work_pull(swarm, services[hivei_list_linked(&services[1]->queue) ? 1 : 2]);
+    hive_refuse(request, HIVE_E_NOT_FOUND, "no such layer");
+    CHECK_ENDS(swarm, call, HIVE_E_NOT_FOUND, "no such layer");
+    hive_op_free(request);
+    for (size_t i = 0; i < 6; i++) {
+        hive_service_close(services[i]);
+    }
+    swarm_close(swarm);
+}
+
+TEST(request_that_is_large_moves_on_from_an_announcer_that_dies_before_it_pulls) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    hive_service *services[3] = {NULL};
+    for (size_t i = 1; i < 3; i++) {
+        services[i] = work_open(swarm, i, (hive_service_config){.announce = true});
+    }
+    swarm_run(swarm, HIVEI_SECOND);
+    hive_bundle payload = payload_of(HIVEI_MIB);
+    hive_op *call = hive_call(swarm->nodes[0], "work", &payload, NULL);
+    swarm_run(swarm, HIVEI_SECOND);
+    size_t first = hivei_list_linked(&services[1]->queue) ? 1 : 2;
+    sim_power_off(swarm->hosts[first]);
+    work_echo(swarm, services[3 - first]);
+    CHECK(payload_came(call, payload));
+    CHECK(hivei_id_equal(hive_op_peer(call), &swarm->nodes[3 - first]->identity.id));
+    hive_op_free(call);
+    payload_free(payload);
+    hive_service_close(services[1]);
+    hive_service_close(services[2]);
+    swarm_close(swarm);
+}
+
+TEST(request_with_no_address_takes_the_routing_table_or_a_clients_link) {
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = work_swarm(kind, 1, false);
+        hive_config config = swarm_config(swarm);
+        config.client = true;
+        swarm_add(swarm, &config);
+        swarm_join(swarm);
+        for (size_t server = 0; server < 2; server++) {
+            hive_service *service = work_open(swarm, server, (hive_service_config){0});
+            hive_call_options options = {.peer = &swarm->nodes[server]->identity.id, .address = ""};
+            hive_op *call = hive_call(swarm->nodes[1 - server], "work", NULL, &options);
+            work_echo(swarm, service);
+            CHECK_ENDS(swarm, call, HIVE_OK, "ok");
+            hive_service_close(service);
+        }
+        if (swarm->world) {
+            hive_call_options options = {.peer = &(hive_id){{1}}};
+            CHECK_ENDS(swarm, hive_call(swarm->nodes[0], "work", NULL, &options),
+                       HIVE_E_UNREACHABLE, "no known address");
+        }
+        swarm_close(swarm);
+    }
+}
+
+TEST(request_lands_its_reply_in_the_callers_tensors_if_it_fits) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, true);
+    hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+    hive_bundle payload = payload_of(4 * HIVEI_MIB);
+    hive_bundle other = payload_of(10);
+    hive_tensor into = {sim_allocate(4 * HIVEI_MIB), 4 * HIVEI_MIB, .dtype = HIVE_U8};
+    hivei_request_terms terms = {contact_of_node(swarm->nodes[1]), .into = &into, .into_count = 1};
+    hive_tensor two[2] = {payload.tensors[0], other.tensors[0]};
+    const hive_bundle replies[] = {payload, other, {.tensor_count = 0}, {{0}, two, 2}};
+    static const char *const messages[] = {"ok", "should be 4194304 u8", "missing", "2 tensors"};
+    for (size_t i = 0; i < HIVEI_COUNT(replies); i++) {
+        hive_op *call = NULL;
+        INSIDE(swarm->nodes[0]) {
+            call = hivei_request_start(swarm->nodes[0], "work", NULL, &terms);
+        }
+        hive_op *request = work_pull(swarm, service);
+        CHECK_ENDS(swarm, hive_reply(request, &replies[i]), i ? HIVE_E_LAYOUT : HIVE_OK,
+                   messages[i]);
+        CHECK(i > 0 ||
+              (payload_came(call, payload) && hive_op_bundle(call)->tensors->data == into.data));
+        CHECK_ENDS(swarm, call, i ? HIVE_E_LAYOUT : HIVE_OK, messages[i]);
+        hive_op_free(request);
+    }
+    CHECK(swarm->memory.peak_bytes < 3 * HIVEI_MIB);
+    free(into.data);
+    payload_free(payload);
+    payload_free(other);
+    hive_service_close(service);
+    swarm_close(swarm);
+}
+
+// >>service: limits, the queue, answers, and ending at any moment
+
+TEST(service_checks_its_config) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
+    hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+    static const struct {
+        hive_service_config config;
+        const char *part;
+    } cases[] = {{{.method = NULL}, "from 1 to 255"},
+                 {{.method = "hive.mine"}, "the library's"},
+                 {{.method = "work"}, "serves \"work\" already"},
+                 {{.method = "more", .queue_length = -1}, "queue_length is -1"},
+                 {{.method = "more", .queue_length = 4097}, "to 4096"}};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_error error;
+        CHECK(!hive_service_open(swarm->nodes[1], &cases[i].config, &error));
+        CHECK_OUTCOME(error, HIVE_E_INVALID, cases[i].part);
+    }
+    CHECK(!hive_service_open(swarm->nodes[1], NULL, NULL));
+    CHECK_ENDS(swarm, hive_service_next(service, -1), HIVE_E_INVALID, "negative");
+    hive_service_close(service);
+    hive_service_close(work_open(swarm, 1, (hive_service_config){0}));
+    hive_service_close(NULL);
+    swarm_close(swarm);
+}
+
+TEST(service_moves_nothing_before_a_pull_and_keeps_both_size_limits) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
+    hive_service *service =
+        work_open(swarm, 1, (hive_service_config){.max_request_bytes = 4 * HIVEI_MIB});
+    hive_bundle payload = payload_of(4 * HIVEI_MIB);
+    CHECK_ENDS(swarm, work_call(swarm, 0, &payload), HIVE_E_LIMIT, "max_request_bytes is 4194304");
+    // It is the decoded size that counts.
+    hive_tensor packed = {payload.tensors->data, HIVEI_MIB, .codec = HIVE_CODEC_4BIT};
+    CHECK_ENDS(swarm, work_call(swarm, 0, &(hive_bundle){{0}, &packed, 1}), HIVE_E_LIMIT,
+               "4194304");
+    payload_free(payload);
+
+    payload = payload_of(3 * HIVEI_MIB);
+    hive_call_options options = work_options(swarm);
+    options.max_reply_bytes = 1000;
+    hive_op *calls[] = {hive_call(swarm->nodes[0], "work", &payload, &options),
+                        work_call(swarm, 0, &payload)};
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    CHECK(swarm->hosts[0]->sent.stream_bytes < 4000 && swarm->memory.peak_bytes < 2 * HIVEI_MIB);
+    hive_op *request = work_pull(swarm, service);
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    CHECK(swarm->hosts[0]->sent.stream_bytes < 4 * HIVEI_MIB);
+    CHECK_ENDS(swarm, hive_reply(request, &payload), HIVE_E_LIMIT, "max_reply_bytes is 1000");
+    CHECK_ENDS(swarm, calls[0], HIVE_E_LIMIT, "max_reply_bytes is 1000");
+    hive_op_free(request);
+    hive_service_close(service);
+    CHECK_ENDS(swarm, calls[1], HIVE_E_NOT_FOUND, "closed the service");
+    payload_free(payload);
+    swarm_close(swarm);
+}
+
+TEST(service_answers_each_request_once) {
+    static const hive_status statuses[][2] = {{HIVE_E_LAYOUT, HIVE_E_LAYOUT},
+                                              {HIVE_E_MEMORY, HIVE_E_PEER_LOST},
+                                              {HIVE_OK, HIVE_E_DENIED},
+                                              {(hive_status)-256, HIVE_E_DENIED}};
+    FOR_SWARM_KINDS(kind) {
+        test_swarm *swarm = work_swarm(kind, 2, false);
+        hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+        for (size_t i = 0; i < HIVEI_COUNT(statuses); i++) {
+            hive_op *call = work_call(swarm, 0, NULL);
+            hive_op *request = work_pull(swarm, service);
+            CHECK_ENDS(swarm, hive_reply(call, NULL), HIVE_E_INVALID, "hive_service_next");
+            hive_refuse(request, statuses[i][0], "100%s\nwrong");
+            CHECK_ENDS(swarm, hive_reply(request, NULL), HIVE_E_INVALID, "answered already");
+            CHECK_ENDS(swarm, call, statuses[i][1], "100%s\\x0awrong");
+            hive_op_free(request);
+        }
+        hive_op *call = work_call(swarm, 0, NULL);
+        hive_op_free(work_pull(swarm, service));
+        CHECK_ENDS(swarm, call, HIVE_E_DENIED, "without an answer");
+
+        call = work_call(swarm, 0, NULL);
+        hive_op *request = work_pull(swarm, service);
+        hive_op *pull = hive_service_next(service, 0);
+        hive_service_close(service);
+        CHECK_ENDS(swarm, pull, HIVE_E_CLOSED, "the service was closed");
+        CHECK_ENDS(swarm, hive_reply(request, &(hive_bundle){.tensor_count = 1}), HIVE_E_INVALID,
+                   "`tensors` is NULL");
+        hive_op *reply = hive_reply(request, NULL);
+        hive_refuse(request, HIVE_E_DENIED, "too late");
+        CHECK_ENDS(swarm, reply, HIVE_OK, "ok");
+        CHECK_ENDS(swarm, call, HIVE_OK, "ok");
+        hive_op_free(request);
+        swarm_close(swarm);
+    }
+}
+
+TEST(service_shares_its_queue_among_callers) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 3, false);
+    hive_service *service = work_open(swarm, 1, (hive_service_config){.queue_length = 4});
+    hive_op *calls[9];
+    uint8_t metadata[9];
+    for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
+        calls[i] = work_call(swarm, i < 6 ? 0 : 2,
+                             &(hive_bundle){.metadata = encode_number(metadata, (int64_t)i)});
+        swarm_run(swarm, HIVEI_SECOND);
+    }
+    for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
+        if (i % 6 < 2) {
+            work_echo(swarm, service);
+            CHECK_EQUAL(decode_number(hive_op_bundle(calls[i])->metadata), i);
+            hive_op_free(calls[i]);
+        } else {
+            CHECK_ENDS(swarm, calls[i], HIVE_E_LIMIT, "queue of calls is full");
+        }
+    }
+    hive_service_close(service);
+    swarm_close(swarm);
+}
+
+TEST(service_serves_others_past_a_trickle_and_then_drops_it) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 3, false);
+    hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+    hive_bundle payload = payload_of(HIVEI_MIB);
+    hive_op *trickles[] = {work_call(swarm, 2, &payload), work_call(swarm, 2, &payload)};
+    SWARM_UNTIL(swarm, service->queue.next != service->queue.previous);
+    swarm->hosts[2]->traits.up_bytes_per_second = 700;
+    int64_t start = swarm_now(swarm);
+    for (size_t i = 0; i < 4; i++) {
+        hive_op *call = work_call(swarm, 0, i % 2 ? &payload : NULL);
+        work_echo(swarm, service);
+        CHECK_ENDS(swarm, call, HIVE_OK, "ok");
+    }
+    CHECK(swarm_now(swarm) - start < 11 * HIVEI_SECOND);
+    CHECK_EQUAL(hive_op_progress(trickles[1]).done_bytes, 0);
+    CHECK_ENDS(swarm, trickles[0], HIVE_E_TIMEOUT, "under 1 kB/s");
+    hive_op_free(trickles[1]);
+    payload_free(payload);
+    hive_service_close(service);
+    swarm_close(swarm);
+}
+
+// Calls with a header of the test's own making, and then sends `manifest` unless it was in there.
+static hive_error service_forge(test_swarm *swarm, uint64_t size, hive_bytes manifest, bool small,
+                                uint64_t timeout_ms) {
+    uint8_t header[256];
+    hive_writer writer = hive_writer_make(header, sizeof header);
+    hive_write_array(&writer, 5);
+    hive_write_uint(&writer, size);
+    hive_write_uint(&writer, timeout_ms);
+    hive_write_uint(&writer, UINT32_MAX);
+    hive_write_uint(&writer, UINT64_MAX);
+    hive_write_binary(&writer, manifest.data, small ? manifest.size : 0);
+    test_caller caller;
+    caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "work",
+                 hivei_written(&writer), swarm->patience);
+    if (!small) {
+        INSIDE(swarm->nodes[0]) {
+            hivei_channel_send(caller.call.channel, manifest);
+        }
+    }
+    return caller_wait(swarm, &caller);
+}
+
+TEST(service_passes_over_forged_requests) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
+    hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+    uint8_t buffer[128];
+    hive_bytes honest = conduit_forge(buffer, &(conduit_forgery){"", "90", 0, HIVE_OK});
+    CHECK_OUTCOME(service_forge(swarm, 1000, honest, false, 0), HIVE_E_FORMAT, "malformed");
+    hive_op *pull = hive_service_next(service, 0);
+    CHECK_OUTCOME(service_forge(swarm, UINT64_MAX, honest, false, 0), HIVE_E_LIMIT, "takes");
+    CHECK_OUTCOME(service_forge(swarm, HIVEI_MIB, honest, true, 0), HIVE_E_FORMAT, "malformed");
+    CHECK_OUTCOME(service_forge(swarm, 1000, honest, true, UINT64_MAX), HIVE_E_FORMAT, "malformed");
+    CHECK_OUTCOME(service_forge(swarm, 0, honest, true, 0), HIVE_E_LIMIT, "the limit is 0");
+    hive_bytes empty = conduit_forge(buffer, &(conduit_forgery){"", "9195010000a090", 0, HIVE_OK});
+    CHECK_OUTCOME(service_forge(swarm, 1000, empty, true, 0), HIVE_E_FORMAT, "malformed");
+    CHECK_OUTCOME(service_forge(swarm, 1000, empty, false, 0), HIVE_E_TIMEOUT, "no word");
+    for (size_t i = 0; conduit_forgeries[i].status != HIVE_OK; i++) {
+        hive_bytes manifest = conduit_forge(buffer, &conduit_forgeries[i]);
+        for (int small = 0; small < 2; small++) {
+            CHECK_OUTCOME(service_forge(swarm, 1000, manifest, small, 0),
+                          conduit_forgeries[i].status, "");
+        }
+    }
+    CHECK(swarm->memory.peak_bytes < 2 * HIVEI_MIB);
+    CHECK_EQUAL(hive_op_status(pull), HIVE_PENDING);
+    hive_op_free(pull);
+    hive_service_close(service);
+    swarm_close(swarm);
+}
+
+// -- Ending at any moment --
+
+// One call from start to finish. Each end has its own values, freed as soon as its op is.
+typedef struct {
+    test_swarm *swarm;
+    hive_service *service;
+    hive_bundle payloads[2];
+    hive_op *call;
+    hive_op *request;
+    hive_op *reply;
+    bool replied;
+} test_errand;
+
+static void errand_start(test_errand *errand, test_swarm *swarm, size_t size, bool announce) {
+    *errand = (test_errand){.swarm = swarm, .payloads = {payload_of(size), payload_of(size)}};
+    hive_service_config config = {.method = "work", .announce = announce};
+    errand->service = hive_service_open(swarm->nodes[1], &config, NULL);
+    swarm_run(swarm, announce ? HIVEI_SECOND : 0);
+    errand->request = hive_service_next(errand->service, 0);
+    errand->call = announce ? hive_call(swarm->nodes[0], "work", &errand->payloads[0], NULL)
+                            : work_call(swarm, 0, &errand->payloads[0]);
+}
+
+// Returns whether the call or its reply is still under way.
+static bool errand_advance(test_errand *errand) {
+    if (!errand->replied && hive_op_status(errand->request) == HIVE_OK) {
+        CHECK(payload_came(errand->request, errand->payloads[1]));
+        errand->reply = hive_reply(errand->request, &errand->payloads[1]);
+        errand->replied = true;
+        hive_op_free(errand->request);
+        errand->request = NULL;
+    }
+    return hive_op_status(errand->call) == HIVE_PENDING ||
+           hive_op_status(errand->reply) == HIVE_PENDING;
+}
+
+static void errand_drop(test_errand *errand, size_t side) {
+    hive_op **op = side == 0 ? &errand->call : &errand->reply;
+    hive_op_free(*op);
+    *op = NULL;
+    payload_free(errand->payloads[side]);
+    errand->payloads[side].tensors = NULL;
+    if (side == 1) {
+        hive_op_free(errand->request);
+        errand->request = NULL;
+        hive_service_close(errand->service);
+        errand->service = NULL;
+    }
+}
+
+// Returns whether the call succeeded.
+static bool errand_finish(test_errand *errand, size_t size) {
+    SWARM_UNTIL(errand->swarm, !errand_advance(errand));
+    hive_bundle expected = payload_of(size);
+    bool succeeded = hive_op_status(errand->call) == HIVE_OK;
+    CHECK(!succeeded || payload_came(errand->call, expected));
+    payload_free(expected);
+    errand_drop(errand, 0);
+    errand_drop(errand, 1);
+    return succeeded;
+}
+
+typedef enum {
+    ERRAND_FREE_CALL,
+    ERRAND_FREE_REPLY,
+    ERRAND_CLOSE_SERVICE,
+    ERRAND_CLOSE_CALLER,
+    ERRAND_CLOSE_SERVER,
+    ERRAND_KILL_SERVER,
+    ERRAND_ENDINGS
+} errand_ending;
+
+// Returns whether the call was still under way after that many steps.
+static bool errand_end_after(test_swarm *swarm, size_t size, errand_ending ending, size_t steps) {
+    test_errand errand;
+    errand_start(&errand, swarm, size, false);
+    for (size_t i = 0; i < steps && errand_advance(&errand); i++) {
+        swarm_step(swarm, swarm_now(swarm) + swarm->patience);
+    }
+    bool under_way =
+        hive_op_status(errand.call) == HIVE_PENDING || hive_op_status(errand.reply) == HIVE_PENDING;
+    if (ending <= ERRAND_FREE_REPLY) {
+        errand_drop(&errand, ending);
+    } else if (ending == ERRAND_CLOSE_SERVICE) {
+        hive_service_close(errand.service);
+        errand.service = NULL;
+    } else if (ending == ERRAND_KILL_SERVER) {
+        swarm_kill(swarm, 1);
+    } else {
+        swarm_stop(swarm, ending == ERRAND_CLOSE_SERVER);
+    }
+    CHECK(errand_finish(&errand, size) || under_way || ending == ERRAND_FREE_CALL);
+    return under_way;
+}
+
+TEST(service_and_call_can_end_at_every_step) {
+    FOR_SWARM_KINDS(kind) {
+        for (errand_ending ending = 0; ending < ERRAND_ENDINGS; ending++) {
+            for (int large = 0; large < 2; large++) {
+                bool more = true;
+                for (size_t steps = 0; more; steps += test_soak ? 1 : 1 + steps / 12) {
+                    test_swarm *swarm = work_swarm(kind, 2, steps % 2);
+                    more = errand_end_after(swarm, large ? 300000 : 100, ending, steps);
+                    channels_settle(swarm);
+                    swarm_close(swarm);
+                }
+            }
+        }
+    }
+}
+
+static bool errand_survives_allocation(swarm_kind kind, size_t size, bool announce, size_t number) {
+    test_swarm *swarm = work_swarm(kind, 2, false);
+    memory_fail_at(&swarm->memory, number);
+    test_errand errand;
+    errand_start(&errand, swarm, size, announce);
+    if (!errand.request) {
+        errand_drop(&errand, 1);
+    }
+    bool succeeded = errand_finish(&errand, size);
+    bool failed = memory_has_failed(&swarm->memory);
+    CHECK(succeeded || failed);
+    swarm_close(swarm);
+    return failed;
+}
+
+TEST(service_and_call_survive_each_allocation_failing) {
+    FOR_SWARM_KINDS(kind) {
+        for (int large = 0; large < 2; large++) {
+            bool announce = kind == SWARM_SIM && !large;
+            for (size_t number = 1;
+                 errand_survives_allocation(kind, large ? 140000 : 100, announce, number);) {
+                number++;
+            }
+        }
+    }
+}
+
+TEST(service_answers_through_the_background_thread) {
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 2, &(hive_config){.background = true});
+        hive_service *service = work_open(swarm, 1, (hive_service_config){0});
+        for (size_t size = 1; size <= 4 * HIVEI_MIB; size *= 8) {
+            hive_bundle payload = payload_of(size);
+            hive_op *call = work_call(swarm, 0, &payload);
+            hive_op *request = hive_service_next(service, 0);
+            CHECK_EQUAL(hive_wait(request), HIVE_OK);
+            CHECK(hive_request_time_left_ms(request) > 0);
+            hive_op *reply = hive_reply(request, hive_op_bundle(request));
+            CHECK(hive_wait(reply) == HIVE_OK && hive_wait(call) == HIVE_OK);
+            CHECK(payload_came(call, payload));
+            hive_op_free(reply);
+            hive_op_free(request);
+            hive_op_free(call);
+            payload_free(payload);
+        }
+        swarm_stop(swarm, 1);
+        CHECK_ENDS(swarm, hive_service_next(service, 0), HIVE_E_CLOSED, "closed");
+        hive_service_close(service);
+        swarm_close(swarm);
+    }
+}
+
 // >>allreduce: the values that a round gives, for every role, type, codec and size
 
 TEST(allreduce_gives_the_weighted_mean_at_any_size) {
