@@ -1246,6 +1246,7 @@ HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, 
 // >>base: errors, memory, byte order, text and the CPU's features
 
 #include <errno.h>
+#include <float.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -18399,7 +18400,8 @@ typedef struct hivei_conduit hivei_conduit;
 
 // All but `moved` may close the conduit, and free it.
 typedef struct {
-    void (*noted)(hivei_conduit *conduit, uint64_t kind); // after BUNDLE, only if values follow
+    // After BUNDLE, only if values follow. `fields` reads what comes after the kind.
+    void (*noted)(hivei_conduit *conduit, uint64_t kind, hive_reader *fields);
     void (*moved)(hivei_conduit *conduit);
     void (*received)(hivei_conduit *conduit); // the parcel is whole
     void (*beat)(hivei_conduit *conduit);
@@ -18500,18 +18502,22 @@ static hive_status hivei_conduit_write_manifest(hivei_conduit *conduit, hive_byt
     return HIVE_OK;
 }
 
+static hive_status hivei_bundle_check_sendable(const hive_bundle *bundle, hive_error *error) {
+    if (bundle->metadata.size > HIVEI_MAX_METADATA) {
+        return hivei_fail(error, HIVE_E_LIMIT,
+                          "the metadata has %zu bytes; the limit is 8 MiB, so send it as a tensor",
+                          bundle->metadata.size);
+    }
+    return hivei_bundle_check(bundle, error);
+}
+
 // Makes a bundle ready to go, and borrows its values. Up to a size of `small`, the manifest holds
 // them too.
 static hive_status hivei_conduit_load(hivei_conduit *conduit, const hive_bundle *bundle,
                                       uint64_t small, hive_error *error) {
     hivei_layout *layout = &conduit->outgoing;
     hivei_layout_free(&conduit->node->allocator, layout);
-    if (bundle->metadata.size > HIVEI_MAX_METADATA) {
-        return hivei_fail(error, HIVE_E_LIMIT,
-                          "the metadata has %zu bytes; the limit is 8 MiB, so send it as a tensor",
-                          bundle->metadata.size);
-    }
-    hive_status status = hivei_bundle_check(bundle, error);
+    hive_status status = hivei_bundle_check_sendable(bundle, error);
     if (status == HIVE_OK) {
         status = hivei_layout_describe(&conduit->node->allocator, layout, bundle->tensors,
                                        bundle->tensor_count, error);
@@ -18592,8 +18598,8 @@ static hive_status hivei_conduit_fail_format(hive_error *error) {
 }
 
 // Checks all that the manifest says, and allocates nothing.
-static hive_status hivei_conduit_inspect(const hivei_conduit *conduit, hive_bytes metadata,
-                                         hive_bytes layout, hive_error *error) {
+static hive_status hivei_bundle_inspect(hive_bytes metadata, hive_bytes layout, uint64_t most_size,
+                                        hive_error *error) {
     hive_reader reader = hive_reader_make(layout.data, layout.size);
     size_t count = hive_read_array(&reader);
     bool valid = reader.status == HIVE_OK && count <= HIVEI_MAX_TENSORS &&
@@ -18613,11 +18619,26 @@ static hive_status hivei_conduit_inspect(const hivei_conduit *conduit, hive_byte
         return hivei_conduit_fail_format(error);
     }
     uint64_t size = hivei_bundle_size(metadata, layout, count, value_bytes);
-    if (size > conduit->most_size) {
+    if (size > most_size) {
         return hivei_fail(error, HIVE_E_LIMIT, "a bundle of %llu bytes came; the limit is %llu",
-                          (unsigned long long)size, (unsigned long long)conduit->most_size);
+                          (unsigned long long)size, (unsigned long long)most_size);
     }
     return HIVE_OK;
+}
+
+// Describes a layout that has been inspected, in a parcel with no data. False means out of memory.
+static bool hivei_parcel_of_layout(const hive_allocator *allocator, hivei_parcel *parcel,
+                                   hive_bytes metadata, const hivei_layout *layout) {
+    if (!hivei_parcel_open(allocator, parcel, metadata, layout->count, layout->encoded.size)) {
+        return false;
+    }
+    for (size_t i = 0; i < layout->count; i++) {
+        hive_tensor form = HIVEI_ZERO;
+        int64_t shape[HIVE_MAX_DIMENSIONS];
+        hivei_conduit_read_form(&layout->tensors[i], &form, shape);
+        hivei_parcel_describe(parcel, &form, layout->tensors[i].name);
+    }
+    return true;
 }
 
 // Points the parcel's tensors at the memory of `into`.
@@ -18644,14 +18665,8 @@ static hive_status hivei_conduit_make_room(hivei_conduit *conduit, hive_bytes me
     const hive_allocator *allocator = &conduit->node->allocator;
     hivei_layout *layout = &conduit->incoming;
     hivei_parcel *parcel = &conduit->parcel;
-    if (!hivei_parcel_open(allocator, parcel, metadata, layout->count, layout->encoded.size)) {
+    if (!hivei_parcel_of_layout(allocator, parcel, metadata, layout)) {
         return hivei_fail_memory(error);
-    }
-    for (size_t i = 0; i < layout->count; i++) {
-        hive_tensor form = HIVEI_ZERO;
-        int64_t shape[HIVE_MAX_DIMENSIONS];
-        hivei_conduit_read_form(&layout->tensors[i], &form, shape);
-        hivei_parcel_describe(parcel, &form, layout->tensors[i].name);
     }
     if (!conduit->into && !hivei_parcel_allocate(allocator, parcel)) {
         return hivei_fail_memory(error);
@@ -18687,7 +18702,7 @@ static hive_status hivei_conduit_read_manifest(hivei_conduit *conduit, hive_byte
         return hivei_conduit_fail_format(error);
     }
     conduit->expecting = false;
-    hive_status status = hivei_conduit_inspect(conduit, metadata, layout, error);
+    hive_status status = hivei_bundle_inspect(metadata, layout, conduit->most_size, error);
     if (status == HIVE_OK) {
         status = hivei_layout_parse(&conduit->node->allocator, &conduit->incoming, layout, error);
     }
@@ -18728,7 +18743,7 @@ static void hivei_conduit_message(hivei_channel *channel, hive_bytes message) {
     } else if (kind == HIVEI_CONDUIT_NOTE_BUNDLE && hivei_conduit_whole(conduit)) {
         conduit->handler->received(conduit);
     } else {
-        conduit->handler->noted(conduit, kind);
+        conduit->handler->noted(conduit, kind, &reader);
     }
 }
 
@@ -19031,7 +19046,8 @@ static void hivei_request_try_next(hivei_request_op *request) {
     hivei_request_enter(request, HIVEI_REQUEST_QUEUED);
 }
 
-static void hivei_request_noted(hivei_conduit *conduit, uint64_t kind) {
+static void hivei_request_noted(hivei_conduit *conduit, uint64_t kind, hive_reader *fields) {
+    (void)fields;
     hivei_request_op *request = hivei_request_of(conduit);
     if (kind == HIVEI_REQUEST_NOTE_FETCH && request->state == HIVEI_REQUEST_QUEUED &&
         !hivei_request_is_small(request)) {
@@ -19474,7 +19490,8 @@ static void hivei_visit_moved(hivei_conduit *conduit) {
     }
 }
 
-static void hivei_visit_noted(hivei_conduit *conduit, uint64_t kind) {
+static void hivei_visit_noted(hivei_conduit *conduit, uint64_t kind, hive_reader *fields) {
+    (void)fields;
     if (kind == HIVEI_CONDUIT_NOTE_BUNDLE) {
         hivei_visit_moved(conduit);
     }
