@@ -239,6 +239,10 @@
 //   match      finds a group under a key, by following the best peer there or by leading
 //   averager   takes hive_average ops, one at a time, through a match, a round and a commit
 //   assist     leads and reduces for every averager of a run, with no tensors of its own
+//   manifest   cuts a state into pieces, and names it by their hashes
+//   donor      offers a state, copies it when peers wait, and serves the copy's pieces
+//   search     lists the donors of a state, asks them, and chooses whose snapshot to wait for
+//   download   fetches a state's pieces from the donors that hold it, and checks each
 //   progress   the record that each trainer keeps under its run, and the totals of them all
 //   model      an f32 model as one flat vector, and a sweep over it that spans many polls
 //   node       opens and closes a node
@@ -1067,37 +1071,43 @@ HIVE_API void hive_averager_bits(const hive_averager *averager, char bits[HIVE_M
 HIVE_API hive_status hive_assist(hive_node *node, const char *run, hive_error *error);
 
 // == State sharing ===============================================================================
-// A donor offers a bundle under a name. It holds no copy until somebody asks.
+// A donor offers a bundle under a name, of at most 240 bytes. It holds no copy until somebody asks.
 
 typedef struct hive_donor hive_donor;
 
 // It starts to share, with priority 0. NULL on failure. A node has one donor of a name at a time.
 HIVE_API hive_donor *hive_donor_open(hive_node *node, const char *name, hive_error *error);
 
-// Ends its pending ops with HIVE_E_CLOSED. Accepts NULL.
+// Refuses the downloads under way, and ends its pending ops with HIVE_E_CLOSED. Accepts NULL.
 HIVE_API void hive_donor_close(hive_donor *donor);
 
-// Downloads prefer the highest priority, such as the latest step. Switching off refuses the
-// downloads under way too.
-HIVE_API void hive_donor_set(hive_donor *donor, bool sharing, double priority);
+// Downloads prefer the highest priority, such as the latest step; it is cheap to set at each one.
+// It all takes effect at once, and switching off refuses the downloads under way too. A priority
+// that is not finite is HIVE_E_INVALID, and changes nothing.
+HIVE_API hive_status hive_donor_set(hive_donor *donor, bool sharing, double priority);
 
 // Succeeds when a peer is waiting for a snapshot: then call hive_donor_give. It has no deadline.
 HIVE_API hive_op *hive_donor_next(hive_donor *donor);
 
 // Copies the state, and serves all who wait from that copy while you go on. If nobody waits, it
-// does nothing, so it may also be called at every point where the state is consistent.
+// does nothing, so it may also be called at every point where the state is consistent. A state
+// travels exactly, so `codec` is ignored. After an error, those who waited try other donors.
 HIVE_API hive_status hive_donor_give(hive_donor *donor, const hive_bundle *state,
                                      hive_error *error);
 
 // Zeroed, or NULL, it has the defaults.
 typedef struct {
-    int timeout_ms;   // bounds the whole op; 0 bounds only silence and the wait for a snapshot
-    size_t max_bytes; // the default is 64 GiB
+    int timeout_ms;   // bounds the whole op; 0 bounds only stalls and the wait for a snapshot
+    size_t max_bytes; // of memory for the state; the default is 64 GiB
+    // How long the best donors may take to give before lesser ones are asked too. An equal one is
+    // asked after each eighth of it. The default is 80 s, and the most is 10 minutes.
+    int patience_ms;
 } hive_download_options;
 
-// Fetches a fresh snapshot from one of the best donors other than this node, and checks it by
-// SHA-256. If the donor is lost it goes on from another, and keeps what it has if that one holds
-// the same state. hive_op_bundle has the result. With no donor it ends with HIVE_E_NOT_FOUND.
+// Fetches a fresh snapshot from the best donors other than this node, and checks it by SHA-256. If
+// a donor is lost it goes on from another, and keeps what it has if that one holds the same state.
+// hive_op_bundle has the result, and hive_op_peer a donor that held it. If nobody shares, it ends
+// with HIVE_E_NOT_FOUND; if all who did have failed, the status and the message say how one did.
 HIVE_API hive_op *hive_download(hive_node *node, const char *name,
                                 const hive_download_options *options);
 
@@ -23784,6 +23794,1856 @@ static void hivei_assistant_close(hive_node *node) {
         hivei_release(&node->allocator, run);
     }
     hivei_release(&node->allocator, assistant);
+}
+
+// >>manifest: cuts a state into pieces, and names it by their hashes
+//
+// A state is a parcel, and its pieces are equal cuts of the parcel's data, padding included. Its
+// manifest is a bundle with the state's metadata and two tensors of bytes: the layout, and the
+// SHA-256 of each piece. Donors whose manifests hash alike hold the same state.
+
+#define HIVEI_LEAST_PIECE (64 * HIVEI_KIB)
+#define HIVEI_LARGE_PIECE (2 * HIVEI_MIB)
+#define HIVEI_HASH_SLICE (256 * HIVEI_KIB)
+#define HIVEI_MAX_MANIFEST (HIVEI_MAX_METADATA + HIVEI_MAX_LAYOUT_BYTES + 3 * HIVEI_MIB)
+
+enum {
+    HIVEI_FEW_PIECES = 16,
+    HIVEI_MAX_PIECES = 1 << 16
+};
+
+// -- Pieces --
+
+static uint64_t hivei_manifest_piece_size(const hivei_parcel *state) {
+    uint64_t size = HIVEI_LEAST_PIECE;
+    while ((state->data_size > size * HIVEI_FEW_PIECES && size < HIVEI_LARGE_PIECE) ||
+           state->data_size > size * HIVEI_MAX_PIECES) {
+        size *= 2;
+    }
+    return size;
+}
+
+static size_t hivei_manifest_piece_count(const hivei_parcel *state) {
+    uint64_t size = hivei_manifest_piece_size(state);
+    return (size_t)((state->data_size + size - 1) / size);
+}
+
+static hive_tensor hivei_tensor_of_bytes(const void *data, size_t size) {
+    hive_tensor tensor = HIVEI_ZERO;
+    tensor.data = (void *)data;
+    tensor.count = size;
+    tensor.dtype = HIVE_U8;
+    return tensor;
+}
+
+static hive_tensor hivei_manifest_piece(const hivei_parcel *state, size_t index) {
+    uint64_t size = hivei_manifest_piece_size(state);
+    uint64_t start = index * size;
+    return hivei_tensor_of_bytes(state->data + start,
+                                 (size_t)HIVEI_MIN(size, state->data_size - start));
+}
+
+// Zeroed, it is at the start of a piece.
+typedef struct {
+    hivei_sha256 hash;
+    size_t done;
+} hivei_manifest_hasher;
+
+// Hashes one slice more. After the last it writes `digest`, starts over, and returns true.
+static bool hivei_manifest_hash(hivei_manifest_hasher *hasher, const hivei_parcel *state,
+                                size_t index, hivei_digest *digest) {
+    hive_tensor piece = hivei_manifest_piece(state, index);
+    size_t size = HIVEI_MIN(piece.count - hasher->done, HIVEI_HASH_SLICE);
+    if (hasher->done == 0) {
+        hivei_sha256_begin(&hasher->hash);
+    }
+    hivei_sha256_add(&hasher->hash, (const uint8_t *)piece.data + hasher->done, size);
+    hasher->done += size;
+    if (hasher->done < piece.count) {
+        return false;
+    }
+    hivei_sha256_end(&hasher->hash, digest->bytes);
+    hasher->done = 0;
+    return true;
+}
+
+// -- Manifests --
+
+typedef struct {
+    hive_bytes metadata;
+    hive_bytes layout;
+    hive_bytes hashes;
+} hivei_manifest;
+
+static hivei_digest hivei_manifest_name(const hivei_manifest *manifest) {
+    const hive_bytes parts[] = {manifest->metadata, manifest->layout, manifest->hashes};
+    hivei_digest digests[HIVEI_COUNT(parts)];
+    for (size_t i = 0; i < HIVEI_COUNT(parts); i++) {
+        hive_sha256(digests[i].bytes, parts[i].data, parts[i].size);
+    }
+    hivei_digest name;
+    hivei_sha256_labelled(name.bytes, "hive state", digests, sizeof digests);
+    return name;
+}
+
+// The bundle points into `tensors`.
+static hive_bundle hivei_manifest_bundle(const hivei_manifest *manifest, hive_tensor tensors[2]) {
+    tensors[0] = hivei_tensor_of_bytes(manifest->layout.data, manifest->layout.size);
+    tensors[1] = hivei_tensor_of_bytes(manifest->hashes.data, manifest->hashes.size);
+    hive_bundle bundle = {manifest->metadata, tensors, 2};
+    return bundle;
+}
+
+// What the bundle lacks reads as empty, which hivei_manifest_outline refuses.
+static hivei_manifest hivei_manifest_of(const hive_bundle *bundle) {
+    hivei_manifest manifest = HIVEI_ZERO;
+    manifest.metadata = bundle->metadata;
+    if (bundle->tensor_count >= 2) {
+        const hive_tensor *tensors = bundle->tensors;
+        manifest.layout = hivei_bytes(tensors[0].data, hivei_data_size(&tensors[0]));
+        manifest.hashes = hivei_bytes(tensors[1].data, hivei_data_size(&tensors[1]));
+    }
+    return manifest;
+}
+
+// Checks a peer's manifest, and describes its state in a parcel that has no data yet.
+static hive_status hivei_manifest_outline(const hive_allocator *allocator,
+                                          const hivei_manifest *manifest, uint64_t most_size,
+                                          hivei_parcel *state, hive_error *error) {
+    hivei_layout layout = HIVEI_ZERO;
+    hive_status status =
+        hivei_bundle_inspect(manifest->metadata, manifest->layout, most_size, error);
+    if (status == HIVE_OK) {
+        status = hivei_layout_parse(allocator, &layout, manifest->layout, error);
+    }
+    if (status == HIVE_OK &&
+        !hivei_parcel_of_layout(allocator, state, manifest->metadata, &layout)) {
+        status = hivei_fail_memory(error);
+    }
+    hivei_layout_free(allocator, &layout);
+    if (status == HIVE_OK &&
+        manifest->hashes.size != hivei_manifest_piece_count(state) * sizeof(hivei_digest)) {
+        return hivei_fail(error, HIVE_E_FORMAT, "it has not one hash for each piece");
+    }
+    return status;
+}
+
+// -- Snapshots --
+
+// A copy of a user's state, with the parts of its manifest. Zeroed, it can be freed.
+typedef struct {
+    hivei_parcel state;
+    hivei_layout layout;
+    hivei_digest *hashes;
+    size_t hashed; // pieces
+    hivei_manifest_hasher hasher;
+} hivei_snapshot;
+
+static void hivei_snapshot_free(const hive_allocator *allocator, hivei_snapshot *snapshot) {
+    hivei_parcel_free(allocator, &snapshot->state);
+    hivei_layout_free(allocator, &snapshot->layout);
+    hivei_release(allocator, snapshot->hashes);
+}
+
+static hive_status hivei_snapshot_describe(const hive_allocator *allocator,
+                                           hivei_snapshot *snapshot, const hive_bundle *state,
+                                           hive_error *error) {
+    hive_status status = hivei_bundle_check_sendable(state, error);
+    if (status == HIVE_OK) {
+        status = hivei_layout_describe(allocator, &snapshot->layout, state->tensors,
+                                       state->tensor_count, error);
+    }
+    if (status != HIVE_OK) {
+        return status;
+    }
+    if (hivei_parcel_like(allocator, &snapshot->state, state)) {
+        snapshot->hashes =
+            HIVEI_NEW(allocator, hivei_digest, hivei_manifest_piece_count(&snapshot->state));
+    }
+    return snapshot->hashes ? HIVE_OK : hivei_fail_memory(error);
+}
+
+// Checks a user's state, and makes room for its values, which the caller copies.
+static hive_status hivei_snapshot_open(const hive_allocator *allocator, hivei_snapshot *snapshot,
+                                       const hive_bundle *state, hive_error *error) {
+    if (!state->tensors || state->tensor_count > HIVEI_MAX_TENSORS) {
+        return hivei_snapshot_describe(allocator, snapshot, state, error);
+    }
+    hive_tensor *tensors = HIVEI_NEW(allocator, hive_tensor, state->tensor_count);
+    if (!tensors) {
+        return hivei_fail_memory(error);
+    }
+    for (size_t i = 0; i < state->tensor_count; i++) {
+        tensors[i] = state->tensors[i];
+        tensors[i].codec = HIVE_CODEC_NONE;
+        tensors[i].out = NULL;
+    }
+    hive_bundle exact = {state->metadata, tensors, state->tensor_count};
+    hive_status status = hivei_snapshot_describe(allocator, snapshot, &exact, error);
+    hivei_release(allocator, tensors);
+    return status;
+}
+
+// Hashes one slice more, and says whether the manifest is complete.
+static bool hivei_snapshot_hash(hivei_snapshot *snapshot) {
+    size_t count = hivei_manifest_piece_count(&snapshot->state);
+    size_t index = snapshot->hashed;
+    if (index < count &&
+        hivei_manifest_hash(&snapshot->hasher, &snapshot->state, index, &snapshot->hashes[index])) {
+        snapshot->hashed++;
+    }
+    return snapshot->hashed == count;
+}
+
+static hivei_manifest hivei_snapshot_manifest(const hivei_snapshot *snapshot) {
+    hivei_manifest manifest = {
+        snapshot->state.bundle.metadata, hivei_buffer_bytes(&snapshot->layout.encoded),
+        hivei_bytes(snapshot->hashes, snapshot->hashed * sizeof(hivei_digest))};
+    return manifest;
+}
+
+// >>donor: offers a state, copies it when peers wait, and serves the copy's pieces
+//
+// A donor announces its claim under "hive.state/NAME", and stays there, inactive, while it is off.
+// That is only a hint. The truth is told over a lease, a conduit that calls the method of that
+// name:
+//
+//   claim   [priority, stride], where the stride is how far a racing priority rose in a second
+//   OFFER   [2, claim, load]: at once, and again when the state is copied. The load counts the
+//           leases that have taken
+//   TAKE    [3, most_load], from the caller: it waits for the next snapshot
+//   BUSY    [4, claim, load]: the load is above that, so the TAKE is void
+//   BUNDLE  the manifest
+//
+//   A lease:  offered --TAKE--> waiting --the user gives--> hashing --> served
+//
+// A served lease may call the service "hive.piece/NAME" with the metadata [lease, index], where a
+// lease is named by its channel's id. The reply is the piece. A snapshot goes with its last lease.
+
+#define HIVEI_STATE_PREFIX "hive.state/"
+#define HIVEI_PIECE_PREFIX "hive.piece/"
+#define HIVEI_CLAIM_PERIOD HIVEI_SECOND
+#define HIVEI_LEASE_QUIET (60 * HIVEI_SECOND)
+
+enum {
+    HIVEI_NOTE_OFFER = 2,
+    HIVEI_NOTE_TAKE = 3,
+    HIVEI_NOTE_BUSY = 4
+};
+
+enum {
+    HIVEI_MAX_STATE_NAME = 240,
+    HIVEI_MAX_SNAPSHOTS = 4,
+    HIVEI_MAX_LEASES = 1024,
+    HIVEI_MAX_PEER_LEASES = 64,
+    HIVEI_LEASE_REPLIES = 32,
+    HIVEI_CALM_CHANGES = 3 // of the priority in a period; with more it is racing
+};
+
+// -- Names and claims --
+
+typedef struct {
+    char state[HIVEI_MAX_METHOD_NAME + 1];
+    char piece[HIVEI_MAX_METHOD_NAME + 1];
+} hivei_state_names;
+
+static hive_status hivei_state_names_make(hivei_state_names *names, const char *name,
+                                          hive_error *error) {
+    size_t size = hivei_bytes_of_text(name).size;
+    if (size == 0 || size > HIVEI_MAX_STATE_NAME) {
+        return hivei_fail(error, HIVE_E_INVALID, "a state's name needs from 1 to %d bytes",
+                          HIVEI_MAX_STATE_NAME);
+    }
+    snprintf(names->state, sizeof names->state, HIVEI_STATE_PREFIX "%.*s", (int)size, name);
+    snprintf(names->piece, sizeof names->piece, HIVEI_PIECE_PREFIX "%.*s", (int)size, name);
+    return HIVE_OK;
+}
+
+// As the user gave it.
+static const char *hivei_state_name(const hivei_state_names *names) {
+    return names->state + strlen(HIVEI_STATE_PREFIX);
+}
+
+typedef struct {
+    double priority;
+    double stride;
+} hivei_claim;
+
+static void hivei_claim_write(hive_writer *writer, hivei_claim claim) {
+    hive_write_array(writer, 2);
+    hive_write_double(writer, claim.priority);
+    hive_write_double(writer, claim.stride);
+}
+
+static hivei_claim hivei_claim_read(hive_reader *reader) {
+    hivei_claim claim;
+    size_t extra = hivei_read_fields(reader, 2);
+    claim.priority = hive_read_double(reader);
+    claim.stride = hive_read_double(reader);
+    hivei_skip_fields(reader, extra);
+    if (!hivei_is_finite(claim.priority) || !hivei_is_finite(claim.stride) || claim.stride < 0) {
+        hivei_reader_fail(reader, "expected a priority");
+    }
+    return claim;
+}
+
+// -- Leases --
+
+// A snapshot, and who holds it.
+typedef struct {
+    hivei_list item;
+    hive_donor *donor;
+    hivei_snapshot snapshot;
+    hivei_task task;
+    bool named;
+    hivei_digest name;
+    size_t lease_count;
+} hivei_gift;
+
+typedef enum {
+    HIVEI_LEASE_OFFERED,
+    HIVEI_LEASE_WAITING,
+    HIVEI_LEASE_HASHING,
+    HIVEI_LEASE_SERVED
+} hivei_lease_state;
+
+typedef struct {
+    hivei_list item;
+    hive_donor *donor;
+    hivei_conduit conduit;
+    hivei_lease_state state;
+    hivei_gift *gift;
+    int64_t used_at;
+    size_t pieces_left; // so that no lease holds its snapshot for ever
+    hive_op *replies[HIVEI_LEASE_REPLIES];
+} hivei_lease;
+
+typedef struct {
+    hive_op op;
+    hivei_list item;
+} hivei_donor_watch;
+
+struct hive_donor {
+    hive_node *node;
+    hivei_state_names names;
+    hivei_closer closer;
+    bool shut;
+    hivei_method method;
+    hive_service *service;
+    hive_op *pull;
+
+    bool sharing;
+    hivei_claim claim;
+    hivei_presence *presence;
+    hivei_timer period;
+    double period_priority; // as it began
+    uint64_t period_changes;
+
+    hivei_list watches;
+    hivei_list leases;
+    size_t waiting_count;
+    size_t load;
+    hivei_list gifts;
+    size_t gift_count;
+};
+
+// Whether hivei_donor_give would copy. An op from hivei_donor_next succeeds when this turns true.
+static bool hivei_donor_wanted(const hive_donor *donor) {
+    return donor->waiting_count > 0 && donor->gift_count < HIVEI_MAX_SNAPSHOTS;
+}
+
+static void hivei_donor_alert(hive_donor *donor) {
+    if (hivei_donor_wanted(donor) && donor->sharing) {
+        HIVEI_EACH (watch, &donor->watches, hivei_donor_watch, item) {
+            hivei_op_succeed(&watch->op);
+        }
+    }
+}
+
+static void hivei_gift_free(hivei_gift *gift) {
+    hive_donor *donor = gift->donor;
+    donor->gift_count -= hivei_list_linked(&gift->item);
+    hivei_list_remove(&gift->item);
+    hivei_task_cancel(&gift->task);
+    hivei_snapshot_free(&donor->node->allocator, &gift->snapshot);
+    hivei_release(&donor->node->allocator, gift);
+    hivei_donor_alert(donor);
+}
+
+static void hivei_lease_end(hivei_lease *lease, hive_status status, const char *message) {
+    hive_donor *donor = lease->donor;
+    hivei_conduit_close(&lease->conduit, status, message);
+    hivei_conduit_free(&lease->conduit);
+    for (size_t i = 0; i < HIVEI_LEASE_REPLIES; i++) {
+        hivei_op_free(lease->replies[i]);
+    }
+    hivei_list_remove(&lease->item);
+    donor->waiting_count -= lease->state == HIVEI_LEASE_WAITING;
+    donor->load -= lease->state != HIVEI_LEASE_OFFERED;
+    if (lease->gift && --lease->gift->lease_count == 0) {
+        hivei_gift_free(lease->gift);
+    }
+    hivei_release(&donor->node->allocator, lease);
+}
+
+static hivei_lease *hivei_lease_of(hivei_conduit *conduit) {
+    return HIVEI_OWNER(conduit, hivei_lease, conduit);
+}
+
+static void hivei_lease_offer(hivei_lease *lease, unsigned kind) {
+    uint8_t message[40];
+    hive_writer writer = hive_writer_make(message, sizeof message);
+    hive_write_array(&writer, 3);
+    hive_write_uint(&writer, kind);
+    hivei_claim_write(&writer, lease->donor->claim);
+    hive_write_uint(&writer, lease->donor->load);
+    hivei_channel_send(lease->conduit.channel, hivei_written(&writer));
+}
+
+static void hivei_lease_noted(hivei_conduit *conduit, uint64_t kind, hive_reader *fields) {
+    hivei_lease *lease = hivei_lease_of(conduit);
+    hive_donor *donor = lease->donor;
+    if (kind != HIVEI_NOTE_TAKE || lease->state != HIVEI_LEASE_OFFERED) {
+        return;
+    }
+    uint64_t most_load = hive_read_uint(fields);
+    if (fields->status != HIVE_OK) {
+        hivei_lease_end(lease, HIVE_E_FORMAT, "the call is malformed");
+    } else if (donor->load > most_load) {
+        hivei_lease_offer(lease, HIVEI_NOTE_BUSY);
+    } else {
+        lease->state = HIVEI_LEASE_WAITING;
+        donor->waiting_count++;
+        donor->load++;
+        hivei_donor_alert(donor);
+    }
+}
+
+static void hivei_lease_moved(hivei_conduit *conduit) {
+    hivei_lease_of(conduit)->used_at = conduit->node->patience.now;
+}
+
+static void hivei_donor_pull(hive_donor *donor);
+
+static void hivei_lease_beat(hivei_conduit *conduit) {
+    hivei_lease *lease = hivei_lease_of(conduit);
+    hivei_donor_pull(lease->donor); // in case memory was out
+    for (size_t i = 0; i < HIVEI_LEASE_REPLIES; i++) {
+        if (lease->replies[i]) {
+            hivei_lease_moved(conduit);
+        }
+    }
+    if (lease->state == HIVEI_LEASE_SERVED &&
+        conduit->node->patience.now - lease->used_at >= HIVEI_LEASE_QUIET) {
+        hivei_lease_end(lease, HIVE_E_TIMEOUT, "it was asked for no piece for a minute");
+    }
+}
+
+static void hivei_lease_ended(hivei_conduit *conduit, const hive_error *failure) {
+    hivei_lease_end(hivei_lease_of(conduit), failure ? failure->status : HIVE_OK,
+                    "the download broke off");
+}
+
+static bool hivei_donor_has_room(const hive_donor *donor, const hive_id *peer) {
+    size_t count = 0;
+    size_t share = 0;
+    HIVEI_EACH (lease, &donor->leases, hivei_lease, item) {
+        count++;
+        share += hivei_id_equal(hivei_channel_peer(lease->conduit.channel), peer);
+    }
+    return count < HIVEI_MAX_LEASES && share < HIVEI_MAX_PEER_LEASES;
+}
+
+static void hivei_donor_serve(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    static const hivei_conduit_handler handler = {hivei_lease_noted, hivei_lease_moved, NULL,
+                                                  hivei_lease_beat, hivei_lease_ended};
+    (void)request;
+    hive_donor *donor = HIVEI_OWNER(method, hive_donor, method);
+    if (!donor->sharing) {
+        hivei_call_refuse(channel, HIVE_E_NOT_FOUND, "it has switched sharing off");
+        return;
+    }
+    if (!hivei_donor_has_room(donor, hivei_channel_peer(channel))) {
+        hivei_call_refuse(channel, HIVE_E_LIMIT, "it has too many downloads; try again later");
+        return;
+    }
+    hivei_lease *lease = HIVEI_NEW(&donor->node->allocator, hivei_lease, 1);
+    if (!lease) {
+        hivei_call_refuse(channel, HIVE_E_MEMORY, "out of memory");
+        return;
+    }
+    lease->donor = donor;
+    lease->conduit.node = donor->node;
+    lease->conduit.handler = &handler;
+    hivei_list_append(&donor->leases, &lease->item);
+    hivei_conduit_open(&lease->conduit, channel, HIVEI_WATCH_SILENCE);
+    hivei_lease_offer(lease, HIVEI_NOTE_OFFER);
+}
+
+// -- Serving pieces --
+
+static void hivei_lease_replied(hive_op *reply) {
+    *(hive_op **)reply->user = NULL;
+    hivei_op_free(reply);
+}
+
+static void hivei_lease_send_piece(hivei_lease *lease, hive_op *request, uint64_t index) {
+    const hivei_parcel *state = &lease->gift->snapshot.state;
+    size_t slot = 0;
+    while (slot < HIVEI_LEASE_REPLIES && lease->replies[slot]) {
+        slot++;
+    }
+    if (index >= hivei_manifest_piece_count(state)) {
+        hivei_refuse(request, HIVE_E_INVALID, "its state has no such piece");
+    } else if (slot == HIVEI_LEASE_REPLIES || lease->pieces_left == 0) {
+        hivei_refuse(request, HIVE_E_LIMIT, "it was asked for too many pieces");
+    } else {
+        hive_tensor piece = hivei_manifest_piece(state, (size_t)index);
+        hive_bundle reply = {hivei_bytes(NULL, 0), &piece, 1};
+        lease->pieces_left--;
+        lease->replies[slot] =
+            hivei_op_then(hivei_reply(request, &reply), hivei_lease_replied, &lease->replies[slot]);
+        hivei_lease_moved(&lease->conduit);
+    }
+}
+
+static void hivei_donor_answer(hive_donor *donor, hive_op *request) {
+    hive_bytes metadata = hivei_op_bundle(request)->metadata;
+    hive_reader reader = hive_reader_make(metadata.data, metadata.size);
+    hivei_read_fields(&reader, 2);
+    uint64_t id = hive_read_uint(&reader);
+    uint64_t index = hive_read_uint(&reader);
+    HIVEI_EACH (lease, &donor->leases, hivei_lease, item) {
+        const hivei_channel_name *name = &lease->conduit.channel->name;
+        if (reader.status == HIVE_OK && lease->state == HIVEI_LEASE_SERVED && name->id == id &&
+            hivei_id_equal(&name->peer, hivei_op_peer(request))) {
+            hivei_lease_send_piece(lease, request, index);
+            return;
+        }
+    }
+    hivei_refuse(request, HIVE_E_NOT_FOUND, "it holds no snapshot for this download");
+}
+
+static void hivei_donor_pulled(hive_op *request) {
+    hive_donor *donor = (hive_donor *)request->user;
+    bool succeeded = request->outcome.status == HIVE_OK;
+    donor->pull = NULL;
+    if (succeeded) {
+        hivei_donor_answer(donor, request);
+        hivei_donor_pull(donor);
+    }
+    hivei_op_free(request);
+}
+
+static void hivei_donor_pull(hive_donor *donor) {
+    if (!donor->pull) {
+        donor->pull =
+            hivei_op_then(hivei_service_next(donor->service, 0), hivei_donor_pulled, donor);
+    }
+}
+
+// -- Giving --
+
+static void hivei_lease_send_manifest(hivei_lease *lease) {
+    hivei_manifest manifest = hivei_snapshot_manifest(&lease->gift->snapshot);
+    hive_tensor tensors[2];
+    hive_bundle bundle = hivei_manifest_bundle(&manifest, tensors);
+    hive_error error;
+    lease->state = HIVEI_LEASE_SERVED;
+    lease->pieces_left = lease->gift->snapshot.hashed;
+    hivei_lease_moved(&lease->conduit);
+    if (hivei_conduit_load(&lease->conduit, &bundle, 0, &error) == HIVE_OK) {
+        hivei_conduit_send(&lease->conduit);
+    } else {
+        hivei_conduit_fail(&lease->conduit, &error);
+    }
+}
+
+// A state that has not changed needs only one snapshot: the oldest of its name.
+static hivei_gift *hivei_gift_name(hivei_gift *gift) {
+    hivei_manifest manifest = hivei_snapshot_manifest(&gift->snapshot);
+    gift->name = hivei_manifest_name(&manifest);
+    HIVEI_EACH (older, &gift->donor->gifts, hivei_gift, item) {
+        if (older->named && memcmp(&older->name, &gift->name, sizeof gift->name) == 0) {
+            return older;
+        }
+    }
+    gift->named = true;
+    return gift;
+}
+
+static void hivei_gift_hash(hivei_task *task) {
+    hivei_gift *gift = HIVEI_OWNER(task, hivei_gift, task);
+    if (!hivei_snapshot_hash(&gift->snapshot)) {
+        hivei_task_queue(&gift->donor->node->slices, task, hivei_gift_hash);
+        return;
+    }
+    hivei_gift *kept = hivei_gift_name(gift);
+    HIVEI_EACH (lease, &gift->donor->leases, hivei_lease, item) {
+        if (lease->gift == gift) {
+            gift->lease_count--;
+            kept->lease_count++;
+            lease->gift = kept;
+            hivei_lease_send_manifest(lease);
+        }
+    }
+    if (kept != gift) {
+        hivei_gift_free(gift);
+    }
+}
+
+// The user's error may name the user's tensors, and stays here.
+static void hivei_donor_disappoint(hive_donor *donor) {
+    HIVEI_EACH (lease, &donor->leases, hivei_lease, item) {
+        if (lease->state == HIVEI_LEASE_WAITING) {
+            hivei_lease_end(lease, HIVE_E_PEER_LOST, "it could not copy its state");
+        }
+    }
+}
+
+// The first half of giving. If it sets *made, copy the values there and call hivei_gift_hand_out.
+static hive_status hivei_gift_open(hive_donor *donor, const hive_bundle *state, hivei_gift **made,
+                                   hive_error *error) {
+    const hive_allocator *allocator = &donor->node->allocator;
+    if (donor->shut) {
+        return hivei_fail(error, HIVE_E_CLOSED, "the node was closed");
+    }
+    if (!hivei_donor_wanted(donor)) {
+        return HIVE_OK;
+    }
+    hivei_gift *gift = HIVEI_NEW(allocator, hivei_gift, 1);
+    if (!gift) {
+        hivei_donor_disappoint(donor);
+        return hivei_fail_memory(error);
+    }
+    gift->donor = donor;
+    hive_status status = hivei_snapshot_open(allocator, &gift->snapshot, state, error);
+    if (status == HIVE_OK) {
+        *made = gift;
+    } else {
+        hivei_donor_disappoint(donor);
+        hivei_gift_free(gift);
+    }
+    return status;
+}
+
+static void hivei_gift_hand_out(hivei_gift *gift) {
+    hive_donor *donor = gift->donor;
+    if (!hivei_donor_wanted(donor)) {
+        hivei_gift_free(gift);
+        return;
+    }
+    HIVEI_EACH (lease, &donor->leases, hivei_lease, item) {
+        if (lease->state == HIVEI_LEASE_WAITING) {
+            lease->state = HIVEI_LEASE_HASHING;
+            lease->gift = gift;
+            gift->lease_count++;
+            hivei_lease_offer(lease, HIVEI_NOTE_OFFER);
+        }
+    }
+    donor->waiting_count = 0;
+    donor->gift_count++;
+    hivei_list_append(&donor->gifts, &gift->item);
+    hivei_task_queue(&donor->node->slices, &gift->task, hivei_gift_hash);
+}
+
+static hive_status hivei_donor_give(hive_donor *donor, const hive_bundle *state,
+                                    hive_error *error) {
+    hivei_gift *gift = NULL;
+    state = hivei_bundle_or_empty(state);
+    hive_status status = hivei_gift_open(donor, state, &gift, error);
+    if (gift) {
+        hivei_tensors_copy(gift->snapshot.state.tensors, state->tensors, state->tensor_count);
+        hivei_gift_hand_out(gift);
+    }
+    return status;
+}
+
+static void hivei_donor_watch_stop(hive_op *op) {
+    hivei_list_remove(&((hivei_donor_watch *)op)->item);
+}
+
+// NULL if memory is out.
+static hive_op *hivei_donor_next(hive_donor *donor) {
+    static const hivei_op_kind kind = {sizeof(hivei_donor_watch), NULL, hivei_donor_watch_stop,
+                                       NULL};
+    hive_op *op = hivei_op_new(donor->node, &kind);
+    if (op && donor->shut) {
+        hivei_op_end(op, HIVE_E_CLOSED, "the node was closed");
+    } else if (op) {
+        hivei_list_append(&donor->watches, &((hivei_donor_watch *)op)->item);
+        hivei_donor_alert(donor);
+    }
+    return op;
+}
+
+// -- The claim --
+
+static void hivei_donor_announce(hive_donor *donor) {
+    uint8_t value[24];
+    hive_writer writer = hive_writer_make(value, sizeof value);
+    hivei_claim_write(&writer, donor->claim);
+    hivei_presence_set(donor->presence, donor->sharing, hivei_written(&writer));
+}
+
+static void hivei_donor_end_period(hivei_timer *timer);
+
+static void hivei_donor_begin_period(hive_donor *donor) {
+    donor->period_priority = donor->claim.priority;
+    donor->period_changes = 0;
+    hivei_timer_start(&donor->node->clock, &donor->period, HIVEI_CLAIM_PERIOD,
+                      hivei_donor_end_period);
+}
+
+static void hivei_donor_end_period(hivei_timer *timer) {
+    hive_donor *donor = HIVEI_OWNER(timer, hive_donor, period);
+    double rise = donor->claim.priority - donor->period_priority;
+    bool racing = donor->period_changes > HIVEI_CALM_CHANGES && hivei_is_finite(rise) && rise > 0;
+    donor->claim.stride = racing ? rise : 0;
+    hivei_donor_announce(donor);
+    if (donor->period_changes > 0) {
+        hivei_donor_begin_period(donor);
+    }
+}
+
+static void hivei_donor_end_leases(hive_donor *donor, const char *reason) {
+    donor->sharing = false;
+    HIVEI_EACH (lease, &donor->leases, hivei_lease, item) {
+        hivei_lease_end(lease, HIVE_E_NOT_FOUND, reason);
+    }
+}
+
+// A racing priority is announced once a period. Any other change is announced at once.
+static hive_status hivei_donor_set(hive_donor *donor, bool sharing, double priority) {
+    if (donor->shut || !hivei_is_finite(priority)) {
+        return donor->shut ? HIVE_E_CLOSED : HIVE_E_INVALID;
+    }
+    bool urgent = sharing != donor->sharing;
+    if (priority != donor->claim.priority) {
+        donor->claim.priority = priority;
+        if (!hivei_timer_running(&donor->period)) {
+            hivei_donor_begin_period(donor);
+        }
+        donor->period_changes++;
+        urgent |= donor->claim.stride == 0 && donor->period_changes <= HIVEI_CALM_CHANGES;
+    }
+    donor->sharing = sharing;
+    if (!sharing) {
+        hivei_donor_end_leases(donor, "it has switched sharing off");
+    }
+    if (urgent) {
+        hivei_donor_announce(donor);
+    }
+    return HIVE_OK;
+}
+
+// -- Opening and closing --
+
+static void hivei_donor_shut(hivei_closer *closer) {
+    hive_donor *donor = HIVEI_OWNER(closer, hive_donor, closer);
+    donor->shut = true;
+    hivei_closer_remove(closer);
+    hivei_list_remove(&donor->method.item);
+    hivei_timer_stop(&donor->period);
+    hivei_presence_close(donor->presence);
+    hivei_donor_end_leases(donor, "it has stopped sharing");
+    hivei_op_free(donor->pull);
+    HIVEI_EACH (watch, &donor->watches, hivei_donor_watch, item) {
+        hivei_op_end(&watch->op, HIVE_E_CLOSED, "the donor was closed");
+    }
+}
+
+// Accepts NULL.
+static void hivei_donor_close(hive_donor *donor) {
+    if (donor) {
+        hive_node *node = donor->node;
+        if (!donor->shut) {
+            hivei_donor_shut(&donor->closer);
+        }
+        hivei_service_close(donor->service);
+        hivei_release(&node->allocator, donor);
+        node->handles--;
+    }
+}
+
+static hive_status hivei_donor_start(hive_donor *donor, const char *name, hive_error *error) {
+    hive_node *node = donor->node;
+    if (hivei_state_names_make(&donor->names, name, error) != HIVE_OK) {
+        return HIVE_E_INVALID;
+    }
+    HIVEI_EACH (method, &node->methods, hivei_method, item) {
+        if (strcmp(method->name, donor->names.state) == 0) {
+            return hivei_fail(error, HIVE_E_INVALID, "this node has a donor of \"%s\" already",
+                              name);
+        }
+    }
+    hive_service_config config = HIVEI_ZERO;
+    config.method = donor->names.piece;
+    config.queue_length = HIVEI_MAX_QUEUE_LENGTH;
+    config.max_request_bytes = HIVEI_KIB;
+    donor->service = hivei_service_open(node, &config, error);
+    if (!donor->service) {
+        return HIVE_E_INVALID;
+    }
+    hivei_donor_pull(donor);
+    donor->presence = hivei_presence_open(node, hivei_bytes_of_text(donor->names.state));
+    if (!donor->pull || !donor->presence) {
+        return hivei_fail_memory(error);
+    }
+    hivei_method_register(node, &donor->method, donor->names.state, hivei_donor_serve);
+    return hivei_donor_set(donor, true, 0);
+}
+
+// Its owner closes it, before or after the node.
+static hive_donor *hivei_donor_open(hive_node *node, const char *name, hive_error *error) {
+    hive_donor *donor = HIVEI_NEW(&node->allocator, hive_donor, 1);
+    if (!donor) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    donor->node = node;
+    node->handles++;
+    hivei_closer_add(node, &donor->closer, hivei_donor_shut);
+    if (hivei_donor_start(donor, name, error) != HIVE_OK) {
+        hivei_donor_close(donor);
+        return NULL;
+    }
+    return donor;
+}
+
+// -- Public --
+
+hive_donor *hive_donor_open(hive_node *node, const char *name, hive_error *error) {
+    hivei_enter(node);
+    hive_donor *donor = hivei_donor_open(node, name, error);
+    hivei_leave(node);
+    return donor;
+}
+
+void hive_donor_close(hive_donor *donor) {
+    if (donor) {
+        hive_node *node = donor->node;
+        hivei_enter(node);
+        hivei_donor_close(donor);
+        hivei_op_flush_stopped(node, !node->closed);
+        hivei_leave_handle(node);
+    }
+}
+
+hive_status hive_donor_set(hive_donor *donor, bool sharing, double priority) {
+    if (!donor) {
+        return HIVE_E_INVALID;
+    }
+    hivei_enter(donor->node);
+    bool stops = donor->sharing && !sharing;
+    hive_status status = hivei_donor_set(donor, sharing, priority);
+    hivei_op_flush_stopped(donor->node, stops);
+    hivei_leave(donor->node);
+    return status;
+}
+
+hive_op *hive_donor_next(hive_donor *donor) {
+    if (!donor) {
+        return NULL;
+    }
+    hivei_enter(donor->node);
+    hive_op *op = hivei_donor_next(donor);
+    hivei_leave(donor->node);
+    return op;
+}
+
+// The copy is made outside the lock, so that the background thread goes on meanwhile.
+hive_status hive_donor_give(hive_donor *donor, const hive_bundle *state, hive_error *error) {
+    if (!donor) {
+        return hivei_fail(error, HIVE_E_INVALID, "`donor` is NULL");
+    }
+    hivei_gift *gift = NULL;
+    state = hivei_bundle_or_empty(state);
+    hivei_enter(donor->node);
+    hive_status status = hivei_gift_open(donor, state, &gift, error);
+    hivei_leave(donor->node);
+    if (gift) {
+        hivei_tensors_copy(gift->snapshot.state.tensors, state->tensors, state->tensor_count);
+        hivei_enter(donor->node);
+        hivei_gift_hand_out(gift);
+        hivei_leave(donor->node);
+    }
+    return status;
+}
+
+// >>search: lists the donors of a state, asks them, and chooses whose snapshot to wait for
+//
+//   A supplier:  idle -> asking -> offered <-> waiting -> given -> serving
+//                It goes back to idle when it isn't needed. When it fails it is spent, until the
+//                next listing; for good once it has failed twice in a row, or has lied.
+//
+// The announcements only say whom to ask first. Of the offers, the best are those that no other is
+// clearly ahead of, and of these the least loaded is taken, provided that it still is: so joiners
+// that come together spread evenly. While nothing is given, one more is taken now and then, and a
+// lesser one only once patience has run out.
+
+#define HIVEI_SEARCH_PATIENCE (80 * HIVEI_SECOND)
+#define HIVEI_SEARCH_LONGEST_WAIT (600 * HIVEI_SECOND) // for one donor's snapshot
+// How long the choice waits for a donor that has announced more than is on offer, and for another.
+#define HIVEI_SEARCH_LONG_GRACE (3 * HIVEI_SECOND)
+#define HIVEI_SEARCH_SHORT_GRACE (500 * HIVEI_MILLISECOND)
+// After a listing that was empty, for the announcement of a donor that has only just opened.
+#define HIVEI_SEARCH_PAUSE (200 * HIVEI_MILLISECOND)
+// How old a claim may be, in periods. A racing donor has moved on by as many strides.
+#define HIVEI_ANNOUNCEMENT_AGE 2.0
+#define HIVEI_OFFER_AGE 0.25
+
+enum {
+    HIVEI_SEARCH_BATCH = 8,
+    HIVEI_SEARCH_LISTED = 256, // the best of one listing
+    HIVEI_SEARCH_SUPPLIERS = 1024,
+    HIVEI_SEARCH_BOUNCES = 16,
+    HIVEI_SEARCH_STRIKES = 2
+};
+
+typedef enum {
+    HIVEI_SUPPLIER_SPENT,
+    HIVEI_SUPPLIER_IDLE,
+    HIVEI_SUPPLIER_ASKING,
+    HIVEI_SUPPLIER_OFFERED,
+    HIVEI_SUPPLIER_WAITING,
+    HIVEI_SUPPLIER_GIVEN, // its conduit's parcel is the manifest
+    HIVEI_SUPPLIER_SERVING,
+    HIVEI_SUPPLIER_STATES
+} hivei_supplier_state;
+
+typedef struct {
+    hivei_contact contact;
+    bool active;
+    hivei_claim claim;
+    double rank; // the priority, capped so that all who may be the best are level
+    uint64_t lot;
+} hivei_prospect;
+
+typedef struct hivei_search hivei_search;
+
+typedef struct {
+    hivei_list item;
+    hivei_search *search;
+    hivei_prospect prospect;
+    hivei_supplier_state state;
+    int64_t since;
+    hivei_conduit conduit;
+    uint64_t load;
+    int strikes;
+    hive_error failure;
+
+    // For the search's owner, while it serves.
+    int64_t moved_at;
+    size_t fetch_count;
+    size_t piece_count;
+} hivei_supplier;
+
+// The owner zeroes it, and sets the fields down to `only_count`.
+struct hivei_search {
+    hive_op *op; // the search fails it
+    hivei_state_names names;
+    void (*changed)(hivei_task *task);
+    int64_t patience;
+    bool has_least_priority;
+    double least_priority;
+    hive_id *only; // sorted; NULL for any donor
+    size_t only_count;
+
+    hivei_task task;
+    hivei_list suppliers;
+    size_t counts[HIVEI_SUPPLIER_STATES];
+    size_t supplier_count;
+    hive_op *listing;
+    size_t listing_count;
+    int64_t listed_at;
+    bool lost_one; // since the last listing began
+    int64_t first_take_at;
+    int64_t last_take_at;
+    int bounces;
+};
+
+static int64_t hivei_search_now(const hivei_search *search) {
+    return search->op->node->patience.now;
+}
+
+static void hivei_search_wake(hivei_search *search) {
+    hivei_defer(search->op->node, &search->task, search->changed);
+}
+
+// What its priority surely exceeds the others' by, if their claims are `age` periods older.
+static double hivei_claim_floor(hivei_claim claim, double age) {
+    return claim.priority - age * claim.stride;
+}
+
+// -- One supplier --
+
+static void hivei_supplier_enter(hivei_supplier *supplier, hivei_supplier_state state) {
+    hivei_search *search = supplier->search;
+    search->counts[supplier->state]--;
+    search->counts[state]++;
+    supplier->state = state;
+    supplier->since = hivei_search_now(search);
+    hivei_search_wake(search);
+}
+
+// Ends its lease, if it has one, and holds nothing against it.
+static void hivei_supplier_release(hivei_supplier *supplier) {
+    if (supplier->state >= HIVEI_SUPPLIER_ASKING) {
+        hivei_conduit_close(&supplier->conduit, HIVE_OK, NULL);
+        hivei_conduit_free(&supplier->conduit);
+        hivei_supplier_enter(supplier, HIVEI_SUPPLIER_IDLE);
+    }
+}
+
+HIVEI_PRINTF(4)
+static void hivei_supplier_drop(hivei_supplier *supplier, int strikes, hive_status status,
+                                const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    hivei_format(&supplier->failure, format, arguments);
+    va_end(arguments);
+    supplier->failure.status = status;
+    supplier->strikes += strikes;
+    supplier->search->lost_one |= supplier->state > HIVEI_SUPPLIER_ASKING;
+    hivei_log(supplier->search->op->node, strikes > 0 ? HIVE_LOG_INFO : HIVE_LOG_DEBUG,
+              "no state from %s", supplier->failure.message);
+    hivei_supplier_release(supplier);
+    hivei_supplier_enter(supplier, HIVEI_SUPPLIER_SPENT);
+}
+
+// For a fault that names no peer yet, and that asking again won't cure.
+static void hivei_supplier_ban(hivei_supplier *supplier, hive_status status, const char *problem) {
+    hivei_supplier_drop(supplier, HIVEI_SEARCH_STRIKES, status, "peer %s: %s",
+                        hivei_id_text(&supplier->prospect.contact.id).text, problem);
+}
+
+// It made no offer. An announcement that has outlived its donor is no error of its own, and must
+// not hide how that donor was lost.
+static void hivei_supplier_decline(hivei_supplier *supplier, const hive_error *failure) {
+    bool refused = failure->status == HIVE_E_NOT_FOUND || failure->status == HIVE_E_LIMIT;
+    bool known = supplier->failure.status != HIVE_OK;
+    hive_error kept = known && !refused ? supplier->failure : *failure;
+    int strikes = failure->status == HIVE_E_TIMEOUT ? HIVEI_SEARCH_STRIKES : 0;
+    hivei_supplier_drop(supplier, strikes, known || refused ? kept.status : HIVE_E_NOT_FOUND, "%s",
+                        kept.message);
+}
+
+static hivei_supplier *hivei_supplier_of(hivei_conduit *conduit) {
+    return HIVEI_OWNER(conduit, hivei_supplier, conduit);
+}
+
+static void hivei_supplier_ended(hivei_conduit *conduit, const hive_error *failure) {
+    hivei_supplier *supplier = hivei_supplier_of(conduit);
+    if (!failure) {
+        hivei_supplier_ban(supplier, HIVE_E_FORMAT, "it closed with no reason");
+    } else if (failure->status == HIVE_E_MEMORY) {
+        hivei_op_fail_memory(supplier->search->op);
+    } else if (supplier->state == HIVEI_SUPPLIER_ASKING) {
+        hivei_supplier_decline(supplier, failure);
+    } else {
+        if (hivei_conduit_silent(conduit)) {
+            hivei_channel_doubt_link(conduit->channel);
+        }
+        hivei_supplier_drop(supplier, 1, failure->status, "%s", failure->message);
+    }
+}
+
+static void hivei_supplier_noted(hivei_conduit *conduit, uint64_t kind, hive_reader *fields) {
+    hivei_supplier *supplier = hivei_supplier_of(conduit);
+    hivei_search *search = supplier->search;
+    if (kind != HIVEI_NOTE_OFFER && kind != HIVEI_NOTE_BUSY) {
+        return;
+    }
+    hivei_claim claim = hivei_claim_read(fields);
+    supplier->load = hive_read_uint(fields);
+    bool bounced = kind == HIVEI_NOTE_BUSY && supplier->state == HIVEI_SUPPLIER_WAITING;
+    if (fields->status != HIVE_OK || (bounced && search->bounces > 2 * HIVEI_SEARCH_BOUNCES)) {
+        hivei_supplier_ban(supplier, HIVE_E_FORMAT, "its offer is not valid");
+        return;
+    }
+    supplier->prospect.claim = claim;
+    supplier->prospect.active = true;
+    if (search->has_least_priority && claim.priority < search->least_priority) {
+        hivei_supplier_drop(supplier, supplier->state != HIVEI_SUPPLIER_ASKING, HIVE_E_NOT_FOUND,
+                            "peer %s: its priority is only %g",
+                            hivei_id_text(&supplier->prospect.contact.id).text, claim.priority);
+    } else if (bounced || supplier->state == HIVEI_SUPPLIER_ASKING) {
+        search->bounces += bounced;
+        hivei_supplier_enter(supplier, HIVEI_SUPPLIER_OFFERED);
+    }
+}
+
+static void hivei_supplier_received(hivei_conduit *conduit) {
+    hivei_supplier_enter(hivei_supplier_of(conduit), HIVEI_SUPPLIER_GIVEN);
+}
+
+static void hivei_supplier_moved(hivei_conduit *conduit) {
+    hivei_supplier_of(conduit)->moved_at = conduit->node->patience.now;
+}
+
+static void hivei_supplier_beat(hivei_conduit *conduit) {
+    hivei_supplier *supplier = hivei_supplier_of(conduit);
+    bool overdue = conduit->node->patience.now - supplier->since >= HIVEI_SEARCH_LONGEST_WAIT;
+    if (overdue && supplier->state == HIVEI_SUPPLIER_WAITING) {
+        hivei_supplier_ban(supplier, HIVE_E_TIMEOUT,
+                           "it gave no snapshot in 10 minutes; does it call hive_donor_give?");
+    } else if (supplier->state == HIVEI_SUPPLIER_ASKING &&
+               conduit->node->patience.now - supplier->since > HIVEI_CONDUIT_SILENCE) {
+        hivei_channel_fail(conduit->channel, HIVE_E_TIMEOUT, "it made no offer");
+    }
+}
+
+// False if memory is out.
+static bool hivei_supplier_ask(hivei_supplier *supplier) {
+    static const hivei_conduit_handler handler = {hivei_supplier_noted, hivei_supplier_moved,
+                                                  hivei_supplier_received, hivei_supplier_beat,
+                                                  hivei_supplier_ended};
+    hivei_search *search = supplier->search;
+    hivei_conduit *conduit = &supplier->conduit;
+    memset(conduit, 0, sizeof *conduit);
+    conduit->node = search->op->node;
+    conduit->handler = &handler;
+    conduit->most_size = HIVEI_MAX_MANIFEST;
+    hivei_channel *channel =
+        hivei_call_open(conduit->node, &supplier->prospect.contact, search->names.state,
+                        hivei_bytes(NULL, 0), &hivei_conduit_channel_handler, conduit);
+    if (channel) {
+        hivei_conduit_open(conduit, channel, HIVEI_WATCH_SILENCE);
+        hivei_supplier_enter(supplier, HIVEI_SUPPLIER_ASKING);
+    }
+    return channel != NULL;
+}
+
+static void hivei_supplier_take(hivei_supplier *supplier, uint64_t most_load) {
+    hivei_search *search = supplier->search;
+    uint8_t message[16];
+    hive_writer writer = hive_writer_make(message, sizeof message);
+    hive_write_array(&writer, 2);
+    hive_write_uint(&writer, HIVEI_NOTE_TAKE);
+    hive_write_uint(&writer, most_load);
+    hivei_channel_send(supplier->conduit.channel, hivei_written(&writer));
+    if (!supplier->conduit.parcel.tensors) {
+        hivei_conduit_expect(&supplier->conduit);
+    }
+    search->last_take_at = hivei_search_now(search);
+    if (search->counts[HIVEI_SUPPLIER_WAITING] == 0) {
+        search->first_take_at = search->last_take_at;
+    }
+    hivei_supplier_enter(supplier, HIVEI_SUPPLIER_WAITING);
+}
+
+// -- Listing --
+
+// The one to ask first comes first.
+static int hivei_prospect_order(const void *left, const void *right) {
+    const hivei_prospect *first = (const hivei_prospect *)left;
+    const hivei_prospect *second = (const hivei_prospect *)right;
+    if (first->active != second->active) {
+        return first->active ? -1 : 1;
+    }
+    if (first->rank != second->rank) {
+        return first->rank > second->rank ? -1 : 1;
+    }
+    return (first->lot > second->lot) - (first->lot < second->lot);
+}
+
+// False if it is not to be asked.
+static bool hivei_prospect_read(const hivei_search *search, const hivei_announcement *announcement,
+                                hivei_prospect *prospect) {
+    const hive_id *id = &announcement->contact.id;
+    hive_reader reader = hive_reader_make(announcement->value.data, announcement->value.size);
+    prospect->contact = announcement->contact;
+    prospect->active = announcement->active;
+    prospect->claim = hivei_claim_read(&reader);
+    return reader.status == HIVE_OK && !hivei_id_equal(id, &search->op->node->identity.id) &&
+           (!search->only ||
+            bsearch(id, search->only, search->only_count, sizeof *id, hivei_id_compare));
+}
+
+static void hivei_prospects_rank(hivei_prospect *prospects, size_t count, uint64_t seed) {
+    double bar = -DBL_MAX;
+    for (size_t i = 0; i < count; i++) {
+        double floor = hivei_claim_floor(prospects[i].claim, HIVEI_ANNOUNCEMENT_AGE);
+        bar = prospects[i].active ? HIVEI_MAX(bar, floor) : bar;
+    }
+    for (size_t i = 0; i < count; i++) {
+        prospects[i].rank = HIVEI_MIN(prospects[i].claim.priority, bar);
+        prospects[i].lot = hivei_mix(seed + i);
+    }
+    qsort(prospects, count, sizeof *prospects, hivei_prospect_order);
+}
+
+// False if memory is out.
+static bool hivei_search_add(hivei_search *search, const hivei_prospect *prospect) {
+    HIVEI_EACH (known, &search->suppliers, hivei_supplier, item) {
+        if (hivei_id_equal(&known->prospect.contact.id, &prospect->contact.id)) {
+            if (known->state <= HIVEI_SUPPLIER_IDLE) {
+                known->prospect = *prospect;
+            }
+            return true;
+        }
+    }
+    if (search->supplier_count == HIVEI_SEARCH_SUPPLIERS) {
+        return true;
+    }
+    hivei_supplier *supplier = HIVEI_NEW(&search->op->node->allocator, hivei_supplier, 1);
+    if (supplier) {
+        supplier->search = search;
+        supplier->prospect = *prospect;
+        search->supplier_count++;
+        search->counts[HIVEI_SUPPLIER_SPENT]++;
+        hivei_list_append(&search->suppliers, &supplier->item);
+    }
+    return supplier != NULL;
+}
+
+// False if memory is out.
+static bool hivei_search_merge(hivei_search *search, const hive_op *listing) {
+    size_t listed = 0;
+    const hivei_announcement *announcements = hivei_presence_results(listing, &listed);
+    hivei_prospect *prospects = HIVEI_NEW(&listing->node->allocator, hivei_prospect, listed);
+    if (!prospects) {
+        return false;
+    }
+    size_t count = 0;
+    for (size_t i = 0; i < listed; i++) {
+        count += hivei_prospect_read(search, &announcements[i], &prospects[count]);
+    }
+    hivei_prospects_rank(prospects, count, hivei_random64(listing->node));
+    bool merged = true;
+    for (size_t i = 0; i < count && i < HIVEI_SEARCH_LISTED && merged; i++) {
+        merged = hivei_search_add(search, &prospects[i]);
+    }
+    hivei_release(&listing->node->allocator, prospects);
+    return merged;
+}
+
+// A listing that fails leaves the donors that are known already.
+static void hivei_search_listed(hive_op *listing) {
+    hivei_search *search = (hivei_search *)listing->user;
+    hive_error outcome = listing->outcome;
+    if (outcome.status == HIVE_OK && !hivei_search_merge(search, listing)) {
+        hivei_fail_memory(&outcome);
+    }
+    hivei_op_free(listing);
+    search->listing = NULL;
+    search->listing_count++;
+    search->listed_at = hivei_search_now(search);
+    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+        if (supplier->state == HIVEI_SUPPLIER_SPENT && supplier->strikes < HIVEI_SEARCH_STRIKES) {
+            hivei_supplier_enter(supplier, HIVEI_SUPPLIER_IDLE);
+        }
+    }
+    hivei_search_wake(search);
+    if (outcome.status == HIVE_E_MEMORY ||
+        (outcome.status != HIVE_OK && search->supplier_count == 0)) {
+        hivei_op_fail(search->op, &outcome);
+    }
+}
+
+static void hivei_search_list(hivei_search *search) {
+    hive_bytes key = hivei_bytes_of_text(search->names.state);
+    hive_op *listing = hivei_presence_list(search->op->node, key, false);
+    search->lost_one = false;
+    search->listing = hivei_op_then(listing, hivei_search_listed, search);
+    if (!listing) {
+        hivei_op_fail_memory(search->op);
+    }
+}
+
+// A donor's fault says more than a refusal does.
+static void hivei_search_give_up(hivei_search *search) {
+    const hive_error *cause = NULL;
+    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+        cause = !cause || cause->status == HIVE_E_NOT_FOUND ? &supplier->failure : cause;
+    }
+    const char *name = hivei_state_name(&search->names);
+    if (cause && cause->status != HIVE_E_NOT_FOUND) {
+        hivei_op_end(search->op, cause->status, "no donor could give \"%.80s\": %s", name,
+                     cause->message);
+    } else {
+        hivei_op_end(search->op, HIVE_E_NOT_FOUND, "none available: no peer shares \"%.80s\"%s%s",
+                     name, cause ? "; " : "", cause ? cause->message : "");
+    }
+}
+
+// Nobody is left to ask. It takes two listings to give up, of which one after the last loss.
+static void hivei_search_look_further(hivei_search *search) {
+    int64_t age = hivei_search_now(search) - search->listed_at;
+    bool hopeful = search->counts[HIVEI_SUPPLIER_SPENT] < search->supplier_count;
+    bool owed = search->listing_count < 2 || search->lost_one;
+    bool pauses = search->listing_count == 1 && search->supplier_count == 0;
+    if (search->listing || (pauses && age < HIVEI_SEARCH_PAUSE)) {
+        return;
+    }
+    if (owed || (hopeful && age >= search->patience / 8)) {
+        hivei_search_list(search);
+    } else if (!hopeful) {
+        hivei_search_give_up(search);
+    }
+}
+
+// -- Choosing --
+
+// The highest that a priority surely is, among the suppliers in one state.
+static double hivei_search_floor(const hivei_search *search, hivei_supplier_state state) {
+    double age = state == HIVEI_SUPPLIER_IDLE ? HIVEI_ANNOUNCEMENT_AGE : HIVEI_OFFER_AGE;
+    double floor = -DBL_MAX;
+    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+        if (supplier->state == state && supplier->prospect.active) {
+            floor = HIVEI_MAX(floor, hivei_claim_floor(supplier->prospect.claim, age));
+        }
+    }
+    return floor;
+}
+
+static bool hivei_search_awaits_offers(const hivei_search *search) {
+    double offered = hivei_search_floor(search, HIVEI_SUPPLIER_OFFERED);
+    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+        bool promising = supplier->prospect.claim.priority > offered;
+        int64_t grace = promising ? HIVEI_SEARCH_LONG_GRACE : HIVEI_SEARCH_SHORT_GRACE;
+        if (supplier->state == HIVEI_SUPPLIER_ASKING &&
+            hivei_search_now(search) - supplier->since < grace) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void hivei_search_ask_more(hivei_search *search) {
+    for (int i = 0; i < HIVEI_SEARCH_BATCH; i++) {
+        hivei_supplier *first = NULL;
+        HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+            if (supplier->state == HIVEI_SUPPLIER_IDLE &&
+                (!first || hivei_prospect_order(&supplier->prospect, &first->prospect) < 0)) {
+                first = supplier;
+            }
+        }
+        if (first && !hivei_supplier_ask(first)) {
+            hivei_op_fail_memory(search->op);
+            return;
+        }
+    }
+}
+
+// The least loaded offer that reaches the bar, other than `except`; or NULL.
+static hivei_supplier *hivei_search_lightest(const hivei_search *search, double bar,
+                                             const hivei_supplier *except) {
+    hivei_supplier *best = NULL;
+    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+        if (supplier != except && supplier->state == HIVEI_SUPPLIER_OFFERED &&
+            supplier->prospect.claim.priority >= bar &&
+            (!best || supplier->load < best->load ||
+             (supplier->load == best->load && supplier->prospect.lot < best->prospect.lot))) {
+            best = supplier;
+        }
+    }
+    return best;
+}
+
+// Takes the next step toward a manifest, if one is due. It may end the op.
+static void hivei_search_advance(hivei_search *search) {
+    int64_t now = hivei_search_now(search);
+    bool waits = search->counts[HIVEI_SUPPLIER_WAITING] > 0;
+    if ((waits && now - search->last_take_at < search->patience / 8) ||
+        hivei_search_awaits_offers(search)) {
+        return;
+    }
+    double unasked = hivei_search_floor(search, HIVEI_SUPPLIER_IDLE);
+    if (search->counts[HIVEI_SUPPLIER_IDLE] > 0 && !hivei_search_lightest(search, unasked, NULL)) {
+        hivei_search_ask_more(search);
+        return;
+    }
+    double bar = hivei_search_floor(search, HIVEI_SUPPLIER_OFFERED);
+    if (waits && now - search->first_take_at < search->patience) {
+        double awaited = hivei_search_floor(search, HIVEI_SUPPLIER_WAITING);
+        bar = HIVEI_MAX(bar, awaited);
+    }
+    hivei_supplier *chosen = hivei_search_lightest(search, bar, NULL);
+    const hivei_supplier *rival = hivei_search_lightest(search, bar, chosen);
+    if (chosen) {
+        bool choosy = rival && search->bounces < HIVEI_SEARCH_BOUNCES;
+        hivei_supplier_take(chosen, choosy ? rival->load : UINT64_MAX);
+    } else if (search->counts[HIVEI_SUPPLIER_OFFERED] == 0) {
+        hivei_search_look_further(search);
+    }
+}
+
+// The leader has begun to serve. Keeps up to `helpers` more that are free and may well hold the
+// same state, and lets the rest go.
+static void hivei_search_settle(hivei_search *search, const hivei_supplier *leader,
+                                size_t helpers) {
+    search->bounces = 0;
+    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+        hivei_claim claim = supplier->prospect.claim;
+        bool helps = helpers > 0 && supplier->state >= HIVEI_SUPPLIER_OFFERED &&
+                     claim.priority == leader->prospect.claim.priority && claim.stride == 0;
+        if (supplier == leader) {
+            continue;
+        }
+        if (!helps) {
+            hivei_supplier_release(supplier);
+        } else if (supplier->state == HIVEI_SUPPLIER_OFFERED) {
+            hivei_supplier_take(supplier, 0);
+        }
+        helpers -= helps;
+    }
+}
+
+static void hivei_search_close(hivei_search *search) {
+    const hive_allocator *allocator = &search->op->node->allocator;
+    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+        hivei_supplier_release(supplier);
+        hivei_list_remove(&supplier->item);
+        hivei_release(allocator, supplier);
+    }
+    hivei_op_free(search->listing);
+    hivei_task_cancel(&search->task);
+    hivei_release(allocator, search->only);
+}
+
+// >>download: fetches a state's pieces from the donors that hold it, and checks each
+//
+//   A piece:  missing -> fetched into its place -> hashed -> verified
+//             It is missing again if its supplier is lost first, or its hash is wrong.
+//
+// While nobody serves, the search runs, and the first manifest to come decides: if it names the
+// state that is half here, the verified pieces stay. While somebody serves, only suppliers of that
+// same state join in.
+
+#define HIVEI_DOWNLOAD_TICK (250 * HIVEI_MILLISECOND)
+#define HIVEI_DOWNLOAD_MAX_BYTES ((uint64_t)64 << 30)
+#define HIVEI_STRIPED_BYTES (8 * HIVEI_MIB) // with less to come, one donor will do
+#define HIVEI_PIECE_PATIENCE (60 * HIVEI_SECOND)
+// How long a fast supplier stands idle before it takes over the last pieces of a slow one.
+#define HIVEI_STRIPE_GRACE (2 * HIVEI_SECOND)
+
+enum {
+    HIVEI_STRIPES = 3,
+    HIVEI_SUPPLIER_FETCHES = 8,
+    HIVEI_DOWNLOAD_STATES = 32 // that one download may begin on
+};
+
+// Zero is the default of each.
+typedef struct {
+    hive_download_options options;
+    const hive_id *donors; // the only ones to ask; NULL for any
+    size_t donor_count;
+    bool has_least_priority;
+    double least_priority; // as the donor has it when it gives
+} hivei_download_terms;
+
+typedef struct {
+    hivei_supplier *supplier; // NULL while the slot is free
+    size_t index;
+    hive_op *request; // NULL once the piece has come, and waits to be hashed
+    uint64_t seen_bytes;
+    hivei_manifest_hasher hasher;
+} hivei_fetch;
+
+typedef struct {
+    hive_op op;
+    hivei_search search;
+    uint64_t max_bytes;
+    hivei_timer deadline;
+    hivei_timer tick;
+    hivei_task hashing;
+
+    int state_count;
+    hivei_digest name;
+    hivei_parcel manifest;
+    hivei_parcel state;
+    hive_id donor;
+    bool *claimed; // for each piece: it is not missing
+    size_t first_missing;
+    hivei_fetch fetches[HIVEI_STRIPES * HIVEI_SUPPLIER_FETCHES];
+} hivei_download;
+
+// -- Pieces --
+
+static void hivei_fetch_clear(hivei_fetch *fetch) {
+    hivei_op_free(fetch->request);
+    fetch->supplier->fetch_count--;
+    memset(fetch, 0, sizeof *fetch);
+}
+
+static void hivei_download_unclaim(hivei_download *download, hivei_fetch *fetch) {
+    download->claimed[fetch->index] = false;
+    download->first_missing = HIVEI_MIN(download->first_missing, fetch->index);
+    hivei_fetch_clear(fetch);
+}
+
+static void hivei_download_verify(hivei_download *download, hivei_fetch *fetch,
+                                  const hivei_digest *digest) {
+    hivei_supplier *supplier = fetch->supplier;
+    hive_bytes hashes = hivei_manifest_of(&download->manifest.bundle).hashes;
+    if (memcmp(hashes.data + fetch->index * sizeof *digest, digest, sizeof *digest) != 0) {
+        hivei_download_unclaim(download, fetch);
+        hivei_supplier_ban(supplier, HIVE_E_FORMAT, "it sent a piece with the wrong SHA-256");
+        return;
+    }
+    download->op.progress.done_bytes += hivei_manifest_piece(&download->state, fetch->index).count;
+    supplier->piece_count++;
+    supplier->moved_at = download->op.node->patience.now;
+    if (supplier->state == HIVEI_SUPPLIER_SERVING) {
+        supplier->strikes = 0;
+    }
+    hivei_fetch_clear(fetch);
+}
+
+// The lowest piece goes first, so that none is passed over for long.
+static void hivei_download_hash(hivei_task *task) {
+    hivei_download *download = HIVEI_OWNER(task, hivei_download, hashing);
+    hivei_fetch *first = NULL;
+    for (size_t i = 0; i < HIVEI_COUNT(download->fetches); i++) {
+        hivei_fetch *fetch = &download->fetches[i];
+        if (fetch->supplier && !fetch->request && (!first || fetch->index < first->index)) {
+            first = fetch;
+        }
+    }
+    if (!first) {
+        hivei_search_wake(&download->search);
+        return;
+    }
+    hivei_digest digest;
+    hivei_task_queue(&download->op.node->slices, task, hivei_download_hash);
+    if (hivei_manifest_hash(&first->hasher, &download->state, first->index, &digest)) {
+        hivei_download_verify(download, first, &digest);
+        hivei_search_wake(&download->search);
+    }
+}
+
+static void hivei_download_fetched(hive_op *request) {
+    hivei_fetch *fetch = (hivei_fetch *)request->user;
+    hivei_supplier *supplier = fetch->supplier;
+    hivei_download *download = HIVEI_OWNER(supplier->search, hivei_download, search);
+    hive_error outcome = request->outcome;
+    if (outcome.status == HIVE_OK) {
+        hivei_op_free(request);
+        fetch->request = NULL;
+        supplier->moved_at = download->op.node->patience.now;
+        hivei_task_queue(&download->op.node->slices, &download->hashing, hivei_download_hash);
+        return;
+    }
+    hivei_download_unclaim(download, fetch);
+    if (outcome.status == HIVE_E_MEMORY) {
+        hivei_op_fail_memory(&download->op);
+    } else if (supplier->state == HIVEI_SUPPLIER_SERVING) {
+        // To a user, HIVE_E_LAYOUT would speak of the user's own tensors.
+        hive_status status = outcome.status == HIVE_E_LAYOUT ? HIVE_E_FORMAT : outcome.status;
+        hivei_supplier_drop(supplier, 1, status, "%s", outcome.message);
+    }
+}
+
+static bool hivei_download_has_missing(hivei_download *download) {
+    size_t count = hivei_manifest_piece_count(&download->state);
+    while (download->first_missing < count && download->claimed[download->first_missing]) {
+        download->first_missing++;
+    }
+    return download->first_missing < count;
+}
+
+// Asks for the first missing piece. False if memory is out.
+static bool hivei_download_fetch(hivei_download *download, hivei_fetch *fetch,
+                                 hivei_supplier *supplier) {
+    hive_node *node = download->op.node;
+    uint8_t metadata[24];
+    hive_writer writer = hive_writer_make(metadata, sizeof metadata);
+    hive_write_array(&writer, 2);
+    hive_write_uint(&writer, supplier->conduit.channel->name.id);
+    hive_write_uint(&writer, download->first_missing);
+    hive_bundle bundle = {hivei_written(&writer), NULL, 0};
+    hive_tensor place = hivei_manifest_piece(&download->state, download->first_missing);
+    hivei_request_terms terms = HIVEI_ZERO;
+    terms.peer = supplier->prospect.contact;
+    terms.patience = HIVEI_PIECE_PATIENCE;
+    terms.max_reply_bytes = place.count + HIVEI_KIB;
+    terms.into = &place;
+    terms.into_count = 1;
+    hive_op *request = hivei_request_start(node, download->search.names.piece, &bundle, &terms);
+    if (!request) {
+        return false;
+    }
+    if (supplier->fetch_count++ == 0) {
+        supplier->moved_at = node->patience.now;
+    }
+    fetch->supplier = supplier;
+    fetch->index = download->first_missing;
+    fetch->request = hivei_op_then(request, hivei_download_fetched, fetch);
+    download->claimed[fetch->index] = true;
+    return true;
+}
+
+// The least busy of those that serve and have room; or NULL.
+static hivei_supplier *hivei_download_freest(const hivei_download *download) {
+    hivei_supplier *best = NULL;
+    HIVEI_EACH (supplier, &download->search.suppliers, hivei_supplier, item) {
+        if (supplier->state == HIVEI_SUPPLIER_SERVING &&
+            supplier->fetch_count < (best ? best->fetch_count : (size_t)HIVEI_SUPPLIER_FETCHES)) {
+            best = supplier;
+        }
+    }
+    return best;
+}
+
+// False if memory is out.
+static bool hivei_download_fill(hivei_download *download) {
+    for (size_t i = 0; i < HIVEI_COUNT(download->fetches); i++) {
+        hivei_fetch *fetch = &download->fetches[i];
+        if (fetch->supplier) {
+            continue;
+        }
+        hivei_supplier *supplier = hivei_download_freest(download);
+        if (!supplier || !hivei_download_has_missing(download)) {
+            break;
+        }
+        if (!hivei_download_fetch(download, fetch, supplier)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// Notes who is moving bytes, and takes back the pieces that will no longer come.
+static void hivei_download_review_fetches(hivei_download *download) {
+    for (size_t i = 0; i < HIVEI_COUNT(download->fetches); i++) {
+        hivei_fetch *fetch = &download->fetches[i];
+        if (!fetch->request || fetch->request->outcome.status == HIVE_OK) {
+            continue;
+        }
+        if (fetch->supplier->state != HIVEI_SUPPLIER_SERVING) {
+            hivei_download_unclaim(download, fetch);
+        } else if (fetch->seen_bytes != fetch->request->progress.done_bytes) {
+            fetch->seen_bytes = fetch->request->progress.done_bytes;
+            fetch->supplier->moved_at = download->op.node->patience.now;
+        }
+    }
+}
+
+// -- Suppliers --
+
+// A slow supplier is better than none, so it goes only if another could take its place.
+static void hivei_download_review_supplier(hivei_download *download, hivei_supplier *supplier) {
+    const hivei_search *search = &download->search;
+    int64_t now = hivei_search_now(search);
+    bool stalled = now - supplier->moved_at >= search->patience / 4;
+    HIVEI_EACH (other, &search->suppliers, hivei_supplier, item) {
+        bool could_serve = other->state != HIVEI_SUPPLIER_SPENT && other->prospect.active;
+        bool outruns = other->state == HIVEI_SUPPLIER_SERVING && other->fetch_count == 0 &&
+                       now - other->moved_at >= HIVEI_STRIPE_GRACE &&
+                       other->piece_count > 2 * supplier->piece_count;
+        if (other != supplier && ((stalled && could_serve) || outruns)) {
+            hivei_supplier_drop(supplier, 1, HIVE_E_TIMEOUT, "peer %s: its pieces came too slowly",
+                                hivei_id_text(&supplier->prospect.contact.id).text);
+            return;
+        }
+    }
+}
+
+static void hivei_download_forget(hivei_download *download) {
+    const hive_allocator *allocator = &download->op.node->allocator;
+    for (size_t i = 0; i < HIVEI_COUNT(download->fetches); i++) {
+        if (download->fetches[i].supplier) {
+            hivei_fetch_clear(&download->fetches[i]);
+        }
+    }
+    hivei_parcel_free(allocator, &download->manifest);
+    hivei_release(allocator, download->claimed);
+    download->claimed = NULL;
+    download->first_missing = 0;
+}
+
+// Starts from nothing on the supplier's state. A manifest that is refused changes nothing.
+static hive_status hivei_download_adopt(hivei_download *download, hivei_supplier *supplier,
+                                        hive_error *error) {
+    const hive_allocator *allocator = &download->op.node->allocator;
+    hivei_manifest manifest = hivei_manifest_of(&supplier->conduit.parcel.bundle);
+    hivei_parcel state = HIVEI_ZERO;
+    if (download->state_count == HIVEI_DOWNLOAD_STATES) {
+        return hivei_fail(error, HIVE_E_LIMIT, "the download has started over %d times already",
+                          HIVEI_DOWNLOAD_STATES);
+    }
+    hive_status status =
+        hivei_manifest_outline(allocator, &manifest, download->max_bytes, &state, error);
+    if (status != HIVE_OK) {
+        hivei_parcel_free(allocator, &state);
+        return status;
+    }
+    hivei_download_forget(download);
+    hivei_parcel_free(allocator, &download->state);
+    download->state = state;
+    download->state_count++;
+    download->manifest = hivei_conduit_take(&supplier->conduit);
+    download->op.progress.done_bytes = 0;
+    download->op.progress.total_bytes = state.data_size;
+    if (hivei_parcel_allocate(allocator, &download->state)) {
+        download->claimed = HIVEI_NEW(allocator, bool, hivei_manifest_piece_count(&state));
+    }
+    if (!download->claimed) {
+        return hivei_fail(error, HIVE_E_MEMORY, "no memory for its state of %llu bytes",
+                          (unsigned long long)state.data_size);
+    }
+    return HIVE_OK;
+}
+
+// Another donor's state may fit where this one's doesn't, so no failure here ends the download.
+static void hivei_download_consider(hivei_download *download, hivei_supplier *supplier) {
+    hivei_manifest manifest = hivei_manifest_of(&supplier->conduit.parcel.bundle);
+    hivei_digest name = hivei_manifest_name(&manifest);
+    bool same = download->claimed && memcmp(&name, &download->name, sizeof name) == 0;
+    bool leads = download->search.counts[HIVEI_SUPPLIER_SERVING] == 0;
+    hive_error error;
+    if (!same && !leads) {
+        hivei_supplier_release(supplier);
+        return;
+    }
+    if (!same && hivei_download_adopt(download, supplier, &error) != HIVE_OK) {
+        hivei_supplier_ban(supplier, error.status, error.message);
+        return;
+    }
+    hivei_supplier_enter(supplier, HIVEI_SUPPLIER_SERVING);
+    supplier->piece_count = 0;
+    if (leads) {
+        const hive_op_bytes *progress = &download->op.progress;
+        bool large = progress->total_bytes - progress->done_bytes >= HIVEI_STRIPED_BYTES;
+        download->name = name;
+        download->donor = supplier->prospect.contact.id;
+        hivei_search_settle(&download->search, supplier, large ? HIVEI_STRIPES - 1 : 0);
+    }
+}
+
+// -- The op --
+
+static void hivei_download_advance(hivei_task *task) {
+    hivei_download *download = HIVEI_OWNER(task, hivei_download, search.task);
+    hivei_search *search = &download->search;
+    hive_op *op = &download->op;
+    hivei_download_review_fetches(download);
+    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+        bool served = search->counts[HIVEI_SUPPLIER_SERVING] > 0;
+        if (supplier->state == HIVEI_SUPPLIER_GIVEN) {
+            hivei_download_consider(download, supplier);
+        } else if (supplier->state == HIVEI_SUPPLIER_OFFERED && served) {
+            hivei_supplier_release(supplier);
+        } else if (supplier->state == HIVEI_SUPPLIER_SERVING && supplier->fetch_count > 0) {
+            hivei_download_review_supplier(download, supplier);
+        }
+    }
+    if (download->claimed && op->progress.done_bytes == op->progress.total_bytes) {
+        op->parcel = &download->state;
+        op->peer = &download->donor;
+        hivei_op_succeed(op);
+    } else if (search->counts[HIVEI_SUPPLIER_SERVING] > 0) {
+        if (!hivei_download_fill(download)) {
+            hivei_op_fail_memory(op);
+        }
+    } else if (!hivei_list_linked(&download->hashing.item)) {
+        hivei_search_advance(search);
+    }
+}
+
+static void hivei_download_tick(hivei_timer *timer) {
+    hivei_download *download = HIVEI_OWNER(timer, hivei_download, tick);
+    hivei_timer_start(&download->op.node->patience, timer, HIVEI_DOWNLOAD_TICK,
+                      hivei_download_tick);
+    hivei_search_wake(&download->search);
+}
+
+static void hivei_download_begin(hive_op *op) {
+    hivei_download_tick(&((hivei_download *)op)->tick);
+}
+
+static void hivei_download_expired(hivei_timer *timer) {
+    hivei_download *download = HIVEI_OWNER(timer, hivei_download, deadline);
+    const size_t *counts = download->search.counts;
+    hivei_op_end(&download->op, HIVE_E_TIMEOUT, "\"%.80s\" did not come in time: %s",
+                 hivei_state_name(&download->search.names),
+                 counts[HIVEI_SUPPLIER_SERVING]   ? "its pieces were still coming"
+                 : counts[HIVEI_SUPPLIER_WAITING] ? "the donor had not given a snapshot"
+                                                  : "no donor had answered");
+}
+
+static void hivei_download_stop(hive_op *op) {
+    hivei_download *download = (hivei_download *)op;
+    hivei_timer_stop(&download->deadline);
+    hivei_timer_stop(&download->tick);
+    hivei_task_cancel(&download->hashing);
+    hivei_download_forget(download);
+    hivei_search_close(&download->search);
+    if (op->outcome.status != HIVE_OK) {
+        hivei_parcel_free(&op->node->allocator, &download->state);
+    }
+}
+
+static void hivei_download_destroy(hive_op *op) {
+    hivei_parcel_free(&op->node->allocator, &((hivei_download *)op)->state);
+}
+
+static hive_status hivei_download_take_terms(hivei_download *download,
+                                             const hivei_download_terms *terms, hive_error *error) {
+    const hive_download_options *options = &terms->options;
+    hive_node *node = download->op.node;
+    hivei_search *search = &download->search;
+    int64_t patience = options->patience_ms * HIVEI_MILLISECOND;
+    if (options->timeout_ms < 0) {
+        return hivei_fail(error, HIVE_E_INVALID, "timeout_ms is negative");
+    }
+    if (patience < 0 || patience > HIVEI_SEARCH_LONGEST_WAIT) {
+        return hivei_fail(error, HIVE_E_INVALID, "patience_ms is %d; it can be from 0 to 600000",
+                          options->patience_ms);
+    }
+    if (terms->donors) {
+        search->only = HIVEI_NEW(&node->allocator, hive_id, terms->donor_count);
+        if (!search->only) {
+            return hivei_fail_memory(error);
+        }
+        search->only_count = terms->donor_count;
+        hivei_copy(search->only, terms->donors, search->only_count * sizeof(hive_id));
+        qsort(search->only, search->only_count, sizeof(hive_id), hivei_id_compare);
+    }
+    search->patience = patience ? patience : HIVEI_SEARCH_PATIENCE;
+    search->has_least_priority = terms->has_least_priority;
+    search->least_priority = terms->least_priority;
+    download->max_bytes = options->max_bytes ? options->max_bytes : HIVEI_DOWNLOAD_MAX_BYTES;
+    if (options->timeout_ms) {
+        hivei_timer_start(&node->clock, &download->deadline,
+                          options->timeout_ms * HIVEI_MILLISECOND, hivei_download_expired);
+    }
+    return HIVE_OK;
+}
+
+// As hive_download. NULL if memory is out.
+static hive_op *hivei_download_start(hive_node *node, const char *name,
+                                     const hivei_download_terms *terms) {
+    static const hivei_op_kind kind = {sizeof(hivei_download), hivei_download_begin,
+                                       hivei_download_stop, hivei_download_destroy};
+    hivei_download *download = (hivei_download *)hivei_op_new(node, &kind);
+    if (!download) {
+        return NULL;
+    }
+    download->search.op = &download->op;
+    download->search.changed = hivei_download_advance;
+    hive_error error;
+    if (hivei_state_names_make(&download->search.names, name, &error) != HIVE_OK ||
+        hivei_download_take_terms(download, terms, &error) != HIVE_OK) {
+        hivei_op_fail(&download->op, &error);
+    }
+    hivei_op_begin(&download->op);
+    return &download->op;
+}
+
+// -- Public --
+
+hive_op *hive_download(hive_node *node, const char *name, const hive_download_options *options) {
+    hivei_download_terms terms = HIVEI_ZERO;
+    if (options) {
+        terms.options = *options;
+    }
+    hivei_enter(node);
+    hive_op *op = hivei_download_start(node, name, &terms);
+    hivei_leave(node);
+    return op;
 }
 
 // >>progress: the record that each trainer keeps under its run, and the totals of them all

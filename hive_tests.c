@@ -10776,6 +10776,198 @@ TEST(assist_serves_several_groups_and_only_its_own_run) {
     crew_close(crew);
 }
 
+// >>bank: the fixture for state sharing, a swarm in which some nodes are donors of "state"
+
+enum {
+    BANK_MAX_DONORS = 32
+};
+
+// A donor's user. Its state is {x: version}, f32 "weights" that follow from that, and an i64.
+typedef struct {
+    hive_donor *donor;
+    hive_op *next;
+    int64_t version;
+    int64_t delay; // from being asked to giving; negative for never
+    int64_t asked_at;
+    int gifts;
+} test_donor;
+
+typedef struct {
+    test_swarm *swarm;
+    size_t length;
+    float *weights;
+    int64_t weights_version;
+    size_t count;
+    test_donor donors[BANK_MAX_DONORS]; // on the first nodes
+} test_bank;
+
+static const float *bank_weights(test_bank *bank, int64_t version) {
+    for (size_t i = 0; bank->weights_version != version && i < bank->length; i++) {
+        bank->weights[i] = (float)(i % 1000003) + (float)version / 2;
+    }
+    bank->weights_version = version;
+    return bank->weights;
+}
+
+static hive_status bank_give(test_bank *bank, size_t index) {
+    test_donor *user = &bank->donors[index];
+    uint8_t metadata[16];
+    hive_writer writer = hive_writer_make(metadata, sizeof metadata);
+    hive_write_map(&writer, 1);
+    hive_write_text(&writer, "x");
+    hive_write_int(&writer, user->version);
+    int64_t steps[] = {user->version, INT64_MIN, INT64_MAX};
+    hive_tensor tensors[] = {{.data = (void *)bank_weights(bank, user->version),
+                              .count = bank->length,
+                              .name = "weights"},
+                             {.data = steps, .count = 3, .dtype = HIVE_I64, .name = "steps"}};
+    user->gifts++;
+    return hive_donor_give(user->donor, &(hive_bundle){hivei_written(&writer), tensors, 2}, NULL);
+}
+
+// What each donor's user does between polls.
+static void bank_tend(test_bank *bank) {
+    for (size_t i = 0; i < bank->count; i++) {
+        test_donor *user = &bank->donors[i];
+        if (!user->donor || !bank->swarm->nodes[i] || user->delay < 0) {
+            continue;
+        }
+        user->next = user->next ? user->next : hive_donor_next(user->donor);
+        if (hive_op_status(user->next) != HIVE_OK) {
+            user->asked_at = swarm_now(bank->swarm);
+        } else if (swarm_now(bank->swarm) - user->asked_at >= user->delay) {
+            bank_give(bank, i);
+            hive_op_free(user->next);
+            user->next = NULL;
+        }
+    }
+}
+
+#define BANK_UNTIL(bank, condition) SWARM_UNTIL((bank)->swarm, (bank_tend(bank), (condition)))
+
+#define CHECK_DOWNLOAD(bank, op, expected)                                                         \
+    do {                                                                                           \
+        BANK_UNTIL(bank, hive_op_status(op) != HIVE_PENDING);                                      \
+        CHECK_OP((bank)->swarm, op, expected);                                                     \
+    } while (0)
+
+// Runs until what the donors have set is in the DHT.
+static void bank_settle(test_bank *bank) {
+    swarm_join(bank->swarm);
+    for (size_t i = 0; i < bank->count; i++) {
+        const hive_donor *donor = bank->donors[i].donor;
+        hivei_lock(donor->node);
+        bool busy = donor->presence->changed || donor->presence->put;
+        hivei_unlock(donor->node);
+        if (busy) {
+            swarm_step(bank->swarm, swarm_now(bank->swarm) + HIVEI_SECOND);
+            i--;
+        }
+    }
+}
+
+// Takes over the swarm. Every donor starts at version 123 and priority 0.
+static test_bank *bank_open(test_swarm *swarm, size_t donor_count, size_t length) {
+    test_bank *bank = sim_allocate(sizeof *bank);
+    bank->swarm = swarm;
+    bank->length = length;
+    bank->weights = sim_allocate(length * sizeof(float) + 1);
+    bank->count = donor_count;
+    swarm_join(swarm);
+    for (size_t i = 0; i < donor_count; i++) {
+        bank->donors[i].donor = hive_donor_open(swarm->nodes[i], "state", NULL);
+        bank->donors[i].version = 123;
+        CHECK(bank->donors[i].donor);
+    }
+    bank_settle(bank);
+    return bank;
+}
+
+// Simulated, 10 ms apart, at 10 MB/s.
+static test_bank *bank_open_wide(size_t donor_count, size_t other_count, size_t length) {
+    test_swarm *swarm = swarm_open_wide(10 * HIVEI_MILLISECOND);
+    swarm->world->defaults.up_bytes_per_second = 10e6;
+    swarm_grow(swarm, donor_count + other_count);
+    return bank_open(swarm, donor_count, length);
+}
+
+// Gives a donor a state of its own, whose version is its priority.
+static void bank_rank(test_bank *bank, size_t index, int64_t version) {
+    bank->donors[index].version = version;
+    CHECK_EQUAL(hive_donor_set(bank->donors[index].donor, true, (double)version), HIVE_OK);
+}
+
+static void bank_close(test_bank *bank) {
+    for (size_t i = 0; i < bank->count; i++) {
+        hive_op_free(bank->donors[i].next);
+        hive_donor_close(bank->donors[i].donor);
+    }
+    swarm_close(bank->swarm);
+    free(bank->weights);
+    free(bank);
+}
+
+// From the last node.
+static hive_op *bank_download(test_bank *bank, const hive_download_options *options) {
+    return hive_download(bank->swarm->nodes[bank->swarm->count - 1], "state", options);
+}
+
+static size_t bank_donor_of(const test_bank *bank, const hive_op *op) {
+    for (size_t i = 0; i < bank->count; i++) {
+        if (hivei_id_equal(hive_op_peer(op), &bank->donors[i].donor->node->identity.id)) {
+            return i;
+        }
+    }
+    FAIL("%s", "the peer is no donor");
+}
+
+// Finishes a download, checks all that it brought, and frees it. Returns whose it was.
+static size_t bank_expect(test_bank *bank, hive_op *op, int64_t version) {
+    CHECK_DOWNLOAD(bank, op, HIVE_OK);
+    const hive_bundle *state = hive_op_bundle(op);
+    hive_reader reader = hive_reader_make(state->metadata.data, state->metadata.size);
+    CHECK_EQUAL(hive_read_map(&reader), 1);
+    CHECK(hivei_bytes_equal(hive_read_string(&reader), hivei_bytes_of_text("x")));
+    CHECK_EQUAL(hive_read_int(&reader), version);
+    const hive_tensor *weights = hive_bundle_find(state, "weights");
+    const hive_tensor *steps = hive_bundle_find(state, "steps");
+    CHECK(state->tensor_count == 2 && weights && steps);
+    CHECK(weights->dtype == HIVE_F32 && weights->count == bank->length);
+    CHECK(!memcmp(weights->data, bank_weights(bank, version), hivei_data_size(weights)));
+    CHECK(steps->dtype == HIVE_I64 && steps->count == 3);
+    CHECK(!memcmp(steps->data, (int64_t[]){version, INT64_MIN, INT64_MAX}, 24));
+    size_t donor = bank_donor_of(bank, op);
+    hive_op_free(op);
+    return donor;
+}
+
+static void bank_expect_failure(test_bank *bank, hive_op *op, hive_status status,
+                                const char *words) {
+    CHECK_DOWNLOAD(bank, op, status);
+    CHECK_CONTAINS(hive_op_message(op), words);
+    CHECK(!hive_op_bundle(op));
+    hive_op_free(op);
+}
+
+// >>donor: snapshots, switching, and what a donor refuses
+
+TEST(state_arrives_whole_is_fresh_and_can_be_switched_off) {
+    FOR_SWARM_KINDS(kind) {
+        test_bank *bank = bank_open(swarm_open(kind, 3, NULL), 1, 100001);
+        test_donor *user = &bank->donors[0];
+        bank_expect(bank, bank_download(bank, NULL), 123);
+        user->version = 124;
+        bank_expect(bank, bank_download(bank, NULL), 124);
+        hive_donor_set(user->donor, false, 0);
+        bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
+        bank_settle(bank);
+        hive_donor_set(user->donor, true, 0);
+        bank_expect(bank, bank_download(bank, NULL), 124);
+        CHECK_EQUAL(user->gifts, 3);
+        bank_close(bank);
+    }
+}
+
 // >>progress: records under a run, and their totals
 
 static hivei_presence *progress_write(test_swarm *swarm, size_t index, uint64_t step,
