@@ -4693,7 +4693,7 @@ static void hivei_poly_finish(hivei_poly *poly, uint8_t tag[16]) {
 
 // >>aes: AES-256-GCM (NIST SP 800-38D) on the CPU's own AES and carry-less instructions
 //
-// One body serves registers of one block (AES-NI, ARMv8) and of four (VAES), over these primitives:
+// One body serves registers of one block (AES-NI, ARMv8) and of two or four (VAES). Its primitives:
 //
 //   load, store        up to `size` bytes; a load fills the rest with zeros
 //   spread, widen      puts a block in every lane, or in the first beside zeros
@@ -4720,7 +4720,7 @@ typedef struct {
     uint8_t keys[HIVEI_AES_STEPS][HIVEI_AES_BLOCK];
     // The hash key's powers, falling to the first, then zeros for a wide load to run into.
     uint8_t powers[HIVEI_AES_POWERS + 3][HIVEI_AES_BLOCK];
-    bool wide;
+    uint8_t path; // its registers hold 1 << path blocks
 } hivei_aes;
 
 // -- Primitives --
@@ -4849,6 +4849,62 @@ HIVEI_AES128 static inline hivei_aes_block hivei_aes128_fold(hivei_aes_block x) 
 }
 
 #if defined(HIVEI_X86)
+#define HIVEI_AES256 HIVEI_TARGET("aes,pclmul,vaes,vpclmulqdq,avx2")
+typedef __m256i hivei_aes256_register;
+
+HIVEI_AES256 static inline __m256i hivei_aes256_load(const uint8_t *from, size_t size) {
+    if (size >= 32) {
+        return _mm256_loadu_si256((const __m256i *)(const void *)from);
+    }
+    __m256i padded = _mm256_setzero_si256();
+    memcpy(&padded, from, size);
+    return padded;
+}
+
+HIVEI_AES256 static inline void hivei_aes256_store(uint8_t *to, __m256i x, size_t size) {
+    if (size >= 32) {
+        _mm256_storeu_si256((__m256i *)(void *)to, x);
+    } else {
+        memcpy(to, &x, size);
+    }
+}
+
+HIVEI_AES256 static inline __m256i hivei_aes256_spread(const uint8_t *block) {
+    return _mm256_broadcastsi128_si256(hivei_aes128_spread(block));
+}
+
+HIVEI_AES256 static inline __m256i hivei_aes256_widen(__m128i x) {
+    return _mm256_zextsi128_si256(x);
+}
+
+HIVEI_AES256 static inline __m128i hivei_aes256_fold(__m256i x) {
+    return _mm256_castsi256_si128(x) ^ _mm256_extracti128_si256(x, 1);
+}
+
+HIVEI_AES256 static inline __m256i hivei_aes256_reverse(__m256i x) {
+    static const uint8_t order[16] = {15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0};
+    return _mm256_shuffle_epi8(x, hivei_aes256_spread(order));
+}
+
+HIVEI_AES256 static inline __m256i hivei_aes256_swap(__m256i x) {
+    return _mm256_shuffle_epi32(x, 0x4e);
+}
+
+HIVEI_AES256 static inline __m256i hivei_aes256_round(__m256i x, __m256i key, int step) {
+    if (step == 0) {
+        return x ^ key;
+    }
+    return step < 14 ? _mm256_aesenc_epi128(x, key) : _mm256_aesenclast_epi128(x, key);
+}
+
+HIVEI_AES256 static inline __m256i hivei_aes256_low(__m256i a, __m256i b) {
+    return _mm256_clmulepi64_epi128(a, b, 0x00);
+}
+
+HIVEI_AES256 static inline __m256i hivei_aes256_high(__m256i a, __m256i b) {
+    return _mm256_clmulepi64_epi128(a, b, 0x11);
+}
+
 #define HIVEI_AES512 HIVEI_TARGET("aes,pclmul,vaes,vpclmulqdq,avx512f,avx512bw,avx512vl")
 typedef __m512i hivei_aes512_register;
 
@@ -4875,9 +4931,8 @@ HIVEI_AES512 static inline __m512i hivei_aes512_widen(__m128i x) {
 }
 
 HIVEI_AES512 static inline __m128i hivei_aes512_fold(__m512i x) {
-    __m256i half =
-        _mm512_maskz_extracti64x4_epi64(0xff, x, 0) ^ _mm512_maskz_extracti64x4_epi64(0xff, x, 1);
-    return _mm256_castsi256_si128(half) ^ _mm256_extracti128_si256(half, 1);
+    return hivei_aes256_fold(_mm512_maskz_extracti64x4_epi64(0xff, x, 0) ^
+                             _mm512_maskz_extracti64x4_epi64(0xff, x, 1));
 }
 
 HIVEI_AES512 static inline __m512i hivei_aes512_reverse(__m512i x) {
@@ -5028,6 +5083,7 @@ typedef struct {
 
 HIVEI_AES_BODY(hivei_aes128, HIVEI_AES128, 1)
 #if defined(HIVEI_X86)
+HIVEI_AES_BODY(hivei_aes256, HIVEI_AES256, 2)
 HIVEI_AES_BODY(hivei_aes512, HIVEI_AES512, 4)
 #endif
 // clang-format on
@@ -5047,11 +5103,13 @@ static const hivei_aes_path *hivei_aes_choose(const hivei_aes *aes) {
         {HIVEI_AES_REGISTERS * sizeof(hivei_aes128_register), hivei_aes128_crypt, hivei_aes128_hash,
          hivei_aes128_stitch},
 #if defined(HIVEI_X86)
+        {HIVEI_AES_REGISTERS * sizeof(hivei_aes256_register), hivei_aes256_crypt, hivei_aes256_hash,
+         hivei_aes256_stitch},
         {HIVEI_AES_REGISTERS * sizeof(hivei_aes512_register), hivei_aes512_crypt, hivei_aes512_hash,
          hivei_aes512_stitch},
 #endif
     };
-    return &paths[aes->wide ? HIVEI_COUNT(paths) - 1 : 0];
+    return &paths[aes->path];
 }
 
 // -- Keys --
@@ -5077,7 +5135,9 @@ HIVEI_AES128 static void hivei_aes_init(hivei_aes *aes, const uint8_t key[32],
     hivei_aes_block zero = hivei_aes_join(0, 0);
     hivei_aes_state state = {zero, zero};
     memset(aes, 0, sizeof *aes);
-    aes->wide = hivei_has_all(cpu_features, HIVEI_CPU_VAES | HIVEI_CPU_AVX512);
+    if (cpu_features & HIVEI_CPU_VAES) {
+        aes->path = cpu_features & HIVEI_CPU_AVX512 ? 2 : 1;
+    }
     hivei_aes_expand(aes, key);
 
     // The hash key is the cipher of a zero block. POLYVAL wants it reversed and doubled.

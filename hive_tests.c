@@ -1991,13 +1991,18 @@ TEST(aes_reference_matches_the_gcm_specification) {
 }
 
 // Fills `paths` with the features that force each path of this CPU. Skips the test if it has none.
-static size_t aes_paths(unsigned paths[2]) {
+static size_t aes_paths(unsigned paths[3]) {
     paths[0] = HIVEI_CPU_AES;
-    paths[1] = HIVEI_CPU_AES | HIVEI_CPU_VAES | HIVEI_CPU_AVX512;
-    if (!hivei_has_all(hivei_cpu_features(), paths[0])) {
+    paths[1] = paths[0] | HIVEI_CPU_VAES;
+    paths[2] = paths[1] | HIVEI_CPU_AVX512;
+    size_t count = 0;
+    while (count < 3 && hivei_has_all(hivei_cpu_features(), paths[count])) {
+        count++;
+    }
+    if (!count) {
         SKIP("this CPU has no AES instructions");
     }
-    return hivei_has_all(hivei_cpu_features(), paths[1]) ? 2 : 1;
+    return count;
 }
 
 // >>aead: published values, then every path against a reference at every length, and tampering
@@ -2142,7 +2147,7 @@ TEST(aead_chacha_matches_rfc_8439) {
 // Test cases 13 and 14: a zero key and nonce, with nothing and with one zero block.
 TEST(aead_aes_matches_the_gcm_specification) {
     uint8_t key[32] = {0};
-    unsigned paths[2];
+    unsigned paths[3];
     size_t path_count = aes_paths(paths);
     for (size_t i = 0; i < path_count; i++) {
         uint8_t block[16] = {0};
