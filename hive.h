@@ -1,5 +1,6 @@
 // hive.h: programs on unreliable machines find each other and train one model, with no master.
 // MIT licence. For C11 and C++17 on Linux. It needs libc and pthreads, and can use liburing.
+// It also compiles and links for macOS, FreeBSD and NetBSD, on kqueue, but has not been run there.
 //
 // A FIRST PROGRAM
 //
@@ -199,7 +200,8 @@
 //   platform   clocks, randomness, files, signals between threads, and threads
 //   address    classifies, prints, parses and encodes addresses
 //   sockets    the part of the I/O table that every backend fills with the same system calls
-//   epoll      the backend that turns readiness into completions
+//   poller     epoll on Linux, and kqueue elsewhere: reports the sockets that have become ready
+//   readiness  the backend that turns the poller's events into completions
 //   uring      the backend that hands requests to io_uring
 //   backend    picks the backend that a node runs on
 //   identity   a peer's key as a PKCS#8 PEM file (RFC 8410, RFC 7468)
@@ -250,8 +252,10 @@
 #ifndef HIVE_H
 #define HIVE_H
 
-// Strict -std=c11 hides POSIX, and only a macro that precedes every system header brings it back.
-#if defined(HIVE_IMPLEMENTATION) && defined(__STRICT_ANSI__) && !defined(_DEFAULT_SOURCE)
+// Asking for a standard, as -std=c11 does, hides what sockets need. Only a macro that precedes
+// every system header brings it back.
+#if defined(HIVE_IMPLEMENTATION) && !defined(_DEFAULT_SOURCE) &&                                   \
+    (defined(__STRICT_ANSI__) || defined(_POSIX_C_SOURCE) || defined(_XOPEN_SOURCE))
 #define _DEFAULT_SOURCE 1 // NOLINT(bugprone-reserved-identifier): libc's own switch
 #endif
 
@@ -621,9 +625,10 @@ HIVE_API void hive_checkpoint_free(hive_bundle *checkpoint);
 typedef struct hive_node hive_node;
 
 typedef enum {
-    HIVE_BACKEND_AUTO = 0, // io_uring if it was compiled in and the kernel allows it, else epoll
+    HIVE_BACKEND_AUTO = 0, // io_uring if it is compiled in and allowed, else epoll or kqueue
     HIVE_BACKEND_EPOLL = 1,
-    HIVE_BACKEND_IO_URING = 2
+    HIVE_BACKEND_IO_URING = 2,
+    HIVE_BACKEND_KQUEUE = 3 // on macOS and the BSDs, where it compiles but has not been run
 } hive_backend;
 
 typedef enum {
@@ -681,7 +686,7 @@ typedef struct {
 
 HIVE_API hive_node_info hive_info(const hive_node *node);
 
-// "epoll", "io_uring" or "auto".
+// "epoll", "io_uring", "kqueue" or "auto".
 HIVE_API const char *hive_backend_name(hive_backend backend);
 
 // One descriptor for the node's whole life. Watch it for reading, level-triggered, and call
@@ -1251,6 +1256,14 @@ HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, 
 #endif // HIVE_H
 
 #if defined(HIVE_IMPLEMENTATION) && !defined(HIVEI_IMPLEMENTED)
+#include <unistd.h>
+#ifndef L_SET // hidden along with all else that goes beyond the standards
+#error "POSIX is hidden: include hive.h before any system header, or compile with -D_DEFAULT_SOURCE"
+#define HIVEI_IMPLEMENTED // so that this is the only error
+#endif
+#endif
+
+#if defined(HIVE_IMPLEMENTATION) && !defined(HIVEI_IMPLEMENTED)
 #define HIVEI_IMPLEMENTED
 
 // >>base: errors, memory, byte order, text and the CPU's features
@@ -1294,6 +1307,13 @@ HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, 
 #define HIVEI_MIB (1024 * HIVEI_KIB)
 #define HIVEI_PRINTF(position) __attribute__((format(printf, (position), (position) + 1)))
 #define HIVEI_TARGET(features) __attribute__((target(features)))
+
+// These versions of clang count the width as a feature, which a build for an older CPU turns off.
+#if defined(__clang__) && __clang_major__ >= 18 && __clang_major__ <= 21
+#define HIVEI_TARGET512(features) HIVEI_TARGET(features ",evex512")
+#else
+#define HIVEI_TARGET512(features) HIVEI_TARGET(features)
+#endif
 
 // The struct of `type` whose field `member` is at `pointer`.
 #define HIVEI_OWNER(pointer, type, member)                                                         \
@@ -1581,6 +1601,10 @@ static unsigned hivei_cpu_probe(void) {
     bool aes = hivei_has_all(capabilities, HWCAP_AES | HWCAP_PMULL);
     return HIVEI_CPU_NEON | (aes ? HIVEI_CPU_AES : 0) |
            (capabilities & HWCAP_SHA2 ? HIVEI_CPU_SHA256 : 0);
+}
+#elif defined(HIVEI_ARM) && defined(__APPLE__)
+static unsigned hivei_cpu_probe(void) {
+    return HIVEI_CPU_NEON | HIVEI_CPU_AES | HIVEI_CPU_SHA256; // every Apple CPU has them
 }
 #elif defined(HIVEI_ARM)
 static unsigned hivei_cpu_probe(void) {
@@ -4306,7 +4330,7 @@ static inline hivei_chacha256_limbs hivei_chacha256_times(hivei_chacha256_limbs 
     return (hivei_chacha256_limbs)_mm256_mul_epu32((__m256i)a, (__m256i)b);
 }
 
-#define HIVEI_CHACHA512 HIVEI_TARGET("avx512f")
+#define HIVEI_CHACHA512 HIVEI_TARGET512("avx512f")
 typedef uint32_t hivei_chacha512_words __attribute__((vector_size(64)));
 typedef uint64_t hivei_chacha512_limbs __attribute__((vector_size(64)));
 
@@ -4905,7 +4929,7 @@ HIVEI_AES256 static inline __m256i hivei_aes256_high(__m256i a, __m256i b) {
     return _mm256_clmulepi64_epi128(a, b, 0x11);
 }
 
-#define HIVEI_AES512 HIVEI_TARGET("aes,pclmul,vaes,vpclmulqdq,avx512f,avx512bw,avx512vl")
+#define HIVEI_AES512 HIVEI_TARGET512("aes,pclmul,vaes,vpclmulqdq,avx512f,avx512bw,avx512vl")
 typedef __m512i hivei_aes512_register;
 
 HIVEI_AES512 static inline __m512i hivei_aes512_load(const uint8_t *from, size_t size) {
@@ -5410,7 +5434,7 @@ static bool hivei_dtype_is_float(hive_dtype dtype) {
 #define HIVEI_VECTOR_PATHS(name, lane_size, ...)                                                   \
     HIVEI_KERNEL_PATH(name##_sse2, , 16 / (lane_size), __VA_ARGS__)                                \
     HIVEI_KERNEL_PATH(name##_avx2, HIVEI_TARGET("avx2"), 32 / (lane_size), __VA_ARGS__)            \
-    HIVEI_KERNEL_PATH(name##_avx512, HIVEI_TARGET("avx512f,avx512dq,avx512bw,avx512vl"),           \
+    HIVEI_KERNEL_PATH(name##_avx512, HIVEI_TARGET512("avx512f,avx512dq,avx512bw,avx512vl"),        \
                       64 / (lane_size), __VA_ARGS__)
 #define HIVEI_CHOOSE_PATH(name, simd)                                                              \
     ((simd) == HIVE_SIMD_AVX512 ? name##_avx512                                                    \
@@ -7428,14 +7452,15 @@ struct hivei_io {
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <sys/eventfd.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-#if !defined(CLOCK_MONOTONIC) || !defined(O_CLOEXEC) || !defined(F_LOCK)
-#error "POSIX is hidden: include hive.h before any system header, or compile with -D_DEFAULT_SOURCE"
+#ifdef __linux__
+#include <sys/eventfd.h>
+#include <sys/random.h>
+#else
+#include <sys/event.h>
 #endif
 
 enum {
@@ -7466,6 +7491,7 @@ static int hivei_wait_milliseconds(int64_t wait) {
 }
 
 static int hivei_system_random(void *out, size_t size) {
+#ifdef __linux__
     for (size_t done = 0; done < size;) {
         ssize_t count = getrandom((uint8_t *)out + done, size - done, 0);
         if (count < 0 && errno != EINTR) {
@@ -7473,6 +7499,9 @@ static int hivei_system_random(void *out, size_t size) {
         }
         done += (size_t)HIVEI_MAX(count, 0);
     }
+#else
+    arc4random_buf(out, size);
+#endif
     return 0;
 }
 
@@ -7560,6 +7589,11 @@ static int hivei_file_read(const char *path, void *out, size_t capacity, size_t 
 
 // EINVAL means that the file system has no such thing, as some have not for folders.
 static int hivei_file_sync(int descriptor) {
+#ifdef F_FULLFSYNC // macOS's fsync stops at the drive's cache
+    if (fcntl(descriptor, F_FULLFSYNC) == 0) {
+        return 0;
+    }
+#endif
     int failure = 0;
     do {
         failure = hivei_errno_of(fsync(descriptor));
@@ -7639,7 +7673,12 @@ static int hivei_draft_open_over(hivei_draft *draft, const char *path) {
 
 // Fails if there is no room for `size` bytes. A file system that can't tell passes.
 static int hivei_draft_reserve(hivei_draft *draft, uint64_t size) {
+#ifdef __APPLE__
+    fstore_t room = {F_ALLOCATEALL, F_PEOFPOSMODE, 0, (off_t)size, 0};
+    int failure = hivei_errno_of(fcntl(draft->descriptor, F_PREALLOCATE, &room));
+#else
     int failure = posix_fallocate(draft->descriptor, 0, (off_t)size);
+#endif
     return failure == ENOSPC || failure == EDQUOT || failure == EFBIG ? failure : 0;
 }
 
@@ -7685,6 +7724,7 @@ static int hivei_file_create(const char *path, const void *data, size_t size) {
 
 // -- Signals: descriptors that are readable from a raise until a clear --
 
+#ifdef __linux__
 static int hivei_signal_open(int *descriptor) {
     *descriptor = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     return hivei_errno_of(*descriptor);
@@ -7700,6 +7740,34 @@ static void hivei_signal_clear(int descriptor) {
     size_t size = 0;
     hivei_file_fill(descriptor, &raises, sizeof raises, &size);
 }
+#else
+static int hivei_kqueue_open(int *descriptor) {
+    *descriptor = kqueue();
+    return hivei_errno_of(*descriptor < 0 ? -1 : fcntl(*descriptor, F_SETFD, FD_CLOEXEC));
+}
+
+static int hivei_signal_change(int descriptor, unsigned short flags, unsigned notes) {
+    struct kevent change;
+    EV_SET(&change, 0, EVFILT_USER, flags | EV_CLEAR, notes, 0, NULL);
+    return hivei_errno_of(kevent(descriptor, &change, 1, NULL, 0, NULL));
+}
+
+// A kqueue with one event of its own.
+static int hivei_signal_open(int *descriptor) {
+    int failure = hivei_kqueue_open(descriptor);
+    return failure ? failure : hivei_signal_change(*descriptor, EV_ADD, 0);
+}
+
+static void hivei_signal_raise(int descriptor) {
+    hivei_signal_change(descriptor, 0, NOTE_TRIGGER);
+}
+
+static void hivei_signal_clear(int descriptor) {
+    struct kevent event;
+    struct timespec at_once = HIVEI_ZERO;
+    kevent(descriptor, NULL, 0, &event, 1, &at_once);
+}
+#endif
 
 static void hivei_signal_close(int descriptor) {
     if (descriptor >= 0) {
@@ -7735,6 +7803,8 @@ static void hivei_thread_yield(void) {
 // On the wire, an address is a binary: 4 or 16 bytes of host, then the port, big-endian.
 
 #include <arpa/inet.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 
 enum {
     HIVEI_IPV4_OFFSET = 12,
@@ -8041,9 +8111,10 @@ static hive_status hivei_address_resolve_list(hivei_io *io, const char *setting,
 
 #include <ifaddrs.h>
 #include <netdb.h>
-#include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/socket.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
 #define HIVEI_BYTES_PER_REAP ((int64_t)(2 * HIVEI_MIB))
 
@@ -8129,11 +8200,37 @@ static int hivei_socket_own_address(int descriptor, hivei_address *address) {
     return failure;
 }
 
-// -- Opening and closing --
-
 static void hivei_socket_set(int descriptor, int level, int option, int value) {
     setsockopt(descriptor, level, option, &value, sizeof value);
 }
+
+// -- Where systems differ --
+
+#ifdef __APPLE__
+#define HIVEI_SOCKET_CLOSE_ON_EXEC 0
+#define HIVEI_SOCKET_NONBLOCKING 0
+#define HIVEI_TCP_KEEPIDLE TCP_KEEPALIVE
+
+// macOS can't set these as it makes a socket. Its one backend wants all three.
+static int hivei_socket_flag(int descriptor) {
+    if (descriptor >= 0) {
+        fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+        fcntl(descriptor, F_SETFL, O_NONBLOCK);
+        hivei_socket_set(descriptor, SOL_SOCKET, SO_NOSIGPIPE, 1);
+    }
+    return descriptor;
+}
+#else
+#define HIVEI_SOCKET_CLOSE_ON_EXEC SOCK_CLOEXEC
+#define HIVEI_SOCKET_NONBLOCKING SOCK_NONBLOCK
+#define HIVEI_TCP_KEEPIDLE TCP_KEEPIDLE
+
+static int hivei_socket_flag(int descriptor) {
+    return descriptor;
+}
+#endif
+
+// -- Opening and closing --
 
 // Accepted sockets inherit their listener's options.
 static void hivei_socket_tune(const hivei_system_socket *socket) {
@@ -8148,7 +8245,7 @@ static void hivei_socket_tune(const hivei_system_socket *socket) {
     // A restart may take a port that old connections linger on. UDP would share a live one.
     hivei_socket_set(descriptor, SOL_SOCKET, SO_REUSEADDR, 1);
     hivei_socket_set(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
-    hivei_socket_set(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, HIVEI_KEEPALIVE_IDLE_SECONDS);
+    hivei_socket_set(descriptor, IPPROTO_TCP, HIVEI_TCP_KEEPIDLE, HIVEI_KEEPALIVE_IDLE_SECONDS);
     hivei_socket_set(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, HIVEI_KEEPALIVE_INTERVAL_SECONDS);
     hivei_socket_set(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
 }
@@ -8208,8 +8305,8 @@ static int hivei_socket_open(hivei_io *io, hivei_socket_role role, hivei_address
                              hivei_socket **out) {
     int type = role == HIVEI_SOCKET_DATAGRAM ? SOCK_DGRAM : SOCK_STREAM;
     hivei_system_socket fresh = {{-1}, role, !hivei_address_is_ipv4(address)};
-    fresh.socket.descriptor =
-        socket(hivei_socket_family(address), type | ((hivei_system *)io)->socket_flags, 0);
+    fresh.socket.descriptor = hivei_socket_flag(
+        socket(hivei_socket_family(address), type | ((hivei_system *)io)->socket_flags, 0));
     if (fresh.socket.descriptor < 0) {
         return errno;
     }
@@ -8292,6 +8389,31 @@ static void hivei_socket_prepare(hivei_socket_call *call, const hivei_request *r
     call->header.msg_iovlen = (uint8_t)part_count; // its type differs between C libraries
 }
 
+// Returns as accept does.
+static long hivei_socket_accept(int listener, hivei_socket_call *call, int flags) {
+#if defined(__linux__)
+    // libc declares accept4 only under _GNU_SOURCE, which is the user's to define.
+    return syscall(SYS_accept4, listener, &call->peer.any, &call->peer_size, flags);
+#elif defined(__APPLE__)
+    (void)flags;
+    return hivei_socket_flag(accept(listener, &call->peer.any, &call->peer_size));
+#else
+    return accept4(listener, &call->peer.any, &call->peer_size, flags);
+#endif
+}
+
+// Starts to connect, or gives the outcome so far of the attempt that an earlier call started.
+static int hivei_socket_connect(int descriptor, const hivei_socket_call *call) {
+    int failure = 0;
+#ifndef __linux__ // whose connect reports the earlier failure itself
+    socklen_t size = sizeof failure;
+    getsockopt(descriptor, SOL_SOCKET, SO_ERROR, &failure, &size);
+#endif
+    failure =
+        failure ? failure : hivei_errno_of(connect(descriptor, &call->peer.any, call->peer_size));
+    return failure == EISCONN ? 0 : failure;
+}
+
 // Errors that belong to one connection or one datagram, and say nothing of the socket that met it.
 static bool hivei_socket_is_noise(const hivei_request *request, int64_t result) {
     switch (-result) {
@@ -8354,7 +8476,8 @@ static int hivei_socket_resolve(hivei_io *io, const char *name, hivei_address *a
 
 // Connecting a datagram socket only consults the routing table.
 static bool hivei_socket_route(const hivei_address *peer, hivei_address *own) {
-    int descriptor = socket(hivei_socket_family(peer), SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    int descriptor = hivei_socket_flag(
+        socket(hivei_socket_family(peer), SOCK_DGRAM | HIVEI_SOCKET_CLOSE_ON_EXEC, 0));
     if (descriptor < 0) {
         return false;
     }
@@ -8421,7 +8544,7 @@ static int hivei_system_fill_random(hivei_io *io, void *out, size_t size) {
 
 static void hivei_system_init(hivei_system *system, const hive_allocator *allocator) {
     system->allocator = *allocator;
-    system->socket_flags = SOCK_CLOEXEC;
+    system->socket_flags = HIVEI_SOCKET_CLOSE_ON_EXEC;
     system->io.now = hivei_system_now;
     system->io.wall_clock = hivei_system_wall_clock;
     system->io.random = hivei_system_fill_random;
@@ -8444,93 +8567,168 @@ static void hivei_system_hand_over(hivei_list *from, hivei_list *to) {
     }
 }
 
-// >>epoll: the backend that turns readiness into completions
+// >>poller: epoll on Linux, and kqueue elsewhere: reports the sockets that have become ready
+//
+// Both are edge-triggered, and give a descriptor that is readable while they have events.
+// Functions that return int give 0 or an errno.
+
+enum {
+    HIVEI_POLLER_EVENTS = 128
+};
+
+typedef struct {
+    hivei_socket *socket;
+    bool readable;
+    bool writable;
+    bool ended; // by the peer, or by an error
+} hivei_poller_event;
+
+#ifdef __linux__
+#include <sys/epoll.h>
+
+#define HIVEI_POLLER_BACKEND HIVE_BACKEND_EPOLL
+#define HIVEI_POLLER_NAME "epoll"
+
+static int hivei_poller_open(int *poller) {
+    *poller = epoll_create1(EPOLL_CLOEXEC);
+    return hivei_errno_of(*poller);
+}
+
+static int hivei_poller_watch(int poller, hivei_socket *socket, bool writes) {
+    struct epoll_event event = HIVEI_ZERO;
+    event.events = EPOLLET | EPOLLIN | EPOLLRDHUP | (writes ? (uint32_t)EPOLLOUT : 0);
+    event.data.ptr = socket;
+    return hivei_errno_of(epoll_ctl(poller, EPOLL_CTL_ADD, socket->descriptor, &event));
+}
+
+// Closing alone would leave it registered while a forked child still holds the descriptor.
+static void hivei_poller_forget(int poller, const hivei_socket *socket) {
+    epoll_ctl(poller, EPOLL_CTL_DEL, socket->descriptor, NULL);
+}
+
+static size_t hivei_poller_wait(int poller, int64_t wait,
+                                hivei_poller_event events[HIVEI_POLLER_EVENTS]) {
+    struct epoll_event found[HIVEI_POLLER_EVENTS];
+    int count = epoll_wait(poller, found, HIVEI_POLLER_EVENTS, hivei_wait_milliseconds(wait));
+    for (int i = 0; i < count; i++) {
+        uint32_t flags = found[i].events;
+        events[i].socket = (hivei_socket *)found[i].data.ptr;
+        events[i].ended = flags & (EPOLLRDHUP | EPOLLHUP | EPOLLERR);
+        events[i].readable = (flags & EPOLLIN) || events[i].ended;
+        events[i].writable = flags & (EPOLLOUT | EPOLLHUP | EPOLLERR);
+    }
+    return (size_t)HIVEI_MAX(count, 0);
+}
+#else
+#define HIVEI_POLLER_BACKEND HIVE_BACKEND_KQUEUE
+#define HIVEI_POLLER_NAME "kqueue"
+
+static int hivei_poller_open(int *poller) {
+    return hivei_kqueue_open(poller);
+}
+
+static int hivei_poller_watch(int poller, hivei_socket *socket, bool writes) {
+    struct kevent changes[2];
+    EV_SET(&changes[0], socket->descriptor, EVFILT_READ, EV_ADD | EV_CLEAR, 0, 0, socket);
+    EV_SET(&changes[1], socket->descriptor, EVFILT_WRITE, EV_ADD | EV_CLEAR, 0, 0, socket);
+    return hivei_errno_of(kevent(poller, changes, writes ? 2 : 1, NULL, 0, NULL));
+}
+
+// Closing a descriptor removes its events.
+static void hivei_poller_forget(int poller, const hivei_socket *socket) {
+    (void)poller;
+    (void)socket;
+}
+
+static size_t hivei_poller_wait(int poller, int64_t wait,
+                                hivei_poller_event events[HIVEI_POLLER_EVENTS]) {
+    struct kevent found[HIVEI_POLLER_EVENTS];
+    struct timespec timeout = {(time_t)(wait / HIVEI_SECOND), (long)(wait % HIVEI_SECOND) * 1000};
+    int count = kevent(poller, NULL, 0, found, HIVEI_POLLER_EVENTS, &timeout);
+    for (int i = 0; i < count; i++) {
+        events[i].socket = (hivei_socket *)found[i].udata;
+        events[i].ended = found[i].flags & (EV_EOF | EV_ERROR);
+        events[i].readable = found[i].filter == EVFILT_READ;
+        events[i].writable = found[i].filter == EVFILT_WRITE;
+    }
+    return (size_t)HIVEI_MAX(count, 0);
+}
+#endif
+
+// >>readiness: the backend that turns the poller's events into completions
 //
 // A socket is registered once, edge-triggered, and each of its two sides remembers whether it is
 // ready. Requests on ready sides queue in order of arrival, so a busy socket can't starve others.
 
-#include <sys/epoll.h>
-#include <sys/syscall.h>
-
 enum {
-    HIVEI_EPOLL_EVENTS = 128,
-    HIVEI_EPOLL_EAGER_BYTES = 64 << 10
+    HIVEI_READINESS_EAGER_BYTES = 64 << 10
 };
 
 typedef struct {
     hivei_request *request;
     bool ready;
-} hivei_epoll_side;
+} hivei_readiness_side;
 
 typedef struct {
     hivei_system_socket system;
-    hivei_epoll_side reading;
-    hivei_epoll_side writing;
+    hivei_readiness_side reading;
+    hivei_readiness_side writing;
     bool watched;
     bool ended; // the peer's end or an error waits behind the data, and will make no new edge
-} hivei_epoll_socket;
+} hivei_readiness_socket;
 
 typedef struct {
     hivei_system system;
     hivei_list ready;
     hivei_list finished;
-} hivei_epoll;
+} hivei_readiness;
 
-static hivei_epoll_side *hivei_epoll_side_of(const hivei_request *request) {
-    hivei_epoll_socket *socket = (hivei_epoll_socket *)request->socket;
+static hivei_readiness_side *hivei_readiness_side_of(const hivei_request *request) {
+    hivei_readiness_socket *socket = (hivei_readiness_socket *)request->socket;
     return hivei_request_writes(request) ? &socket->writing : &socket->reading;
 }
 
-static int hivei_epoll_watch(hivei_io *io, hivei_epoll_socket *socket) {
-    struct epoll_event event = HIVEI_ZERO;
+static int hivei_readiness_watch(hivei_io *io, hivei_readiness_socket *socket) {
     // A datagram socket would report room to write after every send.
     bool writes = socket->system.role != HIVEI_SOCKET_DATAGRAM;
-    event.events = EPOLLET | EPOLLIN | EPOLLRDHUP | (writes ? (uint32_t)EPOLLOUT : 0);
-    event.data.ptr = socket;
-    int failure = hivei_errno_of(
-        epoll_ctl(io->descriptor, EPOLL_CTL_ADD, socket->system.socket.descriptor, &event));
+    int failure = hivei_poller_watch(io->descriptor, &socket->system.socket, writes);
     socket->watched = !failure;
     return failure;
 }
 
 // Before its connect, a socket reads as hung up, so it is watched only after that.
-static int hivei_epoll_adopt(hivei_io *io, hivei_system_socket *adopted) {
-    hivei_epoll_socket *socket = (hivei_epoll_socket *)adopted;
+static int hivei_readiness_adopt(hivei_io *io, hivei_system_socket *adopted) {
+    hivei_readiness_socket *socket = (hivei_readiness_socket *)adopted;
     socket->writing.ready = true;
-    return adopted->role == HIVEI_SOCKET_DIALLED ? 0 : hivei_epoll_watch(io, socket);
+    return adopted->role == HIVEI_SOCKET_DIALLED ? 0 : hivei_readiness_watch(io, socket);
 }
 
-// Closing alone would leave it registered while a forked child still holds the descriptor.
-static void hivei_epoll_close(hivei_io *io, hivei_socket *socket) {
-    epoll_ctl(io->descriptor, EPOLL_CTL_DEL, socket->descriptor, NULL);
+static void hivei_readiness_close(hivei_io *io, hivei_socket *socket) {
+    hivei_poller_forget(io->descriptor, socket);
     hivei_socket_close(io, socket);
 }
 
-// Connecting again is how the outcome of the first attempt is read.
-static int64_t hivei_epoll_connect(hivei_io *io, hivei_epoll_socket *socket,
-                                   const hivei_socket_call *call) {
-    int failure =
-        hivei_errno_of(connect(socket->system.socket.descriptor, &call->peer.any, call->peer_size));
+static int64_t hivei_readiness_connect(hivei_io *io, hivei_readiness_socket *socket,
+                                       const hivei_socket_call *call) {
+    int failure = hivei_socket_connect(socket->system.socket.descriptor, call);
     if (failure && failure != EINPROGRESS && failure != EALREADY) {
         return -failure;
     }
-    int refusal = socket->watched ? 0 : hivei_epoll_watch(io, socket);
+    int refusal = socket->watched ? 0 : hivei_readiness_watch(io, socket);
     return refusal ? -refusal : failure ? -EAGAIN : 0;
 }
 
 // Returns what the kernel did, or a negated errno. A single part needs no header to be copied in.
-static int64_t hivei_epoll_call(hivei_io *io, const hivei_request *request,
-                                hivei_socket_call *call) {
+static int64_t hivei_readiness_call(hivei_io *io, const hivei_request *request,
+                                    hivei_socket_call *call) {
     int descriptor = request->socket->descriptor;
     const hivei_slice *only = request->part_count == 1 ? request->parts : NULL;
     long result = 0;
     switch (request->kind) {
     case HIVEI_CONNECT:
-        return hivei_epoll_connect(io, (hivei_epoll_socket *)request->socket, call);
+        return hivei_readiness_connect(io, (hivei_readiness_socket *)request->socket, call);
     case HIVEI_ACCEPT:
-        // libc declares accept4 only under _GNU_SOURCE, which is the user's to define.
-        result = syscall(SYS_accept4, descriptor, &call->peer.any, &call->peer_size,
-                         ((hivei_system *)io)->socket_flags);
+        result = hivei_socket_accept(descriptor, call, ((hivei_system *)io)->socket_flags);
         break;
     case HIVEI_SEND:
         result = only ? send(descriptor, only->data, only->size, MSG_NOSIGNAL)
@@ -8548,13 +8746,13 @@ static int64_t hivei_epoll_call(hivei_io *io, const hivei_request *request,
 }
 
 // Tries a request from the ready queue, and returns the bytes that it moved.
-static int64_t hivei_epoll_perform(hivei_epoll *epoll, hivei_request *request) {
-    hivei_epoll_side *side = hivei_epoll_side_of(request);
+static int64_t hivei_readiness_perform(hivei_readiness *backend, hivei_request *request) {
+    hivei_readiness_side *side = hivei_readiness_side_of(request);
     hivei_socket_call call;
     int64_t result = 0;
     do {
         hivei_socket_prepare(&call, request);
-        result = hivei_epoll_call(&epoll->system.io, request, &call);
+        result = hivei_readiness_call(&backend->system.io, request, &call);
     } while (hivei_socket_is_noise(request, result));
     if (result == -EAGAIN) {
         side->ready = false;
@@ -8564,121 +8762,117 @@ static int64_t hivei_epoll_perform(hivei_epoll *epoll, hivei_request *request) {
     // A stream that moved less than was asked is empty or full, which saves asking again.
     bool streams = request->kind == HIVEI_SEND || request->kind == HIVEI_RECEIVE;
     if (streams && result > 0 && result < hivei_request_size(request)) {
-        side->ready = ((hivei_epoll_socket *)request->socket)->ended;
+        side->ready = ((hivei_readiness_socket *)request->socket)->ended;
     }
     side->request = NULL;
-    hivei_socket_conclude(&epoll->system.io, request, &call, result);
-    hivei_list_append(&epoll->finished, &request->item);
+    hivei_socket_conclude(&backend->system.io, request, &call, result);
+    hivei_list_append(&backend->finished, &request->item);
     return HIVEI_MAX(request->result, 0);
 }
 
 // Returns what is left of the budget of bytes.
-static int64_t hivei_epoll_perform_ready(hivei_epoll *epoll, int64_t budget) {
-    while (budget > 0 && hivei_list_linked(&epoll->ready)) {
-        budget -= hivei_epoll_perform(epoll, HIVEI_FIRST(&epoll->ready, hivei_request, item));
+static int64_t hivei_readiness_perform_ready(hivei_readiness *backend, int64_t budget) {
+    while (budget > 0 && hivei_list_linked(&backend->ready)) {
+        budget -=
+            hivei_readiness_perform(backend, HIVEI_FIRST(&backend->ready, hivei_request, item));
     }
     return budget;
 }
 
-static void hivei_epoll_wake(hivei_epoll *epoll, hivei_epoll_side *side) {
+static void hivei_readiness_wake(hivei_readiness *backend, hivei_readiness_side *side) {
     if (!side->ready && side->request) {
-        hivei_list_append(&epoll->ready, &side->request->item);
+        hivei_list_append(&backend->ready, &side->request->item);
     }
     side->ready = true;
 }
 
-static void hivei_epoll_wait(hivei_epoll *epoll, int64_t wait) {
-    struct epoll_event events[HIVEI_EPOLL_EVENTS];
-    int count = epoll_wait(epoll->system.io.descriptor, events, HIVEI_EPOLL_EVENTS,
-                           hivei_wait_milliseconds(wait));
-    for (int i = 0; i < count; i++) {
-        hivei_epoll_socket *socket = (hivei_epoll_socket *)events[i].data.ptr;
-        uint32_t flags = events[i].events;
-        if (flags & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) {
-            socket->ended = true;
+static void hivei_readiness_wait(hivei_readiness *backend, int64_t wait) {
+    hivei_poller_event events[HIVEI_POLLER_EVENTS];
+    size_t count = hivei_poller_wait(backend->system.io.descriptor, wait, events);
+    for (size_t i = 0; i < count; i++) {
+        hivei_readiness_socket *socket = (hivei_readiness_socket *)events[i].socket;
+        socket->ended = socket->ended || events[i].ended;
+        if (events[i].writable) {
+            hivei_readiness_wake(backend, &socket->writing);
         }
-        if (flags & (EPOLLOUT | EPOLLHUP | EPOLLERR)) {
-            hivei_epoll_wake(epoll, &socket->writing);
-        }
-        if (flags & (EPOLLIN | EPOLLRDHUP | EPOLLHUP | EPOLLERR)) {
-            hivei_epoll_wake(epoll, &socket->reading);
+        if (events[i].readable) {
+            hivei_readiness_wake(backend, &socket->reading);
         }
     }
 }
 
 // -- The table --
 
-static void hivei_epoll_submit(hivei_io *io, hivei_request *request) {
-    hivei_epoll_side *side = hivei_epoll_side_of(request);
+static void hivei_readiness_submit(hivei_io *io, hivei_request *request) {
+    hivei_readiness_side *side = hivei_readiness_side_of(request);
     side->request = request;
     request->result = -ECANCELED;
     if (side->ready) {
-        hivei_list_append(&((hivei_epoll *)io)->ready, &request->item);
+        hivei_list_append(&((hivei_readiness *)io)->ready, &request->item);
     }
     // Waiting saves no system call here, and a large send's bytes are in cache now.
     if (side->ready && request->kind == HIVEI_SEND &&
-        hivei_request_size(request) >= HIVEI_EPOLL_EAGER_BYTES) {
-        hivei_epoll_perform((hivei_epoll *)io, request);
+        hivei_request_size(request) >= HIVEI_READINESS_EAGER_BYTES) {
+        hivei_readiness_perform((hivei_readiness *)io, request);
     }
 }
 
-static void hivei_epoll_cancel(hivei_io *io, hivei_request *request) {
+static void hivei_readiness_cancel(hivei_io *io, hivei_request *request) {
     (void)io;
-    hivei_epoll_side_of(request)->request = NULL;
+    hivei_readiness_side_of(request)->request = NULL;
     hivei_list_remove(&request->item);
 }
 
-static void hivei_epoll_flush(hivei_io *io) {
-    hivei_epoll *epoll = (hivei_epoll *)io;
-    HIVEI_EACH (request, &epoll->ready, hivei_request, item) {
+static void hivei_readiness_flush(hivei_io *io) {
+    hivei_readiness *backend = (hivei_readiness *)io;
+    HIVEI_EACH (request, &backend->ready, hivei_request, item) {
         if (hivei_request_writes(request)) {
-            hivei_epoll_perform(epoll, request);
+            hivei_readiness_perform(backend, request);
         }
     }
 }
 
-static bool hivei_epoll_busy(const hivei_io *io) {
-    const hivei_epoll *epoll = (const hivei_epoll *)io;
-    return hivei_list_linked(&epoll->ready) || hivei_list_linked(&epoll->finished);
+static bool hivei_readiness_busy(const hivei_io *io) {
+    const hivei_readiness *backend = (const hivei_readiness *)io;
+    return hivei_list_linked(&backend->ready) || hivei_list_linked(&backend->finished);
 }
 
-static void hivei_epoll_reap(hivei_io *io, int64_t wait, hivei_list *finished) {
-    hivei_epoll *epoll = (hivei_epoll *)io;
-    int64_t budget = hivei_epoll_perform_ready(epoll, HIVEI_BYTES_PER_REAP);
-    hivei_epoll_wait(epoll, hivei_epoll_busy(io) ? 0 : wait);
-    hivei_epoll_perform_ready(epoll, budget);
-    hivei_system_hand_over(&epoll->finished, finished);
+static void hivei_readiness_reap(hivei_io *io, int64_t wait, hivei_list *finished) {
+    hivei_readiness *backend = (hivei_readiness *)io;
+    int64_t budget = hivei_readiness_perform_ready(backend, HIVEI_BYTES_PER_REAP);
+    hivei_readiness_wait(backend, hivei_readiness_busy(io) ? 0 : wait);
+    hivei_readiness_perform_ready(backend, budget);
+    hivei_system_hand_over(&backend->finished, finished);
 }
 
-static void hivei_epoll_destroy(hivei_io *io) {
+static void hivei_readiness_destroy(hivei_io *io) {
     close(io->descriptor);
     hivei_system_free((hivei_system *)io);
 }
 
-static int hivei_epoll_open(const hive_allocator *allocator, hivei_io **out) {
-    hivei_epoll *epoll = HIVEI_NEW(allocator, hivei_epoll, 1);
-    if (!epoll) {
+static int hivei_readiness_open(const hive_allocator *allocator, hivei_io **out) {
+    hivei_readiness *backend = HIVEI_NEW(allocator, hivei_readiness, 1);
+    if (!backend) {
         return ENOMEM;
     }
-    hivei_io *io = &epoll->system.io;
-    io->descriptor = epoll_create1(EPOLL_CLOEXEC);
-    if (io->descriptor < 0) {
-        int failure = errno;
-        hivei_release(allocator, epoll);
+    hivei_io *io = &backend->system.io;
+    int failure = hivei_poller_open(&io->descriptor);
+    if (failure) {
+        hivei_release(allocator, backend);
         return failure;
     }
-    hivei_system_init(&epoll->system, allocator);
-    epoll->system.socket_size = sizeof(hivei_epoll_socket);
-    epoll->system.socket_flags |= SOCK_NONBLOCK;
-    epoll->system.adopt = hivei_epoll_adopt;
-    io->backend = HIVE_BACKEND_EPOLL;
-    io->close = hivei_epoll_close;
-    io->submit = hivei_epoll_submit;
-    io->cancel = hivei_epoll_cancel;
-    io->flush = hivei_epoll_flush;
-    io->reap = hivei_epoll_reap;
-    io->busy = hivei_epoll_busy;
-    io->destroy = hivei_epoll_destroy;
+    hivei_system_init(&backend->system, allocator);
+    backend->system.socket_size = sizeof(hivei_readiness_socket);
+    backend->system.socket_flags |= HIVEI_SOCKET_NONBLOCKING;
+    backend->system.adopt = hivei_readiness_adopt;
+    io->backend = HIVEI_POLLER_BACKEND;
+    io->close = hivei_readiness_close;
+    io->submit = hivei_readiness_submit;
+    io->cancel = hivei_readiness_cancel;
+    io->flush = hivei_readiness_flush;
+    io->reap = hivei_readiness_reap;
+    io->busy = hivei_readiness_busy;
+    io->destroy = hivei_readiness_destroy;
     *out = io;
     return 0;
 }
@@ -8910,12 +9104,12 @@ static hivei_io *hivei_backend_open_uring(const hive_allocator *allocator, hive_
     return io;
 }
 
-static hivei_io *hivei_backend_open_epoll(const hive_allocator *allocator, hive_error *error) {
+static hivei_io *hivei_backend_open_poller(const hive_allocator *allocator, hive_error *error) {
     hivei_io *io = NULL;
-    int failure = hivei_epoll_open(allocator, &io);
+    int failure = hivei_readiness_open(allocator, &io);
     if (failure) {
         hivei_fail(error, failure == ENOMEM ? HIVE_E_MEMORY : HIVE_E_SYSTEM,
-                   "can't start epoll: %s", hivei_errno_text(failure).text);
+                   "can't start " HIVEI_POLLER_NAME ": %s", hivei_errno_text(failure).text);
     }
     return io;
 }
@@ -8926,10 +9120,16 @@ static hivei_io *hivei_backend_open(hive_backend backend, const hive_allocator *
     switch (backend) {
     case HIVE_BACKEND_AUTO: {
         hivei_io *io = hivei_backend_open_uring(allocator, NULL);
-        return io ? io : hivei_backend_open_epoll(allocator, error);
+        return io ? io : hivei_backend_open_poller(allocator, error);
     }
     case HIVE_BACKEND_EPOLL:
-        return hivei_backend_open_epoll(allocator, error);
+    case HIVE_BACKEND_KQUEUE:
+        if (backend == HIVEI_POLLER_BACKEND) {
+            return hivei_backend_open_poller(allocator, error);
+        }
+        hivei_fail(error, HIVE_E_INVALID,
+                   "`backend` is for another system; leave it at 0 to use " HIVEI_POLLER_NAME);
+        return NULL;
     case HIVE_BACKEND_IO_URING:
         return hivei_backend_open_uring(allocator, error);
     }
@@ -9831,7 +10031,7 @@ hive_node_info hive_info(const hive_node *node) {
 }
 
 const char *hive_backend_name(hive_backend backend) {
-    static const char *const names[] = {"auto", "epoll", "io_uring"};
+    static const char *const names[] = {"auto", "epoll", "io_uring", "kqueue"};
     return (size_t)backend < HIVEI_COUNT(names) ? names[backend] : "unknown";
 }
 

@@ -11169,8 +11169,10 @@ TEST(node_runs_on_the_backend_that_is_forced_or_says_why_not) {
         test_swarm *swarm = swarm_open(kind, 1, NULL);
         CHECK_EQUAL(hive_info(swarm->nodes[0]).backend, kind);
         hive_config config = swarm_config(swarm);
-        config.backend = (hive_backend)3;
-        node_check_refused(swarm, &config, HIVE_E_INVALID, "`backend` is 3");
+        config.backend = (hive_backend)4;
+        node_check_refused(swarm, &config, HIVE_E_INVALID, "`backend` is 4");
+        config.backend = HIVE_BACKEND_KQUEUE;
+        node_check_refused(swarm, &config, HIVE_E_INVALID, "for another system");
         swarm_close(swarm);
     }
     if (swarm_last_kind() != SWARM_URING) {

@@ -232,7 +232,7 @@ HIVE_SECRET=$secret
 # -- The doctor, and nodes that leave --
 
 run 0 doctor
-holds out '^backend +(epoll|io_uring)$'
+holds out '^backend +(epoll|io_uring|kqueue)$'
 holds out '^simd +[a-z]'
 holds out '^buffers +[0-9]+ MiB: at most [0-9]+ Mbit/s'
 holds out 'udp +ok: .* ms$'
