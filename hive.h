@@ -243,7 +243,7 @@
 //   assist     leads and reduces for every averager of a run, with no tensors of its own
 //   manifest   cuts a state into pieces, and names it by their hashes
 //   donor      offers a state, copies it when peers wait, and serves the copy's pieces
-//   search     lists the donors of a state, asks them, and chooses whose snapshot to wait for
+//   tender     lists the donors of a state, asks them, and chooses whose snapshot to wait for
 //   download   fetches a state's pieces from the donors that hold it, and checks each
 //   progress   the record that each trainer keeps under its run, and the totals of them all
 //   model      an f32 model as one flat vector, and a sweep over it that spans many polls
@@ -24837,6 +24837,7 @@ static hive_status hivei_donor_start(hive_donor *donor, const char *name, hive_e
                               name);
         }
     }
+    hivei_method_register(node, &donor->method, donor->names.state, hivei_donor_serve);
     hive_service_config config = HIVEI_ZERO;
     config.method = donor->names.piece;
     config.queue_length = HIVEI_MAX_QUEUE_LENGTH;
@@ -24850,7 +24851,6 @@ static hive_status hivei_donor_start(hive_donor *donor, const char *name, hive_e
     if (!donor->pull || !donor->presence) {
         return hivei_fail_memory(error);
     }
-    hivei_method_register(node, &donor->method, donor->names.state, hivei_donor_serve);
     return hivei_donor_set(donor, true, 0);
 }
 
@@ -24931,7 +24931,7 @@ hive_status hive_donor_give(hive_donor *donor, const hive_bundle *state, hive_er
     return status;
 }
 
-// >>search: lists the donors of a state, asks them, and chooses whose snapshot to wait for
+// >>tender: lists the donors of a state, asks them, and chooses whose snapshot to wait for
 //
 //   A supplier:  idle -> asking -> offered <-> waiting -> given -> serving
 //                It goes back to idle when it isn't needed. When it fails it is spent, until the
@@ -24942,23 +24942,23 @@ hive_status hive_donor_give(hive_donor *donor, const hive_bundle *state, hive_er
 // that come together spread evenly. While nothing is given, one more is taken now and then, and a
 // lesser one only once patience has run out.
 
-#define HIVEI_SEARCH_PATIENCE (80 * HIVEI_SECOND)
-#define HIVEI_SEARCH_LONGEST_WAIT (600 * HIVEI_SECOND) // for one donor's snapshot
+#define HIVEI_TENDER_PATIENCE (80 * HIVEI_SECOND)
+#define HIVEI_TENDER_LONGEST_WAIT (600 * HIVEI_SECOND) // for one donor's snapshot
 // How long the choice waits for a donor that has announced more than is on offer, and for another.
-#define HIVEI_SEARCH_LONG_GRACE (3 * HIVEI_SECOND)
-#define HIVEI_SEARCH_SHORT_GRACE (500 * HIVEI_MILLISECOND)
+#define HIVEI_TENDER_LONG_GRACE (3 * HIVEI_SECOND)
+#define HIVEI_TENDER_SHORT_GRACE (500 * HIVEI_MILLISECOND)
 // After a listing that was empty, for the announcement of a donor that has only just opened.
-#define HIVEI_SEARCH_PAUSE (200 * HIVEI_MILLISECOND)
+#define HIVEI_TENDER_PAUSE (200 * HIVEI_MILLISECOND)
 // How old a claim may be, in periods. A racing donor has moved on by as many strides.
 #define HIVEI_ANNOUNCEMENT_AGE 2.0
 #define HIVEI_OFFER_AGE 0.25
 
 enum {
-    HIVEI_SEARCH_BATCH = 8,
-    HIVEI_SEARCH_LISTED = 256, // the best of one listing
-    HIVEI_SEARCH_SUPPLIERS = 1024,
-    HIVEI_SEARCH_BOUNCES = 16,
-    HIVEI_SEARCH_STRIKES = 2
+    HIVEI_TENDER_BATCH = 8,
+    HIVEI_TENDER_LISTED = 256, // the best of one listing
+    HIVEI_TENDER_SUPPLIERS = 1024,
+    HIVEI_TENDER_BOUNCES = 16,
+    HIVEI_TENDER_STRIKES = 2
 };
 
 typedef enum {
@@ -24980,11 +24980,11 @@ typedef struct {
     uint64_t lot;
 } hivei_prospect;
 
-typedef struct hivei_search hivei_search;
+typedef struct hivei_tender hivei_tender;
 
 typedef struct {
     hivei_list item;
-    hivei_search *search;
+    hivei_tender *tender;
     hivei_prospect prospect;
     hivei_supplier_state state;
     int64_t since;
@@ -24993,15 +24993,15 @@ typedef struct {
     int strikes;
     hive_error failure;
 
-    // For the search's owner, while it serves.
+    // For the tender's owner, while it serves.
     int64_t moved_at;
     size_t fetch_count;
     size_t piece_count;
 } hivei_supplier;
 
 // The owner zeroes it, and sets the fields down to `only_count`.
-struct hivei_search {
-    hive_op *op; // the search fails it
+struct hivei_tender {
+    hive_op *op; // the tender fails it
     hivei_state_names names;
     void (*changed)(hivei_task *task);
     int64_t patience;
@@ -25023,12 +25023,12 @@ struct hivei_search {
     int bounces;
 };
 
-static int64_t hivei_search_now(const hivei_search *search) {
-    return search->op->node->patience.now;
+static int64_t hivei_tender_now(const hivei_tender *tender) {
+    return tender->op->node->patience.now;
 }
 
-static void hivei_search_wake(hivei_search *search) {
-    hivei_defer(search->op->node, &search->task, search->changed);
+static void hivei_tender_wake(hivei_tender *tender) {
+    hivei_defer(tender->op->node, &tender->task, tender->changed);
 }
 
 // What its priority surely exceeds the others' by, if their claims are `age` periods older.
@@ -25039,12 +25039,12 @@ static double hivei_claim_floor(hivei_claim claim, double age) {
 // -- One supplier --
 
 static void hivei_supplier_enter(hivei_supplier *supplier, hivei_supplier_state state) {
-    hivei_search *search = supplier->search;
-    search->counts[supplier->state]--;
-    search->counts[state]++;
+    hivei_tender *tender = supplier->tender;
+    tender->counts[supplier->state]--;
+    tender->counts[state]++;
     supplier->state = state;
-    supplier->since = hivei_search_now(search);
-    hivei_search_wake(search);
+    supplier->since = hivei_tender_now(tender);
+    hivei_tender_wake(tender);
 }
 
 // Ends its lease, if it has one, and holds nothing against it.
@@ -25065,8 +25065,8 @@ static void hivei_supplier_drop(hivei_supplier *supplier, int strikes, hive_stat
     va_end(arguments);
     supplier->failure.status = status;
     supplier->strikes += strikes;
-    supplier->search->lost_one |= supplier->state > HIVEI_SUPPLIER_ASKING;
-    hivei_log(supplier->search->op->node, strikes > 0 ? HIVE_LOG_INFO : HIVE_LOG_DEBUG,
+    supplier->tender->lost_one |= supplier->state > HIVEI_SUPPLIER_ASKING;
+    hivei_log(supplier->tender->op->node, strikes > 0 ? HIVE_LOG_INFO : HIVE_LOG_DEBUG,
               "no state from %s", supplier->failure.message);
     hivei_supplier_release(supplier);
     hivei_supplier_enter(supplier, HIVEI_SUPPLIER_SPENT);
@@ -25074,7 +25074,7 @@ static void hivei_supplier_drop(hivei_supplier *supplier, int strikes, hive_stat
 
 // For a fault that names no peer yet, and that asking again won't cure.
 static void hivei_supplier_ban(hivei_supplier *supplier, hive_status status, const char *problem) {
-    hivei_supplier_drop(supplier, HIVEI_SEARCH_STRIKES, status, "peer %s: %s",
+    hivei_supplier_drop(supplier, HIVEI_TENDER_STRIKES, status, "peer %s: %s",
                         hivei_id_text(&supplier->prospect.contact.id).text, problem);
 }
 
@@ -25084,7 +25084,7 @@ static void hivei_supplier_decline(hivei_supplier *supplier, const hive_error *f
     bool refused = failure->status == HIVE_E_NOT_FOUND || failure->status == HIVE_E_LIMIT;
     bool known = supplier->failure.status != HIVE_OK;
     hive_error kept = known && !refused ? supplier->failure : *failure;
-    int strikes = failure->status == HIVE_E_TIMEOUT ? HIVEI_SEARCH_STRIKES : 0;
+    int strikes = failure->status == HIVE_E_TIMEOUT ? HIVEI_TENDER_STRIKES : 0;
     hivei_supplier_drop(supplier, strikes, known || refused ? kept.status : HIVE_E_NOT_FOUND, "%s",
                         kept.message);
 }
@@ -25098,7 +25098,7 @@ static void hivei_supplier_ended(hivei_conduit *conduit, const hive_error *failu
     if (!failure) {
         hivei_supplier_ban(supplier, HIVE_E_FORMAT, "it closed with no reason");
     } else if (failure->status == HIVE_E_MEMORY) {
-        hivei_op_fail_memory(supplier->search->op);
+        hivei_op_fail_memory(supplier->tender->op);
     } else if (supplier->state == HIVEI_SUPPLIER_ASKING) {
         hivei_supplier_decline(supplier, failure);
     } else {
@@ -25111,25 +25111,25 @@ static void hivei_supplier_ended(hivei_conduit *conduit, const hive_error *failu
 
 static void hivei_supplier_noted(hivei_conduit *conduit, uint64_t kind, hive_reader *fields) {
     hivei_supplier *supplier = hivei_supplier_of(conduit);
-    hivei_search *search = supplier->search;
+    hivei_tender *tender = supplier->tender;
     if (kind != HIVEI_NOTE_OFFER && kind != HIVEI_NOTE_BUSY) {
         return;
     }
     hivei_claim claim = hivei_claim_read(fields);
     supplier->load = hive_read_uint(fields);
     bool bounced = kind == HIVEI_NOTE_BUSY && supplier->state == HIVEI_SUPPLIER_WAITING;
-    if (fields->status != HIVE_OK || (bounced && search->bounces > 2 * HIVEI_SEARCH_BOUNCES)) {
+    if (fields->status != HIVE_OK || (bounced && tender->bounces > 2 * HIVEI_TENDER_BOUNCES)) {
         hivei_supplier_ban(supplier, HIVE_E_FORMAT, "its offer is not valid");
         return;
     }
     supplier->prospect.claim = claim;
     supplier->prospect.active = true;
-    if (search->has_least_priority && claim.priority < search->least_priority) {
+    if (tender->has_least_priority && claim.priority < tender->least_priority) {
         hivei_supplier_drop(supplier, supplier->state != HIVEI_SUPPLIER_ASKING, HIVE_E_NOT_FOUND,
                             "peer %s: its priority is only %g",
                             hivei_id_text(&supplier->prospect.contact.id).text, claim.priority);
     } else if (bounced || supplier->state == HIVEI_SUPPLIER_ASKING) {
-        search->bounces += bounced;
+        tender->bounces += bounced;
         hivei_supplier_enter(supplier, HIVEI_SUPPLIER_OFFERED);
     }
 }
@@ -25144,7 +25144,7 @@ static void hivei_supplier_moved(hivei_conduit *conduit) {
 
 static void hivei_supplier_beat(hivei_conduit *conduit) {
     hivei_supplier *supplier = hivei_supplier_of(conduit);
-    bool overdue = conduit->node->patience.now - supplier->since >= HIVEI_SEARCH_LONGEST_WAIT;
+    bool overdue = conduit->node->patience.now - supplier->since >= HIVEI_TENDER_LONGEST_WAIT;
     if (overdue && supplier->state == HIVEI_SUPPLIER_WAITING) {
         hivei_supplier_ban(supplier, HIVE_E_TIMEOUT,
                            "it gave no snapshot in 10 minutes; does it call hive_donor_give?");
@@ -25159,14 +25159,14 @@ static bool hivei_supplier_ask(hivei_supplier *supplier) {
     static const hivei_conduit_handler handler = {hivei_supplier_noted, hivei_supplier_moved,
                                                   hivei_supplier_received, hivei_supplier_beat,
                                                   hivei_supplier_ended};
-    hivei_search *search = supplier->search;
+    hivei_tender *tender = supplier->tender;
     hivei_conduit *conduit = &supplier->conduit;
     memset(conduit, 0, sizeof *conduit);
-    conduit->node = search->op->node;
+    conduit->node = tender->op->node;
     conduit->handler = &handler;
     conduit->most_size = HIVEI_MAX_MANIFEST;
     hivei_channel *channel =
-        hivei_call_open(conduit->node, &supplier->prospect.contact, search->names.state,
+        hivei_call_open(conduit->node, &supplier->prospect.contact, tender->names.state,
                         hivei_bytes(NULL, 0), &hivei_conduit_channel_handler, conduit);
     if (channel) {
         hivei_conduit_open(conduit, channel, HIVEI_WATCH_SILENCE);
@@ -25176,7 +25176,7 @@ static bool hivei_supplier_ask(hivei_supplier *supplier) {
 }
 
 static void hivei_supplier_take(hivei_supplier *supplier, uint64_t most_load) {
-    hivei_search *search = supplier->search;
+    hivei_tender *tender = supplier->tender;
     uint8_t message[16];
     hive_writer writer = hive_writer_make(message, sizeof message);
     hive_write_array(&writer, 2);
@@ -25186,9 +25186,9 @@ static void hivei_supplier_take(hivei_supplier *supplier, uint64_t most_load) {
     if (!supplier->conduit.parcel.tensors) {
         hivei_conduit_expect(&supplier->conduit);
     }
-    search->last_take_at = hivei_search_now(search);
-    if (search->counts[HIVEI_SUPPLIER_WAITING] == 0) {
-        search->first_take_at = search->last_take_at;
+    tender->last_take_at = hivei_tender_now(tender);
+    if (tender->counts[HIVEI_SUPPLIER_WAITING] == 0) {
+        tender->first_take_at = tender->last_take_at;
     }
     hivei_supplier_enter(supplier, HIVEI_SUPPLIER_WAITING);
 }
@@ -25209,16 +25209,16 @@ static int hivei_prospect_order(const void *left, const void *right) {
 }
 
 // False if it is not to be asked.
-static bool hivei_prospect_read(const hivei_search *search, const hivei_announcement *announcement,
+static bool hivei_prospect_read(const hivei_tender *tender, const hivei_announcement *announcement,
                                 hivei_prospect *prospect) {
     const hive_id *id = &announcement->contact.id;
     hive_reader reader = hive_reader_make(announcement->value.data, announcement->value.size);
     prospect->contact = announcement->contact;
     prospect->active = announcement->active;
     prospect->claim = hivei_claim_read(&reader);
-    return reader.status == HIVE_OK && !hivei_id_equal(id, &search->op->node->identity.id) &&
-           (!search->only ||
-            bsearch(id, search->only, search->only_count, sizeof *id, hivei_id_compare));
+    return reader.status == HIVE_OK && !hivei_id_equal(id, &tender->op->node->identity.id) &&
+           (!tender->only ||
+            bsearch(id, tender->only, tender->only_count, sizeof *id, hivei_id_compare));
 }
 
 static void hivei_prospects_rank(hivei_prospect *prospects, size_t count, uint64_t seed) {
@@ -25235,8 +25235,8 @@ static void hivei_prospects_rank(hivei_prospect *prospects, size_t count, uint64
 }
 
 // False if memory is out.
-static bool hivei_search_add(hivei_search *search, const hivei_prospect *prospect) {
-    HIVEI_EACH (known, &search->suppliers, hivei_supplier, item) {
+static bool hivei_tender_add(hivei_tender *tender, const hivei_prospect *prospect) {
+    HIVEI_EACH (known, &tender->suppliers, hivei_supplier, item) {
         if (hivei_id_equal(&known->prospect.contact.id, &prospect->contact.id)) {
             if (known->state <= HIVEI_SUPPLIER_IDLE) {
                 known->prospect = *prospect;
@@ -25244,22 +25244,22 @@ static bool hivei_search_add(hivei_search *search, const hivei_prospect *prospec
             return true;
         }
     }
-    if (search->supplier_count == HIVEI_SEARCH_SUPPLIERS) {
+    if (tender->supplier_count == HIVEI_TENDER_SUPPLIERS) {
         return true;
     }
-    hivei_supplier *supplier = HIVEI_NEW(&search->op->node->allocator, hivei_supplier, 1);
+    hivei_supplier *supplier = HIVEI_NEW(&tender->op->node->allocator, hivei_supplier, 1);
     if (supplier) {
-        supplier->search = search;
+        supplier->tender = tender;
         supplier->prospect = *prospect;
-        search->supplier_count++;
-        search->counts[HIVEI_SUPPLIER_SPENT]++;
-        hivei_list_append(&search->suppliers, &supplier->item);
+        tender->supplier_count++;
+        tender->counts[HIVEI_SUPPLIER_SPENT]++;
+        hivei_list_append(&tender->suppliers, &supplier->item);
     }
     return supplier != NULL;
 }
 
 // False if memory is out.
-static bool hivei_search_merge(hivei_search *search, const hive_op *listing) {
+static bool hivei_tender_merge(hivei_tender *tender, const hive_op *listing) {
     size_t listed = 0;
     const hivei_announcement *announcements = hivei_presence_results(listing, &listed);
     hivei_prospect *prospects = HIVEI_NEW(&listing->node->allocator, hivei_prospect, listed);
@@ -25268,89 +25268,90 @@ static bool hivei_search_merge(hivei_search *search, const hive_op *listing) {
     }
     size_t count = 0;
     for (size_t i = 0; i < listed; i++) {
-        count += hivei_prospect_read(search, &announcements[i], &prospects[count]);
+        count += hivei_prospect_read(tender, &announcements[i], &prospects[count]);
     }
     hivei_prospects_rank(prospects, count, hivei_random64(listing->node));
     bool merged = true;
-    for (size_t i = 0; i < count && i < HIVEI_SEARCH_LISTED && merged; i++) {
-        merged = hivei_search_add(search, &prospects[i]);
+    for (size_t i = 0; i < count && i < HIVEI_TENDER_LISTED && merged; i++) {
+        merged = hivei_tender_add(tender, &prospects[i]);
     }
     hivei_release(&listing->node->allocator, prospects);
     return merged;
 }
 
 // A listing that fails leaves the donors that are known already.
-static void hivei_search_listed(hive_op *listing) {
-    hivei_search *search = (hivei_search *)listing->user;
+static void hivei_tender_listed(hive_op *listing) {
+    hivei_tender *tender = (hivei_tender *)listing->user;
     hive_error outcome = listing->outcome;
-    if (outcome.status == HIVE_OK && !hivei_search_merge(search, listing)) {
+    if (outcome.status == HIVE_OK && !hivei_tender_merge(tender, listing)) {
         hivei_fail_memory(&outcome);
     }
     hivei_op_free(listing);
-    search->listing = NULL;
-    search->listing_count++;
-    search->listed_at = hivei_search_now(search);
-    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
-        if (supplier->state == HIVEI_SUPPLIER_SPENT && supplier->strikes < HIVEI_SEARCH_STRIKES) {
+    tender->listing = NULL;
+    tender->listing_count++;
+    tender->listed_at = hivei_tender_now(tender);
+    HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
+        if (supplier->state == HIVEI_SUPPLIER_SPENT && supplier->strikes < HIVEI_TENDER_STRIKES) {
             hivei_supplier_enter(supplier, HIVEI_SUPPLIER_IDLE);
         }
     }
-    hivei_search_wake(search);
+    hivei_tender_wake(tender);
     if (outcome.status == HIVE_E_MEMORY ||
-        (outcome.status != HIVE_OK && search->supplier_count == 0)) {
-        hivei_op_fail(search->op, &outcome);
+        (outcome.status != HIVE_OK && tender->supplier_count == 0)) {
+        hivei_op_fail(tender->op, &outcome);
     }
 }
 
-static void hivei_search_list(hivei_search *search) {
-    hive_bytes key = hivei_bytes_of_text(search->names.state);
-    hive_op *listing = hivei_presence_list(search->op->node, key, false);
-    search->lost_one = false;
-    search->listing = hivei_op_then(listing, hivei_search_listed, search);
+static void hivei_tender_list(hivei_tender *tender) {
+    hive_bytes key = hivei_bytes_of_text(tender->names.state);
+    hive_op *listing = hivei_presence_list(tender->op->node, key, false);
+    tender->lost_one = false;
+    tender->listing = hivei_op_then(listing, hivei_tender_listed, tender);
     if (!listing) {
-        hivei_op_fail_memory(search->op);
+        hivei_op_fail_memory(tender->op);
     }
 }
 
 // A donor's fault says more than a refusal does.
-static void hivei_search_give_up(hivei_search *search) {
+static void hivei_tender_give_up(hivei_tender *tender) {
     const hive_error *cause = NULL;
-    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+    HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
         cause = !cause || cause->status == HIVE_E_NOT_FOUND ? &supplier->failure : cause;
     }
-    const char *name = hivei_state_name(&search->names);
+    const char *name = hivei_state_name(&tender->names);
     if (cause && cause->status != HIVE_E_NOT_FOUND) {
-        hivei_op_end(search->op, cause->status, "no donor could give \"%.80s\": %s", name,
+        hivei_op_end(tender->op, cause->status, "no donor could give \"%.80s\": %s", name,
                      cause->message);
     } else {
-        hivei_op_end(search->op, HIVE_E_NOT_FOUND, "none available: no peer shares \"%.80s\"%s%s",
-                     name, cause ? "; " : "", cause ? cause->message : "");
+        hivei_op_end(tender->op, HIVE_E_NOT_FOUND,
+                     "none available: no peer within reach shares \"%.80s\"%s%s", name,
+                     cause ? "; " : "", cause ? cause->message : "");
     }
 }
 
 // Nobody is left to ask. It takes two listings to give up, of which one after the last loss.
-static void hivei_search_look_further(hivei_search *search) {
-    int64_t age = hivei_search_now(search) - search->listed_at;
-    bool hopeful = search->counts[HIVEI_SUPPLIER_SPENT] < search->supplier_count;
-    bool owed = search->listing_count < 2 || search->lost_one;
-    bool pauses = search->listing_count == 1 && search->supplier_count == 0;
-    if (search->listing || (pauses && age < HIVEI_SEARCH_PAUSE)) {
+static void hivei_tender_look_further(hivei_tender *tender) {
+    int64_t age = hivei_tender_now(tender) - tender->listed_at;
+    bool hopeful = tender->counts[HIVEI_SUPPLIER_SPENT] < tender->supplier_count;
+    bool owed = tender->listing_count < 2 || tender->lost_one;
+    bool pauses = tender->listing_count == 1 && tender->supplier_count == 0;
+    if (tender->listing || (pauses && age < HIVEI_TENDER_PAUSE)) {
         return;
     }
-    if (owed || (hopeful && age >= search->patience / 8)) {
-        hivei_search_list(search);
+    if (owed || (hopeful && age >= tender->patience / 8)) {
+        hivei_tender_list(tender);
     } else if (!hopeful) {
-        hivei_search_give_up(search);
+        hivei_tender_give_up(tender);
     }
 }
 
 // -- Choosing --
 
 // The highest that a priority surely is, among the suppliers in one state.
-static double hivei_search_floor(const hivei_search *search, hivei_supplier_state state) {
+static double hivei_tender_floor(const hivei_tender *tender, hivei_supplier_state state) {
     double age = state == HIVEI_SUPPLIER_IDLE ? HIVEI_ANNOUNCEMENT_AGE : HIVEI_OFFER_AGE;
     double floor = -DBL_MAX;
-    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+    HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
         if (supplier->state == state && supplier->prospect.active) {
             floor = HIVEI_MAX(floor, hivei_claim_floor(supplier->prospect.claim, age));
         }
@@ -25358,40 +25359,40 @@ static double hivei_search_floor(const hivei_search *search, hivei_supplier_stat
     return floor;
 }
 
-static bool hivei_search_awaits_offers(const hivei_search *search) {
-    double offered = hivei_search_floor(search, HIVEI_SUPPLIER_OFFERED);
-    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+static bool hivei_tender_awaits_offers(const hivei_tender *tender) {
+    double offered = hivei_tender_floor(tender, HIVEI_SUPPLIER_OFFERED);
+    HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
         bool promising = supplier->prospect.claim.priority > offered;
-        int64_t grace = promising ? HIVEI_SEARCH_LONG_GRACE : HIVEI_SEARCH_SHORT_GRACE;
+        int64_t grace = promising ? HIVEI_TENDER_LONG_GRACE : HIVEI_TENDER_SHORT_GRACE;
         if (supplier->state == HIVEI_SUPPLIER_ASKING &&
-            hivei_search_now(search) - supplier->since < grace) {
+            hivei_tender_now(tender) - supplier->since < grace) {
             return true;
         }
     }
     return false;
 }
 
-static void hivei_search_ask_more(hivei_search *search) {
-    for (int i = 0; i < HIVEI_SEARCH_BATCH; i++) {
+static void hivei_tender_ask_more(hivei_tender *tender) {
+    for (int i = 0; i < HIVEI_TENDER_BATCH; i++) {
         hivei_supplier *first = NULL;
-        HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+        HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
             if (supplier->state == HIVEI_SUPPLIER_IDLE &&
                 (!first || hivei_prospect_order(&supplier->prospect, &first->prospect) < 0)) {
                 first = supplier;
             }
         }
         if (first && !hivei_supplier_ask(first)) {
-            hivei_op_fail_memory(search->op);
+            hivei_op_fail_memory(tender->op);
             return;
         }
     }
 }
 
 // The least loaded offer that reaches the bar, other than `except`; or NULL.
-static hivei_supplier *hivei_search_lightest(const hivei_search *search, double bar,
+static hivei_supplier *hivei_tender_lightest(const hivei_tender *tender, double bar,
                                              const hivei_supplier *except) {
     hivei_supplier *best = NULL;
-    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+    HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
         if (supplier != except && supplier->state == HIVEI_SUPPLIER_OFFERED &&
             supplier->prospect.claim.priority >= bar &&
             (!best || supplier->load < best->load ||
@@ -25403,39 +25404,39 @@ static hivei_supplier *hivei_search_lightest(const hivei_search *search, double 
 }
 
 // Takes the next step toward a manifest, if one is due. It may end the op.
-static void hivei_search_advance(hivei_search *search) {
-    int64_t now = hivei_search_now(search);
-    bool waits = search->counts[HIVEI_SUPPLIER_WAITING] > 0;
-    if ((waits && now - search->last_take_at < search->patience / 8) ||
-        hivei_search_awaits_offers(search)) {
+static void hivei_tender_advance(hivei_tender *tender) {
+    int64_t now = hivei_tender_now(tender);
+    bool waits = tender->counts[HIVEI_SUPPLIER_WAITING] > 0;
+    if ((waits && now - tender->last_take_at < tender->patience / 8) ||
+        hivei_tender_awaits_offers(tender)) {
         return;
     }
-    double unasked = hivei_search_floor(search, HIVEI_SUPPLIER_IDLE);
-    if (search->counts[HIVEI_SUPPLIER_IDLE] > 0 && !hivei_search_lightest(search, unasked, NULL)) {
-        hivei_search_ask_more(search);
+    double unasked = hivei_tender_floor(tender, HIVEI_SUPPLIER_IDLE);
+    if (tender->counts[HIVEI_SUPPLIER_IDLE] > 0 && !hivei_tender_lightest(tender, unasked, NULL)) {
+        hivei_tender_ask_more(tender);
         return;
     }
-    double bar = hivei_search_floor(search, HIVEI_SUPPLIER_OFFERED);
-    if (waits && now - search->first_take_at < search->patience) {
-        double awaited = hivei_search_floor(search, HIVEI_SUPPLIER_WAITING);
+    double bar = hivei_tender_floor(tender, HIVEI_SUPPLIER_OFFERED);
+    if (waits && now - tender->first_take_at < tender->patience) {
+        double awaited = hivei_tender_floor(tender, HIVEI_SUPPLIER_WAITING);
         bar = HIVEI_MAX(bar, awaited);
     }
-    hivei_supplier *chosen = hivei_search_lightest(search, bar, NULL);
-    const hivei_supplier *rival = hivei_search_lightest(search, bar, chosen);
+    hivei_supplier *chosen = hivei_tender_lightest(tender, bar, NULL);
+    const hivei_supplier *rival = hivei_tender_lightest(tender, bar, chosen);
     if (chosen) {
-        bool choosy = rival && search->bounces < HIVEI_SEARCH_BOUNCES;
+        bool choosy = rival && tender->bounces < HIVEI_TENDER_BOUNCES;
         hivei_supplier_take(chosen, choosy ? rival->load : UINT64_MAX);
-    } else if (search->counts[HIVEI_SUPPLIER_OFFERED] == 0) {
-        hivei_search_look_further(search);
+    } else if (tender->counts[HIVEI_SUPPLIER_OFFERED] == 0) {
+        hivei_tender_look_further(tender);
     }
 }
 
 // The leader has begun to serve. Keeps up to `helpers` more that are free and may well hold the
 // same state, and lets the rest go.
-static void hivei_search_settle(hivei_search *search, const hivei_supplier *leader,
+static void hivei_tender_settle(hivei_tender *tender, const hivei_supplier *leader,
                                 size_t helpers) {
-    search->bounces = 0;
-    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+    tender->bounces = 0;
+    HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
         hivei_claim claim = supplier->prospect.claim;
         bool helps = helpers > 0 && supplier->state >= HIVEI_SUPPLIER_OFFERED &&
                      claim.priority == leader->prospect.claim.priority && claim.stride == 0;
@@ -25451,16 +25452,16 @@ static void hivei_search_settle(hivei_search *search, const hivei_supplier *lead
     }
 }
 
-static void hivei_search_close(hivei_search *search) {
-    const hive_allocator *allocator = &search->op->node->allocator;
-    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
+static void hivei_tender_close(hivei_tender *tender) {
+    const hive_allocator *allocator = &tender->op->node->allocator;
+    HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
         hivei_supplier_release(supplier);
         hivei_list_remove(&supplier->item);
         hivei_release(allocator, supplier);
     }
-    hivei_op_free(search->listing);
-    hivei_task_cancel(&search->task);
-    hivei_release(allocator, search->only);
+    hivei_op_free(tender->listing);
+    hivei_task_cancel(&tender->task);
+    hivei_release(allocator, tender->only);
 }
 
 // >>download: fetches a state's pieces from the donors that hold it, and checks each
@@ -25468,13 +25469,14 @@ static void hivei_search_close(hivei_search *search) {
 //   A piece:  missing -> fetched into its place -> hashed -> verified
 //             It is missing again if its supplier is lost first, or its hash is wrong.
 //
-// While nobody serves, the search runs, and the first manifest to come decides: if it names the
+// While nobody serves, the tender runs, and the first manifest to come decides: if it names the
 // state that is half here, the verified pieces stay. While somebody serves, only suppliers of that
 // same state join in.
 
 #define HIVEI_DOWNLOAD_TICK (250 * HIVEI_MILLISECOND)
 #define HIVEI_DOWNLOAD_MAX_BYTES ((uint64_t)64 << 30)
-#define HIVEI_STRIPED_BYTES (8 * HIVEI_MIB) // with less to come, one donor will do
+#define HIVEI_STRIPED_BYTES (8 * HIVEI_MIB)   // with less to come, one donor will do
+#define HIVEI_PIECE_STALL (20 * HIVEI_SECOND) // after which another supplier is tried
 #define HIVEI_PIECE_PATIENCE (60 * HIVEI_SECOND)
 // How long a fast supplier stands idle before it takes over the last pieces of a slow one.
 #define HIVEI_STRIPE_GRACE (2 * HIVEI_SECOND)
@@ -25504,7 +25506,7 @@ typedef struct {
 
 typedef struct {
     hive_op op;
-    hivei_search search;
+    hivei_tender tender;
     uint64_t max_bytes;
     hivei_timer deadline;
     hivei_timer tick;
@@ -25544,6 +25546,7 @@ static void hivei_download_verify(hivei_download *download, hivei_fetch *fetch,
         return;
     }
     download->op.progress.done_bytes += hivei_manifest_piece(&download->state, fetch->index).count;
+    download->donor = supplier->prospect.contact.id;
     supplier->piece_count++;
     supplier->moved_at = download->op.node->patience.now;
     if (supplier->state == HIVEI_SUPPLIER_SERVING) {
@@ -25563,21 +25566,21 @@ static void hivei_download_hash(hivei_task *task) {
         }
     }
     if (!first) {
-        hivei_search_wake(&download->search);
+        hivei_tender_wake(&download->tender);
         return;
     }
     hivei_digest digest;
     hivei_task_queue(&download->op.node->slices, task, hivei_download_hash);
     if (hivei_manifest_hash(&first->hasher, &download->state, first->index, &digest)) {
         hivei_download_verify(download, first, &digest);
-        hivei_search_wake(&download->search);
+        hivei_tender_wake(&download->tender);
     }
 }
 
 static void hivei_download_fetched(hive_op *request) {
     hivei_fetch *fetch = (hivei_fetch *)request->user;
     hivei_supplier *supplier = fetch->supplier;
-    hivei_download *download = HIVEI_OWNER(supplier->search, hivei_download, search);
+    hivei_download *download = HIVEI_OWNER(supplier->tender, hivei_download, tender);
     hive_error outcome = request->outcome;
     if (outcome.status == HIVE_OK) {
         hivei_op_free(request);
@@ -25621,7 +25624,7 @@ static bool hivei_download_fetch(hivei_download *download, hivei_fetch *fetch,
     terms.max_reply_bytes = place.count + HIVEI_KIB;
     terms.into = &place;
     terms.into_count = 1;
-    hive_op *request = hivei_request_start(node, download->search.names.piece, &bundle, &terms);
+    hive_op *request = hivei_request_start(node, download->tender.names.piece, &bundle, &terms);
     if (!request) {
         return false;
     }
@@ -25638,7 +25641,7 @@ static bool hivei_download_fetch(hivei_download *download, hivei_fetch *fetch,
 // The least busy of those that serve and have room; or NULL.
 static hivei_supplier *hivei_download_freest(const hivei_download *download) {
     hivei_supplier *best = NULL;
-    HIVEI_EACH (supplier, &download->search.suppliers, hivei_supplier, item) {
+    HIVEI_EACH (supplier, &download->tender.suppliers, hivei_supplier, item) {
         if (supplier->state == HIVEI_SUPPLIER_SERVING &&
             supplier->fetch_count < (best ? best->fetch_count : (size_t)HIVEI_SUPPLIER_FETCHES)) {
             best = supplier;
@@ -25685,10 +25688,10 @@ static void hivei_download_review_fetches(hivei_download *download) {
 
 // A slow supplier is better than none, so it goes only if another could take its place.
 static void hivei_download_review_supplier(hivei_download *download, hivei_supplier *supplier) {
-    const hivei_search *search = &download->search;
-    int64_t now = hivei_search_now(search);
-    bool stalled = now - supplier->moved_at >= search->patience / 4;
-    HIVEI_EACH (other, &search->suppliers, hivei_supplier, item) {
+    const hivei_tender *tender = &download->tender;
+    int64_t now = hivei_tender_now(tender);
+    bool stalled = now - supplier->moved_at >= HIVEI_PIECE_STALL;
+    HIVEI_EACH (other, &tender->suppliers, hivei_supplier, item) {
         bool could_serve = other->state != HIVEI_SUPPLIER_SPENT && other->prospect.active;
         bool outruns = other->state == HIVEI_SUPPLIER_SERVING && other->fetch_count == 0 &&
                        now - other->moved_at >= HIVEI_STRIPE_GRACE &&
@@ -25752,7 +25755,7 @@ static void hivei_download_consider(hivei_download *download, hivei_supplier *su
     hivei_manifest manifest = hivei_manifest_of(&supplier->conduit.parcel.bundle);
     hivei_digest name = hivei_manifest_name(&manifest);
     bool same = download->claimed && memcmp(&name, &download->name, sizeof name) == 0;
-    bool leads = download->search.counts[HIVEI_SUPPLIER_SERVING] == 0;
+    bool leads = download->tender.counts[HIVEI_SUPPLIER_SERVING] == 0;
     hive_error error;
     if (!same && !leads) {
         hivei_supplier_release(supplier);
@@ -25769,19 +25772,19 @@ static void hivei_download_consider(hivei_download *download, hivei_supplier *su
         bool large = progress->total_bytes - progress->done_bytes >= HIVEI_STRIPED_BYTES;
         download->name = name;
         download->donor = supplier->prospect.contact.id;
-        hivei_search_settle(&download->search, supplier, large ? HIVEI_STRIPES - 1 : 0);
+        hivei_tender_settle(&download->tender, supplier, large ? HIVEI_STRIPES - 1 : 0);
     }
 }
 
 // -- The op --
 
 static void hivei_download_advance(hivei_task *task) {
-    hivei_download *download = HIVEI_OWNER(task, hivei_download, search.task);
-    hivei_search *search = &download->search;
+    hivei_download *download = HIVEI_OWNER(task, hivei_download, tender.task);
+    hivei_tender *tender = &download->tender;
     hive_op *op = &download->op;
     hivei_download_review_fetches(download);
-    HIVEI_EACH (supplier, &search->suppliers, hivei_supplier, item) {
-        bool served = search->counts[HIVEI_SUPPLIER_SERVING] > 0;
+    HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
+        bool served = tender->counts[HIVEI_SUPPLIER_SERVING] > 0;
         if (supplier->state == HIVEI_SUPPLIER_GIVEN) {
             hivei_download_consider(download, supplier);
         } else if (supplier->state == HIVEI_SUPPLIER_OFFERED && served) {
@@ -25794,12 +25797,12 @@ static void hivei_download_advance(hivei_task *task) {
         op->parcel = &download->state;
         op->peer = &download->donor;
         hivei_op_succeed(op);
-    } else if (search->counts[HIVEI_SUPPLIER_SERVING] > 0) {
+    } else if (tender->counts[HIVEI_SUPPLIER_SERVING] > 0) {
         if (!hivei_download_fill(download)) {
             hivei_op_fail_memory(op);
         }
     } else if (!hivei_list_linked(&download->hashing.item)) {
-        hivei_search_advance(search);
+        hivei_tender_advance(tender);
     }
 }
 
@@ -25807,7 +25810,7 @@ static void hivei_download_tick(hivei_timer *timer) {
     hivei_download *download = HIVEI_OWNER(timer, hivei_download, tick);
     hivei_timer_start(&download->op.node->patience, timer, HIVEI_DOWNLOAD_TICK,
                       hivei_download_tick);
-    hivei_search_wake(&download->search);
+    hivei_tender_wake(&download->tender);
 }
 
 static void hivei_download_begin(hive_op *op) {
@@ -25816,9 +25819,9 @@ static void hivei_download_begin(hive_op *op) {
 
 static void hivei_download_expired(hivei_timer *timer) {
     hivei_download *download = HIVEI_OWNER(timer, hivei_download, deadline);
-    const size_t *counts = download->search.counts;
+    const size_t *counts = download->tender.counts;
     hivei_op_end(&download->op, HIVE_E_TIMEOUT, "\"%.80s\" did not come in time: %s",
-                 hivei_state_name(&download->search.names),
+                 hivei_state_name(&download->tender.names),
                  counts[HIVEI_SUPPLIER_SERVING]   ? "its pieces were still coming"
                  : counts[HIVEI_SUPPLIER_WAITING] ? "the donor had not given a snapshot"
                                                   : "no donor had answered");
@@ -25830,7 +25833,7 @@ static void hivei_download_stop(hive_op *op) {
     hivei_timer_stop(&download->tick);
     hivei_task_cancel(&download->hashing);
     hivei_download_forget(download);
-    hivei_search_close(&download->search);
+    hivei_tender_close(&download->tender);
     if (op->outcome.status != HIVE_OK) {
         hivei_parcel_free(&op->node->allocator, &download->state);
     }
@@ -25844,27 +25847,27 @@ static hive_status hivei_download_take_terms(hivei_download *download,
                                              const hivei_download_terms *terms, hive_error *error) {
     const hive_download_options *options = &terms->options;
     hive_node *node = download->op.node;
-    hivei_search *search = &download->search;
+    hivei_tender *tender = &download->tender;
     int64_t patience = options->patience_ms * HIVEI_MILLISECOND;
     if (options->timeout_ms < 0) {
         return hivei_fail(error, HIVE_E_INVALID, "timeout_ms is negative");
     }
-    if (patience < 0 || patience > HIVEI_SEARCH_LONGEST_WAIT) {
+    if (patience < 0 || patience > HIVEI_TENDER_LONGEST_WAIT) {
         return hivei_fail(error, HIVE_E_INVALID, "patience_ms is %d; it can be from 0 to 600000",
                           options->patience_ms);
     }
     if (terms->donors) {
-        search->only = HIVEI_NEW(&node->allocator, hive_id, terms->donor_count);
-        if (!search->only) {
+        tender->only = HIVEI_NEW(&node->allocator, hive_id, terms->donor_count);
+        if (!tender->only) {
             return hivei_fail_memory(error);
         }
-        search->only_count = terms->donor_count;
-        hivei_copy(search->only, terms->donors, search->only_count * sizeof(hive_id));
-        qsort(search->only, search->only_count, sizeof(hive_id), hivei_id_compare);
+        tender->only_count = terms->donor_count;
+        hivei_copy(tender->only, terms->donors, tender->only_count * sizeof(hive_id));
+        qsort(tender->only, tender->only_count, sizeof(hive_id), hivei_id_compare);
     }
-    search->patience = patience ? patience : HIVEI_SEARCH_PATIENCE;
-    search->has_least_priority = terms->has_least_priority;
-    search->least_priority = terms->least_priority;
+    tender->patience = patience ? patience : HIVEI_TENDER_PATIENCE;
+    tender->has_least_priority = terms->has_least_priority;
+    tender->least_priority = terms->least_priority;
     download->max_bytes = options->max_bytes ? options->max_bytes : HIVEI_DOWNLOAD_MAX_BYTES;
     if (options->timeout_ms) {
         hivei_timer_start(&node->clock, &download->deadline,
@@ -25882,10 +25885,10 @@ static hive_op *hivei_download_start(hive_node *node, const char *name,
     if (!download) {
         return NULL;
     }
-    download->search.op = &download->op;
-    download->search.changed = hivei_download_advance;
+    download->tender.op = &download->op;
+    download->tender.changed = hivei_download_advance;
     hive_error error;
-    if (hivei_state_names_make(&download->search.names, name, &error) != HIVE_OK ||
+    if (hivei_state_names_make(&download->tender.names, name, &error) != HIVE_OK ||
         hivei_download_take_terms(download, terms, &error) != HIVE_OK) {
         hivei_op_fail(&download->op, &error);
     }
