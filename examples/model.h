@@ -36,6 +36,7 @@ typedef struct {
     float *weights;
     float *gradients; // summed over the examples since the last update
     float *velocities;
+    float momentum;
 } model;
 
 typedef struct {
@@ -137,7 +138,7 @@ static inline void model_randomize(float *weights, size_t count, size_t fan_in, 
 // The same seed gives the same weights. False means out of memory.
 static inline bool model_open(model *net, size_t inputs, size_t hidden, size_t classes,
                               uint64_t seed) {
-    *net = (model){.inputs = inputs, .hidden = hidden, .classes = classes};
+    *net = (model){.inputs = inputs, .hidden = hidden, .classes = classes, .momentum = 0.9F};
     net->count = model_hidden_row(net, hidden + 1);
     net->weights = calloc(net->count, 3 * sizeof(float));
     if (!net->weights) {
@@ -223,9 +224,8 @@ static inline float model_backward(model *net, const model_example *example) {
 
 // One step of SGD with momentum and weight decay, on the mean gradient of `batch` examples.
 static inline void model_update(model *net, float rate, size_t batch) {
-    const float momentum = 0.9F;
     const float decay = 1e-4F;
-    model_add_scaled(net->velocities, net->velocities, momentum - 1, net->count);
+    model_add_scaled(net->velocities, net->velocities, net->momentum - 1, net->count);
     model_add_scaled(net->velocities, net->gradients, 1 / (float)batch, net->count);
     model_add_scaled(net->velocities, net->weights, decay, net->count);
     model_add_scaled(net->weights, net->velocities, -rate, net->count);
