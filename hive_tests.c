@@ -15,6 +15,7 @@
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -1290,6 +1291,84 @@ TEST(json_of_keys_within_keys_stays_in_proportion) {
     memset(nested, 0x81, HIVE_MAX_DEPTH);
     CHECK(hivei_is_one_value(hivei_bytes(nested, sizeof nested)));
     CHECK(!msgpack_check(nested, sizeof nested));
+}
+
+// >>scanner: JSON that is valid, and JSON that nearly is
+
+// Skips one value in a buffer of exactly its size. Returns the problem, or "".
+static const char *scanner_problem(const char *text) {
+    size_t size = strlen(text);
+    hivei_scanner scanner = {.text = sim_allocate(HIVEI_MAX(size, 1)), .size = size};
+    hivei_copy(scanner.text, text, size);
+    hivei_scan_skip(&scanner, 0);
+    hivei_scan_end(&scanner);
+    free(scanner.text);
+    return scanner.problem ? scanner.problem : "";
+}
+
+TEST(scanner_accepts_json_and_nothing_else) {
+    static const char *const valid[] = {"0",
+                                        "-0.5e+10",
+                                        "12E3",
+                                        "\"\"",
+                                        " [ ] ",
+                                        "{}",
+                                        "\t{ \"a\" : [null,true , false,{\"\":1}],\r\n\"b\":2}\n"};
+    static const char *const invalid[][2] = {{"", "too soon"},
+                                             {"[1,]", "a value"},
+                                             {"[,1]", "a value"},
+                                             {"[1 2]", ", or ]"},
+                                             {"[1}", ", or ]"},
+                                             {"{\"a\":1,}", "a string"},
+                                             {"{\"a\" 1}", ":"},
+                                             {"{a:1}", "a string"},
+                                             {"{\"a\":1]", ", or }"},
+                                             {"01", "more follows"},
+                                             {"1. ", "a value"},
+                                             {".5", "a value"},
+                                             {"+1", "a value"},
+                                             {"1e ", "a value"},
+                                             {"NaN", "a value"},
+                                             {"nul", "a value"},
+                                             {"\"a", "too soon"},
+                                             {"\"\\", "too soon"},
+                                             {"\"\n\"", "control"},
+                                             {"\"\xff\"", "UTF-8"},
+                                             {"\"\xed\xa0\x80\"", "UTF-8"},
+                                             {"\"\\x41\"", "escape"},
+                                             {"\"\\u12g4\"", "hex"},
+                                             {"\"\\ud83d\"", "partner"},
+                                             {"\"\\udc1d\\udc1d\"", "partner"},
+                                             {"\"\\ud83d\\u0041\"", "partner"},
+                                             {"{} {}", "more follows"}};
+    for (size_t i = 0; i < HIVEI_COUNT(valid); i++) {
+        CHECK(!*scanner_problem(valid[i]));
+    }
+    for (size_t i = 0; i < HIVEI_COUNT(invalid); i++) {
+        CHECK_CONTAINS(scanner_problem(invalid[i][0]), invalid[i][1]);
+    }
+}
+
+TEST(scanner_bounds_depth_and_numbers) {
+    for (size_t depth = HIVE_MAX_DEPTH; depth <= HIVE_MAX_DEPTH + 1; depth++) {
+        char text[2 * HIVE_MAX_DEPTH + 3] = "";
+        memset(text, '[', depth);
+        memset(text + depth, ']', depth);
+        CHECK_EQUAL(strstr(scanner_problem(text), "deeper") != NULL, depth > HIVE_MAX_DEPTH);
+    }
+    uint8_t text[] = "0 9223372036854775807 9223372036854775808";
+    hivei_scanner scanner = {.text = text, .size = sizeof text - 1};
+    CHECK(hivei_scan_size(&scanner) == 0 && hivei_scan_size(&scanner) == INT64_MAX);
+    CHECK(!scanner.problem && hivei_scan_size(&scanner) == 0 && scanner.problem);
+}
+
+TEST(scanner_decodes_every_kind_of_escape) {
+    uint8_t text[] = "\"\\\"\\\\\\/\\b\\f\\n\\r\\t\\u0000\\u007F\\u0080\\u07ff\\u0800\\uFFFF"
+                     "\\ud800\\udc00\\uDBFF\\uDFFF\xf0\x9f\x90\x9d\"";
+    hivei_scanner scanner = {.text = text, .size = sizeof text - 1};
+    hive_bytes decoded = hivei_scan_string(&scanner);
+    CHECK(equals_hex(decoded.data, decoded.size,
+                     "225c2f080c0a0d09-00-7f-c280-dfbf-e0a080-efbfbf-f0908080-f48fbfbf-f09f909d"));
 }
 
 // >>sha2: known digests, every path, and every way to cut a message
@@ -3071,6 +3150,259 @@ TEST(balance_names_what_is_wrong) {
     }
 }
 
+// >>safetensors: headers that are right, wrong and foreign
+
+#include "fuzz/safetensors.h"
+
+// Headers here have ' for ".
+#define SAFETENSORS_ENTRY(name, dtype, shape, range)                                               \
+    "'" name "':{'dtype':'" dtype "','shape':[" shape "],'data_offsets':[" range "]}"
+#define SAFETENSORS_BYTES(name, shape, range) SAFETENSORS_ENTRY(name, "U8", shape, range)
+
+// The data counts up from 0.
+static hive_status safetensors_parse(hivei_parcel *parcel, const char *header, size_t data_size,
+                                     hive_error *error) {
+    size_t size = strlen(header);
+    uint8_t *file = sim_allocate(8 + size + data_size);
+    hivei_store64(file, size);
+    for (size_t i = 0; i < size + data_size; i++) {
+        file[8 + i] = (uint8_t)(i >= size ? i - size : header[i] == '\'' ? '"' : (size_t)header[i]);
+    }
+    hive_status status =
+        safetensors_load(&sim_allocator, parcel, hivei_bytes(file, 8 + size + data_size), error);
+    free(file);
+    return status;
+}
+
+// Every later version must read these bytes.
+static const char safetensors_kept[] =
+    "\x10\1\0\0\0\0\0\0"
+    "{\"__metadata__\":{\"hive.msgpack\":\"81a1787b\"},"
+    "\"0\":{\"dtype\":\"U8\",\"shape\":[3],\"data_offsets\":[16,19]},"
+    "\"w\xc3\xa9\":{\"dtype\":\"F32\",\"shape\":[2,1],\"data_offsets\":[8,16]},"
+    "\"step\":{\"dtype\":\"I64\",\"shape\":[],\"data_offsets\":[0,8]},"
+    "\"none\":{\"dtype\":\"BF16\",\"shape\":[0],\"data_offsets\":[16,16]}}  "
+    "\7\0\0\0\0\0\0\0"
+    "\0\0\x80\x3f\0\0\0\xc0"
+    "abc";
+
+static hive_bytes safetensors_kept_bytes(void) {
+    return hivei_bytes(safetensors_kept, sizeof safetensors_kept - 1);
+}
+
+static const hive_bundle *safetensors_sample(void) {
+    static uint8_t letters[] = {'a', 'b', 'c'};
+    static float weights[] = {1, -2};
+    static int64_t step = 7;
+    static const int64_t shape[] = {2, 1};
+    static const hive_tensor tensors[] = {
+        {.data = letters, .count = 3, .dtype = HIVE_U8},
+        {.data = weights, .count = 2, .name = "w\xc3\xa9", .shape = shape, .dimensions = 2},
+        {.data = &step, .count = 1, .dtype = HIVE_I64, .name = "step"},
+        {.dtype = HIVE_BF16, .name = "none"}};
+    static const hive_bundle bundle = {{(const uint8_t *)"\x81\xa1x\x7b", 4}, tensors, 4};
+    return &bundle;
+}
+
+TEST(safetensors_writes_and_reads_the_kept_bytes) {
+    hivei_buffer file = {0};
+    CHECK_EQUAL(safetensors_save(&sim_allocator, &file, safetensors_sample(), NULL), HIVE_OK);
+    CHECK(hivei_bytes_equal(hivei_buffer_bytes(&file), safetensors_kept_bytes()));
+    hivei_buffer_free(&sim_allocator, &file);
+
+    hivei_parcel parcel = {0};
+    CHECK_EQUAL(safetensors_load(&sim_allocator, &parcel, safetensors_kept_bytes(), NULL), HIVE_OK);
+    const hive_tensor *tensors = parcel.tensors;
+    CHECK(hivei_bytes_equal(parcel.bundle.metadata, safetensors_sample()->metadata));
+    CHECK(parcel.bundle.tensor_count == 4 && strcmp(tensors[0].name, "0") == 0);
+    CHECK(tensors[0].shape[0] == 3 && memcmp(tensors[0].data, "abc", 3) == 0);
+    CHECK(strcmp(hivei_tensor_form(&tensors[1]).text, "2 f32 [2,1]") == 0);
+    CHECK(strcmp(tensors[1].name, "w\xc3\xa9") == 0 && ((float *)tensors[1].data)[1] == -2);
+    CHECK(tensors[2].dimensions == 0 && *(int64_t *)tensors[2].data == 7);
+    CHECK(strcmp(hivei_tensor_form(&tensors[3]).text, "0 bf16 [0]") == 0);
+    hivei_parcel_free(&sim_allocator, &parcel);
+}
+
+TEST(safetensors_reads_any_order_spacing_and_alignment) {
+    hivei_parcel parcel = {0};
+    const char *header = " {'\\ud83d\\udc1d' : {'new':[1.5,{}], 'data_offsets':[1, 9],\r\n"
+                         "'shape':[1], 'd\\u0074ype':'U64'}, '__metadata__':{'b':'1','a':'\\n'},"
+                         "'':{'dtype':'I8','shape':[],'data_offsets':[0,1]},"
+                         "'none':{'dtype':'F16','shape':[0,99999999999],'data_offsets':[1,1]}}\n";
+    CHECK_EQUAL(safetensors_parse(&parcel, header, 9, NULL), HIVE_OK);
+    CHECK(parcel.bundle.tensor_count == 3 && !strcmp(parcel.tensors->name, "\xf0\x9f\x90\x9d"));
+    CHECK_EQUAL(*(uint64_t *)parcel.tensors->data, 0x0807060504030201);
+    CHECK(equals_hex(parcel.text, parcel.bundle.metadata.size, "82-a162-a131-a161-a10a"));
+    hivei_parcel_free(&sim_allocator, &parcel);
+    CHECK_EQUAL(safetensors_parse(&parcel, "{'__metadata__':null}", 0, NULL), HIVE_OK);
+    CHECK(parcel.bundle.metadata.size == 0 && parcel.bundle.tensor_count == 0);
+    hivei_parcel_free(&sim_allocator, &parcel);
+}
+
+TEST(safetensors_names_what_is_wrong_with_a_header) {
+    static const struct {
+        const char *header;
+        size_t data_size;
+        const char *message;
+    } cases[] = {
+        {"{'a':1}", 0, "malformed at byte 13: expected {"},
+        {"{} x", 0, "more follows"},
+        {"{'a':{'shape':[],'data_offsets':[0,1]}}", 1, "needs one dtype"},
+        {"{'a':{'dtype':'U8','dtype':'U8','shape':[],'data_offsets':[0,1]}}", 1, "one dtype"},
+        {"{" SAFETENSORS_BYTES("a", "1", "0,1,1") "}", 1, "one pair"},
+        {"{" SAFETENSORS_BYTES("a", "-1", "0,1") "}", 1, "from 0 up"},
+        {"{" SAFETENSORS_BYTES("a", "1.0", "0,1") "}", 1, "expected , or ]"},
+        {"{" SAFETENSORS_BYTES("a", "1", "0,18446744073709551617") "}", 1, "too large"},
+        {"{" SAFETENSORS_BYTES("a", "4294967296,4294967296", "0,0") "}", 0, "limit of 2^44"},
+        {"{" SAFETENSORS_BYTES("a", "17592186044417", "0,17592186044417") "}", 0, "limit of 2^44"},
+        {"{" SAFETENSORS_BYTES("a", "1,1,1,1,1,1,1,1,1", "0,1") "}", 1, "8 dimensions"},
+        {"{" SAFETENSORS_BYTES("a", "2", "0,1") "}", 1, "needs 2 bytes, but its offsets span 1"},
+        {"{" SAFETENSORS_BYTES("a", "1", "1,0") "}", 1, "span -1"},
+        {"{" SAFETENSORS_BYTES("a", "1", "1,2") "}", 2, "belong to no tensor"},
+        {"{" SAFETENSORS_BYTES("a", "1", "0,1") "}", 3, "3 bytes of data, not 1"},
+        {"{" SAFETENSORS_BYTES("a", "999999999", "0,999999999") "}", 9, "999999990 of its"},
+        {"{" SAFETENSORS_BYTES("a\\u0000", "1", "0,1") "}", 1, "(\"a\\x00\") has a zero byte"},
+        {"{" SAFETENSORS_ENTRY("a", "F4\\u001b", "2", "0,1") "}", 1, "\"F4\\x1b\", which hive.h"},
+        {"{" SAFETENSORS_BYTES("a", "2", "0,2") "," SAFETENSORS_BYTES("b", "1", "1,2") "}", 2,
+         "tensor 1 (\"b\") overlaps"},
+        {"{" SAFETENSORS_BYTES("a", "1", "0,1") "," SAFETENSORS_BYTES("\\u0061", "1", "1,2") "}", 2,
+         "two tensors are named \"a\""},
+        {"{'__metadata__':{'step':1}}", 0, "expected a string"},
+        {"{'__metadata__':{'a':'','b':'','a':''}}", 0, "the key \"a\" twice"},
+        {"{'__metadata__':{},'__metadata__':{}}", 0, "__metadata__ twice"},
+        {"{'__metadata__':{'hive.msgpack':'c'}}", 0, "in hex"},
+        {"{'__metadata__':{'hive.msgpack':'0101'}}", 0, "one msgpack value"}};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hivei_parcel parcel = {0};
+        hive_error error = {0};
+        hive_status status =
+            safetensors_parse(&parcel, cases[i].header, cases[i].data_size, &error);
+        CHECK_CONTAINS(error.message, cases[i].message);
+        CHECK_EQUAL(status, strstr(error.message, "limit") ? HIVE_E_LIMIT : HIVE_E_FORMAT);
+    }
+}
+
+TEST(safetensors_says_what_a_foreign_file_is) {
+    static const char cases[][2][64] = {
+        {"PK\3\4\0\0\10\10", "torch.save"},
+        {"\x80\2\x8a\nl\xfc\x9c\x46", "pickle"},
+        {"GGUF\3", "GGUF"},
+        {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
+        {"\xef\xbb\xbf\r\n<!DOCTYPE html>", "HTML"},
+        {"{\n  \"metadata\": {", "index"},
+        {"Entry not found\x1b", "starts \"Entry not found\\x1b"},
+        {"", "starts \"\\x00\\x00"},
+        {"\1\xe1\xf5\5\0\0\0\0{", "100000001 bytes; the limit is 100000000"}};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hivei_parcel parcel = {0};
+        hive_error error = {0};
+        CHECK(safetensors_load(&sim_allocator, &parcel, hivei_bytes(cases[i][0], 64), &error) < 0);
+        CHECK_CONTAINS(error.message, cases[i][1]);
+    }
+    // The size of this header starts as a pickle does.
+    char header[0x280 + 1];
+    snprintf(header, sizeof header, "%-640s", "{}");
+    hivei_parcel parcel = {0};
+    CHECK_EQUAL(safetensors_parse(&parcel, header, 0, NULL), HIVE_OK);
+    hivei_parcel_free(&sim_allocator, &parcel);
+}
+
+TEST(safetensors_cut_anywhere_is_called_truncated) {
+    hive_bytes whole = safetensors_kept_bytes();
+    size_t data_start = whole.size - 19;
+    for (size_t size = 0; size < whole.size; size++) {
+        hivei_parcel parcel = {0};
+        hive_error error;
+        CHECK_EQUAL(
+            safetensors_load(&sim_allocator, &parcel, hivei_bytes(whole.data, size), &error),
+            HIVE_E_FORMAT);
+        size_t missing = (size < data_start ? data_start : whole.size) - size;
+        hivei_text amount = numbered("truncated: ", missing);
+        CHECK_CONTAINS(error.message, size > 8 ? amount.text : size ? "truncated" : "empty");
+    }
+}
+
+TEST(safetensors_survives_mutations) {
+    FOR_SEEDS(2000, 200000) {
+        uint64_t state = test_seed;
+        uint8_t file[sizeof safetensors_kept - 1];
+        memcpy(file, safetensors_kept, sizeof file);
+        for (uint64_t i = 0; i <= test_seed % 3; i++) {
+            uint8_t other = file[random_next(&state) % sizeof file];
+            file[random_next(&state) % sizeof file] = other;
+        }
+        const char *broken = safetensors_check(hivei_bytes(file, sizeof file));
+        if (broken) {
+            FAIL("%s", broken);
+        }
+    }
+}
+
+TEST(safetensors_metadata_loads_as_it_was_saved) {
+    static const char *const cases[][2] = {
+        {"", "{}"},
+        {"80", "\"__metadata__\":{}"},
+        {"82-a162-a22200-a161-a0", "{\"b\":\"\\\"\\u0000\",\"a\":\"\"}"},
+        {"c0", "\"hive.msgpack\":\"c0\""},
+        {"81-a161-a1ff", "\"81a161a1ff\""},                  // not UTF-8
+        {"82-a161-a0-a161-a0", "\"82a161a0a161a0\""},        // a key twice
+        {"81-d90161-a0", "\"81d90161a0\""},                  // not the shortest encoding
+        {"81-ac686976652e6d73677061636b-a26330", ":\"81ac"}, // {"hive.msgpack": "c0"}
+        {"82-ac686976652e6d73677061636b-a26330-a161-a0", ":\"c0\",\"a\""}};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        uint8_t value[32];
+        hive_bundle bundle = {.metadata = {value, from_hex(value, sizeof value, cases[i][0])}};
+        hivei_buffer file = {0};
+        CHECK_EQUAL(safetensors_save(&sim_allocator, &file, &bundle, NULL), HIVE_OK);
+        CHECK(file.size % 8 == 0 && hivei_buffer_append(&sim_allocator, &file, "", 1));
+        CHECK_CONTAINS((char *)file.data + 8, cases[i][1]);
+        hivei_buffer_free(&sim_allocator, &file);
+        CHECK(safetensors_survives(&bundle));
+    }
+}
+
+TEST(safetensors_refuses_to_write_what_would_not_load) {
+    static const char *const cases[][3] = {{"a", "a", "two tensors are named \"a\""},
+                                           {"1", NULL, "two tensors are named \"1\""},
+                                           {"a", "\xff", "UTF-8"},
+                                           {"a", "__metadata__", "other than __metadata__"}};
+    hivei_buffer file = {0};
+    hive_error error;
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_tensor tensors[] = {{.name = cases[i][0]}, {.name = cases[i][1]}};
+        hive_bundle bundle = {.tensors = tensors, .tensor_count = 2};
+        CHECK_EQUAL(safetensors_save(&sim_allocator, &file, &bundle, &error), HIVE_E_INVALID);
+        CHECK_CONTAINS(error.message, cases[i][2]);
+    }
+    size_t size = HIVEI_SAFETENSORS_MAX_HEADER / 2;
+    uint8_t *blob = sim_allocate(size);
+    blob[0] = 0xc6;
+    hivei_store32(blob + 1, __builtin_bswap32((uint32_t)size - 5));
+    hive_bundle bundle = {.metadata = {blob, size}};
+    CHECK_EQUAL(safetensors_save(&sim_allocator, &file, &bundle, NULL), HIVE_E_LIMIT);
+    free(blob);
+}
+
+TEST(safetensors_reads_up_to_its_limits) {
+    char *header = sim_allocate((HIVEI_MAX_TENSORS + 1) * 64);
+    for (int excess = 0; excess < 2; excess++) {
+        hive_status expected = excess ? HIVE_E_LIMIT : HIVE_OK;
+        hivei_parcel parcel = {0};
+        sprintf(header, "{" SAFETENSORS_BYTES("%0*d", "1,1,1,1,1,1,1,1", "0,1") "}",
+                HIVEI_MAX_NAME + excess, 0);
+        CHECK_EQUAL(safetensors_parse(&parcel, header, 1, NULL), expected);
+        hivei_parcel_free(&sim_allocator, &parcel);
+        char *end = header;
+        for (int i = 0; i < HIVEI_MAX_TENSORS + excess; i++) {
+            end += sprintf(end, "%c" SAFETENSORS_BYTES("%d", "0", "0,0"), i ? ',' : '{', i);
+        }
+        memcpy(end, "}", 2);
+        CHECK_EQUAL(safetensors_parse(&parcel, header, 0, NULL), expected);
+        hivei_parcel_free(&sim_allocator, &parcel);
+    }
+    free(header);
+}
+
 // >>platform: files, signals and randomness
 
 TEST(platform_files_are_private_whole_and_never_replaced) {
@@ -3129,6 +3461,33 @@ TEST(platform_background_thread_alone_blocks_signals) {
     CHECK(sigismember(&mask, SIGINT) && sigismember(&mask, SIGTERM));
     platform_read_mask(&mask);
     CHECK(!sigismember(&mask, SIGTERM));
+}
+
+static int platform_pipe[2];
+static volatile sig_atomic_t platform_interruptions;
+
+// Each signal interrupts the read, and every second one gives it a byte.
+static void platform_feed(int signal_number) {
+    (void)signal_number;
+    if (++platform_interruptions % 2 == 0 && write(platform_pipe[1], "x", 1) != 1) {
+        abort();
+    }
+}
+
+TEST(platform_reads_on_after_signals) {
+    struct sigaction feed = {.sa_handler = platform_feed};
+    struct sigaction before;
+    struct itimerval timer = {{0, 1000}, {0, 1000}};
+    char text[5] = "";
+    size_t size = 0;
+    CHECK(pipe(platform_pipe) == 0 && sigaction(SIGALRM, &feed, &before) == 0);
+    setitimer(ITIMER_REAL, &timer, NULL);
+    int failure = hivei_file_fill(platform_pipe[0], text, 4, &size);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 0}, {0, 0}}, NULL);
+    sigaction(SIGALRM, &before, NULL);
+    close(platform_pipe[0]);
+    close(platform_pipe[1]);
+    CHECK(failure == 0 && strcmp(text, "xxxx") == 0);
 }
 
 // >>address: text, classes and the wire
@@ -4152,6 +4511,233 @@ TEST(identity_racing_creators_end_with_one_key) {
         CHECK(!hivei_id_equal(&racers[0].identity.id, &previous));
         previous = racers[0].identity.id;
     }
+}
+
+// >>checkpoint: files that are replaced whole, whatever goes wrong
+
+#include <glob.h>
+
+// A new folder, in which `path` holds the sample.
+typedef struct {
+    char folder[32];
+    char path[64];
+} checkpoint_place;
+
+static checkpoint_place checkpoint_place_open(void) {
+    checkpoint_place place = {.folder = "/tmp/hive-checkpoint-XXXXXX"};
+    CHECK(mkdtemp(place.folder));
+    snprintf(place.path, sizeof place.path, "%s/model", place.folder);
+    CHECK_EQUAL(hive_checkpoint_save(place.path, safetensors_sample(), NULL), HIVE_OK);
+    return place;
+}
+
+// Fails if anything else was left there.
+static void checkpoint_place_close(const checkpoint_place *place) {
+    CHECK(unlink(place->path) == 0 && rmdir(place->folder) == 0);
+}
+
+static hivei_text checkpoint_beside(const checkpoint_place *place, const char *name) {
+    hivei_text path;
+    snprintf(path.text, sizeof path.text, "%s/%s", place->folder, name);
+    return path;
+}
+
+static bool checkpoint_holds_sample(const char *path) {
+    uint8_t file[sizeof safetensors_kept];
+    size_t size = 0;
+    return hivei_file_read(path, file, sizeof file, &size) == 0 &&
+           hivei_bytes_equal(hivei_bytes(file, size), safetensors_kept_bytes());
+}
+
+static unsigned checkpoint_mode(const char *path) {
+    struct stat status;
+    CHECK(lstat(path, &status) == 0);
+    return status.st_mode;
+}
+
+// A megabyte.
+static const hive_bundle *checkpoint_larger(void) {
+    static float values[1 << 18] = {0};
+    static const hive_tensor tensor = {.data = values, .count = HIVEI_COUNT(values), .name = "w"};
+    static const hive_bundle bundle = {.tensors = &tensor, .tensor_count = 1};
+    return &bundle;
+}
+
+TEST(checkpoint_replaces_a_file_and_keeps_its_mode) {
+    mode_t mask = umask(027);
+    checkpoint_place place = checkpoint_place_open();
+    CHECK(checkpoint_holds_sample(place.path));
+    CHECK_EQUAL(checkpoint_mode(place.path) & 0777, 0640);
+    CHECK(chmod(place.path, 0606) == 0);
+    CHECK_EQUAL(hive_checkpoint_probe(place.path, checkpoint_larger(), NULL), HIVE_OK);
+    hive_bundle *loaded = hive_checkpoint_load(place.path, NULL);
+    CHECK(loaded && *(int64_t *)hive_bundle_find(loaded, "step")->data == 7);
+    hive_checkpoint_free(loaded);
+    CHECK_EQUAL(hive_checkpoint_save(place.path, NULL, NULL), HIVE_OK);
+    umask(mask);
+    CHECK_EQUAL(checkpoint_mode(place.path) & 0777, 0606);
+    loaded = hive_checkpoint_load(place.path, NULL);
+    CHECK(loaded && loaded->tensor_count == 0 && loaded->metadata.size == 0);
+    hive_checkpoint_free(loaded);
+    hive_checkpoint_free(NULL);
+    checkpoint_place_close(&place);
+}
+
+TEST(checkpoint_writes_through_symbolic_links) {
+    checkpoint_place place = checkpoint_place_open();
+    hivei_text relative = checkpoint_beside(&place, "relative");
+    hivei_text absolute = checkpoint_beside(&place, "absolute");
+    CHECK(symlink("model", relative.text) == 0 && symlink(relative.text, absolute.text) == 0);
+    CHECK_EQUAL(hive_checkpoint_save(absolute.text, NULL, NULL), HIVE_OK);
+    CHECK(!checkpoint_holds_sample(place.path) && unlink(place.path) == 0);
+    CHECK_EQUAL(hive_checkpoint_save(absolute.text, safetensors_sample(), NULL), HIVE_OK);
+    CHECK(checkpoint_holds_sample(place.path));
+    CHECK(S_ISLNK(checkpoint_mode(absolute.text)) && S_ISLNK(checkpoint_mode(relative.text)));
+    CHECK(unlink(relative.text) == 0 && symlink("absolute", relative.text) == 0);
+    CHECK_EQUAL(hive_checkpoint_save(absolute.text, NULL, NULL), HIVE_E_SYSTEM);
+    CHECK(unlink(relative.text) == 0 && unlink(absolute.text) == 0);
+    checkpoint_place_close(&place);
+}
+
+static void checkpoint_check_refused(const char *path, hive_status status, const char *on_load,
+                                     const char *on_save) {
+    hive_error error;
+    CHECK(!hive_checkpoint_load(path, &error) && error.status == status);
+    CHECK_CONTAINS(error.message, on_load);
+    CHECK_EQUAL(hive_checkpoint_save(path, NULL, &error), status);
+    CHECK_CONTAINS(error.message, on_save);
+    CHECK_EQUAL(hive_checkpoint_probe(path, NULL, NULL), status);
+}
+
+TEST(checkpoint_says_what_is_wrong_with_a_path) {
+    checkpoint_place place = checkpoint_place_open();
+    checkpoint_check_refused(NULL, HIVE_E_INVALID, "needs a path", "needs a path");
+    checkpoint_check_refused(place.folder, HIVE_E_SYSTEM, "a folder", "a folder");
+    checkpoint_check_refused(checkpoint_beside(&place, "absent/model").text, HIVE_E_NOT_FOUND,
+                             "absent/model: No such file", "no such folder");
+    hivei_text named_pipe = checkpoint_beside(&place, "pipe");
+    CHECK(mkfifo(named_pipe.text, 0600) == 0);
+    checkpoint_check_refused(named_pipe.text, HIVE_E_SYSTEM, "a pipe", "a pipe");
+    CHECK(unlink(named_pipe.text) == 0);
+
+    char path[2 * HIVEI_MAX_PATH];
+    snprintf(path, sizeof path, "%s/%0*d", place.folder, HIVEI_MAX_PATH, 0);
+    checkpoint_check_refused(path, HIVE_E_SYSTEM, "too long", "too long");
+    path[strlen(place.folder) + 1 + NAME_MAX] = '\0';
+    CHECK(hive_checkpoint_save(path, NULL, NULL) == HIVE_OK && unlink(path) == 0);
+    checkpoint_place_close(&place);
+}
+
+static void checkpoint_die(int signal_number) {
+    (void)signal_number;
+    raise(SIGKILL);
+}
+
+// A child saves with room for only `room` bytes, and meets the end of it in `handler`. Returns what
+// waitpid says of it.
+static int checkpoint_save_cramped(const char *path, rlim_t room, void (*handler)(int)) {
+    pid_t child = fork();
+    if (child == 0) {
+        struct rlimit limit = {room, room};
+        bool refused = signal(SIGXFSZ, handler) != SIG_ERR && !setrlimit(RLIMIT_FSIZE, &limit) &&
+                       hive_checkpoint_save(path, checkpoint_larger(), NULL) == HIVE_E_SYSTEM &&
+                       hive_checkpoint_probe(path, checkpoint_larger(), NULL) == HIVE_E_SYSTEM;
+        _exit(!refused);
+    }
+    int status = 0;
+    CHECK(child > 0 && waitpid(child, &status, 0) == child);
+    return status;
+}
+
+static const rlim_t checkpoint_cuts[] = {0, 5, 40, 4096, 1 << 20};
+
+TEST(checkpoint_stays_whole_when_killed_in_mid_save) {
+    checkpoint_place place = checkpoint_place_open();
+    for (size_t i = 0; i < HIVEI_COUNT(checkpoint_cuts); i++) {
+        int status = checkpoint_save_cramped(place.path, checkpoint_cuts[i], checkpoint_die);
+        CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+        CHECK(checkpoint_holds_sample(place.path));
+        glob_t drafts;
+        struct stat draft;
+        CHECK(glob(checkpoint_beside(&place, "model.*.tmp").text, 0, NULL, &drafts) == 0);
+        CHECK(stat(drafts.gl_pathv[0], &draft) == 0 && unlink(drafts.gl_pathv[0]) == 0);
+        CHECK_EQUAL(draft.st_size, checkpoint_cuts[i]);
+        globfree(&drafts);
+    }
+    checkpoint_place_close(&place);
+}
+
+TEST(checkpoint_stays_whole_and_alone_when_there_is_no_room) {
+    checkpoint_place place = checkpoint_place_open();
+    for (size_t i = 0; i < HIVEI_COUNT(checkpoint_cuts); i++) {
+        CHECK_EQUAL(checkpoint_save_cramped(place.path, checkpoint_cuts[i], SIG_IGN), 0);
+        CHECK(checkpoint_holds_sample(place.path));
+    }
+    checkpoint_place_close(&place);
+}
+
+TEST(checkpoint_makes_no_second_copy) {
+    checkpoint_place place = checkpoint_place_open();
+    test_memory memory = {0};
+    hive_allocator allocator = memory_allocator(&memory);
+    hivei_parcel parcel = {0};
+    CHECK_EQUAL(hivei_checkpoint_save(&allocator, place.path, checkpoint_larger(), NULL), HIVE_OK);
+    CHECK(memory.peak_bytes < 4096);
+    CHECK_EQUAL(hivei_checkpoint_load(&allocator, &parcel, place.path, NULL), HIVE_OK);
+    CHECK(memory.peak_bytes < HIVEI_MIB + 4096);
+    hivei_parcel_free(&allocator, &parcel);
+    checkpoint_place_close(&place);
+}
+
+TEST(checkpoint_survives_each_failed_allocation) {
+    checkpoint_place place = checkpoint_place_open();
+    hive_bundle bundle = *safetensors_sample();
+    const hive_bytes metadata[] = {bundle.metadata, hivei_bytes("\x81\xa1k\xa1v", 5)};
+    for (size_t i = 0; i < HIVEI_COUNT(metadata); i++) {
+        bundle.metadata = metadata[i];
+        hive_status status = HIVE_E_MEMORY;
+        for (size_t number = 1; status != HIVE_OK; number++) {
+            test_memory memory = {.failing = number};
+            hive_allocator allocator = memory_allocator(&memory);
+            hivei_parcel parcel = {0};
+            status = hivei_checkpoint_save(&allocator, place.path, &bundle, NULL);
+            if (status == HIVE_OK) {
+                status = hivei_checkpoint_load(&allocator, &parcel, place.path, NULL);
+            }
+            CHECK_EQUAL(status, memory_has_failed(&memory) ? HIVE_E_MEMORY : HIVE_OK);
+            CHECK_EQUAL(memory.live_blocks > 0, status == HIVE_OK);
+            hivei_parcel_free(&allocator, &parcel);
+            CHECK_EQUAL(memory.live_blocks, 0);
+        }
+    }
+    checkpoint_place_close(&place);
+}
+
+// A sparse file stands for a large one, and only its last tensor is read.
+TEST(checkpoint_has_offsets_beyond_4_gib) {
+    if (sizeof(size_t) < 8) {
+        SKIP("a 32-bit process can't hold such a checkpoint");
+    }
+    checkpoint_place place = checkpoint_place_open();
+    uint8_t last[4] = {0};
+    uint64_t large = (uint64_t)5 << 30;
+    hive_tensor tensors[] = {{.data = last, .count = (size_t)large, .dtype = HIVE_U8},
+                             {.data = last, .count = 4, .dtype = HIVE_U8}};
+    hive_bundle bundle = {.tensors = tensors, .tensor_count = 2};
+    hivei_buffer head = {0};
+    CHECK_EQUAL(hivei_safetensors_make_head(&sim_allocator, &head, &bundle, NULL), HIVE_OK);
+    int file = open(place.path, O_RDWR | O_TRUNC);
+    CHECK_EQUAL(hivei_file_write(file, head.data, head.size), 0);
+    CHECK_EQUAL(pwrite(file, "end", 3, (off_t)(head.size + large)), 3);
+    hive_error error;
+    CHECK(!hive_checkpoint_load(place.path, &error));
+    CHECK_CONTAINS(error.message, "1 of its 5368709124 bytes of data are missing");
+    CHECK_EQUAL(hivei_checkpoint_read(&file, head.size + large, last, 4, &error), HIVE_E_FORMAT);
+    CHECK_CONTAINS(error.message, "while it was being read");
+    CHECK(memcmp(last, "end", 4) == 0);
+    close(file);
+    hivei_buffer_free(&sim_allocator, &head);
+    checkpoint_place_close(&place);
 }
 
 // >>timers: the heap against a plain array of deadlines
