@@ -9767,6 +9767,11 @@ static void hivei_defer(hive_node *node, hivei_task *task, void (*run)(hivei_tas
     hivei_task_queue(&node->tasks, task, run);
 }
 
+// For a task whose owner has set `run`.
+static void hivei_task_wake(hive_node *node, hivei_task *task) {
+    hivei_defer(node, task, task->run);
+}
+
 static void hivei_task_cancel(hivei_task *task) {
     hivei_list_remove(&task->item);
 }
@@ -10261,6 +10266,11 @@ static void hivei_op_free(hive_op *op) {
         hivei_release(&node->allocator, op);
         node->handles--;
     }
+}
+
+static void hivei_op_clear(hive_op **op) {
+    hivei_op_free(*op);
+    *op = NULL;
 }
 
 // -- Public --
@@ -19062,11 +19072,15 @@ static void hivei_conduit_watch(hivei_conduit *conduit, hivei_watch watch) {
     conduit->earned = 0;
 }
 
-static bool hivei_conduit_silent(const hivei_conduit *conduit) {
+// For how long the other end has said nothing, since the watch began.
+static int64_t hivei_conduit_quiet(const hivei_conduit *conduit) {
     int64_t heard_at = hivei_channel_heard_at(conduit->channel);
+    return conduit->node->patience.now - HIVEI_MAX(heard_at, conduit->watched_since);
+}
+
+static bool hivei_conduit_silent(const hivei_conduit *conduit) {
     return conduit->watch >= HIVEI_WATCH_SILENCE &&
-           conduit->node->patience.now - HIVEI_MAX(heard_at, conduit->watched_since) >=
-               HIVEI_CONDUIT_SILENCE;
+           hivei_conduit_quiet(conduit) >= HIVEI_CONDUIT_SILENCE;
 }
 
 static void hivei_conduit_beat(hivei_timer *timer) {
@@ -19828,6 +19842,17 @@ static void hivei_service_dispatch(hive_service *service) {
             hivei_visit_fetch(visit);
         }
     }
+}
+
+// For an owner that can't wait out the usual silence of callers whose requests are on their way.
+static void hivei_service_drop_silent(hive_service *service, int64_t silence) {
+    HIVEI_EACH (visit, &service->queue, hivei_visit, item) {
+        if (visit->state == HIVEI_VISIT_FETCHING &&
+            hivei_conduit_quiet(&visit->conduit) >= silence) {
+            hivei_visit_refuse(visit, HIVE_E_TIMEOUT, "the request stalled on its way");
+        }
+    }
+    hivei_service_dispatch(service);
 }
 
 // A queue that is too long loses the newest call of the peer that has the most in it.
