@@ -117,6 +117,41 @@
 // Either end gives up on a peer that is silent for 30 s. A node that is polled is never silent, so
 // one that computes for longer than that during a call needs `background`.
 //
+// PARAMETER SERVER
+//
+// For data that can't move. A server holds an f32 model, and workers find it by name. In a round
+// each trains on its own data, and the server averages their results by sample count (FedAvg).
+// The server calls hive_server_round for each round, and then hive_server_finish. A worker does:
+//
+//     for (bool going = true; going;) {
+//         hive_op *op = hive_worker_next(worker, sample_count);
+//         hive_wait(op);
+//         const hive_instruction *instruction = hive_op_instruction(op);
+//         going = instruction && !instruction->finished;
+//         if (going) {
+//             train(instruction->epochs);
+//         }
+//         hive_op_free(op);
+//     }
+//
+// A worker that misses a deadline is not waited for again until it is back.
+//
+// With `overlap` (after Overlap-FedAvg, arXiv 2012.06706) a worker uploads in the background, and
+// trains on from the newest global model plus its own change that this lacks. Let d_k be worker k's
+// start less its result, and p_k its share of the samples. The server's step, for each element:
+//
+//     g = sum p_k d_k      h = g + lambda c^2 (w_t - w_(t-1))      w_(t+1) = w_t - v
+//     c = sum p_k d_k^2    v = beta (v + h - g) + h
+//
+// Lambda makes up for the uploads' age, and is 0 without overlap. Steps diverge once lambda c^2
+// passes 1, so lower it if a round moves single weights by more than about 2.
+//
+// With `extra_work`, a worker's speed is its epochs over its time between two hive_worker_next ops.
+// It is told to train 1 + e times the round's epochs, with e = 0.9 (speed / least speed - 1).
+//
+// Workers are trusted to be honest: the server refuses wrong shapes and values that are not finite,
+// but one worker's huge change or sample count moves the mean. Any member can announce a server.
+//
 // SECURITY
 //
 // A peer is its Ed25519 key. All traffic is encrypted under keys that mix in the swarm's secret.
@@ -174,6 +209,13 @@
 //   Announcers that a call tries 16; all but the last get 5 s to connect
 //   A checkpoint                 131,072 tensors; a JSON header of 100,000,000 bytes, with
 //                                1,048,576 keys of metadata
+//   A parameter server's name    200 bytes
+//   Workers of a server          4,096; a worker reports up to 2^48 samples
+//   Uploads in flight            4 (can be set to 256), and as many again while one worker is slow;
+//                                those of up to 128 KiB are sent at once, and wait in the queue
+//   A server's memory            3 times the model (6 with overlap, else 4 with momentum), the
+//                                uploads in flight, and a link for each worker; a worker's, 3 times
+//   Extra work                   1,000 times a round's epochs
 //
 // SECTIONS
 //
@@ -247,6 +289,13 @@
 //   download   fetches a state's pieces from the donors that hold it, and checks each
 //   progress   the record that each trainer keeps under its run, and the totals of them all
 //   model      an f32 model as one flat vector, and a sweep over it that spans many polls
+//   fedavg     a parameter server's arithmetic: sums of changes, the step, and extra work
+//   duty       the messages between a parameter server and its workers
+//   staff      the workers that a parameter server knows, their asks, and their instructions
+//   intake     takes a few uploads at a time, and adds those that pass every check to the sums
+//   server     a parameter server's rounds, and the end of its run
+//   shuttle    a worker's upload and its next instruction, tried again until both are through
+//   worker     turns the user's training into uploads, and instructions into the user's model
 //   node       opens and closes a node
 
 #ifndef HIVE_H
@@ -1249,6 +1298,111 @@ HIVE_API hive_bytes hive_trainer_metadata(const hive_trainer *trainer);
 // those of the rest start with "hive.". In the local modes the parameters are the last step's.
 // It works after a failure too.
 HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_error *error);
+
+// == Parameter server ============================================================================
+// A server holds the model and runs rounds: it instructs its workers, each trains on data of its
+// own, and it steps by the mean of their changes, weighted by samples. Models are f32.
+
+typedef struct hive_server hive_server;
+
+typedef struct {
+    const char *name;   // workers find it under this; they follow the newest server of a name
+    hive_tensors model; // f32
+    int quorum;         // the least uploads that make a step; the default is 1
+    int deadline_ms;    // how long a round waits for a worker; the default is 10 minutes
+    int workers;        // the first round waits for this many, for up to one deadline more
+    uint64_t round;     // the number of the first round, to resume a run; the default is 1
+    double epochs;      // that a worker trains in a round; the default is 1
+    bool extra_work;    // faster workers get more epochs, in place of waiting for the slowest
+    hive_codec codec;   // for the tensors that have none; the final model travels whole
+    int max_uploads;    // in flight, each as large as the model; the default is 4
+
+    bool overlap;        // workers train on while they exchange, so uploads are one step old
+    int max_age;         // in steps: older uploads are dropped; the default is 0, or 2 with overlap
+    double compensation; // the manual's lambda, with overlap; the default is 0.04; negative: none
+    double momentum;     // the manual's beta, below 1; the default is none
+    bool plain_momentum; // v = beta * v + h
+} hive_server_config;
+
+// The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
+// A node has one server of a name at a time.
+HIVE_API hive_server *hive_server_open(hive_node *node, const hive_server_config *config,
+                                       hive_error *error);
+
+// Ends its pending op with HIVE_E_CLOSED. Accepts NULL.
+HIVE_API void hive_server_close(hive_server *server);
+
+// Runs the next round: sends `model` as it is now, waits until every worker that it instructed has
+// answered or the deadline has come, and writes the new model. The tensors are borrowed until the
+// op ends, and only one that succeeds changes them. A server has one op at a time.
+//
+// Short of its quorum at the deadline, it ends with HIVE_E_NO_GROUP. After that, or a cancel, the
+// next call goes on with the same round, from the model that was sent and the uploads that came.
+// A step that would not be finite ends with HIVE_E_NOT_FINITE, and its uploads are discarded.
+HIVE_API hive_op *hive_server_round(hive_server *server);
+
+// Ends the run: sends `model`, which it borrows and only reads, and succeeds when every worker has
+// it or the deadline has come. Until the server closes, latecomers get that model too.
+HIVE_API hive_op *hive_server_finish(hive_server *server);
+
+typedef struct {
+    uint64_t round;     // after a finish, the last that was completed
+    size_t workers;     // whose uploads made the step, or who got the final model
+    uint64_t samples;   // of those uploads
+    size_t missing;     // workers that were waited for in vain
+    size_t dropped;     // uploads that were too old
+    size_t refused;     // workers whose tensors had another layout, or were not finite
+    hive_error refusal; // the last of those, with the worker and the tensor
+
+    // Means over `workers`, in a round.
+    double training_ms;
+    double communication_ms; // the model's way there, and the upload's way back
+    double idle_ms;          // from the upload's arrival to the step
+} hive_server_report;
+
+// Of a server's op that succeeded; otherwise NULL. It lives as long as the op.
+HIVE_API const hive_server_report *hive_op_server_report(const hive_op *op);
+
+typedef struct hive_worker hive_worker;
+
+typedef struct {
+    const char *name;   // the server's
+    hive_tensors model; // f32, with the server's order, counts and shapes
+    hive_codec codec;   // for the uploaded change of the tensors that have none
+    int timeout_ms;     // how long the server may be absent or silent; the default is 60 s
+} hive_worker_config;
+
+// As hive_server_open. The node may be a client, but not the server's own, and the server may start
+// later.
+HIVE_API hive_worker *hive_worker_open(hive_node *node, const hive_worker_config *config,
+                                       hive_error *error);
+
+// Ends its pending op with HIVE_E_CLOSED, and gives up an upload under way. Accepts NULL.
+HIVE_API void hive_worker_close(hive_worker *worker);
+
+// Hands in what you have made of `model` since the last instruction, with the weight `samples`,
+// and replaces it by the model to train next. With 0 samples you sit the round out. The first call
+// hands in nothing. The tensors are borrowed until the op ends, and only one that succeeds changes
+// them. A worker has one op at a time.
+//
+// With overlap the op waits only for the exchange before this one, and the upload goes on while
+// you train: give the node a `background` thread, or poll it between batches.
+//
+// A lost connection is mended, and no upload counts twice. With no word from a server for
+// `timeout_ms` the op ends with HIVE_E_UNREACHABLE. Work that is refused (HIVE_E_LAYOUT or
+// HIVE_E_NOT_FINITE, with the tensor's name) is discarded. After any failure, or a cancel, you may
+// call again to go on from where it stopped.
+HIVE_API hive_op *hive_worker_next(hive_worker *worker, uint64_t samples);
+
+typedef struct {
+    uint64_t round; // that this training is meant for; once finished, the last of the run
+    double epochs;  // to train now, with a fraction under extra work
+    bool finished;  // `model` is the run's result, bit for bit; work under way is discarded
+    bool dropped;   // the last upload that was answered was too old, and is not in `model`
+} hive_instruction;
+
+// Of a hive_worker_next op that succeeded; otherwise NULL. It lives as long as the op.
+HIVE_API const hive_instruction *hive_op_instruction(const hive_op *op);
 
 #ifdef __cplusplus
 }
@@ -26377,6 +26531,1871 @@ static void hivei_sweep_start(hive_node *node, hivei_sweep *sweep, const hive_bu
 static void hivei_sweep_finish(hivei_sweep *sweep) {
     hivei_sweep_stop(sweep);
     hivei_sweep_go(sweep, SIZE_MAX);
+}
+
+// >>fedavg: a parameter server's arithmetic: sums of changes, the step, and extra work
+//
+// An upload d_k is a worker's start less its result, and p_k is its share of the samples. For each
+// element:
+//
+//   g = sum p_k d_k     h = g + lambda c^2 (w_t - w_(t-1))     w_(t+1) = w_t - v
+//   c = sum p_k d_k^2   v = beta (v + h - g) + h, or plainly beta v + h
+//
+// The last step is -v, so the model before it isn't kept. Sums are doubles: no f32 upload can
+// overflow them, and the order of arrival hardly shows.
+
+#define HIVEI_DEFAULT_COMPENSATION 0.04
+#define HIVEI_EXTRA_WORK_SHARE 0.9
+#define HIVEI_MAX_EXTRA_WORK 1000.0 // times the epochs of a round
+
+typedef struct {
+    double compensation;
+    double momentum;
+    bool plain;
+    double samples;
+    double *changes; // each times its samples; stale while `samples` is 0
+    double *squares; // NULL without compensation
+    float *velocity; // NULL without compensation or momentum
+} hivei_fedavg;
+
+static void hivei_fedavg_free(const hive_allocator *allocator, hivei_fedavg *rule) {
+    hivei_release(allocator, rule->changes);
+    hivei_release(allocator, rule->squares);
+    hivei_release(allocator, rule->velocity);
+    memset(rule, 0, sizeof *rule);
+}
+
+// For a rule whose constants are set. False means out of memory.
+static bool hivei_fedavg_allocate(const hive_allocator *allocator, hivei_fedavg *rule,
+                                  size_t elements) {
+    bool compensates = rule->compensation > 0;
+    bool remembers = compensates || rule->momentum > 0;
+    rule->changes = HIVEI_NEW(allocator, double, elements);
+    rule->squares = compensates ? HIVEI_NEW(allocator, double, elements) : NULL;
+    rule->velocity = remembers ? HIVEI_NEW(allocator, float, elements) : NULL;
+    return rule->changes && (rule->squares || !compensates) && (rule->velocity || !remembers);
+}
+
+// Adds a span of one finite upload. After its last span, add `samples` to the rule's.
+static void hivei_fedavg_add(hivei_fedavg *rule, hivei_span span, const float *change,
+                             double samples) {
+    double kept = rule->samples > 0 ? 1 : 0;
+    double *changes = rule->changes + span.flat;
+    for (size_t i = 0; i < span.count; i++) {
+        changes[i] = kept * changes[i] + samples * change[i];
+    }
+    double *squares = rule->squares ? rule->squares + span.flat : NULL;
+    for (size_t i = 0; squares && i < span.count; i++) {
+        squares[i] = kept * squares[i] + samples * change[i] * change[i];
+    }
+}
+
+// The new v of one element. `share` is that of one sample.
+static inline double hivei_fedavg_velocity(const hivei_fedavg *rule, size_t at, double share) {
+    double mean = rule->changes[at] * share;
+    double last = rule->velocity ? rule->velocity[at] : 0;
+    double curvature = rule->squares ? rule->squares[at] * share : 0;
+    double correction = -rule->compensation * curvature * curvature * last;
+    return rule->momentum * (rule->plain ? last : last + correction) + mean + correction;
+}
+
+static inline bool hivei_fits_f32(double value) {
+    return __builtin_fabs(value) <= __FLT_MAX__;
+}
+
+// Whether the step leaves a span of `weights` finite. It changes nothing.
+static bool hivei_fedavg_step_fits(const hivei_fedavg *rule, hivei_span span,
+                                   const float *weights) {
+    double share = 1 / rule->samples;
+    bool fits = true;
+    for (size_t i = 0; i < span.count; i++) {
+        double velocity = hivei_fedavg_velocity(rule, span.flat + i, share);
+        fits = fits && hivei_fits_f32(velocity) && hivei_fits_f32(weights[i] - velocity);
+    }
+    return fits;
+}
+
+// Takes the step on a span where it fits. After the last span, set the rule's `samples` to 0.
+static void hivei_fedavg_step(hivei_fedavg *rule, hivei_span span, const float *weights,
+                              float *out) {
+    double share = 1 / rule->samples;
+    for (size_t i = 0; i < span.count; i++) {
+        double velocity = hivei_fedavg_velocity(rule, span.flat + i, share);
+        out[i] = (float)(weights[i] - velocity);
+        if (rule->velocity) {
+            rule->velocity[span.flat + i] = (float)velocity;
+        }
+    }
+}
+
+// What a worker trains beyond the epochs of a round, as a multiple of them. A speed of 0 is
+// unknown.
+static double hivei_extra_work(double speed, double least_speed) {
+    if (least_speed <= 0 || speed <= least_speed) {
+        return 0;
+    }
+    return HIVEI_MIN(HIVEI_EXTRA_WORK_SHARE * (speed / least_speed - 1), HIVEI_MAX_EXTRA_WORK);
+}
+
+// >>duty: the messages between a parameter server and its workers
+//
+// The server announces itself under "hive.ask/NAME", and workers make all the calls:
+//
+//   hive.ask/NAME     [serial, uploading, hold_us, status, problem]
+//     reply           [run, round, epochs, overlap, finished, dropped] and the model
+//   hive.upload/NAME  [serial, run, base, samples, epochs, training_us] and the change
+//     reply           empty
+//
+// A worker numbers what it hands in, from a random start, so that a repeat counts once. It asks
+// while it uploads, and the server holds the ask until it has that upload and the next instruction.
+// After `hold_us` it refuses with HIVE_E_NO_GROUP to show that it lives, and the worker asks again.
+// An ask with a new serial and no upload sits the round out, perhaps for a problem. `run` is random
+// for each server, and `base` is the round of the model that the worker started from.
+
+#define HIVEI_ASK_METHOD "hive.ask/"
+#define HIVEI_UPLOAD_METHOD "hive.upload/"
+#define HIVEI_MAX_EPOCHS 1e9 // in a config; extra work comes on top
+#define HIVEI_MAX_DUTY_TIME (INT_MAX * HIVEI_MILLISECOND)
+
+enum {
+    HIVEI_DUTY_BYTES = 320
+};
+
+typedef struct {
+    char text[HIVEI_MAX_METHOD_NAME + 1];
+} hivei_duty_method;
+
+static hivei_duty_method hivei_duty_method_of(const char *prefix, const char *name) {
+    hivei_duty_method method;
+    snprintf(method.text, sizeof method.text, "%s%s", prefix, name);
+    return method;
+}
+
+static double hivei_read_epochs(hive_reader *reader) {
+    double epochs = hive_read_double(reader);
+    if (!hivei_is_finite(epochs) || epochs <= 0 ||
+        epochs > HIVEI_MAX_EPOCHS * (1 + HIVEI_MAX_EXTRA_WORK)) {
+        hivei_reader_fail(reader, "the epochs are out of range");
+    }
+    return epochs;
+}
+
+static hive_status hivei_duty_status(const hive_reader *reader, const char *what,
+                                     hive_error *error) {
+    return reader->status == HIVE_OK
+               ? HIVE_OK
+               : hivei_fail(error, HIVE_E_FORMAT, "the %s is malformed: %s", what, reader->problem);
+}
+
+// What no second try would cure.
+static bool hivei_is_bad_work(hive_status status) {
+    return status == HIVE_E_LAYOUT || status == HIVE_E_NOT_FINITE || status == HIVE_E_FORMAT;
+}
+
+typedef struct {
+    uint64_t serial; // 0 if it has nothing to hand in
+    bool uploading;
+    int64_t hold;
+    hive_error problem;
+} hivei_duty_ask;
+
+static void hivei_duty_ask_write(hive_writer *writer, const hivei_duty_ask *ask) {
+    hive_write_array(writer, 5);
+    hive_write_uint(writer, ask->serial);
+    hive_write_bool(writer, ask->uploading);
+    hive_write_int(writer, ask->hold);
+    hive_write_int(writer, ask->problem.status);
+    hive_write_text(writer, ask->problem.message);
+}
+
+static hive_status hivei_duty_ask_read(hive_bytes message, hivei_duty_ask *ask, hive_error *error) {
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 5);
+    ask->serial = hive_read_uint(&reader);
+    ask->uploading = hive_read_bool(&reader);
+    ask->hold = (int64_t)hivei_read_bounded(&reader, HIVEI_MAX_DUTY_TIME);
+    int64_t status = hive_read_int(&reader);
+    hive_bytes problem = hive_read_string(&reader);
+    ask->problem.status = status == HIVE_E_NOT_FINITE ? HIVE_E_NOT_FINITE : HIVE_OK;
+    hivei_escape(ask->problem.message, sizeof ask->problem.message, problem.data, problem.size);
+    return hivei_duty_status(&reader, "ask", error);
+}
+
+typedef struct {
+    uint64_t run;
+    bool overlap;
+    hive_instruction instruction;
+} hivei_duty;
+
+static void hivei_duty_write(hive_writer *writer, const hivei_duty *duty) {
+    hive_write_array(writer, 6);
+    hive_write_uint(writer, duty->run);
+    hive_write_uint(writer, duty->instruction.round);
+    hive_write_double(writer, duty->instruction.epochs);
+    hive_write_bool(writer, duty->overlap);
+    hive_write_bool(writer, duty->instruction.finished);
+    hive_write_bool(writer, duty->instruction.dropped);
+}
+
+static hive_status hivei_duty_read(hive_bytes message, hivei_duty *duty, hive_error *error) {
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 6);
+    duty->run = hive_read_uint(&reader);
+    duty->instruction.round = hivei_read_bounded(&reader, INT64_MAX);
+    duty->instruction.epochs = hivei_read_epochs(&reader);
+    duty->overlap = hive_read_bool(&reader);
+    duty->instruction.finished = hive_read_bool(&reader);
+    duty->instruction.dropped = hive_read_bool(&reader);
+    return hivei_duty_status(&reader, "instruction", error);
+}
+
+typedef struct {
+    uint64_t serial;
+    uint64_t run;
+    uint64_t base;
+    uint64_t samples;
+    double epochs;
+    int64_t training_time;
+} hivei_upload;
+
+static void hivei_upload_write(hive_writer *writer, const hivei_upload *upload) {
+    hive_write_array(writer, 6);
+    hive_write_uint(writer, upload->serial);
+    hive_write_uint(writer, upload->run);
+    hive_write_uint(writer, upload->base);
+    hive_write_uint(writer, upload->samples);
+    hive_write_double(writer, upload->epochs);
+    hive_write_int(writer, upload->training_time);
+}
+
+// So that the samples of all workers add up in 64 bits.
+#define HIVEI_MAX_UPLOAD_SAMPLES ((uint64_t)1 << 48)
+
+static hive_status hivei_upload_read(hive_bytes message, hivei_upload *upload, hive_error *error) {
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 6);
+    upload->serial = hive_read_uint(&reader);
+    upload->run = hive_read_uint(&reader);
+    upload->base = hive_read_uint(&reader);
+    upload->samples = hivei_read_bounded(&reader, HIVEI_MAX_UPLOAD_SAMPLES);
+    upload->epochs = hivei_read_epochs(&reader);
+    upload->training_time = (int64_t)hivei_read_bounded(&reader, INT64_MAX);
+    if (upload->samples == 0) {
+        hivei_reader_fail(&reader, "it has no samples");
+    }
+    return hivei_duty_status(&reader, "upload", error);
+}
+
+// >>staff: the workers that a parameter server knows, their asks, and their instructions
+//
+// Each worker is a hire, in one of these states:
+//
+//   absent --asks--> waiting --a round opens, or lacks its quorum--> expected --uploads--> counted
+//
+// The step makes the counted wait again. An expected worker is absent once it misses the deadline
+// or is refused, or its instruction breaks off, so no later round waits for it. One that sits the
+// round out is excused until the server's next op.
+
+enum {
+    HIVEI_MAX_WORKERS = 4096
+};
+
+typedef enum {
+    HIVEI_HIRE_ABSENT,
+    HIVEI_HIRE_WAITING,
+    HIVEI_HIRE_EXPECTED,
+    HIVEI_HIRE_COUNTED,
+    HIVEI_HIRE_EXCUSED,
+    HIVEI_HIRE_STATES
+} hivei_hire_state;
+
+typedef struct hivei_staff hivei_staff;
+
+typedef struct {
+    hivei_staff *staff;
+    hive_id id;
+    hivei_entry entry;
+    hivei_list item;
+    hivei_hire_state state;
+    hive_op *ask;
+    hive_op *instruction;
+    hive_op *receipt;
+    hivei_timer hold_timer;
+    hivei_task task;
+    uint64_t serial;  // of the last thing that it handed in
+    uint64_t awaited; // the serial of the upload that its ask waits for, or 0
+    uint64_t counted_in;
+    bool dropped;
+    double speed; // in epochs a microsecond; 0 if unknown
+    int64_t transfer_began;
+    int64_t download_time;
+} hivei_hire;
+
+struct hivei_staff {
+    hive_node *node;
+    hive_service *service;
+    hive_op *pull;
+    hivei_table table;
+    hivei_list hires[HIVEI_HIRE_STATES]; // each in the order of arrival
+    size_t counts[HIVEI_HIRE_STATES];
+    hivei_task *changed; // the server's
+
+    hivei_parcel model;
+    bool serving; // `model` and `duty` stand, and may be sent
+    hivei_duty duty;
+    double least_speed; // 0 without extra work
+    hive_server_report report;
+};
+
+static void hivei_staff_touch(hivei_staff *staff) {
+    hivei_task_wake(staff->node, staff->changed);
+}
+
+// -- Hires --
+
+static void hivei_hire_move(hivei_hire *hire, hivei_hire_state state) {
+    hivei_staff *staff = hire->staff;
+    staff->counts[hire->state]--;
+    staff->counts[state]++;
+    hire->state = state;
+    hivei_list_append(&staff->hires[state], &hire->item);
+    hivei_staff_touch(staff);
+}
+
+static hivei_hire *hivei_staff_first(hivei_staff *staff, hivei_hire_state state) {
+    return HIVEI_FIRST(&staff->hires[state], hivei_hire, item);
+}
+
+static void hivei_hire_free(hivei_hire *hire) {
+    hivei_staff *staff = hire->staff;
+    hivei_op_free(hire->ask);
+    hivei_op_free(hire->instruction);
+    hivei_op_free(hire->receipt);
+    hivei_timer_stop(&hire->hold_timer);
+    hivei_task_cancel(&hire->task);
+    hivei_table_remove(&staff->table, &hire->entry);
+    hivei_list_remove(&hire->item);
+    staff->counts[hire->state]--;
+    hivei_release(&staff->node->allocator, hire);
+}
+
+// Finds it or makes it. A full staff forgets the worker that has been absent for longest.
+static hivei_hire *hivei_staff_hire(hivei_staff *staff, const hive_id *id, hive_error *error) {
+    const hive_allocator *allocator = &staff->node->allocator;
+    hivei_hire *hire = HIVEI_FIND(&staff->table, hivei_id_bytes(id), hivei_hire, entry);
+    if (hire) {
+        return hire;
+    }
+    if (staff->table.count == HIVEI_MAX_WORKERS) {
+        if (staff->counts[HIVEI_HIRE_ABSENT] == 0) {
+            hivei_fail(error, HIVE_E_LIMIT, "the server has %d workers, which is the limit",
+                       HIVEI_MAX_WORKERS);
+            return NULL;
+        }
+        hivei_hire_free(hivei_staff_first(staff, HIVEI_HIRE_ABSENT));
+    }
+    hire = HIVEI_NEW(allocator, hivei_hire, 1);
+    if (hire) {
+        hire->id = *id;
+    }
+    if (!hire ||
+        !hivei_table_add(allocator, &staff->table, &hire->entry, hivei_id_bytes(&hire->id))) {
+        hivei_release(allocator, hire);
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    hire->staff = staff;
+    staff->counts[HIVEI_HIRE_ABSENT]++;
+    hivei_list_append(&staff->hires[HIVEI_HIRE_ABSENT], &hire->item);
+    return hire;
+}
+
+// A restarted worker counts from a new random start, which is hardly just below the old one.
+static bool hivei_hire_has_had(const hivei_hire *hire, uint64_t serial) {
+    return serial == 0 || (hire->serial != 0 && hire->serial - serial <= UINT32_MAX);
+}
+
+static void hivei_staff_note_refusal(hivei_staff *staff, const hive_id *worker,
+                                     const hive_error *problem) {
+    staff->report.refused++;
+    hivei_fail(&staff->report.refusal, problem->status, "worker %s was refused: %s",
+               hivei_id_text(worker).text, problem->message);
+    hivei_log(staff->node, HIVE_LOG_WARNING, "%s", staff->report.refusal.message);
+}
+
+static void hivei_hire_receipt_ended(hive_op *receipt) {
+    hivei_op_clear(&((hivei_hire *)receipt->user)->receipt);
+}
+
+// If memory is out, the worker sends its upload again, which does no harm.
+static void hivei_hire_send_receipt(hivei_hire *hire, hive_op *upload) {
+    hivei_op_free(hire->receipt);
+    hire->receipt = hivei_op_then(hivei_reply(upload, NULL), hivei_hire_receipt_ended, hire);
+}
+
+// -- Instructing --
+
+static void hivei_hire_settle_instruction(hivei_hire *hire, const hive_error *outcome) {
+    hivei_staff *staff = hire->staff;
+    bool delivered = outcome->status == HIVE_OK;
+    bool finished = staff->duty.instruction.finished;
+    hire->download_time = staff->node->clock.now - hire->transfer_began;
+    hire->dropped = hire->dropped && !delivered;
+    if (hivei_is_bad_work(outcome->status)) {
+        hivei_staff_note_refusal(hire->staff, &hire->id, outcome);
+    }
+    if (hire->state == HIVEI_HIRE_EXPECTED && (finished || !delivered)) {
+        staff->report.workers += delivered;
+        staff->report.missing += !delivered && !hivei_is_bad_work(outcome->status);
+        hivei_hire_move(hire, HIVEI_HIRE_ABSENT);
+    }
+}
+
+static void hivei_hire_instructed(hive_op *reply) {
+    hivei_hire *hire = (hivei_hire *)reply->user;
+    hivei_hire_settle_instruction(hire, &reply->outcome);
+    hivei_op_clear(&hire->instruction);
+}
+
+static void hivei_hire_instruct(hivei_task *task) {
+    hivei_hire *hire = HIVEI_OWNER(task, hivei_hire, task);
+    hivei_staff *staff = hire->staff;
+    bool due = staff->duty.instruction.finished ||
+               (hire->state == HIVEI_HIRE_EXPECTED && hire->awaited == 0);
+    if (!hire->ask || !staff->serving || !due) {
+        return;
+    }
+    hivei_duty duty = staff->duty;
+    duty.instruction.epochs *= 1 + hivei_extra_work(hire->speed, staff->least_speed);
+    duty.instruction.dropped = hire->dropped;
+    uint8_t buffer[HIVEI_DUTY_BYTES];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    hivei_duty_write(&writer, &duty);
+    hive_bundle bundle = staff->model.bundle;
+    bundle.metadata = hivei_written(&writer);
+    hire->transfer_began = staff->node->clock.now;
+    // If memory is out, freeing the ask refuses it, and the worker asks again.
+    hire->instruction = hivei_op_then(hivei_reply(hire->ask, &bundle), hivei_hire_instructed, hire);
+    hivei_op_clear(&hire->ask);
+    hivei_timer_stop(&hire->hold_timer);
+}
+
+// Instructs it soon, if it asks and its turn has come.
+static void hivei_hire_attend(hivei_hire *hire) {
+    hivei_defer(hire->staff->node, &hire->task, hivei_hire_instruct);
+}
+
+static void hivei_hire_expect(hivei_hire *hire) {
+    hivei_hire_move(hire, HIVEI_HIRE_EXPECTED);
+    hivei_hire_attend(hire);
+}
+
+static void hivei_staff_move_all(hivei_staff *staff, hivei_hire_state from, hivei_hire_state to) {
+    HIVEI_EACH (hire, &staff->hires[from], hivei_hire, item) {
+        hivei_hire_move(hire, to);
+    }
+}
+
+// Of those who wait. One that is too slow for the deadline sets no pace, or all would miss it.
+static double hivei_staff_least_speed(hivei_staff *staff, int64_t deadline) {
+    double least = 0;
+    HIVEI_EACH (hire, &staff->hires[HIVEI_HIRE_WAITING], hivei_hire, item) {
+        if (hire->speed * (double)deadline >= staff->duty.instruction.epochs &&
+            (least == 0 || hire->speed < least)) {
+            least = hire->speed;
+        }
+    }
+    return least;
+}
+
+// Takes `model` back. A worker that was still fetching it will ask again.
+static void hivei_staff_pause(hivei_staff *staff) {
+    staff->serving = false;
+    for (size_t state = 0; state < HIVEI_HIRE_STATES; state++) {
+        HIVEI_EACH (hire, &staff->hires[state], hivei_hire, item) {
+            hivei_op_clear(&hire->instruction);
+        }
+    }
+}
+
+// Sends `model` to those who wait; and if it is the last, to all who ask.
+static void hivei_staff_serve(hivei_staff *staff) {
+    staff->serving = true;
+    HIVEI_EACH (hire, &staff->hires[HIVEI_HIRE_WAITING], hivei_hire, item) {
+        hivei_hire_move(hire, HIVEI_HIRE_EXPECTED);
+    }
+    for (size_t state = 0; state < HIVEI_HIRE_STATES; state++) {
+        HIVEI_EACH (hire, &staff->hires[state], hivei_hire, item) {
+            hivei_hire_attend(hire);
+        }
+    }
+}
+
+// -- Asks --
+
+// It is here, and the round expects nothing more of it.
+static void hivei_hire_rest(hivei_hire *hire, hivei_hire_state state) {
+    const hive_instruction *current = &hire->staff->duty.instruction;
+    if (!current->finished) {
+        hivei_hire_move(hire, hire->counted_in == current->round ? HIVEI_HIRE_COUNTED : state);
+    }
+}
+
+// The server has dealt with what it handed in.
+static void hivei_hire_settle(hivei_hire *hire, uint64_t serial, hivei_hire_state state) {
+    hire->serial = serial;
+    hire->awaited = hivei_hire_has_had(hire, hire->awaited) ? 0 : hire->awaited;
+    hivei_hire_rest(hire, state);
+}
+
+static void hivei_hire_hold_expired(hivei_timer *timer) {
+    hivei_hire *hire = HIVEI_OWNER(timer, hivei_hire, hold_timer);
+    hivei_refuse(hire->ask, HIVE_E_NO_GROUP, "there is no instruction yet");
+    hivei_op_clear(&hire->ask);
+}
+
+static void hivei_hire_hold(hivei_hire *hire, hive_op *request, const hivei_duty_ask *ask) {
+    hive_node *node = hire->staff->node;
+    if (hire->instruction && !hivei_op_pending(hire->instruction)) {
+        hivei_hire_settle_instruction(hire, &hire->instruction->outcome);
+    } else if (hire->instruction) {
+        hire->download_time = node->clock.now - hire->transfer_began;
+    }
+    hivei_op_clear(&hire->instruction);
+    hivei_op_free(hire->ask);
+    hire->ask = request;
+    hivei_timer_start(&node->clock, &hire->hold_timer, ask->hold, hivei_hire_hold_expired);
+    bool is_new = !hivei_hire_has_had(hire, ask->serial);
+    uint64_t awaited = is_new && ask->uploading ? ask->serial : 0;
+    if (awaited != hire->awaited) {
+        hire->awaited = awaited;
+        hire->transfer_began = node->clock.now;
+    }
+    if (is_new && !ask->uploading) {
+        hivei_hire_settle(hire, ask->serial, HIVEI_HIRE_EXCUSED);
+        if (ask->problem.status != HIVE_OK) {
+            hivei_staff_note_refusal(hire->staff, &hire->id, &ask->problem);
+        }
+    } else if (!is_new && hire->state == HIVEI_HIRE_ABSENT) {
+        hivei_hire_rest(hire, HIVEI_HIRE_WAITING);
+    }
+    hivei_hire_attend(hire);
+}
+
+static void hivei_staff_asked(hive_op *request) {
+    hivei_staff *staff = (hivei_staff *)request->user;
+    staff->pull = NULL;
+    hivei_staff_touch(staff);
+    hivei_duty_ask ask;
+    hive_error error;
+    if (request->outcome.status != HIVE_OK) {
+        hivei_op_free(request);
+        return;
+    }
+    bool valid = hivei_duty_ask_read(hivei_op_bundle(request)->metadata, &ask, &error) == HIVE_OK;
+    hivei_hire *hire = valid ? hivei_staff_hire(staff, hivei_op_peer(request), &error) : NULL;
+    if (hire) {
+        hivei_hire_hold(hire, request, &ask);
+    } else {
+        hivei_refuse(request, error.status, "%s", error.message);
+        hivei_op_free(request);
+    }
+}
+
+static void hivei_staff_listen(hivei_staff *staff) {
+    if (!staff->pull) {
+        staff->pull =
+            hivei_op_then(hivei_service_next(staff->service, 0), hivei_staff_asked, staff);
+    }
+}
+
+// For a zeroed staff. Close it even after a failure.
+static bool hivei_staff_open(hivei_staff *staff, hive_node *node, const hive_server_config *config,
+                             hivei_task *changed, hive_error *error) {
+    staff->node = node;
+    staff->changed = changed;
+    staff->table.seed = hivei_random64(node);
+    staff->duty.run = hivei_random64(node);
+    staff->duty.overlap = config->overlap;
+    staff->duty.instruction.round = HIVEI_MAX(config->round, 1);
+    staff->duty.instruction.epochs = config->epochs > 0 ? config->epochs : 1;
+    if (!hivei_model_like(&node->allocator, &staff->model, config->model, config->codec)) {
+        hivei_fail_memory(error);
+        return false;
+    }
+    hivei_duty_method method = hivei_duty_method_of(HIVEI_ASK_METHOD, config->name);
+    hive_service_config service = HIVEI_ZERO;
+    service.method = method.text;
+    service.announce = true;
+    service.queue_length = HIVEI_MAX_WORKERS;
+    service.max_request_bytes = 2 * HIVEI_DUTY_BYTES;
+    staff->service = hivei_service_open(node, &service, error);
+    return staff->service != NULL;
+}
+
+static void hivei_staff_close(hivei_staff *staff) {
+    hivei_op_clear(&staff->pull);
+    for (size_t state = 0; state < HIVEI_HIRE_STATES; state++) {
+        HIVEI_EACH (hire, &staff->hires[state], hivei_hire, item) {
+            hivei_hire_free(hire);
+        }
+    }
+    hivei_service_close(staff->service);
+    hivei_table_free(&staff->node->allocator, &staff->table);
+    hivei_parcel_free(&staff->node->allocator, &staff->model);
+}
+
+// >>intake: takes a few uploads at a time, and adds those that pass every check to the sums
+//
+// A slot:  idle -> pulling -> arrived -> checked -> added -> idle
+//
+// An upload is added only once it is whole and known to be finite, and then to its end.
+
+enum {
+    HIVEI_DEFAULT_UPLOADS = 4,
+    HIVEI_MAX_UPLOADS = 256,
+    HIVEI_UPLOAD_OVERHEAD = 1024 // for each tensor's description, and for the message
+};
+
+typedef struct hivei_intake hivei_intake;
+
+typedef struct {
+    hivei_intake *intake;
+    hivei_list item; // among the idle or the arrived
+    hive_op *pull;
+} hivei_intake_slot;
+
+struct hivei_intake {
+    hivei_staff *staff;
+    hive_service *service;
+    hivei_intake_slot *slots;
+    size_t slot_count;
+    hivei_list idle;
+    hivei_list arrived; // the sweep works on the first
+    hivei_upload upload;
+    hivei_sweep sweep;
+    uint64_t max_age;
+
+    hivei_fedavg rule;
+    size_t uploads; // in the sums
+    uint64_t samples;
+    double training_time; // totals over those
+    double communication_time;
+    double arrival_time;
+};
+
+static void hivei_intake_reset(hivei_intake *intake) {
+    intake->rule.samples = 0;
+    intake->uploads = 0;
+    intake->samples = 0;
+    intake->training_time = 0;
+    intake->communication_time = 0;
+    intake->arrival_time = 0;
+}
+
+static hivei_intake_slot *hivei_intake_current(hivei_intake *intake) {
+    return HIVEI_FIRST(&intake->arrived, hivei_intake_slot, item);
+}
+
+static void hivei_intake_release(hivei_intake_slot *slot) {
+    hivei_op_clear(&slot->pull);
+    hivei_list_append(&slot->intake->idle, &slot->item);
+    hivei_staff_touch(slot->intake->staff);
+}
+
+// NULL for a peer that never asked, or has been forgotten.
+static hivei_hire *hivei_intake_sender(hivei_intake *intake) {
+    const hive_id *peer = hivei_op_peer(hivei_intake_current(intake)->pull);
+    return HIVEI_FIND(&intake->staff->table, hivei_id_bytes(peer), hivei_hire, entry);
+}
+
+static void hivei_intake_refuse(hivei_intake *intake, const hive_error *problem) {
+    hivei_intake_slot *slot = hivei_intake_current(intake);
+    hivei_hire *hire = hivei_intake_sender(intake);
+    hivei_refuse(slot->pull, problem->status, "the upload was refused: %s", problem->message);
+    hivei_staff_note_refusal(intake->staff, hivei_op_peer(slot->pull), problem);
+    if (hire) {
+        hivei_hire_rest(hire, HIVEI_HIRE_ABSENT);
+    }
+    hivei_intake_release(slot);
+}
+
+// -- The two sweeps --
+
+static const float *hivei_intake_values(hivei_intake *intake, hivei_span span) {
+    return hivei_span_in(hivei_op_bundle(hivei_intake_current(intake)->pull)->tensors, span);
+}
+
+static bool hivei_intake_add(hivei_sweep *sweep, hivei_span span) {
+    hivei_intake *intake = HIVEI_OWNER(sweep, hivei_intake, sweep);
+    hivei_fedavg_add(&intake->rule, span, hivei_intake_values(intake, span),
+                     (double)intake->upload.samples);
+    return true;
+}
+
+static void hivei_intake_added(hivei_sweep *sweep, const hive_error *failure) {
+    (void)failure;
+    hivei_intake *intake = HIVEI_OWNER(sweep, hivei_intake, sweep);
+    intake->rule.samples += (double)intake->upload.samples;
+    hivei_intake_release(hivei_intake_current(intake));
+}
+
+static bool hivei_intake_check(hivei_sweep *sweep, hivei_span span) {
+    hivei_intake *intake = HIVEI_OWNER(sweep, hivei_intake, sweep);
+    return hivei_all_finite(sweep->node->simd, HIVE_F32, hivei_intake_values(intake, span),
+                            span.count);
+}
+
+static void hivei_intake_count(hivei_intake *intake, hivei_hire *hire) {
+    const hivei_upload *upload = &intake->upload;
+    int64_t now = intake->staff->node->clock.now;
+    int64_t upload_time = hire->awaited == upload->serial ? now - hire->transfer_began : 0;
+    intake->uploads++;
+    intake->samples += upload->samples;
+    intake->training_time += (double)upload->training_time;
+    intake->communication_time += (double)(hire->download_time + upload_time);
+    intake->arrival_time += (double)now;
+    hire->counted_in = intake->staff->duty.instruction.round;
+    hire->speed = upload->epochs / (double)HIVEI_MAX(upload->training_time, 1);
+}
+
+// A worker has one upload in each step.
+static bool hivei_intake_is_timely(const hivei_intake *intake, const hivei_hire *hire) {
+    const hivei_duty *duty = &intake->staff->duty;
+    return intake->upload.run == duty->run && !duty->instruction.finished &&
+           duty->instruction.round - intake->upload.base <= intake->max_age &&
+           hire->counted_in != duty->instruction.round;
+}
+
+static void hivei_intake_checked(hivei_sweep *sweep, const hive_error *failure) {
+    hivei_intake *intake = HIVEI_OWNER(sweep, hivei_intake, sweep);
+    hivei_staff *staff = intake->staff;
+    hivei_intake_slot *slot = hivei_intake_current(intake);
+    if (failure) {
+        hivei_intake_refuse(intake, failure);
+        return;
+    }
+    hive_error error;
+    hivei_hire *hire = hivei_staff_hire(staff, hivei_op_peer(slot->pull), &error);
+    if (!hire) {
+        hivei_refuse(slot->pull, error.status, "%s", error.message);
+        hivei_intake_release(slot);
+        return;
+    }
+    hivei_hire_send_receipt(hire, slot->pull);
+    if (hivei_hire_has_had(hire, intake->upload.serial)) {
+        hivei_intake_release(slot);
+        return;
+    }
+    hire->dropped = !hivei_intake_is_timely(intake, hire);
+    if (hire->dropped) {
+        staff->report.dropped++;
+        hire->speed = 0;
+        hivei_intake_release(slot);
+    } else {
+        hivei_intake_count(intake, hire);
+        hivei_sweep_start(staff->node, sweep, sweep->model, hivei_intake_add, hivei_intake_added);
+    }
+    hivei_hire_settle(hire, intake->upload.serial, HIVEI_HIRE_WAITING);
+}
+
+// Starts on the upload that came first, unless it is busy or none has come.
+static void hivei_intake_go_on(hivei_intake *intake) {
+    hivei_intake_slot *slot = hivei_intake_current(intake);
+    if (!slot || hivei_sweep_running(&intake->sweep)) {
+        return;
+    }
+    const hive_bundle *model = &intake->staff->model.bundle;
+    const hive_bundle *change = hivei_op_bundle(slot->pull);
+    hive_error error;
+    if (hivei_upload_read(change->metadata, &intake->upload, &error) != HIVE_OK ||
+        hivei_model_check_fits(model, change, &error) != HIVE_OK) {
+        hivei_intake_refuse(intake, &error);
+    } else {
+        hivei_sweep_start(intake->staff->node, &intake->sweep, model, hivei_intake_check,
+                          hivei_intake_checked);
+    }
+}
+
+// -- Pulling --
+
+static void hivei_intake_pulled(hive_op *pull) {
+    hivei_intake_slot *slot = (hivei_intake_slot *)pull->user;
+    if (pull->outcome.status == HIVE_OK) {
+        hivei_list_append(&slot->intake->arrived, &slot->item);
+        hivei_staff_touch(slot->intake->staff);
+    } else {
+        hivei_intake_release(slot);
+    }
+}
+
+static void hivei_intake_listen(hivei_intake *intake) {
+    HIVEI_EACH (slot, &intake->idle, hivei_intake_slot, item) {
+        slot->pull =
+            hivei_op_then(hivei_service_next(intake->service, 0), hivei_intake_pulled, slot);
+        if (slot->pull) {
+            hivei_list_remove(&slot->item);
+        }
+    }
+}
+
+// For a zeroed intake and an open staff. Close it even after a failure.
+static bool hivei_intake_open(hivei_intake *intake, hivei_staff *staff,
+                              const hive_server_config *config, size_t elements,
+                              hive_error *error) {
+    const hive_allocator *allocator = &staff->node->allocator;
+    double compensation =
+        config->compensation == 0 ? HIVEI_DEFAULT_COMPENSATION : config->compensation;
+    intake->staff = staff;
+    intake->max_age = (uint64_t)(config->max_age ? config->max_age : config->overlap ? 2 : 0);
+    intake->rule.compensation = config->overlap ? HIVEI_MAX(compensation, 0) : 0;
+    intake->rule.momentum = config->momentum;
+    intake->rule.plain = config->plain_momentum;
+    size_t count = (size_t)(config->max_uploads ? config->max_uploads : HIVEI_DEFAULT_UPLOADS);
+    intake->slots = HIVEI_NEW(allocator, hivei_intake_slot, count);
+    if (!intake->slots || !hivei_fedavg_allocate(allocator, &intake->rule, elements)) {
+        hivei_fail_memory(error);
+        return false;
+    }
+    for (; intake->slot_count < count; intake->slot_count++) {
+        intake->slots[intake->slot_count].intake = intake;
+        hivei_list_append(&intake->idle, &intake->slots[intake->slot_count].item);
+    }
+    hivei_duty_method method = hivei_duty_method_of(HIVEI_UPLOAD_METHOD, config->name);
+    hive_service_config service = HIVEI_ZERO;
+    service.method = method.text;
+    service.queue_length = HIVEI_MAX_WORKERS;
+    service.max_request_bytes =
+        (size_t)staff->model.data_size + (config->model.count + 1) * HIVEI_UPLOAD_OVERHEAD;
+    intake->service = hivei_service_open(staff->node, &service, error);
+    return intake->service != NULL;
+}
+
+// Accepts one that never opened.
+static void hivei_intake_close(hive_node *node, hivei_intake *intake) {
+    hivei_sweep_stop(&intake->sweep);
+    for (size_t i = 0; i < intake->slot_count; i++) {
+        hivei_op_free(intake->slots[i].pull);
+    }
+    hivei_service_close(intake->service);
+    hivei_release(&node->allocator, intake->slots);
+    hivei_fedavg_free(&node->allocator, &intake->rule);
+}
+
+// >>server: a parameter server's rounds, and the end of its run
+//
+//   a round   gathering -> loading -> collecting -> checking -> stepping
+//   a finish               loading -> collecting
+//
+// Only the first round gathers, and one that has failed or was cancelled resumes at collecting.
+// Loading copies the user's model into the staff's. The step writes the user's from that copy, and
+// can't be stopped, so checking has made sure that it will be finite.
+
+#define HIVEI_DEFAULT_ROUND_DEADLINE (600 * HIVEI_SECOND)
+
+typedef enum {
+    HIVEI_SERVER_GATHERING,
+    HIVEI_SERVER_LOADING,
+    HIVEI_SERVER_COLLECTING,
+    HIVEI_SERVER_STEPPING // and checking
+} hivei_server_stage;
+
+typedef struct {
+    hive_op op;
+    hive_server *server; // while it is the server's op
+    bool finishes;
+    hive_server_report report;
+} hivei_server_op;
+
+struct hive_server {
+    hive_node *node;
+    hivei_closer closer;
+    hive_tensor *tensors; // the user's
+    size_t quorum;
+    size_t first_workers; // 0 once the first round has opened
+    int64_t deadline;
+    bool extra_work;
+    hivei_staff staff;
+    hivei_intake intake;
+    hivei_task task;
+    hivei_timer watch_timer;
+
+    hivei_server_op *op;
+    hivei_server_stage stage;
+    hivei_sweep sweep;
+    hivei_timer deadline_timer;
+    bool started; // the op has waited for the join
+    bool expired;
+    bool round_open; // the staff's model is that of the round being collected
+};
+
+static hive_server *hivei_server_of(hivei_sweep *sweep) {
+    return HIVEI_OWNER(sweep, hive_server, sweep);
+}
+
+static void hivei_server_expired(hivei_timer *timer) {
+    hive_server *server = HIVEI_OWNER(timer, hive_server, deadline_timer);
+    server->expired = true;
+    hivei_staff_touch(&server->staff);
+}
+
+static void hivei_server_wait(hive_server *server, hivei_server_stage stage) {
+    server->stage = stage;
+    server->expired = false;
+    hivei_timer_start(&server->node->patience, &server->deadline_timer, server->deadline,
+                      hivei_server_expired);
+    hivei_staff_touch(&server->staff);
+}
+
+// -- Loading --
+
+static bool hivei_server_load_span(hivei_sweep *sweep, hivei_span span) {
+    hive_server *server = hivei_server_of(sweep);
+    float *copy = hivei_span_in(server->staff.model.tensors, span);
+    memcpy(copy, hivei_span_in(server->tensors, span), span.count * sizeof *copy);
+    return hivei_all_finite(server->node->simd, HIVE_F32, copy, span.count);
+}
+
+static void hivei_server_end_run(hivei_staff *staff) {
+    staff->duty.instruction.finished = true;
+    staff->duty.instruction.round--;
+    for (size_t i = 0; i < staff->model.bundle.tensor_count; i++) {
+        staff->model.tensors[i].codec = HIVE_CODEC_NONE;
+    }
+    hivei_staff_move_all(staff, HIVEI_HIRE_COUNTED, HIVEI_HIRE_WAITING);
+    hivei_staff_move_all(staff, HIVEI_HIRE_EXCUSED, HIVEI_HIRE_WAITING);
+}
+
+static void hivei_server_loaded(hivei_sweep *sweep, const hive_error *failure) {
+    hive_server *server = hivei_server_of(sweep);
+    hivei_staff *staff = &server->staff;
+    if (failure) {
+        hivei_op_fail(&server->op->op, failure);
+        return;
+    }
+    if (server->op->finishes) {
+        hivei_server_end_run(staff);
+    }
+    server->first_workers = 0;
+    server->round_open = true;
+    staff->least_speed = server->extra_work ? hivei_staff_least_speed(staff, server->deadline) : 0;
+    hivei_staff_serve(staff);
+    hivei_server_wait(server, HIVEI_SERVER_COLLECTING);
+}
+
+static void hivei_server_load(hive_server *server) {
+    server->stage = HIVEI_SERVER_LOADING;
+    server->round_open = false;
+    hivei_staff_pause(&server->staff);
+    hivei_sweep_start(server->node, &server->sweep, &server->staff.model.bundle,
+                      hivei_server_load_span, hivei_server_loaded);
+}
+
+// -- The step --
+
+static void hivei_server_succeed(hive_server *server) {
+    hive_server_report *report = &server->staff.report;
+    server->op->report = *report;
+    memset(report, 0, sizeof *report);
+    hivei_op_succeed(&server->op->op);
+}
+
+static void hivei_server_close_round(hive_server *server) {
+    hivei_intake_reset(&server->intake);
+    hivei_staff_move_all(&server->staff, HIVEI_HIRE_COUNTED, HIVEI_HIRE_WAITING);
+    server->staff.duty.instruction.round++;
+    server->round_open = false;
+}
+
+static bool hivei_server_step_span(hivei_sweep *sweep, hivei_span span) {
+    hive_server *server = hivei_server_of(sweep);
+    hivei_fedavg_step(&server->intake.rule, span, hivei_span_in(server->staff.model.tensors, span),
+                      hivei_span_in(server->tensors, span));
+    return true;
+}
+
+static void hivei_server_stepped(hivei_sweep *sweep, const hive_error *failure) {
+    (void)failure;
+    hive_server *server = hivei_server_of(sweep);
+    const hivei_intake *intake = &server->intake;
+    hive_server_report *report = &server->staff.report;
+    double uploads = (double)intake->uploads;
+    double idle_time = (double)server->node->clock.now - intake->arrival_time / uploads;
+    report->round = server->staff.duty.instruction.round;
+    report->workers = intake->uploads;
+    report->samples = intake->samples;
+    report->training_ms = intake->training_time / uploads / HIVEI_MILLISECOND;
+    report->communication_ms = intake->communication_time / uploads / HIVEI_MILLISECOND;
+    report->idle_ms = idle_time / HIVEI_MILLISECOND;
+    hivei_server_close_round(server);
+    hivei_server_succeed(server);
+}
+
+static void hivei_server_finish_step(hive_op *op) {
+    hivei_sweep_finish(&((hivei_server_op *)op)->server->sweep);
+}
+
+static bool hivei_server_check_span(hivei_sweep *sweep, hivei_span span) {
+    hive_server *server = hivei_server_of(sweep);
+    return hivei_fedavg_step_fits(&server->intake.rule, span,
+                                  hivei_span_in(server->staff.model.tensors, span));
+}
+
+static void hivei_server_checked(hivei_sweep *sweep, const hive_error *failure) {
+    hive_server *server = hivei_server_of(sweep);
+    hive_op *op = &server->op->op;
+    if (failure) {
+        hivei_server_close_round(server);
+        hivei_op_end(op, failure->status,
+                     "the step was not taken, since after it %s; lower the learning rate",
+                     failure->message);
+        return;
+    }
+    op->finish = hivei_server_finish_step;
+    hivei_sweep_start(server->node, sweep, sweep->model, hivei_server_step_span,
+                      hivei_server_stepped);
+}
+
+// -- Deciding --
+
+static void hivei_server_fail_quorum(hive_server *server, size_t count, const char *what) {
+    const hive_server_report *report = &server->staff.report;
+    hivei_op_end(&server->op->op, HIVE_E_NO_GROUP,
+                 "round %llu had %zu %s after %lld ms, and the quorum is %zu%s%s",
+                 (unsigned long long)server->staff.duty.instruction.round, count, what,
+                 (long long)(server->deadline / HIVEI_MILLISECOND), server->quorum,
+                 report->refused ? "; " : "", report->refusal.message);
+}
+
+static void hivei_server_gather(hive_server *server) {
+    size_t waiting = server->staff.counts[HIVEI_HIRE_WAITING];
+    if (waiting >= (server->expired ? server->quorum : server->first_workers)) {
+        hivei_server_load(server);
+    } else if (server->expired) {
+        hivei_server_fail_quorum(server, waiting, "workers");
+    }
+}
+
+// A latecomer would hold up a round that is under way, so it joins only one that needs it.
+static void hivei_server_admit(hive_server *server) {
+    hivei_staff *staff = &server->staff;
+    while (staff->counts[HIVEI_HIRE_WAITING] > 0 &&
+           server->intake.uploads + staff->counts[HIVEI_HIRE_EXPECTED] < server->quorum) {
+        hivei_hire_expect(hivei_staff_first(staff, HIVEI_HIRE_WAITING));
+    }
+}
+
+static void hivei_server_collect(hive_server *server) {
+    hivei_staff *staff = &server->staff;
+    if (server->expired) {
+        staff->report.missing += staff->counts[HIVEI_HIRE_EXPECTED];
+        hivei_staff_move_all(staff, HIVEI_HIRE_EXPECTED, HIVEI_HIRE_ABSENT);
+    } else {
+        hivei_server_admit(server);
+    }
+    if (staff->counts[HIVEI_HIRE_EXPECTED] > 0) {
+        return;
+    }
+    if (server->op->finishes) {
+        staff->report.round = staff->duty.instruction.round;
+        hivei_server_succeed(server);
+    } else if (server->intake.uploads >= server->quorum) {
+        server->stage = HIVEI_SERVER_STEPPING;
+        hivei_sweep_start(server->node, &server->sweep, &staff->model.bundle,
+                          hivei_server_check_span, hivei_server_checked);
+    } else if (server->expired) {
+        hivei_server_fail_quorum(server, server->intake.uploads, "uploads");
+    }
+}
+
+// Runs after every change. The sums belong to the intake or to the step, never to both.
+static void hivei_server_react(hivei_task *task) {
+    hive_server *server = HIVEI_OWNER(task, hive_server, task);
+    hivei_staff_listen(&server->staff);
+    hivei_intake_listen(&server->intake);
+    if (server->started && server->stage == HIVEI_SERVER_GATHERING) {
+        hivei_server_gather(server);
+    } else if (server->started && server->stage == HIVEI_SERVER_COLLECTING &&
+               !hivei_sweep_running(&server->intake.sweep)) {
+        hivei_server_collect(server);
+    }
+    if (!server->started || server->stage != HIVEI_SERVER_STEPPING) {
+        hivei_intake_go_on(&server->intake);
+    }
+}
+
+// Workers that froze in mid-upload must not keep the others out for the whole round. The touch
+// also makes up for pulls that memory was out for.
+static void hivei_server_watch(hivei_timer *timer) {
+    hive_server *server = HIVEI_OWNER(timer, hive_server, watch_timer);
+    hivei_service_drop_silent(server->intake.service, server->deadline / 4);
+    hivei_staff_touch(&server->staff);
+    hivei_timer_start(&server->node->clock, timer, HIVEI_MIN(server->deadline / 8, HIVEI_SECOND),
+                      hivei_server_watch);
+}
+
+// -- Ops --
+
+static void hivei_server_op_start(hive_op *op) {
+    hive_server *server = ((hivei_server_op *)op)->server;
+    hivei_staff *staff = &server->staff;
+    bool finishes = server->op->finishes;
+    server->started = true;
+    staff->report.missing = 0;
+    hivei_staff_move_all(staff, HIVEI_HIRE_EXCUSED, HIVEI_HIRE_WAITING);
+    if (finishes ? staff->duty.instruction.finished : server->round_open) {
+        hivei_server_wait(server, HIVEI_SERVER_COLLECTING);
+    } else if (!finishes && server->first_workers > 0) {
+        hivei_server_wait(server, HIVEI_SERVER_GATHERING);
+    } else {
+        hivei_server_load(server);
+    }
+}
+
+static void hivei_server_op_stop(hive_op *op) {
+    hive_server *server = ((hivei_server_op *)op)->server;
+    if (server) {
+        server->op = NULL;
+        server->started = false;
+        hivei_sweep_stop(&server->sweep);
+        hivei_timer_stop(&server->deadline_timer);
+        hivei_staff_touch(&server->staff);
+    }
+}
+
+static const hivei_op_kind hivei_server_op_kind = {sizeof(hivei_server_op), hivei_server_op_start,
+                                                   hivei_server_op_stop, NULL};
+
+static hive_op *hivei_server_begin(hive_server *server, bool finishes) {
+    if (!server) {
+        return NULL;
+    }
+    hivei_enter(server->node);
+    hive_op *op = hivei_op_new(server->node, &hivei_server_op_kind);
+    if (op && server->op) {
+        hivei_op_end(op, HIVE_E_INVALID, "the server's last op has not ended");
+    } else if (op && !finishes && server->staff.duty.instruction.finished) {
+        hivei_op_end(op, HIVE_E_INVALID, "the server has finished its run");
+    } else if (op && server->node->closed) {
+        hivei_op_end(op, HIVE_E_CLOSED, "the node was closed");
+    } else if (op) {
+        server->op = (hivei_server_op *)op;
+        server->op->server = server;
+        server->op->finishes = finishes;
+        hivei_op_begin(op);
+    }
+    hivei_leave(server->node);
+    return op;
+}
+
+// -- Opening and closing --
+
+static bool hivei_is_between(double value, double least, double most) {
+    return hivei_is_finite(value) && value >= least && value <= most;
+}
+
+// What is wrong with it, or NULL.
+static const char *hivei_server_problem(const hive_server_config *config) {
+    if (config->quorum < 0 || config->quorum > HIVEI_MAX_WORKERS) {
+        return "`quorum` must be from 0 to 4096";
+    }
+    if (config->workers < 0 || config->workers > HIVEI_MAX_WORKERS) {
+        return "`workers` must be from 0 to 4096";
+    }
+    if (config->max_uploads < 0 || config->max_uploads > HIVEI_MAX_UPLOADS) {
+        return "`max_uploads` must be from 0 to 256";
+    }
+    if (config->deadline_ms < 0) {
+        return "`deadline_ms` is negative";
+    }
+    if (config->max_age < 0) {
+        return "`max_age` is negative";
+    }
+    if (config->round > INT64_MAX / 2) {
+        return "`round` must be below 2^62";
+    }
+    if (!hivei_is_between(config->epochs, 0, HIVEI_MAX_EPOCHS)) {
+        return "`epochs` must be from 0 to 1e9";
+    }
+    if (!hivei_is_between(config->momentum, 0, 1) || config->momentum == 1) {
+        return "`momentum` must be at least 0, and below 1";
+    }
+    return hivei_is_between(config->compensation, -1e30, 1e30)
+               ? NULL
+               : "`compensation` must be a number, of at most 1e30";
+}
+
+// Gives up everything but the handle.
+static void hivei_server_shut(hivei_closer *closer) {
+    hive_server *server = HIVEI_OWNER(closer, hive_server, closer);
+    if (server->op) {
+        hivei_op_abandon(&server->op->op, HIVE_E_CLOSED, "the server was closed");
+    }
+    hivei_closer_remove(closer);
+    hivei_intake_close(server->node, &server->intake);
+    hivei_staff_close(&server->staff);
+    hivei_timer_stop(&server->watch_timer);
+    hivei_task_cancel(&server->task);
+    hivei_release(&server->node->allocator, server->tensors);
+}
+
+static bool hivei_server_start(hive_server *server, const hive_server_config *config,
+                               size_t elements, hive_error *error) {
+    server->quorum = (size_t)HIVEI_MAX(config->quorum, 1);
+    server->first_workers = HIVEI_MAX((size_t)config->workers, server->quorum);
+    server->deadline = config->deadline_ms ? config->deadline_ms * HIVEI_MILLISECOND
+                                           : HIVEI_DEFAULT_ROUND_DEADLINE;
+    server->extra_work = config->extra_work;
+    server->task.run = hivei_server_react;
+    if (!hivei_staff_open(&server->staff, server->node, config, &server->task, error) ||
+        !hivei_intake_open(&server->intake, &server->staff, config, elements, error)) {
+        return false;
+    }
+    server->tensors =
+        hivei_model_borrow(&server->node->allocator, config->model, &server->staff.model);
+    if (!server->tensors) {
+        hivei_fail_memory(error);
+        return false;
+    }
+    hivei_closer_add(server->node, &server->closer, hivei_server_shut);
+    hivei_server_watch(&server->watch_timer);
+    return true;
+}
+
+static hive_server *hivei_server_open(hive_node *node, const hive_server_config *config,
+                                      size_t elements, hive_error *error) {
+    hive_server *server = HIVEI_NEW(&node->allocator, hive_server, 1);
+    if (!server) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    server->node = node;
+    if (!hivei_server_start(server, config, elements, error)) {
+        hivei_server_shut(&server->closer);
+        hivei_release(&node->allocator, server);
+        return NULL;
+    }
+    node->handles++;
+    hivei_fail(error, HIVE_OK, "ok");
+    return server;
+}
+
+// -- Public --
+
+hive_server *hive_server_open(hive_node *node, const hive_server_config *config,
+                              hive_error *error) {
+    const char *problem =
+        node && config ? hivei_server_problem(config) : "a server needs a node and a config";
+    if (problem) {
+        hivei_fail(error, HIVE_E_INVALID, "%s", problem);
+        return NULL;
+    }
+    size_t elements = 0;
+    if (hivei_model_check(config->name, config->model, config->codec, &elements, error) !=
+        HIVE_OK) {
+        return NULL;
+    }
+    hivei_enter(node);
+    hive_server *server = hivei_server_open(node, config, elements, error);
+    hivei_leave(node);
+    return server;
+}
+
+void hive_server_close(hive_server *server) {
+    if (server) {
+        hive_node *node = server->node;
+        hivei_enter(node);
+        if (!node->closed) {
+            hivei_server_shut(&server->closer);
+        }
+        hivei_release(&node->allocator, server);
+        node->handles--;
+        hivei_op_flush_stopped(node, !node->closed);
+        hivei_leave_handle(node);
+    }
+}
+
+hive_op *hive_server_round(hive_server *server) {
+    return hivei_server_begin(server, false);
+}
+
+hive_op *hive_server_finish(hive_server *server) {
+    return hivei_server_begin(server, true);
+}
+
+const hive_server_report *hive_op_server_report(const hive_op *op) {
+    bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_server_op_kind;
+    return known ? &((const hivei_server_op *)op)->report : NULL;
+}
+
+// >>shuttle: a worker's upload and its next instruction, tried again until both are through
+//
+//   idle -> listing -> calling -> idle
+//
+// A failure that another try may cure goes back to listing, after a pause. The shuttle fails once
+// it has had no word from a server for its timeout; what it had to hand in stays, for a resume.
+
+#define HIVEI_SHUTTLE_LEAST_PAUSE (20 * HIVEI_MILLISECOND)
+#define HIVEI_SHUTTLE_MOST_PAUSE HIVEI_SECOND
+#define HIVEI_SHUTTLE_PATIENCE (HIVEI_MAX_DUTY_TIME * 2) // its own watch comes first
+
+enum {
+    HIVEI_SHUTTLE_WATCHES = 8 // in a timeout
+};
+
+typedef struct {
+    hive_node *node;
+    char name[HIVEI_MAX_RUN_NAME + 1];
+    int64_t timeout;
+    hivei_task *ended; // the worker's, with its `run` set
+
+    hivei_parcel change; // what goes up, if `ask.uploading`
+    hivei_upload upload;
+    hivei_duty_ask ask;
+    hivei_parcel model; // what comes down
+    hivei_duty duty;
+    hive_error outcome; // HIVE_PENDING while it runs
+
+    hivei_contact server;
+    bool knows_server;
+    hive_op *listing;
+    hive_op *asking;
+    hive_op *uploading;
+    hivei_timer pause_timer;
+    int64_t pause;
+    hivei_timer watch_timer;
+    int64_t heard_at;
+    uint64_t downloaded; // at the last watch
+    hive_error trouble;  // why the last try failed
+} hivei_shuttle;
+
+static void hivei_shuttle_hang_up(hivei_shuttle *shuttle) {
+    hivei_op_clear(&shuttle->listing);
+    hivei_op_clear(&shuttle->asking);
+    hivei_op_clear(&shuttle->uploading);
+    hivei_timer_stop(&shuttle->pause_timer);
+}
+
+static void hivei_shuttle_stop(hivei_shuttle *shuttle) {
+    hivei_shuttle_hang_up(shuttle);
+    hivei_timer_stop(&shuttle->watch_timer);
+}
+
+// Unless the server was out of reach, nothing is left to hand in.
+static void hivei_shuttle_end(hivei_shuttle *shuttle, const hive_error *outcome) {
+    shuttle->outcome = *outcome;
+    if (outcome->status != HIVE_E_UNREACHABLE) {
+        memset(&shuttle->ask, 0, sizeof shuttle->ask);
+    }
+    hivei_shuttle_stop(shuttle);
+    hivei_task_wake(shuttle->node, shuttle->ended);
+}
+
+static void hivei_shuttle_try(hivei_timer *timer);
+
+// NULL stands for an op that memory was out for.
+static void hivei_shuttle_stumble(hivei_shuttle *shuttle, const hive_op *failed) {
+    if (failed && hivei_is_bad_work(failed->outcome.status)) {
+        hivei_shuttle_end(shuttle, &failed->outcome);
+        return;
+    }
+    if (failed) {
+        shuttle->trouble = failed->outcome;
+    } else {
+        hivei_fail_memory(&shuttle->trouble);
+    }
+    hivei_shuttle_hang_up(shuttle);
+    hivei_timer_start(&shuttle->node->clock, &shuttle->pause_timer, shuttle->pause,
+                      hivei_shuttle_try);
+    shuttle->pause = HIVEI_MIN(2 * shuttle->pause, HIVEI_SHUTTLE_MOST_PAUSE);
+    shuttle->knows_server = false;
+}
+
+static void hivei_shuttle_hear(hivei_shuttle *shuttle) {
+    shuttle->heard_at = shuttle->node->patience.now;
+    hivei_fail(&shuttle->trouble, HIVE_E_TIMEOUT, "it has stopped answering");
+}
+
+// -- Calling --
+
+static hive_op *hivei_shuttle_call(hivei_shuttle *shuttle, const char *prefix,
+                                   const hive_bundle *request, const hivei_parcel *into,
+                                   void (*then)(hive_op *)) {
+    hivei_request_terms terms;
+    memset(&terms, 0, sizeof terms);
+    terms.peer = shuttle->server;
+    terms.patience = into ? shuttle->timeout / 2 : HIVEI_SHUTTLE_PATIENCE;
+    terms.into = into ? into->tensors : NULL;
+    terms.into_count = into ? into->bundle.tensor_count : 0;
+    hivei_duty_method method = hivei_duty_method_of(prefix, shuttle->name);
+    return hivei_op_then(hivei_request_start(shuttle->node, method.text, request, &terms), then,
+                         shuttle);
+}
+
+static void hivei_shuttle_ask(hivei_shuttle *shuttle);
+
+static void hivei_shuttle_answered(hive_op *op) {
+    hivei_shuttle *shuttle = (hivei_shuttle *)op->user;
+    if (op->outcome.status == HIVE_E_NO_GROUP) {
+        hivei_shuttle_hear(shuttle);
+        hivei_shuttle_ask(shuttle);
+    } else if (op->outcome.status != HIVE_OK) {
+        hivei_shuttle_stumble(shuttle, op);
+    } else {
+        const hive_bundle *reply = hivei_op_bundle(op);
+        hive_error outcome = op->outcome;
+        if (hivei_model_check_fits(&shuttle->model.bundle, reply, &outcome) == HIVE_OK) {
+            hivei_duty_read(reply->metadata, &shuttle->duty, &outcome);
+        }
+        hivei_shuttle_end(shuttle, &outcome);
+    }
+}
+
+static void hivei_shuttle_ask(hivei_shuttle *shuttle) {
+    uint8_t buffer[HIVEI_DUTY_BYTES];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    shuttle->ask.hold = shuttle->timeout / 4;
+    hivei_duty_ask_write(&writer, &shuttle->ask);
+    hive_bundle request = {hivei_written(&writer), NULL, 0};
+    hivei_op_free(shuttle->asking);
+    shuttle->downloaded = 0;
+    shuttle->asking = hivei_shuttle_call(shuttle, HIVEI_ASK_METHOD, &request, &shuttle->model,
+                                         hivei_shuttle_answered);
+    if (!shuttle->asking) {
+        hivei_shuttle_stumble(shuttle, NULL);
+    }
+}
+
+static void hivei_shuttle_uploaded(hive_op *op) {
+    hivei_shuttle *shuttle = (hivei_shuttle *)op->user;
+    if (op->outcome.status == HIVE_OK) {
+        memset(&shuttle->ask, 0, sizeof shuttle->ask);
+        hivei_op_clear(&shuttle->uploading);
+    } else {
+        hivei_shuttle_stumble(shuttle, op);
+    }
+}
+
+static void hivei_shuttle_contact(hivei_shuttle *shuttle) {
+    hivei_shuttle_ask(shuttle);
+    if (shuttle->asking && shuttle->ask.uploading) {
+        uint8_t buffer[HIVEI_DUTY_BYTES];
+        hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+        hivei_upload_write(&writer, &shuttle->upload);
+        hive_bundle request = shuttle->change.bundle;
+        request.metadata = hivei_written(&writer);
+        shuttle->uploading = hivei_shuttle_call(shuttle, HIVEI_UPLOAD_METHOD, &request, NULL,
+                                                hivei_shuttle_uploaded);
+        if (!shuttle->uploading) {
+            hivei_shuttle_stumble(shuttle, NULL);
+        }
+    }
+}
+
+// -- Finding the server --
+
+// A dead server's announcement lingers, but is never fresher than its successor's.
+static void hivei_shuttle_listed(hive_op *listing) {
+    hivei_shuttle *shuttle = (hivei_shuttle *)listing->user;
+    size_t count = 0;
+    const hivei_announcement *found = hivei_presence_results(listing, &count);
+    const hivei_announcement *newest = NULL;
+    for (size_t i = 0; i < count; i++) {
+        newest = !newest || found[i].time_left > newest->time_left ? &found[i] : newest;
+    }
+    if (newest) {
+        shuttle->server = newest->contact;
+        shuttle->knows_server = true;
+        hivei_op_clear(&shuttle->listing);
+        hivei_shuttle_contact(shuttle);
+        return;
+    }
+    bool listed = listing->outcome.status == HIVE_OK;
+    hivei_shuttle_stumble(shuttle, listing);
+    if (listed) {
+        hivei_fail(&shuttle->trouble, HIVE_E_NOT_FOUND, "no peer has announced it");
+    }
+}
+
+static void hivei_shuttle_try(hivei_timer *timer) {
+    hivei_shuttle *shuttle = HIVEI_OWNER(timer, hivei_shuttle, pause_timer);
+    if (shuttle->knows_server) {
+        hivei_shuttle_contact(shuttle);
+        return;
+    }
+    hivei_duty_method key = hivei_duty_method_of(HIVEI_ASK_METHOD, shuttle->name);
+    hive_op *listing = hivei_presence_list(shuttle->node, hivei_bytes_of_text(key.text), true);
+    shuttle->listing = hivei_op_then(listing, hivei_shuttle_listed, shuttle);
+    if (!listing) {
+        hivei_shuttle_stumble(shuttle, NULL);
+    }
+}
+
+// A download may take longer than the timeout, as long as it moves.
+static void hivei_shuttle_watch(hivei_timer *timer) {
+    hivei_shuttle *shuttle = HIVEI_OWNER(timer, hivei_shuttle, watch_timer);
+    hivei_clock *clock = &shuttle->node->patience;
+    if (shuttle->asking && shuttle->asking->progress.done_bytes > shuttle->downloaded) {
+        shuttle->downloaded = shuttle->asking->progress.done_bytes;
+        hivei_shuttle_hear(shuttle);
+    }
+    int64_t left = shuttle->heard_at + shuttle->timeout - clock->now;
+    if (left > 0) {
+        hivei_timer_start(clock, timer, HIVEI_MIN(left, shuttle->timeout / HIVEI_SHUTTLE_WATCHES),
+                          hivei_shuttle_watch);
+        return;
+    }
+    hive_error failure;
+    hivei_fail(&failure, HIVE_E_UNREACHABLE, "no word from the server \"%.64s\" for %lld ms: %s",
+               shuttle->name, (long long)(shuttle->timeout / HIVEI_MILLISECOND),
+               shuttle->trouble.message);
+    shuttle->knows_server = false;
+    hivei_shuttle_end(shuttle, &failure);
+}
+
+// Hands in what `ask` says, and fetches `model` and `duty`.
+static void hivei_shuttle_start(hivei_shuttle *shuttle) {
+    shuttle->outcome.status = HIVE_PENDING;
+    shuttle->pause = HIVEI_SHUTTLE_LEAST_PAUSE;
+    hivei_shuttle_hear(shuttle);
+    hivei_shuttle_watch(&shuttle->watch_timer);
+    hivei_shuttle_try(&shuttle->pause_timer);
+}
+
+// >>worker: turns the user's training into uploads, and instructions into the user's model
+//
+// `start` is the model as the user was given it, and the change is that less what they made of it.
+//
+//   synchronous   measure the change -> exchange -> start = the server's model
+//   with overlap  await the last exchange -> measure -> start = its model - change -> exchange
+//
+// The model that an exchange brings holds every change that was uploaded and not dropped, so only
+// the newest is ever pending. An op that stops leaves the state from which the next one resumes.
+
+#define HIVEI_DEFAULT_WORKER_TIMEOUT (60 * HIVEI_SECOND)
+
+typedef enum {
+    HIVEI_WORKER_LOADS,    // the user is to get the shuttle's model
+    HIVEI_WORKER_OVERLAPS, // likewise, but less the change, which goes up after that
+    HIVEI_WORKER_TRAINS
+} hivei_worker_state;
+
+typedef struct {
+    hive_op op;
+    hive_worker *worker; // while it is the worker's op
+    uint64_t samples;
+    int64_t began;
+    hive_instruction instruction;
+} hivei_worker_op;
+
+struct hive_worker {
+    hive_node *node;
+    hivei_closer closer;
+    hive_tensor *tensors; // the user's
+    hivei_parcel start;
+    hivei_shuttle shuttle;
+    bool exchange_due; // before anything else
+    hivei_worker_state state;
+    hivei_duty given; // that came with `start`
+    int64_t given_at;
+    uint64_t serial;
+
+    hivei_worker_op *op;
+    hivei_task task;
+    hivei_sweep sweep;
+};
+
+static hive_worker *hivei_worker_of(hivei_sweep *sweep) {
+    return HIVEI_OWNER(sweep, hive_worker, sweep);
+}
+
+static void hivei_worker_sweep(hive_worker *worker, hivei_sweep_visit *visit,
+                               hivei_sweep_done *done) {
+    hivei_sweep_start(worker->node, &worker->sweep, &worker->start.bundle, visit, done);
+}
+
+static void hivei_worker_exchange(hive_worker *worker) {
+    worker->exchange_due = false;
+    hivei_shuttle_start(&worker->shuttle);
+}
+
+// out = left - right. False if that is not finite.
+static bool hivei_subtract(hive_simd simd, float *out, const float *left, const float *right,
+                           size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        out[i] = left[i] - right[i];
+    }
+    return hivei_all_finite(simd, HIVE_F32, out, count);
+}
+
+// -- Giving the user a model --
+
+static bool hivei_worker_give_span(hivei_sweep *sweep, hivei_span span) {
+    hive_worker *worker = hivei_worker_of(sweep);
+    memcpy(hivei_span_in(worker->tensors, span), hivei_span_in(worker->start.tensors, span),
+           span.count * sizeof(float));
+    return true;
+}
+
+static void hivei_worker_gave(hivei_sweep *sweep, const hive_error *failure) {
+    (void)failure;
+    hive_worker *worker = hivei_worker_of(sweep);
+    bool overlaps = worker->state == HIVEI_WORKER_OVERLAPS;
+    worker->given = worker->shuttle.duty;
+    worker->shuttle.duty.instruction.dropped = false;
+    worker->given_at = worker->node->clock.now;
+    worker->state = worker->given.instruction.finished ? HIVEI_WORKER_LOADS : HIVEI_WORKER_TRAINS;
+    worker->op->instruction = worker->given.instruction;
+    worker->op->instruction.round += overlaps;
+    if (overlaps && !worker->node->closed) {
+        hivei_worker_exchange(worker);
+    }
+    hivei_op_succeed(&worker->op->op);
+}
+
+static void hivei_worker_finish_giving(hive_op *op) {
+    hivei_sweep_finish(&((hivei_worker_op *)op)->worker->sweep);
+}
+
+static bool hivei_worker_prepare_span(hivei_sweep *sweep, hivei_span span) {
+    hive_worker *worker = hivei_worker_of(sweep);
+    float *start = hivei_span_in(worker->start.tensors, span);
+    const float *model = hivei_span_in(worker->shuttle.model.tensors, span);
+    if (worker->state == HIVEI_WORKER_OVERLAPS) {
+        const float *change = hivei_span_in(worker->shuttle.change.tensors, span);
+        return hivei_subtract(sweep->node->simd, start, model, change, span.count);
+    }
+    memcpy(start, model, span.count * sizeof *start);
+    return hivei_all_finite(sweep->node->simd, HIVE_F32, start, span.count);
+}
+
+static void hivei_worker_prepared(hivei_sweep *sweep, const hive_error *failure) {
+    hive_worker *worker = hivei_worker_of(sweep);
+    if (failure) {
+        worker->state = HIVEI_WORKER_LOADS;
+        worker->exchange_due = true;
+        hivei_op_end(&worker->op->op, failure->status, "in the model to train next, %s",
+                     failure->message);
+        return;
+    }
+    worker->op->op.finish = hivei_worker_finish_giving;
+    hivei_worker_sweep(worker, hivei_worker_give_span, hivei_worker_gave);
+}
+
+// -- Taking the user's work --
+
+static void hivei_worker_sit_out(hive_worker *worker, const hive_error *problem) {
+    worker->shuttle.ask.serial = ++worker->serial;
+    if (problem) {
+        worker->shuttle.ask.problem = *problem;
+    }
+    worker->state = HIVEI_WORKER_LOADS;
+    hivei_worker_exchange(worker);
+}
+
+static bool hivei_worker_measure_span(hivei_sweep *sweep, hivei_span span) {
+    hive_worker *worker = hivei_worker_of(sweep);
+    return hivei_subtract(sweep->node->simd, hivei_span_in(worker->shuttle.change.tensors, span),
+                          hivei_span_in(worker->start.tensors, span),
+                          hivei_span_in(worker->tensors, span), span.count);
+}
+
+static void hivei_worker_measured(hivei_sweep *sweep, const hive_error *failure) {
+    hive_worker *worker = hivei_worker_of(sweep);
+    if (failure) {
+        hivei_worker_sit_out(worker, failure);
+        hivei_op_fail(&worker->op->op, failure);
+        return;
+    }
+    hivei_shuttle *shuttle = &worker->shuttle;
+    shuttle->ask.serial = ++worker->serial;
+    shuttle->ask.uploading = true;
+    shuttle->upload.serial = worker->serial;
+    shuttle->upload.run = worker->given.run;
+    shuttle->upload.base = worker->given.instruction.round;
+    shuttle->upload.samples = worker->op->samples;
+    shuttle->upload.epochs = worker->given.instruction.epochs;
+    shuttle->upload.training_time = worker->op->began - worker->given_at;
+    worker->state = worker->given.overlap ? HIVEI_WORKER_OVERLAPS : HIVEI_WORKER_LOADS;
+    worker->exchange_due = !worker->given.overlap;
+    hivei_task_wake(worker->node, &worker->task);
+}
+
+// -- The op --
+
+static void hivei_worker_react(hivei_task *task) {
+    hive_worker *worker = HIVEI_OWNER(task, hive_worker, task);
+    hivei_shuttle *shuttle = &worker->shuttle;
+    if (!worker->op || shuttle->outcome.status == HIVE_PENDING ||
+        hivei_sweep_running(&worker->sweep)) {
+        return;
+    }
+    if (shuttle->outcome.status != HIVE_OK) {
+        hivei_op_fail(&worker->op->op, &shuttle->outcome);
+        shuttle->outcome.status = HIVE_OK;
+        worker->exchange_due = true;
+    } else if (worker->exchange_due) {
+        hivei_worker_exchange(worker);
+    } else if (worker->state != HIVEI_WORKER_TRAINS || shuttle->duty.instruction.finished) {
+        hivei_worker_sweep(worker, hivei_worker_prepare_span, hivei_worker_prepared);
+    } else if (worker->op->samples > 0) {
+        hivei_worker_sweep(worker, hivei_worker_measure_span, hivei_worker_measured);
+    } else {
+        hivei_worker_sit_out(worker, NULL);
+    }
+}
+
+static void hivei_worker_op_stop(hive_op *op) {
+    hive_worker *worker = ((hivei_worker_op *)op)->worker;
+    if (worker) {
+        worker->op = NULL;
+        hivei_sweep_stop(&worker->sweep);
+    }
+}
+
+static const hivei_op_kind hivei_worker_op_kind = {sizeof(hivei_worker_op), NULL,
+                                                   hivei_worker_op_stop, NULL};
+
+// It doesn't wait for the join: a server that is the only seed may take the whole timeout to come.
+static void hivei_worker_begin(hive_worker *worker, hivei_worker_op *next) {
+    if (worker->node->closed) {
+        hivei_op_end(&next->op, HIVE_E_CLOSED, "the node was closed");
+    } else if (worker->op) {
+        hivei_op_end(&next->op, HIVE_E_INVALID, "the worker's last op has not ended");
+    } else if (next->samples > HIVEI_MAX_UPLOAD_SAMPLES) {
+        hivei_op_end(&next->op, HIVE_E_LIMIT, "`samples` is over the limit of 2^48");
+    } else {
+        worker->op = next;
+        next->worker = worker;
+        next->began = worker->node->clock.now;
+        hivei_task_wake(worker->node, &worker->task);
+    }
+}
+
+// -- Opening and closing --
+
+// Gives up everything but the handle.
+static void hivei_worker_shut(hivei_closer *closer) {
+    hive_worker *worker = HIVEI_OWNER(closer, hive_worker, closer);
+    const hive_allocator *allocator = &worker->node->allocator;
+    if (worker->op) {
+        hivei_op_abandon(&worker->op->op, HIVE_E_CLOSED, "the worker was closed");
+    }
+    hivei_closer_remove(closer);
+    hivei_shuttle_stop(&worker->shuttle);
+    hivei_task_cancel(&worker->task);
+    hivei_parcel_free(allocator, &worker->shuttle.change);
+    hivei_parcel_free(allocator, &worker->shuttle.model);
+    hivei_parcel_free(allocator, &worker->start);
+    hivei_release(allocator, worker->tensors);
+}
+
+static bool hivei_worker_start(hive_worker *worker, const hive_worker_config *config) {
+    const hive_allocator *allocator = &worker->node->allocator;
+    hivei_shuttle *shuttle = &worker->shuttle;
+    worker->task.run = hivei_worker_react;
+    worker->serial = hivei_random64(worker->node) >> 1;
+    worker->exchange_due = true;
+    shuttle->node = worker->node;
+    shuttle->ended = &worker->task;
+    shuttle->timeout =
+        config->timeout_ms ? config->timeout_ms * HIVEI_MILLISECOND : HIVEI_DEFAULT_WORKER_TIMEOUT;
+    snprintf(shuttle->name, sizeof shuttle->name, "%s", config->name);
+    if (hivei_model_like(allocator, &shuttle->change, config->model, config->codec) &&
+        hivei_model_like(allocator, &shuttle->model, config->model, HIVE_CODEC_NONE) &&
+        hivei_model_like(allocator, &worker->start, config->model, HIVE_CODEC_NONE)) {
+        worker->tensors = hivei_model_borrow(allocator, config->model, &worker->start);
+    }
+    return worker->tensors != NULL;
+}
+
+// The server tells its workers apart by their ids.
+static bool hivei_worker_exists(hive_node *node, const char *name) {
+    HIVEI_EACH (closer, &node->closers, hivei_closer, item) {
+        if (closer->close == hivei_worker_shut &&
+            strcmp(HIVEI_OWNER(closer, hive_worker, closer)->shuttle.name, name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static hive_worker *hivei_worker_open(hive_node *node, const hive_worker_config *config,
+                                      hive_error *error) {
+    if (hivei_worker_exists(node, config->name)) {
+        hivei_fail(error, HIVE_E_INVALID, "this node works for \"%s\" already", config->name);
+        return NULL;
+    }
+    hive_worker *worker = HIVEI_NEW(&node->allocator, hive_worker, 1);
+    if (!worker) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    worker->node = node;
+    if (!hivei_worker_start(worker, config)) {
+        hivei_worker_shut(&worker->closer);
+        hivei_release(&node->allocator, worker);
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    hivei_closer_add(node, &worker->closer, hivei_worker_shut);
+    node->handles++;
+    hivei_fail(error, HIVE_OK, "ok");
+    return worker;
+}
+
+// -- Public --
+
+hive_worker *hive_worker_open(hive_node *node, const hive_worker_config *config,
+                              hive_error *error) {
+    if (!node || !config || config->timeout_ms < 0) {
+        hivei_fail(error, HIVE_E_INVALID, "%s",
+                   node && config ? "`timeout_ms` is negative"
+                                  : "a worker needs a node and a config");
+        return NULL;
+    }
+    size_t elements = 0;
+    if (hivei_model_check(config->name, config->model, config->codec, &elements, error) !=
+        HIVE_OK) {
+        return NULL;
+    }
+    hivei_enter(node);
+    hive_worker *worker = hivei_worker_open(node, config, error);
+    hivei_leave(node);
+    return worker;
+}
+
+void hive_worker_close(hive_worker *worker) {
+    if (worker) {
+        hive_node *node = worker->node;
+        hivei_enter(node);
+        if (!node->closed) {
+            hivei_worker_shut(&worker->closer);
+        }
+        hivei_release(&node->allocator, worker);
+        node->handles--;
+        hivei_op_flush_stopped(node, !node->closed);
+        hivei_leave_handle(node);
+    }
+}
+
+hive_op *hive_worker_next(hive_worker *worker, uint64_t samples) {
+    if (!worker) {
+        return NULL;
+    }
+    hivei_enter(worker->node);
+    hivei_worker_op *next = (hivei_worker_op *)hivei_op_new(worker->node, &hivei_worker_op_kind);
+    if (next) {
+        next->samples = samples;
+        hivei_worker_begin(worker, next);
+    }
+    hivei_leave(worker->node);
+    return (hive_op *)next;
+}
+
+const hive_instruction *hive_op_instruction(const hive_op *op) {
+    bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_worker_op_kind;
+    return known ? &((const hivei_worker_op *)op)->instruction : NULL;
 }
 
 // >>node: opens and closes a node

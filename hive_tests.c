@@ -11633,6 +11633,1214 @@ TEST(progress_refuses_a_bad_name) {
     swarm_close(swarm);
 }
 
+// >>model: checks of a model, and sweeps
+
+TEST(model_must_be_named_f32_and_not_empty) {
+    float values[4] = {0};
+    hive_tensor tensors[] = {{.data = values, .count = 3}, {.data = values, .count = 1, .name = "b"}};
+    hive_tensors both = {tensors, 2};
+    size_t elements = 0;
+    hive_error error;
+    CHECK_EQUAL(hivei_model_check("run", both, HIVE_CODEC_8BIT, &elements, &error), HIVE_OK);
+    CHECK_EQUAL(elements, 4);
+    CHECK_EQUAL(hivei_model_check("", both, 0, &elements, &error), HIVE_E_INVALID);
+    CHECK_EQUAL(hivei_model_check("run", both, (hive_codec)7, &elements, &error), HIVE_E_INVALID);
+    CHECK_EQUAL(hivei_model_check("run", (hive_tensors){0}, 0, &elements, &error), HIVE_E_INVALID);
+    tensors[1].dtype = HIVE_BF16;
+    CHECK_EQUAL(hivei_model_check("run", both, 0, &elements, &error), HIVE_E_INVALID);
+    CHECK_CONTAINS(error.message, "tensor 1 (\"b\") is bf16");
+}
+
+TEST(model_names_the_tensor_that_does_not_fit) {
+    hive_tensor own[] = {{.count = 3, .name = "a"}, {.count = 3, .name = "b"}};
+    hive_tensor other[] = {{.count = 3}, {.count = 3, .name = "b"}, {.count = 1, .name = "c"}};
+    hive_bundle model = {.tensors = own, .tensor_count = 2};
+    hive_bundle given = {.tensors = other, .tensor_count = 2};
+    hive_error error;
+    CHECK_EQUAL(hivei_model_check_fits(&model, &given, &error), HIVE_OK);
+    given.tensor_count = 3;
+    CHECK_EQUAL(hivei_model_check_fits(&model, &given, &error), HIVE_E_LAYOUT);
+    CHECK_CONTAINS(error.message, "(\"c\") is not in the model");
+    given.tensor_count = 1;
+    CHECK_EQUAL(hivei_model_check_fits(&model, &given, &error), HIVE_E_LAYOUT);
+    CHECK_CONTAINS(error.message, "(\"b\") is missing");
+    other[0].name = "b";
+    CHECK_EQUAL(hivei_model_check_fits(&model, &given, &error), HIVE_E_LAYOUT);
+    CHECK_CONTAINS(error.message, "(\"b\") stands where tensor 0 (\"a\") should");
+}
+
+typedef struct {
+    hivei_sweep sweep;
+    size_t visited;
+    size_t endings;
+} sweep_tally;
+
+static bool sweep_tally_visit(hivei_sweep *sweep, hivei_span span) {
+    sweep_tally *tally = (sweep_tally *)sweep;
+    CHECK_EQUAL(span.flat, tally->visited);
+    CHECK_EQUAL(span.first, span.flat - (span.tensor == 0 ? 0 : 5));
+    tally->visited += span.count;
+    return true;
+}
+
+static void sweep_tally_done(hivei_sweep *sweep, const hive_error *failure) {
+    CHECK(!failure);
+    ((sweep_tally *)sweep)->endings++;
+}
+
+TEST(model_sweep_takes_a_bounded_piece_in_each_pass) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_tensor tensors[] = {{.count = 5}, {.count = 0}, {.count = 3 * HIVEI_SWEEP_ELEMENTS}};
+    hive_bundle model = {.tensors = tensors, .tensor_count = 3};
+    sweep_tally tally = {0};
+    hivei_sweep_start(swarm->nodes[0], &tally.sweep, &model, sweep_tally_visit, sweep_tally_done);
+    hivei_run_tasks(&swarm->nodes[0]->slices, 1);
+    CHECK(tally.visited > 5 && tally.visited <= HIVEI_SWEEP_ELEMENTS);
+    CHECK(hivei_sweep_running(&tally.sweep) && tally.endings == 0);
+    hivei_sweep_finish(&tally.sweep);
+    CHECK_EQUAL(tally.visited, 5 + 3 * HIVEI_SWEEP_ELEMENTS);
+    CHECK(!hivei_sweep_running(&tally.sweep) && tally.endings == 1);
+    swarm_close(swarm);
+}
+
+// >>fedavg: the server's rules, against values worked out by hand
+
+// From w = 10, two steps on one element, with shares of 1/4 and 3/4:
+//   d = 4, 0:  g = 1, and nothing precedes it, so w = 9
+//   d = -1, 1: g = 1/2, c = 1, and w_t - w_(t-1) = -1; or twice that d: g = 1, c = 4
+static double fedavg_two_steps(hivei_fedavg rule, float scale) {
+    const float changes[2][2] = {{4, 0}, {-scale, scale}};
+    const hivei_span span = {.count = 1};
+    float weight = 10;
+    CHECK(hivei_fedavg_allocate(&sim_allocator, &rule, 1));
+    for (size_t step = 0; step < 2; step++) {
+        hivei_fedavg_add(&rule, span, &changes[step][0], 20);
+        rule.samples += 20;
+        hivei_fedavg_add(&rule, span, &changes[step][1], 60);
+        rule.samples += 60;
+        CHECK(hivei_fedavg_step_fits(&rule, span, &weight));
+        hivei_fedavg_step(&rule, span, &weight, &weight);
+        rule.samples = 0;
+    }
+    hivei_fedavg_free(&sim_allocator, &rule);
+    return weight;
+}
+
+TEST(fedavg_rules_match_hand_worked_values) {
+    const struct {
+        hivei_fedavg rule;
+        float scale;
+        double weight;
+    } cases[] = {
+        {{.momentum = 0}, 1, 8.5},
+        {{.momentum = 0.5}, 1, 8},                          // v = 0.5 + 0.5
+        {{.compensation = 0.04}, 1, 8.54},                  // h = 0.5 - 0.04
+        {{.compensation = 0.04}, 2, 8.64},                  // h = 1 - 0.04 * 16
+        {{.compensation = 0.04, .momentum = 0.5}, 2, 8.46}, // v = 0.5 * (1 - 0.64) + 0.36
+        {{.compensation = 0.04, .momentum = 0.5, .plain = true}, 2, 8.14}}; // v = 0.5 + 0.36
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        CHECK(distance(fedavg_two_steps(cases[i].rule, cases[i].scale), cases[i].weight) < 1e-6);
+    }
+}
+
+TEST(fedavg_extra_work_matches_hand_worked_values) {
+    CHECK(distance(hivei_extra_work(3, 1), 1.8) < 1e-12);
+    CHECK(distance(hivei_extra_work(0.5, 0.4), 0.225) < 1e-12);
+    CHECK(hivei_extra_work(2, 2) == 0);
+    CHECK(hivei_extra_work(0, 2) == 0);
+    CHECK(hivei_extra_work(2, 0) == 0);
+    CHECK(hivei_extra_work(1e9, 1) == HIVEI_MAX_EXTRA_WORK);
+}
+
+// >>farm: a fixture of a parameter server on node 0, and workers that train by themselves
+//
+// Worker i is on node i, and has 10 i samples. Its training takes `epoch_time` for an epoch, and
+// moves each element half way to a target of its own.
+
+enum {
+    FARM_MAX_NODES = 34,
+    FARM_BIAS = 3 // elements in the second tensor
+};
+
+typedef struct {
+    float *values;
+    hive_tensor tensors[2];
+    hive_worker *worker;
+    hive_op *op;
+    hive_instruction instruction; // the last
+    hive_error failure;           // after which it rests
+    bool manual;                  // the test makes its calls
+    bool training;
+    int64_t epoch_time;
+    int64_t busy_until;
+    int64_t training_time; // in all
+} farm_peer;
+
+typedef struct {
+    test_swarm *swarm;
+    size_t elements;
+    hive_server *server;
+    hive_worker_config worker_config;
+    farm_peer peers[FARM_MAX_NODES];
+} test_farm;
+
+static double farm_train(double value, size_t worker, size_t at) {
+    return (value + (double)worker * (double)((int)(at % 7) - 3)) / 2;
+}
+
+static double farm_first_value(size_t at) {
+    return (double)(at % 5) / 4;
+}
+
+static hive_tensors farm_model(test_farm *farm, size_t index) {
+    farm_peer *peer = &farm->peers[index];
+    size_t weights = farm->elements - FARM_BIAS;
+    peer->values = peer->values ? peer->values : sim_allocate(farm->elements * sizeof(float));
+    peer->tensors[0] = (hive_tensor){.data = peer->values, .count = weights, .name = "weight"};
+    peer->tensors[1] =
+        (hive_tensor){.data = peer->values + weights, .count = FARM_BIAS, .name = "bias"};
+    return (hive_tensors){peer->tensors, 2};
+}
+
+// The nodes have joined. Those of even workers are clients.
+static test_farm *farm_open(swarm_kind kind, size_t workers, size_t elements) {
+    test_farm *farm = sim_allocate(sizeof *farm);
+    farm->swarm = swarm_open(kind, 0, NULL);
+    farm->elements = elements;
+    farm->worker_config.name = "farm";
+    for (size_t i = 0; i <= workers; i++) {
+        hive_config config = swarm_config(farm->swarm);
+        config.client = i > 0 && i % 2 == 0;
+        swarm_add(farm->swarm, &config);
+        farm_model(farm, i);
+        farm->peers[i].epoch_time = kind == SWARM_SIM ? HIVEI_SECOND : 0;
+    }
+    for (size_t at = 0; at < elements; at++) {
+        farm->peers[0].values[at] = (float)farm_first_value(at);
+    }
+    swarm_join(farm->swarm);
+    return farm;
+}
+
+// Unless the config says otherwise, the first round waits for a worker on each other node.
+static void farm_serve(test_farm *farm, hive_server_config config) {
+    hive_error error;
+    config.name = "farm";
+    config.model = farm_model(farm, 0);
+    config.workers = config.workers ? config.workers : (int)farm->swarm->count - 1;
+    farm->server = hive_server_open(farm->swarm->nodes[0], &config, &error);
+    CHECK_CONTAINS(error.message, "ok");
+}
+
+static void farm_hire(test_farm *farm, size_t index) {
+    farm_peer *peer = &farm->peers[index];
+    hive_worker_config config = farm->worker_config;
+    config.model = (hive_tensors){peer->tensors, 2};
+    peer->worker = hive_worker_open(farm->swarm->nodes[index], &config, NULL);
+    CHECK(peer->worker);
+    peer->op = hive_worker_next(peer->worker, 0);
+}
+
+static void farm_start(test_farm *farm, hive_server_config config) {
+    for (size_t i = 1; i < farm->swarm->count; i++) {
+        farm_hire(farm, i);
+    }
+    farm_serve(farm, config);
+}
+
+static void farm_dismiss(test_farm *farm, size_t index) {
+    farm_peer *peer = &farm->peers[index];
+    hive_worker_close(peer->worker);
+    hive_op_free(peer->op);
+    peer->worker = NULL;
+    peer->op = NULL;
+    peer->training = false;
+}
+
+static void farm_close(test_farm *farm) {
+    hive_server_close(farm->server);
+    for (size_t i = 0; i < FARM_MAX_NODES; i++) {
+        farm_dismiss(farm, i);
+        free(farm->peers[i].values);
+    }
+    swarm_close(farm->swarm);
+    free(farm);
+}
+
+// -- Running --
+
+static void farm_hand_in(test_farm *farm, size_t index) {
+    farm_peer *peer = &farm->peers[index];
+    for (size_t at = 0; at < farm->elements; at++) {
+        peer->values[at] = (float)farm_train(peer->values[at], index, at);
+    }
+    peer->training = false;
+    hive_op_free(peer->op);
+    peer->op = hive_worker_next(peer->worker, 10 * index);
+}
+
+static void farm_take_instruction(farm_peer *peer, int64_t now) {
+    const hive_instruction *instruction = hive_op_instruction(peer->op);
+    hivei_fail(&peer->failure, hive_op_status(peer->op), "%s", hive_op_message(peer->op));
+    if (instruction) {
+        int64_t duration = (int64_t)(instruction->epochs * (double)peer->epoch_time);
+        peer->instruction = *instruction;
+        peer->training = !instruction->finished;
+        peer->busy_until = now + duration;
+        peer->training_time += peer->training ? duration : 0;
+    }
+    hive_op_free(peer->op);
+    peer->op = NULL;
+}
+
+// One event of the swarm's, or of a worker's. False once the deadline has come.
+static bool farm_step(test_farm *farm, int64_t deadline) {
+    int64_t now = swarm_now(farm->swarm);
+    int64_t until = deadline;
+    for (size_t i = 1; i < farm->swarm->count; i++) {
+        farm_peer *peer = &farm->peers[i];
+        if (peer->manual || farm->swarm->paused[i]) {
+            continue;
+        }
+        if (peer->op && hive_op_status(peer->op) != HIVE_PENDING) {
+            farm_take_instruction(peer, now);
+            until = now;
+        }
+        if (peer->training && peer->busy_until <= now) {
+            farm_hand_in(farm, i);
+        }
+        until = peer->training ? HIVEI_MIN(until, peer->busy_until) : until;
+    }
+    swarm_step(farm->swarm, until);
+    return now < deadline;
+}
+
+#define FARM_UNTIL(farm, condition)                                                                \
+    for (int64_t farm_deadline = swarm_now((farm)->swarm) + (farm)->swarm->patience;               \
+         swarm_is_waiting(condition);)                                                             \
+    (farm_step(farm, farm_deadline) ? (void)0 : FAIL("gave up waiting for %s", #condition))
+
+static void farm_run(test_farm *farm, int64_t duration) {
+    int64_t deadline = swarm_now(farm->swarm) + duration;
+    while (farm_step(farm, deadline)) {
+    }
+}
+
+// Runs until the server's op has succeeded, and frees it.
+static hive_server_report farm_report(test_farm *farm, hive_op *op) {
+    FARM_UNTIL(farm, hive_op_status(op) != HIVE_PENDING);
+    CHECK_OP(farm->swarm, op, HIVE_OK);
+    hive_server_report report = *hive_op_server_report(op);
+    hive_op_free(op);
+    return report;
+}
+
+static hive_server_report farm_round(test_farm *farm) {
+    return farm_report(farm, hive_server_round(farm->server));
+}
+
+// How long that many rounds take, each with that many workers.
+static int64_t farm_rounds(test_farm *farm, size_t rounds, size_t workers) {
+    int64_t began = swarm_now(farm->swarm);
+    for (size_t i = 0; i < rounds; i++) {
+        CHECK_EQUAL(farm_round(farm).workers, workers);
+    }
+    return swarm_now(farm->swarm) - began;
+}
+
+// Every worker that is hired ends with the server's very bytes.
+static hive_server_report farm_finish(test_farm *farm) {
+    hive_server_report report = farm_report(farm, hive_server_finish(farm->server));
+    for (size_t i = 1; i < farm->swarm->count; i++) {
+        farm_peer *peer = &farm->peers[i];
+        if (peer->worker) {
+            FARM_UNTIL(farm, peer->instruction.finished);
+            CHECK_EQUAL(peer->instruction.round, report.round);
+            CHECK(!memcmp(peer->values, farm->peers[0].values, farm->elements * sizeof(float)));
+        }
+    }
+    return report;
+}
+
+static float *farm_snapshot(const test_farm *farm, size_t index) {
+    size_t size = farm->elements * sizeof(float);
+    return memcpy(sim_allocate(size), farm->peers[index].values, size);
+}
+
+// Frees the snapshot.
+static void farm_check_untouched(const test_farm *farm, size_t index, float *snapshot) {
+    CHECK(memcmp(snapshot, farm->peers[index].values, farm->elements * sizeof(float)) == 0);
+    free(snapshot);
+}
+
+// Checks that the server's model is one synchronous step of those workers, a bit for each, from the
+// snapshot, which it frees.
+static void farm_check_step(const test_farm *farm, float *snapshot, uint64_t workers) {
+    for (size_t at = 0; at < farm->elements; at++) {
+        double sum = 0;
+        double samples = 0;
+        for (size_t i = 1; workers >> i; i++) {
+            double weight = (double)((workers >> i & 1) * 10 * i);
+            sum += weight * farm_train(snapshot[at], i, at);
+            samples += weight;
+        }
+        CHECK(distance(farm->peers[0].values[at], sum / samples) < 1e-5);
+    }
+    free(snapshot);
+}
+
+static void farm_limit_link(test_farm *farm, size_t index, double bytes_per_second) {
+    farm->swarm->hosts[index]->traits.up_bytes_per_second = bytes_per_second;
+    farm->swarm->hosts[index]->traits.down_bytes_per_second = bytes_per_second;
+}
+
+// >>server: what rounds compute, and how long they take
+
+enum {
+    FARM_LARGE = 40000 // elements, so that an upload is streamed rather than sent at once
+};
+
+TEST(server_averages_by_samples_and_finishes) {
+    FOR_SWARM_KINDS(kind) {
+        test_farm *farm = farm_open(kind, 3, HIVEI_SWEEP_ELEMENTS + 100);
+        farm_start(farm, (hive_server_config){.epochs = 2.5, .round = 7});
+        for (uint64_t round = 7; round < 10; round++) {
+            float *before = farm_snapshot(farm, 0);
+            hive_server_report report = farm_round(farm);
+            farm_check_step(farm, before, 0xe);
+            CHECK(report.round == round && report.workers == 3 && report.samples == 60);
+            CHECK_EQUAL(report.missing + report.dropped + report.refused, 0);
+            CHECK(farm->peers[2].instruction.round == round);
+            CHECK(farm->peers[2].instruction.epochs == 2.5);
+        }
+        hive_server_report report = farm_finish(farm);
+        CHECK(report.round == 9 && report.workers == 3 && report.missing == 0);
+        farm_close(farm);
+    }
+}
+
+TEST(server_codecs_shrink_the_traffic_but_not_the_final_model) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, FARM_LARGE);
+    farm->worker_config.codec = HIVE_CODEC_8BIT;
+    farm_start(farm, (hive_server_config){.codec = HIVE_CODEC_BF16, .overlap = true});
+    farm_rounds(farm, 4, 2);
+    const sim_host *host = farm->swarm->hosts[1];
+    CHECK(host->sent.stream_bytes < 4 * FARM_LARGE * 1.2);
+    CHECK(host->received.stream_bytes < 4 * FARM_LARGE * 2.2);
+    farm_finish(farm);
+    farm_close(farm);
+}
+
+// -- The whole scheme, in doubles --
+
+enum {
+    SCHEME_WORKERS = 3,
+    SCHEME_ROUNDS = 10,
+    SCHEME_ELEMENTS = 35
+};
+
+// It follows the manual's formulas, and shares no code with the library.
+typedef struct {
+    bool overlap;
+    size_t max_age;
+    double lambda;
+    double beta;
+    bool plain;
+    double w[SCHEME_ROUNDS + 2][SCHEME_ELEMENTS]; // by the round that starts from it
+    double v[SCHEME_ELEMENTS];
+    double start[SCHEME_WORKERS + 1][SCHEME_ELEMENTS];
+    size_t base[SCHEME_WORKERS + 1];
+    size_t newest[SCHEME_WORKERS + 1];
+    double d[SCHEME_WORKERS + 1][SCHEME_ELEMENTS];
+    double samples[SCHEME_WORKERS + 1]; // in this round
+} server_scheme;
+
+static void scheme_begin(server_scheme *scheme) {
+    for (size_t k = 1; k <= SCHEME_WORKERS; k++) {
+        scheme->base[k] = scheme->newest[k] = 1;
+        for (size_t at = 0; at < SCHEME_ELEMENTS; at++) {
+            scheme->w[0][at] = scheme->w[1][at] = scheme->start[k][at] = farm_first_value(at);
+        }
+    }
+}
+
+// Whether it counts.
+static bool scheme_upload(server_scheme *scheme, size_t k, size_t t) {
+    bool counts = t - scheme->base[k] <= scheme->max_age;
+    scheme->samples[k] = counts ? 10.0 * (double)k : 0;
+    for (size_t at = 0; at < SCHEME_ELEMENTS; at++) {
+        scheme->d[k][at] = scheme->start[k][at] - farm_train(scheme->start[k][at], k, at);
+    }
+    scheme->base[k] = scheme->overlap ? scheme->newest[k] : t + 1;
+    scheme->newest[k] = t + 1;
+    return counts;
+}
+
+static void scheme_step(server_scheme *scheme, size_t t) {
+    double total = scheme->samples[1] + scheme->samples[2] + scheme->samples[3];
+    for (size_t at = 0; at < SCHEME_ELEMENTS; at++) {
+        double g = 0;
+        double c = 0;
+        for (size_t k = 1; k <= SCHEME_WORKERS; k++) {
+            g += scheme->samples[k] / total * scheme->d[k][at];
+            c += scheme->samples[k] / total * scheme->d[k][at] * scheme->d[k][at];
+        }
+        double h = g + scheme->lambda * c * c * (scheme->w[t][at] - scheme->w[t - 1][at]);
+        double v = scheme->v[at];
+        scheme->v[at] = scheme->plain ? scheme->beta * v + h : scheme->beta * (v + h - g) + h;
+        scheme->w[t + 1][at] = scheme->w[t][at] - scheme->v[at];
+        for (size_t k = 1; k <= SCHEME_WORKERS; k++) {
+            double pending = scheme->overlap ? scheme->d[k][at] : 0;
+            scheme->start[k][at] = scheme->w[scheme->base[k]][at] - pending;
+        }
+    }
+    memset(scheme->samples, 0, sizeof scheme->samples);
+}
+
+static void scheme_compare(const float *values, const double *expected) {
+    for (size_t at = 0; at < SCHEME_ELEMENTS; at++) {
+        if (distance(values[at], expected[at]) > 2e-5) {
+            FAIL("element %zu is %.7f, not %.7f", at, values[at], expected[at]);
+        }
+    }
+}
+
+// Worker 3 hands in only in the rounds that `attends` marks. Returns how many uploads were dropped.
+static size_t scheme_check(hive_server_config config, server_scheme scheme, const char *attends) {
+    test_farm *farm = farm_open(SWARM_SIM, SCHEME_WORKERS, SCHEME_ELEMENTS);
+    size_t dropped = 0;
+    size_t reported = 0;
+    size_t told = 0;
+    config.deadline_ms = 5000;
+    farm_start(farm, config);
+    scheme_begin(&scheme);
+    for (size_t t = 1; t <= SCHEME_ROUNDS; t++) {
+        hive_op *round = hive_server_round(farm->server);
+        for (size_t k = attends[t - 1] == 'x' ? 3 : 2; k > 0; k--) {
+            farm_peer *peer = &farm->peers[k];
+            CHECK_OP(farm->swarm, peer->op, HIVE_OK);
+            scheme_compare(peer->values, scheme.start[k]);
+            told += hive_op_instruction(peer->op)->dropped;
+            dropped += !scheme_upload(&scheme, k, t);
+            farm_hand_in(farm, k);
+            swarm_run(farm->swarm, 100 * HIVEI_MILLISECOND);
+        }
+        CHECK_OP(farm->swarm, round, HIVE_OK);
+        reported += farm_report(farm, round).dropped;
+        scheme_step(&scheme, t);
+        scheme_compare(farm->peers[0].values, scheme.w[t + 1]);
+    }
+    CHECK(reported == dropped && told == dropped);
+    farm_close(farm);
+    return dropped;
+}
+
+TEST(server_matches_an_independent_model_of_each_scheme) {
+    const char *always = "xxxxxxxxxx";
+    scheme_check((hive_server_config){0}, (server_scheme){0}, always);
+    scheme_check((hive_server_config){.momentum = 0.5}, (server_scheme){.beta = 0.5}, always);
+    hive_server_config config = {.overlap = true};
+    server_scheme scheme = {.overlap = true, .max_age = 2, .lambda = 0.04};
+    scheme_check(config, scheme, always);
+    config.compensation = -1;
+    scheme.lambda = 0;
+    scheme_check(config, scheme, always);
+    config.compensation = scheme.lambda = 0.01;
+    config.momentum = scheme.beta = 0.3;
+    scheme_check(config, scheme, always);
+    config.plain_momentum = scheme.plain = true;
+    scheme_check(config, scheme, always);
+}
+
+TEST(server_keeps_the_books_when_uploads_are_late_or_dropped) {
+    hive_server_config config = {.overlap = true};
+    server_scheme scheme = {.overlap = true, .max_age = 2, .lambda = 0.04};
+    CHECK_EQUAL(scheme_check(config, scheme, "xx.xxxxxxx"), 0);
+    CHECK_EQUAL(scheme_check(config, scheme, "xx..xxxxxx"), 2);
+    config.max_age = 3;
+    scheme.max_age = 3;
+    CHECK_EQUAL(scheme_check(config, scheme, "xx..xxxxxx"), 0);
+    CHECK_EQUAL(scheme_check((hive_server_config){0}, (server_scheme){0}, "xx.xxx..xx"), 2);
+}
+
+// -- Time --
+
+// Four workers, whose model takes half an epoch each way, over links with a round trip of 20 ms.
+static int64_t server_time_twenty_rounds(bool overlap, hive_server_report *report) {
+    test_farm *farm = farm_open(SWARM_SIM, 4, FARM_LARGE);
+    for (size_t i = 0; i <= 4; i++) {
+        farm->swarm->hosts[i]->traits.delay = 10 * HIVEI_MILLISECOND;
+        farm_limit_link(farm, i, i == 0 ? 0 : sizeof(float) * FARM_LARGE / 0.47);
+    }
+    // The fixture's changes are far too large for the default compensation.
+    farm_start(farm, (hive_server_config){.overlap = overlap, .compensation = 1e-6});
+    int64_t began = swarm_now(farm->swarm);
+    farm_rounds(farm, 19, 4);
+    *report = farm_round(farm);
+    farm_finish(farm);
+    int64_t elapsed = swarm_now(farm->swarm) - began;
+    farm_close(farm);
+    return elapsed;
+}
+
+TEST(server_timing_overlap_hides_the_transfers) {
+    hive_server_report report;
+    double overlapped = (double)server_time_twenty_rounds(true, &report) / HIVEI_SECOND;
+    double synchronous = (double)server_time_twenty_rounds(false, &report) / HIVEI_SECOND;
+    if (test_soak) {
+        printf("     training %.0f ms, communication %.0f ms: 20 rounds take %.1f s, and with "
+               "overlap %.1f s, %.2f times sooner\n",
+               report.training_ms, report.communication_ms, synchronous, overlapped,
+               synchronous / overlapped);
+    }
+    CHECK(distance(report.training_ms, 1000) < 1 && distance(report.communication_ms, 1000) < 50);
+    CHECK(synchronous >= 1.6 * overlapped);
+}
+
+// The seconds in which worker 1 doesn't train, over 20 rounds in which transfers take no time and
+// worker 3 is three times slower.
+static double server_idle_seconds(bool extra_work, bool overlap) {
+    test_farm *farm = farm_open(SWARM_SIM, 3, 10);
+    farm->peers[3].epoch_time = 3 * HIVEI_SECOND;
+    farm_start(farm, (hive_server_config){.extra_work = extra_work, .overlap = overlap});
+    int64_t elapsed = farm_rounds(farm, 19, 3);
+    int64_t began = swarm_now(farm->swarm);
+    hive_server_report report = farm_round(farm);
+    elapsed += swarm_now(farm->swarm) - began;
+    const farm_peer *fast = &farm->peers[1];
+    int64_t ahead = fast->training ? fast->busy_until - swarm_now(farm->swarm) : 0;
+    double idle = (double)(elapsed - fast->training_time + ahead) / HIVEI_SECOND;
+    CHECK(elapsed < 61 * HIVEI_SECOND);
+    CHECK(distance(fast->instruction.epochs, extra_work ? 2.8 : 1) < 1e-3);
+    CHECK(farm->peers[3].instruction.epochs == 1);
+    CHECK(overlap || distance(report.idle_ms, (extra_work ? 200 : 2000) * 2 / 3.0) < 5);
+    farm_close(farm);
+    return idle;
+}
+
+TEST(server_timing_extra_work_fills_the_idle_time) {
+    for (int overlap = 0; overlap < 2; overlap++) {
+        double before = server_idle_seconds(false, overlap);
+        double after = server_idle_seconds(true, overlap);
+        if (test_soak) {
+            printf("     %s: a fast worker idles %.1f s, and with extra work %.1f s, %.0f%% less\n",
+                   overlap ? "with overlap" : "synchronous", before, after,
+                   100 * (1 - after / before));
+        }
+        CHECK(after <= 0.3 * before);
+    }
+}
+
+// Its training time would have the others train for longer than the deadline.
+TEST(server_takes_no_pace_from_a_worker_that_is_too_slow) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm->peers[2].epoch_time = 12 * HIVEI_SECOND;
+    farm_start(farm, (hive_server_config){.extra_work = true, .deadline_ms = 5000, .max_age = 99});
+    size_t most_workers = 0;
+    for (int i = 0; i < 12; i++) {
+        size_t workers = farm_round(farm).workers;
+        most_workers = HIVEI_MAX(most_workers, workers);
+        CHECK(farm->peers[1].instruction.epochs == 1);
+    }
+    CHECK_EQUAL(most_workers, 2);
+    farm_close(farm);
+}
+
+// -- Memory --
+
+// Of the server's node alone, beyond what it held before the server opened.
+static size_t server_peak_bytes(size_t workers, size_t elements) {
+    test_memory memory = {0};
+    test_farm *farm = farm_open(SWARM_SIM, 0, elements);
+    hive_config config = farm->swarm->config;
+    config.allocator = memory_allocator(&memory);
+    swarm_stop(farm->swarm, 0);
+    swarm_start(farm->swarm, 0, &config);
+    for (size_t i = 1; i <= workers; i++) {
+        swarm_add(farm->swarm, NULL);
+        farm_model(farm, i);
+    }
+    farm_start(farm, (hive_server_config){.max_uploads = 2});
+    farm_rounds(farm, 1, workers);
+    farm_close(farm);
+    CHECK_EQUAL(memory.live_blocks, 0);
+    return memory.peak_bytes;
+}
+
+TEST(server_memory_holds_no_model_for_each_worker) {
+    size_t elements = 1 << 19;
+    size_t model = elements * sizeof(float);
+    size_t few = server_peak_bytes(2, elements);
+    size_t many = server_peak_bytes(test_soak ? 32 : 10, elements);
+    size_t each = (many - few) / (test_soak ? 30 : 8);
+    if (test_soak) {
+        printf("     a model of %zu KiB: %zu KiB with 2 workers, and %zu KiB for each more\n",
+               model / HIVEI_KIB, few / HIVEI_KIB, each / HIVEI_KIB);
+    }
+    // A copy, sums of twice the size, and two uploads. What a worker adds is its connection.
+    CHECK(few < 5 * model + 2 * HIVEI_MIB);
+    CHECK(each < 400 * HIVEI_KIB);
+}
+
+// >>worker: workers and servers that come late, die, freeze, or bring bad tensors
+
+#define FARM_DEADLINE (10 * HIVEI_SECOND)
+
+static const hive_server_config farm_hurried = {.deadline_ms = 10000};
+
+typedef enum {
+    FARM_KILLED,
+    FARM_POWERED_OFF,
+    FARM_FROZEN,
+    FARM_MISHAPS
+} farm_mishap;
+
+static void farm_strike(test_farm *farm, size_t index, farm_mishap mishap) {
+    if (mishap == FARM_FROZEN) {
+        swarm_pause(farm->swarm, index, true);
+        return;
+    }
+    if (mishap == FARM_POWERED_OFF) {
+        sim_power_off(farm->swarm->hosts[index]);
+        swarm_stop(farm->swarm, index);
+    } else {
+        swarm_kill(farm->swarm, index);
+    }
+    farm_dismiss(farm, index);
+}
+
+// -- Workers that come and go --
+
+// The mishap comes at any point of a round: in the download, the training, the upload or the wait.
+TEST(worker_that_is_lost_costs_one_deadline) {
+    FOR_SEEDS(18, 300) {
+        uint64_t random = test_seed;
+        hive_server_config config = farm_hurried;
+        config.overlap = test_seed % 2;
+        config.max_uploads = 1;
+        test_farm *farm = farm_open(SWARM_SIM, 3, FARM_LARGE);
+        farm_limit_link(farm, 3, 400e3);
+        farm->peers[1].epoch_time = 2 * HIVEI_SECOND;
+        farm_start(farm, config);
+        farm_rounds(farm, 1, 3);
+        int64_t began = swarm_now(farm->swarm);
+        hive_op *op = hive_server_round(farm->server);
+        farm_run(farm, (int64_t)(random_unit(&random) * 2 * HIVEI_SECOND));
+        farm_mishap mishap = (farm_mishap)(test_seed % FARM_MISHAPS);
+        farm_strike(farm, 3, mishap);
+        size_t missing = farm_report(farm, op).missing;
+        for (int i = 0; i < 3; i++) {
+            hive_server_report report = farm_round(farm);
+            CHECK_EQUAL(report.samples, 30);
+            missing += report.missing;
+        }
+        CHECK_EQUAL(missing, 1);
+        CHECK(swarm_now(farm->swarm) - began < FARM_DEADLINE + 3 * 2100 * HIVEI_MILLISECOND);
+        if (mishap == FARM_FROZEN) {
+            swarm_pause(farm->swarm, 3, false);
+        } else {
+            swarm_start(farm->swarm, 3, NULL);
+            farm_hire(farm, 3);
+        }
+        for (int i = 0; i < 4; i++) {
+            farm_round(farm);
+        }
+        farm_rounds(farm, 1, 3);
+        farm_finish(farm);
+        farm_close(farm);
+    }
+}
+
+TEST(worker_whose_upload_breaks_off_leaves_no_trace) {
+    for (farm_mishap mishap = 0; mishap < FARM_MISHAPS; mishap++) {
+        test_farm *farm = farm_open(SWARM_SIM, 3, 4 * FARM_LARGE);
+        farm->swarm->hosts[3]->traits.up_bytes_per_second = 200e3;
+        farm->swarm->hosts[3]->traits.socket_buffer = 64 * HIVEI_KIB;
+        farm->peers[3].epoch_time = 0;
+        farm_start(farm, (hive_server_config){.deadline_ms = 10000, .quorum = 2, .max_uploads = 1});
+        float *before = farm_snapshot(farm, 0);
+        hive_op *op = hive_server_round(farm->server);
+        FARM_UNTIL(farm, farm->swarm->hosts[3]->sent.stream_bytes > 400e3);
+        farm_strike(farm, 3, mishap);
+        CHECK_EQUAL(farm_report(farm, op).workers, 2);
+        farm_check_step(farm, before, 0x6);
+        farm_close(farm);
+    }
+}
+
+TEST(worker_that_comes_late_joins_the_next_round) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm_serve(farm, (hive_server_config){.workers = 1});
+    farm_hire(farm, 1);
+    hive_op *op = hive_server_round(farm->server);
+    FARM_UNTIL(farm, farm->peers[1].training);
+    farm_hire(farm, 2);
+    CHECK_EQUAL(farm_report(farm, op).workers, 1);
+    float *before = farm_snapshot(farm, 0);
+    farm_rounds(farm, 1, 2);
+    farm_check_step(farm, before, 0x6);
+    farm_finish(farm);
+    farm_dismiss(farm, 2);
+    farm_hire(farm, 2);
+    CHECK_OP(farm->swarm, farm->peers[2].op, HIVE_OK);
+    CHECK(hive_op_instruction(farm->peers[2].op)->finished);
+    farm_close(farm);
+}
+
+TEST(worker_that_restarts_on_its_node_does_the_round_again) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm_start(farm, farm_hurried);
+    farm_rounds(farm, 1, 2);
+    hive_op *op = hive_server_round(farm->server);
+    FARM_UNTIL(farm, farm->peers[2].training);
+    farm_dismiss(farm, 2);
+    farm_hire(farm, 2);
+    CHECK_EQUAL(farm_report(farm, op).workers, 2);
+    farm_close(farm);
+}
+
+TEST(worker_with_no_samples_sits_the_round_out) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm_start(farm, farm_hurried);
+    float *before = farm_snapshot(farm, 0);
+    hive_op *op = hive_server_round(farm->server);
+    FARM_UNTIL(farm, farm->peers[2].training);
+    farm->peers[2].training = false;
+    farm->peers[2].op = hive_worker_next(farm->peers[2].worker, 0);
+    CHECK_EQUAL(farm_report(farm, op).missing, 0);
+    farm_check_step(farm, before, 0x2);
+    farm_rounds(farm, 1, 2);
+    farm_close(farm);
+}
+
+TEST(server_short_of_its_quorum_keeps_the_round) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm->worker_config.timeout_ms = 2000;
+    farm->peers[2].epoch_time = 25 * HIVEI_SECOND;
+    farm_serve(farm, (hive_server_config){.deadline_ms = 10000, .quorum = 2});
+    farm_hire(farm, 1);
+    const char *const messages[] = {"had 1 workers", "had 1 uploads", "had 1 uploads"};
+    for (size_t i = 0; i < HIVEI_COUNT(messages); i++) {
+        float *before = farm_snapshot(farm, 0);
+        hive_op *op = hive_server_round(farm->server);
+        FARM_UNTIL(farm, hive_op_status(op) != HIVE_PENDING);
+        CHECK_OP(farm->swarm, op, HIVE_E_NO_GROUP);
+        CHECK_CONTAINS(hive_op_message(op), messages[i]);
+        CHECK(!hive_op_server_report(op));
+        hive_op_free(op);
+        farm_check_untouched(farm, 0, before);
+        if (i == 0) {
+            farm_hire(farm, 2);
+        }
+    }
+    float *before = farm_snapshot(farm, 0);
+    CHECK_EQUAL(farm_round(farm).round, 1);
+    farm_check_step(farm, before, 0x6);
+    farm_close(farm);
+}
+
+// -- Servers and connections that go --
+
+TEST(worker_gives_up_on_a_lost_server_in_time) {
+    for (farm_mishap mishap = 0; mishap < FARM_MISHAPS; mishap++) {
+        test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+        farm->worker_config.timeout_ms = 8000;
+        farm_start(farm, farm_hurried);
+        farm_rounds(farm, 1, 2);
+        float *before = farm_snapshot(farm, 1);
+        int64_t began = swarm_now(farm->swarm);
+        farm_strike(farm, 0, mishap);
+        FARM_UNTIL(farm, farm->peers[1].failure.status && farm->peers[2].failure.status);
+        CHECK(swarm_now(farm->swarm) - began <= 8001 * HIVEI_MILLISECOND);
+        CHECK_EQUAL(farm->peers[1].failure.status, HIVE_E_UNREACHABLE);
+        CHECK_CONTAINS(farm->peers[1].failure.message, "no word from the server \"farm\"");
+        farm_check_untouched(farm, 1, before);
+        farm_close(farm);
+    }
+}
+
+TEST(worker_that_gave_up_can_still_hand_in) {
+    test_farm *farm = farm_open(SWARM_SIM, 1, FARM_LARGE);
+    farm->worker_config.timeout_ms = 2000;
+    farm_start(farm, (hive_server_config){0});
+    float *before = farm_snapshot(farm, 0);
+    hive_op *op = hive_server_round(farm->server);
+    FARM_UNTIL(farm, farm->peers[1].training);
+    swarm_pause(farm->swarm, 0, true);
+    FARM_UNTIL(farm, farm->peers[1].failure.status == HIVE_E_UNREACHABLE);
+    swarm_pause(farm->swarm, 0, false);
+    farm->peers[1].op = hive_worker_next(farm->peers[1].worker, 0);
+    CHECK_EQUAL(farm_report(farm, op).samples, 10);
+    farm_check_step(farm, before, 0x2);
+    farm_close(farm);
+}
+
+TEST(worker_follows_a_restarted_server_which_drops_its_old_work) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm_start(farm, farm_hurried);
+    hive_op *op = hive_server_round(farm->server);
+    FARM_UNTIL(farm, farm->peers[1].training && farm->peers[2].training);
+    swarm_kill(farm->swarm, 0);
+    CHECK_EQUAL(hive_op_status(op), HIVE_E_CLOSED);
+    hive_op_free(op);
+    hive_server_close(farm->server);
+    farm->peers[0].values[0] = 100;
+    swarm_start(farm->swarm, 0, NULL);
+    farm_serve(farm, farm_hurried);
+    float *before = farm_snapshot(farm, 0);
+    CHECK_EQUAL(farm_round(farm).dropped, 2);
+    farm_check_step(farm, before, 0x6);
+    farm_close(farm);
+}
+
+// With a quorum of all, each step must hold each worker's upload exactly once.
+TEST(worker_mends_broken_connections_and_counts_once) {
+    FOR_SEEDS(6, 200) {
+        uint64_t random = test_seed;
+        test_farm *farm = farm_open(SWARM_SIM, 2, test_seed % 2 ? FARM_LARGE : 10);
+        for (size_t i = 0; i <= 2; i++) {
+            farm->swarm->hosts[i]->traits.delay = 20 * HIVEI_MILLISECOND;
+            farm->peers[i].epoch_time = 50 * HIVEI_MILLISECOND;
+        }
+        farm_start(farm, (hive_server_config){.quorum = 2, .max_age = 5});
+        for (int round = 0; round < 6; round++) {
+            float *before = farm_snapshot(farm, 0);
+            hive_op *op = hive_server_round(farm->server);
+            farm_run(farm, (int64_t)(random_unit(&random) * 200 * HIVEI_MILLISECOND));
+            hive_node *node = farm->swarm->nodes[1];
+            hivei_link *link = hivei_link_find(node, &farm->swarm->nodes[0]->identity.id);
+            if (link) {
+                hivei_enter(node);
+                hivei_link_fail(link, HIVE_E_PEER_LOST, "cut");
+                hivei_leave(node);
+            }
+            hive_server_report report = farm_report(farm, op);
+            CHECK(report.samples == 30 && report.dropped == 0);
+            farm_check_step(farm, before, 0x6);
+        }
+        farm_close(farm);
+    }
+}
+
+TEST(worker_outwaits_a_download_that_is_longer_than_its_timeout) {
+    test_farm *farm = farm_open(SWARM_SIM, 1, 1 << 19);
+    farm->worker_config.timeout_ms = 2000;
+    farm_limit_link(farm, 1, 400e3);
+    farm_start(farm, (hive_server_config){0});
+    CHECK(farm_rounds(farm, 1, 1) > 10 * HIVEI_SECOND);
+    farm_close(farm);
+}
+
+// -- Bad tensors --
+
+TEST(worker_with_another_shape_is_refused_by_name) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm->peers[2].tensors[1].count--;
+    farm_start(farm, farm_hurried);
+    float *before = farm_snapshot(farm, 0);
+    float *own = farm_snapshot(farm, 2);
+    int64_t began = swarm_now(farm->swarm);
+    hive_server_report report = farm_round(farm);
+    CHECK(swarm_now(farm->swarm) - began < FARM_DEADLINE / 2);
+    CHECK(report.refused == 1 && report.refusal.status == HIVE_E_LAYOUT && report.missing == 0);
+    CHECK_CONTAINS(report.refusal.message, "(\"bias\")");
+    CHECK_EQUAL(farm->peers[2].failure.status, HIVE_E_LAYOUT);
+    CHECK_CONTAINS(farm->peers[2].failure.message, "(\"bias\") should be 2 f32, but is 3 f32");
+    farm_check_step(farm, before, 0x2);
+    farm_check_untouched(farm, 2, own);
+    farm_close(farm);
+}
+
+TEST(worker_with_a_nan_is_refused_by_name_and_can_go_on) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm_peer *peer = &farm->peers[2];
+    farm_start(farm, farm_hurried);
+    float *before = farm_snapshot(farm, 0);
+    hive_op *op = hive_server_round(farm->server);
+    FARM_UNTIL(farm, peer->training);
+    peer->values[9] = hivei_f32_of_bits(0x7fc00000);
+    hive_server_report report = farm_report(farm, op);
+    CHECK(report.refused == 1 && report.refusal.status == HIVE_E_NOT_FINITE && report.missing == 0);
+    CHECK_CONTAINS(report.refusal.message, "(\"bias\") holds a NaN");
+    CHECK_EQUAL(peer->failure.status, HIVE_E_NOT_FINITE);
+    CHECK_CONTAINS(peer->failure.message, "(\"bias\") holds a NaN");
+    farm_check_step(farm, before, 0x2);
+    peer->op = hive_worker_next(peer->worker, 20);
+    before = farm_snapshot(farm, 0);
+    farm_rounds(farm, 1, 2);
+    farm_check_step(farm, before, 0x6);
+    farm_close(farm);
+}
+
+// An upload for the first round from node 2, which has no worker to check it.
+static hive_op *farm_upload_unchecked(test_farm *farm, uint64_t samples) {
+    hivei_upload upload = {1, farm->server->staff.duty.run, 1, samples, 1, 1};
+    uint8_t buffer[HIVEI_DUTY_BYTES];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    hivei_upload_write(&writer, &upload);
+    hive_bundle bundle = {hivei_written(&writer), farm->peers[2].tensors, 2};
+    hive_node *server = farm->swarm->nodes[0];
+    hivei_request_terms terms = {.peer = {.id = server->identity.id, .address = server->address}};
+    hivei_enter(farm->swarm->nodes[2]);
+    hive_op *op = hivei_request_start(farm->swarm->nodes[2], "hive.upload/farm", &bundle, &terms);
+    hivei_leave(farm->swarm->nodes[2]);
+    return op;
+}
+
+TEST(server_keeps_bad_uploads_out_of_its_sums) {
+    const hive_status statuses[] = {HIVE_E_NOT_FINITE, HIVE_E_LAYOUT, HIVE_E_FORMAT};
+    const char *const messages[] = {"(\"bias\") holds a NaN", "(\"bias\") should be 3",
+                                    "no samples"};
+    for (size_t i = 0; i < HIVEI_COUNT(statuses); i++) {
+        test_farm *farm = farm_open(SWARM_SIM, 2, HIVEI_SWEEP_ELEMENTS + 100);
+        farm_serve(farm, (hive_server_config){.workers = 1});
+        farm_hire(farm, 1);
+        float *before = farm_snapshot(farm, 0);
+        hive_op *op = hive_server_round(farm->server);
+        farm->peers[2].values[0] = 1e6F;
+        farm->peers[2].values[farm->elements - 1] = i == 0 ? hivei_f32_of_bits(0x7f800000) : 0;
+        farm->peers[2].tensors[1].count -= i == 1;
+        hive_op *upload = farm_upload_unchecked(farm, i == 2 ? 0 : 5);
+        CHECK_OP(farm->swarm, upload, statuses[i]);
+        CHECK_CONTAINS(hive_op_message(upload), messages[i]);
+        hive_op_free(upload);
+        hive_server_report report = farm_report(farm, op);
+        CHECK_CONTAINS(report.refusal.message, messages[i]);
+        farm_check_step(farm, before, 0x2);
+        farm_close(farm);
+    }
+}
+
+TEST(server_neither_sends_nor_makes_a_model_that_is_not_finite) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm_serve(farm, (hive_server_config){.workers = 1, .deadline_ms = 10000});
+    farm_hire(farm, 1);
+    farm->peers[0].values[9] = hivei_f32_of_bits(0x7f800000);
+    hive_op *op = hive_server_round(farm->server);
+    CHECK_OP(farm->swarm, op, HIVE_E_NOT_FINITE);
+    CHECK_CONTAINS(hive_op_message(op), "(\"bias\")");
+    hive_op_free(op);
+    farm->peers[0].values[9] = 3e38F;
+    farm->peers[2].values[9] = -3e38F;
+    float *before = farm_snapshot(farm, 0);
+    op = hive_server_round(farm->server);
+    hive_op *upload = farm_upload_unchecked(farm, 1000);
+    FARM_UNTIL(farm, hive_op_status(op) != HIVE_PENDING);
+    CHECK_OP(farm->swarm, op, HIVE_E_NOT_FINITE);
+    CHECK_CONTAINS(hive_op_message(op), "after it tensor 1 (\"bias\")");
+    farm_check_untouched(farm, 0, before);
+    hive_op_free(op);
+    hive_op_free(upload);
+    farm_dismiss(farm, 2);
+    farm->peers[0].values[9] = 0;
+    before = farm_snapshot(farm, 0);
+    CHECK_EQUAL(farm_round(farm).round, 2);
+    farm_check_step(farm, before, 0x2);
+    farm_close(farm);
+}
+
+// >>roles: a parameter server's and a worker's settings, cancels, closes and allocations
+
+TEST(server_and_worker_refuse_bad_settings_by_name) {
+    test_farm *farm = farm_open(SWARM_SIM, 1, 10);
+    const struct {
+        hive_server_config config;
+        const char *message;
+    } cases[] = {{{.quorum = -1}, "quorum"},
+                 {{.workers = 4097}, "workers"},
+                 {{.max_uploads = 257}, "max_uploads"},
+                 {{.deadline_ms = -1}, "deadline_ms"},
+                 {{.max_age = -1}, "max_age"},
+                 {{.round = UINT64_MAX}, "round"},
+                 {{.epochs = -1}, "epochs"},
+                 {{.momentum = 1}, "momentum"},
+                 {{.compensation = hivei_f32_of_bits(0x7fc00000)}, "compensation"},
+                 {{.name = NULL}, "name"},
+                 {{.name = "farm"}, "model"},
+                 {{.name = "farm", .model = farm_model(farm, 0)}, "already"}};
+    farm_start(farm, farm_hurried);
+    hive_error error;
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        CHECK(!hive_server_open(farm->swarm->nodes[0], &cases[i].config, &error));
+        CHECK_CONTAINS(error.message, cases[i].message);
+    }
+    hive_worker_config config = {.name = "farm", .model = farm_model(farm, 1)};
+    CHECK(!hive_worker_open(farm->swarm->nodes[1], &config, &error));
+    CHECK_CONTAINS(error.message, "already");
+    config.timeout_ms = -1;
+    CHECK(!hive_worker_open(farm->swarm->nodes[1], &config, &error));
+    CHECK_CONTAINS(error.message, "timeout_ms");
+    CHECK(!hive_server_open(NULL, NULL, NULL) && !hive_worker_open(NULL, NULL, NULL));
+    farm_close(farm);
+}
+
+static void farm_check_fails(hive_op *op, hive_status status) {
+    CHECK_EQUAL(hive_op_status(op), status);
+    CHECK(!hive_op_server_report(op) && !hive_op_instruction(op));
+    hive_op_free(op);
+}
+
+TEST(server_and_worker_have_one_op_and_outlive_their_nodes) {
+    test_farm *farm = farm_open(SWARM_SIM, 1, 10);
+    hive_op *op = NULL;
+    farm_start(farm, farm_hurried);
+    farm_check_fails(hive_worker_next(farm->peers[1].worker, 1), HIVE_E_INVALID);
+    op = hive_server_round(farm->server);
+    farm_check_fails(hive_server_finish(farm->server), HIVE_E_INVALID);
+    farm_report(farm, op);
+    farm_finish(farm);
+    farm_check_fails(hive_server_round(farm->server), HIVE_E_INVALID);
+    farm_check_fails(hive_worker_next(farm->peers[1].worker, UINT64_MAX), HIVE_E_LIMIT);
+    swarm_stop(farm->swarm, 0);
+    swarm_stop(farm->swarm, 1);
+    farm_check_fails(hive_server_finish(farm->server), HIVE_E_CLOSED);
+    farm_check_fails(hive_worker_next(farm->peers[1].worker, 1), HIVE_E_CLOSED);
+    farm_close(farm);
+}
+
+// Cancels an op after that many steps. One that has not succeeded must not have changed the model.
+static bool farm_survives_cancel(test_farm *farm, size_t index, hive_op *op, uint64_t steps) {
+    float *before = farm_snapshot(farm, index);
+    for (uint64_t i = 0; i < steps && hive_op_status(op) == HIVE_PENDING; i++) {
+        farm_step(farm, swarm_now(farm->swarm) + HIVEI_SECOND);
+    }
+    hive_op_cancel(op);
+    bool survives = swarm_finish(farm->swarm, op) == HIVE_OK;
+    if (survives) {
+        free(before);
+    } else {
+        farm_check_untouched(farm, index, before);
+    }
+    hive_op_free(op);
+    return survives;
+}
+
+TEST(server_ops_that_are_cancelled_change_and_lose_nothing) {
+    FOR_SEEDS(1, 40) {
+        uint64_t random = test_seed;
+        test_farm *farm = farm_open(SWARM_SIM, 1, 2 * HIVEI_SWEEP_ELEMENTS + 9);
+        farm->peers[1].epoch_time = 0;
+        farm_start(farm, farm_hurried);
+        for (int round = 0; round < 2; round++) {
+            float *before = farm_snapshot(farm, 0);
+            while (!farm_survives_cancel(farm, 0, hive_server_round(farm->server),
+                                         random_next(&random) % 24)) {
+            }
+            farm_check_step(farm, before, 0x2);
+        }
+        farm_close(farm);
+    }
+}
+
+// With one worker and no compensation, the overlapped run is plain training, one step behind.
+TEST(worker_ops_that_are_cancelled_change_and_lose_nothing) {
+    FOR_SEEDS(2, 40) {
+        uint64_t random = test_seed;
+        test_farm *farm = farm_open(SWARM_SIM, 1, 2 * HIVEI_SWEEP_ELEMENTS + 9);
+        farm_peer *peer = &farm->peers[1];
+        peer->manual = true;
+        farm_start(farm, (hive_server_config){.overlap = test_seed % 2, .compensation = -1});
+        hive_op_cancel(peer->op);
+        for (int round = 0; round < 3; round++) {
+            float *before = farm_snapshot(farm, 0);
+            hive_op *op = hive_server_round(farm->server);
+            while ((round == 0 || test_seed % 2 == 0) &&
+                   !farm_survives_cancel(farm, 1, hive_worker_next(peer->worker, 10),
+                                         random_next(&random) % 24)) {
+            }
+            farm_hand_in(farm, 1);
+            hive_op_cancel(peer->op);
+            while (hive_op_status(op) == HIVE_PENDING &&
+                   !farm_survives_cancel(farm, 1, hive_worker_next(peer->worker, 10),
+                                         random_next(&random) % 24)) {
+            }
+            CHECK_EQUAL(farm_report(farm, op).samples, 10);
+            farm_check_step(farm, before, 0x2);
+        }
+        farm_close(farm);
+    }
+}
+
+TEST(server_and_worker_close_at_any_point) {
+    FOR_SEEDS(12, 400) {
+        uint64_t random = test_seed;
+        test_farm *farm = farm_open(SWARM_SIM, 1, HIVEI_SWEEP_ELEMENTS + 9);
+        farm->peers[1].epoch_time = 0;
+        farm_serve(farm, (hive_server_config){.overlap = test_seed % 2});
+        swarm_run(farm->swarm, HIVEI_SECOND);
+        farm_hire(farm, 1);
+        float *before = farm_snapshot(farm, 0);
+        hive_op *op = hive_server_round(farm->server);
+        for (uint64_t steps = random_next(&random) % 200; steps > 0; steps--) {
+            farm_step(farm, swarm_now(farm->swarm) + HIVEI_SECOND);
+        }
+        swarm_stop(farm->swarm, test_seed / 2 % 2);
+        hive_server_close(farm->server);
+        farm->server = NULL;
+        if (hive_op_status(op) == HIVE_OK) {
+            farm_check_step(farm, before, 0x2);
+        } else {
+            CHECK_EQUAL(hive_op_status(op), HIVE_E_CLOSED);
+            farm_check_untouched(farm, 0, before);
+        }
+        hive_op_free(op);
+        farm_close(farm);
+    }
+}
+
+// An open or an op that memory was out for is simply tried again.
+TEST(server_and_worker_survive_each_failed_allocation) {
+    bool failed = true;
+    for (size_t number = 1; failed; number += test_soak ? 1 : 3) {
+        test_farm *farm = farm_open(SWARM_SIM, 1, 10);
+        farm_peer *peer = &farm->peers[1];
+        hive_server_config config = {.name = "farm", .model = farm_model(farm, 0), .overlap = true};
+        farm->worker_config.model = farm_model(farm, 1);
+        float *before = farm_snapshot(farm, 0);
+        memory_fail_at(&farm->swarm->memory, number);
+        hive_op *op = NULL;
+        for (int tries = 0; tries < 2; tries++) {
+            hive_node *const *nodes = farm->swarm->nodes;
+            farm->server = farm->server ? farm->server : hive_server_open(nodes[0], &config, NULL);
+            peer->worker = peer->worker ? peer->worker
+                                        : hive_worker_open(nodes[1], &farm->worker_config, NULL);
+            op = op ? op : hive_server_round(farm->server);
+        }
+        while (hive_op_status(op) == HIVE_PENDING) {
+            peer->op = peer->op || peer->training ? peer->op : hive_worker_next(peer->worker, 10);
+            farm_step(farm, swarm_now(farm->swarm) + HIVEI_SECOND);
+        }
+        farm_report(farm, op);
+        farm_check_step(farm, before, 0x2);
+        failed = memory_has_failed(&farm->swarm->memory);
+        farm_close(farm);
+    }
+}
+
+TEST(worker_uploads_in_the_background_while_it_trains) {
+    FOR_REAL_KINDS(kind) {
+        test_farm *farm = farm_open(kind, 0, FARM_LARGE);
+        hive_config config = swarm_config(farm->swarm);
+        config.background = true;
+        swarm_add(farm->swarm, &config);
+        farm_model(farm, 1);
+        farm->peers[1].manual = true;
+        farm_start(farm, (hive_server_config){.overlap = true, .compensation = -1});
+        hive_op *op = hive_server_round(farm->server);
+        CHECK_OP(farm->swarm, farm->peers[1].op, HIVE_OK);
+        for (uint64_t round = 1; round <= 3; round++) {
+            float *before = farm_snapshot(farm, 0);
+            op = round == 1 ? op : hive_server_round(farm->server);
+            farm_hand_in(farm, 1);
+            CHECK_OP(farm->swarm, farm->peers[1].op, HIVE_OK);
+            CHECK_EQUAL(hive_op_instruction(farm->peers[1].op)->round, round + 1);
+            farm_report(farm, op);
+            farm_check_step(farm, before, 0x2);
+        }
+        farm_close(farm);
+    }
+}
+
 // >>node: what hive_open accepts, and what it says when it doesn't
 
 static void node_check_refused(test_swarm *swarm, const hive_config *config, hive_status status,
