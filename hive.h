@@ -87,6 +87,11 @@
 //   5. A steady group is cheap. If it holds everyone under the name, a repeat round waits for no
 //      lookup and no window, and newcomers get into a following one. Otherwise groups reshuffle.
 //
+// With an `aggregator`, a round takes each element's median or trimmed mean, in which every member
+// with any weight has one vote. That guards against members that send bad values. It does not guard
+// against a bad reducer, which can put anything in its share: let only peers that you trust reduce,
+// or use a federation, where each peer aggregates for itself.
+//
 // An averager announces itself under the key "NAME#BITS", which hive_list can read. It is active
 // while it looks for a group or hosts a steady one. A group needs one member that can be dialled;
 // if all are behind NAT, run hive_assist on any public host.
@@ -237,6 +242,8 @@
 //   codecs     compresses tensors for the wire
 //   tensors    checks, compares, hashes and copies lists of the user's tensors
 //   balance    divides the work of a round by bandwidth
+//   trim       medians and trimmed means of each element, with the same bits on every CPU
+//   aggregate  makes one model of several, piece by piece
 //   safetensors reads and writes a bundle in the safetensors format
 //   io         the table of functions through which every protocol meets the outside
 //   platform   clocks, randomness, files, signals between threads, and threads
@@ -600,6 +607,11 @@ typedef struct {
     hive_codec codec; // only f32, f16, bf16 and f64 can have one
 } hive_tensor;
 
+typedef struct {
+    const hive_tensor *tensors; // their `out` is ignored
+    size_t count;
+} hive_tensors;
+
 // What a call, a shared state and a checkpoint each carry. Zeroed, or NULL, it is empty.
 // In a bundle from the library every tensor has a name, which may be "", and aligned data that you
 // may change. Someone else wrote the names, so escape them to print them.
@@ -621,6 +633,43 @@ HIVE_API hive_status hive_bundle_read(const hive_bundle *bundle, const hive_tens
 
 // The SHA-256 of the tensors' bytes, end to end in this order.
 HIVE_API void hive_model_hash(uint8_t digest[32], const hive_tensor *tensors, size_t count);
+
+// == Aggregators =================================================================================
+// Rules that make one model of several. Under all but the mean, a model with any weight has one
+// vote, so that a bad peer gains nothing by claiming a large one.
+
+typedef enum {
+    HIVE_RULE_MEAN = 0,   // weighted
+    HIVE_RULE_MEDIAN = 1, // of each element; of an even count, the mean of the middle two
+    // The mean of each element, without its `faulty` least and its `faulty` greatest values.
+    HIVE_RULE_TRIMMED_MEAN = 2,
+    // Of n models, the one with the least sum of squared distances to its n - faulty - 2 nearest,
+    // and at least to the nearest one. A tie goes to the first.
+    HIVE_RULE_KRUM = 3,
+    // The global model is the plain mean. The result is the sum of the models, weighted by the
+    // softmax of their similarity to that: the mean of the tensors' cosines, where a tensor of
+    // zeros has a cosine of 0. Like the mean, it is no guard against bad peers.
+    HIVE_RULE_TWO_STAGE = 4
+} hive_rule;
+
+typedef struct {
+    hive_rule rule;
+    // How many of the n models may be bad, for the trimmed mean and Krum. It is lowered to the
+    // most that n can bear: (n - 1) / 2 and (n - 3) / 2. The defaults are (n + 1) / 4 and that
+    // most.
+    int faulty;
+} hive_aggregator;
+
+// Writes the aggregate of 1 to 256 models to the `data` of `result`, which may be one of them.
+// Tensors are matched by index, and are f32, f16, bf16 or f64. `weights` may be NULL for equal
+// ones, and a model of weight 0 is left out. Distances and cosines are taken in f64, where no
+// finite f32 can overflow them; an f64 beyond 2^480 counts there as that much.
+//
+// Tensors that differ in name, dtype, count or shape give HIVE_E_LAYOUT, and a NaN or an infinity
+// HIVE_E_NOT_FINITE, with the model and the tensor. A failure writes nothing. Safe on any thread.
+HIVE_API hive_status hive_aggregate(const hive_aggregator *aggregator, const hive_tensors *models,
+                                    const double *weights, size_t count, hive_tensors result,
+                                    hive_error *error);
 
 // == Identity files ==============================================================================
 //
@@ -1065,6 +1114,9 @@ typedef struct {
     // Carries what a codec lost into the next op with the same layout, at 8 bytes an element. So
     // give buckets that are otherwise alike different tensor names.
     bool error_feedback;
+    // The mean, the median or the trimmed mean, the same on all members. Those two guard against
+    // members that send bad values, but not against one that reduces its share wrongly.
+    hive_aggregator aggregator;
 } hive_averager_config;
 
 typedef struct {
@@ -1079,11 +1131,11 @@ HIVE_API hive_averager *hive_averager_open(hive_node *node, const hive_averager_
 // Ends its pending ops with HIVE_E_CLOSED. Accepts NULL.
 HIVE_API void hive_averager_close(hive_averager *averager);
 
-// Replaces each tensor by its weighted mean over a group. A weight of 0 receives without
-// contributing. The tensors' bytes are borrowed until the op ends; all else is copied. When it
-// ends, `data` holds the whole result or is untouched; `out` is unspecified after a failure.
-// Members must agree on every field of the tensors but those two, and those that succeed hold the
-// same bytes. Ops on one averager run in the order of their start.
+// Replaces each tensor by its weighted mean over a group, or by the config's aggregate. A weight of
+// 0 receives without contributing. The tensors' bytes are borrowed until the op ends; all else is
+// copied. When it ends, `data` holds the whole result or is untouched; `out` is unspecified after a
+// failure. Members must agree on every field of the tensors but those two, and those that succeed
+// hold the same bytes. Ops on one averager run in the order of their start.
 HIVE_API hive_op *hive_average(hive_averager *averager, const hive_tensor *tensors,
                                size_t tensor_count, double weight,
                                const hive_round_options *options);
@@ -1212,11 +1264,6 @@ typedef enum {
     HIVE_MODE_LOCAL_STEPS = 1, // peers apply their own gradients; a step averages the parameters
     HIVE_MODE_DILOCO = 2       // the same, but a step is a Nesterov step on the mean change
 } hive_mode;
-
-typedef struct {
-    const hive_tensor *tensors; // their `out` and `codec` are ignored
-    size_t count;
-} hive_tensors;
 
 // Zero it, then assign. Peers must agree on the tensors, and on the fields from `mode` to `codec`.
 typedef struct {
@@ -6427,6 +6474,31 @@ static hive_status hivei_tensor_check_fits(const hive_tensor *wanted, size_t ind
     return HIVE_OK;
 }
 
+// Whether a peer's bundle has the model's tensors, in the same order.
+static hive_status hivei_model_check_fits(const hive_bundle *model, const hive_bundle *given,
+                                          hive_error *error) {
+    for (size_t i = 0; i < model->tensor_count; i++) {
+        const hive_tensor *tensor = i < given->tensor_count ? &given->tensors[i] : NULL;
+        if (hivei_tensor_check_fits(&model->tensors[i], i, tensor, error) != HIVE_OK) {
+            return HIVE_E_LAYOUT;
+        }
+        hive_bytes name = hivei_bytes_of_text(model->tensors[i].name);
+        hive_bytes given_name = hivei_bytes_of_text(tensor->name);
+        if (name.size > 0 && given_name.size > 0 && !hivei_bytes_equal(name, given_name)) {
+            return hivei_fail(error, HIVE_E_LAYOUT, "%s stands where %s should",
+                              hivei_tensor_label(i, given_name).text,
+                              hivei_tensor_label(i, name).text);
+        }
+    }
+    size_t count = model->tensor_count;
+    if (given->tensor_count > count) {
+        hive_bytes name = hivei_bytes_of_text(given->tensors[count].name);
+        return hivei_fail(error, HIVE_E_LAYOUT, "%s is not in the model",
+                          hivei_tensor_label(count, name).text);
+    }
+    return HIVE_OK;
+}
+
 static int hivei_tensor_name_order(const void *left, const void *right) {
     const char *first = (*(const hive_tensor *const *)left)->name;
     const char *second = (*(const hive_tensor *const *)right)->name;
@@ -6785,6 +6857,575 @@ hive_status hive_balance(uint64_t size, const double *bandwidths, size_t count, 
         return hivei_fail(error, HIVE_E_INVALID, "every bandwidth is 0, so no member can reduce");
     }
     return HIVE_OK;
+}
+
+// >>trim: medians and trimmed means of each element, with the same bits on every CPU
+//
+// A block of each input is laid in a row, a sorting network orders all the columns at once, and the
+// middle rows are averaged. A median is the trimmed mean that keeps one row or two.
+
+// The room that one input needs.
+typedef struct {
+    double elements[HIVEI_BLOCK];
+} hivei_row;
+
+// -- Aggregators --
+
+// NULL if it is not a rule.
+static const char *hivei_rule_name(hive_rule rule) {
+    static const char *const names[] = {"the mean", "the median", "the trimmed mean", "Krum",
+                                        "two stages"};
+    return (size_t)rule < HIVEI_COUNT(names) ? names[rule] : NULL;
+}
+
+static hive_status hivei_aggregator_check(hive_aggregator aggregator, hive_error *error) {
+    if (!hivei_rule_name(aggregator.rule)) {
+        return hivei_fail(error, HIVE_E_INVALID, "the aggregator's rule is unknown");
+    }
+    if (aggregator.faulty < 0) {
+        return hivei_fail(error, HIVE_E_INVALID, "the aggregator's `faulty` is negative");
+    }
+    return HIVE_OK;
+}
+
+// How many of `count` inputs, which is not 0, may be bad.
+static size_t hivei_aggregator_bears(hive_aggregator aggregator, size_t count) {
+    size_t asked = (size_t)aggregator.faulty;
+    size_t minority = (count - 1) / 2;
+    switch (aggregator.rule) {
+    case HIVE_RULE_MEDIAN:
+        return minority;
+    case HIVE_RULE_TRIMMED_MEAN:
+        return HIVEI_MIN(asked ? asked : (count + 1) / 4, minority);
+    case HIVE_RULE_KRUM:
+        return HIVEI_MIN(asked ? asked : count, minority - (minority > 0));
+    default:
+        return 0;
+    }
+}
+
+// -- Sorting --
+
+// Swaps the elements of two rows wherever the first has the greater. Numbers are compared as
+// unsigned keys, in which -0 is below 0, so that the order of the inputs can't show in the result.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
+#define HIVEI_ORDER_KERNEL(name, integer, integers)                                                \
+    HIVEI_KERNEL(name, sizeof(integer), (void *lesser, void *greater), (lesser, greater), {        \
+        const int top = 8 * sizeof(integer) - 1;                                                   \
+        const integer sign = (integer)1 << top;                                                    \
+        for (size_t i = first; i < end; i++) {                                                     \
+            integers left = ((integers *)lesser)[i];                                               \
+            integers right = ((integers *)greater)[i];                                             \
+            integers left_key = left ^ (-(left >> top) | sign);                                    \
+            integers right_key = right ^ (-(right >> top) | sign);                                 \
+            integers swap = (integers)(left_key > right_key) & (left ^ right);                     \
+            ((integers *)lesser)[i] = left ^ swap;                                                 \
+            ((integers *)greater)[i] = right ^ swap;                                               \
+        }                                                                                          \
+        return true;                                                                               \
+    })
+// NOLINTEND(bugprone-macro-parentheses)
+
+HIVEI_ORDER_KERNEL(hivei_kernel_order_f32, uint32_t, words)
+HIVEI_ORDER_KERNEL(hivei_kernel_order_f64, uint64_t, longs)
+
+// Batcher's odd-even merge sort, which merges sorted runs of 1, 2, 4 ... rows.
+static void hivei_rows_sort(hive_simd simd, hive_dtype dtype, hivei_row *rows, size_t row_count,
+                            size_t length) {
+    for (size_t run = 1; run < row_count; run *= 2) {
+        for (size_t gap = run; gap > 0; gap /= 2) {
+            for (size_t low = 0; low + gap < row_count; low++) {
+                bool same_merge = (low ^ (low + gap)) < 2 * run;
+                bool leads = ((low & gap) == 0) == (gap == run);
+                if (same_merge && leads) {
+                    (dtype == HIVE_F64 ? hivei_kernel_order_f64 : hivei_kernel_order_f32)(
+                        simd, &rows[low], &rows[low + gap], length);
+                }
+            }
+        }
+    }
+}
+
+// -- Reducing --
+
+typedef struct {
+    hive_simd simd;
+    hivei_row *rows; // one for each input
+    size_t input_count;
+    size_t dropped; // at each end, and less than half of the inputs
+} hivei_trimmer;
+
+// The rows hold f32 or f64, and so does `out`.
+static void hivei_trimmer_mean(const hivei_trimmer *trimmer, hive_dtype dtype, void *out,
+                               size_t length) {
+    const void *kept[HIVEI_MAX_MEMBERS];
+    double weights[HIVEI_MAX_MEMBERS];
+    size_t count = trimmer->input_count - 2 * trimmer->dropped;
+    hivei_rows_sort(trimmer->simd, dtype, trimmer->rows, trimmer->input_count, length);
+    for (size_t i = 0; i < count; i++) {
+        kept[i] = &trimmer->rows[trimmer->dropped + i];
+        weights[i] = 1 / (double)count;
+    }
+    hivei_reduce(trimmer->simd, dtype, out, kept, weights, count, length);
+}
+
+// As f32, unless it is plain f64. False if the block is not valid.
+static bool hivei_row_fill(hive_simd simd, hive_codec codec, hive_dtype dtype, hivei_row *row,
+                           const uint8_t *wire, size_t length) {
+    if (codec == HIVE_CODEC_NONE) {
+        if (dtype == HIVE_F64) {
+            memcpy(row, wire, length * sizeof(double));
+        } else {
+            hivei_to_f32(simd, dtype, (float *)(void *)row, wire, length);
+        }
+        return hivei_all_finite(simd, dtype, wire, length);
+    }
+    hivei_block block;
+    return hivei_block_decode_as(simd, codec, dtype, &block, wire, length) &&
+           hivei_kernel_copy(simd, row, block.values, length);
+}
+
+// As hivei_codec_reduce. An input that is not finite is refused, though it would be dropped.
+static bool hivei_trimmer_reduce(const hivei_trimmer *trimmer, hive_codec codec, hive_dtype dtype,
+                                 void *wire_out, const void *const *wire_inputs, size_t count) {
+    hive_simd simd = trimmer->simd;
+    hivei_block mean = HIVEI_ZERO;
+    for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
+        size_t length = HIVEI_MIN(count - at, HIVEI_BLOCK);
+        size_t position = (size_t)hivei_codec_size(codec, dtype, at);
+        for (size_t i = 0; i < trimmer->input_count; i++) {
+            const uint8_t *in = (const uint8_t *)wire_inputs[i] + position;
+            if (!hivei_row_fill(simd, codec, dtype, &trimmer->rows[i], in, length)) {
+                return false;
+            }
+        }
+        uint8_t *out = (uint8_t *)wire_out + position;
+        if (codec != HIVE_CODEC_NONE) {
+            hivei_trimmer_mean(trimmer, HIVE_F32, mean.values, length);
+            hivei_block_encode(simd, codec, out, &mean, length);
+        } else if (dtype == HIVE_F64) {
+            hivei_trimmer_mean(trimmer, HIVE_F64, out, length);
+        } else {
+            hivei_trimmer_mean(trimmer, HIVE_F32, mean.values, length);
+            hivei_from_f32(simd, dtype, out, mean.values, length);
+        }
+    }
+    return true;
+}
+
+// >>aggregate: makes one model of several, piece by piece
+//
+// Krum and the two stages first measure the models, which settles their weights. Then every rule
+// writes the result, and from there on nothing can fail.
+
+// Squares of differences of this size, over 2^44 elements and 256 models, still fit an f64.
+#define HIVEI_LARGEST_MEASURED 0x1p480
+
+enum {
+    HIVEI_AGGREGATION_STEP = 1 << 19, // operations on an element, in one pass of the loop
+    HIVEI_PARTIAL_SUMS = 8            // the f64 lanes of the widest path
+};
+
+// -- Arithmetic, with no libm --
+
+static double hivei_f64_of_bits(uint64_t bits) {
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+// For a positive, normal number. Halving the exponent is right within 7%, and each of Newton's
+// steps doubles the digits.
+static double hivei_sqrt(double value) {
+    double root = hivei_f64_of_bits((hivei_load64(&value) >> 1) + ((uint64_t)1023 << 51));
+    for (int i = 0; i < 5; i++) {
+        root = (root + value / root) / 2;
+    }
+    return root;
+}
+
+// For a number from -1 to 1, where the twentieth term of the series is below the last digit.
+static double hivei_exp(double value) {
+    double sum = 1;
+    for (int term = 20; term > 0; term--) {
+        sum = 1 + sum * value / term;
+    }
+    return sum;
+}
+
+// Scales positive, finite weights to a sum of 1: in two steps, so that the sum can't overflow.
+static void hivei_weights_normalize(double *weights, size_t count) {
+    double heaviest = 0;
+    for (size_t i = 0; i < count; i++) {
+        heaviest = HIVEI_MAX(heaviest, weights[i]);
+    }
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        weights[i] /= heaviest;
+        total += weights[i];
+    }
+    for (size_t i = 0; i < count; i++) {
+        weights[i] /= total;
+    }
+}
+
+// -- Measures --
+
+typedef struct {
+    double sums[HIVEI_PARTIAL_SUMS]; // element i goes to sum i % 8, so all paths add in one order
+    bool of_differences;             // the squares of those, and not the products
+} hivei_products;
+
+HIVEI_KERNEL(hivei_kernel_products, 8, (hivei_products * into, const void *left, const void *right),
+             (into, left, right), {
+                 for (size_t i = first; i < end; i++) {
+                     doubles *sum = (doubles *)into->sums + i % (HIVEI_PARTIAL_SUMS / lanes);
+                     doubles one = ((const doubles *)left)[i];
+                     doubles other = ((const doubles *)right)[i];
+                     doubles difference = one - other;
+                     doubles term = into->of_differences ? difference * difference : one * other;
+                     HIVEI_SETTLE(term);
+                     *sum += term;
+                 }
+                 return true;
+             })
+
+static double hivei_rows_measure(hive_simd simd, const hivei_row *left, const hivei_row *right,
+                                 size_t length, bool of_differences) {
+    hivei_products products = HIVEI_ZERO;
+    products.of_differences = of_differences;
+    hivei_kernel_products(simd, &products, left, right, length);
+    double total = 0;
+    for (size_t i = 0; i < HIVEI_PARTIAL_SUMS; i++) {
+        total += products.sums[i];
+    }
+    return total;
+}
+
+// Lays finite values in a row, as f64.
+static void hivei_row_widen(hive_simd simd, hive_dtype dtype, hivei_row *row, const void *in,
+                            size_t length) {
+    if (dtype != HIVE_F64) {
+        hivei_block block;
+        hivei_to_f32(simd, dtype, block.values, in, length);
+        hivei_from_f32(simd, HIVE_F64, row, block.values, length);
+        return;
+    }
+    memcpy(row, in, length * sizeof(double));
+    for (size_t i = 0; i < length; i++) {
+        double value = HIVEI_MIN(row->elements[i], HIVEI_LARGEST_MEASURED);
+        row->elements[i] = HIVEI_MAX(value, -HIVEI_LARGEST_MEASURED);
+    }
+}
+
+static double hivei_cosine(double product, double left_square, double right_square) {
+    if (HIVEI_MIN(left_square, right_square) < 0x1p-1000) {
+        return 0;
+    }
+    return product / (hivei_sqrt(left_square) * hivei_sqrt(right_square));
+}
+
+// -- An aggregation --
+
+// What the two stages know of one model, or of the global one.
+typedef struct {
+    double product; // of the tensor at hand, with the global model's
+    double square;
+    double cosines; // the sum over the tensors so far
+} hivei_likeness;
+
+// Zero it, set the first four fields, add the models, open it, and step until it is done. It must
+// be closed whatever the outcome. The models are finite, and have the forms of the result.
+typedef struct {
+    hive_simd simd;
+    hive_aggregator aggregator;
+    hive_tensors result;
+    const hive_tensor *global; // optional: the two stages leave their plain mean here
+
+    const hive_tensor *models[HIVEI_MAX_MEMBERS];
+    double weights[HIVEI_MAX_MEMBERS];
+    size_t count;
+
+    bool measuring; // so the result is still untouched
+    size_t tensor;
+    size_t first;
+    hivei_row *rows;            // one for each model, and one more
+    hivei_likeness *likenesses; // likewise
+    double *distances;          // squared, from each model to each
+} hivei_aggregation;
+
+static void hivei_aggregation_add(hivei_aggregation *job, const hive_tensor *model, double weight) {
+    if (weight > 0) {
+        job->models[job->count] = model;
+        job->weights[job->count++] = job->aggregator.rule == HIVE_RULE_MEAN ? weight : 1;
+    }
+}
+
+// There is at least one model. False means out of memory.
+static bool hivei_aggregation_open(const hive_allocator *allocator, hivei_aggregation *job) {
+    hive_rule rule = job->aggregator.rule;
+    hivei_weights_normalize(job->weights, job->count);
+    if (rule == HIVE_RULE_MEAN) {
+        return true;
+    }
+    job->measuring = rule == HIVE_RULE_KRUM || rule == HIVE_RULE_TWO_STAGE;
+    job->rows = HIVEI_NEW(allocator, hivei_row, job->count + 1);
+    job->likenesses = HIVEI_NEW(allocator, hivei_likeness, job->count + 1);
+    job->distances =
+        HIVEI_NEW(allocator, double, rule == HIVE_RULE_KRUM ? job->count * job->count : 0);
+    return job->rows && job->likenesses && job->distances;
+}
+
+// Leaves it zeroed.
+static void hivei_aggregation_close(const hive_allocator *allocator, hivei_aggregation *job) {
+    hivei_release(allocator, job->rows);
+    hivei_release(allocator, job->likenesses);
+    hivei_release(allocator, job->distances);
+    memset(job, 0, sizeof *job);
+}
+
+// Where the piece at hand begins in a model.
+static void *hivei_aggregation_piece(const hivei_aggregation *job, const hive_tensor *model) {
+    const hive_tensor *tensor = &model[job->tensor];
+    return (uint8_t *)tensor->data + job->first * hive_dtype_size(tensor->dtype);
+}
+
+// -- Krum --
+
+static void hivei_krum_measure(hivei_aggregation *job, size_t length) {
+    for (size_t i = 0; i < job->count; i++) {
+        for (size_t k = 0; k < i; k++) {
+            double *distance = &job->distances[i * job->count + k];
+            *distance += hivei_rows_measure(job->simd, &job->rows[i], &job->rows[k], length, true);
+            job->distances[k * job->count + i] = *distance;
+        }
+    }
+}
+
+static int hivei_distance_order(const void *left, const void *right) {
+    double first = *(const double *)left;
+    double second = *(const double *)right;
+    return (first > second) - (first < second);
+}
+
+// Leaves only the chosen model.
+static void hivei_krum_choose(hivei_aggregation *job) {
+    size_t count = job->count;
+    size_t nearest =
+        count < 3 ? count - 1 : count - hivei_aggregator_bears(job->aggregator, count) - 2;
+    double best = 0;
+    for (size_t i = 0; i < count; i++) {
+        // The distance to itself sorts first.
+        double *distances = job->distances + i * count;
+        qsort(distances, count, sizeof *distances, hivei_distance_order);
+        double score = 0;
+        for (size_t k = 1; k <= nearest; k++) {
+            score += distances[k];
+        }
+        if (i == 0 || score < best) {
+            best = score;
+            job->models[0] = job->models[i];
+        }
+    }
+    job->count = 1;
+}
+
+// -- Two stages --
+
+static void hivei_likeness_measure(hivei_aggregation *job, const void *const *inputs,
+                                   size_t length) {
+    hive_dtype dtype = job->result.tensors[job->tensor].dtype;
+    hivei_row *global = &job->rows[job->count];
+    hivei_row spare;
+    void *mean = job->global ? hivei_aggregation_piece(job, job->global) : &spare;
+    hivei_reduce(job->simd, dtype, mean, inputs, job->weights, job->count, length);
+    hivei_row_widen(job->simd, dtype, global, mean, length);
+    for (size_t i = 0; i <= job->count; i++) {
+        const hivei_row *row = &job->rows[i];
+        job->likenesses[i].product += hivei_rows_measure(job->simd, row, global, length, false);
+        job->likenesses[i].square += hivei_rows_measure(job->simd, row, row, length, false);
+    }
+}
+
+static void hivei_likeness_end_tensor(hivei_aggregation *job) {
+    for (size_t i = 0; i <= job->count; i++) {
+        hivei_likeness *likeness = &job->likenesses[i];
+        likeness->cosines +=
+            hivei_cosine(likeness->product, likeness->square, job->likenesses[job->count].square);
+        likeness->product = 0;
+        likeness->square = 0;
+    }
+}
+
+// An empty tensor has no cosine.
+static void hivei_likeness_weigh(hivei_aggregation *job) {
+    size_t measured = 0;
+    for (size_t i = 0; i < job->result.count; i++) {
+        measured += job->result.tensors[i].count > 0;
+    }
+    for (size_t i = 0; i < job->count; i++) {
+        job->weights[i] = hivei_exp(job->likenesses[i].cosines / (double)HIVEI_MAX(measured, 1));
+    }
+    hivei_weights_normalize(job->weights, job->count);
+}
+
+// -- Stepping --
+
+static void hivei_aggregation_measure(hivei_aggregation *job, const void *const *inputs,
+                                      size_t length) {
+    const hive_tensor *tensor = &job->result.tensors[job->tensor];
+    for (size_t i = 0; i < job->count; i++) {
+        hivei_row_widen(job->simd, tensor->dtype, &job->rows[i], inputs[i], length);
+    }
+    if (job->aggregator.rule == HIVE_RULE_KRUM) {
+        hivei_krum_measure(job, length);
+        return;
+    }
+    hivei_likeness_measure(job, inputs, length);
+    if (job->first + length == tensor->count) {
+        hivei_likeness_end_tensor(job);
+    }
+}
+
+static bool hivei_rule_trims(hive_rule rule) {
+    return rule == HIVE_RULE_MEDIAN || rule == HIVE_RULE_TRIMMED_MEAN;
+}
+
+static void hivei_aggregation_write(hivei_aggregation *job, const void *const *inputs,
+                                    size_t length) {
+    hive_dtype dtype = job->result.tensors[job->tensor].dtype;
+    void *out = hivei_aggregation_piece(job, job->result.tensors);
+    if (job->count == 1) {
+        memmove(out, inputs[0], length * hive_dtype_size(dtype));
+    } else if (hivei_rule_trims(job->aggregator.rule)) {
+        hivei_trimmer trimmer = {job->simd, job->rows, job->count,
+                                 hivei_aggregator_bears(job->aggregator, job->count)};
+        hivei_trimmer_reduce(&trimmer, HIVE_CODEC_NONE, dtype, out, inputs, length);
+    } else {
+        hivei_reduce(job->simd, dtype, out, inputs, job->weights, job->count, length);
+    }
+}
+
+// About how many operations an element takes. Sorting takes fewer than comparing all pairs.
+static size_t hivei_aggregation_cost(const hivei_aggregation *job) {
+    size_t for_each_model = 1;
+    if (job->measuring) {
+        for_each_model += job->aggregator.rule == HIVE_RULE_KRUM ? 1 + job->count / 2 : 4;
+    } else if (hivei_rule_trims(job->aggregator.rule)) {
+        for_each_model += HIVEI_MIN(job->count / 2, 16);
+    }
+    return job->count * for_each_model + 1;
+}
+
+static void hivei_aggregation_take_block(hivei_aggregation *job) {
+    const void *inputs[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    size_t left = job->result.tensors[job->tensor].count - job->first;
+    size_t length = HIVEI_MIN(left, HIVEI_BLOCK);
+    if (length > 0) {
+        for (size_t i = 0; i < job->count; i++) {
+            inputs[i] = hivei_aggregation_piece(job, job->models[i]);
+        }
+        (job->measuring ? hivei_aggregation_measure : hivei_aggregation_write)(job, inputs, length);
+    }
+    job->first = length < left ? job->first + length : 0;
+    job->tensor += length == left;
+}
+
+// Does a bounded amount of work. Returns whether the result is whole.
+static bool hivei_aggregation_step(hivei_aggregation *job) {
+    size_t blocks = HIVEI_AGGREGATION_STEP / HIVEI_BLOCK / hivei_aggregation_cost(job) + 1;
+    for (; blocks > 0 && job->tensor < job->result.count; blocks--) {
+        hivei_aggregation_take_block(job);
+    }
+    bool at_end = job->tensor == job->result.count;
+    if (!at_end || !job->measuring) {
+        return at_end;
+    }
+    (job->aggregator.rule == HIVE_RULE_KRUM ? hivei_krum_choose : hivei_likeness_weigh)(job);
+    job->measuring = false;
+    job->tensor = 0;
+    return false;
+}
+
+static void hivei_aggregation_finish(hivei_aggregation *job) {
+    while (!hivei_aggregation_step(job)) {
+    }
+}
+
+// -- Public --
+
+static hive_status hivei_aggregate_check_result(hive_tensors result, hive_error *error) {
+    hive_status status = hivei_tensors_check(result.tensors, result.count, error);
+    for (size_t i = 0; i < result.count && status == HIVE_OK; i++) {
+        const hive_tensor *tensor = &result.tensors[i];
+        if (!hivei_dtype_is_float(tensor->dtype)) {
+            status = hivei_fail(error, HIVE_E_INVALID, "%s is %s, which can't be aggregated",
+                                hivei_tensor_label(i, hivei_bytes_of_text(tensor->name)).text,
+                                hive_dtype_name(tensor->dtype));
+        }
+    }
+    return status;
+}
+
+static hive_status hivei_aggregate_admit(hivei_aggregation *job, hive_tensors model, double weight,
+                                         hive_error *error) {
+    if (!hivei_is_finite(weight) || weight < 0) {
+        return hivei_fail(error, HIVE_E_INVALID, "the weight must be finite and not negative");
+    }
+    const hive_bundle wanted = {hivei_bytes(NULL, 0), job->result.tensors, job->result.count};
+    const hive_bundle given = {hivei_bytes(NULL, 0), model.tensors, model.count};
+    hive_status status = hivei_tensors_check(model.tensors, model.count, error);
+    if (status == HIVE_OK) {
+        status = hivei_model_check_fits(&wanted, &given, error);
+    }
+    if (status == HIVE_OK && weight > 0) {
+        status = hivei_tensors_check_finite(job->simd, model.tensors, model.count, error);
+    }
+    hivei_aggregation_add(job, model.tensors, weight);
+    return status;
+}
+
+static hive_status hivei_aggregate_admit_all(hivei_aggregation *job, const hive_tensors *models,
+                                             const double *weights, size_t count,
+                                             hive_error *error) {
+    if (count > HIVEI_MAX_MEMBERS) {
+        return hivei_fail(error, HIVE_E_LIMIT, "there are %zu models; the limit is %d", count,
+                          HIVEI_MAX_MEMBERS);
+    }
+    for (size_t i = 0; models && i < count; i++) {
+        hive_error cause;
+        if (hivei_aggregate_admit(job, models[i], weights ? weights[i] : 1, &cause) != HIVE_OK) {
+            return hivei_fail(error, cause.status, "model %zu: %s", i, cause.message);
+        }
+    }
+    return job->count > 0 ? HIVE_OK
+                          : hivei_fail(error, HIVE_E_INVALID, "there is no model with any weight");
+}
+
+hive_status hive_aggregate(const hive_aggregator *aggregator, const hive_tensors *models,
+                           const double *weights, size_t count, hive_tensors result,
+                           hive_error *error) {
+    const hive_allocator allocator = HIVEI_ZERO;
+    hivei_aggregation job;
+    memset(&job, 0, sizeof job);
+    job.simd = hivei_simd_best();
+    job.aggregator = aggregator ? *aggregator : job.aggregator;
+    job.result = result;
+    hive_status status = hivei_aggregator_check(job.aggregator, error);
+    if (status == HIVE_OK) {
+        status = hivei_aggregate_check_result(result, error);
+    }
+    if (status == HIVE_OK) {
+        status = hivei_aggregate_admit_all(&job, models, weights, count, error);
+    }
+    if (status == HIVE_OK && !hivei_aggregation_open(&allocator, &job)) {
+        status = hivei_fail_memory(error);
+    }
+    if (status == HIVE_OK) {
+        hivei_aggregation_finish(&job);
+    }
+    hivei_aggregation_close(&allocator, &job);
+    return status;
 }
 
 // >>safetensors: reads and writes a bundle in the safetensors format
@@ -18386,7 +19027,8 @@ hive_op *hive_probe(hive_node *node, const char *address) {
 
 // >>layout: a list of tensors as peers describe it to each other
 //
-//   layout  [[count, dtype, codec, name, [size of each dimension]], ...]
+//   layout  [[count, dtype, codec, name, [size of each dimension]], ...], and in a round
+//           that doesn't take the mean a second value: [rule, faulty]
 //
 // On the wire the tensors lie end to end, each under its codec, so one offset names any place in
 // them. Peers compare layouts by their SHA-256.
@@ -18417,6 +19059,7 @@ typedef struct {
     size_t count;
     uint64_t wire_size;
     bool verbatim; // tensors with no codec may hold any bits, finite or not
+    hive_aggregator aggregator;
 } hivei_layout;
 
 static void hivei_layout_free(const hive_allocator *allocator, hivei_layout *layout) {
@@ -18467,6 +19110,11 @@ static hive_status hivei_layout_index(const hive_allocator *allocator, hivei_lay
             return hivei_fail(error, HIVE_E_LIMIT,
                               "the tensors are over the limit of 2^44 elements");
         }
+    }
+    if (reader.offset < reader.size) {
+        hivei_read_fields(&reader, 2);
+        layout->aggregator.rule = (hive_rule)hivei_read_bounded(&reader, HIVE_RULE_TRIMMED_MEAN);
+        layout->aggregator.faulty = (int)hivei_read_bounded(&reader, INT_MAX);
     }
     if (reader.status != HIVE_OK) {
         return hivei_fail(error, HIVE_E_FORMAT, "a peer's layout is malformed");
@@ -18533,6 +19181,32 @@ static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_
     return status;
 }
 
+// Makes the rule a part of a described layout, so that a round's members agree on it as well.
+static hive_status hivei_layout_add_rule(const hive_allocator *allocator, hivei_layout *layout,
+                                         hive_aggregator aggregator, hive_error *error) {
+    if (aggregator.rule == HIVE_RULE_MEAN) {
+        return HIVE_OK;
+    }
+    layout->aggregator.rule = aggregator.rule;
+    layout->aggregator.faulty = aggregator.rule == HIVE_RULE_MEDIAN ? 0 : aggregator.faulty;
+    uint8_t buffer[16];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    hive_write_array(&writer, 2);
+    hive_write_uint(&writer, layout->aggregator.rule);
+    hive_write_int(&writer, layout->aggregator.faulty);
+    if (!hivei_buffer_append(allocator, &layout->encoded, buffer, writer.size)) {
+        return hivei_fail_memory(error);
+    }
+    // The tensors point into the bytes, which may have moved.
+    hive_reader reader = hive_reader_make(layout->encoded.data, layout->encoded.size);
+    size_t count = hive_read_array(&reader);
+    for (size_t i = 0; i < count; i++) {
+        hivei_tensor_read(&reader, &layout->tensors[i]);
+    }
+    hive_sha256(layout->hash, layout->encoded.data, layout->encoded.size);
+    return HIVE_OK;
+}
+
 // A round takes only these.
 static hive_status hivei_layout_check_floats(const hivei_layout *layout, hive_error *error) {
     for (size_t i = 0; i < layout->count; i++) {
@@ -18562,8 +19236,23 @@ static hivei_text hivei_tensor_summary(const hivei_tensor *tensor) {
     return summary;
 }
 
+// Such as: the trimmed mean with `faulty` 2.
+static hivei_text hivei_aggregator_summary(hive_aggregator aggregator) {
+    hivei_text summary;
+    snprintf(summary.text, sizeof summary.text, aggregator.faulty ? "%s with `faulty` %d" : "%s",
+             hivei_rule_name(aggregator.rule), aggregator.faulty);
+    return summary;
+}
+
 static void hivei_layout_explain(const hivei_layout *own, const hivei_layout *group,
                                  hive_error *error) {
+    if (own->aggregator.rule != group->aggregator.rule ||
+        own->aggregator.faulty != group->aggregator.faulty) {
+        hivei_fail(error, HIVE_E_LAYOUT, "the aggregator is %s here, but %s in the group",
+                   hivei_aggregator_summary(own->aggregator).text,
+                   hivei_aggregator_summary(group->aggregator).text);
+        return;
+    }
     size_t common = HIVEI_MIN(own->count, group->count);
     for (size_t i = 0; i < common; i++) {
         const hivei_tensor *here = &own->tensors[i];
@@ -20683,6 +21372,7 @@ struct hivei_allreduce {
     hivei_window_slot *windows;
     size_t window_capacity; // of each flow
     double *weights;        // of those who contribute, summing to 1
+    hivei_row *rows;        // for each member, if the rule is not the mean
     float feedback_scale;
     hivei_range unreduced;
     uint64_t chunk_count; // of the own share
@@ -20863,6 +21553,22 @@ static void hivei_allreduce_blame(hivei_allreduce *allreduce, const hivei_piece 
     hivei_allreduce_fail(allreduce, HIVE_E_NOT_FINITE, culprit, tensor);
 }
 
+static bool hivei_allreduce_piece(const hivei_allreduce *allreduce, const hivei_piece *piece,
+                                  uint8_t *out, const void *const *inputs, size_t count) {
+    const hivei_tensor *tensor = piece->tensor;
+    hive_simd simd = allreduce->node->simd;
+    if (allreduce->rows) {
+        hivei_trimmer trimmer = {simd, allreduce->rows, count,
+                                 hivei_aggregator_bears(allreduce->layout->aggregator, count)};
+        return hivei_trimmer_reduce(&trimmer, tensor->codec, tensor->dtype, out, inputs,
+                                    piece->count);
+    }
+    bool feeds_back = tensor->residual && allreduce->feedback_scale > 0;
+    return hivei_codec_reduce(
+        simd, tensor->codec, tensor->dtype, out, inputs, allreduce->weights, count, piece->count,
+        feeds_back ? tensor->next_residual + piece->first : NULL, allreduce->feedback_scale);
+}
+
 static bool hivei_allreduce_sum(hivei_allreduce *allreduce, hivei_range chunk, uint8_t *output) {
     const uint8_t *chunks[HIVEI_MAX_MEMBERS];
     const void *inputs[HIVEI_MAX_MEMBERS];
@@ -20871,16 +21577,10 @@ static bool hivei_allreduce_sum(hivei_allreduce *allreduce, hivei_range chunk, u
         return false;
     }
     HIVEI_EACH_PIECE (piece, allreduce->layout, chunk) {
-        const hivei_tensor *tensor = piece.tensor;
         for (size_t i = 0; i < count; i++) {
             inputs[i] = chunks[i] + piece.chunk_offset;
         }
-        bool feeds_back = tensor->residual && allreduce->feedback_scale > 0;
-        if (!hivei_codec_reduce(allreduce->node->simd, tensor->codec, tensor->dtype,
-                                output + piece.chunk_offset, inputs, allreduce->weights, count,
-                                piece.count,
-                                feeds_back ? tensor->next_residual + piece.first : NULL,
-                                allreduce->feedback_scale)) {
+        if (!hivei_allreduce_piece(allreduce, &piece, output + piece.chunk_offset, inputs, count)) {
             hivei_allreduce_blame(allreduce, &piece, inputs, count);
             return false;
         }
@@ -21028,23 +21728,13 @@ static void hivei_allreduce_weigh(hivei_allreduce *allreduce) {
     double *weights = allreduce->weights;
     size_t count = 0;
     size_t own = plan->count;
-    double heaviest = 0;
     for (size_t i = 0; i < plan->count; i++) {
         if (hivei_seat_contributes(&plan->seats[i])) {
             own = i == plan->own ? count : own;
             weights[count++] = plan->seats[i].weight;
-            heaviest = HIVEI_MAX(heaviest, plan->seats[i].weight);
         }
     }
-    // In two steps, so that the sum can't overflow.
-    double total = 0;
-    for (size_t i = 0; i < count; i++) {
-        weights[i] /= heaviest;
-        total += weights[i];
-    }
-    for (size_t i = 0; i < count; i++) {
-        weights[i] /= total;
-    }
+    hivei_weights_normalize(weights, count);
     // A reducer makes up what the result's codec lost through its own next contribution, unless
     // its weight is so small that the correction would swamp that.
     if (own < count && weights[own] * (double)count > 0.25) {
@@ -21084,7 +21774,9 @@ static bool hivei_allreduce_open(hivei_allreduce *allreduce) {
     allreduce->windows =
         HIVEI_NEW(allocator, hivei_window_slot, plan->count * allreduce->window_capacity);
     allreduce->weights = HIVEI_NEW(allocator, double, plan->count);
-    if (allreduce->windows && allreduce->weights) {
+    bool trims = hivei_rule_trims(allreduce->layout->aggregator.rule);
+    allreduce->rows = trims ? HIVEI_NEW(allocator, hivei_row, plan->count) : NULL;
+    if (allreduce->windows && allreduce->weights && (allreduce->rows || !trims)) {
         allreduce->flows = HIVEI_NEW(allocator, hivei_flow, plan->count);
     }
     if (!allreduce->flows) {
@@ -21143,6 +21835,7 @@ static void hivei_allreduce_close(hivei_allreduce *allreduce) {
     hivei_release(allocator, allreduce->flows);
     hivei_release(allocator, allreduce->windows);
     hivei_release(allocator, allreduce->weights);
+    hivei_release(allocator, allreduce->rows);
     memset(allreduce, 0, sizeof *allreduce);
 }
 
@@ -23375,6 +24068,7 @@ struct hive_averager {
     uint32_t bandwidth;
     bool measures;
     bool error_feedback;
+    hive_aggregator aggregator;
     char bits[HIVE_MAX_GROUP_BITS + 1];
     size_t bit_count; // as set; fewer are in use for a while after some were dropped
     bool bits_were_set;
@@ -23806,7 +24500,9 @@ hive_op *hive_average(hive_averager *averager, const hive_tensor *tensors, size_
     if (average && hivei_average_take_options(average, weight, options, &error) == HIVE_OK &&
         hivei_layout_describe(&node->allocator, &average->layout, tensors, tensor_count, &error) ==
             HIVE_OK &&
-        hivei_layout_check_floats(&average->layout, &error) == HIVE_OK) {
+        hivei_layout_check_floats(&average->layout, &error) == HIVE_OK &&
+        hivei_layout_add_rule(&node->allocator, &average->layout, averager->aggregator, &error) ==
+            HIVE_OK) {
         hivei_averager_enqueue(averager, average);
     } else if (average) {
         hivei_op_fail(&average->op, &error);
@@ -23858,6 +24554,13 @@ static const char *hivei_averager_config_problem(const hive_averager_config *con
     }
     if ((unsigned)config->role > HIVE_ROLE_AUX) {
         return "the role is unknown";
+    }
+    if ((unsigned)config->aggregator.rule > HIVE_RULE_TRIMMED_MEAN) {
+        return "an averager's rule is the mean, the median or the trimmed mean, since no member "
+               "sees whole models";
+    }
+    if (config->aggregator.faulty < 0) {
+        return "the aggregator's `faulty` is negative";
     }
     bool valid_bandwidth = hivei_is_finite(config->bandwidth_mbps) && config->bandwidth_mbps >= 0;
     return valid_bandwidth ? NULL : "bandwidth_mbps must be finite and not negative";
@@ -23919,6 +24622,7 @@ static void hivei_averager_configure(hive_averager *averager, const hive_average
         terms->window = HIVEI_MIN(terms->window, limit / 2);
     }
     averager->role = config->role;
+    averager->aggregator = config->aggregator;
     averager->error_feedback = config->error_feedback;
     averager->measures = !(config->bandwidth_mbps > 0);
     double declared = HIVEI_MIN(config->bandwidth_mbps, 4e6) * 1000;
@@ -26413,31 +27117,6 @@ static hive_tensor *hivei_model_borrow(const hive_allocator *allocator, hive_ten
         tensors[i].data = model.tensors[i].data;
     }
     return tensors;
-}
-
-// Whether a peer's bundle has the model's tensors, in the same order.
-static hive_status hivei_model_check_fits(const hive_bundle *model, const hive_bundle *given,
-                                          hive_error *error) {
-    for (size_t i = 0; i < model->tensor_count; i++) {
-        const hive_tensor *tensor = i < given->tensor_count ? &given->tensors[i] : NULL;
-        if (hivei_tensor_check_fits(&model->tensors[i], i, tensor, error) != HIVE_OK) {
-            return HIVE_E_LAYOUT;
-        }
-        hive_bytes name = hivei_bytes_of_text(model->tensors[i].name);
-        hive_bytes given_name = hivei_bytes_of_text(tensor->name);
-        if (name.size > 0 && given_name.size > 0 && !hivei_bytes_equal(name, given_name)) {
-            return hivei_fail(error, HIVE_E_LAYOUT, "%s stands where %s should",
-                              hivei_tensor_label(i, given_name).text,
-                              hivei_tensor_label(i, name).text);
-        }
-    }
-    size_t count = model->tensor_count;
-    if (given->tensor_count > count) {
-        hive_bytes name = hivei_bytes_of_text(given->tensors[count].name);
-        return hivei_fail(error, HIVE_E_LAYOUT, "%s is not in the model",
-                          hivei_tensor_label(count, name).text);
-    }
-    return HIVE_OK;
 }
 
 // -- Sweeps --

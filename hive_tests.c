@@ -3150,6 +3150,401 @@ TEST(balance_names_what_is_wrong) {
     }
 }
 
+// >>trim: the sorting network, and trimmed means against a plain sort
+
+static int trim_value_order(const void *left, const void *right) {
+    double first = *(const double *)left;
+    double second = *(const double *)right;
+    return first < second ? -1 : first > second;
+}
+
+// Sorts the values.
+static double trim_plain_mean(double *values, size_t count, size_t dropped) {
+    qsort(values, count, sizeof *values, trim_value_order);
+    double mean = 0;
+    for (size_t i = dropped; i < count - dropped; i++) {
+        mean += values[i] / (double)(count - 2 * dropped);
+    }
+    return mean;
+}
+
+// A few roundings of a number below 4.
+static double trim_tolerance(hive_dtype dtype) {
+    static const double tolerances[] = {2e-6, 2e-3, 2e-2, 1e-14};
+    return tolerances[dtype];
+}
+
+TEST(trim_sorts_any_number_of_rows) {
+    static hivei_row rows[HIVEI_MAX_MEMBERS];
+    static double columns[19][HIVEI_MAX_MEMBERS];
+    uint64_t random = 1;
+    for (size_t count = 1; count <= HIVEI_MAX_MEMBERS; count += count < 36 || test_soak ? 1 : 55) {
+        hive_dtype dtype = count % 3 ? HIVE_F32 : HIVE_F64;
+        FOR_PATHS(simd) {
+            for (size_t row = 0; row < count; row++) {
+                kernels_fill_wild(&random, dtype, &rows[row], HIVEI_COUNT(columns));
+                for (size_t i = 0; i < HIVEI_COUNT(columns); i++) {
+                    columns[i][row] = kernels_get(dtype, &rows[row], i);
+                }
+            }
+            hivei_rows_sort(simd, dtype, rows, count, HIVEI_COUNT(columns));
+            for (size_t i = 0; i < HIVEI_COUNT(columns); i++) {
+                qsort(columns[i], count, sizeof(double), trim_value_order);
+                for (size_t row = 0; row < count; row++) {
+                    CHECK(kernels_get(dtype, &rows[row], i) == columns[i][row]);
+                }
+            }
+        }
+    }
+}
+
+enum {
+    TRIM_INPUTS = 6,
+    TRIM_LENGTH = 300
+};
+
+static void trim_check(hive_codec codec, hive_dtype dtype, size_t dropped) {
+    static hivei_row rows[TRIM_INPUTS];
+    static double data[TRIM_INPUTS][TRIM_LENGTH];
+    static double wires[TRIM_INPUTS][TRIM_LENGTH];
+    const void *inputs[TRIM_INPUTS];
+    uint64_t random = 5;
+    for (size_t i = 0; i < TRIM_INPUTS; i++) {
+        kernels_fill_tame(&random, dtype, data[i], TRIM_LENGTH);
+        CHECK(hivei_codec_encode(HIVE_SIMD_SCALAR, codec, dtype, wires[i], data[i], TRIM_LENGTH,
+                                 NULL, NULL));
+        CHECK(hivei_codec_decode(HIVE_SIMD_SCALAR, codec, dtype, data[i], wires[i], TRIM_LENGTH));
+        inputs[i] = wires[i];
+    }
+    double first[TRIM_LENGTH];
+    double other[TRIM_LENGTH];
+    FOR_PATHS(simd) {
+        hivei_trimmer trimmer = {simd, rows, TRIM_INPUTS, dropped};
+        void *out = simd == HIVE_SIMD_SCALAR ? first : other;
+        CHECK(hivei_trimmer_reduce(&trimmer, codec, dtype, out, inputs, TRIM_LENGTH));
+        CHECK(!memcmp(out, first, (size_t)hivei_codec_size(codec, dtype, TRIM_LENGTH)));
+    }
+    static const double half_steps[] = {0, 1.0 / 64, 4.1 / 65535, 4.1 / 255, 4.3 / 15};
+    CHECK(hivei_codec_decode(HIVE_SIMD_SCALAR, codec, dtype, other, first, TRIM_LENGTH));
+    for (size_t element = 0; element < TRIM_LENGTH; element++) {
+        double column[TRIM_INPUTS];
+        for (size_t i = 0; i < TRIM_INPUTS; i++) {
+            column[i] = kernels_get(dtype, data[i], element);
+        }
+        CHECK(distance(kernels_get(dtype, other, element),
+                       trim_plain_mean(column, TRIM_INPUTS, dropped)) <=
+              trim_tolerance(dtype) + half_steps[codec]);
+    }
+}
+
+TEST(trim_matches_a_plain_sort_with_the_same_bits_on_every_path) {
+    for (hive_codec codec = HIVE_CODEC_NONE; codec <= HIVE_CODEC_4BIT; codec++) {
+        FOR_DTYPES(dtype) {
+            trim_check(codec, dtype, 1);
+            trim_check(codec, dtype, 2);
+        }
+    }
+}
+
+TEST(trim_refuses_an_infinity_that_it_would_drop) {
+    hivei_row rows[3];
+    FOR_DTYPES(dtype) {
+        double data[3][5] = {{0}};
+        double out[5];
+        kernels_set_bits(dtype, data[1], 4, kernels_infinity[dtype]);
+        const void *inputs[] = {data[0], data[1], data[2]};
+        hivei_trimmer trimmer = {hivei_simd_best(), rows, 3, 1};
+        CHECK(hivei_trimmer_reduce(&trimmer, HIVE_CODEC_NONE, dtype, out, inputs, 4));
+        CHECK(!hivei_trimmer_reduce(&trimmer, HIVE_CODEC_NONE, dtype, out, inputs, 5));
+    }
+}
+
+// >>aggregate: each rule against values that were worked out another way
+
+// Newton's method from above, since the tests link no libm.
+static double plain_root(double value) {
+    double root = value + 1;
+    double last = 2 * root;
+    while (root < last && root > 1e-30) {
+        last = root;
+        root = (root + value / root) / 2;
+    }
+    return root;
+}
+
+// For a number from -1 to 1: (1 + x / n)^n, corrected to the fourth order, with n = 1024.
+static double plain_exp(double value) {
+    double small = value / 1024;
+    double power = 1 + small * (1 + small / 2 * (1 + small / 3 * (1 + small / 4)));
+    for (int i = 0; i < 10; i++) {
+        power *= power;
+    }
+    return power;
+}
+
+TEST(aggregate_arithmetic_is_right_to_the_last_digits) {
+    CHECK(distance(hivei_exp(1), 2.718281828459045) < 1e-15);
+    CHECK(distance(hivei_exp(-1), 0.36787944117144233) < 2e-16);
+    CHECK(distance(hivei_exp(0.3), 1.3498588075760032) < 5e-16);
+    CHECK(distance(hivei_sqrt(2), 1.4142135623730951) < 5e-16);
+    uint64_t random = 1;
+    for (int i = 0; i < 10000; i++) {
+        uint64_t exponent = 523 + random_next(&random) % 1000;
+        double root = kernels_value(HIVE_F64, exponent << 52 | random_next(&random) >> 12);
+        CHECK(distance(hivei_sqrt(root * root) / root, 1) < 5e-16);
+    }
+}
+
+enum {
+    POOL_MAX_MODELS = 9,
+    POOL_MAX_LENGTH = 1000
+};
+
+// Models of three tensors, of which the second is empty. The one after the last is the result.
+typedef struct {
+    hive_dtype dtype;
+    size_t count;
+    size_t edge; // where the last tensor begins
+    size_t length;
+    double data[POOL_MAX_MODELS + 1][POOL_MAX_LENGTH];
+    hive_tensor tensors[POOL_MAX_MODELS + 1][3];
+    hive_tensors models[POOL_MAX_MODELS + 1];
+} model_pool;
+
+static model_pool *pool_lay(hive_dtype dtype, size_t count, size_t edge, size_t length) {
+    static model_pool pool;
+    pool = (model_pool){.dtype = dtype, .count = count, .edge = edge, .length = length};
+    for (size_t i = 0; i <= count; i++) {
+        uint8_t *data = (uint8_t *)pool.data[i];
+        hive_tensor *tensors = pool.tensors[i];
+        tensors[0] = (hive_tensor){data, edge, dtype, .name = "weights"};
+        tensors[1] = (hive_tensor){.dtype = dtype};
+        tensors[2] = (hive_tensor){data + edge * hive_dtype_size(dtype), length - edge, dtype,
+                                   .name = "bias"};
+        pool.models[i] = (hive_tensors){tensors, 3};
+    }
+    return &pool;
+}
+
+static double pool_get(const model_pool *pool, size_t model, size_t element) {
+    return kernels_get(pool->dtype, pool->data[model], element);
+}
+
+static hive_error pool_aggregate(model_pool *pool, hive_aggregator aggregator,
+                                 const double *weights) {
+    hive_error error = {0};
+    error.status = hive_aggregate(&aggregator, pool->models, weights, pool->count,
+                                  pool->models[pool->count], &error);
+    return error;
+}
+
+// The expected values are from Python's math module.
+TEST(aggregate_gives_the_worked_examples) {
+    static const double models[5][5] = {
+        {40, -9, 8, 2, -7}, {0, 5, -1, -1, 1}, {-3, 1, 2, 3, 3}, {1, 2, 3, 1, 0}, {2, 0, 4, 0, 2}};
+    static const double weights[] = {10, 4, 3, 1, 2};
+    static const struct {
+        hive_aggregator aggregator;
+        double result[5];
+    } cases[] = {
+        {{HIVE_RULE_MEAN, 0}, {19.8, -3.25, 4.65, 1.3, -2.65}},
+        {{HIVE_RULE_MEDIAN, 0}, {1, 1, 3, 1, 1}},
+        {{HIVE_RULE_TRIMMED_MEAN, 0}, {1, 1, 3, 1, 1}},
+        {{HIVE_RULE_TRIMMED_MEAN, 99}, {1, 1, 3, 1, 1}},
+        {{HIVE_RULE_KRUM, 1}, {1, 2, 3, 1, 0}},
+        {{HIVE_RULE_TWO_STAGE, 0},
+         {11.697101263086015, -1.3944092319601664, 4.122081506934805, 1.2058166293189987,
+          -1.122929171164257}},
+    };
+    model_pool *pool = pool_lay(HIVE_F64, 5, 3, 5);
+    for (size_t i = 0; i < 5; i++) {
+        memcpy(pool->data[i], models[i], sizeof models[i]);
+    }
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        CHECK_EQUAL(pool_aggregate(pool, cases[i].aggregator, weights).status, HIVE_OK);
+        for (size_t element = 0; element < 5; element++) {
+            CHECK(distance(pool->data[5][element], cases[i].result[element]) < 1e-14);
+        }
+    }
+}
+
+static size_t pool_plain_krum(const model_pool *pool, size_t faulty) {
+    size_t best = 0;
+    double scores[POOL_MAX_MODELS] = {0};
+    for (size_t i = 0; i < pool->count; i++) {
+        double squares[POOL_MAX_MODELS] = {0};
+        for (size_t other = 0; other < pool->count; other++) {
+            for (size_t element = 0; element < pool->length; element++) {
+                double gap = pool_get(pool, i, element) - pool_get(pool, other, element);
+                squares[other] += gap * gap;
+            }
+        }
+        qsort(squares, pool->count, sizeof *squares, trim_value_order);
+        for (size_t near = 1; near + faulty + 2 <= pool->count; near++) {
+            scores[i] += squares[near];
+        }
+        best = scores[i] < scores[best] ? i : best;
+    }
+    return best;
+}
+
+static double pool_plain_cosine(const model_pool *pool, size_t model, size_t first, size_t end) {
+    double sums[3] = {0};
+    for (size_t element = first; element < end; element++) {
+        double global = 0;
+        for (size_t i = 0; i < pool->count; i++) {
+            global += pool_get(pool, i, element) / (double)pool->count;
+        }
+        double value = pool_get(pool, model, element);
+        sums[0] += value * global;
+        sums[1] += value * value;
+        sums[2] += global * global;
+    }
+    return sums[1] == 0 ? 0 : sums[0] / plain_root(sums[1]) / plain_root(sums[2]);
+}
+
+// `faulty` is the number that holds, and `weights` are for the mean.
+static void pool_plain_aggregate(const model_pool *pool, hive_rule rule, size_t faulty,
+                                 const double *weights, double *out) {
+    double shares[POOL_MAX_MODELS];
+    double total = 0;
+    size_t chosen = rule == HIVE_RULE_KRUM ? pool_plain_krum(pool, faulty) : 0;
+    for (size_t i = 0; i < pool->count; i++) {
+        shares[i] = rule == HIVE_RULE_MEAN ? weights[i] : i == chosen;
+        if (rule == HIVE_RULE_TWO_STAGE) {
+            shares[i] = plain_exp(pool_plain_cosine(pool, i, 0, pool->edge) / 2 +
+                                  pool_plain_cosine(pool, i, pool->edge, pool->length) / 2);
+        }
+        total += shares[i];
+    }
+    for (size_t element = 0; element < pool->length; element++) {
+        double column[POOL_MAX_MODELS];
+        out[element] = 0;
+        for (size_t i = 0; i < pool->count; i++) {
+            column[i] = pool_get(pool, i, element);
+            out[element] += shares[i] / total * column[i];
+        }
+        if (rule == HIVE_RULE_MEDIAN || rule == HIVE_RULE_TRIMMED_MEAN) {
+            out[element] = trim_plain_mean(column, pool->count, faulty);
+        }
+    }
+}
+
+static void pool_check(model_pool *pool, hive_aggregator aggregator, size_t faulty,
+                       double tolerance) {
+    static const double weights[] = {3, 1, 4, 1.5, 9, 2, 6, 0.5, 5};
+    double expected[POOL_MAX_LENGTH];
+    pool_plain_aggregate(pool, aggregator.rule, faulty, weights, expected);
+    CHECK_EQUAL(pool_aggregate(pool, aggregator, weights).status, HIVE_OK);
+    for (size_t element = 0; element < pool->length; element++) {
+        if (distance(pool_get(pool, pool->count, element), expected[element]) > tolerance) {
+            FAIL("%s of %zu %s gives %g, not %g", hivei_rule_name(aggregator.rule), pool->count,
+                 hive_dtype_name(pool->dtype), pool_get(pool, pool->count, element),
+                 expected[element]);
+        }
+    }
+}
+
+TEST(aggregate_matches_plain_arithmetic_for_every_rule_count_and_dtype) {
+    // By the count of models: what the median drops, and the defaults of the two others.
+    static const size_t bears[][3] = {{0, 0, 0}, {0, 0, 0}, {0, 0, 0}, {1, 1, 0}, {1, 1, 0},
+                                      {2, 1, 1}, {2, 1, 1}, {3, 2, 2}, {3, 2, 2}, {4, 2, 3}};
+    uint64_t random = 3;
+    FOR_DTYPES(dtype) {
+        double tolerance = HIVEI_MAX(trim_tolerance(dtype), 1e-12);
+        for (size_t count = 1; count <= POOL_MAX_MODELS; count++) {
+            model_pool *pool = pool_lay(dtype, count, 531, 550);
+            for (size_t i = 0; i < count; i++) {
+                kernels_fill_tame(&random, dtype, pool->data[i], i == 1 ? pool->edge : 550);
+            }
+            pool_check(pool, (hive_aggregator){HIVE_RULE_MEAN, 0}, 0, tolerance);
+            pool_check(pool, (hive_aggregator){HIVE_RULE_TWO_STAGE, 0}, 0, tolerance);
+            for (hive_rule rule = HIVE_RULE_MEDIAN; rule <= HIVE_RULE_KRUM; rule++) {
+                pool_check(pool, (hive_aggregator){rule, 0}, bears[count][rule - 1], tolerance);
+            }
+            pool_check(pool, (hive_aggregator){HIVE_RULE_TRIMMED_MEAN, 1}, count > 2, tolerance);
+            pool_check(pool, (hive_aggregator){HIVE_RULE_KRUM, 1}, count > 4, 0);
+        }
+    }
+}
+
+TEST(aggregate_is_not_won_by_the_largest_finite_values) {
+    uint64_t random = 4;
+    FOR_DTYPES(dtype) {
+        model_pool *pool = pool_lay(dtype, 7, 300, 400);
+        for (size_t i = 0; i < 7; i++) {
+            kernels_fill_tame(&random, dtype, pool->data[i], 400);
+        }
+        for (size_t element = 0; element < 400; element++) {
+            uint64_t largest = kernels_infinity[dtype] - 1;
+            kernels_set_bits(dtype, pool->data[0], element, largest);
+            kernels_set_bits(dtype, pool->data[1], element,
+                             largest | (element % 4 ? 0 : kernels_sign(dtype)));
+        }
+        for (hive_rule rule = HIVE_RULE_MEAN; rule <= HIVE_RULE_TWO_STAGE; rule++) {
+            CHECK_EQUAL(pool_aggregate(pool, (hive_aggregator){rule, 2}, NULL).status, HIVE_OK);
+            CHECK(hivei_all_finite(HIVE_SIMD_SCALAR, dtype, pool->data[7], 400));
+            for (size_t i = 0; i < 400 && rule != HIVE_RULE_MEAN && rule <= HIVE_RULE_KRUM; i++) {
+                CHECK(distance(pool_get(pool, 7, i), 0) <= 4);
+            }
+        }
+        if (dtype == HIVE_F32) {
+            pool_check(pool, (hive_aggregator){HIVE_RULE_TWO_STAGE, 0}, 0, 3e38 * 1e-6);
+        }
+    }
+}
+
+TEST(aggregate_works_in_place_and_leaves_out_weight_zero) {
+    const double weights[] = {1, 0, 1, 1, 1};
+    for (hive_rule rule = HIVE_RULE_MEAN; rule <= HIVE_RULE_TWO_STAGE; rule++) {
+        uint64_t random = 6;
+        hive_aggregator aggregator = {rule, 0};
+        model_pool *pool = pool_lay(HIVE_F32, 5, 700, 1000);
+        for (size_t i = 0; i < 5; i++) {
+            kernels_fill_tame(&random, HIVE_F32, pool->data[i], 1000);
+        }
+        kernels_set_bits(HIVE_F32, pool->data[1], 0, kernels_infinity[HIVE_F32]);
+        CHECK_EQUAL(pool_aggregate(pool, aggregator, weights).status, HIVE_OK);
+        pool->models[1] = pool->models[0];
+        CHECK_EQUAL(hive_aggregate(&aggregator, pool->models + 1, NULL, 4, pool->models[2], NULL),
+                    HIVE_OK);
+        CHECK(hivei_secrets_equal(pool->data[2], pool->data[5], 1000 * sizeof(float)));
+    }
+}
+
+static void pool_check_refusal(model_pool *pool, hive_aggregator aggregator, const double *weights,
+                               hive_status status, const char *part) {
+    hive_error error = pool_aggregate(pool, aggregator, weights);
+    CHECK_EQUAL(error.status, status);
+    CHECK_CONTAINS(error.message, part);
+    CHECK(pool_get(pool, 3, 0) == 0);
+}
+
+TEST(aggregate_refuses_by_name_and_writes_nothing) {
+    const hive_aggregator median = {HIVE_RULE_MEDIAN, 0};
+    uint64_t random = 7;
+    model_pool *pool = pool_lay(HIVE_F32, 3, 4, 6);
+    for (size_t i = 0; i < 3; i++) {
+        kernels_fill_tame(&random, HIVE_F32, pool->data[i], 6);
+    }
+    pool_check_refusal(pool, (hive_aggregator){(hive_rule)5, 0}, NULL, HIVE_E_INVALID, "rule");
+    pool_check_refusal(pool, (hive_aggregator){HIVE_RULE_KRUM, -1}, NULL, HIVE_E_INVALID, "faulty");
+    pool_check_refusal(pool, median, (double[]){1, -1, 1}, HIVE_E_INVALID, "model 1: the weight");
+    pool_check_refusal(pool, median, (double[]){0, 0, 0}, HIVE_E_INVALID, "no model");
+    kernels_set_bits(HIVE_F32, pool->data[2], 5, kernels_infinity[HIVE_F32] + 1);
+    pool_check_refusal(pool, median, NULL, HIVE_E_NOT_FINITE, "model 2: tensor 2 (\"bias\") holds");
+    pool->tensors[1][2].count = 1;
+    pool_check_refusal(pool, median, NULL, HIVE_E_LAYOUT,
+                       "model 1: tensor 2 (\"bias\") should be 2 f32, but is 1 f32");
+    pool->models[0].count = 2;
+    pool_check_refusal(pool, median, NULL, HIVE_E_LAYOUT,
+                       "model 0: tensor 2 (\"bias\") is missing");
+    pool->tensors[3][0].dtype = HIVE_I32;
+    pool_check_refusal(pool, median, NULL, HIVE_E_INVALID, "(\"weights\") is i32");
+    CHECK_EQUAL(hive_aggregate(NULL, pool->models, NULL, 257, pool->models[0], NULL), HIVE_E_LIMIT);
+    CHECK_EQUAL(hive_aggregate(NULL, NULL, NULL, 1, pool->models[0], NULL), HIVE_E_INVALID);
+}
+
 // >>safetensors: headers that are right, wrong and foreign
 
 #include "fuzz/safetensors.h"
@@ -10021,15 +10416,6 @@ TEST(allreduce_weighs_members_and_lets_weight_zero_receive) {
     }
 }
 
-// Newton's method, since the tests link no libm.
-static double square_root(double value) {
-    double root = value + 1;
-    for (int i = 0; i < 60; i++) {
-        root = (root + value / root) / 2;
-    }
-    return root;
-}
-
 // Averages a ramp and a normal tensor between a node and a client, and gives the squared errors.
 static void allreduce_codec_errors(test_crew *crew, const hive_codec codecs[2], double errors[2],
                                    float results[2][1000]) {
@@ -10045,7 +10431,7 @@ static void allreduce_codec_errors(test_crew *crew, const hive_codec codecs[2], 
                 normal += random_unit(&random);
             }
             inputs[member][0][i] =
-                (float)square_root(300.0 * (double)member + 500.0 * (double)i / 999);
+                (float)plain_root(300.0 * (double)member + 500.0 * (double)i / 999);
             inputs[member][1][i] = (float)normal;
         }
         for (size_t i = 0; i < 2; i++) {
@@ -11364,6 +11750,116 @@ TEST(assist_serves_several_groups_and_only_its_own_run) {
     hive_error error;
     CHECK_EQUAL(hive_assist(crew->swarm->nodes[0], "run", &error), HIVE_E_INVALID);
     CHECK_CONTAINS(error.message, "client");
+    crew_close(crew);
+}
+
+// >>robust: the median and the trimmed mean in an averager's rounds
+
+enum {
+    ROBUST_MEMBERS = 7,
+    ROBUST_LENGTH = 40000
+};
+
+static double robust_inputs[ROBUST_MEMBERS][ROBUST_LENGTH];
+static double robust_results[ROBUST_MEMBERS][ROBUST_LENGTH];
+
+// Member 0 sends values a thousand times too large.
+static void robust_start(test_crew *crew, hive_dtype dtype, hive_codec codec, size_t length) {
+    crew->tag++;
+    for (size_t i = 0; i < crew->count; i++) {
+        for (size_t element = 0; element < length; element++) {
+            double value = (8 * random_unit(&crew->random) - 4) * (i == 0 ? 1000 : 1);
+            kernels_set(dtype, robust_inputs[i], element, value);
+        }
+        hive_tensor tensor = {robust_inputs[i],  length,        dtype, robust_results[i],
+                              .name = "weights", .codec = codec};
+        crew_start_with(crew, i, &tensor, 1, hivei_bytes(NULL, 0));
+    }
+}
+
+// The first `voters` members vote, and the first `receivers` hold the same bits.
+static void robust_check(test_crew *crew, hive_dtype dtype, size_t length, size_t voters,
+                         size_t receivers, size_t dropped, double tolerance) {
+    for (size_t i = 0; i < receivers; i++) {
+        CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
+        CHECK(!memcmp(robust_results[i], robust_results[0], length * hive_dtype_size(dtype)));
+    }
+    for (size_t element = 0; element < length; element++) {
+        double column[ROBUST_MEMBERS];
+        for (size_t i = 0; i < voters; i++) {
+            column[i] = kernels_get(dtype, robust_inputs[i], element);
+        }
+        CHECK(distance(kernels_get(dtype, robust_results[0], element),
+                       trim_plain_mean(column, voters, dropped)) <= tolerance);
+    }
+}
+
+TEST(robust_rounds_give_one_vote_to_each_member_with_a_weight) {
+    FOR_SWARM_KINDS(kind) {
+        bool is_median = kind != SWARM_EPOLL;
+        hive_averager_config config = {.group_size = 7};
+        config.aggregator =
+            (hive_aggregator){is_median ? HIVE_RULE_MEDIAN : HIVE_RULE_TRIMMED_MEAN, 1};
+        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 6, 0, config);
+        crew->config.role = HIVE_ROLE_AUX;
+        crew_add(crew);
+        crew->members[0].weight = 1e9;
+        crew->members[5].weight = 0;
+        robust_start(crew, HIVE_F32, HIVE_CODEC_NONE, ROBUST_LENGTH);
+        robust_check(crew, HIVE_F32, ROBUST_LENGTH, 5, 6, is_median ? 2 : 1, is_median ? 0 : 1e-6);
+        crew_close(crew);
+    }
+}
+
+// The bad member's coarse levels move it within the order, so only the bounds hold under a codec.
+TEST(robust_rounds_keep_the_same_bits_under_every_codec_and_dtype) {
+    hive_averager_config config = {.group_size = 4, .error_feedback = true};
+    config.aggregator.rule = HIVE_RULE_MEDIAN;
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    for (hive_simd simd = HIVE_SIMD_SCALAR; simd <= HIVE_SIMD_AVX512; simd++) {
+        swarm->config.simd = hivei_simd_available(simd) ? simd : HIVE_SIMD_AUTO;
+        swarm_grow(swarm, 1);
+    }
+    test_crew *crew = crew_open(swarm, 4, 0, config);
+    for (hive_codec codec = HIVE_CODEC_NONE; codec <= HIVE_CODEC_4BIT; codec++) {
+        FOR_DTYPES(dtype) {
+            robust_start(crew, dtype, codec, 777);
+            static const double coarseness[] = {0, 0.04, 0.04, 4, 4};
+            robust_check(crew, dtype, 777, 4, 4, 1, trim_tolerance(dtype) + coarseness[codec]);
+        }
+    }
+    crew_close(crew);
+}
+
+TEST(robust_rounds_are_reduced_by_assistants_too) {
+    hive_averager_config config = {.name = "run", .group_size = 5};
+    config.aggregator = (hive_aggregator){HIVE_RULE_TRIMMED_MEAN, 1};
+    test_crew *crew = crew_open_assisted(5, 0, config);
+    robust_start(crew, HIVE_F32, HIVE_CODEC_NONE, 1000);
+    robust_check(crew, HIVE_F32, 1000, 5, 5, 1, 1e-6);
+    CHECK(crew_round(crew, 0)->members[5].share == 1);
+    crew_close(crew);
+}
+
+TEST(robust_rounds_refuse_another_rule_and_an_infinity_by_name) {
+    hive_averager_config config = {.group_size = 5};
+    config.aggregator = (hive_aggregator){HIVE_RULE_TRIMMED_MEAN, 2};
+    test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 4, 0, config);
+    crew->config.aggregator.rule = HIVE_RULE_MEAN;
+    crew_add(crew);
+    robust_start(crew, HIVE_F32, HIVE_CODEC_NONE, 1000);
+    kernels_set_bits(HIVE_F32, robust_inputs[3], 9, kernels_infinity[HIVE_F32]);
+    robust_check(crew, HIVE_F32, 1000, 3, 3, 1, 0);
+    CHECK_OP(crew->swarm, crew->members[3].op, HIVE_E_NOT_FINITE);
+    CHECK_CONTAINS(hive_op_message(crew->members[3].op), "(\"weights\")");
+    CHECK_OP(crew->swarm, crew->members[4].op, HIVE_E_LAYOUT);
+    CHECK_CONTAINS(hive_op_message(crew->members[4].op),
+                   "the mean here, but the trimmed mean with `faulty` 2 in the group");
+    hive_error error;
+    config.name = "other";
+    config.aggregator.rule = HIVE_RULE_KRUM;
+    CHECK(!hive_averager_open(crew->swarm->nodes[0], &config, &error));
+    CHECK_CONTAINS(error.message, "whole models");
     crew_close(crew);
 }
 
