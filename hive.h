@@ -122,6 +122,21 @@
 // Either end gives up on a peer that is silent for 30 s. A node that is polled is never silent, so
 // one that computes for longer than that during a call needs `background`.
 //
+// CALLS TO CLIENTS
+//
+// A client serves calls like any node, and its callers need do nothing special. It keeps the links
+// that it has opened alive, and those peers call back over them. For all others it registers with
+// up to two relays: any node that assists (hive_assist, or `hive node --assist RUN`) is one, for
+// the whole swarm. A caller looks the client's relays up, and opens a tunnel through one.
+//
+// A tunnel is a link of its own, encrypted from end to end even under `plaintext`, and each end
+// proves its key to the other. The relay sees who talks to whom, when and how much. It can stop
+// the bytes, but it can't read them, alter them or stand in for either end.
+//
+// All tunnels take turns at the relay's `relay_bytes_per_second`, so past that quota calls slow
+// down. When a relay dies, the calls that were passing through it fail with HIVE_E_PEER_LOST, and
+// the next takes another. With no relay, a call to a client fails with HIVE_E_UNREACHABLE in 5 s.
+//
 // PARAMETER SERVER
 //
 // For data that can't move. A server holds an f32 model, and workers find it by name. In a round
@@ -214,6 +229,10 @@
 //   Announcers that a call tries 16; all but the last get 5 s to connect
 //   A checkpoint                 131,072 tensors; a JSON header of 100,000,000 bytes, with
 //                                1,048,576 keys of metadata
+//   A relay's clients; its rate  2,048; 100 MB a second (can be set, from 10 kB)
+//   Tunnels through a relay      1,024, and 256 for one peer; each holds up to 1 MiB each way
+//   Silence of a relay           5 s before it accepts, 20 s after
+//   Clients being looked for     1,024 at a time on a node
 //   A parameter server's name    200 bytes
 //   Workers of a server          4,096; a worker reports up to 2^48 samples
 //   Uploads in flight            4 (can be set to 256), and as many again while one worker is slow;
@@ -277,6 +296,10 @@
 //   upkeep     joins through the seeds, keeps the routing table true, and opens and closes the DHT
 //   presence   announcements, each in its peer's owned subkey, and keeping one alive
 //   reach      finds out whether others can dial this node, and makes it a client if they can't
+//   tunnel     a link that runs over a channel to a relay, in place of a socket
+//   splice     a relay's work: keeps clients registered, and joins the two hops of each tunnel
+//   relay      keeps a client that serves calls registered with relays, and takes their tunnels
+//   seek       finds the relays of a client that is being called, and gets a tunnel to it
 //   layout     a list of tensors as peers describe it to each other
 //   stream     cuts tensors into chunks for the wire, and puts chunks back
 //   conduit    one end of a channel that streams a bundle each way, and watches the other end
@@ -762,6 +785,9 @@ typedef struct {
     // Gets one printable line, with no newline. It must not call into the node.
     void (*log)(hive_log_level level, const char *line, void *user);
     void *log_user;
+
+    size_t
+        relay_bytes_per_second; // the quota of all that hive_assist relays; the default is 100 MB
 } hive_config;
 
 // Binds the sockets and starts to join. Blocks only to resolve host names. NULL on failure.
@@ -1174,6 +1200,7 @@ HIVE_API void hive_averager_bits(const hive_averager *averager, char bits[HIVE_M
 // Makes this node reduce for every averager of a run ("run" or "run/..."), until it closes, so
 // that clients can average with no other reachable peer. It holds no model-sized buffer, and
 // counts toward no group's size. A node that assists can't open averagers of its own.
+// It also relays calls to any client of the swarm, which it can neither read nor alter.
 HIVE_API hive_status hive_assist(hive_node *node, const char *run, hive_error *error);
 
 // == State sharing ===============================================================================
@@ -8191,6 +8218,7 @@ typedef struct hivei_request {
     hivei_list item; // the backend's, until reap puts it in the list of finished requests
     bool active;     // the loop's: submitted, and `done` has not run
     void (*done)(struct hivei_request *request);
+    struct hivei_io *io; // the loop's: who serves it, if not the node's own table
 } hivei_request;
 
 typedef struct hivei_io hivei_io;
@@ -10497,11 +10525,14 @@ struct hive_node {
     struct hivei_channels *channels;
     struct hivei_dht *dht;
     struct hivei_reach *reach;
+    struct hivei_splices *splices;
+    struct hivei_relay *relay;
     struct hivei_matches *matches;
     struct hivei_assistant *assistant;
     hivei_list closers;
     hivei_list methods;
     hivei_list presences;
+    hivei_list seeks;
     hivei_list averagers;
 };
 
@@ -10579,10 +10610,20 @@ static void hivei_run_tasks(hivei_list *queue, int most) {
     }
 }
 
+static hivei_io *hivei_request_io(const hive_node *node, const hivei_request *request) {
+    return request->io ? request->io : node->io;
+}
+
 static void hivei_submit(hive_node *node, hivei_request *request, void (*done)(hivei_request *)) {
     request->done = done;
     request->active = true;
-    node->io->submit(node->io, request);
+    hivei_io *io = hivei_request_io(node, request);
+    io->submit(io, request);
+}
+
+static void hivei_complete(hivei_request *request) {
+    request->active = false;
+    request->done(request);
 }
 
 // Takes a request back without running `done`. If it was active, `result` says what it achieved.
@@ -10597,7 +10638,8 @@ static bool hivei_retract(hive_node *node, hivei_request *request) {
             return true;
         }
     }
-    node->io->cancel(node->io, request);
+    hivei_io *io = hivei_request_io(node, request);
+    io->cancel(io, request);
     return true;
 }
 
@@ -10674,8 +10716,7 @@ static bool hivei_pass(hive_node *node, int64_t wait) {
     while (hivei_list_linked(&node->finished_requests)) {
         hivei_request *request = HIVEI_FIRST(&node->finished_requests, hivei_request, item);
         hivei_list_remove(&request->item);
-        request->active = false;
-        request->done(request);
+        hivei_complete(request);
     }
     hivei_run_tasks(&node->slices, 1);
     if (!catches_up) {
@@ -12380,7 +12421,8 @@ static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes 
 //
 // Under `plaintext` the body of a chunk is bare, with no tag: it is sent straight from the tensor.
 // Chunks are always received straight into their place. Every other body fits the link's inbox.
-// A frame of an unknown type is skipped.
+// A frame of an unknown type is skipped. So is a PING, which a client sends at each sweep, so that
+// neither its NAT nor its peer takes the link for unused.
 
 #define HIVEI_MAX_CHUNK (256 * HIVEI_KIB)
 #define HIVEI_HANDSHAKE_TIMEOUT (30 * HIVEI_SECOND)
@@ -12408,7 +12450,8 @@ typedef enum {
     HIVEI_FRAME_PART = 3,
     HIVEI_FRAME_MESSAGE = 4,
     HIVEI_FRAME_CLOSE = 5,
-    HIVEI_FRAME_CLOSED = 6
+    HIVEI_FRAME_CLOSED = 6,
+    HIVEI_FRAME_PING = 7
 } hivei_frame_type;
 
 // Laid out as on the wire.
@@ -12456,7 +12499,8 @@ struct hivei_link {
     hivei_link_state state;
     hive_error error;
     hivei_socket *socket;
-    hivei_contact peer; // the address is the socket's
+    hivei_contact peer; // the address is the socket's, and zero in a tunnel
+    bool tunnelled;
     bool expects_id;
     bool listed; // it is the link to use for this peer
     bool stranger;
@@ -12464,7 +12508,8 @@ struct hivei_link {
     hivei_list item;
     hivei_task task;
     hivei_handshake handshake;
-    int64_t used_at;  // on the real clock
+    int64_t used_at;  // on the real clock, as is the next
+    int64_t put_at;   // of the last frame that was no ping
     int64_t heard_at; // on the patient clock, as are the next two
     int64_t chunk_heard_at;
     int64_t created_at;
@@ -12501,6 +12546,7 @@ typedef struct hivei_links {
     hivei_table by_peer;
     size_t count;
     size_t stranger_count;
+    bool expects_calls; // so a client's links are kept, however idle
     hivei_request accept;
     hivei_timer accept_pause;
     hivei_timer sweep;
@@ -12556,13 +12602,16 @@ static void hivei_link_fail(hivei_link *link, hive_status status, const char *pr
     if (link->state == HIVEI_LINK_DEAD) {
         return;
     }
-    hivei_fail(&link->error, status, "%s: %s", hivei_address_text(&link->peer.address).text,
-               problem);
+    hivei_text name =
+        link->tunnelled ? hivei_id_text(&link->peer.id) : hivei_address_text(&link->peer.address);
+    hivei_fail(&link->error, status, link->tunnelled ? "peer %s, through a relay: %s" : "%s: %s",
+               name.text, problem);
     link->state = HIVEI_LINK_DEAD;
     hivei_retract(node, &link->send);
     hivei_retract(node, &link->receive);
     if (link->socket) {
-        node->io->close(node->io, link->socket);
+        hivei_io *io = hivei_request_io(node, &link->send);
+        io->close(io, link->socket);
     }
     hivei_link_unlist(link);
     hivei_link_end_strangeness(link);
@@ -12616,6 +12665,9 @@ static void hivei_link_put(hivei_link *link, hivei_frame frame, hive_bytes body,
     if (!out) {
         hivei_link_fail_memory(link);
         return;
+    }
+    if (frame.type != HIVEI_FRAME_PING) {
+        link->put_at = link->node->clock.now;
     }
     frame.size = (uint32_t)body.size;
     uint64_t nonce = hivei_handshake_next_nonce(&link->handshake, key);
@@ -12733,6 +12785,15 @@ static void hivei_link_end_loans(hivei_link *link) {
     link->loan_count = 0;
     link->batch_size = rest.size;
     link->batch_sent = 0;
+}
+
+// Shows the peer, and each NAT on the way, that the link is in use. A batch under way does too.
+static void hivei_link_ping(hivei_link *link) {
+    if (link && link->state == HIVEI_LINK_OPEN && link->batch_size == 0) {
+        hivei_frame frame = {HIVEI_FRAME_PING, 0, 0, 0, 0};
+        hivei_link_put(link, frame, hivei_bytes(NULL, 0), false);
+        hivei_link_wake(link);
+    }
 }
 
 // -- Greeting --
@@ -12998,14 +13059,20 @@ static void hivei_links_sweep(hivei_timer *timer) {
     hive_node *node = links->node;
     bool waiting = false;
     HIVEI_EACH (link, &links->all, hivei_link, item) {
-        int64_t idle = node->clock.now - link->used_at;
+        bool pings = node->client && !link->tunnelled;
+        bool kept = links->expects_calls && link->listed;
+        int64_t idle = node->clock.now - (pings && !kept ? link->put_at : link->used_at);
         if (link->state != HIVEI_LINK_OPEN &&
             node->patience.now - link->created_at > HIVEI_HANDSHAKE_TIMEOUT) {
             hivei_link_fail(link, HIVE_E_UNREACHABLE, "no answer over TCP");
         } else if (idle > HIVEI_LINK_CLOSED_AFTER && link->channel_count == 0) {
             hivei_link_fail(link, HIVE_E_PEER_LOST, "the link was idle");
-        } else if (idle > HIVEI_LINK_SWEEP_PERIOD && link->batch_size == 0) {
+        } else if (node->clock.now - link->put_at > HIVEI_LINK_SWEEP_PERIOD &&
+                   link->batch_size == 0) {
             hivei_buffer_free(&node->allocator, &link->outbox);
+        }
+        if (pings) {
+            hivei_link_ping(link);
         }
         waiting = waiting || link->state < HIVEI_LINK_OPEN;
     }
@@ -13050,6 +13117,7 @@ static hivei_link *hivei_link_new(hive_node *node, const hivei_address *address,
     link->user = links->user;
     link->peer.address = *address;
     link->used_at = node->clock.now;
+    link->put_at = node->clock.now;
     link->created_at = node->patience.now;
     hivei_handshake_begin(&link->handshake, node, dialler);
     hivei_list_append(&links->all, &link->item);
@@ -13161,7 +13229,8 @@ static void hivei_link_send_last_words(hivei_link *link) {
     do {
         hivei_link_send_more(link);
         if (link->send.active) {
-            link->node->io->flush(link->node->io);
+            hivei_io *io = hivei_request_io(link->node, &link->send);
+            io->flush(io);
         }
     } while (hivei_link_pause_send(link));
 }
@@ -13267,6 +13336,8 @@ struct hivei_channel {
     hivei_link *out; // NULL while waiting for the peer to dial
     hivei_link *in;
     hivei_address address; // of `in`, which it outlives
+    bool may_tunnel;       // it has asked for a relay, or came through one
+    int64_t waits_until;   // for a relay, on the patient clock
     hivei_lane lanes[HIVEI_LANES];
 
     // Both hold frames as a hivei_frame followed by its body.
@@ -13298,6 +13369,11 @@ static const hive_id *hivei_channel_peer(const hivei_channel *channel) {
 // As seen on the socket. Only for a channel on which something has come.
 static const hivei_address *hivei_channel_address(const hivei_channel *channel) {
     return &channel->address;
+}
+
+// Likewise. A tunnel says nothing of where its peer is.
+static bool hivei_channel_is_tunnelled(const hivei_channel *channel) {
+    return channel->address.port == 0;
 }
 
 // Whether it has an owner that expects chunks to move.
@@ -13539,7 +13615,8 @@ static void hivei_channel_set_links(hivei_channel *channel, hivei_link *out, hiv
 
 // Nothing has gone out on a link that isn't open yet, and it may never be: another is as good.
 static void hivei_channel_take_link(hivei_channel *channel, hivei_link *link) {
-    if (!channel->out || channel->out->state < HIVEI_LINK_OPEN) {
+    bool suits = !link->tunnelled || channel->may_tunnel;
+    if (suits && (!channel->out || channel->out->state < HIVEI_LINK_OPEN)) {
         hivei_channel_set_links(channel, link, channel->in);
         hivei_channel_want_turn(channel);
     }
@@ -13658,8 +13735,16 @@ static void hivei_channel_claim(hivei_channel *channel, const hivei_channel_hand
     }
 }
 
-// Takes the link to the peer. With none, it dials, or if the contact's port is 0 it waits for the
-// peer to. NULL means that memory ran out, or that the channel is open here already.
+static void hivei_channel_ask_link(hivei_channel *channel, hivei_link *link) {
+    if (link->channel_count >= HIVEI_MAX_LINK_CHANNELS) {
+        hivei_channel_fail(channel, HIVE_E_LIMIT, "too many calls and rounds are open to one peer");
+    } else {
+        hivei_channel_take_link(channel, link);
+    }
+}
+
+// Takes the direct link to the peer. With none, it dials, or if the contact's port is 0 it waits
+// for the peer to. NULL means that memory ran out, or that the channel is open here already.
 static hivei_channel *hivei_channel_open(hive_node *node, const hivei_contact *peer, uint64_t id,
                                          const hivei_channel_handler *handler, void *owner) {
     hivei_channel *channel = hivei_channel_find(node, &peer->id, id);
@@ -13682,6 +13767,7 @@ static hivei_channel *hivei_channel_open(hive_node *node, const hivei_contact *p
     bool can_dial = peer->address.port != 0;
     hivei_link *link =
         can_dial ? hivei_link_find(node, &peer->id) : hivei_link_listed(node, &peer->id);
+    link = link && link->tunnelled ? NULL : link;
     bool moved = link && link->state != HIVEI_LINK_OPEN &&
                  !hivei_address_equal(&link->peer.address, &peer->address);
     if (can_dial && (!link || moved)) {
@@ -13691,10 +13777,8 @@ static hivei_channel *hivei_channel_open(hive_node *node, const hivei_contact *p
             return NULL;
         }
     }
-    if (link && link->channel_count >= HIVEI_MAX_LINK_CHANNELS) {
-        hivei_channel_fail(channel, HIVE_E_LIMIT, "too many calls and rounds are open to one peer");
-    } else if (link && (can_dial || link->state == HIVEI_LINK_OPEN)) {
-        hivei_channel_take_link(channel, link);
+    if (link && (can_dial || link->state == HIVEI_LINK_OPEN)) {
+        hivei_channel_ask_link(channel, link);
     }
     return channel;
 }
@@ -13803,6 +13887,7 @@ static hivei_channel *hivei_channel_admit(hivei_link *link) {
     }
     hivei_channel *channel = hivei_channel_new(node, &link->peer.id, link->frame.channel);
     if (channel) {
+        channel->may_tunnel = link->tunnelled;
         hivei_channel_await_claim(channel);
     } else {
         hivei_link_fail_memory(link);
@@ -13840,9 +13925,13 @@ static uint8_t *hivei_channel_place(hivei_link *link) {
     return channel->closed_here ? NULL : place;
 }
 
-// Makes it the link to its peer, also for the channels that wait for one.
+// Makes it the link to its peer, also for the channels that wait for one. A tunnel gives way to a
+// direct link.
 static void hivei_channel_adopt_link(hivei_link *link) {
-    hivei_link_list(link);
+    const hivei_link *listed = hivei_link_listed(link->node, &link->peer.id);
+    if (!link->tunnelled || !listed || listed->tunnelled || listed->state != HIVEI_LINK_OPEN) {
+        hivei_link_list(link);
+    }
     HIVEI_EACH (channel, &link->node->channels->all, hivei_channel, item) {
         if (channel->failure.status == HIVE_OK && !channel->broken &&
             hivei_id_equal(&channel->name.peer, &link->peer.id)) {
@@ -13862,7 +13951,7 @@ static void hivei_channel_take_frame(hivei_link *link, hive_bytes body) {
     hivei_frame frame = link->frame;
     // A link that was doubted, or that outlived a newer one, has just shown that it works.
     const hivei_link *listed = link->listed ? link : hivei_link_listed(link->node, &link->peer.id);
-    if (!listed || listed->state != HIVEI_LINK_OPEN) {
+    if (!listed || listed->state != HIVEI_LINK_OPEN || (listed->tunnelled && !link->tunnelled)) {
         hivei_channel_adopt_link(link);
     }
     bool known = frame.type >= HIVEI_FRAME_CHUNK && frame.type <= HIVEI_FRAME_CLOSED;
@@ -18693,6 +18782,10 @@ static void hivei_reach_serve(hivei_method *method, hivei_channel *channel, hive
     static const hivei_channel_handler handler = {NULL, hivei_reach_asker_left, NULL, NULL, NULL};
     hivei_reach *reach = HIVEI_OWNER(method, hivei_reach, method);
     hive_node *node = reach->node;
+    if (hivei_channel_is_tunnelled(channel)) {
+        hivei_call_refuse(channel, HIVE_E_DENIED, "a tunnel shows no host to dial back");
+        return;
+    }
     hive_reader reader = hive_reader_make(request.data, request.size);
     hivei_address address = *hivei_channel_address(channel);
     hivei_read_fields(&reader, 1);
@@ -19023,6 +19116,1183 @@ hive_op *hive_probe(hive_node *node, const char *address) {
     }
     hivei_leave(node);
     return op;
+}
+
+// >>tunnel: a link that runs over a channel to a relay, in place of a socket
+//
+// A hop is one channel of a tunnel: its first lane carries the link's bytes, in pieces of any size
+// up to a limit. The link above is an ordinary one, with its own handshake, proofs and keys, and
+// never `plaintext`. So all that a relay can do to it is to stop it.
+//
+// The first credit tells an end that the relay has accepted. From then on the relay pings.
+
+#define HIVEI_HOP_PIECE (64 * HIVEI_KIB)
+#define HIVEI_TUNNEL_PING_PERIOD (5 * HIVEI_SECOND)
+// How long a relay may be silent, before it has accepted and after.
+#define HIVEI_TUNNEL_ANSWER_TIMEOUT (5 * HIVEI_SECOND)
+#define HIVEI_TUNNEL_SILENCE_TIMEOUT (20 * HIVEI_SECOND)
+
+enum {
+    HIVEI_HOP_WINDOW = 16 // pieces
+};
+
+// -- Hops --
+
+// The channel's owner. It keeps the pieces that have come, also once the channel has ended.
+typedef struct {
+    hive_node *node;
+    hivei_channel *channel; // NULL once it has ended
+    hive_error failure;     // why it has
+    hivei_slice pieces[HIVEI_HOP_WINDOW];
+    uint64_t arrived;
+    uint64_t released;
+    hivei_task task;
+    void (*stirred)(hivei_task *task); // a piece has come, or the channel has ended
+} hivei_hop;
+
+static hivei_slice *hivei_hop_piece(hivei_hop *hop, uint64_t number) {
+    return &hop->pieces[number % HIVEI_HOP_WINDOW];
+}
+
+static void hivei_hop_stir(hivei_hop *hop) {
+    hivei_defer(hop->node, &hop->task, hop->stirred);
+}
+
+static void hivei_hop_grant(hivei_hop *hop) {
+    if (hop->channel) {
+        hivei_channel_grant(hop->channel, 0, hop->released + HIVEI_HOP_WINDOW);
+    }
+}
+
+// Frees the oldest piece, which makes room for another.
+static void hivei_hop_release(hivei_hop *hop) {
+    hivei_slice *piece = hivei_hop_piece(hop, hop->released++);
+    hivei_release(&hop->node->allocator, piece->data);
+    piece->data = NULL;
+    hivei_hop_grant(hop);
+}
+
+// Whether nothing more will come out of it.
+static bool hivei_hop_is_drained(const hivei_hop *hop) {
+    return !hop->channel && hop->released == hop->arrived;
+}
+
+static uint8_t *hivei_hop_place(hivei_channel *channel, size_t lane, size_t size) {
+    (void)lane;
+    hivei_hop *hop = (hivei_hop *)channel->owner;
+    hivei_slice *piece = hivei_hop_piece(hop, hop->arrived);
+    if (size > HIVEI_HOP_PIECE) {
+        hivei_channel_fail(channel, HIVE_E_FORMAT, "a piece of a tunnel is too large");
+        return NULL;
+    }
+    piece->size = size;
+    piece->data = hivei_allocate_raw(&hop->node->allocator, size);
+    if (!piece->data) {
+        hivei_channel_fail(channel, HIVE_E_MEMORY, "out of memory");
+    }
+    return (uint8_t *)piece->data;
+}
+
+static void hivei_hop_arrived(hivei_channel *channel, size_t lane, hive_bytes chunk) {
+    (void)lane;
+    (void)chunk;
+    hivei_hop *hop = (hivei_hop *)channel->owner;
+    hop->arrived++;
+    hivei_hop_stir(hop);
+}
+
+static void hivei_hop_closed(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
+    (void)last;
+    hivei_hop *hop = (hivei_hop *)channel->owner;
+    hop->channel = NULL;
+    hivei_fail(&hop->failure, failure ? failure->status : HIVE_E_PEER_LOST, "%s",
+               failure ? failure->message : "it closed the tunnel");
+    hivei_hop_stir(hop);
+}
+
+// The pieces that were sent arrive before the close does.
+static void hivei_hop_close(hivei_hop *hop, hive_status status, const char *why) {
+    hivei_channel_close(hop->channel, status, hivei_bytes_of_text(why));
+    hop->channel = NULL;
+    hivei_task_cancel(&hop->task);
+    for (size_t i = 0; i < HIVEI_HOP_WINDOW; i++) {
+        hivei_release(&hop->node->allocator, hop->pieces[i].data);
+    }
+}
+
+// A hop is opened by a call with [the id of the tunnel's other end]. NULL if memory is out.
+static hivei_channel *hivei_hop_call(hivei_hop *hop, const hivei_contact *peer, const char *method,
+                                     const hive_id *far_end, const hivei_channel_handler *handler) {
+    uint8_t request[64];
+    hive_writer writer = hive_writer_make(request, sizeof request);
+    hive_write_array(&writer, 1);
+    hive_write_binary(&writer, far_end, sizeof *far_end);
+    return hivei_call_open(hop->node, peer, method, hivei_written(&writer), handler, hop);
+}
+
+// Refuses the call unless it came over a socket. Returns whether it did.
+static bool hivei_hop_require_socket(hivei_channel *channel) {
+    if (hivei_channel_is_tunnelled(channel)) {
+        hivei_call_refuse(channel, HIVE_E_DENIED, "a tunnel can't carry another");
+    }
+    return !hivei_channel_is_tunnelled(channel);
+}
+
+// Reads such a call, or refuses it.
+static bool hivei_hop_read_call(hivei_channel *channel, hive_bytes request, hive_id *far_end) {
+    hive_reader reader = hive_reader_make(request.data, request.size);
+    hivei_read_fields(&reader, 1);
+    hivei_read_exact(&reader, far_end, sizeof *far_end);
+    if (reader.status != HIVE_OK) {
+        hivei_call_refuse(channel, HIVE_E_FORMAT, "the request for a tunnel names no peer");
+    }
+    return reader.status == HIVE_OK && hivei_hop_require_socket(channel);
+}
+
+// -- An end, as its link's socket --
+
+// Learns whether a tunnel's link opens. `done` runs once, and must only take note.
+typedef struct hivei_tunnel_attempt {
+    struct hivei_tunnel *tunnel; // NULL unless it is under way
+    void (*done)(struct hivei_tunnel_attempt *attempt, const hive_error *failure);
+} hivei_tunnel_attempt;
+
+// The link owns it.
+typedef struct hivei_tunnel {
+    hivei_io io; // of which a link needs only submit, cancel, flush and close
+    hivei_socket socket;
+    hivei_hop hop;
+    hivei_link *link;
+    hivei_tunnel_attempt *attempt;
+    hivei_timer watch;
+    size_t sent; // of the link's send request
+    size_t read; // of the oldest piece
+} hivei_tunnel;
+
+// The tunnel goes on, unwatched.
+static void hivei_tunnel_detach(hivei_tunnel_attempt *attempt) {
+    if (attempt->tunnel) {
+        attempt->tunnel->attempt = NULL;
+        attempt->tunnel = NULL;
+    }
+}
+
+static void hivei_tunnel_report(hivei_tunnel *tunnel, const hive_error *failure) {
+    hivei_tunnel_attempt *attempt = tunnel->attempt;
+    if (attempt) {
+        hivei_tunnel_detach(attempt);
+        attempt->done(attempt, failure);
+    }
+}
+
+// With no `plaintext` there are no loans, so a send has one part.
+static hive_bytes hivei_tunnel_produce(hivei_channel *channel, size_t lane, bool *lend) {
+    (void)lane;
+    hivei_tunnel *tunnel = HIVEI_OWNER(channel->owner, hivei_tunnel, hop);
+    const hivei_request *send = &tunnel->link->send;
+    *lend = false;
+    if (!send->active || tunnel->sent == send->parts[0].size) {
+        return hivei_bytes(NULL, 0);
+    }
+    hive_bytes piece = hivei_bytes((const uint8_t *)send->parts[0].data + tunnel->sent,
+                                   HIVEI_MIN(send->parts[0].size - tunnel->sent, HIVEI_HOP_PIECE));
+    tunnel->sent += piece.size;
+    hivei_hop_stir(&tunnel->hop);
+    return piece;
+}
+
+// Fills as much of `part` as it can, and returns the bytes.
+static size_t hivei_tunnel_read(hivei_tunnel *tunnel, hivei_slice part) {
+    hivei_hop *hop = &tunnel->hop;
+    size_t filled = 0;
+    while (filled < part.size && hop->released < hop->arrived) {
+        const hivei_slice *piece = hivei_hop_piece(hop, hop->released);
+        size_t size = HIVEI_MIN(part.size - filled, piece->size - tunnel->read);
+        memcpy((uint8_t *)part.data + filled, (const uint8_t *)piece->data + tunnel->read, size);
+        filled += size;
+        tunnel->read += size;
+        if (tunnel->read == piece->size) {
+            tunnel->read = 0;
+            hivei_hop_release(hop);
+        }
+    }
+    return filled;
+}
+
+// Any of the three steps may end the link and so free the tunnel, so each run takes only one.
+static void hivei_tunnel_run(hivei_task *task) {
+    hivei_tunnel *tunnel = HIVEI_OWNER(task, hivei_tunnel, hop.task);
+    hivei_hop *hop = &tunnel->hop;
+    hivei_link *link = tunnel->link;
+    if (link->state == HIVEI_LINK_OPEN) {
+        hivei_tunnel_report(tunnel, NULL);
+    }
+    if (link->send.active && tunnel->sent > 0) {
+        link->send.result = (int64_t)tunnel->sent;
+        hivei_hop_stir(hop);
+        hivei_complete(&link->send);
+    } else if (link->receive.active && hop->released < hop->arrived) {
+        link->receive.result = 0;
+        for (size_t i = 0; i < link->receive.part_count; i++) {
+            link->receive.result += (int64_t)hivei_tunnel_read(tunnel, link->receive.parts[i]);
+        }
+        hivei_complete(&link->receive);
+    } else if (link->receive.active && hivei_hop_is_drained(hop)) {
+        hivei_link_fail(link, hop->failure.status, hop->failure.message);
+    }
+}
+
+static void hivei_tunnel_submit(hivei_io *io, hivei_request *request) {
+    hivei_tunnel *tunnel = HIVEI_OWNER(io, hivei_tunnel, io);
+    if (request->kind == HIVEI_RECEIVE) {
+        hivei_hop_stir(&tunnel->hop);
+        return;
+    }
+    tunnel->sent = 0;
+    if (tunnel->hop.channel) {
+        hivei_channel_offer(tunnel->hop.channel, 0, UINT64_MAX);
+    }
+}
+
+static void hivei_tunnel_cancel(hivei_io *io, hivei_request *request) {
+    const hivei_tunnel *tunnel = HIVEI_OWNER(io, hivei_tunnel, io);
+    bool has_sent = request->kind == HIVEI_SEND && tunnel->sent > 0;
+    request->result = has_sent ? (int64_t)tunnel->sent : -ECANCELED;
+}
+
+static void hivei_tunnel_flush(hivei_io *io) {
+    const hivei_channel *channel = HIVEI_OWNER(io, hivei_tunnel, io)->hop.channel;
+    if (channel && channel->out && channel->out->state == HIVEI_LINK_OPEN) {
+        hivei_link_send_last_words(channel->out);
+    }
+}
+
+static void hivei_tunnel_close(hivei_io *io, hivei_socket *socket) {
+    (void)socket;
+    hivei_tunnel *tunnel = HIVEI_OWNER(io, hivei_tunnel, io);
+    hivei_tunnel_report(tunnel, &tunnel->link->error);
+    hivei_timer_stop(&tunnel->watch);
+    hivei_hop_close(&tunnel->hop, HIVE_OK, NULL);
+    hivei_release(&tunnel->hop.node->allocator, tunnel);
+}
+
+static void hivei_tunnel_watch(hivei_timer *timer) {
+    hivei_tunnel *tunnel = HIVEI_OWNER(timer, hivei_tunnel, watch);
+    hivei_channel *channel = tunnel->hop.channel;
+    if (!channel) {
+        return;
+    }
+    hivei_clock *patience = &channel->node->patience;
+    bool accepted = channel->lanes[0].allowed > 0;
+    int64_t due = HIVEI_MAX(hivei_channel_heard_at(channel), tunnel->link->created_at) +
+                  (accepted ? HIVEI_TUNNEL_SILENCE_TIMEOUT : HIVEI_TUNNEL_ANSWER_TIMEOUT);
+    if (due > patience->now) {
+        hivei_timer_start(patience, timer, due - patience->now, hivei_tunnel_watch);
+    } else {
+        hivei_channel_doubt_link(channel);
+        hivei_link_fail(tunnel->link, HIVE_E_PEER_LOST, "the relay is silent");
+    }
+}
+
+// -- Opening --
+
+static const hivei_channel_handler hivei_tunnel_handler = {
+    NULL, hivei_hop_closed, hivei_tunnel_produce, hivei_hop_place, hivei_hop_arrived};
+
+// A tunnel and its link, which accepts only `peer`. Its hop has no channel yet. NULL on failure.
+static hivei_tunnel *hivei_tunnel_new(hive_node *node, const hive_id *peer, bool dialler,
+                                      hive_error *error) {
+    if (!hivei_links_make_room(node->links, false)) {
+        hivei_fail(error, HIVE_E_LIMIT, "there is no room for more than %d links", HIVEI_MAX_LINKS);
+        return NULL;
+    }
+    hivei_address nowhere = HIVEI_ZERO;
+    hivei_tunnel *tunnel = HIVEI_NEW(&node->allocator, hivei_tunnel, 1);
+    hivei_link *link = tunnel ? hivei_link_new(node, &nowhere, dialler) : NULL;
+    if (!link) {
+        hivei_release(&node->allocator, tunnel);
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    tunnel->io.submit = hivei_tunnel_submit;
+    tunnel->io.cancel = hivei_tunnel_cancel;
+    tunnel->io.flush = hivei_tunnel_flush;
+    tunnel->io.close = hivei_tunnel_close;
+    tunnel->hop.node = node;
+    tunnel->hop.stirred = hivei_tunnel_run;
+    tunnel->link = link;
+    hivei_timer_start(&node->patience, &tunnel->watch, HIVEI_TUNNEL_ANSWER_TIMEOUT,
+                      hivei_tunnel_watch);
+    hivei_link_attach(link, &tunnel->socket);
+    link->send.io = &tunnel->io;
+    link->receive.io = &tunnel->io;
+    link->tunnelled = true;
+    link->handshake.plaintext = false;
+    link->expects_id = true;
+    link->peer.id = *peer;
+    link->state = HIVEI_LINK_GREETING;
+    hivei_link_wake(link);
+    return tunnel;
+}
+
+// Calls `method` of a relay for a tunnel to `peer`. The attempt's `done` may run in here.
+static void hivei_tunnel_dial(hive_node *node, const hivei_contact *relay, const char *method,
+                              const hive_id *peer, hivei_tunnel_attempt *attempt) {
+    hive_error error;
+    hivei_tunnel *tunnel = hivei_tunnel_new(node, peer, true, &error);
+    if (!tunnel) {
+        attempt->done(attempt, &error);
+        return;
+    }
+    tunnel->attempt = attempt;
+    attempt->tunnel = tunnel;
+    tunnel->hop.channel = hivei_hop_call(&tunnel->hop, relay, method, peer, &hivei_tunnel_handler);
+    if (tunnel->hop.channel) {
+        hivei_hop_grant(&tunnel->hop);
+        hivei_link_greet(tunnel->link);
+    } else {
+        hivei_link_fail_memory(tunnel->link);
+    }
+}
+
+// Serves a relay's call.
+static void hivei_tunnel_accept(hivei_channel *channel, hive_bytes request) {
+    hive_id peer;
+    if (!hivei_hop_read_call(channel, request, &peer)) {
+        return;
+    }
+    hive_error error;
+    hivei_tunnel *tunnel = hivei_tunnel_new(channel->node, &peer, false, &error);
+    if (!tunnel) {
+        hivei_call_refuse(channel, error.status, "it refused: %s", error.message);
+        return;
+    }
+    tunnel->hop.channel = channel;
+    hivei_call_hold(channel, &hivei_tunnel_handler, &tunnel->hop);
+    hivei_hop_grant(&tunnel->hop);
+}
+
+// >>splice: a relay's work: keeps clients registered, and joins the two hops of each tunnel
+//
+//   client -> relay   "hive.register" [], a call that is held. An empty message accepts it
+//   caller -> relay   "hive.splice" [the client], which is one hop
+//   relay -> client   "hive.tunnel" [the caller], which is the other
+//
+// A piece earns its sender new credit only once it has been passed on, so a relay holds at most a
+// window for each hop. Hops take turns at the relay's rate. When one ends, the other gets the
+// pieces that are left, and then the reason.
+
+#define HIVEI_RELAYS_KEY "hive.relays"
+#define HIVEI_REGISTER_METHOD "hive.register"
+#define HIVEI_SPLICE_METHOD "hive.splice"
+#define HIVEI_TUNNEL_METHOD "hive.tunnel"
+#define HIVEI_SPLICE_BURST (50 * HIVEI_MILLISECOND) // of the rate, which may pass at once
+
+enum {
+    HIVEI_MAX_REGISTRATIONS = 2048,
+    HIVEI_MAX_SPLICES = 1024,
+    HIVEI_MAX_PEER_SPLICES = 256,
+    HIVEI_LEAST_SPLICE_RATE = 10000, // a piece must pass well before its receiver gives up
+    HIVEI_SPLICE_RATE = 100000000    // bytes a second, by default
+};
+
+typedef struct hivei_splices {
+    hive_node *node;
+    hivei_presence *presence; // NULL until the node offers to relay
+    hivei_method register_method;
+    hivei_method splice_method;
+    hivei_list registrations;
+    size_t registration_count;
+    hivei_list all;
+    size_t count;
+    hivei_timer ping_timer;
+
+    uint64_t bytes_per_second;
+    int64_t earned_at; // when the bytes so far will be within the rate
+    hivei_list turns;  // sides with pieces that wait for the rate
+    hivei_timer turn_timer;
+} hivei_splices;
+
+typedef struct {
+    hivei_list item;
+    hivei_channel *channel;
+} hivei_registration;
+
+// The counts are of the pieces that come in on this side's hop.
+typedef struct hivei_splice_side {
+    hivei_hop hop;
+    hive_id peer;
+    struct hivei_splice *splice;
+    struct hivei_splice_side *other;
+    hivei_list turn;
+    uint64_t cleared; // by the rate
+    uint64_t passed;
+} hivei_splice_side;
+
+typedef struct hivei_splice {
+    hivei_list item;
+    hivei_splice_side sides[2]; // the caller's, and the client's
+    int64_t moved_at;           // on the patient clock
+} hivei_splice;
+
+// -- Passing pieces on --
+
+static void hivei_splice_free(hivei_splice *splice, hive_status status, const char *why) {
+    hive_node *node = splice->sides[0].hop.node;
+    for (size_t i = 0; i < HIVEI_COUNT(splice->sides); i++) {
+        hivei_list_remove(&splice->sides[i].turn);
+        hivei_hop_close(&splice->sides[i].hop, status, why);
+    }
+    node->splices->count--;
+    hivei_list_remove(&splice->item);
+    hivei_release(&node->allocator, splice);
+}
+
+// Clears one piece a turn, for as long as the rate allows.
+static void hivei_splices_take_turns(hivei_timer *timer) {
+    hivei_splices *splices = HIVEI_OWNER(timer, hivei_splices, turn_timer);
+    hivei_clock *clock = &splices->node->clock;
+    splices->earned_at = HIVEI_MAX(splices->earned_at, clock->now - HIVEI_SPLICE_BURST);
+    while (hivei_list_linked(&splices->turns) && splices->earned_at <= clock->now) {
+        hivei_splice_side *side = HIVEI_FIRST(&splices->turns, hivei_splice_side, turn);
+        uint64_t size = hivei_hop_piece(&side->hop, side->cleared++)->size;
+        splices->earned_at += (int64_t)(size * HIVEI_SECOND / splices->bytes_per_second) + 1;
+        if (side->other->hop.channel) {
+            hivei_channel_offer(side->other->hop.channel, 0, side->cleared);
+        }
+        hivei_list_remove(&side->turn);
+        if (side->cleared < side->hop.arrived) {
+            hivei_list_append(&splices->turns, &side->turn);
+        }
+    }
+    if (hivei_list_linked(&splices->turns)) {
+        hivei_timer_start(clock, timer, splices->earned_at - clock->now, hivei_splices_take_turns);
+    }
+}
+
+static hive_bytes hivei_splice_produce(hivei_channel *channel, size_t lane, bool *lend) {
+    (void)lane;
+    hivei_splice_side *source = HIVEI_OWNER(channel->owner, hivei_splice_side, hop)->other;
+    const hivei_slice *piece = hivei_hop_piece(&source->hop, source->passed++);
+    *lend = false;
+    hivei_hop_stir(&source->hop);
+    return hivei_bytes(piece->data, piece->size);
+}
+
+static void hivei_splice_run(hivei_task *task) {
+    hivei_splice_side *side = HIVEI_OWNER(task, hivei_splice_side, hop.task);
+    hivei_hop *hop = &side->hop;
+    hivei_splices *splices = hop->node->splices;
+    side->splice->moved_at = hop->node->patience.now;
+    while (hop->released < side->passed) {
+        hivei_hop_release(hop);
+    }
+    if (hivei_hop_is_drained(hop) || (!hop->channel && !side->other->hop.channel)) {
+        hivei_splice_free(side->splice, hop->failure.status, hop->failure.message);
+    } else if (side->cleared < hop->arrived && !hivei_list_linked(&side->turn)) {
+        hivei_list_append(&splices->turns, &side->turn);
+        hivei_splices_take_turns(&splices->turn_timer);
+    }
+}
+
+// Also gives up on an end that doesn't take what the other left for it.
+static void hivei_splice_ping(hivei_splice *splice) {
+    const hivei_hop *near = &splice->sides[0].hop;
+    const hivei_hop *far = &splice->sides[1].hop;
+    hivei_link_ping(near->channel ? near->channel->out : NULL);
+    hivei_link_ping(far->channel ? far->channel->out : NULL);
+    if ((!near->channel || !far->channel) &&
+        near->node->patience.now - splice->moved_at > HIVEI_CHANNEL_STALL_TIMEOUT) {
+        hivei_splice_free(splice, HIVE_E_PEER_LOST, "it closed the tunnel");
+    }
+}
+
+static void hivei_splices_ping(hivei_timer *timer) {
+    hivei_splices *splices = HIVEI_OWNER(timer, hivei_splices, ping_timer);
+    HIVEI_EACH (registration, &splices->registrations, hivei_registration, item) {
+        hivei_link_ping(registration->channel->out);
+    }
+    HIVEI_EACH (splice, &splices->all, hivei_splice, item) {
+        hivei_splice_ping(splice);
+    }
+    if (splices->registration_count + splices->count > 0) {
+        hivei_timer_start(&splices->node->patience, timer, HIVEI_TUNNEL_PING_PERIOD,
+                          hivei_splices_ping);
+    }
+}
+
+// -- Registrations --
+
+static hivei_registration *hivei_registration_find(const hivei_splices *splices,
+                                                   const hive_id *client) {
+    HIVEI_EACH (registration, &splices->registrations, hivei_registration, item) {
+        if (hivei_id_equal(hivei_channel_peer(registration->channel), client)) {
+            return registration;
+        }
+    }
+    return NULL;
+}
+
+// Accepts NULL.
+static void hivei_registration_end(hivei_registration *registration, const char *why) {
+    if (registration) {
+        hive_node *node = registration->channel->node;
+        hivei_call_refuse(registration->channel, HIVE_E_PEER_LOST, "%s", why);
+        node->splices->registration_count--;
+        hivei_list_remove(&registration->item);
+        hivei_release(&node->allocator, registration);
+    }
+}
+
+static void hivei_registration_closed(hivei_channel *channel, const hive_error *failure,
+                                      hive_bytes last) {
+    (void)failure;
+    (void)last;
+    hivei_registration_end((hivei_registration *)channel->owner, "");
+}
+
+static void hivei_registration_serve(hivei_method *method, hivei_channel *channel,
+                                     hive_bytes request) {
+    static const hivei_channel_handler handler = {NULL, hivei_registration_closed, NULL, NULL,
+                                                  NULL};
+    (void)request;
+    hivei_splices *splices = HIVEI_OWNER(method, hivei_splices, register_method);
+    hive_node *node = splices->node;
+    if (!hivei_hop_require_socket(channel)) {
+        return;
+    }
+    hivei_registration_end(hivei_registration_find(splices, hivei_channel_peer(channel)),
+                           "this key has registered again");
+    if (splices->registration_count >= HIVEI_MAX_REGISTRATIONS) {
+        hivei_call_refuse(channel, HIVE_E_LIMIT, "the relay is at its limit of %d clients",
+                          HIVEI_MAX_REGISTRATIONS);
+        return;
+    }
+    hivei_registration *registration = HIVEI_NEW(&node->allocator, hivei_registration, 1);
+    if (!registration) {
+        hivei_call_refuse(channel, HIVE_E_MEMORY, "the relay is out of memory");
+        return;
+    }
+    registration->channel = channel;
+    hivei_list_append(&splices->registrations, &registration->item);
+    splices->registration_count++;
+    hivei_call_hold(channel, &handler, registration);
+    hivei_channel_send(channel, hivei_bytes(NULL, 0));
+    if (!hivei_timer_running(&splices->ping_timer)) {
+        hivei_splices_ping(&splices->ping_timer);
+    }
+}
+
+// -- Splicing --
+
+// Refuses the call if a peer is an end of too many tunnels. Returns whether it has room.
+static bool hivei_splices_admit_peer(const hivei_splices *splices, hivei_channel *channel,
+                                     const hive_id *peer) {
+    size_t count = 0;
+    HIVEI_EACH (splice, &splices->all, hivei_splice, item) {
+        count += hivei_id_equal(&splice->sides[0].peer, peer) ||
+                 hivei_id_equal(&splice->sides[1].peer, peer);
+    }
+    if (count >= HIVEI_MAX_PEER_SPLICES) {
+        hivei_call_refuse(channel, HIVE_E_LIMIT,
+                          "the relay is at its limit of %d tunnels for peer %s",
+                          HIVEI_MAX_PEER_SPLICES, hivei_id_text(peer).text);
+    }
+    return count < HIVEI_MAX_PEER_SPLICES;
+}
+
+// The link to the client, or NULL once the call has been refused.
+static hivei_link *hivei_splices_admit(const hivei_splices *splices, hivei_channel *channel,
+                                       const hive_id *client) {
+    const hivei_registration *registration = hivei_registration_find(splices, client);
+    hivei_link *link = registration ? registration->channel->out : NULL;
+    if (!link || link->state != HIVEI_LINK_OPEN) {
+        hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered with the relay");
+        return NULL;
+    }
+    if (splices->count >= HIVEI_MAX_SPLICES) {
+        hivei_call_refuse(channel, HIVE_E_LIMIT, "the relay is at its limit of %d tunnels",
+                          HIVEI_MAX_SPLICES);
+        return NULL;
+    }
+    bool has_room = hivei_splices_admit_peer(splices, channel, hivei_channel_peer(channel)) &&
+                    hivei_splices_admit_peer(splices, channel, client);
+    return has_room ? link : NULL;
+}
+
+static hivei_splice *hivei_splice_new(hive_node *node, const hive_id *caller,
+                                      const hive_id *client) {
+    hivei_splice *splice = HIVEI_NEW(&node->allocator, hivei_splice, 1);
+    if (!splice) {
+        return NULL;
+    }
+    for (size_t i = 0; i < HIVEI_COUNT(splice->sides); i++) {
+        hivei_splice_side *side = &splice->sides[i];
+        side->hop.node = node;
+        side->hop.stirred = hivei_splice_run;
+        side->peer = i == 0 ? *caller : *client;
+        side->splice = splice;
+        side->other = &splice->sides[1 - i];
+    }
+    hivei_list_append(&node->splices->all, &splice->item);
+    node->splices->count++;
+    return splice;
+}
+
+static void hivei_splice_serve(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    static const hivei_channel_handler handler = {NULL, hivei_hop_closed, hivei_splice_produce,
+                                                  hivei_hop_place, hivei_hop_arrived};
+    hivei_splices *splices = HIVEI_OWNER(method, hivei_splices, splice_method);
+    const hive_id *caller = hivei_channel_peer(channel);
+    hivei_contact client = HIVEI_ZERO;
+    hivei_link *link = hivei_hop_read_call(channel, request, &client.id)
+                           ? hivei_splices_admit(splices, channel, &client.id)
+                           : NULL;
+    if (!link) {
+        return;
+    }
+    hivei_splice *splice = hivei_splice_new(splices->node, caller, &client.id);
+    if (!splice) {
+        hivei_call_refuse(channel, HIVE_E_MEMORY, "the relay is out of memory");
+        return;
+    }
+    hivei_hop *near = &splice->sides[0].hop;
+    hivei_hop *far = &splice->sides[1].hop;
+    near->channel = channel;
+    hivei_call_hold(channel, &handler, near);
+    // The registration's link is the one that is known to work.
+    hivei_link_list(link);
+    far->channel =
+        link->listed ? hivei_hop_call(far, &client, HIVEI_TUNNEL_METHOD, caller, &handler) : NULL;
+    if (!far->channel) {
+        hivei_splice_free(splice, HIVE_E_MEMORY, "the relay is out of memory");
+        return;
+    }
+    hivei_hop_grant(near);
+    hivei_hop_grant(far);
+}
+
+// -- Opening and closing --
+
+static hive_status hivei_splices_open(hive_node *node, const hive_config *config,
+                                      hive_error *error) {
+    size_t rate = config->relay_bytes_per_second;
+    if (rate > 0 && rate < HIVEI_LEAST_SPLICE_RATE) {
+        return hivei_fail(error, HIVE_E_INVALID,
+                          "relay_bytes_per_second is %zu; calls need at least %d", rate,
+                          HIVEI_LEAST_SPLICE_RATE);
+    }
+    node->splices = HIVEI_NEW(&node->allocator, hivei_splices, 1);
+    if (!node->splices) {
+        return hivei_fail_memory(error);
+    }
+    node->splices->node = node;
+    node->splices->bytes_per_second = rate ? rate : (size_t)HIVEI_SPLICE_RATE;
+    return HIVE_OK;
+}
+
+// Makes this node a relay, until it closes. False means out of memory.
+static bool hivei_splices_offer(hive_node *node) {
+    hivei_splices *splices = node->splices;
+    if (!splices->presence) {
+        splices->presence = hivei_presence_open(node, hivei_bytes_of_text(HIVEI_RELAYS_KEY));
+    }
+    if (splices->presence) {
+        hivei_presence_set(splices->presence, true, hivei_bytes(NULL, 0));
+        hivei_method_register(node, &splices->register_method, HIVEI_REGISTER_METHOD,
+                              hivei_registration_serve);
+        hivei_method_register(node, &splices->splice_method, HIVEI_SPLICE_METHOD,
+                              hivei_splice_serve);
+    }
+    return splices->presence != NULL;
+}
+
+static void hivei_splices_close(hive_node *node) {
+    hivei_splices *splices = node->splices;
+    if (!splices) {
+        return;
+    }
+    HIVEI_EACH (splice, &splices->all, hivei_splice, item) {
+        hivei_splice_free(splice, HIVE_E_PEER_LOST, "the relay is closing");
+    }
+    HIVEI_EACH (registration, &splices->registrations, hivei_registration, item) {
+        hivei_registration_end(registration, "the relay is closing");
+    }
+    hivei_presence_close(splices->presence);
+    hivei_list_remove(&splices->register_method.item);
+    hivei_list_remove(&splices->splice_method.item);
+    hivei_timer_stop(&splices->ping_timer);
+    hivei_timer_stop(&splices->turn_timer);
+    hivei_release(&node->allocator, splices);
+    node->splices = NULL;
+}
+
+// >>relay: keeps a client that serves calls registered with relays, and takes their tunnels
+//
+// It registers with up to two of the relays that have announced themselves, and announces those
+// that accept it, under a key of its own:
+//
+//   "hive.relayed." and its id    [[a relay's id, its address], ...]
+//
+//   A berth:   vacant --a listing of relays--> registering --> accepted --refusal, silence-->
+//   vacant
+
+#define HIVEI_RELAYED_KEY "hive.relayed."
+#define HIVEI_RELAY_TICK HIVEI_SECOND
+// The longest wait between looks for a relay: with none, and with no spare.
+#define HIVEI_RELAY_URGENT_LOOK (4 * HIVEI_SECOND)
+#define HIVEI_RELAY_LAZY_LOOK (60 * HIVEI_SECOND)
+
+enum {
+    HIVEI_RELAYS_PER_CLIENT = 2,
+    HIVEI_RELAYED_KEY_BYTES = sizeof HIVEI_RELAYED_KEY - 1 + sizeof(hive_id)
+};
+
+// A registration, as its client sees it. It is vacant while the call is idle.
+typedef struct {
+    struct hivei_relay *relay;
+    hivei_contact contact;
+    hivei_call call;
+    bool accepted;
+} hivei_relay_berth;
+
+typedef struct hivei_relay {
+    hive_node *node;
+    size_t holds;
+    hivei_timer tick;
+    hivei_method method;
+    hivei_relay_berth berths[HIVEI_RELAYS_PER_CLIENT];
+    hivei_presence *presence;
+    hive_op *look; // lists the relays
+    int64_t looked_at;
+    int64_t look_period;
+} hivei_relay;
+
+static hive_bytes hivei_relayed_key(uint8_t key[HIVEI_RELAYED_KEY_BYTES], const hive_id *client) {
+    memcpy(key, HIVEI_RELAYED_KEY, sizeof HIVEI_RELAYED_KEY - 1);
+    memcpy(key + sizeof HIVEI_RELAYED_KEY - 1, client, sizeof *client);
+    return hivei_bytes(key, HIVEI_RELAYED_KEY_BYTES);
+}
+
+// -- Staying within reach --
+
+static size_t hivei_relay_count_accepted(const hivei_relay *relay) {
+    size_t count = 0;
+    for (size_t i = 0; i < HIVEI_RELAYS_PER_CLIENT; i++) {
+        count += relay->berths[i].accepted;
+    }
+    return count;
+}
+
+static hivei_relay_berth *hivei_relay_vacancy(hivei_relay *relay) {
+    for (size_t i = 0; i < HIVEI_RELAYS_PER_CLIENT; i++) {
+        if (!relay->berths[i].call.channel) {
+            return &relay->berths[i];
+        }
+    }
+    return NULL;
+}
+
+static bool hivei_relay_has_berth(const hivei_relay *relay, const hive_id *id) {
+    for (size_t i = 0; i < HIVEI_RELAYS_PER_CLIENT; i++) {
+        if (relay->berths[i].call.channel && hivei_id_equal(&relay->berths[i].contact.id, id)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// Out of memory, it leaves that to the next tick.
+static void hivei_relay_announce(hivei_relay *relay) {
+    size_t count = hivei_relay_count_accepted(relay);
+    if (count == 0) {
+        hivei_presence_close(relay->presence);
+        relay->presence = NULL;
+        return;
+    }
+    uint8_t value[HIVE_MAX_ANNOUNCEMENT_BYTES];
+    hive_writer writer = hive_writer_make(value, sizeof value);
+    hive_write_array(&writer, count);
+    for (size_t i = 0; i < HIVEI_RELAYS_PER_CLIENT; i++) {
+        const hivei_relay_berth *berth = &relay->berths[i];
+        if (berth->accepted) {
+            hive_write_array(&writer, 2);
+            hive_write_binary(&writer, &berth->contact.id, sizeof berth->contact.id);
+            hivei_write_address(&writer, &berth->contact.address);
+        }
+    }
+    if (!relay->presence) {
+        uint8_t key[HIVEI_RELAYED_KEY_BYTES];
+        relay->presence =
+            hivei_presence_open(relay->node, hivei_relayed_key(key, &relay->node->identity.id));
+    }
+    if (relay->presence) {
+        hivei_presence_set(relay->presence, true, hivei_written(&writer));
+    }
+}
+
+static void hivei_relay_accepted(hivei_call *call, hive_bytes message) {
+    (void)message;
+    hivei_relay_berth *berth = HIVEI_OWNER(call, hivei_relay_berth, call);
+    if (!berth->accepted) {
+        hivei_log(berth->relay->node, HIVE_LOG_INFO, "calls can come through the relay at %s",
+                  hivei_address_text(&berth->contact.address).text);
+        berth->accepted = true;
+        hivei_call_extend(call, HIVEI_TUNNEL_SILENCE_TIMEOUT);
+        hivei_relay_announce(berth->relay);
+    }
+}
+
+static void hivei_relay_lost(hivei_call *call, const hive_error *failure, hive_bytes reply) {
+    (void)reply;
+    hivei_relay_berth *berth = HIVEI_OWNER(call, hivei_relay_berth, call);
+    hivei_relay *relay = berth->relay;
+    hivei_log(relay->node, HIVE_LOG_INFO, "no calls can come through the relay at %s: %s",
+              hivei_address_text(&berth->contact.address).text,
+              failure ? failure->message : "it ended the registration");
+    if (berth->accepted) {
+        berth->accepted = false;
+        relay->look_period = 0;
+        hivei_relay_announce(relay);
+    }
+}
+
+// Starts at a random one, which spreads the clients, and gets past relays that refuse or are dead.
+static void hivei_relay_looked(hive_op *look) {
+    hivei_relay *relay = (hivei_relay *)look->user;
+    size_t count = 0;
+    const hivei_announcement *offers = hivei_presence_results(look, &count);
+    uint64_t start = hivei_random64(relay->node);
+    for (size_t i = 0; i < count; i++) {
+        static const uint8_t no_fields[] = {0x90};
+        const hivei_contact *contact = &offers[(start + i) % count].contact;
+        hivei_relay_berth *berth = hivei_relay_vacancy(relay);
+        if (berth && contact->address.port != 0 && !hivei_relay_has_berth(relay, &contact->id)) {
+            berth->relay = relay;
+            berth->contact = *contact;
+            berth->call.noted = hivei_relay_accepted;
+            hivei_call_start(relay->node, &berth->call, contact, HIVEI_REGISTER_METHOD,
+                             hivei_bytes(no_fields, sizeof no_fields), HIVEI_TUNNEL_ANSWER_TIMEOUT,
+                             hivei_relay_lost);
+        }
+    }
+    hivei_op_free(look);
+    relay->look = NULL;
+}
+
+static void hivei_relay_look(hivei_relay *relay) {
+    hive_node *node = relay->node;
+    int64_t longest =
+        hivei_relay_count_accepted(relay) > 0 ? HIVEI_RELAY_LAZY_LOOK : HIVEI_RELAY_URGENT_LOOK;
+    if (relay->look || !hivei_relay_vacancy(relay) ||
+        node->clock.now - relay->looked_at < relay->look_period) {
+        return;
+    }
+    relay->looked_at = node->clock.now;
+    relay->look_period = HIVEI_MIN(2 * relay->look_period + HIVEI_RELAY_TICK, longest);
+    hive_op *look = hivei_presence_list(node, hivei_bytes_of_text(HIVEI_RELAYS_KEY), true);
+    relay->look = hivei_op_then(look, hivei_relay_looked, relay);
+}
+
+// A registration lasts for as long as its relay pings.
+static void hivei_relay_renew(hivei_relay *relay) {
+    const hive_node *node = relay->node;
+    for (size_t i = 0; i < HIVEI_RELAYS_PER_CLIENT; i++) {
+        hivei_call *call = &relay->berths[i].call;
+        if (relay->berths[i].accepted) {
+            int64_t silence = node->patience.now - hivei_channel_heard_at(call->channel);
+            hivei_call_extend(call, HIVEI_TUNNEL_SILENCE_TIMEOUT - silence);
+        }
+    }
+}
+
+// It ticks on any node that is held, since a dial-back may yet make it a client.
+static void hivei_relay_tick(hivei_timer *timer) {
+    hivei_relay *relay = HIVEI_OWNER(timer, hivei_relay, tick);
+    hivei_timer_start(&relay->node->clock, timer, HIVEI_RELAY_TICK, hivei_relay_tick);
+    if (relay->node->client) {
+        hivei_relay_renew(relay);
+        hivei_relay_announce(relay);
+        hivei_relay_look(relay);
+    }
+}
+
+static void hivei_relay_serve(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    const hivei_relay *relay = HIVEI_OWNER(method, hivei_relay, method);
+    if (hivei_relay_has_berth(relay, hivei_channel_peer(channel))) {
+        hivei_tunnel_accept(channel, request);
+    } else {
+        hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered with the relay");
+    }
+}
+
+// Tunnels that are open stay so.
+static void hivei_relay_stop(hivei_relay *relay) {
+    for (size_t i = 0; i < HIVEI_RELAYS_PER_CLIENT; i++) {
+        hivei_call_cancel(&relay->berths[i].call);
+        relay->berths[i].accepted = false;
+    }
+    hivei_relay_announce(relay);
+    hivei_timer_stop(&relay->tick);
+    hivei_op_free(relay->look);
+    relay->look = NULL;
+    relay->look_period = 0;
+}
+
+// Counted. While it is held and a client, the node keeps its links alive and stays registered.
+static void hivei_relay_hold(hive_node *node) {
+    if (node->relay && node->relay->holds++ == 0) {
+        node->links->expects_calls = true;
+        hivei_timer_start(&node->clock, &node->relay->tick, 0, hivei_relay_tick);
+    }
+}
+
+static void hivei_relay_release(hive_node *node) {
+    if (node->relay && --node->relay->holds == 0) {
+        node->links->expects_calls = false;
+        hivei_relay_stop(node->relay);
+    }
+}
+
+// -- Opening and closing --
+
+static hive_status hivei_relay_open(hive_node *node, hive_error *error) {
+    node->relay = HIVEI_NEW(&node->allocator, hivei_relay, 1);
+    if (!node->relay) {
+        return hivei_fail_memory(error);
+    }
+    node->relay->node = node;
+    hivei_method_register(node, &node->relay->method, HIVEI_TUNNEL_METHOD, hivei_relay_serve);
+    return HIVE_OK;
+}
+
+static void hivei_relay_close(hive_node *node) {
+    hivei_relay *relay = node->relay;
+    if (!relay) {
+        return;
+    }
+    hivei_relay_stop(relay);
+    hivei_list_remove(&relay->method.item);
+    hivei_release(&node->allocator, relay);
+    node->relay = NULL;
+}
+
+// >>seek: finds the relays of a client that is being called, and gets a tunnel to it
+//
+//   looking up --> trying each relay in turn --> pausing --> looking up
+//
+// A node has one seek for each peer that a call waits for, and it ends when none does. Each pause
+// fails the calls that have waited long enough for a client that is only now registering.
+
+#define HIVEI_SEEK_PATIENCE (5 * HIVEI_SECOND)
+#define HIVEI_SEEK_STALL (8 * HIVEI_SECOND)
+#define HIVEI_SEEK_PAUSE (500 * HIVEI_MILLISECOND)
+
+enum {
+    HIVEI_MAX_SEEKS = 1024
+};
+
+typedef struct {
+    hivei_list item;
+    hive_node *node;
+    hive_id client;
+    hivei_timer timer;
+    hive_op *lookup;
+    hivei_contact relays[HIVEI_RELAYS_PER_CLIENT];
+    size_t untried; // the first so many
+    hivei_tunnel_attempt attempt;
+    bool hopeful; // a lookup is due, or a tunnel since the last one may still open
+    hive_error failure;
+} hivei_seek;
+
+static void hivei_seek_free(hivei_seek *seek) {
+    hivei_tunnel_detach(&seek->attempt);
+    hivei_timer_stop(&seek->timer);
+    hivei_op_free(seek->lookup);
+    hivei_list_remove(&seek->item);
+    hivei_release(&seek->node->allocator, seek);
+}
+
+static bool hivei_seek_is_needed(const hivei_channel *channel) {
+    return channel->may_tunnel && hivei_channel_in_use(channel) &&
+           (!channel->out || channel->out->state < HIVEI_LINK_OPEN);
+}
+
+// A call waits on while there is hope, and while it dials.
+static bool hivei_seek_fails(const hivei_seek *seek, const hivei_channel *channel) {
+    if (seek->untried > 0 || seek->hopeful || channel->out) {
+        return false;
+    }
+    return seek->failure.status == HIVE_E_LIMIT || seek->failure.status == HIVE_E_MEMORY ||
+           seek->node->patience.now >= channel->waits_until;
+}
+
+// Fails the calls that wait in vain. Returns whether others are left.
+static bool hivei_seek_weed(const hivei_seek *seek) {
+    bool left = false;
+    HIVEI_EACH (channel, &seek->node->channels->all, hivei_channel, item) {
+        if (!hivei_seek_is_needed(channel) ||
+            !hivei_id_equal(hivei_channel_peer(channel), &seek->client)) {
+            continue;
+        }
+        if (hivei_seek_fails(seek, channel)) {
+            hivei_channel_fail(channel, seek->failure.status, seek->failure.message);
+        } else {
+            left = true;
+        }
+    }
+    return left;
+}
+
+// A link that was doubted is better than none. If this node is the relay, it is the only way.
+static void hivei_seek_fall_back(const hivei_seek *seek) {
+    hivei_link *newest = NULL;
+    HIVEI_EACH (link, &seek->node->links->all, hivei_link, item) {
+        if (link->state == HIVEI_LINK_OPEN && !link->tunnelled &&
+            hivei_id_equal(&link->peer.id, &seek->client)) {
+            newest = link;
+        }
+    }
+    if (newest) {
+        hivei_channel_adopt_link(newest);
+    }
+}
+
+static void hivei_seek_look_up(hivei_timer *timer);
+static void hivei_seek_stalled(hivei_timer *timer);
+
+static void hivei_seek_go_on(hivei_timer *timer) {
+    hivei_seek *seek = HIVEI_OWNER(timer, hivei_seek, timer);
+    hive_node *node = seek->node;
+    if (seek->untried == 0) {
+        hivei_seek_fall_back(seek);
+    }
+    if (!hivei_seek_weed(seek)) {
+        hivei_seek_free(seek);
+    } else if (seek->untried > 0) {
+        hivei_timer_start(&node->patience, timer, HIVEI_SEEK_STALL, hivei_seek_stalled);
+        hivei_tunnel_dial(node, &seek->relays[--seek->untried], HIVEI_SPLICE_METHOD, &seek->client,
+                          &seek->attempt);
+    } else {
+        hivei_timer_start(&node->patience, timer, HIVEI_SEEK_PAUSE, hivei_seek_look_up);
+    }
+}
+
+// The relay took the tunnel, but the client is silent. It may be computing, so that tunnel goes
+// on; or the relay may have a link to it that leads nowhere, so the seek does too.
+static void hivei_seek_stalled(hivei_timer *timer) {
+    hivei_seek *seek = HIVEI_OWNER(timer, hivei_seek, timer);
+    hivei_tunnel_detach(&seek->attempt);
+    seek->hopeful = true;
+    hivei_seek_go_on(timer);
+}
+
+static void hivei_seek_tried(hivei_tunnel_attempt *attempt, const hive_error *failure) {
+    hivei_seek *seek = HIVEI_OWNER(attempt, hivei_seek, attempt);
+    if (failure) {
+        seek->failure = *failure;
+    }
+    hivei_timer_start(&seek->node->patience, &seek->timer, 0, hivei_seek_go_on);
+}
+
+static void hivei_seek_read_relays(hivei_seek *seek, hive_bytes value) {
+    hive_reader reader = hive_reader_make(value.data, value.size);
+    size_t count = hive_read_array(&reader);
+    for (size_t i = 0; i < count && seek->untried < HIVEI_RELAYS_PER_CLIENT; i++) {
+        hivei_contact *relay = &seek->relays[seek->untried];
+        size_t extra = hivei_read_fields(&reader, 2);
+        hivei_read_exact(&reader, &relay->id, sizeof relay->id);
+        hivei_read_address(&reader, &relay->address);
+        hivei_skip_fields(&reader, extra);
+        seek->untried += reader.status == HIVE_OK && hivei_address_is_dialable(&relay->address) &&
+                         !hivei_id_equal(&relay->id, &seek->node->identity.id);
+    }
+}
+
+static void hivei_seek_looked_up(hive_op *lookup) {
+    hivei_seek *seek = (hivei_seek *)lookup->user;
+    size_t count = 0;
+    const hivei_announcement *found = hivei_presence_results(lookup, &count);
+    for (size_t i = 0; i < count; i++) {
+        if (hivei_id_equal(&found[i].contact.id, &seek->client)) {
+            hivei_seek_read_relays(seek, found[i].value);
+        }
+    }
+    seek->hopeful = false;
+    seek->failure = lookup->outcome;
+    if (lookup->outcome.status == HIVE_OK) {
+        hivei_fail(&seek->failure, HIVE_E_UNREACHABLE,
+                   "peer %s has no known address, no link to this node and no relay: if it is "
+                   "still there, run `hive node --assist RUN` on a host that both can dial",
+                   hivei_id_text(&seek->client).text);
+    }
+    hivei_op_free(lookup);
+    seek->lookup = NULL;
+    hivei_seek_go_on(&seek->timer);
+}
+
+static void hivei_seek_look_up(hivei_timer *timer) {
+    hivei_seek *seek = HIVEI_OWNER(timer, hivei_seek, timer);
+    seek->hopeful = true;
+    if (!hivei_seek_weed(seek)) {
+        hivei_seek_free(seek);
+        return;
+    }
+    uint8_t key[HIVEI_RELAYED_KEY_BYTES];
+    hive_op *lookup = hivei_presence_list(seek->node, hivei_relayed_key(key, &seek->client), true);
+    seek->lookup = hivei_op_then(lookup, hivei_seek_looked_up, seek);
+    if (!lookup) {
+        seek->hopeful = false;
+        hivei_fail_memory(&seek->failure);
+        hivei_seek_go_on(timer);
+    }
+}
+
+// Begins a seek for the channel's peer, unless there is one.
+static void hivei_seek_join(hivei_channel *channel) {
+    hive_node *node = channel->node;
+    size_t count = 0;
+    HIVEI_EACH (seek, &node->seeks, hivei_seek, item) {
+        if (hivei_id_equal(&seek->client, hivei_channel_peer(channel))) {
+            return;
+        }
+        count++;
+    }
+    hivei_seek *seek = count < HIVEI_MAX_SEEKS ? HIVEI_NEW(&node->allocator, hivei_seek, 1) : NULL;
+    if (seek) {
+        seek->node = node;
+        seek->client = *hivei_channel_peer(channel);
+        seek->attempt.done = hivei_seek_tried;
+        hivei_list_append(&node->seeks, &seek->item);
+        hivei_timer_start(&node->patience, &seek->timer, channel->out ? HIVEI_SEEK_PAUSE : 0,
+                          hivei_seek_look_up);
+    } else if (count < HIVEI_MAX_SEEKS) {
+        hivei_channel_fail(channel, HIVE_E_MEMORY, "out of memory");
+    } else if (!channel->out) {
+        hivei_channel_fail(channel, HIVE_E_LIMIT, "this node is looking for too many clients");
+    }
+}
+
+// For a call that has just opened. If it has no link, or its dial is slow, it gets one through a
+// relay. If it has none after `patience`, it fails with the reason.
+static void hivei_seek_start(hivei_channel *channel, int64_t patience) {
+    hive_node *node = channel->node;
+    const hive_id *client = hivei_channel_peer(channel);
+    channel->may_tunnel = true;
+    channel->waits_until = node->patience.now + patience;
+    hivei_link *link = hivei_link_find(node, client);
+    if (!channel->out && link && link->tunnelled) {
+        hivei_channel_ask_link(channel, link);
+    }
+    if (hivei_seek_is_needed(channel)) {
+        hivei_seek_join(channel);
+    }
+}
+
+static void hivei_seeks_close(hive_node *node) {
+    HIVEI_EACH (seek, &node->seeks, hivei_seek, item) {
+        hivei_seek_free(seek);
+    }
 }
 
 // >>layout: a list of tensors as peers describe it to each other
@@ -20052,6 +21322,8 @@ typedef struct {
     hivei_contact servers[HIVEI_MAX_ANNOUNCERS_TRIED];
     size_t server_count;
     size_t tried;
+    bool guessed;            // the address may be from before a client found that it is one
+    hive_error dial_failure; // of that address, while the server's relays are tried
 } hivei_request_op;
 
 static hive_status hivei_method_check(const char *method, hive_error *error) {
@@ -20144,33 +21416,47 @@ static hivei_channel *hivei_request_send_header(hivei_request_op *request,
     return channel;
 }
 
-// Finds a way to a server that came with no address.
-static void hivei_request_locate(hive_node *node, hivei_contact *server) {
+// Settles whether to dial the server. Returns whether the address is the routing table's.
+static bool hivei_request_locate(hive_node *node, hivei_contact *server) {
     const hivei_peer *known = hivei_peer_find(node, &server->id);
     const hivei_link *link = hivei_link_find(node, &server->id);
-    if (known && hivei_address_is_dialable(&known->announced) &&
-        !(link && link->state == HIVEI_LINK_OPEN)) {
+    // A tunnel that the server asked for doesn't show that it can't be dialled.
+    bool linked =
+        link && link->state == HIVEI_LINK_OPEN && (!link->tunnelled || link->handshake.dialler);
+    if (linked) {
+        server->address.port = 0;
+    } else if (server->address.port == 0 && known && hivei_address_is_dialable(&known->announced)) {
         server->address = known->announced;
+        return true;
     }
+    return false;
 }
 
-static void hivei_request_try_next(hivei_request_op *request) {
+static hivei_contact *hivei_request_server(hivei_request_op *request) {
+    return &request->servers[request->tried - 1];
+}
+
+static void hivei_request_attempt(hivei_request_op *request, int64_t patience_for_relay) {
     hivei_conduit *conduit = &request->conduit;
-    hivei_contact *server = &request->servers[request->tried++];
     hivei_conduit_close(conduit, HIVE_E_CANCELLED, "cancelled");
-    if (server->address.port == 0) {
-        hivei_request_locate(request->op.node, server);
-    }
-    request->op.peer = &server->id;
-    hivei_channel *channel = hivei_request_send_header(request, server);
+    hivei_channel *channel = hivei_request_send_header(request, hivei_request_server(request));
     if (!channel) {
         hivei_op_fail_memory(&request->op);
         return;
     }
     hivei_conduit_open(conduit, channel, HIVEI_WATCH_SILENCE);
     hivei_conduit_expect(conduit);
+    hivei_seek_start(channel, patience_for_relay);
     conduit->sent = hivei_request_is_small(request) ? conduit->outgoing.wire_size : 0;
     hivei_request_enter(request, HIVEI_REQUEST_QUEUED);
+}
+
+static void hivei_request_try_next(hivei_request_op *request) {
+    hivei_contact *server = &request->servers[request->tried++];
+    request->guessed = hivei_request_locate(request->op.node, server);
+    request->op.peer = &server->id;
+    request->dial_failure.status = HIVE_OK;
+    hivei_request_attempt(request, HIVEI_SEEK_PATIENCE);
 }
 
 static void hivei_request_noted(hivei_conduit *conduit, uint64_t kind, hive_reader *fields) {
@@ -20222,13 +21508,21 @@ static void hivei_request_ended(hivei_conduit *conduit, const hive_error *failur
     if (silent) {
         hivei_channel_doubt_link(conduit->channel);
     }
-    if (request->tried < request->server_count && hivei_request_is_unserved(request, failure)) {
+    hivei_contact *server = hivei_request_server(request);
+    bool dialled = server->address.port != 0;
+    bool unreachable = failure->status == HIVE_E_UNREACHABLE && !hivei_request_has_left(request);
+    if (unreachable && dialled && request->guessed) {
+        request->dial_failure = *failure;
+        server->address.port = 0;
+        hivei_request_attempt(request, 0);
+    } else if (request->tried < request->server_count &&
+               hivei_request_is_unserved(request, failure)) {
         hivei_request_try_next(request);
     } else if (silent && !hivei_request_has_left(request)) {
-        bool dialled = request->servers[request->tried - 1].address.port != 0;
         hivei_op_end(&request->op, HIVE_E_UNREACHABLE, "peer %s can't be reached: %s", peer.text,
-                     dialled ? "no answer over TCP"
-                             : "it has no known address, no link to this node and no relay");
+                     dialled ? "no answer over TCP" : "no answer through a relay");
+    } else if (unreachable && request->dial_failure.status != HIVE_OK) {
+        hivei_op_fail(&request->op, &request->dial_failure);
     } else {
         hivei_op_fail(&request->op, failure);
     }
@@ -20940,6 +22234,7 @@ static void hivei_service_shut(hivei_closer *closer) {
     hivei_closer_remove(closer);
     hivei_list_remove(&service->method.item);
     hivei_presence_close(service->presence);
+    hivei_relay_release(service->node);
     HIVEI_EACH (pull, &service->pulls, hivei_pull, item) {
         hivei_op_end(&pull->op, HIVE_E_CLOSED, "the service was closed");
     }
@@ -20999,6 +22294,7 @@ static hive_service *hivei_service_open(hive_node *node, const hive_service_conf
     }
     hivei_method_register(node, &service->method, service->name, hivei_service_serve);
     hivei_closer_add(node, &service->closer, hivei_service_shut);
+    hivei_relay_hold(node);
     node->handles++;
     hivei_fail(error, HIVE_OK, "ok");
     return service;
@@ -24894,7 +26190,7 @@ static hive_status hivei_assist(hive_node *node, hive_bytes name, hive_error *er
     }
     char key[HIVEI_GROUP_KEY_BYTES];
     hivei_assisted_run *run = HIVEI_NEW(&node->allocator, hivei_assisted_run, 1);
-    if (run && node->assistant) {
+    if (run && node->assistant && hivei_splices_offer(node)) {
         run->presence = hivei_presence_open(node, hivei_assistants_key(key, name));
     }
     if (!run || !run->presence) {
@@ -29282,7 +30578,9 @@ static bool hivei_node_start(hive_node *node, const hive_config *config, hive_er
            hivei_node_make_keys(node, config, error) == HIVE_OK &&
            hivei_channels_open(node, hivei_call_serve, error) == HIVE_OK &&
            hivei_dht_open(node, config, seeds.addresses, seeds.count, error) == HIVE_OK &&
-           hivei_reach_open(node, error) == HIVE_OK && hivei_matches_open(node, error) == HIVE_OK &&
+           hivei_reach_open(node, error) == HIVE_OK &&
+           hivei_splices_open(node, config, error) == HIVE_OK &&
+           hivei_relay_open(node, error) == HIVE_OK && hivei_matches_open(node, error) == HIVE_OK &&
            (!config->background || hivei_background_start(node, error) == HIVE_OK);
 }
 
@@ -29328,6 +30626,9 @@ static void hivei_node_stop(hive_node *node) {
     hivei_averagers_close(node);
     hivei_assistant_close(node);
     hivei_matches_close(node);
+    hivei_seeks_close(node);
+    hivei_relay_close(node);
+    hivei_splices_close(node);
     hivei_presences_close(node);
     hivei_reach_close(node);
     hivei_dht_close(node);

@@ -10341,6 +10341,148 @@ TEST(service_answers_through_the_background_thread) {
     }
 }
 
+// >>relay: calls to clients, over their own links and through tunnels
+
+enum {
+    RELAYED_SEED,
+    RELAYED_CLIENT, // serves "work"
+    RELAYED_CALLER, // a client too
+    RELAYED_RELAY   // the first
+};
+
+#define RELAYED_NAT_TIMEOUT (30 * HIVEI_SECOND)
+
+typedef struct {
+    test_swarm *swarm;
+    hive_service *service;
+    hive_id client;
+} test_relayed;
+
+static void relayed_add_relay(test_swarm *swarm) {
+    hive_node *node = swarm_add(swarm, NULL);
+    CHECK_EQUAL(hive_assist(node, "run", NULL), HIVE_OK);
+}
+
+// Behind a simulated NAT, it has to find out by itself that it is a client.
+static hive_node *relayed_add_client(test_swarm *swarm) {
+    hive_config config = swarm_config(swarm);
+    config.client = !swarm->world;
+    if (swarm->world) {
+        swarm->hosts[swarm->count] = sim_host_add(swarm->world);
+        swarm->hosts[swarm->count]->traits.nat = true;
+        swarm->hosts[swarm->count]->traits.nat_timeout = RELAYED_NAT_TIMEOUT;
+    }
+    return swarm_add(swarm, &config);
+}
+
+static bool relayed_is_announced(const hivei_presence *presence) {
+    return presence && presence->was_put && !presence->put && !presence->changed;
+}
+
+static void relayed_await_berths(test_swarm *swarm, size_t count) {
+    const hivei_relay *relay = swarm->nodes[RELAYED_CLIENT]->relay;
+    SWARM_UNTIL(swarm, hivei_relay_count_accepted(relay) == count &&
+                           relayed_is_announced(relay->presence));
+}
+
+// The client has registered with the relays, if there are any.
+static test_relayed relayed_open(swarm_kind kind, size_t relays, const hive_config *template) {
+    test_swarm *swarm = swarm_open(kind, 1, template);
+    relayed_add_client(swarm);
+    relayed_add_client(swarm);
+    for (size_t i = 0; i < relays; i++) {
+        relayed_add_relay(swarm);
+        SWARM_UNTIL(swarm, relayed_is_announced(swarm->nodes[swarm->count - 1]->splices->presence));
+    }
+    swarm_join(swarm);
+    SWARM_UNTIL(swarm,
+                swarm->nodes[RELAYED_CLIENT]->client && swarm->nodes[RELAYED_CALLER]->client);
+    hive_service *service = work_open(swarm, RELAYED_CLIENT, (hive_service_config){0});
+    if (relays > 0) {
+        relayed_await_berths(swarm, HIVEI_MIN(relays, 2));
+    }
+    return (test_relayed){swarm, service, swarm->nodes[RELAYED_CLIENT]->identity.id};
+}
+
+static void relayed_close(test_relayed *scene) {
+    hive_service_close(scene->service);
+    swarm_close(scene->swarm);
+}
+
+static hive_op *relayed_call(test_relayed *scene, size_t from, const hive_bundle *request) {
+    hive_call_options options = {.peer = &scene->client};
+    return hive_call(scene->swarm->nodes[from], "work", request, &options);
+}
+
+// Echoes until the call has ended, and frees it. A call that succeeds has brought the payload back.
+static hive_error relayed_serve(test_relayed *scene, hive_op *call, hive_bundle payload) {
+    hive_op *request = hive_service_next(scene->service, 0);
+    SWARM_UNTIL(scene->swarm,
+                hive_op_status(request) != HIVE_PENDING || hive_op_status(call) != HIVE_PENDING);
+    hive_op *reply = hive_reply(request, hive_op_bundle(request));
+    hive_error outcome;
+    hive_status status = swarm_finish(scene->swarm, call);
+    hivei_fail(&outcome, status, "%s", hive_op_message(call));
+    CHECK(status != HIVE_OK || payload_came(call, payload));
+    hive_op_free(reply);
+    hive_op_free(request);
+    hive_op_free(call);
+    return outcome;
+}
+
+static hive_error relayed_echo(test_relayed *scene, size_t from, size_t size) {
+    hive_bundle payload = payload_of(size);
+    hive_error outcome = relayed_serve(scene, relayed_call(scene, from, &payload), payload);
+    payload_free(payload);
+    return outcome;
+}
+
+static size_t relayed_tunnels(const test_swarm *swarm, size_t index) {
+    size_t count = 0;
+    HIVEI_EACH (link, &swarm->nodes[index]->links->all, hivei_link, item) {
+        count += link->tunnelled && link->state != HIVEI_LINK_DEAD;
+    }
+    return count;
+}
+
+// -- Reaching a client --
+
+TEST(relay_carries_calls_of_any_size_from_clients_and_from_reachable_nodes) {
+    FOR_SWARM_KINDS(kind) {
+        test_relayed scene = relayed_open(kind, 1, NULL);
+        test_swarm *swarm = scene.swarm;
+        size_t reachable = swarm->count;
+        swarm_add(swarm, NULL);
+        for (size_t size = 3 * HIVEI_MIB; size > 0; size /= 11) {
+            CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, size), HIVE_OK, "ok");
+            CHECK_OUTCOME(relayed_echo(&scene, reachable, size / 2), HIVE_OK, "ok");
+            CHECK_OUTCOME(relayed_echo(&scene, RELAYED_RELAY, size / 4), HIVE_OK, "ok");
+        }
+        CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_CLIENT), 2);
+        CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_RELAY), 0);
+        CHECK_EQUAL(swarm->nodes[RELAYED_RELAY]->splices->count, 2);
+        relayed_close(&scene);
+    }
+}
+
+TEST(relay_serves_a_call_that_starts_with_the_swarm) {
+    FOR_SEEDS(5, 200) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+        swarm->world->defaults.delay = (int64_t)(test_seed % 5) * 20 * HIVEI_MILLISECOND;
+        relayed_add_relay(swarm);
+        test_relayed scene = {swarm, NULL, relayed_add_client(swarm)->identity.id};
+        relayed_add_client(swarm);
+        swarm_grow(swarm, test_seed % 4);
+        scene.service = work_open(swarm, RELAYED_CLIENT, (hive_service_config){.announce = true});
+        CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 100), HIVE_OK, "ok");
+        hive_bundle payload = payload_of(100);
+        hive_op *call = hive_call(swarm->nodes[swarm->count - 1], "work", &payload, NULL);
+        CHECK_OUTCOME(relayed_serve(&scene, call, payload), HIVE_OK, "ok");
+        payload_free(payload);
+        relayed_close(&scene);
+    }
+}
+
 // >>allreduce: the values that a round gives, for every role, type, codec and size
 
 TEST(allreduce_gives_the_weighted_mean_at_any_size) {

@@ -54,6 +54,7 @@ typedef struct {
 
     int side;            // hosts on different sides are partitioned
     bool nat;            // it has a private address, and only answers to its own traffic get in
+    int64_t nat_timeout; // its NAT forgets a stream that is idle this long, for good; 0 is never
     bool ipv6;           // its address is IPv6; set this before it opens a node
     int64_t wall_offset; // how wrong its wall clock is
 } sim_traits;
@@ -226,6 +227,7 @@ struct sim_end {
 typedef struct sim_connection {
     hivei_list item;
     sim_end ends[2];
+    int64_t used_at;
 } sim_connection;
 
 // What holds between a host and an address: a cut, or a mapping in its NAT.
@@ -724,8 +726,15 @@ static void sim_stream_deliver(sim_packet *packet) {
     free(packet);
 }
 
+static bool sim_nat_forgot(const sim_end *end) {
+    const sim_traits *traits = &end->host->traits;
+    return traits->nat && traits->nat_timeout > 0 &&
+           sim_now(end->host->world) - end->connection->used_at > traits->nat_timeout;
+}
+
 static bool sim_stream_gets_through(const sim_packet *packet) {
-    return sim_path_is_open(packet->sender, packet->receiver) &&
+    return sim_path_is_open(packet->sender, packet->receiver) && !sim_nat_forgot(packet->end) &&
+           !sim_nat_forgot(packet->end->peer) &&
            !(packet->kind == SIM_SYN && packet->receiver->traits.nat &&
              packet->receiver != packet->sender);
 }
@@ -750,6 +759,7 @@ static void sim_stream_land(hivei_timer *timer) {
             }
             return;
         }
+        end->connection->used_at = clock->now;
         packet = sim_take(&end->flight);
         if (packet->kind == SIM_ACK) {
             sim_deliver(packet);
@@ -853,6 +863,7 @@ static int64_t sim_connect(sim_socket *socket, const hivei_request *request) {
     *far = (sim_end){.connection = connection, .peer = near, .host = sim_route(host, to)};
     near->address = sim_source(host, sim_next_port(host), to);
     near->open = true;
+    connection->used_at = sim_now(host->world);
     far->address = *to;
     socket->end = near;
     host->sent.connections++;
