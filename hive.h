@@ -137,6 +137,18 @@
 // down. When a relay dies, the calls that were passing through it fail with HIVE_E_PEER_LOST, and
 // the next takes another. With no relay, a call to a client fails with HIVE_E_UNREACHABLE in 5 s.
 //
+// CHECKPOINTS
+//
+// A bundle is saved as a safetensors file, which PyTorch opens, and PyTorch's files load here. To
+// resume, fill your own tensors from the file by name:
+//
+//     hive_bundle *saved = hive_checkpoint_load("model.safetensors", &error);
+//     hive_status status = saved ? hive_bundle_read(saved, tensors, count, &error) : error.status;
+//     hive_checkpoint_free(saved);
+//
+// The format has no checksum: a file that is cut short is refused, but a changed value is not
+// noticed. Compare hive_model_hash for that.
+//
 // PARAMETER SERVER
 //
 // For data that can't move. A server holds an f32 model, and workers find it by name. In a round

@@ -17,13 +17,24 @@ enum {
     EXIT_USAGE = 2,
     MAX_OPERANDS = 4,
     MAX_ASSISTS = 64,
+    MAX_WAIT_SECONDS = 24 * 3600,
     MAX_SECRET_FILE_BYTES = 64 << 10,
     MAX_ALLOW_FILE_BYTES = 64 << 20
 };
 
 // -- Options --
 
+#define CODEC_NAMES "none, bf16, 16-bit, 8-bit or 4-bit"
+
 typedef enum {
+    OPTION_OUTPUT,
+    OPTION_NAME,
+    OPTION_GROUP_SIZE,
+    OPTION_WEIGHT,
+    OPTION_CODEC,
+    OPTION_WAIT,
+    OPTION_WATCH,
+    OPTION_JSON,
     OPTION_PEERS,
     OPTION_SECRET_FILE,
     OPTION_OPEN_SWARM,
@@ -53,6 +64,16 @@ static const struct {
     const char *help;
     const char *setting; // what the library's messages call it, or NULL
 } options[OPTION_COUNT] = {
+    [OPTION_OUTPUT] = {"--output", "FILE", "the safetensors file to write; -o for short", NULL},
+    [OPTION_NAME] = {"--name", "NAME", "what the group meets under", "`name`"},
+    [OPTION_GROUP_SIZE] = {"--group-size", "N", "how many peers average, this one included",
+                           "`group_size`"},
+    [OPTION_WEIGHT] = {"--weight", "W", "this file's weight; 0 only receives (default: 1)", NULL},
+    [OPTION_CODEC] = {"--codec", "CODEC", CODEC_NAMES " (default: none)", NULL},
+    [OPTION_WAIT] = {"--wait", "SECONDS", "how long to wait for the group (default: 600)",
+                     "`match_timeout_ms`"},
+    [OPTION_WATCH] = {"--watch", "", "print again every second, until SIGINT or SIGTERM", NULL},
+    [OPTION_JSON] = {"--json", "", "one line of JSON in place of the table", NULL},
     [OPTION_PEERS] = {"--peers", "ADDR,...", "any members of the swarm (default: HIVE_PEERS)",
                       "`peers`"},
     [OPTION_SECRET_FILE] = {"--secret-file", "FILE", "the swarm's secret (default: HIVE_SECRET)",
@@ -125,6 +146,13 @@ static void print_message(FILE *stream, const char *text) {
     fputc('\n', stream);
 }
 
+static bool line_is_open; // stderr ends with a progress bar, and no newline
+
+static void close_line(void) {
+    fputs(line_is_open ? "\n" : "", stderr);
+    line_is_open = false;
+}
+
 // Says one line on stderr, and returns `code`.
 __attribute__((format(printf, 2, 3))) static int complain(int code, const char *format, ...) {
     char line[1024];
@@ -132,6 +160,7 @@ __attribute__((format(printf, 2, 3))) static int complain(int code, const char *
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
+    close_line();
     fputs("hive: ", stderr);
     print_message(stderr, line);
     return code;
@@ -153,6 +182,16 @@ static void print_hex(const uint8_t bytes[32]) {
     }
 }
 
+static const char *plural(size_t count, const char *one, const char *several) {
+    return count == 1 ? one : several;
+}
+
+// Scripts wait for this line.
+static void print_address(const hive_node *node) {
+    printf("listening on %s\n", hive_address(node));
+    fflush(stdout);
+}
+
 // -- The command line --
 
 static void print_verb_help(const verb *chosen) {
@@ -167,9 +206,15 @@ static void print_verb_help(const verb *chosen) {
     printf("  %-20s %s\n", "--help", "print this");
 }
 
+// To a verb with no --output, -o is a word like any other.
+static const char *spell_out(const verb *chosen, const char *word) {
+    bool is_short = (chosen->options & TAKES(OUTPUT)) && strcmp(word, "-o") == 0;
+    return is_short ? options[OPTION_OUTPUT].name : word;
+}
+
 // Takes "--name", "--name=value" or "--name value", and moves *words to the last word that it took.
 static int parse_option(const verb *chosen, char ***words, command *given) {
-    const char *word = **words;
+    const char *word = spell_out(chosen, **words);
     size_t length = strcspn(word, "=");
     size_t i = 0;
     while (i < OPTION_COUNT &&
@@ -217,7 +262,7 @@ static int parse_command(const verb *chosen, char **words, command *given) {
         }
         if (!options_ended && strcmp(*words, "--") == 0) {
             options_ended = true;
-        } else if (!options_ended && strncmp(*words, "--", 2) == 0) {
+        } else if (!options_ended && strncmp(spell_out(chosen, *words), "--", 2) == 0) {
             if (parse_option(chosen, &words, given)) {
                 return EXIT_USAGE;
             }
@@ -238,22 +283,38 @@ static bool is_blank(const char *text) {
     return !text || text[strspn(text, " \t\r\n")] == '\0';
 }
 
-// Leaves *milliseconds alone if the option was not given.
-static int parse_seconds(const command *given, option which, int most, int64_t *milliseconds) {
+static int require(const command *given, option which) {
+    if (given->values[which]) {
+        return 0;
+    }
+    return complain(EXIT_USAGE, "%s %s is missing", options[which].name, options[which].value);
+}
+
+// Leaves *number alone if the option was not given.
+static int parse_number(const command *given, option which, double least, double most,
+                        double *number) {
     const char *text = given->values[which];
     if (!text) {
         return 0;
     }
     char *end = NULL;
-    double seconds = strtod(text, &end);
-    bool in_range = seconds >= 0.001 && seconds <= most;
-    if (!in_range || !is_blank(end)) {
-        return complain(EXIT_USAGE,
-                        "%s is \"%s\", but must be a number of seconds from 0.001 to %d",
-                        options[which].name, text, most);
+    *number = strtod(text, &end);
+    bool in_range = *number >= least && *number <= most;
+    if (!in_range || end == text || !is_blank(end)) {
+        return complain(EXIT_USAGE, "%s is \"%s\", but %s must be a number from %.10g to %.10g",
+                        options[which].name, text, options[which].value, least, most);
     }
-    *milliseconds = (int64_t)(seconds * 1000);
     return 0;
+}
+
+// Likewise.
+static int parse_seconds(const command *given, option which, int most, int64_t *milliseconds) {
+    double seconds = 0;
+    int code = parse_number(given, which, 0.001, most, &seconds);
+    if (!code && given->values[which]) {
+        *milliseconds = (int64_t)(seconds * 1000);
+    }
+    return code;
 }
 
 // -- Files --
@@ -353,6 +414,31 @@ static int read_secret(const char *path, char **secret) {
     return *secret ? 0 : EXIT_FAILURE;
 }
 
+// -- The checkpoint at --output --
+
+static int probe_output(const command *given, const hive_bundle *bundle) {
+    hive_error error;
+    hive_status status = hive_checkpoint_probe(given->values[OPTION_OUTPUT], bundle, &error);
+    return status == HIVE_OK ? 0 : complain_of(status, error.message);
+}
+
+// Leaves the swarm first, since the node would be silent for as long as the disk takes.
+static int save_output(command *given, const hive_bundle *bundle) {
+    hive_close(given->node);
+    given->node = NULL;
+    hive_error error;
+    hive_status status = hive_checkpoint_save(given->values[OPTION_OUTPUT], bundle, &error);
+    return status == HIVE_OK ? 0 : complain(EXIT_FAILURE, "%s", error.message);
+}
+
+static void print_model_hash(const hive_tensor *tensors, size_t count) {
+    uint8_t digest[32];
+    hive_model_hash(digest, tensors, count);
+    printf("sha256 ");
+    print_hex(digest);
+    putchar('\n');
+}
+
 // -- Opening a node --
 
 static void print_log_line(hive_log_level level, const char *line, void *user) {
@@ -380,7 +466,7 @@ static int open_node(command *given, bool client) {
     int64_t timeout_ms = 0;
     char *secret = NULL;
     hive_id *ids = NULL;
-    int code = parse_seconds(given, OPTION_TIMEOUT, 24 * 3600, &timeout_ms);
+    int code = parse_seconds(given, OPTION_TIMEOUT, MAX_WAIT_SECONDS, &timeout_ms);
     if (!code && values[OPTION_SECRET_FILE]) {
         code = read_secret(values[OPTION_SECRET_FILE], &secret);
     }

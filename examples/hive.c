@@ -1,22 +1,24 @@
-// The `hive` command: runs a bootstrap peer, and inspects a swarm.
+// The `hive` command: runs a bootstrap peer, inspects a swarm, and averages checkpoints.
 //
 //   cc -O2 examples/hive.c -o hive -pthread
 //   ./hive node                                      prints its address
 //   ./hive put greeting hello --peers 127.0.0.1:PORT
 //   ./hive get greeting --peers 127.0.0.1:PORT
 //
-// A verb is one function and one row of `verbs`. Its options are rows of `options` in command.h.
+// A verb is one function and one row of `verbs`; the longer ones have a header each. Its options
+// are rows of `options` in command.h.
 
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
 #include "command.h"
+#include "command_average.h"
+#include "command_progress.h"
+#include "command_pull.h"
+#include "command_wait.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
-#include <poll.h>
-#include <signal.h>
-#include <unistd.h>
+#include <limits.h>
 
 enum {
     MAX_TTL_SECONDS = 366 * 24 * 3600,
@@ -25,37 +27,12 @@ enum {
 
 // -- node --
 
-// A flag alone would be missed if the signal came just before the wait.
-static int stop_pipe[2];
-
-static void request_stop(int signal_number) {
-    (void)signal_number;
-    int saved = errno;
-    ssize_t written = write(stop_pipe[1], "", 1);
-    (void)written;
-    errno = saved;
-}
-
-static int catch_signals(void) {
-    struct sigaction stop = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
-    struct sigaction ignore = {.sa_handler = SIG_IGN};
-    if (pipe(stop_pipe) || fcntl(stop_pipe[1], F_SETFL, O_NONBLOCK) ||
-        sigaction(SIGINT, &stop, NULL) || sigaction(SIGTERM, &stop, NULL) ||
-        sigaction(SIGPIPE, &ignore, NULL)) {
-        return complain(EXIT_FAILURE, "can't catch signals: %s", strerror(errno));
-    }
-    return 0;
-}
-
 static void serve_until_stopped(hive_node *node) {
     hive_op *join = hive_join(node);
-    struct pollfd watched[2] = {{stop_pipe[0], POLLIN, 0}, {hive_fd(node), POLLIN, 0}};
-    while (!watched[0].revents) {
-        hive_poll(node, 0);
+    while (serve(node, INT_MAX)) {
         if (hive_next_done(node) && hive_op_status(join) != HIVE_OK) {
             complain(0, "warning: %s; still trying", hive_op_message(join));
         }
-        poll(watched, COUNT(watched), hive_timeout_ms(node));
     }
     hive_op_free(join);
 }
@@ -71,8 +48,7 @@ static int run_node(command *given) {
         }
     }
     if (!code) {
-        printf("listening on %s\n", hive_address(given->node));
-        fflush(stdout);
+        print_address(given->node);
         serve_until_stopped(given->node);
     }
     return code;
@@ -134,7 +110,7 @@ static int run_put(command *given) {
         code = await(op);
         if (!code) {
             int replicas = hive_dht_replicas(op, 0);
-            printf("stored on %d %s\n", replicas, replicas == 1 ? "peer" : "peers");
+            printf("stored on %d %s\n", replicas, plural((size_t)replicas, "peer", "peers"));
         }
         hive_op_free(op);
     }
@@ -434,6 +410,14 @@ static const verb verbs[] = {
     {"peers", "", 0, 0, TAKES_SWARM, run_peers, "Lists peers: id, address and round trip"},
     {"doctor", "", 0, 0, TAKES_SWARM | TAKES(LISTEN) | TAKES(ANNOUNCE), run_doctor,
      "Tests the seeds and this machine, and says what to change"},
+    {"progress", "RUN", 1, 1, TAKES_SWARM | TAKES(WATCH) | TAKES(JSON), run_progress,
+     "Prints the step and the speed of each peer that trains a run"},
+    {"pull", "RUN -o FILE", 1, 1, TAKES_SWARM | TAKES(OUTPUT), run_pull,
+     "Saves the current state of a run as a safetensors file"},
+    {"average", "IN -o OUT --name NAME --group-size N", 1, 1,
+     TAKES_SWARM | TAKES(LISTEN) | TAKES(ANNOUNCE) | TAKES(OUTPUT) | TAKES(NAME) |
+         TAKES(GROUP_SIZE) | TAKES(WEIGHT) | TAKES(CODEC) | TAKES(WAIT),
+     run_average, "Averages a safetensors file with those of other peers"},
     {"keygen", "[FILE]", 0, 1, TAKES(SHOW), run_keygen,
      "Creates a key in FILE or identity.pem, and prints its id"},
     {"secret", "", 0, 0, 0, run_secret, "Prints a new secret for a swarm"},

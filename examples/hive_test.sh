@@ -1,7 +1,7 @@
 #!/bin/sh
 # Uses every verb of the hive command as a person would, on loopback.
 #
-#   sh examples/hive_test.sh build/hive
+#   sh examples/hive_test.sh build/hive    # build/donor must lie beside it
 set -eu
 
 [ $# -eq 1 ] || {
@@ -76,13 +76,41 @@ start() {
     case $address in 127.0.0.1:[1-9]*) ;; *) fail "hive node $*: the first line is $line" ;; esac
 }
 
-# stop SIGNAL PROCESS
+# ends EXIT_CODE PROCESS
+ends() {
+    code=0
+    wait "$2" 2>/dev/null || code=$?
+    running="${running%% "$2" *} ${running#* "$2" }"
+    [ "$code" -eq "$1" ] || fail "after $last: a process ended with $code, not $1"
+}
+
+# stop SIGNAL PROCESS [EXIT_CODE]
 stop() {
     kill -s "$1" "$2"
-    code=0
-    wait "$2" || code=$?
-    running="${running%% "$2" *} ${running#* "$2" }"
-    [ "$code" -eq 0 ] || fail "after SIG$1, hive node ended with $code"
+    ends "${3:-0}" "$2"
+}
+
+# beside NAME WORD...: runs hive in the background, printing to the file NAME, and sets `child`.
+beside() {
+    name=$1
+    shift
+    : >"$name"
+    "$program" "$@" >>"$name" 2>&1 &
+    child=$!
+    running="$running$child "
+}
+
+# comes_to_hold FILE PATTERN
+comes_to_hold() {
+    tries=0
+    until grep -Eq -- "$2" "$1"; do
+        [ $((tries += 1)) -lt 1500 ] || fail "$1 never held $2: $(cat "$1")"
+        sleep 0.02
+    done
+}
+
+same() {
+    cmp -s "$1" "$2" || fail "$last: $1 differs from $2"
 }
 
 # repeat COUNT CHARACTER
@@ -94,7 +122,7 @@ escape=$(printf '\033')
 
 # -- The command line --
 
-for verb in node put get peers doctor keygen secret; do
+for verb in node put get peers doctor progress pull average keygen secret; do
     run 0 --help
     holds out "^  $verb "
     run 0 "$verb" --help
@@ -264,5 +292,174 @@ stop TERM "$node"
 refuses 1 'lists no id' node --allow /dev/null
 echo "${writer}0" >>allowed
 refuses 1 'allowed, line 4' node --allow allowed
+
+# -- Progress --
+
+start
+seed=$node
+export HIVE_PEERS="$address"
+
+# report KEY_FILE STEP SAMPLES SPEED CLIENT: a trainer's record, from msgpack in octal escapes.
+report() {
+    {
+        printf '\207\247peer_id\304\040%s\244time\0\261target_batch_size\144' "$(repeat 32 x)"
+        printf '\245epoch%b\263samples_accumulated%b' "$2" "$3"
+        printf '\262samples_per_second%b\253client_mode%b' "$4" "$5"
+    } >value
+    run 0 put run_progress --msgpack value --owned --identity "$1"
+}
+
+refuses 1 'nobody trains the run "run"' progress run
+refuses 1 'limit is 128' progress "$(repeat 129 r)" --watch
+beside table progress run --watch
+table=$child
+comes_to_hold table '^nobody trains'
+report identity.pem '\07' '\012' '\04' '\0302'
+report node.pem '\07' '\024' '\06' '\0303'
+run 0 put run_progress "${escape}[2J" --owned --identity stranger.pem
+run 0 progress run
+is_printable
+holds out '^step 7: 2 peers, 30 of 100 samples, 10.0 samples/s, next step in 7.0 s$'
+holds out "^$(echo "$writer" | cut -c -16) +7 +10 +4.0 +0.0 s  node$"
+holds out "^$(echo "$node_id" | cut -c -16) +7 +20 +6.0 +0.0 s  client$"
+run 0 progress run --json
+one="{\"id\":\"$writer\",\"step\":7,\"samples\":10,\"samples_per_second\":4,\"client\":false"
+two="{\"id\":\"$node_id\",\"step\":7,\"samples\":20,\"samples_per_second\":6,\"client\":true"
+peers=$(printf '%s,"age_ms":0}\n' "$one" "$two" | LC_ALL=C sort | paste -sd , -)
+totals='"step":7,"samples":30,"target_batch_size":100,"samples_per_second":10,"next_step_ms":7000'
+prints "{$totals,\"peers\":[$peers]}"
+comes_to_hold table '^step 7: 2 peers'
+stop INT "$table"
+"$program" progress other --watch --json 2>err | head -n 1 >out
+holds out '"next_step_ms":null,"peers":\[\]\}$'
+
+# -- Averaging checkpoints --
+
+# checkpoint FILE HEADER DATA: as hive writes one. HEADER has ' for ", and DATA octal escapes.
+checkpoint() {
+    size=$(((${#2} + 7) / 8 * 8))
+    printf '%b' "$(printf '\\0%o' $((size % 256)) $((size / 256)) 0 0 0 0 0 0)" >"$1"
+    printf "%-${size}s" "$2" | tr "'" '"' >>"$1"
+    printf '%b' "$3" >>"$1"
+}
+
+# entry NAME DTYPE SHAPE OFFSETS
+entry() {
+    printf "'%s':{'dtype':'%s','shape':[%s],'data_offsets':[%s]}" "$@"
+}
+
+# As f32.
+one='\0\0\0200\077' two='\0\0\0\0100' four='\0\0\0200\0100' five='\0\0\0240\0100'
+eight='\0\0\0\0101' ten='\0\0\040\0101' nan='\0\0\0300\0177'
+
+step=$(entry step U8 '' 8,9)
+forward="{'__metadata__':{'by':'a'},$(entry w F32 1 0,4),$(entry b F32 '' 4,8),$step}"
+backward="{$step,$(entry b F32 '' 0,4),$(entry w F32 1 4,8)}"
+checkpoint a "$forward" "$one${two}a"
+checkpoint b "$backward" "$ten${five}b"
+checkpoint a.expected "$forward" "$four${eight}a"
+checkpoint b.expected "$backward" "$eight${four}b"
+checkpoint poisoned "$forward" "$one${nan}a"
+checkpoint wider "{$(entry b F32 '' 0,4),$(entry w F32 2 4,12)}" "$one$one$one"
+checkpoint counts "{$(entry step U8 '' 0,1)}" 1
+
+refuses 2 '--output FILE is missing' average a --name n --group-size 2
+refuses 2 '--name NAME is missing' average a -o mean --group-size 2
+refuses 2 '--group-size N is missing' average a -o mean --name n
+refuses 2 'from 2 to 256' average a -o mean --name n --group-size 257
+refuses 2 'whole number' average a -o mean --name n --group-size 2.5
+refuses 2 name average a -o mean --name '' --group-size 2
+set -- --name n --group-size 2
+for weight in -1 inf nan '' 1x; do
+    refuses 2 'a number from 0 to' average a -o mean "$@" --weight "$weight"
+done
+refuses 2 'must be none, bf16' average a -o mean "$@" --codec 8-bits
+refuses 1 "can't load absent: No such file" average absent -o mean "$@"
+refuses 1 'not safetensors' average identity.pem -o mean "$@"
+head -c 100 a >short
+refuses 1 truncated average short -o mean "$@"
+refuses 1 'no f32, f16, bf16 or f64 tensor' average counts -o mean "$@"
+refuses 1 'no such folder' average a -o absent/mean "$@"
+
+beside partner average b -o b.mean "$@" --weight 3
+run 0 average a -o a.mean "$@"
+ends 0 "$child"
+same a.mean a.expected
+same b.mean b.expected
+holds out '^averaged 2 tensors over 2 peers, and kept 1 unchanged$'
+holds partner "^$(grep '^sha256 ' out)$"
+holds err '^\[#{24}\] 100%  [0-9]+ B of'
+
+# A weight of 0 receives, also in place. The codec loses nothing of a single value.
+cp a a.mean
+beside partner average b.expected -o b.mean "$@" --codec bf16
+run 0 average a.mean --output a.mean "$@" --weight 0 --codec ' BF16 '
+ends 0 "$child"
+same a.mean a.expected
+
+# After each of these failures, the output is as it was.
+beside partner average b -o b.mean "$@" --weight 0
+run 1 average a -o a.mean "$@" --weight 0
+ends 1 "$child"
+holds err 'every peer has --weight 0'
+
+beside partner average b -o b.mean "$@"
+comes_to_hold partner 'waiting up to 600 s'
+run 1 average poisoned -o a.mean "$@"
+holds err '"b"\) holds a NaN'
+stop INT "$child" 1
+holds partner cancelled
+
+# Of two that differ, either may be the one that leaves, and the other waits on.
+beside both average b -o b.mean "$@"
+first=$child
+beside both average wider -o a.mean "$@"
+comes_to_hold both '"w"\) is [12] f32.* but [12] f32'
+kill "$first" "$child" 2>/dev/null || true
+ends 1 "$first"
+ends 1 "$child"
+
+beside partner average b -o b.mean --name n --group-size 3 --wait 0.5
+run 1 average a -o a.mean --name n --group-size 3 --wait 0.5
+ends 1 "$child"
+holds err 'no group of 3'
+
+checkpoint large "{$(entry w F32 1000000 0,4000000)}" ''
+repeat 4000000 x >>large
+(
+    ulimit -f 100
+    refuses 1 "can't save a.mean: File too large" average large -o a.mean "$@"
+)
+same a.mean a.expected
+same b.mean b.expected
+
+# -- Pulling --
+
+refuses 2 '--output FILE is missing' pull run
+refuses 1 'no such folder' pull run -o absent/pulled
+refuses 1 'none available' pull run -o pulled
+
+for file in a large; do
+    "${program%/*}/donor" "$file" "$file" >>log 2>&1 &
+    donor=$!
+    running="$running$donor "
+    tries=0
+    until "$program" pull "$file" -o pulled >out 2>err; do
+        [ $((tries += 1)) -lt 500 ] || fail "the donor never shared $file: $(cat log)"
+    done
+    same pulled "$file"
+    [ "$file" = large ] || stop TERM "$donor" 143
+done
+run 0 pull large -o pulled
+holds out "^sha256 b125c9a74229a20076e418798b2067389b2150e389e5738e07fbf05afb4deef6$"
+holds err '100%  4.0 MB of 4.0 MB'
+(
+    ulimit -f 100
+    refuses 1 "can't save a.mean: File too large" pull large -o a.mean
+)
+same a.mean a.expected
+[ -z "$(find . -name '*.tmp')" ] || fail "a draft was left behind"
+stop TERM "$donor" 143
+stop TERM "$seed"
 
 echo "hive_test: $checks commands did as expected"
