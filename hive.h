@@ -338,6 +338,13 @@
 //   server     a parameter server's rounds, and the end of its run
 //   shuttle    a worker's upload and its next instruction, tried again until both are through
 //   worker     turns the user's training into uploads, and instructions into the user's model
+//   cues       the messages of split learning
+//   cut        what the roles of one split learner share: the user's tensors and op, and who serves
+//   player     the client's role in split learning, which turns a cue into tasks and an answer
+//   cast       the clients that a split server knows, their asks, and their cues
+//   director   the server's role in split learning, which runs rounds of passes over the cast
+//   usher      finds a split learner's server, follows the role as it moves, and replaces a lost one
+//   split      opens a split learner, and runs its roles while the user waits for a task
 //   node       opens and closes a node
 
 #ifndef HIVE_H
@@ -1489,6 +1496,134 @@ typedef struct {
 
 // Of a hive_worker_next op that succeeded; otherwise NULL. It lives as long as the op.
 HIVE_API const hive_instruction *hive_op_instruction(const hive_op *op);
+
+// == Split learning ==============================================================================
+// Clients hold the data and the front of a model, and a server holds its back. Every peer runs the
+// same loop: it asks for a task, does the arithmetic, and asks for the next. The server is a client
+// too, and may have no data.
+
+typedef struct hive_split hive_split;
+
+typedef struct {
+    const char *name;
+    bool server; // this peer serves first, and its tensors are the first model
+
+    // A half of the model is its weights and its optimizer's state, of any dtypes.
+    hive_tensors front;
+    hive_tensors gradients; // f32: those of the front's weights
+    hive_tensors back;      // only with `rotate`: a peer that has it, and can be dialled, may serve
+
+    size_t width;       // f32 activations in a row
+    size_t label_width; // labels in a row; the default is 1
+    hive_dtype label_dtype;
+    hive_codec codec; // for the activations, or their gradient, that this peer sends
+
+    // For a task and its transfers: a peer that takes longer is left out. Make it at least twice
+    // what they need, and the same for all. The default is 60 s.
+    int deadline_ms;
+
+    // The rest is for each peer that may serve.
+    uint64_t rounds; // the number of the last round; the default is 1
+    uint64_t round;  // of the first, to resume a run; the default is 1
+    int clients;     // the first round waits for this many others, for up to one deadline
+    bool parallel;   // all clients share each step; the default is that they take turns
+    bool rotate;     // after each round, the peer with the most battery left serves
+} hive_split_config;
+
+// The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
+// A node takes part in a name once at a time.
+HIVE_API hive_split *hive_split_open(hive_node *node, const hive_split_config *config,
+                                     hive_error *error);
+
+// Ends its pending op with HIVE_E_CLOSED. Accepts NULL.
+HIVE_API void hive_split_close(hive_split *split);
+
+typedef enum {
+    // Run the front on your batch number `batch` of this pass, and hand in its rows: none if you
+    // have no such batch. The pass ends when nobody has.
+    HIVE_SPLIT_FORWARD = 0,
+    // Run the back on `activations` and `labels`, and fill `losses` and, if you like, `scores`. In
+    // training, also fill `gradient` with that of the rows' mean loss, and step the back.
+    HIVE_SPLIT_SERVE = 1,
+    // From `gradient`, which is for the rows that you handed in last, overwrite `gradients`.
+    HIVE_SPLIT_BACKWARD = 2,
+    HIVE_SPLIT_UPDATE = 3, // step the front by `gradients`
+    HIVE_SPLIT_REPORT = 4  // a round has ended, and `front` is its result, bit for bit
+} hive_split_action;
+
+typedef enum {
+    HIVE_SPLIT_TRAINING = 0,
+    HIVE_SPLIT_VALIDATION = 1, // after each turn, or after a parallel round's training
+    HIVE_SPLIT_TEST = 2        // at the end of the last round
+} hive_split_pass;
+
+typedef struct {
+    uint64_t rows;
+    double loss; // this and the next are means over the rows
+    double score;
+    double computing_ms; // that the client spent on its tasks
+    double waiting_ms;   // that the server waited for its answers, transfers included
+} hive_split_metrics;
+
+typedef struct {
+    hive_id id;
+    double battery;
+    uint64_t failures;            // times that it was late, lost or refused
+    hive_split_metrics passes[3]; // by hive_split_pass
+} hive_split_client;
+
+typedef struct {
+    hive_id server;
+    bool finished;    // this was the last round, and no task follows
+    uint64_t batches; // of training
+    uint64_t skipped; // those of them that no client learned from
+    double serving_ms;
+    hive_error refusal; // the last in the round, with the client and the tensor; or HIVE_OK
+    const hive_split_client *clients;
+    size_t client_count;
+} hive_split_report;
+
+// What it points to lasts until the next hive_split_next, or the close.
+typedef struct {
+    hive_split_action action;
+    hive_split_pass pass;
+    uint64_t round; // it goes back if a server is lost
+    uint64_t batch; // to forward or to serve: from 0 in each pass
+    size_t rows;    // to serve, or to go backward
+    const float *activations;
+    const void *labels;
+    float *gradient;     // as many as the activations
+    float *losses;       // one for each row
+    float *scores;       // likewise, such as 1 for a right guess; they start at 0
+    double loss;         // to go backward: the mean over your rows
+    uint64_t sent_bytes; // of tensors, since the open
+    const hive_split_report *report;
+} hive_split_task;
+
+// All of it is copied.
+typedef struct {
+    size_t rows; // after HIVE_SPLIT_FORWARD, with the next two
+    const float *activations;
+    const void *labels;
+    // After HIVE_SPLIT_SERVE: if the mean loss is below this, the clients skip their backward pass
+    // and their update. It may differ for each batch; 0 is none.
+    double threshold;
+    double battery; // the charge that is left, in any unit that the peers share
+} hive_split_result;
+
+// Hands in the last task, and gets the next. A NULL result has no rows, no threshold and the same
+// battery. The tensors are borrowed until the op ends. A peer has one op at a time, and the run
+// moves on only during it.
+//
+// Work that is refused ends the op with HIVE_E_LAYOUT or HIVE_E_NOT_FINITE and the tensor's name,
+// and the others go on without it. With no word from a server for a deadline, and nobody left to
+// succeed it, the op ends with HIVE_E_UNREACHABLE. A server's ends with HIVE_E_NO_GROUP if a round
+// had no batch to train on. After HIVE_E_INVALID the task is still to be handed in. After any other
+// failure, or a cancel, call again to go on.
+HIVE_API hive_op *hive_split_next(hive_split *split, const hive_split_result *result);
+
+// Of a hive_split_next op that succeeded; otherwise NULL. It lives as long as the op.
+HIVE_API const hive_split_task *hive_op_split_task(const hive_op *op);
 
 #ifdef __cplusplus
 }
@@ -30383,6 +30518,2187 @@ hive_op *hive_worker_next(hive_worker *worker, uint64_t samples) {
 const hive_instruction *hive_op_instruction(const hive_op *op) {
     bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_worker_op_kind;
     return known ? &((const hivei_worker_op *)op)->instruction : NULL;
+}
+
+// >>cues: the messages of split learning
+//
+// Clients make all the calls, to "hive.split/NAME". An ask answers the last cue, and the server
+// holds it until it has the next:
+//
+//   ask     [serial, hold_us, rows, computing_us, battery, address, status, problem]
+//           and what the cue asked for: activations and labels, the gradients, or the front
+//   cue     [serial, steps, term, server, address, company, away_us, round, pass, batch, loss,
+//           report] and what its steps take: the front, the back, the gradients, a batch's gradient
+//   report  [batches, skipped, serving_ms, status, refusal, clients]
+//   client  [id, address, battery, failures, and for each pass its five metrics]
+//
+// A cue with no steps is a notice. It says who serves, as far as the sender knows, and `company`
+// is 0 unless that is the sender. A server sends one after `hold_us` to show that it lives, and any
+// other peer at once. `term` rises with each change of server. An ask with a hold of 0 wants only
+// the notice. The address of a peer that can't serve has port 0.
+
+#define HIVEI_SPLIT_METHOD "hive.split/"
+#define HIVEI_MAX_CUE_TIME (INT_MAX * HIVEI_MILLISECOND)
+
+enum {
+    HIVEI_MAX_SPLIT_PEERS = HIVEI_MAX_MEMBERS,
+    HIVEI_MAX_SPLIT_ROWS = 1 << 20, // in one client's batch
+    HIVEI_SPLIT_PASSES = 3,
+    HIVEI_CUE_BYTES = 400, // an ask, a cue without its report, or a report without its clients
+    HIVEI_CUE_CLIENT_BYTES = 224
+};
+
+// A client takes a cue's steps in this order.
+enum {
+    HIVEI_CUE_LOAD_FRONT = 1 << 0,
+    HIVEI_CUE_LOAD_BACK = 1 << 1,
+    HIVEI_CUE_LOAD_GRADIENTS = 1 << 2,
+    HIVEI_CUE_BACKWARD = 1 << 3,
+    HIVEI_CUE_UPDATE = 1 << 4,
+    HIVEI_CUE_FORWARD = 1 << 5,
+    HIVEI_CUE_SAVE = 1 << 6, // keep the round's result, and the line of succession
+    HIVEI_CUE_REPORT = 1 << 7,
+    HIVEI_CUE_FINISH = 1 << 8, // no ask follows
+    HIVEI_CUE_GIVE_GRADIENTS = 1 << 9,
+    HIVEI_CUE_GIVE_FRONT = 1 << 10,
+    HIVEI_CUE_ALL_STEPS = (1 << 11) - 1
+};
+
+static double hivei_cue_read_number(hive_reader *reader) {
+    double number = hive_read_double(reader);
+    if (!hivei_is_finite(number)) {
+        hivei_reader_fail(reader, "a number is not finite");
+    }
+    return number;
+}
+
+static void hivei_cue_read_address(hive_reader *reader, hivei_address *address) {
+    hivei_read_address(reader, address);
+    address->port = hivei_address_is_dialable(address) ? address->port : 0;
+}
+
+static bool hivei_cue_is_refusal(int64_t status) {
+    return status == HIVE_E_LIMIT ||
+           (status < 0 && status >= HIVE_E_PEER_LOST && hivei_is_bad_work((hive_status)status));
+}
+
+static void hivei_cue_write_problem(hive_writer *writer, const hive_error *problem) {
+    hive_write_int(writer, problem->status);
+    hive_write_text(writer, problem->message);
+}
+
+static void hivei_cue_read_problem(hive_reader *reader, hive_error *problem) {
+    int64_t status = hive_read_int(reader);
+    hive_bytes message = hive_read_string(reader);
+    problem->status = hivei_cue_is_refusal(status) ? (hive_status)status : HIVE_OK;
+    hivei_escape(problem->message, sizeof problem->message, message.data, message.size);
+}
+
+// -- Asks --
+
+typedef struct {
+    uint64_t serial; // of the last cue that it carried out; 0 after a failure
+    int64_t hold;
+    size_t rows;
+    int64_t computing_time;
+    double battery;
+    hivei_address address;
+    hive_error problem; // with the cue, or with its own answer
+} hivei_cue_ask;
+
+static void hivei_cue_ask_write(hive_writer *writer, const hivei_cue_ask *ask) {
+    hive_write_array(writer, 8);
+    hive_write_uint(writer, ask->serial);
+    hive_write_int(writer, ask->hold);
+    hive_write_uint(writer, ask->rows);
+    hive_write_int(writer, HIVEI_MIN(ask->computing_time, HIVEI_MAX_CUE_TIME));
+    hive_write_double(writer, ask->battery);
+    hivei_write_address(writer, &ask->address);
+    hivei_cue_write_problem(writer, &ask->problem);
+}
+
+static hive_status hivei_cue_ask_read(hive_bytes message, hivei_cue_ask *ask, hive_error *error) {
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 8);
+    ask->serial = hive_read_uint(&reader);
+    ask->hold = (int64_t)hivei_read_bounded(&reader, HIVEI_MAX_CUE_TIME);
+    ask->rows = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_SPLIT_ROWS);
+    ask->computing_time = (int64_t)hivei_read_bounded(&reader, HIVEI_MAX_CUE_TIME);
+    ask->battery = hivei_cue_read_number(&reader);
+    hivei_cue_read_address(&reader, &ask->address);
+    hivei_cue_read_problem(&reader, &ask->problem);
+    return hivei_duty_status(&reader, "ask", error);
+}
+
+// -- Cues --
+
+typedef struct {
+    uint64_t serial;
+    unsigned steps;
+    uint64_t term;
+    hivei_contact server;
+    size_t company; // the peers that are with the server, itself included
+    int64_t away;   // for how long the sender's user has had no op
+    uint64_t round;
+    hive_split_pass pass;
+    uint64_t batch;
+    double loss;
+    hive_bytes report;
+} hivei_cue;
+
+static void hivei_cue_write(hive_writer *writer, const hivei_cue *cue) {
+    hive_write_array(writer, 12);
+    hive_write_uint(writer, cue->serial);
+    hive_write_uint(writer, cue->steps);
+    hive_write_uint(writer, cue->term);
+    hive_write_binary(writer, &cue->server.id, sizeof cue->server.id);
+    hivei_write_address(writer, &cue->server.address);
+    hive_write_uint(writer, cue->company);
+    hive_write_int(writer, HIVEI_MIN(cue->away, HIVEI_MAX_CUE_TIME));
+    hive_write_uint(writer, cue->round);
+    hive_write_uint(writer, cue->pass);
+    hive_write_uint(writer, cue->batch);
+    hive_write_double(writer, cue->loss);
+    hive_write_binary(writer, cue->report.data, cue->report.size);
+}
+
+static hive_status hivei_cue_read(hive_bytes message, hivei_cue *cue, hive_error *error) {
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 12);
+    cue->serial = hive_read_uint(&reader);
+    cue->steps = (unsigned)hivei_read_bounded(&reader, HIVEI_CUE_ALL_STEPS);
+    cue->term = hivei_read_bounded(&reader, INT64_MAX);
+    hivei_read_exact(&reader, &cue->server.id, sizeof cue->server.id);
+    hivei_cue_read_address(&reader, &cue->server.address);
+    cue->company = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_SPLIT_PEERS);
+    cue->away = (int64_t)hivei_read_bounded(&reader, HIVEI_MAX_CUE_TIME);
+    cue->round = hivei_read_bounded(&reader, INT64_MAX);
+    cue->pass = (hive_split_pass)hivei_read_bounded(&reader, HIVE_SPLIT_TEST);
+    cue->batch = hive_read_uint(&reader);
+    cue->loss = hivei_cue_read_number(&reader);
+    cue->report = hive_read_binary(&reader);
+    return hivei_duty_status(&reader, "cue", error);
+}
+
+// -- Reports --
+
+// The clients follow.
+static void hivei_cue_report_write(hive_writer *writer, const hive_split_report *report) {
+    hive_write_array(writer, 6);
+    hive_write_uint(writer, report->batches);
+    hive_write_uint(writer, report->skipped);
+    hive_write_double(writer, report->serving_ms);
+    hivei_cue_write_problem(writer, &report->refusal);
+    hive_write_array(writer, report->client_count);
+}
+
+static void hivei_cue_client_write(hive_writer *writer, const hive_split_client *client,
+                                   const hivei_address *address) {
+    hive_write_array(writer, 4 + 5 * HIVEI_SPLIT_PASSES);
+    hive_write_binary(writer, &client->id, sizeof client->id);
+    hivei_write_address(writer, address);
+    hive_write_double(writer, client->battery);
+    hive_write_uint(writer, client->failures);
+    for (size_t pass = 0; pass < HIVEI_SPLIT_PASSES; pass++) {
+        const hive_split_metrics *metrics = &client->passes[pass];
+        hive_write_uint(writer, metrics->rows);
+        hive_write_double(writer, metrics->loss);
+        hive_write_double(writer, metrics->score);
+        hive_write_double(writer, metrics->computing_ms);
+        hive_write_double(writer, metrics->waiting_ms);
+    }
+}
+
+static void hivei_cue_client_read(hive_reader *reader, hive_split_client *client,
+                                  hivei_address *address) {
+    size_t extra = hivei_read_fields(reader, 4 + 5 * HIVEI_SPLIT_PASSES);
+    hivei_read_exact(reader, &client->id, sizeof client->id);
+    hivei_cue_read_address(reader, address);
+    client->battery = hivei_cue_read_number(reader);
+    client->failures = hive_read_uint(reader);
+    for (size_t pass = 0; pass < HIVEI_SPLIT_PASSES; pass++) {
+        hive_split_metrics *metrics = &client->passes[pass];
+        metrics->rows = hive_read_uint(reader);
+        metrics->loss = hivei_cue_read_number(reader);
+        metrics->score = hivei_cue_read_number(reader);
+        metrics->computing_ms = hivei_cue_read_number(reader);
+        metrics->waiting_ms = hivei_cue_read_number(reader);
+    }
+    hivei_skip_fields(reader, extra);
+}
+
+typedef struct {
+    hive_split_report report;
+    hive_split_client clients[HIVEI_MAX_SPLIT_PEERS];
+    hivei_address addresses[HIVEI_MAX_SPLIT_PEERS];
+} hivei_cue_report;
+
+static hive_status hivei_cue_report_read(const hivei_cue *cue, hivei_cue_report *out,
+                                         hive_error *error) {
+    hive_reader reader = hive_reader_make(cue->report.data, cue->report.size);
+    hive_split_report *report = &out->report;
+    hivei_read_fields(&reader, 6);
+    report->server = cue->server.id;
+    report->finished = cue->steps & HIVEI_CUE_FINISH;
+    report->batches = hive_read_uint(&reader);
+    report->skipped = hive_read_uint(&reader);
+    report->serving_ms = hivei_cue_read_number(&reader);
+    hivei_cue_read_problem(&reader, &report->refusal);
+    report->clients = out->clients;
+    report->client_count = hive_read_array(&reader);
+    if (report->client_count > HIVEI_MAX_SPLIT_PEERS) {
+        hivei_reader_fail(&reader, "it has too many clients");
+    }
+    for (size_t i = 0; i < report->client_count && reader.status == HIVE_OK; i++) {
+        hivei_cue_client_read(&reader, &out->clients[i], &out->addresses[i]);
+    }
+    return hivei_duty_status(&reader, "report", error);
+}
+
+// >>cut: what the roles of one split learner share: the user's tensors and op, and who serves
+
+typedef struct hivei_cut hivei_cut;
+
+typedef struct {
+    hive_op op;
+    hivei_cut *cut; // while it is the cut's op
+    hive_split_task task;
+} hivei_cut_op;
+
+struct hivei_cut {
+    hive_node *node;
+    hive_split_config config; // with its defaults, and without its pointers
+    char method[HIVEI_MAX_METHOD_NAME + 1];
+    int64_t deadline;
+    hivei_task task; // moves every role on, while there is an op
+
+    // These three point at the user's values, which may be touched only during a call or an op.
+    hivei_parcel front;
+    hivei_parcel back;
+    hivei_parcel gradients;
+    hive_tensor *list; // room to put a message's tensors together
+    size_t list_count;
+
+    hivei_cut_op *op;
+    int64_t left_at; // when the last op ended
+    bool task_out;   // the user has yet to hand in `given`
+    hive_split_task given;
+    uint64_t sent_bytes;
+
+    hivei_contact server; // a zero id if it is unknown
+    uint64_t term;
+    bool serving;
+
+    // The last completed round, from which this peer can take over if `saved`.
+    bool saved;
+    uint64_t saved_round;
+    hivei_parcel saved_front;
+    hivei_parcel saved_back;
+};
+
+static void hivei_cut_wake(hivei_cut *cut) {
+    hivei_task_wake(cut->node, &cut->task);
+}
+
+// A `then` for the ops whose `user` is the cut, and which their role looks at when it moves on.
+static void hivei_cut_op_ended(hive_op *op) {
+    hivei_cut_wake((hivei_cut *)op->user);
+}
+
+static bool hivei_cut_is_self(const hivei_cut *cut, const hive_id *id) {
+    return hivei_id_equal(id, &cut->node->identity.id);
+}
+
+static double hivei_cut_milliseconds(int64_t duration) {
+    return (double)duration / HIVEI_MILLISECOND;
+}
+
+static void hivei_cut_give(hivei_cut *cut, const hive_split_task *task) {
+    cut->given = *task;
+    cut->given.sent_bytes = cut->sent_bytes;
+    cut->task_out = true;
+    cut->op->task = cut->given;
+    hivei_op_succeed(&cut->op->op);
+}
+
+// -- Lists of tensors --
+
+// `shape` has room for two, and must outlive the tensor.
+static hive_tensor hivei_cut_matrix(const char *name, const void *data, size_t rows, size_t width,
+                                    int64_t *shape) {
+    hive_tensor tensor = HIVEI_ZERO;
+    shape[0] = (int64_t)rows;
+    shape[1] = (int64_t)width;
+    tensor.data = (void *)data;
+    tensor.count = rows * width;
+    tensor.name = name;
+    tensor.shape = shape;
+    tensor.dimensions = 2;
+    return tensor;
+}
+
+typedef struct {
+    hive_bundle bundle;
+    hive_tensor tensors[2];
+    int64_t shapes[2][2];
+} hivei_cut_rows;
+
+// Describes a batch, or with no `labels` its gradient. NULL data serves as a form.
+static const hive_bundle *hivei_cut_describe(const hivei_cut *cut, hivei_cut_rows *out, size_t rows,
+                                             const float *values, const void *const *labels) {
+    const hive_split_config *config = &cut->config;
+    out->tensors[0] = hivei_cut_matrix(labels ? "activations" : "gradient", values, rows,
+                                       config->width, out->shapes[0]);
+    out->tensors[0].codec = config->codec;
+    if (labels) {
+        out->tensors[1] =
+            hivei_cut_matrix("labels", *labels, rows, config->label_width, out->shapes[1]);
+        out->tensors[1].dtype = config->label_dtype;
+    }
+    out->bundle.metadata = hivei_bytes(NULL, 0);
+    out->bundle.tensors = out->tensors;
+    out->bundle.tensor_count = labels ? 2 : 1;
+    return &out->bundle;
+}
+
+static void hivei_cut_append(hivei_cut *cut, const hive_bundle *more) {
+    hivei_copy(cut->list + cut->list_count, more->tensors,
+               more->tensor_count * sizeof(hive_tensor));
+    cut->list_count += more->tensor_count;
+}
+
+static hive_status hivei_cut_blame(const char *field, hive_error *error) {
+    hive_error cause = *error;
+    return hivei_fail(error, cause.status, "in %s, %s", field, cause.message);
+}
+
+static hive_status hivei_cut_check_finite(const hivei_cut *cut, const char *field,
+                                          const hive_bundle *bundle, hive_error *error) {
+    hive_status status =
+        hivei_tensors_check_finite(cut->node->simd, bundle->tensors, bundle->tensor_count, error);
+    return status == HIVE_OK ? HIVE_OK : hivei_cut_blame(field, error);
+}
+
+// Reads a peer's tensors, group by group. The first error sticks.
+typedef struct {
+    const hivei_cut *cut;
+    hive_bundle rest;
+    hive_error outcome;
+} hivei_cut_reader;
+
+static hivei_cut_reader hivei_cut_reader_make(const hivei_cut *cut, const hive_bundle *bundle) {
+    hivei_cut_reader reader = {cut, *bundle, {HIVE_OK, ""}};
+    return reader;
+}
+
+// If they are `wanted`, the next tensors must have these forms, and be finite. Otherwise NULL.
+static const hive_tensor *hivei_cut_read(hivei_cut_reader *reader, bool wanted, const char *field,
+                                         const hive_bundle *forms) {
+    hive_bundle group = reader->rest;
+    group.tensor_count = HIVEI_MIN(group.tensor_count, forms->tensor_count);
+    if (!wanted || reader->outcome.status != HIVE_OK) {
+        return NULL;
+    }
+    if (hivei_model_check_fits(forms, &group, &reader->outcome) != HIVE_OK) {
+        hivei_cut_blame(field, &reader->outcome);
+        return NULL;
+    }
+    hivei_cut_check_finite(reader->cut, field, &group, &reader->outcome);
+    reader->rest.tensors += group.tensor_count;
+    reader->rest.tensor_count -= group.tensor_count;
+    return group.tensors;
+}
+
+static hive_status hivei_cut_read_end(hivei_cut_reader *reader, hive_error *error) {
+    if (reader->outcome.status == HIVE_OK) {
+        hivei_model_check_fits(hivei_bundle_or_empty(NULL), &reader->rest, &reader->outcome);
+    }
+    *error = reader->outcome;
+    return error->status;
+}
+
+// `from` has the forms of `to`, or is NULL.
+static void hivei_cut_load(const hivei_parcel *to, const hive_tensor *from) {
+    if (from) {
+        hivei_tensors_copy(to->tensors, from, to->bundle.tensor_count);
+    }
+}
+
+// >>player: the client's role in split learning, which turns a cue into tasks and an answer
+//
+//   asking --a cue--> loading --> a task for each step that needs the user --> asking
+//
+// A cue or an answer that is wrong goes back as the ask's problem, which the server then refuses:
+// so both ends learn of it, and nobody waits.
+
+typedef struct {
+    hivei_cut *cut;
+    hivei_cue cue;     // with the steps that are left
+    hivei_parcel held; // what came with it
+    bool cued;         // otherwise `ask` and `answer` are ready to go
+    bool loaded;
+    bool finished;
+    float *gradient;
+    size_t rows; // of the batch that a gradient may come for
+    hivei_cue_ask ask;
+    hivei_parcel answer;
+    hivei_cue_report report;
+
+    hivei_contact line[HIVEI_MAX_SPLIT_PEERS]; // who serves if the server is lost, the first first
+    size_t line_count;
+    size_t company; // whom a successor waits for
+} hivei_player;
+
+// The answer has gone, or is no longer wanted. The next ask only says which cue was the last.
+static void hivei_player_forget(hivei_player *player, uint64_t serial) {
+    player->ask.serial = serial;
+    player->ask.rows = 0;
+    player->ask.computing_time = 0;
+    hivei_parcel_free(&player->cut->node->allocator, &player->answer);
+}
+
+// Takes over the parcel, whose metadata is the cue.
+static void hivei_player_take(hivei_player *player, const hivei_cue *cue, hivei_parcel parcel) {
+    hivei_parcel_free(&player->cut->node->allocator, &player->held);
+    hivei_player_forget(player, cue->serial);
+    player->cue = *cue;
+    player->held = parcel;
+    player->cued = true;
+    player->loaded = false;
+}
+
+static void hivei_player_object(hivei_player *player, const hive_error *problem) {
+    hivei_player_forget(player, 0);
+    player->ask.problem = *problem;
+    player->cued = false;
+}
+
+static void hivei_player_save(hivei_player *player, const hive_tensor *back) {
+    hivei_cut *cut = player->cut;
+    const hivei_cue_report *report = &player->report;
+    cut->saved = cut->saved_front.data && (back || cut->serving);
+    if (cut->saved) {
+        hivei_cut_load(&cut->saved_front, cut->front.tensors);
+        hivei_cut_load(&cut->saved_back, back);
+        cut->saved_round = player->cue.round;
+    }
+    player->company = player->cue.company;
+    player->line_count = 0;
+    for (size_t i = 0; i < report->report.client_count; i++) {
+        hivei_contact next = {report->clients[i].id, report->addresses[i]};
+        player->line[player->line_count] = next;
+        player->line_count += next.address.port != 0;
+    }
+}
+
+// Writes nothing unless all of the cue is sound.
+static hive_status hivei_player_load(hivei_player *player, hive_error *error) {
+    hivei_cut *cut = player->cut;
+    unsigned steps = player->cue.steps;
+    hivei_cut_rows rows;
+    hivei_cut_reader reader = hivei_cut_reader_make(cut, &player->held.bundle);
+    const hive_tensor *front =
+        hivei_cut_read(&reader, steps & HIVEI_CUE_LOAD_FRONT, "`front`", &cut->front.bundle);
+    const hive_tensor *back =
+        hivei_cut_read(&reader, steps & HIVEI_CUE_LOAD_BACK, "`back`", &cut->back.bundle);
+    const hive_tensor *gradients = hivei_cut_read(&reader, steps & HIVEI_CUE_LOAD_GRADIENTS,
+                                                  "`gradients`", &cut->gradients.bundle);
+    const hive_tensor *gradient =
+        hivei_cut_read(&reader, steps & HIVEI_CUE_BACKWARD, "the batch",
+                       hivei_cut_describe(cut, &rows, player->rows, NULL, NULL));
+    if (hivei_cut_read_end(&reader, error) != HIVE_OK ||
+        (steps & (HIVEI_CUE_SAVE | HIVEI_CUE_REPORT) &&
+         hivei_cue_report_read(&player->cue, &player->report, error) != HIVE_OK)) {
+        return error->status;
+    }
+    hivei_cut_load(&cut->front, front);
+    hivei_cut_load(&cut->back, back);
+    hivei_cut_load(&cut->gradients, gradients);
+    player->gradient = gradient ? (float *)gradient->data : NULL;
+    if (steps & HIVEI_CUE_SAVE) {
+        hivei_player_save(player, back);
+    }
+    player->loaded = true;
+    return HIVE_OK;
+}
+
+// The answer is a copy, since the user goes on while it travels. False means out of memory.
+static bool hivei_player_answer(hivei_player *player, const char *field,
+                                const hive_bundle *values) {
+    const hive_allocator *allocator = &player->cut->node->allocator;
+    hive_error problem;
+    hivei_parcel_free(allocator, &player->answer);
+    if (hivei_cut_check_finite(player->cut, field, values, &problem) != HIVE_OK) {
+        hivei_player_object(player, &problem);
+        return true;
+    }
+    return hivei_parcel_copy(allocator, &player->answer, values);
+}
+
+static bool hivei_player_takes_step(hivei_player *player, unsigned step) {
+    bool takes = player->cue.steps & step;
+    player->cue.steps &= ~step;
+    return takes;
+}
+
+// False if no step that is left needs the user.
+static bool hivei_player_find_task(hivei_player *player, hive_split_task *task) {
+    task->pass = player->cue.pass;
+    task->round = player->cue.round;
+    if (hivei_player_takes_step(player, HIVEI_CUE_BACKWARD)) {
+        task->action = HIVE_SPLIT_BACKWARD;
+        task->rows = player->rows;
+        task->gradient = player->gradient;
+        task->loss = player->cue.loss;
+    } else if (hivei_player_takes_step(player, HIVEI_CUE_UPDATE)) {
+        task->action = HIVE_SPLIT_UPDATE;
+    } else if (hivei_player_takes_step(player, HIVEI_CUE_FORWARD)) {
+        task->action = HIVE_SPLIT_FORWARD;
+        task->batch = player->cue.batch;
+    } else if (hivei_player_takes_step(player, HIVEI_CUE_REPORT)) {
+        task->action = HIVE_SPLIT_REPORT;
+        task->report = &player->report.report;
+        player->finished = task->report->finished;
+    } else {
+        return false;
+    }
+    return true;
+}
+
+// Gives the user the cue's next task, or makes the ask ready.
+static void hivei_player_advance(hivei_player *player) {
+    hivei_cut *cut = player->cut;
+    unsigned steps = player->cue.steps;
+    hive_split_task task;
+    memset(&task, 0, sizeof task);
+    hive_error problem;
+    if (!player->loaded && hivei_player_load(player, &problem) != HIVE_OK) {
+        hivei_player_object(player, &problem);
+    } else if (hivei_player_find_task(player, &task)) {
+        hivei_cut_give(cut, &task);
+    } else if ((steps & HIVEI_CUE_GIVE_GRADIENTS &&
+                !hivei_player_answer(player, "`gradients`", &cut->gradients.bundle)) ||
+               (steps & HIVEI_CUE_GIVE_FRONT &&
+                !hivei_player_answer(player, "`front`", &cut->front.bundle))) {
+        hivei_op_fail_memory(&cut->op->op);
+    } else {
+        player->cued = false;
+    }
+}
+
+// The user has done a task of this role. If memory is out, the server learns that it was not.
+static hive_status hivei_player_hand_in(hivei_player *player, const hive_split_result *result,
+                                        hive_error *error) {
+    hivei_cut *cut = player->cut;
+    player->ask.computing_time += cut->node->clock.now - cut->left_at;
+    if (cut->given.action != HIVE_SPLIT_FORWARD) {
+        return HIVE_OK;
+    }
+    hivei_cut_rows batch;
+    hivei_cut_describe(cut, &batch, result->rows, result->activations, &result->labels);
+    player->rows = result->rows;
+    player->ask.rows = result->rows;
+    if (result->rows > 0 && !hivei_player_answer(player, "the batch", &batch.bundle)) {
+        hivei_player_forget(player, 0);
+        player->cued = false;
+        return hivei_fail_memory(error);
+    }
+    return HIVE_OK;
+}
+
+// Brings the ask up to date with what the node knows of itself.
+static const hivei_cue_ask *hivei_player_ask(hivei_player *player) {
+    const hivei_cut *cut = player->cut;
+    player->ask.hold = HIVEI_MAX(cut->deadline / 4, 1);
+    player->ask.address = cut->node->address;
+    if (!cut->saved_front.data || cut->node->client) {
+        player->ask.address.port = 0;
+    }
+    return &player->ask;
+}
+
+// Ends the op with a refusal of this client's work. The next one starts afresh.
+static void hivei_player_refused(hivei_player *player, const hive_error *refusal) {
+    hive_error *problem = &player->ask.problem;
+    hivei_op_fail(&player->cut->op->op, problem->status == HIVE_OK ? refusal : problem);
+    memset(problem, 0, sizeof *problem);
+    hivei_player_forget(player, 0);
+}
+
+// >>cast: the clients that a split server knows, their asks, and their cues
+//
+//   absent --asks--> ready --is cued--> due --its ask is here--> cued --asks--> answered --> ready
+//
+// An actor that misses the deadline, is lost or is refused is absent, so nothing waits for it
+// twice. Its cue is broken off, so what cues borrow may change once the cast has settled. The
+// server's own player is an actor too, whose messages are handed over in memory.
+//
+// Fronts have versions. A cue first brings its actor up to date: by the last update if that is all
+// that it lacks, and otherwise by the whole front.
+
+typedef enum {
+    HIVEI_ACTOR_ABSENT,
+    HIVEI_ACTOR_READY,
+    HIVEI_ACTOR_DUE,
+    HIVEI_ACTOR_CUED,
+    HIVEI_ACTOR_ANSWERED
+} hivei_actor_state;
+
+typedef struct hivei_cast hivei_cast;
+
+typedef struct {
+    hivei_cast *cast;
+    hivei_actor_state state;
+    hive_split_client client;
+    hivei_address address;
+    hive_op *ask;
+    hive_op *reply;
+    hivei_timer hold_timer;
+    uint64_t version; // of its front; 0 if unknown
+
+    uint64_t serial; // this and the next three are of its last cue
+    unsigned steps;
+    int64_t cued_at;
+    double loss;
+    hivei_parcel answer;
+    size_t rows;           // of its last batch
+    const float *gradient; // for those rows
+} hivei_actor;
+
+struct hivei_cast {
+    hivei_cut *cut;
+    hivei_player *player;
+    hive_service *service;
+    hive_op *pulls[HIVEI_MAX_SPLIT_PEERS + 1];
+    hivei_actor *actors[HIVEI_MAX_SPLIT_PEERS];
+    size_t count;
+    hivei_actor *local;
+    size_t expected; // it is not settled with fewer present, until the deadline
+    hivei_timer deadline_timer;
+    uint64_t serial;
+
+    hivei_cue now; // the round, the pass, the batch and the report
+    hivei_parcel front;
+    uint64_t version;
+    hivei_parcel update; // the gradients of the next version, or if `updated` of this one
+    bool updated;
+    hive_split_report report;
+    hivei_buffer message;
+};
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared here
+#define HIVEI_EACH_ACTOR(actor, cast)                                                              \
+    for (hivei_actor **actor##_at = (cast)->actors, *actor = NULL;                                 \
+         actor##_at < (cast)->actors + (cast)->count && (actor = *actor##_at); actor##_at++)
+// NOLINTEND(bugprone-macro-parentheses)
+
+static bool hivei_actor_is_awaited(const hivei_actor *actor) {
+    return actor->state == HIVEI_ACTOR_DUE || actor->state == HIVEI_ACTOR_CUED;
+}
+
+static size_t hivei_cast_present(hivei_cast *cast) {
+    size_t present = 0;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        present += actor->state != HIVEI_ACTOR_ABSENT;
+    }
+    return present;
+}
+
+// As peers and rivals are told it.
+static size_t hivei_cast_company(hivei_cast *cast) {
+    size_t present = hivei_cast_present(cast);
+    return cast->cut->serving ? HIVEI_MAX(present, HIVEI_MAX(cast->expected, 1)) : 0;
+}
+
+static void hivei_actor_move(hivei_actor *actor, hivei_actor_state state) {
+    hivei_cast *cast = actor->cast;
+    if (hivei_actor_is_awaited(actor) && state != HIVEI_ACTOR_CUED) {
+        actor->client.passes[cast->now.pass].waiting_ms +=
+            hivei_cut_milliseconds(cast->cut->node->clock.now - actor->cued_at);
+    }
+    if (state != HIVEI_ACTOR_ANSWERED) {
+        hivei_parcel_free(&cast->cut->node->allocator, &actor->answer);
+    }
+    actor->state = state;
+    hivei_cut_wake(cast->cut);
+}
+
+// In a turn it has trained on its own, so its front is no version.
+static void hivei_actor_drop(hivei_actor *actor) {
+    actor->client.failures += actor->state != HIVEI_ACTOR_ABSENT;
+    actor->version = actor->cast->cut->config.parallel ? actor->version : 0;
+    hivei_op_clear(&actor->reply);
+    hivei_actor_move(actor, HIVEI_ACTOR_ABSENT);
+}
+
+static void hivei_actor_free(hivei_actor *actor) {
+    const hive_allocator *allocator = &actor->cast->cut->node->allocator;
+    hivei_op_free(actor->ask);
+    hivei_op_free(actor->reply);
+    hivei_timer_stop(&actor->hold_timer);
+    hivei_parcel_free(allocator, &actor->answer);
+    hivei_release(allocator, actor);
+}
+
+static void hivei_cast_prune(hivei_cast *cast) {
+    size_t kept = 0;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (actor->state != HIVEI_ACTOR_ABSENT || actor->reply || actor == cast->local) {
+            cast->actors[kept++] = actor;
+        } else {
+            hivei_actor_free(actor);
+        }
+    }
+    cast->count = kept;
+}
+
+// Finds it or makes it.
+static hivei_actor *hivei_cast_actor(hivei_cast *cast, const hive_id *id, hive_error *error) {
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (hivei_id_equal(&actor->client.id, id)) {
+            return actor;
+        }
+    }
+    if (!cast->cut->serving) {
+        hivei_cast_prune(cast);
+    }
+    if (cast->count == HIVEI_MAX_SPLIT_PEERS) {
+        hivei_fail(error, HIVE_E_LIMIT, "the round has %d peers, which is the limit",
+                   HIVEI_MAX_SPLIT_PEERS);
+        return NULL;
+    }
+    hivei_actor *actor = HIVEI_NEW(&cast->cut->node->allocator, hivei_actor, 1);
+    if (!actor) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    actor->cast = cast;
+    actor->client.id = *id;
+    cast->actors[cast->count++] = actor;
+    return actor;
+}
+
+// -- Cues --
+
+static void hivei_actor_replied(hive_op *reply) {
+    hivei_actor *actor = (hivei_actor *)reply->user;
+    if (reply->outcome.status != HIVE_OK) {
+        hivei_actor_drop(actor);
+    } else if (actor->state == HIVEI_ACTOR_CUED && actor->steps & HIVEI_CUE_FINISH) {
+        hivei_actor_move(actor, HIVEI_ACTOR_ANSWERED);
+    }
+    hivei_op_clear(&actor->reply);
+}
+
+// False means out of memory.
+static bool hivei_actor_deliver(hivei_actor *actor, const hive_bundle *bundle) {
+    hivei_cut *cut = actor->cast->cut;
+    if (actor != actor->cast->local) {
+        actor->reply = hivei_op_then(hivei_reply(actor->ask, bundle), hivei_actor_replied, actor);
+        cut->sent_bytes += actor->reply ? actor->reply->progress.total_bytes : 0;
+        return actor->reply != NULL;
+    }
+    hivei_parcel parcel;
+    memset(&parcel, 0, sizeof parcel);
+    if (!hivei_parcel_copy(&cut->node->allocator, &parcel, bundle)) {
+        hivei_parcel_free(&cut->node->allocator, &parcel);
+        return false;
+    }
+    hivei_cue cue;
+    hivei_cue_read(parcel.bundle.metadata, &cue, NULL);
+    hivei_player_take(actor->cast->player, &cue, parcel);
+    return true;
+}
+
+// Replies to its ask: with no steps by a notice, and otherwise with the tensors of the cut's list.
+static void hivei_actor_send(hivei_actor *actor, unsigned steps) {
+    hivei_cast *cast = actor->cast;
+    hivei_cut *cut = cast->cut;
+    hivei_cue cue = cast->now;
+    cue.serial = actor->serial;
+    cue.steps = steps;
+    cue.term = cut->term;
+    cue.server = cut->server;
+    cue.company = hivei_cast_company(cast);
+    cue.away = cut->op ? 0 : cut->node->clock.now - cut->left_at;
+    cue.loss = actor->loss;
+    cue.report.size = steps & (HIVEI_CUE_SAVE | HIVEI_CUE_REPORT) ? cue.report.size : 0;
+    size_t capacity = HIVEI_CUE_BYTES + cue.report.size;
+    uint8_t *buffer = hivei_buffer_reserve(&cut->node->allocator, &cast->message, capacity);
+    hive_writer writer = hive_writer_make(buffer, buffer ? capacity : 0);
+    hivei_cue_write(&writer, &cue);
+    hive_bundle bundle = {hivei_bytes(buffer, writer.size), cut->list, steps ? cut->list_count : 0};
+    if (!buffer || !hivei_actor_deliver(actor, &bundle)) {
+        hivei_actor_drop(actor);
+        if (actor == cast->local && cut->op) {
+            hivei_op_fail_memory(&cut->op->op);
+        }
+    }
+    hivei_op_clear(&actor->ask);
+    hivei_timer_stop(&actor->hold_timer);
+}
+
+static void hivei_actor_notify(hivei_timer *timer) {
+    hivei_actor_send(HIVEI_OWNER(timer, hivei_actor, hold_timer), 0);
+}
+
+static void hivei_actor_send_cue(hivei_actor *actor) {
+    hivei_cast *cast = actor->cast;
+    hivei_cut *cut = cast->cut;
+    unsigned steps = actor->steps;
+    if (cast->updated && actor->version + 1 == cast->version) {
+        steps |= HIVEI_CUE_LOAD_GRADIENTS | HIVEI_CUE_UPDATE;
+    } else if (actor->version != cast->version) {
+        steps |= HIVEI_CUE_LOAD_FRONT;
+    }
+    if (steps & HIVEI_CUE_SAVE && actor != cast->local && actor->address.port != 0) {
+        steps |= HIVEI_CUE_LOAD_BACK;
+    }
+    cut->list_count = 0;
+    if (steps & HIVEI_CUE_LOAD_FRONT) {
+        hivei_cut_append(cut, &cast->front.bundle);
+    }
+    if (steps & HIVEI_CUE_LOAD_BACK) {
+        hivei_cut_append(cut, &cut->saved_back.bundle);
+    }
+    if (steps & HIVEI_CUE_LOAD_GRADIENTS) {
+        hivei_cut_append(cut, &cast->update.bundle);
+    }
+    hivei_cut_rows rows;
+    if (steps & HIVEI_CUE_BACKWARD) {
+        hivei_cut_append(cut, hivei_cut_describe(cut, &rows, actor->rows, actor->gradient, NULL));
+    }
+    actor->version = cast->version;
+    actor->serial = ++cast->serial;
+    hivei_actor_move(actor, HIVEI_ACTOR_CUED);
+    hivei_actor_send(actor, steps);
+}
+
+// The server's own tasks have no deadline: it could not go on without its user anyway.
+static void hivei_cast_expired(hivei_timer *timer) {
+    hivei_cast *cast = HIVEI_OWNER(timer, hivei_cast, deadline_timer);
+    cast->expected = 0;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (hivei_actor_is_awaited(actor) && actor != cast->local) {
+            hivei_log(cast->cut->node, HIVE_LOG_INFO, "client %s has missed the deadline",
+                      hivei_id_text(&actor->client.id).text);
+            hivei_actor_drop(actor);
+        }
+    }
+    hivei_cut_wake(cast->cut);
+}
+
+static void hivei_cast_await(hivei_cast *cast, size_t expected) {
+    cast->expected = HIVEI_MIN(expected, (size_t)HIVEI_MAX_SPLIT_PEERS);
+    hivei_timer_start(&cast->cut->node->patience, &cast->deadline_timer, cast->cut->deadline,
+                      hivei_cast_expired);
+}
+
+// Does nothing to one that is absent.
+static void hivei_actor_cue(hivei_actor *actor, unsigned steps) {
+    hivei_cast *cast = actor->cast;
+    if (actor->state != HIVEI_ACTOR_ABSENT) {
+        actor->steps = steps;
+        actor->cued_at = cast->cut->node->clock.now;
+        hivei_actor_move(actor, HIVEI_ACTOR_DUE);
+        hivei_cast_await(cast, 0);
+        if (actor->ask || actor == cast->local) {
+            hivei_actor_send_cue(actor);
+        }
+    }
+}
+
+static bool hivei_cast_settled(hivei_cast *cast) {
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (hivei_actor_is_awaited(actor)) {
+            return false;
+        }
+    }
+    if (hivei_cast_present(cast) < cast->expected) {
+        return false;
+    }
+    cast->expected = 0;
+    hivei_timer_stop(&cast->deadline_timer);
+    return true;
+}
+
+// The answers have been used.
+static void hivei_cast_rest(hivei_cast *cast) {
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (actor->state == HIVEI_ACTOR_ANSWERED) {
+            hivei_actor_move(actor, HIVEI_ACTOR_READY);
+        }
+    }
+}
+
+// Another peer serves from here on, and those who ask are told so.
+static void hivei_cast_dismiss(hivei_cast *cast) {
+    hivei_timer_stop(&cast->deadline_timer);
+    HIVEI_EACH_ACTOR (actor, cast) {
+        hivei_actor_drop(actor);
+        if (actor->ask) {
+            hivei_actor_send(actor, 0);
+        }
+    }
+}
+
+// -- Asks --
+
+static hive_status hivei_actor_check(const hivei_actor *actor, size_t rows,
+                                     const hive_bundle *answer, hive_error *error) {
+    const hivei_cut *cut = actor->cast->cut;
+    const void *no_labels = NULL;
+    unsigned steps = actor->steps;
+    hivei_cut_rows batch;
+    hivei_cut_reader reader = hivei_cut_reader_make(cut, answer);
+    hivei_cut_read(&reader, steps & HIVEI_CUE_FORWARD && rows > 0, "the batch",
+                   hivei_cut_describe(cut, &batch, rows, NULL, &no_labels));
+    hivei_cut_read(&reader, steps & HIVEI_CUE_GIVE_GRADIENTS, "`gradients`",
+                   &cut->gradients.bundle);
+    hivei_cut_read(&reader, steps & HIVEI_CUE_GIVE_FRONT, "`front`", &cut->front.bundle);
+    return hivei_cut_read_end(&reader, error);
+}
+
+static void hivei_actor_refuse(hivei_actor *actor, const hive_error *problem) {
+    hive_error *refusal = &actor->cast->report.refusal;
+    hivei_fail(refusal, problem->status, "client %s was refused: %s",
+               hivei_id_text(&actor->client.id).text, problem->message);
+    hivei_log(actor->cast->cut->node, HIVE_LOG_WARNING, "%s", refusal->message);
+    hivei_actor_drop(actor);
+    actor->version = 0;
+}
+
+// Takes the answer out of its parcel, if the ask is one. The result is that of a refusal.
+static hive_status hivei_actor_hear(hivei_actor *actor, const hivei_cue_ask *ask,
+                                    hivei_parcel *answer, hive_error *error) {
+    bool follows = ask->serial == actor->serial;
+    bool answers = follows && actor->state == HIVEI_ACTOR_CUED;
+    actor->client.battery = ask->battery;
+    actor->address = ask->address;
+    actor->serial = ask->serial;
+    *error = ask->problem;
+    if (error->status != HIVE_OK ||
+        (answers && hivei_actor_check(actor, ask->rows, &answer->bundle, error) != HIVE_OK)) {
+        hivei_actor_refuse(actor, error);
+        return error->status;
+    }
+    if (!follows) {
+        hivei_actor_drop(actor);
+        actor->version = 0;
+    }
+    if (answers) {
+        actor->client.passes[actor->cast->now.pass].computing_ms +=
+            hivei_cut_milliseconds(ask->computing_time);
+        actor->rows = actor->steps & HIVEI_CUE_FORWARD ? ask->rows : actor->rows;
+        actor->answer = *answer;
+        memset(answer, 0, sizeof *answer);
+        hivei_actor_move(actor, HIVEI_ACTOR_ANSWERED);
+    } else if (actor->state == HIVEI_ACTOR_ABSENT) {
+        hivei_actor_move(actor, HIVEI_ACTOR_READY);
+    }
+    return HIVE_OK;
+}
+
+// Takes over the request.
+static void hivei_cast_receive(hivei_cast *cast, hive_op *request) {
+    hivei_cue_ask ask;
+    hive_error error;
+    bool valid = hivei_cue_ask_read(request->parcel->bundle.metadata, &ask, &error) == HIVE_OK;
+    hivei_actor *actor = valid ? hivei_cast_actor(cast, request->peer, &error) : NULL;
+    bool joins = actor && cast->cut->serving && ask.hold > 0;
+    if (!actor || (joins && hivei_actor_hear(actor, &ask, request->parcel, &error) != HIVE_OK)) {
+        hivei_refuse(request, error.status, "%s", error.message);
+        hivei_op_free(request);
+        return;
+    }
+    hivei_op_clear(&actor->reply);
+    hivei_op_free(actor->ask);
+    actor->ask = request;
+    if (!joins) {
+        hivei_actor_drop(actor);
+        hivei_actor_send(actor, 0);
+    } else if (actor->state == HIVEI_ACTOR_DUE) {
+        hivei_actor_send_cue(actor);
+    } else {
+        hivei_timer_start(&cast->cut->node->clock, &actor->hold_timer, ask.hold,
+                          hivei_actor_notify);
+    }
+}
+
+// Whether the server's own player has something to say: an answer, or that it is there.
+static bool hivei_cast_hear_local(hivei_cast *cast) {
+    hivei_player *player = cast->player;
+    hivei_actor_state state = cast->local->state;
+    bool speaks = state == HIVEI_ACTOR_ABSENT || state == HIVEI_ACTOR_CUED;
+    hive_error refusal;
+    if (speaks && hivei_actor_hear(cast->local, hivei_player_ask(player), &player->answer,
+                                   &refusal) != HIVE_OK) {
+        hivei_player_refused(player, &refusal);
+    }
+    return speaks;
+}
+
+static void hivei_cast_pulled(hive_op *request);
+
+// There is a pull for each actor, so that one that freezes in an upload holds up no other. Those
+// that memory is out for are made up for later.
+static void hivei_cast_listen(hivei_cast *cast) {
+    for (size_t i = 0; i <= cast->count; i++) {
+        if (!cast->pulls[i]) {
+            cast->pulls[i] =
+                hivei_op_then(hivei_service_next(cast->service, 0), hivei_cast_pulled, cast);
+        }
+    }
+}
+
+static void hivei_cast_pulled(hive_op *request) {
+    hivei_cast *cast = (hivei_cast *)request->user;
+    for (size_t i = 0; i < HIVEI_COUNT(cast->pulls); i++) {
+        cast->pulls[i] = cast->pulls[i] == request ? NULL : cast->pulls[i];
+    }
+    if (request->outcome.status == HIVE_OK) {
+        hivei_cast_receive(cast, request);
+        hivei_cast_listen(cast);
+    } else {
+        hivei_op_free(request);
+    }
+}
+
+// Accepts one that has not been opened in full.
+static void hivei_cast_close(hivei_cast *cast) {
+    for (size_t i = 0; i < HIVEI_COUNT(cast->pulls); i++) {
+        hivei_op_clear(&cast->pulls[i]);
+    }
+    HIVEI_EACH_ACTOR (actor, cast) {
+        hivei_actor_free(actor);
+    }
+    hivei_timer_stop(&cast->deadline_timer);
+    hivei_service_close(cast->service);
+}
+
+// >>director: the server's role in split learning, which runs rounds of passes over the cast
+//
+//   round     sequential: for each client, training -> its front is adopted -> validation
+//             parallel: training -> validation; then the test if it is the last; then the report
+//   pass      forward -> join the rows -> serve -> forward again, until no rows come
+//   training  sequential: the client goes backward and updates before it goes forward again
+//             parallel: backward -> sum the gradients -> the server's own player updates -> its
+//             front is adopted, and the others update with their next cue
+//
+// Each scene cues some actors and names the next, which plays once the cast has settled. A scene
+// that fails the op leaves a next one, for the next op.
+
+typedef struct hivei_director hivei_director;
+typedef void hivei_scene(hivei_director *director);
+
+// The tensors of the joined batch.
+enum {
+    HIVEI_JOINED_ACTIVATIONS,
+    HIVEI_JOINED_LABELS,
+    HIVEI_JOINED_GRADIENT,
+    HIVEI_JOINED_LOSSES,
+    HIVEI_JOINED_SCORES,
+    HIVEI_JOINED_TENSORS
+};
+
+struct hivei_director {
+    hivei_cast cast;
+    hivei_presence *presence; // active while it serves
+    hivei_scene *next;
+    size_t turn; // an index of the cast
+    hivei_parcel joined;
+    size_t rows;
+    double threshold;
+    hivei_buffer report;
+};
+
+static hivei_scene hivei_director_open_round;
+static hivei_scene hivei_director_open_turn;
+static hivei_scene hivei_director_join;
+
+// The actor whose turn it is, or NULL in a pass that is for all.
+static hivei_actor *hivei_director_soloist(const hivei_director *director) {
+    const hivei_cast *cast = &director->cast;
+    bool all = cast->cut->config.parallel || cast->now.pass == HIVE_SPLIT_TEST;
+    return all ? NULL : cast->actors[director->turn];
+}
+
+static bool hivei_actor_has_rows(const hivei_actor *actor) {
+    return actor->state == HIVEI_ACTOR_ANSWERED && actor->rows > 0;
+}
+
+// -- The end of a round --
+
+static void hivei_director_step_down(hivei_director *director, const hivei_contact *successor,
+                                     uint64_t term) {
+    hivei_cut *cut = director->cast.cut;
+    cut->serving = false;
+    cut->server = *successor;
+    cut->term = term;
+    hivei_presence_set(director->presence, false, hivei_bytes(NULL, 0));
+    hivei_cast_dismiss(&director->cast);
+}
+
+// To the first in line that has confirmed that it holds the round.
+static void hivei_director_hand_over(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    hivei_actor *best = NULL;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        bool able = actor->state == HIVEI_ACTOR_ANSWERED && actor->address.port != 0;
+        best = !best && able ? actor : best;
+    }
+    cast->now.round++;
+    director->next = hivei_director_open_round;
+    if (cast->cut->config.rotate && best && best != cast->local) {
+        hivei_contact successor = {best->client.id, best->address};
+        hivei_director_step_down(director, &successor, cast->cut->term + 1);
+    }
+}
+
+// The most battery first; and among equals, the server stays.
+static void hivei_director_rank(hivei_cast *cast) {
+    for (size_t i = 1; i < cast->count; i++) {
+        hivei_actor *actor = cast->actors[i];
+        size_t at = i;
+        for (; at > 0; at--) {
+            double ahead = cast->actors[at - 1]->client.battery;
+            if (actor == cast->local ? ahead > actor->client.battery
+                                     : ahead >= actor->client.battery) {
+                break;
+            }
+            cast->actors[at] = cast->actors[at - 1];
+        }
+        cast->actors[at] = actor;
+    }
+}
+
+// Not one that only asked for a notice.
+static bool hivei_actor_took_part(const hivei_actor *actor) {
+    return actor->state != HIVEI_ACTOR_ABSENT || actor->client.failures > 0;
+}
+
+// False means out of memory.
+static bool hivei_director_write_report(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    size_t capacity = HIVEI_CUE_BYTES + cast->count * HIVEI_CUE_CLIENT_BYTES;
+    uint8_t *buffer =
+        hivei_buffer_reserve(&cast->cut->node->allocator, &director->report, capacity);
+    if (!buffer) {
+        return false;
+    }
+    cast->report.client_count = 0;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        cast->report.client_count += hivei_actor_took_part(actor);
+    }
+    hive_writer writer = hive_writer_make(buffer, capacity);
+    hivei_cue_report_write(&writer, &cast->report);
+    HIVEI_EACH_ACTOR (actor, cast) {
+        hivei_address address = actor->address;
+        address.port = actor->state == HIVEI_ACTOR_ABSENT ? 0 : address.port;
+        if (hivei_actor_took_part(actor)) {
+            hivei_cue_client_write(&writer, &actor->client, &address);
+        }
+    }
+    cast->now.report = hivei_written(&writer);
+    return true;
+}
+
+// Sends everyone the round's result. False if it has failed the op.
+static bool hivei_director_share(hivei_director *director, unsigned steps) {
+    hivei_cast *cast = &director->cast;
+    hivei_cut *cut = cast->cut;
+    hive_error error;
+    if (cut->config.rotate) {
+        hivei_director_rank(cast);
+        steps |= HIVEI_CUE_SAVE;
+    }
+    if (!hivei_director_write_report(director)) {
+        hivei_op_fail_memory(&cut->op->op);
+        return false;
+    }
+    if (hivei_cut_check_finite(cut, "`back`", &cut->back.bundle, &error) != HIVE_OK) {
+        hivei_op_fail(&cut->op->op, &error);
+        return false;
+    }
+    hivei_cut_load(&cut->saved_back, cut->back.tensors);
+    // All load the whole front, so that CPUs that round an update differently don't drift apart.
+    cast->version++;
+    cast->updated = false;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (actor != cast->local || !(steps & HIVEI_CUE_FINISH)) {
+            hivei_actor_cue(actor, steps);
+        }
+    }
+    return true;
+}
+
+// The server's user hears last, since it may then close the node.
+static void hivei_director_finish(hivei_director *director) {
+    hivei_actor_cue(director->cast.local, HIVEI_CUE_REPORT | HIVEI_CUE_FINISH);
+}
+
+static void hivei_director_close_round(hivei_director *director) {
+    bool last = director->cast.now.round >= director->cast.cut->config.rounds;
+    if (hivei_director_share(director, HIVEI_CUE_REPORT | (last ? HIVEI_CUE_FINISH : 0))) {
+        director->next = last ? hivei_director_finish : hivei_director_hand_over;
+    }
+}
+
+// -- Passes --
+
+static void hivei_director_forward(hivei_director *director) {
+    hivei_actor *soloist = hivei_director_soloist(director);
+    HIVEI_EACH_ACTOR (actor, &director->cast) {
+        if (!soloist || actor == soloist) {
+            hivei_actor_cue(actor, HIVEI_CUE_FORWARD);
+        }
+    }
+    director->next = hivei_director_join;
+}
+
+static void hivei_director_open_pass(hivei_director *director, hive_split_pass pass) {
+    hivei_cast_rest(&director->cast);
+    director->cast.now.pass = pass;
+    director->cast.now.batch = 0;
+    hivei_director_forward(director);
+}
+
+static void hivei_director_close_training(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    if (cast->report.batches == 0) {
+        hivei_op_end(
+            &cast->cut->op->op, HIVE_E_NO_GROUP, "no client had a batch for round %llu%s%s",
+            (unsigned long long)cast->now.round, cast->report.refusal.status == HIVE_OK ? "" : "; ",
+            cast->report.refusal.message);
+        hivei_cast_await(cast, hivei_cast_present(cast) + 1);
+        director->next = hivei_director_open_round;
+    } else if (cast->now.round >= cast->cut->config.rounds) {
+        hivei_director_open_pass(director, HIVE_SPLIT_TEST);
+    } else {
+        director->next = hivei_director_close_round;
+    }
+}
+
+static void hivei_director_close_turn(hivei_director *director) {
+    director->turn++;
+    director->next = hivei_director_open_turn;
+}
+
+static void hivei_director_open_turn(hivei_director *director) {
+    if (director->turn < (director->cast.cut->config.parallel ? 1 : director->cast.count)) {
+        hivei_director_open_pass(director, HIVE_SPLIT_TRAINING);
+    } else {
+        hivei_director_close_training(director);
+    }
+}
+
+static void hivei_director_open_round(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    hivei_cast_prune(cast);
+    memset(&cast->report, 0, sizeof cast->report);
+    HIVEI_EACH_ACTOR (actor, cast) {
+        actor->client.failures = 0;
+        memset(actor->client.passes, 0, sizeof actor->client.passes);
+    }
+    director->turn = 0;
+    director->next = hivei_director_open_turn;
+}
+
+// Makes its front the next version, if it has given it.
+static bool hivei_director_adopt(hivei_cast *cast, hivei_actor *actor) {
+    bool given = actor->state == HIVEI_ACTOR_ANSWERED;
+    if (given) {
+        hivei_cut_load(&cast->front, actor->answer.tensors);
+        actor->version = ++cast->version;
+    }
+    return given;
+}
+
+static void hivei_director_validate_turn(hivei_director *director) {
+    if (hivei_director_adopt(&director->cast, hivei_director_soloist(director))) {
+        hivei_director_open_pass(director, HIVE_SPLIT_VALIDATION);
+    } else {
+        hivei_director_close_turn(director);
+    }
+}
+
+static void hivei_director_close_pass(hivei_director *director) {
+    hivei_actor *soloist = hivei_director_soloist(director);
+    hive_split_pass pass = director->cast.now.pass;
+    if (pass == HIVE_SPLIT_TEST) {
+        director->next = hivei_director_close_round;
+    } else if (pass == HIVE_SPLIT_TRAINING && !soloist) {
+        hivei_director_open_pass(director, HIVE_SPLIT_VALIDATION);
+    } else if (pass == HIVE_SPLIT_TRAINING && soloist->state == HIVEI_ACTOR_ANSWERED) {
+        hivei_actor_cue(soloist, HIVEI_CUE_GIVE_FRONT);
+        director->next = hivei_director_validate_turn;
+    } else {
+        hivei_director_close_turn(director);
+    }
+}
+
+// -- Batches --
+
+static void hivei_director_updated(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    cast->updated = hivei_director_adopt(cast, cast->local);
+    cast->report.skipped += !cast->updated;
+    hivei_director_forward(director);
+}
+
+// Each client's gradients are its rows' part of the batch's, so they add up. If some are missing,
+// the sum is scaled to the mean over the rows of the rest.
+static void hivei_director_combine(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    const hive_tensor *given[HIVEI_MAX_SPLIT_PEERS];
+    size_t count = 0;
+    size_t rows = 0;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (hivei_actor_has_rows(actor)) {
+            given[count++] = actor->answer.tensors;
+            rows += actor->rows;
+        }
+    }
+    if (count == 0) {
+        cast->report.skipped++;
+        hivei_director_forward(director);
+        return;
+    }
+    const void *inputs[HIVEI_MAX_SPLIT_PEERS];
+    double weights[HIVEI_MAX_SPLIT_PEERS];
+    for (size_t tensor = 0; tensor < cast->update.bundle.tensor_count; tensor++) {
+        const hive_tensor *sum = &cast->update.tensors[tensor];
+        for (size_t i = 0; i < count; i++) {
+            inputs[i] = given[i][tensor].data;
+            weights[i] = (double)director->rows / (double)rows;
+        }
+        hivei_reduce(cast->cut->node->simd, HIVE_F32, sum->data, inputs, weights, count,
+                     sum->count);
+    }
+    cast->updated = false;
+    hivei_cast_rest(cast);
+    hivei_actor_cue(cast->local,
+                    HIVEI_CUE_LOAD_GRADIENTS | HIVEI_CUE_UPDATE | HIVEI_CUE_GIVE_FRONT);
+    director->next = hivei_director_updated;
+}
+
+static float *hivei_director_values(const hivei_director *director, size_t tensor) {
+    return (float *)director->joined.tensors[tensor].data;
+}
+
+static double hivei_director_mean(const float *values, size_t count) {
+    double sum = 0;
+    for (size_t i = 0; i < count; i++) {
+        sum += values[i];
+    }
+    return sum / (double)count;
+}
+
+static void hivei_director_score(hivei_director *director, hivei_actor *actor) {
+    const float *gradient = hivei_director_values(director, HIVEI_JOINED_GRADIENT);
+    size_t first = (size_t)(actor->gradient - gradient) / director->cast.cut->config.width;
+    const float *losses = hivei_director_values(director, HIVEI_JOINED_LOSSES) + first;
+    const float *scores = hivei_director_values(director, HIVEI_JOINED_SCORES) + first;
+    hive_split_metrics *metrics = &actor->client.passes[director->cast.now.pass];
+    metrics->rows += actor->rows;
+    double share = (double)actor->rows / (double)metrics->rows;
+    actor->loss = hivei_director_mean(losses, actor->rows);
+    metrics->loss += share * (actor->loss - metrics->loss);
+    metrics->score += share * (hivei_director_mean(scores, actor->rows) - metrics->score);
+}
+
+// Whether the clients are to learn from the batch that the user has served.
+static bool hivei_director_judge(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    hive_bundle results = {hivei_bytes(NULL, 0), director->joined.tensors + HIVEI_JOINED_GRADIENT,
+                           HIVEI_JOINED_TENSORS - HIVEI_JOINED_GRADIENT};
+    hive_error error;
+    if (hivei_cut_check_finite(cast->cut, "what was served", &results, &error) != HIVE_OK) {
+        cast->report.refusal = error;
+        hivei_op_fail(&cast->cut->op->op, &error);
+        return false;
+    }
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (hivei_actor_has_rows(actor)) {
+            hivei_director_score(director, actor);
+        }
+    }
+    const float *losses = hivei_director_values(director, HIVEI_JOINED_LOSSES);
+    return director->threshold == 0 ||
+           hivei_director_mean(losses, director->rows) >= director->threshold;
+}
+
+static void hivei_director_served(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    hivei_actor *soloist = hivei_director_soloist(director);
+    bool training = cast->now.pass == HIVE_SPLIT_TRAINING;
+    bool learns = hivei_director_judge(director) && training;
+    cast->report.batches += training;
+    cast->report.skipped += training && !learns;
+    cast->now.batch++;
+    if (soloist) {
+        unsigned steps = learns ? HIVEI_CUE_BACKWARD | HIVEI_CUE_UPDATE : 0;
+        if (soloist->state == HIVEI_ACTOR_ANSWERED) {
+            hivei_actor_cue(soloist, steps | HIVEI_CUE_FORWARD);
+        }
+        director->next = hivei_director_join;
+    } else if (learns) {
+        HIVEI_EACH_ACTOR (actor, cast) {
+            if (hivei_actor_has_rows(actor)) {
+                hivei_actor_cue(actor, HIVEI_CUE_BACKWARD | HIVEI_CUE_GIVE_GRADIENTS);
+            }
+        }
+        director->next = hivei_director_combine;
+    } else {
+        hivei_director_forward(director);
+    }
+}
+
+// Makes `joined` for its rows, with the results at zero. False means out of memory.
+static bool hivei_director_make_room(hivei_director *director) {
+    const hivei_cut *cut = director->cast.cut;
+    const void *no_labels = NULL;
+    size_t rows = director->rows;
+    hivei_cut_rows batch;
+    hivei_cut_describe(cut, &batch, rows, NULL, &no_labels);
+    int64_t shapes[2][2];
+    hive_tensor forms[] = {batch.tensors[0], batch.tensors[1],
+                           hivei_cut_matrix("gradient", NULL, rows, cut->config.width, shapes[0]),
+                           hivei_cut_matrix("losses", NULL, rows, 1, shapes[1]),
+                           hivei_cut_matrix("scores", NULL, rows, 1, shapes[1])};
+    hive_bundle like = {hivei_bytes(NULL, 0), forms, HIVEI_COUNT(forms)};
+    hivei_parcel_free(&cut->node->allocator, &director->joined);
+    bool made = hivei_parcel_like(&cut->node->allocator, &director->joined, &like);
+    for (size_t i = HIVEI_JOINED_GRADIENT; made && i < HIVEI_JOINED_TENSORS; i++) {
+        memset(hivei_director_values(director, i), 0, hivei_data_size(&forms[i]));
+    }
+    return made;
+}
+
+static void hivei_director_serve(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    hive_split_task task;
+    memset(&task, 0, sizeof task);
+    task.action = HIVE_SPLIT_SERVE;
+    task.pass = cast->now.pass;
+    task.round = cast->now.round;
+    task.batch = cast->now.batch;
+    task.rows = director->rows;
+    task.activations = hivei_director_values(director, HIVEI_JOINED_ACTIVATIONS);
+    task.labels = director->joined.tensors[HIVEI_JOINED_LABELS].data;
+    task.gradient = hivei_director_values(director, HIVEI_JOINED_GRADIENT);
+    task.losses = hivei_director_values(director, HIVEI_JOINED_LOSSES);
+    task.scores = hivei_director_values(director, HIVEI_JOINED_SCORES);
+    director->next = hivei_director_served;
+    hivei_cut_give(cast->cut, &task);
+}
+
+static void hivei_director_join(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    director->rows = 0;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        director->rows += hivei_actor_has_rows(actor) ? actor->rows : 0;
+    }
+    if (director->rows == 0) {
+        hivei_director_close_pass(director);
+        return;
+    }
+    if (!hivei_director_make_room(director)) {
+        hivei_op_fail_memory(&cast->cut->op->op);
+        return;
+    }
+    size_t first = 0;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (hivei_actor_has_rows(actor)) {
+            for (size_t i = 0; i < HIVEI_JOINED_GRADIENT; i++) {
+                size_t size = hivei_data_size(&actor->answer.tensors[i]);
+                memcpy((uint8_t *)director->joined.tensors[i].data + size / actor->rows * first,
+                       actor->answer.tensors[i].data, size);
+            }
+            actor->gradient = hivei_director_values(director, HIVEI_JOINED_GRADIENT) +
+                              first * cast->cut->config.width;
+            first += actor->rows;
+        }
+    }
+    hivei_director_serve(director);
+}
+
+// -- Taking the role --
+
+static void hivei_director_begin(hivei_director *director) {
+    director->cast.now.round++;
+    director->next = hivei_director_open_round;
+}
+
+// The first model counts as the result of the round before, so the first server too may be lost.
+static void hivei_director_gathered(hivei_director *director) {
+    hivei_cut *cut = director->cast.cut;
+    if (!cut->config.rotate || cut->saved || hivei_director_share(director, 0)) {
+        director->next = hivei_director_begin;
+    }
+}
+
+// Serves from the user's model, which is the result of `round`, once `company` peers are there.
+static void hivei_director_take_over(hivei_director *director, uint64_t round, size_t company) {
+    hivei_cast *cast = &director->cast;
+    hivei_cut *cut = cast->cut;
+    cut->serving = true;
+    cut->server.id = cut->node->identity.id;
+    cut->server.address = cut->node->address;
+    hivei_cut_load(&cast->front, cut->front.tensors);
+    cast->version++;
+    cast->updated = false;
+    cast->now.round = round;
+    hivei_cast_await(cast, company);
+    hivei_presence_set(director->presence, true, hivei_bytes(NULL, 0));
+    director->next = hivei_director_gathered;
+}
+
+// False if it has to wait.
+static bool hivei_director_advance(hivei_director *director) {
+    if (hivei_cast_hear_local(&director->cast)) {
+        return true;
+    }
+    bool settled = hivei_cast_settled(&director->cast);
+    if (settled) {
+        director->next(director);
+    }
+    return settled;
+}
+
+// The user has served the batch.
+static void hivei_director_hand_in(hivei_director *director, const hive_split_result *result) {
+    const hivei_cut *cut = director->cast.cut;
+    director->threshold = result->threshold;
+    director->cast.report.serving_ms += hivei_cut_milliseconds(cut->node->clock.now - cut->left_at);
+}
+
+// >>usher: finds a split learner's server, follows the role as it moves, and replaces a lost one
+//
+//   listing -> asking -> a cue, for the player -> asking
+//                     -> a notice of a later term: follow it, or take over if it names this peer
+//                     -> a failure, or an older notice: pause, and try again
+//
+// A server that refuses connections or is silent for a deadline is lost. All then turn to the next
+// in the line that came with the last round. That can leave two servers, as when the lost one was
+// only frozen: so once in a deadline a server looks for a rival, and yields to a larger company.
+
+#define HIVEI_USHER_LEAST_PAUSE (2 * HIVEI_MILLISECOND)
+#define HIVEI_USHER_MOST_PAUSE HIVEI_SECOND
+
+enum {
+    HIVEI_USHER_HOPS = 4 // calls in one look for a rival, whose role may be moving
+};
+
+typedef struct {
+    hivei_cut *cut;
+    hivei_player *player;
+    hivei_director *director;
+    hive_op *listing;
+    hive_op *call;
+    hivei_timer timer;
+    bool watching; // so the next three count
+    int64_t heard_at;
+    int64_t pause;
+    int64_t resumes_at;
+    hive_error trouble; // why the last try failed
+    int64_t looks_at;   // for a rival
+    int hops;
+} hivei_usher;
+
+static void hivei_usher_hang_up(hivei_usher *usher) {
+    hivei_op_clear(&usher->listing);
+    hivei_op_clear(&usher->call);
+    hivei_timer_stop(&usher->timer);
+    usher->watching = false;
+}
+
+static void hivei_usher_list(hivei_usher *usher) {
+    hivei_cut *cut = usher->cut;
+    hive_op *listing = hivei_presence_list(cut->node, hivei_bytes_of_text(cut->method), true);
+    usher->listing = hivei_op_then(listing, hivei_cut_op_ended, cut);
+}
+
+// Another peer that says that it serves: one at random, or the freshest, since a dead server's
+// announcement lingers. Frees the listing. False if there is none.
+static bool hivei_usher_pick(hivei_usher *usher, bool at_random, hivei_contact *server) {
+    size_t count = 0;
+    const hivei_announcement *found = hivei_presence_results(usher->listing, &count);
+    uint64_t best = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t rank =
+            1 + (at_random ? hivei_random64(usher->cut->node) / 2 : (uint64_t)found[i].time_left);
+        if (rank > best && !hivei_cut_is_self(usher->cut, &found[i].contact.id)) {
+            best = rank;
+            *server = found[i].contact;
+        }
+    }
+    hivei_op_clear(&usher->listing);
+    return best > 0;
+}
+
+static void hivei_usher_call(hivei_usher *usher, const hivei_contact *server,
+                             const hivei_cue_ask *ask, const hive_bundle *answer) {
+    hivei_cut *cut = usher->cut;
+    uint8_t buffer[HIVEI_CUE_BYTES];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    hivei_cue_ask_write(&writer, ask);
+    hive_bundle request = *answer;
+    request.metadata = hivei_written(&writer);
+    hivei_request_terms terms;
+    memset(&terms, 0, sizeof terms);
+    terms.peer = *server;
+    terms.patience = 2 * cut->deadline; // the watch comes first
+    terms.timeout = ask->hold == 0 ? cut->deadline : 0;
+    terms.max_reply_bytes =
+        (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + cut->front.data_size + cut->back.data_size);
+    usher->call = hivei_op_then(hivei_request_start(cut->node, cut->method, &request, &terms),
+                                hivei_cut_op_ended, cut);
+    if (usher->call) {
+        cut->sent_bytes += ((hivei_request_op *)usher->call)->conduit.outgoing.wire_size;
+    }
+}
+
+// Frees the call, which has ended. On success the parcel is the caller's, and the cue points there.
+static hive_status hivei_usher_collect(hivei_usher *usher, hivei_cue *cue, hivei_parcel *parcel,
+                                       hive_error *error) {
+    hive_op *call = usher->call;
+    *error = call->outcome;
+    if (error->status == HIVE_OK &&
+        hivei_cue_read(call->parcel->bundle.metadata, cue, error) == HIVE_OK) {
+        *parcel = hivei_op_take_parcel(call);
+    }
+    hivei_op_clear(&usher->call);
+    return error->status;
+}
+
+// -- A client --
+
+// With no line to go by, the next try looks the server up again.
+static void hivei_usher_stumble(hivei_usher *usher, const hive_error *trouble) {
+    hivei_cut *cut = usher->cut;
+    usher->trouble = *trouble;
+    usher->resumes_at = cut->node->patience.now + usher->pause;
+    usher->pause =
+        HIVEI_MIN(2 * usher->pause, HIVEI_MIN(cut->deadline / 16, HIVEI_USHER_MOST_PAUSE));
+    hivei_player_forget(usher->player, 0);
+    if (usher->player->line_count == 0) {
+        memset(&cut->server, 0, sizeof cut->server);
+        cut->term = 0;
+    }
+}
+
+static void hivei_usher_follow(hivei_usher *usher, hivei_contact server, uint64_t term) {
+    hivei_cut *cut = usher->cut;
+    hivei_usher_hang_up(usher);
+    hivei_player_forget(usher->player, 0);
+    cut->server = server;
+    cut->term = term;
+    if (hivei_cut_is_self(cut, &server.id)) {
+        hivei_cut_load(&cut->front, cut->saved_front.tensors);
+        hivei_cut_load(&cut->back, cut->saved_back.tensors);
+        hivei_director_take_over(usher->director, cut->saved_round, usher->player->company);
+    }
+}
+
+static bool hivei_usher_can_follow(const hivei_usher *usher, const hive_id *server) {
+    return usher->cut->saved || !hivei_cut_is_self(usher->cut, server);
+}
+
+static void hivei_usher_give_up(hivei_usher *usher) {
+    hivei_cut *cut = usher->cut;
+    hivei_player *player = usher->player;
+    size_t kept = 0;
+    for (size_t i = 0; i < player->line_count; i++) {
+        const hive_id *id = &player->line[i].id;
+        if (!hivei_id_equal(id, &cut->server.id) && hivei_usher_can_follow(usher, id)) {
+            player->line[kept++] = player->line[i];
+        }
+    }
+    player->line_count = kept;
+    player->company -= player->company > 0;
+    if (kept > 0) {
+        hivei_log(cut->node, HIVE_LOG_INFO, "the server %s is lost: %s",
+                  hivei_id_text(&cut->server.id).text, usher->trouble.message);
+        hivei_usher_follow(usher, player->line[0], cut->term + 1);
+        return;
+    }
+    hivei_op_end(&cut->op->op, HIVE_E_UNREACHABLE, "no word from the server \"%.64s\": %s",
+                 cut->method + strlen(HIVEI_SPLIT_METHOD), usher->trouble.message);
+    hivei_usher_hang_up(usher);
+    hivei_usher_stumble(usher, &usher->trouble);
+}
+
+static void hivei_usher_take_notice(hivei_usher *usher, const hivei_cue *notice) {
+    hivei_cut *cut = usher->cut;
+    if (notice->company > 0) {
+        // A server whose user hangs is as good as frozen.
+        usher->heard_at = HIVEI_MAX(usher->heard_at, cut->node->patience.now - notice->away);
+        cut->term = notice->term;
+        hivei_player_forget(usher->player, usher->player->ask.serial);
+    } else if (notice->term > cut->term && hivei_usher_can_follow(usher, &notice->server.id)) {
+        hivei_usher_follow(usher, notice->server, notice->term);
+    } else {
+        hive_error trouble;
+        hivei_fail(&trouble, HIVE_E_NOT_FOUND, "peer %s does not serve",
+                   hivei_id_text(&cut->server.id).text);
+        hivei_usher_stumble(usher, &trouble);
+    }
+}
+
+static void hivei_usher_answered(hivei_usher *usher) {
+    hivei_cue cue;
+    hivei_parcel parcel;
+    hive_error error;
+    hive_status status = hivei_usher_collect(usher, &cue, &parcel, &error);
+    if (status == HIVE_OK && cue.steps != 0) {
+        hivei_usher_hang_up(usher);
+        usher->cut->term = cue.term;
+        hivei_player_take(usher->player, &cue, parcel);
+    } else if (status == HIVE_OK) {
+        hivei_usher_take_notice(usher, &cue);
+        hivei_parcel_free(&usher->cut->node->allocator, &parcel);
+    } else if (hivei_cue_is_refusal(status)) {
+        hivei_usher_hang_up(usher);
+        hivei_player_refused(usher->player, &error);
+    } else {
+        hivei_usher_stumble(usher, &error);
+        if (status == HIVE_E_UNREACHABLE && usher->player->line_count > 0) {
+            hivei_usher_give_up(usher);
+        }
+    }
+}
+
+static void hivei_usher_listed(hivei_usher *usher) {
+    hive_error trouble = usher->listing->outcome;
+    if (trouble.status == HIVE_OK) {
+        hivei_fail(&trouble, HIVE_E_NOT_FOUND, "no peer has announced it");
+    }
+    if (!hivei_usher_pick(usher, false, &usher->cut->server)) {
+        hivei_usher_stumble(usher, &trouble);
+    }
+}
+
+static void hivei_usher_try(hivei_usher *usher) {
+    const hive_id unknown = HIVEI_ZERO;
+    hivei_cut *cut = usher->cut;
+    if (hivei_id_equal(&cut->server.id, &unknown)) {
+        hivei_usher_list(usher);
+    } else {
+        hivei_usher_call(usher, &cut->server, hivei_player_ask(usher->player),
+                         &usher->player->answer.bundle);
+    }
+    if (!usher->listing && !usher->call) {
+        hivei_op_fail_memory(&cut->op->op);
+    }
+}
+
+static void hivei_usher_due(hivei_timer *timer) {
+    hivei_cut_wake(HIVEI_OWNER(timer, hivei_usher, timer)->cut);
+}
+
+// False if it has to wait.
+static bool hivei_usher_advance(hivei_usher *usher) {
+    hivei_clock *clock = &usher->cut->node->patience;
+    if (!usher->watching) {
+        hivei_usher_hang_up(usher); // a look for a rival may have been under way
+        usher->watching = true;
+        usher->heard_at = clock->now;
+        usher->resumes_at = clock->now;
+        usher->pause = HIVEI_USHER_LEAST_PAUSE;
+        hivei_fail(&usher->trouble, HIVE_E_TIMEOUT, "it has been silent for a deadline");
+    }
+    const hive_op *op = usher->call ? usher->call : usher->listing;
+    int64_t gives_up_at = usher->heard_at + usher->cut->deadline;
+    if (op && !hivei_op_pending(op)) {
+        (usher->call ? hivei_usher_answered : hivei_usher_listed)(usher);
+    } else if (clock->now >= gives_up_at) {
+        hivei_usher_give_up(usher);
+    } else if (!op && clock->now >= usher->resumes_at) {
+        hivei_usher_try(usher);
+    } else {
+        int64_t due = op ? gives_up_at : HIVEI_MIN(gives_up_at, usher->resumes_at);
+        hivei_timer_start(clock, &usher->timer, due - clock->now, hivei_usher_due);
+        return false;
+    }
+    return true;
+}
+
+// -- A server --
+
+static void hivei_usher_probe(hivei_usher *usher, const hivei_contact *rival) {
+    hivei_cue_ask ask;
+    memset(&ask, 0, sizeof ask);
+    if (usher->hops++ < HIVEI_USHER_HOPS && !hivei_cut_is_self(usher->cut, &rival->id)) {
+        hivei_usher_call(usher, rival, &ask, hivei_bundle_or_empty(NULL));
+    }
+}
+
+static void hivei_usher_probed(hivei_usher *usher) {
+    hivei_cut *cut = usher->cut;
+    hivei_cue notice;
+    hivei_parcel parcel;
+    hive_error error;
+    if (hivei_usher_collect(usher, &notice, &parcel, &error) != HIVE_OK) {
+        return;
+    }
+    hivei_parcel_free(&cut->node->allocator, &parcel);
+    size_t company = hivei_cast_company(&usher->director->cast);
+    int order = hivei_id_compare(&notice.server.id, &cut->server.id);
+    if (notice.company == 0 && notice.term > 0) {
+        hivei_usher_probe(usher, &notice.server);
+    } else if (order != 0 &&
+               (notice.company > company || (notice.company == company && order > 0))) {
+        hivei_log(cut->node, HIVE_LOG_INFO, "peer %s serves too, so this one yields",
+                  hivei_id_text(&notice.server.id).text);
+        hivei_director_step_down(usher->director, &notice.server, notice.term);
+    }
+}
+
+// It needs no timer: a server that has nothing to do is woken by its deadline.
+static void hivei_usher_look_for_rival(hivei_usher *usher) {
+    hivei_cut *cut = usher->cut;
+    hivei_contact rival;
+    if (usher->call && !hivei_op_pending(usher->call)) {
+        hivei_usher_probed(usher);
+    } else if (usher->listing && !hivei_op_pending(usher->listing)) {
+        if (hivei_usher_pick(usher, true, &rival)) {
+            hivei_usher_probe(usher, &rival);
+        }
+    } else if (!usher->call && !usher->listing && cut->node->clock.now >= usher->looks_at) {
+        usher->looks_at = cut->node->clock.now + cut->deadline;
+        usher->hops = 0;
+        hivei_usher_list(usher);
+    }
+}
+
+// >>split: opens a split learner, and runs its roles while the user waits for a task
+
+#define HIVEI_DEFAULT_SPLIT_DEADLINE_MS 60000
+
+enum {
+    HIVEI_MAX_SPLIT_WIDTH = 1 << 24
+};
+
+struct hive_split {
+    hivei_cut cut;
+    hivei_closer closer;
+    bool starts; // it is the first server, and has yet to read the user's model
+    hivei_player player;
+    hivei_director director;
+    hivei_usher usher;
+};
+
+// False if it has to wait.
+static bool hivei_split_advance(hive_split *split) {
+    hivei_cut *cut = &split->cut;
+    if (split->player.cued) {
+        hivei_player_advance(&split->player);
+        return true;
+    }
+    if (cut->serving && cut->config.rotate) {
+        hivei_usher_look_for_rival(&split->usher);
+    }
+    return cut->serving ? hivei_director_advance(&split->director)
+                        : hivei_usher_advance(&split->usher);
+}
+
+static void hivei_split_react(hivei_task *task) {
+    hive_split *split = HIVEI_OWNER(task, hive_split, cut.task);
+    hivei_cast_listen(&split->director.cast);
+    while (split->cut.op && hivei_split_advance(split)) {
+    }
+}
+
+// -- The op --
+
+static void hivei_split_op_stop(hive_op *op) {
+    hivei_cut *cut = ((hivei_cut_op *)op)->cut;
+    if (cut) {
+        cut->op = NULL;
+        cut->left_at = op->node->clock.now;
+    }
+}
+
+static const hivei_op_kind hivei_split_op_kind = {sizeof(hivei_cut_op), NULL, hivei_split_op_stop,
+                                                  NULL};
+
+static hive_status hivei_split_check_result(const hivei_cut *cut, const hive_split_result *result,
+                                            hive_error *error) {
+    const hive_split_config *config = &cut->config;
+    size_t rows = cut->task_out && cut->given.action == HIVE_SPLIT_FORWARD ? result->rows : 0;
+    uint64_t row_size =
+        config->width * sizeof(float) + config->label_width * hive_dtype_size(config->label_dtype);
+    if (!hivei_is_finite(result->battery) || !hivei_is_finite(result->threshold)) {
+        return hivei_fail(error, HIVE_E_INVALID, "`battery` and `threshold` must be finite");
+    }
+    if (rows > HIVEI_MAX_SPLIT_ROWS || rows * row_size > HIVEI_DEFAULT_BUNDLE_BYTES / 2) {
+        return hivei_fail(error, HIVE_E_INVALID,
+                          "the batch has %zu rows; the limits are %d rows and 512 MiB", rows,
+                          HIVEI_MAX_SPLIT_ROWS);
+    }
+    if (rows > 0 && (!result->activations || !result->labels)) {
+        return hivei_fail(error, HIVE_E_INVALID, "`rows` needs `activations` and `labels`");
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_split_hand_in(hive_split *split, const hive_split_result *result,
+                                       hive_error *error) {
+    hivei_cut *cut = &split->cut;
+    if (cut->node->closed) {
+        return hivei_fail(error, HIVE_E_CLOSED, "the node was closed");
+    }
+    if (cut->op || split->player.finished) {
+        return hivei_fail(error, HIVE_E_INVALID, "%s",
+                          cut->op ? "the last op has not ended" : "the run has finished");
+    }
+    if (hivei_split_check_result(cut, result, error) != HIVE_OK ||
+        (split->starts &&
+         hivei_cut_check_finite(cut, "`front`", &cut->front.bundle, error) != HIVE_OK)) {
+        return error->status;
+    }
+    split->player.ask.battery = result->battery;
+    if (split->starts) {
+        split->starts = false;
+        cut->term = 1;
+        hivei_director_take_over(&split->director, cut->config.round - 1,
+                                 (size_t)cut->config.clients + 1);
+    }
+    bool task_out = cut->task_out;
+    cut->task_out = false;
+    if (task_out && cut->given.action == HIVE_SPLIT_SERVE) {
+        hivei_director_hand_in(&split->director, result);
+    } else if (task_out) {
+        return hivei_player_hand_in(&split->player, result, error);
+    }
+    return HIVE_OK;
+}
+
+// -- Opening and closing --
+
+static hive_status hivei_split_check(const hive_split_config *config, hive_error *error) {
+    size_t name_size = hivei_bytes_of_text(config->name).size;
+    size_t elements = 0;
+    const struct {
+        bool wrong;
+        const char *problem;
+    } checks[] = {
+        {name_size == 0 || name_size > HIVEI_MAX_RUN_NAME, "`name` must have from 1 to 200 bytes"},
+        {config->front.count == 0, "`front` is empty"},
+        {config->gradients.count == 0, "`gradients` is empty"},
+        {config->server && config->rotate && config->back.count == 0, "`rotate` needs `back`"},
+        {config->width == 0 || config->width > HIVEI_MAX_SPLIT_WIDTH,
+         "`width` must be from 1 to 2^24"},
+        {config->label_width > HIVEI_MAX_SPLIT_WIDTH, "`label_width` is over the limit of 2^24"},
+        {hive_dtype_size(config->label_dtype) == 0, "`label_dtype` is unknown"},
+        {!hivei_codec_name(config->codec), "`codec` is unknown"},
+        {config->deadline_ms < 0, "`deadline_ms` is negative"},
+        {config->clients < 0 || config->clients >= HIVEI_MAX_SPLIT_PEERS,
+         "`clients` must be from 0 to 255"},
+        {config->rounds > INT64_MAX, "`rounds` is over the limit of 2^63 - 1"},
+        {config->round > HIVEI_MAX(config->rounds, 1), "`round` comes after `rounds`, the last"}};
+    for (size_t i = 0; i < HIVEI_COUNT(checks); i++) {
+        if (checks[i].wrong) {
+            return hivei_fail(error, HIVE_E_INVALID, "%s", checks[i].problem);
+        }
+    }
+    if (hivei_tensors_check(config->front.tensors, config->front.count, error) != HIVE_OK) {
+        return hivei_cut_blame("`front`", error);
+    }
+    if (hivei_tensors_check(config->back.tensors, config->back.count, error) != HIVE_OK) {
+        return hivei_cut_blame("`back`", error);
+    }
+    if (hivei_model_check(config->name, config->gradients, config->codec, &elements, error) !=
+        HIVE_OK) {
+        return hivei_cut_blame("`gradients`", error);
+    }
+    if (config->front.count + config->back.count + config->gradients.count > HIVEI_MAX_TENSORS) {
+        return hivei_fail(error, HIVE_E_LIMIT, "there are over %d tensors", HIVEI_MAX_TENSORS);
+    }
+    return HIVE_OK;
+}
+
+// Describes the user's tensors in a parcel that has no values of its own. Models travel whole.
+static bool hivei_split_borrow(hive_node *node, hivei_parcel *parcel, hive_tensors *user) {
+    hive_bundle like = {hivei_bytes(NULL, 0), user->tensors, user->count};
+    bool made = hivei_parcel_outline(&node->allocator, parcel, &like);
+    for (size_t i = 0; made && i < user->count; i++) {
+        parcel->tensors[i].data = user->tensors[i].data;
+        parcel->tensors[i].codec = HIVE_CODEC_NONE;
+    }
+    user->tensors = NULL;
+    return made;
+}
+
+static bool hivei_split_allocate(hive_split *split) {
+    hivei_cut *cut = &split->cut;
+    hivei_cast *cast = &split->director.cast;
+    hive_split_config *config = &cut->config;
+    const hive_allocator *allocator = &cut->node->allocator;
+    bool succeeds = config->back.count > 0;
+    cut->list = HIVEI_NEW(allocator, hive_tensor,
+                          config->front.count + config->back.count + config->gradients.count + 1);
+    cast->local = hivei_cast_actor(cast, &cut->node->identity.id, NULL);
+    split->director.presence = hivei_presence_open(cut->node, hivei_bytes_of_text(cut->method));
+    if (!cut->list || !cast->local || !split->director.presence ||
+        !hivei_split_borrow(cut->node, &cut->front, &config->front) ||
+        !hivei_split_borrow(cut->node, &cut->back, &config->back) ||
+        !hivei_split_borrow(cut->node, &cut->gradients, &config->gradients)) {
+        return false;
+    }
+    if (succeeds && (!hivei_parcel_like(allocator, &cut->saved_front, &cut->front.bundle) ||
+                     !hivei_parcel_like(allocator, &cut->saved_back, &cut->back.bundle))) {
+        return false;
+    }
+    return !(succeeds || config->server) ||
+           (hivei_parcel_like(allocator, &cast->front, &cut->front.bundle) &&
+            (!config->parallel ||
+             hivei_parcel_like(allocator, &cast->update, &cut->gradients.bundle)));
+}
+
+static void hivei_split_configure(hive_split *split, hive_node *node,
+                                  const hive_split_config *given) {
+    hivei_cut *cut = &split->cut;
+    hive_split_config *config = &cut->config;
+    *config = *given;
+    config->name = NULL;
+    config->back.count = config->rotate ? config->back.count : 0;
+    config->label_width = HIVEI_MAX(config->label_width, 1);
+    config->round = HIVEI_MAX(config->round, 1);
+    config->deadline_ms =
+        config->deadline_ms ? config->deadline_ms : HIVEI_DEFAULT_SPLIT_DEADLINE_MS;
+    snprintf(cut->method, sizeof cut->method, "%s%s", HIVEI_SPLIT_METHOD, given->name);
+    cut->node = node;
+    cut->deadline = config->deadline_ms * HIVEI_MILLISECOND;
+    cut->task.run = hivei_split_react;
+    split->starts = config->server;
+    split->player.cut = cut;
+    split->director.cast.cut = cut;
+    split->director.cast.player = &split->player;
+    split->director.cast.serial = hivei_random64(node) / 2;
+    split->director.cast.version = 1; // so that no version follows the unknown one
+    split->usher.cut = cut;
+    split->usher.player = &split->player;
+    split->usher.director = &split->director;
+}
+
+// Stops everything. The memory stays, since the user's task may point there.
+static void hivei_split_shut(hivei_closer *closer) {
+    hive_split *split = HIVEI_OWNER(closer, hive_split, closer);
+    if (split->cut.op) {
+        hivei_op_end(&split->cut.op->op, HIVE_E_CLOSED, "the split learner was closed");
+    }
+    hivei_closer_remove(closer);
+    hivei_usher_hang_up(&split->usher);
+    hivei_cast_close(&split->director.cast);
+    hivei_presence_close(split->director.presence);
+    hivei_task_cancel(&split->cut.task);
+}
+
+static void hivei_split_close(hive_split *split) {
+    hivei_cut *cut = &split->cut;
+    hivei_cast *cast = &split->director.cast;
+    hive_node *node = cut->node;
+    if (!node->closed) {
+        hivei_split_shut(&split->closer);
+    }
+    hivei_parcel *parcels[] = {&cut->front,           &cut->back,
+                               &cut->gradients,       &cut->saved_front,
+                               &cut->saved_back,      &split->player.held,
+                               &split->player.answer, &cast->front,
+                               &cast->update,         &split->director.joined};
+    for (size_t i = 0; i < HIVEI_COUNT(parcels); i++) {
+        hivei_parcel_free(&node->allocator, parcels[i]);
+    }
+    hivei_buffer_free(&node->allocator, &cast->message);
+    hivei_buffer_free(&node->allocator, &split->director.report);
+    hivei_release(&node->allocator, cut->list);
+    hivei_release(&node->allocator, split);
+    node->handles--;
+}
+
+static hive_split *hivei_split_open(hive_node *node, const hive_split_config *config,
+                                    hive_error *error) {
+    hive_split *split = HIVEI_NEW(&node->allocator, hive_split, 1);
+    if (!split) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    node->handles++;
+    hivei_split_configure(split, node, config);
+    hivei_cast *cast = &split->director.cast;
+    hive_service_config service = HIVEI_ZERO;
+    service.method = split->cut.method;
+    service.queue_length = HIVEI_MAX_SPLIT_PEERS;
+    if (hivei_split_allocate(split)) {
+        service.max_request_bytes = (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + cast->front.data_size);
+        cast->service = hivei_service_open(node, &service, error);
+    } else {
+        hivei_fail_memory(error);
+    }
+    if (!cast->service) {
+        hivei_split_close(split);
+        return NULL;
+    }
+    hivei_closer_add(node, &split->closer, hivei_split_shut);
+    hivei_cast_listen(cast);
+    return split;
+}
+
+// -- Public --
+
+hive_split *hive_split_open(hive_node *node, const hive_split_config *config, hive_error *error) {
+    hive_error ignored;
+    error = error ? error : &ignored;
+    if (!node || !config) {
+        hivei_fail(error, HIVE_E_INVALID, "a split learner needs a node and a config");
+        return NULL;
+    }
+    if (hivei_split_check(config, error) != HIVE_OK) {
+        return NULL;
+    }
+    hivei_enter(node);
+    hive_split *split = hivei_split_open(node, config, error);
+    hivei_leave(node);
+    return split;
+}
+
+void hive_split_close(hive_split *split) {
+    if (split) {
+        hive_node *node = split->cut.node;
+        hivei_enter(node);
+        hivei_split_close(split);
+        hivei_op_flush_stopped(node, !node->closed);
+        hivei_leave_handle(node);
+    }
+}
+
+// It doesn't wait for the join: a server that is the only seed may take the whole deadline to come.
+hive_op *hive_split_next(hive_split *split, const hive_split_result *result) {
+    if (!split) {
+        return NULL;
+    }
+    hivei_cut *cut = &split->cut;
+    hivei_enter(cut->node);
+    hive_split_result nothing = HIVEI_ZERO;
+    nothing.battery = split->player.ask.battery;
+    hive_error error;
+    hivei_cut_op *next = (hivei_cut_op *)hivei_op_new(cut->node, &hivei_split_op_kind);
+    if (next && hivei_split_hand_in(split, result ? result : &nothing, &error) != HIVE_OK) {
+        hivei_op_fail(&next->op, &error);
+    } else if (next) {
+        next->cut = cut;
+        cut->op = next;
+        hivei_cut_wake(cut);
+    }
+    hivei_leave(cut->node);
+    return (hive_op *)next;
+}
+
+const hive_split_task *hive_op_split_task(const hive_op *op) {
+    bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_split_op_kind;
+    return known ? &((const hivei_cut_op *)op)->task : NULL;
 }
 
 // >>node: opens and closes a node

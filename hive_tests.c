@@ -13479,6 +13479,1082 @@ TEST(worker_uploads_in_the_background_while_it_trains) {
     }
 }
 
+// >>troupe: a fixture of split learners that do their tasks by themselves, and the unsplit model
+//
+// Peer i is on node i, and peer 0 serves first. The front is a layer with x / (1 + |x|) after it,
+// the back is linear, and the loss is the squared error. Both step with momentum, at a rate that
+// falls with the round. Peer i's batches have 2 + 3 i rows.
+
+enum {
+    TROUPE_MAX_PEERS = 6,
+    TROUPE_MAX_ROWS = 2 + 3 * TROUPE_MAX_PEERS,
+    TROUPE_MAX_ROUNDS = 256,
+    TROUPE_INPUTS = 5,
+    TROUPE_WIDTH = 4,
+    TROUPE_FRONT = TROUPE_INPUTS * TROUPE_WIDTH
+};
+
+#define TROUPE_DEADLINE (2 * HIVEI_SECOND)
+#define TROUPE_MOMENTUM 0.5
+
+// The data is a function of where it stands. The input past the last is the label.
+static float troupe_datum(size_t peer, hive_split_pass pass, uint64_t batch, size_t row,
+                          size_t input) {
+    if (input == TROUPE_INPUTS) {
+        return troupe_datum(peer, pass, batch, row, 0) - troupe_datum(peer, pass, batch, row, 1);
+    }
+    uint64_t place = (((peer * 3 + pass) * 1000 + batch) * 100 + row) * 10 + input;
+    return (float)(2 * random_unit(&place) - 1);
+}
+
+static double troupe_rate(uint64_t round) {
+    return 0.2 / (double)(1 + round);
+}
+
+static float troupe_first_weight(size_t at) {
+    return (float)((int)(at * 7 % 11) - 5) / 8;
+}
+
+// -- The unsplit model, in double precision --
+
+typedef struct {
+    double weights[TROUPE_FRONT + TROUPE_WIDTH]; // the front's, and then the back's
+    double velocities[TROUPE_FRONT + TROUPE_WIDTH];
+} unsplit_model;
+
+static unsplit_model unsplit_open(void) {
+    unsplit_model model = {0};
+    for (size_t at = 0; at < HIVEI_COUNT(model.weights); at++) {
+        model.weights[at] = troupe_first_weight(at);
+    }
+    return model;
+}
+
+// The mean loss over the joined batch of those peers, a bit for each.
+static double unsplit_loss(const unsplit_model *model, unsigned peers, hive_split_pass pass,
+                           uint64_t batch) {
+    double sum = 0;
+    double rows = 0;
+    for (size_t peer = 0; peers >> peer; peer++) {
+        for (size_t row = 0; peers >> peer & 1 && row < 2 + 3 * peer; row++) {
+            double error = -troupe_datum(peer, pass, batch, row, TROUPE_INPUTS);
+            for (size_t unit = 0; unit < TROUPE_WIDTH; unit++) {
+                double x = 0;
+                for (size_t i = 0; i < TROUPE_INPUTS; i++) {
+                    x += model->weights[unit * TROUPE_INPUTS + i] *
+                         troupe_datum(peer, pass, batch, row, i);
+                }
+                error += model->weights[TROUPE_FRONT + unit] * x / (1 + distance(x, 0));
+            }
+            sum += error * error;
+            rows++;
+        }
+    }
+    return sum / rows;
+}
+
+// The back learns from the batches of some peers, and the front from those of others, or none.
+// Slopes come from differences, so they owe nothing to the fixture's backward pass.
+static void unsplit_step_apart(unsplit_model *model, unsigned back_peers, unsigned front_peers,
+                               uint64_t round, uint64_t batch) {
+    const unsplit_model before = *model;
+    for (size_t at = front_peers ? 0 : TROUPE_FRONT; at < HIVEI_COUNT(model->weights); at++) {
+        unsigned peers = at < TROUPE_FRONT ? front_peers : back_peers;
+        unsplit_model nudged = before;
+        nudged.weights[at] += 1e-6;
+        double above = unsplit_loss(&nudged, peers, HIVE_SPLIT_TRAINING, batch);
+        nudged.weights[at] -= 2e-6;
+        double slope = (above - unsplit_loss(&nudged, peers, HIVE_SPLIT_TRAINING, batch)) / 2e-6;
+        model->velocities[at] = TROUPE_MOMENTUM * model->velocities[at] + slope;
+        model->weights[at] -= troupe_rate(round) * model->velocities[at];
+    }
+}
+
+// Steps through the batches from `first` up to `end`.
+static void unsplit_steps(unsplit_model *model, unsigned peers, uint64_t round, uint64_t first,
+                          uint64_t end) {
+    for (uint64_t batch = first; batch < end; batch++) {
+        unsplit_step_apart(model, peers, peers, round, batch);
+    }
+}
+
+static void unsplit_round(unsplit_model *model, bool parallel, unsigned peers, uint64_t round,
+                          uint64_t batches) {
+    for (unsigned turn = 1; !parallel && turn <= peers; turn *= 2) {
+        unsplit_steps(model, turn, round, 0, peers & turn ? batches : 0);
+    }
+    unsplit_steps(model, peers, round, 0, parallel ? batches : 0);
+}
+
+// -- A peer --
+
+typedef struct {
+    hive_split_config config;
+    hive_split *split;
+    hive_op *op;
+    size_t index;
+    uint64_t batches; // of training; the other passes have two, or none if it has none
+    int64_t task_time;
+    double battery;
+    double threshold;
+
+    float front[2][TROUPE_FRONT]; // the weights, and their velocities
+    float back[2][TROUPE_WIDTH];
+    float gradients[TROUPE_FRONT];
+    hive_tensor tensors[5];
+    float activations[TROUPE_MAX_ROWS][TROUPE_WIDTH];
+    float labels[TROUPE_MAX_ROWS];
+    uint64_t batch;
+
+    bool busy; // with `task`
+    int64_t busy_until;
+    hive_split_task task;
+    size_t tasks[HIVE_SPLIT_REPORT + 1];
+    float *poisoned; // is set to NaN after each task
+    bool persists;   // after a failure
+    hive_error failure;
+    uint64_t reported; // the last round
+    hive_split_report report;
+    hive_split_client clients[TROUPE_MAX_PEERS];
+} troupe_peer;
+
+static void troupe_step_half(float *weights, float *velocities, const float *gradients,
+                             size_t count, uint64_t round) {
+    for (size_t at = 0; at < count; at++) {
+        velocities[at] = (float)TROUPE_MOMENTUM * velocities[at] + gradients[at];
+        weights[at] -= (float)troupe_rate(round) * velocities[at];
+    }
+}
+
+static size_t troupe_forward(troupe_peer *peer, const hive_split_task *task) {
+    uint64_t batches = task->pass == HIVE_SPLIT_TRAINING || !peer->batches ? peer->batches : 2;
+    size_t rows = task->batch < batches ? 2 + 3 * peer->index : 0;
+    peer->batch = task->batch;
+    for (size_t row = 0; row < rows; row++) {
+        peer->labels[row] = troupe_datum(peer->index, task->pass, task->batch, row, TROUPE_INPUTS);
+        for (size_t unit = 0; unit < TROUPE_WIDTH; unit++) {
+            float x = 0;
+            for (size_t i = 0; i < TROUPE_INPUTS; i++) {
+                x += peer->front[0][unit * TROUPE_INPUTS + i] *
+                     troupe_datum(peer->index, task->pass, task->batch, row, i);
+            }
+            peer->activations[row][unit] = x / (1 + (float)distance(x, 0));
+        }
+    }
+    return rows;
+}
+
+// A row's score is its label, so that a mix-up of rows shows.
+static void troupe_serve(troupe_peer *peer, const hive_split_task *task) {
+    float gradients[TROUPE_WIDTH] = {0};
+    for (size_t row = 0; row < task->rows; row++) {
+        const float *activations = task->activations + row * TROUPE_WIDTH;
+        task->scores[row] = ((const float *)task->labels)[row];
+        float error = -task->scores[row];
+        for (size_t unit = 0; unit < TROUPE_WIDTH; unit++) {
+            error += peer->back[0][unit] * activations[unit];
+        }
+        task->losses[row] = error * error;
+        float slope = 2 * error / (float)task->rows;
+        for (size_t unit = 0; unit < TROUPE_WIDTH; unit++) {
+            task->gradient[row * TROUPE_WIDTH + unit] = slope * peer->back[0][unit];
+            gradients[unit] += slope * activations[unit];
+        }
+    }
+    if (task->pass == HIVE_SPLIT_TRAINING) {
+        troupe_step_half(peer->back[0], peer->back[1], gradients, TROUPE_WIDTH, task->round);
+    }
+}
+
+static void troupe_backward(troupe_peer *peer, const hive_split_task *task) {
+    CHECK_EQUAL(task->rows, 2 + 3 * peer->index);
+    memset(peer->gradients, 0, sizeof peer->gradients);
+    for (size_t row = 0; row < task->rows; row++) {
+        for (size_t at = 0; at < TROUPE_FRONT; at++) {
+            size_t unit = at / TROUPE_INPUTS;
+            float gap = 1 - (float)distance(peer->activations[row][unit], 0);
+            peer->gradients[at] +=
+                task->gradient[row * TROUPE_WIDTH + unit] * gap * gap *
+                troupe_datum(peer->index, task->pass, peer->batch, row, at % TROUPE_INPUTS);
+        }
+    }
+}
+
+// Does its task, and asks for the next. A row costs it one unit of battery, forward or served.
+static void troupe_perform(troupe_peer *peer) {
+    const hive_split_task *task = &peer->task;
+    hive_split_result result = {0, peer->activations[0], peer->labels, peer->threshold, 0};
+    peer->busy = false;
+    peer->tasks[task->action]++;
+    if (task->action == HIVE_SPLIT_FORWARD) {
+        result.rows = troupe_forward(peer, task);
+        peer->battery -= (double)result.rows;
+    } else if (task->action == HIVE_SPLIT_SERVE) {
+        troupe_serve(peer, task);
+        peer->battery -= (double)task->rows;
+    } else if (task->action == HIVE_SPLIT_BACKWARD) {
+        troupe_backward(peer, task);
+    } else if (task->action == HIVE_SPLIT_UPDATE) {
+        troupe_step_half(peer->front[0], peer->front[1], peer->gradients, TROUPE_FRONT,
+                         task->round);
+    } else {
+        peer->reported = task->round;
+        peer->report = *task->report;
+        CHECK(peer->report.client_count <= TROUPE_MAX_PEERS);
+        memcpy(peer->clients, task->report->clients,
+               peer->report.client_count * sizeof *peer->clients);
+    }
+    if (peer->poisoned) {
+        *peer->poisoned = hivei_f32_of_bits(0x7fc00000);
+    }
+    result.battery = peer->battery;
+    peer->op = peer->report.finished ? NULL : hive_split_next(peer->split, &result);
+    peer->busy = !peer->op && !peer->report.finished; // memory is out
+}
+
+// -- The troupe --
+
+typedef struct {
+    test_swarm *swarm;
+    troupe_peer peers[TROUPE_MAX_PEERS];
+    hive_id ids[TROUPE_MAX_PEERS];
+    size_t servers[TROUPE_MAX_ROUNDS]; // who last served a batch in each round
+} test_troupe;
+
+// Only the first server has the first model. It has data only if the role rotates.
+static void troupe_equip(troupe_peer *peer, size_t index, hive_split_config config) {
+    static const char *const names[] = {"weight", "velocity", "head", "head velocity", "slope"};
+    float *data[] = {peer->front[0], peer->front[1], peer->back[0], peer->back[1], peer->gradients};
+    for (size_t i = 0; i < HIVEI_COUNT(data); i++) {
+        size_t count = i / 2 == 1 ? TROUPE_WIDTH : TROUPE_FRONT;
+        peer->tensors[i] = (hive_tensor){.data = data[i], .count = count, .name = names[i]};
+    }
+    for (size_t at = 0; index == 0 && at < TROUPE_FRONT; at++) {
+        peer->front[0][at] = troupe_first_weight(at);
+        peer->back[0][at % TROUPE_WIDTH] = troupe_first_weight(TROUPE_FRONT + at % TROUPE_WIDTH);
+    }
+    config.name = "troupe";
+    config.server = index == 0;
+    config.front = (hive_tensors){peer->tensors, 2};
+    config.back = (hive_tensors){peer->tensors + 2, 2};
+    config.gradients = (hive_tensors){peer->tensors + 4, 1};
+    config.width = TROUPE_WIDTH;
+    peer->config = config;
+    peer->index = index;
+    peer->batches = index > 0 || config.rotate ? 3 : 0;
+    peer->battery = 1e6;
+}
+
+// Unless the role rotates, the nodes of even clients can't be dialled.
+static test_troupe *troupe_open(swarm_kind kind, size_t count, hive_split_config config) {
+    test_troupe *troupe = sim_allocate(sizeof *troupe);
+    troupe->swarm = swarm_open(kind, 0, NULL);
+    config.clients = config.clients ? config.clients : (int)count - 1;
+    config.deadline_ms = kind == SWARM_SIM ? TROUPE_DEADLINE / HIVEI_MILLISECOND : 20000;
+    for (size_t i = 0; i < count; i++) {
+        hive_config node_config = swarm_config(troupe->swarm);
+        node_config.client = !config.rotate && i > 0 && i % 2 == 0;
+        troupe->ids[i] = hive_info(swarm_add(troupe->swarm, &node_config)).id;
+        troupe_equip(&troupe->peers[i], i, config);
+        troupe->peers[i].task_time = kind == SWARM_SIM ? 5 * HIVEI_MILLISECOND : 0;
+    }
+    swarm_join(troupe->swarm);
+    return troupe;
+}
+
+static void troupe_dismiss(test_troupe *troupe, size_t index) {
+    troupe_peer *peer = &troupe->peers[index];
+    hive_split_close(peer->split);
+    hive_op_free(peer->op);
+    peer->split = NULL;
+    peer->op = NULL;
+    peer->busy = false;
+}
+
+static void troupe_close(test_troupe *troupe) {
+    for (size_t i = 0; i < TROUPE_MAX_PEERS; i++) {
+        troupe_dismiss(troupe, i);
+    }
+    swarm_close(troupe->swarm);
+    free(troupe);
+}
+
+static void troupe_collect(test_troupe *troupe, troupe_peer *peer, int64_t now) {
+    const hive_split_task *task = hive_op_split_task(peer->op);
+    if (task) {
+        peer->task = *task;
+        peer->busy = true;
+        peer->busy_until = now + peer->task_time;
+    } else {
+        hivei_fail(&peer->failure, hive_op_status(peer->op), "%s", hive_op_message(peer->op));
+    }
+    if (task && task->action == HIVE_SPLIT_SERVE && task->round < TROUPE_MAX_ROUNDS) {
+        troupe->servers[task->round] = peer->index;
+    }
+    hive_op_free(peer->op);
+    peer->op = !task && peer->persists ? hive_split_next(peer->split, NULL) : NULL;
+}
+
+// One event of the swarm's, or of a peer's. False once the deadline has come.
+static bool troupe_step(test_troupe *troupe, int64_t deadline) {
+    int64_t now = swarm_now(troupe->swarm);
+    int64_t until = deadline;
+    for (size_t i = 0; i < troupe->swarm->count; i++) {
+        troupe_peer *peer = &troupe->peers[i];
+        if (troupe->swarm->paused[i]) {
+            continue;
+        }
+        if (peer->busy && peer->busy_until <= now) {
+            troupe_perform(peer);
+            until = now;
+        } else if (peer->op && hive_op_status(peer->op) != HIVE_PENDING) {
+            troupe_collect(troupe, peer, now);
+            until = now;
+        }
+        until = peer->busy ? HIVEI_MIN(until, peer->busy_until) : until;
+    }
+    swarm_step(troupe->swarm, until);
+    return now < deadline;
+}
+
+#define TROUPE_UNTIL(troupe, condition)                                                            \
+    for (int64_t troupe_deadline = swarm_now((troupe)->swarm) + (troupe)->swarm->patience;         \
+         swarm_is_waiting(condition);)                                                             \
+    (troupe_step(troupe, troupe_deadline) ? (void)0 : FAIL("gave up waiting for %s", #condition))
+
+static void troupe_hire(test_troupe *troupe, size_t index) {
+    troupe_peer *peer = &troupe->peers[index];
+    hive_error error;
+    peer->split = hive_split_open(troupe->swarm->nodes[index], &peer->config, &error);
+    CHECK_CONTAINS(error.message, "ok");
+    peer->op = hive_split_next(peer->split, &(hive_split_result){.battery = peer->battery});
+}
+
+// Hires the first peers one by one, so that their turns come in that order.
+static void troupe_start(test_troupe *troupe, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        troupe_hire(troupe, i);
+        TROUPE_UNTIL(troupe, troupe->peers[0].split->director.cast.count > i);
+    }
+}
+
+static void troupe_kill(test_troupe *troupe, size_t index) {
+    swarm_kill(troupe->swarm, index);
+    troupe_dismiss(troupe, index);
+}
+
+// Runs until the peer has been given that task of training, and has not done it.
+static void troupe_await_task(test_troupe *troupe, size_t index, hive_split_action action,
+                              uint64_t round, uint64_t batch) {
+    const troupe_peer *peer = &troupe->peers[index];
+    const hive_split_task *task = &peer->task;
+    TROUPE_UNTIL(troupe, peer->busy && task->action == action && task->round == round &&
+                             task->pass == HIVE_SPLIT_TRAINING &&
+                             (action == HIVE_SPLIT_BACKWARD ? peer->batch : task->batch) == batch);
+}
+
+// Those peers, a bit for each, must finish with the very same front. Gives the server's index.
+static size_t troupe_finish(test_troupe *troupe, unsigned peers) {
+    size_t server = 0;
+    const troupe_peer *first = &troupe->peers[__builtin_ctz(peers)];
+    for (size_t i = 0; peers >> i; i++) {
+        const troupe_peer *peer = &troupe->peers[i];
+        if (peers >> i & 1) {
+            TROUPE_UNTIL(troupe, peer->report.finished || (!peer->op && !peer->busy));
+            CHECK_CONTAINS(peer->report.finished ? "finished" : peer->failure.message, "finished");
+            CHECK(hivei_bytes_equal(hivei_bytes(peer->front, sizeof peer->front),
+                                    hivei_bytes(first->front, sizeof first->front)));
+            server = hivei_id_equal(&first->report.server, &troupe->ids[i]) ? i : server;
+        }
+    }
+    return server;
+}
+
+// How far the peer's front and back are from the model's, with their velocities.
+static double troupe_gap(const test_troupe *troupe, size_t index, const unsplit_model *model) {
+    const troupe_peer *peer = &troupe->peers[index];
+    const double *wanted[] = {model->weights, model->velocities};
+    double gap = 0;
+    for (size_t kind = 0; kind < 2; kind++) {
+        for (size_t at = 0; at < TROUPE_FRONT + TROUPE_WIDTH; at++) {
+            float value =
+                at < TROUPE_FRONT ? peer->front[kind][at] : peer->back[kind][at - TROUPE_FRONT];
+            CHECK(hivei_is_finite(value));
+            gap = HIVEI_MAX(gap, distance(value, wanted[kind][at]));
+        }
+    }
+    return gap;
+}
+
+static void troupe_check_result(test_troupe *troupe, unsigned peers, const unsplit_model *model) {
+    double gap = troupe_gap(troupe, troupe_finish(troupe, peers), model);
+    if (gap > 1e-5) {
+        FAIL("the model is %g from the unsplit one", gap);
+    }
+}
+
+// What the last report that the viewer had says of a peer.
+static const hive_split_client *troupe_client(const test_troupe *troupe, size_t viewer,
+                                              size_t index) {
+    const troupe_peer *peer = &troupe->peers[viewer];
+    size_t at = 0;
+    while (at < peer->report.client_count &&
+           !hivei_id_equal(&peer->clients[at].id, &troupe->ids[index])) {
+        at++;
+    }
+    CHECK(at < peer->report.client_count);
+    return &peer->clients[at];
+}
+
+static int64_t troupe_undisturbed_time(size_t count, hive_split_config config) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, count, config);
+    troupe_start(troupe, count);
+    int64_t began = swarm_now(troupe->swarm);
+    troupe_finish(troupe, (1U << count) - 1);
+    int64_t time = swarm_now(troupe->swarm) - began;
+    troupe_close(troupe);
+    return time;
+}
+
+typedef enum {
+    TROUPE_KILLED,
+    TROUPE_FROZEN,
+    TROUPE_HUNG, // its node goes on, but its program does not
+    TROUPE_FATES
+} troupe_fate;
+
+static void troupe_strike(test_troupe *troupe, size_t index, troupe_fate fate) {
+    if (fate == TROUPE_KILLED) {
+        troupe_kill(troupe, index);
+    } else if (fate == TROUPE_FROZEN) {
+        swarm_pause(troupe->swarm, index, true);
+    } else {
+        troupe->peers[index].busy_until = INT64_MAX;
+        troupe->peers[index].task_time = HIVEI_MAX_CUE_TIME;
+    }
+}
+
+// >>director: turns and parallel steps against the unsplit model, with clients that fail
+
+TEST(split_with_one_client_equals_the_unsplit_model) {
+    FOR_SWARM_KINDS(kind) {
+        for (int parallel = 0; parallel < 2; parallel++) {
+            test_troupe *troupe =
+                troupe_open(kind, 2, (hive_split_config){.rounds = 2, .parallel = parallel});
+            troupe->peers[1].batches = 25;
+            troupe_start(troupe, 2);
+            unsplit_model model = unsplit_open();
+            CHECK(troupe_gap(troupe, 0, &model) == 0);
+            unsplit_steps(&model, 2, 1, 0, 25);
+            unsplit_steps(&model, 2, 2, 0, 25);
+            CHECK(troupe_gap(troupe, 0, &model) > 0.1);
+            troupe_check_result(troupe, 3, &model);
+            CHECK_EQUAL(troupe->peers[1].tasks[HIVE_SPLIT_BACKWARD], 50);
+            troupe_close(troupe);
+        }
+    }
+}
+
+TEST(split_turns_start_from_the_last_clients_weights) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 4, (hive_split_config){.round = 7, .rounds = 8});
+    troupe_start(troupe, 4);
+    unsplit_model model = unsplit_open();
+    unsplit_round(&model, false, 14, 7, 3);
+    double validated[4];
+    for (size_t i = 1; i < 4; i++) {
+        unsplit_steps(&model, 1U << i, 8, 0, 3);
+        validated[i] = unsplit_loss(&model, 1U << i, HIVE_SPLIT_VALIDATION, 0) / 2 +
+                       unsplit_loss(&model, 1U << i, HIVE_SPLIT_VALIDATION, 1) / 2;
+    }
+    troupe_check_result(troupe, 15, &model);
+    for (size_t i = 1; i < 4; i++) {
+        const hive_split_metrics *passes = troupe_client(troupe, 3, i)->passes;
+        CHECK(distance(passes[HIVE_SPLIT_VALIDATION].loss, validated[i]) < 1e-5);
+    }
+    troupe_close(troupe);
+}
+
+// Peer 2 runs out of batches first, and must still apply every update.
+TEST(split_parallel_clients_with_unequal_batches_equal_the_joined_batch) {
+    FOR_SWARM_KINDS(kind) {
+        test_troupe *troupe = troupe_open(kind, 4, (hive_split_config){.rounds = 2, .parallel = 1});
+        const uint64_t batches[] = {25, 25, 10, 25};
+        for (size_t i = 0; i < 4; i++) {
+            troupe->peers[i].batches = batches[i];
+        }
+        troupe_start(troupe, 4);
+        unsplit_model model = unsplit_open();
+        for (uint64_t round = 1; round <= 2; round++) {
+            unsplit_steps(&model, 15, round, 0, 10);
+            unsplit_steps(&model, 11, round, 10, 25);
+        }
+        troupe_check_result(troupe, 15, &model);
+        CHECK_EQUAL(troupe->peers[2].tasks[HIVE_SPLIT_BACKWARD], 20);
+        CHECK_EQUAL(troupe->peers[2].tasks[HIVE_SPLIT_UPDATE], 50);
+        troupe_close(troupe);
+    }
+}
+
+TEST(split_reports_each_clients_metrics_and_timings) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = true});
+    troupe->peers[2].task_time = 40 * HIVEI_MILLISECOND;
+    troupe_start(troupe, 3);
+    unsplit_model model = unsplit_open();
+    troupe_await_task(troupe, 2, HIVE_SPLIT_BACKWARD, 1, 0);
+    CHECK(distance(troupe->peers[2].task.loss, unsplit_loss(&model, 4, 0, 0)) < 1e-5);
+    CHECK_EQUAL(troupe->peers[2].task.sent_bytes, 8 * (TROUPE_WIDTH + 1) * sizeof(float));
+    unsplit_round(&model, true, 6, 1, 3);
+    troupe_check_result(troupe, 7, &model);
+    for (size_t i = 1; i < 3; i++) {
+        const hive_split_client *client = troupe_client(troupe, 1, i);
+        size_t rows = 2 + 3 * i;
+        CHECK_EQUAL(client->passes[HIVE_SPLIT_TRAINING].rows, 3 * rows);
+        CHECK(client->battery == troupe->peers[i].battery && client->failures == 0);
+        for (hive_split_pass pass = HIVE_SPLIT_VALIDATION; pass <= HIVE_SPLIT_TEST; pass++) {
+            const hive_split_metrics *metrics = &client->passes[pass];
+            double loss =
+                unsplit_loss(&model, 1U << i, pass, 0) + unsplit_loss(&model, 1U << i, pass, 1);
+            double score = 0;
+            for (size_t at = 0; at < 2 * rows; at++) {
+                score += troupe_datum(i, pass, at / rows, at % rows, TROUPE_INPUTS);
+            }
+            CHECK_EQUAL(metrics->rows, 2 * rows);
+            CHECK(distance(metrics->loss, loss / 2) < 1e-5);
+            CHECK(distance(metrics->score, score / (double)(2 * rows)) < 1e-5);
+            CHECK(distance(metrics->computing_ms, i == 2 ? 3 * 40 : 3 * 5) < 1);
+            CHECK(metrics->waiting_ms > metrics->computing_ms);
+        }
+    }
+    CHECK(distance(troupe->peers[1].report.serving_ms, (3 + 2 + 2) * 5) < 1);
+    troupe_close(troupe);
+}
+
+TEST(split_threshold_skips_the_backward_pass_and_counts_it) {
+    for (int parallel = 0; parallel < 2; parallel++) {
+        test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){.parallel = parallel});
+        troupe->peers[1].batches = 30;
+        troupe->peers[0].threshold = 0.2;
+        troupe_start(troupe, 2);
+        unsplit_model model = unsplit_open();
+        uint64_t skipped = 0;
+        for (uint64_t batch = 0; batch < 30; batch++) {
+            bool skips = unsplit_loss(&model, 2, HIVE_SPLIT_TRAINING, batch) < 0.2;
+            unsplit_step_apart(&model, 2, skips ? 0 : 2, 1, batch);
+            skipped += skips;
+        }
+        CHECK(skipped > 3 && skipped < 27);
+        troupe_check_result(troupe, 3, &model);
+        CHECK_EQUAL(troupe->peers[1].report.batches, 30);
+        CHECK_EQUAL(troupe->peers[1].report.skipped, skipped);
+        CHECK_EQUAL(troupe->peers[1].tasks[HIVE_SPLIT_BACKWARD], 30 - skipped);
+        troupe_close(troupe);
+    }
+}
+
+// Peer 2 is struck in its second backward pass, so the back has learned from that batch.
+TEST(split_lost_client_costs_one_deadline) {
+    for (int trial = 0; trial < 2 * TROUPE_FATES; trial++) {
+        hive_split_config config = {.rounds = 3, .parallel = trial % 2};
+        int64_t undisturbed = troupe_undisturbed_time(4, config);
+        test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
+        troupe_start(troupe, 4);
+        int64_t began = swarm_now(troupe->swarm);
+        troupe_await_task(troupe, 2, HIVE_SPLIT_BACKWARD, 1, 1);
+        troupe_strike(troupe, 2, trial / 2);
+        unsplit_model model = unsplit_open();
+        if (config.parallel) {
+            unsplit_steps(&model, 14, 1, 0, 1);
+            unsplit_step_apart(&model, 14, 10, 1, 1);
+            unsplit_steps(&model, 10, 1, 2, 3);
+        } else {
+            unsplit_steps(&model, 2, 1, 0, 3);
+            unsplit_model last_good = model;
+            unsplit_steps(&model, 4, 1, 0, 2);
+            memcpy(model.weights, last_good.weights, TROUPE_FRONT * sizeof(double));
+            memcpy(model.velocities, last_good.velocities, TROUPE_FRONT * sizeof(double));
+            unsplit_steps(&model, 8, 1, 0, 3);
+        }
+        TROUPE_UNTIL(troupe, troupe->peers[1].reported == 1);
+        CHECK_EQUAL(troupe_client(troupe, 1, 2)->failures, 1);
+        unsplit_round(&model, config.parallel, 10, 2, 3);
+        unsplit_round(&model, config.parallel, 10, 3, 3);
+        troupe_check_result(troupe, 11, &model);
+        CHECK(swarm_now(troupe->swarm) - began <= undisturbed + TROUPE_DEADLINE);
+        troupe_close(troupe);
+    }
+}
+
+// It comes back while the server computes, and either lacks one update or needs the whole front.
+TEST(split_client_that_missed_batches_catches_up) {
+    for (uint64_t missed = 1; missed <= 3; missed += 2) {
+        test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = true});
+        troupe->peers[1].batches = 8;
+        troupe->peers[2].batches = 8;
+        troupe->peers[0].task_time = 200 * HIVEI_MILLISECOND;
+        troupe_start(troupe, 3);
+        troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 1, 2);
+        troupe->peers[2].busy_until = INT64_MAX;
+        troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1 + missed);
+        troupe->peers[2].busy_until = 0;
+        unsplit_model model = unsplit_open();
+        unsplit_steps(&model, 6, 1, 0, 2);
+        unsplit_steps(&model, 2, 1, 2, 2 + missed);
+        unsplit_steps(&model, 6, 1, 2 + missed, 8);
+        troupe_check_result(troupe, 7, &model);
+        CHECK_EQUAL(troupe->peers[2].tasks[HIVE_SPLIT_UPDATE], missed == 1 ? 8 : 5);
+        troupe_close(troupe);
+    }
+}
+
+static void troupe_spoil(troupe_peer *peer, size_t flaw) {
+    peer->config.width -= flaw == 0;
+    peer->config.label_dtype = flaw == 1 ? HIVE_I32 : HIVE_F32;
+    peer->tensors[1].count -= flaw == 2;
+    peer->poisoned = flaw == 3 ? &peer->activations[1][2] : flaw == 4 ? &peer->labels[0] : NULL;
+}
+
+TEST(split_refuses_bad_batches_and_fronts_by_name) {
+    static const char *const causes[] = {
+        "tensor 0 (\"activations\") should be 32 f32 [8,4], but is 24 f32 [8,3]",
+        "tensor 1 (\"labels\") should be 8 f32 [8,1], but is 8 i32 [8,1]",
+        "in `front`, tensor 1 (\"velocity\") should be 19 f32, but is 20 f32",
+        "(\"activations\") holds a NaN", "(\"labels\") holds a NaN"};
+    for (size_t trial = 0; trial < 2 * HIVEI_COUNT(causes); trial++) {
+        size_t flaw = trial / 2;
+        test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = trial % 2});
+        troupe_spoil(&troupe->peers[2], flaw);
+        troupe_start(troupe, 3);
+        int64_t began = swarm_now(troupe->swarm);
+        unsplit_model model = unsplit_open();
+        unsplit_steps(&model, 2, 1, 0, 3);
+        troupe_check_result(troupe, 3, &model);
+        CHECK(swarm_now(troupe->swarm) - began < TROUPE_DEADLINE);
+        const hive_error *errors[] = {&troupe->peers[2].failure, &troupe->peers[1].report.refusal};
+        for (size_t i = 0; i < HIVEI_COUNT(errors); i++) {
+            CHECK_EQUAL(errors[i]->status, flaw < 3 ? HIVE_E_LAYOUT : HIVE_E_NOT_FINITE);
+            CHECK_CONTAINS(errors[i]->message, causes[flaw]);
+        }
+        CHECK_CONTAINS(errors[1]->message, hivei_id_text(&troupe->ids[2]).text);
+        troupe_close(troupe);
+    }
+}
+
+// The client comes back after each refusal, and its NaN reaches nobody.
+TEST(split_refuses_poisoned_gradients_and_weights_by_name) {
+    for (int parallel = 0; parallel < 2; parallel++) {
+        test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = parallel});
+        troupe_peer *sick = &troupe->peers[2];
+        sick->persists = true;
+        troupe_start(troupe, 3);
+        troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 1, parallel ? 0 : 3);
+        sick->poisoned = parallel ? &sick->gradients[3] : &sick->front[1][3];
+        TROUPE_UNTIL(troupe, sick->failure.status != HIVE_OK);
+        sick->poisoned = NULL;
+        CHECK_CONTAINS(sick->failure.message, parallel ? "in `gradients`, tensor 0 (\"slope\")"
+                                                       : "in `front`, tensor 1 (\"velocity\")");
+        unsplit_model model = unsplit_open();
+        CHECK(troupe_gap(troupe, troupe_finish(troupe, 7), &model) < 10);
+        CHECK_EQUAL(troupe->peers[0].report.refusal.status, HIVE_E_NOT_FINITE);
+        troupe_close(troupe);
+    }
+}
+
+// Past the client's own check, as another implementation might send it.
+TEST(split_server_checks_values_itself) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = true});
+    troupe_start(troupe, 3);
+    troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 1, 0);
+    troupe_perform(&troupe->peers[2]);
+    *(float *)troupe->peers[2].split->player.answer.tensors[0].data = hivei_f32_of_bits(0x7f800000);
+    unsplit_model model = unsplit_open();
+    unsplit_steps(&model, 2, 1, 0, 3);
+    troupe_check_result(troupe, 3, &model);
+    CHECK_CONTAINS(troupe->peers[2].failure.message,
+                   "(\"activations\") holds a NaN or an infinity");
+    troupe_close(troupe);
+}
+
+TEST(split_server_keeps_its_own_nan_from_the_clients) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
+    troupe_peer *server = &troupe->peers[0];
+    server->persists = true;
+    troupe_start(troupe, 2);
+    troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 2);
+    server->poisoned = server->task.gradient;
+    troupe_perform(server);
+    server->poisoned = NULL;
+    unsplit_model model = unsplit_open();
+    unsplit_steps(&model, 2, 1, 0, 2);
+    unsplit_step_apart(&model, 2, 0, 1, 2);
+    troupe_check_result(troupe, 3, &model);
+    CHECK_CONTAINS(server->failure.message, "(\"gradient\") holds a NaN");
+    CHECK_EQUAL(server->report.skipped, 1);
+    troupe_close(troupe);
+}
+
+TEST(split_round_with_no_batch_fails_and_can_be_tried_again) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
+    troupe_peer *server = &troupe->peers[0];
+    server->persists = true;
+    troupe_start(troupe, 1);
+    TROUPE_UNTIL(troupe, server->failure.status == HIVE_E_NO_GROUP);
+    CHECK_CONTAINS(server->failure.message, "no client had a batch for round 1");
+    troupe_hire(troupe, 1);
+    unsplit_model model = unsplit_open();
+    unsplit_steps(&model, 2, 1, 0, 3);
+    troupe_check_result(troupe, 3, &model);
+    troupe_close(troupe);
+}
+
+// >>usher: the server's role as it rotates, is lost, and is held twice
+
+TEST(split_role_moves_to_the_most_battery_with_its_state) {
+    FOR_SWARM_KINDS(kind) {
+        hive_split_config config = {.rounds = 6, .parallel = true, .rotate = true};
+        test_troupe *troupe = troupe_open(kind, 3, config);
+        double batteries[] = {1000, 990, 1040};
+        for (size_t i = 0; i < 3; i++) {
+            troupe->peers[i].battery = batteries[i];
+        }
+        troupe_start(troupe, 3);
+        unsplit_model model = unsplit_open();
+        for (uint64_t round = 1; round <= config.rounds; round++) {
+            unsplit_round(&model, true, 7, round, 3);
+        }
+        troupe_check_result(troupe, 7, &model);
+        size_t server = 0;
+        unsigned servers = 0;
+        for (uint64_t round = 1; round <= config.rounds; round++) {
+            CHECK_EQUAL(troupe->servers[round], server);
+            servers |= 1U << server;
+            batteries[server] -= 5 * (2 + 5 + 8);
+            for (size_t i = 0; i < 3; i++) {
+                batteries[i] -= (double)(5 * (2 + 3 * i));
+            }
+            for (size_t i = 0; i < 3; i++) {
+                server = batteries[i] > batteries[server] ? i : server;
+            }
+        }
+        CHECK_EQUAL(servers, 7);
+        troupe_close(troupe);
+    }
+}
+
+TEST(split_role_passes_over_peers_that_cannot_serve) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.rounds = 4, .rotate = 1});
+    troupe->peers[1].config.back.count = 0;
+    troupe->peers[1].battery *= 2;
+    troupe_start(troupe, 3);
+    troupe_finish(troupe, 7);
+    CHECK_EQUAL(troupe->peers[1].tasks[HIVE_SPLIT_SERVE], 0);
+    CHECK(troupe->peers[2].tasks[HIVE_SPLIT_SERVE] > 0);
+    troupe_close(troupe);
+}
+
+static uint64_t troupe_rounds_of_battery(bool rotate) {
+    hive_split_config config = {.rounds = 200, .parallel = true, .rotate = rotate};
+    test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
+    troupe_peer *peers = troupe->peers;
+    for (size_t i = 0; i < 4; i++) {
+        peers[i].battery = 1500;
+        peers[i].batches = 3;
+    }
+    troupe_start(troupe, 4);
+    TROUPE_UNTIL(troupe, HIVEI_MIN(HIVEI_MIN(peers[0].battery, peers[1].battery),
+                                   HIVEI_MIN(peers[2].battery, peers[3].battery)) <= 0);
+    uint64_t rounds = peers[0].reported;
+    troupe_close(troupe);
+    return rounds;
+}
+
+// A round has 130 rows, of which the fixed server forwards 10: 1500 / 140 rounds.
+TEST(split_rotation_outlasts_a_fixed_server) {
+    CHECK_EQUAL(troupe_rounds_of_battery(false), 10);
+    CHECK(troupe_rounds_of_battery(true) >= 20);
+}
+
+// The server is struck as it is given its last batch of a round, which is then done again.
+TEST(split_lost_server_costs_one_deadline_and_its_round) {
+    for (int trial = 0; trial < 2 * TROUPE_FATES; trial++) {
+        uint64_t lost_round = trial % 2 ? 3 : 1;
+        hive_split_config config = {.rounds = 4, .parallel = true, .rotate = true};
+        int64_t undisturbed = troupe_undisturbed_time(4, config);
+        test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
+        troupe_start(troupe, 4);
+        int64_t began = swarm_now(troupe->swarm);
+        troupe_await_task(troupe, 0, HIVE_SPLIT_FORWARD, lost_round, 2);
+        size_t server = troupe->servers[lost_round];
+        troupe_await_task(troupe, server, HIVE_SPLIT_SERVE, lost_round, 2);
+        troupe_strike(troupe, server, trial / 2);
+        unsigned survivors = 15 & ~(1U << server);
+        unsplit_model model = unsplit_open();
+        for (uint64_t round = 1; round <= config.rounds; round++) {
+            unsplit_round(&model, true, round < lost_round ? 15 : survivors, round, 3);
+        }
+        troupe_check_result(troupe, survivors, &model);
+        int64_t allowed = undisturbed / 4 + (trial / 2 == TROUPE_KILLED ? 0 : TROUPE_DEADLINE);
+        CHECK(swarm_now(troupe->swarm) - began <= undisturbed + allowed);
+        troupe_close(troupe);
+    }
+}
+
+TEST(split_server_that_thaws_yields_to_its_successor) {
+    FOR_SEEDS(3, 100) {
+        hive_split_config config = {.rounds = 40, .parallel = test_seed % 2, .rotate = true};
+        test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
+        troupe_start(troupe, 4);
+        troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
+        swarm_pause(troupe->swarm, 0, true);
+        TROUPE_UNTIL(troupe, troupe->peers[1].reported == 2);
+        swarm_pause(troupe->swarm, 0, false);
+        troupe_finish(troupe, 15);
+        CHECK_EQUAL(troupe->peers[0].report.client_count, 4);
+        troupe_close(troupe);
+    }
+}
+
+// Whoever is struck, and whenever, the rest finish with one model.
+TEST(split_swarm_survives_a_loss_at_any_moment) {
+    FOR_SEEDS(24, 3000) {
+        uint64_t random = test_seed;
+        hive_split_config config = {.rounds = 60, .parallel = test_seed % 2, .rotate = true};
+        test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
+        for (size_t i = 0; i < 4; i++) {
+            troupe->peers[i].batches = 1;
+            troupe->swarm->hosts[i]->traits.jitter = 4 * HIVEI_MILLISECOND;
+        }
+        troupe_start(troupe, 4);
+        TROUPE_UNTIL(troupe, troupe->peers[3].reported == 1);
+        int64_t moment = swarm_now(troupe->swarm) + (int64_t)(random_unit(&random) * 5e5);
+        while (troupe_step(troupe, moment)) {
+        }
+        size_t victim = random_next(&random) % 4;
+        troupe_strike(troupe, victim, random_next(&random) % TROUPE_FATES);
+        troupe_finish(troupe, 15 & ~(1U << victim));
+        troupe_close(troupe);
+    }
+}
+
+TEST(split_latecomer_joins_a_rotating_swarm) {
+    hive_split_config config = {.rounds = 12, .clients = 2, .parallel = true, .rotate = true};
+    test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
+    troupe_start(troupe, 3);
+    TROUPE_UNTIL(troupe, troupe->peers[0].reported == 3);
+    troupe_hire(troupe, 3);
+    troupe_finish(troupe, 15);
+    CHECK(troupe->peers[3].tasks[HIVE_SPLIT_SERVE] > 0);
+    troupe_close(troupe);
+}
+
+TEST(split_client_gives_up_after_one_deadline_and_finds_a_new_server) {
+    for (troupe_fate fate = 0; fate < TROUPE_FATES; fate++) {
+        test_troupe *troupe = troupe_open(SWARM_SIM, 4, (hive_split_config){.clients = 1});
+        troupe_peer *client = &troupe->peers[1];
+        client->persists = true;
+        troupe_start(troupe, 2);
+        troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
+        troupe_strike(troupe, 0, fate);
+        int64_t began = swarm_now(troupe->swarm);
+        TROUPE_UNTIL(troupe, client->failure.status != HIVE_OK);
+        CHECK_CONTAINS(client->failure.message, "no word from the server \"troupe\"");
+        CHECK(swarm_now(troupe->swarm) - began <= TROUPE_DEADLINE + 20 * HIVEI_MILLISECOND);
+        troupe_dismiss(troupe, 0);
+        troupe_equip(&troupe->peers[3], 0, client->config);
+        troupe->peers[3].persists = true;
+        troupe_hire(troupe, 3);
+        unsplit_model model = unsplit_open();
+        unsplit_steps(&model, 2, 1, 0, 3);
+        troupe_check_result(troupe, 10, &model);
+        troupe_close(troupe);
+    }
+}
+
+TEST(split_client_waits_out_turns_that_are_longer_than_the_deadline) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){0});
+    troupe->peers[0].task_time = TROUPE_DEADLINE / 2;
+    troupe->peers[1].task_time = TROUPE_DEADLINE / 4;
+    troupe_start(troupe, 3);
+    unsplit_model model = unsplit_open();
+    unsplit_round(&model, false, 6, 1, 3);
+    troupe_check_result(troupe, 7, &model);
+    troupe_close(troupe);
+}
+
+// >>split: configs, results, cancels, closing, memory, and messages that are not sound
+
+TEST(split_refuses_bad_configs) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 1, (hive_split_config){.rotate = true});
+    hive_node *node = troupe->swarm->nodes[0];
+    hive_tensor halves = {.data = troupe, .count = 1, .dtype = HIVE_F16};
+    hive_tensor hollow = {.count = 1};
+    static const char *const causes[] = {"`name`",
+                                         "`front` is empty",
+                                         "`rotate` needs `back`",
+                                         "`width`",
+                                         "`label_dtype`",
+                                         "`deadline_ms`",
+                                         "`clients`",
+                                         "`round` comes after",
+                                         "must be f32",
+                                         "in `back`",
+                                         "`codec`",
+                                         "`gradients` is empty"};
+    hive_split_config configs[HIVEI_COUNT(causes)];
+    for (size_t i = 0; i < HIVEI_COUNT(causes); i++) {
+        configs[i] = troupe->peers[0].config;
+    }
+    configs[0].name = NULL;
+    configs[1].front.count = 0;
+    configs[2].back.count = 0;
+    configs[3].width = 0;
+    configs[4].label_dtype = (hive_dtype)99;
+    configs[5].deadline_ms = -1;
+    configs[6].clients = 256;
+    configs[7].round = 2;
+    configs[8].gradients = (hive_tensors){&halves, 1};
+    configs[9].back = (hive_tensors){&hollow, 1};
+    configs[10].codec = (hive_codec)99;
+    configs[11].gradients.count = 0;
+    hive_error error;
+    for (size_t i = 0; i < HIVEI_COUNT(causes); i++) {
+        CHECK(!hive_split_open(node, &configs[i], &error) && error.status == HIVE_E_INVALID);
+        CHECK_CONTAINS(error.message, causes[i]);
+    }
+    CHECK(!hive_split_open(node, NULL, NULL) && !hive_split_next(NULL, NULL));
+    troupe_hire(troupe, 0);
+    CHECK(!hive_split_open(node, &troupe->peers[0].config, &error));
+    CHECK_CONTAINS(error.message, "already");
+    troupe_finish(troupe, 1);
+    troupe_close(troupe);
+}
+
+TEST(split_keeps_the_task_after_a_bad_result) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
+    test_swarm *swarm = troupe->swarm;
+    troupe_start(troupe, 2);
+    hive_split *split = troupe->peers[1].split;
+    CHECK_ENDS(swarm, hive_split_next(split, NULL), HIVE_E_INVALID, "has not ended");
+    troupe_await_task(troupe, 1, HIVE_SPLIT_FORWARD, 1, 1);
+    hive_split_result result = {.rows = 1};
+    CHECK_ENDS(swarm, hive_split_next(split, &result), HIVE_E_INVALID, "needs `activations`");
+    result.rows = SIZE_MAX;
+    CHECK_ENDS(swarm, hive_split_next(split, &result), HIVE_E_INVALID, "the limits are");
+    result = (hive_split_result){.battery = hivei_f32_of_bits(0x7f800000)};
+    CHECK_ENDS(swarm, hive_split_next(split, &result), HIVE_E_INVALID, "`battery`");
+    unsplit_model model = unsplit_open();
+    unsplit_steps(&model, 2, 1, 0, 3);
+    troupe_check_result(troupe, 3, &model);
+    CHECK_ENDS(swarm, hive_split_next(split, NULL), HIVE_E_INVALID, "has finished");
+    troupe_close(troupe);
+}
+
+TEST(split_loses_nothing_to_cancels) {
+    FOR_SEEDS(4, 200) {
+        uint64_t random = test_seed;
+        hive_split_config config = {.rounds = 3, .parallel = true, .rotate = test_seed % 2};
+        test_troupe *troupe = troupe_open(SWARM_SIM, 3, config);
+        troupe_start(troupe, 3);
+        for (int i = 0; i < 3000 && troupe->peers[0].reported < 2; i++) {
+            troupe_peer *peer = &troupe->peers[random_next(&random) % 3];
+            peer->persists = true;
+            hive_op_cancel(i % 8 ? NULL : peer->op);
+            troupe_step(troupe, swarm_now(troupe->swarm) + HIVEI_MILLISECOND);
+        }
+        unsplit_model model = unsplit_open();
+        for (uint64_t round = 1; round <= config.rounds; round++) {
+            unsplit_round(&model, true, config.rotate ? 7 : 6, round, 3);
+        }
+        troupe_check_result(troupe, 7, &model);
+        CHECK_EQUAL(troupe->peers[1].failure.status, HIVE_E_CANCELLED);
+        troupe_close(troupe);
+    }
+}
+
+TEST(split_activations_travel_under_their_codec) {
+    hive_split_config config = {.parallel = true, .codec = HIVE_CODEC_BF16};
+    test_troupe *troupe = troupe_open(SWARM_SIM, 2, config);
+    troupe_start(troupe, 2);
+    troupe_await_task(troupe, 1, HIVE_SPLIT_BACKWARD, 1, 0);
+    CHECK_EQUAL(troupe->peers[1].task.sent_bytes, 5 * (2 * TROUPE_WIDTH + sizeof(float)));
+    unsplit_model model = unsplit_open();
+    unsplit_steps(&model, 2, 1, 0, 3);
+    double gap = troupe_gap(troupe, troupe_finish(troupe, 3), &model);
+    CHECK(gap > 1e-5 && gap < 1e-2);
+    troupe_close(troupe);
+}
+
+TEST(split_outlives_its_node) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
+    troupe_start(troupe, 2);
+    troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
+    swarm_stop(troupe->swarm, 0);
+    swarm_stop(troupe->swarm, 1);
+    troupe_perform(&troupe->peers[0]);
+    CHECK_EQUAL(hive_op_status(troupe->peers[0].op), HIVE_E_CLOSED);
+    CHECK_EQUAL(hive_op_status(troupe->peers[1].op), HIVE_E_CLOSED);
+    troupe_close(troupe);
+}
+
+TEST(split_survives_each_failed_allocation) {
+    size_t stride = test_soak ? 1 : 37;
+    for (size_t number = 1, failed = 1; failed; number += number < 30 ? 1 : stride) {
+        hive_split_config config = {.rounds = 2, .parallel = number % 2, .rotate = true};
+        test_troupe *troupe = troupe_open(SWARM_SIM, 2, config);
+        memory_fail_at(&troupe->swarm->memory, number);
+        for (size_t i = 0; i < 2; i++) {
+            troupe_peer *peer = &troupe->peers[i];
+            peer->batches = 1;
+            peer->persists = true;
+            while (!peer->op) {
+                hive_split_close(peer->split);
+                peer->split = hive_split_open(troupe->swarm->nodes[i], &peer->config, NULL);
+                peer->op = hive_split_next(peer->split, NULL);
+            }
+        }
+        TROUPE_UNTIL(troupe, troupe->peers[0].report.finished || troupe->peers[1].report.finished);
+        failed = memory_has_failed(&troupe->swarm->memory);
+        troupe_close(troupe);
+    }
+}
+
+TEST(split_refuses_a_malformed_ask) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
+    troupe_start(troupe, 1);
+    hivei_request_terms terms = {.peer = {troupe->ids[0], troupe->swarm->nodes[0]->address}};
+    hive_op *call = hivei_request_start(troupe->swarm->nodes[1], "hive.split/troupe", NULL, &terms);
+    CHECK_ENDS(troupe->swarm, call, HIVE_E_FORMAT, "the ask is malformed");
+    troupe_close(troupe);
+}
+
+// The largest report fits its buffer, and one that is cut short or altered is read safely.
+TEST(split_messages_are_read_within_their_limits) {
+    static uint8_t bytes[HIVEI_CUE_BYTES + (HIVEI_MAX_SPLIT_PEERS + 1) * HIVEI_CUE_CLIENT_BYTES];
+    static hivei_cue_report read;
+    hive_split_client client = {.failures = UINT64_MAX};
+    for (size_t pass = 0; pass < HIVEI_SPLIT_PASSES; pass++) {
+        client.passes[pass] = (hive_split_metrics){UINT64_MAX, 0.1, 0.1, 0.1, 0.1};
+    }
+    hive_split_report report = {.batches = UINT64_MAX, .skipped = UINT64_MAX, .serving_ms = 0.1};
+    memset(report.refusal.message, 'x', sizeof report.refusal.message - 1);
+    const size_t counts[] = {HIVEI_MAX_SPLIT_PEERS + 1, HIVEI_MAX_SPLIT_PEERS, 2};
+    hivei_cue cue = {0};
+    for (size_t i = 0; i < HIVEI_COUNT(counts); i++) {
+        hive_writer writer =
+            hive_writer_make(bytes, HIVEI_CUE_BYTES + counts[i] * HIVEI_CUE_CLIENT_BYTES);
+        report.client_count = counts[i];
+        hivei_cue_report_write(&writer, &report);
+        for (size_t at = 0; at < counts[i]; at++) {
+            hivei_cue_client_write(&writer, &client, &(hivei_address){.host = {0xfd}, .port = 1});
+        }
+        CHECK_EQUAL(writer.status, HIVE_OK);
+        cue.report = hivei_written(&writer);
+        CHECK_EQUAL(hivei_cue_report_read(&cue, &read, NULL), i ? HIVE_OK : HIVE_E_FORMAT);
+    }
+    while (cue.report.size-- > 0) {
+        CHECK_EQUAL(hivei_cue_report_read(&cue, &read, NULL), HIVE_E_FORMAT);
+    }
+}
+
 // >>node: what hive_open accepts, and what it says when it doesn't
 
 static void node_check_refused(test_swarm *swarm, const hive_config *config, hive_status status,
