@@ -149,6 +149,34 @@
 // The format has no checksum: a file that is cut short is refused, but a changed value is not
 // noticed. Compare hive_model_hash for that.
 //
+// STATE SHARING
+//
+// A peer that joins late gets the model from a donor. The donor says how recent its state is, and
+// gives it wherever it is consistent. That copies nothing unless somebody is waiting:
+//
+//     hive_donor_set(donor, true, (double)step);
+//     hive_donor_give(donor, &state, NULL);
+//
+// The copy is served whenever the node is polled, in the middle of a round too. To give while you
+// wait for something else, keep a hive_donor_next pending. The joiner's own memory is never
+// written: it gets the whole state in the op, or nothing.
+//
+//     hive_op *download = hive_download(node, "model", NULL);
+//     if (hive_wait(download) == HIVE_OK) {
+//         const hive_tensor *weights = hive_bundle_find(hive_op_bundle(download), "weights");
+//         printf("%zu weights\n", weights ? weights->count : 0);
+//     }
+//     hive_op_free(download);
+//
+// A download asks the donors that have announced the most, 8 at a time, and takes the least loaded
+// of the best. Priorities that rise many times a second count as equal while they are within a
+// quarter of a second of each other. From 8 MiB on, up to three idle donors of the same priority
+// and the same bytes send a part each.
+//
+// Each piece is checked against the SHA-256 that its donor stated first, so no donor can spoil
+// another's state. Nothing shows that a state is the right one: a member can claim any priority,
+// and give any values.
+//
 // PARAMETER SERVER
 //
 // For data that can't move. A server holds an f32 model, and workers find it by name. In a round
@@ -252,6 +280,11 @@
 //   A server's memory            3 times the model (6 with overlap, else 4 with momentum), the
 //                                uploads in flight, and a link for each worker; a worker's, 3 times
 //   Extra work                   1,000 times a round's epochs
+//   A state; its name            64 GiB (can be set), described as a call's bundle is; 240 bytes
+//   Downloads at a donor         1,024, and 64 from one peer; it takes two of the node's methods
+//   Snapshots at a donor         4 different ones; whoever asks then waits for one to go
+//   Donors that a download knows 1,024, the best 256 of each listing; it starts over up to 31 times
+//   Waits of a download          10 minutes for one snapshot; 20 s for a piece if others could serve
 //
 // SECTIONS
 //
@@ -1087,7 +1120,8 @@ HIVE_API hive_op *hive_call(hive_node *node, const char *method, const hive_bund
 // as long as the op.
 HIVE_API const hive_bundle *hive_op_bundle(const hive_op *op);
 
-// Who answered that call, or sent that request. Otherwise NULL. It lives as long as the op.
+// Who answered that call, sent that request or gave that state. Otherwise NULL. It lives as long
+// as the op.
 HIVE_API const hive_id *hive_op_peer(const hive_op *op);
 
 typedef struct hive_service hive_service;
@@ -1234,8 +1268,8 @@ HIVE_API hive_donor *hive_donor_open(hive_node *node, const char *name, hive_err
 HIVE_API void hive_donor_close(hive_donor *donor);
 
 // Downloads prefer the highest priority, such as the latest step; it is cheap to set at each one.
-// It all takes effect at once, and switching off refuses the downloads under way too. A priority
-// that is not finite is HIVE_E_INVALID, and changes nothing.
+// It holds at once for every download that asks this donor, and switching off refuses those under
+// way too. A priority that is not finite is HIVE_E_INVALID, and changes nothing.
 HIVE_API hive_status hive_donor_set(hive_donor *donor, bool sharing, double priority);
 
 // Succeeds when a peer is waiting for a snapshot: then call hive_donor_give. It has no deadline.
@@ -1259,7 +1293,9 @@ typedef struct {
 // Fetches a fresh snapshot from the best donors other than this node, and checks it by SHA-256. If
 // a donor is lost it goes on from another, and keeps what it has if that one holds the same state.
 // hive_op_bundle has the result, and hive_op_peer a donor that held it. If nobody shares, it ends
-// with HIVE_E_NOT_FOUND; if all who did have failed, the status and the message say how one did.
+// with HIVE_E_NOT_FOUND, as it does if no donor can be reached; if all that began have failed, the
+// status and the message say how one did. Progress counts the bytes that have been checked, and
+// starts over with another state.
 HIVE_API hive_op *hive_download(hive_node *node, const char *name,
                                 const hive_download_options *options);
 
@@ -26499,6 +26535,10 @@ static hive_status hivei_manifest_outline(const hive_allocator *allocator,
     hivei_layout layout = HIVEI_ZERO;
     hive_status status =
         hivei_bundle_inspect(manifest->metadata, manifest->layout, most_size, error);
+    if (status == HIVE_E_LIMIT) {
+        return hivei_fail(error, status, "its state takes more than max_bytes, which is %llu",
+                          (unsigned long long)most_size);
+    }
     if (status == HIVE_OK) {
         status = hivei_layout_parse(allocator, &layout, manifest->layout, error);
     }
@@ -27802,6 +27842,7 @@ static void hivei_tender_close(hivei_tender *tender) {
 #define HIVEI_DOWNLOAD_TICK (250 * HIVEI_MILLISECOND)
 #define HIVEI_DOWNLOAD_MAX_BYTES ((uint64_t)64 << 30)
 #define HIVEI_STRIPED_BYTES (8 * HIVEI_MIB)   // with less to come, one donor will do
+#define HIVEI_FIRST_WINDOW (4 * HIVEI_MIB)
 #define HIVEI_PIECE_STALL (20 * HIVEI_SECOND) // after which another supplier is tried
 #define HIVEI_PIECE_PATIENCE (60 * HIVEI_SECOND)
 // How long a fast supplier stands idle before it takes over the last pieces of a slow one.
@@ -27918,10 +27959,10 @@ static void hivei_download_fetched(hive_op *request) {
     hivei_download_unclaim(download, fetch);
     if (outcome.status == HIVE_E_MEMORY) {
         hivei_op_fail_memory(&download->op);
+    } else if (outcome.status == HIVE_E_LAYOUT) {
+        hivei_supplier_ban(supplier, HIVE_E_FORMAT, "it sent a piece of the wrong size");
     } else if (supplier->state == HIVEI_SUPPLIER_SERVING) {
-        // To a user, HIVE_E_LAYOUT would speak of the user's own tensors.
-        hive_status status = outcome.status == HIVE_E_LAYOUT ? HIVE_E_FORMAT : outcome.status;
-        hivei_supplier_drop(supplier, 1, status, "%s", outcome.message);
+        hivei_supplier_drop(supplier, 1, outcome.status, "%s", outcome.message);
     }
 }
 
@@ -27964,12 +28005,20 @@ static bool hivei_download_fetch(hivei_download *download, hivei_fetch *fetch,
     return true;
 }
 
+// It widens with each piece, so that neither the first supplier nor a slow one gets most of them.
+static size_t hivei_download_window(const hivei_download *download,
+                                    const hivei_supplier *supplier) {
+    size_t first = (size_t)(HIVEI_FIRST_WINDOW / hivei_manifest_piece_size(&download->state));
+    return HIVEI_MIN(HIVEI_MAX(first, 1) + supplier->piece_count, (size_t)HIVEI_SUPPLIER_FETCHES);
+}
+
 // The least busy of those that serve and have room; or NULL.
 static hivei_supplier *hivei_download_freest(const hivei_download *download) {
     hivei_supplier *best = NULL;
     HIVEI_EACH (supplier, &download->tender.suppliers, hivei_supplier, item) {
         if (supplier->state == HIVEI_SUPPLIER_SERVING &&
-            supplier->fetch_count < (best ? best->fetch_count : (size_t)HIVEI_SUPPLIER_FETCHES)) {
+            supplier->fetch_count < hivei_download_window(download, supplier) &&
+            (!best || supplier->fetch_count < best->fetch_count)) {
             best = supplier;
         }
     }

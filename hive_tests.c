@@ -12014,6 +12014,7 @@ enum {
 // A donor's user. Its state is {x: version}, f32 "weights" that follow from that, and an i64.
 typedef struct {
     hive_donor *donor;
+    hive_id id;
     hive_op *next;
     int64_t version;
     int64_t delay; // from being asked to giving; negative for never
@@ -12080,18 +12081,18 @@ static void bank_tend(test_bank *bank) {
         CHECK_OP((bank)->swarm, op, expected);                                                     \
     } while (0)
 
+static bool bank_is_announced(const hive_donor *donor) {
+    hivei_lock(donor->node);
+    bool announced = !donor->presence->changed && !donor->presence->put;
+    hivei_unlock(donor->node);
+    return announced;
+}
+
 // Runs until what the donors have set is in the DHT.
 static void bank_settle(test_bank *bank) {
     swarm_join(bank->swarm);
     for (size_t i = 0; i < bank->count; i++) {
-        const hive_donor *donor = bank->donors[i].donor;
-        hivei_lock(donor->node);
-        bool busy = donor->presence->changed || donor->presence->put;
-        hivei_unlock(donor->node);
-        if (busy) {
-            swarm_step(bank->swarm, swarm_now(bank->swarm) + HIVEI_SECOND);
-            i--;
-        }
+        SWARM_UNTIL(bank->swarm, bank_is_announced(bank->donors[i].donor));
     }
 }
 
@@ -12101,10 +12102,12 @@ static test_bank *bank_open(test_swarm *swarm, size_t donor_count, size_t length
     bank->swarm = swarm;
     bank->length = length;
     bank->weights = sim_allocate(length * sizeof(float) + 1);
+    bank->weights_version = INT64_MIN;
     bank->count = donor_count;
     swarm_join(swarm);
     for (size_t i = 0; i < donor_count; i++) {
         bank->donors[i].donor = hive_donor_open(swarm->nodes[i], "state", NULL);
+        bank->donors[i].id = swarm->nodes[i]->identity.id;
         bank->donors[i].version = 123;
         CHECK(bank->donors[i].donor);
     }
@@ -12126,6 +12129,46 @@ static void bank_rank(test_bank *bank, size_t index, int64_t version) {
     CHECK_EQUAL(hive_donor_set(bank->donors[index].donor, true, (double)version), HIVE_OK);
 }
 
+// Downloads will try the donors in order, whatever their versions.
+static void bank_line_up(test_bank *bank) {
+    for (size_t i = 0; i < bank->count; i++) {
+        hive_donor_set(bank->donors[i].donor, true, -(double)i);
+    }
+    bank_settle(bank);
+}
+
+static void bank_run(test_bank *bank, int64_t duration) {
+    int64_t deadline = swarm_now(bank->swarm) + duration;
+    do {
+        bank_tend(bank);
+    } while (swarm_step(bank->swarm, deadline));
+}
+
+// Runs until no donor holds anything for a download.
+static void bank_drain(test_bank *bank) {
+    for (size_t i = 0; i < bank->count; i++) {
+        const hive_donor *donor = bank->donors[i].donor;
+        if (donor) {
+            BANK_UNTIL(bank, !hivei_list_linked(&donor->leases));
+            CHECK(donor->gift_count == 0 && donor->load == 0 && donor->waiting_count == 0);
+        }
+    }
+}
+
+// The donor's user gives now, and no more by itself. Returns the snapshot, not yet hashed.
+static hivei_snapshot *bank_give_by_hand(test_bank *bank, size_t index) {
+    hive_donor *donor = bank->donors[index].donor;
+    bank->donors[index].delay = -1;
+    BANK_UNTIL(bank, hivei_donor_wanted(donor));
+    CHECK_EQUAL(bank_give(bank, index), HIVE_OK);
+    return &HIVEI_OWNER(donor->gifts.previous, hivei_gift, item)->snapshot;
+}
+
+static void bank_await_bytes(test_bank *bank, const hive_op *op, uint64_t bytes) {
+    BANK_UNTIL(bank, hive_op_progress(op).done_bytes >= bytes);
+    CHECK_EQUAL(hive_op_status(op), HIVE_PENDING);
+}
+
 static void bank_close(test_bank *bank) {
     for (size_t i = 0; i < bank->count; i++) {
         hive_op_free(bank->donors[i].next);
@@ -12143,7 +12186,7 @@ static hive_op *bank_download(test_bank *bank, const hive_download_options *opti
 
 static size_t bank_donor_of(const test_bank *bank, const hive_op *op) {
     for (size_t i = 0; i < bank->count; i++) {
-        if (hivei_id_equal(hive_op_peer(op), &bank->donors[i].donor->node->identity.id)) {
+        if (hivei_id_equal(hive_op_peer(op), &bank->donors[i].id)) {
             return i;
         }
     }
@@ -12194,6 +12237,667 @@ TEST(state_arrives_whole_is_fresh_and_can_be_switched_off) {
         bank_expect(bank, bank_download(bank, NULL), 124);
         CHECK_EQUAL(user->gifts, 3);
         bank_close(bank);
+    }
+}
+
+TEST(state_is_none_available_without_another_donor) {
+    test_bank *bank = bank_open_wide(1, 2, 10);
+    hive_node **nodes = bank->swarm->nodes;
+    int64_t start = swarm_now(bank->swarm);
+    bank_expect_failure(bank, hive_download(nodes[1], "other", NULL), HIVE_E_NOT_FOUND, "\"other\"");
+    bank_expect_failure(bank, hive_download(nodes[0], "state", NULL), HIVE_E_NOT_FOUND,
+                        "none available");
+    hive_donor_close(bank->donors[0].donor);
+    bank->donors[0].donor = NULL;
+    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
+    CHECK(swarm_now(bank->swarm) - start < 2 * HIVEI_SECOND);
+    bank_close(bank);
+}
+
+TEST(state_calls_check_their_arguments) {
+    test_bank *bank = bank_open_wide(1, 1, 10);
+    hive_node *node = bank->swarm->nodes[0];
+    hive_donor *donor = bank->donors[0].donor;
+    char name[HIVEI_MAX_STATE_NAME + 2] = {0};
+    memset(name, 'n', sizeof name - 1);
+    const char *const bad_names[] = {NULL, "", name};
+    hive_error error;
+    for (size_t i = 0; i < HIVEI_COUNT(bad_names); i++) {
+        CHECK(!hive_donor_open(node, bad_names[i], &error));
+        CHECK_CONTAINS(error.message, "from 1 to 240");
+        bank_expect_failure(bank, hive_download(node, bad_names[i], NULL), HIVE_E_INVALID, "240");
+    }
+    CHECK(!hive_donor_open(node, "state", &error));
+    CHECK_CONTAINS(error.message, "already");
+    hive_donor *longest = hive_donor_open(node, name + 1, &error);
+    CHECK(longest && error.status == HIVE_OK);
+    hive_donor_close(longest);
+    CHECK_EQUAL(hive_donor_set(donor, false, __builtin_nan("")), HIVE_E_INVALID);
+    CHECK_EQUAL(hive_donor_set(NULL, true, 0), HIVE_E_INVALID);
+    CHECK_EQUAL(hive_donor_give(NULL, NULL, NULL), HIVE_E_INVALID);
+    CHECK(!hive_donor_next(NULL));
+    hive_download_options options[] = {{.timeout_ms = -1}, {.patience_ms = 600001}, {.max_bytes = 9}};
+    bank_expect_failure(bank, bank_download(bank, &options[0]), HIVE_E_INVALID, "timeout_ms");
+    bank_expect_failure(bank, bank_download(bank, &options[1]), HIVE_E_INVALID, "patience_ms");
+    bank_expect_failure(bank, bank_download(bank, &options[2]), HIVE_E_LIMIT, "max_bytes");
+    bank_expect(bank, bank_download(bank, NULL), 123);
+    bank_close(bank);
+}
+
+// Returns the download, once it has ended.
+static hive_op *bank_pass(test_bank *bank, const hive_bundle *state, hive_status given) {
+    hive_op *op = bank_download(bank, NULL);
+    while (hive_op_status(op) == HIVE_PENDING) {
+        hive_donor *donor = bank->donors[0].donor;
+        SWARM_UNTIL(bank->swarm, hivei_donor_wanted(donor) || hive_op_status(op) != HIVE_PENDING);
+        CHECK(!hivei_donor_wanted(donor) || hive_donor_give(donor, state, NULL) == given);
+    }
+    return op;
+}
+
+TEST(state_keeps_any_dtype_shape_and_bits) {
+    static const int64_t shapes[][3] = {{1}, {0, 5}, {7}, {3, 100, 41}};
+    static const int dimensions[] = {0, 2, 1, 3};
+    static const size_t counts[] = {1, 0, 7, 12300};
+    static uint8_t bytes[12300 * 8];
+    uint64_t random = 1;
+    random_fill(&random, bytes, sizeof bytes);
+    hive_tensor tensors[64];
+    size_t count = 0;
+    for (int dtype = 0; dtype <= HIVE_C64; dtype++) {
+        for (size_t i = 0; i < HIVEI_COUNT(counts); i++) {
+            tensors[count++] = (hive_tensor){.data = bytes,
+                                             .count = counts[i],
+                                             .dtype = (hive_dtype)dtype,
+                                             .shape = shapes[i],
+                                             .dimensions = dimensions[i],
+                                             .codec = HIVE_CODEC_BF16};
+        }
+    }
+    tensors[0].name = "größe";
+    test_bank *bank = bank_open_wide(1, 1, 0);
+    hive_op *op = bank_pass(bank, &(hive_bundle){.tensors = tensors, .tensor_count = count}, HIVE_OK);
+    CHECK_OP(bank->swarm, op, HIVE_OK);
+    const hive_bundle *state = hive_op_bundle(op);
+    CHECK(state->tensor_count == count && hive_bundle_find(state, "größe") == state->tensors);
+    for (size_t i = 0; i < count; i++) {
+        const hive_tensor *came = &state->tensors[i];
+        CHECK(came->dtype == tensors[i].dtype && came->count == tensors[i].count);
+        CHECK_EQUAL(came->dimensions, tensors[i].dimensions);
+        CHECK(!memcmp(came->shape, tensors[i].shape, (size_t)came->dimensions * sizeof(int64_t)));
+        CHECK(!memcmp(came->data, bytes, hivei_data_size(came)));
+    }
+    hive_op_free(op);
+    op = bank_pass(bank, NULL, HIVE_OK);
+    CHECK(hive_op_bundle(op) && hive_op_bundle(op)->tensor_count == 0);
+    hive_op_free(op);
+    op = bank_pass(bank, &(hive_bundle){.metadata = hivei_bytes("\xc1", 1)}, HIVE_E_INVALID);
+    bank_expect_failure(bank, op, HIVE_E_PEER_LOST, "could not copy its state");
+    bank_close(bank);
+}
+
+TEST(state_is_copied_only_when_asked_for_and_stays_as_it_was) {
+    test_bank *bank = bank_open_wide(1, 1, 500000);
+    test_memory *memory = &bank->swarm->memory;
+    size_t allocations = memory->allocations;
+    CHECK_EQUAL(bank_give(bank, 0), HIVE_OK);
+    CHECK_EQUAL(memory->allocations, allocations);
+    hive_op *op = bank_download(bank, NULL);
+    bank_give_by_hand(bank, 0);
+    bank_weights(bank, 5);
+    bank_expect(bank, op, 123);
+    bank_drain(bank);
+    CHECK(memory->live_bytes < bank->length * sizeof(float));
+    bank_close(bank);
+}
+
+TEST(state_switched_off_in_mid_download_stops_at_once) {
+    test_bank *bank = bank_open_wide(1, 1, 1000000);
+    hive_op *op = bank_download(bank, NULL);
+    bank_await_bytes(bank, op, 1);
+    hive_donor_set(bank->donors[0].donor, false, 0);
+    CHECK_EQUAL(bank->donors[0].donor->gift_count, 0);
+    bank_expect_failure(bank, op, HIVE_E_NOT_FOUND, "switched sharing off");
+    bank_close(bank);
+}
+
+TEST(state_donor_holds_few_snapshots_and_one_of_a_state_that_stays) {
+    for (int changes = 0; changes < 2; changes++) {
+        test_bank *bank = bank_open_wide(1, 6, 100000);
+        test_donor *user = &bank->donors[0];
+        bank->swarm->hosts[0]->traits.up_bytes_per_second = 100e3;
+        hive_op *ops[6];
+        for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+            user->version = changes ? (int64_t)i : 0;
+            ops[i] = hive_download(bank->swarm->nodes[1 + i], "state", NULL);
+            BANK_UNTIL(bank, user->donor->load == i + 1);
+            bank_run(bank, 10 * HIVEI_MILLISECOND);
+        }
+        CHECK_EQUAL(user->donor->gift_count, changes ? HIVEI_MAX_SNAPSHOTS : 1);
+        for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+            bank_expect(bank, ops[i], changes && i < HIVEI_MAX_SNAPSHOTS ? (int64_t)i : user->version);
+        }
+        bank_drain(bank);
+        bank_close(bank);
+    }
+}
+
+TEST(state_donor_limits_one_peer_and_forgets_one_that_is_gone) {
+    test_bank *bank = bank_open_wide(1, 2, 500000);
+    hive_op *ops[HIVEI_MAX_PEER_LEASES];
+    bank->donors[0].delay = -1;
+    for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+        ops[i] = bank_download(bank, NULL);
+    }
+    BANK_UNTIL(bank, bank->donors[0].donor->load == HIVEI_COUNT(ops));
+    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_LIMIT, "too many downloads");
+    sim_power_off(bank->swarm->hosts[2]);
+    bank->donors[0].delay = 0;
+    bank_expect(bank, hive_download(bank->swarm->nodes[1], "state", NULL), 123);
+    bank_drain(bank);
+    for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+        hive_op_free(ops[i]);
+    }
+    bank_close(bank);
+}
+
+TEST(state_donor_serves_pieces_only_to_their_lease) {
+    test_bank *bank = bank_open_wide(1, 2, 100000);
+    hive_donor *donor = bank->donors[0].donor;
+    hive_op *op = bank_download(bank, NULL);
+    bank_give_by_hand(bank, 0);
+    hivei_lease *lease = HIVEI_FIRST(&donor->leases, hivei_lease, item);
+    uint64_t id = lease->conduit.channel->name.id;
+    bank->swarm->hosts[0]->traits.up_bytes_per_second = 20e3;
+    const struct {
+        size_t caller;
+        uint64_t lease;
+        uint64_t index;
+        const char *words;
+    } cases[] = {{2, id, 7, "no such piece"},
+                 {2, id, UINT64_MAX, "no such piece"},
+                 {2, id + 1, 0, "no snapshot"},
+                 {1, id, 0, "no snapshot"},
+                 {2, id, 0, "too many pieces"}};
+    hive_op *calls[HIVEI_COUNT(cases)];
+    BANK_UNTIL(bank, lease->state == HIVEI_LEASE_SERVED && lease->pieces_left == 0);
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        uint8_t metadata[24];
+        hive_writer writer = hive_writer_make(metadata, sizeof metadata);
+        hive_write_array(&writer, 2);
+        hive_write_uint(&writer, cases[i].lease);
+        hive_write_uint(&writer, cases[i].index);
+        hivei_request_terms terms = {.peer.id = donor->node->identity.id};
+        calls[i] = hivei_request_start(bank->swarm->nodes[cases[i].caller], donor->names.piece,
+                                       &(hive_bundle){.metadata = hivei_written(&writer)}, &terms);
+    }
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        CHECK(swarm_finish(bank->swarm, calls[i]) < HIVE_OK);
+        CHECK_CONTAINS(hive_op_message(calls[i]), cases[i].words);
+        hive_op_free(calls[i]);
+    }
+    bank_expect(bank, op, 123);
+    bank_close(bank);
+}
+
+TEST(state_is_served_in_the_middle_of_a_round) {
+    test_bank *bank = bank_open_wide(1, 3, 50000);
+    test_crew *crew = crew_open(bank->swarm, 3, 300000, (hive_averager_config){.group_size = 3});
+    bank->swarm->hosts[2]->traits.up_bytes_per_second = 500e3;
+    for (size_t i = 0; i < crew->count; i++) {
+        crew_start(crew, i);
+    }
+    const hive_op *round = crew->members[0].op;
+    bank_await_bytes(bank, round, 1);
+    bank_expect(bank, hive_download(bank->swarm->nodes[1], "state", NULL), 123);
+    bank_expect(bank, bank_download(bank, NULL), 123);
+    CHECK_EQUAL(hive_op_status(round), HIVE_PENDING);
+    crew_expect(crew, 3);
+    crew_disband(crew);
+    bank_close(bank);
+}
+
+TEST(state_is_served_by_the_background_thread) {
+    FOR_REAL_KINDS(kind) {
+        hive_config config = {.background = true, .plaintext = kind == SWARM_URING};
+        test_bank *bank = bank_open(swarm_open(kind, 2, &config), 1, 1000000);
+        hive_op *op = bank_download(bank, NULL);
+        hive_op *next = hive_donor_next(bank->donors[0].donor);
+        CHECK_EQUAL(hive_wait(next), HIVE_OK);
+        CHECK_EQUAL(bank_give(bank, 0), HIVE_OK);
+        bank_weights(bank, 5);
+        CHECK_EQUAL(hive_wait(op), HIVE_OK);
+        bank_expect(bank, op, 123);
+        hive_op_free(next);
+        bank_close(bank);
+    }
+}
+
+TEST(state_donor_outlives_its_node) {
+    test_bank *bank = bank_open_wide(1, 1, 10);
+    hive_donor *donor = bank->donors[0].donor;
+    hive_op *before = hive_donor_next(donor);
+    swarm_stop(bank->swarm, 0);
+    bank_expect_failure(bank, before, HIVE_E_CLOSED, "closed");
+    bank_expect_failure(bank, hive_donor_next(donor), HIVE_E_CLOSED, "closed");
+    CHECK_EQUAL(hive_donor_set(donor, true, 1), HIVE_E_CLOSED);
+    CHECK_EQUAL(bank_give(bank, 0), HIVE_E_CLOSED);
+    bank_close(bank);
+}
+
+// >>tender: which donor a download takes
+
+TEST(state_comes_from_the_highest_priority) {
+    FOR_SEEDS(1, 20) {
+        test_bank *bank = bank_open_wide(12, 1, 10);
+        size_t best = test_seed % bank->count;
+        for (size_t i = 0; i < bank->count; i++) {
+            bank_rank(bank, i, i == best ? 100 : (int64_t)i);
+        }
+        bank_settle(bank);
+        CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 100), best);
+        for (size_t i = 0; i < bank->count; i++) {
+            CHECK_EQUAL(bank->donors[i].gifts, i == best);
+        }
+        size_t next = (best + 1) % bank->count;
+        bank_rank(bank, next, 101);
+        bank_settle(bank);
+        CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 101), next);
+        hive_donor_set(bank->donors[next].donor, false, 101);
+        CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 100), best);
+        bank_close(bank);
+    }
+}
+
+// With `racing`, every donor's priority rises 100 times a second, so no two offers are equal.
+static void tender_check_spread(bool racing) {
+    test_bank *bank = bank_open_wide(5, 16, 100000);
+    hive_op *ops[16] = {0};
+    bank_rank(bank, 4, -1000);
+    for (int step = 0; step < 400; step++) {
+        for (size_t i = 0; i < 4 && racing; i++) {
+            hive_donor_set(bank->donors[i].donor, true, step - (double)i);
+        }
+        for (size_t i = 0; i < HIVEI_COUNT(ops) && step == 250; i++) {
+            ops[i] = hive_download(bank->swarm->nodes[5 + i], "state", NULL);
+        }
+        bank_run(bank, 10 * HIVEI_MILLISECOND);
+    }
+    size_t served[5] = {0};
+    for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+        served[bank_expect(bank, ops[i], 123)]++;
+    }
+    if (getenv("SHOW")) printf("%zu %zu %zu %zu\n", served[0], served[1], served[2], served[3]);
+    for (size_t i = 0; i < 4; i++) {
+        CHECK(served[i] >= 3 && served[i] <= 5);
+    }
+    bank_drain(bank);
+    bank_close(bank);
+}
+
+TEST(state_16_joiners_spread_over_4_donors) {
+    FOR_SEEDS(1, 30) {
+        tender_check_spread(false);
+        tender_check_spread(true);
+    }
+}
+
+TEST(state_passes_over_a_donor_that_never_gives) {
+    for (int equal = 0; equal < 2; equal++) {
+        test_bank *bank = bank_open_wide(2, 1, 10);
+        bank_line_up(bank);
+        bank->donors[0].delay = -1;
+        hive_donor_set(bank->donors[1].donor, !equal, -1);
+        int64_t start = swarm_now(bank->swarm);
+        hive_op *op = bank_download(bank, &(hive_download_options){.patience_ms = 8000});
+        BANK_UNTIL(bank, bank->donors[0].donor->load == 1);
+        hive_donor_set(bank->donors[1].donor, true, equal ? 0 : -1);
+        CHECK_EQUAL(bank_expect(bank, op, 123), 1);
+        CHECK_EQUAL((swarm_now(bank->swarm) - start) / HIVEI_SECOND, equal ? 1 : 8);
+        bank_drain(bank);
+        bank_close(bank);
+    }
+}
+
+TEST(state_waits_for_a_slow_giver_but_not_for_ever) {
+    test_bank *bank = bank_open_wide(1, 1, 10);
+    bank->swarm->patience *= 2;
+    bank->donors[0].delay = 120 * HIVEI_SECOND;
+    bank_expect(bank, bank_download(bank, NULL), 123);
+    bank->donors[0].delay = -1;
+    bank_expect_failure(bank, bank_download(bank, &(hive_download_options){.timeout_ms = 500}),
+                        HIVE_E_TIMEOUT, "had not given");
+    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_TIMEOUT, "hive_donor_give");
+    bank_close(bank);
+}
+
+TEST(state_is_not_held_up_by_announcements_of_the_dead) {
+    test_bank *bank = bank_open_wide(4, 6, 10);
+    bank_line_up(bank);
+    bank_run(bank, 3 * HIVEI_SECOND); // so that the joiner knows more peers than the seed
+    sim_power_off(bank->swarm->hosts[0]);
+    swarm_kill(bank->swarm, 1);
+    swarm_pause(bank->swarm, 2, true);
+    int64_t start = swarm_now(bank->swarm);
+    CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 123), 3);
+    CHECK(swarm_now(bank->swarm) - start < 8 * HIVEI_SECOND);
+    swarm_kill(bank->swarm, 3);
+    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
+    bank_close(bank);
+}
+
+TEST(state_terms_narrow_the_donors) {
+    test_bank *bank = bank_open_wide(3, 1, 10);
+    hive_node **nodes = bank->swarm->nodes;
+    bank_line_up(bank);
+    hive_id ids[] = {nodes[2]->identity.id, nodes[1]->identity.id};
+    hivei_download_terms terms = {.donors = ids, .donor_count = 2};
+    hivei_enter(nodes[3]);
+    hive_op *some = hivei_download_start(nodes[3], "state", &terms);
+    terms.has_least_priority = true;
+    hive_op *none = hivei_download_start(nodes[3], "state", &terms);
+    hivei_leave(nodes[3]);
+    CHECK_EQUAL(bank_expect(bank, some, 123), 1);
+    bank_expect_failure(bank, none, HIVE_E_NOT_FOUND, "its priority is only");
+    bank_close(bank);
+}
+
+// >>download: donors that die, stall and lie, and ending at any moment
+
+// Kills the first donor once it has sent so many bytes over TCP.
+typedef struct {
+    test_swarm *swarm;
+    uint64_t bytes_left;
+    bool silently;
+    bool burnt;
+} test_fuse;
+
+static void fuse_blow(void *user) {
+    test_fuse *fuse = user;
+    if (fuse->silently) {
+        sim_power_off(fuse->swarm->hosts[0]);
+    } else {
+        sim_crash(fuse->swarm->nodes[0]);
+    }
+}
+
+static bool fuse_burn(sim_traffic *traffic, void *user) {
+    test_fuse *fuse = user;
+    if (!traffic->stream || traffic->sender != fuse->swarm->hosts[0]) {
+        return true;
+    }
+    if (traffic->size > fuse->bytes_left && !fuse->burnt) {
+        fuse->burnt = true;
+        sim_after(fuse->swarm->world, 0, fuse_blow, fuse);
+    }
+    traffic->size = (size_t)HIVEI_MIN(traffic->size, fuse->bytes_left);
+    fuse->bytes_left -= traffic->size;
+    return traffic->size > 0;
+}
+
+// The other donor's state is the same or not, and the death is silent or not, as `byte` has it.
+// False if the first donor was done before that byte.
+static bool download_survives_death(size_t length, uint64_t byte) {
+    test_bank *bank = bank_open_wide(2, 0, length);
+    bank->donors[1].version += (int64_t)(byte & 1);
+    bank_line_up(bank);
+    hive_config config = swarm_config(bank->swarm);
+    config.client = true; // so that it has no link yet, and the handshake counts too
+    swarm_add(bank->swarm, &config);
+    bank_run(bank, HIVEI_SECOND);
+    test_fuse fuse = {bank->swarm, byte, (byte & 2) != 0, false};
+    bank->swarm->world->hook = fuse_burn;
+    bank->swarm->world->hook_user = &fuse;
+    hive_op *op = bank_download(bank, NULL);
+    CHECK_DOWNLOAD(bank, op, HIVE_OK);
+    size_t donor = bank_donor_of(bank, op);
+    bank_expect(bank, op, bank->donors[donor].version);
+    CHECK_EQUAL(donor, fuse.burnt);
+    bank_close(bank);
+    return donor == 1;
+}
+
+TEST(state_survives_a_donors_death_at_any_byte) {
+    uint64_t byte = 0;
+    while (download_survives_death(25, byte)) {
+        byte += test_soak ? 1 : 37;
+    }
+    if (getenv("SHOW")) printf("%d bytes\n", (int)byte);
+    CHECK(byte > 600);
+    FOR_SEEDS(6, 400) {
+        CHECK(download_survives_death(150000, hivei_mix(test_seed) % 600000));
+    }
+}
+
+TEST(state_resumes_from_a_donor_of_the_same_state) {
+    FOR_SWARM_KINDS(kind) {
+        for (int same = 0; same < 2; same++) {
+            test_bank *bank = kind == SWARM_SIM ? bank_open_wide(2, 1, 250000)
+                                                : bank_open(swarm_open(kind, 3, NULL), 2, 250000);
+            bank->donors[1].version += !same;
+            bank_line_up(bank);
+            hive_op *op = bank_download(bank, NULL);
+            bank_await_bytes(bank, op, kind == SWARM_SIM ? 500000 : 1);
+            swarm_kill(bank->swarm, 0);
+            CHECK_EQUAL(bank_expect(bank, op, 124 - same), 1);
+            if (kind == SWARM_SIM) {
+                uint64_t sent = bank->swarm->hosts[1]->sent.stream_bytes;
+                CHECK(same ? sent < 510000 : sent > 1000000);
+            }
+            bank_close(bank);
+        }
+    }
+}
+
+TEST(state_says_how_its_only_donor_was_lost) {
+    for (int silently = 0; silently < 2; silently++) {
+        test_bank *bank = bank_open_wide(1, 2, 250000);
+        hive_op *op = bank_download(bank, NULL);
+        bank_await_bytes(bank, op, 1);
+        fuse_blow(&(test_fuse){.swarm = bank->swarm, .silently = silently});
+        bank_expect_failure(bank, op, silently ? HIVE_E_TIMEOUT : HIVE_E_PEER_LOST,
+                            "no donor could give");
+        bank_close(bank);
+    }
+}
+
+// How long 24 MB take from three donors of one state, of which two send 10 MB a second.
+static int64_t download_time_striped(double third_rate) {
+    test_bank *bank = bank_open_wide(3, 1, 6000000);
+    bank->swarm->hosts[2]->traits.up_bytes_per_second = third_rate;
+    int64_t start = swarm_now(bank->swarm);
+    bank_expect(bank, bank_download(bank, NULL), 123);
+    int64_t time = swarm_now(bank->swarm) - start;
+    if (getenv("SHOW")) printf("%d ms\n", (int)(time / 1000));
+    bank_close(bank);
+    return time;
+}
+
+TEST(state_that_is_large_comes_from_several_donors_at_once) {
+    CHECK(download_time_striped(10e6) < 1300 * HIVEI_MILLISECOND);
+    CHECK(download_time_striped(50e3) < 5 * HIVEI_SECOND);
+}
+
+TEST(state_leaves_a_stalled_donor_only_for_another) {
+    for (size_t donors = 1; donors <= 2; donors++) {
+        test_bank *bank = bank_open_wide(donors, 1, 50000);
+        bank_line_up(bank);
+        bank->swarm->hosts[0]->traits.up_bytes_per_second = 2000;
+        CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 123), donors - 1);
+        bank_close(bank);
+    }
+}
+
+// -- Lies --
+
+typedef enum {
+    LIE_PIECE,
+    LIE_HASH,
+    LIE_LAYOUT,
+    LIE_METADATA,
+    LIE_PIECE_COUNT,
+    LIE_PIECE_SIZE,
+    LIE_OFFER,
+    LIE_KINDS
+} test_lie;
+
+// Has the first donor tell it to the download that is under way.
+static void lie_tell(test_bank *bank, test_lie lie) {
+    hive_donor *donor = bank->donors[0].donor;
+    if (lie == LIE_OFFER) {
+        donor->claim.priority = __builtin_inf();
+        return;
+    }
+    hivei_snapshot *snapshot = bank_give_by_hand(bank, 0);
+    while (!hivei_snapshot_hash(snapshot)) {
+    }
+    snapshot->state.data[snapshot->state.data_size - 70000] ^= lie == LIE_PIECE;
+    snapshot->hashes[2].bytes[31] ^= lie == LIE_HASH;
+    snapshot->layout.encoded.size -= lie == LIE_LAYOUT;
+    if (lie == LIE_METADATA) {
+        snapshot->state.bundle.metadata = hivei_bytes("\xc0", 1);
+        snapshot->state.data[0] ^= 1;
+    } else if (lie == LIE_PIECE_COUNT) {
+        snapshot->state.data_size -= HIVEI_LEAST_PIECE;
+        snapshot->hashed--;
+    } else if (lie == LIE_PIECE_SIZE) {
+        snapshot->state.data_size--;
+    }
+}
+
+TEST(state_is_never_taken_from_a_lying_donor) {
+    static const char *const words[] = {"wrong SHA-256", "wrong SHA-256",     "malformed",
+                                        "wrong SHA-256", "one hash for each", "wrong size",
+                                        "offer is not valid"};
+    for (test_lie lie = 0; lie < LIE_KINDS; lie++) {
+        for (size_t donors = 1; donors <= 2; donors++) {
+            test_bank *bank = bank_open_wide(donors, 1, 70000);
+            bank_line_up(bank);
+            hive_op *op = bank_download(bank, NULL);
+            lie_tell(bank, lie);
+            if (donors == 1) {
+                bank_expect_failure(bank, op, HIVE_E_FORMAT, words[lie]);
+            } else {
+                CHECK_EQUAL(bank_expect(bank, op, 123), 1);
+            }
+            CHECK(bank->donors[0].gifts <= 1);
+            bank_close(bank);
+        }
+    }
+}
+
+TEST(state_manifest_is_refused_or_consistent_whatever_its_layout) {
+    static const int64_t shape[] = {2, 3};
+    int64_t values[6] = {0};
+    hive_tensor tensors[] = {{.data = values, .count = 6, .shape = shape, .dimensions = 2},
+                             {.data = values, .count = 5, .dtype = HIVE_I64, .name = "steps"}};
+    test_memory memory = {0};
+    hive_allocator allocator = memory_allocator(&memory);
+    hivei_snapshot snapshot = {0};
+    hive_bundle bundle = {.tensors = tensors, .tensor_count = 2};
+    CHECK_EQUAL(hivei_snapshot_open(&allocator, &snapshot, &bundle, NULL), HIVE_OK);
+    hivei_tensors_copy(snapshot.state.tensors, tensors, 2);
+    CHECK(hivei_snapshot_hash(&snapshot));
+    hivei_manifest manifest = hivei_snapshot_manifest(&snapshot);
+    size_t accepted = 0;
+    for (size_t i = 0; i < manifest.layout.size * 256; i++) {
+        hivei_parcel state = {0};
+        snapshot.layout.encoded.data[i / 256] ^= (uint8_t)i;
+        if (hivei_manifest_outline(&allocator, &manifest, 1000, &state, NULL) == HIVE_OK) {
+            CHECK(state.data_size <= 1000 && hivei_manifest_piece_count(&state) == 1);
+            accepted++;
+        }
+        snapshot.layout.encoded.data[i / 256] ^= (uint8_t)i;
+        hivei_parcel_free(&allocator, &state);
+    }
+    CHECK(accepted >= manifest.layout.size);
+    hivei_snapshot_free(&allocator, &snapshot);
+    CHECK_EQUAL(memory.live_blocks, 0);
+}
+
+// -- Ending at any moment --
+
+// Both ends share the allocator, so either may be hit. False if the allocation never came.
+static bool download_survives_allocation(test_bank *bank, size_t number) {
+    test_swarm *swarm = bank->swarm;
+    hive_error error;
+    memory_fail_at(&swarm->memory, number);
+    hive_donor *other = hive_donor_open(swarm->nodes[0], "other", &error);
+    CHECK(other || error.status == HIVE_E_MEMORY);
+    hive_donor_close(other);
+    hive_op *op = bank_download(bank, NULL);
+    BANK_UNTIL(bank, hive_op_status(op) != HIVE_PENDING);
+    bool failed = memory_has_failed(&swarm->memory);
+    swarm->memory.failing = 0;
+    if (hive_op_status(op) != HIVE_OK) {
+        CHECK(failed);
+        bank_expect_failure(bank, op, HIVE_E_MEMORY, "memory");
+        op = bank_download(bank, NULL);
+    }
+    bank_expect(bank, op, 123);
+    bank_drain(bank);
+    return failed;
+}
+
+TEST(state_survives_each_allocation_failing) {
+    size_t number = 1;
+    for (bool failed = true; failed; number++) {
+        test_bank *bank = bank_open_wide(1, 1, 20000);
+        failed = download_survives_allocation(bank, number);
+        bank_close(bank);
+    }
+    if (getenv("SHOW")) printf("%zu allocations\n", number);
+    CHECK(number > 100);
+}
+
+typedef enum {
+    EXIT_FREE_OP,
+    EXIT_CLOSE_JOINER,
+    EXIT_SWITCH_OFF,
+    EXIT_CLOSE_DONOR,
+    EXIT_CLOSE_DONORS_NODE,
+    EXIT_KINDS
+} test_exit_kind;
+
+// False if the download was over before that many events.
+static bool download_survives_exit(test_bank *bank, test_exit_kind kind, int events) {
+    test_swarm *swarm = bank->swarm;
+    bank_line_up(bank);
+    hive_op *op = bank_download(bank, NULL);
+    for (int i = 0; i < events && hive_op_status(op) == HIVE_PENDING; i++) {
+        bank_tend(bank);
+        swarm_step(swarm, swarm_now(swarm) + HIVEI_SECOND);
+    }
+    bool pending = hive_op_status(op) == HIVE_PENDING;
+    if (kind == EXIT_CLOSE_JOINER) {
+        swarm_stop(swarm, 2);
+        CHECK_EQUAL(hive_op_status(op), pending ? HIVE_E_CLOSED : HIVE_OK);
+    } else if (kind == EXIT_SWITCH_OFF) {
+        hive_donor_set(bank->donors[0].donor, false, 0);
+    } else if (kind == EXIT_CLOSE_DONOR) {
+        hive_donor_close(bank->donors[0].donor);
+        bank->donors[0].donor = NULL;
+    } else if (kind == EXIT_CLOSE_DONORS_NODE) {
+        swarm_stop(swarm, 0);
+    }
+    if (kind <= EXIT_CLOSE_JOINER) {
+        hive_op_free(op);
+    } else {
+        bank_expect(bank, op, 123);
+    }
+    bank_drain(bank);
+    bank_close(bank);
+    return pending;
+}
+
+TEST(state_can_be_closed_or_freed_at_any_step) {
+    for (test_exit_kind kind = 0; kind < EXIT_KINDS; kind++) {
+        int events = test_soak ? 0 : (int)kind;
+        while (download_survives_exit(bank_open_wide(2, 1, 20000), kind, events)) {
+            events += test_soak ? 1 : 13;
+        }
+        if (getenv("SHOW")) printf("%d events\n", events);
+        CHECK(events > 50);
     }
 }
 
