@@ -27536,6 +27536,7 @@ static bool hivei_supplier_ask(hivei_supplier *supplier) {
                         hivei_bytes(NULL, 0), &hivei_conduit_channel_handler, conduit);
     if (channel) {
         hivei_conduit_open(conduit, channel, HIVEI_WATCH_SILENCE);
+        hivei_seek_start(channel, HIVEI_SEEK_PATIENCE);
         hivei_supplier_enter(supplier, HIVEI_SUPPLIER_ASKING);
     }
     return channel != NULL;
@@ -27600,13 +27601,22 @@ static void hivei_prospects_rank(hivei_prospect *prospects, size_t count, uint64
     qsort(prospects, count, sizeof *prospects, hivei_prospect_order);
 }
 
+// A donor that has since found that it is a client won't answer where it is being dialled.
+static void hivei_supplier_update(hivei_supplier *supplier, const hivei_prospect *prospect) {
+    if (supplier->state == HIVEI_SUPPLIER_ASKING && supplier->prospect.contact.address.port != 0 &&
+        prospect->contact.address.port == 0) {
+        hivei_supplier_release(supplier);
+    }
+    if (supplier->state <= HIVEI_SUPPLIER_IDLE) {
+        supplier->prospect = *prospect;
+    }
+}
+
 // False if memory is out.
 static bool hivei_tender_add(hivei_tender *tender, const hivei_prospect *prospect) {
     HIVEI_EACH (known, &tender->suppliers, hivei_supplier, item) {
         if (hivei_id_equal(&known->prospect.contact.id, &prospect->contact.id)) {
-            if (known->state <= HIVEI_SUPPLIER_IDLE) {
-                known->prospect = *prospect;
-            }
+            hivei_supplier_update(known, prospect);
             return true;
         }
     }
@@ -27678,11 +27688,14 @@ static void hivei_tender_list(hivei_tender *tender) {
     }
 }
 
-// A donor's fault says more than a refusal does.
+// A donor's fault says the most, and a refusal that was announced says the least.
 static void hivei_tender_give_up(hivei_tender *tender) {
     const hive_error *cause = NULL;
     HIVEI_EACH (supplier, &tender->suppliers, hivei_supplier, item) {
-        cause = !cause || cause->status == HIVE_E_NOT_FOUND ? &supplier->failure : cause;
+        bool tells = supplier->prospect.active || supplier->failure.status != HIVE_E_NOT_FOUND;
+        if (!cause || (cause->status == HIVE_E_NOT_FOUND && tells)) {
+            cause = &supplier->failure;
+        }
     }
     const char *name = hivei_state_name(&tender->names);
     if (cause && cause->status != HIVE_E_NOT_FOUND) {
@@ -27701,10 +27714,12 @@ static void hivei_tender_look_further(hivei_tender *tender) {
     bool hopeful = tender->counts[HIVEI_SUPPLIER_SPENT] < tender->supplier_count;
     bool owed = tender->listing_count < 2 || tender->lost_one;
     bool pauses = tender->listing_count == 1 && tender->supplier_count == 0;
+    bool waits = tender->counts[HIVEI_SUPPLIER_WAITING] > 0;
+    int64_t period = waits ? tender->patience / 8 : HIVEI_TENDER_LONG_GRACE;
     if (tender->listing || (pauses && age < HIVEI_TENDER_PAUSE)) {
         return;
     }
-    if (owed || (hopeful && age >= tender->patience / 8)) {
+    if (owed || (hopeful && age >= period)) {
         hivei_tender_list(tender);
     } else if (!hopeful) {
         hivei_tender_give_up(tender);
@@ -27841,7 +27856,7 @@ static void hivei_tender_close(hivei_tender *tender) {
 
 #define HIVEI_DOWNLOAD_TICK (250 * HIVEI_MILLISECOND)
 #define HIVEI_DOWNLOAD_MAX_BYTES ((uint64_t)64 << 30)
-#define HIVEI_STRIPED_BYTES (8 * HIVEI_MIB)   // with less to come, one donor will do
+#define HIVEI_STRIPED_BYTES (8 * HIVEI_MIB) // with less to come, one donor will do
 #define HIVEI_FIRST_WINDOW (4 * HIVEI_MIB)
 #define HIVEI_PIECE_STALL (20 * HIVEI_SECOND) // after which another supplier is tried
 #define HIVEI_PIECE_PATIENCE (60 * HIVEI_SECOND)

@@ -12244,7 +12244,8 @@ TEST(state_is_none_available_without_another_donor) {
     test_bank *bank = bank_open_wide(1, 2, 10);
     hive_node **nodes = bank->swarm->nodes;
     int64_t start = swarm_now(bank->swarm);
-    bank_expect_failure(bank, hive_download(nodes[1], "other", NULL), HIVE_E_NOT_FOUND, "\"other\"");
+    bank_expect_failure(bank, hive_download(nodes[1], "other", NULL), HIVE_E_NOT_FOUND,
+                        "\"other\"");
     bank_expect_failure(bank, hive_download(nodes[0], "state", NULL), HIVE_E_NOT_FOUND,
                         "none available");
     hive_donor_close(bank->donors[0].donor);
@@ -12276,7 +12277,8 @@ TEST(state_calls_check_their_arguments) {
     CHECK_EQUAL(hive_donor_set(NULL, true, 0), HIVE_E_INVALID);
     CHECK_EQUAL(hive_donor_give(NULL, NULL, NULL), HIVE_E_INVALID);
     CHECK(!hive_donor_next(NULL));
-    hive_download_options options[] = {{.timeout_ms = -1}, {.patience_ms = 600001}, {.max_bytes = 9}};
+    hive_download_options options[] = {
+        {.timeout_ms = -1}, {.patience_ms = 600001}, {.max_bytes = 9}};
     bank_expect_failure(bank, bank_download(bank, &options[0]), HIVE_E_INVALID, "timeout_ms");
     bank_expect_failure(bank, bank_download(bank, &options[1]), HIVE_E_INVALID, "patience_ms");
     bank_expect_failure(bank, bank_download(bank, &options[2]), HIVE_E_LIMIT, "max_bytes");
@@ -12316,7 +12318,8 @@ TEST(state_keeps_any_dtype_shape_and_bits) {
     }
     tensors[0].name = "größe";
     test_bank *bank = bank_open_wide(1, 1, 0);
-    hive_op *op = bank_pass(bank, &(hive_bundle){.tensors = tensors, .tensor_count = count}, HIVE_OK);
+    hive_op *op =
+        bank_pass(bank, &(hive_bundle){.tensors = tensors, .tensor_count = count}, HIVE_OK);
     CHECK_OP(bank->swarm, op, HIVE_OK);
     const hive_bundle *state = hive_op_bundle(op);
     CHECK(state->tensor_count == count && hive_bundle_find(state, "größe") == state->tensors);
@@ -12375,7 +12378,8 @@ TEST(state_donor_holds_few_snapshots_and_one_of_a_state_that_stays) {
         }
         CHECK_EQUAL(user->donor->gift_count, changes ? HIVEI_MAX_SNAPSHOTS : 1);
         for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
-            bank_expect(bank, ops[i], changes && i < HIVEI_MAX_SNAPSHOTS ? (int64_t)i : user->version);
+            bank_expect(bank, ops[i],
+                        changes && i < HIVEI_MAX_SNAPSHOTS ? (int64_t)i : user->version);
         }
         bank_drain(bank);
         bank_close(bank);
@@ -12527,7 +12531,6 @@ static void tender_check_spread(bool racing) {
     for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
         served[bank_expect(bank, ops[i], 123)]++;
     }
-    if (getenv("SHOW")) printf("%zu %zu %zu %zu\n", served[0], served[1], served[2], served[3]);
     for (size_t i = 0; i < 4; i++) {
         CHECK(served[i] >= 3 && served[i] <= 5);
     }
@@ -12662,7 +12665,6 @@ TEST(state_survives_a_donors_death_at_any_byte) {
     while (download_survives_death(25, byte)) {
         byte += test_soak ? 1 : 37;
     }
-    if (getenv("SHOW")) printf("%d bytes\n", (int)byte);
     CHECK(byte > 600);
     FOR_SEEDS(6, 400) {
         CHECK(download_survives_death(150000, hivei_mix(test_seed) % 600000));
@@ -12708,7 +12710,6 @@ static int64_t download_time_striped(double third_rate) {
     int64_t start = swarm_now(bank->swarm);
     bank_expect(bank, bank_download(bank, NULL), 123);
     int64_t time = swarm_now(bank->swarm) - start;
-    if (getenv("SHOW")) printf("%d ms\n", (int)(time / 1000));
     bank_close(bank);
     return time;
 }
@@ -12766,8 +12767,8 @@ static void lie_tell(test_bank *bank, test_lie lie) {
 }
 
 TEST(state_is_never_taken_from_a_lying_donor) {
-    static const char *const words[] = {"wrong SHA-256", "wrong SHA-256",     "malformed",
-                                        "wrong SHA-256", "one hash for each", "wrong size",
+    static const char *const words[] = {"wrong SHA-256",     "wrong SHA-256",     "malformed",
+                                        "wrong SHA-256",     "one hash for each", "wrong size",
                                         "offer is not valid"};
     for (test_lie lie = 0; lie < LIE_KINDS; lie++) {
         for (size_t donors = 1; donors <= 2; donors++) {
@@ -12846,7 +12847,6 @@ TEST(state_survives_each_allocation_failing) {
         failed = download_survives_allocation(bank, number);
         bank_close(bank);
     }
-    if (getenv("SHOW")) printf("%zu allocations\n", number);
     CHECK(number > 100);
 }
 
@@ -12896,9 +12896,67 @@ TEST(state_can_be_closed_or_freed_at_any_step) {
         while (download_survives_exit(bank_open_wide(2, 1, 20000), kind, events)) {
             events += test_soak ? 1 : 13;
         }
-        if (getenv("SHOW")) printf("%d events\n", events);
         CHECK(events > 50);
     }
+}
+
+// -- Clients --
+
+// A seed whose donor is off, two donors and a joiner that are clients, and the relays. Behind a
+// simulated NAT, the donors have announced themselves before they know that.
+static test_bank *bank_open_hidden(swarm_kind kind, size_t relays) {
+    test_swarm *swarm = swarm_open(kind, 1, NULL);
+    for (size_t i = 0; i < 3; i++) {
+        relayed_add_client(swarm);
+    }
+    for (size_t i = 0; i < relays; i++) {
+        relayed_add_relay(swarm);
+    }
+    test_bank *bank = bank_open(swarm, 3, 250000);
+    hive_donor_set(bank->donors[0].donor, false, 0);
+    return bank;
+}
+
+TEST(state_passes_between_clients_through_a_relay) {
+    FOR_SWARM_KINDS(kind) {
+        test_bank *bank = bank_open_hidden(kind, 1);
+        hive_node **nodes = bank->swarm->nodes;
+        hive_donor_set(bank->donors[2].donor, false, 0);
+        CHECK_EQUAL(bank_expect(bank, hive_download(nodes[3], "state", NULL), 123), 1);
+        CHECK(hive_info(nodes[1]).client);
+        CHECK(hivei_link_find(nodes[3], &bank->donors[1].id)->tunnelled);
+        CHECK_EQUAL(bank_expect(bank, hive_download(nodes[0], "state", NULL), 123), 1);
+        bank_close(bank);
+    }
+}
+
+TEST(state_between_clients_survives_the_loss_of_a_donor_or_a_relay) {
+    FOR_SEEDS(1, 20) {
+        for (int of_relay = 0; of_relay < 2; of_relay++) {
+            test_bank *bank = bank_open_hidden(SWARM_SIM, 2);
+            test_swarm *swarm = bank->swarm;
+            hive_donor_set(bank->donors[1].donor, true, 1);
+            hive_donor_set(bank->donors[2].donor, !of_relay, 0);
+            bank_run(bank, 20 * HIVEI_SECOND);
+            swarm->hosts[1]->traits.up_bytes_per_second = 1e6;
+            hive_op *op = hive_download(swarm->nodes[3], "state", NULL);
+            bank_await_bytes(bank, op, 300000);
+            size_t relay = swarm->hosts[4]->sent.stream_bytes > 300000 ? 4 : 5;
+            swarm_kill(swarm, of_relay ? relay : 1);
+            CHECK_EQUAL(bank_expect(bank, op, 123), of_relay ? 1 : 2);
+            bank_close(bank);
+        }
+    }
+}
+
+TEST(state_of_a_client_with_no_relay_is_out_of_reach) {
+    test_bank *bank = bank_open_hidden(SWARM_SIM, 0);
+    bank_run(bank, 20 * HIVEI_SECOND);
+    hive_op *op = bank_download(bank, NULL);
+    bank_expect_failure(bank, op, HIVE_E_NOT_FOUND, "relay");
+    hive_donor_set(bank->donors[0].donor, true, 0);
+    CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 123), 0);
+    bank_close(bank);
 }
 
 // >>progress: records under a run, and their totals
