@@ -59,7 +59,7 @@
 // `peers` names any members of the swarm; there are no built-in ones. One that answers is enough,
 // and all are asked again for as long as the node is open, so peers may start in any order and a
 // split heals. A node uses one port, for both UDP and TCP. If others can't dial it, it becomes a
-// client: it still puts, gets and averages, but only over connections that it opens.
+// client: it still puts, gets, averages and serves calls, but only over connections that it opens.
 //
 // RECORDS
 //
@@ -135,7 +135,7 @@
 //
 // All tunnels take turns at the relay's `relay_bytes_per_second`, so past that quota calls slow
 // down. When a relay dies, the calls that were passing through it fail with HIVE_E_PEER_LOST, and
-// the next takes another. With no relay, a call to a client fails with HIVE_E_UNREACHABLE in 5 s.
+// the next takes another. With no relay, a call to a client fails with HIVE_E_UNREACHABLE.
 //
 // CHECKPOINTS
 //
@@ -227,6 +227,7 @@
 //   - A member can deny service. It can use up a node's queues and rates, fill a key's shared
 //     subkeys, slow a get, shorten the life of a tombstone, or announce an address that isn't its
 //     own. A seed, or two other members, can tell a node falsely that it can't be dialled.
+//   - Any member can offer to relay, and then see when clients are called, or hold those calls up.
 //   - Datagrams show the sender's public key, and lack the forward secrecy that links have.
 //   - Averaging survives members that fail, not members that lie: one can send wrong finite values,
 //     or disrupt the rounds that it is in.
@@ -271,6 +272,8 @@
 //                                1,048,576 keys of metadata
 //   A relay's clients; its rate  2,048; 100 MB a second (can be set, from 10 kB)
 //   Tunnels through a relay      1,024, and 256 for one peer; each holds up to 1 MiB each way
+//   Pace of a tunnel             at most 1 MiB a round trip; with under 3 kB a second as its part
+//                                of the relay's rate, its calls time out
 //   Silence of a relay           5 s before it accepts, 20 s after
 //   Clients being looked for     1,024 at a time on a node
 //   A parameter server's name    200 bytes
@@ -12785,10 +12788,9 @@ static void hivei_link_fail(hivei_link *link, hive_status status, const char *pr
     if (link->state == HIVEI_LINK_DEAD) {
         return;
     }
-    hivei_text name =
-        link->tunnelled ? hivei_id_text(&link->peer.id) : hivei_address_text(&link->peer.address);
-    hivei_fail(&link->error, status, link->tunnelled ? "peer %s, through a relay: %s" : "%s: %s",
-               name.text, problem);
+    hivei_text address = hivei_address_text(&link->peer.address);
+    hivei_fail(&link->error, status, "%s: %s", link->tunnelled ? "through a relay" : address.text,
+               problem);
     link->state = HIVEI_LINK_DEAD;
     hivei_retract(node, &link->send);
     hivei_retract(node, &link->receive);
@@ -14134,7 +14136,7 @@ static void hivei_channel_take_frame(hivei_link *link, hive_bytes body) {
     hivei_frame frame = link->frame;
     // A link that was doubted, or that outlived a newer one, has just shown that it works.
     const hivei_link *listed = link->listed ? link : hivei_link_listed(link->node, &link->peer.id);
-    if (!listed || listed->state != HIVEI_LINK_OPEN || (listed->tunnelled && !link->tunnelled)) {
+    if (!listed || (!link->tunnelled && (listed->state != HIVEI_LINK_OPEN || listed->tunnelled))) {
         hivei_channel_adopt_link(link);
     }
     bool known = frame.type >= HIVEI_FRAME_CHUNK && frame.type <= HIVEI_FRAME_CLOSED;
@@ -19502,6 +19504,19 @@ static size_t hivei_tunnel_read(hivei_tunnel *tunnel, hivei_slice part) {
     return filled;
 }
 
+// What the end of the hop means for the link. The relay chose the status, so it must not read as
+// the peer's answer to a call: one that was "not found" would be sent again.
+static hive_status hivei_tunnel_status(const hivei_tunnel *tunnel) {
+    hive_status status = tunnel->hop.failure.status;
+    if (status == HIVE_E_MEMORY) {
+        return status;
+    }
+    if (tunnel->link->state == HIVEI_LINK_OPEN) {
+        return HIVE_E_PEER_LOST;
+    }
+    return status == HIVE_E_LIMIT || status == HIVE_E_DENIED ? status : HIVE_E_UNREACHABLE;
+}
+
 // Any of the three steps may end the link and so free the tunnel, so each run takes only one.
 static void hivei_tunnel_run(hivei_task *task) {
     hivei_tunnel *tunnel = HIVEI_OWNER(task, hivei_tunnel, hop.task);
@@ -19521,7 +19536,7 @@ static void hivei_tunnel_run(hivei_task *task) {
         }
         hivei_complete(&link->receive);
     } else if (link->receive.active && hivei_hop_is_drained(hop)) {
-        hivei_link_fail(link, hop->failure.status, hop->failure.message);
+        hivei_link_fail(link, hivei_tunnel_status(tunnel), hop->failure.message);
     }
 }
 
@@ -19573,7 +19588,8 @@ static void hivei_tunnel_watch(hivei_timer *timer) {
         hivei_timer_start(patience, timer, due - patience->now, hivei_tunnel_watch);
     } else {
         hivei_channel_doubt_link(channel);
-        hivei_link_fail(tunnel->link, HIVE_E_PEER_LOST, "the relay is silent");
+        hivei_link_fail(tunnel->link, accepted ? HIVE_E_PEER_LOST : HIVE_E_UNREACHABLE,
+                        "the relay is silent");
     }
 }
 
@@ -19642,6 +19658,10 @@ static void hivei_tunnel_dial(hive_node *node, const hivei_contact *relay, const
 static void hivei_tunnel_accept(hivei_channel *channel, hive_bytes request) {
     hive_id peer;
     if (!hivei_hop_read_call(channel, request, &peer)) {
+        return;
+    }
+    if (!hivei_is_allowed(channel->node, &peer)) {
+        hivei_call_refuse(channel, HIVE_E_DENIED, "this node's key is not in its allowed_ids");
         return;
     }
     hive_error error;
@@ -19834,6 +19854,20 @@ static void hivei_registration_closed(hivei_channel *channel, const hive_error *
     hivei_registration_end((hivei_registration *)channel->owner, "");
 }
 
+// A client that registers again over another link has given up the old one, or was restarted. The
+// callers learn of it now, and not by losing their next call. Accepts NULL.
+static void hivei_registration_replace(hivei_registration *old, const hivei_link *link) {
+    if (old && old->channel->in != link) {
+        HIVEI_EACH (splice, &old->channel->node->splices->all, hivei_splice, item) {
+            const hivei_channel *far = splice->sides[1].hop.channel;
+            if (far && far->out == old->channel->in) {
+                hivei_splice_free(splice, HIVE_E_PEER_LOST, "it has lost its link to the relay");
+            }
+        }
+    }
+    hivei_registration_end(old, "this key has registered again");
+}
+
 static void hivei_registration_serve(hivei_method *method, hivei_channel *channel,
                                      hive_bytes request) {
     static const hivei_channel_handler handler = {NULL, hivei_registration_closed, NULL, NULL,
@@ -19844,8 +19878,8 @@ static void hivei_registration_serve(hivei_method *method, hivei_channel *channe
     if (!hivei_hop_require_socket(channel)) {
         return;
     }
-    hivei_registration_end(hivei_registration_find(splices, hivei_channel_peer(channel)),
-                           "this key has registered again");
+    hivei_registration_replace(hivei_registration_find(splices, hivei_channel_peer(channel)),
+                               channel->in);
     if (splices->registration_count >= HIVEI_MAX_REGISTRATIONS) {
         hivei_call_refuse(channel, HIVE_E_LIMIT, "the relay is at its limit of %d clients",
                           HIVEI_MAX_REGISTRATIONS);
@@ -19890,7 +19924,7 @@ static hivei_link *hivei_splices_admit(const hivei_splices *splices, hivei_chann
     const hivei_registration *registration = hivei_registration_find(splices, client);
     hivei_link *link = registration ? registration->channel->out : NULL;
     if (!link || link->state != HIVEI_LINK_OPEN) {
-        hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered with the relay");
+        hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered there");
         return NULL;
     }
     if (splices->count >= HIVEI_MAX_SPLICES) {
@@ -20205,7 +20239,7 @@ static void hivei_relay_serve(hivei_method *method, hivei_channel *channel, hive
     if (hivei_relay_has_berth(relay, hivei_channel_peer(channel))) {
         hivei_tunnel_accept(channel, request);
     } else {
-        hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered with the relay");
+        hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered there");
     }
 }
 
@@ -20270,6 +20304,7 @@ static void hivei_relay_close(hive_node *node) {
 #define HIVEI_SEEK_PATIENCE (5 * HIVEI_SECOND)
 #define HIVEI_SEEK_STALL (8 * HIVEI_SECOND)
 #define HIVEI_SEEK_PAUSE (500 * HIVEI_MILLISECOND)
+#define HIVEI_SEEK_ADVICE "a client needs `hive node --assist RUN` on a host that both can dial"
 
 enum {
     HIVEI_MAX_SEEKS = 1024
@@ -20283,6 +20318,7 @@ typedef struct {
     hive_op *lookup;
     hivei_contact relays[HIVEI_RELAYS_PER_CLIENT];
     size_t untried; // the first so many
+    bool has_relays;
     hivei_tunnel_attempt attempt;
     bool hopeful; // a lookup is due, or a tunnel since the last one may still open
     hive_error failure;
@@ -20301,9 +20337,9 @@ static bool hivei_seek_is_needed(const hivei_channel *channel) {
            (!channel->out || channel->out->state < HIVEI_LINK_OPEN);
 }
 
-// A call waits on while there is hope, and while it dials.
+// A call waits on while there is hope, and while it dials a peer that may be no client.
 static bool hivei_seek_fails(const hivei_seek *seek, const hivei_channel *channel) {
-    if (seek->untried > 0 || seek->hopeful || channel->out) {
+    if (seek->untried > 0 || seek->hopeful || (channel->out && !seek->has_relays)) {
         return false;
     }
     return seek->failure.status == HIVE_E_LIMIT || seek->failure.status == HIVE_E_MEMORY ||
@@ -20327,11 +20363,11 @@ static bool hivei_seek_weed(const hivei_seek *seek) {
     return left;
 }
 
-// A link that was doubted is better than none. If this node is the relay, it is the only way.
+// A client's link that was doubted is better than none. From its relay, it is the only way.
 static void hivei_seek_fall_back(const hivei_seek *seek) {
     hivei_link *newest = NULL;
     HIVEI_EACH (link, &seek->node->links->all, hivei_link, item) {
-        if (link->state == HIVEI_LINK_OPEN && !link->tunnelled &&
+        if (link->state == HIVEI_LINK_OPEN && !link->tunnelled && !link->handshake.dialler &&
             hivei_id_equal(&link->peer.id, &seek->client)) {
             newest = link;
         }
@@ -20347,7 +20383,7 @@ static void hivei_seek_stalled(hivei_timer *timer);
 static void hivei_seek_go_on(hivei_timer *timer) {
     hivei_seek *seek = HIVEI_OWNER(timer, hivei_seek, timer);
     hive_node *node = seek->node;
-    if (seek->untried == 0) {
+    if (seek->untried == 0 && !seek->hopeful && !hivei_link_find(node, &seek->client)) {
         hivei_seek_fall_back(seek);
     }
     if (!hivei_seek_weed(seek)) {
@@ -20401,13 +20437,13 @@ static void hivei_seek_looked_up(hive_op *lookup) {
             hivei_seek_read_relays(seek, found[i].value);
         }
     }
+    seek->has_relays = seek->untried > 0;
     seek->hopeful = false;
     seek->failure = lookup->outcome;
     if (lookup->outcome.status == HIVE_OK) {
         hivei_fail(&seek->failure, HIVE_E_UNREACHABLE,
-                   "peer %s has no known address, no link to this node and no relay: if it is "
-                   "still there, run `hive node --assist RUN` on a host that both can dial",
-                   hivei_id_text(&seek->client).text);
+                   "it has no known address, no link to this node and no relay; %s",
+                   HIVEI_SEEK_ADVICE);
     }
     hivei_op_free(lookup);
     seek->lookup = NULL;
@@ -21703,7 +21739,8 @@ static void hivei_request_ended(hivei_conduit *conduit, const hive_error *failur
         hivei_request_try_next(request);
     } else if (silent && !hivei_request_has_left(request)) {
         hivei_op_end(&request->op, HIVE_E_UNREACHABLE, "peer %s can't be reached: %s", peer.text,
-                     dialled ? "no answer over TCP" : "no answer through a relay");
+                     dialled ? "no answer over TCP; " HIVEI_SEEK_ADVICE
+                             : "no answer through a relay");
     } else if (unreachable && request->dial_failure.status != HIVE_OK) {
         hivei_op_fail(&request->op, &request->dial_failure);
     } else {

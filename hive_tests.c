@@ -10416,16 +10416,19 @@ static hive_op *relayed_call(test_relayed *scene, size_t from, const hive_bundle
 
 // Echoes until the call has ended, and frees it. A call that succeeds has brought the payload back.
 static hive_error relayed_serve(test_relayed *scene, hive_op *call, hive_bundle payload) {
-    hive_op *request = hive_service_next(scene->service, 0);
-    SWARM_UNTIL(scene->swarm,
-                hive_op_status(request) != HIVE_PENDING || hive_op_status(call) != HIVE_PENDING);
-    hive_op *reply = hive_reply(request, hive_op_bundle(request));
+    while (hive_op_status(call) == HIVE_PENDING) {
+        hive_op *request = hive_service_next(scene->service, 0);
+        SWARM_UNTIL(scene->swarm, hive_op_status(request) != HIVE_PENDING ||
+                                      hive_op_status(call) != HIVE_PENDING);
+        hive_op *reply = hive_reply(request, hive_op_bundle(request));
+        SWARM_UNTIL(scene->swarm,
+                    hive_op_status(reply) != HIVE_PENDING || hive_op_status(call) != HIVE_PENDING);
+        hive_op_free(reply);
+        hive_op_free(request);
+    }
     hive_error outcome;
-    hive_status status = swarm_finish(scene->swarm, call);
-    hivei_fail(&outcome, status, "%s", hive_op_message(call));
-    CHECK(status != HIVE_OK || payload_came(call, payload));
-    hive_op_free(reply);
-    hive_op_free(request);
+    hivei_fail(&outcome, hive_op_status(call), "%s", hive_op_message(call));
+    CHECK(outcome.status != HIVE_OK || payload_came(call, payload));
     hive_op_free(call);
     return outcome;
 }
@@ -10480,6 +10483,583 @@ TEST(relay_serves_a_call_that_starts_with_the_swarm) {
         CHECK_OUTCOME(relayed_serve(&scene, call, payload), HIVE_OK, "ok");
         payload_free(payload);
         relayed_close(&scene);
+    }
+}
+
+TEST(relay_works_between_background_threads) {
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 0, &(hive_config){.background = true});
+        relayed_add_relay(swarm);
+        test_relayed scene = {swarm, NULL, hive_info(relayed_add_client(swarm)).id};
+        relayed_add_client(swarm);
+        scene.service = work_open(swarm, RELAYED_CLIENT, (hive_service_config){0});
+        CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 2 * HIVEI_MIB), HIVE_OK, "ok");
+        relayed_close(&scene);
+    }
+}
+
+// Each client calls each other at the same moment, so that tunnels cross.
+TEST(relay_carries_calls_among_many_clients_at_once) {
+    enum {
+        CLIENTS = 6,
+        CALLS = CLIENTS * (CLIENTS - 1)
+    };
+    hive_bundle payload = payload_of(140000);
+    FOR_SEEDS(1, 30) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+        swarm->world->defaults.jitter = 30 * HIVEI_MILLISECOND;
+        swarm->world->defaults.short_io = 0.3;
+        swarm->world->defaults.loss = 0.02;
+        swarm_grow(swarm, 1);
+        hive_service *services[CLIENTS];
+        for (size_t i = 0; i < CLIENTS; i++) {
+            relayed_add_client(swarm);
+            services[i] = work_open(swarm, 1 + i, (hive_service_config){0});
+        }
+        for (size_t i = 0; i <= test_seed % 3; i++) {
+            relayed_add_relay(swarm);
+        }
+        swarm_run(swarm, 20 * HIVEI_SECOND);
+        hive_op *calls[CALLS];
+        for (size_t i = 0; i < CALLS; i++) {
+            size_t to = (i % CLIENTS + 1 + i / CLIENTS) % CLIENTS;
+            hive_call_options options = {.peer = &swarm->nodes[1 + to]->identity.id};
+            calls[i] = hive_call(swarm->nodes[1 + i % CLIENTS], "work", &payload, &options);
+        }
+        for (size_t i = 0; i < CALLS; i++) {
+            work_echo(swarm, services[i % CLIENTS]);
+        }
+        for (size_t i = 0; i < CALLS; i++) {
+            CHECK(payload_came(calls[i], payload));
+            hive_op_free(calls[i]);
+        }
+        for (size_t i = 0; i < CLIENTS; i++) {
+            hive_service_close(services[i]);
+        }
+        swarm_close(swarm);
+    }
+    payload_free(payload);
+}
+
+TEST(relay_is_missed_by_name_and_found_when_it_comes) {
+    test_relayed scene = relayed_open(SWARM_SIM, 0, NULL);
+    test_swarm *swarm = scene.swarm;
+    swarm_run(swarm, 200 * HIVEI_SECOND);
+    size_t late = swarm->count;
+    swarm_add(swarm, NULL);
+    // This one still knows the address that the client had before it found its NAT.
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_UNREACHABLE, "--assist");
+    int64_t start = swarm_now(swarm);
+    CHECK_OUTCOME(relayed_echo(&scene, late, 1), HIVE_E_UNREACHABLE, "no relay");
+    CHECK(swarm_now(swarm) - start < 6 * HIVEI_SECOND);
+    relayed_add_relay(swarm);
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
+    relayed_close(&scene);
+}
+
+TEST(relay_is_asked_when_an_address_that_was_known_leads_nowhere) {
+    for (int refuses = 0; refuses < 2; refuses++) {
+        test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
+        test_swarm *swarm = scene.swarm;
+        size_t late = swarm->count;
+        swarm_add(swarm, NULL);
+        swarm_join(swarm);
+        hivei_contact stale = contact_of_node(swarm->nodes[RELAYED_CLIENT]);
+        stale.address = refuses ? sim_address(swarm->hosts[RELAYED_SEED], 1) : stale.address;
+        hivei_peer *known = hivei_peer_obtain(swarm->nodes[late], &stale);
+        known->announced = stale.address;
+        hivei_peer_release(swarm->nodes[late], known);
+        for (size_t i = 0; i < 3; i++) {
+            int64_t start = swarm_now(swarm);
+            CHECK_OUTCOME(relayed_echo(&scene, late, 1), HIVE_OK, "ok");
+            CHECK(swarm_now(swarm) - start < 2 * HIVEI_SECOND);
+        }
+        CHECK_EQUAL(relayed_tunnels(swarm, late), 1);
+        relayed_close(&scene);
+    }
+}
+
+TEST(relay_is_passed_by_when_the_peer_can_be_dialled) {
+    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
+    test_swarm *swarm = scene.swarm;
+    size_t reachable = swarm->count;
+    hive_node *node = swarm_add(swarm, NULL);
+    CHECK_OUTCOME(relayed_echo(&scene, reachable, 1), HIVE_OK, "ok");
+    CHECK_EQUAL(relayed_tunnels(swarm, reachable), 1);
+    uint64_t relayed = swarm->hosts[RELAYED_RELAY]->received.stream_bytes;
+    test_relayed back = {swarm, work_open(swarm, reachable, (hive_service_config){0}),
+                         node->identity.id};
+    hive_bundle payload = payload_of(HIVEI_MIB);
+    hive_call_options options = {.peer = &back.client, .address = hive_address(node)};
+    hive_op *call = hive_call(swarm->nodes[RELAYED_CLIENT], "work", &payload, &options);
+    CHECK_OUTCOME(relayed_serve(&back, call, payload), HIVE_OK, "ok");
+    CHECK_OUTCOME(relayed_echo(&scene, reachable, HIVEI_MIB), HIVE_OK, "ok");
+    CHECK(swarm->hosts[RELAYED_RELAY]->received.stream_bytes - relayed < 10000);
+    payload_free(payload);
+    hive_service_close(back.service);
+    relayed_close(&scene);
+}
+
+TEST(relay_brings_state_from_one_client_to_another) {
+    FOR_SWARM_KINDS(kind) {
+        test_relayed scene = relayed_open(kind, 1, NULL);
+        hive_node **nodes = scene.swarm->nodes;
+        hive_donor *donor = hive_donor_open(nodes[RELAYED_CLIENT], "state", NULL);
+        hive_donor_set(donor, true, 1);
+        hive_service_close(scene.service);
+        scene.service = NULL;
+        SWARM_UNTIL(scene.swarm, relayed_is_announced(donor->presence));
+        hive_op *download = hive_download(nodes[RELAYED_CALLER], "state", NULL);
+        hive_bundle payload = payload_of(2 * HIVEI_MIB);
+        hive_op *asked = hive_donor_next(donor);
+        SWARM_UNTIL(scene.swarm, hive_op_status(asked) != HIVE_PENDING ||
+                                     hive_op_status(download) != HIVE_PENDING);
+        hive_op_free(asked);
+        CHECK_EQUAL(hive_donor_give(donor, &payload, NULL), HIVE_OK);
+        CHECK_OP(scene.swarm, download, HIVE_OK);
+        CHECK(payload_came(download, payload));
+        hive_op_free(download);
+        payload_free(payload);
+        hive_donor_close(donor);
+        relayed_close(&scene);
+    }
+}
+
+// -- Staying alive --
+
+TEST(relay_and_clients_keep_their_links_through_a_nats_timeout) {
+    for (size_t relays = 0; relays < 2; relays++) {
+        test_relayed scene = relayed_open(SWARM_SIM, relays, NULL);
+        test_swarm *swarm = scene.swarm;
+        // With no relay, the seed has the link over which it was asked to dial back.
+        size_t from = relays ? RELAYED_CALLER : RELAYED_SEED;
+        for (int64_t idle = 0; idle < 1000; idle = 3 * idle + 35) {
+            uint64_t connections = swarm->hosts[RELAYED_CLIENT]->sent.connections;
+            swarm_run(swarm, idle * 2 * HIVEI_SECOND);
+            int64_t start = swarm_now(swarm);
+            CHECK_OUTCOME(relayed_echo(&scene, from, 1000), HIVE_OK, "ok");
+            CHECK(swarm_now(swarm) - start < 2 * HIVEI_SECOND);
+            CHECK_EQUAL(swarm->hosts[RELAYED_CLIENT]->sent.connections, connections);
+        }
+        hive_service_close(scene.service);
+        scene.service = NULL;
+        swarm_run(swarm, 2 * HIVEI_LINK_CLOSED_AFTER + 60 * HIVEI_SECOND);
+        CHECK_EQUAL(swarm->nodes[RELAYED_CLIENT]->links->count, 0);
+        CHECK_EQUAL(swarm->nodes[RELAYED_CALLER]->links->count, 0);
+        relayed_close(&scene);
+    }
+}
+
+TEST(relay_is_found_again_after_a_nat_has_forgotten_everything) {
+    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
+    test_swarm *swarm = scene.swarm;
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
+    swarm->hosts[RELAYED_CLIENT]->traits.side = 1;
+    swarm_run(swarm, 2 * RELAYED_NAT_TIMEOUT);
+    swarm->hosts[RELAYED_CLIENT]->traits.side = 0;
+    relayed_await_berths(swarm, 1);
+    int64_t start = swarm_now(swarm);
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_RELAY, 1), HIVE_OK, "ok");
+    CHECK(swarm_now(swarm) - start < 2 * HIVEI_SECOND);
+    relayed_close(&scene);
+}
+
+TEST(relay_waits_for_a_client_that_computes) {
+    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
+    swarm_pause(scene.swarm, RELAYED_CLIENT, true);
+    hive_bundle payload = payload_of(10);
+    hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
+    swarm_run(scene.swarm, 25 * HIVEI_SECOND);
+    swarm_pause(scene.swarm, RELAYED_CLIENT, false);
+    CHECK_OUTCOME(relayed_serve(&scene, call, payload), HIVE_OK, "ok");
+    payload_free(payload);
+    relayed_close(&scene);
+}
+
+// -- A relay that is curious, or dishonest --
+
+// Sees each piece that a relay takes in. The test's payload is made of `secret`.
+static struct {
+    uint64_t seen;
+    uint64_t flip_at; // the byte of all that pass, counted from 1, that it alters; 0 for none
+    bool saw_secret;
+    const hive_id *detour; // where it sends a tunnel instead
+} relayed_spy;
+
+static const char relayed_secret[] = "only for you";
+
+static void relayed_spy_on_piece(hivei_channel *channel, size_t lane, hive_bytes chunk) {
+    for (size_t at = 0; at + sizeof relayed_secret <= chunk.size; at++) {
+        relayed_spy.saw_secret |= chunk.data[at] == 'o' &&
+                                  !memcmp(chunk.data + at, relayed_secret, sizeof relayed_secret);
+    }
+    if (relayed_spy.flip_at - 1 - relayed_spy.seen < chunk.size) {
+        ((uint8_t *)chunk.data)[relayed_spy.flip_at - 1 - relayed_spy.seen] ^= 1;
+    }
+    relayed_spy.seen += chunk.size;
+    hivei_hop_arrived(channel, lane, chunk);
+}
+
+static void relayed_spy_on_splice(hivei_method *method, hivei_channel *channel,
+                                  hive_bytes request) {
+    static const hivei_channel_handler handler = {NULL, hivei_hop_closed, hivei_splice_produce,
+                                                  hivei_hop_place, relayed_spy_on_piece};
+    if (relayed_spy.detour) {
+        memcpy((uint8_t *)request.data + request.size - sizeof(hive_id), relayed_spy.detour,
+               sizeof(hive_id));
+    }
+    hivei_splice_serve(method, channel, request);
+    CHECK(channel->handler);
+    channel->handler = &handler;
+    HIVEI_OWNER(channel->owner, hivei_splice_side, hop)->other->hop.channel->handler = &handler;
+}
+
+// Under `plaintext`, where the relay's own links hide no chunk.
+static test_relayed relayed_open_spied(swarm_kind kind) {
+    test_relayed scene = relayed_open(kind, 1, &(hive_config){.plaintext = true});
+    memset(&relayed_spy, 0, sizeof relayed_spy);
+    scene.swarm->nodes[RELAYED_RELAY]->splices->splice_method.serve = relayed_spy_on_splice;
+    return scene;
+}
+
+TEST(relay_sees_no_plaintext) {
+    hive_bundle payload = payload_of(40000 * sizeof relayed_secret);
+    for (size_t at = 0; at < payload.tensors->count; at += sizeof relayed_secret) {
+        memcpy((uint8_t *)payload.tensors->data + at, relayed_secret, sizeof relayed_secret);
+    }
+    FOR_SWARM_KINDS(kind) {
+        test_relayed scene = relayed_open_spied(kind);
+        hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
+        CHECK_OUTCOME(relayed_serve(&scene, call, payload), HIVE_OK, "ok");
+        CHECK(relayed_spy.seen > 2 * payload.tensors->count && !relayed_spy.saw_secret);
+        relayed_close(&scene);
+    }
+    payload_free(payload);
+}
+
+// A flip in the handshake costs a second tunnel. Any later one fails the call.
+TEST(relay_can_alter_no_byte_unnoticed) {
+    static const size_t sizes[] = {200, 200000};
+    size_t failures = 0;
+    for (size_t i = 0; i < HIVEI_COUNT(sizes); i++) {
+        size_t stride = test_soak ? 1 + sizes[i] / 200 : 37 + sizes[i] / 4;
+        for (size_t at = 1; at < 2 * sizes[i] + 600; at += stride) {
+            test_relayed scene = relayed_open_spied(SWARM_SIM);
+            relayed_spy.flip_at = at;
+            hive_error outcome = relayed_echo(&scene, RELAYED_CALLER, sizes[i]);
+            CHECK(relayed_spy.seen >= at);
+            if (outcome.status == HIVE_OK) {
+                CHECK(at < 600);
+            } else {
+                CHECK_CONTAINS(outcome.message, "through a relay");
+                failures++;
+            }
+            CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 10), HIVE_OK, "ok");
+            relayed_close(&scene);
+        }
+    }
+    CHECK(failures > 15);
+}
+
+TEST(relay_can_stand_in_for_neither_end) {
+    test_relayed scene = relayed_open_spied(SWARM_SIM);
+    test_swarm *swarm = scene.swarm;
+    size_t other = swarm->count;
+    const hivei_relay *registered = relayed_add_client(swarm)->relay;
+    hive_service *service = work_open(swarm, other, (hive_service_config){0});
+    SWARM_UNTIL(swarm, hivei_relay_count_accepted(registered) == 1);
+    relayed_spy.detour = &swarm->nodes[other]->identity.id;
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_UNREACHABLE, "another peer");
+    CHECK(!hivei_list_linked(&service->queue));
+
+    // The relay ends a tunnel itself, and tells the client that it leads to the caller.
+    hive_node *relay = swarm->nodes[RELAYED_RELAY];
+    const hive_id *caller = &swarm->nodes[RELAYED_CALLER]->identity.id;
+    INSIDE(relay) {
+        hivei_tunnel *tunnel = hivei_tunnel_new(relay, &scene.client, true, NULL);
+        tunnel->hop.channel = hivei_hop_call(&tunnel->hop, &(hivei_contact){.id = scene.client},
+                                             HIVEI_TUNNEL_METHOD, caller, &hivei_tunnel_handler);
+        hivei_hop_grant(&tunnel->hop);
+        hivei_link_greet(tunnel->link);
+    }
+    SWARM_UNTIL(swarm, relayed_tunnels(swarm, RELAYED_CLIENT) == 1);
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_CLIENT) + relayed_tunnels(swarm, RELAYED_RELAY), 0);
+    hive_service_close(service);
+    relayed_close(&scene);
+}
+
+TEST(relay_can_forge_no_refusal) {
+    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
+    hive_op *call = relayed_call(&scene, RELAYED_CALLER, NULL);
+    hive_op *request = work_pull(scene.swarm, scene.service);
+    hive_node *relay = scene.swarm->nodes[RELAYED_RELAY];
+    INSIDE(relay) {
+        hivei_splice_free(HIVEI_FIRST(&relay->splices->all, hivei_splice, item), HIVE_E_NOT_FOUND,
+                          "it has no such method");
+    }
+    CHECK_ENDS(scene.swarm, call, HIVE_E_PEER_LOST, "through a relay");
+    hive_op_free(request);
+    relayed_close(&scene);
+}
+
+// -- Quota and limits --
+
+TEST(relay_keeps_to_its_quota_and_shares_it) {
+    enum {
+        RATE = 200000,
+        SIZE = 15 * RATE
+    };
+    test_relayed scene = relayed_open(SWARM_SIM, 1, &(hive_config){.relay_bytes_per_second = RATE});
+    test_swarm *swarm = scene.swarm;
+    size_t other = swarm->count;
+    swarm_add(swarm, NULL);
+    swarm_run(swarm, 100 * HIVEI_SECOND);
+    hive_bundle payload = payload_of(SIZE);
+    int64_t start = swarm_now(swarm);
+    size_t memory = swarm->memory.live_bytes;
+    hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
+    hive_op *request = hive_service_next(scene.service, 0);
+    swarm_run(swarm, 5 * HIVEI_SECOND);
+    const hivei_splices *splices = swarm->nodes[RELAYED_RELAY]->splices;
+    const hivei_hop *hop = &HIVEI_FIRST(&splices->all, hivei_splice, item)->sides[0].hop;
+    CHECK(hop->arrived - hop->released <= HIVEI_HOP_WINDOW);
+    CHECK(swarm->memory.live_bytes - memory < SIZE + 3 * HIVEI_MIB);
+
+    hive_call_options options = {.peer = &scene.client};
+    CHECK_ENDS(swarm, hive_call(swarm->nodes[other], "other", NULL, &options), HIVE_E_NOT_FOUND,
+               "no method");
+    CHECK(swarm_now(swarm) - start < 8 * HIVEI_SECOND);
+    CHECK_OP(swarm, request, HIVE_OK);
+    CHECK_ENDS(swarm, hive_reply(request, &payload), HIVE_OK, "ok");
+    double rate = 2.0 * SIZE * HIVEI_SECOND / (double)(swarm_now(swarm) - start);
+    CHECK(payload_came(call, payload) && rate > 0.95 * RATE && rate < 1.01 * RATE);
+    hive_op_free(request);
+    hive_op_free(call);
+    payload_free(payload);
+    relayed_close(&scene);
+}
+
+TEST(relay_works_at_the_least_quota_and_refuses_a_lower_one) {
+    hive_config config = {.relay_bytes_per_second = HIVEI_LEAST_SPLICE_RATE};
+    test_relayed scene = relayed_open(SWARM_SIM, 1, &config);
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1500000), HIVE_OK, "ok");
+    relayed_close(&scene);
+    config.relay_bytes_per_second--;
+    hive_error error;
+    CHECK(!hive_open(&config, &error));
+    CHECK_OUTCOME(error, HIVE_E_INVALID, "relay_bytes_per_second is 9999");
+}
+
+static void relayed_ignore_attempt(hivei_tunnel_attempt *attempt, const hive_error *failure) {
+    (void)attempt;
+    CHECK(!failure);
+}
+
+static void relayed_note_refusal(hive_log_level level, const char *line, void *user) {
+    *(bool *)user |= level == HIVE_LOG_INFO && strstr(line, "limit of 2048 clients");
+}
+
+TEST(relay_refuses_at_once_past_its_limits) {
+    bool refused = false;
+    test_relayed scene = relayed_open(
+        SWARM_SIM, 1, &(hive_config){.log = relayed_note_refusal, .log_user = &refused});
+    test_swarm *swarm = scene.swarm;
+    hivei_splices *splices = swarm->nodes[RELAYED_RELAY]->splices;
+    int64_t start = swarm_now(swarm);
+    splices->count += HIVEI_MAX_SPLICES;
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_LIMIT, "limit of 1024 tunnels");
+    splices->count -= HIVEI_MAX_SPLICES;
+    CHECK(swarm_now(swarm) - start < 2 * HIVEI_SECOND);
+
+    hivei_contact relay = contact_of_node(swarm->nodes[RELAYED_RELAY]);
+    for (size_t i = 0; i < HIVEI_MAX_PEER_SPLICES; i++) {
+        hivei_tunnel_attempt attempt = {NULL, relayed_ignore_attempt};
+        INSIDE(swarm->nodes[RELAYED_SEED]) {
+            hivei_tunnel_dial(swarm->nodes[RELAYED_SEED], &relay, HIVEI_SPLICE_METHOD,
+                              &scene.client, &attempt);
+        }
+        SWARM_UNTIL(swarm, !attempt.tunnel);
+    }
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_LIMIT, "256 tunnels for peer");
+    swarm_stop(swarm, RELAYED_SEED);
+    SWARM_UNTIL(swarm, splices->count == 0);
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
+
+    splices->registration_count += HIVEI_MAX_REGISTRATIONS - 1;
+    hive_service *service = work_open(swarm, RELAYED_CALLER, (hive_service_config){0});
+    SWARM_UNTIL(swarm, refused);
+    splices->registration_count -= HIVEI_MAX_REGISTRATIONS - 1;
+    SWARM_UNTIL(swarm, splices->registration_count == 2);
+    hive_service_close(service);
+    SWARM_UNTIL(swarm, splices->registration_count == 1);
+    relayed_close(&scene);
+}
+
+TEST(relay_and_client_refuse_requests_that_are_out_of_place) {
+    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
+    test_swarm *swarm = scene.swarm;
+    hive_node *node = swarm->nodes[RELAYED_CALLER];
+    hivei_contact relay = contact_of_node(swarm->nodes[RELAYED_RELAY]);
+    uint8_t nobody[3 + sizeof(hive_id)] = {0x91, 0xc4, sizeof(hive_id)};
+    test_caller caller;
+    for (size_t size = 0; size <= sizeof nobody; size++) {
+        caller_start(&caller, node, relay, HIVEI_SPLICE_METHOD, hivei_bytes(nobody, size),
+                     swarm->patience);
+        bool whole = size == sizeof nobody;
+        CHECK_OUTCOME(caller_wait(swarm, &caller), whole ? HIVE_E_UNREACHABLE : HIVE_E_FORMAT,
+                      whole ? "not registered" : "names no peer");
+    }
+    hivei_contact client = {.id = scene.client};
+    caller_start(&caller, swarm->nodes[RELAYED_SEED], client, HIVEI_TUNNEL_METHOD,
+                 hivei_bytes(nobody, sizeof nobody), swarm->patience);
+    CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_UNREACHABLE, "not registered");
+
+    caller_start(&caller, node, client, HIVEI_REACH_METHOD, hivei_bytes(NULL, 0), swarm->patience);
+    INSIDE(node) {
+        hivei_seek_start(caller.call.channel, 0);
+    }
+    CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_DENIED, "no host to dial back");
+
+    hive_id allowed[] = {swarm->nodes[RELAYED_RELAY]->identity.id};
+    size_t stranger = swarm->count;
+    swarm_add(swarm, NULL);
+    swarm->nodes[RELAYED_CLIENT]->allowed_ids = allowed;
+    swarm->nodes[RELAYED_CLIENT]->allowed_id_count = 1;
+    CHECK_OUTCOME(relayed_echo(&scene, stranger, 1), HIVE_E_DENIED, "allowed_ids");
+    swarm->nodes[RELAYED_CLIENT]->allowed_ids = NULL;
+    swarm->nodes[RELAYED_CLIENT]->allowed_id_count = 0;
+    relayed_close(&scene);
+}
+
+// -- Deaths, closes and failed allocations --
+
+typedef enum {
+    RELAYED_CLOSES,
+    RELAYED_CRASHES,
+    RELAYED_LOSES_POWER
+} relayed_ending;
+
+static void relayed_end(test_swarm *swarm, size_t index, relayed_ending ending) {
+    if (ending == RELAYED_LOSES_POWER) {
+        sim_power_off(swarm->hosts[index]);
+    }
+    (ending == RELAYED_CLOSES ? swarm_stop : swarm_kill)(swarm, index);
+}
+
+static size_t relayed_busy_relay(const test_swarm *swarm) {
+    size_t index = RELAYED_RELAY;
+    while (!swarm->nodes[index] || swarm->nodes[index]->splices->count == 0) {
+        CHECK(++index < swarm->count);
+    }
+    return index;
+}
+
+TEST(relay_that_dies_fails_its_calls_and_the_next_takes_another) {
+    FOR_SEEDS(1, 20) {
+        FOR_SWARM_KINDS(kind) {
+            relayed_ending last = kind == SWARM_SIM ? RELAYED_LOSES_POWER : RELAYED_CRASHES;
+            size_t relays = kind == SWARM_SIM ? 4 : 2;
+            for (relayed_ending way = RELAYED_CLOSES; way <= last; way++) {
+                test_relayed scene = relayed_open(kind, relays, NULL);
+                test_swarm *swarm = scene.swarm;
+                for (size_t left = relays - 1; left > 0; left--) {
+                    hive_op *call = relayed_call(&scene, RELAYED_CALLER, NULL);
+                    hive_op *request = work_pull(swarm, scene.service);
+                    int64_t start = swarm_now(swarm);
+                    relayed_end(swarm, relayed_busy_relay(swarm), way);
+                    CHECK_ENDS(swarm, call, HIVE_E_PEER_LOST, "through a relay");
+                    SWARM_UNTIL(swarm, hivei_request_time_left(request) == 0);
+                    hive_op_free(request);
+                    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 200000), HIVE_OK, "ok");
+                    CHECK(!swarm->world ||
+                          swarm_now(swarm) - start < (way == last ? 30 : 3) * HIVEI_SECOND);
+                    if (left > 1) {
+                        relayed_await_berths(swarm, 2);
+                    }
+                }
+                relayed_close(&scene);
+            }
+        }
+    }
+}
+
+// Ends one of the three, or with no node the call, after so many steps. Returns whether the call
+// was still under way then.
+static bool relayed_end_after(swarm_kind kind, size_t victim, relayed_ending ending, size_t steps) {
+    test_relayed scene = relayed_open(kind, 1, NULL);
+    test_swarm *swarm = scene.swarm;
+    hive_bundle payload = payload_of(150000);
+    hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
+    hive_op *request = hive_service_next(scene.service, 0);
+    hive_op *reply = NULL;
+    for (size_t i = 0; i < steps && hive_op_status(call) == HIVE_PENDING; i++) {
+        swarm_step(swarm, swarm_now(swarm) + HIVEI_SECOND);
+        reply = reply || hive_op_status(request) != HIVE_OK ? reply : hive_reply(request, &payload);
+    }
+    bool early = hive_op_status(call) == HIVE_PENDING;
+    hive_op_free(reply);
+    hive_op_free(request);
+    if (victim == RELAYED_SEED) {
+        hive_op_cancel(call);
+        swarm_finish(swarm, call);
+        hive_op_free(call);
+        CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 10), HIVE_OK, "ok");
+    } else {
+        relayed_end(swarm, victim, ending);
+        if (swarm->world) {
+            CHECK(swarm_finish(swarm, call) != HIVE_OK || payload_came(call, payload));
+            const hive_node *relay = swarm->nodes[RELAYED_RELAY];
+            SWARM_UNTIL(swarm, !relay || relay->splices->count == 0);
+        }
+        hive_op_free(call);
+    }
+    payload_free(payload);
+    relayed_close(&scene);
+    return early;
+}
+
+TEST(relay_client_caller_or_call_may_end_at_any_step) {
+    FOR_SWARM_KINDS(kind) {
+        size_t stride = test_soak ? 1 : kind == SWARM_SIM ? 17 : 7;
+        for (size_t victim = RELAYED_SEED; victim <= RELAYED_RELAY; victim++) {
+            size_t steps = victim % stride;
+            while (relayed_end_after(kind, victim, (relayed_ending)(steps % 2), steps)) {
+                steps += stride;
+            }
+        }
+    }
+}
+
+// From the first offer to relay, through registering, to the end of a call.
+static bool relayed_survives_allocation(size_t number) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    test_relayed scene = {swarm, NULL, relayed_add_client(swarm)->identity.id};
+    relayed_add_client(swarm);
+    SWARM_UNTIL(swarm,
+                swarm->nodes[RELAYED_CLIENT]->client && swarm->nodes[RELAYED_CALLER]->client);
+    memory_fail_at(&swarm->memory, number);
+    hive_service_config config = {.method = "work"};
+    for (int tries = 0; tries < 2; tries++) {
+        hive_assist(swarm->nodes[RELAYED_SEED], "run", NULL);
+        scene.service = scene.service
+                            ? scene.service
+                            : hive_service_open(swarm->nodes[RELAYED_CLIENT], &config, NULL);
+    }
+    hive_error outcome = relayed_echo(&scene, RELAYED_CALLER, 140000);
+    bool failed = memory_has_failed(&swarm->memory);
+    CHECK(outcome.status == HIVE_OK || failed);
+    swarm->memory.failing = 0;
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 10), HIVE_OK, "ok");
+    relayed_close(&scene);
+    return failed;
+}
+
+TEST(relay_and_its_ends_survive_each_allocation_failing) {
+    for (size_t number = 1; relayed_survives_allocation(number);) {
+        number += test_soak ? 1 : 7;
     }
 }
 
