@@ -5,6 +5,7 @@ MAKEFLAGS += --no-builtin-rules
 
 CFLAGS ?= -O2
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow
+PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 60
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
@@ -17,20 +18,34 @@ URING_FLAGS := $(if $(URING_LIBS),-DHIVE_IO_URING)
 BUILD = $(CC) $(WARNINGS) $(URING_FLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $< -o $@ \
 	-pthread $(URING_LIBS) $(LDLIBS)
 
+# Each example builds alone with one command. Here they skip their copy of the implementation, and
+# share one that is compiled once.
+LIBRARY := -DHIVE_IMPLEMENTATION -include hive.h /dev/null
+WITHOUT_LIBRARY := -DHIVEI_IMPLEMENTED
+BUILD_EXAMPLE = $(CC) $(WARNINGS) $(WITHOUT_LIBRARY) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $< build/hive.o \
+	-o $@ -pthread $(URING_LIBS) $(LDLIBS)
+
+# Whether the compiler finds a header.
+has_header = $(shell $(CC) -E -include $1 -x c /dev/null >/dev/null 2>&1 && echo yes)
+
+VERSION := $(shell sed -n 's/^.define HIVE_VERSION "\(.*\)"/\1/p' hive.h)
 EXAMPLES := $(wildcard examples/*.c)
+PROGRAMS := $(EXAMPLES:examples/%.c=build/%)
 EXAMPLE_HEADERS := hive.h $(wildcard examples/*.h)
 FUZZ_HEADERS := hive.h $(wildcard fuzz/*.h)
 FUZZERS := $(patsubst fuzz/%.c,%,$(shell grep -l LLVMFuzzerTestOneInput fuzz/*.c))
-SOURCES := hive_tests.c $(EXAMPLES) $(wildcard fuzz/*.c examples/bench/*.c)
-FORMATTED := hive.h $(SOURCES) $(wildcard fuzz/*.h examples/*.h examples/*.cpp \
+SOURCES := hive_tests.c $(EXAMPLES) $(wildcard fuzz/*.c examples/bench/*.c .ci/*.c)
+FORMATTED := hive.h $(SOURCES) $(wildcard fuzz/*.h .ci/*.h examples/*.h examples/*.cpp \
 	examples/bench/*.h examples/bench/*.cpp)
 
-.PHONY: all help test soak demo demo-fashion fuzz toc format clean
+.PHONY: all help test soak demo demo-fashion fuzz install uninstall dist toc format clean
 
-all: $(EXAMPLES:examples/%.c=build/%) ## Build each examples/NAME.c as build/NAME
+all: $(filter-out $(if $(call has_header,uv.h),,build/libuv),$(PROGRAMS)) \
+		## Build each examples/NAME.c as build/NAME
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F '## ' '/^[^\t]/ { name = $$0; sub(/:.*/, "", name) } \
+		NF == 2 && name ~ /^[a-z-]+$$/ && !/^\t@/ { printf "  %-20s %s\n", name, $$2 }' $(MAKEFILE_LIST)
 
 demo: build/train ## Train a model of hive.h's text in four processes
 	@sh examples/demo.sh build/train
@@ -50,6 +65,27 @@ soak: build/hive_tests ## Run them with more seeds and larger swarms
 
 fuzz: $(FUZZERS:%=fuzz-%) ## Run each fuzz target for FUZZ_SECONDS; fuzz-NAME runs one
 
+PACKAGE_FILES := pkgconfig/hive.pc cmake/hive/hive-config.cmake cmake/hive/hive-config-version.cmake
+ROOT = $(DESTDIR)$(PREFIX)
+
+install: build/hive ## Install hive.h, the hive command, and files for pkg-config and CMake in PREFIX
+	umask 022 && mkdir -p "$(ROOT)/bin" "$(ROOT)/include" "$(ROOT)/share/pkgconfig" \
+		"$(ROOT)/share/cmake/hive"
+	install -m 755 build/hive "$(ROOT)/bin"
+	install -m 644 hive.h "$(ROOT)/include"
+	umask 022 && for file in $(PACKAGE_FILES); do \
+		sed 's/@VERSION@/$(VERSION)/' ".ci/package/$${file##*/}" >"$(ROOT)/share/$$file" || exit; \
+	done
+
+uninstall: ## Remove those files
+	rm -f "$(ROOT)/bin/hive" "$(ROOT)/include/hive.h" $(PACKAGE_FILES:%="$(ROOT)/share/%")
+
+TARBALL := build/hive-$(VERSION).tar.gz
+
+dist: ## Pack the last commit as build/hive-VERSION.tar.gz
+	@mkdir -p build
+	git archive --prefix=hive-$(VERSION)/ --output=$(TARBALL) HEAD
+
 toc: ## List the sections of hive.h and their sizes
 	@awk -f .ci/toc.awk hive.h
 
@@ -59,9 +95,18 @@ format: ## Format all C code
 clean: ## Remove build/
 	rm -rf build
 
-$(EXAMPLES:examples/%.c=build/%): build/%: examples/%.c $(EXAMPLE_HEADERS)
+build/hive.o: hive.h
 	@mkdir -p $(@D)
-	$(BUILD)
+	$(CC) $(WARNINGS) $(URING_FLAGS) $(CPPFLAGS) $(CFLAGS) -c -x c $(LIBRARY) -o $@
+
+$(PROGRAMS): build/%: examples/%.c $(EXAMPLE_HEADERS) build/hive.o
+	$(BUILD_EXAMPLE)
+
+build/libuv: LDLIBS += -luv
+
+build/raii: examples/raii.cpp build/hive.o
+	$(CXX) -std=c++17 $(WARNINGS) $(WITHOUT_LIBRARY) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $^ -o $@ \
+		-pthread $(URING_LIBS) $(LDLIBS)
 
 build/hive_tests: hive_tests.c $(FUZZ_HEADERS)
 	@mkdir -p $(@D)
@@ -87,4 +132,6 @@ $(FUZZERS:%=fuzz-%): fuzz-%: build/fuzz/%
 	$< -max_total_time=$(FUZZ_SECONDS) -timeout=25 -artifact_prefix=$<- $<-corpus \
 		$(wildcard fuzz/corpus/$*)
 
-include .ci/checks.mk $(wildcard examples/*.mk examples/bench/*.mk)
+# One of these adds a target to `make check` with CHECKS += TARGET.
+include $(wildcard examples/*.mk examples/bench/*.mk)
+include .ci/checks.mk .ci/portability.mk

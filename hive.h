@@ -33,8 +33,8 @@
 //         return status != HIVE_OK;
 //     }
 //
-//     cc -O2 first.c -pthread                              epoll
-//     cc -O2 first.c -pthread -DHIVE_IO_URING -luring      io_uring, where the kernel allows it
+//     cc -O2 first.c -pthread                              # epoll
+//     cc -O2 first.c -pthread -DHIVE_IO_URING -luring      # io_uring, where the kernel allows it
 //
 // Without -O2 the ciphers are some twenty times slower. In C++, zero a struct with
 // `hive_config config{};` and assign its fields. HIVE_STATIC makes every function static. Under a

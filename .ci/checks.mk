@@ -1,50 +1,46 @@
 # `make check` and its parts, for the Makefile to include. .ci/run installs the tools.
+#
+# Compiling the library is most of the cost. So a program that keeps to the API is built and analysed
+# without it, and only a build that needs the optimizer gets it.
 
+PYTHON ?= python3
 STRICT := $(WARNINGS) -Werror
-CXX_SOURCES := $(wildcard examples/bench/*.cpp)
+CXX_SOURCES := $(wildcard examples/*.cpp examples/bench/*.cpp)
 # A file that needs flags of its own sets LINT_FLAGS on its warnings/ and tidy/ targets.
 LINTED := $(SOURCES) $(CXX_SOURCES)
-# The implementation alone, as a user's file would include it.
-LIBRARY := -DHIVE_IMPLEMENTATION -include hive.h /dev/null
+API_USERS := $(EXAMPLES) $(wildcard examples/*.cpp .ci/*.c)
 
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
-CHECKS := format shell toc exports sections asan tidy warnings cxx musl tsan neon fuzz crypto \
-	examples $(if $(wildcard examples/hive_test.sh),command)
+CHECKS := $(addprefix check-,format shell toc sections asan tidy) test $(CHECKS) \
+	$(addprefix check-,warnings compilers include macos bits neon musl tsan fuzz crypto examples \
+	command docs package) demo
 
-.PHONY: check $(CHECKS:%=check-%)
-check: $(CHECKS:%=check-%) demo ## Run the demo and every check below
+.PHONY: check compat $(CHECKS)
+check: $(CHECKS) ## Run the tests, the demos and every check
 
 check-format: ## All C code is formatted
 	clang-format --dry-run -Werror $(FORMATTED)
 
 check-shell: ## shellcheck passes every script
-	shellcheck -x .ci/run $(wildcard .ci/*.sh examples/*.sh examples/bench/*.sh)
+	shellcheck -x .ci/run $(wildcard .ci/*.sh examples/*.sh examples/*/*.sh fuzz/*.sh)
 
 check-toc: ## The manual's table of contents matches the banners
 	awk -v check=1 -f .ci/toc.awk hive.h
 
 # Unoptimized, so that it imports every libc function that the source calls, by that name.
-build/check/hive.o: hive.h
-	@mkdir -p $(@D)
-	gcc -O0 $(URING_FLAGS) -c -x c $(LIBRARY) -o $@
-
-check-exports: build/check/hive.o ## Only hive_ symbols are exported
-	nm -gP --defined-only $< | \
-		awk '$$1 !~ /^hive_/ { print "hive.h exports " $$1; bad = 1 } END { exit bad || !NR }'
-
-check-sections: build/check/hive.o ## Sections call only earlier ones, and few call the system
+check-sections: build/check/gcc_c17_O0.o ## Sections call only earlier ones, and few call the system
 	nm -uP $< >build/check/imports
 	awk -f .ci/sections.awk build/check/imports hive.h
 
 # -- The tests, built in other ways --
 
 build/check/asan: TEST_CC = clang $(SANITIZE) -fsanitize=address,undefined $(URING_FLAGS)
-build/check/tsan: TEST_CC = clang $(SANITIZE) -fsanitize=thread $(URING_FLAGS)
+build/check/tsan: TEST_CC = clang $(SANITIZE) -O0 -fsanitize=thread $(URING_FLAGS)
 build/check/asan build/check/tsan: TEST_LIBS = $(URING_LIBS)
-build/check/musl: TEST_CC = musl-gcc -O2 -static
-build/check/neon: TEST_CC = aarch64-linux-gnu-gcc -O2 -static
+build/check/musl-fast-math: TEST_CC = musl-gcc -O2 -ffast-math -static
 
-$(addprefix build/check/,asan tsan musl neon): hive_tests.c $(FUZZ_HEADERS)
+$(addprefix build/check/,asan tsan musl-fast-math musl i686 fast-math neon): hive_tests.c \
+		$(FUZZ_HEADERS)
 	@mkdir -p $(@D)
 	$(TEST_CC) $(STRICT) $< -o $@ -pthread $(TEST_LIBS)
 
@@ -54,29 +50,18 @@ check-asan: build/check/asan ## The tests pass under ASan and UBSan
 check-tsan: build/check/tsan ## The tests of the background thread pass under TSan
 	$< background
 
-check-musl: build/check/musl ## The tests pass in a static musl build
+check-musl: build/check/musl-fast-math ## The tests pass in a static musl build with -ffast-math
 	$<
-
-check-neon: build/check/neon ## The tests of vector code pass on aarch64, under qemu
-	qemu-aarch64 $< sha2 chacha aes aead kernels codecs simd
 
 # -- Warnings --
 
-check-cxx: ## hive.h compiles as C++17 with g++ and clang++
-	g++ -std=c++17 -O2 $(STRICT) $(URING_FLAGS) -c -x c++ $(LIBRARY) -o /dev/null
-	clang++ -std=c++17 $(STRICT) $(URING_FLAGS) -c -x c++ $(LIBRARY) -o /dev/null
-
 check-warnings: $(LINTED:%=warnings/%) ## gcc and clang have no warning on any source
-	gcc -std=c11 -O2 $(STRICT) $(URING_FLAGS) -c -x c $(LIBRARY) -o /dev/null
-	clang -std=c11 $(STRICT) $(URING_FLAGS) -c -x c $(LIBRARY) -o /dev/null
 
-# An example is linked too, with no flag but -pthread, as the guide promises.
-.PHONY: $(SOURCES:%=warnings/%)
+.PHONY: $(LINTED:%=warnings/%)
 $(SOURCES:%=warnings/%): warnings/%:
-	gcc $(STRICT) $(LINT_FLAGS) $(if $(filter $*,$(EXAMPLES)),,-c) $* -o /dev/null -pthread
+	gcc $(STRICT) $(LINT_FLAGS) -fsyntax-only $*
 	clang $(STRICT) $(LINT_FLAGS) -fsyntax-only $*
 
-.PHONY: $(CXX_SOURCES:%=warnings/%)
 $(CXX_SOURCES:%=warnings/%): warnings/%:
 	g++ -std=c++17 $(STRICT) -fsyntax-only $*
 
@@ -86,7 +71,8 @@ check-tidy: tidy/hive.h $(LINTED:%=tidy/%) ## clang-tidy passes all C and C++ co
 tidy/hive.h:
 	clang-tidy --quiet hive.h -- -x c -DHIVE_IMPLEMENTATION $(URING_FLAGS)
 
-$(CXX_SOURCES:%=tidy/%): LINT_FLAGS = -std=c++17
+$(CXX_SOURCES:%=tidy/%): LINT_FLAGS += -std=c++17
+$(API_USERS:%=tidy/%): LINT_FLAGS += $(WITHOUT_LIBRARY)
 
 # The analyzer has been through the library above, so here it follows only calls of small functions.
 $(LINTED:%=tidy/%): tidy/%:
@@ -97,19 +83,38 @@ $(LINTED:%=tidy/%): tidy/%:
 
 check-fuzz: $(FUZZERS:%=replay/%) ## Each fuzz target passes its corpus
 
+# A corpus is small, so this build is unoptimized, and HIVE_STATIC drops what the target can't reach.
+build/replay/%: fuzz/%.c $(FUZZ_HEADERS)
+	@mkdir -p $(@D)
+	clang $(SANITIZE) -O0 -DHIVE_STATIC -fsanitize=fuzzer,address,undefined $< -o $@ -pthread
+
 .PHONY: $(FUZZERS:%=replay/%)
-$(FUZZERS:%=replay/%): replay/%: build/fuzz/%
+$(FUZZERS:%=replay/%): replay/%: build/replay/%
 	$< -runs=0 -artifact_prefix=$<- $(wildcard fuzz/corpus/$*)
 
 build/check/crosscheck: fuzz/crosscheck.c $(FUZZ_HEADERS)
 	@mkdir -p $(@D)
-	$(BUILD) -lsodium
+	$(BUILD) -DHIVE_STATIC -lsodium
 
 check-crypto: build/check/crosscheck ## The crypto agrees with libsodium on random input
 	$<
 
-check-examples: build/average build/train ## average averages, and train explains bad input
+check-examples: $(PROGRAMS) build/raii ## The small examples average, and train explains bad input
 	sh .ci/examples.sh
 
 check-command: build/hive ## The hive command works from a shell
 	sh examples/hive_test.sh $<
+
+check-docs: $(PROGRAMS) build/raii build/hive_tests ## The docs' code blocks compile, or run
+	$(PYTHON) .ci/docs.py hive.h $(wildcard README.md */README.md examples/*/README.md)
+
+check-package: dist ## The tarball and a clone install, and projects build with pkg-config and CMake
+	sh .ci/package.sh $(TARBALL)
+
+build/check/bits build/check/checkpoint: build/check/%: .ci/%.c build/hive.o
+	@mkdir -p $(@D)
+	$(BUILD_EXAMPLE)
+
+compat: build/hive build/average build/check/bits build/check/checkpoint \
+		## The examples, peers and files of the commit REV work with today's
+	sh .ci/compat.sh '$(REV)'

@@ -1,9 +1,6 @@
 #!/bin/sh
-# Runs build/average in two processes, and gives build/train bad flags and bad files.
-set -eu
-unset HIVE_PEERS
-work=$(mktemp -d)
-trap 'wait; rm -r "$work"' EXIT
+# Runs the small examples in pairs, and gives build/train bad flags and bad files.
+. .ci/pair.sh
 
 # expect TEXT COMMAND...: the command prints the text.
 expect() {
@@ -54,10 +51,10 @@ expect "1 images but 2 labels" train --idx "$work"
 idx t10k "\03$one$one${one}a" "\01$one\01"
 expect "have 2 pixels" train --idx "$work"
 
-mkfifo "$work/first"
-build/average 1 >"$work/first" &
-exec 3<"$work/first"
-read -r _ _ address <&3
-expect "2 4 6" build/average 3 "$address"
-expect "2 4 6" cat <&3
+for program in average raii libuv; do
+    expect "usage" "build/$program" 1x
+    expect "has no port" "build/$program" 1 localhost
+    average_pair "build/$program" build/average
+    average_pair build/average "build/$program"
+done
 echo "the examples passed"

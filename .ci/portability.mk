@@ -1,0 +1,70 @@
+# `make portability`, and the parts of it that `make check` runs. Warnings are errors throughout.
+
+ZIG ?= zig
+
+# -- The implementation alone: build/check/COMPILER_STANDARD_LEVEL.o --
+
+# Each compiler meets every standard, and every level in both languages.
+MATRIX := $(foreach cell,c11_O2 c11_Os c17_O0 c17_fast,gcc_$(cell) clang_$(cell)) \
+	$(foreach cell,c++17_O2 c++17_Os c++20_O0 c++20_fast,g++_$(cell) clang++_$(cell))
+CROSS_OBJECTS := $(foreach cpu,aarch64 i686,build/check/$(cpu)-linux-gnu-gcc_c11_O2.o)
+
+cell = $(word $1,$(subst _, ,$*))
+LANGUAGE = -x $(if $(findstring ++,$*),c++,c) -std=$(call cell,2)
+LEVEL = $(subst -fast,-O2 -ffast-math,-$(call cell,3))
+
+# Names with a dot are the compiler's own.
+$(MATRIX:%=build/check/%.o) $(CROSS_OBJECTS): build/check/%.o: hive.h
+	@mkdir -p $(@D)
+	$(call cell,1) $(LANGUAGE) $(LEVEL) $(STRICT) $(if $(findstring linux,$*),,$(URING_FLAGS)) \
+		-c $(LIBRARY) -o $@
+	@nm -gP --defined-only $@ | \
+		awk '$$1 !~ /^hive_|\./ { print "$@ exports " $$1; bad = 1 } END { exit bad || !NR }'
+
+# The other builds of `make check` optimize C with gcc and clang.
+check-compilers: $(patsubst %,build/check/%.o,gcc_c17_O0 g++_c++17_O2 clang++_c++20_O0) \
+		## C and C++ compile, and export only hive_ symbols
+	clang -std=c11 $(STRICT) -fsyntax-only -x c $(LIBRARY)
+	g++ -std=c++20 $(STRICT) -fsyntax-only -x c++ $(LIBRARY)
+
+check-include: ## hive.h can be included twice, from several files, and with HIVE_STATIC
+	sh .ci/include.sh $(STRICT)
+
+# -- Other systems: linked, and never run --
+
+SYSTEMS := aarch64-macos x86_64-macos x86_64-freebsd x86_64-netbsd
+
+$(SYSTEMS:%=build/check/hive-%): build/check/hive-%: examples/hive.c $(EXAMPLE_HEADERS)
+	@mkdir -p $(@D)
+	$(ZIG) cc -target $* -std=c11 -O0 -fno-sanitize=undefined $(STRICT) $< -o $@ -pthread
+
+check-macos: build/check/hive-aarch64-macos ## The hive command links for macOS, with zig
+
+# -- Other CPUs --
+
+build/check/bits-%: .ci/bits.c build/check/%-linux-gnu-gcc_c11_O2.o
+	$*-linux-gnu-gcc -O2 -static $(STRICT) $(WITHOUT_LIBRARY) $^ -o $@ -pthread
+
+check-bits: build/check/bits build/check/bits-aarch64 build/check/bits-i686 \
+		## x86-64, aarch64 and 32-bit x86 average to the same bits under every codec
+	sh .ci/bits.sh $< 'qemu-aarch64 $<-aarch64' 'qemu-i386 $<-i686'
+
+# -- The tests --
+
+build/check/musl: TEST_CC = musl-gcc -O2 -static
+build/check/i686: TEST_CC = i686-linux-gnu-gcc -O2 -static
+build/check/fast-math: TEST_CC = gcc -O2 -ffast-math
+build/check/neon: TEST_CC = aarch64-linux-gnu-gcc -O2 -static
+
+PORTABLE_TESTS := musl i686 fast-math
+
+.PHONY: portability $(PORTABLE_TESTS:%=test-%)
+$(PORTABLE_TESTS:%=test-%): test-%: build/check/%
+	$<
+
+check-neon: build/check/neon ## The tests of vector code pass on aarch64, under qemu
+	qemu-aarch64 $< sha2 chacha aes aead kernels codecs simd
+
+portability: $(MATRIX:%=build/check/%.o) $(SYSTEMS:%=build/check/hive-%) check-include check-bits \
+		check-neon $(PORTABLE_TESTS:%=test-%) \
+		## Build with every compiler, standard, level and system; test musl, 32 bits, -ffast-math
