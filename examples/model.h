@@ -175,14 +175,31 @@ static inline void model_softmax(model_pass *pass, size_t classes, size_t label)
     pass->loss = shortfall + model_log(total);
 }
 
-static inline void model_forward(const model *net, const model_example *example, model_pass *pass) {
-    const float *weights = net->weights;
-    memcpy(pass->hidden, weights + model_input_row(net, net->inputs), net->hidden * sizeof(float));
+// The hidden units, before their ReLU.
+static inline void model_first_layer(const model *net, const model_example *example,
+                                     float *hidden) {
+    memcpy(hidden, net->weights + model_input_row(net, net->inputs), net->hidden * sizeof(float));
     for (size_t i = 0; i < example->input_count; i++) {
         model_input input = example->inputs[i];
-        const float *row = weights + model_input_row(net, input.index);
-        model_add_scaled(pass->hidden, row, input.value, net->hidden);
+        const float *row = net->weights + model_input_row(net, input.index);
+        model_add_scaled(hidden, row, input.value, net->hidden);
     }
+}
+
+// Adds that layer's gradient, from the loss's derivatives with respect to those units.
+static inline void model_first_layer_backward(model *net, const model_example *example,
+                                              const float *slopes) {
+    model_add_scaled(net->gradients + model_input_row(net, net->inputs), slopes, 1, net->hidden);
+    for (size_t i = 0; i < example->input_count; i++) {
+        model_input input = example->inputs[i];
+        float *row = net->gradients + model_input_row(net, input.index);
+        model_add_scaled(row, slopes, input.value, net->hidden);
+    }
+}
+
+static inline void model_forward(const model *net, const model_example *example, model_pass *pass) {
+    const float *weights = net->weights;
+    model_first_layer(net, example, pass->hidden);
     float *scores = pass->probabilities;
     memcpy(scores, weights + model_hidden_row(net, net->hidden), net->classes * sizeof(float));
     for (size_t unit = 0; unit < net->hidden; unit++) {
@@ -194,15 +211,12 @@ static inline void model_forward(const model *net, const model_example *example,
     model_softmax(pass, net->classes, example->label);
 }
 
-// Adds the gradient of one example's loss to the model's, and returns that loss.
-static inline float model_backward(model *net, const model_example *example) {
-    model_pass pass;
-    model_forward(net, example, &pass);
-    // Each activation is overwritten by the loss's derivative with respect to it.
-    float *scores = pass.probabilities;
-    float *hidden = pass.hidden;
+// Adds a gradient to the model's, from a pass whose `probabilities` have been replaced by the
+// loss's derivatives with respect to the scores. Its `hidden` are replaced likewise.
+static inline void model_propagate(model *net, const model_example *example, model_pass *pass) {
+    const float *scores = pass->probabilities;
+    float *hidden = pass->hidden;
     float *gradients = net->gradients;
-    scores[example->label] -= 1;
     model_add_scaled(gradients + model_hidden_row(net, net->hidden), scores, 1, net->classes);
     for (size_t unit = 0; unit < net->hidden; unit++) {
         size_t row = model_hidden_row(net, unit);
@@ -213,12 +227,15 @@ static inline float model_backward(model *net, const model_example *example) {
             hidden[unit] = 0;
         }
     }
-    model_add_scaled(gradients + model_input_row(net, net->inputs), hidden, 1, net->hidden);
-    for (size_t i = 0; i < example->input_count; i++) {
-        model_input input = example->inputs[i];
-        float *row = gradients + model_input_row(net, input.index);
-        model_add_scaled(row, hidden, input.value, net->hidden);
-    }
+    model_first_layer_backward(net, example, hidden);
+}
+
+// Adds the gradient of one example's loss to the model's, and returns that loss.
+static inline float model_backward(model *net, const model_example *example) {
+    model_pass pass;
+    model_forward(net, example, &pass);
+    pass.probabilities[example->label] -= 1;
+    model_propagate(net, example, &pass);
     return pass.loss;
 }
 
