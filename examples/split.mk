@@ -1,0 +1,15 @@
+# Split learning's demos, for the Makefile to include.
+
+.PHONY: demo-split demo-split-fashion
+
+demo-split: build/split ## Train a split model in turns, in parallel, and with a server that moves
+	@sh examples/split.sh $< --rounds 6 --batch-size 32
+
+SPLIT_FASHION := --idx build/fashion --hidden 256 --batch-size 64
+
+demo-split-fashion: build/split $(FASHION_FILES) ## The same on Fashion-MNIST, to at least 85%
+	@MIN_ACCURACY=85 TRIALS='sequential parallel swarm' sh examples/split.sh $< $(SPLIT_FASHION) \
+		--rounds 12 --batches 100
+	@TRIALS=battery sh examples/split.sh $< $(SPLIT_FASHION) --parallel --batches 10 --battery 8
+
+check: demo-split

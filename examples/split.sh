@@ -1,0 +1,89 @@
+#!/bin/sh
+# Runs split learning in four processes on loopback, once for each of the trials in TRIALS:
+#
+#   sequential, parallel, swarm   the peers must end with the same front, its held-out loss must
+#                                 fall, and its accuracy must be at least MIN_ACCURACY
+#   failover                      the same for three, after the swarm's second server is killed
+#   battery                       a swarm must last 1.5 times the rounds of a fixed server
+#
+#   [TRIALS='parallel swarm'] [MIN_ACCURACY=85] sh examples/split.sh build/split [FLAG]...
+# shellcheck source=examples/processes.sh
+. "$(dirname "$0")/processes.sh"
+[ $# -gt 0 ] || fail "give it the split program, and any flags"
+
+start_all() {
+    unset HIVE_PEERS
+    start_first peer0 "$@" --shard 0 --server
+    for shard in 1 2 3; do
+        start "peer$shard" "$@" --shard "$shard"
+    done
+}
+
+# check_end NAME...
+check_end() {
+    await "$@"
+    grep -E '^(round|  client)' "$work/$1"
+    check_equal_models "$@"
+    check_learning "$1"
+}
+
+learn() {
+    start_all "$@"
+    check_end peer0 peer1 peer2 peer3
+}
+
+# await_any PATTERN NAME...: sets $found to the first of them that has printed a line that matches.
+await_any() {
+    pattern=$1
+    shift
+    while :; do
+        alive=false
+        for found in "$@"; do
+            ! running "$found" || alive=true
+            ! grep -q "$pattern" "$work/$found" || return 0
+        done
+        $alive || fail "no peer printed \"$pattern\""
+        sleep 0.02
+    done
+}
+
+fail_over() {
+    start_all "$@" --deadline-ms 5000
+    await_any '^serving round 2$' peer1 peer2 peer3
+    crash "$found"
+    echo "$found served round 2, and was killed"
+    # shellcheck disable=SC2046
+    check_end $(echo peer0 peer1 peer2 peer3 | sed "s/$found//")
+}
+
+# Sets $rounds to how many were completed before the first battery was empty.
+drain() {
+    start_all "$@" --rounds 1000
+    await_any 'battery is empty' peer0 peer1 peer2 peer3
+    rounds=$(sed -n 's/^the battery is empty after \([0-9]*\) .*/\1/p' "$work"/peer? | sort -n | head -n 1)
+    for name in peer0 peer1 peer2 peer3; do
+        kill -KILL "$(cat "$work/$name.pid")" 2>/dev/null || true
+        reap "$name"
+    done
+}
+
+compare_batteries() {
+    drain "$@"
+    fixed=$rounds
+    drain "$@" --rotate
+    echo "the first battery lasted $fixed rounds with a fixed server, and $rounds with rotation"
+    [ "$fixed" -gt 0 ] || fail "the batteries are too small to compare"
+    [ $((2 * rounds)) -ge $((3 * fixed)) ] || fail "that is under 1.5 times as many"
+}
+
+for trial in ${TRIALS:-sequential parallel swarm failover}; do
+    echo "== $trial"
+    case $trial in
+    sequential) learn "$@" ;;
+    parallel) learn "$@" --parallel ;;
+    swarm) learn "$@" --parallel --rotate ;;
+    failover) fail_over "$@" --parallel --rotate ;;
+    battery) compare_batteries "$@" ;;
+    *) fail "there is no trial \"$trial\"" ;;
+    esac
+done
