@@ -372,7 +372,7 @@
 //   staff      the workers that a parameter server knows, their asks, and their instructions
 //   intake     takes a few uploads at a time, and adds those that pass every check to the sums
 //   server     a parameter server's rounds, and the end of its run
-//   shuttle    a worker's upload and its next instruction, tried again until both are through
+//   shuttle    a worker's exchange of an upload for its next instruction, with retries
 //   worker     turns the user's training into uploads, and instructions into the user's model
 //   cues       the messages of split learning
 //   cut        what the roles of one split learner share: the user's tensors and op, and who serves
@@ -29770,7 +29770,8 @@ static void hivei_server_checked(hivei_sweep *sweep, const hive_error *failure) 
     if (failure) {
         hivei_server_close_round(server);
         hivei_op_end(op, failure->status,
-                     "the step was not taken, since after it %s; lower the learning rate",
+                     "the step was not taken, since after it %s; lower the learning rate, "
+                     "`momentum` or `compensation`",
                      failure->message);
         return;
     }
@@ -30051,7 +30052,7 @@ const hive_server_report *hive_op_server_report(const hive_op *op) {
     return known ? &((const hivei_server_op *)op)->report : NULL;
 }
 
-// >>shuttle: a worker's upload and its next instruction, tried again until both are through
+// >>shuttle: a worker's exchange of an upload for its next instruction, with retries
 //
 //   idle -> listing -> calling -> idle
 //

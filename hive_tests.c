@@ -13732,6 +13732,54 @@ TEST(fedavg_extra_work_matches_hand_worked_values) {
     CHECK(hivei_extra_work(1e9, 1) == HIVEI_MAX_EXTRA_WORK);
 }
 
+// >>duty: a parameter server's messages, whole, cut short and out of range
+
+static hive_status duty_read_any(size_t kind, hive_bytes message, hive_error *error) {
+    hivei_duty_ask ask;
+    hivei_duty duty;
+    hivei_upload upload;
+    return kind == 0   ? hivei_duty_ask_read(message, &ask, error)
+           : kind == 1 ? hivei_duty_read(message, &duty, error)
+                       : hivei_upload_read(message, &upload, error);
+}
+
+TEST(duty_messages_fit_their_buffer_and_must_be_whole) {
+    uint8_t buffers[3][HIVEI_DUTY_BYTES];
+    hive_writer writers[3];
+    for (size_t kind = 0; kind < 3; kind++) {
+        writers[kind] = hive_writer_make(buffers[kind], HIVEI_DUTY_BYTES);
+    }
+    hivei_duty_ask ask = {UINT64_MAX, true, HIVEI_MAX_DUTY_TIME, {HIVE_E_NOT_FINITE, ""}};
+    memset(ask.problem.message, 'x', sizeof ask.problem.message - 1);
+    hivei_duty_ask_write(&writers[0], &ask);
+    hivei_duty_write(&writers[1], &(hivei_duty){UINT64_MAX, true, {INT64_MAX, 0.1, true, true}});
+    hivei_upload_write(&writers[2], &(hivei_upload){1, 2, 3, HIVEI_MAX_UPLOAD_SAMPLES, 0.1, 4});
+    for (size_t kind = 0; kind < 3; kind++) {
+        hive_bytes message = hivei_written(&writers[kind]);
+        CHECK_EQUAL(duty_read_any(kind, message, NULL), HIVE_OK);
+        for (size_t size = 0; size < message.size; size++) {
+            CHECK_EQUAL(duty_read_any(kind, hivei_bytes(message.data, size), NULL), HIVE_E_FORMAT);
+        }
+    }
+}
+
+TEST(duty_uploads_with_numbers_out_of_range_are_refused) {
+    const hivei_upload uploads[] = {{.samples = 0, .epochs = 1},
+                                    {.samples = HIVEI_MAX_UPLOAD_SAMPLES + 1, .epochs = 1},
+                                    {.samples = 1, .epochs = 0},
+                                    {.samples = 1, .epochs = 1e300},
+                                    {.samples = 1, .epochs = hivei_f32_of_bits(0x7fc00000)},
+                                    {.samples = 1, .epochs = 1, .training_time = -1}};
+    for (size_t i = 0; i < HIVEI_COUNT(uploads); i++) {
+        uint8_t buffer[HIVEI_DUTY_BYTES];
+        hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+        hivei_upload_write(&writer, &uploads[i]);
+        hive_error error;
+        CHECK_EQUAL(duty_read_any(2, hivei_written(&writer), &error), HIVE_E_FORMAT);
+        CHECK_CONTAINS(error.message, "the upload is malformed");
+    }
+}
+
 // >>farm: a fixture of a parameter server on node 0, and workers that train by themselves
 //
 // Worker i is on node i, and has 10 i samples. Its training takes `epoch_time` for an epoch, and
@@ -14346,6 +14394,27 @@ TEST(worker_whose_upload_breaks_off_leaves_no_trace) {
         farm_check_step(farm, before, 0x6);
         farm_close(farm);
     }
+}
+
+// The service lets uploads pass one slow peer by itself, but not two.
+TEST(workers_frozen_in_mid_upload_do_not_keep_the_others_out) {
+    test_farm *farm = farm_open(SWARM_SIM, 3, 4 * FARM_LARGE);
+    for (size_t i = 2; i <= 3; i++) {
+        farm->swarm->hosts[i]->traits.up_bytes_per_second = 50e3;
+        farm->swarm->hosts[i]->traits.socket_buffer = 64 * HIVEI_KIB;
+        farm->peers[i].epoch_time = 0;
+    }
+    farm->peers[1].epoch_time = 10 * HIVEI_SECOND;
+    farm_start(farm, (hive_server_config){.deadline_ms = 20000, .max_uploads = 1});
+    float *before = farm_snapshot(farm, 0);
+    hive_op *op = hive_server_round(farm->server);
+    sim_host *const *hosts = farm->swarm->hosts;
+    FARM_UNTIL(farm, hosts[2]->sent.stream_bytes > 50e3 && hosts[3]->sent.stream_bytes > 50e3);
+    farm_strike(farm, 2, FARM_FROZEN);
+    farm_strike(farm, 3, FARM_FROZEN);
+    CHECK_EQUAL(farm_report(farm, op).missing, 2);
+    farm_check_step(farm, before, 0x2);
+    farm_close(farm);
 }
 
 TEST(worker_that_comes_late_joins_the_next_round) {

@@ -1,0 +1,250 @@
+// Federated averaging with a parameter server. One program is the server and its workers:
+//
+//     cc -O2 examples/server.c -o server -pthread
+//     ./server --group-size 2 --overlap --json rounds.jsonl     prints the address to join
+//     ./server --group-size 2 --worker --shard 0 --peers ADDRESS
+//     ./server --group-size 2 --worker --shard 1 --peers ADDRESS
+
+#define HIVE_IMPLEMENTATION
+#include "../hive.h"
+
+#include "learner.h"
+
+#include <time.h>
+
+enum {
+    RECENT_SCORES = 5, // that the early stop looks at
+    MAX_FAILED_ROUNDS = 3
+};
+
+typedef struct {
+    learner_settings common;
+    bool worker;
+    bool overlap;
+    bool extra_work;
+    bool plain_momentum;
+    long rounds;
+    long quorum;
+    long deadline_ms;
+    long timeout_ms;
+    long max_age;
+    long codec;
+    long stop_round;
+    double stop_accuracy;
+    double epochs;
+    double compensation;
+    double momentum;
+    const char *json;
+} settings;
+
+static settings parse_settings(char **arguments) {
+    settings chosen = {.common = learner_defaults("server"),
+                       .rounds = 20,
+                       .quorum = 1,
+                       .deadline_ms = 60000,
+                       .timeout_ms = 60000,
+                       .epochs = 1,
+                       .compensation = 0.04};
+    const flag flags[] = {
+        LEARNER_FLAGS(chosen.common),
+        {"--worker", "train a shard, rather than serve", .on = &chosen.worker},
+        {"--rounds", "the server runs these, and a worker's rate falls over them",
+         .integer = &chosen.rounds, .least = 1, .most = 1e9},
+        {"--codec", "for what this peer sends", .integer = &chosen.codec,
+         .choices = "none|bf16|16bit|8bit|4bit"},
+        {"--timeout-ms", "how long a worker does without a server", .integer = &chosen.timeout_ms,
+         .least = 1, .most = INT32_MAX},
+        {"--epochs", "in a round; this flag and the rest are the server's", .real = &chosen.epochs,
+         .least = 1e-6, .most = 1e6},
+        {"--quorum", "the least uploads that make a step", .integer = &chosen.quorum, .least = 1,
+         .most = HIVE_MAX_GROUP_SIZE},
+        {"--deadline-ms", "how long a round waits for a worker", .integer = &chosen.deadline_ms,
+         .least = 1, .most = INT32_MAX},
+        {"--extra-work", "faster workers train for longer", .on = &chosen.extra_work},
+        {"--overlap", "workers train on while they exchange", .on = &chosen.overlap},
+        {"--max-age", "drop uploads that are more steps old; 0 is the library's default",
+         .integer = &chosen.max_age, .most = INT32_MAX},
+        {"--compensation", "for stale uploads, with overlap", .real = &chosen.compensation,
+         .most = 1e6},
+        {"--momentum", "of the server's steps", .real = &chosen.momentum, .most = 0.999},
+        {"--plain-momentum", "keep the compensation out of it", .on = &chosen.plain_momentum},
+        {"--stop-round", "give up after this round if none of the last five",
+         .integer = &chosen.stop_round, .most = 1e9},
+        {"--stop-accuracy", "has reached this accuracy, in percent", .real = &chosen.stop_accuracy,
+         .most = 100},
+        {"--json", "write a line of JSON for each round to this file", .text = &chosen.json},
+        {0}};
+    flags_parse("server",
+                "Federated averaging. Start one server, and --group-size workers that each have a\n"
+                "--shard. Beyond loopback, set HIVE_SECRET.",
+                flags, arguments);
+    return chosen;
+}
+
+// Waits for an op, and says why if it failed.
+static bool succeeds(hive_op *op) {
+    return hive_wait(op) == HIVE_OK || complain("%s", hive_op_message(op));
+}
+
+// -- A worker --
+
+static void train(learner *self, const settings *chosen, const hive_instruction *instruction) {
+    double elapsed = (double)(instruction->round - 1) / (double)chosen->rounds;
+    float rate = elapsed < 1 ? (float)(chosen->common.rate * (1 - elapsed)) : 0;
+    size_t batch = (size_t)chosen->common.batch_size;
+    double samples = instruction->epochs * (double)self->shard_count;
+    for (uint64_t done = 0; (double)done < samples; done += batch) {
+        learner_backward(self, batch);
+        model_update(&self->net, rate, batch);
+    }
+}
+
+static bool work(learner *self, const settings *chosen) {
+    hive_tensor weights = learner_weights(self);
+    hive_worker_config config = {.name = chosen->common.name,
+                                 .model = {&weights, 1},
+                                 .codec = (hive_codec)chosen->codec,
+                                 .timeout_ms = (int)chosen->timeout_ms};
+    hive_error error;
+    hive_worker *worker = hive_worker_open(self->node, &config, &error);
+    bool ok = worker || complain("%s", error.message);
+    for (bool finished = false; ok && !finished;) {
+        hive_op *op = hive_worker_next(worker, self->shard_count);
+        ok = succeeds(op);
+        const hive_instruction *instruction = hive_op_instruction(op);
+        finished = ok && instruction->finished;
+        if (ok && !finished) {
+            printf("round %llu: %.3g epochs%s\n", (unsigned long long)instruction->round,
+                   instruction->epochs, instruction->dropped ? "; an upload came too late" : "");
+            train(self, chosen, instruction);
+        }
+        hive_op_free(op);
+    }
+    hive_worker_close(worker);
+    return ok;
+}
+
+// -- The server --
+
+typedef struct {
+    FILE *json; // may be NULL
+    long rounds;
+    double recent[RECENT_SCORES];
+    double best;
+} history;
+
+static double now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+static void record(history *past, const hive_server_report *report, learner_score score) {
+    past->recent[past->rounds++ % RECENT_SCORES] = score.accuracy_percent;
+    past->best = score.accuracy_percent > past->best ? score.accuracy_percent : past->best;
+    if (report->missing > 0) {
+        printf("went on without %zu of the workers\n", report->missing);
+    }
+    if (report->refused > 0) {
+        complain("%s", report->refusal.message);
+    }
+    if (past->json) {
+        fprintf(
+            past->json,
+            "{\"round\":%llu,\"accuracy_percent\":%.2f,\"workers\":%zu,\"missing\":%zu,"
+            "\"dropped\":%zu,\"training_ms\":%.1f,\"communication_ms\":%.1f,\"idle_ms\":%.1f}\n",
+            (unsigned long long)report->round, score.accuracy_percent, report->workers,
+            report->missing, report->dropped, report->training_ms, report->communication_ms,
+            report->idle_ms);
+        fflush(past->json);
+    }
+}
+
+static bool should_stop_early(const history *past, const settings *chosen) {
+    bool stops = past->rounds == chosen->stop_round;
+    for (size_t i = 0; i < RECENT_SCORES; i++) {
+        stops = stops && past->recent[i] < chosen->stop_accuracy;
+    }
+    return stops;
+}
+
+// A round that is short of its quorum goes on with the next call, so workers have time to return.
+static bool run_round(learner *self, const settings *chosen, hive_server *server, history *past) {
+    hive_status status = HIVE_E_NO_GROUP;
+    for (int tries = 0; status == HIVE_E_NO_GROUP && tries < MAX_FAILED_ROUNDS; tries++) {
+        hive_op *op = hive_server_round(server);
+        if (succeeds(op)) {
+            learner_score score = learner_report(self, "round", past->rounds + 1, chosen->rounds);
+            record(past, hive_op_server_report(op), score);
+        }
+        status = hive_op_status(op);
+        hive_op_free(op);
+    }
+    return status == HIVE_OK;
+}
+
+static bool run_rounds(learner *self, const settings *chosen, hive_server *server, FILE *json) {
+    history past = {.json = json};
+    double began = now_ms();
+    bool stopped = false;
+    learner_report(self, "round", 0, chosen->rounds);
+    while (past.rounds < chosen->rounds && !stopped) {
+        if (!run_round(self, chosen, server, &past)) {
+            return false;
+        }
+        stopped = should_stop_early(&past, chosen);
+    }
+    if (stopped) {
+        printf("stopped early: the accuracy is still below %g%%\n", chosen->stop_accuracy);
+    }
+    hive_op *op = hive_server_finish(server);
+    bool ok = succeeds(op);
+    hive_op_free(op);
+    if (json) {
+        fprintf(json,
+                "{\"rounds\":%ld,\"stopped_early\":%s,\"best_accuracy_percent\":%.2f,"
+                "\"total_ms\":%.1f}\n",
+                past.rounds, stopped ? "true" : "false", past.best, now_ms() - began);
+    }
+    return ok;
+}
+
+static bool serve(learner *self, const settings *chosen) {
+    hive_tensor weights = learner_weights(self);
+    hive_server_config config = {.name = chosen->common.name,
+                                 .model = {&weights, 1},
+                                 .quorum = (int)chosen->quorum,
+                                 .deadline_ms = (int)chosen->deadline_ms,
+                                 .workers = (int)chosen->common.group_size,
+                                 .epochs = chosen->epochs,
+                                 .extra_work = chosen->extra_work,
+                                 .codec = (hive_codec)chosen->codec,
+                                 .overlap = chosen->overlap,
+                                 .max_age = (int)chosen->max_age,
+                                 .compensation = chosen->compensation ? chosen->compensation : -1,
+                                 .momentum = chosen->momentum,
+                                 .plain_momentum = chosen->plain_momentum};
+    FILE *json = chosen->json ? fopen(chosen->json, "w") : NULL;
+    if (chosen->json && !json) {
+        return complain("%s: %s", chosen->json, strerror(errno));
+    }
+    hive_error error;
+    hive_server *server = hive_server_open(self->node, &config, &error);
+    bool ok = server ? run_rounds(self, chosen, server, json) : complain("%s", error.message);
+    hive_server_close(server);
+    if (json && (ferror(json) | fclose(json))) {
+        return complain("%s could not be written in full", chosen->json);
+    }
+    return ok;
+}
+
+int main(int argc, char **argv) {
+    static learner self;
+    settings chosen = parse_settings(argv + (argc > 0));
+    bool ok = learner_open(&self, &chosen.common) && (chosen.worker ? work : serve)(&self, &chosen);
+    if (ok) {
+        learner_print_hash(&self);
+    }
+    learner_close(&self);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}

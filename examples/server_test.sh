@@ -1,0 +1,74 @@
+#!/bin/sh
+# Tests the server example on loopback: early stop, JSON lines, extra work, and workers that fail.
+#
+#   sh examples/server_test.sh build/server
+# shellcheck source=examples/processes.sh
+. "$(dirname "$0")/processes.sh"
+program=${1:?give it the server program}
+head -c 20000 "$(dirname "$0")/../hive.h" >"$work/text"
+
+# serve FLAG...: starts a server, which the workers that follow will join.
+serve() {
+    unset HIVE_PEERS
+    start_first server "$program" --text "$work/text" --json "$work/rounds" "$@"
+}
+
+# hire SHARD FLAG...
+hire() {
+    start "worker$1" "$program" --text "$work/text" --worker --shard "$@"
+}
+
+# expect COUNT FILE PATTERN: that many of the file's lines match.
+expect() {
+    count=$(grep -c "$3" "$work/$2") || true
+    [ "$count" -eq "$1" ] || fail "$2 has $count lines with $3, not $1: $(cat "$work/$2")"
+}
+
+# stop_early ACCURACY ROUNDS STOPPED: a run of 8 rounds that is judged after the sixth.
+stop_early() {
+    serve --group-size 1 --rounds 8 --epochs 0.1 --overlap --stop-round 6 --stop-accuracy "$1"
+    hire 0 --group-size 1
+    await server worker0
+    expect "$2" rounds '^{"round":.*"accuracy_percent":.*"training_ms":.*"communication_ms":.*}$'
+    best=$(figures server accuracy | sed 1d | sort -n | tail -n 1)
+    expect 1 rounds "^{\"rounds\":$2,\"stopped_early\":$3,\"best_accuracy_percent\":$best,\"total_ms"
+    check_equal_models server worker0 >/dev/null
+}
+
+stop_early 99 6 true
+stop_early 1 8 false
+echo "it stops early only below the threshold"
+
+# An update after every example makes a worker many times slower.
+serve --group-size 2 --rounds 2 --epochs 0.1 --extra-work
+hire 0 --group-size 2
+hire 1 --group-size 2 --batch-size 1
+await server worker0 worker1
+expect 1 worker0 ': 0.1 epochs$'
+expect 2 worker1 ': 0.1 epochs$'
+echo "only the faster worker gets extra work"
+
+# With such a batch, the worker's first round is far from over when the signal comes.
+for signal in KILL STOP; do
+    serve --group-size 2 --rounds 3 --epochs 0.1 --deadline-ms 2000
+    hire 0 --group-size 2
+    hire 1 --group-size 2 --batch-size 1000000
+    await_line worker1 '^round 1:'
+    kill -"$signal" "$(cat "$work/worker1.pid")"
+    await server worker0
+    kill -KILL "$(cat "$work/worker1.pid")" 2>/dev/null || true
+    reap worker1
+    expect 1 rounds '"workers":1,"missing":1,'
+    expect 2 rounds '"workers":1,"missing":0,'
+    check_equal_models server worker0 >/dev/null
+done
+echo "a killed or frozen worker is waited for once"
+
+serve --group-size 2 --rounds 2 --epochs 0.1 2>>"$work/complaints"
+hire 0 --group-size 2
+hire 1 --group-size 2 --hidden 32 2>>"$work/complaints"
+await server worker0
+reap worker1
+[ "$status" -eq 1 ] || fail "a worker with another model ended with status $status"
+expect 2 complaints '("weights") should be'
+echo "a worker with another model is refused, and both ends name the tensor"
