@@ -10701,7 +10701,8 @@ struct hive_node {
 
     hivei_list pending_ops;
     hivei_list done_ops;
-    uint64_t ended_op_count;
+    uint64_t ended_op_count; // and other events that a caller may wait for
+    size_t alerts;           // trainers that want a call, and so keep hive_fd ready
     bool joined;
     int64_t join_timeout;
     hive_error join_error; // why the join has not succeeded so far
@@ -10930,7 +10931,7 @@ static void hivei_unlock(const hive_node *node) {
     if (!background) {
         return;
     }
-    bool has_done = hivei_list_linked(&node->done_ops);
+    bool has_done = hivei_list_linked(&node->done_ops) || node->alerts > 0;
     if (has_done != background->done_raised) {
         background->done_raised = has_done;
         (has_done ? hivei_signal_raise : hivei_signal_clear)(background->done_signal);
@@ -10961,7 +10962,7 @@ static void hivei_loop_free(hive_node *node) {
 }
 
 // Tells whoever polls the node that the call may have given it work.
-static void hivei_leave(hive_node *node) {
+static void hivei_nudge(hive_node *node) {
     hivei_background *background = node->background;
     if (!node->closed && node->io->touched) {
         node->io->touched(node->io);
@@ -10971,6 +10972,10 @@ static void hivei_leave(hive_node *node) {
         background->wakes_at = node->clock.now;
         hivei_signal_raise(background->wake_signal);
     }
+}
+
+static void hivei_leave(hive_node *node) {
+    hivei_nudge(node);
     hivei_unlock(node);
 }
 
@@ -11158,6 +11163,14 @@ static void hivei_op_deliver(hive_op *op) {
     }
 }
 
+// Ends the poll or the wait that is under way.
+static void hivei_wake_waiters(hive_node *node) {
+    node->ended_op_count++;
+    if (node->background) {
+        pthread_cond_broadcast(&node->background->op_ended);
+    }
+}
+
 // Does nothing to an op that has ended.
 HIVEI_PRINTF(3)
 static void hivei_op_end(hive_op *op, hive_status status, const char *format, ...) {
@@ -11169,16 +11182,13 @@ static void hivei_op_end(hive_op *op, hive_status status, const char *format, ..
     hivei_format(&op->outcome, format, arguments);
     va_end(arguments);
     op->outcome.status = status;
-    op->node->ended_op_count++;
     hivei_task_cancel(&op->task);
     hivei_timer_stop(&op->join_timer);
     if (op->kind->stop) {
         op->kind->stop(op);
     }
     hivei_op_deliver(op);
-    if (op->node->background) {
-        pthread_cond_broadcast(&op->node->background->op_ended);
-    }
+    hivei_wake_waiters(op->node);
 }
 
 static void hivei_op_succeed(hive_op *op) {
@@ -11348,6 +11358,15 @@ static bool hivei_spin(hive_node *node) {
     return false;
 }
 
+// Waits until something may have happened.
+static void hivei_await(hive_node *node, bool brisk) {
+    if (node->background) {
+        pthread_cond_wait(&node->background->op_ended, &node->background->mutex);
+    } else if (!brisk || !hivei_spin(node)) {
+        hivei_pass(node, HIVEI_LONGEST_SLEEP);
+    }
+}
+
 hive_status hive_wait(hive_op *op) {
     if (!op) {
         return HIVE_E_MEMORY;
@@ -11356,11 +11375,7 @@ hive_status hive_wait(hive_op *op) {
     hivei_enter(node);
     op->waited_for = true;
     while (hivei_op_pending(op)) {
-        if (node->background) {
-            pthread_cond_wait(&node->background->op_ended, &node->background->mutex);
-        } else if (!op->brisk || !hivei_spin(node)) {
-            hivei_pass(node, HIVEI_LONGEST_SLEEP);
-        }
+        hivei_await(node, op->brisk);
     }
     hivei_list_remove(&op->item);
     if (!node->background && !node->closed) {
@@ -22683,6 +22698,17 @@ static void hivei_seat_read(hive_reader *reader, hivei_seat *seat) {
     }
 }
 
+// The seats follow it.
+static void hivei_plan_write_head(hive_writer *writer, uint64_t random, uint64_t generation,
+                                  size_t least_members, int64_t stall_timeout, size_t seats) {
+    hive_write_array(writer, 5);
+    hive_write_uint(writer, random & HIVEI_ROUND_ID_MASK);
+    hive_write_uint(writer, generation);
+    hive_write_uint(writer, least_members);
+    hive_write_int(writer, HIVEI_MIN(stall_timeout / HIVEI_MILLISECOND, HIVEI_MAX_TIMEOUT_MS));
+    hive_write_array(writer, seats);
+}
+
 static void hivei_plan_free(const hive_allocator *allocator, hivei_plan *plan) {
     hivei_release(allocator, plan->seats);
     hivei_buffer_free(allocator, &plan->encoded);
@@ -23864,6 +23890,15 @@ static void hivei_round_measure(hivei_round *round) {
     round->measured_bandwidth = (uint32_t)HIVEI_MIN(HIVEI_MIN(down, up), HIVEI_FASTEST_MEASURED);
 }
 
+// A node's estimate of its bandwidth, after this round.
+static uint32_t hivei_round_bandwidth(const hivei_round *round, uint32_t before) {
+    uint32_t measured = round->measured_bandwidth;
+    if (measured == 0) {
+        return before;
+    }
+    return before == HIVEI_BANDWIDTH_UNKNOWN ? measured : (before + measured) / 2;
+}
+
 // Ends one attempt. With OUT, it tells the others that this node has left.
 static void hivei_round_wind_up(hivei_round *round, hivei_decision decision) {
     hivei_timer_stop(&round->beat);
@@ -24783,12 +24818,9 @@ static bool hivei_desk_seat_group(hivei_desk *desk, const hivei_group_terms *ter
     hive_writer writer = hive_writer_make(answer->data, capacity);
     hive_write_array(&writer, 2);
     hive_write_uint(&writer, HIVEI_ANSWER_PLAN);
-    hive_write_array(&writer, 5);
-    hive_write_uint(&writer, hivei_random64(desk->node) & HIVEI_ROUND_ID_MASK);
-    hive_write_uint(&writer, desk->generation);
-    hive_write_uint(&writer, terms->least_members);
-    hive_write_int(&writer, terms->stall_timeout / HIVEI_MILLISECOND);
-    hive_write_array(&writer, count + (desk->assistant != NULL));
+    hivei_plan_write_head(&writer, hivei_random64(desk->node), desk->generation,
+                          terms->least_members, terms->stall_timeout,
+                          count + (desk->assistant != NULL));
     for (size_t i = 0; i < count; i++) {
         hivei_seat_write(&writer, &group[i]->seat);
     }
@@ -25785,10 +25817,8 @@ static void hivei_averager_committed(hive_averager *averager) {
     if (average->residual && !average->keeps_values) {
         average->residual->half ^= 1;
     }
-    if (averager->measures && round->measured_bandwidth > 0) {
-        bool first = averager->bandwidth == HIVEI_BANDWIDTH_UNKNOWN;
-        averager->bandwidth = first ? round->measured_bandwidth
-                                    : (averager->bandwidth + round->measured_bandwidth) / 2;
+    if (averager->measures) {
+        averager->bandwidth = hivei_round_bandwidth(round, averager->bandwidth);
     }
     if (averager->bit_count > 0 && !averager->bits_were_set) {
         hivei_averager_shift_bits(averager, &average->plan);
@@ -26238,7 +26268,11 @@ void hive_averager_bits(const hive_averager *averager, char bits[HIVE_MAX_GROUP_
 //
 // An assistant announces itself under the run. The first ticket for a group key opens a post there:
 // a match that always leads, learns the layout from the members, and sits in each group it deals.
+// It also sits in a round that was dealt elsewhere, when the first member of that invites it:
+//
+//   invitation  [run, plan, layout]   a call to "hive.invite"
 
+#define HIVEI_INVITE_METHOD "hive.invite"
 #define HIVEI_POST_IDLE_TIMEOUT (600 * HIVEI_SECOND)
 
 enum {
@@ -26255,6 +26289,7 @@ typedef struct {
 } hivei_assisted_run;
 
 typedef struct hivei_assistant {
+    hivei_method method;
     hivei_list runs;
     size_t run_count;
     hivei_list posts; // the one unused longest comes first
@@ -26313,11 +26348,8 @@ static void hivei_post_touch(hivei_post *post) {
     hivei_timer_start(&node->clock, &post->idle, HIVEI_POST_IDLE_TIMEOUT, hivei_post_expired);
 }
 
-// If there is no room, the members find the assistant absent, and look again.
-static void hivei_post_seated(hivei_match *match, hivei_plan *plan) {
-    hive_node *node = match->node;
-    hivei_post_touch(HIVEI_OWNER(match, hivei_post, match));
-    match->desk.roster.search_began_at = node->clock.now;
+// Takes the plan. If there is no room, the members find the assistant absent, and look again.
+static void hivei_assistant_sit(hive_node *node, hivei_plan *plan, hive_bytes layout) {
     hivei_assisted_round *assisted = node->assistant->round_count < HIVEI_MAX_ASSISTED_ROUNDS
                                          ? HIVEI_NEW(&node->allocator, hivei_assisted_round, 1)
                                          : NULL;
@@ -26334,12 +26366,26 @@ static void hivei_post_seated(hivei_match *match, hivei_plan *plan) {
     round->progress = &assisted->progress;
     round->plan = *plan;
     round->ended = hivei_assisted_round_ended;
-    if (hivei_layout_parse(&node->allocator, &assisted->layout,
-                           hivei_buffer_bytes(&match->desk.layout.encoded), NULL) == HIVE_OK) {
+    if (hivei_layout_parse(&node->allocator, &assisted->layout, layout, NULL) == HIVE_OK &&
+        hivei_layout_check_floats(&assisted->layout, NULL) == HIVE_OK) {
         hivei_round_begin(round);
     } else {
         hivei_assisted_round_free(assisted);
     }
+}
+
+static void hivei_post_seated(hivei_match *match, hivei_plan *plan) {
+    hivei_post_touch(HIVEI_OWNER(match, hivei_post, match));
+    match->desk.roster.search_began_at = match->node->clock.now;
+    hivei_assistant_sit(match->node, plan, hivei_buffer_bytes(&match->desk.layout.encoded));
+}
+
+static hivei_seat hivei_assistant_seat(const hivei_contact *contact) {
+    hivei_seat seat = HIVEI_ZERO;
+    seat.contact = *contact;
+    seat.role = HIVEI_ROLE_ASSISTANT;
+    seat.bandwidth = HIVEI_BANDWIDTH_UNKNOWN;
+    return seat;
 }
 
 static bool hivei_assists(const hive_node *node, hive_bytes name) {
@@ -26372,10 +26418,8 @@ static hivei_match *hivei_post_open(hive_node *node, hive_bytes key) {
     hivei_match *match = &post->match;
     match->seated = hivei_post_seated;
     hivei_match_open(node, match, name, bits);
-    match->seat.contact.id = node->identity.id;
-    match->seat.contact.address = node->address;
-    match->seat.role = HIVEI_ROLE_ASSISTANT;
-    match->seat.bandwidth = HIVEI_BANDWIDTH_UNKNOWN;
+    hivei_contact own = {node->identity.id, node->address};
+    match->seat = hivei_assistant_seat(&own);
     match->standing.can_lead = true;
     match->desk.assistant = &match->seat;
     match->desk.generation = HIVEI_ASSISTANT_GENERATION;
@@ -26384,6 +26428,60 @@ static hivei_match *hivei_post_open(hive_node *node, hive_bytes key) {
     hivei_post_touch(post);
     return match;
 }
+
+// -- Invitations --
+
+// An assistant that stays away is found absent by the round itself.
+static void hivei_invitation_answered(hivei_call *call, const hive_error *failure,
+                                      hive_bytes reply) {
+    (void)call;
+    (void)failure;
+    (void)reply;
+}
+
+// Does nothing unless this node has the plan's first seat, and an assistant its last.
+static void hivei_assistant_invite(const hivei_round *round, hivei_call *call, hive_bytes run) {
+    const hivei_plan *plan = &round->plan;
+    const hivei_seat *last = &plan->seats[plan->count - 1];
+    const hivei_buffer *layout = &round->layout->encoded;
+    size_t size = run.size + plan->encoded.size + layout->size + 16;
+    bool invites = plan->own == 0 && last->role == HIVEI_ROLE_ASSISTANT;
+    void *request = invites ? hivei_allocate_raw(&round->node->allocator, size) : NULL;
+    if (request) {
+        hive_writer writer = hive_writer_make(request, size);
+        hive_write_array(&writer, 3);
+        hive_write_binary(&writer, run.data, run.size);
+        hive_write_binary(&writer, plan->encoded.data, plan->encoded.size);
+        hive_write_binary(&writer, layout->data, layout->size);
+        hivei_call_start(round->node, call, &last->contact, HIVEI_INVITE_METHOD,
+                         hivei_written(&writer), plan->stall_timeout, hivei_invitation_answered);
+    }
+    hivei_release(&round->node->allocator, request);
+}
+
+static void hivei_assistant_serve(hivei_method *method, hivei_channel *channel,
+                                  hive_bytes request) {
+    (void)method;
+    hive_node *node = channel->node;
+    hivei_plan plan = HIVEI_ZERO;
+    hive_reader reader = hive_reader_make(request.data, request.size);
+    hivei_read_fields(&reader, 3);
+    hive_bytes run = hive_read_binary(&reader);
+    hive_bytes encoded = hive_read_binary(&reader);
+    hive_bytes layout = hive_read_binary(&reader);
+    if (reader.status == HIVE_OK && hivei_assists(node, run) &&
+        hivei_plan_parse(node, &plan, encoded) == HIVE_OK &&
+        plan.seats[plan.own].role == HIVEI_ROLE_ASSISTANT &&
+        hivei_id_equal(&plan.seats[0].contact.id, hivei_channel_peer(channel))) {
+        hivei_call_reply(channel, hivei_bytes(NULL, 0));
+        hivei_assistant_sit(node, &plan, layout);
+    } else {
+        hivei_plan_free(&node->allocator, &plan);
+        hivei_call_refuse(channel, HIVE_E_DENIED, "it does not assist that round");
+    }
+}
+
+// -- Opening and closing --
 
 static hive_status hivei_assist_check(const hive_node *node, hive_bytes run, hive_error *error) {
     if (node->client) {
@@ -26422,6 +26520,8 @@ static hive_status hivei_assist(hive_node *node, hive_bytes name, hive_error *er
     hivei_list_append(&node->assistant->runs, &run->item);
     node->assistant->run_count++;
     node->matches->adopt = hivei_post_open;
+    hivei_method_register(node, &node->assistant->method, HIVEI_INVITE_METHOD,
+                          hivei_assistant_serve);
     uint8_t buffer[HIVEI_STANDING_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     hivei_standing standing = {HIVEI_ASSISTANT_GENERATION, hivei_random64(node) | 1, 0, true};
@@ -26452,6 +26552,7 @@ static void hivei_assistant_close(hive_node *node) {
         hivei_presence_close(run->presence);
         hivei_release(&node->allocator, run);
     }
+    hivei_list_remove(&assistant->method.item);
     hivei_release(&node->allocator, assistant);
 }
 
