@@ -177,6 +177,49 @@
 // another's state. Nothing shows that a state is the right one: a member can claim any priority,
 // and give any values.
 //
+// TRAINING
+//
+// Register the model once, and let the trainer's answers drive your loop:
+//
+//     hive_trainer_config config = {.run = "my-run", .target_batch_size = 4096, .steps = 1000};
+//     config.parameters = (hive_tensors){parameters, count};
+//     config.gradients = (hive_tensors){gradients, count};
+//     config.optimizer_state = (hive_tensors){moments, count};
+//     hive_trainer *trainer = hive_trainer_open(node, &config, &error);
+//     hive_advice advice;
+//     size_t samples = 0;
+//     while (trainer && hive_trainer_next(trainer, samples, &advice, &error) == HIVE_OK &&
+//            advice.action != HIVE_DONE) {
+//         samples = advice.action == HIVE_APPLY ? (run_optimizer(), 0) : run_batch(advice.seed);
+//     }
+//     hive_trainer_close(trainer);
+//
+// The same loop serves every mode. With gradients, peers accumulate until they have
+// target_batch_size samples together, and all apply the mean. With local steps each applies its
+// own, and a step averages the parameters. DiLoCo takes a Nesterov step on the mean change instead.
+// Means are weighted by samples. `overlap` computes on during the exchange; it needs `background`
+// to gain much, and since gradients are then a step stale, a momentum of 0.5 is safer than 0.9.
+//
+// One peer, the captain, gives each a quota by its speed and starts the rounds; when it goes,
+// another takes over. A step waits for one batch of the slowest peer at most. A round that fails,
+// or is left with too few samples, takes no step: its peers go back for more. Set min_peers if a
+// peer must never step alone; `peers` in each answer says how many took part.
+//
+// A model is known by its lineage: the starting values and the ids of its rounds. A peer of another
+// lineage loads the run's state, so peers may start from different weights, late, or after a crash.
+// Rounding is no part of a lineage, so builds may differ; averaging the parameters mends the drift.
+// If a run splits, each part with min_peers goes on, and when they meet the one with more peers and
+// more computing behind it wins. A run that began from nothing gives way to a checkpoint during its
+// first minute of computing. A checkpoint that no trainer wrote gives just the starting values.
+//
+// Without `background`, a peer is heard only inside trainer calls, and the others allow for twice
+// its usual batch on top of stall_timeout_ms. Use `background` if batches are long or uneven. If no
+// trainer can be dialled, run hive_assist for the run on any public host.
+//
+// A trainer keeps two copies of each tensor that it averages, and one more each for overlap, for a
+// local mode's last step, for the outer momentum, and while it gives or loads the state. Error
+// feedback takes two. Gradients and changes in f16 or bf16 are kept and sent as f32.
+//
 // PARAMETER SERVER
 //
 // For data that can't move. A server holds an f32 model, and workers find it by name. In a round
@@ -288,6 +331,10 @@
 //   Snapshots at a donor         4 different ones; whoever asks then waits for one to go
 //   Donors that a download knows 1,024, the best 256 of each listing; it starts over up to 31 times
 //   Waits of a download          10 minutes for one snapshot; 20 s for a piece if others could serve
+//   Trainers in a run            255; its name, 128 bytes
+//   Steps; samples in a step     2^48 each
+//   A trainer's tensors          as in a round, for all of its lists together; metadata, 64 KiB
+//   A step's wait for a peer     timeout_ms, for one that computes or loads the state
 //
 // SECTIONS
 //
@@ -366,6 +413,15 @@
 //   tender     lists the donors of a state, asks them, and chooses whose snapshot to wait for
 //   download   fetches a state's pieces from the donors that hold it, and checks each
 //   progress   the record that each trainer keeps under its run, and the totals of them all
+//   lineage    where a model comes from, and which of two a run should go on with
+//   pace       how much each peer should do toward a step, so that all are ready at the same time
+//   orders     what the trainers of a run and their captain say to each other
+//   captain    decides from its mates' reports which model is the run's, and when it takes a step
+//   team       finds the captain of a run, and follows it or is it
+//   replica    one trainer's copy of the model, as the user holds it and as joiners and files get it
+//   freight    what each mode of training sends to a round, and what it makes of the mean
+//   learner    a trainer's side on the node's loop, which obeys orders with rounds and downloads
+//   trainer    the user's calls, which take in each batch and find the next thing to do
 //   model      an f32 model as one flat vector, and a sweep over it that spans many polls
 //   fedavg     a parameter server's arithmetic: sums of changes, the step, and extra work
 //   duty       the messages between a parameter server and its workers
@@ -28697,6 +28753,3352 @@ hive_op *hive_progress(hive_node *node, const char *run) {
 const hive_run_progress *hive_op_run_progress(const hive_op *op) {
     bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_progress_kind;
     return known ? &((const hivei_progress *)op)->totals : NULL;
+}
+
+// >>lineage: where a model comes from, and which of two a run should go on with
+//
+//   lineage  [step, hash, origin, effort, age in ms, restored]
+//
+// Peers with the same step and hash hold the same model, but for rounding. When a run has split,
+// effort decides: the time that the steps took, times the square of the peers in them. So a peer
+// that races ahead alone loses to a majority however fast it is, newcomers lose to a veteran
+// however many they are, and a checkpoint loses to the run that went on from it.
+
+#define HIVEI_MAX_EFFORT ((uint64_t)1 << 62)
+// A run that began from nothing gives way to another run's checkpoint for this long.
+#define HIVEI_LINEAGE_YOUTH_MS 60000
+
+typedef struct {
+    uint64_t step;
+    uint64_t hash;   // of the starting values, and then of each committed round's id
+    uint64_t origin; // the hash after the first round, which is random; 0 until then
+    uint64_t effort;
+    uint64_t age_ms;
+    bool restored; // it has come through a checkpoint
+} hivei_lineage;
+
+static void hivei_lineage_write(hive_writer *writer, const hivei_lineage *lineage) {
+    hive_write_array(writer, 6);
+    hive_write_uint(writer, lineage->step);
+    hive_write_uint(writer, lineage->hash);
+    hive_write_uint(writer, lineage->origin);
+    hive_write_uint(writer, lineage->effort);
+    hive_write_uint(writer, lineage->age_ms);
+    hive_write_bool(writer, lineage->restored);
+}
+
+static void hivei_lineage_read(hive_reader *reader, hivei_lineage *lineage) {
+    size_t extra = hivei_read_fields(reader, 6);
+    lineage->step = hivei_read_bounded(reader, HIVEI_MAX_COUNT);
+    lineage->hash = hive_read_uint(reader);
+    lineage->origin = hive_read_uint(reader);
+    lineage->effort = hivei_read_bounded(reader, HIVEI_MAX_EFFORT);
+    lineage->age_ms = hivei_read_bounded(reader, HIVEI_MAX_EFFORT);
+    lineage->restored = hive_read_bool(reader);
+    hivei_skip_fields(reader, extra);
+}
+
+static bool hivei_lineage_equal(const hivei_lineage *left, const hivei_lineage *right) {
+    return left->step == right->step && left->hash == right->hash;
+}
+
+// `peers` is at most HIVEI_MAX_MEMBERS, and `duration_ms` at most HIVEI_MAX_TIMEOUT_MS.
+static void hivei_lineage_credit(hivei_lineage *lineage, size_t peers, uint64_t duration_ms) {
+    uint64_t effort = lineage->effort + (uint64_t)peers * peers * HIVEI_MAX(duration_ms, 1);
+    lineage->effort = HIVEI_MIN(effort, HIVEI_MAX_EFFORT);
+}
+
+static void hivei_lineage_commit(hivei_lineage *lineage, uint64_t round_id, size_t peers,
+                                 uint64_t duration_ms) {
+    lineage->step = HIVEI_MIN(lineage->step + 1, HIVEI_MAX_COUNT);
+    lineage->hash = hivei_mix(hivei_mix(lineage->hash) ^ round_id);
+    lineage->origin = lineage->origin ? lineage->origin : lineage->hash | 1;
+    lineage->age_ms = HIVEI_MIN(lineage->age_ms + duration_ms, HIVEI_MAX_EFFORT);
+    hivei_lineage_credit(lineage, peers, duration_ms);
+}
+
+static bool hivei_lineage_is_young(const hivei_lineage *lineage) {
+    return !lineage->restored && lineage->age_ms < HIVEI_LINEAGE_YOUTH_MS;
+}
+
+// Positive if `left` is the better, negative if `right` is, and 0 if there is no telling.
+static int hivei_lineage_compare(const hivei_lineage *left, const hivei_lineage *right) {
+    if ((left->step == 0) != (right->step == 0)) {
+        return left->step > 0 ? 1 : -1;
+    }
+    bool strangers = left->origin != right->origin || left->step == 0;
+    if (strangers && left->restored && hivei_lineage_is_young(right)) {
+        return 1;
+    }
+    if (strangers && right->restored && hivei_lineage_is_young(left)) {
+        return -1;
+    }
+    return (left->effort > right->effort) - (left->effort < right->effort);
+}
+
+// >>pace: how much each peer should do toward a step, so that all are ready at the same time
+
+#define HIVEI_LONGEST_PACE ((int64_t)HIVEI_MAX_TIMEOUT_MS * HIVEI_MILLISECOND)
+// A peer that would be late by less than this, and a quarter of its time, finishes its quota.
+#define HIVEI_PACE_SLACK (20 * HIVEI_MILLISECOND)
+
+// Work is counted in samples where a step has a target, and in batches where it has local steps.
+typedef struct {
+    uint64_t done;
+    uint64_t batch;     // the work in one; 0 if none has counted yet
+    int64_t batch_time; // 0 until it has computed one
+} hivei_pace;
+
+typedef struct {
+    uint64_t work; // in all, toward the step; 0 asks for no more
+    int64_t time;  // for what is left of it
+} hivei_quota;
+
+typedef struct {
+    uint64_t work;
+    bool by_each; // it is each peer's own goal, rather than one for their sum
+} hivei_goal;
+
+static void hivei_pace_note_batch(hivei_pace *pace, int64_t duration) {
+    duration = HIVEI_MAX(HIVEI_MIN(duration, HIVEI_LONGEST_PACE), 1);
+    pace->batch_time = pace->batch_time ? (pace->batch_time + duration) / 2 : duration;
+}
+
+// How long it takes to get from what is done to `work`.
+static int64_t hivei_pace_time_for(const hivei_pace *pace, uint64_t work) {
+    uint64_t batch = HIVEI_MAX(pace->batch, 1);
+    uint64_t batches = (work - HIVEI_MIN(pace->done, work) + batch - 1) / batch;
+    uint64_t each = (uint64_t)HIVEI_MAX(pace->batch_time, 1);
+    return batches > (uint64_t)HIVEI_LONGEST_PACE / each ? HIVEI_LONGEST_PACE
+                                                         : (int64_t)(batches * each);
+}
+
+// Whether a peer that has computed for `busy` since it got its quota should come with what it has.
+static bool hivei_pace_is_due(const hivei_pace *pace, const hivei_quota *quota, int64_t busy) {
+    int64_t ends_at = busy + hivei_pace_time_for(pace, quota->work);
+    return pace->done >= quota->work ||
+           (busy > quota->time && ends_at > quota->time + quota->time / 4 + HIVEI_PACE_SLACK);
+}
+
+// The work that it adds in `time`, in whole batches. Each peer brings at least one to a step.
+static uint64_t hivei_pace_work_in(const hivei_pace *pace, int64_t time) {
+    uint64_t batch = HIVEI_MAX(pace->batch, 1);
+    uint64_t batches = pace->batch ? (uint64_t)(time / HIVEI_MAX(pace->batch_time, 1)) : 0;
+    batches = HIVEI_MAX(batches, (uint64_t)(pace->done == 0));
+    return HIVEI_MIN(batches, HIVEI_MAX_COUNT / batch) * batch;
+}
+
+static uint64_t hivei_paces_total(const hivei_pace *paces, size_t count, int64_t time) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < count; i++) {
+        total += paces[i].done + hivei_pace_work_in(&paces[i], time);
+    }
+    return total;
+}
+
+// Finds the shortest time in which they reach the target together, and asks for no batch more.
+static void hivei_paces_share(const hivei_pace *paces, size_t count, uint64_t target,
+                              hivei_quota *quotas) {
+    int64_t too_short = 0;
+    int64_t time = hivei_paces_total(paces, count, 0) >= target ? 0 : HIVEI_LONGEST_PACE;
+    while (time - too_short > 1) {
+        int64_t middle = too_short + (time - too_short) / 2;
+        *(hivei_paces_total(paces, count, middle) >= target ? &time : &too_short) = middle;
+    }
+    uint64_t total = hivei_paces_total(paces, count, too_short);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t least = hivei_pace_work_in(&paces[i], too_short);
+        uint64_t more = total < target ? hivei_pace_work_in(&paces[i], time) : least;
+        total += more - least;
+        // Where one batch is all there is time for, one of any size will do.
+        bool one = paces[i].done == 0 && time == 0;
+        quotas[i].work = one ? 1 : more > 0 ? HIVEI_MIN(paces[i].done + more, HIVEI_MAX_COUNT) : 0;
+        quotas[i].time = time;
+    }
+}
+
+// Each has until the first of them is done.
+static void hivei_paces_race(const hivei_pace *paces, size_t count, uint64_t work,
+                             hivei_quota *quotas) {
+    int64_t time = HIVEI_LONGEST_PACE;
+    for (size_t i = 0; i < count; i++) {
+        time = paces[i].batch ? HIVEI_MIN(time, hivei_pace_time_for(&paces[i], work)) : time;
+    }
+    for (size_t i = 0; i < count; i++) {
+        bool goes_on = paces[i].done == 0 || paces[i].batch_time <= time + HIVEI_PACE_SLACK;
+        quotas[i].work = goes_on ? work : 0;
+        quotas[i].time = time;
+    }
+}
+
+static bool hivei_paces_meet_goal(const hivei_pace *paces, size_t count, hivei_goal goal) {
+    uint64_t done = 0;
+    for (size_t i = 0; i < count; i++) {
+        done = goal.by_each ? HIVEI_MAX(done, paces[i].done) : done + paces[i].done;
+    }
+    return done >= goal.work;
+}
+
+// They don't meet the goal yet, so at least one is asked for more.
+static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal goal,
+                               hivei_quota *quotas) {
+    (goal.by_each ? hivei_paces_race : hivei_paces_share)(paces, count, goal.work, quotas);
+}
+
+// >>orders: what the trainers of a run and their captain say to each other
+//
+// One trainer is the captain. It holds no power over the model: it only sees where each peer is,
+// and says who works, who loads and who is in a round. Any peer can take its place.
+//
+//   report  [serial, phase, lineage, held ms, done, batch, batch time, quiet ms, least peers,
+//            digest, stuck, seat]
+//   order   [kind, serial, quiet ms, hindrance, peers, quota's work, quota's time, held ms, body]
+//
+// Both are sent on every change and as a heartbeat. A report carries the serial of the last order
+// that it knows, so the captain can tell one that crossed an order.
+//
+//   new -----work----> working --quota done--> ready --plan--> seated --commit--> working
+//                         ^                    |  ^-------------------------failure
+//                         +--------work--------+
+//   working --`steps` reached--> closing --finish--> done; or by a plan to seated, if models differ
+//   any but seated and done --load--> loading --> new
+//   any but seated and loading --leave--> done, with an error
+
+typedef enum {
+    HIVEI_PHASE_NEW = 0, // it waits to hear that its model is the run's
+    HIVEI_PHASE_WORKING = 1,
+    HIVEI_PHASE_READY = 2,
+    HIVEI_PHASE_SEATED = 3,
+    HIVEI_PHASE_LOADING = 4,
+    HIVEI_PHASE_CLOSING = 5,
+    HIVEI_PHASE_DONE = 6,
+    HIVEI_PHASE_COUNT = 7
+} hivei_phase;
+
+typedef enum {
+    HIVEI_ORDER_BEAT = 0,
+    HIVEI_ORDER_WORK = 1,
+    HIVEI_ORDER_PLAN = 2, // the body is a plan, and the quota is for the step after it
+    HIVEI_ORDER_LOAD =
+        3, // the body is [lineage, [contact, ...]]: the run's model, and who holds it
+    HIVEI_ORDER_FINISH = 4,
+    HIVEI_ORDER_LEAVE = 5
+} hivei_order_kind;
+
+// Why there can be no step.
+typedef enum {
+    HIVEI_HINDRANCE_NONE = 0,
+    HIVEI_HINDRANCE_TOO_FEW = 1,
+    HIVEI_HINDRANCE_NO_REDUCER = 2,
+    HIVEI_HINDRANCE_NO_CAPTAIN = 3
+} hivei_hindrance;
+
+enum {
+    HIVEI_REPORT_BYTES = 160 + HIVEI_SEAT_BYTES,
+    HIVEI_ORDER_BYTES = 80, // at most, without the body
+    HIVEI_CONTACT_BYTES = 56
+};
+
+typedef struct {
+    uint64_t serial;
+    hivei_phase phase;
+    hivei_lineage lineage;
+    int64_t held; // how long it has worked on that lineage
+    hivei_pace pace;
+    int64_t quiet; // how long it may be silent while it computes
+    size_t least_peers;
+    uint64_t digest; // of its model, while it is closing
+    bool stuck;      // it has given up on loading
+    hivei_seat seat;
+} hivei_report;
+
+typedef struct {
+    uint64_t kind; // one that isn't known is a beat
+    uint64_t serial;
+    int64_t quiet;
+    hivei_hindrance hindrance;
+    size_t peers;
+    hivei_quota quota;
+    int64_t held; // for the lineage to be credited with
+    hive_bytes body;
+} hivei_order;
+
+static void hivei_write_duration(hive_writer *writer, int64_t duration) {
+    hive_write_int(writer, HIVEI_MIN(duration, HIVEI_LONGEST_PACE) / HIVEI_MILLISECOND);
+}
+
+static int64_t hivei_read_duration(hive_reader *reader) {
+    return (int64_t)hivei_read_bounded(reader, HIVEI_MAX_TIMEOUT_MS) * HIVEI_MILLISECOND;
+}
+
+static void hivei_orders_write_contact(hive_writer *writer, const hivei_contact *contact) {
+    hive_write_array(writer, 2);
+    hive_write_binary(writer, &contact->id, sizeof contact->id);
+    hivei_write_address(writer, &contact->address);
+}
+
+static void hivei_orders_read_contact(hive_reader *reader, hivei_contact *contact) {
+    size_t extra = hivei_read_fields(reader, 2);
+    hivei_read_exact(reader, &contact->id, sizeof contact->id);
+    hivei_read_address(reader, &contact->address);
+    hivei_skip_fields(reader, extra);
+    if (!hivei_address_is_dialable(&contact->address)) {
+        contact->address.port = 0;
+    }
+}
+
+static void hivei_report_write(hive_writer *writer, const hivei_report *report) {
+    hive_write_array(writer, 12);
+    hive_write_uint(writer, report->serial);
+    hive_write_uint(writer, report->phase);
+    hivei_lineage_write(writer, &report->lineage);
+    hivei_write_duration(writer, report->held);
+    hive_write_uint(writer, report->pace.done);
+    hive_write_uint(writer, report->pace.batch);
+    hive_write_int(writer, report->pace.batch_time);
+    hivei_write_duration(writer, report->quiet);
+    hive_write_uint(writer, report->least_peers);
+    hive_write_uint(writer, report->digest);
+    hive_write_bool(writer, report->stuck);
+    hivei_seat_write(writer, &report->seat);
+}
+
+static bool hivei_report_read(hive_bytes message, hivei_report *report) {
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 12);
+    report->serial = hive_read_uint(&reader);
+    report->phase = (hivei_phase)hivei_read_bounded(&reader, HIVEI_PHASE_DONE);
+    hivei_lineage_read(&reader, &report->lineage);
+    report->held = hivei_read_duration(&reader);
+    report->pace.done = hivei_read_bounded(&reader, HIVEI_MAX_COUNT);
+    report->pace.batch = hivei_read_bounded(&reader, HIVEI_MAX_COUNT);
+    report->pace.batch_time = (int64_t)hivei_read_bounded(&reader, HIVEI_LONGEST_PACE);
+    report->quiet = hivei_read_duration(&reader);
+    report->least_peers = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
+    report->digest = hive_read_uint(&reader);
+    report->stuck = hive_read_bool(&reader);
+    hivei_seat_read(&reader, &report->seat);
+    report->seat.gather = hivei_bytes(NULL, 0);
+    return reader.status == HIVE_OK && hivei_seat_receives(&report->seat) &&
+           report->seat.weight <= (double)HIVEI_MAX_COUNT;
+}
+
+static void hivei_order_write(hive_writer *writer, const hivei_order *order) {
+    hive_write_array(writer, 9);
+    hive_write_uint(writer, order->kind);
+    hive_write_uint(writer, order->serial);
+    hivei_write_duration(writer, order->quiet);
+    hive_write_uint(writer, order->hindrance);
+    hive_write_uint(writer, order->peers);
+    hive_write_uint(writer, order->quota.work);
+    hive_write_int(writer, order->quota.time);
+    hivei_write_duration(writer, order->held);
+    hive_write_binary(writer, order->body.data, order->body.size);
+}
+
+static bool hivei_order_read(hive_bytes message, hivei_order *order) {
+    hive_reader reader = hive_reader_make(message.data, message.size);
+    hivei_read_fields(&reader, 9);
+    order->kind = hive_read_uint(&reader);
+    order->serial = hive_read_uint(&reader);
+    order->quiet = hivei_read_duration(&reader);
+    uint64_t hindrance = hive_read_uint(&reader);
+    order->hindrance = (hivei_hindrance)HIVEI_MIN(hindrance, (uint64_t)HIVEI_HINDRANCE_NO_CAPTAIN);
+    order->peers = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
+    order->quota.work = hivei_read_bounded(&reader, HIVEI_MAX_COUNT);
+    order->quota.time = (int64_t)hivei_read_bounded(&reader, HIVEI_LONGEST_PACE);
+    order->held = hivei_read_duration(&reader);
+    order->body = hive_read_binary(&reader);
+    return reader.status == HIVE_OK;
+}
+
+// >>captain: decides from its mates' reports which model is the run's, and when it takes a step
+//
+// Whenever nobody is in a round, it picks the best lineage and has all others load it. A step
+// waits for every mate that works or loads, so a joiner catches up however fast the run is. When
+// all are ready, it deals one round, or asks for more if their work falls short of the goal.
+//
+// A lineage is only a claim. If it can't be loaded, the smaller side is told to leave the run, so
+// that neither side's model is lost.
+
+#define HIVEI_REDEAL_PAUSE (20 * HIVEI_MILLISECOND)
+#define HIVEI_LONGEST_REDEAL_PAUSE HIVEI_SECOND
+#define HIVEI_MERGE_PATIENCE (2 * HIVEI_SECOND)
+#define HIVEI_ASSISTANTS_LISTING_PAUSE HIVEI_SECOND
+
+enum {
+    HIVEI_MAX_MATES = HIVEI_MAX_MEMBERS - 1 // which leaves a seat for an assistant
+};
+
+typedef struct hivei_captain hivei_captain;
+
+typedef struct {
+    hivei_list item;
+    hivei_captain *captain;
+    hivei_channel *channel; // NULL for this node
+    hive_id id;
+    hivei_timer silence;
+    hivei_report report; // with the phase that the last order leads to
+    uint64_t serial;     // of that order
+    bool reported;
+    bool unpaced;   // it came during this step, and has no share of it yet
+    bool dismissed; // it was told to leave
+    bool overdue;   // it has used up the timeout, and is not waited for
+} hivei_mate;
+
+// Times are on the patient clock.
+struct hivei_captain {
+    // Set by the owner.
+    hive_node *node;
+    hive_bytes run;
+    hivei_goal goal;
+    int64_t timeout;
+    int64_t stall_timeout;
+    void (*ordered)(hivei_captain *captain, const hivei_order *order); // for this node
+    // A mate has gone. `failure` is NULL if it has left the run.
+    void (*dropped)(hivei_captain *captain, const hive_id *id, const hive_error *failure);
+    bool established; // no better captain is known, so it may give orders
+
+    hivei_list mates;
+    size_t count;
+    hivei_mate own;
+    hivei_task task;
+    hivei_timer pause;
+    hivei_buffer body;
+    hivei_buffer message;
+
+    hivei_lineage chosen;
+    hivei_hindrance hindrance;
+    size_t holders;
+    int64_t unhurried_at; // when nobody last waited for another
+    int64_t step_due_at;
+    size_t merged_count; // it waits for as many mates, but only until `deals_after`
+    int64_t deals_after;
+    hivei_lineage dealt; // the last round's start
+    int64_t dealt_at;
+    unsigned redeals;
+
+    hive_op *listing;
+    int64_t listed_at;
+    hivei_contact assistant; // its port is 0 if there is none
+};
+
+static void hivei_captain_decide(hivei_task *task);
+
+static void hivei_captain_wake(hivei_captain *captain) {
+    hivei_defer(captain->node, &captain->task, hivei_captain_decide);
+}
+
+// -- Mates --
+
+// Gives the order, and notes the phase that it leads to. Out of memory, the next beat tries again.
+static void hivei_mate_order(hivei_mate *mate, hivei_order order, hivei_phase phase) {
+    hivei_captain *captain = mate->captain;
+    hivei_buffer *message = &captain->message;
+    if (mate->channel && !hivei_buffer_reserve(&captain->node->allocator, message,
+                                               HIVEI_ORDER_BYTES + order.body.size)) {
+        return;
+    }
+    mate->serial += order.kind != HIVEI_ORDER_BEAT;
+    mate->report.phase = phase;
+    order.serial = mate->serial;
+    order.quiet = captain->own.report.quiet;
+    order.hindrance = captain->established ? captain->hindrance : HIVEI_HINDRANCE_NO_CAPTAIN;
+    order.peers = captain->holders;
+    if (mate->channel) {
+        hive_writer writer = hive_writer_make(message->data, message->capacity);
+        hivei_order_write(&writer, &order);
+        hivei_channel_send(mate->channel, hivei_written(&writer));
+    } else {
+        captain->ordered(captain, &order);
+    }
+}
+
+static hivei_order hivei_order_of(hivei_order_kind kind) {
+    hivei_order order = HIVEI_ZERO;
+    order.kind = kind;
+    return order;
+}
+
+static void hivei_mate_put_to_work(hivei_mate *mate, hivei_quota quota) {
+    hivei_order order = hivei_order_of(HIVEI_ORDER_WORK);
+    order.quota = quota;
+    hivei_mate_order(mate, order, HIVEI_PHASE_WORKING);
+}
+
+static void hivei_mate_free(hivei_mate *mate) {
+    hivei_captain *captain = mate->captain;
+    captain->count--;
+    hivei_timer_stop(&mate->silence);
+    hivei_list_remove(&mate->item);
+    hivei_release(&captain->node->allocator, mate);
+}
+
+static void hivei_mate_drop(hivei_mate *mate, const hive_error *failure) {
+    hivei_captain *captain = mate->captain;
+    hive_id id = mate->id;
+    hivei_log(captain->node, HIVE_LOG_INFO, "peer %s has left the run%s%s", hivei_id_text(&id).text,
+              failure ? ": " : "", failure ? failure->message : "");
+    hivei_mate_free(mate);
+    hivei_captain_wake(captain);
+    captain->dropped(captain, &id, failure);
+}
+
+static void hivei_mate_expel(hivei_mate *mate, hive_status status, const char *cause) {
+    hive_error failure;
+    hivei_fail(&failure, status, "%s", cause);
+    hivei_call_refuse(mate->channel, status, "%s", cause);
+    hivei_mate_drop(mate, &failure);
+}
+
+static void hivei_mate_fell_silent(hivei_timer *timer) {
+    hivei_mate *mate = HIVEI_OWNER(timer, hivei_mate, silence);
+    hivei_channel_doubt_link(mate->channel);
+    hivei_mate_expel(mate, HIVE_E_PEER_LOST, "it fell silent");
+}
+
+static void hivei_mate_await(hivei_mate *mate) {
+    hivei_captain *captain = mate->captain;
+    hivei_timer_start(&captain->node->patience, &mate->silence,
+                      captain->stall_timeout + mate->report.quiet, hivei_mate_fell_silent);
+}
+
+static void hivei_mate_take_report(hivei_mate *mate, const hivei_report *report) {
+    if (report->serial == mate->serial) {
+        mate->report = *report;
+        mate->reported = true;
+        mate->overdue &=
+            report->phase == HIVEI_PHASE_WORKING || report->phase == HIVEI_PHASE_LOADING;
+        hivei_captain_wake(mate->captain);
+    }
+}
+
+static void hivei_mate_hear(hivei_channel *channel, hive_bytes message) {
+    hivei_mate *mate = (hivei_mate *)channel->owner;
+    hivei_report report = HIVEI_ZERO;
+    if (hivei_report_read(message, &report) && hivei_id_equal(&report.seat.contact.id, &mate->id)) {
+        hivei_mate_take_report(mate, &report);
+        hivei_mate_await(mate);
+    } else {
+        hivei_mate_expel(mate, HIVE_E_FORMAT, "its report is malformed");
+    }
+}
+
+static void hivei_mate_closed(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
+    (void)last;
+    hivei_mate_drop((hivei_mate *)channel->owner, failure);
+}
+
+// Takes on the caller, which was the captain of `count` peers. False means out of memory.
+static bool hivei_captain_enrol(hivei_captain *captain, hivei_channel *channel, size_t count) {
+    static const hivei_channel_handler handler = {hivei_mate_hear, hivei_mate_closed, NULL, NULL,
+                                                  NULL};
+    // A peer that has restarted may come again before its old call is known to be dead.
+    HIVEI_EACH (old, &captain->mates, hivei_mate, item) {
+        if (old->channel && hivei_id_equal(&old->id, hivei_channel_peer(channel))) {
+            hivei_call_refuse(old->channel, HIVE_E_CANCELLED, "this peer has come again");
+            hivei_mate_free(old);
+        }
+    }
+    hivei_mate *mate = HIVEI_NEW(&captain->node->allocator, hivei_mate, 1);
+    if (!mate) {
+        return false;
+    }
+    if (count > 1) {
+        captain->merged_count = captain->count + count;
+        captain->deals_after = captain->node->patience.now + HIVEI_MERGE_PATIENCE;
+    }
+    mate->captain = captain;
+    mate->channel = channel;
+    mate->id = *hivei_channel_peer(channel);
+    captain->count++;
+    hivei_list_append(&captain->mates, &mate->item);
+    hivei_call_hold(channel, &handler, mate);
+    hivei_mate_await(mate);
+    hivei_mate_order(mate, hivei_order_of(HIVEI_ORDER_BEAT), HIVEI_PHASE_NEW);
+    return true;
+}
+
+static void hivei_captain_beat(hivei_captain *captain) {
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        hivei_mate_order(mate, hivei_order_of(HIVEI_ORDER_BEAT), mate->report.phase);
+    }
+}
+
+// -- Choosing the model --
+
+static bool hivei_mate_stands(const hivei_mate *mate) {
+    return mate->report.phase != HIVEI_PHASE_LOADING && !mate->dismissed;
+}
+
+static bool hivei_mate_holds(const hivei_mate *mate, const hivei_lineage *lineage) {
+    return hivei_mate_stands(mate) && hivei_lineage_equal(&mate->report.lineage, lineage);
+}
+
+// A mate's lineage, with credit for a step that several are still working on. Its holders have
+// that much to lose, and they may be a majority that a single peer has just overtaken.
+static hivei_lineage hivei_captain_appraise(const hivei_captain *captain, const hivei_mate *one) {
+    hivei_lineage lineage = one->report.lineage;
+    size_t holders = 0;
+    int64_t held = 0;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (hivei_mate_holds(mate, &lineage)) {
+            holders++;
+            held = HIVEI_MAX(held, mate->report.held);
+            lineage.restored |= mate->report.lineage.restored;
+        }
+    }
+    if (holders > 1) {
+        hivei_lineage_credit(&lineage, holders - 1, (uint64_t)(held / HIVEI_MILLISECOND));
+    }
+    return lineage;
+}
+
+// A tie goes to the last choice. False if all are loading.
+static bool hivei_captain_choose(hivei_captain *captain) {
+    hivei_lineage best = HIVEI_ZERO;
+    bool found = false;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (!hivei_mate_stands(mate) || (found && hivei_mate_holds(mate, &best))) {
+            continue;
+        }
+        hivei_lineage other = hivei_captain_appraise(captain, mate);
+        int order = found ? hivei_lineage_compare(&other, &best) : 1;
+        if (order > 0 || (order == 0 && hivei_lineage_equal(&other, &captain->chosen))) {
+            best = other;
+        }
+        found = true;
+    }
+    captain->chosen = best;
+    return found;
+}
+
+// A writer over the captain's buffer for bodies, with no room if memory is out.
+static hive_writer hivei_captain_body(hivei_captain *captain) {
+    size_t size = HIVEI_ORDER_BYTES + (captain->count + 1) * HIVEI_SEAT_BYTES;
+    uint8_t *data = hivei_buffer_reserve(&captain->node->allocator, &captain->body, size);
+    return hive_writer_make(data, data ? size : 0);
+}
+
+static void hivei_captain_send_to_load(hivei_captain *captain, hivei_mate *stray) {
+    size_t count = 0;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        count += hivei_mate_holds(mate, &captain->chosen);
+    }
+    hive_writer writer = hivei_captain_body(captain);
+    hive_write_array(&writer, 2);
+    hivei_lineage_write(&writer, &captain->chosen);
+    hive_write_array(&writer, count);
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (hivei_mate_holds(mate, &captain->chosen)) {
+            hivei_orders_write_contact(&writer, &mate->report.seat.contact);
+        }
+    }
+    if (writer.status == HIVE_OK) {
+        hivei_order order = hivei_order_of(HIVEI_ORDER_LOAD);
+        order.body = hivei_written(&writer);
+        hivei_mate_order(stray, order, HIVEI_PHASE_LOADING);
+    }
+}
+
+// Has every stray load, or once all have tried, settles with those that are stuck. Of two sides of
+// one size, one that has trained prevails over a claim. True if the choice must be made again.
+static bool hivei_captain_round_up(hivei_captain *captain) {
+    size_t holders = 0;
+    size_t stuck = 0;
+    bool trained = false;
+    bool loading = false;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        const hivei_report *report = &mate->report;
+        bool holds = hivei_mate_holds(mate, &captain->chosen);
+        bool strays = !holds && hivei_mate_stands(mate) && report->phase != HIVEI_PHASE_DONE;
+        if (strays && !report->stuck) {
+            hivei_captain_send_to_load(captain, mate);
+        }
+        holders += holds;
+        stuck += strays && report->stuck;
+        trained |= strays && report->stuck && report->lineage.step > 0;
+        loading |= report->phase == HIVEI_PHASE_LOADING && !mate->overdue;
+    }
+    if (stuck == 0 || loading) {
+        return false;
+    }
+    bool unbacked = stuck + trained > holders;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        bool holds = hivei_mate_holds(mate, &captain->chosen);
+        if (unbacked ? holds : !holds && hivei_mate_stands(mate) && mate->report.stuck) {
+            mate->dismissed = true;
+            hivei_mate_order(mate, hivei_order_of(HIVEI_ORDER_LEAVE), HIVEI_PHASE_DONE);
+        }
+    }
+    return unbacked;
+}
+
+// -- Dealing --
+
+// The mates in one phase, all of which hold the chosen lineage.
+typedef struct {
+    hivei_mate *mates[HIVEI_MAX_MATES];
+    hivei_pace paces[HIVEI_MAX_MATES];
+    hivei_quota quotas[HIVEI_MAX_MATES];
+    size_t count;
+} hivei_muster;
+
+static void hivei_captain_muster(const hivei_captain *captain, hivei_phase phase,
+                                 hivei_muster *muster) {
+    muster->count = 0;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (mate->report.phase == phase && hivei_mate_holds(mate, &captain->chosen)) {
+            muster->paces[muster->count] = mate->report.pace;
+            muster->mates[muster->count++] = mate;
+        }
+    }
+}
+
+static void hivei_captain_divide(hivei_captain *captain, hivei_muster *muster) {
+    hivei_paces_divide(muster->paces, muster->count, captain->goal, muster->quotas);
+    captain->step_due_at = captain->node->patience.now + muster->quotas[0].time;
+}
+
+// One that has failed may be listed for a while yet, so each listing picks anew.
+static void hivei_captain_listed(hive_op *listing) {
+    hivei_captain *captain = (hivei_captain *)listing->user;
+    size_t count = 0;
+    const hivei_announcement *found = hivei_presence_results(listing, &count);
+    captain->assistant.address.port = 0;
+    if (count > 0) {
+        captain->assistant = found[hivei_random64(captain->node) % count].contact;
+    }
+    hivei_op_free(listing);
+    captain->listing = NULL;
+    captain->listed_at = captain->node->patience.now;
+    hivei_captain_wake(captain);
+}
+
+static bool hivei_muster_needs_assistant(const hivei_muster *muster) {
+    bool reduces = muster->count == 1;
+    for (size_t i = 0; i < muster->count; i++) {
+        reduces |= hivei_seat_reduces(&muster->mates[i]->report.seat);
+    }
+    return !reduces;
+}
+
+static bool hivei_captain_find_assistant(hivei_captain *captain) {
+    hive_node *node = captain->node;
+    bool known = captain->assistant.address.port != 0;
+    if ((!known || captain->redeals > 0) && !captain->listing &&
+        node->patience.now - captain->listed_at >= HIVEI_ASSISTANTS_LISTING_PAUSE) {
+        char text[HIVEI_GROUP_KEY_BYTES];
+        hive_bytes key = hivei_assistants_key(text, hivei_run_of(captain->run));
+        captain->listing =
+            hivei_op_then(hivei_presence_list(node, key, true), hivei_captain_listed, captain);
+    }
+    return known;
+}
+
+static void hivei_captain_resume(hivei_timer *timer) {
+    hivei_captain_wake(HIVEI_OWNER(timer, hivei_captain, pause));
+}
+
+// Rounds that keep failing are dealt ever more slowly.
+static bool hivei_captain_may_deal(hivei_captain *captain) {
+    hive_node *node = captain->node;
+    if (!hivei_lineage_equal(&captain->dealt, &captain->chosen)) {
+        captain->redeals = 0;
+    }
+    int64_t pause = HIVEI_MIN(captain->redeals * HIVEI_REDEAL_PAUSE, HIVEI_LONGEST_REDEAL_PAUSE);
+    int64_t left = captain->dealt_at + pause - node->patience.now;
+    if (left > 0) {
+        hivei_timer_start(&node->patience, &captain->pause, left, hivei_captain_resume);
+    }
+    return left <= 0;
+}
+
+static void hivei_captain_deal(hivei_captain *captain, hivei_muster *muster, size_t least) {
+    bool assisted = hivei_muster_needs_assistant(muster);
+    if (!hivei_captain_may_deal(captain)) {
+        return;
+    }
+    if (assisted && !hivei_captain_find_assistant(captain)) {
+        captain->hindrance = HIVEI_HINDRANCE_NO_REDUCER;
+        return;
+    }
+    hivei_order order = hivei_order_of(HIVEI_ORDER_PLAN);
+    int64_t quiet = 0;
+    for (size_t i = 0; i < muster->count; i++) {
+        order.held = HIVEI_MAX(order.held, muster->mates[i]->report.held);
+        quiet = HIVEI_MAX(quiet, muster->mates[i]->report.quiet);
+        muster->paces[i].done = 0;
+    }
+    hive_writer writer = hivei_captain_body(captain);
+    hivei_plan_write_head(&writer, hivei_random64(captain->node), 0, least,
+                          captain->stall_timeout + quiet, muster->count + assisted);
+    for (size_t i = 0; i < muster->count; i++) {
+        hivei_seat_write(&writer, &muster->mates[i]->report.seat);
+    }
+    if (assisted) {
+        hivei_seat seat = hivei_assistant_seat(&captain->assistant);
+        hivei_seat_write(&writer, &seat);
+    }
+    if (writer.status != HIVE_OK) {
+        return;
+    }
+    captain->dealt = captain->chosen;
+    captain->dealt_at = captain->node->patience.now;
+    captain->redeals++;
+    hivei_captain_divide(captain, muster);
+    order.body = hivei_written(&writer);
+    for (size_t i = 0; i < muster->count; i++) {
+        order.quota = muster->quotas[i];
+        muster->mates[i]->unpaced = false;
+        hivei_mate_order(muster->mates[i], order, HIVEI_PHASE_SEATED);
+    }
+}
+
+// Those at their last step average once more if rounding has left them apart, unless others go on.
+static void hivei_captain_close_run(hivei_captain *captain, bool others_go_on) {
+    hivei_muster closing;
+    hivei_captain_muster(captain, HIVEI_PHASE_CLOSING, &closing);
+    bool differ = false;
+    for (size_t i = 0; i < closing.count; i++) {
+        differ |= closing.mates[i]->report.digest != closing.mates[0]->report.digest;
+    }
+    if (differ && !others_go_on) {
+        hivei_captain_deal(captain, &closing, 1);
+        return;
+    }
+    for (size_t i = 0; i < closing.count; i++) {
+        hivei_mate_order(closing.mates[i], hivei_order_of(HIVEI_ORDER_FINISH), HIVEI_PHASE_DONE);
+    }
+}
+
+static void hivei_captain_step(hivei_captain *captain, size_t least) {
+    hivei_muster ready;
+    hivei_captain_muster(captain, HIVEI_PHASE_READY, &ready);
+    if (ready.count < least) {
+        captain->hindrance = HIVEI_HINDRANCE_TOO_FEW;
+    } else if (hivei_paces_meet_goal(ready.paces, ready.count, captain->goal)) {
+        hivei_captain_deal(captain, &ready, least);
+    } else {
+        hivei_captain_divide(captain, &ready);
+        for (size_t i = 0; i < ready.count; i++) {
+            ready.mates[i]->unpaced = false;
+            if (ready.quotas[i].work > 0) {
+                hivei_mate_put_to_work(ready.mates[i], ready.quotas[i]);
+            }
+        }
+    }
+}
+
+// -- Deciding --
+
+// A newcomer computes one batch to show its pace, and then fills what is left of the step.
+static void hivei_captain_occupy(hivei_captain *captain, hivei_mate *mate) {
+    const hivei_pace *pace = &mate->report.pace;
+    hivei_quota quota = {1, 0};
+    if (mate->report.phase == HIVEI_PHASE_NEW) {
+        mate->unpaced = true;
+        hivei_mate_put_to_work(mate, quota);
+    } else if (mate->report.phase == HIVEI_PHASE_READY && mate->unpaced) {
+        mate->unpaced = false;
+        quota.time = HIVEI_MAX(captain->step_due_at - captain->node->patience.now, 0);
+        quota.work =
+            HIVEI_MIN(pace->done + hivei_pace_work_in(pace, quota.time), captain->goal.work);
+        if (quota.work > pace->done) {
+            hivei_mate_put_to_work(mate, quota);
+        }
+    }
+}
+
+// Whether a mate that is still to be waited for works or loads.
+static bool hivei_captain_awaits_anyone(hivei_captain *captain, bool anyone_waits) {
+    int64_t now = captain->node->patience.now;
+    bool late = anyone_waits && now - captain->unhurried_at > captain->timeout;
+    bool awaits = false;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        hivei_phase phase = mate->report.phase;
+        if (!mate->dismissed && (phase == HIVEI_PHASE_WORKING || phase == HIVEI_PHASE_LOADING)) {
+            mate->overdue |= late;
+            awaits |= !mate->overdue;
+        }
+    }
+    if (!awaits || !anyone_waits) {
+        captain->unhurried_at = now;
+    }
+    return awaits;
+}
+
+// Whether every report is in, and no round is under way.
+static bool hivei_captain_sees_all(const hivei_captain *captain) {
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (!mate->reported || (mate->report.phase == HIVEI_PHASE_SEATED && !mate->dismissed)) {
+            return false;
+        }
+    }
+    return captain->count >= captain->merged_count ||
+           captain->node->patience.now >= captain->deals_after;
+}
+
+static void hivei_captain_decide(hivei_task *task) {
+    hivei_captain *captain = HIVEI_OWNER(task, hivei_captain, task);
+    if (captain->node->catch_up_passes > 0 && captain->count > 1) {
+        // Those who waited through a pause may have left since.
+        hivei_task_queue(&captain->node->slices, task, hivei_captain_decide);
+        return;
+    }
+    if (!captain->established || !hivei_captain_sees_all(captain) ||
+        !hivei_captain_choose(captain)) {
+        captain->unhurried_at = captain->node->patience.now;
+        return;
+    }
+    captain->merged_count = 0;
+    if (hivei_captain_round_up(captain)) {
+        hivei_captain_wake(captain);
+        return;
+    }
+    size_t counts[HIVEI_PHASE_COUNT] = HIVEI_ZERO;
+    size_t least = 1;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        hivei_phase phase = mate->report.phase;
+        if (hivei_mate_holds(mate, &captain->chosen)) {
+            counts[phase]++;
+            least =
+                phase < HIVEI_PHASE_CLOSING ? HIVEI_MAX(least, mate->report.least_peers) : least;
+        }
+    }
+    size_t ready = counts[HIVEI_PHASE_READY];
+    size_t closing = counts[HIVEI_PHASE_CLOSING];
+    captain->holders = counts[HIVEI_PHASE_NEW] + counts[HIVEI_PHASE_WORKING] + ready;
+    bool too_few = captain->holders > 0 && captain->holders < least;
+    captain->hindrance = too_few ? HIVEI_HINDRANCE_TOO_FEW : HIVEI_HINDRANCE_NONE;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (!too_few && hivei_mate_holds(mate, &captain->chosen)) {
+            hivei_captain_occupy(captain, mate);
+        }
+    }
+    if (hivei_captain_awaits_anyone(captain, closing > 0 || (ready > 0 && !too_few))) {
+        return;
+    }
+    if (closing > 0) {
+        hivei_captain_close_run(captain, captain->holders > 0);
+    }
+    if (ready > 0) {
+        hivei_captain_step(captain, least);
+    }
+}
+
+// -- Taking office, and leaving it --
+
+// The owner's fields are set. It starts as its own only mate.
+static void hivei_captain_open(hivei_captain *captain) {
+    captain->own.captain = captain;
+    captain->own.id = captain->node->identity.id;
+    captain->count = 1;
+    captain->listed_at = INT64_MIN / 2;
+    hivei_list_append(&captain->mates, &captain->own.item);
+}
+
+// Ends each mate's call with these words.
+static void hivei_captain_resign(hivei_captain *captain, hive_status status, hive_bytes last) {
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (mate->channel) {
+            hivei_channel_close(mate->channel, status, last);
+            hivei_mate_free(mate);
+        }
+    }
+    captain->established = false;
+    captain->own.reported = false;
+    captain->merged_count = 0;
+    hivei_task_cancel(&captain->task);
+    hivei_timer_stop(&captain->pause);
+    hivei_op_free(captain->listing);
+    captain->listing = NULL;
+    hivei_buffer_free(&captain->node->allocator, &captain->body);
+    hivei_buffer_free(&captain->node->allocator, &captain->message);
+}
+
+// >>team: finds the captain of a run, and follows it or is it
+//
+// States: seeking -> leading or following -> seeking. A leader that finds a better one follows it.
+//
+//   knock   [terms' hash, established, mates, contact]   a call to "hive.team/RUN"
+//   answer  [elsewhere, the captain to knock at], [outranked] or [differs, terms]
+//   terms   [["mode gradients", ...], layout]
+//
+// Whoever follows nobody knocks at every peer that it knows, from the progress records or its last
+// round. One that outranks it takes it on: the call stays open, and carries orders and reports. One
+// that it outranks knocks back. It leads once each of them has become its mate or failed to answer,
+// and it goes on knocking, so the parts of a run that has split find each other again.
+
+#define HIVEI_SEEKING_TICK (20 * HIVEI_MILLISECOND)
+#define HIVEI_LEADING_TICK (250 * HIVEI_MILLISECOND)
+#define HIVEI_TEAM_LISTING_PAUSE (2 * HIVEI_SECOND)
+#define HIVEI_KNOCK_PAUSE (100 * HIVEI_MILLISECOND)
+#define HIVEI_KNOCK_RELAY_PATIENCE (2 * HIVEI_SECOND) // for a client that is only now registering
+#define HIVEI_LONGEST_KNOCK_PAUSE (5 * HIVEI_SECOND)
+
+enum {
+    HIVEI_MAX_COLLEAGUES = 1024,
+    HIVEI_MAX_KNOCKS = 64,
+    HIVEI_MAX_KNOCK_FAILURES = 16 // after which a peer with no record is forgotten
+};
+
+typedef enum {
+    HIVEI_KNOCK_ELSEWHERE = 0,
+    HIVEI_KNOCK_OUTRANKED = 1,
+    HIVEI_KNOCK_DIFFERS = 2
+} hivei_knock_answer;
+
+typedef struct hivei_team hivei_team;
+
+typedef struct {
+    hivei_entry entry;
+    hivei_list item;
+    hivei_team *team;
+    hivei_contact contact;
+    hivei_call call;
+    int64_t retry_at;
+    unsigned failures; // in a row; a seeker waits only for those with none
+    bool is_mate;
+    bool listed;
+} hivei_colleague;
+
+// Times are on the real clock.
+struct hivei_team {
+    // Set by the owner, as are the owner's fields of `captain`, but for its functions.
+    hivei_presence *record;
+    hivei_buffer terms;
+    void (*describe)(hivei_team *team, hivei_report *report);
+    void (*ordered)(hivei_team *team, const hivei_order *order);
+    void (*failed)(hivei_team *team, const hive_error *error); // must not close the team
+
+    hive_node *node;
+    hivei_captain captain;
+    hivei_method method;
+    char name[HIVE_MAX_RUN_BYTES + 16];
+    uint8_t terms_hash[32];
+    hivei_table by_id;
+    hivei_list colleagues;
+    hivei_colleague *leader; // NULL unless it follows
+    uint64_t serial;         // of the last order
+
+    hive_op *listing;
+    bool listing_counts; // it began after this node's record was put, so newcomers can't miss both
+    bool has_listed;
+    int64_t list_at;
+    int64_t listing_pause;
+    hivei_task search;
+    hivei_timer tick;
+    hivei_task report;
+    hivei_timer beat;
+};
+
+static void hivei_team_search(hivei_task *task);
+
+static void hivei_team_wake(hivei_team *team) {
+    hivei_defer(team->node, &team->search, hivei_team_search);
+}
+
+// -- Reporting --
+
+static void hivei_team_send_report(hivei_task *task) {
+    hivei_team *team = HIVEI_OWNER(task, hivei_team, report);
+    hivei_report report = HIVEI_ZERO;
+    team->describe(team, &report);
+    report.serial = team->leader ? team->serial : team->captain.own.serial;
+    if (team->leader) {
+        uint8_t buffer[HIVEI_REPORT_BYTES];
+        hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+        hivei_report_write(&writer, &report);
+        hivei_channel_send(team->leader->call.channel, hivei_written(&writer));
+    } else {
+        hivei_mate_take_report(&team->captain.own, &report);
+    }
+}
+
+// Tells the captain what `describe` says now.
+static void hivei_team_report(hivei_team *team) {
+    hivei_defer(team->node, &team->report, hivei_team_send_report);
+}
+
+static void hivei_team_beat(hivei_timer *timer) {
+    hivei_team *team = HIVEI_OWNER(timer, hivei_team, beat);
+    int64_t period = HIVEI_MIN(team->captain.stall_timeout / 5, HIVEI_LONGEST_BEAT);
+    hivei_timer_start(&team->node->clock, timer, period, hivei_team_beat);
+    hivei_team_report(team);
+    if (!team->leader) {
+        hivei_captain_beat(&team->captain);
+    }
+}
+
+// -- Colleagues --
+
+// Finds or adds a peer. NULL for this node, and if there is no room.
+static hivei_colleague *hivei_team_meet(hivei_team *team, const hivei_contact *contact) {
+    const hive_allocator *allocator = &team->node->allocator;
+    hivei_colleague *colleague =
+        HIVEI_FIND(&team->by_id, hivei_id_bytes(&contact->id), hivei_colleague, entry);
+    if (colleague) {
+        colleague->contact.address = contact->address;
+        return colleague;
+    }
+    bool fits = team->by_id.count < HIVEI_MAX_COLLEAGUES &&
+                !hivei_id_equal(&contact->id, &team->node->identity.id);
+    colleague = fits ? HIVEI_NEW(allocator, hivei_colleague, 1) : NULL;
+    if (!colleague) {
+        return NULL;
+    }
+    colleague->team = team;
+    colleague->contact = *contact;
+    colleague->retry_at = team->node->clock.now;
+    if (!hivei_table_add(allocator, &team->by_id, &colleague->entry,
+                         hivei_id_bytes(&colleague->contact.id))) {
+        hivei_release(allocator, colleague);
+        return NULL;
+    }
+    hivei_list_append(&team->colleagues, &colleague->item);
+    return colleague;
+}
+
+// The same for a peer that is known to be alive.
+static hivei_colleague *hivei_team_greet(hivei_team *team, const hivei_contact *contact) {
+    hivei_colleague *colleague = hivei_team_meet(team, contact);
+    if (colleague) {
+        colleague->failures = 0;
+        colleague->retry_at = team->node->clock.now;
+    }
+    return colleague;
+}
+
+static void hivei_colleague_forget(hivei_colleague *colleague) {
+    hivei_team *team = colleague->team;
+    hivei_call_cancel(&colleague->call);
+    hivei_table_remove(&team->by_id, &colleague->entry);
+    hivei_list_remove(&colleague->item);
+    hivei_release(&team->node->allocator, colleague);
+}
+
+static void hivei_colleague_put_off(hivei_colleague *colleague, unsigned failures) {
+    int64_t pause = HIVEI_KNOCK_PAUSE << HIVEI_MIN(failures, (unsigned)HIVEI_MAX_KNOCK_FAILURES);
+    colleague->failures = failures;
+    colleague->retry_at =
+        colleague->team->node->clock.now + HIVEI_MIN(pause, HIVEI_LONGEST_KNOCK_PAUSE);
+}
+
+// A follower remembers just its last round, which is whom it would wait for without its captain.
+static void hivei_team_note_plan(hivei_team *team, const hivei_plan *plan) {
+    if (!team->leader) {
+        return;
+    }
+    for (size_t i = 0; i < plan->count; i++) {
+        const hivei_seat *seat = &plan->seats[i];
+        hivei_colleague *colleague =
+            hivei_seat_receives(seat) ? hivei_team_greet(team, &seat->contact) : NULL;
+        if (colleague) {
+            colleague->listed = true;
+        }
+    }
+    HIVEI_EACH (colleague, &team->colleagues, hivei_colleague, item) {
+        if (colleague->listed || colleague == team->leader) {
+            colleague->listed = false;
+        } else {
+            hivei_colleague_forget(colleague);
+        }
+    }
+}
+
+static void hivei_team_listed(hive_op *listing) {
+    hivei_team *team = (hivei_team *)listing->user;
+    const hivei_progress *progress = (const hivei_progress *)listing;
+    for (size_t i = 0; i < progress->totals.peer_count; i++) {
+        hivei_contact contact = {progress->records[i].peer.id, progress->records[i].address};
+        hivei_colleague *colleague = hivei_team_meet(team, &contact);
+        if (colleague) {
+            colleague->listed = true;
+        }
+    }
+    HIVEI_EACH (colleague, &team->colleagues, hivei_colleague, item) {
+        if (colleague->listed || colleague->failures < HIVEI_MAX_KNOCK_FAILURES) {
+            colleague->listed = false;
+        } else {
+            hivei_colleague_forget(colleague);
+        }
+    }
+    if (!team->node->joined) {
+        team->failed(team, &listing->outcome);
+    }
+    if (team->listing_counts) {
+        team->has_listed |= listing->outcome.status != HIVE_E_MEMORY;
+        team->listing_pause = HIVEI_MIN(HIVEI_MAX(2 * team->listing_pause, HIVEI_LEADING_TICK),
+                                        HIVEI_TEAM_LISTING_PAUSE);
+    }
+    team->list_at = team->node->clock.now + team->listing_pause;
+    team->listing = NULL;
+    hivei_op_free(listing);
+    hivei_team_wake(team);
+}
+
+// Before the join, a listing is how the cause of a failure to join is learned.
+static void hivei_team_list(hivei_team *team) {
+    hive_node *node = team->node;
+    bool published = team->record->was_put && !team->record->put;
+    bool wanted = team->has_listed ? team->captain.established : published || !node->joined;
+    if (wanted && !team->listing && node->clock.now >= team->list_at) {
+        team->listing_counts = node->joined;
+        team->listing =
+            hivei_op_then(hivei_progress_start(node, team->captain.run), hivei_team_listed, team);
+    }
+}
+
+// -- Terms --
+
+static void hivei_team_explain_layouts(hivei_team *team, hive_bytes own, hive_bytes other,
+                                       hive_error *error) {
+    const hive_allocator *allocator = &team->node->allocator;
+    hivei_layout here = HIVEI_ZERO;
+    hivei_layout there = HIVEI_ZERO;
+    if (hivei_layout_parse(allocator, &here, own, error) == HIVE_OK &&
+        hivei_layout_parse(allocator, &there, other, error) == HIVE_OK) {
+        hivei_layout_explain(&here, &there, error);
+    }
+    hivei_layout_free(allocator, &here);
+    hivei_layout_free(allocator, &there);
+}
+
+// Names the first setting or tensor in which the run's terms differ from this node's.
+static void hivei_team_explain(hivei_team *team, hive_bytes terms, hive_error *error) {
+    hive_reader own = hive_reader_make(team->terms.data, team->terms.size);
+    hive_reader other = hive_reader_make(terms.data, terms.size);
+    hivei_read_fields(&own, 2);
+    hivei_read_fields(&other, 2);
+    size_t count = hive_read_array(&own);
+    if (hive_read_array(&other) != count) {
+        hivei_fail(error, HIVE_E_INVALID, "the run has settings of another version of hive.h");
+        return;
+    }
+    for (size_t i = 0; i < count; i++) {
+        hive_bytes here = hive_read_string(&own);
+        hive_bytes there = hive_read_string(&other);
+        if (!hivei_bytes_equal(here, there)) {
+            hivei_fail(error, HIVE_E_INVALID, "this peer has %.*s, but the run has %.*s",
+                       (int)here.size, (const char *)here.data, (int)HIVEI_MIN(there.size, 80),
+                       there.size ? (const char *)there.data : "");
+            return;
+        }
+    }
+    hivei_team_explain_layouts(team, hive_read_binary(&own), hive_read_binary(&other), error);
+}
+
+// -- Knocking --
+
+static hive_bytes hivei_team_elsewhere(const hivei_team *team,
+                                       uint8_t buffer[HIVEI_CONTACT_BYTES + 2]) {
+    hive_writer writer = hive_writer_make(buffer, HIVEI_CONTACT_BYTES + 2);
+    hive_write_array(&writer, 2);
+    hive_write_uint(&writer, HIVEI_KNOCK_ELSEWHERE);
+    hivei_orders_write_contact(&writer, &team->leader->contact);
+    return hivei_written(&writer);
+}
+
+static void hivei_team_follow(hivei_team *team, hivei_colleague *leader) {
+    uint8_t buffer[HIVEI_CONTACT_BYTES + 2];
+    team->leader = leader;
+    team->serial = 0;
+    hivei_captain_resign(&team->captain, HIVE_OK, hivei_team_elsewhere(team, buffer));
+    HIVEI_EACH (colleague, &team->colleagues, hivei_colleague, item) {
+        colleague->is_mate = false;
+        if (colleague != leader) {
+            hivei_call_cancel(&colleague->call);
+        }
+    }
+    leader->failures = 0;
+    hivei_op_free(team->listing);
+    team->listing = NULL;
+    hivei_team_report(team);
+    hivei_log(team->node, HIVE_LOG_DEBUG, "peer %s is the captain",
+              hivei_id_text(&leader->contact.id).text);
+}
+
+static void hivei_colleague_noted(hivei_call *call, hive_bytes message) {
+    hivei_colleague *colleague = HIVEI_OWNER(call, hivei_colleague, call);
+    hivei_team *team = colleague->team;
+    hivei_order order;
+    if (!hivei_order_read(message, &order)) {
+        hivei_channel_fail(call->channel, HIVE_E_FORMAT, "its order is malformed");
+        return;
+    }
+    if (!team->leader) {
+        hivei_team_follow(team, colleague);
+    }
+    if (order.serial != team->serial) {
+        team->serial = order.serial;
+        hivei_team_report(team);
+    }
+    hivei_call_extend(call, team->captain.stall_timeout + order.quiet);
+    team->ordered(team, &order);
+}
+
+// False if it is malformed.
+static bool hivei_team_take_answer(hivei_team *team, hive_bytes answer) {
+    hive_reader reader = hive_reader_make(answer.data, answer.size);
+    hivei_read_fields(&reader, 1);
+    uint64_t kind = hive_read_uint(&reader);
+    if (kind == HIVEI_KNOCK_ELSEWHERE) {
+        hivei_contact contact;
+        hivei_orders_read_contact(&reader, &contact);
+        hivei_colleague *captain =
+            reader.status == HIVE_OK ? hivei_team_meet(team, &contact) : NULL;
+        if (captain) {
+            // It comes first, in case more are known than can be knocked at together.
+            hivei_list_remove(&captain->item);
+            hivei_list_append(team->colleagues.next, &captain->item);
+        }
+    } else if (kind == HIVEI_KNOCK_DIFFERS) {
+        hive_error error;
+        hivei_team_explain(team, hive_read_raw(&reader), &error);
+        if (reader.status == HIVE_OK) {
+            team->failed(team, &error);
+        }
+    }
+    return reader.status == HIVE_OK;
+}
+
+static void hivei_colleague_answered(hivei_call *call, const hive_error *failure,
+                                     hive_bytes answer) {
+    hivei_colleague *colleague = HIVEI_OWNER(call, hivei_colleague, call);
+    hivei_team *team = colleague->team;
+    hive_status status = failure ? failure->status : HIVE_OK;
+    if (team->leader == colleague) {
+        hivei_order order = hivei_order_of(HIVEI_ORDER_BEAT);
+        order.hindrance = HIVEI_HINDRANCE_NO_CAPTAIN;
+        team->leader = NULL;
+        team->ordered(team, &order);
+        hivei_team_report(team);
+        hivei_log(team->node, HIVE_LOG_INFO, "the captain has gone: %s",
+                  failure ? failure->message : "it follows another");
+    }
+    if (status == HIVE_E_DENIED && answer.size > 0) {
+        team->failed(team, failure);
+    }
+    // A captain that has put this node out is alive, and memory that ran out says nothing of it.
+    bool alive = failure ? status == HIVE_E_PEER_LOST && answer.size > 0
+                         : hivei_team_take_answer(team, answer);
+    bool left = status == HIVE_E_NOT_FOUND || status == HIVE_E_CLOSED;
+    hivei_colleague_put_off(colleague, alive || status == HIVE_E_MEMORY ? 0
+                                       : left                           ? HIVEI_MAX_KNOCK_FAILURES
+                                                                        : colleague->failures + 1);
+    hivei_team_wake(team);
+}
+
+// The higher leads. Between equals, the ids decide.
+static uint64_t hivei_team_rank(bool established, size_t mates, bool reachable) {
+    return (uint64_t)established << 32 | (uint64_t)mates << 1 | reachable;
+}
+
+static void hivei_team_knock(hivei_team *team, hivei_colleague *colleague) {
+    hive_node *node = team->node;
+    hivei_contact own = {node->identity.id, node->address};
+    own.address.port = node->client ? 0 : own.address.port;
+    uint8_t buffer[64 + HIVEI_CONTACT_BYTES];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    hive_write_array(&writer, 4);
+    hive_write_binary(&writer, team->terms_hash, sizeof team->terms_hash);
+    hive_write_bool(&writer, team->captain.established);
+    hive_write_uint(&writer, team->captain.count);
+    hivei_orders_write_contact(&writer, &own);
+    colleague->call.noted = hivei_colleague_noted;
+    int64_t timeout = team->captain.stall_timeout + team->captain.own.report.quiet;
+    if (hivei_call_start(node, &colleague->call, &colleague->contact, team->name,
+                         hivei_written(&writer), timeout, hivei_colleague_answered) &&
+        colleague->contact.address.port == 0) {
+        hivei_seek_start(colleague->call.channel, HIVEI_KNOCK_RELAY_PATIENCE);
+    }
+}
+
+static void hivei_team_tick(hivei_timer *timer) {
+    hivei_team_wake(HIVEI_OWNER(timer, hivei_team, tick));
+}
+
+static void hivei_team_search(hivei_task *task) {
+    hivei_team *team = HIVEI_OWNER(task, hivei_team, search);
+    hive_node *node = team->node;
+    if (team->leader) {
+        return;
+    }
+    size_t knocks = 0;
+    bool waits = !team->has_listed;
+    HIVEI_EACH (colleague, &team->colleagues, hivei_colleague, item) {
+        if (!colleague->is_mate && !colleague->call.channel && knocks < HIVEI_MAX_KNOCKS &&
+            node->reach_known && node->clock.now >= colleague->retry_at) {
+            hivei_team_knock(team, colleague);
+        }
+        knocks += colleague->call.channel != NULL;
+        waits |= !colleague->is_mate && colleague->failures == 0;
+    }
+    if (!waits && !team->captain.established) {
+        team->captain.established = true;
+        hivei_team_report(team);
+        hivei_captain_beat(&team->captain);
+    }
+    hivei_team_list(team);
+    hivei_timer_start(&node->clock, &team->tick,
+                      team->captain.established ? HIVEI_LEADING_TICK : HIVEI_SEEKING_TICK,
+                      hivei_team_tick);
+}
+
+// -- Being knocked at --
+
+static void hivei_team_turn_away(hivei_team *team, hivei_channel *channel,
+                                 hivei_knock_answer kind) {
+    const hive_allocator *allocator = &team->node->allocator;
+    const uint8_t head[] = {kind == HIVEI_KNOCK_DIFFERS ? (uint8_t)0x92 : (uint8_t)0x91,
+                            (uint8_t)kind};
+    hivei_buffer answer = HIVEI_ZERO;
+    if (hivei_buffer_append(allocator, &answer, head, sizeof head) &&
+        (kind != HIVEI_KNOCK_DIFFERS ||
+         hivei_buffer_append(allocator, &answer, team->terms.data, team->terms.size))) {
+        hivei_call_reply(channel, hivei_buffer_bytes(&answer));
+    } else {
+        hivei_call_refuse(channel, HIVE_E_MEMORY, "out of memory");
+    }
+    hivei_buffer_free(allocator, &answer);
+}
+
+static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    hivei_team *team = HIVEI_OWNER(method, hivei_team, method);
+    hivei_captain *captain = &team->captain;
+    uint8_t terms_hash[32];
+    hivei_contact contact;
+    hive_reader reader = hive_reader_make(request.data, request.size);
+    hivei_read_fields(&reader, 4);
+    hivei_read_exact(&reader, terms_hash, sizeof terms_hash);
+    bool established = hive_read_bool(&reader);
+    size_t mates = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MATES);
+    hivei_orders_read_contact(&reader, &contact);
+    if (reader.status != HIVE_OK || !hivei_id_equal(&contact.id, hivei_channel_peer(channel))) {
+        hivei_call_refuse(channel, HIVE_E_FORMAT, "the knock is malformed");
+        return;
+    }
+    if (team->leader) {
+        uint8_t buffer[HIVEI_CONTACT_BYTES + 2];
+        hivei_call_reply(channel, hivei_team_elsewhere(team, buffer));
+        return;
+    }
+    uint64_t own_rank = hivei_team_rank(captain->established, captain->count, !team->node->client);
+    uint64_t rank = hivei_team_rank(established, mates, contact.address.port != 0);
+    hivei_colleague *colleague = hivei_team_greet(team, &contact);
+    hivei_team_wake(team);
+    if (rank != own_rank ? rank > own_rank : hivei_id_compare(&contact.id, &captain->own.id) > 0) {
+        hivei_team_turn_away(team, channel, HIVEI_KNOCK_OUTRANKED);
+    } else if (memcmp(terms_hash, team->terms_hash, sizeof terms_hash) != 0) {
+        hivei_team_turn_away(team, channel, HIVEI_KNOCK_DIFFERS);
+    } else if (captain->count == HIVEI_MAX_MATES) {
+        hivei_call_refuse(channel, HIVE_E_DENIED, "the run is at its limit of %d peers",
+                          HIVEI_MAX_MATES);
+    } else if (colleague && hivei_captain_enrol(captain, channel, mates)) {
+        colleague->is_mate = true;
+        hivei_call_cancel(&colleague->call);
+    } else {
+        hivei_call_refuse(channel, HIVE_E_MEMORY, "out of memory");
+    }
+}
+
+// A mate that broke off may have given up on this node and have another captain by now. So this
+// node seeks again, rather than take steps of its own, unless finding out would take a timeout.
+static void hivei_team_dropped(hivei_captain *captain, const hive_id *id,
+                               const hive_error *failure) {
+    hivei_team *team = HIVEI_OWNER(captain, hivei_team, captain);
+    hivei_colleague *colleague =
+        HIVEI_FIND(&team->by_id, hivei_id_bytes(id), hivei_colleague, entry);
+    bool asks = failure && failure->status != HIVE_E_PEER_LOST &&
+                (failure->status == HIVE_E_CANCELLED || colleague->contact.address.port != 0);
+    colleague->is_mate = false;
+    hivei_colleague_put_off(colleague, failure ? 1 : HIVEI_MAX_KNOCK_FAILURES);
+    if (asks) {
+        hivei_team_greet(team, &colleague->contact);
+        captain->established = false;
+    }
+    hivei_team_wake(team);
+}
+
+static void hivei_team_ordered_here(hivei_captain *captain, const hivei_order *order) {
+    hivei_team *team = HIVEI_OWNER(captain, hivei_team, captain);
+    if (order->kind != HIVEI_ORDER_BEAT) {
+        hivei_team_report(team);
+    }
+    team->ordered(team, order);
+}
+
+// -- Opening and closing --
+
+// The owner's fields are set.
+static void hivei_team_open(hivei_team *team) {
+    hive_node *node = team->captain.node;
+    hive_bytes run = team->captain.run;
+    team->node = node;
+    team->by_id.seed = hivei_random64(node);
+    team->list_at = node->clock.now;
+    team->captain.ordered = hivei_team_ordered_here;
+    team->captain.dropped = hivei_team_dropped;
+    hivei_captain_open(&team->captain);
+    hive_sha256(team->terms_hash, team->terms.data, team->terms.size);
+    snprintf(team->name, sizeof team->name, "hive.team/%.*s", (int)run.size,
+             (const char *)run.data);
+    hivei_method_register(node, &team->method, team->name, hivei_team_serve);
+    hivei_relay_hold(node);
+    hivei_timer_start(&node->clock, &team->beat, 0, hivei_team_beat);
+    hivei_team_wake(team);
+}
+
+// Accepts one that is not open.
+static void hivei_team_close(hivei_team *team) {
+    if (!team->node) {
+        return;
+    }
+    if (team->leader) {
+        hivei_channel_close(team->leader->call.channel, HIVE_OK, hivei_bytes(NULL, 0));
+        team->leader->call.channel = NULL;
+        team->leader = NULL;
+    }
+    hivei_captain_resign(&team->captain, HIVE_E_CLOSED, hivei_bytes_of_text("it has left the run"));
+    HIVEI_EACH (colleague, &team->colleagues, hivei_colleague, item) {
+        hivei_colleague_forget(colleague);
+    }
+    hivei_table_free(&team->node->allocator, &team->by_id);
+    hivei_op_free(team->listing);
+    hivei_list_remove(&team->method.item);
+    hivei_task_cancel(&team->search);
+    hivei_task_cancel(&team->report);
+    hivei_timer_stop(&team->tick);
+    hivei_timer_stop(&team->beat);
+    hivei_relay_release(team->node);
+    team->node = NULL;
+}
+
+// >>replica: one trainer's copy of the model, as the user holds it and as joiners and files get it
+//
+//   metadata  {"step": step, "hive.lineage": lineage, "metadata": the user's, if there is any}
+//
+// Only the thread that calls the trainer comes here, so nothing here needs the node's lock.
+
+#define HIVEI_LINEAGE_KEY "hive.lineage"
+
+// In the order in which a replica lists its tensors. All but the gradients are its state.
+typedef enum {
+    HIVEI_USE_PARAMETER,
+    HIVEI_USE_BUFFER,
+    HIVEI_USE_OPTIMIZER,
+    HIVEI_USE_STATISTIC,
+    HIVEI_USE_MOMENTUM,
+    HIVEI_USE_GRADIENT,
+    HIVEI_USE_COUNT
+} hivei_use;
+
+enum {
+    HIVEI_REPLICA_HEAD_BYTES = 128, // at most, without the user's metadata
+    HIVEI_REPLICA_NAME_BYTES = 40   // at most, without the user's name
+};
+
+// Zeroed, it can be freed.
+typedef struct {
+    const hive_allocator *allocator;
+    hive_simd simd;
+    hivei_parcel forms; // the data is the user's, but for the outer momentum
+    size_t starts[HIVEI_USE_COUNT + 1];
+    // The last step's values of the float buffers, and in the local modes of the parameters.
+    void **anchors;
+    hive_tensor *state;    // has the parameters' anchors in their place
+    hivei_lineage lineage; // of what the tensors hold
+    hivei_buffer metadata;
+    hivei_buffer head;
+} hivei_replica;
+
+// Sums of halves are kept as f32.
+static hive_dtype hivei_wide_dtype(hive_dtype dtype) {
+    return dtype == HIVE_F64 ? HIVE_F64 : HIVE_F32;
+}
+
+static hive_tensors hivei_replica_list(const hivei_replica *replica, hivei_use first,
+                                       hivei_use last) {
+    hive_tensors list = {replica->forms.tensors + replica->starts[first],
+                         replica->starts[last + 1] - replica->starts[first]};
+    return list;
+}
+
+static hivei_use hivei_replica_use(const hivei_replica *replica, size_t index) {
+    unsigned use = 0;
+    while (index >= replica->starts[use + 1]) {
+        use++;
+    }
+    return (hivei_use)use;
+}
+
+static hive_status hivei_replica_check_finite(const hivei_replica *replica, hivei_use first,
+                                              hivei_use last, hive_error *error) {
+    hive_tensors list = hivei_replica_list(replica, first, last);
+    return hivei_tensors_check_finite(replica->simd, list.tensors, list.count, error);
+}
+
+// Of the parameters and the float buffers, or of the whole state.
+static uint64_t hivei_replica_digest(const hivei_replica *replica, bool whole) {
+    hive_tensors list = hivei_replica_list(replica, HIVEI_USE_PARAMETER,
+                                           whole ? HIVEI_USE_STATISTIC : HIVEI_USE_BUFFER);
+    uint8_t digest[32];
+    hivei_sha256 hash;
+    hivei_sha256_begin(&hash);
+    for (size_t i = 0; i < list.count; i++) {
+        if (whole || hivei_dtype_is_float(list.tensors[i].dtype)) {
+            hivei_sha256_add(&hash, list.tensors[i].data, hivei_data_size(&list.tensors[i]));
+        }
+    }
+    hivei_sha256_end(&hash, digest);
+    return hivei_load64(digest);
+}
+
+// Copies the anchors of one use to the user's tensors, or the other way.
+static void hivei_replica_copy_anchors(hivei_replica *replica, hivei_use use, bool to_user) {
+    for (size_t i = replica->starts[use]; i < replica->starts[use + 1]; i++) {
+        const hive_tensor *tensor = &replica->forms.tensors[i];
+        void *anchor = replica->anchors[i];
+        if (anchor) {
+            hivei_copy(to_user ? tensor->data : anchor, to_user ? anchor : tensor->data,
+                       hivei_data_size(tensor));
+        }
+    }
+}
+
+// -- Giving the state --
+
+// The bundle lasts until the next call. False means out of memory.
+static bool hivei_replica_state(hivei_replica *replica, hive_bundle *state) {
+    const hivei_buffer *metadata = &replica->metadata;
+    size_t capacity = HIVEI_REPLICA_HEAD_BYTES + metadata->size;
+    if (!hivei_buffer_reserve(replica->allocator, &replica->head, capacity)) {
+        return false;
+    }
+    hive_writer writer = hive_writer_make(replica->head.data, capacity);
+    hive_write_map(&writer, metadata->size > 0 ? 3 : 2);
+    hive_write_text(&writer, "step");
+    hive_write_uint(&writer, replica->lineage.step);
+    hive_write_text(&writer, HIVEI_LINEAGE_KEY);
+    hivei_lineage_write(&writer, &replica->lineage);
+    if (metadata->size > 0) {
+        hive_write_text(&writer, "metadata");
+        hive_write_raw(&writer, metadata->data, metadata->size);
+    }
+    state->metadata = hivei_written(&writer);
+    state->tensors = replica->state;
+    state->tensor_count = replica->starts[HIVEI_USE_GRADIENT];
+    return true;
+}
+
+// -- Taking a state --
+
+typedef struct {
+    bool has_lineage; // otherwise no trainer wrote it, and it has only starting values
+    hivei_lineage lineage;
+    hive_bytes metadata;
+} hivei_replica_head;
+
+static hive_status hivei_replica_read_head(hive_bytes bytes, hivei_replica_head *head,
+                                           hive_error *error) {
+    hive_reader reader = hive_reader_make(bytes.data, bytes.size);
+    hive_bytes metadata = HIVEI_ZERO;
+    memset(head, 0, sizeof *head);
+    for (size_t pairs = hive_read_map(&reader); pairs > 0; pairs--) {
+        hive_reader key = reader;
+        hive_read_raw(&reader);
+        hive_bytes name = hive_read_string(&key);
+        if (hivei_bytes_equal(name, hivei_bytes_of_text(HIVEI_LINEAGE_KEY))) {
+            head->has_lineage = true;
+            hivei_lineage_read(&reader, &head->lineage);
+        } else if (hivei_bytes_equal(name, hivei_bytes_of_text("metadata"))) {
+            metadata = hive_read_raw(&reader);
+        } else {
+            hive_read_raw(&reader);
+        }
+    }
+    if (!head->has_lineage) {
+        return HIVE_OK;
+    }
+    head->metadata = metadata;
+    bool valid = reader.status == HIVE_OK && metadata.size <= HIVE_MAX_TRAINER_METADATA_BYTES;
+    return valid ? HIVE_OK : hivei_fail(error, HIVE_E_FORMAT, "its step or metadata is malformed");
+}
+
+// Whether the bundle's parameters and buffers fit, and are finite.
+static hive_status hivei_replica_check_model(const hivei_replica *replica,
+                                             const hive_bundle *bundle, hive_error *error) {
+    const hive_tensor **sorted =
+        hivei_tensors_sort(replica->allocator, bundle->tensors, bundle->tensor_count);
+    hive_status status = sorted ? HIVE_OK : hivei_fail_memory(error);
+    for (size_t i = 0; i < replica->starts[HIVEI_USE_OPTIMIZER] && status == HIVE_OK; i++) {
+        const hive_tensor *own = &replica->state[i];
+        const hive_tensor *source = hivei_bundle_source(bundle, sorted, own, i);
+        status = hivei_tensor_check_fits(own, i, source, error);
+        if (status == HIVE_OK && hivei_tensors_check_finite(replica->simd, source, 1, NULL)) {
+            status = hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
+                                hivei_tensor_label(i, hivei_bytes_of_text(own->name)).text);
+        }
+    }
+    hivei_release(replica->allocator, sorted);
+    return status;
+}
+
+// Takes all of it, or changes nothing.
+static hive_status hivei_replica_load(hivei_replica *replica, const hive_bundle *bundle,
+                                      const hivei_replica_head *head, hive_error *error) {
+    size_t count = replica->starts[head->has_lineage ? HIVEI_USE_GRADIENT : HIVEI_USE_OPTIMIZER];
+    hivei_buffer metadata = HIVEI_ZERO;
+    hive_status status = hivei_replica_check_model(replica, bundle, error);
+    if (status == HIVE_OK && head->metadata.size > 0 &&
+        !hivei_buffer_append(replica->allocator, &metadata, head->metadata.data,
+                             head->metadata.size)) {
+        status = hivei_fail_memory(error);
+    }
+    if (status == HIVE_OK) {
+        status = hivei_bundle_read(replica->allocator, bundle, replica->state, count, error);
+    }
+    hivei_buffer_free(replica->allocator, status == HIVE_OK ? &replica->metadata : &metadata);
+    if (status == HIVE_OK) {
+        replica->metadata = metadata;
+        replica->lineage = head->lineage;
+        hivei_replica_copy_anchors(replica, HIVEI_USE_PARAMETER, true);
+        hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, false);
+    }
+    return status;
+}
+
+// Takes the starting values from the file, or if there is none from the user's tensors.
+static hive_status hivei_replica_start(hivei_replica *replica, const char *path,
+                                       hive_error *error) {
+    hivei_parcel file = HIVEI_ZERO;
+    hivei_replica_head head = HIVEI_ZERO;
+    hive_status status = path && *path
+                             ? hivei_checkpoint_load(replica->allocator, &file, path, error)
+                             : HIVE_E_NOT_FOUND;
+    hive_error cause;
+    if (status == HIVE_E_NOT_FOUND) {
+        status = hivei_replica_check_finite(replica, HIVEI_USE_PARAMETER, HIVEI_USE_BUFFER, error);
+        hivei_replica_copy_anchors(replica, HIVEI_USE_PARAMETER, false);
+        hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, false);
+    } else if (status == HIVE_OK &&
+               (hivei_replica_read_head(file.bundle.metadata, &head, &cause) != HIVE_OK ||
+                hivei_replica_load(replica, &file.bundle, &head, &cause) != HIVE_OK)) {
+        status = hivei_checkpoint_fail(error, "load", path, &cause);
+    } else {
+        replica->lineage.restored = true;
+    }
+    if (status == HIVE_OK && !head.has_lineage) {
+        replica->lineage.hash = hivei_replica_digest(replica, true);
+    }
+    hivei_parcel_free(replica->allocator, &file);
+    return status;
+}
+
+// -- Opening and closing --
+
+// The momentum has the parameters' forms.
+static hive_tensors hivei_config_list(const hive_trainer_config *config, unsigned use) {
+    hive_tensors momentum = {config->parameters.tensors,
+                             config->mode == HIVE_MODE_DILOCO ? config->parameters.count : 0};
+    const hive_tensors lists[] = {config->parameters, config->buffers, config->optimizer_state,
+                                  config->statistics, momentum,        config->gradients};
+    return lists[use];
+}
+
+static hive_status hivei_config_check_list(const hive_trainer_config *config, hivei_use use,
+                                           hive_error *error) {
+    static const char *const fields[] = {"parameters", "buffers",    "optimizer_state",
+                                         "statistics", "parameters", "gradients"};
+    hive_tensors list = hivei_config_list(config, use);
+    hive_error cause;
+    hive_status status = hivei_tensors_check(list.tensors, list.count, &cause);
+    bool floats = use != HIVEI_USE_BUFFER && use != HIVEI_USE_OPTIMIZER;
+    for (size_t i = 0; i < list.count && status == HIVE_OK; i++) {
+        const hive_tensor *tensor = &list.tensors[i];
+        hivei_text label = hivei_tensor_label(i, hivei_bytes_of_text(tensor->name));
+        if (floats && !hivei_dtype_is_float(tensor->dtype)) {
+            status = hivei_fail(&cause, HIVE_E_INVALID, "%s is %s, which can't be averaged",
+                                label.text, hive_dtype_name(tensor->dtype));
+        } else if (use == HIVEI_USE_GRADIENT &&
+                   tensor->count != config->parameters.tensors[i].count) {
+            status =
+                hivei_fail(&cause, HIVE_E_INVALID, "%s has %zu elements, and its parameter %zu",
+                           label.text, tensor->count, config->parameters.tensors[i].count);
+        }
+    }
+    return status == HIVE_OK ? HIVE_OK
+                             : hivei_fail(error, status, "`%s`: %s", fields[use], cause.message);
+}
+
+// The rest get their index too, since a user may well name each moment after its parameter.
+static void hivei_replica_describe(hivei_replica *replica, hivei_use use, size_t index,
+                                   hive_tensor tensor) {
+    static const char *const prefixes[] = {
+        "parameter",           "buffer",       "hive.optimizer_state", "hive.statistic",
+        "hive.outer_momentum", "hive.gradient"};
+    char text[HIVEI_MAX_NAME + 1];
+    hive_bytes name = hivei_bytes_of_text(tensor.name);
+    if (name.size == 0 || use > HIVEI_USE_BUFFER) {
+        bool shown = name.size > 0 && name.size <= HIVEI_MAX_NAME - HIVEI_REPLICA_NAME_BYTES;
+        snprintf(text, sizeof text, "%s.%zu%s%s", prefixes[use], index, shown ? "." : "",
+                 shown ? tensor.name : "");
+        name = hivei_bytes_of_text(text);
+    }
+    tensor.codec = HIVE_CODEC_NONE;
+    tensor.dtype = use == HIVEI_USE_MOMENTUM ? hivei_wide_dtype(tensor.dtype) : tensor.dtype;
+    hivei_parcel_describe(&replica->forms, &tensor, name);
+    replica->forms.tensors[replica->forms.bundle.tensor_count - 1].data =
+        use == HIVEI_USE_MOMENTUM ? NULL : tensor.data;
+}
+
+// False means out of memory.
+static bool hivei_replica_add(hivei_replica *replica, const hive_trainer_config *config,
+                              hivei_use use, size_t index) {
+    size_t place = replica->forms.bundle.tensor_count;
+    hivei_replica_describe(replica, use, index, hivei_config_list(config, use).tensors[index]);
+    hive_tensor *tensor = &replica->forms.tensors[place];
+    bool anchored = use == HIVEI_USE_PARAMETER
+                        ? config->mode != HIVE_MODE_GRADIENTS
+                        : use == HIVEI_USE_BUFFER && hivei_dtype_is_float(tensor->dtype);
+    replica->state[place] = *tensor;
+    if (!anchored && use != HIVEI_USE_MOMENTUM) {
+        return true;
+    }
+    void *own = hivei_allocate(replica->allocator, tensor->count, hive_dtype_size(tensor->dtype));
+    *(anchored ? &replica->anchors[place] : &tensor->data) = own;
+    replica->state[place].data = use == HIVEI_USE_BUFFER ? tensor->data : own;
+    return own != NULL;
+}
+
+// `replica` is zeroed but for its allocator and SIMD path, and must be freed whatever the outcome.
+// There are as many gradients as parameters, or none.
+static hive_status hivei_replica_open(hivei_replica *replica, const hive_trainer_config *config,
+                                      hive_error *error) {
+    size_t name_bytes = 0;
+    for (unsigned use = 0; use < HIVEI_USE_COUNT; use++) {
+        hive_tensors list = hivei_config_list(config, use);
+        hive_status status = hivei_config_check_list(config, (hivei_use)use, error);
+        if (status != HIVE_OK) {
+            return status;
+        }
+        replica->starts[use + 1] = replica->starts[use] + list.count;
+        for (size_t i = 0; i < list.count; i++) {
+            name_bytes += HIVEI_REPLICA_NAME_BYTES + hivei_bytes_of_text(list.tensors[i].name).size;
+        }
+    }
+    size_t count = replica->starts[HIVEI_USE_COUNT];
+    if (count > HIVEI_MAX_TENSORS) {
+        return hivei_fail(error, HIVE_E_LIMIT, "there are %zu tensors in all; the limit is %d",
+                          count, HIVEI_MAX_TENSORS);
+    }
+    replica->anchors = HIVEI_NEW(replica->allocator, void *, count);
+    replica->state = HIVEI_NEW(replica->allocator, hive_tensor, count);
+    bool made = replica->anchors && replica->state &&
+                hivei_parcel_open(replica->allocator, &replica->forms, hivei_bytes(NULL, 0), count,
+                                  name_bytes);
+    for (size_t i = 0; i < count && made; i++) {
+        hivei_use use = hivei_replica_use(replica, i);
+        made = hivei_replica_add(replica, config, use, i - replica->starts[use]);
+    }
+    return made ? hivei_replica_start(replica, config->checkpoint, error)
+                : hivei_fail_memory(error);
+}
+
+static void hivei_replica_free(hivei_replica *replica) {
+    const hive_allocator *allocator = replica->allocator;
+    for (size_t i = 0; i < replica->forms.bundle.tensor_count; i++) {
+        bool own = hivei_replica_use(replica, i) == HIVEI_USE_MOMENTUM;
+        hivei_release(allocator, own ? replica->forms.tensors[i].data : replica->anchors[i]);
+    }
+    hivei_release(allocator, replica->anchors);
+    hivei_release(allocator, replica->state);
+    hivei_parcel_free(allocator, &replica->forms);
+    hivei_buffer_free(allocator, &replica->metadata);
+    hivei_buffer_free(allocator, &replica->head);
+}
+
+// >>freight: what each mode of training sends to a round, and what it makes of the mean
+//
+// Batches are added, then packed; a round averages what was packed; its result is absorbed. A round
+// touches only the copies that are kept here, so it may run while the user computes. The sums go
+// through the kernels, which round alike under any compiler's flags.
+
+// What a round is for.
+typedef enum {
+    HIVEI_AIM_STEP,
+    HIVEI_AIM_REPAIR,  // a step on gradients that averages the parameters and statistics too
+    HIVEI_AIM_CLOSING, // no step: it only makes the models equal
+    HIVEI_AIM_COUNT
+} hivei_aim;
+
+// What is sent of a tensor.
+typedef enum {
+    HIVEI_SENDS_NOTHING,
+    HIVEI_SENDS_VALUES,
+    HIVEI_SENDS_MEAN,  // over this peer's batches
+    HIVEI_SENDS_CHANGE // since the last step
+} hivei_sends;
+
+// The copies of one tensor. Those that its mode has no need of are NULL.
+typedef struct {
+    void *sent;
+    void *result;
+    void *meanwhile; // with overlap: the mean of later batches, or the values as they were packed
+    float *residual; // two halves, as an averager has them
+} hivei_cargo;
+
+// Zeroed, it can be freed.
+typedef struct {
+    hivei_replica *replica;
+    const hive_trainer_config *config; // with its defaults filled in
+    hivei_cargo *cargo;                // for each of the replica's tensors
+    hivei_layout layouts[HIVEI_AIM_COUNT];
+    size_t residual_half;
+} hivei_freight;
+
+static hivei_sends hivei_freight_sends(const hivei_freight *freight, hivei_aim aim, size_t index) {
+    const hive_trainer_config *config = freight->config;
+    bool local = config->mode != HIVE_MODE_GRADIENTS && aim != HIVEI_AIM_CLOSING;
+    bool values = false;
+    switch (hivei_replica_use(freight->replica, index)) {
+    case HIVEI_USE_PARAMETER:
+        if (local && (config->mode == HIVE_MODE_DILOCO || config->codec != HIVE_CODEC_NONE)) {
+            return HIVEI_SENDS_CHANGE;
+        }
+        values = local || aim != HIVEI_AIM_STEP;
+        break;
+    case HIVEI_USE_BUFFER:
+        values = hivei_dtype_is_float(freight->replica->forms.tensors[index].dtype);
+        break;
+    case HIVEI_USE_STATISTIC:
+        values = local || aim == HIVEI_AIM_REPAIR;
+        break;
+    case HIVEI_USE_GRADIENT:
+        if (!local && aim != HIVEI_AIM_CLOSING) {
+            return HIVEI_SENDS_MEAN;
+        }
+        values = local && config->average_gradients;
+        break;
+    default:
+        break;
+    }
+    return values ? HIVEI_SENDS_VALUES : HIVEI_SENDS_NOTHING;
+}
+
+// Of the round that follows `step`.
+static hivei_aim hivei_freight_aim(const hivei_freight *freight, uint64_t step) {
+    const hive_trainer_config *config = freight->config;
+    if (config->steps > 0 && step >= config->steps) {
+        return HIVEI_AIM_CLOSING;
+    }
+    bool repairs = config->repair_steps > 0 && (step + 1) % (uint64_t)config->repair_steps == 0;
+    return repairs ? HIVEI_AIM_REPAIR : HIVEI_AIM_STEP;
+}
+
+// -- Sums --
+
+enum {
+    HIVEI_MAX_SUMMANDS = 3
+};
+
+typedef struct {
+    const void *data;
+    hive_dtype dtype;
+    double weight;
+} hivei_summand;
+
+// Of `count` elements from `first`, which are a block at most. `out` is f32.
+static void hivei_blend_block(hive_simd simd, float *out, const hivei_summand *summands,
+                              size_t summand_count, size_t first, size_t count) {
+    __attribute__((aligned(64))) float widened[HIVEI_MAX_SUMMANDS][HIVEI_BLOCK];
+    const void *inputs[HIVEI_MAX_SUMMANDS];
+    float weights[HIVEI_MAX_SUMMANDS];
+    for (size_t i = 0; i < summand_count; i++) {
+        inputs[i] = (const uint8_t *)summands[i].data + first * hive_dtype_size(summands[i].dtype);
+        weights[i] = (float)summands[i].weight;
+        if (summands[i].dtype != HIVE_F32) {
+            hivei_to_f32(simd, summands[i].dtype, widened[i], inputs[i], count);
+            inputs[i] = widened[i];
+        }
+    }
+    const hivei_terms terms = {inputs, weights, summand_count};
+    hivei_kernel_sum_f32(simd, out, &terms, count);
+}
+
+// The weighted sum of arrays that are all f64, or none. `out` may be one of them.
+static void hivei_blend(hive_simd simd, void *out, hive_dtype dtype, size_t count,
+                        const hivei_summand *summands, size_t summand_count) {
+    if (dtype == HIVE_F64) {
+        const void *inputs[HIVEI_MAX_SUMMANDS];
+        double weights[HIVEI_MAX_SUMMANDS];
+        for (size_t i = 0; i < summand_count; i++) {
+            inputs[i] = summands[i].data;
+            weights[i] = summands[i].weight;
+        }
+        const hivei_terms terms = {inputs, weights, summand_count};
+        hivei_kernel_sum_f64(simd, out, &terms, count);
+        return;
+    }
+    __attribute__((aligned(64))) float sum[HIVEI_BLOCK];
+    for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
+        size_t length = HIVEI_MIN(count - at, HIVEI_BLOCK);
+        void *to = (uint8_t *)out + at * hive_dtype_size(dtype);
+        hivei_blend_block(simd, dtype == HIVE_F32 ? (float *)to : sum, summands, summand_count, at,
+                          length);
+        if (dtype != HIVE_F32) {
+            hivei_from_f32(simd, dtype, to, sum, length);
+        }
+    }
+}
+
+// Takes `more` into a mean that is over `samples` so far. A mean of one batch is exactly that.
+static void hivei_mean_add(hive_simd simd, void *mean, size_t count, uint64_t samples,
+                           hivei_summand more) {
+    hive_dtype dtype = hivei_wide_dtype(more.dtype);
+    double total = (double)samples + more.weight;
+    const hivei_summand summands[] = {{more.data, more.dtype, more.weight / total},
+                                      {mean, dtype, (double)samples / total}};
+    hivei_blend(simd, mean, dtype, count, summands, samples > 0 ? 2 : 1);
+}
+
+// -- Adding and packing --
+
+// Takes the user's gradients into the mean of `earlier` samples, which with overlap are only those
+// that are not packed.
+static void hivei_freight_add(hivei_freight *freight, uint64_t earlier, uint64_t samples) {
+    const hivei_replica *replica = freight->replica;
+    for (size_t i = replica->starts[HIVEI_USE_GRADIENT]; i < replica->starts[HIVEI_USE_COUNT];
+         i++) {
+        const hive_tensor *tensor = &replica->forms.tensors[i];
+        const hivei_cargo *cargo = &freight->cargo[i];
+        hivei_summand batch = {tensor->data, tensor->dtype, (double)samples};
+        hivei_mean_add(replica->simd, cargo->meanwhile ? cargo->meanwhile : cargo->sent,
+                       tensor->count, earlier, batch);
+    }
+}
+
+static void hivei_freight_pack_change(hivei_freight *freight, size_t index) {
+    const hivei_replica *replica = freight->replica;
+    const hive_tensor *tensor = &replica->forms.tensors[index];
+    const hivei_cargo *cargo = &freight->cargo[index];
+    const hivei_summand change[] = {{tensor->data, tensor->dtype, 1},
+                                    {replica->anchors[index], tensor->dtype, -1}};
+    hivei_blend(replica->simd, cargo->sent, hivei_wide_dtype(tensor->dtype), tensor->count, change,
+                2);
+    if (cargo->meanwhile) {
+        hivei_copy(cargo->meanwhile, tensor->data, hivei_data_size(tensor));
+    }
+}
+
+// Makes ready for a round. `packed` samples are in it from an earlier try, and `loose` are new.
+static hive_status hivei_freight_pack(hivei_freight *freight, hivei_aim aim, uint64_t packed,
+                                      uint64_t loose, hive_error *error) {
+    const hivei_replica *replica = freight->replica;
+    for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
+        const hive_tensor *tensor = &replica->forms.tensors[i];
+        const hivei_cargo *cargo = &freight->cargo[i];
+        hivei_sends sends = hivei_freight_sends(freight, aim, i);
+        bool reads = sends == HIVEI_SENDS_VALUES || sends == HIVEI_SENDS_CHANGE;
+        if (reads && !hivei_all_finite(replica->simd, tensor->dtype, tensor->data, tensor->count)) {
+            hivei_use use = hivei_replica_use(replica, i);
+            return hivei_replica_check_finite(replica, use, use, error);
+        }
+        if (sends == HIVEI_SENDS_VALUES) {
+            hivei_copy(cargo->sent, tensor->data, hivei_data_size(tensor));
+        } else if (sends == HIVEI_SENDS_CHANGE) {
+            hivei_freight_pack_change(freight, i);
+        } else if (sends == HIVEI_SENDS_MEAN && cargo->meanwhile && loose > 0) {
+            hivei_summand later = {cargo->meanwhile, hivei_wide_dtype(tensor->dtype),
+                                   (double)loose};
+            hivei_mean_add(replica->simd, cargo->sent, tensor->count, packed, later);
+        }
+    }
+    return HIVE_OK;
+}
+
+// -- Rounds --
+
+// The layout for a round, with the residuals that are current.
+static const hivei_layout *hivei_freight_layout(hivei_freight *freight, hivei_aim aim) {
+    hivei_tensor *next = freight->layouts[aim].tensors;
+    for (size_t i = 0; i < freight->replica->starts[HIVEI_USE_COUNT]; i++) {
+        float *residual = freight->cargo[i].residual;
+        if (hivei_freight_sends(freight, aim, i) == HIVEI_SENDS_NOTHING) {
+            continue;
+        }
+        if (residual && next->codec != HIVE_CODEC_NONE) {
+            next->residual = residual + freight->residual_half * next->count;
+            next->next_residual = residual + (1 - freight->residual_half) * next->count;
+        }
+        next++;
+    }
+    return &freight->layouts[aim];
+}
+
+// They belong to a model that has been replaced.
+static void hivei_freight_forget_residuals(hivei_freight *freight) {
+    for (size_t i = 0; i < freight->replica->starts[HIVEI_USE_COUNT]; i++) {
+        if (freight->cargo[i].residual) {
+            memset(freight->cargo[i].residual, 0,
+                   2 * freight->replica->forms.tensors[i].count * sizeof(float));
+        }
+    }
+}
+
+// -- Absorbing --
+
+// Adds the change since `before` to `agreed`, unless that flips a sign on which the user's value
+// and `agreed` concur: a variance must not turn negative.
+static void hivei_keep_change_and_sign(hive_simd simd, const hive_tensor *tensor, void *before,
+                                       const void *agreed) {
+    const hivei_summand summands[] = {
+        {tensor->data, tensor->dtype, 1}, {before, tensor->dtype, -1}, {agreed, tensor->dtype, 1}};
+    hivei_blend(simd, before, tensor->dtype, tensor->count, summands, 3);
+    size_t size = hive_dtype_size(tensor->dtype);
+    for (size_t at = 0; at < tensor->count * size; at += size) {
+        uint8_t *own = (uint8_t *)tensor->data + at;
+        const uint8_t *moved = (const uint8_t *)before + at;
+        const uint8_t *mean = (const uint8_t *)agreed + at;
+        bool flips = (moved[size - 1] ^ own[size - 1]) & (moved[size - 1] ^ mean[size - 1]) & 0x80;
+        memcpy(own, flips ? mean : moved, size);
+    }
+}
+
+// Gives the user the values that the round has agreed on. `before` is NULL, or what the user's
+// tensor held when it was packed.
+static void hivei_freight_hand_over(const hivei_freight *freight, size_t index, void *before,
+                                    const void *agreed) {
+    const hivei_replica *replica = freight->replica;
+    const hive_tensor *tensor = &replica->forms.tensors[index];
+    if (!before) {
+        hivei_copy(tensor->data, agreed, hivei_data_size(tensor));
+    } else if (hivei_replica_use(replica, index) == HIVEI_USE_PARAMETER) {
+        const hivei_summand summands[] = {{tensor->data, tensor->dtype, 1},
+                                          {before, tensor->dtype, -1},
+                                          {agreed, tensor->dtype, 1}};
+        hivei_blend(replica->simd, tensor->data, tensor->dtype, tensor->count, summands, 3);
+    } else {
+        hivei_keep_change_and_sign(replica->simd, tensor, before, agreed);
+    }
+}
+
+static void hivei_freight_absorb_change(hivei_freight *freight, size_t index, bool alone) {
+    const hive_trainer_config *config = freight->config;
+    const hivei_replica *replica = freight->replica;
+    const hive_tensor *tensor = &replica->forms.tensors[index];
+    const hivei_cargo *cargo = &freight->cargo[index];
+    void *anchor = replica->anchors[index];
+    hive_dtype wide = hivei_wide_dtype(tensor->dtype);
+    const void *change = alone ? cargo->sent : cargo->result;
+    if (config->mode == HIVE_MODE_DILOCO) {
+        void *momentum = replica->forms.tensors[replica->starts[HIVEI_USE_MOMENTUM] + index].data;
+        const hivei_summand gathered[] = {{momentum, wide, config->outer_momentum},
+                                          {change, wide, 1}};
+        const hivei_summand stepped[] = {
+            {change, wide, config->outer_rate},
+            {momentum, wide, config->outer_rate * config->outer_momentum},
+            {anchor, tensor->dtype, 1}};
+        hivei_blend(replica->simd, momentum, wide, tensor->count, gathered, 2);
+        hivei_blend(replica->simd, anchor, tensor->dtype, tensor->count, stepped, 3);
+    } else if (alone) {
+        hivei_copy(anchor, cargo->meanwhile ? cargo->meanwhile : tensor->data,
+                   hivei_data_size(tensor));
+        return;
+    } else {
+        const hivei_summand moved[] = {{change, wide, 1}, {anchor, tensor->dtype, 1}};
+        hivei_blend(replica->simd, anchor, tensor->dtype, tensor->count, moved, 2);
+    }
+    hivei_freight_hand_over(freight, index, cargo->meanwhile, anchor);
+}
+
+// Takes a round's result into the replica. A peer that was alone has none but what it packed.
+static void hivei_freight_absorb(hivei_freight *freight, hivei_aim aim, bool alone) {
+    const hivei_replica *replica = freight->replica;
+    bool overlapped = freight->config->overlap && aim != HIVEI_AIM_CLOSING;
+    for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
+        const hive_tensor *tensor = &replica->forms.tensors[i];
+        const hivei_cargo *cargo = &freight->cargo[i];
+        const void *mean = alone ? cargo->sent : cargo->result;
+        hivei_sends sends = hivei_freight_sends(freight, aim, i);
+        if (sends == HIVEI_SENDS_MEAN) {
+            hivei_summand gradient = {mean, hivei_wide_dtype(tensor->dtype), 1};
+            hivei_blend(replica->simd, tensor->data, tensor->dtype, tensor->count, &gradient, 1);
+        } else if (sends == HIVEI_SENDS_CHANGE) {
+            hivei_freight_absorb_change(freight, i, alone);
+        } else if (sends == HIVEI_SENDS_VALUES && replica->anchors[i]) {
+            hivei_copy(replica->anchors[i], mean, hivei_data_size(tensor));
+        }
+        if (sends == HIVEI_SENDS_VALUES && !alone) {
+            hivei_freight_hand_over(freight, i, overlapped ? cargo->sent : NULL, mean);
+        }
+    }
+}
+
+// -- Opening and closing --
+
+// False means out of memory.
+static bool hivei_freight_allocate(hivei_freight *freight, size_t index) {
+    const hive_allocator *allocator = freight->replica->allocator;
+    const hive_trainer_config *config = freight->config;
+    const hive_tensor *tensor = &freight->replica->forms.tensors[index];
+    hivei_cargo *cargo = &freight->cargo[index];
+    hivei_sends sends = hivei_freight_sends(freight, HIVEI_AIM_REPAIR, index);
+    if (sends == HIVEI_SENDS_NOTHING) {
+        return true;
+    }
+    bool summed = sends != HIVEI_SENDS_VALUES;
+    bool overlaps = summed && config->overlap;
+    bool feeds_back = summed && config->error_feedback && config->codec != HIVE_CODEC_NONE;
+    size_t size = 0;
+    if (__builtin_mul_overflow(
+            tensor->count,
+            hive_dtype_size(summed ? hivei_wide_dtype(tensor->dtype) : tensor->dtype), &size)) {
+        return false;
+    }
+    cargo->sent = hivei_allocate_raw(allocator, size);
+    cargo->result = hivei_allocate_raw(allocator, size);
+    cargo->meanwhile = overlaps ? hivei_allocate_raw(allocator, size) : NULL;
+    cargo->residual =
+        feeds_back ? (float *)hivei_allocate(allocator, tensor->count, 2 * sizeof(float)) : NULL;
+    return cargo->sent && cargo->result && (cargo->meanwhile || !overlaps) &&
+           (cargo->residual || !feeds_back);
+}
+
+// `tensors` has room for all of the replica's.
+static hive_status hivei_freight_lay_out(hivei_freight *freight, hivei_aim aim,
+                                         hive_tensor *tensors, hive_error *error) {
+    const hivei_replica *replica = freight->replica;
+    hivei_layout *layout = &freight->layouts[aim];
+    size_t count = 0;
+    for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
+        hivei_sends sends = hivei_freight_sends(freight, aim, i);
+        hive_tensor *tensor = &tensors[count];
+        *tensor = replica->forms.tensors[i];
+        tensor->data = freight->cargo[i].sent;
+        tensor->out = freight->cargo[i].result;
+        if (sends != HIVEI_SENDS_VALUES) {
+            tensor->dtype = hivei_wide_dtype(tensor->dtype);
+            tensor->codec = freight->config->codec;
+        }
+        count += sends != HIVEI_SENDS_NOTHING;
+    }
+    hive_status status = hivei_layout_describe(replica->allocator, layout, tensors, count, error);
+    for (size_t i = 0; i < layout->count; i++) {
+        layout->tensors[i].target = layout->tensors[i].out;
+    }
+    return status;
+}
+
+// `freight` is zeroed but for its replica and config, and must be freed whatever the outcome.
+static hive_status hivei_freight_open(hivei_freight *freight, hive_error *error) {
+    const hive_allocator *allocator = freight->replica->allocator;
+    size_t count = freight->replica->starts[HIVEI_USE_COUNT];
+    freight->cargo = HIVEI_NEW(allocator, hivei_cargo, count);
+    hive_tensor *tensors = HIVEI_NEW(allocator, hive_tensor, count);
+    bool made = freight->cargo && tensors;
+    for (size_t i = 0; i < count && made; i++) {
+        made = hivei_freight_allocate(freight, i);
+    }
+    hive_status status = made ? HIVE_OK : hivei_fail_memory(error);
+    for (unsigned aim = 0; aim < HIVEI_AIM_COUNT && status == HIVE_OK; aim++) {
+        status = hivei_freight_lay_out(freight, (hivei_aim)aim, tensors, error);
+    }
+    hivei_release(allocator, tensors);
+    return status;
+}
+
+static void hivei_freight_free(hivei_freight *freight) {
+    if (!freight->cargo) {
+        return;
+    }
+    const hive_allocator *allocator = freight->replica->allocator;
+    for (size_t i = 0; i < freight->replica->starts[HIVEI_USE_COUNT]; i++) {
+        hivei_release(allocator, freight->cargo[i].sent);
+        hivei_release(allocator, freight->cargo[i].result);
+        hivei_release(allocator, freight->cargo[i].meanwhile);
+        hivei_release(allocator, freight->cargo[i].residual);
+    }
+    for (size_t i = 0; i < HIVEI_AIM_COUNT; i++) {
+        hivei_layout_free(allocator, &freight->layouts[i]);
+    }
+    hivei_release(allocator, freight->cargo);
+}
+
+// >>learner: a trainer's side on the node's loop, which obeys orders with rounds and downloads
+//
+// It goes through the phases that `orders` shows. It never touches the user's tensors: it leaves a
+// result or a download where the user's next call finds it, and stirs whoever waits in one.
+
+#define HIVEI_PROGRESS_PERIOD HIVEI_SECOND
+#define HIVEI_RELOAD_PAUSE (200 * HIVEI_MILLISECOND)
+
+enum {
+    // A peer is stuck once as many loads of one lineage have failed, over a stall timeout at least.
+    HIVEI_LOAD_TRIES = 3
+};
+
+typedef struct {
+    uint64_t work;
+    uint64_t samples;
+} hivei_labour;
+
+// A round that has committed.
+typedef struct {
+    bool waiting; // to be absorbed
+    bool alone;
+    hivei_aim aim;
+    size_t peers;
+    uint64_t samples;
+} hivei_harvest;
+
+// Times are on the real clock.
+typedef struct {
+    // Set by the owner.
+    hive_node *node;
+    const hive_trainer_config *config;
+    hivei_freight *freight;
+    hivei_lineage lineage; // ahead of the replica's while a harvest waits
+
+    hivei_team team;
+    hive_error failure; // why this peer has left the run
+    bool stirred;
+    bool awaited; // the user has no answer yet
+    bool alerts;
+
+    hivei_phase phase;
+    hivei_hindrance hindrance;
+    size_t peers; // that hold the run's model
+    hivei_quota quota;
+    uint64_t step_work; // the last plan's quota, which bounds the work during an exchange
+    hivei_pace pace;    // without `done`
+    hivei_labour packed;
+    hivei_labour loose;
+    int64_t busy; // computing, since the quota came
+    int64_t held; // computing, since the last step
+    uint64_t digest;
+
+    hivei_round round;
+    hivei_pool pool;
+    hive_op_bytes round_progress;
+    uint64_t round_ms;
+    hivei_call invitation;
+    uint32_t bandwidth;
+    uint64_t sent_bytes;
+    hive_error setback; // of the last round or load, if it failed
+    hivei_harvest harvest;
+
+    hive_op *download;
+    hivei_lineage wanted;
+    hivei_timer reload;
+    unsigned failed_loads;
+    int64_t first_failed_at;
+    bool stuck;
+
+    hivei_presence *record;
+    hivei_timer publication;
+    double samples_per_second;
+} hivei_learner;
+
+// With the background thread, hive_fd is ready while an answer may be.
+static void hivei_learner_set_stirred(hivei_learner *learner, bool stirred) {
+    bool alerts = stirred && learner->awaited && learner->config->nonblocking;
+    learner->node->alerts += (size_t)alerts - (size_t)learner->alerts;
+    learner->alerts = alerts;
+    learner->stirred = stirred;
+}
+
+static void hivei_learner_stir(hivei_learner *learner) {
+    hivei_learner_set_stirred(learner, true);
+    hivei_wake_waiters(learner->node);
+}
+
+static void hivei_learner_enter(hivei_learner *learner, hivei_phase phase) {
+    learner->phase = phase;
+    hivei_team_report(&learner->team);
+    hivei_learner_stir(learner);
+}
+
+// The first cause stands. The user's call shuts the learner.
+static void hivei_learner_fail(hivei_learner *learner, const hive_error *error) {
+    if (learner->failure.status == HIVE_OK) {
+        learner->failure = *error;
+    }
+    hivei_learner_stir(learner);
+}
+
+static void hivei_learner_fail_memory(hivei_learner *learner) {
+    hive_error error;
+    hivei_fail_memory(&error);
+    hivei_learner_fail(learner, &error);
+}
+
+static hivei_aim hivei_learner_aim(const hivei_learner *learner) {
+    return hivei_freight_aim(learner->freight, learner->lineage.step);
+}
+
+// -- Reporting --
+
+static hivei_pace hivei_learner_pace(const hivei_learner *learner) {
+    hivei_pace pace = learner->pace;
+    bool packed = learner->phase == HIVEI_PHASE_READY || learner->phase == HIVEI_PHASE_SEATED;
+    pace.done =
+        HIVEI_MIN(learner->packed.work + (packed ? 0 : learner->loose.work), HIVEI_MAX_COUNT);
+    return pace;
+}
+
+static hivei_seat hivei_learner_seat(const hivei_learner *learner) {
+    const hive_node *node = learner->node;
+    bool closing = hivei_learner_aim(learner) == HIVEI_AIM_CLOSING;
+    hivei_seat seat = HIVEI_ZERO;
+    seat.contact.id = node->identity.id;
+    seat.contact.address = node->address;
+    seat.contact.address.port = node->client ? 0 : node->address.port;
+    seat.role = node->client ? HIVE_ROLE_CLIENT : HIVE_ROLE_NODE;
+    seat.weight = closing ? 1 : (double)HIVEI_MIN(learner->packed.samples, HIVEI_MAX_COUNT);
+    seat.bandwidth = learner->bandwidth;
+    seat.measured = true;
+    return seat;
+}
+
+static void hivei_learner_describe(hivei_team *team, hivei_report *report) {
+    const hivei_learner *learner = HIVEI_OWNER(team, hivei_learner, team);
+    report->phase = learner->phase;
+    report->lineage = learner->lineage;
+    report->held = learner->held;
+    report->pace = hivei_learner_pace(learner);
+    report->quiet = learner->node->background ? 0 : 2 * learner->pace.batch_time;
+    report->least_peers = (size_t)learner->config->min_peers;
+    report->digest = learner->digest;
+    report->stuck = learner->stuck;
+    report->seat = hivei_learner_seat(learner);
+}
+
+// A put may be slow, and the team needs to see one end.
+static void hivei_learner_publish(hivei_timer *timer) {
+    hivei_learner *learner = HIVEI_OWNER(timer, hivei_learner, publication);
+    hive_node *node = learner->node;
+    uint64_t target = learner->config->target_batch_size;
+    bool due = node->reach_known && !learner->record->put;
+    if (due) {
+        hivei_progress_publish(learner->record, learner->lineage.step,
+                               learner->packed.samples + learner->loose.samples,
+                               learner->samples_per_second,
+                               target ? target : learner->harvest.samples);
+    }
+    hivei_timer_start(&node->clock, timer, due ? HIVEI_PROGRESS_PERIOD : HIVEI_SEEKING_TICK,
+                      hivei_learner_publish);
+}
+
+// -- Rounds --
+
+// A round that has lost members may commit with too few samples for a step. All who commit see
+// that alike, so all go back for more.
+static bool hivei_learner_reap(hivei_learner *learner, const hivei_plan *plan) {
+    hivei_harvest harvest = {true, hivei_plan_changes_nothing(plan), hivei_learner_aim(learner),
+                             hivei_plan_members(plan), 0};
+    for (size_t i = 0; i < plan->count; i++) {
+        double weight = hivei_seat_contributes(&plan->seats[i]) ? plan->seats[i].weight : 0;
+        harvest.samples += (uint64_t)HIVEI_MIN(weight, (double)HIVEI_MAX_COUNT);
+    }
+    if (harvest.aim == HIVEI_AIM_CLOSING) {
+        harvest.peers = learner->harvest.peers;
+        harvest.samples = learner->harvest.samples;
+    } else if (harvest.samples < HIVEI_MAX(learner->config->target_batch_size, 1)) {
+        return false;
+    } else {
+        learner->freight->residual_half ^= !harvest.alone && learner->packed.samples > 0;
+        hivei_lineage_commit(&learner->lineage, plan->id, harvest.peers, learner->round_ms);
+    }
+    learner->harvest = harvest;
+    learner->packed.work = 0;
+    learner->packed.samples = 0;
+    learner->held = 0;
+    learner->setback.status = HIVE_OK;
+    return true;
+}
+
+static void hivei_learner_round_ended(hivei_round *round, hivei_round_outcome outcome) {
+    hivei_learner *learner = HIVEI_OWNER(round, hivei_learner, round);
+    bool closing = hivei_learner_aim(learner) == HIVEI_AIM_CLOSING;
+    learner->sent_bytes += round->sent_bytes;
+    learner->bandwidth = hivei_round_bandwidth(round, learner->bandwidth);
+    if (outcome == HIVEI_ROUND_COMMITTED && hivei_learner_reap(learner, &round->plan)) {
+        hivei_learner_enter(learner, HIVEI_PHASE_WORKING);
+    } else {
+        hivei_fail(&learner->setback, HIVE_E_PEER_LOST, "a round failed: %s", round->error.message);
+        hivei_log(learner->node, HIVE_LOG_WARNING, "no step is taken, since %s",
+                  learner->setback.message);
+        hivei_learner_enter(learner, closing ? HIVEI_PHASE_CLOSING : HIVEI_PHASE_READY);
+    }
+    hivei_call_cancel(&learner->invitation);
+    hivei_round_close(round);
+}
+
+static bool hivei_learner_accepts(const hivei_learner *learner, const hivei_plan *plan) {
+    const hivei_seat *dealt = &plan->seats[plan->own];
+    hivei_seat own = hivei_learner_seat(learner);
+    return hivei_seat_receives(dealt) &&
+           hivei_load64(&dealt->weight) == hivei_load64(&own.weight) &&
+           !hivei_channel_was_disowned(learner->node, plan->id);
+}
+
+// If it doesn't, the others find it absent, and go on.
+static void hivei_learner_sit(hivei_learner *learner, const hivei_order *order) {
+    hive_node *node = learner->node;
+    hivei_round *round = &learner->round;
+    hivei_plan plan = HIVEI_ZERO;
+    hive_status status = hivei_plan_parse(node, &plan, order->body);
+    if (status != HIVE_OK || !hivei_learner_accepts(learner, &plan)) {
+        hivei_fail(&learner->setback, HIVE_E_PEER_LOST, "this peer could not take a round's plan");
+        hivei_plan_free(&node->allocator, &plan);
+        return;
+    }
+    hivei_team_note_plan(&learner->team, &plan);
+    learner->quota = order->quota;
+    learner->step_work = order->quota.work;
+    learner->busy = 0;
+    learner->round_ms = (uint64_t)(order->held / HIVEI_MILLISECOND);
+    round->node = node;
+    round->layout = hivei_freight_layout(learner->freight, hivei_learner_aim(learner));
+    round->pool = &learner->pool;
+    round->progress = &learner->round_progress;
+    round->plan = plan;
+    round->ended = hivei_learner_round_ended;
+    hivei_assistant_invite(round, &learner->invitation, learner->team.captain.run);
+    hivei_round_begin(round);
+    hivei_learner_enter(learner, HIVEI_PHASE_SEATED);
+}
+
+// -- Loading --
+
+static void hivei_learner_end_load(hivei_timer *timer) {
+    hivei_learner_enter(HIVEI_OWNER(timer, hivei_learner, reload), HIVEI_PHASE_NEW);
+}
+
+static void hivei_learner_load_failed(hivei_learner *learner, const hive_error *cause) {
+    hive_node *node = learner->node;
+    hivei_fail(&learner->setback, cause->status, "can't load the run's state: %s", cause->message);
+    hivei_log(node, HIVE_LOG_WARNING, "%s", learner->setback.message);
+    if (learner->failed_loads++ == 0) {
+        learner->first_failed_at = node->clock.now;
+    }
+    int64_t spent = node->clock.now - learner->first_failed_at;
+    learner->stuck =
+        cause->status == HIVE_E_TIMEOUT ||
+        (learner->failed_loads >= HIVEI_LOAD_TRIES && spent >= learner->team.captain.stall_timeout);
+    hivei_op_free(learner->download);
+    learner->download = NULL;
+    hivei_timer_start(&node->clock, &learner->reload, HIVEI_RELOAD_PAUSE, hivei_learner_end_load);
+}
+
+// The replica has been replaced.
+static void hivei_learner_loaded(hivei_learner *learner, const hivei_lineage *lineage) {
+    hivei_labour none = {0, 0};
+    hivei_log(learner->node, HIVE_LOG_INFO, "loaded the run's state at step %llu",
+              (unsigned long long)lineage->step);
+    hivei_op_free(learner->download);
+    learner->download = NULL;
+    learner->lineage = *lineage;
+    learner->packed = none;
+    learner->loose = none;
+    learner->held = 0;
+    learner->failed_loads = 0;
+    learner->setback.status = HIVE_OK;
+    hivei_learner_enter(learner, HIVEI_PHASE_NEW);
+}
+
+static void hivei_learner_downloaded(hive_op *download) {
+    hivei_learner *learner = (hivei_learner *)download->user;
+    if (download->outcome.status == HIVE_OK) {
+        hivei_learner_stir(learner);
+    } else {
+        hivei_learner_load_failed(learner, &download->outcome);
+    }
+}
+
+static void hivei_learner_load(hivei_learner *learner, hive_bytes body) {
+    hive_id donors[HIVEI_MAX_MATES];
+    hivei_download_terms terms = HIVEI_ZERO;
+    hivei_lineage wanted;
+    hive_reader reader = hive_reader_make(body.data, body.size);
+    hivei_read_fields(&reader, 2);
+    hivei_lineage_read(&reader, &wanted);
+    size_t listed = hive_read_array(&reader);
+    terms.donor_count = HIVEI_MIN(listed, HIVEI_COUNT(donors));
+    for (size_t i = 0; i < terms.donor_count; i++) {
+        hivei_contact contact;
+        hivei_orders_read_contact(&reader, &contact);
+        donors[i] = contact.id;
+    }
+    if (reader.status != HIVE_OK) {
+        return;
+    }
+    if (!hivei_lineage_equal(&wanted, &learner->wanted)) {
+        learner->failed_loads = 0;
+    }
+    const hivei_parcel *forms = &learner->freight->replica->forms;
+    terms.donors = donors;
+    terms.options.timeout_ms = learner->config->timeout_ms;
+    terms.options.max_bytes = (size_t)HIVEI_MIN(forms->data_size + HIVEI_MAX_MANIFEST, SIZE_MAX);
+    learner->wanted = wanted;
+    learner->stuck = false;
+    learner->download =
+        hivei_op_then(hivei_download_start(learner->node, learner->config->run, &terms),
+                      hivei_learner_downloaded, learner);
+    hivei_learner_enter(learner, HIVEI_PHASE_LOADING);
+    if (!learner->download) {
+        hivei_learner_fail_memory(learner);
+    }
+}
+
+// -- Orders --
+
+static void hivei_learner_leave(hivei_learner *learner) {
+    hive_error error = learner->setback;
+    if (!learner->stuck) {
+        hivei_fail(&error, HIVE_E_DENIED,
+                   "the others could not load this peer's state, and go on without it");
+    }
+    hivei_learner_fail(learner, &error);
+    hivei_learner_enter(learner, HIVEI_PHASE_DONE);
+}
+
+// An order that doesn't fit the phase has crossed a report, and the next one puts the captain
+// right.
+static void hivei_learner_ordered(hivei_team *team, const hivei_order *order) {
+    hivei_learner *learner = HIVEI_OWNER(team, hivei_learner, team);
+    hivei_phase phase = learner->phase;
+    bool idle = phase == HIVEI_PHASE_NEW || phase == HIVEI_PHASE_READY;
+    bool closing = phase == HIVEI_PHASE_CLOSING;
+    bool movable = idle || closing || phase == HIVEI_PHASE_WORKING;
+    learner->hindrance = order->hindrance;
+    learner->peers = order->peers;
+    if (order->kind == HIVEI_ORDER_WORK && idle) {
+        learner->quota = order->quota;
+        learner->busy = 0;
+        learner->failed_loads = 0;
+        learner->stuck = false;
+        hivei_learner_enter(learner, HIVEI_PHASE_WORKING);
+    } else if (order->kind == HIVEI_ORDER_PLAN && (phase == HIVEI_PHASE_READY || closing)) {
+        hivei_learner_sit(learner, order);
+    } else if (order->kind == HIVEI_ORDER_LOAD && movable) {
+        hivei_learner_load(learner, order->body);
+    } else if (order->kind == HIVEI_ORDER_FINISH && closing) {
+        hivei_learner_enter(learner, HIVEI_PHASE_DONE);
+    } else if (order->kind == HIVEI_ORDER_LEAVE && (movable || phase == HIVEI_PHASE_DONE)) {
+        hivei_learner_leave(learner);
+    }
+}
+
+static void hivei_learner_team_failed(hivei_team *team, const hive_error *error) {
+    hivei_learner_fail(HIVEI_OWNER(team, hivei_learner, team), error);
+}
+
+// -- Opening and closing --
+
+static void hivei_learner_write_terms(const hivei_learner *learner, hive_writer *writer,
+                                      hive_bytes layout) {
+    static const char *const modes[] = {"gradients", "local steps", "DiLoCo"};
+    const hive_trainer_config *config = learner->config;
+    char lines[9][64];
+    snprintf(lines[0], sizeof *lines, "mode %s", modes[config->mode]);
+    snprintf(lines[1], sizeof *lines, "target_batch_size %llu",
+             (unsigned long long)config->target_batch_size);
+    snprintf(lines[2], sizeof *lines, "repair_steps %d", config->repair_steps);
+    snprintf(lines[3], sizeof *lines, "local_steps %d", config->local_steps);
+    snprintf(lines[4], sizeof *lines, "average_gradients %d", config->average_gradients);
+    snprintf(lines[5], sizeof *lines, "overlap %d", config->overlap);
+    // In whole numbers, which every locale writes alike.
+    snprintf(lines[6], sizeof *lines, "outer_rate %.0fe-6", config->outer_rate * 1e6);
+    snprintf(lines[7], sizeof *lines, "outer_momentum %.0fe-6", config->outer_momentum * 1e6);
+    snprintf(lines[8], sizeof *lines, "codec %s", hivei_codec_name(config->codec));
+    hive_write_array(writer, 2);
+    hive_write_array(writer, HIVEI_COUNT(lines));
+    for (size_t i = 0; i < HIVEI_COUNT(lines); i++) {
+        hive_write_text(writer, lines[i]);
+    }
+    hive_write_binary(writer, layout.data, layout.size);
+}
+
+static hive_status hivei_learner_set_terms(hivei_learner *learner, hive_error *error) {
+    const hive_allocator *allocator = &learner->node->allocator;
+    const hive_trainer_config *config = learner->config;
+    bool sends_gradients = config->mode == HIVE_MODE_GRADIENTS || config->average_gradients;
+    hive_tensors list =
+        hivei_replica_list(learner->freight->replica, HIVEI_USE_PARAMETER,
+                           sends_gradients ? HIVEI_USE_GRADIENT : HIVEI_USE_MOMENTUM);
+    hivei_layout layout = HIVEI_ZERO;
+    hivei_buffer *terms = &learner->team.terms;
+    hive_status status = hivei_layout_describe(allocator, &layout, list.tensors, list.count, error);
+    if (status == HIVE_OK &&
+        !hivei_buffer_reserve(allocator, terms, layout.encoded.size + HIVEI_KIB)) {
+        status = hivei_fail_memory(error);
+    }
+    if (status == HIVE_OK) {
+        hive_writer writer = hive_writer_make(terms->data, terms->capacity);
+        hivei_learner_write_terms(learner, &writer, hivei_buffer_bytes(&layout.encoded));
+        terms->size = writer.size;
+    }
+    hivei_layout_free(allocator, &layout);
+    return status;
+}
+
+// The owner's fields are set. It must be shut whatever the outcome.
+static hive_status hivei_learner_open(hivei_learner *learner, hive_error *error) {
+    const hive_trainer_config *config = learner->config;
+    hivei_team *team = &learner->team;
+    hivei_captain *captain = &team->captain;
+    hive_status status = hivei_learner_set_terms(learner, error);
+    if (status != HIVE_OK) {
+        return status;
+    }
+    captain->node = learner->node;
+    captain->run = hivei_bytes_of_text(config->run);
+    learner->record = hivei_progress_open(learner->node, captain->run, error);
+    if (!learner->record) {
+        return error->status;
+    }
+    captain->goal.by_each = config->target_batch_size == 0;
+    captain->goal.work =
+        captain->goal.by_each ? (uint64_t)config->local_steps : config->target_batch_size;
+    captain->timeout = config->timeout_ms * HIVEI_MILLISECOND;
+    captain->stall_timeout = config->stall_timeout_ms * HIVEI_MILLISECOND;
+    team->record = learner->record;
+    team->describe = hivei_learner_describe;
+    team->ordered = hivei_learner_ordered;
+    team->failed = hivei_learner_team_failed;
+    learner->hindrance = HIVEI_HINDRANCE_NO_CAPTAIN;
+    learner->bandwidth = HIVEI_BANDWIDTH_UNKNOWN;
+    hivei_team_open(team);
+    hivei_learner_publish(&learner->publication);
+    return HIVE_OK;
+}
+
+// Leaves the run. It may be called again. A download is left for the owner, who may be reading it.
+static void hivei_learner_shut(hivei_learner *learner) {
+    const hive_allocator *allocator = &learner->node->allocator;
+    hivei_call_cancel(&learner->invitation);
+    hivei_round_close(&learner->round);
+    hivei_team_close(&learner->team);
+    hivei_timer_stop(&learner->reload);
+    hivei_timer_stop(&learner->publication);
+    hivei_presence_close(learner->record);
+    learner->record = NULL;
+    hivei_pool_free(allocator, &learner->pool);
+    hivei_buffer_free(allocator, &learner->team.terms);
+}
+
+// >>trainer: the user's calls, which take in each batch and find the next thing to do
+//
+// A call settles whatever the learner has left for it, in this order: a round's result, a peer that
+// waits for the state, a download, and a quota that is done. Then it answers, or waits to be
+// stirred. Work on tensors is done outside the lock, so the phase may have changed when it is over.
+
+#define HIVEI_DEFAULT_TRAINER_TIMEOUT_MS 600000
+#define HIVEI_RATE_MEMORY 0.9 // the weight of earlier batches in the samples per second
+
+enum {
+    HIVEI_DEFAULT_REPAIR_STEPS = 100,
+    HIVEI_MAX_OUTER_RATE = 100
+};
+
+struct hive_trainer {
+    hive_node *node;
+    hive_trainer_config config; // with its defaults filled in, and no tensors or checkpoint
+    char run[HIVE_MAX_RUN_BYTES + 1];
+    hivei_closer closer;
+    hivei_replica replica;
+    hivei_freight freight;
+    hivei_learner learner;
+    hive_donor *donor;
+    hive_op *watch;
+    hivei_timer patience;
+    bool impatient;
+
+    uint64_t unapplied; // the samples of a batch that the local modes have yet to answer with APPLY
+    bool skipped;
+    bool loaded;
+    uint64_t answer_count;
+    int64_t answered_at;
+    int64_t away;     // outside calls, since the last batch
+    int64_t batch_at; // when that was reported
+    double recent_samples;
+    double recent_time;
+};
+
+// What a call does next.
+typedef enum {
+    HIVEI_TURN_AGAIN,
+    HIVEI_TURN_WAIT,
+    HIVEI_TURN_ANSWER
+} hivei_turn;
+
+static bool hivei_trainer_has_failed(const hive_trainer *trainer) {
+    return trainer->learner.failure.status != HIVE_OK;
+}
+
+// -- Batches --
+
+static void hivei_trainer_count(hive_trainer *trainer, uint64_t samples) {
+    hivei_learner *learner = &trainer->learner;
+    learner->pace.batch = learner->team.captain.goal.by_each ? 1 : samples;
+    learner->loose.work = HIVEI_MIN(learner->loose.work + learner->pace.batch, HIVEI_MAX_COUNT);
+    learner->loose.samples = HIVEI_MIN(learner->loose.samples + samples, HIVEI_MAX_COUNT);
+}
+
+// The pace leaves out the waits in the trainer, and the published rate has them in.
+static void hivei_trainer_time_batch(hive_trainer *trainer, uint64_t samples) {
+    hivei_learner *learner = &trainer->learner;
+    int64_t now = trainer->node->clock.now;
+    int64_t duration = HIVEI_MAX(trainer->away, 1);
+    int64_t interval = trainer->recent_time > 0 ? HIVEI_MAX(now - trainer->batch_at, 1) : duration;
+    hivei_pace_note_batch(&learner->pace, duration);
+    learner->busy += duration;
+    learner->held += duration;
+    trainer->away = 0;
+    trainer->batch_at = now;
+    trainer->recent_samples = HIVEI_RATE_MEMORY * trainer->recent_samples + (double)samples;
+    trainer->recent_time = HIVEI_RATE_MEMORY * trainer->recent_time + (double)interval;
+    learner->samples_per_second =
+        trainer->recent_samples / trainer->recent_time * (double)HIVEI_SECOND;
+}
+
+// Undoes what a batch that is not finite has left behind. The parameters can't be mended.
+static hive_status hivei_trainer_mend(hive_trainer *trainer, hive_error *error) {
+    hivei_replica *replica = &trainer->replica;
+    hive_tensors gradients = hivei_replica_list(replica, HIVEI_USE_GRADIENT, HIVEI_USE_GRADIENT);
+    for (size_t i = 0; i < gradients.count && trainer->config.average_gradients; i++) {
+        if (gradients.tensors[i].count > 0) {
+            memset(gradients.tensors[i].data, 0, hivei_data_size(&gradients.tensors[i]));
+        }
+    }
+    if (hivei_replica_check_finite(replica, HIVEI_USE_BUFFER, HIVEI_USE_BUFFER, NULL) != HIVE_OK) {
+        hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, true);
+    }
+    return hivei_replica_check_finite(replica, HIVEI_USE_PARAMETER, HIVEI_USE_PARAMETER, error);
+}
+
+static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
+    hivei_learner *learner = &trainer->learner;
+    const hivei_replica *replica = &trainer->replica;
+    bool accumulates = trainer->config.mode == HIVE_MODE_GRADIENTS;
+    uint64_t earlier =
+        learner->loose.samples + (trainer->config.overlap ? 0 : learner->packed.samples);
+    hive_error error;
+    hivei_leave(trainer->node);
+    bool finite =
+        hivei_replica_check_finite(replica, HIVEI_USE_GRADIENT, HIVEI_USE_GRADIENT, NULL) ==
+            HIVE_OK &&
+        hivei_replica_check_finite(replica, HIVEI_USE_BUFFER, HIVEI_USE_BUFFER, NULL) == HIVE_OK;
+    hive_status status = finite ? HIVE_OK : hivei_trainer_mend(trainer, &error);
+    if (finite && accumulates) {
+        hivei_freight_add(&trainer->freight, earlier, samples);
+    }
+    hivei_enter(trainer->node);
+    hivei_trainer_time_batch(trainer, finite ? samples : 0);
+    trainer->skipped = !finite;
+    if (status != HIVE_OK) {
+        hivei_learner_fail(learner, &error);
+    } else if (finite && accumulates) {
+        hivei_trainer_count(trainer, samples);
+    } else if (finite) {
+        trainer->unapplied = samples;
+    }
+}
+
+// -- What the learner has left --
+
+// True if the user has a gradient to apply.
+static bool hivei_trainer_absorb(hive_trainer *trainer) {
+    hivei_learner *learner = &trainer->learner;
+    hivei_harvest harvest = learner->harvest;
+    learner->harvest.waiting = false;
+    trainer->replica.lineage = learner->lineage;
+    hivei_donor_set(trainer->donor, true, (double)learner->lineage.step);
+    hivei_leave(trainer->node);
+    hivei_freight_absorb(&trainer->freight, harvest.aim, harvest.alone);
+    hivei_enter(trainer->node);
+    return trainer->config.mode == HIVE_MODE_GRADIENTS && harvest.aim != HIVEI_AIM_CLOSING;
+}
+
+static void hivei_trainer_watched(hive_op *watch) {
+    hive_trainer *trainer = (hive_trainer *)watch->user;
+    hivei_op_free(watch);
+    trainer->watch = NULL;
+    hivei_learner_stir(&trainer->learner);
+}
+
+// If there is no memory for the copy, those who wait are told, and turn to another donor.
+static void hivei_trainer_give(hive_trainer *trainer) {
+    hive_bundle state;
+    hivei_gift *gift = NULL;
+    if (!hivei_replica_state(&trainer->replica, &state)) {
+        hivei_donor_disappoint(trainer->donor);
+        return;
+    }
+    hivei_gift_open(trainer->donor, &state, &gift, NULL);
+    if (gift) {
+        hivei_leave(trainer->node);
+        hivei_tensors_copy(gift->snapshot.state.tensors, state.tensors, state.tensor_count);
+        hivei_enter(trainer->node);
+        hivei_gift_hand_out(gift);
+    }
+}
+
+// The run goes on without a peer that is overdue, so what comes may be later than was ordered.
+static hive_status hivei_trainer_take_state(hive_trainer *trainer, const hive_bundle *state,
+                                            const hivei_lineage *wanted, hive_error *error) {
+    hivei_replica_head head;
+    if (hivei_replica_read_head(state->metadata, &head, error) != HIVE_OK) {
+        return HIVE_E_FORMAT;
+    }
+    if (!head.has_lineage ||
+        !(hivei_lineage_equal(&head.lineage, wanted) || head.lineage.step > wanted->step)) {
+        return hivei_fail(error, HIVE_E_FORMAT, "what came is not the state of step %llu",
+                          (unsigned long long)wanted->step);
+    }
+    hive_status status = hivei_replica_load(&trainer->replica, state, &head, error);
+    if (status == HIVE_OK) {
+        hivei_freight_forget_residuals(&trainer->freight);
+    }
+    return status;
+}
+
+static void hivei_trainer_adopt(hive_trainer *trainer) {
+    hivei_learner *learner = &trainer->learner;
+    const hive_bundle *state = hivei_op_bundle(learner->download);
+    hivei_lineage wanted = learner->wanted;
+    hive_error error;
+    hivei_leave(trainer->node);
+    hive_status status = hivei_trainer_take_state(trainer, state, &wanted, &error);
+    hivei_enter(trainer->node);
+    if (hivei_trainer_has_failed(trainer)) {
+        return;
+    }
+    if (status != HIVE_OK) {
+        hivei_learner_load_failed(learner, &error);
+        return;
+    }
+    trainer->loaded = true;
+    trainer->unapplied = 0;
+    hivei_learner_loaded(learner, &trainer->replica.lineage);
+    hivei_donor_set(trainer->donor, true, (double)learner->lineage.step);
+}
+
+// -- Getting ready for a round --
+
+static bool hivei_trainer_is_due(const hive_trainer *trainer) {
+    const hivei_learner *learner = &trainer->learner;
+    hivei_pace pace = hivei_learner_pace(learner);
+    if (hivei_learner_aim(learner) == HIVEI_AIM_CLOSING) {
+        return learner->phase == HIVEI_PHASE_WORKING || learner->phase == HIVEI_PHASE_NEW;
+    }
+    // A batch that is yet to be applied belongs to this step, if the step has room for it.
+    return learner->phase == HIVEI_PHASE_WORKING &&
+           (trainer->unapplied > 0 ? pace.done >= learner->quota.work
+                                   : hivei_pace_is_due(&pace, &learner->quota, learner->busy));
+}
+
+static void hivei_trainer_pack(hive_trainer *trainer) {
+    hivei_learner *learner = &trainer->learner;
+    hivei_aim aim = hivei_learner_aim(learner);
+    bool closing = aim == HIVEI_AIM_CLOSING;
+    hivei_labour packed = learner->packed;
+    hivei_labour loose = learner->loose;
+    hive_error error;
+    hivei_leave(trainer->node);
+    hive_status status =
+        hivei_freight_pack(&trainer->freight, aim, packed.samples, loose.samples, &error);
+    uint64_t digest = closing ? hivei_replica_digest(&trainer->replica, false) : 0;
+    hivei_enter(trainer->node);
+    learner->digest = digest;
+    learner->packed.work += loose.work;
+    learner->packed.samples += loose.samples;
+    learner->loose.work = 0;
+    learner->loose.samples = 0;
+    if (status != HIVE_OK) {
+        hivei_learner_fail(learner, &error);
+    } else if (!hivei_trainer_has_failed(trainer) && learner->phase <= HIVEI_PHASE_WORKING) {
+        hivei_learner_enter(learner, closing ? HIVEI_PHASE_CLOSING : HIVEI_PHASE_READY);
+    }
+}
+
+// The last step is not overlapped, so that it leaves no change behind that only this peer has.
+static bool hivei_trainer_may_compute(const hive_trainer *trainer) {
+    const hivei_learner *learner = &trainer->learner;
+    bool exchanging = learner->phase == HIVEI_PHASE_READY || learner->phase == HIVEI_PHASE_SEATED;
+    bool last =
+        hivei_freight_aim(&trainer->freight, learner->lineage.step + 1) == HIVEI_AIM_CLOSING;
+    return learner->phase == HIVEI_PHASE_WORKING ||
+           (exchanging && trainer->config.overlap && !last &&
+            learner->loose.work < learner->step_work);
+}
+
+// -- Answering --
+
+static hivei_turn hivei_trainer_turn(hive_trainer *trainer, hive_action *action) {
+    hivei_learner *learner = &trainer->learner;
+    if (learner->harvest.waiting) {
+        *action = HIVE_APPLY;
+        return hivei_trainer_absorb(trainer) ? HIVEI_TURN_ANSWER : HIVEI_TURN_AGAIN;
+    }
+    if (hivei_donor_wanted(trainer->donor)) {
+        hivei_trainer_give(trainer);
+    } else if (!trainer->watch) {
+        trainer->watch =
+            hivei_op_then(hivei_donor_next(trainer->donor), hivei_trainer_watched, trainer);
+        if (!trainer->watch) {
+            hivei_learner_fail_memory(learner);
+        }
+    } else if (learner->download && hivei_op_bundle(learner->download)) {
+        hivei_trainer_adopt(trainer);
+    } else if (hivei_trainer_is_due(trainer)) {
+        hivei_trainer_pack(trainer);
+    } else if (learner->phase == HIVEI_PHASE_DONE) {
+        *action = HIVE_DONE;
+        return HIVEI_TURN_ANSWER;
+    } else if (hivei_trainer_may_compute(trainer)) {
+        *action = trainer->unapplied > 0 ? HIVE_APPLY : trainer->loaded ? HIVE_LOADED : HIVE_GO_ON;
+        return HIVEI_TURN_ANSWER;
+    } else {
+        return HIVEI_TURN_WAIT;
+    }
+    return HIVEI_TURN_AGAIN;
+}
+
+static void hivei_trainer_advise(hive_trainer *trainer, hive_action action, hive_advice *advice) {
+    const hivei_learner *learner = &trainer->learner;
+    bool step_is_unapplied = action == HIVE_APPLY && trainer->config.mode == HIVE_MODE_GRADIENTS;
+    if (action == HIVE_APPLY && !step_is_unapplied) {
+        hivei_trainer_count(trainer, trainer->unapplied);
+    }
+    advice->action = action;
+    advice->step = trainer->replica.lineage.step - step_is_unapplied;
+    uint64_t own = hivei_mix(trainer->config.seed) ^ hivei_load64(&trainer->node->identity.id);
+    advice->seed = hivei_mix(hivei_mix(hivei_mix(own) + advice->step) + trainer->answer_count++);
+    advice->skipped = trainer->skipped;
+    advice->peers = learner->harvest.peers;
+    advice->samples = learner->harvest.samples;
+    advice->sent_bytes = learner->sent_bytes;
+    trainer->unapplied = 0;
+    trainer->skipped = false;
+    trainer->loaded = false;
+}
+
+static void hivei_trainer_lose_patience(hivei_timer *timer) {
+    hive_trainer *trainer = HIVEI_OWNER(timer, hive_trainer, patience);
+    trainer->impatient = true;
+    hivei_learner_stir(&trainer->learner);
+}
+
+// HIVE_OK if the wait is for something that has a bound of its own.
+static hive_status hivei_trainer_explain_wait(const hive_trainer *trainer, hive_error *error) {
+    const hivei_learner *learner = &trainer->learner;
+    switch (learner->phase == HIVEI_PHASE_LOADING ? HIVEI_HINDRANCE_NONE : learner->hindrance) {
+    case HIVEI_HINDRANCE_TOO_FEW:
+        return hivei_fail(error, HIVE_E_NO_GROUP,
+                          "too few peers train \"%s\": %zu so far, and min_peers is %d here",
+                          trainer->run, learner->peers, trainer->config.min_peers);
+    case HIVEI_HINDRANCE_NO_REDUCER:
+        return hivei_fail(error, HIVE_E_NO_GROUP,
+                          "no peer of \"%s\" can be dialled; run hive_assist on a public host",
+                          trainer->run);
+    case HIVEI_HINDRANCE_NO_CAPTAIN:
+        return hivei_fail(error, HIVE_E_NO_GROUP, "the peers of \"%s\" could not be reached",
+                          trainer->run);
+    default:
+        return learner->setback.status == HIVE_OK
+                   ? HIVE_OK
+                   : hivei_fail(error, HIVE_E_NO_GROUP, "no step was taken in time: %s",
+                                learner->setback.message);
+    }
+}
+
+// HIVE_OK if there may be something new.
+static hive_status hivei_trainer_wait(hive_trainer *trainer, hive_error *error) {
+    hive_node *node = trainer->node;
+    hivei_learner *learner = &trainer->learner;
+    bool impatient = trainer->impatient;
+    trainer->impatient = false;
+    if (!hivei_timer_running(&trainer->patience)) {
+        hivei_timer_start(&node->clock, &trainer->patience, learner->team.captain.timeout,
+                          hivei_trainer_lose_patience);
+    }
+    if (impatient && hivei_trainer_explain_wait(trainer, error) != HIVE_OK) {
+        return HIVE_E_NO_GROUP;
+    }
+    if (node->background) {
+        hivei_nudge(node);
+    } else {
+        hivei_flush(node);
+    }
+    if (trainer->config.nonblocking) {
+        return learner->stirred ? HIVE_OK : HIVE_PENDING;
+    }
+    while (!learner->stirred) {
+        hivei_await(node, true);
+    }
+    return HIVE_OK;
+}
+
+// Leaves the run. The donor and the download stay, since a call may be copying from them.
+static void hivei_trainer_shut(hivei_closer *closer) {
+    hive_trainer *trainer = HIVEI_OWNER(closer, hive_trainer, closer);
+    hive_error closed;
+    hivei_fail(&closed, HIVE_E_CLOSED, "the node was closed");
+    hivei_learner_fail(&trainer->learner, &closed);
+    hivei_closer_remove(closer);
+    hivei_learner_shut(&trainer->learner);
+    hivei_timer_stop(&trainer->patience);
+    hivei_op_free(trainer->watch);
+    trainer->watch = NULL;
+}
+
+static void hivei_trainer_quit(hive_trainer *trainer) {
+    hivei_trainer_shut(&trainer->closer);
+    hivei_op_free(trainer->learner.download);
+    trainer->learner.download = NULL;
+    hivei_donor_close(trainer->donor);
+    trainer->donor = NULL;
+    trainer->learner.awaited = false;
+    hivei_learner_set_stirred(&trainer->learner, false);
+}
+
+static hive_status hivei_trainer_find_answer(hive_trainer *trainer, hive_advice *advice,
+                                             hive_error *error) {
+    hivei_learner *learner = &trainer->learner;
+    hive_status status = HIVE_OK;
+    while (status == HIVE_OK && !hivei_trainer_has_failed(trainer)) {
+        hive_action action = HIVE_GO_ON;
+        hivei_learner_set_stirred(learner, false);
+        hivei_turn turn = hivei_trainer_turn(trainer, &action);
+        if (turn == HIVEI_TURN_ANSWER) {
+            hivei_trainer_advise(trainer, action, advice);
+            learner->awaited = action == HIVE_DONE;
+            hivei_learner_set_stirred(learner, false);
+            hivei_timer_stop(&trainer->patience);
+            trainer->impatient = false;
+            trainer->answered_at = trainer->node->clock.now;
+            return HIVE_OK;
+        }
+        status = turn == HIVEI_TURN_WAIT ? hivei_trainer_wait(trainer, error) : HIVE_OK;
+    }
+    if (status != HIVE_OK) {
+        return status;
+    }
+    hivei_trainer_quit(trainer);
+    return hivei_fail(error, learner->failure.status, "%s", learner->failure.message);
+}
+
+hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice *advice,
+                              hive_error *error) {
+    if (!trainer || !advice) {
+        return hivei_fail(error, HIVE_E_INVALID, "hive_trainer_next needs a trainer and an advice");
+    }
+    if ((uint64_t)samples > HIVEI_MAX_COUNT) {
+        return hivei_fail(error, HIVE_E_INVALID, "a batch of %zu samples is over the limit of 2^48",
+                          samples);
+    }
+    hive_node *node = trainer->node;
+    hivei_learner *learner = &trainer->learner;
+    hivei_enter(node);
+    if (!learner->awaited && !hivei_trainer_has_failed(trainer)) {
+        learner->awaited = true;
+        trainer->away += node->clock.now - trainer->answered_at;
+        if (samples > 0) {
+            hivei_trainer_take_batch(trainer, samples);
+        }
+    }
+    if (!node->background && !node->closed) {
+        hivei_pass(node, 0);
+    }
+    hive_status status = hivei_trainer_find_answer(trainer, advice, error);
+    hivei_op_flush_stopped(node, !node->closed);
+    hivei_leave(node);
+    return status;
+}
+
+// -- Metadata and checkpoints --
+
+hive_status hive_trainer_set_metadata(hive_trainer *trainer, const void *value, size_t size,
+                                      hive_error *error) {
+    if (size > HIVE_MAX_TRAINER_METADATA_BYTES) {
+        return hivei_fail(error, HIVE_E_LIMIT, "the metadata has %zu bytes; the limit is %d", size,
+                          HIVE_MAX_TRAINER_METADATA_BYTES);
+    }
+    if (!trainer) {
+        return hivei_fail(error, HIVE_E_INVALID, "`trainer` is NULL");
+    }
+    hive_bundle bundle = {hivei_bytes(value, size), NULL, 0};
+    hivei_replica *replica = &trainer->replica;
+    hivei_buffer copy = HIVEI_ZERO;
+    if (hivei_bundle_check(&bundle, error) != HIVE_OK) {
+        return HIVE_E_INVALID;
+    }
+    if (size > 0 && !hivei_buffer_append(replica->allocator, &copy, value, size)) {
+        return hivei_fail_memory(error);
+    }
+    hivei_buffer_free(replica->allocator, &replica->metadata);
+    replica->metadata = copy;
+    return HIVE_OK;
+}
+
+hive_bytes hive_trainer_metadata(const hive_trainer *trainer) {
+    return trainer ? hivei_buffer_bytes(&trainer->replica.metadata) : hivei_bytes(NULL, 0);
+}
+
+hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_error *error) {
+    if (!trainer) {
+        return hivei_fail(error, HIVE_E_INVALID, "`trainer` is NULL");
+    }
+    hivei_replica *replica = &trainer->replica;
+    hive_bundle state;
+    if (!hivei_replica_state(replica, &state)) {
+        return hivei_fail_memory(error);
+    }
+    // A model that has diverged must not take the place of a checkpoint that can be resumed.
+    hive_status status = hivei_tensors_check_finite(replica->simd, state.tensors,
+                                                    replica->starts[HIVEI_USE_OPTIMIZER], error);
+    return status == HIVE_OK ? hivei_checkpoint_save(replica->allocator, path, &state, error)
+                             : status;
+}
+
+// -- Opening and closing --
+
+static const char *hivei_trainer_config_problem(const hive_trainer_config *config) {
+    bool local = config->mode != HIVE_MODE_GRADIENTS;
+    if ((unsigned)config->mode > HIVE_MODE_DILOCO || !hivei_codec_name(config->codec)) {
+        return "the mode or the codec is unknown";
+    }
+    if (config->parameters.count == 0) {
+        return "there are no `parameters`";
+    }
+    if (config->gradients.count != config->parameters.count &&
+        (config->gradients.count > 0 || !local || config->average_gradients)) {
+        return "`gradients` needs one tensor for each parameter";
+    }
+    if (config->average_gradients && local && config->overlap) {
+        return "average_gradients can't be combined with overlap";
+    }
+    if (config->target_batch_size > HIVEI_MAX_COUNT || config->steps > HIVEI_MAX_COUNT) {
+        return "target_batch_size and steps go up to 2^48";
+    }
+    if (config->local_steps < 0 || config->timeout_ms < 0 || config->stall_timeout_ms < 0) {
+        return "local_steps or a timeout is negative";
+    }
+    if (config->min_peers < 0 || config->min_peers > HIVEI_MAX_MATES) {
+        return "min_peers goes from 0 to 255";
+    }
+    bool valid = hivei_is_finite(config->outer_rate) && hivei_is_finite(config->outer_momentum) &&
+                 config->outer_rate >= 0 && config->outer_rate <= HIVEI_MAX_OUTER_RATE &&
+                 config->outer_momentum < 1;
+    return valid ? NULL : "outer_rate goes from 0 to 100, and outer_momentum must be below 1";
+}
+
+// What the mode has no use for is zeroed, so that peers need not agree on it.
+static hive_trainer_config hivei_trainer_defaults(hive_trainer_config config) {
+    if (config.mode == HIVE_MODE_GRADIENTS) {
+        config.repair_steps = config.repair_steps == 0 ? (int)HIVEI_DEFAULT_REPAIR_STEPS
+                                                       : HIVEI_MAX(config.repair_steps, -1);
+        config.local_steps = 1;
+        config.average_gradients = false;
+    } else {
+        config.target_batch_size = 0;
+        config.repair_steps = 0;
+        config.local_steps = HIVEI_MAX(config.local_steps, 1);
+    }
+    double rate = config.overlap ? 0.3 : 0.7;
+    double momentum = config.overlap ? 0.5 : 0.9;
+    rate = config.outer_rate > 0 ? config.outer_rate : rate;
+    momentum = config.outer_momentum > 0   ? config.outer_momentum
+               : config.outer_momentum < 0 ? 0
+                                           : momentum;
+    config.outer_rate = config.mode == HIVE_MODE_DILOCO ? rate : 0;
+    config.outer_momentum = config.mode == HIVE_MODE_DILOCO ? momentum : 0;
+    config.min_peers = HIVEI_MAX(config.min_peers, 1);
+    config.timeout_ms = config.timeout_ms ? config.timeout_ms : HIVEI_DEFAULT_TRAINER_TIMEOUT_MS;
+    config.stall_timeout_ms =
+        config.stall_timeout_ms ? config.stall_timeout_ms : HIVEI_DEFAULT_STALL_TIMEOUT_MS;
+    return config;
+}
+
+// All that needs no lock, and may take long.
+static hive_status hivei_trainer_prepare(hive_trainer *trainer, const hive_trainer_config *config,
+                                         hive_error *error) {
+    hive_bytes run = hivei_trim(hivei_bytes_of_text(config->run));
+    const char *problem = hivei_trainer_config_problem(config);
+    hive_status status =
+        problem ? hivei_fail(error, HIVE_E_INVALID, "%s", problem) : hivei_run_check(run, error);
+    if (status != HIVE_OK) {
+        return status;
+    }
+    hivei_copy(trainer->run, run.data, run.size);
+    trainer->config = hivei_trainer_defaults(*config);
+    trainer->config.run = trainer->run;
+    status = hivei_replica_open(&trainer->replica, config, error);
+    return status == HIVE_OK ? hivei_freight_open(&trainer->freight, error) : status;
+}
+
+static hive_status hivei_trainer_start(hive_trainer *trainer, hive_error *error) {
+    hive_node *node = trainer->node;
+    trainer->donor = hivei_donor_open(node, trainer->run, error);
+    if (!trainer->donor) {
+        return error->status;
+    }
+    hivei_donor_set(trainer->donor, true, (double)trainer->replica.lineage.step);
+    trainer->learner.lineage = trainer->replica.lineage;
+    trainer->answered_at = node->clock.now;
+    hivei_closer_add(node, &trainer->closer, hivei_trainer_shut);
+    return hivei_learner_open(&trainer->learner, error);
+}
+
+hive_trainer *hive_trainer_open(hive_node *node, const hive_trainer_config *config,
+                                hive_error *error) {
+    if (!node || !config) {
+        hivei_fail(error, HIVE_E_INVALID, "a trainer needs a node and a config");
+        return NULL;
+    }
+    hive_trainer *trainer = HIVEI_NEW(&node->allocator, hive_trainer, 1);
+    if (!trainer) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    trainer->node = node;
+    trainer->replica.allocator = &node->allocator;
+    trainer->replica.simd = node->simd;
+    trainer->freight.replica = &trainer->replica;
+    trainer->freight.config = &trainer->config;
+    trainer->learner.node = node;
+    trainer->learner.config = &trainer->config;
+    trainer->learner.freight = &trainer->freight;
+    hive_error cause;
+    hive_status status = hivei_trainer_prepare(trainer, config, &cause);
+    hivei_enter(node);
+    node->handles++;
+    status = status == HIVE_OK ? hivei_trainer_start(trainer, &cause) : status;
+    hivei_leave(node);
+    hivei_fail(error, status, "%s", status == HIVE_OK ? "ok" : cause.message);
+    if (status != HIVE_OK) {
+        hive_trainer_close(trainer);
+        return NULL;
+    }
+    return trainer;
+}
+
+void hive_trainer_close(hive_trainer *trainer) {
+    if (trainer) {
+        hive_node *node = trainer->node;
+        hivei_enter(node);
+        hivei_trainer_quit(trainer);
+        hivei_freight_free(&trainer->freight);
+        hivei_replica_free(&trainer->replica);
+        hivei_release(&node->allocator, trainer);
+        node->handles--;
+        hivei_op_flush_stopped(node, !node->closed);
+        hivei_leave_handle(node);
+    }
 }
 
 // >>model: an f32 model as one flat vector, and a sweep over it that spans many polls

@@ -13613,6 +13613,655 @@ TEST(progress_refuses_a_bad_name) {
     swarm_close(swarm);
 }
 
+// >>school: the fixture for training, a swarm in which each node has a trainer and a small model
+//
+// The loss is half the squared distance from a goal, and each sample adds noise to the gradient.
+// A batch takes time on the swarm's clock, during which the node is polled only if `threaded`.
+
+enum {
+    SCHOOL_MAX_PUPILS = 32,
+    SCHOOL_LOG_BATCHES = 4096,
+    MODEL_SIZE = 300,
+    MODEL_BIASES = 20
+};
+
+typedef struct {
+    float weights[MODEL_SIZE];
+    float variance[4];
+    float first_moment[MODEL_SIZE];
+    float second_moment[MODEL_SIZE];
+    int64_t updates;
+} test_model;
+
+typedef struct {
+    test_model model;
+    float gradients[MODEL_SIZE];
+    hive_trainer *trainer;
+    size_t batch;
+    int64_t batch_time;
+    bool threaded;
+    bool poisoned; // its batches are not finite
+    float drift;   // added by each update, as another compiler's rounding would be
+
+    bool computing;
+    bool held; // the school makes no call for it
+    int64_t ready_at;
+    hive_status status;
+    hive_error error;
+    hive_advice advice;
+    size_t loads;
+    size_t batches;
+    size_t skips;
+} test_pupil;
+
+typedef struct {
+    uint64_t step;
+    uint64_t seed;
+    size_t samples;
+} test_batch;
+
+typedef struct test_school {
+    test_swarm *swarm;
+    hive_trainer_config config;
+    test_pupil pattern; // for those that start later
+    bool adam;
+    bool same_start;
+    bool hasty; // pupils go from an APPLY straight to a batch
+    uint64_t random;
+    void (*answered)(struct test_school *school, size_t index); // before the pupil acts on it
+    void *user;
+    test_pupil pupils[SCHOOL_MAX_PUPILS];
+    test_batch log[SCHOOL_LOG_BATCHES];
+    size_t logged;
+} test_school;
+
+// -- The model --
+
+static void model_start(test_model *model, uint64_t seed) {
+    memset(model, 0, sizeof *model);
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        model->weights[i] = (float)(2 * random_unit(&seed) - 1);
+    }
+}
+
+static double model_goal(size_t index) {
+    return (double)(index % 7) - 3;
+}
+
+static double model_gradient(double weight, size_t index, uint64_t *seed) {
+    return weight - model_goal(index) + random_unit(seed) - 0.5;
+}
+
+static void model_compute(test_model *model, float *gradients, uint64_t seed) {
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        gradients[i] = (float)model_gradient(model->weights[i], i, &seed);
+    }
+    for (size_t i = 0; i < HIVEI_COUNT(model->variance); i++) {
+        model->variance[i] = 0.5F * model->variance[i] + 0.5F * gradients[i] * gradients[i];
+    }
+}
+
+static float model_root(float square) {
+    float root = 1 + square;
+    for (int i = 0; i < 12; i++) {
+        root = (root + square / root) / 2;
+    }
+    return root;
+}
+
+// SGD, or Adam without its correction of the bias.
+static void model_update(test_model *model, const float *gradients, bool adam) {
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        float gradient = gradients[i];
+        model->first_moment[i] = 0.5F * model->first_moment[i] + 0.5F * gradient;
+        model->second_moment[i] = 0.9F * model->second_moment[i] + 0.1F * gradient * gradient;
+        model->weights[i] -=
+            0.1F * (adam ? model->first_moment[i] / model_root(model->second_moment[i]) : gradient);
+    }
+    model->updates++;
+}
+
+// The mean distance from the goal, which starts at about 1.8.
+static double model_error(const test_model *model) {
+    double sum = 0;
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        sum += distance(model->weights[i], model_goal(i));
+    }
+    return sum / MODEL_SIZE;
+}
+
+static bool same_bytes(const void *left, const void *right, size_t size) {
+    return memcmp(left, right, size) == 0;
+}
+
+// -- Pupils --
+
+// On a node that is open. NULL on failure.
+static hive_trainer *pupil_open(test_pupil *pupil, hive_node *node, hive_trainer_config config) {
+    test_model *model = &pupil->model;
+    const size_t count = MODEL_SIZE - MODEL_BIASES;
+    const int64_t shape[] = {count / 10, 10};
+    const hive_tensor parameters[] = {
+        {.data = model->weights, .count = count, .name = "w", .shape = shape, .dimensions = 2},
+        {.data = model->weights + count, .count = MODEL_BIASES}};
+    const hive_tensor gradients[] = {{.data = pupil->gradients, .count = count},
+                                     {.data = pupil->gradients + count, .count = MODEL_BIASES}};
+    const hive_tensor state[] = {{.data = model->first_moment, .count = MODEL_SIZE, .name = "w"},
+                                 {.data = &model->updates, .count = 1, .dtype = HIVE_I64}};
+    const hive_tensor statistic = {.data = model->second_moment, .count = MODEL_SIZE, .name = "w"};
+    const hive_tensor buffer = {.data = model->variance, .count = 4, .name = "variance"};
+    config.parameters = (hive_tensors){parameters, 2};
+    config.gradients = (hive_tensors){gradients, 2};
+    config.optimizer_state = (hive_tensors){state, 2};
+    config.statistics = (hive_tensors){&statistic, 1};
+    config.buffers = (hive_tensors){&buffer, 1};
+    pupil->trainer = hive_trainer_open(node, &config, &pupil->error);
+    pupil->status = pupil->trainer ? HIVE_OK : pupil->error.status;
+    return pupil->trainer;
+}
+
+// Opens the node too, unless it is there. Its trainer is NULL on failure.
+static test_pupil *school_try_start(test_school *school, size_t index) {
+    test_swarm *swarm = school->swarm;
+    test_pupil *pupil = &school->pupils[index];
+    *pupil = school->pattern;
+    model_start(&pupil->model, school->same_start ? 1 : random_next(&school->random));
+    pupil_open(pupil, swarm->nodes[index] ? swarm->nodes[index] : swarm_start(swarm, index, NULL),
+               school->config);
+    return pupil;
+}
+
+static test_pupil *school_start(test_school *school, size_t index) {
+    test_pupil *pupil = school_try_start(school, index);
+    if (!pupil->trainer) {
+        FAIL("%s", pupil->error.message);
+    }
+    return pupil;
+}
+
+// The school takes over the swarm, and has no pupils yet.
+static test_school *school_open(test_swarm *swarm, hive_trainer_config config) {
+    test_school *school = sim_allocate(sizeof *school);
+    school->swarm = swarm;
+    swarm->patience = 100 * HIVEI_SECOND;
+    school->config = config;
+    school->config.run = "school";
+    school->config.nonblocking = true;
+    school->random = test_seed;
+    school->pattern.batch = 8;
+    school->pattern.batch_time = swarm->world ? 10 * HIVEI_MILLISECOND : 0;
+    school->pattern.threaded = true;
+    return school;
+}
+
+// Starts pupils on the next nodes.
+static void school_grow(test_school *school, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        school_start(school, school->swarm->count);
+    }
+}
+
+// Closes the trainer and its node in good order.
+static void school_stop(test_school *school, size_t index) {
+    hive_trainer_close(school->pupils[index].trainer);
+    school->pupils[index].trainer = NULL;
+    swarm_stop(school->swarm, index);
+}
+
+static void school_kill(test_school *school, size_t index) {
+    swarm_kill(school->swarm, index);
+    school_stop(school, index);
+}
+
+static void school_close(test_school *school) {
+    for (size_t i = 0; i < school->swarm->count; i++) {
+        school_stop(school, i);
+    }
+    swarm_close(school->swarm);
+    free(school);
+}
+
+// -- Running --
+
+static void school_compute(test_school *school, size_t index) {
+    test_pupil *pupil = &school->pupils[index];
+    model_compute(&pupil->model, pupil->gradients, pupil->advice.seed);
+    if (pupil->poisoned) {
+        hivei_store32(&pupil->gradients[MODEL_SIZE - 1], 0x7fc00000);
+        hivei_store32(&pupil->model.variance[0], 0x7f800000);
+    } else if (school->logged < SCHOOL_LOG_BATCHES) {
+        school->log[school->logged++] =
+            (test_batch){pupil->advice.step, pupil->advice.seed, pupil->batch};
+    }
+    pupil->batches++;
+    pupil->computing = true;
+    pupil->ready_at = swarm_now(school->swarm) + pupil->batch_time;
+    swarm_pause(school->swarm, index, !pupil->threaded);
+}
+
+// One turn of a user's loop.
+static void school_call(test_school *school, size_t index) {
+    test_pupil *pupil = &school->pupils[index];
+    size_t samples = pupil->computing ? pupil->batch : 0;
+    pupil->computing = false;
+    swarm_pause(school->swarm, index, false);
+    pupil->status = hive_trainer_next(pupil->trainer, samples, &pupil->advice, &pupil->error);
+    if (pupil->status != HIVE_OK) {
+        return;
+    }
+    hive_action action = pupil->advice.action;
+    pupil->loads += action == HIVE_LOADED;
+    pupil->skips += pupil->advice.skipped;
+    if (school->answered) {
+        school->answered(school, index);
+    }
+    if (action == HIVE_APPLY) {
+        model_update(&pupil->model, pupil->gradients, school->adam);
+        pupil->model.weights[0] += pupil->drift;
+    }
+    if (action != HIVE_DONE && (action != HIVE_APPLY || school->hasty)) {
+        school_compute(school, index);
+    }
+}
+
+static bool pupil_is_done(const test_pupil *pupil) {
+    return pupil->status == HIVE_OK && pupil->advice.action == HIVE_DONE;
+}
+
+// Makes the calls that are due, or else runs the swarm a little. False once the deadline has come.
+static bool school_step(test_school *school, int64_t deadline) {
+    int64_t until = deadline;
+    bool called = false;
+    for (size_t i = 0; i < school->swarm->count; i++) {
+        test_pupil *pupil = &school->pupils[i];
+        if (!pupil->trainer || pupil->held || pupil->status < 0) {
+            continue;
+        }
+        bool waits = pupil->status == HIVE_PENDING || pupil_is_done(pupil);
+        if (waits ? pupil->trainer->learner.stirred : pupil->ready_at <= swarm_now(school->swarm)) {
+            school_call(school, i);
+            called = true;
+        } else if (!waits) {
+            until = HIVEI_MIN(until, pupil->ready_at);
+        }
+    }
+    if (!called) {
+        swarm_step(school->swarm, until);
+    }
+    return swarm_now(school->swarm) < deadline;
+}
+
+static void school_run(test_school *school, int64_t duration) {
+    int64_t deadline = swarm_now(school->swarm) + duration;
+    while (school_step(school, deadline)) {
+    }
+}
+
+static void school_give_up(const test_school *school, const char *condition, int line) {
+    for (size_t i = 0; i < school->swarm->count; i++) {
+        const test_pupil *pupil = &school->pupils[i];
+        if (pupil->trainer) {
+            const hivei_learner *learner = &pupil->trainer->learner;
+            printf("     pupil %zu: step %llu, phase %d, hindrance %d, %s\n", i,
+                   (unsigned long long)learner->lineage.step, learner->phase, learner->hindrance,
+                   pupil->status < 0 ? pupil->error.message : learner->setback.message);
+        }
+    }
+    FAIL("gave up at line %d waiting for %s", line, condition);
+}
+
+#define SCHOOL_UNTIL(school, condition)                                                            \
+    for (int64_t school_deadline = swarm_now((school)->swarm) + (school)->swarm->patience;         \
+         swarm_is_waiting(condition);)                                                             \
+    (school_step(school, school_deadline) || (condition)                                           \
+         ? (void)0                                                                                 \
+         : school_give_up(school, #condition, __LINE__))
+
+// Whether every pupil that is open has been told of this step, or that it is done.
+static bool school_has_reached(const test_school *school, uint64_t step) {
+    for (size_t i = 0; i < school->swarm->count; i++) {
+        const test_pupil *pupil = &school->pupils[i];
+        if (pupil->trainer && pupil->status < 0) {
+            FAIL("pupil %zu: %s", i, pupil->error.message);
+        }
+        if (pupil->trainer && pupil->advice.step < step && !pupil_is_done(pupil)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// Runs to the end, checks that all hold one model, and returns that.
+static const test_model *school_finish(test_school *school) {
+    SCHOOL_UNTIL(school, school_has_reached(school, UINT64_MAX));
+    const test_model *first = NULL;
+    for (size_t i = 0; i < school->swarm->count; i++) {
+        const test_pupil *pupil = &school->pupils[i];
+        if (pupil->trainer) {
+            first = first ? first : &pupil->model;
+            CHECK_EQUAL(pupil->advice.step, school->config.steps);
+            CHECK(same_bytes(pupil->model.weights, first->weights, sizeof first->weights));
+            CHECK(same_bytes(pupil->model.variance, first->variance, sizeof first->variance));
+        }
+    }
+    CHECK(first);
+    return first;
+}
+
+static size_t school_loads(const test_school *school) {
+    size_t loads = 0;
+    for (size_t i = 0; i < school->swarm->count; i++) {
+        loads += school->pupils[i].loads;
+    }
+    return loads;
+}
+
+// Every mode, plain and then with overlap.
+static hive_trainer_config school_mode(uint64_t number, uint64_t steps) {
+    hive_trainer_config config = {.mode = (hive_mode)(number % 3), .overlap = number / 3 % 2};
+    config.target_batch_size = 64;
+    config.local_steps = 3;
+    config.steps = steps;
+    return config;
+}
+
+enum {
+    SCHOOL_MODES = 6
+};
+
+// A simulated school whose pupils start from the same weights, and wait for each other.
+static test_school *school_open_equal(size_t count, hive_trainer_config config) {
+    config.min_peers = (int)count;
+    test_school *school = school_open(swarm_open_wide(2000), config);
+    school->same_start = true;
+    school_grow(school, count);
+    return school;
+}
+
+// >>freight: what each mode computes
+
+TEST(trainer_alone_equals_plain_training_bit_for_bit) {
+    const hive_trainer_config configs[] = {
+        {.steps = 30, .repair_steps = 7},
+        {.steps = 30, .target_batch_size = 8, .codec = HIVE_CODEC_4BIT, .error_feedback = true},
+        {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3},
+        {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3, .overlap = true},
+        {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3, .codec = HIVE_CODEC_8BIT}};
+    for (size_t i = 0; i < HIVEI_COUNT(configs); i++) {
+        test_school *school = school_open_equal(1, configs[i]);
+        school->adam = true;
+        const test_model *trained = school_finish(school);
+        test_model plain;
+        float gradients[MODEL_SIZE];
+        model_start(&plain, 1);
+        CHECK_EQUAL(school->logged, 30);
+        for (size_t batch = 0; batch < school->logged; batch++) {
+            model_compute(&plain, gradients, school->log[batch].seed);
+            model_update(&plain, gradients, true);
+        }
+        CHECK(same_bytes(trained, &plain, sizeof plain));
+        CHECK_EQUAL(school->pupils[0].advice.sent_bytes, 0);
+        school_close(school);
+    }
+}
+
+// One process's SGD step, in double precision, on all the batches that the log has for the step.
+static size_t reference_step(const test_school *school, uint64_t step, double *weights) {
+    double sums[MODEL_SIZE] = {0};
+    size_t samples = 0;
+    for (size_t batch = 0; batch < school->logged; batch++) {
+        test_batch logged = school->log[batch];
+        for (size_t i = 0; i < MODEL_SIZE && logged.step == step; i++) {
+            sums[i] += (double)logged.samples * model_gradient(weights[i], i, &logged.seed);
+        }
+        samples += logged.step == step ? logged.samples : 0;
+    }
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        weights[i] -= 0.1 * sums[i] / (double)samples;
+    }
+    return samples;
+}
+
+// The worst distance of the school's last model from one process's.
+static double reference_distance(test_school *school) {
+    const test_model *trained = school_finish(school);
+    test_model start;
+    double weights[MODEL_SIZE];
+    model_start(&start, 1);
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        weights[i] = start.weights[i];
+    }
+    for (uint64_t step = 0; step < school->config.steps; step++) {
+        CHECK(reference_step(school, step, weights) >= school->config.target_batch_size);
+    }
+    double worst = 0;
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        worst = HIVEI_MAX(worst, distance(weights[i], trained->weights[i]));
+    }
+    return worst;
+}
+
+TEST(trainer_four_peers_match_one_process_on_the_same_samples) {
+    FOR_SEEDS(2, 100) {
+        hive_trainer_config config = {.target_batch_size = 200, .steps = 20};
+        test_school *school = school_open_equal(4, config);
+        for (size_t i = 0; i < 4; i++) {
+            school->pupils[i].batch = 3 + 5 * i;
+            school->pupils[i].batch_time = (int64_t)(20 - 5 * i) * HIVEI_MILLISECOND;
+            school->pupils[i].threaded = test_seed % 2;
+        }
+        double worst = reference_distance(school);
+        CHECK(worst < 1e-5);
+        CHECK_EQUAL(school_loads(school), 0);
+        CHECK_EQUAL(school->pupils[0].advice.peers, 4);
+        CHECK(school->pupils[0].advice.samples < 200 + 18);
+        CHECK(school->pupils[3].batches > 2 * school->pupils[0].batches);
+        for (size_t i = 1; i < school->logged; i++) {
+            CHECK(school->log[i].seed != school->log[i - 1].seed);
+        }
+        school_close(school);
+    }
+}
+
+// What two pupils held as they went into a round, and how many means they have checked.
+typedef struct {
+    test_pupil before[2][2];
+    size_t checked;
+} test_means;
+
+static void check_mean(const float *mean, const float *first, const float *second) {
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        CHECK(mean[i] == (first[i] + second[i]) / 2);
+    }
+}
+
+static void check_means(test_school *school, size_t index) {
+    test_means *means = school->user;
+    const test_pupil *pupil = &school->pupils[index];
+    uint64_t step = pupil->advice.step;
+    if (pupil->advice.action == HIVE_APPLY) {
+        test_pupil *next = &means->before[step % 2][index];
+        *next = *pupil;
+        model_update(&next->model, next->gradients, true);
+    } else if (step > 0) {
+        const test_pupil *pair = means->before[(step - 1) % 2];
+        CHECK(pair[0].gradients[0] != pair[1].gradients[0]);
+        check_mean(pupil->model.weights, pair[0].model.weights, pair[1].model.weights);
+        check_mean(pupil->gradients, pair[0].gradients, pair[1].gradients);
+        check_mean(pupil->model.second_moment, pair[0].model.second_moment,
+                   pair[1].model.second_moment);
+        CHECK(same_bytes(pupil->model.first_moment, pair[index].model.first_moment,
+                         sizeof pupil->model.first_moment));
+        means->checked++;
+        school->pupils[index].held = pupil->advice.action == HIVE_DONE;
+    }
+}
+
+TEST(trainer_two_adam_peers_hold_the_exact_means) {
+    static test_means means;
+    hive_trainer_config config = {.mode = HIVE_MODE_LOCAL_STEPS, .steps = 10};
+    config.average_gradients = true;
+    test_school *school = school_open_equal(2, config);
+    school->adam = true;
+    school->answered = check_means;
+    school->user = &means;
+    school_finish(school);
+    CHECK_EQUAL(means.checked, 2 * 10);
+    school_close(school);
+}
+
+TEST(trainer_diloco_takes_a_nesterov_step_on_the_mean_change) {
+    hive_trainer_config config = {.mode = HIVE_MODE_DILOCO, .local_steps = 1, .steps = 8};
+    test_school *school = school_open_equal(3, config);
+    const test_model *trained = school_finish(school);
+    test_model start;
+    double anchor[MODEL_SIZE];
+    double moved[MODEL_SIZE];
+    double momentum[MODEL_SIZE] = {0};
+    model_start(&start, 1);
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        anchor[i] = start.weights[i];
+    }
+    for (uint64_t step = 0; step < config.steps; step++) {
+        memcpy(moved, anchor, sizeof moved);
+        reference_step(school, step, moved);
+        for (size_t i = 0; i < MODEL_SIZE; i++) {
+            double change = moved[i] - anchor[i];
+            momentum[i] = 0.9 * momentum[i] + change;
+            anchor[i] += 0.7 * (change + 0.9 * momentum[i]);
+        }
+    }
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        CHECK(distance(anchor[i], trained->weights[i]) < 1e-5);
+    }
+    // An outer step would have carried a variance that falls so fast below zero.
+    CHECK(trained->variance[0] > 0 && trained->variance[1] > 0);
+    school_close(school);
+}
+
+TEST(trainer_learns_in_every_mode_and_codec) {
+    FOR_SEEDS(2 * SCHOOL_MODES, 40 * SCHOOL_MODES) {
+        hive_trainer_config config = school_mode(test_seed, 60);
+        config.codec = (hive_codec)(test_seed / SCHOOL_MODES * 3 % 5);
+        config.error_feedback = true;
+        test_school *school = school_open_equal(3, config);
+        school->hasty = test_seed % 5 == 0;
+        CHECK(model_error(school_finish(school)) < 0.1);
+        CHECK_EQUAL(school_loads(school), 0);
+        school_close(school);
+    }
+}
+
+// Whatever the model, each batch pulls the first weight down by 1, and is half a second moment.
+static void pull_steadily(test_school *school, size_t index) {
+    test_pupil *pupil = &school->pupils[index];
+    CHECK(pupil->model.variance[1] >= 0 && pupil->model.second_moment[1] >= 0);
+    pupil->gradients[0] = 10;
+    pupil->gradients[1] = index == 0 && pupil->batches == 3 ? 1000 : 0;
+    pupil->model.variance[1] = index == 0 && pupil->batches == 3 ? 1e6F : pupil->model.variance[1];
+}
+
+TEST(trainer_overlap_keeps_the_change_made_meanwhile) {
+    for (hive_codec codec = HIVE_CODEC_NONE; codec <= HIVE_CODEC_BF16; codec++) {
+        hive_trainer_config config = {.mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 4, .steps = 10};
+        config.overlap = true;
+        config.codec = codec;
+        test_school *school = school_open_equal(2, config);
+        float start = school->pupils[0].model.weights[0];
+        school->answered = pull_steadily;
+        const test_model *trained = school_finish(school);
+        CHECK_EQUAL(school->logged, 2 * 4 * 10);
+        CHECK(distance(trained->weights[0], start - 4 * 10) < 1e-3);
+        school_close(school);
+    }
+}
+
+// The time of 20 steps, each of 100 ms of batches, over links of 20 ms.
+static int64_t time_twenty_steps(hive_trainer_config config) {
+    config.target_batch_size = 3 * 10 * 8;
+    config.local_steps = 10;
+    config.min_peers = 3;
+    test_school *school = school_open(swarm_open_wide(20 * HIVEI_MILLISECOND), config);
+    school_grow(school, 3);
+    SCHOOL_UNTIL(school, school_has_reached(school, 3));
+    int64_t start = swarm_now(school->swarm);
+    SCHOOL_UNTIL(school, school_has_reached(school, 23));
+    int64_t duration = swarm_now(school->swarm) - start;
+    school_close(school);
+    return duration;
+}
+
+TEST(trainer_overlap_hides_the_exchange) {
+    for (uint64_t mode = 0; mode < 3; mode++) {
+        int64_t plain = time_twenty_steps(school_mode(mode, 0));
+        int64_t overlapped = time_twenty_steps(school_mode(mode + 3, 0));
+        CHECK(overlapped < plain * 6 / 10);
+    }
+}
+
+// A gradient that is constant, and whose small elements 4 bits round away.
+static double lose_small_gradients(bool error_feedback) {
+    hive_trainer_config config = {.codec = HIVE_CODEC_4BIT, .steps = 50, .repair_steps = -1};
+    config.error_feedback = error_feedback;
+    test_school *school = school_open_equal(2, config);
+    float start = school->pupils[0].model.weights[1];
+    while (!school_has_reached(school, UINT64_MAX)) {
+        for (size_t i = 0; i < 2; i++) {
+            test_pupil *pupil = &school->pupils[i];
+            if (pupil->computing) {
+                memset(pupil->gradients, 0, sizeof pupil->gradients);
+                pupil->gradients[0] = 15;
+                pupil->gradients[1] = 0.2F;
+            }
+        }
+        CHECK(school_step(school, school->swarm->patience));
+    }
+    double error = distance(school_finish(school)->weights[1], start - 50 * 0.1 * 0.2);
+    school_close(school);
+    return error;
+}
+
+TEST(trainer_error_feedback_carries_what_the_codec_lost) {
+    CHECK(lose_small_gradients(false) > 0.9);
+    CHECK(lose_small_gradients(true) < 0.15);
+}
+
+TEST(trainer_takes_halves_and_doubles) {
+    const hive_dtype dtypes[] = {HIVE_F16, HIVE_BF16, HIVE_F64};
+    for (size_t number = 0; number < 3 * SCHOOL_MODES; number++) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+        hive_dtype dtype = dtypes[number / SCHOOL_MODES];
+        double storage[2][MODEL_SIZE] = {{0}};
+        const hive_tensor tensors[] = {{.data = storage[0], .count = MODEL_SIZE, .dtype = dtype},
+                                       {.data = storage[1], .count = MODEL_SIZE, .dtype = dtype}};
+        hive_trainer_config config = school_mode(number, 40);
+        config.run = "dtypes";
+        config.parameters = (hive_tensors){&tensors[0], 1};
+        config.gradients = (hive_tensors){&tensors[1], 1};
+        hive_trainer *trainer = hive_trainer_open(swarm->nodes[0], &config, NULL);
+        hive_advice advice = {0};
+        test_model model;
+        float gradients[MODEL_SIZE];
+        for (size_t samples = 0; advice.action != HIVE_DONE;) {
+            CHECK_EQUAL(hive_trainer_next(trainer, samples, &advice, NULL), HIVE_OK);
+            model_start(&model, 0);
+            hivei_to_f32(HIVE_SIMD_SCALAR, dtype, model.weights, storage[0], MODEL_SIZE);
+            hivei_to_f32(HIVE_SIMD_SCALAR, dtype, gradients, storage[1], MODEL_SIZE);
+            samples = advice.action == HIVE_APPLY ? 0 : 16;
+            if (samples == 0) {
+                model_update(&model, gradients, false);
+                hivei_from_f32(HIVE_SIMD_SCALAR, dtype, storage[0], model.weights, MODEL_SIZE);
+            } else {
+                model_compute(&model, gradients, advice.seed);
+                hivei_from_f32(HIVE_SIMD_SCALAR, dtype, storage[1], gradients, MODEL_SIZE);
+            }
+        }
+        CHECK(model_error(&model) < 0.15);
+        hive_trainer_close(trainer);
+        swarm_close(swarm);
+    }
+}
+
 // >>model: checks of a model, and sweeps
 
 TEST(model_must_be_named_f32_and_not_empty) {
