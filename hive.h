@@ -28308,7 +28308,7 @@ static hive_status hivei_download_adopt(hivei_download *download, hivei_supplier
     hivei_manifest manifest = hivei_manifest_of(&supplier->conduit.parcel.bundle);
     hivei_parcel state = HIVEI_ZERO;
     if (download->state_count == HIVEI_DOWNLOAD_STATES) {
-        return hivei_fail(error, HIVE_E_LIMIT, "the download has started over %d times already",
+        return hivei_fail(error, HIVE_E_LIMIT, "the download has begun on %d states already",
                           HIVEI_DOWNLOAD_STATES);
     }
     hive_status status =

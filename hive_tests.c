@@ -12985,6 +12985,23 @@ TEST(state_donor_limits_one_peer_and_forgets_one_that_is_gone) {
     bank_close(bank);
 }
 
+TEST(state_donor_takes_back_a_snapshot_that_is_not_used) {
+    test_bank *bank = bank_open_wide(1, 1, 10);
+    hive_donor *donor = bank->donors[0].donor;
+    hive_op *op = bank_download(bank, NULL);
+    bank_give_by_hand(bank, 0);
+    // The download goes on beating, but no longer acts.
+    hivei_tender *tender = &((hivei_download *)op)->tender;
+    tender->changed = hivei_task_cancel;
+    hivei_task_cancel(&tender->task);
+    bank_run(bank, HIVEI_LEASE_QUIET - HIVEI_SECOND);
+    CHECK_EQUAL(donor->gift_count, 1);
+    bank_run(bank, 2 * HIVEI_CONDUIT_BEAT);
+    CHECK_EQUAL(donor->gift_count, 0);
+    hive_op_free(op);
+    bank_close(bank);
+}
+
 TEST(state_donor_serves_pieces_only_to_their_lease) {
     test_bank *bank = bank_open_wide(1, 2, 100000);
     hive_donor *donor = bank->donors[0].donor;
@@ -13098,6 +13115,10 @@ static void tender_check_spread(bool racing) {
     test_bank *bank = bank_open_wide(5, 16, 100000);
     hive_op *ops[16] = {0};
     bank_rank(bank, 4, -1000);
+    for (size_t i = 0; i < 4; i++) {
+        // So that none is done, which lightens its donor, before all have chosen.
+        bank->swarm->hosts[i]->traits.up_bytes_per_second = 1e6;
+    }
     for (int step = 0; step < 400; step++) {
         for (size_t i = 0; i < 4 && racing; i++) {
             hive_donor_set(bank->donors[i].donor, true, step - (double)i);
@@ -13112,7 +13133,7 @@ static void tender_check_spread(bool racing) {
         served[bank_expect(bank, ops[i], 123)]++;
     }
     for (size_t i = 0; i < 4; i++) {
-        CHECK(served[i] >= 3 && served[i] <= 5);
+        CHECK_EQUAL(served[i], 4);
     }
     bank_drain(bank);
     bank_close(bank);
@@ -13182,6 +13203,25 @@ TEST(state_terms_narrow_the_donors) {
     hivei_leave(nodes[3]);
     CHECK_EQUAL(bank_expect(bank, some, 123), 1);
     bank_expect_failure(bank, none, HIVE_E_NOT_FOUND, "its priority is only");
+    bank_close(bank);
+}
+
+TEST(state_gives_up_on_a_donor_that_is_always_busy) {
+    test_bank *bank = bank_open_wide(1, 1, 10);
+    hive_donor *donor = bank->donors[0].donor;
+    bank->donors[0].delay = -1;
+    hive_op *op = bank_download(bank, NULL);
+    while (hive_op_status(op) == HIVE_PENDING) {
+        BANK_UNTIL(bank, donor->load > 0 || hive_op_status(op) != HIVE_PENDING);
+        hivei_enter(donor->node);
+        HIVEI_EACH (lease, &donor->leases, hivei_lease, item) {
+            lease->state = HIVEI_LEASE_OFFERED;
+            donor->load = donor->waiting_count = 0;
+            hivei_lease_offer(lease, HIVEI_NOTE_BUSY);
+        }
+        hivei_leave(donor->node);
+    }
+    bank_expect_failure(bank, op, HIVE_E_FORMAT, "offer is not valid");
     bank_close(bank);
 }
 
@@ -13307,6 +13347,21 @@ TEST(state_leaves_a_stalled_donor_only_for_another) {
         CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 123), donors - 1);
         bank_close(bank);
     }
+}
+
+TEST(state_does_not_start_over_for_ever) {
+    test_bank *bank = bank_open_wide(1, 1, 250000);
+    test_donor *user = &bank->donors[0];
+    hive_op *op = bank_download(bank, NULL);
+    for (int i = 1; i <= HIVEI_DOWNLOAD_STATES; i++) {
+        BANK_UNTIL(bank, user->gifts == i && hive_op_progress(op).done_bytes == 0);
+        bank_await_bytes(bank, op, 1);
+        hive_donor_set(user->donor, false, 0);
+        hive_donor_set(user->donor, true, 0);
+        user->version++;
+    }
+    bank_expect_failure(bank, op, HIVE_E_LIMIT, "32 states");
+    bank_close(bank);
 }
 
 // -- Lies --
