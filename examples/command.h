@@ -44,6 +44,7 @@ typedef enum {
     OPTION_LISTEN,
     OPTION_ANNOUNCE,
     OPTION_ASSIST,
+    OPTION_RELAY_RATE,
     OPTION_MSGPACK,
     OPTION_SUBKEY,
     OPTION_OWNED,
@@ -88,7 +89,10 @@ static const struct {
                        "`listen`"},
     [OPTION_ANNOUNCE] = {"--announce", "ADDR", "host:port that others dial, if it differs",
                          "`announce`"},
-    [OPTION_ASSIST] = {"--assist", "NAME", "reduce for this run's averagers; repeatable", NULL},
+    [OPTION_ASSIST] = {"--assist", "NAME", "reduce for this run, and relay calls; repeatable",
+                       NULL},
+    [OPTION_RELAY_RATE] = {"--relay-rate", "MB", "megabytes a second to relay (default: 100)",
+                           NULL},
     [OPTION_MSGPACK] = {"--msgpack", "FILE", "one MessagePack value in place of TEXT; - is stdin",
                         NULL},
     [OPTION_SUBKEY] = {"--subkey", "SUBKEY", "one entry of the key's dictionary", NULL},
@@ -466,7 +470,9 @@ static int open_node(command *given, bool client) {
     int64_t timeout_ms = 0;
     char *secret = NULL;
     hive_id *ids = NULL;
+    double megabytes = 0;
     int code = parse_seconds(given, OPTION_TIMEOUT, MAX_WAIT_SECONDS, &timeout_ms);
+    code = code ? code : parse_number(given, OPTION_RELAY_RATE, 0.01, 4000, &megabytes);
     if (!code && values[OPTION_SECRET_FILE]) {
         code = read_secret(values[OPTION_SECRET_FILE], &secret);
     }
@@ -474,6 +480,7 @@ static int open_node(command *given, bool client) {
         code = read_ids(values[OPTION_ALLOW], &ids, &config.allowed_id_count);
     }
     if (!code) {
+        config.relay_bytes_per_second = (size_t)(megabytes * 1e6);
         config.join_timeout_ms = (int)timeout_ms;
         config.secret = secret ? secret : getenv("HIVE_SECRET");
         config.allowed_ids = ids;

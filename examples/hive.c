@@ -38,6 +38,9 @@ static void serve_until_stopped(hive_node *node) {
 }
 
 static int run_node(command *given) {
+    if (given->values[OPTION_RELAY_RATE] && given->assist_count == 0) {
+        return complain(EXIT_USAGE, "--relay-rate needs --assist: only a node that assists relays");
+    }
     given->log_level = given->values[OPTION_VERBOSE] ? HIVE_LOG_DEBUG : HIVE_LOG_INFO;
     int code = catch_signals();
     code = code ? code : open_node(given, false);
@@ -400,8 +403,9 @@ static int run_doctor(command *given) {
 
 static const verb verbs[] = {
     {"node", "", 0, 0,
-     TAKES_SWARM | TAKES(LISTEN) | TAKES(ANNOUNCE) | TAKES(ASSIST) | TAKES(VERBOSE), run_node,
-     "Runs a peer for others to join through, until SIGINT or SIGTERM"},
+     TAKES_SWARM | TAKES(LISTEN) | TAKES(ANNOUNCE) | TAKES(ASSIST) | TAKES(RELAY_RATE) |
+         TAKES(VERBOSE),
+     run_node, "Runs a peer for others to join through, until SIGINT or SIGTERM"},
     {"put", "KEY [TEXT]", 1, 2,
      TAKES_SWARM | TAKES(MSGPACK) | TAKES(SUBKEY) | TAKES(OWNED) | TAKES(TTL), run_put,
      "Stores a record"},

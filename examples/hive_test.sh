@@ -173,7 +173,7 @@ node_id=$(cat out)
 
 # -- A swarm of three --
 
-start --secret-file secret --identity node.pem --assist one --assist two
+start --secret-file secret --identity node.pem --assist one --assist two --relay-rate 0.01
 first=$node
 export HIVE_PEERS="$address" HIVE_SECRET="$secret"
 start
@@ -182,6 +182,8 @@ start --listen 127.0.0.1:0 --verbose
 third=$node third_address=$address
 refuses 1 'another program has that port' node --listen "$address"
 refuses 2 . node --assist ''
+refuses 2 'from 0.01 to 4000' node --assist one --relay-rate 0
+refuses 2 'needs --assist' node --relay-rate 5
 
 # A node prints its address before it has joined.
 tries=0
