@@ -192,8 +192,11 @@ until run 0 peers && [ "$(wc -l <out)" -eq 3 ]; do
 done
 holds out "^$node_id  $HIVE_PEERS  [0-9.]+ ms$"
 
-run 0 put greeting hello
-prints 'stored on 3 peers'
+# A put doesn't wait for a node that is slow, as one may be on a busy machine.
+tries=0
+until run 0 put greeting hello && [ "$(cat out)" = 'stored on 3 peers' ]; do
+    [ $((tries += 1)) -lt 20 ] || fail "no put reached the three nodes"
+done
 run 0 get greeting --peers=" $third_address "
 prints '"hello"'
 run 0 put greeting --ttl ' 100 ' --identity identity.pem -- --again
