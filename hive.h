@@ -255,6 +255,43 @@
 // Workers are trusted to be honest: the server refuses wrong shapes and values that are not finite,
 // but one worker's huge change or sample count moves the mean. Any member can announce a server.
 //
+// SPLIT LEARNING
+//
+// For a model that is too large for those who hold the data. Clients run its front, and send the
+// activations and the labels to a server, which runs its back and returns their gradient and the
+// loss. Every peer runs this loop, in which `perform` does what hive_split_action describes:
+//
+//     hive_split_result result = {0};
+//     for (bool going = true; going;) {
+//         hive_op *op = hive_split_next(split, &result);
+//         hive_wait(op);
+//         const hive_split_task *task = hive_op_split_task(op);
+//         going = task && !(task->report && task->report->finished);
+//         if (task) {
+//             result = perform(task);
+//         }
+//         hive_op_free(op);
+//     }
+//
+// By default clients take turns. Each starts from the front of the last that completed its turn,
+// trains, and validates. A turn that fails is skipped, though the back keeps what it has learned.
+// A batch takes one round trip, or two if it is over 128 KiB.
+//
+// With `parallel`, the server joins the batches that come in time and takes one step. Each client
+// gets its own rows of the gradient, and the sum of their `gradients` updates every front, so a
+// step equals the unsplit model's on the joined batch. If some of those are lost, the sum is scaled
+// to the rows of the rest. A client that fell behind is sent the update or the whole front. Only
+// updates may change the front: a round ends with the server's copy, which is trained the same way.
+//
+// With `rotate`, every peer that has a `back` gets both halves after each round, and the one with
+// the most battery serves next. If the server is lost, the next by battery starts the round again.
+// A partition can leave a server on each side. When they meet, the one with fewer peers yields, and
+// its rounds are lost; a side that reaches the last round first finishes alone.
+//
+// The server sees the labels and the front, and activations can betray much of the data. Peers are
+// trusted to be honest, about their battery too: only wrong shapes and values that are not finite
+// are refused. Any member can announce a server.
+//
 // SECURITY
 //
 // A peer is its Ed25519 key. All traffic is encrypted under keys that mix in the swarm's secret.
@@ -326,6 +363,12 @@
 //   A server's memory            3 times the model (6 with overlap, else 4 with momentum), the
 //                                uploads in flight, and a link for each worker; a worker's, 3 times
 //   Extra work                   1,000 times a round's epochs
+//   A split learner's name       200 bytes
+//   Peers in a split round       256, with the server
+//   A client's batch             2^20 rows and 512 MiB; 2^24 activations, or labels, in a row
+//   A split server's memory      3 times the joined batch, and a few fronts with one more set of
+//                                gradients for each parallel client; with `rotate`, both halves
+//                                again. A poll may check or copy one batch or one half whole
 //   A state; its name            64 GiB (can be set), described as a call's bundle is; 240 bytes
 //   Downloads at a donor         1,024, and 64 from one peer; it takes two of the node's methods
 //   Snapshots at a donor         4 different ones; whoever asks then waits for one to go
@@ -34759,6 +34802,7 @@ typedef struct {
     hive_op *ask;
     hive_op *reply;
     hivei_timer hold_timer;
+    int64_t sent_at;
     uint64_t version; // of its front; 0 if unknown
 
     uint64_t serial; // this and the next three are of its last cue
@@ -34809,10 +34853,16 @@ static size_t hivei_cast_present(hivei_cast *cast) {
     return present;
 }
 
-// As peers and rivals are told it.
+// As peers and rivals are told it. A server that was frozen must not count those who have left it.
 static size_t hivei_cast_company(hivei_cast *cast) {
-    size_t present = hivei_cast_present(cast);
-    return cast->cut->serving ? HIVEI_MAX(present, HIVEI_MAX(cast->expected, 1)) : 0;
+    const hivei_cut *cut = cast->cut;
+    size_t company = 1;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        bool stays = actor->ask ? hivei_request_time_left(actor->ask) > 0
+                                : cut->node->clock.now - actor->sent_at < cut->deadline;
+        company += stays && actor != cast->local && actor->state != HIVEI_ACTOR_ABSENT;
+    }
+    return cut->serving ? HIVEI_MAX(company, cast->expected) : 0;
 }
 
 static void hivei_actor_move(hivei_actor *actor, hivei_actor_state state) {
@@ -34941,6 +34991,7 @@ static void hivei_actor_send(hivei_actor *actor, unsigned steps) {
     }
     hivei_op_clear(&actor->ask);
     hivei_timer_stop(&actor->hold_timer);
+    actor->sent_at = cut->node->clock.now;
 }
 
 static void hivei_actor_notify(hivei_timer *timer) {
@@ -35950,10 +36001,11 @@ static void hivei_usher_probed(hivei_usher *usher) {
     hivei_parcel_free(&cut->node->allocator, &parcel);
     size_t company = hivei_cast_company(&usher->director->cast);
     int order = hivei_id_compare(&notice.server.id, &cut->server.id);
+    bool larger = notice.company > company || (notice.company == company && order > 0);
+    bool hangs = notice.away > cut->deadline / 2;
     if (notice.company == 0 && notice.term > 0) {
         hivei_usher_probe(usher, &notice.server);
-    } else if (order != 0 &&
-               (notice.company > company || (notice.company == company && order > 0))) {
+    } else if (order != 0 && larger && !hangs) {
         hivei_log(cut->node, HIVE_LOG_INFO, "peer %s serves too, so this one yields",
                   hivei_id_text(&notice.server.id).text);
         hivei_director_step_down(usher->director, &notice.server, notice.term);

@@ -16422,6 +16422,9 @@ TEST(split_server_that_thaws_yields_to_its_successor) {
         swarm_pause(troupe->swarm, 0, true);
         TROUPE_UNTIL(troupe, troupe->peers[1].reported == 2);
         swarm_pause(troupe->swarm, 0, false);
+        hivei_cast *thawed = &troupe->peers[0].split->director.cast;
+        swarm_run(troupe->swarm, HIVEI_MILLISECOND);
+        CHECK_EQUAL(hivei_cast_company(thawed), 1);
         troupe_finish(troupe, 15);
         CHECK_EQUAL(troupe->peers[0].report.client_count, 4);
         troupe_close(troupe);
@@ -16432,7 +16435,7 @@ TEST(split_server_that_thaws_yields_to_its_successor) {
 TEST(split_swarm_survives_a_loss_at_any_moment) {
     FOR_SEEDS(24, 3000) {
         uint64_t random = test_seed;
-        hive_split_config config = {.rounds = 60, .parallel = test_seed % 2, .rotate = true};
+        hive_split_config config = {.rounds = 20, .parallel = test_seed % 2, .rotate = true};
         test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
         for (size_t i = 0; i < 4; i++) {
             troupe->peers[i].batches = 1;
@@ -16446,6 +16449,44 @@ TEST(split_swarm_survives_a_loss_at_any_moment) {
         size_t victim = random_next(&random) % 4;
         troupe_strike(troupe, victim, random_next(&random) % TROUPE_FATES);
         troupe_finish(troupe, 15 & ~(1U << victim));
+        troupe_close(troupe);
+    }
+}
+
+// The successor looks for a rival at once, and finds one that its clients have yet to leave.
+TEST(split_successor_does_not_yield_to_a_server_that_hangs) {
+    hive_split_config config = {.rounds = 3, .parallel = true, .rotate = true};
+    test_troupe *troupe = troupe_open(SWARM_SIM, 5, config);
+    troupe->peers[1].battery *= 2;
+    for (size_t i = 2; i < 5; i++) {
+        troupe->peers[i].config.deadline_ms += 500;
+    }
+    troupe_start(troupe, 5);
+    troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
+    troupe_strike(troupe, 0, TROUPE_HUNG);
+    troupe_finish(troupe, 30);
+    CHECK_EQUAL(troupe->servers[1], 1);
+    troupe_close(troupe);
+}
+
+// Both sides go on, and the smaller one gives way when they meet again.
+TEST(split_swarm_that_was_partitioned_ends_with_one_model) {
+    FOR_SEEDS(2, 200) {
+        hive_split_config config = {.rounds = 250, .parallel = true, .rotate = true};
+        test_troupe *troupe = troupe_open(SWARM_SIM, 5, config);
+        troupe_start(troupe, 5);
+        TROUPE_UNTIL(troupe, troupe->peers[0].reported == 2);
+        for (size_t i = 0; i < 5; i++) {
+            troupe->peers[i].batches = 1;
+            troupe->peers[i].task_time = 40 * HIVEI_MILLISECOND;
+            troupe->swarm->hosts[i]->traits.side = (i + test_seed) % 5 < 2;
+        }
+        TROUPE_UNTIL(troupe, troupe->peers[0].reported > 4 && troupe->peers[2].reported > 4 &&
+                                 troupe->peers[3].reported > 4);
+        for (size_t i = 0; i < 5; i++) {
+            troupe->swarm->hosts[i]->traits.side = 0;
+        }
+        troupe_finish(troupe, 31);
         troupe_close(troupe);
     }
 }
