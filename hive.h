@@ -255,6 +255,34 @@
 // Workers are trusted to be honest: the server refuses wrong shapes and values that are not finite,
 // but one worker's huge change or sample count moves the mean. Any member can announce a server.
 //
+// FEDERATIONS
+//
+// Training with no server (after NEBULA). Each peer has a rank, and a topology says which ranks are
+// neighbours. All adopt one first model. In a round each trains, swaps models with its neighbours,
+// and aggregates its own with those that have come by the deadline:
+//
+//     hive_op *op = hive_federation_join(federation);
+//     for (int round = 0; hive_wait(op) == HIVE_OK && round < rounds; round++) {
+//         hive_op_free(op);
+//         train();
+//         op = hive_federation_round(federation, sample_count);
+//     }
+//     hive_op_free(op);
+//
+// Peers that aggregate the same models hold the same bits, as all do in a full topology while none
+// is missed. Elsewhere models differ, and mix over the rounds. A peer that dies or freezes costs
+// the others one deadline, and is taken back when it returns. The graph is not mended around it: a
+// star needs its centre, and a ring that loses two peers may fall in two. With no neighbour left,
+// rounds succeed alone, so read the report. A node that trains for over 30 s needs `background`.
+//
+// Under HIVE_RULE_TWO_STAGE a peer has three models: `global`, the plain mean; `model`, the local
+// one, which leans to the models that resemble that mean; and `historical`, the local one as it was
+// after the last training. examples/neighbours.c trains towards the first and away from the last.
+//
+// The median, the trimmed mean and Krum guard against bad models while those are few among each
+// peer's neighbours. They don't guard the join, which trusts its giver. Any member of the swarm can
+// claim ranks that are free, several too, so admit only the peers that you know.
+//
 // SPLIT LEARNING
 //
 // For a model that is too large for those who hold the data. Clients run its front, and send the
@@ -350,6 +378,9 @@
 //   Announcers that a call tries 16; all but the last get 5 s to connect
 //   A checkpoint                 131,072 tensors; a JSON header of 100,000,000 bytes, with
 //                                1,048,576 keys of metadata
+//   A federation                 256 peers; a name of 200 bytes; hive_aggregate takes 256 models
+//   A federation's memory        the model once, and once for each neighbour; and an older copy for
+//                                each peer that is still receiving one
 //   A relay's clients; its rate  2,048; 100 MB a second (can be set, from 10 kB)
 //   Tunnels through a relay      1,024, and 256 for one peer; each holds up to 1 MiB each way
 //   Pace of a tunnel             at most 1 MiB a round trip; with under 3 kB a second as its part
@@ -473,6 +504,9 @@
 //   server     a parameter server's rounds, and the end of its run
 //   shuttle    a worker's exchange of an upload for its next instruction, with retries
 //   worker     turns the user's training into uploads, and instructions into the user's model
+//   topology   which ranks of a federation are neighbours
+//   circle     finds the peers of a federation, and swaps models with those that are neighbours
+//   federation a peer's join and rounds, with no server
 //   cues       the messages of split learning
 //   cut        what the roles of one split learner share: the user's tensors and op, and who serves
 //   player     the client's role in split learning, which turns a cue into tasks and an answer
@@ -1634,6 +1668,80 @@ typedef struct {
 
 // Of a hive_worker_next op that succeeded; otherwise NULL. It lives as long as the op.
 HIVE_API const hive_instruction *hive_op_instruction(const hive_op *op);
+
+// == Federations =================================================================================
+// Peers with no server. In each round a peer trains, swaps models with its neighbours, and
+// aggregates its own with those that came in time. Models are f32.
+
+typedef struct hive_federation hive_federation;
+
+// Who is next to whom, by rank.
+typedef enum {
+    HIVE_TOPOLOGY_FULL = 0,
+    HIVE_TOPOLOGY_RING = 1,
+    HIVE_TOPOLOGY_RANDOM = 2, // a connected graph that is drawn from `name`
+    HIVE_TOPOLOGY_STAR = 3,   // around rank 0
+    HIVE_TOPOLOGY_LIST = 4
+} hive_topology;
+
+// All peers give the same `name`, `size`, `topology` and `degree`.
+typedef struct {
+    const char *name;
+    hive_tensors model; // f32, with the same order, counts and shapes on all; `codec` is ignored
+    int size;           // how many peers there are, up to HIVE_MAX_GROUP_SIZE
+    int rank;           // this one's place among them, from 0
+    int deadline_ms;    // how long an op waits for a peer; the default is 10 minutes
+    hive_aggregator aggregator;
+
+    hive_topology topology;
+    // For RANDOM: each peer's neighbours, from 2 and lowered to size - 1; the default is 4. If it
+    // and `size` are both odd, one peer has one fewer.
+    int degree;
+    const int *neighbours; // for LIST: ranks, each of which lists this one in turn
+    size_t neighbour_count;
+
+    // Optional, with the forms of `model`, and only written. A join sets both to the first model.
+    hive_tensors global;     // under HIVE_RULE_TWO_STAGE, a round leaves the plain mean here
+    hive_tensors historical; // a round leaves here the model that it was given
+} hive_federation_config;
+
+// The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
+// A node has one federation of a name at a time.
+HIVE_API hive_federation *
+hive_federation_open(hive_node *node, const hive_federation_config *config, hive_error *error);
+
+// Ends its pending op with HIVE_E_CLOSED. Close it after your last round, or a neighbour that has
+// more to run waits one deadline for you. Accepts NULL.
+HIVE_API void hive_federation_close(hive_federation *federation);
+
+// Replaces `model` by the one that all start from, which is rank 0's. There the op waits until all
+// have it, or for the deadline. If rank 0 has not come by then, the lowest rank that has stands in.
+// A peer that starts late or again, rank 0 too, gets the newest model of the lowest that has one.
+//
+// Other tensors than the giver's end it with HIVE_E_LAYOUT, a NaN or an infinity with
+// HIVE_E_NOT_FINITE, and another size or topology with HIVE_E_INVALID.
+HIVE_API hive_op *hive_federation_join(hive_federation *federation);
+
+// Gives `model` to the neighbours, with the weight `samples`, and replaces it by the aggregate of
+// itself and theirs, in the order of the ranks. With 0 samples it has no part in any aggregate.
+// The op succeeds once the models have gone both ways, or at the deadline with those that came.
+// A neighbour that has failed or missed a deadline is not waited for until it is heard from again.
+//
+// For both ops, the tensors are borrowed until the op ends, and only one that succeeds changes
+// them. A federation has one op at a time, and after a failure or a cancel you may call again.
+HIVE_API hive_op *hive_federation_round(hive_federation *federation, uint64_t samples);
+
+typedef struct {
+    uint64_t round;     // how many this peer has run, on top of those of the model that it joined
+    int source;         // the rank whose model the join took
+    size_t received;    // neighbours whose models came
+    size_t missing;     // those whose models did not
+    size_t refused;     // those with other tensors, a NaN, an infinity, or other settings
+    hive_error refusal; // the last of those, with the rank and the tensor
+} hive_federation_report;
+
+// Of a federation's op that succeeded; otherwise NULL. It lives as long as the op.
+HIVE_API const hive_federation_report *hive_op_federation_report(const hive_op *op);
 
 // == Split learning ==============================================================================
 // Clients hold the data and the front of a model, and a server holds its back. Every peer runs the
@@ -34166,6 +34274,1317 @@ hive_op *hive_worker_next(hive_worker *worker, uint64_t samples) {
 const hive_instruction *hive_op_instruction(const hive_op *op) {
     bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_worker_op_kind;
     return known ? &((const hivei_worker_op *)op)->instruction : NULL;
+}
+
+// >>topology: which ranks of a federation are neighbours
+//
+// Every peer works out the same graph from the same settings, so none is ever sent.
+
+enum {
+    HIVEI_DEFAULT_DEGREE = 4,
+    HIVEI_TRADES_PER_RANK = 16
+};
+
+// What the peers of a federation must agree on.
+typedef struct {
+    size_t size;
+    hive_topology kind;
+    size_t degree; // 0 unless it is random
+} hivei_topology;
+
+// -- Settings --
+
+static hive_status hivei_topology_check_list(const hive_federation_config *config,
+                                             hive_error *error) {
+    if (config->neighbour_count > 0 && config->topology != HIVE_TOPOLOGY_LIST) {
+        return hivei_fail(error, HIVE_E_INVALID, "`neighbours` needs HIVE_TOPOLOGY_LIST");
+    }
+    if (config->neighbour_count > 0 && !config->neighbours) {
+        return hivei_fail(error, HIVE_E_INVALID, "`neighbours` is NULL");
+    }
+    for (size_t i = 0; i < config->neighbour_count; i++) {
+        int rank = config->neighbours[i];
+        if (rank < 0 || rank >= config->size || rank == config->rank) {
+            return hivei_fail(error, HIVE_E_INVALID,
+                              "`neighbours` holds %d, which is not another rank from 0 to %d", rank,
+                              config->size - 1);
+        }
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_topology_check(const hive_federation_config *config, hive_error *error) {
+    if (config->size < 1 || config->size > HIVEI_MAX_MEMBERS) {
+        return hivei_fail(error, HIVE_E_INVALID, "`size` is %d; it can be from 1 to %d",
+                          config->size, HIVEI_MAX_MEMBERS);
+    }
+    if (config->rank < 0 || config->rank >= config->size) {
+        return hivei_fail(error, HIVE_E_INVALID, "`rank` is %d; it can be from 0 to %d",
+                          config->rank, config->size - 1);
+    }
+    if ((unsigned)config->topology > HIVE_TOPOLOGY_LIST) {
+        return hivei_fail(error, HIVE_E_INVALID, "`topology` is unknown");
+    }
+    if (config->degree != 0 && config->topology != HIVE_TOPOLOGY_RANDOM) {
+        return hivei_fail(error, HIVE_E_INVALID, "`degree` needs HIVE_TOPOLOGY_RANDOM");
+    }
+    if (config->degree != 0 && config->degree < 2) {
+        return hivei_fail(error, HIVE_E_INVALID, "`degree` is %d; a connected graph needs 2",
+                          config->degree);
+    }
+    return hivei_topology_check_list(config, error);
+}
+
+// The config has been checked.
+static hivei_topology hivei_topology_of(const hive_federation_config *config) {
+    hivei_topology topology = {(size_t)config->size, config->topology, 0};
+    if (topology.kind == HIVE_TOPOLOGY_RANDOM) {
+        size_t degree = (size_t)(config->degree ? config->degree : HIVEI_DEFAULT_DEGREE);
+        topology.degree = HIVEI_MIN(degree, topology.size - 1);
+    }
+    return topology;
+}
+
+static bool hivei_topology_equal(hivei_topology left, hivei_topology right) {
+    return left.size == right.size && left.kind == right.kind && left.degree == right.degree;
+}
+
+// Such as: 8 peers in a ring.
+static hivei_text hivei_topology_text(hivei_topology topology) {
+    static const char *const kinds[] = {"all joined", "in a ring", "at random, of degree",
+                                        "in a star", "in lists"};
+    hivei_text text;
+    snprintf(text.text, sizeof text.text, topology.degree ? "%zu peers %s %zu" : "%zu peers %s",
+             topology.size, kinds[topology.kind], topology.degree);
+    return text;
+}
+
+// -- Random graphs --
+// A ring keeps the graph connected. Its chords start in a regular pattern, and then pairs of them
+// trade ends, which changes nobody's degree. Last, the ranks are dealt to its places.
+
+typedef struct {
+    size_t size;
+    uint64_t random;
+    uint8_t edges[HIVEI_MAX_MEMBERS][HIVEI_MAX_MEMBERS / 8];
+} hivei_graph;
+
+static bool hivei_ring_joins(size_t size, size_t one, size_t other) {
+    return (one + 1) % size == other || (other + 1) % size == one;
+}
+
+static size_t hivei_graph_draw(hivei_graph *graph, size_t count) {
+    graph->random += 0x9e3779b97f4a7c15U;
+    return (size_t)(hivei_mix(graph->random) % count);
+}
+
+static bool hivei_graph_joins(const hivei_graph *graph, size_t one, size_t other) {
+    return graph->edges[one][other / 8] >> other % 8 & 1;
+}
+
+static void hivei_graph_flip(hivei_graph *graph, size_t one, size_t other) {
+    graph->edges[one][other / 8] ^= (uint8_t)(1 << other % 8);
+    graph->edges[other][one / 8] ^= (uint8_t)(1 << one % 8);
+}
+
+// The far end of a chord of `giver` that `taker` could have instead; or the graph's size.
+static size_t hivei_graph_spare(hivei_graph *graph, size_t giver, size_t taker) {
+    size_t start = hivei_graph_draw(graph, graph->size);
+    for (size_t i = 0; i < graph->size; i++) {
+        size_t end = (start + i) % graph->size;
+        if (hivei_graph_joins(graph, giver, end) && !hivei_graph_joins(graph, taker, end) &&
+            end != taker && !hivei_ring_joins(graph->size, giver, end)) {
+            return end;
+        }
+    }
+    return graph->size;
+}
+
+static void hivei_graph_trade(hivei_graph *graph) {
+    size_t one = hivei_graph_draw(graph, graph->size);
+    size_t other = hivei_graph_draw(graph, graph->size);
+    size_t given = hivei_graph_spare(graph, one, other);
+    size_t taken = hivei_graph_spare(graph, other, one);
+    if (given < graph->size && taken < graph->size) {
+        hivei_graph_flip(graph, one, given);
+        hivei_graph_flip(graph, other, given);
+        hivei_graph_flip(graph, other, taken);
+        hivei_graph_flip(graph, one, taken);
+    }
+}
+
+static void hivei_graph_lay(hivei_graph *graph, hivei_topology topology, const char *name) {
+    uint8_t digest[32];
+    hive_sha256(digest, name, strlen(name));
+    memset(graph, 0, sizeof *graph);
+    graph->size = topology.size;
+    graph->random = hivei_position(digest);
+    for (size_t place = 0; place < graph->size; place++) {
+        for (size_t step = 1; step <= topology.degree / 2; step++) {
+            hivei_graph_flip(graph, place, (place + step) % graph->size);
+        }
+        if (topology.degree % 2 == 1 && place < graph->size / 2) {
+            hivei_graph_flip(graph, place, place + graph->size / 2);
+        }
+    }
+    for (size_t i = 0; i < HIVEI_TRADES_PER_RANK * graph->size; i++) {
+        hivei_graph_trade(graph);
+    }
+}
+
+static void hivei_topology_mark_random(const hive_federation_config *config, bool *is_neighbour) {
+    hivei_graph graph;
+    hivei_graph_lay(&graph, hivei_topology_of(config), config->name);
+    size_t places[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    for (size_t rank = 0; rank < graph.size; rank++) {
+        size_t other = hivei_graph_draw(&graph, rank + 1);
+        places[rank] = places[other];
+        places[other] = rank;
+    }
+    for (size_t rank = 0; rank < graph.size; rank++) {
+        is_neighbour[rank] = hivei_graph_joins(&graph, places[config->rank], places[rank]);
+    }
+}
+
+// -- Any topology --
+
+// Sets a flag for each rank. The config has been checked.
+static void hivei_topology_mark(const hive_federation_config *config, bool *is_neighbour) {
+    size_t size = (size_t)config->size;
+    size_t own = (size_t)config->rank;
+    hive_topology kind = config->topology;
+    for (size_t rank = 0; rank < size; rank++) {
+        is_neighbour[rank] = kind == HIVE_TOPOLOGY_FULL ||
+                             (kind == HIVE_TOPOLOGY_RING && hivei_ring_joins(size, own, rank)) ||
+                             (kind == HIVE_TOPOLOGY_STAR && (own == 0 || rank == 0));
+    }
+    for (size_t i = 0; i < config->neighbour_count; i++) {
+        is_neighbour[config->neighbours[i]] = true;
+    }
+    if (kind == HIVE_TOPOLOGY_RANDOM) {
+        hivei_topology_mark_random(config, is_neighbour);
+    }
+    is_neighbour[own] = false;
+}
+
+// >>circle: finds the peers of a federation, and swaps models with those that are neighbours
+//
+// The key and the method are both "hive.federation/NAME". A peer asks for each model that it wants,
+// so none comes unbidden.
+//
+//   announcement  [rank, running], which is true once the peer has the model that it starts from
+//   request       [rank, turn, size, topology, degree], where turn 0 is a join
+//   reply         [turn, round, samples, wants] and the model. `wants` says that the giver still
+//                 waits for the asker's
+//
+//   a neighbour's model   due -> fetching -> checking -> received | refused | failed
+//
+// A request is held until the giver has reached its turn, which keeps neighbours in step. A peer
+// that gets a model of a later turn skips to that one. So turns differ from rounds, which each peer
+// counts for itself, lest a bad one end the run early. A call may outlast its round: that is how an
+// absent neighbour is heard from again.
+
+#define HIVEI_CIRCLE_METHOD "hive.federation/"
+#define HIVEI_CIRCLE_FIRST_PAUSE (20 * HIVEI_MILLISECOND) // between listings
+#define HIVEI_CIRCLE_LAST_PAUSE (2 * HIVEI_SECOND)
+#define HIVEI_CIRCLE_LAST_TURN ((uint64_t)1 << 62)
+
+enum {
+    HIVEI_CIRCLE_LONGEST_SKIP = 1 << 20, // so that no peer can use up the turns
+    HIVEI_CIRCLE_NOTE_BYTES = 32,
+    HIVEI_CIRCLE_MAX_REQUEST = 1024
+};
+
+// What comes with a model.
+typedef struct {
+    uint64_t turn;
+    uint64_t round;
+    uint64_t samples;
+    bool wants;
+} hivei_circle_note;
+
+// A copy of this peer's model, which lives for as long as it is on offer or on its way.
+typedef struct {
+    hivei_parcel parcel;
+    hivei_circle_note note;
+    size_t users;
+} hivei_edition;
+
+// A request that is held, and then the reply to it.
+typedef struct {
+    hive_op *request;
+    uint64_t turn; // that it asks for
+    hive_op *reply;
+    hivei_edition *edition;
+    bool given; // the asker is owed nothing more in this turn
+} hivei_delivery;
+
+typedef enum {
+    HIVEI_FETCH_DUE,
+    HIVEI_FETCH_FETCHING,
+    HIVEI_FETCH_CHECKING,
+    HIVEI_FETCH_RECEIVED,
+    HIVEI_FETCH_REFUSED,
+    HIVEI_FETCH_FAILED
+} hivei_fetch_state;
+
+typedef struct hivei_circle hivei_circle;
+
+// The holder of one rank.
+typedef struct {
+    hivei_circle *circle;
+    hivei_contact contact;
+    bool known;   // so it has a contact
+    bool running; // as it has announced
+    bool absent;  // it is not waited for
+    hivei_delivery welcome;
+
+    bool is_neighbour; // only those use the rest
+    hivei_delivery delivery;
+    hivei_fetch_state state;
+    hive_op *call;
+    hivei_sweep sweep;
+    hivei_parcel inbox;
+    uint64_t samples;
+} hivei_fellow;
+
+struct hivei_circle {
+    hive_node *node;
+    hivei_task *changed; // the owner's, which must call hivei_circle_work
+    char method[HIVEI_MAX_METHOD_NAME + 1];
+    hivei_topology topology;
+    size_t rank;
+    bool running;
+    hivei_parcel forms; // of the model, with no data
+    hivei_fellow *fellows;
+    hivei_presence *presence;
+    hive_service *service;
+    hive_op *pull;
+
+    hive_op *listing;
+    hivei_timer pause_timer;
+    int64_t pause;
+    hive_status listed; // how the last listing ended; HIVE_PENDING after hivei_circle_forget
+
+    uint64_t turn;          // of the round under way, or else of the next
+    uint64_t latest_turn;   // that a neighbour's model was of
+    hivei_edition *edition; // NULL while there is none to give
+    bool collecting;
+    hive_error refusal;
+};
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared here
+#define HIVEI_EACH_FELLOW(fellow, circle)                                                          \
+    for (hivei_fellow *fellow = (circle)->fellows;                                                 \
+         fellow < (circle)->fellows + (circle)->topology.size; fellow++)
+// NOLINTEND(bugprone-macro-parentheses)
+
+static size_t hivei_fellow_rank(const hivei_fellow *fellow) {
+    return (size_t)(fellow - fellow->circle->fellows);
+}
+
+static void hivei_circle_touch(hivei_circle *circle) {
+    hivei_task_wake(circle->node, circle->changed);
+}
+
+static void hivei_circle_op_ended(hive_op *op) {
+    hivei_circle_touch((hivei_circle *)op->user);
+}
+
+static hive_op *hivei_circle_watch(hivei_circle *circle, hive_op *op) {
+    return hivei_op_then(op, hivei_circle_op_ended, circle);
+}
+
+static bool hivei_circle_has_ended(const hive_op *op) {
+    return op && !hivei_op_pending(op);
+}
+
+// -- Editions --
+
+// With no values yet. NULL if memory is out.
+static hivei_edition *hivei_edition_new(hivei_circle *circle) {
+    const hive_allocator *allocator = &circle->node->allocator;
+    hivei_edition *edition = HIVEI_NEW(allocator, hivei_edition, 1);
+    if (edition && !hivei_parcel_like(allocator, &edition->parcel, &circle->forms.bundle)) {
+        hivei_parcel_free(allocator, &edition->parcel);
+        hivei_release(allocator, edition);
+        return NULL;
+    }
+    if (edition) {
+        edition->users = 1;
+    }
+    return edition;
+}
+
+static void hivei_edition_drop(hivei_circle *circle, hivei_edition **edition) {
+    if (*edition && --(*edition)->users == 0) {
+        hivei_parcel_free(&circle->node->allocator, &(*edition)->parcel);
+        hivei_release(&circle->node->allocator, *edition);
+    }
+    *edition = NULL;
+}
+
+// -- Finding --
+
+static void hivei_circle_announce(hivei_circle *circle, bool running) {
+    uint8_t value[HIVEI_CIRCLE_NOTE_BYTES];
+    hive_writer writer = hive_writer_make(value, sizeof value);
+    hive_write_array(&writer, 2);
+    hive_write_uint(&writer, circle->rank);
+    hive_write_bool(&writer, running);
+    circle->running = running;
+    hivei_presence_set(circle->presence, true, hivei_written(&writer));
+}
+
+static bool hivei_fellow_is(const hivei_fellow *fellow, const hive_id *id) {
+    return fellow->known && hivei_id_equal(&fellow->contact.id, id);
+}
+
+// A rank stays with its holder until that one is absent. False if it stays with another.
+static bool hivei_fellow_claim(hivei_fellow *fellow, const hive_id *id) {
+    if (hivei_fellow_is(fellow, id)) {
+        return true;
+    }
+    if (fellow->known && !fellow->absent) {
+        return false;
+    }
+    memset(&fellow->contact, 0, sizeof fellow->contact);
+    fellow->contact.id = *id;
+    fellow->absent = fellow->absent && !fellow->known; // only a successor gets a new deadline
+    fellow->known = true;
+    if (fellow->state == HIVEI_FETCH_FETCHING || fellow->state == HIVEI_FETCH_FAILED) {
+        hivei_op_clear(&fellow->call);
+        fellow->state = HIVEI_FETCH_DUE;
+    }
+    return true;
+}
+
+// Of those who claim a rank, the one that has announced it last is the likeliest to be alive.
+static void hivei_circle_read_listing(hivei_circle *circle) {
+    const hivei_announcement *newest[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    bool running[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    size_t count = 0;
+    const hivei_announcement *announcements = hivei_presence_results(circle->listing, &count);
+    for (size_t i = 0; i < count; i++) {
+        const hivei_announcement *claim = &announcements[i];
+        hive_reader reader = hive_reader_make(claim->value.data, claim->value.size);
+        hivei_read_fields(&reader, 2);
+        size_t rank = (size_t)hivei_read_bounded(&reader, circle->topology.size - 1);
+        bool runs = hive_read_bool(&reader);
+        if (reader.status == HIVE_OK && rank != circle->rank &&
+            (!newest[rank] || claim->time_left > newest[rank]->time_left)) {
+            newest[rank] = claim;
+            running[rank] = runs;
+        }
+    }
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        size_t rank = hivei_fellow_rank(fellow);
+        if (newest[rank] && hivei_fellow_claim(fellow, &newest[rank]->contact.id)) {
+            fellow->contact = newest[rank]->contact;
+            fellow->running = running[rank];
+        }
+    }
+}
+
+static void hivei_circle_paused(hivei_timer *timer) {
+    hivei_circle_touch(HIVEI_OWNER(timer, hivei_circle, pause_timer));
+}
+
+static void hivei_circle_end_listing(hivei_circle *circle) {
+    circle->listed = circle->listing ? circle->listing->outcome.status : HIVE_E_MEMORY;
+    if (circle->listed == HIVE_OK) {
+        hivei_circle_read_listing(circle);
+    }
+    hivei_op_clear(&circle->listing);
+    circle->pause = HIVEI_MAX(circle->pause + circle->pause / 2, HIVEI_CIRCLE_FIRST_PAUSE);
+    circle->pause = HIVEI_MIN(circle->pause, HIVEI_CIRCLE_LAST_PAUSE);
+    hivei_timer_start(&circle->node->clock, &circle->pause_timer, circle->pause,
+                      hivei_circle_paused);
+}
+
+// So that the next search sees what has been announced by now.
+static void hivei_circle_forget(hivei_circle *circle) {
+    hivei_op_clear(&circle->listing);
+    circle->listed = HIVE_PENDING;
+}
+
+// Lists the peers, unless that is under way or has just been done.
+static void hivei_circle_search(hivei_circle *circle) {
+    if (circle->listing || hivei_timer_running(&circle->pause_timer)) {
+        return;
+    }
+    hive_op *listing = hivei_presence_list(circle->node, hivei_bytes_of_text(circle->method), true);
+    circle->listing = hivei_circle_watch(circle, listing);
+    if (!listing) {
+        hivei_circle_end_listing(circle);
+    }
+}
+
+// -- Asking --
+
+// The model lands in `into`. NULL if memory is out.
+static hive_op *hivei_fellow_ask(const hivei_fellow *fellow, const hivei_parcel *into,
+                                 uint64_t turn, int64_t timeout) {
+    hivei_circle *circle = fellow->circle;
+    uint8_t metadata[HIVEI_CIRCLE_NOTE_BYTES];
+    hive_writer writer = hive_writer_make(metadata, sizeof metadata);
+    hive_write_array(&writer, 5);
+    hive_write_uint(&writer, circle->rank);
+    hive_write_uint(&writer, turn);
+    hive_write_uint(&writer, circle->topology.size);
+    hive_write_uint(&writer, circle->topology.kind);
+    hive_write_uint(&writer, circle->topology.degree);
+    const hive_bundle request = {hivei_written(&writer), NULL, 0};
+    const hivei_request_terms terms = {fellow->contact,          timeout, 0, 0, into->tensors,
+                                       into->bundle.tensor_count};
+    return hivei_circle_watch(circle,
+                              hivei_request_start(circle->node, circle->method, &request, &terms));
+}
+
+// The call has ended. Checks all but the values.
+static hive_status hivei_circle_read_reply(const hivei_circle *circle, const hive_op *call,
+                                           hivei_circle_note *note, hive_error *error) {
+    const hive_bundle *reply = hivei_op_bundle(call);
+    if (!reply) {
+        *error = call->outcome;
+        return error->status;
+    }
+    hive_reader reader = hive_reader_make(reply->metadata.data, reply->metadata.size);
+    hivei_read_fields(&reader, 4);
+    note->turn = hivei_read_bounded(&reader, HIVEI_CIRCLE_LAST_TURN);
+    note->round = hivei_read_bounded(&reader, HIVEI_CIRCLE_LAST_TURN);
+    note->samples = hive_read_uint(&reader);
+    note->wants = hive_read_bool(&reader);
+    return reader.status == HIVE_OK ? hivei_model_check_fits(&circle->forms.bundle, reply, error)
+                                    : hivei_fail(error, HIVE_E_FORMAT, "its reply is malformed");
+}
+
+// Whether the peer was there, but it or this one would not have the swap.
+static bool hivei_circle_is_refusal(hive_status status) {
+    return status == HIVE_E_LAYOUT || status == HIVE_E_NOT_FINITE || status == HIVE_E_FORMAT ||
+           status == HIVE_E_INVALID || status == HIVE_E_LIMIT;
+}
+
+static void hivei_fellow_blame(const hivei_fellow *fellow, const hive_error *cause,
+                               hive_error *error) {
+    hivei_fail(error, cause->status, "rank %zu: %s", hivei_fellow_rank(fellow), cause->message);
+}
+
+static void hivei_fellow_fail(hivei_fellow *fellow, const hive_error *failure) {
+    bool refused = hivei_circle_is_refusal(failure->status);
+    fellow->state = refused ? HIVEI_FETCH_REFUSED : HIVEI_FETCH_FAILED;
+    fellow->absent = !refused;
+    if (refused) {
+        hivei_fellow_blame(fellow, failure, &fellow->circle->refusal);
+    }
+}
+
+static bool hivei_fellow_check_span(hivei_sweep *sweep, hivei_span span) {
+    return hivei_all_finite(sweep->node->simd, HIVE_F32, hivei_span_in(sweep->model->tensors, span),
+                            span.count);
+}
+
+static void hivei_fellow_checked(hivei_sweep *sweep, const hive_error *failure) {
+    hivei_fellow *fellow = HIVEI_OWNER(sweep, hivei_fellow, sweep);
+    fellow->state = HIVEI_FETCH_RECEIVED;
+    if (failure) {
+        hivei_fellow_fail(fellow, failure);
+    }
+    hivei_circle_touch(fellow->circle);
+}
+
+static void hivei_fellow_take_reply(hivei_fellow *fellow) {
+    hivei_circle *circle = fellow->circle;
+    hivei_circle_note note = HIVEI_ZERO;
+    hive_error failure;
+    if (hivei_circle_read_reply(circle, fellow->call, &note, &failure) == HIVE_OK) {
+        fellow->state = HIVEI_FETCH_CHECKING;
+        fellow->absent = false;
+        fellow->samples = note.samples;
+        fellow->delivery.given |= !note.wants || note.turn != circle->turn;
+        circle->latest_turn = HIVEI_MAX(circle->latest_turn, note.turn);
+        hivei_sweep_start(circle->node, &fellow->sweep, &fellow->inbox.bundle,
+                          hivei_fellow_check_span, hivei_fellow_checked);
+    } else {
+        hivei_fellow_fail(fellow, &failure);
+    }
+    hivei_op_clear(&fellow->call);
+}
+
+static void hivei_fellow_fetch(hivei_fellow *fellow) {
+    if (!fellow->known || fellow->absent) {
+        hivei_circle_search(fellow->circle);
+    }
+    if (fellow->known && fellow->state == HIVEI_FETCH_DUE) {
+        fellow->call = hivei_fellow_ask(fellow, &fellow->inbox, fellow->circle->turn, 0);
+        fellow->state = fellow->call ? HIVEI_FETCH_FETCHING : HIVEI_FETCH_FAILED;
+    }
+}
+
+static bool hivei_fellow_has_answered(const hivei_fellow *fellow) {
+    return fellow->state == HIVEI_FETCH_RECEIVED || fellow->state == HIVEI_FETCH_REFUSED;
+}
+
+// -- Giving --
+
+static void hivei_delivery_end_reply(hivei_circle *circle, hivei_delivery *delivery) {
+    hivei_op_clear(&delivery->reply);
+    hivei_edition_drop(circle, &delivery->edition);
+}
+
+static void hivei_delivery_close(hivei_circle *circle, hivei_delivery *delivery) {
+    hivei_refuse(delivery->request, HIVE_E_NOT_FOUND, "it has let go of the request");
+    hivei_op_clear(&delivery->request);
+    hivei_delivery_end_reply(circle, delivery);
+}
+
+// Whoever asks again is done with its last request.
+static void hivei_delivery_hold(hivei_circle *circle, hivei_delivery *delivery, uint64_t turn) {
+    hivei_delivery_close(circle, delivery);
+    delivery->request = circle->pull;
+    delivery->turn = turn;
+    circle->pull = NULL;
+}
+
+static void hivei_delivery_work(hivei_circle *circle, hivei_delivery *delivery, bool wants) {
+    if (hivei_circle_has_ended(delivery->reply)) {
+        hivei_delivery_end_reply(circle, delivery);
+    }
+    hivei_edition *edition = circle->edition;
+    if (!edition || !delivery->request || delivery->turn > edition->note.turn ||
+        hivei_request_time_left(delivery->request) == 0) {
+        return;
+    }
+    uint8_t metadata[HIVEI_CIRCLE_NOTE_BYTES];
+    hive_writer writer = hive_writer_make(metadata, sizeof metadata);
+    hive_write_array(&writer, 4);
+    hive_write_uint(&writer, edition->note.turn);
+    hive_write_uint(&writer, edition->note.round);
+    hive_write_uint(&writer, edition->note.samples);
+    hive_write_bool(&writer, wants);
+    hive_bundle reply = edition->parcel.bundle;
+    reply.metadata = hivei_written(&writer);
+    delivery->reply = hivei_circle_watch(circle, hivei_reply(delivery->request, &reply));
+    delivery->given |= delivery->turn == edition->note.turn;
+    delivery->edition = edition;
+    edition->users++;
+    hivei_op_clear(&delivery->request);
+}
+
+static bool hivei_delivery_is_done(const hivei_delivery *delivery) {
+    return delivery->given && !delivery->reply;
+}
+
+// Who has asked, or NULL after a refusal.
+static hivei_fellow *hivei_circle_read_request(hivei_circle *circle, hive_op *request,
+                                               uint64_t *turn) {
+    hive_bytes metadata = hivei_op_bundle(request)->metadata;
+    hive_reader reader = hive_reader_make(metadata.data, metadata.size);
+    hivei_topology theirs;
+    hivei_read_fields(&reader, 5);
+    size_t rank = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
+    *turn = hive_read_uint(&reader);
+    theirs.size = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
+    theirs.kind = (hive_topology)hivei_read_bounded(&reader, HIVE_TOPOLOGY_LIST);
+    theirs.degree = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
+    if (reader.status != HIVE_OK || rank >= theirs.size) {
+        hivei_refuse(request, HIVE_E_FORMAT, "the request is malformed");
+    } else if (!hivei_topology_equal(theirs, circle->topology)) {
+        hivei_refuse(request, HIVE_E_INVALID, "its federation has %s, not %s",
+                     hivei_topology_text(circle->topology).text, hivei_topology_text(theirs).text);
+    } else if (*turn == 0 && !circle->running && rank < circle->rank) {
+        // It has read an announcement from an earlier run, and each would wait for the other.
+        hivei_refuse(request, HIVE_E_NOT_FOUND, "it has no model yet");
+    } else if (*turn > 0 && !circle->fellows[rank].is_neighbour) {
+        hivei_refuse(request, HIVE_E_INVALID, "rank %zu is not among its neighbours", rank);
+    } else if (*turn > 0 && !hivei_fellow_claim(&circle->fellows[rank], hivei_op_peer(request))) {
+        hivei_refuse(request, HIVE_E_INVALID, "it knows rank %zu as peer %s", rank,
+                     hivei_id_text(&circle->fellows[rank].contact.id).text);
+    } else {
+        return &circle->fellows[rank];
+    }
+    return NULL;
+}
+
+static void hivei_circle_take_request(hivei_circle *circle) {
+    uint64_t turn = 0;
+    hivei_fellow *fellow = hivei_op_bundle(circle->pull)
+                               ? hivei_circle_read_request(circle, circle->pull, &turn)
+                               : NULL;
+    if (fellow && turn == 0) {
+        hivei_delivery_hold(circle, &fellow->welcome, turn);
+    } else if (fellow) {
+        fellow->absent = false;
+        fellow->state = fellow->state == HIVEI_FETCH_FAILED ? HIVEI_FETCH_DUE : fellow->state;
+        hivei_delivery_hold(circle, &fellow->delivery, turn);
+    }
+    hivei_op_clear(&circle->pull);
+}
+
+// -- The whole --
+
+// Takes up whatever has ended, and starts whatever is due.
+static void hivei_circle_work(hivei_circle *circle) {
+    if (hivei_circle_has_ended(circle->listing)) {
+        hivei_circle_end_listing(circle);
+    }
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        if (hivei_circle_has_ended(fellow->call)) {
+            hivei_fellow_take_reply(fellow);
+        }
+        if (fellow->delivery.reply && fellow->delivery.reply->outcome.status == HIVE_OK) {
+            fellow->absent = false;
+        }
+    }
+    if (hivei_circle_has_ended(circle->pull)) {
+        hivei_circle_take_request(circle);
+    }
+    if (!circle->pull) {
+        circle->pull = hivei_circle_watch(circle, hivei_service_next(circle->service, 0));
+    }
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        bool wants = circle->collecting && !hivei_fellow_has_answered(fellow);
+        if (wants && fellow->is_neighbour) {
+            hivei_fellow_fetch(fellow);
+        }
+        hivei_delivery_work(circle, &fellow->welcome, false);
+        hivei_delivery_work(circle, &fellow->delivery, wants);
+    }
+}
+
+// Offers the edition to the neighbours, and asks for theirs until `collecting` is cleared.
+static void hivei_circle_collect(hivei_circle *circle) {
+    circle->collecting = true;
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        fellow->delivery.given = false;
+        if (fellow->state > HIVEI_FETCH_CHECKING) {
+            fellow->state = HIVEI_FETCH_DUE;
+        }
+    }
+}
+
+// After a join or a round that has succeeded.
+static void hivei_circle_advance(hivei_circle *circle) {
+    uint64_t next = circle->edition->note.turn + 1;
+    circle->turn =
+        HIVEI_MIN(HIVEI_MAX(circle->latest_turn, next), next + HIVEI_CIRCLE_LONGEST_SKIP);
+    circle->latest_turn = 0;
+}
+
+// Whether a round has no more to wait for from it.
+static bool hivei_fellow_is_settled(const hivei_fellow *fellow) {
+    if (!fellow->is_neighbour || fellow->absent || fellow->state == HIVEI_FETCH_FAILED) {
+        return true;
+    }
+    return fellow->state == HIVEI_FETCH_REFUSED
+               ? !fellow->delivery.reply
+               : fellow->state == HIVEI_FETCH_RECEIVED && hivei_delivery_is_done(&fellow->delivery);
+}
+
+static bool hivei_circle_seat_fellows(hivei_circle *circle, const hive_federation_config *config) {
+    const hive_allocator *allocator = &circle->node->allocator;
+    bool is_neighbour[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    hivei_topology_mark(config, is_neighbour);
+    circle->fellows = HIVEI_NEW(allocator, hivei_fellow, (size_t)config->size);
+    if (!circle->fellows) {
+        return false;
+    }
+    circle->topology = hivei_topology_of(config);
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        fellow->circle = circle;
+        fellow->is_neighbour = is_neighbour[hivei_fellow_rank(fellow)];
+        if (fellow->is_neighbour &&
+            !hivei_parcel_like(allocator, &fellow->inbox, &circle->forms.bundle)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// The config has been checked. The circle starts zeroed, and must be closed whatever the outcome.
+static hive_status hivei_circle_open(hivei_circle *circle, hive_node *node,
+                                     const hive_federation_config *config, hivei_task *changed,
+                                     hive_error *error) {
+    circle->node = node;
+    circle->changed = changed;
+    circle->rank = (size_t)config->rank;
+    snprintf(circle->method, sizeof circle->method, HIVEI_CIRCLE_METHOD "%s", config->name);
+    const hive_service_config service = {circle->method, false, 2 * HIVEI_MAX_MEMBERS,
+                                         HIVEI_CIRCLE_MAX_REQUEST};
+    circle->service = hivei_service_open(node, &service, error);
+    if (!circle->service) {
+        return error->status;
+    }
+    const hive_bundle model = {hivei_bytes(NULL, 0), config->model.tensors, config->model.count};
+    if (!hivei_parcel_outline(&node->allocator, &circle->forms, &model)) {
+        return hivei_fail_memory(error);
+    }
+    for (size_t i = 0; i < model.tensor_count; i++) {
+        circle->forms.tensors[i].codec = HIVE_CODEC_NONE;
+    }
+    circle->presence = hivei_presence_open(node, hivei_bytes_of_text(circle->method));
+    return circle->presence && hivei_circle_seat_fellows(circle, config) ? HIVE_OK
+                                                                         : hivei_fail_memory(error);
+}
+
+static void hivei_circle_close(hivei_circle *circle) {
+    const hive_allocator *allocator = &circle->node->allocator;
+    for (size_t rank = 0; rank < circle->topology.size; rank++) {
+        hivei_fellow *fellow = &circle->fellows[rank];
+        hivei_delivery_close(circle, &fellow->welcome);
+        hivei_delivery_close(circle, &fellow->delivery);
+        hivei_op_free(fellow->call);
+        hivei_sweep_stop(&fellow->sweep);
+        hivei_parcel_free(allocator, &fellow->inbox);
+    }
+    hivei_release(allocator, circle->fellows);
+    hivei_edition_drop(circle, &circle->edition);
+    hivei_op_free(circle->listing);
+    hivei_timer_stop(&circle->pause_timer);
+    hivei_op_free(circle->pull);
+    hivei_service_close(circle->service);
+    hivei_presence_close(circle->presence);
+    hivei_parcel_free(allocator, &circle->forms);
+}
+
+// >>federation: a peer's join and rounds, with no server
+//
+//   a join    seeking -> adopting -> checking ------------------> aggregating -> remembering
+//             seeking -> copying -> welcoming -----------------> aggregating -> remembering
+//   a round              copying -> collecting ----------------> aggregating -> remembering
+//
+// A join that finds nobody to adopt from takes the second way, and all others adopt its model. It
+// aggregates that one model alone. From aggregating on, the user's tensors change, so the op can't
+// be stopped. The messages are in `circle`.
+
+#define HIVEI_FEDERATION_DEADLINE (600 * HIVEI_SECOND)
+
+typedef enum {
+    HIVEI_FEDERATION_IDLE,
+    HIVEI_FEDERATION_SEEKING,
+    HIVEI_FEDERATION_ADOPTING,
+    HIVEI_FEDERATION_WELCOMING,
+    HIVEI_FEDERATION_COLLECTING,
+    HIVEI_FEDERATION_BUSY // in any other stage, which waits for no peer
+} hivei_federation_stage;
+
+typedef struct {
+    hive_op op;
+    hive_federation *federation; // while it is the federation's op
+    uint64_t samples;
+    hive_federation_report report;
+} hivei_federation_op;
+
+struct hive_federation {
+    hive_node *node;
+    hivei_closer closer;
+    hivei_task task;
+    hivei_circle circle;
+    hive_aggregator aggregator;
+    int64_t deadline;
+    hive_tensor *model; // the user's, as are the next two, which may be NULL
+    hive_tensor *global;
+    hive_tensor *historical;
+    bool joined;
+    uint64_t round;
+    size_t source;
+
+    hivei_federation_op *op;
+    hivei_federation_stage stage;
+    hivei_timer deadline_timer;
+    bool expired;
+    hive_op *adoption;
+    hivei_edition *draft;
+    hivei_sweep sweep;
+    hivei_aggregation aggregation;
+    hivei_task slice;
+};
+
+static hive_federation *hivei_federation_of(hivei_sweep *sweep) {
+    return HIVEI_OWNER(sweep, hive_federation, sweep);
+}
+
+static void hivei_federation_expired(hivei_timer *timer) {
+    hive_federation *federation = HIVEI_OWNER(timer, hive_federation, deadline_timer);
+    hive_op *adoption = federation->adoption;
+    if (adoption && adoption->progress.total_bytes == 0) {
+        hivei_op_end(adoption, HIVE_E_TIMEOUT, "no model has begun to come");
+    }
+    federation->expired = true;
+    hivei_timer_stop(&federation->circle.pause_timer);
+    hivei_circle_touch(&federation->circle);
+}
+
+static void hivei_federation_start_deadline(hive_federation *federation) {
+    federation->expired = false;
+    hivei_timer_start(&federation->node->patience, &federation->deadline_timer,
+                      federation->deadline, hivei_federation_expired);
+}
+
+static void hivei_federation_enter(hive_federation *federation, hivei_federation_stage stage) {
+    federation->stage = stage;
+    hivei_circle_touch(&federation->circle);
+}
+
+static void hivei_federation_sweep(hive_federation *federation, const hivei_edition *edition,
+                                   hivei_sweep_visit *visit, hivei_sweep_done *done) {
+    federation->stage = HIVEI_FEDERATION_BUSY;
+    hivei_sweep_start(federation->node, &federation->sweep, &edition->parcel.bundle, visit, done);
+}
+
+// -- Aggregating --
+
+static bool hivei_federation_remember_span(hivei_sweep *sweep, hivei_span span) {
+    const hive_tensor *historical = hivei_federation_of(sweep)->historical;
+    if (historical) {
+        memcpy(hivei_span_in(historical, span), hivei_span_in(sweep->model->tensors, span),
+               span.count * sizeof(float));
+    }
+    return true;
+}
+
+static void hivei_federation_remembered(hivei_sweep *sweep, const hive_error *failure) {
+    (void)failure;
+    hive_federation *federation = hivei_federation_of(sweep);
+    federation->joined = true;
+    federation->round = federation->circle.edition->note.round;
+    hivei_circle_advance(&federation->circle);
+    federation->op->report.round = federation->round;
+    federation->op->report.source = (int)federation->source;
+    hivei_op_succeed(&federation->op->op);
+}
+
+static void hivei_federation_remember(hive_federation *federation) {
+    hivei_federation_sweep(federation, federation->circle.edition, hivei_federation_remember_span,
+                           hivei_federation_remembered);
+}
+
+static void hivei_federation_slice(hivei_task *task) {
+    hive_federation *federation = HIVEI_OWNER(task, hive_federation, slice);
+    if (hivei_aggregation_step(&federation->aggregation)) {
+        hivei_federation_remember(federation);
+    } else {
+        hivei_task_queue(&federation->node->slices, task, hivei_federation_slice);
+    }
+}
+
+static void hivei_federation_finish(hive_op *op) {
+    hive_federation *federation = ((hivei_federation_op *)op)->federation;
+    if (!hivei_sweep_running(&federation->sweep)) {
+        hivei_aggregation_finish(&federation->aggregation);
+        hivei_federation_remember(federation);
+    }
+    hivei_sweep_finish(&federation->sweep);
+}
+
+// In the order of the ranks, so that peers with the same models get the same bits.
+static void hivei_federation_add_models(hive_federation *federation) {
+    const hivei_circle *circle = &federation->circle;
+    hive_federation_report *report = &federation->op->report;
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        if (hivei_fellow_rank(fellow) == circle->rank) {
+            hivei_aggregation_add(&federation->aggregation, circle->edition->parcel.tensors,
+                                  (double)circle->edition->note.samples);
+        } else if (fellow->state == HIVEI_FETCH_RECEIVED) {
+            hivei_aggregation_add(&federation->aggregation, fellow->inbox.tensors,
+                                  (double)fellow->samples);
+            report->received++;
+        } else if (fellow->state == HIVEI_FETCH_REFUSED) {
+            report->refusal = circle->refusal;
+            report->refused++;
+        } else {
+            report->missing += fellow->is_neighbour;
+        }
+    }
+}
+
+static void hivei_federation_aggregate(hive_federation *federation) {
+    hivei_circle *circle = &federation->circle;
+    hivei_aggregation *job = &federation->aggregation;
+    job->simd = federation->node->simd;
+    job->aggregator = federation->aggregator;
+    job->result.tensors = federation->model;
+    job->result.count = circle->forms.bundle.tensor_count;
+    job->global = federation->global;
+    if (circle->collecting) {
+        hivei_federation_add_models(federation);
+    }
+    if (job->count == 0) {
+        hivei_aggregation_add(job, circle->edition->parcel.tensors, 1);
+    }
+    circle->collecting = false;
+    federation->stage = HIVEI_FEDERATION_BUSY;
+    if (!hivei_aggregation_open(&federation->node->allocator, job)) {
+        hivei_op_fail_memory(&federation->op->op);
+        return;
+    }
+    federation->op->op.finish = hivei_federation_finish;
+    hivei_task_queue(&federation->node->slices, &federation->slice, hivei_federation_slice);
+}
+
+// -- Giving out the own model --
+
+static void hivei_federation_publish(hive_federation *federation) {
+    federation->circle.edition = federation->draft;
+    federation->draft = NULL;
+    hivei_circle_announce(&federation->circle, true);
+    hivei_circle_touch(&federation->circle);
+}
+
+static bool hivei_federation_copy_span(hivei_sweep *sweep, hivei_span span) {
+    memcpy(hivei_span_in(sweep->model->tensors, span),
+           hivei_span_in(hivei_federation_of(sweep)->model, span), span.count * sizeof(float));
+    return hivei_fellow_check_span(sweep, span);
+}
+
+static void hivei_federation_copied(hivei_sweep *sweep, const hive_error *failure) {
+    hive_federation *federation = hivei_federation_of(sweep);
+    if (failure) {
+        hivei_op_fail(&federation->op->op, failure);
+        return;
+    }
+    hivei_circle_note *note = &federation->draft->note;
+    note->turn = federation->circle.turn;
+    note->round = federation->joined ? federation->round + 1 : 0;
+    note->samples = federation->op->samples;
+    hivei_federation_publish(federation);
+    if (federation->joined) {
+        hivei_circle_collect(&federation->circle);
+    }
+    federation->stage =
+        federation->joined ? HIVEI_FEDERATION_COLLECTING : HIVEI_FEDERATION_WELCOMING;
+}
+
+static void hivei_federation_copy(hive_federation *federation) {
+    hivei_federation_sweep(federation, federation->draft, hivei_federation_copy_span,
+                           hivei_federation_copied);
+}
+
+static bool hivei_federation_awaits(const hive_federation *federation, const hivei_fellow *fellow) {
+    if (federation->stage == HIVEI_FEDERATION_COLLECTING) {
+        return !hivei_fellow_is_settled(fellow);
+    }
+    return hivei_fellow_rank(fellow) != federation->circle.rank && !fellow->absent &&
+           !hivei_delivery_is_done(&fellow->welcome);
+}
+
+// While it is welcoming or collecting.
+static void hivei_federation_wait(hive_federation *federation) {
+    HIVEI_EACH_FELLOW (fellow, &federation->circle) {
+        if (hivei_federation_awaits(federation, fellow)) {
+            if (!federation->expired) {
+                return;
+            }
+            fellow->absent = true;
+        }
+    }
+    hivei_federation_aggregate(federation);
+}
+
+// -- Adopting another's --
+
+static void hivei_federation_refuse_source(hive_federation *federation, const hive_error *cause) {
+    hive_error failure;
+    hivei_fellow_blame(&federation->circle.fellows[federation->source], cause, &failure);
+    hivei_op_fail(&federation->op->op, &failure);
+}
+
+static void hivei_federation_checked(hivei_sweep *sweep, const hive_error *failure) {
+    hive_federation *federation = hivei_federation_of(sweep);
+    if (failure) {
+        hivei_federation_refuse_source(federation, failure);
+    } else {
+        hivei_federation_publish(federation);
+        hivei_federation_aggregate(federation);
+    }
+}
+
+static void hivei_federation_end_adoption(hive_federation *federation) {
+    hivei_circle_note note = HIVEI_ZERO;
+    hive_error failure;
+    hive_status status =
+        hivei_circle_read_reply(&federation->circle, federation->adoption, &note, &failure);
+    hivei_op_clear(&federation->adoption);
+    federation->circle.fellows[federation->source].absent = status != HIVE_OK;
+    if (status == HIVE_OK) {
+        // Whoever ranks below the giver has been waited for already.
+        for (size_t rank = 0; rank < federation->source; rank++) {
+            federation->circle.fellows[rank].absent = true;
+        }
+        federation->draft->note.turn = note.turn;
+        federation->draft->note.round = note.round;
+        hivei_federation_sweep(federation, federation->draft, hivei_fellow_check_span,
+                               hivei_federation_checked);
+    } else if (hivei_circle_is_refusal(status) || status == HIVE_E_MEMORY) {
+        hivei_federation_refuse_source(federation, &failure);
+    } else {
+        hivei_federation_enter(federation, HIVEI_FEDERATION_SEEKING);
+    }
+}
+
+static void hivei_federation_adopt(hive_federation *federation, const hivei_fellow *source) {
+    federation->source = hivei_fellow_rank(source);
+    federation->stage = HIVEI_FEDERATION_ADOPTING;
+    federation->adoption =
+        hivei_fellow_ask(source, &federation->draft->parcel, 0, federation->deadline);
+    if (!federation->adoption) {
+        hivei_op_fail_memory(&federation->op->op);
+    }
+}
+
+// Whom to ask, or NULL. A higher rank is asked only if it has a model, so that no ring of askers
+// can form. Rank 0 has until the deadline, however often it fails.
+static const hivei_fellow *hivei_federation_choose(const hive_federation *federation) {
+    const hivei_circle *circle = &federation->circle;
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        size_t rank = hivei_fellow_rank(fellow);
+        bool leads = rank < circle->rank && (rank == 0 || federation->expired);
+        if (fellow->known && !fellow->absent && (leads || fellow->running)) {
+            return fellow;
+        }
+    }
+    return circle->fellows->known && !federation->expired ? circle->fellows : NULL;
+}
+
+// A giver that fails may have served others first, so each choice rests on a new listing.
+static void hivei_federation_seek(hive_federation *federation) {
+    hivei_circle *circle = &federation->circle;
+    hive_status listed = circle->listed;
+    if (listed == HIVE_PENDING) {
+        hivei_circle_search(circle);
+        return;
+    }
+    hivei_circle_forget(circle);
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        fellow->absent |= federation->expired && !fellow->known;
+    }
+    const hivei_fellow *source = hivei_federation_choose(federation);
+    if (source) {
+        hivei_federation_adopt(federation, source);
+    } else if (listed == HIVE_OK && (circle->rank == 0 || federation->expired)) {
+        federation->source = circle->rank;
+        hivei_federation_start_deadline(federation);
+        hivei_federation_copy(federation);
+    } else if (federation->expired) {
+        hivei_op_end(&federation->op->op, listed, "the federation's peers could not be listed: %s",
+                     hive_status_text(listed));
+    }
+}
+
+// -- Ops --
+
+// Runs after every change.
+static void hivei_federation_react(hivei_task *task) {
+    hive_federation *federation = HIVEI_OWNER(task, hive_federation, task);
+    hivei_federation_stage stage = federation->stage;
+    hivei_circle_work(&federation->circle);
+    if (stage == HIVEI_FEDERATION_SEEKING) {
+        hivei_federation_seek(federation);
+    } else if (stage == HIVEI_FEDERATION_WELCOMING || stage == HIVEI_FEDERATION_COLLECTING) {
+        hivei_federation_wait(federation);
+    } else if (hivei_circle_has_ended(federation->adoption)) {
+        hivei_federation_end_adoption(federation);
+    }
+}
+
+static void hivei_federation_op_start(hive_op *op) {
+    hive_federation *federation = ((hivei_federation_op *)op)->federation;
+    hivei_circle *circle = &federation->circle;
+    hivei_edition_drop(circle, &circle->edition);
+    federation->draft = hivei_edition_new(circle);
+    if (!federation->draft) {
+        hivei_op_fail_memory(op);
+        return;
+    }
+    hivei_federation_start_deadline(federation);
+    if (federation->joined) {
+        hivei_federation_copy(federation);
+    } else {
+        hivei_circle_announce(circle, false);
+        hivei_circle_forget(circle);
+        hivei_federation_enter(federation, HIVEI_FEDERATION_SEEKING);
+    }
+}
+
+static void hivei_federation_op_stop(hive_op *op) {
+    hive_federation *federation = ((hivei_federation_op *)op)->federation;
+    if (federation) {
+        federation->op = NULL;
+        federation->stage = HIVEI_FEDERATION_IDLE;
+        federation->circle.collecting = false;
+        hivei_timer_stop(&federation->deadline_timer);
+        hivei_op_clear(&federation->adoption);
+        hivei_sweep_stop(&federation->sweep);
+        hivei_task_cancel(&federation->slice);
+        hivei_aggregation_close(&op->node->allocator, &federation->aggregation);
+        hivei_edition_drop(&federation->circle, &federation->draft);
+    }
+}
+
+static const hivei_op_kind hivei_federation_op_kind = {
+    sizeof(hivei_federation_op), hivei_federation_op_start, hivei_federation_op_stop, NULL};
+
+static hive_op *hivei_federation_begin(hive_federation *federation, bool joins, uint64_t samples) {
+    if (!federation) {
+        return NULL;
+    }
+    hivei_enter(federation->node);
+    hive_op *op = hivei_op_new(federation->node, &hivei_federation_op_kind);
+    if (op && federation->node->closed) {
+        hivei_op_end(op, HIVE_E_CLOSED, "the node was closed");
+    } else if (op && federation->op) {
+        hivei_op_end(op, HIVE_E_INVALID, "the federation's last op has not ended");
+    } else if (op && joins == federation->joined) {
+        hivei_op_end(op, HIVE_E_INVALID, "%s",
+                     joins ? "this peer has joined the federation already"
+                           : "hive_federation_join must succeed before the first round");
+    } else if (op) {
+        federation->op = (hivei_federation_op *)op;
+        federation->op->federation = federation;
+        federation->op->samples = samples;
+        hivei_op_begin(op);
+    }
+    hivei_leave(federation->node);
+    return op;
+}
+
+// -- Opening and closing --
+
+// One of the optional models, which the config calls `field`.
+static hive_status hivei_federation_check_twin(hive_tensors model, hive_tensors twin,
+                                               const char *field, hive_error *error) {
+    const hive_bundle wanted = {hivei_bytes(NULL, 0), model.tensors, model.count};
+    const hive_bundle given = {hivei_bytes(NULL, 0), twin.tensors, twin.count};
+    hive_error cause;
+    if (twin.count > 0 && (hivei_tensors_check(twin.tensors, twin.count, &cause) != HIVE_OK ||
+                           hivei_model_check_fits(&wanted, &given, &cause) != HIVE_OK)) {
+        return hivei_fail(error, cause.status, "`%s`: %s", field, cause.message);
+    }
+    return HIVE_OK;
+}
+
+static bool hivei_federation_check(const hive_federation_config *config, hive_error *error) {
+    size_t elements = 0;
+    if (config->deadline_ms < 0) {
+        hivei_fail(error, HIVE_E_INVALID, "`deadline_ms` is negative");
+        return false;
+    }
+    if (config->global.count > 0 && config->aggregator.rule != HIVE_RULE_TWO_STAGE) {
+        hivei_fail(error, HIVE_E_INVALID, "`global` needs HIVE_RULE_TWO_STAGE");
+        return false;
+    }
+    hive_tensors model = config->model;
+    return hivei_model_check(config->name, model, HIVE_CODEC_NONE, &elements, error) == HIVE_OK &&
+           hivei_topology_check(config, error) == HIVE_OK &&
+           hivei_aggregator_check(config->aggregator, error) == HIVE_OK &&
+           hivei_federation_check_twin(model, config->global, "global", error) == HIVE_OK &&
+           hivei_federation_check_twin(model, config->historical, "historical", error) == HIVE_OK;
+}
+
+// Gives up everything but the handle.
+static void hivei_federation_shut(hivei_closer *closer) {
+    hive_federation *federation = HIVEI_OWNER(closer, hive_federation, closer);
+    const hive_allocator *allocator = &federation->node->allocator;
+    if (federation->op) {
+        hivei_op_abandon(&federation->op->op, HIVE_E_CLOSED, "the federation was closed");
+    }
+    hivei_closer_remove(closer);
+    hivei_circle_close(&federation->circle);
+    hivei_task_cancel(&federation->task);
+    hivei_release(allocator, federation->model);
+    hivei_release(allocator, federation->global);
+    hivei_release(allocator, federation->historical);
+}
+
+// False means out of memory. An empty list gives NULL.
+static bool hivei_federation_borrow(hive_federation *federation, hive_tensors given,
+                                    hive_tensor **kept) {
+    if (given.count > 0) {
+        *kept = hivei_model_borrow(&federation->node->allocator, given, &federation->circle.forms);
+    }
+    return given.count == 0 || *kept;
+}
+
+static hive_status hivei_federation_start(hive_federation *federation,
+                                          const hive_federation_config *config, hive_error *error) {
+    federation->aggregator = config->aggregator;
+    federation->deadline =
+        config->deadline_ms ? config->deadline_ms * HIVEI_MILLISECOND : HIVEI_FEDERATION_DEADLINE;
+    federation->task.run = hivei_federation_react;
+    if (hivei_circle_open(&federation->circle, federation->node, config, &federation->task,
+                          error) != HIVE_OK) {
+        return error->status;
+    }
+    if (!hivei_federation_borrow(federation, config->model, &federation->model) ||
+        !hivei_federation_borrow(federation, config->global, &federation->global) ||
+        !hivei_federation_borrow(federation, config->historical, &federation->historical)) {
+        return hivei_fail_memory(error);
+    }
+    hivei_closer_add(federation->node, &federation->closer, hivei_federation_shut);
+    return hivei_fail(error, HIVE_OK, "ok");
+}
+
+static hive_federation *hivei_federation_open(hive_node *node, const hive_federation_config *config,
+                                              hive_error *error) {
+    hive_federation *federation = HIVEI_NEW(&node->allocator, hive_federation, 1);
+    if (!federation) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    federation->node = node;
+    if (hivei_federation_start(federation, config, error) != HIVE_OK) {
+        hivei_federation_shut(&federation->closer);
+        hivei_release(&node->allocator, federation);
+        return NULL;
+    }
+    node->handles++;
+    return federation;
+}
+
+// -- Public --
+
+hive_federation *hive_federation_open(hive_node *node, const hive_federation_config *config,
+                                      hive_error *error) {
+    hive_error unused;
+    error = error ? error : &unused;
+    if (!node || !config) {
+        hivei_fail(error, HIVE_E_INVALID, "a federation needs a node and a config");
+        return NULL;
+    }
+    if (!hivei_federation_check(config, error)) {
+        return NULL;
+    }
+    hivei_enter(node);
+    hive_federation *federation = hivei_federation_open(node, config, error);
+    hivei_leave(node);
+    return federation;
+}
+
+void hive_federation_close(hive_federation *federation) {
+    if (federation) {
+        hive_node *node = federation->node;
+        hivei_enter(node);
+        if (!node->closed) {
+            hivei_federation_shut(&federation->closer);
+        }
+        hivei_release(&node->allocator, federation);
+        node->handles--;
+        hivei_op_flush_stopped(node, !node->closed);
+        hivei_leave_handle(node);
+    }
+}
+
+hive_op *hive_federation_join(hive_federation *federation) {
+    return hivei_federation_begin(federation, true, 0);
+}
+
+hive_op *hive_federation_round(hive_federation *federation, uint64_t samples) {
+    return hivei_federation_begin(federation, false, samples);
+}
+
+const hive_federation_report *hive_op_federation_report(const hive_op *op) {
+    bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_federation_op_kind;
+    return known ? &((const hivei_federation_op *)op)->report : NULL;
 }
 
 // >>cues: the messages of split learning

@@ -15594,6 +15594,845 @@ TEST(worker_uploads_in_the_background_while_it_trains) {
     }
 }
 
+// >>topology: the graphs that peers work out, each for itself
+
+static bool graph_edges[HIVEI_MAX_MEMBERS][HIVEI_MAX_MEMBERS];
+
+static void graph_work_out(hive_federation_config config) {
+    for (config.rank = 0; config.rank < config.size; config.rank++) {
+        CHECK_EQUAL(hivei_topology_check(&config, NULL), HIVE_OK);
+        hivei_topology_mark(&config, graph_edges[config.rank]);
+    }
+}
+
+// How many can be reached from this rank, among those not yet seen.
+static int graph_reach(int size, int rank, bool *seen) {
+    int reached = 1;
+    seen[rank] = true;
+    for (int other = 0; other < size; other++) {
+        reached += graph_edges[rank][other] && !seen[other] ? graph_reach(size, other, seen) : 0;
+    }
+    return reached;
+}
+
+TEST(topology_gives_the_named_shapes) {
+    static const struct {
+        hive_topology kind;
+        int size;
+        const char *rows;
+    } cases[] = {
+        {HIVE_TOPOLOGY_FULL, 3, ".xx x.x xx."},
+        {HIVE_TOPOLOGY_RING, 1, "."},
+        {HIVE_TOPOLOGY_RING, 2, ".x x."},
+        {HIVE_TOPOLOGY_RING, 5, ".x..x x.x.. .x.x. ..x.x x..x."},
+        {HIVE_TOPOLOGY_STAR, 4, ".xxx x... x... x..."},
+        {HIVE_TOPOLOGY_RANDOM, 3, ".xx x.x xx."},
+    };
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        int size = cases[i].size;
+        graph_work_out((hive_federation_config){"run", .size = size, .topology = cases[i].kind});
+        for (int cell = 0; cell < size * size; cell++) {
+            CHECK_EQUAL(graph_edges[cell / size][cell % size],
+                        cases[i].rows[cell + cell / size] == 'x');
+        }
+    }
+}
+
+static void graph_check_random(const char *name, int size, int degree) {
+    graph_work_out((hive_federation_config){name, .size = size, .topology = HIVE_TOPOLOGY_RANDOM,
+                                            .degree = degree});
+    int wanted = HIVEI_MIN(degree, size - 1);
+    int lacking = 0;
+    for (int rank = 0; rank < size; rank++) {
+        int count = 0;
+        for (int other = 0; other < size; other++) {
+            CHECK(graph_edges[rank][other] == graph_edges[other][rank]);
+            count += graph_edges[rank][other];
+        }
+        CHECK(count <= wanted && !graph_edges[rank][rank]);
+        lacking += wanted - count;
+    }
+    bool seen[HIVEI_MAX_MEMBERS] = {0};
+    CHECK_EQUAL(lacking, size * wanted % 2);
+    CHECK_EQUAL(graph_reach(size, 0, seen), size);
+}
+
+TEST(topology_at_random_is_connected_and_has_the_degree) {
+    for (int size = 1; size <= (test_soak ? 40 : 12); size++) {
+        for (int degree = 2; degree <= size + 1; degree++) {
+            graph_check_random("run", size, degree);
+        }
+    }
+    graph_check_random("run", test_soak ? HIVEI_MAX_MEMBERS : 64, 5);
+}
+
+// The pattern that it starts from has as many triangles as ranks, and a random graph about four.
+TEST(topology_at_random_is_no_lattice_and_follows_the_name) {
+    static bool first[HIVEI_MAX_MEMBERS][HIVEI_MAX_MEMBERS];
+    graph_check_random("one", 48, 4);
+    memcpy(first, graph_edges, sizeof first);
+    graph_check_random("other", 48, 4);
+    int triangles = 0;
+    int shared = 0;
+    for (int one = 0; one < 48; one++) {
+        for (int two = 0; two < one; two++) {
+            shared += graph_edges[one][two] && first[one][two];
+            for (int three = 0; three < two; three++) {
+                triangles += first[one][two] && first[two][three] && first[three][one];
+            }
+        }
+    }
+    CHECK(triangles < 16 && shared < 24);
+}
+
+// >>league: the fixture for federations, whose peers join, train for a while, and run rounds
+//
+// Each peer starts from a model of its own, and training adds a known change. Node 0 is no peer.
+
+enum {
+    LEAGUE_MAX_PEERS = 8,
+    LEAGUE_MAX_ROUNDS = 32,
+    LEAGUE_MAX_LENGTH = 150000,
+    LEAGUE_BIASES = 3
+};
+
+#define LEAGUE_DEADLINE (10 * HIVEI_SECOND)
+
+typedef struct {
+    size_t node;
+    hive_federation *federation;
+    hive_op *op;
+    bool halted;
+    int64_t training;
+    int64_t wakes_at;
+    int64_t longest_op;
+    uint64_t samples;
+    size_t ops; // that have succeeded; the first is the join
+    hive_federation_report reports[LEAGUE_MAX_ROUNDS + 1];
+    float models[3][LEAGUE_MAX_LENGTH]; // its own, the global and the historical
+    hive_tensor tensors[3][2];
+} league_peer;
+
+typedef struct {
+    test_swarm *swarm;
+    hive_federation_config config;
+    size_t length;
+    int64_t training;
+    league_peer *peers;
+    bool leaves; // a peer closes its federation after the last round of a run
+} test_league;
+
+static float league_first_value(size_t rank, size_t element) {
+    return (float)(hivei_mix(rank << 32 | element) % 256) / 128 - 1;
+}
+
+static float league_change(size_t rank, size_t round, size_t element) {
+    return league_first_value(rank + round * LEAGUE_MAX_PEERS, element) / 4;
+}
+
+// The config for a peer, whose model is as new. To be changed and passed to league_seat.
+static hive_federation_config league_config(test_league *league, size_t rank) {
+    league_peer *peer = &league->peers[rank];
+    size_t edge = league->length - LEAGUE_BIASES;
+    for (size_t i = 0; i < 3; i++) {
+        float *data = peer->models[i];
+        peer->tensors[i][0] = (hive_tensor){data, edge, .name = "weights"};
+        peer->tensors[i][1] = (hive_tensor){data + edge, LEAGUE_BIASES, .name = "bias"};
+    }
+    for (size_t i = 0; i < league->length; i++) {
+        peer->models[0][i] = league_first_value(rank, i);
+    }
+    hive_federation_config config = league->config;
+    bool two_stage = config.aggregator.rule == HIVE_RULE_TWO_STAGE;
+    config.rank = (int)rank;
+    config.model = (hive_tensors){peer->tensors[0], 2};
+    config.global = (hive_tensors){peer->tensors[1], two_stage ? 2 : 0};
+    config.historical = (hive_tensors){peer->tensors[2], 2};
+    return config;
+}
+
+// On a new node.
+static league_peer *league_seat(test_league *league, size_t rank, hive_federation_config config) {
+    league_peer *peer = &league->peers[rank];
+    hive_error error;
+    memset(peer, 0, offsetof(league_peer, models));
+    peer->node = league->swarm->count;
+    peer->training = league->training;
+    peer->samples = 10 + 7 * rank;
+    peer->federation = hive_federation_open(swarm_add(league->swarm, NULL), &config, &error);
+    if (!peer->federation) {
+        FAIL("%s", error.message);
+    }
+    return peer;
+}
+
+static league_peer *league_add(test_league *league, size_t rank) {
+    return league_seat(league, rank, league_config(league, rank));
+}
+
+// With no peers yet.
+static test_league league_open(swarm_kind kind, size_t length, hive_federation_config config) {
+    test_league league = {swarm_open(kind, 0, NULL), config, length,
+                          .peers = sim_allocate(LEAGUE_MAX_PEERS * sizeof(league_peer))};
+    league.config.name = "run";
+    league.config.deadline_ms =
+        config.deadline_ms ? config.deadline_ms : (int)(LEAGUE_DEADLINE / HIVEI_MILLISECOND);
+    if (league.swarm->world) {
+        league.swarm->world->defaults.delay = 5 * HIVEI_MILLISECOND;
+        league.swarm->world->defaults.jitter = 3 * HIVEI_MILLISECOND;
+        league.training = HIVEI_SECOND;
+    }
+    swarm_grow(league.swarm, 1);
+    return league;
+}
+
+static void league_fill(test_league *league) {
+    for (size_t rank = 0; rank < (size_t)league->config.size; rank++) {
+        if (!league->peers[rank].federation) {
+            league_add(league, rank);
+        }
+    }
+}
+
+static void league_dismiss(league_peer *peer) {
+    hive_federation_close(peer->federation);
+    hive_op_free(peer->op);
+    peer->federation = NULL;
+    peer->op = NULL;
+}
+
+static void league_kill(test_league *league, size_t rank) {
+    swarm_kill(league->swarm, league->peers[rank].node);
+    league_dismiss(&league->peers[rank]);
+}
+
+static void league_freeze(test_league *league, size_t rank, bool frozen) {
+    league->peers[rank].halted = frozen;
+    swarm_pause(league->swarm, league->peers[rank].node, frozen);
+}
+
+static void league_close(test_league *league) {
+    for (size_t rank = 0; rank < LEAGUE_MAX_PEERS; rank++) {
+        league_dismiss(&league->peers[rank]);
+    }
+    swarm_close(league->swarm);
+    free(league->peers);
+}
+
+static void league_start_op(test_league *league, size_t rank) {
+    league_peer *peer = &league->peers[rank];
+    for (size_t i = 0; i < league->length && peer->ops > 0; i++) {
+        peer->models[0][i] += league_change(rank, peer->ops, i);
+    }
+    peer->wakes_at = swarm_now(league->swarm);
+    peer->op = peer->ops == 0 ? hive_federation_join(peer->federation)
+                              : hive_federation_round(peer->federation, peer->samples);
+}
+
+static void league_end_op(test_league *league, league_peer *peer) {
+    int64_t now = swarm_now(league->swarm);
+    CHECK_OP(league->swarm, peer->op, HIVE_OK);
+    peer->reports[peer->ops++] = *hive_op_federation_report(peer->op);
+    peer->longest_op = HIVEI_MAX(peer->longest_op, now - peer->wakes_at);
+    peer->wakes_at = now + peer->training;
+    hive_op_free(peer->op);
+    peer->op = NULL;
+}
+
+// Runs until each peer has finished that round, or until `until`. Returns the time.
+static int64_t league_run_until(test_league *league, uint64_t round, int64_t until) {
+    for (bool busy = true; busy && swarm_now(league->swarm) < until;) {
+        int64_t next = until;
+        busy = false;
+        for (size_t rank = 0; rank < LEAGUE_MAX_PEERS; rank++) {
+            league_peer *peer = &league->peers[rank];
+            if (peer->op && !peer->halted && hive_op_status(peer->op) != HIVE_PENDING) {
+                league_end_op(league, peer);
+            }
+            bool done = peer->ops > 0 && peer->reports[peer->ops - 1].round >= round;
+            if (done && league->leaves) {
+                league_dismiss(peer);
+            }
+            if (done || !peer->federation || peer->halted) {
+                continue;
+            }
+            if (!peer->op && peer->wakes_at <= swarm_now(league->swarm)) {
+                league_start_op(league, rank);
+            }
+            next = peer->op ? next : HIVEI_MIN(next, peer->wakes_at);
+            busy = true;
+        }
+        if (busy) {
+            swarm_step(league->swarm, next);
+        }
+    }
+    return swarm_now(league->swarm);
+}
+
+static int64_t league_run(test_league *league, uint64_t round) {
+    int64_t until = swarm_now(league->swarm) + league->swarm->patience;
+    int64_t now = league_run_until(league, round, until);
+    CHECK(now < until);
+    return now;
+}
+
+static const hive_federation_report *league_report(const test_league *league, size_t rank) {
+    return &league->peers[rank].reports[league->peers[rank].ops - 1];
+}
+
+static bool league_equal(const test_league *league, size_t one, size_t other) {
+    return hivei_secrets_equal(league->peers[one].models[0], league->peers[other].models[0],
+                               league->length * sizeof(float));
+}
+
+static bool league_has_first_model(const test_league *league, size_t rank, size_t source) {
+    bool same = true;
+    for (size_t i = 0; i < league->length; i++) {
+        same = same && league->peers[rank].models[0][i] == league_first_value(source, i);
+    }
+    return same;
+}
+
+// >>federation: joins and rounds, against plain arithmetic and with peers that fail
+
+enum {
+    FEDERATION_LENGTH = 40
+};
+
+// One round of every peer, in double precision.
+static void federation_plain_round(const test_league *league, size_t round,
+                                   double models[][FEDERATION_LENGTH]) {
+    size_t size = (size_t)league->config.size;
+    hive_rule rule = league->config.aggregator.rule;
+    double trained[LEAGUE_MAX_PEERS][FEDERATION_LENGTH];
+    for (size_t rank = 0; rank < size; rank++) {
+        for (size_t i = 0; i < FEDERATION_LENGTH; i++) {
+            trained[rank][i] = models[rank][i] + league_change(rank, round, i);
+        }
+    }
+    for (size_t rank = 0; rank < size; rank++) {
+        model_pool *pool =
+            pool_lay(HIVE_F64, 0, FEDERATION_LENGTH - LEAGUE_BIASES, FEDERATION_LENGTH);
+        double weights[LEAGUE_MAX_PEERS];
+        for (size_t other = 0; other < size; other++) {
+            if ((other == rank || graph_edges[rank][other]) && league->peers[other].samples > 0) {
+                weights[pool->count] = (double)league->peers[other].samples;
+                memcpy(pool->data[pool->count++], trained[other], sizeof trained[other]);
+            }
+        }
+        size_t faulty = rule == HIVE_RULE_MEDIAN ? (pool->count - 1) / 2 : 1;
+        pool_plain_aggregate(pool, rule, faulty, weights, models[rank]);
+    }
+}
+
+// `graph_edges` holds the topology.
+static void federation_check_rounds(test_league *league, size_t rounds) {
+    size_t size = (size_t)league->config.size;
+    double models[LEAGUE_MAX_PEERS][FEDERATION_LENGTH];
+    for (size_t i = 0; i < size * FEDERATION_LENGTH; i++) {
+        models[i / FEDERATION_LENGTH][i % FEDERATION_LENGTH] =
+            league_first_value(0, i % FEDERATION_LENGTH);
+    }
+    league_run(league, rounds);
+    for (size_t round = 1; round <= rounds; round++) {
+        federation_plain_round(league, round, models);
+    }
+    for (size_t rank = 0; rank < size; rank++) {
+        CHECK_EQUAL(league_report(league, rank)->round, rounds);
+        CHECK_EQUAL(league_report(league, rank)->missing, 0);
+        for (size_t i = 0; i < FEDERATION_LENGTH; i++) {
+            CHECK(distance(league->peers[rank].models[0][i], models[rank][i]) < 2e-6);
+        }
+    }
+}
+
+TEST(federation_matches_plain_arithmetic_on_every_topology) {
+    FOR_SEEDS(1, 20) {
+        for (hive_topology kind = HIVE_TOPOLOGY_FULL; kind <= HIVE_TOPOLOGY_STAR; kind++) {
+            uint64_t random = test_seed;
+            test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH,
+                                             (hive_federation_config){.size = 7, .topology = kind});
+            graph_work_out(league.config);
+            for (size_t rank = 0; rank < 7; rank++) {
+                league_peer *peer = league_add(&league, rank);
+                peer->training = (int64_t)(random_next(&random) % 3) * 20 * HIVEI_MILLISECOND;
+                peer->wakes_at =
+                    swarm_now(league.swarm) + (int64_t)(random_next(&random) % 2000000);
+            }
+            league.peers[4].samples = 0;
+            federation_check_rounds(&league, 5);
+            league_close(&league);
+        }
+    }
+}
+
+TEST(federation_takes_lists_and_names_one_that_is_one_sided) {
+    static const int lists[4][2] = {{2, 2}, {2, 3}, {0, 1}, {1, 0}};
+    for (size_t last_count = 1; last_count <= 2; last_count++) {
+        test_league league =
+            league_open(SWARM_SIM, FEDERATION_LENGTH,
+                        (hive_federation_config){.size = 4, .topology = HIVE_TOPOLOGY_LIST});
+        memset(graph_edges, 0, sizeof graph_edges);
+        for (size_t rank = 0; rank < 4; rank++) {
+            hive_federation_config config = league_config(&league, rank);
+            config.neighbours = lists[rank];
+            config.neighbour_count = rank == 3 ? last_count : 2;
+            league_seat(&league, rank, config);
+            graph_edges[rank][lists[rank][0]] = true;
+            graph_edges[rank][lists[rank][1]] = rank != 3;
+        }
+        federation_check_rounds(&league, 3);
+        CHECK_EQUAL(league_report(&league, 3)->refused, last_count - 1);
+        CHECK_CONTAINS(league_report(&league, 3)->refusal.message,
+                       last_count == 2 ? "rank 3 is not among its neighbours" : "");
+        CHECK(league.peers[3].longest_op < HIVEI_SECOND);
+        league_close(&league);
+    }
+}
+
+TEST(federation_applies_each_rule_with_the_same_bits_on_all) {
+    for (hive_rule rule = HIVE_RULE_MEDIAN; rule <= HIVE_RULE_TWO_STAGE; rule++) {
+        test_league league =
+            league_open(SWARM_SIM, FEDERATION_LENGTH,
+                        (hive_federation_config){.size = 5, .aggregator = {rule, 1}});
+        graph_work_out(league.config);
+        league_fill(&league);
+        federation_check_rounds(&league, 3);
+        for (size_t rank = 1; rank < 5; rank++) {
+            CHECK(league_equal(&league, 0, rank));
+        }
+        league_close(&league);
+    }
+}
+
+TEST(federation_keeps_the_global_and_the_historical_model) {
+    FOR_SWARM_KINDS(kind) {
+        hive_federation_config config = {.size = 3, .deadline_ms = 25000};
+        config.aggregator.rule = HIVE_RULE_TWO_STAGE;
+        test_league league = league_open(kind, LEAGUE_MAX_LENGTH, config);
+        const league_peer *peer = &league.peers[2];
+        league_fill(&league);
+        league_run(&league, 0);
+        CHECK(league_has_first_model(&league, 2, 0));
+        CHECK(hivei_secrets_equal(peer->models[0], peer->models[1], sizeof peer->models[0]));
+        CHECK(hivei_secrets_equal(peer->models[0], peer->models[2], sizeof peer->models[0]));
+        league_run(&league, 1);
+        CHECK(league_equal(&league, 0, 1) && league_equal(&league, 0, 2));
+        for (size_t i = 0; i < LEAGUE_MAX_LENGTH; i++) {
+            double change =
+                league_change(0, 1, i) + league_change(1, 1, i) + league_change(2, 1, i);
+            CHECK(distance(peer->models[1][i], league_first_value(0, i) + change / 3) < 1e-6);
+            CHECK(peer->models[2][i] == league_first_value(0, i) + league_change(2, 1, i));
+        }
+        league_close(&league);
+    }
+}
+
+TEST(federation_runs_alone_with_no_samples_and_behind_nat) {
+    for (int size = 1; size <= 3; size += 2) {
+        test_league league =
+            league_open(SWARM_SIM, FEDERATION_LENGTH,
+                        (hive_federation_config){.size = size, .topology = HIVE_TOPOLOGY_STAR});
+        league_add(&league, 0)->samples = 0;
+        league.swarm->world->defaults.nat = true;
+        league_fill(&league);
+        league_run(&league, 1);
+        CHECK_EQUAL(league_report(&league, 0)->received, size - 1);
+        CHECK(size > 1 ||
+              league.peers[0].models[0][0] == league_first_value(0, 0) + league_change(0, 1, 0));
+        league_run(&league, 20);
+        CHECK_EQUAL(league_report(&league, 0)->received, size - 1);
+        league_close(&league);
+    }
+}
+
+// -- Peers that fail --
+
+typedef enum {
+    FEDERATION_NO_FAULT,
+    FEDERATION_KILL,
+    FEDERATION_FREEZE,
+    FEDERATION_HANG // its node goes on, but it runs no more rounds
+} federation_fault;
+
+// How long 8 rounds of 6 peers take, on links where a model needs about 0.1 s.
+static int64_t federation_time_with(hive_topology kind, federation_fault fault, size_t victim,
+                                    int64_t moment) {
+    test_league league =
+        league_open(SWARM_SIM, 2500, (hive_federation_config){.size = 6, .topology = kind});
+    league.swarm->world->defaults.up_bytes_per_second = 100e3;
+    league_fill(&league);
+    int64_t began = swarm_now(league.swarm);
+    league_run_until(&league, 8, began + moment);
+    if (fault == FEDERATION_KILL) {
+        league_kill(&league, victim);
+    } else if (fault == FEDERATION_FREEZE) {
+        league_freeze(&league, victim, true);
+    }
+    league.peers[victim].halted = fault != FEDERATION_NO_FAULT;
+    league.leaves = true;
+    int64_t taken = league_run(&league, 8) - began;
+    graph_work_out(league.config);
+    for (size_t rank = 0; rank < 6; rank++) {
+        const league_peer *peer = &league.peers[rank];
+        if (rank != victim && peer->ops > 3) {
+            CHECK_EQUAL(peer->reports[peer->ops - 3].missing, fault && graph_edges[rank][victim]);
+        }
+    }
+    league_close(&league);
+    return taken;
+}
+
+// The margin is for the links, which the survivors may then use in another order.
+TEST(federation_loses_one_deadline_to_a_peer_that_dies_freezes_or_hangs) {
+    int64_t worst[4] = {0};
+    FOR_SEEDS(2, 60) {
+        uint64_t random = test_seed;
+        for (hive_topology kind = HIVE_TOPOLOGY_FULL; kind <= HIVE_TOPOLOGY_STAR; kind++) {
+            int64_t clean = federation_time_with(kind, FEDERATION_NO_FAULT, 0, 0);
+            for (federation_fault fault = FEDERATION_KILL; fault <= FEDERATION_HANG; fault++) {
+                size_t victim = random_next(&random) % 6;
+                int64_t moment = (int64_t)(random_next(&random) % (uint64_t)(clean / 3));
+                int64_t cost = federation_time_with(kind, fault, victim, moment) - clean;
+                worst[fault] = HIVEI_MAX(worst[fault], cost);
+                if (cost > LEAGUE_DEADLINE + HIVEI_SECOND / 2) {
+                    FAIL("fault %d of rank %zu in topology %d at %lld cost %lld", fault, victim,
+                         kind, (long long)moment, (long long)cost);
+                }
+            }
+        }
+    }
+    if (test_soak) {
+        printf("     in deadlines, a death cost at most %.3f, a freeze %.3f and a hang %.3f\n",
+               (double)worst[1] / LEAGUE_DEADLINE, (double)worst[2] / LEAGUE_DEADLINE,
+               (double)worst[3] / LEAGUE_DEADLINE);
+    }
+}
+
+TEST(federation_starts_from_the_lowest_rank_that_comes) {
+    for (federation_fault fault = FEDERATION_NO_FAULT; fault <= FEDERATION_FREEZE; fault++) {
+        const int64_t deadline = 40 * HIVEI_SECOND; // longer than a call bears silence
+        test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH,
+                                         (hive_federation_config){.size = 4, .deadline_ms = 40000});
+        if (fault != FEDERATION_NO_FAULT) {
+            league_add(&league, 0);
+            league_run_until(&league, 0, swarm_now(league.swarm) + HIVEI_SECOND);
+            fault == FEDERATION_KILL ? league_kill(&league, 0) : league_freeze(&league, 0, true);
+        }
+        int64_t began = swarm_now(league.swarm);
+        for (size_t rank = 1; rank < 4; rank++) {
+            league_add(&league, rank)->wakes_at = began + (int64_t)(rank % 3) * HIVEI_SECOND;
+        }
+        league_run(&league, 0);
+        for (size_t rank = 1; rank < 4; rank++) {
+            CHECK(league_has_first_model(&league, rank, 1));
+            CHECK_EQUAL(league_report(&league, rank)->source, 1);
+        }
+        CHECK(league_run(&league, 2) - began < deadline + 5 * HIVEI_SECOND);
+        CHECK_EQUAL(league_report(&league, 3)->received, 2);
+        league_close(&league);
+    }
+}
+
+// Whether all have swapped with all in their last rounds.
+static bool federation_is_whole(const test_league *league) {
+    bool whole = true;
+    for (size_t rank = 0; rank < (size_t)league->config.size; rank++) {
+        whole = whole && league_report(league, rank)->missing == 0 &&
+                league_report(league, rank)->refused == 0;
+    }
+    return whole;
+}
+
+// Peers may differ in their counts of rounds, so each runs for the same time, at the full pace.
+static void federation_check_recovery(test_league *league) {
+    league_run_until(league, LEAGUE_MAX_ROUNDS, swarm_now(league->swarm) + 4 * HIVEI_SECOND);
+    size_t before = league->peers[0].ops;
+    league_run_until(league, LEAGUE_MAX_ROUNDS, swarm_now(league->swarm) + 5 * HIVEI_SECOND);
+    CHECK(federation_is_whole(league));
+    CHECK(league->peers[0].ops - before >= 4);
+}
+
+TEST(federation_takes_back_a_peer_that_thaws_or_starts_again) {
+    FOR_SEEDS(4, 60) {
+        uint64_t random = test_seed;
+        size_t victim = test_seed / 2 % 4;
+        hive_federation_config config = {.size = 4, .deadline_ms = 3000};
+        config.topology = (hive_topology)(random_next(&random) % 2);
+        test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH, config);
+        league_fill(&league);
+        int64_t now = league_run(&league, 2);
+        now = league_run_until(&league, 30, now + (int64_t)(random_next(&random) % 1100000));
+        test_seed % 2 ? league_kill(&league, victim) : league_freeze(&league, victim, true);
+        league_run_until(&league, 30, now + (int64_t)(random_next(&random) % 8000000));
+        test_seed % 2 ? (void)league_add(&league, victim) : league_freeze(&league, victim, false);
+        federation_check_recovery(&league);
+        CHECK(test_seed % 2 == 0 || league.peers[victim].reports[0].round >= 2);
+        CHECK(test_seed % 2 == 0 || league.peers[victim].reports[0].source == (victim == 0));
+        league_close(&league);
+    }
+}
+
+TEST(federation_mends_after_a_partition) {
+    FOR_SEEDS(2, 30) {
+        test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH,
+                                         (hive_federation_config){.size = 4, .deadline_ms = 3000});
+        league_fill(&league);
+        league_run(&league, 2);
+        for (int side = 1; side >= 0; side--) {
+            league.swarm->hosts[league.peers[2].node]->traits.side = side;
+            league.swarm->hosts[league.peers[3].node]->traits.side = side;
+            league_run_until(&league, 30,
+                             swarm_now(league.swarm) + 5 * HIVEI_SECOND +
+                                 (int64_t)(hivei_mix(test_seed) % 3000000));
+            CHECK(side == 0 || league_report(&league, 0)->missing == 2);
+        }
+        federation_check_recovery(&league);
+        league_close(&league);
+    }
+}
+
+TEST(federation_lets_no_neighbour_move_the_count_of_rounds) {
+    test_league league =
+        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 3});
+    league_fill(&league);
+    league_run(&league, 1);
+    league.peers[2].federation->circle.turn = HIVEI_CIRCLE_LAST_TURN;
+    league.peers[2].federation->round = 1000;
+    league_start_op(&league, 2);
+    league_run(&league, 2);
+    league_kill(&league, 2);
+    league_run(&league, 5);
+    CHECK(league.peers[0].ops == 6 && league_report(&league, 0)->received == 1);
+    CHECK(league_equal(&league, 0, 1));
+    league_close(&league);
+}
+
+// -- Refusals --
+
+static void federation_check_join_fails(test_league *league, hive_federation_config config,
+                                        hive_status status, const char *part) {
+    league_peer *peer = league_seat(league, 1, config);
+    peer->op = hive_federation_join(peer->federation);
+    CHECK_OP(league->swarm, peer->op, status);
+    CHECK_CONTAINS(hive_op_message(peer->op), part);
+    CHECK(!hive_op_federation_report(peer->op) && league_has_first_model(league, 1, 1));
+    league_dismiss(peer);
+}
+
+TEST(federation_refuses_a_join_with_other_tensors_or_settings) {
+    test_league league =
+        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 3});
+    league_add(&league, 0);
+    league_start_op(&league, 0);
+    hive_federation_config config = league_config(&league, 1);
+    config.historical.count = 0;
+    league.peers[1].tensors[0][1].count = 2;
+    federation_check_join_fails(&league, config, HIVE_E_LAYOUT,
+                                "tensor 1 (\"bias\") should be 2 f32, but is 3 f32");
+    config = league_config(&league, 1);
+    config.topology = HIVE_TOPOLOGY_RANDOM;
+    federation_check_join_fails(&league, config, HIVE_E_INVALID,
+                                "has 3 peers all joined, not 3 peers at random, of degree 2");
+    config = league_config(&league, 1);
+    hivei_edition *edition = league.peers[0].federation->circle.edition;
+    kernels_set_bits(HIVE_F32, edition->parcel.tensors[0].data, 5, kernels_infinity[HIVE_F32]);
+    federation_check_join_fails(&league, config, HIVE_E_NOT_FINITE,
+                                "rank 0: tensor 0 (\"weights\") holds");
+    league_close(&league);
+}
+
+// Rank 2 runs first, and has its edition spoilt before the others ask for it.
+TEST(federation_refuses_a_bad_model_by_name_and_goes_on) {
+    static const char *const causes[] = {"tensor 1 (\"bias\") holds a NaN or an infinity",
+                                         "tensor 1 (\"bias\") should be 3 f32, but is 2 f32",
+                                         "tensor 1 (\"gain\") stands where", "is malformed"};
+    test_league league =
+        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 3});
+    league_fill(&league);
+    league_run(&league, 0);
+    for (size_t i = 0; i < HIVEI_COUNT(causes); i++) {
+        hivei_circle *circle = &league.peers[2].federation->circle;
+        float expected = league.peers[0].models[0][0] +
+                         (10 * league_change(0, i + 1, 0) + 17 * league_change(1, i + 1, 0)) / 27;
+        league_start_op(&league, 2);
+        SWARM_UNTIL(league.swarm, circle->collecting);
+        hive_tensor *bias = &circle->edition->parcel.tensors[1];
+        kernels_set_bits(HIVE_F32, bias->data, 2, i == 0 ? kernels_infinity[HIVE_F32] + 1 : 0);
+        bias->count -= i == 1;
+        bias->name = i == 2 ? "gain" : bias->name;
+        circle->edition->note.round += i == 3 ? INT64_MAX : 0;
+        league_run(&league, i + 1);
+        const hive_federation_report *report = league_report(&league, 0);
+        CHECK(report->received == 1 && report->refused == 1 && report->missing == 0);
+        CHECK_CONTAINS(report->refusal.message, "rank 2: ");
+        CHECK_CONTAINS(report->refusal.message, causes[i]);
+        CHECK(distance(league.peers[0].models[0][0], expected) < 1e-6);
+        CHECK(league_equal(&league, 0, 1) && league.peers[0].longest_op < 2 * HIVEI_SECOND);
+    }
+    league_close(&league);
+}
+
+TEST(federation_keeps_a_rank_for_its_holder) {
+    test_league league =
+        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 2});
+    league_fill(&league);
+    league_run(&league, 1);
+    hive_federation_config config = league_config(&league, 2);
+    config.rank = 1;
+    league_seat(&league, 2, config);
+    league_run(&league, 4);
+    CHECK(federation_is_whole(&league) && league_equal(&league, 0, 1));
+    CHECK_CONTAINS(league_report(&league, 2)->refusal.message, "it knows rank 1 as peer");
+    league_close(&league);
+}
+
+static void federation_check_op(test_league *league, hive_op *op, hive_status status,
+                                const char *part) {
+    CHECK_OP(league->swarm, op, status);
+    CHECK_CONTAINS(hive_op_message(op), part);
+    hive_op_free(op);
+}
+
+TEST(federation_refuses_ops_out_of_turn_and_an_own_nan) {
+    test_league league =
+        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 2});
+    league_fill(&league);
+    league_peer *peer = &league.peers[1];
+    federation_check_op(&league, hive_federation_round(peer->federation, 1), HIVE_E_INVALID,
+                        "must succeed before");
+    league_run(&league, 0);
+    federation_check_op(&league, hive_federation_join(peer->federation), HIVE_E_INVALID, "already");
+    kernels_set_bits(HIVE_F32, peer->models[0], 0, kernels_infinity[HIVE_F32] + 1);
+    federation_check_op(&league, hive_federation_round(peer->federation, 1), HIVE_E_NOT_FINITE,
+                        "(\"weights\")");
+    peer->models[0][0] = league_first_value(0, 0);
+    hive_op *op = hive_federation_round(peer->federation, 1);
+    federation_check_op(&league, hive_federation_round(peer->federation, 1), HIVE_E_INVALID,
+                        "has not ended");
+    swarm_run(league.swarm, HIVEI_SECOND);
+    hive_op_cancel(op);
+    federation_check_op(&league, op, HIVE_E_CANCELLED, "");
+    CHECK(league_has_first_model(&league, 1, 0));
+    league_run(&league, 2);
+    CHECK(federation_is_whole(&league) && league_equal(&league, 0, 1));
+    op = hive_federation_round(peer->federation, 1);
+    swarm_stop(league.swarm, peer->node);
+    federation_check_op(&league, op, HIVE_E_CLOSED, "closed");
+    federation_check_op(&league, hive_federation_round(peer->federation, 1), HIVE_E_CLOSED,
+                        "closed");
+    league_close(&league);
+}
+
+TEST(federation_refuses_bad_settings_by_name) {
+    static const int outside[] = {1, 4};
+    static const struct {
+        hive_federation_config config;
+        const char *part;
+    } cases[] = {
+        {{.size = 0}, "`size` is 0"},
+        {{.size = 257}, "`size` is 257"},
+        {{.size = 4, .rank = 4}, "`rank` is 4"},
+        {{.size = 4, .deadline_ms = -1}, "`deadline_ms`"},
+        {{.size = 4, .aggregator = {(hive_rule)9, 0}}, "rule"},
+        {{.size = 4, .topology = (hive_topology)5}, "`topology`"},
+        {{.size = 4, .degree = 2}, "`degree` needs"},
+        {{.size = 4, .topology = HIVE_TOPOLOGY_RANDOM, .degree = 1}, "`degree` is 1"},
+        {{.size = 4, .neighbours = outside, .neighbour_count = 1}, "`neighbours` needs"},
+        {{.size = 4, .topology = HIVE_TOPOLOGY_LIST, .neighbour_count = 1}, "is NULL"},
+        {{.size = 4, .topology = HIVE_TOPOLOGY_LIST, .neighbours = outside, .neighbour_count = 2},
+         "holds 4"},
+        {{.size = 4, .global = {NULL, 2}}, "`global` needs"},
+        {{.size = 4, .historical = {NULL, 2}}, "`historical`: "},
+        {{.size = 4}, "already"},
+    };
+    test_league league =
+        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 4});
+    const league_peer *peer = league_add(&league, 0);
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_federation_config config = cases[i].config;
+        hive_error error;
+        config.name = "run";
+        config.model = (hive_tensors){peer->tensors[0], 2};
+        CHECK(!hive_federation_open(league.swarm->nodes[peer->node], &config, &error));
+        CHECK_CONTAINS(error.message, cases[i].part);
+    }
+    CHECK(!hive_federation_open(NULL, NULL, NULL) && !hive_federation_join(NULL));
+    league_close(&league);
+}
+
+// -- Stopping --
+
+TEST(federation_completes_a_round_that_has_begun_to_write) {
+    for (int steps = 0; steps < 3; steps++) {
+        hive_federation_config config = {.size = 2, .aggregator = {HIVE_RULE_TWO_STAGE, 0}};
+        test_league league = league_open(SWARM_SIM, LEAGUE_MAX_LENGTH, config);
+        league_peer *peer = &league.peers[1];
+        league_fill(&league);
+        league_run(&league, 0);
+        league_start_op(&league, 0);
+        league_start_op(&league, 1);
+        SWARM_UNTIL(league.swarm, peer->op->finish != NULL);
+        SWARM_UNTIL(league.swarm, steps < 1 || !peer->federation->aggregation.measuring);
+        SWARM_UNTIL(league.swarm, steps < 2 || hivei_sweep_running(&peer->federation->sweep));
+        hive_op_cancel(peer->op);
+        CHECK_EQUAL(hive_op_status(peer->op), HIVE_PENDING);
+        hive_federation_close(peer->federation);
+        peer->federation = NULL;
+        CHECK_EQUAL(hive_op_status(peer->op), HIVE_OK);
+        CHECK_OP(league.swarm, league.peers[0].op, HIVE_OK);
+        CHECK(league_equal(&league, 0, 1) && peer->models[2][LEAGUE_MAX_LENGTH - 1] != 0);
+        league_close(&league);
+    }
+}
+
+// An op that has failed is started again.
+static void federation_insist(test_league *league, hive_federation *federations[2], bool joins) {
+    hive_op *ops[2] = {0};
+    for (size_t done = 0; done < 2;) {
+        done = 0;
+        for (size_t i = 0; i < 2; i++) {
+            if (hive_op_status(ops[i]) < HIVE_OK) {
+                CHECK_EQUAL(hive_op_status(ops[i]), HIVE_E_MEMORY);
+                hive_op_free(ops[i]);
+                ops[i] = joins ? hive_federation_join(federations[i])
+                               : hive_federation_round(federations[i], 1);
+            }
+            done += hive_op_status(ops[i]) == HIVE_OK;
+        }
+        CHECK(swarm_step(league->swarm, 100 * LEAGUE_DEADLINE));
+    }
+    hive_op_free(ops[0]);
+    hive_op_free(ops[1]);
+}
+
+TEST(federation_survives_any_failed_allocation) {
+    bool failed = true;
+    for (size_t number = 1; failed; number += test_soak || number < 40 ? 1 : 7) {
+        hive_federation_config config = {.size = 2, .aggregator = {HIVE_RULE_TWO_STAGE, 0}};
+        test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH, config);
+        hive_federation *federations[2] = {0};
+        swarm_grow(league.swarm, 1);
+        swarm_join(league.swarm);
+        memory_fail_at(&league.swarm->memory, number);
+        for (size_t rank = 0; rank < 2; rank++) {
+            config = league_config(&league, rank);
+            while (!federations[rank]) {
+                hive_error error;
+                federations[rank] =
+                    hive_federation_open(league.swarm->nodes[rank], &config, &error);
+                CHECK_EQUAL(error.status, federations[rank] ? HIVE_OK : HIVE_E_MEMORY);
+            }
+            league.peers[rank].federation = federations[rank];
+        }
+        federation_insist(&league, federations, true);
+        CHECK(league_has_first_model(&league, 1, 0));
+        federation_insist(&league, federations, false);
+        failed = memory_has_failed(&league.swarm->memory);
+        league_close(&league);
+    }
+}
+
 // >>troupe: a fixture of split learners that do their tasks by themselves, and the unsplit model
 //
 // Peer i is on node i, and peer 0 serves first. The front is a layer with x / (1 + |x|) after it,
