@@ -28996,7 +28996,7 @@ static int hivei_lineage_compare(const hivei_lineage *left, const hivei_lineage 
 // Work is counted in samples where a step has a target, and in batches where it has local steps.
 typedef struct {
     uint64_t done;
-    uint64_t batch;     // the work in one; 0 if none has counted yet
+    uint64_t batch;     // the work in the last one; 0 if that did not count
     int64_t batch_time; // 0 until it has computed one
 } hivei_pace;
 
@@ -29027,16 +29027,17 @@ static int64_t hivei_pace_time_for(const hivei_pace *pace, uint64_t work) {
 // Whether a peer that has computed for `busy` since it got its quota should come with what it has.
 static bool hivei_pace_is_due(const hivei_pace *pace, const hivei_quota *quota, int64_t busy) {
     int64_t ends_at = busy + hivei_pace_time_for(pace, quota->work);
+    bool overruns = busy > 0 && busy + pace->batch_time / 2 > quota->time; // with one more batch
     return pace->done >= quota->work ||
-           (busy > quota->time && ends_at > quota->time + quota->time / 4 + HIVEI_PACE_SLACK);
+           (overruns && ends_at > quota->time + quota->time / 4 + HIVEI_PACE_SLACK);
 }
 
-// The work that it adds in `time`, in whole batches. Each peer brings at least one to a step.
+// The work that it adds in `time`, in whole batches. Each peer brings at least one to a step, but
+// nothing is expected of one whose last batch did not count.
 static uint64_t hivei_pace_work_in(const hivei_pace *pace, int64_t time) {
-    uint64_t batch = HIVEI_MAX(pace->batch, 1);
-    uint64_t batches = pace->batch ? (uint64_t)(time / HIVEI_MAX(pace->batch_time, 1)) : 0;
+    uint64_t batches = (uint64_t)(time / HIVEI_MAX(pace->batch_time, 1));
     batches = HIVEI_MAX(batches, (uint64_t)(pace->done == 0));
-    return HIVEI_MIN(batches, HIVEI_MAX_COUNT / batch) * batch;
+    return pace->batch ? HIVEI_MIN(batches, HIVEI_MAX_COUNT / pace->batch) * pace->batch : 0;
 }
 
 static uint64_t hivei_paces_total(const hivei_pace *paces, size_t count, int64_t time) {
@@ -29094,6 +29095,12 @@ static bool hivei_paces_meet_goal(const hivei_pace *paces, size_t count, hivei_g
 static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal goal,
                                hivei_quota *quotas) {
     (goal.by_each ? hivei_paces_race : hivei_paces_share)(paces, count, goal.work, quotas);
+    for (size_t i = 0; i < count; i++) {
+        if (paces[i].batch == 0) {
+            hivei_quota another_try = {paces[i].done + 1, 0};
+            quotas[i] = another_try;
+        }
+    }
 }
 
 // >>orders: what the trainers of a run and their captain say to each other
@@ -29608,7 +29615,11 @@ static void hivei_captain_muster(const hivei_captain *captain, hivei_phase phase
 
 static void hivei_captain_divide(hivei_captain *captain, hivei_muster *muster) {
     hivei_paces_divide(muster->paces, muster->count, captain->goal, muster->quotas);
-    captain->step_due_at = captain->node->patience.now + muster->quotas[0].time;
+    int64_t time = 0;
+    for (size_t i = 0; i < muster->count; i++) {
+        time = HIVEI_MAX(time, muster->quotas[i].time);
+    }
+    captain->step_due_at = captain->node->patience.now + time;
 }
 
 // One that has failed may be listed for a while yet, so each listing picks anew.
@@ -30346,7 +30357,7 @@ static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_
     } else if (captain->count == HIVEI_MAX_MATES) {
         hivei_call_refuse(channel, HIVE_E_DENIED, "the run is at its limit of %d peers",
                           HIVEI_MAX_MATES);
-    } else if (colleague && hivei_captain_enrol(captain, channel, mates)) {
+    } else if (colleague && hivei_captain_enrol(captain, channel, established ? mates : 1)) {
         colleague->is_mate = true;
         hivei_call_cancel(&colleague->call);
     } else {
@@ -31750,6 +31761,7 @@ static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
     hivei_enter(trainer->node);
     hivei_trainer_time_batch(trainer, finite ? samples : 0);
     trainer->skipped = !finite;
+    learner->pace.batch = finite ? learner->pace.batch : 0;
     if (status != HIVE_OK) {
         hivei_learner_fail(learner, &error);
     } else if (finite && accumulates) {

@@ -14033,32 +14033,7 @@ static test_school *school_open_equal(size_t count, hive_trainer_config config) 
     return school;
 }
 
-// >>freight: what each mode computes
-
-TEST(trainer_alone_equals_plain_training_bit_for_bit) {
-    const hive_trainer_config configs[] = {
-        {.steps = 30, .repair_steps = 7},
-        {.steps = 30, .target_batch_size = 8, .codec = HIVE_CODEC_4BIT, .error_feedback = true},
-        {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3},
-        {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3, .overlap = true},
-        {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3, .codec = HIVE_CODEC_8BIT}};
-    for (size_t i = 0; i < HIVEI_COUNT(configs); i++) {
-        test_school *school = school_open_equal(1, configs[i]);
-        school->adam = true;
-        const test_model *trained = school_finish(school);
-        test_model plain;
-        float gradients[MODEL_SIZE];
-        model_start(&plain, 1);
-        CHECK_EQUAL(school->logged, 30);
-        for (size_t batch = 0; batch < school->logged; batch++) {
-            model_compute(&plain, gradients, school->log[batch].seed);
-            model_update(&plain, gradients, true);
-        }
-        CHECK(same_bytes(trained, &plain, sizeof plain));
-        CHECK_EQUAL(school->pupils[0].advice.sent_bytes, 0);
-        school_close(school);
-    }
-}
+// -- What one process would have done --
 
 // One process's SGD step, in double precision, on all the batches that the log has for the step.
 static size_t reference_step(const test_school *school, uint64_t step, double *weights) {
@@ -14094,6 +14069,526 @@ static double reference_distance(test_school *school) {
         worst = HIVEI_MAX(worst, distance(weights[i], trained->weights[i]));
     }
     return worst;
+}
+
+// >>pace: quotas that reach the target, and no more
+
+TEST(pace_quotas_reach_the_target_together_and_waste_no_batch) {
+    FOR_SEEDS(300, 100000) {
+        uint64_t random = test_seed;
+        hivei_pace paces[8];
+        hivei_quota quotas[8];
+        size_t count = 1 + random_next(&random) % 8;
+        uint64_t target = 1000 + random_next(&random) % 100000;
+        uint64_t largest = 0;
+        for (size_t i = 0; i < count; i++) {
+            paces[i].batch = 1 + random_next(&random) % 100;
+            paces[i].done = random_next(&random) % 2 * paces[i].batch;
+            paces[i].batch_time = 1 + (int64_t)(random_next(&random) % 100000);
+            largest = HIVEI_MAX(largest, paces[i].batch);
+        }
+        hivei_paces_divide(paces, count, (hivei_goal){target, false}, quotas);
+        uint64_t total = 0;
+        for (size_t i = 0; i < count; i++) {
+            uint64_t work = HIVEI_MAX(quotas[i].work, paces[i].done);
+            total += work;
+            CHECK(work > 0);
+            CHECK(hivei_pace_time_for(&paces[i], work) <=
+                  HIVEI_MAX(quotas[i].time, paces[i].batch_time));
+        }
+        CHECK(total >= target && total < target + largest);
+    }
+}
+
+// >>captain: whose model is the run's, and who is waited for
+
+static test_school *school_open_mixed(size_t count, hive_trainer_config config) {
+    test_school *school = school_open(swarm_open_wide(2000), config);
+    school_grow(school, count);
+    return school;
+}
+
+TEST(trainer_peers_with_different_weights_agree_on_one_model) {
+    FOR_SEEDS(SCHOOL_MODES, 50 * SCHOOL_MODES) {
+        hive_trainer_config config = school_mode(test_seed, 30);
+        config.min_peers = test_seed % 4 ? 4 : 1;
+        test_school *school = school_open_mixed(4, config);
+        CHECK(model_error(school_finish(school)) < 0.3);
+        CHECK(config.min_peers == 1 || school_loads(school) == 3);
+        school_close(school);
+    }
+}
+
+// What each pupil held when it was last asked for a step's first batch.
+typedef struct {
+    test_model models[SCHOOL_MAX_PUPILS][2];
+    uint64_t steps[SCHOOL_MAX_PUPILS];
+    uint64_t loaded_at;
+    size_t compared;
+} test_joining;
+
+static void compare_with_joiner(test_school *school, size_t index) {
+    test_joining *joining = school->user;
+    const test_pupil *pupil = &school->pupils[index];
+    uint64_t step = pupil->advice.step;
+    if (pupil->advice.action == HIVE_APPLY || step == joining->steps[index]) {
+        return;
+    }
+    joining->steps[index] = step;
+    joining->models[index][step % 2] = pupil->model;
+    joining->loaded_at = pupil->advice.action == HIVE_LOADED ? step : joining->loaded_at;
+    if (joining->loaded_at > 0 && joining->steps[0] == step && joining->steps[2] == step) {
+        test_model joiner = joining->models[2][step % 2];
+        // A donor's running variance has moved on with its batches.
+        if (step == joining->loaded_at) {
+            memcpy(joiner.variance, joining->models[0][step % 2].variance, sizeof joiner.variance);
+        }
+        CHECK(same_bytes(&joiner, &joining->models[0][step % 2], sizeof joiner));
+        CHECK_EQUAL(joiner.updates, step);
+        joining->compared |= (size_t)1 << HIVEI_MIN(step - joining->loaded_at, 2);
+    }
+}
+
+TEST(trainer_joiner_has_the_swarms_weights_moments_and_step) {
+    static test_joining joining;
+    FOR_SEEDS(3, 100) {
+        memset(&joining, 0, sizeof joining);
+        test_school *school = school_open_equal(2, school_mode(0, 0));
+        school->adam = true;
+        school->same_start = false;
+        school->answered = compare_with_joiner;
+        school->user = &joining;
+        for (size_t i = 0; i < 2; i++) {
+            CHECK_EQUAL(hive_trainer_set_metadata(school->pupils[i].trainer, "\x7b", 1, NULL), 0);
+        }
+        SCHOOL_UNTIL(school, school_has_reached(school, 10));
+        const test_pupil *joiner = school_start(school, 2);
+        SCHOOL_UNTIL(school, joining.compared & 4);
+        CHECK_EQUAL(joining.compared, 7); // as it loaded, one step later, and after that
+        CHECK(joining.loaded_at >= 10 && joiner->advice.peers == 3 && school_loads(school) == 1);
+        CHECK(hivei_bytes_equal(hive_trainer_metadata(joiner->trainer), hivei_bytes("\x7b", 1)));
+        school_close(school);
+    }
+}
+
+TEST(trainer_veteran_prevails_over_a_crowd_of_joiners_in_every_mode) {
+    FOR_SEEDS(SCHOOL_MODES, 20 * SCHOOL_MODES) {
+        test_school *school = school_open_mixed(1, school_mode(test_seed, 60));
+        SCHOOL_UNTIL(school, school_has_reached(school, 20));
+        school_grow(school, 5);
+        school_finish(school);
+        CHECK_EQUAL(school->pupils[0].loads, 0);
+        CHECK_EQUAL(school_loads(school), 5);
+        // With equal anchors and outer momenta, the local modes need no closing round.
+        CHECK_EQUAL(school->pupils[0].advice.peers, 6);
+        school_close(school);
+    }
+}
+
+TEST(trainer_rounding_drift_causes_no_reload_and_is_repaired) {
+    hive_trainer_config config = {.repair_steps = 10, .steps = 25};
+    test_school *school = school_open_equal(3, config);
+    const test_pupil *pupils = school->pupils;
+    school->pupils[1].drift = 1e-4F;
+    SCHOOL_UNTIL(school, school_has_reached(school, 8));
+    CHECK(distance(pupils[0].model.weights[0], pupils[1].model.weights[0]) > 5e-4);
+    SCHOOL_UNTIL(school, school_has_reached(school, 10));
+    CHECK(distance(pupils[0].model.weights[0], pupils[1].model.weights[0]) < 2e-4);
+    school_finish(school);
+    CHECK_EQUAL(school_loads(school), 0);
+    school_close(school);
+}
+
+// How long the others wait at most, between one batch and the next, once the paces are known.
+typedef struct {
+    int64_t longest;
+} test_waits;
+
+static void note_wait(test_school *school, size_t index) {
+    test_waits *waits = school->user;
+    const test_pupil *pupil = &school->pupils[index];
+    if (pupil->batch_time == school->pattern.batch_time && pupil->advice.step > 1) {
+        waits->longest = HIVEI_MAX(waits->longest, swarm_now(school->swarm) - pupil->ready_at);
+    }
+}
+
+TEST(trainer_slow_peer_holds_nobody_up_for_more_than_one_batch) {
+    FOR_SEEDS(12, 600) {
+        test_waits waits = {0};
+        hive_trainer_config config = school_mode(test_seed % 2, 8);
+        config.target_batch_size = 8 * (4 + test_seed * 17 % 100);
+        config.local_steps = 1 + (int)(test_seed * 7 % 30);
+        config.min_peers = 4;
+        test_school *school = school_open(swarm_open_wide(1000), config);
+        school->pattern.batch_time = 100 * HIVEI_MILLISECOND;
+        school->pattern.threaded = test_seed / 2 % 2;
+        school_grow(school, 4);
+        school->pupils[test_seed / 4 % 4].batch_time = HIVEI_SECOND;
+        school->answered = note_wait;
+        school->user = &waits;
+        school_finish(school);
+        CHECK(waits.longest > 0 && waits.longest <= HIVEI_SECOND);
+        CHECK_EQUAL(school->pupils[0].advice.peers, 4);
+        school_close(school);
+    }
+}
+
+TEST(trainer_peers_that_stop_at_different_times_all_exit) {
+    FOR_SEEDS(SCHOOL_MODES, 50 * SCHOOL_MODES) {
+        test_school *school = school_open(swarm_open_wide(2000), school_mode(test_seed, 0));
+        for (size_t i = 0; i < 4; i++) {
+            school->config.steps = 20 + 7 * ((i + test_seed) % 4);
+            school_start(school, i);
+        }
+        for (size_t left = 0; left < 4; left++) {
+            size_t index = (4 + left - test_seed % 4) % 4;
+            int64_t start = swarm_now(school->swarm);
+            SCHOOL_UNTIL(school, pupil_is_done(&school->pupils[index]));
+            CHECK(school->pupils[index].advice.step >= 20 + 7 * left);
+            CHECK(left == 0 || swarm_now(school->swarm) - start < 2 * HIVEI_SECOND);
+            school_stop(school, index);
+        }
+        school_close(school);
+    }
+}
+
+TEST(trainer_that_is_done_serves_a_latecomer) {
+    test_school *school = school_open_equal(2, school_mode(2, 5));
+    school_finish(school);
+    const test_pupil *latecomer = school_start(school, 2);
+    school_finish(school);
+    CHECK_EQUAL(latecomer->batches, 0);
+    school_close(school);
+}
+
+TEST(trainer_hung_peer_is_left_behind_after_the_timeout_and_comes_back) {
+    hive_trainer_config config = school_mode(0, 0);
+    config.timeout_ms = 3000;
+    test_school *school = school_open_mixed(3, config);
+    SCHOOL_UNTIL(school, school_has_reached(school, 5) && school->pupils[2].computing);
+    size_t loads = school->pupils[2].loads;
+    uint64_t step = school->pupils[0].advice.step;
+    school->pupils[2].held = true;
+    school_run(school, 6 * HIVEI_SECOND);
+    CHECK(school->pupils[0].advice.step > step + 10 && school->pupils[0].advice.peers == 2);
+    school->pupils[2].held = false;
+    SCHOOL_UNTIL(school, school->pupils[0].advice.peers == 3);
+    CHECK_EQUAL(school->pupils[2].loads, loads + 1);
+    school_close(school);
+}
+
+TEST(trainer_absurd_epoch_in_a_progress_record_changes_nothing) {
+    test_swarm *swarm = swarm_open_wide(2000);
+    swarm_grow(swarm, 1);
+    hivei_enter(swarm->nodes[0]);
+    hivei_presence *record = hivei_progress_open(swarm->nodes[0], hivei_bytes("school", 6), NULL);
+    hivei_progress_publish(record, 1000000000, 1000000000, 1e9, 64);
+    hivei_leave(swarm->nodes[0]);
+    test_school *school = school_open(swarm, school_mode(0, 20));
+    school->config.min_peers = 2;
+    school->same_start = true;
+    school_grow(school, 2);
+    CHECK(reference_distance(school) < 1e-5);
+    school_close(school);
+}
+
+TEST(trainer_absurd_epoch_with_no_state_behind_it_does_not_derail_the_run) {
+    FOR_SEEDS(2, 40) {
+        size_t honest = test_seed % 2 ? 3 : 1;
+        hive_trainer_config config = school_mode(0, 0);
+        config.stall_timeout_ms = 2000;
+        test_school *school = school_open_equal(honest, config);
+        SCHOOL_UNTIL(school, school_has_reached(school, 5));
+        test_pupil *boaster = school_start(school, honest);
+        hivei_lineage *claim = &boaster->trainer->learner.lineage;
+        claim->step = 1000000000;
+        claim->effort = HIVEI_MAX_EFFORT;
+        SCHOOL_UNTIL(school, boaster->status < 0);
+        CHECK_CONTAINS(boaster->error.message, "could not load this peer's state");
+        school_stop(school, honest);
+        uint64_t step = school->pupils[0].advice.step;
+        SCHOOL_UNTIL(school, school_has_reached(school, step + 10));
+        CHECK(step < 1000 && school_loads(school) == 0);
+        CHECK_EQUAL(school->pupils[0].advice.peers, honest);
+        school_close(school);
+    }
+}
+
+TEST(trainer_joiner_that_cannot_load_leaves_and_the_veteran_keeps_its_model) {
+    hive_trainer_config config = school_mode(0, 0);
+    config.stall_timeout_ms = 2000;
+    test_school *school = school_open_equal(1, config);
+    test_pupil *veteran = &school->pupils[0];
+    SCHOOL_UNTIL(school, veteran->advice.step == 5);
+    hivei_list_remove(&veteran->trainer->donor->method.item);
+    const test_pupil *joiner = school_start(school, 1);
+    SCHOOL_UNTIL(school, joiner->status < 0);
+    CHECK_CONTAINS(joiner->error.message, "can't load the run's state");
+    uint64_t step = veteran->advice.step;
+    SCHOOL_UNTIL(school, veteran->advice.step > step + 5);
+    CHECK_EQUAL(veteran->loads, 0);
+    school_close(school);
+}
+
+// >>team: runs that lose their captain, split, churn, or lie behind NAT
+
+static size_t school_captain(const test_school *school) {
+    for (size_t i = 0; i < school->swarm->count; i++) {
+        const hive_trainer *trainer = school->pupils[i].trainer;
+        if (trainer && trainer->learner.team.captain.count > 1) {
+            return i;
+        }
+    }
+    FAIL("%s", "nobody leads");
+}
+
+TEST(trainer_run_outlives_each_captain) {
+    FOR_SEEDS(3, 200) {
+        test_school *school = school_open_mixed(4, school_mode(test_seed, 0));
+        SCHOOL_UNTIL(school, school_has_reached(school, 10));
+        for (uint64_t left = 3; left > 0; left--) {
+            size_t captain = school_captain(school);
+            uint64_t step = school->pupils[captain].advice.step;
+            int64_t start = swarm_now(school->swarm);
+            school_run(school, (int64_t)(random_next(&school->random) % 50000));
+            (left == 2 ? school_stop : school_kill)(school, captain);
+            SCHOOL_UNTIL(school, school_has_reached(school, step + 10));
+            CHECK(swarm_now(school->swarm) - start < 5 * HIVEI_SECOND);
+        }
+        school_close(school);
+    }
+}
+
+TEST(trainer_failed_round_is_no_step_on_local_gradients) {
+    FOR_SEEDS(4, 100) {
+        hive_trainer_config config = {.target_batch_size = 64, .timeout_ms = 5000};
+        test_school *school = school_open_equal(2, config);
+        test_pupil *survivor = &school->pupils[test_seed % 2];
+        SCHOOL_UNTIL(school, school_has_reached(school, 3));
+        SCHOOL_UNTIL(school, survivor->trainer->learner.phase == HIVEI_PHASE_SEATED);
+        test_model before = survivor->model;
+        school_kill(school, 1 - test_seed % 2);
+        SCHOOL_UNTIL(school, survivor->status < 0);
+        CHECK_EQUAL(survivor->status, HIVE_E_NO_GROUP);
+        CHECK_CONTAINS(survivor->error.message, "1 so far, and min_peers is 2");
+        // The round may have been far enough on to commit.
+        CHECK(survivor->advice.peers == 2 && survivor->model.updates <= before.updates + 1);
+        survivor->status = HIVE_PENDING;
+        school_call(school, test_seed % 2);
+        school_start(school, 1 - test_seed % 2);
+        SCHOOL_UNTIL(school, school_has_reached(school, 10));
+        CHECK_EQUAL(survivor->loads, 0);
+        school_close(school);
+    }
+}
+
+static void check_step_is_full(test_school *school, size_t index) {
+    const hive_advice *advice = &school->pupils[index].advice;
+    CHECK(advice->action != HIVE_APPLY || school->config.mode != HIVE_MODE_GRADIENTS ||
+          advice->samples >= school->config.target_batch_size);
+}
+
+TEST(trainer_minority_that_was_cut_off_reloads_however_far_it_raced) {
+    FOR_SEEDS(2, 100) {
+        hive_trainer_config config = school_mode(test_seed, 0);
+        config.stall_timeout_ms = 1000;
+        test_school *school = school_open_mixed(4, config);
+        test_pupil *loner = &school->pupils[test_seed % 4];
+        const test_pupil *other = &school->pupils[(test_seed + 1) % 4];
+        SCHOOL_UNTIL(school, school_has_reached(school, 10));
+        size_t loads = school_loads(school);
+        size_t own_loads = loner->loads;
+        loner->batch_time /= 5;
+        school->swarm->hosts[test_seed % 4]->traits.side = 1;
+        school_run(school, 6 * HIVEI_SECOND);
+        CHECK(loner->advice.step > other->advice.step && loner->advice.peers == 1);
+        school->swarm->hosts[test_seed % 4]->traits.side = 0;
+        SCHOOL_UNTIL(school, other->advice.peers == 4);
+        CHECK(loner->loads > own_loads);
+        CHECK_EQUAL(school_loads(school) - loads, loner->loads - own_loads);
+        school_close(school);
+    }
+}
+
+// Kills, stops, unplugs or pauses one pupil, and has it come back.
+static void school_upset(test_school *school, size_t index) {
+    uint64_t fate = random_next(&school->random) % 5;
+    test_pupil *pupil = &school->pupils[index];
+    if (fate == 0) {
+        sim_power_off(school->swarm->hosts[index]);
+    }
+    if (fate == 4) {
+        pupil->held = true;
+        swarm_pause(school->swarm, index, true);
+    } else {
+        (fate == 1 ? school_stop : school_kill)(school, index);
+    }
+    school_run(school, (int64_t)(random_next(&school->random) % (2 * HIVEI_SECOND)));
+    if (fate == 4) {
+        pupil->held = false;
+        swarm_pause(school->swarm, index, false);
+    } else {
+        school->pattern.threaded = random_next(&school->random) % 2;
+        school->pattern.batch_time = 20000 + (int64_t)(random_next(&school->random) % 60000);
+        school_start(school, index);
+    }
+}
+
+static void check_nothing_is_lost(test_school *school, size_t index) {
+    check_step_is_full(school, index);
+    CHECK(school->pupils[index].advice.action != HIVE_LOADED ||
+          school->pupils[index].advice.step >= 10);
+}
+
+TEST(trainer_churn_ends_in_equal_models) {
+    FOR_SEEDS(SCHOOL_MODES, 200 * SCHOOL_MODES) {
+        hive_trainer_config config = school_mode(test_seed, 80);
+        config.stall_timeout_ms = 1000;
+        config.repair_steps = 7;
+        config.codec = test_seed % 5 == 0 ? HIVE_CODEC_8BIT : HIVE_CODEC_NONE;
+        config.error_feedback = true;
+        test_swarm *swarm = swarm_open_wide(5000);
+        swarm_grow(swarm, 1); // a seed, which stays
+        test_school *school = school_open(swarm, config);
+        school->hasty = test_seed % 7 == 0;
+        school->pattern.batch_time = 40 * HIVEI_MILLISECOND;
+        school_grow(school, 4);
+        SCHOOL_UNTIL(school, school_has_reached(school, 12));
+        school->answered = check_nothing_is_lost;
+        for (int upsets = 0; upsets < 5; upsets++) {
+            size_t index = 1 + random_next(&school->random) % 4;
+            school_run(school, (int64_t)(random_next(&school->random) % HIVEI_SECOND));
+            // Two at least hold the model, so that it outlives the next one.
+            SCHOOL_UNTIL(school, school->pupils[1 + index % 4].advice.step >= 10);
+            school_upset(school, index);
+        }
+        CHECK(model_error(school_finish(school)) < 0.15);
+        school_close(school);
+    }
+}
+
+static uint64_t school_connections(const test_school *school) {
+    uint64_t connections = 0;
+    for (size_t i = 0; i < school->swarm->count; i++) {
+        connections += school->swarm->hosts[i]->sent.connections;
+    }
+    return connections;
+}
+
+static void count_departures(hive_log_level level, const char *line, void *user) {
+    *(size_t *)user +=
+        level > HIVE_LOG_INFO || strstr(line, "has left") || strstr(line, "has gone");
+}
+
+// The simulator polls a node while its pupil computes, as the background thread does.
+TEST(trainer_step_of_a_minute_loses_no_member_and_no_link) {
+    for (int threaded = 0; threaded <= 1; threaded++) {
+        size_t departures = 0;
+        hive_config template = {.log = count_departures, .log_user = &departures};
+        hive_trainer_config config = {.steps = 3, .min_peers = 3};
+        test_school *school = school_open(swarm_open(SWARM_SIM, 0, &template), config);
+        school->swarm->patience = 600 * HIVEI_SECOND;
+        school->same_start = true;
+        school_grow(school, 3);
+        school->pupils[1].batch_time = threaded ? school->pattern.batch_time : 60 * HIVEI_SECOND;
+        school->pupils[1].threaded = threaded;
+        SCHOOL_UNTIL(school, school_has_reached(school, 1));
+        uint64_t connections = school_connections(school);
+        departures = 0;
+        school->pupils[1].batch_time = 60 * HIVEI_SECOND;
+        school_finish(school);
+        CHECK(swarm_now(school->swarm) > 60 * HIVEI_SECOND);
+        CHECK(departures == 0 && school_loads(school) == 0);
+        CHECK(!threaded || school_connections(school) == connections);
+        CHECK_EQUAL(school->pupils[0].advice.peers, 3);
+        school_close(school);
+    }
+}
+
+TEST(trainers_behind_nat_train_with_an_assistant_and_a_joiner_gets_the_state) {
+    FOR_SEEDS(2, 20 * SCHOOL_MODES) {
+        test_swarm *swarm = swarm_open_wide(5000);
+        swarm_grow(swarm, 1);
+        CHECK_EQUAL(hive_assist(swarm->nodes[0], "school", NULL), HIVE_OK);
+        swarm->world->defaults.nat = true;
+        test_school *school = school_open(swarm, school_mode(test_seed - 1, 100));
+        school->config.min_peers = 3;
+        school->pattern.batch_time = 50 * HIVEI_MILLISECOND;
+        school_grow(school, 3);
+        SCHOOL_UNTIL(school, school_has_reached(school, 10));
+        CHECK_EQUAL(school->pupils[1].advice.peers, 3);
+        const test_pupil *joiner = school_start(school, 4);
+        SCHOOL_UNTIL(school, joiner->loads == 1);
+        CHECK(joiner->advice.step >= 10 && hive_info(swarm->nodes[4]).client);
+        CHECK(model_error(school_finish(school)) < 0.1);
+        CHECK_EQUAL(joiner->advice.peers, 4);
+        school_close(school);
+    }
+}
+
+TEST(trainers_behind_nat_need_no_assistant_if_one_is_public) {
+    FOR_SEEDS(2, 60) {
+        test_school *school = school_open(swarm_open_wide(5000), school_mode(test_seed, 20));
+        school->config.min_peers = 3;
+        school_grow(school, 1);
+        school->swarm->world->defaults.nat = true;
+        school_grow(school, 2);
+        school_finish(school);
+        school_close(school);
+    }
+}
+
+TEST(trainer_with_other_settings_or_tensors_is_told_which) {
+    test_school *school = school_open_equal(2, school_mode(0, 0));
+    SCHOOL_UNTIL(school, school_has_reached(school, 3));
+    school->config.target_batch_size = 65;
+    const test_pupil *stranger = school_start(school, 2);
+    SCHOOL_UNTIL(school, stranger->status < 0);
+    CHECK_CONTAINS(stranger->error.message,
+                   "this peer has target_batch_size 65, but the run has target_batch_size 64");
+    school_stop(school, 2);
+    float values[2] = {0};
+    hive_tensor tensor = {.data = values, .count = 2, .name = "w"};
+    hive_trainer_config config = school_mode(0, 0);
+    config.run = "school";
+    config.nonblocking = true;
+    config.parameters = config.gradients = (hive_tensors){&tensor, 1};
+    school->pupils[3].trainer = hive_trainer_open(swarm_add(school->swarm, NULL), &config, NULL);
+    SCHOOL_UNTIL(school, school->pupils[3].status < 0);
+    CHECK_EQUAL(school->pupils[3].status, HIVE_E_LAYOUT);
+    CHECK_CONTAINS(school->pupils[3].error.message, "tensor 0 (\"w\") is 2 f32");
+    school_stop(school, 3);
+    uint64_t step = school->pupils[0].advice.step;
+    SCHOOL_UNTIL(school, school_has_reached(school, step + 3));
+    CHECK_EQUAL(school_loads(school), 0);
+    school_close(school);
+}
+
+// >>freight: what each mode computes
+
+TEST(trainer_alone_equals_plain_training_bit_for_bit) {
+    const hive_trainer_config configs[] = {
+        {.steps = 30, .repair_steps = 7},
+        {.steps = 30, .target_batch_size = 8, .codec = HIVE_CODEC_4BIT, .error_feedback = true},
+        {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3},
+        {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3, .overlap = true},
+        {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3, .codec = HIVE_CODEC_8BIT}};
+    for (size_t i = 0; i < HIVEI_COUNT(configs); i++) {
+        test_school *school = school_open_equal(1, configs[i]);
+        school->adam = true;
+        const test_model *trained = school_finish(school);
+        test_model plain;
+        float gradients[MODEL_SIZE];
+        model_start(&plain, 1);
+        CHECK_EQUAL(school->logged, 30);
+        for (size_t batch = 0; batch < school->logged; batch++) {
+            model_compute(&plain, gradients, school->log[batch].seed);
+            model_update(&plain, gradients, true);
+        }
+        CHECK(same_bytes(trained, &plain, sizeof plain));
+        CHECK_EQUAL(school->pupils[0].advice.sent_bytes, 0);
+        school_close(school);
+    }
 }
 
 TEST(trainer_four_peers_match_one_process_on_the_same_samples) {
@@ -14315,6 +14810,376 @@ TEST(trainer_takes_halves_and_doubles) {
         hive_trainer_close(trainer);
         swarm_close(swarm);
     }
+}
+
+// >>trainer: checkpoints, bad batches, bad arguments, threads and failed allocations
+
+TEST(trainer_checkpoint_is_adopted_by_empty_peers) {
+    FOR_SEEDS(SCHOOL_MODES, 30 * SCHOOL_MODES) {
+        checkpoint_place place = checkpoint_place_open();
+        test_school *school = school_open_mixed(2, school_mode(test_seed, 12));
+        school->adam = true;
+        school_finish(school);
+        test_model saved = school->pupils[0].model;
+        hive_trainer *trainer = school->pupils[0].trainer;
+        CHECK_EQUAL(hive_trainer_set_metadata(trainer, "\xa2hi", 3, NULL), HIVE_OK);
+        CHECK_EQUAL(hive_trainer_save(trainer, place.path, NULL), HIVE_OK);
+        school_close(school);
+
+        // The empty ones may have a head start, and be past the checkpoint's step.
+        school = school_open_mixed(3, school_mode(test_seed, 0));
+        school_run(school, (int64_t)(test_seed % 4) * 400 * HIVEI_MILLISECOND);
+        school->config.checkpoint = place.path;
+        const test_pupil *restored = school_start(school, 3);
+        CHECK(same_bytes(&restored->model, &saved, sizeof saved));
+        SCHOOL_UNTIL(school, restored->advice.peers == 4);
+        CHECK(restored->loads == 0 && restored->advice.step >= 12);
+        for (size_t i = 0; i < 3; i++) {
+            hive_bytes metadata = hive_trainer_metadata(school->pupils[i].trainer);
+            CHECK(hivei_bytes_equal(metadata, hivei_bytes("\xa2hi", 3)));
+        }
+        school_close(school);
+        checkpoint_place_close(&place);
+    }
+}
+
+TEST(trainer_resumes_from_its_checkpoint_as_if_it_had_never_stopped) {
+    checkpoint_place place = checkpoint_place_open();
+    test_school *school = school_open_equal(1, school_mode(2, 5));
+    school->adam = true;
+    school_finish(school);
+    CHECK_EQUAL(hive_trainer_save(school->pupils[0].trainer, place.path, NULL), HIVE_OK);
+    hive_bundle *file = hive_checkpoint_load(place.path, NULL);
+    CHECK(hive_bundle_find(file, "w")->dimensions == 2 && hive_bundle_find(file, "parameter.1"));
+    CHECK(((const float *)hive_bundle_find(file, "hive.outer_momentum.0.w")->data)[0] != 0);
+    hive_checkpoint_free(file);
+    school_stop(school, 0);
+    school->config.checkpoint = place.path;
+    school->config.steps = 10;
+    school_start(school, 0);
+    test_model resumed = *school_finish(school);
+
+    test_school *straight = school_open_equal(1, school_mode(2, 10));
+    test_pupil *pupil = &straight->pupils[0];
+    straight->adam = true;
+    while (!pupil_is_done(pupil)) {
+        size_t batches = pupil->batches;
+        test_model before = pupil->model;
+        CHECK(school_step(straight, straight->swarm->patience));
+        if (pupil->batches > batches) {
+            memcpy(pupil->model.variance, before.variance, sizeof before.variance);
+            model_compute(&pupil->model, pupil->gradients, school->log[batches].seed);
+        }
+    }
+    CHECK(same_bytes(&pupil->model, &resumed, sizeof resumed));
+    school_close(straight);
+    school_close(school);
+    checkpoint_place_close(&place);
+}
+
+TEST(trainer_takes_starting_values_from_a_plain_file_and_refuses_a_wrong_one) {
+    checkpoint_place place = checkpoint_place_open();
+    test_school *school = school_open(swarm_open(SWARM_SIM, 1, NULL), school_mode(1, 3));
+    school->config.checkpoint = place.path;
+    const test_pupil *pupil = school_try_start(school, 0);
+    CHECK_EQUAL(pupil->status, HIVE_E_LAYOUT);
+    CHECK_CONTAINS(pupil->error.message, "/model: tensor 0 (\"w\") is missing");
+    test_model model;
+    model_start(&model, 77);
+    const int64_t shape[] = {28, 10};
+    const hive_tensor tensors[] = {
+        {.data = model.variance, .count = 4, .name = "variance"},
+        {.data = model.weights + 280, .count = 20, .name = "parameter.1"},
+        {.data = model.weights, .count = 280, .name = "w", .shape = shape, .dimensions = 2}};
+    hive_bundle bundle = {.tensors = tensors, .tensor_count = 3};
+    CHECK_EQUAL(hive_checkpoint_save(place.path, &bundle, NULL), HIVE_OK);
+    CHECK(same_bytes(&school_start(school, 0)->model, &model, sizeof model));
+    school_finish(school);
+    school_stop(school, 0);
+    hivei_store32(&model.weights[290], 0x7fc00000);
+    CHECK_EQUAL(hive_checkpoint_save(place.path, &bundle, NULL), HIVE_OK);
+    CHECK_EQUAL(school_try_start(school, 0)->status, HIVE_E_NOT_FINITE);
+    CHECK(truncate(place.path, 100) == 0);
+    CHECK_EQUAL(school_try_start(school, 0)->status, HIVE_E_FORMAT);
+    school->config.checkpoint = "/no/such/file";
+    school_start(school, 0);
+    school_close(school);
+    checkpoint_place_close(&place);
+}
+
+TEST(trainer_skips_a_batch_that_is_not_finite_and_does_not_count_it) {
+    for (uint64_t mode = 0; mode < SCHOOL_MODES; mode++) {
+        test_school *school = school_open_equal(3, school_mode(mode, 20));
+        test_pupil *pupil = &school->pupils[1];
+        SCHOOL_UNTIL(school, school_has_reached(school, 3));
+        pupil->poisoned = true;
+        SCHOOL_UNTIL(school, school_has_reached(school, 10));
+        pupil->poisoned = false;
+        CHECK(model_error(school_finish(school)) < 0.6);
+        CHECK(mode > 0 || reference_distance(school) < 1e-5);
+        CHECK(pupil->skips >= 5 && school->pupils[0].skips == 0 && school_loads(school) == 0);
+        school_close(school);
+    }
+}
+
+TEST(trainer_whose_parameters_are_not_finite_leaves_and_poisons_nobody) {
+    for (uint64_t mode = 0; mode < 3; mode++) {
+        checkpoint_place place = checkpoint_place_open();
+        test_school *school = school_open_mixed(3, school_mode(mode, 20));
+        test_pupil *pupil = &school->pupils[1];
+        SCHOOL_UNTIL(school, school_has_reached(school, 5));
+        hivei_store32(&pupil->drift, 0x7fc00000);
+        SCHOOL_UNTIL(school, pupil->status < 0);
+        CHECK_EQUAL(pupil->status, HIVE_E_NOT_FINITE);
+        CHECK_CONTAINS(pupil->error.message, "\"w\"");
+        CHECK_EQUAL(hive_trainer_save(pupil->trainer, place.path, NULL),
+                    mode == 0 ? HIVE_E_NOT_FINITE : HIVE_OK);
+        school_stop(school, 1);
+        CHECK(model_error(school_finish(school)) < 0.6);
+        school_close(school);
+        checkpoint_place_close(&place);
+    }
+}
+
+TEST(trainer_publishes_its_progress_and_shares_its_state) {
+    hive_trainer_config config = {.target_batch_size = 4000};
+    test_school *school = school_open_equal(2, config);
+    hive_node *watcher = swarm_add(school->swarm, NULL);
+    SCHOOL_UNTIL(school, school_has_reached(school, 2));
+    school_run(school, 1200 * HIVEI_MILLISECOND);
+    hive_op *op = hive_progress(watcher, "school");
+    SCHOOL_UNTIL(school, hive_op_status(op) != HIVE_PENDING);
+    const hive_run_progress *totals = hive_op_run_progress(op);
+    int64_t due = swarm_now(school->swarm) + (int64_t)(totals->next_step_ms * HIVEI_MILLISECOND);
+    CHECK(totals->peer_count == 2 && totals->step == 2 && totals->target_batch_size == 4000);
+    CHECK(totals->samples > 0 && distance(totals->samples_per_second, 1600) < 100);
+    SCHOOL_UNTIL(school, school_has_reached(school, 3));
+    CHECK(distance((double)swarm_now(school->swarm), (double)due) < 200 * HIVEI_MILLISECOND);
+    hive_op_free(op);
+    op = hive_download(watcher, "school", NULL);
+    SCHOOL_UNTIL(school, hive_op_status(op) != HIVE_PENDING);
+    const hive_tensor *weights = hive_bundle_find(hive_op_bundle(op), "w");
+    CHECK(weights && same_bytes(weights->data, school->pupils[0].model.weights, 280 * 4));
+    hive_op_free(op);
+    school_close(school);
+}
+
+// A node that is polled between trainer calls must neither read nor write the user's tensors.
+TEST(trainer_touches_the_tensors_only_inside_its_calls) {
+    for (uint64_t mode = 0; mode < SCHOOL_MODES; mode++) {
+        test_school *school = school_open_mixed(2, school_mode(mode, 15));
+        test_pupil *pupil = &school->pupils[1];
+        test_pupil scrambled;
+        memset(&scrambled, 0xff, sizeof scrambled);
+        while (!school_has_reached(school, UINT64_MAX)) {
+            test_pupil kept = *pupil;
+            pupil->model = scrambled.model;
+            memcpy(pupil->gradients, scrambled.gradients, sizeof pupil->gradients);
+            pupil->held = true;
+            school_run(school, 3 * HIVEI_MILLISECOND);
+            CHECK(same_bytes(pupil, &scrambled, offsetof(test_pupil, gradients) + 4 * MODEL_SIZE));
+            *pupil = kept;
+            CHECK(school_step(school, school->swarm->patience));
+        }
+        CHECK(model_error(school_finish(school)) < 0.8);
+        school_close(school);
+    }
+}
+
+static void check_refused(hive_node *node, hive_trainer_config config, const char *cause) {
+    hive_error error;
+    CHECK(!hive_trainer_open(node, &config, &error) && error.status < 0);
+    CHECK_CONTAINS(error.message, cause);
+}
+
+TEST(trainer_refuses_bad_arguments_by_name) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_node *node = swarm->nodes[0];
+    float values[4] = {0};
+    hivei_store32(&values[3], 0xff800000);
+    const hive_tensor tensors[] = {{.data = values, .count = 2},
+                                   {.data = values, .count = 3},
+                                   {.data = values, .count = 2, .dtype = HIVE_I32},
+                                   {.data = values, .count = 4, .name = "mask"},
+                                   {.count = 2}};
+    const hive_trainer_config good = {" run\r\n", {tensors, 1}, {tensors, 1}, .steps = 1};
+    hive_trainer_config bad[14];
+    for (size_t i = 0; i < HIVEI_COUNT(bad); i++) {
+        bad[i] = good;
+    }
+    bad[0].run = NULL;
+    bad[1].parameters.count = 0;
+    bad[2].gradients.count = 0;
+    bad[3].gradients.tensors = &tensors[1];
+    bad[4].statistics = (hive_tensors){&tensors[2], 1};
+    bad[5].buffers = (hive_tensors){&tensors[3], 1};
+    bad[6].optimizer_state = (hive_tensors){&tensors[4], 1};
+    bad[7].mode = (hive_mode)3;
+    bad[8].min_peers = 256;
+    bad[9].outer_momentum = 1;
+    bad[10].timeout_ms = -1;
+    bad[11].steps = UINT64_MAX;
+    bad[12].buffers = (hive_tensors){NULL, 1};
+    bad[13].mode = HIVE_MODE_DILOCO;
+    bad[13].overlap = bad[13].average_gradients = true;
+    const char *causes[] = {"a run's name",
+                            "no `parameters`",
+                            "one tensor for each",
+                            "`gradients`: tensor 0 has 3 elements",
+                            "`statistics`: tensor 0 is i32",
+                            "\"mask\"",
+                            "`optimizer_state`: tensor 0 has no data",
+                            "mode",
+                            "min_peers",
+                            "outer_momentum",
+                            "negative",
+                            "2^48",
+                            "`buffers`",
+                            "overlap"};
+    for (size_t i = 0; i < HIVEI_COUNT(bad); i++) {
+        check_refused(node, bad[i], causes[i]);
+    }
+    hive_trainer *trainer = hive_trainer_open(node, &good, NULL);
+    check_refused(node, good, "\"run\" already");
+    hive_advice advice;
+    CHECK_EQUAL(hive_trainer_next(NULL, 0, &advice, NULL), HIVE_E_INVALID);
+    CHECK_EQUAL(hive_trainer_next(trainer, (size_t)-1, &advice, NULL),
+                sizeof(size_t) > 4 ? HIVE_E_INVALID : HIVE_OK);
+    CHECK_EQUAL(hive_trainer_set_metadata(trainer, "\x01\x02", 2, NULL), HIVE_E_INVALID);
+    CHECK_EQUAL(hive_trainer_set_metadata(trainer, values, 65537, NULL), HIVE_E_LIMIT);
+    CHECK_EQUAL(hive_trainer_save(trainer, "/no/such/folder", NULL), HIVE_E_NOT_FOUND);
+    CHECK_EQUAL(hive_trainer_next(trainer, 0, &advice, NULL), HIVE_OK);
+    swarm_stop(swarm, 0);
+    CHECK_EQUAL(hive_trainer_next(trainer, 1, &advice, NULL), HIVE_E_CLOSED);
+    hive_trainer_close(trainer);
+    hive_trainer_close(NULL);
+    swarm_close(swarm);
+}
+
+TEST(trainer_says_why_it_could_not_join) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_config config = swarm_config(swarm);
+    config.secret = "another secret";
+    test_school *school = school_open(swarm, school_mode(0, 0));
+    swarm_add(swarm, &config);
+    const test_pupil *pupil = school_start(school, 1);
+    SCHOOL_UNTIL(school, pupil->status < 0);
+    CHECK_CONTAINS(pupil->error.message, "secret");
+    CHECK_EQUAL(pupil->batches, 0);
+    school_close(school);
+}
+
+// -- On real sockets --
+
+typedef struct {
+    test_pupil pupil;
+    hive_node *node;
+    bool nonblocking;
+} test_worker;
+
+// The manual's loop. A nonblocking one sleeps on hive_fd alone, so a lost wake-up shows.
+static void *worker_train(void *argument) {
+    test_worker *worker = argument;
+    test_pupil *pupil = &worker->pupil;
+    size_t samples = 0;
+    while (!pupil_is_done(pupil) && pupil->status >= 0) {
+        pupil->status = hive_trainer_next(pupil->trainer, samples, &pupil->advice, &pupil->error);
+        samples = 0;
+        if (pupil->status == HIVE_PENDING) {
+            struct pollfd watched = {hive_fd(worker->node), POLLIN, 0};
+            pupil->status = poll(&watched, 1, 30000) == 0 ? HIVE_E_TIMEOUT : HIVE_PENDING;
+        } else if (pupil->advice.action == HIVE_APPLY) {
+            model_update(&pupil->model, pupil->gradients, false);
+        } else if (pupil->advice.action != HIVE_DONE) {
+            model_compute(&pupil->model, pupil->gradients, pupil->advice.seed);
+            samples = 8;
+        }
+    }
+    hive_trainer_close(pupil->trainer);
+    return NULL;
+}
+
+TEST(trainer_blocks_or_signals_on_real_sockets_with_and_without_the_thread) {
+    static test_worker workers[3];
+    FOR_REAL_KINDS(kind) {
+        FOR_SEEDS(2, 10 * SCHOOL_MODES) {
+            hive_config template = {.background = true};
+            test_swarm *swarm = swarm_open(kind, 2, &template);
+            swarm->config.background = false;
+            swarm_grow(swarm, 1);
+            pthread_t threads[3];
+            for (size_t i = 0; i < 3; i++) {
+                hive_trainer_config config = school_mode(3 * test_seed + test_seed / 2, 40);
+                config.run = "threads";
+                config.min_peers = 3;
+                config.timeout_ms = 30000;
+                config.nonblocking = i == 1;
+                workers[i] = (test_worker){.node = swarm->nodes[i]};
+                model_start(&workers[i].pupil.model, i);
+                CHECK(pupil_open(&workers[i].pupil, swarm->nodes[i], config));
+                CHECK(pthread_create(&threads[i], NULL, worker_train, &workers[i]) == 0);
+            }
+            for (size_t i = 0; i < 3; i++) {
+                pthread_join(threads[i], NULL);
+            }
+            for (size_t i = 0; i < 3; i++) {
+                const test_pupil *pupil = &workers[i].pupil;
+                if (!pupil_is_done(pupil)) {
+                    FAIL("worker %zu: %d, %s", i, pupil->status, pupil->error.message);
+                }
+                CHECK(same_bytes(pupil->model.weights, workers[0].pupil.model.weights,
+                                 sizeof pupil->model.weights));
+                CHECK(model_error(&pupil->model) < 0.15);
+            }
+            swarm_close(swarm);
+        }
+    }
+}
+
+// -- Failed allocations --
+
+// False once the allocation of that number no longer comes.
+static bool train_short_of_memory(size_t number) {
+    hive_trainer_config config = school_mode(number, 4);
+    config.codec = HIVE_CODEC_8BIT;
+    config.error_feedback = true;
+    config.stall_timeout_ms = 1000;
+    test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
+    test_school *school = school_open(swarm, config);
+    school->pattern.batch_time = 30 * HIVEI_MILLISECOND;
+    swarm_join(swarm);
+    memory_fail_at(&swarm->memory, number);
+    size_t failures = 0;
+    for (size_t i = 0; i < 2; i++) {
+        school_try_start(school, i);
+    }
+    for (bool running = true; running;) {
+        CHECK(school_step(school, swarm->patience));
+        running = false;
+        for (size_t i = 0; i < 2; i++) {
+            test_pupil *pupil = &school->pupils[i];
+            if (pupil->status < 0) {
+                CHECK(pupil->status == HIVE_E_MEMORY && ++failures == 1);
+                hive_trainer_close(pupil->trainer);
+                school_start(school, i);
+            }
+            running |= !pupil_is_done(pupil);
+        }
+    }
+    bool failed = memory_has_failed(&swarm->memory);
+    swarm->memory.failing = 0;
+    school_finish(school);
+    school_close(school);
+    return failed;
+}
+
+TEST(trainer_survives_or_reports_any_failed_allocation) {
+    size_t number = 1;
+    for (size_t misses = 0; misses < SCHOOL_MODES; number += test_soak ? 1 : 7) {
+        test_seed = number;
+        misses = train_short_of_memory(number) ? 0 : misses + 1;
+    }
+    CHECK(number > 200);
 }
 
 // >>model: checks of a model, and sweeps
