@@ -105,7 +105,8 @@ check-examples: $(PROGRAMS) build/raii ## The small examples average, and train 
 check-command: build/hive ## The hive command works from a shell
 	sh examples/hive_test.sh $<
 
-check-docs: $(PROGRAMS) build/raii build/hive_tests ## The docs' code blocks compile, or run
+check-docs: $(PROGRAMS) build/raii build/hive_tests build/check/checkpoint \
+		## The docs' code blocks compile, or run
 	$(PYTHON) .ci/docs.py hive.h $(wildcard README.md */README.md examples/*/README.md)
 
 check-package: dist ## The tarball and a clone install, and projects build with pkg-config and CMake

@@ -11,5 +11,13 @@ extern hive_node *node;
 extern hive_error error;
 extern hive_averager *averager;
 extern hive_service *service;
-extern hive_tensor *tensors;
-extern size_t tensor_count;
+extern hive_donor *donor;
+extern hive_worker *worker;
+extern hive_bundle state;
+extern hive_tensor *tensors, *parameters, *gradients, *moments;
+extern size_t count, tensor_count, sample_count;
+extern uint64_t step;
+
+void run_optimizer(void);
+size_t run_batch(uint64_t seed);
+void train(double epochs);

@@ -1,10 +1,11 @@
 """Compiles or runs every code block of the given files, from the repository's root, after `make`.
 
 In Markdown a block is fenced, and names its language. In the manual of hive.h it follows an empty
-line and is indented by four spaces: sh if it starts with a command, and otherwise c.
+line and is indented by four spaces: sh if it starts with a command, c if it has a semicolon, and
+otherwise text.
 
 c, cpp  With an #include it is a whole file. Without, it is a function's body, which may use the
-        variables of docs.h. Either must compile with no warning.
+        names of docs.h. Either must compile with no warning.
 python  It must compile.
 cmake   Each line must be one of package/CMakeLists.txt, which `make check-package` builds.
 text    It is not code.
@@ -15,8 +16,8 @@ sh      It must parse, and the files under examples/ that it names must exist. T
           until it listens, before the next line starts.
         - Any other command, such as pip or sudo, is not run.
         All stays on loopback: --listen gets a free port, --announce is dropped, and ADDR or a
-        HOST:PORT is the last listener. A .c file that doesn't exist is the last whole program, and
-        book.txt is some text.
+        HOST:PORT is the last listener. A .c file that doesn't exist is the last whole program,
+        book.txt is some text, and mine.safetensors is a checkpoint.
 """
 
 import contextlib
@@ -61,7 +62,8 @@ def manual_blocks(text):
     lines = rf"(?<=\n//\n)//     .*\n(?://     .*\n|//\n(?=//     (?!{COMMAND})))*"
     for block in re.finditer(lines, manual):
         code = re.sub(r"(?m)^//(     )?", "", block[0])
-        yield block.start(), "sh" if re.match(COMMAND, code) else "c", code
+        language = "sh" if re.match(COMMAND, code) else "c" if ";" in code else "text"
+        yield block.start(), language, code
 
 
 class Program:
@@ -165,6 +167,7 @@ def make_scratch_folder(cleanup):
     for path in [ROOT / "hive.h", ROOT / "examples", *(ROOT / "build").iterdir()]:
         (folder / path.relative_to(ROOT)).symlink_to(path)
     (folder / "book.txt").symlink_to(ROOT / "hive.h")
+    run("build/check/checkpoint", "save", str(folder / "mine.safetensors"))
     return folder
 
 

@@ -1,14 +1,14 @@
 # Checks of checkpoints. PYTHON needs the packages safetensors, torch and numpy.
 
-PYTHON ?= python3
+CHECKS += check-safetensors
 
 .PHONY: check-safetensors
 check-safetensors: build/check/resave build/hive ## Checkpoints agree with the safetensors package
 	$(PYTHON) fuzz/check_safetensors.py $^
 
-build/check/resave: fuzz/resave.c hive.h
+build/check/resave: fuzz/resave.c build/hive.o
 	@mkdir -p $(@D)
-	$(BUILD)
+	$(BUILD_EXAMPLE)
 
 # The test of `hive pull` fetches from it.
 check-command: build/donor

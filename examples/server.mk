@@ -9,7 +9,7 @@ demo-server-fashion: build/server $(FASHION_FILES) ## The same on Fashion-MNIST,
 	@MIN_ACCURACY=85 MAX_GAP=1.5 sh examples/server.sh $< --idx build/fashion --rounds 15 \
 		--batch-size 64 --rate 0.04
 
-check: check-server demo-server
+CHECKS += check-server demo-server
 
 check-server: build/server ## The server example stops early, and outlives its workers
 	sh examples/server_test.sh $<

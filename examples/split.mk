@@ -12,4 +12,4 @@ demo-split-fashion: build/split $(FASHION_FILES) ## The same on Fashion-MNIST, t
 		--rounds 12 --batches 100
 	@TRIALS=battery sh examples/split.sh $< $(SPLIT_FASHION) --parallel --batches 10 --battery 8
 
-check: demo-split
+CHECKS += demo-split
