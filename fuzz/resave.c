@@ -6,6 +6,8 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
+#include <stdio.h>
+
 static void describe_tensor(hive_writer *out, const hive_tensor *tensor) {
     uint8_t digest[32];
     hive_model_hash(digest, tensor, 1);
