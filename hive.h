@@ -320,6 +320,16 @@
 // trusted to be honest, about their battery too: only wrong shapes and values that are not finite
 // are refused. Any member can announce a server.
 //
+// BUILDING
+//
+// The implementation is large, so give it a file of its own that seldom changes. `make install`
+// adds a pkg-config file, hive, and a CMake package with the target hive::hive; one file must still
+// define HIVE_IMPLEMENTATION. gcc compiles the protocols' logic at -O1, whatever higher level you
+// ask for. The ciphers, the arithmetic and the I/O keep your level.
+//
+// The CPU must be little-endian. x86-64 and aarch64 have vector code; others run portable C. On a
+// 32-bit glibc, files over 2 GiB need -D_FILE_OFFSET_BITS=64.
+//
 // SECURITY
 //
 // A peer is its Ed25519 key. All traffic is encrypted under keys that mix in the swarm's secret.
@@ -30256,8 +30266,8 @@ static void hivei_colleague_answered(hivei_call *call, const hive_error *failure
                          : hivei_team_take_answer(team, answer);
     bool left = status == HIVE_E_NOT_FOUND || status == HIVE_E_CLOSED;
     hivei_colleague_put_off(colleague, alive || status == HIVE_E_MEMORY ? 0
-                                       : left                           ? HIVEI_MAX_KNOCK_FAILURES
-                                                                        : colleague->failures + 1);
+                                       : left ? (unsigned)HIVEI_MAX_KNOCK_FAILURES
+                                              : colleague->failures + 1);
     hivei_team_wake(team);
 }
 
