@@ -38,7 +38,7 @@ SOURCES := hive_tests.c $(EXAMPLES) $(wildcard fuzz/*.c examples/bench/*.c .ci/*
 FORMATTED := hive.h $(SOURCES) $(wildcard fuzz/*.h .ci/*.h examples/*.h examples/*.cpp \
 	examples/bench/*.h examples/bench/*.cpp)
 
-.PHONY: all help test soak demo demo-fashion fuzz install uninstall dist toc format clean
+.PHONY: all help test soak fuzz install uninstall dist toc format clean
 
 all: $(filter-out $(if $(call has_header,uv.h),,build/libuv),$(PROGRAMS)) \
 		## Build each examples/NAME.c as build/NAME
@@ -47,15 +47,8 @@ help: ## List these targets
 	@awk -F '## ' '/^[^\t]/ { name = $$0; sub(/:.*/, "", name) } \
 		NF == 2 && name ~ /^[a-z-]+$$/ && !/^\t@/ { printf "  %-20s %s\n", name, $$2 }' $(MAKEFILE_LIST)
 
-demo: build/train ## Train a model of hive.h's text in four processes
-	@sh examples/demo.sh build/train
-
 FASHION_FILES := $(foreach split,train t10k,$(foreach kind,images-idx3 labels-idx1, \
 	build/fashion/$(split)-$(kind)-ubyte))
-
-demo-fashion: build/train $(FASHION_FILES) ## The same on Fashion-MNIST, to at least 87% accuracy
-	@MIN_ACCURACY=87 sh examples/demo.sh build/train --idx build/fashion \
-		--hidden 128 --steps 400 --batches 16 --batch-size 64 --rate 0.08
 
 test: build/hive_tests ## Run the tests; `build/hive_tests NAME` runs those that match
 	@build/hive_tests

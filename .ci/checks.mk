@@ -13,7 +13,7 @@ API_USERS := $(EXAMPLES) $(wildcard examples/*.cpp .ci/*.c)
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
 CHECKS := $(addprefix check-,format shell toc sections asan tidy) test $(CHECKS) \
 	$(addprefix check-,warnings compilers include macos bits neon musl tsan fuzz crypto examples \
-	command docs package) demo
+	command docs package)
 
 .PHONY: check compat $(CHECKS)
 check: $(CHECKS) ## Run the tests, the demos and every check

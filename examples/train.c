@@ -1,7 +1,6 @@
-// Trains one neural network in several processes, each on its own shard of the data.
+// Trains one neural network in processes that come and go, each on its own shard of the data.
 //
-// In a step, every peer learns from a few batches alone, and then all of them average their
-// weights. So they hold the same bits after each step, whatever their CPUs and compilers.
+// train() below is an ordinary training loop, in which a hive_trainer says what to do next.
 //
 //   cc -O2 examples/train.c -o train -pthread
 //   ./train --group-size 2                                      prints its address
@@ -10,89 +9,191 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
+#include "curve.h"
 #include "learner.h"
 
-enum {
-    REPORTS = 10
-};
+#define MAX_LOSS 1e6 // past which, in nats, a run has diverged
 
 typedef struct {
     learner_settings common;
-    long wait_s;
+    long mode;
+    long codec;
+    bool overlap;
+    bool error_feedback;
     long steps;
+    long target;
     long batches;
+    double momentum;
+    long min_peers;
+    long wait_s;
+    long reports;
+    const char *checkpoint;
+    const char *csv;
+    const char *svg;
 } settings;
 
+typedef struct {
+    settings chosen;
+    learner self;
+    hive_trainer *trainer;
+    hive_advice advice;
+    uint64_t samples; // that this peer has computed
+    curve losses;
+} training;
+
 static settings read_settings(char **arguments) {
-    settings run = {learner_defaults("train"), .wait_s = 120, .steps = 250, .batches = 8};
+    settings chosen = {learner_defaults("train"), .steps = 500,  .batches = 8,
+                       .momentum = 0.9,           .wait_s = 120, .reports = 10};
     const flag flags[] = {
-        LEARNER_FLAGS(run.common),
-        {"--wait", "seconds to wait for the others", .integer = &run.wait_s, .least = 1,
-         .most = 1e6},
-        {"--steps", "rounds of averaging", .integer = &run.steps, .least = 1, .most = 1e8},
-        {"--batches", "a peer's batches in each step", .integer = &run.batches, .least = 1,
-         .most = 1e6},
+        LEARNER_FLAGS(chosen.common),
+        {"--mode", "what a step averages", .integer = &chosen.mode,
+         .choices = "gradients|local|diloco"},
+        {"--overlap", "exchange during the next batches", .on = &chosen.overlap},
+        {"--codec", "for what is sent", .integer = &chosen.codec,
+         .choices = "none|bf16|16bit|8bit|4bit"},
+        {"--error-feedback", "make up for what the codec lost", .on = &chosen.error_feedback},
+        {"--steps", "of the whole run", .integer = &chosen.steps, .least = 1, .most = 1e8},
+        {"--target", "gradients: examples in a step; 0 is a batch from each peer",
+         .integer = &chosen.target, .most = 1e9},
+        {"--batches", "local and diloco: a peer's batches in a step", .integer = &chosen.batches,
+         .least = 1, .most = 1e6},
+        {"--momentum", "of the optimizer", .real = &chosen.momentum, .most = 0.999},
+        {"--min-peers", "steps wait for this many; 0 is --group-size", .integer = &chosen.min_peers,
+         .most = HIVE_MAX_GROUP_SIZE},
+        {"--wait", "seconds to wait for them", .integer = &chosen.wait_s, .least = 1, .most = 1e6},
+        {"--reports", "evaluations in the run", .integer = &chosen.reports, .least = 1,
+         .most = 1000},
+        {"--checkpoint", "resume from this file, and save it at each report",
+         .text = &chosen.checkpoint},
+        {"--csv", "write the loss curve to this file", .text = &chosen.csv},
+        {"--svg", "draw it in this one", .text = &chosen.svg},
         {0}};
     flags_parse("train",
                 "Trains one model with other processes. Give them all the same flags, except for\n"
                 "--shard, --peers and --listen. Beyond loopback, they need the same HIVE_SECRET.",
                 flags, arguments);
-    return run;
+    return chosen;
 }
 
-static void learn_alone(learner *self, const settings *run, long step) {
-    double rate = run->common.rate * (double)(run->steps - step + 1) / (double)run->steps;
-    for (long batch = 0; batch < run->batches; batch++) {
-        learner_backward(self, (size_t)run->common.batch_size);
-        model_update(&self->net, (float)rate, (size_t)run->common.batch_size);
+static bool open_trainer(training *run) {
+    const settings *chosen = &run->chosen;
+    model *net = &run->self.net;
+    net->momentum = (float)chosen->momentum;
+    hive_tensor weights = learner_weights(&run->self);
+    hive_tensor gradients = {.data = net->gradients, .count = net->count};
+    hive_tensor velocities = {.data = net->velocities, .count = net->count, .name = "velocities"};
+    hive_trainer_config config = {
+        .run = chosen->common.name,
+        .parameters = {&weights, 1},
+        .gradients = {&gradients, 1},
+        .optimizer_state = {&velocities, 1},
+        .mode = (hive_mode)chosen->mode,
+        .target_batch_size = (uint64_t)chosen->target,
+        .local_steps = (int)chosen->batches,
+        .overlap = chosen->overlap,
+        .codec = (hive_codec)chosen->codec,
+        .error_feedback = chosen->error_feedback,
+        .steps = (uint64_t)chosen->steps,
+        .min_peers = (int)(chosen->min_peers ? chosen->min_peers : chosen->common.group_size),
+        .timeout_ms = (int)chosen->wait_s * 1000,
+        .seed = (uint64_t)chosen->common.seed,
+        .checkpoint = chosen->checkpoint};
+    hive_error error;
+    run->trainer = hive_trainer_open(run->self.node, &config, &error);
+    return run->trainer || complain("%s", error.message);
+}
+
+// -- Reports --
+
+static bool report(training *run) {
+    const settings *chosen = &run->chosen;
+    learner_score score = learner_report(&run->self, "step", (long)run->advice.step, chosen->steps);
+    if (!(score.loss < MAX_LOSS)) {
+        return complain("the run has diverged; try a lower --rate");
+    }
+    hive_error error;
+    if (chosen->checkpoint && hive_trainer_save(run->trainer, chosen->checkpoint, &error)) {
+        return complain("%s", error.message);
+    }
+    curve_add(&run->losses, (curve_point){run->advice.step, score.loss, score.accuracy_percent});
+    return curve_write(&run->losses, chosen->csv, curve_print_csv) &&
+           curve_write(&run->losses, chosen->svg, curve_print_svg);
+}
+
+static bool report_is_due(const training *run) {
+    const curve *losses = &run->losses;
+    uint64_t reports = (uint64_t)run->chosen.reports;
+    return losses->count == 0 ||
+           run->advice.step * reports / losses->steps !=
+               losses->points[losses->count - 1].step * reports / losses->steps;
+}
+
+static void report_news(const hive_advice *before, const hive_advice *now) {
+    if (now->action == HIVE_LOADED) {
+        printf("loaded step %" PRIu64 "\n", now->step);
+    }
+    if (now->peers != before->peers) {
+        printf("peers: %zu -> %zu at step %" PRIu64 "\n", before->peers, now->peers, now->step);
     }
 }
 
-static bool average_weights(const learner *self, hive_averager *averager, long step) {
-    hive_tensor weights = learner_weights(self);
-    hive_round_options options = {.tag = (uint64_t)step};
-    hive_op *op = hive_average(averager, &weights, 1, 1.0, &options);
-    hive_status status = hive_wait(op);
-    if (status != HIVE_OK) {
-        complain("step %ld: %s%s", step, hive_op_message(op),
-                 status == HIVE_E_NOT_FINITE ? "; try a lower --rate" : "");
-    }
-    hive_op_free(op);
-    return status == HIVE_OK;
+// -- The loop --
+
+// Leaves the mean gradient of a batch in the model, and returns the batch's size.
+static size_t compute_gradients(training *run) {
+    model *net = &run->self.net;
+    size_t count = (size_t)run->chosen.common.batch_size;
+    memset(net->gradients, 0, net->count * sizeof(float));
+    run->self.random = run->advice.seed;
+    learner_backward(&run->self, count);
+    model_add_scaled(net->gradients, net->gradients, 1 / (float)count - 1, net->count);
+    run->samples += count;
+    return count;
 }
 
-static bool train(learner *self, const settings *run, hive_averager *averager) {
-    learner_report(self, "step", 0, run->steps);
-    for (long step = 1; step <= run->steps; step++) {
-        learn_alone(self, run, step);
-        if (!average_weights(self, averager, step)) {
+// The learning rate falls to zero over the run.
+static void apply_gradients(training *run) {
+    double left = 1 - (double)run->advice.step / (double)run->chosen.steps;
+    model_update(&run->self.net, (float)(run->chosen.common.rate * left), 1);
+}
+
+static bool train(training *run) {
+    size_t samples = 0;
+    for (;;) {
+        hive_advice before = run->advice;
+        hive_error error;
+        if (hive_trainer_next(run->trainer, samples, &run->advice, &error) != HIVE_OK) {
+            return complain("%s", error.message);
+        }
+        report_news(&before, &run->advice);
+        if (run->advice.skipped) {
+            return complain("the gradients are not finite; try a lower --rate");
+        }
+        if (run->advice.action == HIVE_DONE) {
+            return report(run);
+        }
+        if (run->advice.action == HIVE_APPLY) {
+            apply_gradients(run);
+            samples = 0;
+        } else if (!report_is_due(run) || report(run)) {
+            samples = compute_gradients(run);
+        } else {
             return false;
         }
-        if (step * REPORTS / run->steps > (step - 1) * REPORTS / run->steps) {
-            learner_report(self, "step", step, run->steps);
-        }
     }
-    learner_print_hash(self);
-    return true;
-}
-
-static bool join_and_train(learner *self, const settings *run) {
-    // A round without everyone would leave the peers with different models.
-    hive_averager_config group = {.name = run->common.name,
-                                  .group_size = (int)run->common.group_size,
-                                  .min_group_size = (int)run->common.group_size,
-                                  .match_timeout_ms = (int)run->wait_s * 1000};
-    hive_error error;
-    hive_averager *averager = hive_averager_open(self->node, &group, &error);
-    bool trained = averager ? train(self, run, averager) : complain("%s", error.message);
-    hive_averager_close(averager);
-    return trained;
 }
 
 int main(int argc, char **argv) {
-    static learner self;
-    settings run = read_settings(argv + (argc > 0));
-    bool trained = learner_open(&self, &run.common) && join_and_train(&self, &run);
-    learner_close(&self);
+    static training run;
+    run.chosen = read_settings(argv + (argc > 0));
+    run.losses.steps = (uint64_t)run.chosen.steps;
+    bool trained = learner_open(&run.self, &run.chosen.common) && open_trainer(&run) && train(&run);
+    if (trained) {
+        printf("computed %" PRIu64 " examples, and sent %" PRIu64 " bytes\n", run.samples,
+               run.advice.sent_bytes);
+        learner_print_hash(&run.self);
+    }
+    hive_trainer_close(run.trainer);
+    learner_close(&run.self);
     return trained ? EXIT_SUCCESS : EXIT_FAILURE;
 }
