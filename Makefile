@@ -32,7 +32,7 @@ VERSION := $(shell sed -n 's/^.define HIVE_VERSION "\(.*\)"/\1/p' hive.h)
 EXAMPLES := $(wildcard examples/*.c)
 PROGRAMS := $(EXAMPLES:examples/%.c=build/%)
 EXAMPLE_HEADERS := hive.h $(wildcard examples/*.h)
-FUZZ_HEADERS := hive.h $(wildcard fuzz/*.h)
+FUZZ_HEADERS := hive.h examples/contrast.h $(wildcard fuzz/*.h)
 FUZZERS := $(patsubst fuzz/%.c,%,$(shell grep -l LLVMFuzzerTestOneInput fuzz/*.c))
 SOURCES := hive_tests.c $(EXAMPLES) $(wildcard fuzz/*.c examples/bench/*.c .ci/*.c)
 FORMATTED := hive.h $(SOURCES) $(wildcard fuzz/*.h .ci/*.h examples/*.h examples/*.cpp \

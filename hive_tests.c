@@ -17298,6 +17298,50 @@ TEST(federation_survives_any_failed_allocation) {
     }
 }
 
+// >>contrast: the gradient of the neighbours example's loss, against differences of the loss
+
+#include "examples/contrast.h"
+
+// `sets` holds the scores, the historical and the global ones. One score is moved by `step`.
+static double contrast_plain_loss(float sets[3][10], size_t moved, double step) {
+    double products[3] = {0};
+    double squares[3] = {0};
+    for (size_t i = 0; i < 10; i++) {
+        double score = sets[0][i] + (i == moved ? step : 0);
+        for (size_t set = 0; set < 3; set++) {
+            double value = set == 0 ? score : sets[set][i];
+            products[set] += score * value;
+            squares[set] += value * value;
+        }
+    }
+    return 0.5 / 2 *
+           (products[1] / plain_root(squares[0] * squares[1]) -
+            products[2] / plain_root(squares[0] * squares[2]));
+}
+
+TEST(contrast_gradient_matches_central_differences) {
+    FOR_SEEDS(20, 1000) {
+        uint64_t random = test_seed;
+        double scale = test_seed % 2 ? 0.01 : 10;
+        float sets[3][10];
+        float slopes[10] = {0};
+        for (size_t i = 0; i < 30; i++) {
+            sets[i / 10][i % 10] = (float)(scale * (2 * random_unit(&random) - 1));
+        }
+        contrast_add(slopes, sets[0], sets[1], sets[2], 10, 0.5);
+        for (size_t i = 0; i < 10; i++) {
+            double rise = contrast_plain_loss(sets, i, scale * 1e-5) -
+                          contrast_plain_loss(sets, i, -scale * 1e-5);
+            CHECK(distance(slopes[i] * scale, rise / 2e-5) < 1e-6);
+        }
+        const float zeros[10] = {0};
+        float untouched[10] = {0};
+        contrast_add(untouched, zeros, sets[1], sets[2], 10, 0.5);
+        contrast_add(untouched, sets[0], zeros, zeros, 10, 0.5);
+        CHECK(hivei_secrets_equal(untouched, zeros, sizeof zeros));
+    }
+}
+
 // >>troupe: a fixture of split learners that do their tasks by themselves, and the unsplit model
 //
 // Peer i is on node i, and peer 0 serves first. The front is a layer with x / (1 + |x|) after it,

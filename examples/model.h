@@ -197,7 +197,8 @@ static inline void model_first_layer_backward(model *net, const model_example *e
     }
 }
 
-static inline void model_forward(const model *net, const model_example *example, model_pass *pass) {
+// Stops before the softmax, so `pass->probabilities` holds the scores.
+static inline void model_score(const model *net, const model_example *example, model_pass *pass) {
     const float *weights = net->weights;
     model_first_layer(net, example, pass->hidden);
     float *scores = pass->probabilities;
@@ -208,6 +209,10 @@ static inline void model_forward(const model *net, const model_example *example,
             model_add_scaled(scores, row, pass->hidden[unit], net->classes);
         }
     }
+}
+
+static inline void model_forward(const model *net, const model_example *example, model_pass *pass) {
+    model_score(net, example, pass);
     model_softmax(pass, net->classes, example->label);
 }
 
