@@ -7509,7 +7509,8 @@ typedef struct {
 HIVEI_KERNEL(hivei_kernel_products, 8, (hivei_products * into, const void *left, const void *right),
              (into, left, right), {
                  for (size_t i = first; i < end; i++) {
-                     doubles *sum = (doubles *)into->sums + i % (HIVEI_PARTIAL_SUMS / lanes);
+                     doubles *sum =
+                         (doubles *)into->sums + i % ((size_t)HIVEI_PARTIAL_SUMS / lanes);
                      doubles one = ((const doubles *)left)[i];
                      doubles other = ((const doubles *)right)[i];
                      doubles difference = one - other;
@@ -13085,7 +13086,7 @@ static void hivei_link_put(hivei_link *link, hivei_frame frame, hive_bytes body,
     hivei_frame_key *key = &link->handshake.send_key;
     bool bare = frame.type == HIVEI_FRAME_CHUNK && link->handshake.plaintext;
     bool lent = bare && lend && body.size > HIVEI_INBOX_SIZE;
-    size_t head_size = HIVEI_HEADER_SIZE + HIVEI_TAG_SIZE;
+    size_t head_size = (size_t)HIVEI_HEADER_SIZE + HIVEI_TAG_SIZE;
     size_t size = head_size + (lent ? 0 : body.size) + (bare || !body.size ? 0 : HIVEI_TAG_SIZE);
     uint8_t *out = hivei_buffer_reserve(&link->node->allocator, &link->outbox, size);
     if (!out) {
@@ -13332,7 +13333,7 @@ static bool hivei_link_in_chunk(const hivei_link *link) {
 }
 
 static bool hivei_link_read_header(hivei_link *link) {
-    uint8_t *header = hivei_link_take(link, HIVEI_HEADER_SIZE + HIVEI_TAG_SIZE);
+    uint8_t *header = hivei_link_take(link, (size_t)HIVEI_HEADER_SIZE + HIVEI_TAG_SIZE);
     if (!header) {
         return false;
     }
@@ -25033,7 +25034,7 @@ static void hivei_desk_shuffle(hivei_desk *desk, const hivei_class *chosen, size
 // Answers a group with its plan, which is left in `answer`. False means out of memory.
 static bool hivei_desk_seat_group(hivei_desk *desk, const hivei_group_terms *terms,
                                   hivei_ticket **group, size_t count, hivei_buffer *answer) {
-    size_t capacity = HIVEI_ANSWER_BYTES + HIVEI_SEAT_BYTES;
+    size_t capacity = (size_t)HIVEI_ANSWER_BYTES + HIVEI_SEAT_BYTES;
     for (size_t i = 0; i < count; i++) {
         capacity += HIVEI_SEAT_BYTES + group[i]->seat.gather.size;
     }
@@ -30722,7 +30723,8 @@ static void hivei_replica_describe(hivei_replica *replica, hivei_use use, size_t
     char text[HIVEI_MAX_NAME + 1];
     hive_bytes name = hivei_bytes_of_text(tensor.name);
     if (name.size == 0 || use > HIVEI_USE_BUFFER) {
-        bool shown = name.size > 0 && name.size <= HIVEI_MAX_NAME - HIVEI_REPLICA_NAME_BYTES;
+        bool shown =
+            name.size > 0 && name.size <= (size_t)HIVEI_MAX_NAME - HIVEI_REPLICA_NAME_BYTES;
         snprintf(text, sizeof text, "%s.%zu%s%s", prefixes[use], index, shown ? "." : "",
                  shown ? tensor.name : "");
         name = hivei_bytes_of_text(text);
@@ -32174,7 +32176,7 @@ static const char *hivei_trainer_config_problem(const hive_trainer_config *confi
         return "min_peers goes from 0 to 255";
     }
     bool valid = hivei_is_finite(config->outer_rate) && hivei_is_finite(config->outer_momentum) &&
-                 config->outer_rate >= 0 && config->outer_rate <= HIVEI_MAX_OUTER_RATE &&
+                 config->outer_rate >= 0 && config->outer_rate <= (double)HIVEI_MAX_OUTER_RATE &&
                  config->outer_momentum < 1;
     return valid ? NULL : "outer_rate goes from 0 to 100, and outer_momentum must be below 1";
 }
