@@ -1544,7 +1544,9 @@ typedef struct {
 } hive_advice;
 
 // The tensors hold their starting values. The descriptors are copied, and the bytes must stay
-// where they are. NULL on failure. A node has one trainer of a run at a time.
+// where they are. Parameters and buffers must be finite, and their names distinct; those with none
+// are called "parameter.INDEX" and "buffer.INDEX". NULL on failure. A node has one trainer of a run
+// at a time.
 HIVE_API hive_trainer *hive_trainer_open(hive_node *node, const hive_trainer_config *config,
                                          hive_error *error);
 
@@ -1557,8 +1559,9 @@ HIVE_API void hive_trainer_close(hive_trainer *trainer);
 //
 // After HIVE_PENDING, leave the tensors alone, and call it again after each hive_poll; `samples` is
 // ignored until there is an answer. With `background`, hive_fd is ready when it is time to call.
-// HIVE_E_NO_GROUP says that timeout_ms passed with too few peers, and you may call again in the
-// same way. After any other failure but a wrong argument, this peer has left the run.
+// HIVE_E_NO_GROUP says that timeout_ms passed with too few peers or only failed rounds, and you may
+// call again in the same way. After any other failure but a wrong argument, this peer has left the
+// run: HIVE_E_NOT_FINITE says that its parameters have diverged.
 HIVE_API hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice *advice,
                                        hive_error *error);
 
@@ -1571,7 +1574,7 @@ HIVE_API hive_bytes hive_trainer_metadata(const hive_trainer *trainer);
 // Writes a checkpoint, which is also what hive_download gets under the run's name: the tensors,
 // the step, the outer momentum and your metadata. Parameters and buffers keep their own names, and
 // those of the rest start with "hive.". In the local modes the parameters are the last step's.
-// It works after a failure too.
+// It works after a failure too, but refuses parameters that are not finite.
 HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_error *error);
 
 // == Parameter server ============================================================================
@@ -27999,6 +28002,20 @@ static bool hivei_tender_add(hivei_tender *tender, const hivei_prospect *prospec
     return supplier != NULL;
 }
 
+// For a donor that is known already, which is then asked before any listing. If memory is out, a
+// listing finds it.
+static void hivei_tender_introduce(hivei_tender *tender, const hivei_contact *contact) {
+    hivei_prospect prospect = HIVEI_ZERO;
+    size_t count = tender->supplier_count;
+    prospect.contact = *contact;
+    prospect.active = true;
+    prospect.lot = hivei_random64(tender->op->node);
+    if (hivei_tender_add(tender, &prospect) && tender->supplier_count > count) {
+        hivei_supplier_enter(HIVEI_OWNER(tender->suppliers.previous, hivei_supplier, item),
+                             HIVEI_SUPPLIER_IDLE);
+    }
+}
+
 // False if memory is out.
 static bool hivei_tender_merge(hivei_tender *tender, const hive_op *listing) {
     size_t listed = 0;
@@ -28994,15 +29011,15 @@ static bool hivei_lineage_is_young(const hivei_lineage *lineage) {
 
 // Positive if `left` is the better, negative if `right` is, and 0 if there is no telling.
 static int hivei_lineage_compare(const hivei_lineage *left, const hivei_lineage *right) {
-    if ((left->step == 0) != (right->step == 0)) {
-        return left->step > 0 ? 1 : -1;
-    }
-    bool strangers = left->origin != right->origin || left->step == 0;
+    bool strangers = left->origin != right->origin || left->origin == 0;
     if (strangers && left->restored && hivei_lineage_is_young(right)) {
         return 1;
     }
     if (strangers && right->restored && hivei_lineage_is_young(left)) {
         return -1;
+    }
+    if ((left->step == 0) != (right->step == 0)) {
+        return left->step > 0 ? 1 : -1;
     }
     return (left->effort > right->effort) - (left->effort < right->effort);
 }
@@ -29893,8 +29910,7 @@ static void hivei_captain_resign(hivei_captain *captain, hive_status status, hiv
     captain->merged_count = 0;
     hivei_task_cancel(&captain->task);
     hivei_timer_stop(&captain->pause);
-    hivei_op_free(captain->listing);
-    captain->listing = NULL;
+    hivei_op_clear(&captain->listing);
     hivei_buffer_free(&captain->node->allocator, &captain->body);
     hivei_buffer_free(&captain->node->allocator, &captain->message);
 }
@@ -30194,8 +30210,7 @@ static void hivei_team_follow(hivei_team *team, hivei_colleague *leader) {
         }
     }
     leader->failures = 0;
-    hivei_op_free(team->listing);
-    team->listing = NULL;
+    hivei_op_clear(&team->listing);
     hivei_team_report(team);
     hivei_log(team->node, HIVE_LOG_DEBUG, "peer %s is the captain",
               hivei_id_text(&leader->contact.id).text);
@@ -30669,7 +30684,8 @@ static hive_status hivei_replica_start(hivei_replica *replica, const char *path,
                 hivei_replica_load(replica, &file.bundle, &head, &cause) != HIVE_OK)) {
         status = hivei_checkpoint_fail(error, "load", path, &cause);
     } else {
-        replica->lineage.restored = true;
+        // A trainer's own starting values are worth no more for having been saved.
+        replica->lineage.restored |= !head.has_lineage || head.lineage.step > 0;
     }
     if (status == HIVE_OK && !head.has_lineage) {
         replica->lineage.hash = hivei_replica_digest(replica, true);
@@ -30755,6 +30771,15 @@ static bool hivei_replica_add(hivei_replica *replica, const hive_trainer_config 
     return own != NULL;
 }
 
+// So that a save can't fail over the names after the work is done.
+static hive_status hivei_replica_check_names(const hivei_replica *replica, hive_error *error) {
+    hive_bundle state = {hivei_bytes(NULL, 0), replica->state, replica->starts[HIVEI_USE_GRADIENT]};
+    hivei_buffer head = HIVEI_ZERO;
+    hive_status status = hivei_safetensors_make_head(replica->allocator, &head, &state, error);
+    hivei_buffer_free(replica->allocator, &head);
+    return status;
+}
+
 // `replica` is zeroed but for its allocator and SIMD path, and must be freed whatever the outcome.
 // There are as many gradients as parameters, or none.
 static hive_status hivei_replica_open(hivei_replica *replica, const hive_trainer_config *config,
@@ -30785,8 +30810,9 @@ static hive_status hivei_replica_open(hivei_replica *replica, const hive_trainer
         hivei_use use = hivei_replica_use(replica, i);
         made = hivei_replica_add(replica, config, use, i - replica->starts[use]);
     }
-    return made ? hivei_replica_start(replica, config->checkpoint, error)
-                : hivei_fail_memory(error);
+    hive_status status =
+        made ? hivei_replica_check_names(replica, error) : hivei_fail_memory(error);
+    return status == HIVE_OK ? hivei_replica_start(replica, config->checkpoint, error) : status;
 }
 
 static void hivei_replica_free(hivei_replica *replica) {
@@ -31471,8 +31497,7 @@ static void hivei_learner_load_failed(hivei_learner *learner, const hive_error *
     learner->stuck =
         cause->status == HIVE_E_TIMEOUT ||
         (learner->failed_loads >= HIVEI_LOAD_TRIES && spent >= learner->team.captain.stall_timeout);
-    hivei_op_free(learner->download);
-    learner->download = NULL;
+    hivei_op_clear(&learner->download);
     hivei_timer_start(&node->clock, &learner->reload, HIVEI_RELOAD_PAUSE, hivei_learner_end_load);
 }
 
@@ -31481,8 +31506,7 @@ static void hivei_learner_loaded(hivei_learner *learner, const hivei_lineage *li
     hivei_labour none = {0, 0};
     hivei_log(learner->node, HIVE_LOG_INFO, "loaded the run's state at step %llu",
               (unsigned long long)lineage->step);
-    hivei_op_free(learner->download);
-    learner->download = NULL;
+    hivei_op_clear(&learner->download);
     learner->lineage = *lineage;
     learner->packed = none;
     learner->loose = none;
@@ -31501,19 +31525,37 @@ static void hivei_learner_downloaded(hive_op *download) {
     }
 }
 
-static void hivei_learner_load(hivei_learner *learner, hive_bytes body) {
-    hive_id donors[HIVEI_MAX_MATES];
+// The whole run waits for it, so it asks the holders at once, with no lookup. NULL if memory is
+// out.
+static hive_op *hivei_learner_download(hivei_learner *learner, const hivei_contact *holders,
+                                       size_t count) {
+    hive_id ids[HIVEI_MAX_MATES];
+    for (size_t i = 0; i < count; i++) {
+        ids[i] = holders[i].id;
+    }
+    uint64_t size = learner->freight->replica->forms.data_size + HIVEI_MAX_MANIFEST;
     hivei_download_terms terms = HIVEI_ZERO;
+    terms.donors = ids;
+    terms.donor_count = count;
+    terms.options.timeout_ms = learner->config->timeout_ms;
+    terms.options.max_bytes = (size_t)HIVEI_MIN(size, SIZE_MAX);
+    hive_op *op = hivei_download_start(learner->node, learner->config->run, &terms);
+    for (size_t i = 0; i < count && op && hivei_op_pending(op); i++) {
+        hivei_tender_introduce(&((hivei_download *)op)->tender, &holders[i]);
+    }
+    return op;
+}
+
+static void hivei_learner_load(hivei_learner *learner, hive_bytes body) {
+    hivei_contact holders[HIVEI_MAX_MATES];
     hivei_lineage wanted;
     hive_reader reader = hive_reader_make(body.data, body.size);
     hivei_read_fields(&reader, 2);
     hivei_lineage_read(&reader, &wanted);
     size_t listed = hive_read_array(&reader);
-    terms.donor_count = HIVEI_MIN(listed, HIVEI_COUNT(donors));
-    for (size_t i = 0; i < terms.donor_count; i++) {
-        hivei_contact contact;
-        hivei_orders_read_contact(&reader, &contact);
-        donors[i] = contact.id;
+    size_t count = HIVEI_MIN(listed, HIVEI_COUNT(holders));
+    for (size_t i = 0; i < count; i++) {
+        hivei_orders_read_contact(&reader, &holders[i]);
     }
     if (reader.status != HIVE_OK) {
         return;
@@ -31521,15 +31563,10 @@ static void hivei_learner_load(hivei_learner *learner, hive_bytes body) {
     if (!hivei_lineage_equal(&wanted, &learner->wanted)) {
         learner->failed_loads = 0;
     }
-    const hivei_parcel *forms = &learner->freight->replica->forms;
-    terms.donors = donors;
-    terms.options.timeout_ms = learner->config->timeout_ms;
-    terms.options.max_bytes = (size_t)HIVEI_MIN(forms->data_size + HIVEI_MAX_MANIFEST, SIZE_MAX);
     learner->wanted = wanted;
     learner->stuck = false;
-    learner->download =
-        hivei_op_then(hivei_download_start(learner->node, learner->config->run, &terms),
-                      hivei_learner_downloaded, learner);
+    learner->download = hivei_op_then(hivei_learner_download(learner, holders, count),
+                                      hivei_learner_downloaded, learner);
     hivei_learner_enter(learner, HIVEI_PHASE_LOADING);
     if (!learner->download) {
         hivei_learner_fail_memory(learner);
@@ -31689,7 +31726,7 @@ enum {
 
 struct hive_trainer {
     hive_node *node;
-    hive_trainer_config config; // with its defaults filled in, and no tensors or checkpoint
+    hive_trainer_config config; // with its defaults filled in, and stale lists and `checkpoint`
     char run[HIVE_MAX_RUN_BYTES + 1];
     hivei_closer closer;
     hivei_replica replica;
@@ -31809,8 +31846,7 @@ static bool hivei_trainer_absorb(hive_trainer *trainer) {
 
 static void hivei_trainer_watched(hive_op *watch) {
     hive_trainer *trainer = (hive_trainer *)watch->user;
-    hivei_op_free(watch);
-    trainer->watch = NULL;
+    hivei_op_clear(&trainer->watch);
     hivei_learner_stir(&trainer->learner);
 }
 
@@ -32036,14 +32072,12 @@ static void hivei_trainer_shut(hivei_closer *closer) {
     hivei_closer_remove(closer);
     hivei_learner_shut(&trainer->learner);
     hivei_timer_stop(&trainer->patience);
-    hivei_op_free(trainer->watch);
-    trainer->watch = NULL;
+    hivei_op_clear(&trainer->watch);
 }
 
 static void hivei_trainer_quit(hive_trainer *trainer) {
     hivei_trainer_shut(&trainer->closer);
-    hivei_op_free(trainer->learner.download);
-    trainer->learner.download = NULL;
+    hivei_op_clear(&trainer->learner.download);
     hivei_donor_close(trainer->donor);
     trainer->donor = NULL;
     trainer->learner.awaited = false;

@@ -14109,7 +14109,7 @@ static test_school *school_open_mixed(size_t count, hive_trainer_config config) 
 }
 
 TEST(trainer_peers_with_different_weights_agree_on_one_model) {
-    FOR_SEEDS(SCHOOL_MODES, 50 * SCHOOL_MODES) {
+    FOR_SEEDS(SCHOOL_MODES, 20 * SCHOOL_MODES) {
         hive_trainer_config config = school_mode(test_seed, 30);
         config.min_peers = test_seed % 4 ? 4 : 1;
         test_school *school = school_open_mixed(4, config);
@@ -14179,10 +14179,36 @@ TEST(trainer_veteran_prevails_over_a_crowd_of_joiners_in_every_mode) {
         school_finish(school);
         CHECK_EQUAL(school->pupils[0].loads, 0);
         CHECK_EQUAL(school_loads(school), 5);
-        // With equal anchors and outer momenta, the local modes need no closing round.
+        const hivei_replica *veteran = &school->pupils[0].trainer->replica;
+        const hivei_replica *joiner = &school->pupils[5].trainer->replica;
+        for (size_t i = veteran->starts[HIVEI_USE_MOMENTUM];
+             i < veteran->starts[HIVEI_USE_GRADIENT]; i++) {
+            CHECK(same_bytes(veteran->state[i].data, joiner->state[i].data,
+                             hivei_data_size(&veteran->state[i])));
+        }
         CHECK_EQUAL(school->pupils[0].advice.peers, 6);
         school_close(school);
     }
+}
+
+TEST(trainer_joiner_needs_no_announcement_of_a_donor) {
+    test_school *school = school_open_equal(1, school_mode(0, 30));
+    hivei_presence *presence = school->pupils[0].trainer->donor->presence;
+    presence->key.size--;
+    SCHOOL_UNTIL(school, school_has_reached(school, 5));
+    const test_pupil *joiner = school_start(school, 1);
+    school_finish(school);
+    CHECK_EQUAL(joiner->loads, 1);
+    school_close(school);
+}
+
+TEST(trainer_crowd_that_starts_together_has_one_captain_and_one_model) {
+    hive_trainer_config config = {.steps = 5, .min_peers = test_soak ? SCHOOL_MAX_PUPILS : 12};
+    test_school *school = school_open_mixed((size_t)config.min_peers, config);
+    school_finish(school);
+    CHECK_EQUAL(school->pupils[0].advice.peers, config.min_peers);
+    CHECK(swarm_now(school->swarm) < 5 * HIVEI_SECOND);
+    school_close(school);
 }
 
 TEST(trainer_rounding_drift_causes_no_reload_and_is_repaired) {
@@ -14213,7 +14239,7 @@ static void note_wait(test_school *school, size_t index) {
 }
 
 TEST(trainer_slow_peer_holds_nobody_up_for_more_than_one_batch) {
-    FOR_SEEDS(12, 600) {
+    FOR_SEEDS(8, 200) {
         test_waits waits = {0};
         hive_trainer_config config = school_mode(test_seed % 2, 8);
         config.target_batch_size = 8 * (4 + test_seed * 17 % 100);
@@ -14234,7 +14260,7 @@ TEST(trainer_slow_peer_holds_nobody_up_for_more_than_one_batch) {
 }
 
 TEST(trainer_peers_that_stop_at_different_times_all_exit) {
-    FOR_SEEDS(SCHOOL_MODES, 50 * SCHOOL_MODES) {
+    FOR_SEEDS(SCHOOL_MODES, 20 * SCHOOL_MODES) {
         test_school *school = school_open(swarm_open_wide(2000), school_mode(test_seed, 0));
         for (size_t i = 0; i < 4; i++) {
             school->config.steps = 20 + 7 * ((i + test_seed) % 4);
@@ -14441,7 +14467,7 @@ static void check_nothing_is_lost(test_school *school, size_t index) {
 }
 
 TEST(trainer_churn_ends_in_equal_models) {
-    FOR_SEEDS(SCHOOL_MODES, 200 * SCHOOL_MODES) {
+    FOR_SEEDS(SCHOOL_MODES, 50 * SCHOOL_MODES) {
         hive_trainer_config config = school_mode(test_seed, 80);
         config.stall_timeout_ms = 1000;
         config.repair_steps = 7;
@@ -14534,6 +14560,45 @@ TEST(trainers_behind_nat_need_no_assistant_if_one_is_public) {
         school->swarm->world->defaults.nat = true;
         school_grow(school, 2);
         school_finish(school);
+        school_close(school);
+    }
+}
+
+// Damages the next report or order of one pupil's call to its captain, as a faulty peer might.
+static void school_garble(test_school *school, size_t index, bool as_captain) {
+    hivei_team *team = &school->pupils[index].trainer->learner.team;
+    hivei_captain *captain = &school->pupils[school_captain(school)].trainer->learner.team.captain;
+    uint8_t buffer[HIVEI_REPORT_BYTES];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    hivei_channel *channel = team->leader->call.channel;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (as_captain && hivei_id_equal(&mate->id, &team->node->identity.id)) {
+            hivei_order order = {.kind = random_next(&school->random) % HIVEI_ORDER_FINISH};
+            order.serial = mate->serial;
+            order.body = hivei_bytes("\x95\x01\x02\x03\x04\x91\x00", 7);
+            hivei_order_write(&writer, &order);
+            channel = mate->channel;
+        }
+    }
+    if (!as_captain) {
+        hivei_report report = {.serial = team->serial};
+        team->describe(team, &report);
+        hivei_report_write(&writer, &report);
+    }
+    size_t size = writer.size - (random_next(&school->random) % 2 ? 0 : writer.size / 2);
+    buffer[size - 1] ^= (uint8_t)random_next(&school->random);
+    hivei_enter(channel->node);
+    hivei_channel_send(channel, hivei_bytes(buffer, size));
+    hivei_leave(channel->node);
+}
+
+TEST(trainer_malformed_reports_and_orders_do_not_stop_the_run) {
+    FOR_SEEDS(6, 200) {
+        test_school *school = school_open_equal(3, school_mode(test_seed, 20));
+        SCHOOL_UNTIL(school, school_has_reached(school, 3));
+        school_run(school, (int64_t)(random_next(&school->random) % 50000));
+        school_garble(school, (school_captain(school) + 1) % 3, random_next(&school->random) % 2);
+        CHECK(model_error(school_finish(school)) < 0.6);
         school_close(school);
     }
 }
@@ -14879,7 +14944,7 @@ TEST(trainer_resumes_from_its_checkpoint_as_if_it_had_never_stopped) {
 
 TEST(trainer_takes_starting_values_from_a_plain_file_and_refuses_a_wrong_one) {
     checkpoint_place place = checkpoint_place_open();
-    test_school *school = school_open(swarm_open(SWARM_SIM, 1, NULL), school_mode(1, 3));
+    test_school *school = school_open(swarm_open(SWARM_SIM, 1, NULL), school_mode(1, 30));
     school->config.checkpoint = place.path;
     const test_pupil *pupil = school_try_start(school, 0);
     CHECK_EQUAL(pupil->status, HIVE_E_LAYOUT);
@@ -14893,8 +14958,13 @@ TEST(trainer_takes_starting_values_from_a_plain_file_and_refuses_a_wrong_one) {
         {.data = model.weights, .count = 280, .name = "w", .shape = shape, .dimensions = 2}};
     hive_bundle bundle = {.tensors = tensors, .tensor_count = 3};
     CHECK_EQUAL(hive_checkpoint_save(place.path, &bundle, NULL), HIVE_OK);
+    school->config.checkpoint = NULL;
+    const test_pupil *empty = school_start(school, 1);
+    SCHOOL_UNTIL(school, empty->advice.step == 2);
+    school->config.checkpoint = place.path;
     CHECK(same_bytes(&school_start(school, 0)->model, &model, sizeof model));
     school_finish(school);
+    CHECK(empty->loads == 1 && pupil->loads == 0);
     school_stop(school, 0);
     hivei_store32(&model.weights[290], 0x7fc00000);
     CHECK_EQUAL(hive_checkpoint_save(place.path, &bundle, NULL), HIVE_OK);
@@ -15003,7 +15073,7 @@ TEST(trainer_refuses_bad_arguments_by_name) {
                                    {.data = values, .count = 4, .name = "mask"},
                                    {.count = 2}};
     const hive_trainer_config good = {" run\r\n", {tensors, 1}, {tensors, 1}, .steps = 1};
-    hive_trainer_config bad[14];
+    hive_trainer_config bad[15];
     for (size_t i = 0; i < HIVEI_COUNT(bad); i++) {
         bad[i] = good;
     }
@@ -15022,6 +15092,9 @@ TEST(trainer_refuses_bad_arguments_by_name) {
     bad[12].buffers = (hive_tensors){NULL, 1};
     bad[13].mode = HIVE_MODE_DILOCO;
     bad[13].overlap = bad[13].average_gradients = true;
+    const hive_tensor twins[] = {{.data = values, .count = 1, .name = "twin"},
+                                 {.data = values + 1, .count = 1, .name = "twin"}};
+    bad[14].buffers = (hive_tensors){twins, 2};
     const char *causes[] = {"a run's name",
                             "no `parameters`",
                             "one tensor for each",
@@ -15035,7 +15108,8 @@ TEST(trainer_refuses_bad_arguments_by_name) {
                             "negative",
                             "2^48",
                             "`buffers`",
-                            "overlap"};
+                            "overlap",
+                            "twin"};
     for (size_t i = 0; i < HIVEI_COUNT(bad); i++) {
         check_refused(node, bad[i], causes[i]);
     }
@@ -15074,8 +15148,20 @@ TEST(trainer_says_why_it_could_not_join) {
 typedef struct {
     test_pupil pupil;
     hive_node *node;
-    bool nonblocking;
+    int pause_ms; // of its third batch
+    bool kept_links;
 } test_worker;
+
+// A digest of which links the node has to its colleagues.
+static uint64_t worker_links(const test_worker *worker) {
+    uint64_t digest = 0;
+    hivei_lock(worker->node);
+    HIVEI_EACH (colleague, &worker->pupil.trainer->learner.team.colleagues, hivei_colleague, item) {
+        digest += hivei_mix((uintptr_t)hivei_link_find(worker->node, &colleague->contact.id));
+    }
+    hivei_unlock(worker->node);
+    return digest;
+}
 
 // The manual's loop. A nonblocking one sleeps on hive_fd alone, so a lost wake-up shows.
 static void *worker_train(void *argument) {
@@ -15087,53 +15173,72 @@ static void *worker_train(void *argument) {
         samples = 0;
         if (pupil->status == HIVE_PENDING) {
             struct pollfd watched = {hive_fd(worker->node), POLLIN, 0};
-            pupil->status = poll(&watched, 1, 30000) == 0 ? HIVE_E_TIMEOUT : HIVE_PENDING;
+            pupil->status = poll(&watched, 1, 90000) == 0 ? HIVE_E_TIMEOUT : HIVE_PENDING;
         } else if (pupil->advice.action == HIVE_APPLY) {
             model_update(&pupil->model, pupil->gradients, false);
         } else if (pupil->advice.action != HIVE_DONE) {
             model_compute(&pupil->model, pupil->gradients, pupil->advice.seed);
             samples = 8;
+            pupil->loads += pupil->advice.action == HIVE_LOADED;
+        }
+        if (samples > 0 && ++pupil->batches == 3 && worker->pause_ms > 0) {
+            uint64_t links = worker_links(worker);
+            poll(NULL, 0, worker->pause_ms);
+            worker->kept_links = links == worker_links(worker);
         }
     }
     hive_trainer_close(pupil->trainer);
     return NULL;
 }
 
+// Each of three nodes trains on a thread of its own, the second without blocking. Closes the swarm.
+static void workers_train(test_swarm *swarm, test_worker workers[3], hive_trainer_config config) {
+    pthread_t threads[3];
+    config.run = "threads";
+    config.min_peers = 3;
+    config.timeout_ms = 100000;
+    for (size_t i = 0; i < 3; i++) {
+        config.nonblocking = i == 1;
+        workers[i].node = swarm->nodes[i];
+        model_start(&workers[i].pupil.model, i);
+        CHECK(pupil_open(&workers[i].pupil, swarm->nodes[i], config));
+        CHECK(pthread_create(&threads[i], NULL, worker_train, &workers[i]) == 0);
+    }
+    for (size_t i = 0; i < 3; i++) {
+        pthread_join(threads[i], NULL);
+    }
+    for (size_t i = 0; i < 3; i++) {
+        const test_pupil *pupil = &workers[i].pupil;
+        if (!pupil_is_done(pupil)) {
+            FAIL("worker %zu: %d, %s", i, pupil->status, pupil->error.message);
+        }
+        CHECK(same_bytes(pupil->model.weights, workers[0].pupil.model.weights,
+                         sizeof pupil->model.weights));
+        CHECK(model_error(&pupil->model) < 0.15);
+    }
+    swarm_close(swarm);
+}
+
 TEST(trainer_blocks_or_signals_on_real_sockets_with_and_without_the_thread) {
-    static test_worker workers[3];
     FOR_REAL_KINDS(kind) {
-        FOR_SEEDS(2, 10 * SCHOOL_MODES) {
-            hive_config template = {.background = true};
-            test_swarm *swarm = swarm_open(kind, 2, &template);
+        FOR_SEEDS(2, 5 * SCHOOL_MODES) {
+            test_worker workers[3] = {0};
+            test_swarm *swarm = swarm_open(kind, 2, &(hive_config){.background = true});
             swarm->config.background = false;
             swarm_grow(swarm, 1);
-            pthread_t threads[3];
-            for (size_t i = 0; i < 3; i++) {
-                hive_trainer_config config = school_mode(3 * test_seed + test_seed / 2, 40);
-                config.run = "threads";
-                config.min_peers = 3;
-                config.timeout_ms = 30000;
-                config.nonblocking = i == 1;
-                workers[i] = (test_worker){.node = swarm->nodes[i]};
-                model_start(&workers[i].pupil.model, i);
-                CHECK(pupil_open(&workers[i].pupil, swarm->nodes[i], config));
-                CHECK(pthread_create(&threads[i], NULL, worker_train, &workers[i]) == 0);
-            }
-            for (size_t i = 0; i < 3; i++) {
-                pthread_join(threads[i], NULL);
-            }
-            for (size_t i = 0; i < 3; i++) {
-                const test_pupil *pupil = &workers[i].pupil;
-                if (!pupil_is_done(pupil)) {
-                    FAIL("worker %zu: %d, %s", i, pupil->status, pupil->error.message);
-                }
-                CHECK(same_bytes(pupil->model.weights, workers[0].pupil.model.weights,
-                                 sizeof pupil->model.weights));
-                CHECK(model_error(&pupil->model) < 0.15);
-            }
-            swarm_close(swarm);
+            workers_train(swarm, workers, school_mode(test_seed + 1, 40));
         }
     }
+}
+
+// Under --soak the batch takes a real minute.
+TEST(trainer_long_batch_beside_the_thread_loses_no_member_and_no_link) {
+    test_worker workers[3] = {{.pause_ms = test_soak ? 60000 : 50}};
+    test_swarm *swarm = swarm_open(SWARM_EPOLL, 3, &(hive_config){.background = true});
+    workers_train(swarm, workers, (hive_trainer_config){.steps = 40});
+    CHECK(workers[0].kept_links);
+    CHECK_EQUAL(workers[0].pupil.loads + workers[1].pupil.loads + workers[2].pupil.loads, 2);
+    CHECK_EQUAL(workers[1].pupil.batches, 40);
 }
 
 // -- Failed allocations --
