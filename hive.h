@@ -27141,7 +27141,7 @@ struct hive_donor {
     size_t gift_count;
 };
 
-// Whether hivei_donor_give would copy. An op from hivei_donor_next succeeds when this turns true.
+// Whether hive_donor_give would copy. An op from hivei_donor_next succeeds when this turns true.
 static bool hivei_donor_wanted(const hive_donor *donor) {
     return donor->waiting_count > 0 && donor->gift_count < HIVEI_MAX_SNAPSHOTS;
 }
@@ -27439,18 +27439,6 @@ static void hivei_gift_hand_out(hivei_gift *gift) {
     donor->gift_count++;
     hivei_list_append(&donor->gifts, &gift->item);
     hivei_task_queue(&donor->node->slices, &gift->task, hivei_gift_hash);
-}
-
-static hive_status hivei_donor_give(hive_donor *donor, const hive_bundle *state,
-                                    hive_error *error) {
-    hivei_gift *gift = NULL;
-    state = hivei_bundle_or_empty(state);
-    hive_status status = hivei_gift_open(donor, state, &gift, error);
-    if (gift) {
-        hivei_tensors_copy(gift->snapshot.state.tensors, state->tensors, state->tensor_count);
-        hivei_gift_hand_out(gift);
-    }
-    return status;
 }
 
 static void hivei_donor_watch_stop(hive_op *op) {
