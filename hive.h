@@ -1273,7 +1273,7 @@ HIVE_API const hive_id *hive_op_peer(const hive_op *op);
 typedef struct hive_service hive_service;
 
 typedef struct {
-    const char *method; // names that start with "hive." are the library's
+    const char *method; // "match", and names that start with "hive.", are the library's
     bool announce;      // under the key `method`, for hive_list and for calls with no peer
     // Calls that may wait to be pulled; the default is 64. One more is refused with HIVE_E_LIMIT:
     // the newest of the peer that has the most.
@@ -24642,7 +24642,7 @@ static void hivei_roster_explain(const hivei_roster *roster, const hivei_standin
 
 // >>desk: a leader's side of matchmaking, which holds tickets and deals them into groups
 //
-// A ticket is a call to "hive.match" that the leader holds:
+// A ticket is a call to "match" that the leader holds:
 //
 //   request  [key, terms, seat]
 //   terms    [tag, layout hash, group size, least members, window ms, stall ms, settled]
@@ -25166,7 +25166,7 @@ static void hivei_desk_decide(hivei_desk *desk) {
 // listing in case a better one turns up. Only leaders change their mind, so a plan doesn't cross a
 // withdrawal. In a steady group all remember the host, so a round costs one call and no lookup.
 
-#define HIVEI_MATCH_METHOD "hive.match"
+#define HIVEI_MATCH_METHOD "match" // without "hive.", since earlier releases call it so
 #define HIVEI_MATCH_TICK (20 * HIVEI_MILLISECOND)
 #define HIVEI_FIRST_LISTING_PAUSE (20 * HIVEI_MILLISECOND)
 #define HIVEI_LONGEST_LISTING_PAUSE (500 * HIVEI_MILLISECOND)
