@@ -29907,7 +29907,7 @@ static void hivei_captain_resign(hivei_captain *captain, hive_status status, hiv
 //
 // States: seeking -> leading or following -> seeking. A leader that finds a better one follows it.
 //
-//   knock   [terms' hash, established, mates, contact]   a call to "hive.team/RUN"
+//   knock   [terms' hash, seasoned, mates, contact]   a call to "hive.team/RUN"
 //   answer  [elsewhere, the captain to knock at], [outranked] or [differs, terms]
 //   terms   [["mode gradients", ...], layout]
 //
@@ -29966,7 +29966,8 @@ struct hivei_team {
     hivei_table by_id;
     hivei_list colleagues;
     hivei_colleague *leader; // NULL unless it follows
-    uint64_t serial;         // of the last order
+    bool seasoned;   // it has been established since it last followed, though it may seek again now
+    uint64_t serial; // of the last order
 
     hive_op *listing;
     bool listing_counts; // it began after this node's record was put, so newcomers can't miss both
@@ -30189,6 +30190,7 @@ static hive_bytes hivei_team_elsewhere(const hivei_team *team,
 static void hivei_team_follow(hivei_team *team, hivei_colleague *leader) {
     uint8_t buffer[HIVEI_CONTACT_BYTES + 2];
     team->leader = leader;
+    team->seasoned = false;
     team->serial = 0;
     hivei_captain_resign(&team->captain, HIVE_OK, hivei_team_elsewhere(team, buffer));
     HIVEI_EACH (colleague, &team->colleagues, hivei_colleague, item) {
@@ -30276,8 +30278,8 @@ static void hivei_colleague_answered(hivei_call *call, const hive_error *failure
 }
 
 // The higher leads. Between equals, the ids decide.
-static uint64_t hivei_team_rank(bool established, size_t mates, bool reachable) {
-    return (uint64_t)established << 32 | (uint64_t)mates << 1 | reachable;
+static uint64_t hivei_team_rank(bool seasoned, size_t mates, bool reachable) {
+    return (uint64_t)seasoned << 32 | (uint64_t)mates << 1 | reachable;
 }
 
 static void hivei_team_knock(hivei_team *team, hivei_colleague *colleague) {
@@ -30288,7 +30290,7 @@ static void hivei_team_knock(hivei_team *team, hivei_colleague *colleague) {
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     hive_write_array(&writer, 4);
     hive_write_binary(&writer, team->terms_hash, sizeof team->terms_hash);
-    hive_write_bool(&writer, team->captain.established);
+    hive_write_bool(&writer, team->seasoned);
     hive_write_uint(&writer, team->captain.count);
     hivei_orders_write_contact(&writer, &own);
     colleague->call.noted = hivei_colleague_noted;
@@ -30322,6 +30324,7 @@ static void hivei_team_search(hivei_task *task) {
     }
     if (!waits && !team->captain.established) {
         team->captain.established = true;
+        team->seasoned = true;
         hivei_team_report(team);
         hivei_captain_beat(&team->captain);
     }
@@ -30357,7 +30360,7 @@ static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_
     hive_reader reader = hive_reader_make(request.data, request.size);
     hivei_read_fields(&reader, 4);
     hivei_read_exact(&reader, terms_hash, sizeof terms_hash);
-    bool established = hive_read_bool(&reader);
+    bool seasoned = hive_read_bool(&reader);
     size_t mates = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MATES);
     hivei_orders_read_contact(&reader, &contact);
     if (reader.status != HIVE_OK || !hivei_id_equal(&contact.id, hivei_channel_peer(channel))) {
@@ -30369,8 +30372,8 @@ static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_
         hivei_call_reply(channel, hivei_team_elsewhere(team, buffer));
         return;
     }
-    uint64_t own_rank = hivei_team_rank(captain->established, captain->count, !team->node->client);
-    uint64_t rank = hivei_team_rank(established, mates, contact.address.port != 0);
+    uint64_t own_rank = hivei_team_rank(team->seasoned, captain->count, !team->node->client);
+    uint64_t rank = hivei_team_rank(seasoned, mates, contact.address.port != 0);
     hivei_colleague *colleague = hivei_team_greet(team, &contact);
     hivei_team_wake(team);
     if (rank != own_rank ? rank > own_rank : hivei_id_compare(&contact.id, &captain->own.id) > 0) {
@@ -30380,7 +30383,7 @@ static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_
     } else if (captain->count == HIVEI_MAX_MATES) {
         hivei_call_refuse(channel, HIVE_E_DENIED, "the run is at its limit of %d peers",
                           HIVEI_MAX_MATES);
-    } else if (colleague && hivei_captain_enrol(captain, channel, established ? mates : 1)) {
+    } else if (colleague && hivei_captain_enrol(captain, channel, seasoned ? mates : 1)) {
         colleague->is_mate = true;
         hivei_call_cancel(&colleague->call);
     } else {
