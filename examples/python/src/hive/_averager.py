@@ -1,0 +1,112 @@
+"""Averaging of tensors, in place."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
+
+from . import _c, _values
+from ._c import Codec, Role, lib
+from ._node import Handle, Node, Op
+from ._tensors import Borrowed, Tensors
+
+
+@dataclass(frozen=True)
+class Member:
+    id: bytes
+    weight: float
+    gather: Any
+
+
+@dataclass(frozen=True)
+class Round:
+    id: int
+    members: list[Member]
+    own_index: int
+    retries: int
+    sent_bytes: int
+
+
+def _read_member(member: _c.hive_member) -> Member:
+    gather = _c.copy_bytes(member.gather)
+    return Member(bytes(member.id), member.weight, _values.decode(gather) if gather else None)
+
+
+def _read_round(op: int) -> Round:
+    found = lib.hive_op_round(op).contents
+    members = [_read_member(member) for member in found.members[: found.member_count]]
+    return Round(found.id, members, found.own_index, found.retries, found.sent_bytes)
+
+
+class AveragerOptions(TypedDict, total=False):
+    """Fields of hive_averager_config."""
+
+    group_size: int
+    timeout_ms: int
+    min_group_size: int
+    window_ms: int
+    match_timeout_ms: int
+    stall_timeout_ms: int
+    role: Role
+    bandwidth_mbps: float
+    group_bits: str
+    error_feedback: bool
+
+
+class Averager(Handle):
+    """Meets the peers that use the same name, and averages with them."""
+
+    def __init__(self, node: Node, name: str, **options: Unpack[AveragerOptions]) -> None:
+        _c.check_options(options, AveragerOptions)
+        config = _c.fill(_c.hive_averager_config(), name=name, **options)
+        error = _c.hive_error()
+        self._node = node
+        # Ctrl-C may come between an op's start and its Op. Its tensors then stay here.
+        self._unclaimed: list[Borrowed] = []
+        with node._use() as pointer:
+            averager = lib.hive_averager_open(pointer, config, error)
+            if not averager:
+                raise _c.failure(error)
+            super().__init__(node._lock, averager, lib.hive_averager_close, self._unclaimed)
+
+    def average(
+        self,
+        tensors: Tensors,
+        weight: float = 1.0,
+        *,
+        tag: int = 0,
+        codec: Codec = Codec.NONE,
+        gather: object = None,
+    ) -> Round:
+        """Replaces each tensor by the group's weighted mean.
+
+        `tensors` is one tensor, an iterable, or a dict by name. After an error or Ctrl-C, they
+        all hold the result or are all untouched. Only calls with the same `tag` meet. Every
+        member gets the plain value `gather` in its Round.
+        """
+        return self.start(tensors, weight, tag=tag, codec=codec, gather=gather)._finish()
+
+    def start(
+        self,
+        tensors: Tensors,
+        weight: float = 1.0,
+        *,
+        tag: int = 0,
+        codec: Codec = Codec.NONE,
+        gather: object = None,
+    ) -> Op[Round]:
+        """The same, in the background. Leave the tensors alone until the op is done or closed."""
+        borrowed = Borrowed(tensors, codec)
+        for tensor in borrowed.array:
+            if tensor.dimensions == 1:  # so that it matches a C peer's plain array
+                tensor.dimensions = 0
+        value = b"" if gather is None else _values.encode(gather)
+        view = _c.hive_bytes(ctypes.cast(ctypes.c_char_p(value), ctypes.c_void_p), len(value))
+        options = _c.fill(_c.hive_round_options(), tag=tag, gather=view)
+        count = len(borrowed.array)
+        with self._node._use(), self._use() as averager:
+            c_weight = ctypes.c_double(weight)
+            self._unclaimed.append(borrowed)
+            pointer = lib.hive_average(averager, borrowed.array, count, c_weight, options)
+            op = Op(self._node, pointer, _read_round, (borrowed, self))
+            self._unclaimed.pop()
+        return op

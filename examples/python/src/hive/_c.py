@@ -1,0 +1,467 @@
+"""The enums, structs and functions of hive.h, as ctypes sees them. Structs keep their C names."""
+
+import ctypes
+import importlib.util
+import os
+from ctypes import (
+    POINTER,
+    Structure,
+    c_bool,
+    c_char,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int8,
+    c_int64,
+    c_size_t,
+    c_uint8,
+    c_uint64,
+    c_void_p,
+)
+from enum import IntEnum
+from typing import Any, TypeVar
+
+ABI_VERSION = 1
+MAX_DEPTH = 128
+MAX_VALUE_BYTES = 65536
+
+
+class Status(IntEnum):
+    OK = 0
+    PENDING = 1
+    INVALID = -1
+    MEMORY = -2
+    TIMEOUT = -3
+    CANCELLED = -4
+    CLOSED = -5
+    SYSTEM = -6
+    UNREACHABLE = -7
+    DENIED = -8
+    FORMAT = -9
+    LIMIT = -10
+    NOT_FOUND = -11
+    SCHEMA = -12
+    NO_GROUP = -13
+    LAYOUT = -14
+    NOT_FINITE = -15
+    PEER_LOST = -16
+
+
+class Dtype(IntEnum):
+    F32 = 0
+    F16 = 1
+    BF16 = 2
+    F64 = 3
+    I8 = 4
+    U8 = 5
+    I16 = 6
+    U16 = 7
+    I32 = 8
+    U32 = 9
+    I64 = 10
+    U64 = 11
+    BOOL = 12
+    F8_E4M3 = 13
+    F8_E5M2 = 14
+    C64 = 15
+
+
+class Codec(IntEnum):
+    NONE = 0
+    BF16 = 1
+    BITS_16 = 2
+    BITS_8 = 3
+    BITS_4 = 4
+
+
+class Type(IntEnum):
+    NONE = 0
+    NIL = 1
+    BOOL = 2
+    INT = 3
+    UINT = 4
+    FLOAT = 5
+    STRING = 6
+    BINARY = 7
+    ARRAY = 8
+    MAP = 9
+    EXT = 10
+    TIMESTAMP = 11
+
+
+class Role(IntEnum):
+    NODE = 0
+    CLIENT = 1
+    AUX = 2
+
+
+class Mode(IntEnum):
+    GRADIENTS = 0
+    LOCAL_STEPS = 1
+    DILOCO = 2
+
+
+class Action(IntEnum):
+    GO_ON = 0
+    APPLY = 1
+    LOADED = 2
+    DONE = 3
+
+
+class Error(Exception):
+    """A failure that hive.h reports. Its text names the cause."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status = Status(status)
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class hive_error(Structure):
+    _fields_ = (
+        ("status", c_int),
+        ("message", c_char * 256),
+    )
+
+
+class hive_bytes(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("size", c_size_t),
+    )
+
+
+class hive_allocator(Structure):
+    _fields_ = (
+        ("allocate", c_void_p),
+        ("release", c_void_p),
+        ("user", c_void_p),
+    )
+
+
+class hive_id(Structure):
+    _fields_ = (("bytes", c_uint8 * 32),)
+
+
+class hive_writer(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("capacity", c_size_t),
+        ("size", c_size_t),
+        ("status", c_int),
+    )
+
+
+class hive_reader(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("size", c_size_t),
+        ("offset", c_size_t),
+        ("status", c_int),
+        ("problem", c_char_p),
+    )
+
+
+class hive_tensor(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("count", c_size_t),
+        ("dtype", c_int),
+        ("out", c_void_p),
+        ("name", c_char_p),
+        ("shape", POINTER(c_int64)),
+        ("dimensions", c_int),
+        ("codec", c_int),
+    )
+
+
+class hive_tensors(Structure):
+    _fields_ = (
+        ("tensors", POINTER(hive_tensor)),
+        ("count", c_size_t),
+    )
+
+
+class hive_config(Structure):
+    _fields_ = (
+        ("listen", c_char_p),
+        ("peers", c_char_p),
+        ("secret", c_char_p),
+        ("background", c_bool),
+        ("plaintext", c_bool),
+        ("open_swarm", c_bool),
+        ("client", c_bool),
+        ("announce", c_char_p),
+        ("identity_file", c_char_p),
+        ("join_timeout_ms", c_int),
+        ("backend", c_int),
+        ("simd", c_int),
+        ("allowed_ids", POINTER(hive_id)),
+        ("allowed_id_count", c_size_t),
+        ("storage_bytes", c_size_t),
+        ("writer_storage_bytes", c_size_t),
+        ("allocator", hive_allocator),
+        ("log", c_void_p),
+        ("log_user", c_void_p),
+        ("relay_bytes_per_second", c_size_t),
+    )
+
+
+class hive_node_info(Structure):
+    _fields_ = (
+        ("id", hive_id),
+        ("backend", c_int),
+        ("simd", c_int),
+        ("joined", c_bool),
+        ("client", c_bool),
+    )
+
+
+class hive_put_options(Structure):
+    _fields_ = (
+        ("subkey", c_char_p),
+        ("owned", c_bool),
+        ("lifetime_ms", c_int64),
+    )
+
+
+class hive_record(Structure):
+    _fields_ = (
+        ("subkey", c_char_p),
+        ("owned", c_bool),
+        ("value", hive_bytes),
+        ("writer", hive_id),
+        ("version", c_uint64),
+        ("time_left_ms", c_int64),
+    )
+
+
+class hive_aggregator(Structure):
+    _fields_ = (
+        ("rule", c_int),
+        ("faulty", c_int),
+    )
+
+
+class hive_averager_config(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("group_size", c_int),
+        ("timeout_ms", c_int),
+        ("min_group_size", c_int),
+        ("window_ms", c_int),
+        ("match_timeout_ms", c_int),
+        ("stall_timeout_ms", c_int),
+        ("role", c_int),
+        ("bandwidth_mbps", c_double),
+        ("group_bits", c_char_p),
+        ("error_feedback", c_bool),
+        ("aggregator", hive_aggregator),
+    )
+
+
+class hive_round_options(Structure):
+    _fields_ = (
+        ("tag", c_uint64),
+        ("gather", hive_bytes),
+    )
+
+
+class hive_member(Structure):
+    _fields_ = (
+        ("id", hive_id),
+        ("role", c_int),
+        ("weight", c_double),
+        ("gather", hive_bytes),
+        ("share", c_double),
+    )
+
+
+class hive_round(Structure):
+    _fields_ = (
+        ("id", c_uint64),
+        ("members", POINTER(hive_member)),
+        ("member_count", c_size_t),
+        ("own_index", c_size_t),
+        ("retries", c_int),
+        ("sent_bytes", c_uint64),
+        ("received_bytes", c_uint64),
+        ("match_ms", c_double),
+        ("exchange_ms", c_double),
+        ("commit_ms", c_double),
+    )
+
+
+class hive_trainer_config(Structure):
+    _fields_ = (
+        ("run", c_char_p),
+        ("parameters", hive_tensors),
+        ("gradients", hive_tensors),
+        ("optimizer_state", hive_tensors),
+        ("statistics", hive_tensors),
+        ("buffers", hive_tensors),
+        ("mode", c_int),
+        ("target_batch_size", c_uint64),
+        ("repair_steps", c_int),
+        ("local_steps", c_int),
+        ("average_gradients", c_bool),
+        ("overlap", c_bool),
+        ("outer_rate", c_double),
+        ("outer_momentum", c_double),
+        ("codec", c_int),
+        ("error_feedback", c_bool),
+        ("steps", c_uint64),
+        ("min_peers", c_int),
+        ("timeout_ms", c_int),
+        ("stall_timeout_ms", c_int),
+        ("seed", c_uint64),
+        ("checkpoint", c_char_p),
+        ("nonblocking", c_bool),
+    )
+
+
+class hive_advice(Structure):
+    _fields_ = (
+        ("action", c_int),
+        ("step", c_uint64),
+        ("seed", c_uint64),
+        ("skipped", c_bool),
+        ("peers", c_size_t),
+        ("samples", c_uint64),
+        ("sent_bytes", c_uint64),
+    )
+
+
+_WRITER = POINTER(hive_writer)
+_READER = POINTER(hive_reader)
+_ERROR = POINTER(hive_error)
+
+# The result's type, and then those of the arguments.
+_FUNCTIONS: dict[str, list[Any]] = {
+    "hive_write_nil": [None, _WRITER],
+    "hive_write_bool": [None, _WRITER, c_bool],
+    "hive_write_int": [None, _WRITER, c_int64],
+    "hive_write_uint": [None, _WRITER, c_uint64],
+    "hive_write_double": [None, _WRITER, c_double],
+    "hive_write_string": [None, _WRITER, c_char_p, c_size_t],
+    "hive_write_binary": [None, _WRITER, c_char_p, c_size_t],
+    "hive_write_ext": [None, _WRITER, c_int8, c_char_p, c_size_t],
+    "hive_write_array": [None, _WRITER, c_size_t],
+    "hive_write_map": [None, _WRITER, c_size_t],
+    "hive_writer_make": [hive_writer, c_void_p, c_size_t],
+    "hive_reader_make": [hive_reader, c_char_p, c_size_t],
+    "hive_read_type": [c_int, _READER],
+    "hive_read_nil": [None, _READER],
+    "hive_read_bool": [c_bool, _READER],
+    "hive_read_int": [c_int64, _READER],
+    "hive_read_uint": [c_uint64, _READER],
+    "hive_read_double": [c_double, _READER],
+    "hive_read_string": [hive_bytes, _READER],
+    "hive_read_binary": [hive_bytes, _READER],
+    "hive_read_ext": [hive_bytes, _READER, POINTER(c_int8)],
+    "hive_read_array": [c_size_t, _READER],
+    "hive_read_map": [c_size_t, _READER],
+    "hive_open": [c_void_p, POINTER(hive_config), _ERROR],
+    "hive_close": [None, c_void_p],
+    "hive_address": [c_char_p, c_void_p],
+    "hive_info": [hive_node_info, c_void_p],
+    "hive_fd": [c_int, c_void_p],
+    "hive_join": [c_void_p, c_void_p],
+    "hive_next_done": [c_void_p, c_void_p],
+    "hive_op_status": [c_int, c_void_p],
+    "hive_op_message": [c_char_p, c_void_p],
+    "hive_op_free": [None, c_void_p],
+    "hive_dht_put": [c_void_p, c_void_p, c_char_p, c_char_p, c_size_t, POINTER(hive_put_options)],
+    "hive_dht_delete": [c_void_p, c_void_p, c_char_p, POINTER(hive_put_options)],
+    "hive_dht_get_many": [c_void_p, c_void_p, POINTER(c_char_p), c_size_t, c_void_p],
+    "hive_dht_records": [POINTER(hive_record), c_void_p, c_size_t, POINTER(c_size_t)],
+    "hive_averager_open": [c_void_p, c_void_p, POINTER(hive_averager_config), _ERROR],
+    "hive_averager_close": [None, c_void_p],
+    "hive_average": [
+        c_void_p,
+        c_void_p,
+        POINTER(hive_tensor),
+        c_size_t,
+        c_double,
+        POINTER(hive_round_options),
+    ],
+    "hive_op_round": [POINTER(hive_round), c_void_p],
+    "hive_trainer_open": [c_void_p, c_void_p, POINTER(hive_trainer_config), _ERROR],
+    "hive_trainer_close": [None, c_void_p],
+    "hive_trainer_next": [c_int, c_void_p, c_size_t, POINTER(hive_advice), _ERROR],
+    "hive_trainer_save": [c_int, c_void_p, c_char_p, _ERROR],
+}
+
+
+def load(path: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    version = library.hive_abi_version()
+    if version != ABI_VERSION:
+        raise ImportError(
+            f"{path} has ABI version {version}, and this package needs {ABI_VERSION}: "
+            "install both from one release of hive.h"
+        )
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(library, name)
+        function.restype = result
+        function.argtypes = arguments
+    return library
+
+
+def _find_library() -> str:
+    found = importlib.util.find_spec("hive._library")
+    if not found or not found.origin:
+        raise ImportError(
+            f"{os.path.dirname(__file__)} has no compiled library: install the package with pip"
+        )
+    return found.origin
+
+
+lib = load(_find_library())
+
+
+def c_string(name: str, text: str | os.PathLike[str]) -> bytes:
+    if not isinstance(text, str | os.PathLike):
+        raise TypeError(f"{name} must be a str, not {type(text).__name__}")
+    data = text.encode(errors="surrogateescape") if isinstance(text, str) else os.fsencode(text)
+    if b"\0" in data:
+        raise ValueError(f"{name} holds a zero byte")
+    return data
+
+
+def check_options(options: Any, known: Any) -> None:
+    """`known` is the TypedDict that lists them."""
+    for name in options:
+        if name not in known.__annotations__:
+            raise TypeError(f"{name!r} is not one of {', '.join(known.__annotations__)}")
+
+
+AnyStruct = TypeVar("AnyStruct", bound=Structure)
+
+
+def fill(struct: AnyStruct, **values: Any) -> AnyStruct:
+    """Sets the fields that are not None, and refuses what ctypes would silently cut short."""
+    types = {field[0]: field[1] for field in struct._fields_}
+    for name, value in values.items():
+        if value is None:
+            continue
+        if types[name] is c_char_p:
+            setattr(struct, name, c_string(name, value))
+            continue
+        try:
+            setattr(struct, name, value)
+        except TypeError as error:
+            raise TypeError(f"{name}: {error}") from None
+        if isinstance(getattr(struct, name), int) and getattr(struct, name) != value:
+            raise ValueError(f"{name} can't be {value!r}")
+    return struct
+
+
+def failure(error: hive_error) -> Error:
+    return Error(error.status, error.message.decode(errors="replace"))
+
+
+def copy_bytes(view: hive_bytes) -> bytes:
+    return ctypes.string_at(view.data, view.size) if view.size else b""

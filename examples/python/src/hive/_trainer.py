@@ -1,0 +1,107 @@
+"""The trainer, for any framework whose tensors NumPy or torch can view."""
+
+import os
+from dataclasses import dataclass
+from typing import TypedDict, Unpack
+
+from . import _c
+from ._c import Action, Codec, Mode, Status, lib
+from ._node import Handle, Node
+from ._tensors import Borrowed, Tensors
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A hive_advice."""
+
+    action: Action
+    step: int
+    seed: int
+    skipped: bool
+    peers: int
+    samples: int
+    sent_bytes: int
+
+
+class TrainerOptions(TypedDict, total=False):
+    """Fields of hive_trainer_config."""
+
+    mode: Mode
+    target_batch_size: int
+    repair_steps: int
+    local_steps: int
+    average_gradients: bool
+    overlap: bool
+    outer_rate: float
+    outer_momentum: float
+    codec: Codec
+    error_feedback: bool
+    steps: int
+    min_peers: int
+    timeout_ms: int
+    stall_timeout_ms: int
+    seed: int
+    checkpoint: str | os.PathLike[str] | None
+
+
+class Trainer(Handle):
+    """Tells a loop what to do next. The tensors must stay where they are: change them in place."""
+
+    def __init__(
+        self,
+        node: Node,
+        run: str,
+        parameters: Tensors,
+        gradients: Tensors = (),
+        *,
+        optimizer_state: Tensors = (),
+        buffers: Tensors = (),
+        **options: Unpack[TrainerOptions],
+    ) -> None:
+        _c.check_options(options, TrainerOptions)
+        borrowed = {
+            "parameters": Borrowed(parameters),
+            "gradients": Borrowed(gradients),
+            "optimizer_state": Borrowed(optimizer_state),
+            "buffers": Borrowed(buffers),
+        }
+        lists = {name: tensors.list for name, tensors in borrowed.items()}
+        config = _c.fill(_c.hive_trainer_config(), run=run, nonblocking=True, **lists, **options)
+        error = _c.hive_error()
+        self._node = node
+        with node._use() as pointer:
+            trainer = lib.hive_trainer_open(pointer, config, error)
+            if not trainer:
+                raise _c.failure(error)
+            super().__init__(node._lock, trainer, lib.hive_trainer_close, borrowed)
+
+    def next(self, samples: int = 0) -> Advice:
+        """Call it first, after each batch with its size, and after each Action.APPLY."""
+        if not 0 <= samples <= 2**48:
+            raise ValueError(f"samples goes from 0 to 2**48, not {samples}")
+        found = _c.hive_advice()
+        error = _c.hive_error()
+        while True:
+            with self._use() as trainer:
+                status = lib.hive_trainer_next(trainer, samples, found, error)
+            if status != Status.PENDING:
+                break
+            self._node._sleep()
+        if status != Status.OK:
+            raise _c.failure(error)
+        return Advice(
+            Action(found.action),
+            found.step,
+            found.seed,
+            found.skipped,
+            found.peers,
+            found.samples,
+            found.sent_bytes,
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file, which the option `checkpoint` resumes from."""
+        error = _c.hive_error()
+        with self._use() as trainer:
+            if lib.hive_trainer_save(trainer, _c.c_string("path", path), error) != Status.OK:
+                raise _c.failure(error)

@@ -1,0 +1,90 @@
+"""Averaging of NumPy arrays, among Python peers and with a C peer."""
+
+import gc
+import subprocess
+import weakref
+
+import numpy as np
+
+import hive
+from hive import Status
+from support import ROOT, TIMEOUT_SECONDS, Case
+
+
+class AveragerTest(Case):
+    def test_the_weighted_mean_is_written_in_place(self):
+        first, second = self.averagers(2)
+        for dtype in (np.float16, np.float32, np.float64):
+            whole = np.zeros((4, 3), dtype)
+            mine = {"rows": whole[1:3], "scalar": np.zeros((), dtype), "empty": whole[:0]}
+            theirs = {name: np.full_like(array, 8) for name, array in mine.items()}
+            op = second.start(theirs, 3, gather={"a": 1})
+            result = first.average(mine)
+            self.assertEqual(op.wait().id, result.id)
+            self.assertEqual(whole.tolist(), [[0] * 3, [6] * 3, [6] * 3, [0] * 3])
+            self.assertEqual(theirs["scalar"], 6)
+            other = result.members[1 - result.own_index]
+            self.assertEqual((other.weight, other.gather), (3, {"a": 1}))
+
+    def test_a_codec_sends_less_and_leaves_the_same_bits(self):
+        first, second = self.averagers(2)
+        mine, theirs = np.random.default_rng(1).random((2, 10_000), np.float32)
+        mean = (mine + theirs) / 2
+        op = second.start(theirs, codec=hive.Codec.BITS_8)
+        self.assertLess(first.average(mine, codec=hive.Codec.BITS_8).sent_bytes, mine.nbytes / 3)
+        op.wait()
+        self.assertEqual(mine.tobytes(), theirs.tobytes())
+        np.testing.assert_allclose(mine, mean, atol=0.01)
+
+    def test_a_c_peer_averages_with_a_python_peer(self):
+        (node,) = self.swarm(1)
+        values = np.array([1, 2, 3], np.float32)
+        with hive.Averager(node, "example", group_size=2) as averager:
+            op = averager.start(values)
+            command = [ROOT / "build/average", "3", node.address]
+            output = subprocess.check_output(command, text=True, timeout=TIMEOUT_SECONDS)
+            op.wait()
+        self.assertEqual(output.splitlines()[-1], "2 4 6")
+        self.assertEqual(values.tolist(), [2, 4, 6])
+
+    def test_what_cannot_be_written_in_place_is_refused(self):
+        averager, _ = self.averagers(2)
+        for error, text, tensors in [
+            (ValueError, "tensor 'a' is not contiguous", {"a": np.zeros((2, 2)).T}),
+            (ValueError, "aligned", np.zeros(9, np.uint8)[1:].view(np.float64)),
+            (ValueError, "read-only", np.frombuffer(bytes(8))),
+            (TypeError, ">f4", np.zeros(2, ">f4")),
+            (TypeError, "tensor 0 is a float", [1.0]),
+            (hive.Error, "i32", np.zeros(2, np.int32)),
+            (hive.Error, "dimensions", np.zeros((1,) * 9)),
+        ]:
+            self.assertRaisesRegex(error, text, averager.average, tensors)
+
+    def test_an_op_keeps_its_tensors_alive_until_it_is_dropped(self):
+        averager, _ = self.averagers(2)
+        values = np.zeros(3)
+        alive = weakref.ref(values)
+        op = averager.start(values)
+        del values
+        gc.collect()
+        self.assertIsNotNone(alive())
+        del op
+        self.assertIsNone(alive())
+
+    def test_closing_the_averager_ends_its_ops(self):
+        averager, _ = self.averagers(2)
+        op = averager.start(np.zeros(3))
+        averager.close()
+        with self.assertFails(Status.CLOSED):
+            op.wait()
+
+    def test_ctrl_c_cancels_a_round_and_the_next_one_works(self):
+        first, second = self.averagers(2)
+        values = np.ones(3)
+        with self.assertInterrupted():
+            first.average(values, tag=1)
+        self.assertEqual(values.tolist(), [1, 1, 1])
+        op = second.start(np.full(3, 3.0), tag=2)
+        first.average(values, tag=2)
+        op.wait()
+        self.assertEqual(values.tolist(), [2, 2, 2])
