@@ -320,6 +320,16 @@
 // trusted to be honest, about their battery too: only wrong shapes and values that are not finite
 // are refused. Any member can announce a server.
 //
+// WATCHING A NODE
+//
+// hive_stats names and counts peers, records, bytes, rounds, retries and refusals by cause:
+//
+//     hive_stat stats[64];
+//     size_t stat_count = hive_stats(node, stats, 64);
+//     for (size_t i = 0; i < stat_count && i < 64; i++) {
+//         printf("%s %llu\n", stats[i].name, (unsigned long long)stats[i].value);
+//     }
+//
 // BUILDING
 //
 // The implementation is large, so give it a file of its own that seldom changes. `make install`
@@ -524,6 +534,7 @@
 //   director   the server's role in split learning, which runs rounds of passes over the cast
 //   usher      finds a split learner's server, follows the role as it moves, and replaces a lost one
 //   split      opens a split learner, and runs its roles while the user waits for a task
+//   stats      gathers what the other sections count, by name
 //   node       opens and closes a node
 
 #ifndef HIVE_H
@@ -1883,6 +1894,48 @@ HIVE_API hive_op *hive_split_next(hive_split *split, const hive_split_result *re
 
 // Of a hive_split_next op that succeeded; otherwise NULL. It lives as long as the op.
 HIVE_API const hive_split_task *hive_op_split_task(const hive_op *op);
+
+// == Statistics ==================================================================================
+
+typedef struct {
+    const char *name; // static
+    uint64_t value;
+} hive_stat;
+
+// Fills in up to `capacity` figures, all from one instant, and returns how many there are. A name
+// keeps its place and its meaning, and later versions only add more. The first five are levels, and
+// the rest count from hive_open.
+//
+//   peers                   in the routing table, as hive_dht_peers lists them
+//   peers_silent            those of them that have not answered lately
+//   links                   TCP connections and tunnels, with those in their handshake
+//   records                 held here
+//   record_bytes            what they count against `storage_bytes`
+//   bytes_sent              over UDP and TCP, without the headers of those
+//   bytes_received
+//   datagrams_sent
+//   datagrams_received
+//   datagrams_resent        requests that were repeated for want of an answer
+//   rounds_committed        of averagers, trainers and assistants
+//   rounds_failed           not those that were cancelled, passed timeout_ms, or found no group
+//   rounds_retried          times that a round went again, or back to matching
+//
+// Refusals, by cause:
+//
+//   datagrams_foreign       junk, or of another secret or version
+//   datagrams_forged        a member's header on a body that fails its seal or is malformed
+//   datagrams_replayed      requests that had come before
+//   datagrams_over_rate     their address sent too many
+//   links_denied            handshakes that failed: junk, a hang-up, a wrong secret or key
+//   links_damaged           open links that ended at a forged or malformed frame
+//   links_evicted           closed to make room for another
+//   calls_malformed
+//   calls_unknown           for a method or a state that is not here
+//   calls_over_limit        too large, or past a queue or a rate
+//   records_invalid         malformed, forged, or from a writer who is not allowed
+//   records_over_quota      past a storage quota, or into a full dictionary
+//   records_against_schema  left out of gets
+HIVE_API size_t hive_stats(const hive_node *node, hive_stat *stats, size_t capacity);
 
 #ifdef __cplusplus
 }
@@ -10892,6 +10945,26 @@ typedef struct {
     int64_t wakes_at;
 } hivei_background;
 
+// What later sections count for hive_stats, whose contract explains each field.
+typedef struct {
+    uint64_t bytes_sent;
+    uint64_t bytes_received;
+    uint64_t datagrams_received;
+    uint64_t datagrams_resent;
+    uint64_t datagrams_foreign;
+    uint64_t datagrams_forged;
+    uint64_t datagrams_replayed;
+    uint64_t links_denied;
+    uint64_t links_damaged;
+    uint64_t links_evicted;
+    uint64_t calls_malformed;
+    uint64_t calls_unknown;
+    uint64_t calls_over_limit;
+    uint64_t rounds_committed;
+    uint64_t rounds_failed;
+    uint64_t rounds_retried;
+} hivei_stats;
+
 struct hive_node {
     hive_allocator allocator;
     hivei_io *io;
@@ -10915,6 +10988,7 @@ struct hive_node {
     unsigned cpu_features;
     void (*log)(hive_log_level level, const char *line, void *user);
     void *log_user;
+    hivei_stats stats;
 
     hivei_clock clock;    // real time: for lifetimes, renewals and the user's deadlines
     hivei_clock patience; // stands still while the node isn't polled: for blaming peers
@@ -12191,6 +12265,7 @@ static hivei_datagram_header hivei_datagram_begin(const hive_node *node, hivei_d
 static void hivei_datagram_emit(hive_node *node, const hivei_address *to, const void *data,
                                 size_t size) {
     node->datagrams->sent++;
+    node->stats.bytes_sent += size;
     node->io->send_datagram(node->io, node->datagram_socket, to, hivei_bytes(data, size));
 }
 
@@ -12324,7 +12399,7 @@ static void hivei_exchange_expired(hivei_timer *timer) {
         return;
     }
     if (!hivei_peer_is_suspect(peer, &exchange->hint)) {
-        hivei_exchange_send(exchange);
+        node->stats.datagrams_resent += hivei_exchange_send(exchange);
     }
     hivei_exchange_wait(exchange);
     if (exchange->timeouts <= 2) {
@@ -12396,6 +12471,7 @@ static bool hivei_datagram_open(hive_node *node, const hivei_peer *peer, hivei_a
     const hivei_datagram_header *header = arrival->header;
     bool is_reply = header->kind == HIVEI_DATAGRAM_REPLY;
     if (arrival->size < sizeof *header + HIVEI_TAG_SIZE) {
+        node->stats.datagrams_forged++;
         return false;
     }
     uint8_t *body = node->datagrams->buffer + sizeof *header;
@@ -12417,6 +12493,7 @@ static bool hivei_datagram_open(hive_node *node, const hivei_peer *peer, hivei_a
     if (!hivei_address_is_dialable(&arrival->announced)) {
         arrival->announced.port = 0;
     }
+    node->stats.datagrams_forged += reader.status != HIVE_OK;
     return reader.status == HIVE_OK;
 }
 
@@ -12517,8 +12594,11 @@ static void hivei_datagram_on_request(hive_node *node, hivei_peer *peer, hivei_a
         peer->highest = 0;
         peer->window = 0;
     }
-    if (!hivei_datagram_is_first(peer, arrival->counter) ||
-        !hivei_datagram_admit(node, &arrival->from, HIVEI_SENDER_PROVED)) {
+    if (!hivei_datagram_is_first(peer, arrival->counter)) {
+        node->stats.datagrams_replayed++;
+        return;
+    }
+    if (!hivei_datagram_admit(node, &arrival->from, HIVEI_SENDER_PROVED)) {
         return;
     }
     if (arrival->announced.port != 0 &&
@@ -12624,6 +12704,7 @@ static void hivei_datagram_dispatch(hive_node *node, const hivei_address *from, 
     hivei_datagram_check(node->datagrams, header, check);
     bool is_member = hivei_secrets_equal(check, header->check, sizeof check) &&
                      header->version == HIVEI_DATAGRAM_VERSION;
+    node->stats.datagrams_foreign += !is_member;
     if (header->kind == HIVEI_DATAGRAM_WHO) {
         hivei_datagram_on_who(node, &arrival, is_member);
     } else if (header->kind <= (is_member ? HIVEI_DATAGRAM_HERE : HIVEI_DATAGRAM_OTHER_SECRET)) {
@@ -12641,9 +12722,13 @@ static void hivei_datagram_received(hivei_request *request) {
     bool same_pass = datagrams->received_at == node->patience.now;
     datagrams->received_in_pass = same_pass ? datagrams->received_in_pass + 1 : 1;
     datagrams->received_at = node->patience.now;
+    node->stats.datagrams_received += request->result >= 0;
+    node->stats.bytes_received += (uint64_t)HIVEI_MAX(request->result, 0);
     if (request->result >= (int64_t)sizeof(hivei_datagram_header) &&
         request->result <= HIVEI_DATAGRAM_BYTES) {
         hivei_datagram_dispatch(node, &request->address, (size_t)request->result);
+    } else if (request->result >= 0) {
+        node->stats.datagrams_foreign++;
     }
     hivei_submit(node, request, hivei_datagram_received);
     // A caller that polls once a training step must get through more than one datagram a poll.
@@ -13027,6 +13112,13 @@ static void hivei_link_end_strangeness(hivei_link *link) {
     link->stranger = false;
 }
 
+static void hivei_link_count_end(const hivei_link *link, hive_status status) {
+    hivei_stats *stats = &link->node->stats;
+    bool at_fault = status == HIVE_E_DENIED || status == HIVE_E_FORMAT;
+    stats->links_denied += at_fault && link->state != HIVEI_LINK_OPEN;
+    stats->links_damaged += at_fault && link->state == HIVEI_LINK_OPEN;
+}
+
 // Stops all I/O at once. The user hears of it from a task.
 static void hivei_link_fail(hivei_link *link, hive_status status, const char *problem) {
     hive_node *node = link->node;
@@ -13036,6 +13128,7 @@ static void hivei_link_fail(hivei_link *link, hive_status status, const char *pr
     hivei_text address = hivei_address_text(&link->peer.address);
     hivei_fail(&link->error, status, "%s: %s", link->tunnelled ? "through a relay" : address.text,
                problem);
+    hivei_link_count_end(link, status);
     link->state = HIVEI_LINK_DEAD;
     hivei_retract(node, &link->send);
     hivei_retract(node, &link->receive);
@@ -13144,6 +13237,7 @@ static void hivei_link_aim_send(hivei_link *link) {
 
 static void hivei_link_count_sent(hivei_link *link) {
     int64_t result = link->send.result;
+    link->node->stats.bytes_sent += link->tunnelled ? 0 : (uint64_t)HIVEI_MAX(result, 0);
     if (result == -EPIPE || result == -ECONNRESET) {
         // The peer's last words may still be unread, so it is the receive that ends the link.
         result = (int64_t)(link->batch_size - link->batch_sent);
@@ -13421,6 +13515,7 @@ static void hivei_link_count_received(hivei_link *link) {
         hivei_link_fail_io(link, link->receive.result);
         return;
     }
+    link->node->stats.bytes_received += link->tunnelled ? 0 : (uint64_t)link->receive.result;
     size_t direct = HIVEI_MIN((size_t)link->receive.result, hivei_link_direct_size(link));
     link->placed += direct;
     link->inbox_end += (size_t)link->receive.result - direct;
@@ -13527,6 +13622,7 @@ static bool hivei_links_evict(hivei_links *links, bool only_strangers) {
         }
     }
     if (victim) {
+        links->node->stats.links_evicted++;
         hivei_link_fail(victim, HIVE_E_LIMIT, "closed to make room for another link");
     }
     return victim != NULL;
@@ -14571,6 +14667,15 @@ static void hivei_call_reply(hivei_channel *channel, hive_bytes reply) {
     hivei_channel_close(channel, HIVE_OK, reply);
 }
 
+static void hivei_call_count_refusal(const hivei_channel *channel, hive_status status) {
+    if (channel) {
+        hivei_stats *stats = &channel->node->stats;
+        stats->calls_malformed += status == HIVE_E_FORMAT;
+        stats->calls_unknown += status == HIVE_E_NOT_FOUND;
+        stats->calls_over_limit += status == HIVE_E_LIMIT;
+    }
+}
+
 HIVEI_PRINTF(3)
 static void hivei_call_refuse(hivei_channel *channel, hive_status status, const char *format, ...) {
     hive_error refusal;
@@ -14578,6 +14683,7 @@ static void hivei_call_refuse(hivei_channel *channel, hive_status status, const 
     va_start(arguments, format);
     hivei_format(&refusal, format, arguments);
     va_end(arguments);
+    hivei_call_count_refusal(channel, status);
     hivei_channel_close(channel, status, hivei_bytes_of_text(refusal.message));
 }
 
@@ -22309,6 +22415,7 @@ static void hivei_visit_end(hivei_visit *visit, const hive_error *outcome) {
 static void hivei_visit_refuse(hivei_visit *visit, hive_status status, const char *message) {
     hive_error refusal;
     hivei_fail(&refusal, status, "%s", message);
+    hivei_call_count_refusal(visit->conduit.channel, status);
     hivei_visit_end(visit, &refusal);
 }
 
@@ -24176,6 +24283,14 @@ static void hivei_round_shrink(hivei_round *round) {
 
 static void hivei_round_begin(hivei_round *round);
 
+static void hivei_round_end(hivei_round *round, hivei_round_outcome outcome) {
+    hivei_stats *stats = &round->node->stats;
+    stats->rounds_committed += outcome == HIVEI_ROUND_COMMITTED;
+    stats->rounds_failed += outcome == HIVEI_ROUND_FAILED;
+    stats->rounds_retried += outcome == HIVEI_ROUND_DISSOLVED;
+    round->ended(round, outcome);
+}
+
 static void hivei_round_conclude(hivei_round *round, hivei_decision decision) {
     // Nobody can count on a node that has said nothing of a result and heard from no one.
     bool took_part = round->heard_anyone || hivei_round_own(round)->whole ||
@@ -24185,23 +24300,24 @@ static void hivei_round_conclude(hivei_round *round, hivei_decision decision) {
         hivei_round_report_lost(round);
     }
     if (decision == HIVEI_DECISION_COMMIT) {
-        round->ended(round, HIVEI_ROUND_COMMITTED);
+        hivei_round_end(round, HIVEI_ROUND_COMMITTED);
     } else if (decision == HIVEI_DECISION_AGAIN) {
         hivei_round_shrink(round);
         round->retries++;
         if (hivei_plan_can_run(&round->plan)) {
+            round->node->stats.rounds_retried++;
             hivei_round_begin(round);
         } else {
-            round->ended(round, HIVEI_ROUND_DISSOLVED);
+            hivei_round_end(round, HIVEI_ROUND_DISSOLVED);
         }
     } else if (round->failed) {
-        round->ended(round, HIVEI_ROUND_FAILED);
+        hivei_round_end(round, HIVEI_ROUND_FAILED);
     } else {
         hive_error cause = round->error;
         hivei_fail(&round->error, HIVE_E_PEER_LOST, "no majority of the group is left: %s",
                    cause.message);
-        round->ended(round,
-                     took_part || round->retries ? HIVEI_ROUND_FAILED : HIVEI_ROUND_DISSOLVED);
+        hivei_round_end(round,
+                        took_part || round->retries ? HIVEI_ROUND_FAILED : HIVEI_ROUND_DISSOLVED);
     }
 }
 
@@ -24209,7 +24325,7 @@ static void hivei_round_run(hivei_task *task) {
     hivei_round *round = HIVEI_OWNER(task, hivei_round, task);
     if (round->failed && (!round->voters || !round->allreduce.flows)) {
         hivei_round_wind_up(round, HIVEI_DECISION_OUT);
-        round->ended(round, HIVEI_ROUND_FAILED);
+        hivei_round_end(round, HIVEI_ROUND_FAILED);
         return;
     }
     if (round->decision == HIVEI_DECISION_NONE) {
@@ -37833,6 +37949,52 @@ hive_op *hive_split_next(hive_split *split, const hive_split_result *result) {
 const hive_split_task *hive_op_split_task(const hive_op *op) {
     bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_split_op_kind;
     return known ? &((const hivei_cut_op *)op)->task : NULL;
+}
+
+// >>stats: gathers what the other sections count, by name
+
+size_t hive_stats(const hive_node *node, hive_stat *stats, size_t capacity) {
+    hivei_lock(node);
+    size_t peers = 0;
+    size_t silent = 0;
+    const hivei_route *routes = hivei_routes(node->dht, &peers);
+    for (size_t i = 0; i < peers; i++) {
+        silent += routes[i].peer->failures > 0;
+    }
+    const hivei_store *store = &node->dht->store;
+    const hivei_stats *counted = &node->stats;
+    // Programs may rely on the order, so a new figure goes last.
+    const hive_stat all[] = {
+        {"peers", peers},
+        {"peers_silent", silent},
+        {"links", node->links->count},
+        {"records", store->record_count},
+        {"record_bytes", store->bytes},
+        {"bytes_sent", counted->bytes_sent},
+        {"bytes_received", counted->bytes_received},
+        {"datagrams_sent", node->datagrams->sent},
+        {"datagrams_received", counted->datagrams_received},
+        {"datagrams_resent", counted->datagrams_resent},
+        {"rounds_committed", counted->rounds_committed},
+        {"rounds_failed", counted->rounds_failed},
+        {"rounds_retried", counted->rounds_retried},
+        {"datagrams_foreign", counted->datagrams_foreign},
+        {"datagrams_forged", counted->datagrams_forged},
+        {"datagrams_replayed", counted->datagrams_replayed},
+        {"datagrams_over_rate", node->datagrams->over_rate},
+        {"links_denied", counted->links_denied},
+        {"links_damaged", counted->links_damaged},
+        {"links_evicted", counted->links_evicted},
+        {"calls_malformed", counted->calls_malformed},
+        {"calls_unknown", counted->calls_unknown},
+        {"calls_over_limit", counted->calls_over_limit},
+        {"records_invalid", store->invalid},
+        {"records_over_quota", store->over_quota},
+        {"records_against_schema", node->dht->against_schema},
+    };
+    hivei_unlock(node);
+    hivei_copy(stats, all, HIVEI_MIN(capacity, HIVEI_COUNT(all)) * sizeof *all);
+    return HIVEI_COUNT(all);
 }
 
 // >>node: opens and closes a node

@@ -18565,6 +18565,171 @@ TEST(split_messages_are_read_within_their_limits) {
     }
 }
 
+// >>stats: each figure moves with its cause, and with no other
+
+static uint64_t stat_of(const hive_node *node, const char *name) {
+    hive_stat stats[64];
+    size_t count = hive_stats(node, stats, HIVEI_COUNT(stats));
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(stats[i].name, name) == 0) {
+            return stats[i].value;
+        }
+    }
+    FAIL("no figure is called %s", name);
+}
+
+TEST(stats_keep_their_names_and_order_and_fill_only_what_fits) {
+    static const char promised[] =
+        "peers peers_silent links records record_bytes bytes_sent bytes_received datagrams_sent "
+        "datagrams_received datagrams_resent rounds_committed rounds_failed rounds_retried "
+        "datagrams_foreign datagrams_forged datagrams_replayed datagrams_over_rate links_denied "
+        "links_damaged links_evicted calls_malformed calls_unknown calls_over_limit "
+        "records_invalid records_over_quota records_against_schema ";
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    hive_stat stats[64] = {0};
+    size_t count = hive_stats(swarm->nodes[0], NULL, 0);
+    CHECK_EQUAL(hive_stats(swarm->nodes[0], stats, 2), count);
+    CHECK(stats[1].name && !stats[2].name);
+    CHECK_EQUAL(hive_stats(swarm->nodes[0], stats, HIVEI_COUNT(stats)), count);
+    const char *next = promised;
+    for (size_t i = 0; *next; i++) {
+        CHECK(i < count && strncmp(next, stats[i].name, strlen(stats[i].name)) == 0);
+        CHECK_EQUAL(stats[i].value, 0);
+        next += strlen(stats[i].name) + 1;
+    }
+    swarm_close(swarm);
+}
+
+TEST(stats_agree_with_the_network_and_show_no_refusal_in_a_sound_swarm) {
+    test_crew *crew =
+        crew_open(swarm_open_wide(1000), 3, 50000, (hive_averager_config){.group_size = 3});
+    test_swarm *swarm = crew->swarm;
+    crew_average(crew, 3);
+    crew_average(crew, 3);
+    swarm_run(swarm, HIVEI_SECOND);
+    for (size_t i = 0; i < 3; i++) {
+        const hive_node *node = swarm->nodes[i];
+        sim_counters sent = swarm->hosts[i]->sent;
+        sim_counters received = swarm->hosts[i]->received;
+        CHECK_EQUAL(stat_of(node, "bytes_sent"), sent.datagram_bytes + sent.stream_bytes);
+        CHECK_EQUAL(stat_of(node, "bytes_received"),
+                    received.datagram_bytes + received.stream_bytes);
+        CHECK_EQUAL(stat_of(node, "datagrams_sent"), sent.datagrams);
+        CHECK_EQUAL(stat_of(node, "datagrams_received"), received.datagrams);
+        CHECK_EQUAL(stat_of(node, "peers"), 2);
+        CHECK(stat_of(node, "links") >= 2);
+        CHECK_EQUAL(stat_of(node, "records"), 3);
+        CHECK_EQUAL(stat_of(node, "record_bytes"), hive_dht_stats(node).stored_bytes);
+        CHECK_EQUAL(stat_of(node, "rounds_committed"), 2);
+        hive_stat stats[26];
+        hive_stats(node, stats, HIVEI_COUNT(stats));
+        for (size_t trouble = 11; trouble < HIVEI_COUNT(stats); trouble++) {
+            CHECK_EQUAL(stats[trouble].value, 0);
+        }
+    }
+    crew_close(crew);
+}
+
+static void stats_kill_in_a_round(test_crew *crew, size_t victim) {
+    crew_start_all(crew);
+    SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
+    crew_kill(crew, victim);
+}
+
+TEST(stats_count_retries_and_failures_as_peers_die) {
+    test_crew *crew = crew_open(swarm_open_wide(4000), 3, 200000, (hive_averager_config){0});
+    const hive_node *node = crew->swarm->nodes[0];
+    crew_average(crew, 3);
+    uint64_t resent = stat_of(node, "datagrams_resent");
+    stats_kill_in_a_round(crew, 2);
+    crew_expect(crew, 2);
+    CHECK(stat_of(node, "rounds_retried") == 1 && stat_of(node, "rounds_failed") == 0);
+    get_sum(crew->swarm, 0, "anything");
+    SWARM_UNTIL(crew->swarm, stat_of(node, "peers_silent") == 1);
+    CHECK(stat_of(node, "datagrams_resent") > resent);
+    stats_kill_in_a_round(crew, 1);
+    CHECK_EQUAL(crew_check(crew), 0);
+    CHECK(stat_of(node, "rounds_committed") == 2 && stat_of(node, "rounds_failed") == 1);
+    crew_close(crew);
+}
+
+TEST(stats_tell_foreign_forged_and_replayed_datagrams_apart) {
+    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    const hive_node *node = swarm->nodes[0];
+    size_t last = test_tape.count - 1;
+    while (test_tape.items[last].data[1] != HIVEI_DATAGRAM_REQUEST ||
+           !hivei_address_equal(&test_tape.items[last].to, &node->address)) {
+        last--;
+    }
+    uint8_t *data = test_tape.items[last].data;
+    size_t size = test_tape.items[last].size;
+    const struct {
+        size_t size;
+        size_t flipped;
+        const char *figure;
+        uint64_t value;
+    } cases[] = {{size, size, "datagrams_replayed", 1},
+                 {size, size - 1, "datagrams_forged", 1},
+                 {sizeof(hivei_datagram_header), size, "datagrams_forged", 2},
+                 {size, 2, "datagrams_foreign", 1},
+                 {5, size, "datagrams_foreign", 2}};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        data[cases[i].flipped] ^= 1;
+        sim_inject(swarm->world, &test_tape.items[last].from, &node->address,
+                   hivei_bytes(data, cases[i].size));
+        data[cases[i].flipped] ^= 1;
+        swarm_run(swarm, 10 * HIVEI_MILLISECOND);
+        CHECK_EQUAL(stat_of(node, cases[i].figure), cases[i].value);
+    }
+    CHECK(stat_of(node, "datagrams_replayed") == 1 && stat_of(node, "datagrams_forged") == 2);
+    swarm_close(swarm);
+}
+
+TEST(stats_count_refused_links_and_calls_by_cause) {
+    static const uint8_t oversized[HIVEI_MAX_SMALL_BODY + 1];
+    test_server servers[2];
+    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    const hive_node *node = swarm->nodes[0];
+    hive_config config = swarm_config(swarm);
+    config.secret = "another secret";
+    swarm_add(swarm, &config);
+    CHECK_OUTCOME(echo_between(swarm, 2, 0), HIVE_E_DENIED, "different secret");
+    CHECK(stat_of(node, "links_denied") == 1 && stat_of(node, "links_damaged") == 0);
+
+    test_caller caller;
+    caller_start(&caller, swarm->nodes[1], contact_of_node(node), "absent", hivei_bytes(NULL, 0),
+                 HIVEI_SECOND);
+    CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_NOT_FOUND, "no method");
+    CHECK(stat_of(node, "calls_unknown") == 1 && stat_of(node, "calls_malformed") == 0);
+    caller_start(&caller, swarm->nodes[1], contact_of_node(node),
+                 HIVEI_FIRST(&node->methods, hivei_method, item)->name, hivei_bytes("\xc1", 1),
+                 HIVEI_SECOND);
+    CHECK_EQUAL(caller_wait(swarm, &caller).status, HIVE_E_FORMAT);
+    CHECK(stat_of(node, "calls_unknown") == 1 && stat_of(node, "calls_malformed") == 1);
+
+    link_inject(link_between(swarm, 1, 0), (hivei_frame){.type = HIVEI_FRAME_MESSAGE},
+                hivei_bytes(oversized, sizeof oversized));
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK(stat_of(node, "links_denied") == 1 && stat_of(node, "links_damaged") == 1);
+    swarm_close(swarm);
+}
+
+TEST(stats_count_calls_past_a_queue_and_records_past_a_quota) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
+    hive_service *service = work_open(swarm, 1, (hive_service_config){.queue_length = 1});
+    hive_op *waiting = work_call(swarm, 0, NULL);
+    CHECK_ENDS(swarm, work_call(swarm, 0, NULL), HIVE_E_LIMIT, "queue of calls is full");
+    CHECK_EQUAL(stat_of(swarm->nodes[1], "calls_over_limit"), 1);
+    hive_op_free(waiting);
+    hive_service_close(service);
+    swarm_close(swarm);
+
+    swarm = swarm_settled(1, &(hive_config){.storage_bytes = 10});
+    CHECK_ENDS(swarm, start_put(swarm->nodes[0], "key", 1, NULL), HIVE_E_LIMIT, "limit");
+    CHECK_EQUAL(stat_of(swarm->nodes[0], "records_over_quota"), 1);
+    swarm_close(swarm);
+}
+
 // >>node: what hive_open accepts, and what it says when it doesn't
 
 static void node_check_refused(test_swarm *swarm, const hive_config *config, hive_status status,
