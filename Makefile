@@ -114,9 +114,16 @@ $(FASHION_FILES:build/fashion/%=$(FASHION_MNIST)/%.gz):
 
 SANITIZE := -O1 -g -fno-omit-frame-pointer -fno-sanitize-recover=all
 
-build/fuzz/%: fuzz/%.c $(FUZZ_HEADERS)
+# HIVE_STATIC drops what a target can't reach.
+FUZZ_FLAGS = $(SANITIZE) -DHIVE_STATIC -fsanitize=fuzzer,address,undefined \
+	-fsanitize-ignorelist=fuzz/ignore.txt -fsanitize-coverage-ignorelist=fuzz/ignore.txt
+
+# Their inputs are edits, which the operands of a comparison say nothing about.
+build/fuzz/link build/fuzz/datagram: FUZZ_FLAGS += -fno-sanitize-coverage=trace-cmp
+
+build/fuzz/%: fuzz/%.c $(FUZZ_HEADERS) fuzz/ignore.txt
 	@mkdir -p $(@D)
-	clang $(SANITIZE) -fsanitize=fuzzer,address,undefined $< -o $@ -pthread
+	clang $(FUZZ_FLAGS) $< -o $@ -pthread
 
 # libFuzzer writes what it finds to the first folder, so the committed corpus stays as it is.
 .PHONY: $(FUZZERS:%=fuzz-%)

@@ -83,14 +83,34 @@ $(LINTED:%=tidy/%): tidy/%:
 
 check-fuzz: $(FUZZERS:%=replay/%) ## Each fuzz target passes its corpus
 
-# A corpus is small, so this build is unoptimized, and HIVE_STATIC drops what the target can't reach.
-build/replay/%: fuzz/%.c $(FUZZ_HEADERS)
+# A corpus is small, so this build is unoptimized.
+build/replay/%: fuzz/%.c $(FUZZ_HEADERS) fuzz/ignore.txt
 	@mkdir -p $(@D)
-	clang $(SANITIZE) -O0 -DHIVE_STATIC -fsanitize=fuzzer,address,undefined $< -o $@ -pthread
+	clang $(FUZZ_FLAGS) -O0 -fno-sanitize-coverage=trace-cmp $< -o $@ -pthread
 
 .PHONY: $(FUZZERS:%=replay/%)
 $(FUZZERS:%=replay/%): replay/%: build/replay/%
 	$< -runs=0 -artifact_prefix=$<- $(wildcard fuzz/corpus/$*)
+
+.PHONY: coverage $(FUZZERS:%=coverage-%)
+coverage: build/coverage/tests ## The tests run 90% of hive.h's lines; coverage-NAME is for a corpus
+	rm -f $<*.gcda
+	$<
+	gcov --stdout $<*.gcda | awk -v least=90 -v listing=$<.txt -f .ci/coverage.awk
+
+build/coverage/tests: hive_tests.c $(FUZZ_HEADERS)
+	@mkdir -p $(@D)
+	gcc -Og --coverage $(URING_FLAGS) $< -o $@ -pthread $(URING_LIBS)
+
+$(FUZZERS:%=coverage-%): coverage-%: build/coverage/fuzz-%
+	rm -f $<.gcda
+	$< -runs=0 -close_fd_mask=2 fuzz/corpus/$*
+	llvm-cov gcov --stdout $<.gcda | awk -v listing=$<.txt -f .ci/coverage.awk
+
+build/coverage/fuzz-%: fuzz/%.c $(FUZZ_HEADERS)
+	@mkdir -p $(@D)
+	clang --coverage -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp -c $< -o $@.o
+	clang --coverage -fsanitize=fuzzer $@.o -o $@ -pthread
 
 build/check/crosscheck: fuzz/crosscheck.c $(FUZZ_HEADERS)
 	@mkdir -p $(@D)

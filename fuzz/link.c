@@ -1,257 +1,349 @@
-// Fuzzes what a peer sends over TCP, between two simulated nodes. The first byte picks the stage
-// (its low two bits), `plaintext` (4) and ChaCha20 (8). The rest is, by stage:
-//
-//   0  the dialler's first bytes          2  a sealed greeting's payload, and a proof
-//   1  the listener's first bytes         3  steps after the handshake
-//
-// A step is: kind u8, lane u8, channel u8, size u8, and `size` bytes. Kinds under 128 are frame
-// types, and the others are in step_kind. Whatever was sent, the victim must then answer a call.
+// Fuzzes all that links carry after the handshake. Each scene runs one protocol, and the input
+// edits its frames and records: see scene.h.
 
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "sim.h"
+#include "scene.h"
 
-typedef enum {
-    STEP_CALL = 128, // the victim's method number `lane`, with the bytes as its request
-    STEP_PADDED,     // a frame of type `lane` % 8 in lane `lane` / 8, 64 times as long
-    STEP_WAIT,       // `lane` times 20 ms
-    STEP_QUIT        // the victim closes its own channel
-} step_kind;
+#define METADATA ((hive_bytes){(const uint8_t *)"\x81\xa4step\x07", 7})
 
 enum {
-    MAX_STEPS = 64,
-    CHANNEL_OPEN = 1, // the victim has it open, with chunks to send and credit to give
-    CHANNEL_CALL = 2  // stands for the victim's own call
+    MAX_BUNDLE_BYTES = 1 << 20,
+    ROUNDS = 2
 };
 
-typedef struct {
-    sim_world *world;
-    hive_node *victim;
-    hive_node *peer;
-    hivei_call call;
-    hive_status outcome;
-    hivei_call victim_call;
-    hivei_method hold;
-    hivei_channel *channel;
-    uint8_t *chunk; // freed when `channel` closes
-    hive_bytes first_bytes;
-    const sim_host *forger;
-} scene;
-
-static hivei_contact contact_of(const hive_node *node) {
-    return (hivei_contact){node->identity.id, node->address};
+static hive_codec codec_of(const scene_peer *peer) {
+    return (hive_codec)(peer->variant % (HIVE_CODEC_4BIT + 1));
 }
 
-static void call_ended(hivei_call *call, const hive_error *failure, hive_bytes reply) {
-    (void)reply;
-    HIVEI_OWNER(call, scene, call)->outcome = failure ? failure->status : HIVE_OK;
+static hive_tensors model_of(const scene_peer *peer) {
+    return (hive_tensors){peer->model, HIVEI_COUNT(peer->model)};
 }
 
-static hive_status call_victim(scene *run) {
-    hivei_contact victim = contact_of(run->victim);
-    run->outcome = HIVE_PENDING;
-    hivei_enter(run->peer);
-    hivei_call_start(run->peer, &run->call, &victim, "absent", hivei_bytes(NULL, 0), HIVEI_SECOND,
-                     call_ended);
-    hivei_leave(run->peer);
-    while (run->outcome == HIVE_PENDING) {
-        sim_step(run->world, INT64_MAX);
+static hive_tensors spare_of(const scene_peer *peer) {
+    return (hive_tensors){peer->spare, HIVEI_COUNT(peer->spare)};
+}
+
+static hive_bundle bundle_of(const scene_peer *peer) {
+    return (hive_bundle){METADATA, peer->model, HIVEI_COUNT(peer->model)};
+}
+
+static bool succeeded(const scene_peer *peer) {
+    return peer->op && hive_op_status(peer->op) == HIVE_OK;
+}
+
+static void check_bundle(const scene_peer *peer) {
+    const hive_bundle *bundle = hive_op_bundle(peer->op);
+    if (!bundle) {
+        return;
     }
-    return run->outcome;
-}
-
-// -- Before the handshake is over --
-
-static bool replace_first_bytes(sim_traffic *traffic, void *user) {
-    scene *run = user;
-    if (traffic->stream && traffic->sender == run->forger) {
-        traffic->data = (uint8_t *)run->first_bytes.data;
-        traffic->size = run->first_bytes.size;
-        run->forger = NULL;
+    SIM_REQUIRE(bundle->metadata.size == 0 || hivei_is_one_value(bundle->metadata),
+                "metadata is malformed");
+    for (size_t i = 0; i < bundle->tensor_count; i++) {
+        const hive_tensor *tensor = &bundle->tensors[i];
+        scene_touch(tensor->data, tensor->count * hive_dtype_size(tensor->dtype));
+        scene_touch(tensor->name, strlen(tensor->name));
+        scene_touch(tensor->shape, (size_t)tensor->dimensions * sizeof *tensor->shape);
     }
-    return true;
+    hive_error error = {0};
+    hive_bundle_read(bundle, peer->spare, HIVEI_COUNT(peer->spare), &error);
+    scene_check_text(error.message);
 }
 
-static void fuzz_first_bytes(scene *run, size_t forger, hive_bytes input) {
-    run->forger = run->world->hosts[forger];
-    run->first_bytes = input;
-    run->world->hook = replace_first_bytes;
-    run->world->hook_user = run;
-    call_victim(run);
+static void require_finite(const void *values, size_t count) {
+    SIM_REQUIRE(hivei_all_finite(hivei_simd_best(), HIVE_F32, values, count),
+                "a peer's NaN or infinity got through");
 }
 
-static void fuzz_payloads(hive_node *node, hive_bytes input) {
-    hivei_handshake ends[2];
-    uint8_t message[HIVEI_MAX_HANDSHAKE];
-    hive_bytes payload = {input.data, HIVEI_MIN(input.size, sizeof message - HIVEI_NOISE_OVERHEAD)};
-    hivei_handshake_begin(&ends[0], node, true);
-    hivei_handshake_begin(&ends[1], node, false);
-    for (size_t i = 0; i < 2; i++) {
-        SIM_REQUIRE(hivei_noise_write(&ends[i].noise, payload, message), "can't seal a greeting");
-        hivei_handshake_read(&ends[1 - i],
-                             hivei_bytes(message, payload.size + HIVEI_NOISE_OVERHEAD));
-    }
-    hive_id id;
-    hivei_handshake_verify(&ends[0], input, &id);
-}
-
-// -- The victim's own channel and call --
-
-static void forget_channel(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
-    (void)failure, (void)last;
-    scene *run = channel->owner;
-    free(run->chunk);
-    run->chunk = NULL;
-    run->channel = NULL;
-}
-
-static hive_bytes produce_chunk(hivei_channel *channel, size_t lane, bool *lend) {
-    *lend = lane == 0;
-    return hivei_bytes(((scene *)channel->owner)->chunk, 2 * (size_t)HIVEI_INBOX_SIZE);
-}
-
-static uint8_t *place_chunk(hivei_channel *channel, size_t lane, size_t size) {
-    (void)lane;
-    return size <= 2 * (size_t)HIVEI_INBOX_SIZE ? ((scene *)channel->owner)->chunk : NULL;
-}
-
-static void take_chunk(hivei_channel *channel, size_t lane, hive_bytes chunk) {
-    (void)chunk;
-    SIM_REQUIRE(channel->lanes[lane].received <= 4, "a chunk came without credit");
-}
-
-static void close_channel(scene *run) {
-    hivei_channel *channel = run->channel;
-    if (channel) {
-        hivei_enter(run->victim);
-        hivei_channel_close(channel, HIVE_OK, hivei_bytes(NULL, 0));
-        forget_channel(channel, NULL, hivei_bytes(NULL, 0));
-        hivei_leave(run->victim);
+static void require_finite_model(const scene_peer *peer) {
+    for (size_t i = 0; i < HIVEI_COUNT(peer->model); i++) {
+        require_finite(peer->model[i].data, peer->model[i].count);
     }
 }
 
-static void ignore_reply(hivei_call *call, const hive_error *failure, hive_bytes reply) {
-    (void)call, (void)failure, (void)reply;
-}
+// -- Calls, services and relays --
 
-static void hold_call(hivei_method *method, hivei_channel *channel, hive_bytes request) {
-    (void)method, (void)request;
-    static const hivei_channel_handler handler;
-    hivei_call_hold(channel, &handler, NULL);
-}
-
-static void occupy_victim(scene *run) {
-    static const hivei_channel_handler handler = {NULL, forget_channel, produce_chunk, place_chunk,
-                                                  take_chunk};
-    hivei_contact peer = contact_of(run->peer);
-    hivei_method_register(run->peer, &run->hold, "hold", hold_call);
-    hivei_enter(run->victim);
-    hivei_call_start(run->victim, &run->victim_call, &peer, "hold", hivei_bytes(NULL, 0),
-                     10 * HIVEI_SECOND, ignore_reply);
-    run->chunk = sim_allocate(2 * (size_t)HIVEI_INBOX_SIZE);
-    run->channel = hivei_channel_open(run->victim, &peer, CHANNEL_OPEN, &handler, run);
-    for (size_t lane = 0; lane < HIVEI_LANES; lane++) {
-        hivei_channel_offer(run->channel, lane, 4);
-        hivei_channel_grant(run->channel, lane, 4);
+static hive_op *serve(scene_peer *peer) {
+    if (peer->turn == 0) {
+        hive_service_config config = {.method = "echo", .announce = true, .queue_length = 2};
+        config.max_request_bytes = MAX_BUNDLE_BYTES;
+        peer->handle = hive_service_open(peer->node, &config, NULL);
     }
-    hivei_leave(run->victim);
+    check_bundle(peer);
+    hive_bundle reply = bundle_of(peer);
+    return hive_op_bundle(peer->op) ? hive_reply(peer->op, &reply)
+                                    : hive_service_next(peer->handle, 0);
 }
 
-// -- After the handshake --
+// It gives the server time to announce itself, and then calls anyone, and the server by its id.
+static hive_op *call(scene_peer *peer, const hive_node *server) {
+    int turn = peer->turn - 10;
+    check_bundle(peer);
+    peer->done = turn >= ROUNDS;
+    hive_bundle request = bundle_of(peer);
+    hive_call_options options = {.peer = turn ? &server->identity.id : NULL};
+    options.max_reply_bytes = MAX_BUNDLE_BYTES;
+    options.timeout_ms = SCENE_PATIENCE_MS;
+    return turn < 0 || peer->done ? NULL : hive_call(peer->node, "echo", &request, &options);
+}
 
-static void send_frame(scene *run, hivei_frame frame, hive_bytes body) {
-    hivei_link *link = hivei_link_listed(run->peer, &run->victim->identity.id);
-    if (link && link->state == HIVEI_LINK_OPEN) {
-        hivei_enter(run->peer);
-        hivei_link_pause_send(link);
-        hivei_link_put(link, frame, body, false);
-        hivei_leave(run->peer);
+static hive_op *use_calls(scene_peer *peer) {
+    peer->model[1].codec = codec_of(peer);
+    return peer->index == 0 ? serve(peer) : call(peer, peer->nodes[0]);
+}
+
+static hive_op *assist(scene_peer *peer) {
+    hive_assist(peer->node, "run", NULL);
+    peer->done = true;
+    return NULL;
+}
+
+static hive_op *use_relay(scene_peer *peer) {
+    if (peer->index == 0) {
+        return assist(peer);
+    }
+    return peer->index == 1 ? serve(peer) : call(peer, peer->nodes[1]);
+}
+
+static void close_service(scene_peer *peer) {
+    hive_service_close(peer->handle);
+}
+
+// -- Matchmaking and the all-reduce --
+
+static void check_round(const scene_peer *peer) {
+    const hive_round *round = hive_op_round(peer->op);
+    require_finite_model(peer);
+    SIM_REQUIRE(!round || round->own_index < round->member_count, "a peer is not in its round");
+    for (size_t i = 0; round && i < round->member_count; i++) {
+        hive_bytes gather = round->members[i].gather;
+        SIM_REQUIRE(gather.size == 0 || hivei_is_one_value(gather), "a gather is malformed");
     }
 }
 
-static const char *method_name(const hive_node *node, size_t number) {
-    HIVEI_EACH (method, &node->methods, hivei_method, item) {
-        if (number-- == 0) {
-            return method->name;
+static hive_op *average(scene_peer *peer, int group_size) {
+    if (peer->turn == 0) {
+        hive_averager_config config = {.name = "run", .group_size = group_size, .window_ms = 300};
+        config.match_timeout_ms = 2 * SCENE_PATIENCE_MS;
+        config.stall_timeout_ms = SCENE_PATIENCE_MS;
+        config.error_feedback = peer->variant == 3;
+        config.aggregator.rule = peer->variant == 5 ? HIVE_RULE_MEDIAN : HIVE_RULE_MEAN;
+        peer->model[1].codec = codec_of(peer);
+        peer->handle = hive_averager_open(peer->node, &config, NULL);
+    }
+    check_round(peer);
+    peer->done = peer->turn == ROUNDS;
+    hive_round_options options = {(uint64_t)peer->turn, METADATA};
+    return peer->done ? NULL : hive_average(peer->handle, peer->model, 2, 1, &options);
+}
+
+static hive_op *use_averager(scene_peer *peer) {
+    return average(peer, 3);
+}
+
+static hive_op *use_assistant(scene_peer *peer) {
+    return peer->index == 0 ? assist(peer) : average(peer, 2);
+}
+
+static void close_averager(scene_peer *peer) {
+    hive_averager_close(peer->handle);
+}
+
+// -- State sharing --
+
+static hive_op *use_state(scene_peer *peer) {
+    if (peer->index == 2) {
+        check_bundle(peer);
+        peer->done = succeeded(peer);
+        hive_download_options options = {.max_bytes = MAX_BUNDLE_BYTES};
+        options.patience_ms = SCENE_PATIENCE_MS;
+        return peer->done ? NULL : hive_download(peer->node, "run", &options);
+    }
+    if (peer->turn == 0) {
+        peer->handle = hive_donor_open(peer->node, "run", NULL);
+        hive_donor_set(peer->handle, true, peer->variant % 2 ? (double)peer->index : 1);
+    }
+    hive_bundle state = bundle_of(peer);
+    hive_donor_give(peer->handle, &state, NULL);
+    return hive_donor_next(peer->handle);
+}
+
+static void close_donor(scene_peer *peer) {
+    hive_donor_close(peer->handle);
+}
+
+// -- The trainer --
+
+static hive_trainer *open_trainer(const scene_peer *peer) {
+    hive_trainer_config config = {.run = "run", .steps = 5, .min_peers = 2, .nonblocking = true};
+    config.parameters = model_of(peer);
+    config.gradients = spare_of(peer);
+    config.mode = (hive_mode)(peer->variant % 3);
+    config.overlap = peer->variant / 3 == 1;
+    config.codec = codec_of(peer);
+    config.stall_timeout_ms = SCENE_PATIENCE_MS;
+    config.timeout_ms = 3 * SCENE_PATIENCE_MS;
+    return hive_trainer_open(peer->node, &config, NULL);
+}
+
+// The third peer only watches the run's progress, and the fourth joins it under way.
+static hive_op *use_trainer(scene_peer *peer) {
+    if (peer->index == 2) {
+        return peer->turn % 50 == 0 ? hive_progress(peer->node, "run") : NULL;
+    }
+    if (peer->turn % 4 != 0) {
+        return NULL;
+    }
+    peer->handle = peer->turn ? peer->handle : open_trainer(peer);
+    hive_advice advice = {0};
+    hive_error error = {0};
+    hive_status status = hive_trainer_next(peer->handle, peer->turn ? 8 : 0, &advice, &error);
+    scene_note(peer, status, error.message);
+    peer->done |= peer->index == 3 && status == HIVE_OK && advice.action == HIVE_DONE;
+    return NULL;
+}
+
+static void close_trainer(scene_peer *peer) {
+    hive_trainer_close(peer->handle);
+}
+
+// -- The parameter server --
+
+static hive_op *run_server(scene_peer *peer) {
+    if (peer->turn == 0) {
+        hive_server_config config = {.name = "run", .model = model_of(peer), .workers = 2};
+        config.deadline_ms = SCENE_PATIENCE_MS;
+        config.codec = codec_of(peer);
+        config.overlap = peer->variant & 1;
+        config.extra_work = peer->variant & 2;
+        config.momentum = peer->variant & 4 ? 0.5 : 0;
+        peer->handle = hive_server_open(peer->node, &config, NULL);
+    }
+    const hive_server_report *report = hive_op_server_report(peer->op);
+    scene_check_text(report ? report->refusal.message : "");
+    peer->done = peer->turn > ROUNDS;
+    if (peer->done) {
+        return NULL;
+    }
+    return peer->turn < ROUNDS ? hive_server_round(peer->handle) : hive_server_finish(peer->handle);
+}
+
+static hive_op *run_worker(scene_peer *peer) {
+    if (peer->turn == 0) {
+        hive_worker_config config = {"run", model_of(peer), codec_of(peer), 2 * SCENE_PATIENCE_MS};
+        peer->handle = hive_worker_open(peer->node, &config, NULL);
+    }
+    const hive_instruction *instruction = hive_op_instruction(peer->op);
+    peer->done = instruction && instruction->finished;
+    return peer->done ? NULL : hive_worker_next(peer->handle, 8);
+}
+
+static hive_op *use_server(scene_peer *peer) {
+    require_finite_model(peer);
+    return peer->index == 0 ? run_server(peer) : run_worker(peer);
+}
+
+static void close_server(scene_peer *peer) {
+    hive_server_close(peer->index == 0 ? peer->handle : NULL);
+    hive_worker_close(peer->index == 0 ? NULL : peer->handle);
+}
+
+// -- Neighbours --
+
+static hive_op *use_federation(scene_peer *peer) {
+    if (peer->turn == 0) {
+        hive_federation_config config = {.name = "run", .model = model_of(peer), .size = 3};
+        config.rank = (int)peer->index;
+        config.deadline_ms = 2 * SCENE_PATIENCE_MS;
+        config.aggregator.rule = (hive_rule)(peer->variant % (HIVE_RULE_TWO_STAGE + 1));
+        config.topology = (hive_topology)(peer->variant % HIVE_TOPOLOGY_LIST);
+        peer->handle = hive_federation_open(peer->node, &config, NULL);
+        return hive_federation_join(peer->handle);
+    }
+    const hive_federation_report *report = hive_op_federation_report(peer->op);
+    scene_check_text(report ? report->refusal.message : "");
+    require_finite_model(peer);
+    peer->done = peer->turn > ROUNDS;
+    return peer->done ? NULL : hive_federation_round(peer->handle, 8);
+}
+
+static void close_federation(scene_peer *peer) {
+    hive_federation_close(peer->handle);
+}
+
+// -- Split learning --
+
+enum {
+    ROWS = 2,
+    WIDTH = 4
+};
+
+static hive_split *open_split(const scene_peer *peer) {
+    hive_split_config config = {.name = "run", .server = peer->index == 0, .clients = 2};
+    config.front = (hive_tensors){peer->model, 1};
+    config.gradients = (hive_tensors){peer->spare, 1};
+    config.width = WIDTH;
+    config.codec = codec_of(peer);
+    config.deadline_ms = SCENE_PATIENCE_MS;
+    config.parallel = peer->variant & 1;
+    config.rotate = peer->variant & 2;
+    config.rounds = config.rotate ? ROUNDS : 1;
+    config.back = (hive_tensors){peer->model + 1, config.rotate};
+    return hive_split_open(peer->node, &config, NULL);
+}
+
+static void do_task(const hive_split_task *task) {
+    if (task->action == HIVE_SPLIT_SERVE) {
+        require_finite(task->activations, task->rows * WIDTH);
+        scene_touch(task->labels, task->rows * sizeof(float));
+        memset(task->losses, 0, task->rows * sizeof(float));
+        if (task->pass == HIVE_SPLIT_TRAINING) {
+            memset(task->gradient, 0, task->rows * WIDTH * sizeof(float));
         }
-    }
-    return "absent";
-}
-
-static void take_step(scene *run, const uint8_t head[3], hive_bytes body) {
-    uint8_t bytes[64 * UINT8_MAX] = {0};
-    hivei_frame frame = {head[0], head[1], 0, 0, head[2]};
-    if (head[2] == CHANNEL_CALL && run->victim_call.channel) {
-        frame.channel = run->victim_call.channel->name.id;
-    } else if (head[2] >= 128 || head[0] == STEP_CALL) {
-        frame.channel |= HIVEI_CHANNEL_SERVED;
-    }
-    if (head[0] == STEP_CALL) {
-        hive_writer writer = hive_writer_make(bytes, sizeof bytes);
-        hive_write_array(&writer, 2);
-        hive_write_text(&writer, method_name(run->victim, head[1]));
-        hive_write_binary(&writer, body.data, body.size);
-        frame.type = HIVEI_FRAME_MESSAGE;
-        send_frame(run, frame, hivei_written(&writer));
-    } else if (head[0] == STEP_PADDED) {
-        hivei_copy(bytes, body.data, body.size);
-        frame.type = head[1] % 8;
-        frame.lane = head[1] / 8;
-        send_frame(run, frame, hivei_bytes(bytes, 64 * body.size));
-    } else if (head[0] == STEP_WAIT) {
-        sim_run(run->world, 20 * HIVEI_MILLISECOND * head[1] + 1100);
-    } else if (head[0] == STEP_QUIT) {
-        close_channel(run);
-    } else {
-        send_frame(run, frame, body);
+    } else if (task->action == HIVE_SPLIT_BACKWARD) {
+        SIM_REQUIRE(task->rows == ROWS, "a gradient is for rows that were not handed in");
+        require_finite(task->gradient, task->rows * WIDTH);
+    } else if (task->action == HIVE_SPLIT_REPORT) {
+        scene_check_text(task->report->refusal.message);
+        scene_touch(task->report->clients, task->report->client_count * sizeof(hive_split_client));
     }
 }
 
-static void fuzz_steps(scene *run, hive_bytes input) {
-    SIM_REQUIRE(call_victim(run) == HIVE_E_NOT_FOUND, "the link did not open");
-    occupy_victim(run);
-    for (size_t at = 0, steps = 0; at + 4 <= input.size && steps < MAX_STEPS; steps++) {
-        size_t size = HIVEI_MIN(input.data[at + 3], input.size - at - 4);
-        take_step(run, input.data + at, hivei_bytes(input.data + at + 4, size));
-        at += 4 + size;
+static hive_op *use_split(scene_peer *peer) {
+    static const float values[ROWS * WIDTH] = {1, 2, 3};
+    peer->handle = peer->turn ? peer->handle : open_split(peer);
+    const hive_split_task *task = hive_op_split_task(peer->op);
+    hive_split_result result = {.activations = values, .labels = values};
+    result.battery = (double)peer->index;
+    if (task) {
+        do_task(task);
+        result.rows = task->action == HIVE_SPLIT_FORWARD && task->batch == 0 ? ROWS : 0;
+        peer->done = task->action == HIVE_SPLIT_REPORT && task->report->finished;
     }
+    return peer->done ? NULL : hive_split_next(peer->handle, &result);
 }
 
-static hive_node *open_node(sim_world *world, uint8_t options) {
-    hive_config config = {.listen = "0.0.0.0:0", .secret = "fuzz", .plaintext = options & 4};
-    hive_node *node = sim_open(sim_host_add(world), &config, NULL);
-    SIM_REQUIRE(node != NULL, "a node did not open");
-    node->cpu_features &= options & 8 ? ~(unsigned)HIVEI_CPU_AES : ~0U;
-    return node;
+static void close_split(scene_peer *peer) {
+    hive_split_close(peer->handle);
+}
+
+// Inputs name these by their place, so a new one goes last.
+static const scene scenes[] = {{"calls", "Nnc", use_calls, close_service, false},
+                               {"relay", "NCl", use_relay, close_service, false},
+                               {"averager", "nnc", use_averager, close_averager, false},
+                               {"assistant", "Ncc", use_assistant, close_averager, false},
+                               {"state", "NNl", use_state, close_donor, false},
+                               {"trainer", "NNCl", use_trainer, close_trainer, false},
+                               {"server", "nnc", use_server, close_server, false},
+                               {"federation", "nnn", use_federation, close_federation, false},
+                               {"split", "nnc", use_split, close_split, false}};
+
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t most, unsigned seed) {
+    return scene_mutate(HIVEI_COUNT(scenes), data, size, most, seed);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    if (size == 0) {
-        return 0;
-    }
-    scene run = {.world = sim_world_open(1)};
-    run.peer = open_node(run.world, data[0]);
-    run.victim = open_node(run.world, data[0]);
-    hive_bytes input = {data + 1, size - 1};
-    size_t stage = data[0] & 3;
-    if (stage < 2) {
-        fuzz_first_bytes(&run, stage, input);
-    } else if (stage == 2) {
-        fuzz_payloads(run.victim, input);
-    } else {
-        fuzz_steps(&run, input);
-    }
-    sim_run(run.world, HIVEI_SECOND);
-    // A link that waits for the rest of a greeting is only replaced once a call has timed out.
-    hive_status status = call_victim(&run);
-    status = status == HIVE_E_TIMEOUT && stage < 2 ? call_victim(&run) : status;
-    SIM_REQUIRE(status == HIVE_E_NOT_FOUND, "the victim no longer answers");
-
-    close_channel(&run);
-    hivei_call_cancel(&run.victim_call);
-    hive_close(run.victim);
-    hive_close(run.peer);
-    sim_world_close(run.world);
+    scene_fuzz(scenes, HIVEI_COUNT(scenes), NULL, hivei_bytes(data, size));
     return 0;
 }
