@@ -264,7 +264,7 @@
 //     hive_op *op = hive_federation_join(federation);
 //     for (int round = 0; hive_wait(op) == HIVE_OK && round < rounds; round++) {
 //         hive_op_free(op);
-//         train();
+//         train(1.0); // an epoch
 //         op = hive_federation_round(federation, sample_count);
 //     }
 //     hive_op_free(op);

@@ -13,11 +13,15 @@ extern hive_averager *averager;
 extern hive_service *service;
 extern hive_donor *donor;
 extern hive_worker *worker;
+extern hive_federation *federation;
+extern hive_split *split;
 extern hive_bundle state;
 extern hive_tensor *tensors, *parameters, *gradients, *moments;
 extern size_t count, tensor_count, sample_count;
 extern uint64_t step;
+extern int rounds;
 
 void run_optimizer(void);
 size_t run_batch(uint64_t seed);
 void train(double epochs);
+hive_split_result perform(const hive_split_task *task);
