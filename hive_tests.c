@@ -18020,6 +18020,32 @@ TEST(split_threshold_skips_the_backward_pass_and_counts_it) {
     }
 }
 
+// A turn of the first round that breaks off after some batches, from which only the back learns.
+static void unsplit_fail_turn(unsplit_model *model, unsigned peer, uint64_t batches) {
+    unsplit_model last_good = *model;
+    unsplit_steps(model, peer, 1, 0, batches);
+    memcpy(model->weights, last_good.weights, TROUPE_FRONT * sizeof(double));
+    memcpy(model->velocities, last_good.velocities, TROUPE_FRONT * sizeof(double));
+}
+
+TEST(split_client_that_failed_its_turn_comes_back_to_the_adopted_front) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){0});
+    const troupe_peer *server = &troupe->peers[0];
+    troupe->peers[0].task_time = 200 * HIVEI_MILLISECOND;
+    troupe_start(troupe, 3);
+    troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 1, 2);
+    troupe->peers[2].busy_until = INT64_MAX;
+    TROUPE_UNTIL(troupe, server->task.pass == HIVE_SPLIT_TEST);
+    troupe->peers[2].busy_until = 0;
+    unsplit_model model = unsplit_open();
+    unsplit_steps(&model, 2, 1, 0, 3);
+    unsplit_fail_turn(&model, 4, 2);
+    troupe_check_result(troupe, 7, &model);
+    double tested = troupe_client(troupe, 0, 2)->passes[HIVE_SPLIT_TEST].loss;
+    CHECK(distance(tested, unsplit_loss(&model, 4, HIVE_SPLIT_TEST, 1)) < 1e-5);
+    troupe_close(troupe);
+}
+
 // Peer 2 is struck in its second backward pass, so the back has learned from that batch.
 TEST(split_lost_client_costs_one_deadline) {
     for (int trial = 0; trial < 2 * TROUPE_FATES; trial++) {
@@ -18037,10 +18063,7 @@ TEST(split_lost_client_costs_one_deadline) {
             unsplit_steps(&model, 10, 1, 2, 3);
         } else {
             unsplit_steps(&model, 2, 1, 0, 3);
-            unsplit_model last_good = model;
-            unsplit_steps(&model, 4, 1, 0, 2);
-            memcpy(model.weights, last_good.weights, TROUPE_FRONT * sizeof(double));
-            memcpy(model.velocities, last_good.velocities, TROUPE_FRONT * sizeof(double));
+            unsplit_fail_turn(&model, 4, 2);
             unsplit_steps(&model, 8, 1, 0, 3);
         }
         TROUPE_UNTIL(troupe, troupe->peers[1].reported == 1);
@@ -18256,6 +18279,9 @@ TEST(split_lost_server_costs_one_deadline_and_its_round) {
         troupe_await_task(troupe, server, HIVE_SPLIT_SERVE, lost_round, 2);
         troupe_strike(troupe, server, trial / 2);
         unsigned survivors = 15 & ~(1U << server);
+        for (size_t i = 0; i < 4; i++) {
+            troupe->peers[i].back[0][0] = 9; // a successor must go by its own copy
+        }
         unsplit_model model = unsplit_open();
         for (uint64_t round = 1; round <= config.rounds; round++) {
             unsplit_round(&model, true, round < lost_round ? 15 : survivors, round, 3);
@@ -18272,7 +18298,7 @@ TEST(split_server_that_thaws_yields_to_its_successor) {
         hive_split_config config = {.rounds = 40, .parallel = test_seed % 2, .rotate = true};
         test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
         troupe_start(troupe, 4);
-        troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
+        troupe_await_task(troupe, 0, HIVE_SPLIT_FORWARD, 1, 1);
         swarm_pause(troupe->swarm, 0, true);
         TROUPE_UNTIL(troupe, troupe->peers[1].reported == 2);
         swarm_pause(troupe->swarm, 0, false);
@@ -18309,18 +18335,22 @@ TEST(split_swarm_survives_a_loss_at_any_moment) {
 
 // The successor looks for a rival at once, and finds one that its clients have yet to leave.
 TEST(split_successor_does_not_yield_to_a_server_that_hangs) {
-    hive_split_config config = {.rounds = 3, .parallel = true, .rotate = true};
-    test_troupe *troupe = troupe_open(SWARM_SIM, 5, config);
-    troupe->peers[1].battery *= 2;
-    for (size_t i = 2; i < 5; i++) {
-        troupe->peers[i].config.deadline_ms += 500;
+    FOR_SEEDS(4, 40) {
+        hive_split_config config = {.rounds = 3, .parallel = true, .rotate = true};
+        test_troupe *troupe = troupe_open(SWARM_SIM, 5, config);
+        troupe->peers[1].battery *= 2;
+        for (size_t i = 2; i < 5; i++) {
+            troupe->peers[i].config.deadline_ms += 500;
+        }
+        troupe_start(troupe, 5);
+        troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
+        troupe_strike(troupe, 0, TROUPE_HUNG);
+        int64_t began = swarm_now(troupe->swarm);
+        troupe_finish(troupe, 30);
+        CHECK(swarm_now(troupe->swarm) - began < 2 * TROUPE_DEADLINE);
+        CHECK_EQUAL(troupe->servers[1], 1);
+        troupe_close(troupe);
     }
-    troupe_start(troupe, 5);
-    troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
-    troupe_strike(troupe, 0, TROUPE_HUNG);
-    troupe_finish(troupe, 30);
-    CHECK_EQUAL(troupe->servers[1], 1);
-    troupe_close(troupe);
 }
 
 // Both sides go on, and the smaller one gives way when they meet again.

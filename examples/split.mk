@@ -3,9 +3,9 @@
 .PHONY: demo-split demo-split-fashion
 
 demo-split: build/split ## Train a split model in turns, in parallel, and with a server that moves
-	@sh examples/split.sh $< --rounds 6 --batch-size 32
+	@sh examples/split.sh $< --rounds 6 --batches 10 --batch-size 64 --width 16
 
-SPLIT_FASHION := --idx build/fashion --hidden 256 --batch-size 64
+SPLIT_FASHION := --idx build/fashion --hidden 256 --batch-size 64 --rate 0.06
 
 demo-split-fashion: build/split $(FASHION_FILES) ## The same on Fashion-MNIST, to at least 85%
 	@MIN_ACCURACY=85 TRIALS='sequential parallel swarm' sh examples/split.sh $< $(SPLIT_FASHION) \
