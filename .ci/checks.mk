@@ -13,9 +13,9 @@ API_USERS := $(EXAMPLES) $(wildcard examples/*.cpp .ci/*.c)
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
 CHECKS := $(addprefix check-,format shell toc sections asan tidy) test $(CHECKS) \
 	$(addprefix check-,warnings compilers include macos bits neon musl tsan fuzz crypto examples \
-	command docs package) compat
+	command docs package)
 
-.PHONY: check $(CHECKS)
+.PHONY: check compat $(CHECKS)
 check: $(CHECKS) ## Run the tests, the demos and every check
 
 check-format: ## All C code is formatted
@@ -136,9 +136,6 @@ build/check/bits build/check/checkpoint: build/check/%: .ci/%.c build/hive.o
 	@mkdir -p $(@D)
 	$(BUILD_EXAMPLE)
 
-# The first release.
-REV ?= efdc487
-
 compat: build/hive build/average build/check/bits build/check/checkpoint \
 		## The examples, peers and files of the commit REV work with today's
-	sh .ci/compat.sh '$(REV)' $(URING_LIBS)
+	sh .ci/compat.sh '$(REV)'
