@@ -25282,7 +25282,7 @@ static void hivei_desk_decide(hivei_desk *desk) {
 // listing in case a better one turns up. Only leaders change their mind, so a plan doesn't cross a
 // withdrawal. In a steady group all remember the host, so a round costs one call and no lookup.
 
-#define HIVEI_MATCH_METHOD "match" // without "hive.", since earlier releases call it so
+#define HIVEI_MATCH_METHOD "match"
 #define HIVEI_MATCH_TICK (20 * HIVEI_MILLISECOND)
 #define HIVEI_FIRST_LISTING_PAUSE (20 * HIVEI_MILLISECOND)
 #define HIVEI_LONGEST_LISTING_PAUSE (500 * HIVEI_MILLISECOND)
