@@ -13063,6 +13063,7 @@ typedef struct hivei_links {
     size_t count;
     size_t stranger_count;
     bool expects_calls; // so a client's links are kept, however idle
+    bool starved;       // its last dial or accept found no descriptor
     hivei_request accept;
     hivei_timer accept_pause;
     hivei_timer sweep;
@@ -13684,8 +13685,16 @@ static hivei_link *hivei_link_dial(hive_node *node, const hivei_address *address
         link->peer.id = *id;
         hivei_link_list(link);
     }
+    if (!has_room) {
+        hive_error problem;
+        hivei_fail(&problem, HIVE_E_LIMIT, "this node is at its limit of %d links",
+                   HIVEI_MAX_LINKS);
+        hivei_link_fail(link, problem.status, problem.message);
+        return link;
+    }
     hivei_socket *socket = NULL;
-    int failure = has_room ? node->io->open_stream(node->io, address, &socket) : EMFILE;
+    int failure = node->io->open_stream(node->io, address, &socket);
+    node->links->starved = failure == EMFILE;
     if (failure) {
         hivei_link_fail(link, failure == ENOMEM ? HIVE_E_MEMORY : HIVE_E_SYSTEM,
                         hivei_errno_text(failure).text);
@@ -13712,14 +13721,17 @@ static void hivei_links_accept(hivei_timer *timer) {
 static void hivei_links_accepted(hivei_request *request) {
     hivei_links *links = HIVEI_OWNER(request, hivei_links, accept);
     hive_node *node = links->node;
+    links->starved = request->result == -EMFILE;
     if (request->result < 0) {
         // Unless a descriptor can be freed, trying again at once would spin.
-        bool freed = request->result == -EMFILE && hivei_links_evict(links, true);
+        bool freed = links->starved && hivei_links_evict(links, true);
         hivei_timer_start(&node->clock, &links->accept_pause, freed ? 0 : HIVEI_ACCEPT_PAUSE,
                           hivei_links_accept);
         return;
     }
-    hivei_link *link = hivei_link_new(node, &request->address, false);
+    // Dials may have taken the room that there was when the accept began.
+    bool has_room = hivei_links_make_room(links, true);
+    hivei_link *link = has_room ? hivei_link_new(node, &request->address, false) : NULL;
     if (link) {
         link->state = HIVEI_LINK_GREETING;
         link->stranger = true;
@@ -26182,10 +26194,13 @@ static void hivei_averager_explain(hive_averager *averager, hive_status status) 
     const hivei_match *match = &averager->match;
     char seen[sizeof average->setback.message];
     hivei_roster_explain(&match->desk.roster, &match->standing, seen, sizeof seen);
-    hivei_op_end(&average->op, status, "no group of %zu for \"%.*s\", tag %llu: %s%s%s",
+    hivei_op_end(&average->op, status, "no group of %zu for \"%.*s\", tag %llu: %s%s%s%s",
                  averager->terms.least_members, (int)HIVEI_MIN(match->name_size, 40), match->key,
-                 (unsigned long long)average->tag, seen, average->rematches ? "; earlier, " : "",
-                 average->setback.message);
+                 (unsigned long long)average->tag,
+                 averager->node->links->starved
+                     ? "this process has no descriptors left (`ulimit -n`); "
+                     : "",
+                 seen, average->rematches ? "; earlier, " : "", average->setback.message);
 }
 
 static void hivei_averager_match_expired(hivei_timer *timer) {
@@ -38120,6 +38135,8 @@ static const char *hivei_node_bind_advice(int failure) {
         return "that host is not this machine: listen on 0.0.0.0, and put the host in `announce`";
     case EACCES:
         return "ports under 1024 need privileges";
+    case EMFILE:
+        return "close some files, or raise `ulimit -n`";
     default:
         return "check `listen`";
     }

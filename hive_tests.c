@@ -6650,14 +6650,18 @@ static int link_connect_stranger(const hive_node *node) {
     return descriptor;
 }
 
-TEST(link_lets_a_peer_through_a_thousand_strangers) {
-    int strangers[1000];
+static void link_allow_descriptors(void) {
     struct rlimit limit;
     CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
     limit.rlim_cur = HIVEI_MAX(limit.rlim_cur, HIVEI_MIN(limit.rlim_max, 2048));
     if (limit.rlim_cur < 2048 || setrlimit(RLIMIT_NOFILE, &limit) != 0) {
         SKIP("it needs 2,048 descriptors");
     }
+}
+
+TEST(link_lets_a_peer_through_a_thousand_strangers) {
+    int strangers[1000];
+    link_allow_descriptors();
     FOR_REAL_KINDS(kind) {
         test_server servers[3];
         test_swarm *swarm = servers_open(kind, servers, 3);
@@ -18940,4 +18944,325 @@ TEST(node_refuses_to_listen_where_no_seed_can_be_reached) {
     hive_error error;
     CHECK(!hive_open(&(hive_config){.listen = "127.0.0.1:0", .peers = "[::1]:1"}, &error));
     CHECK_CONTAINS(error.message, "[::1]:1: one is IPv4 and the other IPv6");
+}
+
+// >>hardship: whole nodes with no descriptors or disk, under signals, and under floods
+
+// Lets the process open `spare` more descriptors at most. Returns the limit to restore, which must
+// come before any check.
+static struct rlimit descriptors_limit(int spare) {
+    struct rlimit before;
+    int lowest_free = dup(STDOUT_FILENO);
+    CHECK(close(lowest_free) == 0 && getrlimit(RLIMIT_NOFILE, &before) == 0);
+    struct rlimit limit = {(rlim_t)lowest_free + (rlim_t)spare, before.rlim_max};
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    return before;
+}
+
+static void hardship_check_refusal(const hive_error *error, int cause) {
+    CHECK_CONTAINS(error->message, strerror(cause));
+    CHECK_EQUAL(error->status, HIVE_E_SYSTEM);
+}
+
+TEST(hardship_open_fails_cleanly_at_each_missing_descriptor) {
+    checkpoint_place place = checkpoint_place_open();
+    hivei_text key = checkpoint_beside(&place, "key.pem");
+    FOR_REAL_KINDS(kind) {
+        int descriptors = node_count_descriptors();
+        hive_config config = {.background = true, .identity_file = key.text};
+        int spare = 0;
+        for (bool opened = false; !opened; spare++) {
+            test_swarm *swarm = swarm_open(kind, 0, &config);
+            hive_error error;
+            struct rlimit before = descriptors_limit(spare);
+            opened = swarm_try_start(swarm, 0, NULL, &error) != NULL;
+            setrlimit(RLIMIT_NOFILE, &before);
+            if (!opened) {
+                hardship_check_refusal(&error, EMFILE);
+                CHECK(!strstr(error.message, "`listen`"));
+            }
+            swarm_close(swarm);
+            CHECK_EQUAL(node_count_descriptors(), descriptors);
+        }
+        CHECK(spare > 5 && unlink(key.text) == 0);
+    }
+    checkpoint_place_close(&place);
+}
+
+TEST(hardship_files_stay_whole_with_no_descriptor_or_no_room) {
+    checkpoint_place place = checkpoint_place_open();
+    hivei_text key = checkpoint_beside(&place, "key.pem");
+    hive_identity identity = {0};
+    hive_error errors[4];
+    struct rlimit before = descriptors_limit(0);
+    hive_checkpoint_save(place.path, checkpoint_larger(), &errors[0]);
+    hive_checkpoint_free(hive_checkpoint_load(place.path, &errors[1]));
+    hive_identity_save(&identity, key.text, &errors[2]);
+    hive_identity_load(&identity, place.path, &errors[3]);
+    setrlimit(RLIMIT_NOFILE, &before);
+    for (size_t i = 0; i < HIVEI_COUNT(errors); i++) {
+        hardship_check_refusal(&errors[i], EMFILE);
+    }
+    CHECK(checkpoint_holds_sample(place.path));
+
+    CHECK(getrlimit(RLIMIT_FSIZE, &before) == 0);
+    void (*handler)(int) = signal(SIGXFSZ, SIG_IGN);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){40, before.rlim_max});
+    hive_close(hive_open(&(hive_config){.identity_file = key.text}, &errors[0]));
+    setrlimit(RLIMIT_FSIZE, &before);
+    signal(SIGXFSZ, handler);
+    hardship_check_refusal(&errors[0], EFBIG);
+    checkpoint_place_close(&place); // fails if a key or a draft was left
+}
+
+// Runs until the status is known or the timer runs. Unlike SWARM_UNTIL, it never ends the test.
+static void hardship_run_while(test_swarm *swarm, const hive_status *status,
+                               const hivei_timer *timer) {
+    int64_t deadline = swarm_now(swarm) + swarm->patience;
+    while (*status == HIVE_PENDING && !hivei_timer_running(timer) && swarm_step(swarm, deadline)) {
+    }
+}
+
+TEST(hardship_dial_fails_and_accept_waits_while_no_descriptor_is_left) {
+    FOR_REAL_KINDS(kind) {
+        test_server servers[2];
+        test_swarm *swarm = servers_open(kind, servers, 2);
+        const hivei_timer *pause = &swarm->nodes[1]->links->accept_pause;
+        test_caller caller;
+        // With one to spare, the dial takes it and the accept has none.
+        for (int spare = 0; spare < 2; spare++) {
+            struct rlimit before = descriptors_limit(spare);
+            hive_poll(swarm->nodes[1], 0);
+            caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "echo",
+                         hivei_bytes(NULL, 0), swarm->patience);
+            hardship_run_while(swarm, &caller.outcome.status, spare ? pause : &(hivei_timer){0});
+            setrlimit(RLIMIT_NOFILE, &before);
+            if (spare == 0) {
+                hardship_check_refusal(&caller.outcome, EMFILE);
+            }
+        }
+        CHECK(caller.outcome.status == HIVE_PENDING && hivei_timer_running(pause));
+        CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
+        swarm_close(swarm);
+    }
+}
+
+static int hardship_open_no_stream(hivei_io *io, const hivei_address *peer, hivei_socket **stream) {
+    (void)io, (void)peer, (void)stream;
+    return EMFILE;
+}
+
+TEST(hardship_round_with_no_descriptors_says_so_and_then_works) {
+    test_swarm *swarm = swarm_settled(2, NULL);
+    hivei_io whole = *swarm->nodes[0]->io;
+    for (size_t i = 0; i < 2; i++) {
+        links_drop(swarm, i);
+        swarm->nodes[i]->io->open_stream = hardship_open_no_stream;
+    }
+    test_crew *crew = crew_open(swarm, 2, 1000, (hive_averager_config){.group_size = 2});
+    crew_start_all(crew);
+    CHECK_EQUAL(crew_check(crew), 0);
+    CHECK(strstr(hive_op_message(crew->members[0].op), "no descriptors left") ||
+          strstr(hive_op_message(crew->members[1].op), "no descriptors left"));
+    CHECK_EQUAL(put_number(swarm, 0, "small", 7, NULL), 2);
+    for (size_t i = 0; i < 2; i++) {
+        swarm->nodes[i]->io->open_stream = whole.open_stream;
+    }
+    crew_average(crew, 2);
+    crew_close(crew);
+}
+
+static volatile sig_atomic_t hardship_interruptions;
+
+static void hardship_count_interruption(int signal_number) {
+    (void)signal_number;
+    hardship_interruptions++;
+}
+
+// The other nodes have threads, so this one can block in hive_wait, where the signals find it.
+TEST(hardship_signals_interrupt_no_join_put_round_or_save) {
+    struct sigaction count = {.sa_handler = hardship_count_interruption};
+    struct sigaction before;
+    checkpoint_place place = checkpoint_place_open();
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 2, &(hive_config){.background = true});
+        swarm->config.background = false;
+        test_crew *crew = crew_open(swarm, 3, 100000, (hive_averager_config){.group_size = 3});
+        hive_node *node = swarm->nodes[2];
+        hardship_interruptions = 0;
+        CHECK(sigaction(SIGALRM, &count, &before) == 0);
+        setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
+        hive_op *put = start_put(node, "key", 7, NULL);
+        bool fine = hive_wait(put) == HIVE_OK;
+        while (fine && (crew->tag < 2 || hardship_interruptions < 100)) {
+            crew_start_all(crew);
+            for (size_t i = 3; i-- > 0;) {
+                fine &= hive_wait(crew->members[i].op) == HIVE_OK;
+                hive_poll(node, 0);
+            }
+            fine &= hive_checkpoint_save(place.path, safetensors_sample(), NULL) == HIVE_OK;
+        }
+        setitimer(ITIMER_REAL, &(struct itimerval){{0, 0}, {0, 0}}, NULL);
+        sigaction(SIGALRM, &before, NULL);
+        CHECK_ENDS(swarm, put, HIVE_OK, "ok");
+        crew_expect(crew, 3);
+        CHECK(fine && checkpoint_holds_sample(place.path));
+        CHECK_EQUAL(stat_of(node, "rounds_retried"), 0);
+        crew_close(crew);
+    }
+    checkpoint_place_close(&place);
+}
+
+#ifdef HIVE_IO_URING
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+
+typedef struct {
+    test_swarm *swarm;
+    bool filtered;
+    hive_error forced;
+} hardship_sandbox;
+
+// Forbids io_uring as a container does, but for this thread alone, and opens two nodes.
+static void *hardship_open_in_sandbox(void *argument) {
+    hardship_sandbox *sandbox = argument;
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    struct sock_fprog filter = {HIVEI_COUNT(steps), steps};
+    sandbox->filtered = prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L) == 0 &&
+                        prctl(PR_SET_SECCOMP, (long)SECCOMP_MODE_FILTER, &filter) == 0;
+    for (size_t i = 0; i < 2 && sandbox->filtered; i++) {
+        hive_config config = swarm_config(sandbox->swarm);
+        hive_close(hive_open(&config, &sandbox->forced));
+        config.backend = HIVE_BACKEND_AUTO;
+        swarm_try_start(sandbox->swarm, sandbox->swarm->count, &config, NULL);
+    }
+    return NULL;
+}
+
+TEST(hardship_io_uring_that_is_refused_gives_way_to_epoll_unless_forced) {
+    hardship_sandbox sandbox = {.swarm = swarm_open(SWARM_URING, 0, NULL)};
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, hardship_open_in_sandbox, &sandbox) == 0);
+    pthread_join(thread, NULL);
+    if (!sandbox.filtered) {
+        swarm_close(sandbox.swarm);
+        SKIP("it needs seccomp");
+    }
+    hardship_check_refusal(&sandbox.forced, EPERM);
+    CHECK_CONTAINS(sandbox.forced.message, "leave `backend` at 0");
+    CHECK_EQUAL(sandbox.swarm->count, 2);
+    CHECK_EQUAL(hive_info(sandbox.swarm->nodes[1]).backend, HIVE_BACKEND_EPOLL);
+    test_crew *crew = crew_open(sandbox.swarm, 2, 1000, (hive_averager_config){.group_size = 2});
+    crew_average(crew, 2);
+    crew_close(crew);
+}
+#endif
+
+TEST(hardship_links_stop_at_their_limit_and_only_idle_ones_make_room) {
+    test_server servers[4];
+    test_swarm *swarm = servers_open(SWARM_SIM, servers, 4);
+    hive_node *node = swarm->nodes[0];
+    test_caller held;
+    caller_start(&held, node, contact_of_node(swarm->nodes[1]), "hold", hivei_bytes(NULL, 0),
+                 swarm->patience);
+    CHECK_OUTCOME(echo_between(swarm, 0, 2), HIVE_OK, "ok");
+    swarm_run(swarm, HIVEI_SECOND);
+    // Dials to a host that never answers are neither idle nor strangers.
+    hivei_address silent = sim_address(sim_host_add(swarm->world), 9);
+    test_caller *dials = sim_allocate(HIVEI_MAX_LINKS * sizeof *dials);
+    for (size_t i = 0; i < HIVEI_MAX_LINKS; i++) {
+        hivei_contact contact = {.address = silent};
+        hivei_store64(contact.id.bytes, i);
+        CHECK_EQUAL(stat_of(node, "links_evicted"), i == HIVEI_MAX_LINKS - 1);
+        caller_start(&dials[i], node, contact, "echo", hivei_bytes(NULL, 0), 5 * HIVEI_SECOND);
+    }
+    CHECK(!hivei_link_listed(node, &swarm->nodes[2]->identity.id));
+    CHECK_OUTCOME(caller_wait(swarm, &dials[HIVEI_MAX_LINKS - 1]), HIVE_E_LIMIT, "4096 links");
+    CHECK(echo_between(swarm, 3, 0).status != HIVE_OK);
+    CHECK_EQUAL(stat_of(node, "links"), HIVEI_MAX_LINKS);
+    INSIDE(swarm->nodes[1]) {
+        hivei_call_reply(servers[1].held, hivei_bytes(NULL, 0));
+    }
+    CHECK_OUTCOME(caller_wait(swarm, &held), HIVE_OK, "ok");
+    SWARM_UNTIL(swarm, node->links->count < 10);
+    CHECK_OUTCOME(echo_between(swarm, 3, 0), HIVE_OK, "ok");
+    swarm_close(swarm);
+    free(dials);
+}
+
+typedef struct {
+    int strangers[1000];
+    size_t turn;
+    int junk_socket;
+    hivei_endpoint target;
+    socklen_t target_size;
+    uint64_t random;
+} hardship_flood;
+
+// Every other stranger trickles a long greeting. Half of the junk has a valid version and kind.
+static void hardship_flood_on(hardship_flood *flood) {
+    for (int i = 0; i < 16; i++) {
+        uint8_t junk[1500];
+        size_t size = (size_t)(random_next(&flood->random) % sizeof junk);
+        random_fill(&flood->random, junk, size);
+        if (i % 2) {
+            junk[0] = HIVEI_DATAGRAM_VERSION;
+            junk[1] = (uint8_t)(random_next(&flood->random) % (HIVEI_DATAGRAM_REPLY + 1));
+        }
+        sendto(flood->junk_socket, junk, size, 0, &flood->target.any, flood->target_size);
+        flood->turn = (flood->turn + 2) % HIVEI_COUNT(flood->strangers);
+        send(flood->strangers[flood->turn], "\3", 1, MSG_NOSIGNAL);
+    }
+}
+
+static void hardship_average_in_flood(test_crew *crew, hardship_flood *flood) {
+    crew_start_all(crew);
+    for (size_t i = 0; i < crew->count; i++) {
+        while (hive_op_status(crew->members[i].op) == HIVE_PENDING) {
+            hardship_flood_on(flood);
+            for (int pass = 0; pass < 4; pass++) {
+                swarm_poll(crew->swarm, 1);
+            }
+        }
+    }
+    crew_expect(crew, crew->count);
+}
+
+// The flood comes first, so the members' own links have to get past it.
+TEST(hardship_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_memory) {
+    link_allow_descriptors();
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 0, NULL);
+        test_memory memory = {0};
+        hive_config config = swarm_config(swarm);
+        config.allocator = memory_allocator(&memory);
+        hive_node *node = swarm_add(swarm, &config);
+        hardship_flood flood = {.junk_socket = socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, 0)};
+        flood.target_size = hivei_endpoint_make(&flood.target, &node->address, false);
+        for (size_t i = 0; i < HIVEI_COUNT(flood.strangers); i++) {
+            flood.strangers[i] = link_connect_stranger(node);
+        }
+        SWARM_UNTIL(swarm, stat_of(node, "links") >= HIVEI_MAX_STRANGERS - 1);
+        node->patience.now += HIVEI_STRANGER_GRACE; // which saves waiting for it
+        test_crew *crew = crew_open(swarm, 3, 50000, (hive_averager_config){.group_size = 3});
+        while (crew->tag < 3 || stat_of(node, "datagrams_foreign") < 3000) {
+            CHECK(crew->tag < 3000);
+            hardship_average_in_flood(crew, &flood);
+        }
+        CHECK_EQUAL(stat_of(node, "rounds_committed"), crew->tag);
+        CHECK_EQUAL(stat_of(node, "peers"), 2);
+        CHECK(stat_of(node, "links_evicted") > 0);
+        CHECK(memory.peak_bytes <= 8 * HIVEI_MIB); // the manual's limit, here with the rounds too
+        crew_close(crew);
+        CHECK_EQUAL(memory.live_blocks, 0);
+        close(flood.junk_socket);
+        for (size_t i = 0; i < HIVEI_COUNT(flood.strangers); i++) {
+            close(flood.strangers[i]);
+        }
+    }
 }
