@@ -133,5 +133,5 @@ $(FUZZERS:%=fuzz-%): fuzz-%: build/fuzz/%
 		$(wildcard fuzz/corpus/$*)
 
 # One of these adds a target to `make check` with CHECKS += TARGET.
-include $(wildcard examples/*.mk examples/bench/*.mk)
+include $(wildcard examples/*.mk examples/bench/*.mk fuzz/*.mk)
 include .ci/checks.mk .ci/portability.mk

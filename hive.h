@@ -2156,6 +2156,11 @@ static void hivei_wipe(void *secret, size_t size) {
     __asm__ volatile("" : : "r"(secret) : "memory");
 }
 
+// Marks a value that comes from secrets, but that anyone may know. fuzz/secrets.c defines it.
+#ifndef HIVEI_REVEAL
+#define HIVEI_REVEAL(variable) ((void)0)
+#endif
+
 // Takes the same time wherever the two differ.
 static bool hivei_secrets_equal(const void *left, const void *right, size_t size) {
     unsigned difference = 0;
@@ -2163,7 +2168,9 @@ static bool hivei_secrets_equal(const void *left, const void *right, size_t size
         difference |= (unsigned)(((const uint8_t *)left)[i] ^ ((const uint8_t *)right)[i]);
         __asm__("" : "+r"(difference));
     }
-    return difference == 0;
+    bool equal = difference == 0;
+    HIVEI_REVEAL(equal);
+    return equal;
 }
 
 // -- Bytes --
