@@ -342,93 +342,159 @@
 //
 // SECURITY
 //
-// A peer is its Ed25519 key. All traffic is encrypted under keys that mix in the swarm's secret.
-// The cryptography has been checked against public vectors and libsodium, but not audited.
+// The swarm's secret is the boundary: it keeps outsiders out, and those who hold it are trusted not
+// to lie about values. A peer is its Ed25519 key. Links open with Noise NNpsk0, and all traffic is
+// sealed with ChaCha20-Poly1305 or AES-256-GCM, under keys that mix in the secret.
 //
-//   - Without the secret, nobody can read, write or join. Whoever records traffic can test guesses
-//     at the secret offline, so use a random one, such as `hive secret` prints.
-//   - Under `plaintext`, tensor bytes can be read and altered in transit. All else stays sealed.
-//   - A member can't forge another's records, or touch its owned subkeys. It can overwrite plain
-//     values and shared subkeys, and replay an old record once nothing newer is held.
-//   - Unless `allowed_ids` is set, a member can make any number of keys: enough to pass the quota
-//     for one writer, or to surround a key and hide its records.
-//   - A member can deny service. It can use up a node's queues and rates, fill a key's shared
-//     subkeys, slow a get, shorten the life of a tombstone, or announce an address that isn't its
-//     own. A seed, or two other members, can tell a node falsely that it can't be dialled.
-//   - Any member can offer to relay, and then see when clients are called, or hold those calls up.
-//   - Datagrams show the sender's public key, and lack the forward secrecy that links have.
-//   - Averaging survives members that fail, not members that lie: one can send wrong finite values,
-//     or disrupt the rounds that it is in.
+// The cryptography is written here, and has NOT been audited. It is checked against public vectors
+// and libsodium. On x86-64, valgrind finds no branch or address that depends on a key; it can't run
+// the AVX-512, VAES and SHA paths. Bytes from peers and files are parsed as hostile, within LIMITS.
+//
+// An outsider, who sees and controls the network but lacks the secret,
+//   - can't read, write or join. Traffic that it alters or plays again changes nothing, and a
+//     datagram from a forged address draws no more bytes than it has.
+//   - can test guesses at the secret offline, so use a random one, such as `hive secret` prints.
+//   - sees addresses, sizes and times, and in datagrams the sender's public key.
+//   - can drop traffic or fill the line. Its idle connections delay new links, but not open ones.
+//   - can read and alter tensor bytes under `plaintext`. All else stays sealed.
+// With no secret, whoever can reach a node is a member: on loopback, every user of the machine.
+//
+// A member
+//   - can't pose as another, forge its records, touch its owned subkeys, or read its links.
+//   - can read every record, call every service, download every state, and join any group or run.
+//   - can overwrite plain values and shared subkeys, and replay an old record once nothing newer is
+//     held.
+//   - can make any number of keys, unless `allowed_ids` is set: enough to pass the quota for one
+//     writer, to surround a key and hide its records, or to outvote a group.
+//   - can deny service. It can use up a node's queues and rates, fill a key's shared subkeys, slow
+//     a get, shorten the life of a tombstone, or announce an address that isn't its own. A seed, or
+//     two other members, can tell a node falsely that it can't be dialled.
+//
+// Any member can also take any of these roles. None hides its tensors from those it works with, and
+// gradients and activations can betray the data behind them.
+//   Averager   It can send wrong finite values or weights, and disrupt its rounds. The median and
+//              the trimmed mean withstand a few such senders. A reducer, as an assistant is, sees
+//              each member's part of its share, and can return anything, to each its own.
+//   Relay      It sees who calls whom, when and how much, and can hold calls up. It can't read or
+//              alter them, or stand in for either end.
+//   Donor      It can claim any priority and give any values, but not spoil another donor's state.
+//   Trainer    It can do what an averager can. It can also claim a better lineage, so that the run
+//              loads its model, and as captain stall the run or tell peers to leave.
+//   Server     A parameter server sees each worker's change and sets every model. One worker's huge
+//              change or sample count moves the mean.
+//   Neighbour  In a federation it sees its neighbours' models, and can claim free ranks. A robust
+//              rule withstands a few bad neighbours, but the join trusts its giver.
+//   Split      The server sees the labels, the activations and the front, and steers the front. A
+//              client can spoil both halves, and with `rotate` claim the battery to serve next.
+//
+// Nothing revokes a key but new `allowed_ids` or a new secret on every node. Links have forward
+// secrecy. Datagrams lack it: the secret and either end's identity open recorded ones. Identity
+// files and checkpoints are not encrypted, and checkpoints are not signed.
 //
 // LIMITS
 //
-// Past a limit, a call fails with HIVE_E_LIMIT or HIVE_E_INVALID, and a peer is refused.
+// Past a limit, a call fails with HIVE_E_LIMIT or HIVE_E_INVALID, and a peer is refused. Memory is
+// what passes through the node's allocator, so the kernel's socket buffers come on top.
 //
-//   Seeds in `peers`             256 addresses
+// Nodes
+//   Seeds in `peers`             256 addresses; a host name has up to 253 bytes
 //   Secret; allowed ids          64 KiB; 1,048,576
+//   Datagrams                    1,232 bytes; 20,000 a second from an address, and 5,000 from a
+//                                host that hasn't proved its address
+//   Idle datagram sessions       2,048; the one unused longest is forgotten
+//   TCP links and tunnels        4,096; idle ones make room, and close by themselves in 12 minutes
+//   Incoming handshakes          512, for 30 to 45 s each; any that is over 1 s old makes room
+//   Memory for outsiders         8 MiB, whatever they send
+//   Calls and rounds             4,096 on a link, 65,536 on a node
+//   Queued messages              16 MiB each, 128 MiB on a node
+//   Dial-backs for others        64 at a time, 16 to one host, 100 a second
+//
+// Records
 //   msgpack nesting              128
 //   Key or subkey; value         1 KiB; 64 KiB
-//   Subkeys under one key        10,000 shared and 10,000 owned
+//   Subkeys under one key        10,000 shared and 10,000 owned; twice that with tombstones
 //   Lifetime of a record         366 days
 //   Records held for others      256 MiB, and 16 MiB from one writer (both can be set)
 //   Items in a bulk op           1,048,576; 2 GiB of records in one key's result
+//   Keys being put or fetched    16 at a time on a node; the others wait their turn
 //   An announcement's value      256 bytes
 //   Schemas                      1,024, of 64 fields each
-//   Datagrams                    1,232 bytes; 20,000 a second from an address, and 5,000 from a
-//                                host that hasn't proved its address
-//   TCP links                    4,096, of which 512 in their handshake; idle ones make room
-//   Calls and rounds             4,096 on a link, 65,536 on a node
-//   Queued messages              16 MiB each, 128 MiB on a node
 //   DHT calls waiting here       32 MiB
-//   Dial-backs for others        64 at a time, 16 to one host, 100 a second
-//   Averagers; their names       1,024 on a node; 200 bytes
+//
+// Averaging
+//   Averagers; their names       1,024 on a node; 200 bytes, and 32 group bits
 //   Pending ops of an averager   65,536
-//   Members of a group           256
+//   Members of a group           256; hive_balance takes as many, and 2^48 elements
 //   Peers under a group key      16,384 known, 4,096 waiting at one leader
+//   Groups that one op tries     9, if each dissolves before it can commit
 //   Tensors in a round           131,072, with 2^44 elements and 8 MiB of names and shapes in all
 //   A tensor's name; dimensions  255 bytes; 8
 //   Gather                       1 KiB a member
+//   A round's memory             the staging copy, 8 MiB, and 1 MiB a member; on long links, up to
+//                                128 MiB of windows
 //   Layouts with error feedback  1,024 on an averager; the one unused longest is forgotten
 //   Assisting                    64 runs, 1,024 group keys, 1,024 rounds at a time
+//
+// Calls
 //   Methods; their names         1,024 on a node, with the library's own; 255 bytes
 //   A service's queue            64 calls, of up to 128 KiB each until pulled (can be set to 4,096)
 //   A request; a reply           1 GiB each (both can be set), with tensors as in a round
 //   Metadata in a call           8 MiB
 //   Pace of a call's tensors     at most 5 minutes behind 1 kB a second
 //   Announcers that a call tries 16; all but the last get 5 s to connect
-//   A checkpoint                 131,072 tensors; a JSON header of 100,000,000 bytes, with
-//                                1,048,576 keys of metadata
-//   A federation                 256 peers; a name of 200 bytes; hive_aggregate takes 256 models
-//   A federation's memory        the model once, and once for each neighbour; and an older copy for
-//                                each peer that is still receiving one
+//
+// Relays
 //   A relay's clients; its rate  2,048; 100 MB a second (can be set, from 10 kB)
 //   Tunnels through a relay      1,024, and 256 for one peer; each holds up to 1 MiB each way
 //   Pace of a tunnel             at most 1 MiB a round trip; with under 3 kB a second as its part
 //                                of the relay's rate, its calls time out
 //   Silence of a relay           5 s before it accepts, 20 s after
 //   Clients being looked for     1,024 at a time on a node
+//
+// Files
+//   A checkpoint                 131,072 tensors; a JSON header of 100,000,000 bytes, with
+//                                1,048,576 keys of metadata
+//   An identity file             32 KiB
+//   A path                       4,095 bytes, through fewer than 40 symbolic links
+//
+// State sharing
+//   A state; its name            64 GiB (can be set), described as a call's bundle is; 240 bytes
+//   Downloads at a donor         1,024, and 64 from one peer; it takes two of the node's methods
+//   Snapshots at a donor         4 different ones; whoever asks then waits for one to go
+//   Donors that a download knows 1,024, the best 256 of each listing; it starts over up to 31 times
+//   Waits of a download          10 minutes for one snapshot; 20 s for a piece if others have it
+//   Pieces of a state            65,536, of which a download may have asked for 32 at a time
+//
+// Training
+//   Trainers in a run            255; its name, 128 bytes
+//   Steps; samples in a step     2^48 each
+//   A trainer's tensors          as in a round, for all of its lists together; metadata, 64 KiB
+//   A step's wait for a peer     timeout_ms, for one that computes or loads the state
+//   Peers that a trainer knows   1,024, of which it calls 64 at a time
+//   outer_rate                   100
+//
+// Parameter server
 //   A parameter server's name    200 bytes
 //   Workers of a server          4,096; a worker reports up to 2^48 samples
 //   Uploads in flight            4 (can be set to 256), and as many again while one worker is slow;
 //                                those of up to 128 KiB are sent at once, and wait in the queue
 //   A server's memory            3 times the model (6 with overlap, else 4 with momentum), the
 //                                uploads in flight, and a link for each worker; a worker's, 3 times
-//   Extra work                   1,000 times a round's epochs
+//   Epochs; extra work           10^9 in a round; 1,000 times those
+//
+// Federations
+//   A federation                 256 peers; a name of 200 bytes; hive_aggregate takes 256 models
+//   A federation's memory        the model once, and once for each neighbour; and an older copy for
+//                                each peer that is still receiving one
+//   Rounds that a peer may skip  1,048,576 at once
+//
+// Split learning
 //   A split learner's name       200 bytes
 //   Peers in a split round       256, with the server
 //   A client's batch             2^20 rows and 512 MiB; 2^24 activations, or labels, in a row
 //   A split server's memory      3 times the joined batch, and a few fronts with one more set of
 //                                gradients for each parallel client; with `rotate`, both halves
 //                                again. A poll may check or copy one batch or one half whole
-//   A state; its name            64 GiB (can be set), described as a call's bundle is; 240 bytes
-//   Downloads at a donor         1,024, and 64 from one peer; it takes two of the node's methods
-//   Snapshots at a donor         4 different ones; whoever asks then waits for one to go
-//   Donors that a download knows 1,024, the best 256 of each listing; it starts over up to 31 times
-//   Waits of a download          10 minutes for one snapshot; 20 s for a piece if others could serve
-//   Trainers in a run            255; its name, 128 bytes
-//   Steps; samples in a step     2^48 each
-//   A trainer's tensors          as in a round, for all of its lists together; metadata, 64 KiB
-//   A step's wait for a peer     timeout_ms, for one that computes or loads the state
 //
 // SECTIONS
 //
