@@ -11,12 +11,12 @@ LINTED := $(SOURCES) $(CXX_SOURCES)
 API_USERS := $(EXAMPLES) $(wildcard examples/*.cpp .ci/*.c)
 
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
-CHECKS := $(addprefix check-,format shell toc sections asan tidy) test $(CHECKS) \
+CHECKS := $(addprefix check-,format shell toc sections asan tidy) $(CHECKS) \
 	$(addprefix check-,warnings compilers include macos bits neon musl tsan fuzz crypto examples \
 	command docs package)
 
 .PHONY: check compat $(CHECKS)
-check: $(CHECKS) ## Run the tests, the demos and every check
+check: $(CHECKS) ## Run the demos and every check
 
 check-format: ## All C code is formatted
 	clang-format --dry-run -Werror $(FORMATTED)

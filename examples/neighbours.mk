@@ -13,7 +13,7 @@ demo-neighbours-fashion: build/neighbours $(FASHION_FILES) ## Fashion-MNIST: a r
 	@sh examples/neighbours.sh noise $(NEIGHBOURS_FASHION) --rounds 10
 	@sh examples/neighbours.sh dirichlet $(NEIGHBOURS_FASHION) --rounds 10
 
-check: check-neighbours demo-neighbours
+CHECKS += check-neighbours demo-neighbours
 
 check-neighbours: build/neighbours ## The neighbours example outlives its peers
 	sh examples/neighbours.sh faults $< --epochs 0.003 --report-every 3

@@ -44,9 +44,13 @@ print_row() {
     check_equal_models "$@" >/dev/null
     accuracy=$(figures peer0 accuracy | tail -n 1)
     alone=${alone:-$accuracy}
-    echo "$accuracy $alone $margin $(total computed "$@") $(total sent "$@")" | awk -v title="$title" '{
-        printf "%-38s %7.2f%% %+6.2f %9.0f %9.1f   %s\n", title, $1, $1 - $2, $4, $5 / 1e6,
-            ($2 - $1 <= $3 ? "met" : "MISSED") }'
+    awk -v title="$title" -v accuracy="$accuracy" -v alone="$alone" -v margin="$margin" \
+        -v examples="$(total computed "$@")" -v bytes="$(total sent "$@")" -v totals="${totals:-}" '
+        BEGIN {
+            sums = totals == "no" ? "" : sprintf("%9.0f %9.1f", examples, bytes / 1e6)
+            printf "%-38s %7.2f%% %+6.2f %19s   %s\n", title, accuracy, accuracy - alone, sums,
+                (alone - accuracy <= margin ? "met" : "MISSED")
+        }'
 }
 
 # row TITLE MARGIN FLAG...
@@ -59,9 +63,9 @@ row() {
 }
 
 # Kills and restarts the peers other than the first in turn, until nine tenths of the run are done.
-# The killed ones print no totals.
+# A step without the victim has fewer examples. Killed peers print no totals, so this row has none.
 churn() {
-    set -- --steps "$BATCHES" --min-peers 3 --target 256 --reports 10
+    set -- --steps "$BATCHES" --min-peers 3 --reports 10
     start_peers "$@"
     kills=0
     while sleep 5 && [ "$(grep -c '^step' "$work/peer0")" -lt 10 ] && running peer0; do
@@ -70,6 +74,7 @@ churn() {
         start_peer "$victim" "$@"
         kills=$((kills + 1))
     done
+    totals=no
     print_row "Gradients, $kills kills 5 s apart" 1 peer0 peer1 peer2 peer3
 }
 
