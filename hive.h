@@ -314,7 +314,8 @@
 // With `rotate`, every peer that has a `back` gets both halves after each round, and the one with
 // the most battery serves next. If the server is lost, the next by battery starts the round again.
 // A partition can leave a server on each side. When they meet, the one with fewer peers yields, and
-// its rounds are lost; a side that reaches the last round first finishes alone.
+// its rounds are lost; a side that reaches the last round first finishes alone. So do peers that
+// miss the last report: they do that round again, and end with a model of their own.
 //
 // The server sees the labels and the front, and activations can betray much of the data. Peers are
 // trusted to be honest, about their battery too: only wrong shapes and values that are not finite

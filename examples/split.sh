@@ -48,7 +48,7 @@ await_any() {
 }
 
 fail_over() {
-    start_all "$@" --deadline-ms 5000
+    start_all "$@" --deadline-ms 5000 --rounds 20 # enough that the kill comes before the end
     await_any '^serving round 2$' peer1 peer2 peer3
     crash "$found"
     echo "$found served round 2, and was killed"
