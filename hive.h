@@ -201,9 +201,10 @@
 // to gain much, and since gradients are then a step stale, a momentum of 0.5 is safer than 0.9.
 //
 // One peer, the captain, gives each a quota by its speed and starts the rounds; when it goes,
-// another takes over. A step waits for one batch of the slowest peer at most. A round that fails,
-// or is left with too few samples, takes no step: its peers go back for more. Set min_peers if a
-// peer must never step alone; `peers` in each answer says how many took part.
+// another takes over. Once the speeds are known, a step waits for one batch of the slowest peer at
+// most, though with overlap the last step lets it catch up. A step also waits for a joiner's
+// download. A round that fails, or is left with too few samples, takes no step: its peers go back
+// for more. Set min_peers if a peer must never step alone; each answer says how many took part.
 //
 // A model is known by its lineage: the starting values and the ids of its rounds. A peer of another
 // lineage loads the run's state, so peers may start from different weights, late, or after a crash.
@@ -31114,7 +31115,7 @@ typedef struct {
     double weight;
 } hivei_summand;
 
-// Of `count` elements from `first`, which are a block at most. `out` is f32.
+// Of `count` elements from `first`, which are a block at most unless all are f32, as `out` is.
 static void hivei_blend_block(hive_simd simd, float *out, const hivei_summand *summands,
                               size_t summand_count, size_t first, size_t count) {
     __attribute__((aligned(64))) float widened[HIVEI_MAX_SUMMANDS][HIVEI_BLOCK];
@@ -31147,8 +31148,12 @@ static void hivei_blend(hive_simd simd, void *out, hive_dtype dtype, size_t coun
         return;
     }
     __attribute__((aligned(64))) float sum[HIVEI_BLOCK];
-    for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
-        size_t length = HIVEI_MIN(count - at, HIVEI_BLOCK);
+    size_t block = dtype == HIVE_F32 ? count : HIVEI_BLOCK;
+    for (size_t i = 0; i < summand_count; i++) {
+        block = summands[i].dtype == HIVE_F32 ? block : HIVEI_BLOCK;
+    }
+    for (size_t at = 0; at < count; at += block) {
+        size_t length = HIVEI_MIN(count - at, block);
         void *to = (uint8_t *)out + at * hive_dtype_size(dtype);
         hivei_blend_block(simd, dtype == HIVE_F32 ? (float *)to : sum, summands, summand_count, at,
                           length);

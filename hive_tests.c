@@ -14230,16 +14230,21 @@ TEST(trainer_rounding_drift_causes_no_reload_and_is_repaired) {
     school_close(school);
 }
 
-// How long the others wait at most, between one batch and the next, once the paces are known.
+// How long the others wait at most, for one answer, once the paces are known.
 typedef struct {
     int64_t longest;
+    int64_t answered_at[SCHOOL_MAX_PUPILS];
 } test_waits;
 
 static void note_wait(test_school *school, size_t index) {
     test_waits *waits = school->user;
     const test_pupil *pupil = &school->pupils[index];
-    if (pupil->batch_time == school->pattern.batch_time && pupil->advice.step > 1) {
-        waits->longest = HIVEI_MAX(waits->longest, swarm_now(school->swarm) - pupil->ready_at);
+    int64_t asked_at = HIVEI_MAX(pupil->ready_at, waits->answered_at[index]);
+    waits->answered_at[index] = swarm_now(school->swarm);
+    // With overlap the others may be a whole step ahead, which they wait out at the end.
+    bool drains = school->config.overlap && pupil->advice.action == HIVE_DONE;
+    if (pupil->batch_time == school->pattern.batch_time && pupil->advice.step > 1 && !drains) {
+        waits->longest = HIVEI_MAX(waits->longest, swarm_now(school->swarm) - asked_at);
     }
 }
 
@@ -14247,6 +14252,7 @@ TEST(trainer_slow_peer_holds_nobody_up_for_more_than_one_batch) {
     FOR_SEEDS(8, 200) {
         test_waits waits = {0};
         hive_trainer_config config = school_mode(test_seed % 2, 8);
+        config.overlap = test_seed / 2 % 2 && test_seed % 3 == 0;
         config.target_batch_size = 8 * (4 + test_seed * 17 % 100);
         config.local_steps = 1 + (int)(test_seed * 7 % 30);
         config.min_peers = 4;
@@ -14258,7 +14264,8 @@ TEST(trainer_slow_peer_holds_nobody_up_for_more_than_one_batch) {
         school->answered = note_wait;
         school->user = &waits;
         school_finish(school);
-        CHECK(waits.longest > 0 && waits.longest <= HIVEI_SECOND);
+        // The round itself takes a few milliseconds, with or without a slow peer.
+        CHECK(waits.longest > 0 && waits.longest <= HIVEI_SECOND + 15 * HIVEI_MILLISECOND);
         CHECK_EQUAL(school->pupils[0].advice.peers, 4);
         school_close(school);
     }
@@ -14480,6 +14487,8 @@ TEST(trainer_churn_ends_in_equal_models) {
         config.error_feedback = true;
         test_swarm *swarm = swarm_open_wide(5000);
         swarm_grow(swarm, 1); // a seed, which stays
+        CHECK_EQUAL(hive_assist(swarm->nodes[0], "school", NULL), HIVE_OK);
+        swarm->world->defaults.nat = test_seed % 11 % 3 == 0;
         test_school *school = school_open(swarm, config);
         school->hasty = test_seed % 7 == 0;
         school->pattern.batch_time = 40 * HIVEI_MILLISECOND;
@@ -14772,7 +14781,8 @@ TEST(trainer_learns_in_every_mode_and_codec) {
     }
 }
 
-// Whatever the model, each batch pulls the first weight down by 1, and is half a second moment.
+// Whatever the model, each batch pulls the first weight down by 1. One batch is an outlier, whose
+// variance and second moment decay while its round is under way.
 static void pull_steadily(test_school *school, size_t index) {
     test_pupil *pupil = &school->pupils[index];
     CHECK(pupil->model.variance[1] >= 0 && pupil->model.second_moment[1] >= 0);
