@@ -13959,6 +13959,7 @@ struct hivei_channel {
     hivei_buffer held; // frames that have come and are not yet delivered
     hivei_buffer parts;
 
+    bool has_spoken; // some of a message has gone to a link
     bool closed_here;
     bool close_sent;
     bool closed_there;
@@ -14073,6 +14074,11 @@ static void hivei_channel_forget_sent(hivei_channel *channel) {
     }
 }
 
+static void hivei_channel_forget_unsent(hivei_channel *channel) {
+    channel->outbox_sent = channel->outbox.size;
+    hivei_channel_forget_sent(channel);
+}
+
 static hivei_frame hivei_channel_frame(const hivei_channel *channel, hivei_frame_type type,
                                        size_t lane) {
     hivei_frame frame = {(uint8_t)type, (uint8_t)lane, 0, 0, channel->name.id};
@@ -14152,6 +14158,7 @@ static void hivei_channel_put_messages(hivei_channel *channel, hivei_link *link)
         hivei_frame frame;
         hive_bytes body = hivei_channel_load(&channel->outbox, &channel->outbox_sent, &frame);
         hivei_link_put(link, frame, body, false);
+        channel->has_spoken = true;
         channel->close_sent = frame.type == HIVEI_FRAME_CLOSE;
     }
     hivei_channel_forget_sent(channel);
@@ -14270,6 +14277,11 @@ static void hivei_channel_close(hivei_channel *channel, hive_status status, hive
     }
     channel->closed_here = true;
     hivei_channel_end_chunks(channel);
+    // A call that is given up before it has left must not be served once its link opens.
+    bool is_call = (channel->name.id & HIVEI_CHANNEL_SERVED) != 0 && !channel->in;
+    if (is_call && status != HIVE_OK && !channel->has_spoken) {
+        hivei_channel_forget_unsent(channel);
+    }
     size_t negated = (size_t) - (int)status;
     hivei_channel_queue(channel, hivei_channel_frame(channel, HIVEI_FRAME_CLOSE, negated), last);
     if (channel->out && channel->out->state == HIVEI_LINK_OPEN && !channel->closed_there) {
@@ -14574,8 +14586,7 @@ static void hivei_channel_take_frame(hivei_link *link, hive_bytes body) {
     }
     if (frame.type == HIVEI_FRAME_CLOSE || frame.type == HIVEI_FRAME_CLOSED) {
         channel->closed_there = true;
-        channel->outbox_sent = channel->outbox.size;
-        hivei_channel_forget_sent(channel);
+        hivei_channel_forget_unsent(channel);
         hivei_channel_wake(channel);
     }
     if (channel->closed_here || channel->failure.status != HIVE_OK) {
@@ -21773,8 +21784,11 @@ static bool hivei_conduit_whole(const hivei_conduit *conduit) {
     return conduit->received == conduit->incoming.wire_size;
 }
 
-// Lets the other end send one bundle, of at most `most_size`.
+// Lets the other end send one bundle, of at most `most_size`. What is left of an earlier one goes.
 static void hivei_conduit_expect(hivei_conduit *conduit) {
+    hivei_layout_free(&conduit->node->allocator, &conduit->incoming);
+    hivei_parcel_free(&conduit->node->allocator, &conduit->parcel);
+    conduit->received = 0;
     conduit->expecting = true;
     hivei_channel_grant(conduit->channel, HIVEI_CONDUIT_LANE, UINT64_MAX);
 }
@@ -21897,7 +21911,7 @@ static void hivei_conduit_open(hivei_conduit *conduit, hivei_channel *channel, h
                       hivei_conduit_beat);
 }
 
-// No borrowed memory is touched from here on. If no bundle has begun to come, it may open again.
+// No borrowed memory is touched from here on. It may open again.
 static void hivei_conduit_close(hivei_conduit *conduit, hive_status status, const char *message) {
     hivei_timer_stop(&conduit->timer);
     hivei_channel_close(conduit->channel, status,
@@ -22009,9 +22023,9 @@ static bool hivei_request_is_small(const hivei_request_op *request) {
     return request->conduit.outgoing_size <= HIVEI_SMALL_REQUEST;
 }
 
-// Whether anything has left for the server. The credit for the reply goes first.
+// Whether any of it has left for the server.
 static bool hivei_request_has_left(const hivei_request_op *request) {
-    return request->conduit.channel->lanes[HIVEI_CONDUIT_LANE].granted_on_wire > 0;
+    return request->conduit.channel->has_spoken;
 }
 
 // -- One attempt --

@@ -9938,6 +9938,66 @@ TEST(request_that_is_large_moves_on_from_an_announcer_that_dies_before_it_pulls)
     swarm_close(swarm);
 }
 
+TEST(request_that_was_given_up_before_it_left_is_never_pulled) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    hive_service *slow = work_open(swarm, 1, (hive_service_config){.announce = true});
+    hive_service *quick = work_open(swarm, 2, (hive_service_config){.announce = true});
+    hive_op *pull = hive_service_next(slow, 0);
+    swarm_run(swarm, HIVEI_SECOND);
+    links_drop(swarm, 0);
+    swarm_pause(swarm, 1, true);
+    hive_op *calls[12];
+    for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
+        calls[i] = hive_call(swarm->nodes[0], "work", NULL, NULL);
+    }
+    int64_t start = swarm_now(swarm);
+    for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
+        work_echo(swarm, quick);
+    }
+    CHECK(swarm_now(swarm) - start >= HIVEI_CONDUIT_BEAT); // so some tried the slow one first
+    for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
+        CHECK_ENDS(swarm, calls[i], HIVE_OK, "ok");
+    }
+    hive_op *cancelled = work_call(swarm, 0, NULL);
+    swarm_run(swarm, HIVEI_SECOND);
+    hive_op_free(cancelled);
+    swarm_pause(swarm, 1, false);
+    swarm_run(swarm, 3 * HIVEI_SECOND);
+    CHECK_EQUAL(hive_op_status(pull), HIVE_PENDING);
+    hive_op_free(pull);
+    hive_service_close(slow);
+    hive_service_close(quick);
+    swarm_close(swarm);
+}
+
+TEST(request_keeps_nothing_of_a_malformed_reply_for_the_next_announcer) {
+    test_swarm *swarm = swarm_settled(3, NULL);
+    hive_service *services[3] = {NULL};
+    for (size_t i = 1; i < 3; i++) {
+        services[i] = work_open(swarm, i, (hive_service_config){.announce = true});
+    }
+    swarm_run(swarm, HIVEI_SECOND);
+    hive_bundle payload = payload_of(HIVEI_MIB);
+    hive_bundle other = payload_of(10);
+    hive_op *call = hive_call(swarm->nodes[0], "work", &payload, NULL);
+    swarm_run(swarm, HIVEI_SECOND);
+    size_t first = hivei_list_linked(&services[1]->queue) ? 1 : 2;
+    INSIDE(swarm->nodes[first]) {
+        hivei_conduit *conduit = &HIVEI_FIRST(&services[first]->queue, hivei_visit, item)->conduit;
+        hivei_conduit_load(conduit, &other, 0, NULL);
+        hivei_conduit_write_manifest(conduit, other.metadata, hivei_bytes_of_text("few"), NULL);
+        hivei_conduit_send(conduit);
+    }
+    work_echo(swarm, services[3 - first]);
+    CHECK(payload_came(call, payload));
+    hive_op_free(call);
+    payload_free(payload);
+    payload_free(other);
+    hive_service_close(services[1]);
+    hive_service_close(services[2]);
+    swarm_close(swarm);
+}
+
 TEST(request_with_no_address_takes_the_routing_table_or_a_clients_link) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = work_swarm(kind, 1, false);
