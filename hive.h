@@ -1188,7 +1188,8 @@ typedef struct {
     bool first_hit; // take the first node that has something: faster, but it may lag
 } hive_get_options;
 
-// Fetches every slot of a key. Ends with HIVE_E_NOT_FOUND if all are empty.
+// Fetches every slot of a key. Ends with HIVE_E_NOT_FOUND if all are empty. A node whose peers all
+// fell silent as it joined can't tell, so for a minute it says HIVE_E_UNREACHABLE instead.
 HIVE_API hive_op *hive_dht_get(hive_node *node, const char *key, const hive_get_options *options);
 
 // Up to 1,048,576 gets. A key that holds nothing has no records, and is not an error here.
@@ -15556,6 +15557,7 @@ typedef struct hivei_dht {
     hivei_buffer routes; // of hivei_route, in no order: a scan of a few hundred beats any index
     int64_t changed_at;  // when a peer last became live
     int64_t joined_at;
+    bool is_founder; // it joined no other node, so it had no records to be handed
     hivei_list queries;
     size_t orphaned_calls;
     void (*unsettled)(hive_node *node); // some replica may lack records that this node has
@@ -16277,6 +16279,9 @@ static void hivei_answers_close(hive_node *node) {
 // place to the next. The walk ends without it once as many of the nearest have answered as are
 // late, so a dead peer costs one timeout. One that had failed before costs no wait at all.
 
+// A node that has lost its peers as it joined takes itself for the whole swarm after this long.
+#define HIVEI_LOOKUP_NEWCOMER (60 * HIVEI_SECOND)
+
 enum {
     HIVEI_LOOKUP_CANDIDATES = 40,
     HIVEI_LOOKUP_PARALLEL = 3, // while the nearest candidate has yet to answer
@@ -16510,6 +16515,24 @@ static bool hivei_lookup_has_answer(const hivei_lookup *lookup) {
     return false;
 }
 
+// Whether only this node has answered, and its peers fell silent before they could hand it its
+// records. What it lacks may then well exist.
+static bool hivei_lookup_is_uninformed(const hivei_lookup *lookup) {
+    const hivei_dht *dht = lookup->node->dht;
+    if (dht->is_founder || lookup->replies > 0 ||
+        lookup->node->clock.now - dht->joined_at > HIVEI_LOOKUP_NEWCOMER) {
+        return false;
+    }
+    size_t count = 0;
+    const hivei_route *routes = hivei_routes(dht, &count);
+    for (size_t i = 0; i < count; i++) {
+        if (routes[i].peer->heard_at > dht->joined_at + HIVEI_ANSWER_RACE) {
+            return false;
+        }
+    }
+    return count > 0;
+}
+
 // >>batches: runs the keys of puts and gets as jobs, a few at a time
 //
 // A batch is an op over many items. A job is a lookup and what follows, for a run of items under
@@ -16684,7 +16707,9 @@ static void hivei_job_retry(hivei_job *job, const char *problem) {
                           hivei_job_retry_due);
         return;
     }
-    const hivei_contact *nearest = &job->lookup.candidates[0].contact;
+    const hivei_candidate *first = job->lookup.candidates;
+    bool skips_self = job->lookup.count > 1 && hivei_lookup_is_self(&job->lookup, first);
+    const hivei_contact *nearest = &first[skips_self].contact;
     if (job->lookup.count == 0) {
         hivei_op_end(&job->batch->op, HIVE_E_UNREACHABLE,
                      "this node is a client and knows no peer that holds records; put the address "
@@ -17479,7 +17504,8 @@ static void hivei_get_advance(hivei_job *base) {
     } else if (states[HIVEI_SOURCE_MERGED] == 0 && states[HIVEI_SOURCE_FAILED] > empty) {
         hivei_get_cleanup(base);
         hivei_job_retry(base, "the records are too large for UDP, and no replica sent them by TCP");
-    } else if (!hit && !hivei_lookup_has_answer(&base->lookup)) {
+    } else if ((!hit && !hivei_lookup_has_answer(&base->lookup)) ||
+               (job->visible == 0 && hivei_lookup_is_uninformed(&base->lookup))) {
         hivei_get_cleanup(base);
         hivei_job_retry(base, "no peer that holds records answers");
     } else {
@@ -18503,6 +18529,7 @@ static void hivei_upkeep_join(hivei_upkeep *upkeep) {
         hivei_log(upkeep->node, HIVE_LOG_INFO, "joined as %s at %s",
                   hivei_id_text(&upkeep->node->identity.id).text, upkeep->node->address_text.text);
         upkeep->node->dht->joined_at = upkeep->node->clock.now;
+        upkeep->node->dht->is_founder = upkeep->node->dht->routes.size == 0;
         hivei_set_joined(upkeep->node);
     }
 }

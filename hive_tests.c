@@ -8331,6 +8331,41 @@ TEST(get_gives_up_on_a_lone_peer_that_sends_junk_or_nothing) {
     swarm_close(swarm);
 }
 
+// Node 0 holds "key". Node 1 has joined, and `later` after that node 0 falls silent.
+static test_swarm *get_lose_the_seed(int64_t later) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    swarm->world->defaults.delay = 10 * HIVEI_MILLISECOND;
+    CHECK_ENDS(swarm, hive_dht_put(swarm_add(swarm, NULL), "key", "\x07", 1, NULL), HIVE_OK, "ok");
+    swarm_grow(swarm, 1);
+    swarm_join(swarm);
+    swarm_run(swarm, later);
+    swarm_pause(swarm, 0, true);
+    return swarm;
+}
+
+TEST(get_takes_no_key_for_empty_on_a_node_that_was_never_handed_its_records) {
+    test_swarm *swarm = get_lose_the_seed(0);
+    hive_op *get = hive_dht_get(swarm->nodes[1], "key", NULL);
+    swarm_run(swarm, 5 * HIVEI_SECOND);
+    swarm_pause(swarm, 0, false);
+    CHECK_ENDS(swarm, get, HIVE_OK, "ok");
+    swarm_close(swarm);
+
+    swarm = get_lose_the_seed(0);
+    hive_node *joiner = swarm->nodes[1];
+    CHECK_ENDS(swarm, hive_dht_get(joiner, "key", NULL), HIVE_E_UNREACHABLE,
+               hive_address(swarm->nodes[0]));
+    CHECK_ENDS(swarm, hive_dht_put(joiner, "own", "\x07", 1, NULL), HIVE_OK, "ok");
+    CHECK_ENDS(swarm, hive_dht_get(joiner, "own", NULL), HIVE_OK, "ok");
+    swarm_run(swarm, 60 * HIVEI_SECOND);
+    CHECK_ENDS(swarm, hive_dht_get(joiner, "key", NULL), HIVE_E_NOT_FOUND, "no record");
+    swarm_close(swarm);
+
+    swarm = get_lose_the_seed(15 * HIVEI_SECOND);
+    CHECK_ENDS(swarm, hive_dht_get(swarm->nodes[1], "other", NULL), HIVE_E_NOT_FOUND, "no record");
+    swarm_close(swarm);
+}
+
 // >>put: which put wins, and what is refused
 
 TEST(put_that_is_later_wins_whatever_the_clocks_say) {
