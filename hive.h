@@ -28053,7 +28053,9 @@ static void hivei_supplier_decline(hivei_supplier *supplier, const hive_error *f
     bool refused = failure->status == HIVE_E_NOT_FOUND || failure->status == HIVE_E_LIMIT;
     bool known = supplier->failure.status != HIVE_OK;
     hive_error kept = known && !refused ? supplier->failure : *failure;
-    int strikes = failure->status == HIVE_E_TIMEOUT ? HIVEI_TENDER_STRIKES : 0;
+    // Listings go on while one is slow, and revive the others, so two could take turns for ever.
+    bool slow = hivei_tender_now(supplier->tender) - supplier->since >= HIVEI_TENDER_LONG_GRACE;
+    int strikes = failure->status == HIVE_E_TIMEOUT ? HIVEI_TENDER_STRIKES : (int)slow;
     hivei_supplier_drop(supplier, strikes, known || refused ? kept.status : HIVE_E_NOT_FOUND, "%s",
                         kept.message);
 }

@@ -13290,6 +13290,36 @@ TEST(state_is_not_held_up_by_announcements_of_the_dead) {
     bank_close(bank);
 }
 
+// They are asked in two batches, so one batch is always pending when the other has failed.
+TEST(state_gives_up_on_many_clients_that_are_gone) {
+    test_swarm *swarm = swarm_open_wide(10 * HIVEI_MILLISECOND);
+    swarm_grow(swarm, 1);
+    hive_config client = swarm_config(swarm);
+    client.client = true;
+    while (swarm->count < HIVEI_TENDER_BATCH + 4) {
+        swarm_add(swarm, &client);
+    }
+    swarm_grow(swarm, 1);
+    test_bank *bank = bank_open(swarm, swarm->count - 1, 10);
+    hive_donor_set(bank->donors[0].donor, false, 0);
+    for (size_t i = 1; i < bank->count; i++) {
+        swarm_kill(swarm, i);
+    }
+    swarm->patience = 30 * HIVEI_SECOND;
+    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
+    bank_close(bank);
+}
+
+TEST(state_is_not_called_absent_by_a_joiner_that_has_lost_its_only_peer) {
+    test_bank *bank = bank_open_wide(1, 0, 10);
+    swarm_grow(bank->swarm, 1);
+    swarm_join(bank->swarm);
+    sim_power_off(bank->swarm->hosts[0]);
+    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_UNREACHABLE,
+                        hive_address(bank->swarm->nodes[0]));
+    bank_close(bank);
+}
+
 TEST(state_terms_narrow_the_donors) {
     test_bank *bank = bank_open_wide(3, 1, 10);
     hive_node **nodes = bank->swarm->nodes;
