@@ -8824,7 +8824,8 @@ struct hivei_io {
 
 enum {
     HIVEI_MAX_PATH = 4096,
-    HIVEI_MAX_SYMLINKS = 40
+    HIVEI_MAX_SYMLINKS = 40,
+    HIVEI_MAX_FILE_STEP = 1 << 30 // macOS refuses a read or a write of 2 GiB or more
 };
 
 static hivei_text hivei_errno_text(int failure) {
@@ -8901,7 +8902,8 @@ static int hivei_file_open(const char *path, int *descriptor, uint64_t *size) {
 static int hivei_file_fill(int descriptor, void *out, size_t capacity, size_t *size) {
     *size = 0;
     while (*size < capacity) {
-        ssize_t count = read(descriptor, (uint8_t *)out + *size, capacity - *size);
+        size_t step = HIVEI_MIN(capacity - *size, (size_t)HIVEI_MAX_FILE_STEP);
+        ssize_t count = read(descriptor, (uint8_t *)out + *size, step);
         if (count == 0 || (count < 0 && errno != EINTR)) {
             return hivei_errno_of(count);
         }
@@ -8919,7 +8921,8 @@ static int hivei_file_fill_at(int descriptor, uint64_t offset, void *out, size_t
 
 static int hivei_file_write(int descriptor, const void *data, size_t size) {
     for (size_t done = 0; done < size;) {
-        ssize_t count = write(descriptor, (const uint8_t *)data + done, size - done);
+        size_t step = HIVEI_MIN(size - done, (size_t)HIVEI_MAX_FILE_STEP);
+        ssize_t count = write(descriptor, (const uint8_t *)data + done, step);
         if (count < 0 && errno != EINTR) {
             return errno;
         }
