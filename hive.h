@@ -11776,6 +11776,23 @@ static void hivei_op_flush_stopped(hive_node *node, bool stopped) {
     }
 }
 
+// Frees a handle, and first runs its closer unless the node's close has.
+static void hivei_handle_free(hive_node *node, void *handle, hivei_closer *closer) {
+    if (hivei_list_linked(&closer->item)) {
+        closer->close(closer);
+    }
+    hivei_release(&node->allocator, handle);
+    node->handles--;
+}
+
+// The same, as a public call.
+static void hivei_handle_close(hive_node *node, void *handle, hivei_closer *closer) {
+    hivei_enter(node);
+    hivei_handle_free(node, handle, closer);
+    hivei_op_flush_stopped(node, !node->closed);
+    hivei_leave_handle(node);
+}
+
 void hive_op_cancel(hive_op *op) {
     if (op) {
         hivei_enter(op->node);
@@ -23006,12 +23023,7 @@ static hive_service *hivei_service_open(hive_node *node, const hive_service_conf
 // Accepts NULL.
 static void hivei_service_close(hive_service *service) {
     if (service) {
-        hive_node *node = service->node;
-        if (!service->shut) {
-            hivei_service_shut(&service->closer);
-        }
-        hivei_release(&node->allocator, service);
-        node->handles--;
+        hivei_handle_free(service->node, service, &service->closer);
     }
 }
 
@@ -23032,11 +23044,7 @@ hive_service *hive_service_open(hive_node *node, const hive_service_config *conf
 
 void hive_service_close(hive_service *service) {
     if (service) {
-        hive_node *node = service->node;
-        hivei_enter(node);
-        hivei_service_close(service);
-        hivei_op_flush_stopped(node, !node->closed);
-        hivei_leave_handle(node);
+        hivei_handle_close(service->node, service, &service->closer);
     }
 }
 
@@ -27780,6 +27788,7 @@ static void hivei_donor_shut(hivei_closer *closer) {
     hivei_presence_close(donor->presence);
     hivei_donor_end_leases(donor, "it has stopped sharing");
     hivei_op_free(donor->pull);
+    hivei_service_close(donor->service);
     HIVEI_EACH (watch, &donor->watches, hivei_donor_watch, item) {
         hivei_op_end(&watch->op, HIVE_E_CLOSED, "the donor was closed");
     }
@@ -27788,13 +27797,7 @@ static void hivei_donor_shut(hivei_closer *closer) {
 // Accepts NULL.
 static void hivei_donor_close(hive_donor *donor) {
     if (donor) {
-        hive_node *node = donor->node;
-        if (!donor->shut) {
-            hivei_donor_shut(&donor->closer);
-        }
-        hivei_service_close(donor->service);
-        hivei_release(&node->allocator, donor);
-        node->handles--;
+        hivei_handle_free(donor->node, donor, &donor->closer);
     }
 }
 
@@ -27854,11 +27857,7 @@ hive_donor *hive_donor_open(hive_node *node, const char *name, hive_error *error
 
 void hive_donor_close(hive_donor *donor) {
     if (donor) {
-        hive_node *node = donor->node;
-        hivei_enter(node);
-        hivei_donor_close(donor);
-        hivei_op_flush_stopped(node, !node->closed);
-        hivei_leave_handle(node);
+        hivei_handle_close(donor->node, donor, &donor->closer);
     }
 }
 
@@ -33995,15 +33994,7 @@ hive_server *hive_server_open(hive_node *node, const hive_server_config *config,
 
 void hive_server_close(hive_server *server) {
     if (server) {
-        hive_node *node = server->node;
-        hivei_enter(node);
-        if (!node->closed) {
-            hivei_server_shut(&server->closer);
-        }
-        hivei_release(&node->allocator, server);
-        node->handles--;
-        hivei_op_flush_stopped(node, !node->closed);
-        hivei_leave_handle(node);
+        hivei_handle_close(server->node, server, &server->closer);
     }
 }
 
@@ -34559,15 +34550,7 @@ hive_worker *hive_worker_open(hive_node *node, const hive_worker_config *config,
 
 void hive_worker_close(hive_worker *worker) {
     if (worker) {
-        hive_node *node = worker->node;
-        hivei_enter(node);
-        if (!node->closed) {
-            hivei_worker_shut(&worker->closer);
-        }
-        hivei_release(&node->allocator, worker);
-        node->handles--;
-        hivei_op_flush_stopped(node, !node->closed);
-        hivei_leave_handle(node);
+        hivei_handle_close(worker->node, worker, &worker->closer);
     }
 }
 
@@ -35876,15 +35859,7 @@ hive_federation *hive_federation_open(hive_node *node, const hive_federation_con
 
 void hive_federation_close(hive_federation *federation) {
     if (federation) {
-        hive_node *node = federation->node;
-        hivei_enter(node);
-        if (!node->closed) {
-            hivei_federation_shut(&federation->closer);
-        }
-        hivei_release(&node->allocator, federation);
-        node->handles--;
-        hivei_op_flush_stopped(node, !node->closed);
-        hivei_leave_handle(node);
+        hivei_handle_close(federation->node, federation, &federation->closer);
     }
 }
 
