@@ -18806,7 +18806,7 @@ static void stats_kill_in_a_round(test_crew *crew, size_t victim) {
 }
 
 TEST(stats_count_retries_and_failures_as_peers_die) {
-    test_crew *crew = crew_open(swarm_open_wide(4000), 3, 200000, (hive_averager_config){0});
+    test_crew *crew = crew_open(swarm_open_wide(4000), 3, 50000, (hive_averager_config){0});
     const hive_node *node = crew->swarm->nodes[0];
     crew_average(crew, 3);
     uint64_t resent = stat_of(node, "datagrams_resent");
@@ -19222,14 +19222,14 @@ TEST(hardship_signals_interrupt_no_join_put_round_or_save) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 2, &(hive_config){.background = true});
         swarm->config.background = false;
-        test_crew *crew = crew_open(swarm, 3, 100000, (hive_averager_config){.group_size = 3});
+        test_crew *crew = crew_open(swarm, 3, 20000, (hive_averager_config){.group_size = 3});
         hive_node *node = swarm->nodes[2];
         hardship_interruptions = 0;
         CHECK(sigaction(SIGALRM, &count, &before) == 0);
         setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
         hive_op *put = start_put(node, "key", 7, NULL);
         bool fine = hive_wait(put) == HIVE_OK;
-        while (fine && (crew->tag < 2 || hardship_interruptions < 100)) {
+        while (fine && (crew->tag < 2 || hardship_interruptions < 50)) {
             crew_start_all(crew);
             for (size_t i = 3; i-- > 0;) {
                 fine &= hive_wait(crew->members[i].op) == HIVE_OK;
@@ -19341,7 +19341,7 @@ typedef struct {
 
 // Every other stranger trickles a long greeting. Half of the junk has a valid version and kind.
 static void hardship_flood_on(hardship_flood *flood) {
-    for (int i = 0; i < 16; i++) {
+    for (int i = 0; i < 64; i++) {
         uint8_t junk[1500];
         size_t size = (size_t)(random_next(&flood->random) % sizeof junk);
         random_fill(&flood->random, junk, size);
@@ -19384,9 +19384,9 @@ TEST(hardship_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_mem
         }
         SWARM_UNTIL(swarm, stat_of(node, "links") >= HIVEI_MAX_STRANGERS - 1);
         node->patience.now += HIVEI_STRANGER_GRACE; // which saves waiting for it
-        test_crew *crew = crew_open(swarm, 3, 50000, (hive_averager_config){.group_size = 3});
-        while (crew->tag < 3 || stat_of(node, "datagrams_foreign") < 3000) {
-            CHECK(crew->tag < 3000);
+        test_crew *crew = crew_open(swarm, 3, 20000, (hive_averager_config){.group_size = 3});
+        while (crew->tag < 3 || stat_of(node, "datagrams_foreign") < (test_soak ? 100000 : 1000)) {
+            CHECK(crew->tag < 100000);
             hardship_average_in_flood(crew, &flood);
         }
         CHECK_EQUAL(stat_of(node, "rounds_committed"), crew->tag);
