@@ -21998,6 +21998,7 @@ static void hivei_conduit_free(hivei_conduit *conduit) {
 #define HIVEI_DEFAULT_BUNDLE_BYTES (1024 * HIVEI_MIB)
 #define HIVEI_DEFAULT_PATIENCE (600 * HIVEI_SECOND)
 #define HIVEI_RESERVED_METHODS "hive."
+#define HIVEI_MATCH_METHOD "match" // the library's only method without that prefix
 
 enum {
     HIVEI_REQUEST_NOTE_FETCH = 2,
@@ -22054,10 +22055,12 @@ static hive_status hivei_method_check(const char *method, hive_error *error) {
 }
 
 static hive_status hivei_method_check_public(const char *method, hive_error *error) {
-    if (method && strncmp(method, HIVEI_RESERVED_METHODS, strlen(HIVEI_RESERVED_METHODS)) == 0) {
+    if (method && (strncmp(method, HIVEI_RESERVED_METHODS, strlen(HIVEI_RESERVED_METHODS)) == 0 ||
+                   strcmp(method, HIVEI_MATCH_METHOD) == 0)) {
         return hivei_fail(error, HIVE_E_INVALID,
-                          "methods that start with \"%s\" are the library's; pick another name",
-                          HIVEI_RESERVED_METHODS);
+                          "\"%s\" and methods that start with \"%s\" are the library's; pick "
+                          "another name",
+                          HIVEI_MATCH_METHOD, HIVEI_RESERVED_METHODS);
     }
     return HIVE_OK;
 }
@@ -25421,7 +25424,6 @@ static void hivei_desk_decide(hivei_desk *desk) {
 // listing in case a better one turns up. Only leaders change their mind, so a plan doesn't cross a
 // withdrawal. In a steady group all remember the host, so a round costs one call and no lookup.
 
-#define HIVEI_MATCH_METHOD "match"
 #define HIVEI_MATCH_TICK (20 * HIVEI_MILLISECOND)
 #define HIVEI_FIRST_LISTING_PAUSE (20 * HIVEI_MILLISECOND)
 #define HIVEI_LONGEST_LISTING_PAUSE (500 * HIVEI_MILLISECOND)
