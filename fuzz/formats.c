@@ -10,58 +10,7 @@
 
 #include <stdio.h>
 
-// Reads one item as its own type, and writes that. What an array or a map holds follows it.
-static void copy_item(hive_reader *in, hive_writer *out) {
-    hive_bytes bytes;
-    int8_t ext_type = 0;
-    uint32_t nanoseconds = 0;
-    switch (hive_read_type(in)) {
-    case HIVE_TYPE_NONE:
-    case HIVE_TYPE_NIL:
-        hive_read_nil(in);
-        hive_write_nil(out);
-        break;
-    case HIVE_TYPE_BOOL:
-        hive_write_bool(out, hive_read_bool(in));
-        break;
-    case HIVE_TYPE_INT:
-        hive_write_int(out, hive_read_int(in));
-        break;
-    case HIVE_TYPE_UINT:
-        hive_write_uint(out, hive_read_uint(in));
-        break;
-    case HIVE_TYPE_FLOAT:
-        if (in->data[in->offset] == 0xca) {
-            hive_write_float(out, (float)hive_read_double(in));
-        } else {
-            hive_write_double(out, hive_read_double(in));
-        }
-        break;
-    case HIVE_TYPE_STRING:
-        bytes = hive_read_string(in);
-        hive_write_string(out, (const char *)bytes.data, bytes.size);
-        break;
-    case HIVE_TYPE_BINARY:
-        bytes = hive_read_binary(in);
-        hive_write_binary(out, bytes.data, bytes.size);
-        break;
-    case HIVE_TYPE_ARRAY:
-        hive_write_array(out, hive_read_array(in));
-        break;
-    case HIVE_TYPE_MAP:
-        hive_write_map(out, hive_read_map(in));
-        break;
-    case HIVE_TYPE_EXT:
-        bytes = hive_read_ext(in, &ext_type);
-        hive_write_ext(out, ext_type, bytes.data, bytes.size);
-        break;
-    case HIVE_TYPE_TIMESTAMP: {
-        int64_t seconds = hive_read_timestamp(in, &nanoseconds);
-        hive_write_timestamp(out, seconds, nanoseconds);
-        break;
-    }
-    }
-}
+#include "msgpack.h"
 
 static void print_hex(const uint8_t *data, size_t size) {
     for (size_t i = 0; i < size; i++) {
@@ -72,15 +21,19 @@ static void print_hex(const uint8_t *data, size_t size) {
 static void describe_case(hive_bytes bytes) {
     static uint8_t copy[4 << 20];
     static char json[32 << 20];
+    const char *problem = msgpack_check(bytes.data, bytes.size);
+    if (problem) {
+        fprintf(stderr, "%s\n", problem);
+        exit(1);
+    }
     hive_reader in = hive_reader_make(bytes.data, bytes.size);
     if (hive_read_json(&in, json, sizeof json, NULL) != HIVE_OK) {
         puts("null");
         return;
     }
     hive_writer out = hive_writer_make(copy, sizeof copy);
-    for (in = hive_reader_make(bytes.data, in.offset); in.offset < in.size && !in.status;) {
-        copy_item(&in, &out);
-    }
+    in = hive_reader_make(bytes.data, in.offset);
+    msgpack_copy(&out, &in);
     printf("[%zu,\"", in.size);
     print_hex(copy, out.status == HIVE_OK ? out.size : 0);
     printf("\",%s]\n", json);

@@ -10,9 +10,9 @@ CHECKS += check-formats check-secrets
 check-formats: build/check/formats ## msgpack agrees with Python's, and identity files with openssl
 	$(SYSTEM_PYTHON) fuzz/check_formats.py $<
 
-build/check/formats: fuzz/formats.c build/hive.o
+build/check/formats: fuzz/formats.c $(FUZZ_HEADERS)
 	@mkdir -p $(@D)
-	$(BUILD_EXAMPLE)
+	$(BUILD) -DHIVE_STATIC
 
 check-secrets: $(SECRET_BUILDS:%=secrets/%) ## Under valgrind, nothing branches on a secret
 
@@ -23,5 +23,3 @@ $(SECRET_BUILDS:%=secrets/%): secrets/%: build/check/secrets-%
 build/check/secrets-%: fuzz/secrets.c hive.h
 	@mkdir -p $(@D)
 	$(subst -, -,$*) -gdwarf-4 -DHIVE_STATIC $< -o $@ -pthread
-
-tidy/fuzz/formats.c: LINT_FLAGS += $(WITHOUT_LIBRARY)
