@@ -8,7 +8,8 @@ STRICT := $(WARNINGS) -Werror
 CXX_SOURCES := $(wildcard examples/*.cpp examples/bench/*.cpp)
 # A file that needs flags of its own sets LINT_FLAGS on its warnings/ and tidy/ targets.
 LINTED := $(SOURCES) $(CXX_SOURCES)
-API_USERS := $(EXAMPLES) $(wildcard examples/*.cpp .ci/*.c)
+API_USERS := $(EXAMPLES) $(wildcard examples/*.cpp .ci/*.c) fuzz/formats.c fuzz/resave.c
+INSIDERS := $(filter-out $(API_USERS),$(SOURCES))
 
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
 CHECKS := $(addprefix check-,format shell toc sections asan tidy) $(CHECKS) \
@@ -73,9 +74,14 @@ tidy/hive.h:
 
 $(CXX_SOURCES:%=tidy/%): LINT_FLAGS += -std=c++17
 $(API_USERS:%=tidy/%): LINT_FLAGS += $(WITHOUT_LIBRARY)
+$(INSIDERS:%=tidy/%): LINT_FLAGS += -DHIVE_IMPLEMENTATION= -include build/check/outline.h
 
-# The analyzer has been through the library above, so here it follows only calls of small functions.
-$(LINTED:%=tidy/%): tidy/%:
+# The library has been analysed above, so programs that use its insides get only their declarations.
+build/check/outline.h: .ci/outline.awk hive.h
+	@mkdir -p $(@D)
+	awk -f $^ >$@
+
+$(LINTED:%=tidy/%): tidy/%: build/check/outline.h
 	clang-tidy --quiet --header-filter='(examples|bench|fuzz)/[^/]*$$' $* -- $(URING_FLAGS) \
 		$(LINT_FLAGS) -Xclang -analyzer-config -Xclang mode=shallow
 
