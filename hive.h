@@ -32252,7 +32252,7 @@ static void hivei_trainer_advise(hive_trainer *trainer, hive_action action, hive
     advice->sent_bytes = learner->sent_bytes;
     trainer->unapplied = 0;
     trainer->skipped = false;
-    trainer->loaded = false;
+    trainer->loaded = trainer->loaded && action == HIVE_APPLY; // then the next answer says so
 }
 
 static void hivei_trainer_lose_patience(hivei_timer *timer) {
