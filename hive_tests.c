@@ -10099,7 +10099,7 @@ TEST(service_checks_its_config) {
     } cases[] = {{{.method = NULL}, "from 1 to 255"},
                  {{.method = "hive.mine"}, "the library's"},
                  {{.method = "work"}, "serves \"work\" already"},
-                 {{.method = "match"}, "serves \"match\" already"},
+                 {{.method = "match"}, "the library's"},
                  {{.method = "more", .queue_length = -1}, "queue_length is -1"},
                  {{.method = "more", .queue_length = 4097}, "to 4096"}};
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
