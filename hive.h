@@ -214,8 +214,8 @@
 // first minute of computing. A checkpoint that no trainer wrote gives just the starting values.
 //
 // Without `background`, a peer is heard only inside trainer calls, and the others allow for twice
-// its usual batch on top of stall_timeout_ms. Use `background` if batches are long or uneven. If no
-// trainer can be dialled, run hive_assist for the run on any public host.
+// its usual batch, up to timeout_ms, on top of stall_timeout_ms. Use `background` if batches are
+// long or uneven. If no trainer can be dialled, run hive_assist for the run on any public host.
 //
 // A trainer keeps two copies of each tensor that it averages, and one more each for overlap, for a
 // local mode's last step, for the outer momentum, and while it gives or loads the state. Error
@@ -29246,6 +29246,13 @@ static void hivei_lineage_commit(hivei_lineage *lineage, uint64_t round_id, size
     hivei_lineage_credit(lineage, peers, duration_ms);
 }
 
+// Whether it is the same, or looks like a later step of the same run.
+static bool hivei_lineage_follows(const hivei_lineage *later, const hivei_lineage *earlier) {
+    return hivei_lineage_equal(later, earlier) ||
+           (later->origin == earlier->origin && later->step > earlier->step &&
+            later->effort >= earlier->effort);
+}
+
 static bool hivei_lineage_is_young(const hivei_lineage *lineage) {
     return !lineage->restored && lineage->age_ms < HIVEI_LINEAGE_YOUTH_MS;
 }
@@ -29574,8 +29581,9 @@ typedef struct {
     hivei_channel *channel; // NULL for this node
     hive_id id;
     hivei_timer silence;
-    hivei_report report; // with the phase that the last order leads to
-    uint64_t serial;     // of that order
+    hivei_report report;    // with the phase that the last order leads to
+    uint64_t serial;        // of that order
+    hivei_lineage sent_for; // by its last order to load
     bool reported;
     bool unpaced;   // it came during this step, and has no share of it yet
     bool dismissed; // it was told to leave
@@ -29702,6 +29710,7 @@ static void hivei_mate_await(hivei_mate *mate) {
 static void hivei_mate_take_report(hivei_mate *mate, const hivei_report *report) {
     if (report->serial == mate->serial) {
         mate->report = *report;
+        mate->report.quiet = HIVEI_MIN(report->quiet, mate->captain->timeout);
         mate->reported = true;
         mate->overdue &=
             report->phase == HIVEI_PHASE_WORKING || report->phase == HIVEI_PHASE_LOADING;
@@ -29833,8 +29842,14 @@ static void hivei_captain_send_to_load(hivei_captain *captain, hivei_mate *stray
     if (writer.status == HIVE_OK) {
         hivei_order order = hivei_order_of(HIVEI_ORDER_LOAD);
         order.body = hivei_written(&writer);
+        stray->sent_for = captain->chosen;
         hivei_mate_order(stray, order, HIVEI_PHASE_LOADING);
     }
+}
+
+// One that gave up on an earlier choice has yet to try this one.
+static bool hivei_mate_is_stuck(const hivei_mate *mate) {
+    return mate->report.stuck && hivei_lineage_follows(&mate->captain->chosen, &mate->sent_for);
 }
 
 // Has every stray load, or once all have tried, settles with those that are stuck. Of two sides of
@@ -29848,12 +29863,13 @@ static bool hivei_captain_round_up(hivei_captain *captain) {
         const hivei_report *report = &mate->report;
         bool holds = hivei_mate_holds(mate, &captain->chosen);
         bool strays = !holds && hivei_mate_stands(mate) && report->phase != HIVEI_PHASE_DONE;
-        if (strays && !report->stuck) {
+        bool gave_up = strays && hivei_mate_is_stuck(mate);
+        if (strays && !gave_up) {
             hivei_captain_send_to_load(captain, mate);
         }
         holders += holds;
-        stuck += strays && report->stuck;
-        trained |= strays && report->stuck && report->lineage.step > 0;
+        stuck += gave_up;
+        trained |= gave_up && report->lineage.step > 0;
         loading |= report->phase == HIVEI_PHASE_LOADING && !mate->overdue;
     }
     if (stuck == 0 || loading) {
@@ -29862,7 +29878,7 @@ static bool hivei_captain_round_up(hivei_captain *captain) {
     bool unbacked = stuck + trained > holders;
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
         bool holds = hivei_mate_holds(mate, &captain->chosen);
-        if (unbacked ? holds : !holds && hivei_mate_stands(mate) && mate->report.stuck) {
+        if (unbacked ? holds : !holds && hivei_mate_stands(mate) && hivei_mate_is_stuck(mate)) {
             mate->dismissed = true;
             hivei_mate_order(mate, hivei_order_of(HIVEI_ORDER_LEAVE), HIVEI_PHASE_DONE);
         }
@@ -30160,14 +30176,15 @@ static void hivei_captain_resign(hivei_captain *captain, hive_status status, hiv
 //
 // States: seeking -> leading or following -> seeking. A leader that finds a better one follows it.
 //
-//   knock   [terms' hash, seasoned, mates, contact]   a call to "hive.team/RUN"
+//   knock   [terms' hash, seasoned, mates, contact, has steps]   a call to "hive.team/RUN"
 //   answer  [elsewhere, the captain to knock at], [outranked] or [differs, terms]
 //   terms   [["mode gradients", ...], layout]
 //
 // Whoever follows nobody knocks at every peer that it knows, from the progress records or its last
 // round. One that outranks it takes it on: the call stays open, and carries orders and reports. One
 // that it outranks knocks back. It leads once each of them has become its mate or failed to answer,
-// and it goes on knocking, so the parts of a run that has split find each other again.
+// and it goes on knocking, so the parts of a run that has split find each other again. Where terms
+// differ, the outranked peer must leave, unless it alone has a model with steps.
 
 #define HIVEI_SEEKING_TICK (20 * HIVEI_MILLISECOND)
 #define HIVEI_LEADING_TICK (250 * HIVEI_MILLISECOND)
@@ -30474,7 +30491,8 @@ static void hivei_colleague_noted(hivei_call *call, hive_bytes message) {
         team->serial = order.serial;
         hivei_team_report(team);
     }
-    hivei_call_extend(call, team->captain.stall_timeout + order.quiet);
+    hivei_call_extend(call,
+                      team->captain.stall_timeout + HIVEI_MIN(order.quiet, team->captain.timeout));
     team->ordered(team, &order);
 }
 
@@ -30535,17 +30553,24 @@ static uint64_t hivei_team_rank(bool seasoned, size_t mates, bool reachable) {
     return (uint64_t)seasoned << 32 | (uint64_t)mates << 1 | reachable;
 }
 
+static bool hivei_team_has_steps(hivei_team *team) {
+    hivei_report report = HIVEI_ZERO;
+    team->describe(team, &report);
+    return report.lineage.step > 0;
+}
+
 static void hivei_team_knock(hivei_team *team, hivei_colleague *colleague) {
     hive_node *node = team->node;
     hivei_contact own = {node->identity.id, node->address};
     own.address.port = node->client ? 0 : own.address.port;
     uint8_t buffer[64 + HIVEI_CONTACT_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-    hive_write_array(&writer, 4);
+    hive_write_array(&writer, 5);
     hive_write_binary(&writer, team->terms_hash, sizeof team->terms_hash);
     hive_write_bool(&writer, team->seasoned);
     hive_write_uint(&writer, team->captain.count);
     hivei_orders_write_contact(&writer, &own);
+    hive_write_bool(&writer, hivei_team_has_steps(team));
     colleague->call.noted = hivei_colleague_noted;
     int64_t timeout = team->captain.stall_timeout + team->captain.own.report.quiet;
     if (hivei_call_start(node, &colleague->call, &colleague->contact, team->name,
@@ -30611,11 +30636,12 @@ static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_
     uint8_t terms_hash[32];
     hivei_contact contact;
     hive_reader reader = hive_reader_make(request.data, request.size);
-    hivei_read_fields(&reader, 4);
+    hivei_read_fields(&reader, 5);
     hivei_read_exact(&reader, terms_hash, sizeof terms_hash);
     bool seasoned = hive_read_bool(&reader);
     size_t mates = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MATES);
     hivei_orders_read_contact(&reader, &contact);
+    bool has_steps = hive_read_bool(&reader);
     if (reader.status != HIVE_OK || !hivei_id_equal(&contact.id, hivei_channel_peer(channel))) {
         hivei_call_refuse(channel, HIVE_E_FORMAT, "the knock is malformed");
         return;
@@ -30629,9 +30655,12 @@ static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_
     uint64_t rank = hivei_team_rank(seasoned, mates, contact.address.port != 0);
     hivei_colleague *colleague = hivei_team_greet(team, &contact);
     hivei_team_wake(team);
-    if (rank != own_rank ? rank > own_rank : hivei_id_compare(&contact.id, &captain->own.id) > 0) {
+    bool differs = memcmp(terms_hash, team->terms_hash, sizeof terms_hash) != 0;
+    bool higher =
+        rank != own_rank ? rank > own_rank : hivei_id_compare(&contact.id, &captain->own.id) > 0;
+    if (differs && has_steps != hivei_team_has_steps(team) ? has_steps : higher) {
         hivei_team_turn_away(team, channel, HIVEI_KNOCK_OUTRANKED);
-    } else if (memcmp(terms_hash, team->terms_hash, sizeof terms_hash) != 0) {
+    } else if (differs) {
         hivei_team_turn_away(team, channel, HIVEI_KNOCK_DIFFERS);
     } else if (captain->count == HIVEI_MAX_MATES) {
         hivei_call_refuse(channel, HIVE_E_DENIED, "the run is at its limit of %d peers",
@@ -30867,17 +30896,21 @@ static hive_status hivei_replica_read_head(hive_bytes bytes, hivei_replica_head 
     return valid ? HIVE_OK : hivei_fail(error, HIVE_E_FORMAT, "its step or metadata is malformed");
 }
 
-// Whether the bundle's parameters and buffers fit, and are finite.
+// Whether the bundle fits the first `count` tensors. What makes the model must be finite too.
 static hive_status hivei_replica_check_model(const hivei_replica *replica,
-                                             const hive_bundle *bundle, hive_error *error) {
+                                             const hive_bundle *bundle, size_t count,
+                                             hive_error *error) {
     const hive_tensor **sorted =
         hivei_tensors_sort(replica->allocator, bundle->tensors, bundle->tensor_count);
     hive_status status = sorted ? HIVE_OK : hivei_fail_memory(error);
-    for (size_t i = 0; i < replica->starts[HIVEI_USE_OPTIMIZER] && status == HIVE_OK; i++) {
+    for (size_t i = 0; i < count && status == HIVE_OK; i++) {
         const hive_tensor *own = &replica->state[i];
         const hive_tensor *source = hivei_bundle_source(bundle, sorted, own, i);
         status = hivei_tensor_check_fits(own, i, source, error);
-        if (status == HIVE_OK && hivei_tensors_check_finite(replica->simd, source, 1, NULL)) {
+        hivei_use use = hivei_replica_use(replica, i);
+        bool shapes_model = use <= HIVEI_USE_BUFFER || use == HIVEI_USE_MOMENTUM;
+        if (status == HIVE_OK && shapes_model &&
+            hivei_tensors_check_finite(replica->simd, source, 1, NULL)) {
             status = hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
                                 hivei_tensor_label(i, hivei_bytes_of_text(own->name)).text);
         }
@@ -30891,7 +30924,7 @@ static hive_status hivei_replica_load(hivei_replica *replica, const hive_bundle 
                                       const hivei_replica_head *head, hive_error *error) {
     size_t count = replica->starts[head->has_lineage ? HIVEI_USE_GRADIENT : HIVEI_USE_OPTIMIZER];
     hivei_buffer metadata = HIVEI_ZERO;
-    hive_status status = hivei_replica_check_model(replica, bundle, error);
+    hive_status status = hivei_replica_check_model(replica, bundle, count, error);
     if (status == HIVE_OK && head->metadata.size > 0 &&
         !hivei_buffer_append(replica->allocator, &metadata, head->metadata.data,
                              head->metadata.size)) {

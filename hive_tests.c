@@ -14493,6 +14493,54 @@ TEST(trainer_joiner_that_cannot_load_leaves_and_the_veteran_keeps_its_model) {
     school_close(school);
 }
 
+// Having failed to load the claim says nothing about the veteran's state.
+TEST(trainer_joiners_that_met_a_false_claim_load_the_veterans_state_after_it) {
+    hive_trainer_config config = school_mode(0, 0);
+    config.stall_timeout_ms = 2000;
+    test_school *school = school_open_equal(1, config);
+    const test_pupil *veteran = &school->pupils[0];
+    SCHOOL_UNTIL(school, veteran->advice.step == 5);
+    test_pupil *boaster = school_start(school, 1);
+    boaster->trainer->learner.lineage.step = 1000000000;
+    boaster->trainer->learner.lineage.effort = HIVEI_MAX_EFFORT;
+    SCHOOL_UNTIL(school, veteran->trainer->learner.phase == HIVEI_PHASE_LOADING);
+    school_grow(school, 2);
+    SCHOOL_UNTIL(school, boaster->status < 0);
+    school_stop(school, 1);
+    SCHOOL_UNTIL(school, school_has_reached(school, 50));
+    CHECK(veteran->loads == 0 && veteran->advice.peers == 3);
+    school_close(school);
+}
+
+// As when a laptop has slept through a batch, and then sleeps again.
+TEST(trainer_peer_whose_batch_took_hours_is_not_awaited_past_the_timeout) {
+    for (size_t index = 0; index < 3; index++) {
+        hive_trainer_config config = school_mode(0, 0);
+        config.timeout_ms = 3000;
+        config.stall_timeout_ms = 1000;
+        test_school *school = school_open_mixed(3, config);
+        test_pupil *sleeper = &school->pupils[index];
+        test_pupil *other = &school->pupils[(index + 1) % 3];
+        SCHOOL_UNTIL(school, school_has_reached(school, 5) && other->advice.peers == 3);
+        sleeper->trainer->learner.pace.batch_time = 100000 * HIVEI_SECOND;
+        SCHOOL_UNTIL(school, school_has_reached(school, 8) && sleeper->computing);
+        SCHOOL_UNTIL(school, sleeper->trainer->learner.phase == HIVEI_PHASE_SEATED);
+        sleeper->held = true;
+        swarm_pause(school->swarm, index, true);
+        uint64_t step = other->advice.step;
+        int64_t deadline = swarm_now(school->swarm) + 15 * HIVEI_SECOND;
+        while (other->advice.step < step + 5) {
+            CHECK(school_step(school, deadline));
+            for (size_t i = 0; i < 3; i++) {
+                hive_status *status = &school->pupils[i].status;
+                *status = *status == HIVE_E_NO_GROUP ? HIVE_PENDING : *status;
+            }
+        }
+        swarm_pause(school->swarm, index, false);
+        school_close(school);
+    }
+}
+
 // >>team: runs that lose their captain, split, churn, or lie behind NAT
 
 static size_t school_captain(const test_school *school) {
@@ -14765,6 +14813,21 @@ TEST(trainer_with_other_settings_or_tensors_is_told_which) {
     uint64_t step = school->pupils[0].advice.step;
     SCHOOL_UNTIL(school, school_has_reached(school, step + 3));
     CHECK_EQUAL(school_loads(school), 0);
+    school_close(school);
+}
+
+TEST(trainer_that_has_steps_is_not_turned_away_by_other_settings_that_have_none) {
+    hive_trainer_config config = school_mode(0, 0);
+    config.min_peers = 2;
+    test_school *school = school_open_mixed(1, config);
+    const test_pupil *stranger = &school->pupils[0];
+    SCHOOL_UNTIL(school, stranger->trainer->learner.team.seasoned);
+    school->config.target_batch_size = 65;
+    const test_pupil *veteran = school_start(school, 1);
+    veteran->trainer->learner.lineage.step = 5;
+    SCHOOL_UNTIL(school, stranger->status < 0 || veteran->status < 0);
+    CHECK_EQUAL(veteran->status, HIVE_PENDING);
+    CHECK_CONTAINS(stranger->error.message, "but the run has target_batch_size 65");
     school_close(school);
 }
 
@@ -15425,6 +15488,23 @@ TEST(trainer_survives_or_reports_any_failed_allocation) {
         misses = train_short_of_memory(number) ? 0 : misses + 1;
     }
     CHECK(number > 200);
+}
+
+TEST(trainer_refuses_an_outer_momentum_that_is_not_finite) {
+    checkpoint_place place = checkpoint_place_open();
+    test_school *school = school_open_equal(1, school_mode(2, 2));
+    school_finish(school);
+    hive_trainer *trainer = school->pupils[0].trainer;
+    hivei_store32(trainer->replica.state[trainer->replica.starts[HIVEI_USE_MOMENTUM]].data,
+                  0x7fc00000);
+    CHECK_EQUAL(hive_trainer_save(trainer, place.path, NULL), HIVE_OK);
+    school_stop(school, 0);
+    school->config.checkpoint = place.path;
+    const test_pupil *pupil = school_try_start(school, 0);
+    CHECK_EQUAL(pupil->status, HIVE_E_NOT_FINITE);
+    CHECK_CONTAINS(pupil->error.message, "hive.outer_momentum.0.w");
+    school_close(school);
+    checkpoint_place_close(&place);
 }
 
 // >>model: checks of a model, and sweeps
