@@ -316,7 +316,8 @@
 // the most battery serves next. If the server is lost, the next by battery starts the round again.
 // A partition can leave a server on each side. When they meet, the one with fewer peers yields, and
 // its rounds are lost; a side that reaches the last round first finishes alone. So do peers that
-// miss the last report: they do that round again, and end with a model of their own.
+// miss the last report and find the server closed: they end with a model of their own. A first
+// server that starts again yields to the run that has gone on without it.
 //
 // The server sees the labels and the front, and activations can betray much of the data. Peers are
 // trusted to be honest, about their battery too: only wrong shapes and values that are not finite
@@ -1913,7 +1914,8 @@ typedef struct {
 
 typedef struct {
     hive_id server;
-    bool finished;    // this was the last round, and no task follows
+    // This was the last round, and no task follows. Until the server closes, latecomers get it too.
+    bool finished;
     uint64_t batches; // of training
     uint64_t skipped; // those of them that no client learned from
     double serving_ms;
@@ -1930,7 +1932,7 @@ typedef struct {
     uint64_t batch; // to forward or to serve: from 0 in each pass
     size_t rows;    // to serve, or to go backward
     const float *activations;
-    const void *labels;
+    const void *labels;  // as the clients sent them: check one before you index by it
     float *gradient;     // as many as the activations
     float *losses;       // one for each row
     float *scores;       // likewise, such as 1 for a right guess; they start at 0
@@ -35919,14 +35921,16 @@ const hive_federation_report *hive_op_federation_report(const hive_op *op) {
 //   ask     [serial, hold_us, rows, computing_us, battery, address, status, problem]
 //           and what the cue asked for: activations and labels, the gradients, or the front
 //   cue     [serial, steps, term, server, address, company, away_us, round, pass, batch, loss,
-//           report] and what its steps take: the front, the back, the gradients, a batch's gradient
+//           report, run] and what its steps take: the front, the back, the gradients, and the
+//           gradient of a batch
 //   report  [batches, skipped, serving_ms, status, refusal, clients]
 //   client  [id, address, battery, failures, and for each pass its five metrics]
 //
 // A cue with no steps is a notice. It says who serves, as far as the sender knows, and `company`
 // is 0 unless that is the sender. A server sends one after `hold_us` to show that it lives, and any
 // other peer at once. `term` rises with each change of server. An ask with a hold of 0 wants only
-// the notice. The address of a peer that can't serve has port 0.
+// the notice. The address of a peer that can't serve has port 0. The first server draws `run`, and
+// its successors keep it.
 
 #define HIVEI_SPLIT_METHOD "hive.split/"
 #define HIVEI_MAX_CUE_TIME (INT_MAX * HIVEI_MILLISECOND)
@@ -36035,10 +36039,11 @@ typedef struct {
     uint64_t batch;
     double loss;
     hive_bytes report;
+    uint64_t run;
 } hivei_cue;
 
 static void hivei_cue_write(hive_writer *writer, const hivei_cue *cue) {
-    hive_write_array(writer, 12);
+    hive_write_array(writer, 13);
     hive_write_uint(writer, cue->serial);
     hive_write_uint(writer, cue->steps);
     hive_write_uint(writer, cue->term);
@@ -36051,11 +36056,12 @@ static void hivei_cue_write(hive_writer *writer, const hivei_cue *cue) {
     hive_write_uint(writer, cue->batch);
     hive_write_double(writer, cue->loss);
     hive_write_binary(writer, cue->report.data, cue->report.size);
+    hive_write_uint(writer, cue->run);
 }
 
 static hive_status hivei_cue_read(hive_bytes message, hivei_cue *cue, hive_error *error) {
     hive_reader reader = hive_reader_make(message.data, message.size);
-    hivei_read_fields(&reader, 12);
+    hivei_read_fields(&reader, 13);
     cue->serial = hive_read_uint(&reader);
     cue->steps = (unsigned)hivei_read_bounded(&reader, HIVEI_CUE_ALL_STEPS);
     cue->term = hivei_read_bounded(&reader, INT64_MAX);
@@ -36068,6 +36074,7 @@ static hive_status hivei_cue_read(hive_bytes message, hivei_cue *cue, hive_error
     cue->batch = hive_read_uint(&reader);
     cue->loss = hivei_cue_read_number(&reader);
     cue->report = hive_read_binary(&reader);
+    cue->run = hive_read_uint(&reader);
     return hivei_duty_status(&reader, "cue", error);
 }
 
@@ -36178,6 +36185,7 @@ struct hivei_cut {
 
     hivei_contact server; // a zero id if it is unknown
     uint64_t term;
+    uint64_t run; // that it serves, or else that its last completed round is of
     bool serving;
 
     // The last completed round, from which this peer can take over if `saved`.
@@ -36213,6 +36221,20 @@ static void hivei_cut_give(hivei_cut *cut, const hive_split_task *task) {
 }
 
 // -- Lists of tensors --
+
+// Within the limits, a batch's size can't overflow.
+static hive_status hivei_cut_check_rows(const hivei_cut *cut, size_t rows, hive_status refusal,
+                                        hive_error *error) {
+    const hive_split_config *config = &cut->config;
+    uint64_t row_size =
+        config->width * sizeof(float) + config->label_width * hive_dtype_size(config->label_dtype);
+    if (rows > HIVEI_MAX_SPLIT_ROWS || rows * row_size > HIVEI_DEFAULT_BUNDLE_BYTES / 2) {
+        return hivei_fail(error, refusal,
+                          "the batch has %zu rows; the limits are %d rows and 512 MiB", rows,
+                          HIVEI_MAX_SPLIT_ROWS);
+    }
+    return HIVE_OK;
+}
 
 // `shape` has room for two, and must outlive the tensor.
 static hive_tensor hivei_cut_matrix(const char *name, const void *data, size_t rows, size_t width,
@@ -36371,8 +36393,9 @@ static void hivei_player_save(hivei_player *player, const hive_tensor *back) {
     if (cut->saved) {
         hivei_cut_load(&cut->saved_front, cut->front.tensors);
         hivei_cut_load(&cut->saved_back, back);
-        cut->saved_round = player->cue.round;
     }
+    cut->saved_round = player->cue.round;
+    cut->run = player->cue.run;
     player->company = player->cue.company;
     player->line_count = 0;
     for (size_t i = 0; i < report->report.client_count; i++) {
@@ -36569,6 +36592,7 @@ struct hivei_cast {
     hivei_timer deadline_timer;
     uint64_t serial;
 
+    bool finished; // whoever asks from here on gets the last report
     hivei_cue now; // the round, the pass, the batch and the report
     hivei_parcel front;
     uint64_t version;
@@ -36716,6 +36740,7 @@ static void hivei_actor_send(hivei_actor *actor, unsigned steps) {
     cue.serial = actor->serial;
     cue.steps = steps;
     cue.term = cut->term;
+    cue.run = cut->run;
     cue.server = cut->server;
     cue.company = hivei_cast_company(cast);
     cue.away = cut->op ? 0 : cut->node->clock.now - cut->left_at;
@@ -36848,6 +36873,9 @@ static hive_status hivei_actor_check(const hivei_actor *actor, size_t rows,
     const hivei_cut *cut = actor->cast->cut;
     const void *no_labels = NULL;
     unsigned steps = actor->steps;
+    if (hivei_cut_check_rows(cut, rows, HIVE_E_LIMIT, error) != HIVE_OK) {
+        return HIVE_E_LIMIT;
+    }
     hivei_cut_rows batch;
     hivei_cut_reader reader = hivei_cut_reader_make(cut, answer);
     hivei_cut_read(&reader, steps & HIVEI_CUE_FORWARD && rows > 0, "the batch",
@@ -36916,6 +36944,8 @@ static void hivei_cast_receive(hivei_cast *cast, hive_op *request) {
     if (!joins) {
         hivei_actor_drop(actor);
         hivei_actor_send(actor, 0);
+    } else if (cast->finished) {
+        hivei_actor_cue(actor, HIVEI_CUE_REPORT | HIVEI_CUE_FINISH);
     } else if (actor->state == HIVEI_ACTOR_DUE) {
         hivei_actor_send_cue(actor);
     } else {
@@ -37133,7 +37163,13 @@ static bool hivei_director_share(hivei_director *director, unsigned steps) {
 
 // The server's user hears last, since it may then close the node.
 static void hivei_director_finish(hivei_director *director) {
-    hivei_actor_cue(director->cast.local, HIVEI_CUE_REPORT | HIVEI_CUE_FINISH);
+    hivei_cast *cast = &director->cast;
+    cast->finished = true;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (actor == cast->local || actor->state == HIVEI_ACTOR_READY) {
+            hivei_actor_cue(actor, HIVEI_CUE_REPORT | HIVEI_CUE_FINISH);
+        }
+    }
 }
 
 static void hivei_director_close_round(hivei_director *director) {
@@ -37481,6 +37517,7 @@ static void hivei_director_hand_in(hivei_director *director, const hive_split_re
 // A server that refuses connections or is silent for a deadline is lost. All then turn to the next
 // in the line that came with the last round. That can leave two servers, as when the lost one was
 // only frozen: so once in a deadline a server looks for a rival, and yields to a larger company.
+// A first server that starts again begins another run, which gives way to one at a later round.
 
 #define HIVEI_USHER_LEAST_PAUSE (2 * HIVEI_MILLISECOND)
 #define HIVEI_USHER_MOST_PAUSE HIVEI_SECOND
@@ -37645,12 +37682,22 @@ static void hivei_usher_take_notice(hivei_usher *usher, const hivei_cue *notice)
     }
 }
 
+// Following it would undo rounds that the line still holds.
+static bool hivei_usher_is_set_back(const hivei_usher *usher, const hivei_cue *cue) {
+    const hivei_cut *cut = usher->cut;
+    return usher->player->line_count > 0 && cue->run != cut->run && cue->round <= cut->saved_round;
+}
+
 static void hivei_usher_answered(hivei_usher *usher) {
     hivei_cue cue;
     hivei_parcel parcel;
     hive_error error;
     hive_status status = hivei_usher_collect(usher, &cue, &parcel, &error);
-    if (status == HIVE_OK && cue.steps != 0) {
+    if (status == HIVE_OK && cue.steps != 0 && hivei_usher_is_set_back(usher, &cue)) {
+        hivei_parcel_free(&usher->cut->node->allocator, &parcel);
+        hivei_fail(&usher->trouble, HIVE_E_PEER_LOST, "it has started again at an earlier round");
+        hivei_usher_give_up(usher);
+    } else if (status == HIVE_OK && cue.steps != 0) {
         hivei_usher_hang_up(usher);
         usher->cut->term = cue.term;
         hivei_player_take(usher->player, &cue, parcel);
@@ -37733,6 +37780,17 @@ static void hivei_usher_probe(hivei_usher *usher, const hivei_contact *rival) {
     }
 }
 
+static bool hivei_usher_is_outdone(const hivei_usher *usher, const hivei_cue *rival) {
+    hivei_cast *cast = &usher->director->cast;
+    size_t company = hivei_cast_company(cast);
+    if (rival->run != usher->cut->run && rival->round != cast->now.round) {
+        return rival->round > cast->now.round;
+    }
+    return rival->company != company
+               ? rival->company > company
+               : hivei_id_compare(&rival->server.id, &usher->cut->server.id) > 0;
+}
+
 static void hivei_usher_probed(hivei_usher *usher) {
     hivei_cut *cut = usher->cut;
     hivei_cue notice;
@@ -37742,13 +37800,11 @@ static void hivei_usher_probed(hivei_usher *usher) {
         return;
     }
     hivei_parcel_free(&cut->node->allocator, &parcel);
-    size_t company = hivei_cast_company(&usher->director->cast);
-    int order = hivei_id_compare(&notice.server.id, &cut->server.id);
-    bool larger = notice.company > company || (notice.company == company && order > 0);
+    bool is_rival = notice.company > 0 && !hivei_cut_is_self(cut, &notice.server.id);
     bool hangs = notice.away > cut->deadline / 2;
     if (notice.company == 0 && notice.term > 0) {
         hivei_usher_probe(usher, &notice.server);
-    } else if (order != 0 && larger && !hangs) {
+    } else if (is_rival && !hangs && hivei_usher_is_outdone(usher, &notice)) {
         hivei_log(cut->node, HIVE_LOG_INFO, "peer %s serves too, so this one yields",
                   hivei_id_text(&notice.server.id).text);
         hivei_director_step_down(usher->director, &notice.server, notice.term);
@@ -37825,17 +37881,12 @@ static const hivei_op_kind hivei_split_op_kind = {sizeof(hivei_cut_op), NULL, hi
 
 static hive_status hivei_split_check_result(const hivei_cut *cut, const hive_split_result *result,
                                             hive_error *error) {
-    const hive_split_config *config = &cut->config;
     size_t rows = cut->task_out && cut->given.action == HIVE_SPLIT_FORWARD ? result->rows : 0;
-    uint64_t row_size =
-        config->width * sizeof(float) + config->label_width * hive_dtype_size(config->label_dtype);
     if (!hivei_is_finite(result->battery) || !hivei_is_finite(result->threshold)) {
         return hivei_fail(error, HIVE_E_INVALID, "`battery` and `threshold` must be finite");
     }
-    if (rows > HIVEI_MAX_SPLIT_ROWS || rows * row_size > HIVEI_DEFAULT_BUNDLE_BYTES / 2) {
-        return hivei_fail(error, HIVE_E_INVALID,
-                          "the batch has %zu rows; the limits are %d rows and 512 MiB", rows,
-                          HIVEI_MAX_SPLIT_ROWS);
+    if (hivei_cut_check_rows(cut, rows, HIVE_E_INVALID, error) != HIVE_OK) {
+        return HIVE_E_INVALID;
     }
     if (rows > 0 && (!result->activations || !result->labels)) {
         return hivei_fail(error, HIVE_E_INVALID, "`rows` needs `activations` and `labels`");
@@ -37862,6 +37913,7 @@ static hive_status hivei_split_hand_in(hive_split *split, const hive_split_resul
     if (split->starts) {
         split->starts = false;
         cut->term = 1;
+        cut->run = hivei_random64(cut->node);
         hivei_director_take_over(&split->director, cut->config.round - 1,
                                  (size_t)cut->config.clients + 1);
     }

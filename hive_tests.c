@@ -18639,6 +18639,62 @@ TEST(split_client_waits_out_turns_that_are_longer_than_the_deadline) {
     troupe_close(troupe);
 }
 
+static void troupe_check_restart(bool serves) {
+    hive_split_config config = {.rounds = 60, .parallel = true, .rotate = true};
+    test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
+    troupe_peer *peers = troupe->peers;
+    peers[serves ? 0 : 1].battery *= 2;
+    troupe_start(troupe, 4);
+    troupe_await_task(troupe, 0, HIVE_SPLIT_FORWARD, 6, 1);
+    troupe_dismiss(troupe, 0);
+    troupe_hire(troupe, 0);
+    TROUPE_UNTIL(troupe, peers[2].reported < 5 || peers[2].report.finished);
+    CHECK_EQUAL(peers[2].reported, 60);
+    troupe_finish(troupe, 15);
+    troupe_close(troupe);
+}
+
+TEST(split_first_server_that_starts_again_as_a_rival_loses_no_round) {
+    FOR_SEEDS(1, 50) {
+        troupe_check_restart(false);
+    }
+}
+
+TEST(split_first_server_that_starts_again_before_it_is_missed_loses_no_round) {
+    FOR_SEEDS(1, 50) {
+        troupe_check_restart(true);
+    }
+}
+
+// On a 32-bit machine, so many rows times the width would wrap to 0 elements.
+TEST(split_server_refuses_a_claim_of_rows_that_is_over_the_limit) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 1, (hive_split_config){0});
+    troupe->peers[0].config.width = 4096;
+    troupe_hire(troupe, 0);
+    hivei_actor actor = {.cast = &troupe->peers[0].split->director.cast};
+    actor.steps = HIVEI_CUE_FORWARD;
+    hive_error error;
+    CHECK_EQUAL(hivei_actor_check(&actor, 1 << 20, hivei_bundle_or_empty(NULL), &error),
+                HIVE_E_LIMIT);
+    troupe_close(troupe);
+}
+
+// Otherwise it would take over, and finish alone with another model.
+TEST(split_client_that_missed_the_end_gets_the_result_from_the_finished_server) {
+    for (int rotate = 0; rotate <= 1; rotate++) {
+        hive_split_config config = {.rounds = 2, .parallel = true, .rotate = rotate};
+        test_troupe *troupe = troupe_open(SWARM_SIM, 3, config);
+        troupe->peers[0].battery *= 2;
+        troupe_start(troupe, 3);
+        troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 2, 1);
+        swarm_pause(troupe->swarm, 2, true);
+        troupe_finish(troupe, 3);
+        swarm_pause(troupe->swarm, 2, false);
+        CHECK_EQUAL(troupe_finish(troupe, 7), 0);
+        troupe_close(troupe);
+    }
+}
+
 // >>split: configs, results, cancels, closing, memory, and messages that are not sound
 
 TEST(split_refuses_bad_configs) {
