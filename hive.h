@@ -190,7 +190,10 @@
 //     size_t samples = 0;
 //     while (trainer && hive_trainer_next(trainer, samples, &advice, &error) == HIVE_OK &&
 //            advice.action != HIVE_DONE) {
-//         samples = advice.action == HIVE_APPLY ? (run_optimizer(), 0) : run_batch(advice.seed);
+//         if (advice.action == HIVE_APPLY) {
+//             run_optimizer();
+//         }
+//         samples = advice.action == HIVE_APPLY ? 0 : run_batch(advice.seed);
 //     }
 //     hive_trainer_close(trainer);
 //

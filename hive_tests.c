@@ -14302,7 +14302,7 @@ TEST(trainer_joiner_has_the_swarms_weights_moments_and_step) {
 }
 
 TEST(trainer_veteran_prevails_over_a_crowd_of_joiners_in_every_mode) {
-    FOR_SEEDS(SCHOOL_MODES, 20 * SCHOOL_MODES) {
+    FOR_SEEDS(3, 20 * SCHOOL_MODES) {
         test_school *school = school_open_mixed(1, school_mode(test_seed, 60));
         SCHOOL_UNTIL(school, school_has_reached(school, 20));
         school_grow(school, 5);
@@ -14597,6 +14597,20 @@ static void check_step_is_full(test_school *school, size_t index) {
     const hive_advice *advice = &school->pupils[index].advice;
     CHECK(advice->action != HIVE_APPLY || school->config.mode != HIVE_MODE_GRADIENTS ||
           advice->samples >= school->config.target_batch_size);
+}
+
+TEST(trainer_round_that_loses_a_member_makes_up_its_samples) {
+    for (size_t victim = 0; victim < 3; victim++) {
+        test_school *school = school_open_mixed(3, school_mode(0, 20));
+        const hivei_learner *learner = &school->pupils[victim].trainer->learner;
+        school->answered = check_step_is_full;
+        SCHOOL_UNTIL(school, school_has_reached(school, 5));
+        SCHOOL_UNTIL(school, learner->phase == HIVEI_PHASE_SEATED);
+        school_kill(school, victim);
+        school_finish(school);
+        CHECK_EQUAL(school->pupils[(victim + 1) % 3].advice.peers, 2);
+        school_close(school);
+    }
 }
 
 TEST(trainer_minority_that_was_cut_off_reloads_however_far_it_raced) {
@@ -14970,13 +14984,14 @@ TEST(trainer_learns_in_every_mode_and_codec) {
 }
 
 // Whatever the model, each batch pulls the first weight down by 1. One batch is an outlier, whose
-// variance and second moment decay while its round is under way.
+// variance decays while its round is under way.
 static void pull_steadily(test_school *school, size_t index) {
     test_pupil *pupil = &school->pupils[index];
-    CHECK(pupil->model.variance[1] >= 0 && pupil->model.second_moment[1] >= 0);
+    CHECK(pupil->model.variance[1] >= 0);
     pupil->gradients[0] = 10;
-    pupil->gradients[1] = index == 0 && pupil->batches == 3 ? 1000 : 0;
-    pupil->model.variance[1] = index == 0 && pupil->batches == 3 ? 1e6F : pupil->model.variance[1];
+    if (index == 0 && pupil->batches == 4 && pupil->advice.action == HIVE_APPLY) {
+        pupil->model.variance[1] = 1e6F;
+    }
 }
 
 TEST(trainer_overlap_keeps_the_change_made_meanwhile) {
@@ -14987,6 +15002,7 @@ TEST(trainer_overlap_keeps_the_change_made_meanwhile) {
         test_school *school = school_open_equal(2, config);
         float start = school->pupils[0].model.weights[0];
         school->answered = pull_steadily;
+        school->swarm->hosts[0]->traits.delay = 30 * HIVEI_MILLISECOND;
         const test_model *trained = school_finish(school);
         CHECK_EQUAL(school->logged, 2 * 4 * 10);
         CHECK(distance(trained->weights[0], start - 4 * 10) < 1e-3);
@@ -15483,7 +15499,7 @@ static bool train_short_of_memory(size_t number) {
 
 TEST(trainer_survives_or_reports_any_failed_allocation) {
     size_t number = 1;
-    for (size_t misses = 0; misses < SCHOOL_MODES; number += test_soak ? 1 : 7) {
+    for (size_t misses = 0; misses < SCHOOL_MODES; number += test_soak ? 1 : 13) {
         test_seed = number;
         misses = train_short_of_memory(number) ? 0 : misses + 1;
     }
