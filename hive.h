@@ -584,7 +584,7 @@
 //   orders     what the trainers of a run and their captain say to each other
 //   captain    decides from its mates' reports which model is the run's, and when it takes a step
 //   team       finds the captain of a run, and follows it or is it
-//   replica    one trainer's copy of the model, as the user holds it and as joiners and files get it
+//   replica    a trainer's copy of the model, as the user holds it and as joiners and files get it
 //   freight    what each mode of training sends to a round, and what it makes of the mean
 //   learner    a trainer's side on the node's loop, which obeys orders with rounds and downloads
 //   trainer    the user's calls, which take in each batch and find the next thing to do
@@ -604,7 +604,7 @@
 //   player     the client's role in split learning, which turns a cue into tasks and an answer
 //   cast       the clients that a split server knows, their asks, and their cues
 //   director   the server's role in split learning, which runs rounds of passes over the cast
-//   usher      finds a split learner's server, follows the role as it moves, and replaces a lost one
+//   usher      finds a split learner's server, follows the role, and replaces a lost server
 //   split      opens a split learner, and runs its roles while the user waits for a task
 //   stats      gathers what the other sections count, by name
 //   node       opens and closes a node
@@ -30750,7 +30750,7 @@ static void hivei_team_close(hivei_team *team) {
     team->node = NULL;
 }
 
-// >>replica: one trainer's copy of the model, as the user holds it and as joiners and files get it
+// >>replica: a trainer's copy of the model, as the user holds it and as joiners and files get it
 //
 //   metadata  {"step": step, "hive.lineage": lineage, "metadata": the user's, if there is any}
 //
@@ -37511,7 +37511,7 @@ static void hivei_director_hand_in(hivei_director *director, const hive_split_re
     director->cast.report.serving_ms += hivei_cut_milliseconds(cut->node->clock.now - cut->left_at);
 }
 
-// >>usher: finds a split learner's server, follows the role as it moves, and replaces a lost one
+// >>usher: finds a split learner's server, follows the role, and replaces a lost server
 //
 //   listing -> asking -> a cue, for the player -> asking
 //                     -> a notice of a later term: follow it, or take over if it names this peer

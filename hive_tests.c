@@ -1358,7 +1358,8 @@ TEST(scanner_bounds_depth_and_numbers) {
     }
     uint8_t text[] = "0 9223372036854775807 9223372036854775808";
     hivei_scanner scanner = {.text = text, .size = sizeof text - 1};
-    CHECK(hivei_scan_size(&scanner) == 0 && hivei_scan_size(&scanner) == INT64_MAX);
+    CHECK(hivei_scan_size(&scanner) == 0);
+    CHECK(hivei_scan_size(&scanner) == INT64_MAX);
     CHECK(!scanner.problem && hivei_scan_size(&scanner) == 0 && scanner.problem);
 }
 
@@ -13200,7 +13201,7 @@ TEST(state_comes_from_the_highest_priority) {
         for (size_t i = 0; i < bank->count; i++) {
             CHECK_EQUAL(bank->donors[i].gifts, i == best);
         }
-        size_t next = (best + 1) % bank->count;
+        size_t next = best + 1 < bank->count ? best + 1 : 0;
         bank_rank(bank, next, 101);
         bank_settle(bank);
         CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 101), next);
@@ -13925,7 +13926,7 @@ static bool same_bytes(const void *left, const void *right, size_t size) {
 static hive_trainer *pupil_open(test_pupil *pupil, hive_node *node, hive_trainer_config config) {
     test_model *model = &pupil->model;
     const size_t count = MODEL_SIZE - MODEL_BIASES;
-    const int64_t shape[] = {count / 10, 10};
+    const int64_t shape[] = {(int64_t)count / 10, 10};
     const hive_tensor parameters[] = {
         {.data = model->weights, .count = count, .name = "w", .shape = shape, .dimensions = 2},
         {.data = model->weights + count, .count = MODEL_BIASES}};
@@ -15527,7 +15528,8 @@ TEST(trainer_refuses_an_outer_momentum_that_is_not_finite) {
 
 TEST(model_must_be_named_f32_and_not_empty) {
     float values[4] = {0};
-    hive_tensor tensors[] = {{.data = values, .count = 3}, {.data = values, .count = 1, .name = "b"}};
+    hive_tensor tensors[] = {{.data = values, .count = 3},
+                             {.data = values, .count = 1, .name = "b"}};
     hive_tensors both = {tensors, 2};
     size_t elements = 0;
     hive_error error;
@@ -16813,10 +16815,16 @@ static void graph_work_out(hive_federation_config config) {
 
 // How many can be reached from this rank, among those not yet seen.
 static int graph_reach(int size, int rank, bool *seen) {
+    int queue[HIVEI_COUNT(graph_edges)] = {rank};
     int reached = 1;
     seen[rank] = true;
-    for (int other = 0; other < size; other++) {
-        reached += graph_edges[rank][other] && !seen[other] ? graph_reach(size, other, seen) : 0;
+    for (int next = 0; next < reached; next++) {
+        for (int other = 0; other < size; other++) {
+            if (graph_edges[queue[next]][other] && !seen[other]) {
+                seen[other] = true;
+                queue[reached++] = other;
+            }
+        }
     }
     return reached;
 }
@@ -17134,7 +17142,7 @@ static void federation_plain_round(const test_league *league, size_t round,
 // `graph_edges` holds the topology.
 static void federation_check_rounds(test_league *league, size_t rounds) {
     size_t size = (size_t)league->config.size;
-    double models[LEAGUE_MAX_PEERS][FEDERATION_LENGTH];
+    double models[LEAGUE_MAX_PEERS][FEDERATION_LENGTH] = {{0}};
     for (size_t i = 0; i < size * FEDERATION_LENGTH; i++) {
         models[i / FEDERATION_LENGTH][i % FEDERATION_LENGTH] =
             league_first_value(0, i % FEDERATION_LENGTH);
@@ -17701,14 +17709,16 @@ enum {
 #define TROUPE_DEADLINE (2 * HIVEI_SECOND)
 #define TROUPE_MOMENTUM 0.5
 
+static float troupe_value(uint64_t place) {
+    return (float)(2 * random_unit(&place) - 1);
+}
+
 // The data is a function of where it stands. The input past the last is the label.
 static float troupe_datum(size_t peer, hive_split_pass pass, uint64_t batch, size_t row,
                           size_t input) {
-    if (input == TROUPE_INPUTS) {
-        return troupe_datum(peer, pass, batch, row, 0) - troupe_datum(peer, pass, batch, row, 1);
-    }
-    uint64_t place = (((peer * 3 + pass) * 1000 + batch) * 100 + row) * 10 + input;
-    return (float)(2 * random_unit(&place) - 1);
+    uint64_t first = (((peer * 3 + pass) * 1000 + batch) * 100 + row) * 10;
+    return input == TROUPE_INPUTS ? troupe_value(first) - troupe_value(first + 1)
+                                  : troupe_value(first + input);
 }
 
 static double troupe_rate(uint64_t round) {

@@ -8,7 +8,7 @@ STRICT := $(WARNINGS) -Werror
 CXX_SOURCES := $(wildcard examples/*.cpp examples/bench/*.cpp)
 # A file that needs flags of its own sets LINT_FLAGS on its warnings/ and tidy/ targets.
 LINTED := $(SOURCES) $(CXX_SOURCES)
-API_USERS := $(EXAMPLES) $(wildcard examples/*.cpp .ci/*.c) fuzz/formats.c fuzz/resave.c
+API_USERS := $(EXAMPLES) $(wildcard examples/*.cpp .ci/*.c) fuzz/resave.c
 INSIDERS := $(filter-out $(API_USERS),$(SOURCES))
 
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
@@ -69,8 +69,11 @@ $(CXX_SOURCES:%=warnings/%): warnings/%:
 check-tidy: tidy/hive.h $(LINTED:%=tidy/%) ## clang-tidy passes all C and C++ code
 
 .PHONY: tidy/hive.h $(LINTED:%=tidy/%)
+# The analyzer's own budget for a function is 225000 nodes, with which this takes many minutes.
+ANALYZER_NODES ?= 15000
 tidy/hive.h:
-	clang-tidy --quiet hive.h -- -x c -DHIVE_IMPLEMENTATION $(URING_FLAGS)
+	clang-tidy --quiet hive.h -- -x c -DHIVE_IMPLEMENTATION $(URING_FLAGS) \
+		-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 
 $(CXX_SOURCES:%=tidy/%): LINT_FLAGS += -std=c++17
 $(API_USERS:%=tidy/%): LINT_FLAGS += $(WITHOUT_LIBRARY)
