@@ -22411,6 +22411,10 @@ static hive_status hivei_request_read_options(const hive_call_options *options,
     if (has_address && !options->peer) {
         return hivei_fail(error, HIVE_E_INVALID, "`address` needs `peer`, the id of who is there");
     }
+    const hive_id nobody = HIVEI_ZERO;
+    if (options->peer && hivei_id_equal(options->peer, &nobody)) {
+        return hivei_fail(error, HIVE_E_INVALID, "`peer` is all zeros; NULL calls any announcer");
+    }
     if (options->peer) {
         terms->peer.id = *options->peer;
     }

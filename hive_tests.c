@@ -9809,6 +9809,7 @@ TEST(request_says_what_is_wrong_with_its_arguments) {
     test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
     hive_node *node = swarm->nodes[0];
     const hive_id *peer = &swarm->nodes[1]->identity.id;
+    const hive_id unset = {{0}};
     const struct {
         const char *method;
         hive_call_options options;
@@ -9820,6 +9821,7 @@ TEST(request_says_what_is_wrong_with_its_arguments) {
                  {"work", {.address = "127.0.0.1:9"}, "needs `peer`"},
                  {"work", {.peer = peer, .address = "localhost:9"}, "write the IP address"},
                  {"work", {.peer = peer, .address = "127.0.0.1"}, "has no port"},
+                 {"work", {.peer = &unset}, "all zeros"},
                  {"work", {.peer = &node->identity.id}, "itself"}};
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hive_op *call = hive_call(node, cases[i].method, NULL, &cases[i].options);
