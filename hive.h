@@ -7046,7 +7046,7 @@ static hive_status hivei_model_check_fits(const hive_bundle *model, const hive_b
                                           hive_error *error) {
     for (size_t i = 0; i < model->tensor_count; i++) {
         const hive_tensor *tensor = i < given->tensor_count ? &given->tensors[i] : NULL;
-        if (hivei_tensor_check_fits(&model->tensors[i], i, tensor, error) != HIVE_OK) {
+        if (hivei_tensor_check_fits(&model->tensors[i], i, tensor, error) != HIVE_OK || !tensor) {
             return HIVE_E_LAYOUT;
         }
         hive_bytes name = hivei_bytes_of_text(model->tensors[i].name);
@@ -8145,7 +8145,9 @@ static hive_status hivei_safetensors_measure(hivei_safetensors_entry *entry, hiv
     for (int i = 0; i < entry->form.dimensions && !overflows; i++) {
         overflows = __builtin_mul_overflow(count, (uint64_t)entry->shape[i], &count);
     }
-    if (overflows || count > HIVEI_MIN(HIVEI_MAX_ELEMENTS, SIZE_MAX / element_size)) {
+    size_t bytes = 0;
+    if (overflows || count > HIVEI_MAX_ELEMENTS ||
+        __builtin_mul_overflow(count, element_size, &bytes)) {
         return hivei_safetensors_refuse(error, HIVE_E_LIMIT, entry,
                                         "is over the limit of 2^44 elements, or of memory");
     }
@@ -21163,7 +21165,7 @@ static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_
     writer = hive_writer_make(layout->encoded.data, layout->encoded.size);
     hivei_layout_write(&writer, tensors, count);
     status = hivei_layout_index(allocator, layout, error);
-    for (size_t i = 0; i < layout->count; i++) {
+    for (size_t i = 0; i < HIVEI_MIN(count, layout->count); i++) {
         layout->tensors[i].data = (uint8_t *)tensors[i].data;
         layout->tensors[i].out =
             tensors[i].out == tensors[i].data ? NULL : (uint8_t *)tensors[i].out;
@@ -21187,13 +21189,13 @@ static hive_status hivei_layout_add_rule(const hive_allocator *allocator, hivei_
     if (!hivei_buffer_append(allocator, &layout->encoded, buffer, writer.size)) {
         return hivei_fail_memory(error);
     }
+    hive_sha256(layout->hash, layout->encoded.data, layout->encoded.size);
     // The tensors point into the bytes, which may have moved.
     hive_reader reader = hive_reader_make(layout->encoded.data, layout->encoded.size);
     size_t count = hive_read_array(&reader);
     for (size_t i = 0; i < count; i++) {
         hivei_tensor_read(&reader, &layout->tensors[i]);
     }
-    hive_sha256(layout->hash, layout->encoded.data, layout->encoded.size);
     return HIVE_OK;
 }
 
@@ -22986,7 +22988,8 @@ static hive_status hivei_service_check(const hive_node *node, const hive_service
     }
     size_t count = 0;
     HIVEI_EACH (method, &node->methods, hivei_method, item) {
-        if (strcmp(method->name, config->method) == 0) {
+        if (hivei_bytes_equal(hivei_bytes_of_text(method->name),
+                              hivei_bytes_of_text(config->method))) {
             return hivei_fail(error, HIVE_E_INVALID, "this node serves \"%s\" already",
                               method->name);
         }
@@ -25306,6 +25309,7 @@ static bool hivei_desk_seat_group(hivei_desk *desk, const hivei_group_terms *ter
                                   hivei_ticket **group, size_t count, hivei_buffer *answer) {
     size_t capacity = (size_t)HIVEI_ANSWER_BYTES + HIVEI_SEAT_BYTES;
     for (size_t i = 0; i < count; i++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the shuffle has filled the line
         capacity += HIVEI_SEAT_BYTES + group[i]->seat.gather.size;
     }
     answer->size = 0;
@@ -28554,6 +28558,7 @@ static void hivei_download_verify(hivei_download *download, hivei_fetch *fetch,
                                   const hivei_digest *digest) {
     hivei_supplier *supplier = fetch->supplier;
     hive_bytes hashes = hivei_manifest_of(&download->manifest.bundle).hashes;
+    // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): the manifest has been checked
     if (memcmp(hashes.data + fetch->index * sizeof *digest, digest, sizeof *digest) != 0) {
         hivei_download_unclaim(download, fetch);
         hivei_supplier_ban(supplier, HIVE_E_FORMAT, "it sent a piece with the wrong SHA-256");
@@ -33447,7 +33452,7 @@ static void hivei_intake_refuse(hivei_intake *intake, const hive_error *problem)
     hivei_intake_slot *slot = hivei_intake_current(intake);
     hivei_hire *hire = hivei_intake_sender(intake);
     hivei_refuse(slot->pull, problem->status, "the upload was refused: %s", problem->message);
-    hivei_staff_note_refusal(intake->staff, hivei_op_peer(slot->pull), problem);
+    hivei_staff_note_refusal(intake->staff, slot->pull->peer, problem);
     if (hire) {
         hivei_hire_rest(hire, HIVEI_HIRE_ABSENT);
     }
@@ -33510,7 +33515,7 @@ static void hivei_intake_checked(hivei_sweep *sweep, const hive_error *failure) 
         return;
     }
     hive_error error;
-    hivei_hire *hire = hivei_staff_hire(staff, hivei_op_peer(slot->pull), &error);
+    hivei_hire *hire = hivei_staff_hire(staff, slot->pull->peer, &error);
     if (!hire) {
         hivei_refuse(slot->pull, error.status, "%s", error.message);
         hivei_intake_release(slot);

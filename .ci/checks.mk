@@ -35,7 +35,7 @@ check-sections: build/check/gcc_c17_O0.o ## Sections call only earlier ones, and
 
 # -- The tests, built in other ways --
 
-build/check/asan: TEST_CC = clang $(SANITIZE) -fsanitize=address,undefined $(URING_FLAGS)
+build/check/asan: TEST_CC = clang $(SANITIZE) -gline-tables-only -fsanitize=address,undefined $(URING_FLAGS)
 build/check/tsan: TEST_CC = clang $(SANITIZE) -O0 -fsanitize=thread $(URING_FLAGS)
 build/check/asan build/check/tsan: TEST_LIBS = $(URING_LIBS)
 build/check/musl-fast-math: TEST_CC = musl-gcc -O2 -ffast-math -static

@@ -13,13 +13,14 @@ cell = $(word $1,$(subst _, ,$*))
 LANGUAGE = -x $(if $(findstring ++,$*),c++,c) -std=$(call cell,2)
 LEVEL = $(subst -fast,-O2 -ffast-math,-$(call cell,3))
 
-# Names with a dot are the compiler's own.
+# Names with a dot are the compiler's own, and weak ones are the templates in liburing's header.
 $(MATRIX:%=build/check/%.o) $(CROSS_OBJECTS): build/check/%.o: hive.h
 	@mkdir -p $(@D)
 	$(call cell,1) $(LANGUAGE) $(LEVEL) $(STRICT) $(if $(findstring linux,$*),,$(URING_FLAGS)) \
 		-c $(LIBRARY) -o $@
 	@nm -gP --defined-only $@ | \
-		awk '$$1 !~ /^hive_|\./ { print "$@ exports " $$1; bad = 1 } END { exit bad || !NR }'
+		awk '$$2 == "W" && !/hive/ { next } \
+			$$1 !~ /^hive_|\./ { print "$@ exports " $$1; bad = 1 } END { exit bad || !NR }'
 
 # The other builds of `make check` optimize C with gcc and clang.
 check-compilers: $(patsubst %,build/check/%.o,gcc_c17_O0 g++_c++17_O2 clang++_c++20_O0) \
