@@ -32410,7 +32410,8 @@ hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice
     if (!trainer || !advice) {
         return hivei_fail(error, HIVE_E_INVALID, "hive_trainer_next needs a trainer and an advice");
     }
-    if ((uint64_t)samples > HIVEI_MAX_COUNT) {
+    uint64_t wide_samples = samples; // where size_t has 32 bits, gcc warns of the plain test
+    if (wide_samples > HIVEI_MAX_COUNT) {
         return hivei_fail(error, HIVE_E_INVALID, "a batch of %zu samples is over the limit of 2^48",
                           samples);
     }
