@@ -21080,6 +21080,7 @@ static void hivei_tensor_read(hive_reader *reader, hivei_tensor *tensor) {
 // Fills in the rest of a layout from `encoded`.
 static hive_status hivei_layout_index(const hive_allocator *allocator, hivei_layout *layout,
                                       hive_error *error) {
+    hive_sha256(layout->hash, layout->encoded.data, layout->encoded.size);
     hive_reader reader = hive_reader_make(layout->encoded.data, layout->encoded.size);
     size_t count = hive_read_array(&reader);
     if (count > HIVEI_MAX_TENSORS) {
@@ -21111,7 +21112,6 @@ static hive_status hivei_layout_index(const hive_allocator *allocator, hivei_lay
     if (reader.status != HIVE_OK) {
         return hivei_fail(error, HIVE_E_FORMAT, "a peer's layout is malformed");
     }
-    hive_sha256(layout->hash, layout->encoded.data, layout->encoded.size);
     return HIVE_OK;
 }
 
@@ -33445,7 +33445,7 @@ static void hivei_intake_release(hivei_intake_slot *slot) {
 
 // NULL for a peer that never asked, or has been forgotten.
 static hivei_hire *hivei_intake_sender(hivei_intake *intake) {
-    const hive_id *peer = hivei_op_peer(hivei_intake_current(intake)->pull);
+    const hive_id *peer = hivei_intake_current(intake)->pull->peer;
     return HIVEI_FIND(&intake->staff->table, hivei_id_bytes(peer), hivei_hire, entry);
 }
 

@@ -16939,7 +16939,7 @@ typedef struct {
 } test_league;
 
 static float league_first_value(size_t rank, size_t element) {
-    return (float)(hivei_mix(rank << 32 | element) % 256) / 128 - 1;
+    return (float)(hivei_mix((uint64_t)rank << 32 | element) % 256) / 128 - 1;
 }
 
 static float league_change(size_t rank, size_t round, size_t element) {
