@@ -3589,6 +3589,7 @@ typedef struct {
     uint8_t block[128];
 } hivei_sha2_stream;
 
+// NOLINTBEGIN(clang-analyzer-core.NonNullParamChecker): `data` is NULL only if `size` is 0
 static void hivei_sha2_add(hivei_sha2_stream *stream, void *words, const void *data, size_t size) {
     if (size == 0) {
         return;
@@ -3613,6 +3614,7 @@ static void hivei_sha2_add(hivei_sha2_stream *stream, void *words, const void *d
     }
     memcpy(stream->block, bytes + size - tail, tail);
 }
+// NOLINTEND(clang-analyzer-core.NonNullParamChecker)
 
 // A one bit, then zeros, and the length in bits in the last eighth of a block.
 static void hivei_sha2_pad(hivei_sha2_stream *stream, void *words) {
