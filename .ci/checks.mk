@@ -13,7 +13,7 @@ INSIDERS := $(filter-out $(API_USERS),$(SOURCES))
 
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
 CHECKS := $(addprefix check-,format shell toc sections asan tidy) $(CHECKS) \
-	$(addprefix check-,warnings compilers include macos bits neon musl tsan fuzz crypto examples \
+	$(addprefix check-,warnings compilers include macos bits neon tsan fuzz crypto examples \
 	command docs package)
 
 .PHONY: check compat $(CHECKS)
@@ -38,10 +38,8 @@ check-sections: build/check/gcc_c17_O0.o ## Sections call only earlier ones, and
 build/check/asan: TEST_CC = clang $(SANITIZE) -gline-tables-only -fsanitize=address,undefined $(URING_FLAGS)
 build/check/tsan: TEST_CC = clang $(SANITIZE) -O0 -fsanitize=thread $(URING_FLAGS)
 build/check/asan build/check/tsan: TEST_LIBS = $(URING_LIBS)
-build/check/musl-fast-math: TEST_CC = musl-gcc -O2 -ffast-math -static
 
-$(addprefix build/check/,asan tsan musl-fast-math musl i686 fast-math neon): hive_tests.c \
-		$(FUZZ_HEADERS)
+$(addprefix build/check/,asan tsan musl i686 neon): hive_tests.c $(FUZZ_HEADERS)
 	@mkdir -p $(@D)
 	$(TEST_CC) $(STRICT) $< -o $@ -pthread $(TEST_LIBS)
 
@@ -50,9 +48,6 @@ check-asan: build/check/asan ## The tests pass under ASan and UBSan
 
 check-tsan: build/check/tsan ## The tests of the background thread pass under TSan
 	$< background
-
-check-musl: build/check/musl-fast-math ## The tests pass in a static musl build with -ffast-math
-	$<
 
 # -- Warnings --
 

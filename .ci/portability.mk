@@ -27,6 +27,7 @@ check-compilers: $(patsubst %,build/check/%.o,gcc_c17_O0 g++_c++17_O2 clang++_c+
 		## C and C++ compile, and export only hive_ symbols
 	clang -std=c11 $(STRICT) -fsyntax-only -x c $(LIBRARY)
 	g++ -std=c++20 $(STRICT) -fsyntax-only -x c++ $(LIBRARY)
+	musl-gcc $(STRICT) -fsyntax-only hive_tests.c
 
 check-include: ## hive.h can be included twice, from several files, and with HIVE_STATIC
 	sh .ci/include.sh $(STRICT)
@@ -52,20 +53,20 @@ check-bits: build/check/bits build/check/bits-aarch64 build/check/bits-i686 \
 
 # -- The tests --
 
-build/check/musl: TEST_CC = musl-gcc -O2 -static
+build/check/musl: TEST_CC = musl-gcc -O2 -ffast-math -static
 build/check/i686: TEST_CC = i686-linux-gnu-gcc -O2 -static
-build/check/fast-math: TEST_CC = gcc -O2 -ffast-math
 build/check/neon: TEST_CC = aarch64-linux-gnu-gcc -O2 -static
 
-PORTABLE_TESTS := musl i686 fast-math
+.PHONY: portability check-musl check-i686
+check-musl: build/check/musl ## The tests pass in a static musl build with -ffast-math
+	$<
 
-.PHONY: portability $(PORTABLE_TESTS:%=test-%)
-$(PORTABLE_TESTS:%=test-%): test-%: build/check/%
+check-i686: build/check/i686 ## The tests pass on 32-bit x86
 	$<
 
 check-neon: build/check/neon ## The tests of vector code pass on aarch64, under qemu
 	qemu-aarch64 $< sha2 chacha aes aead kernels codecs simd
 
 portability: $(MATRIX:%=build/check/%.o) $(SYSTEMS:%=build/check/hive-%) check-include check-bits \
-		check-neon $(PORTABLE_TESTS:%=test-%) \
+		check-neon check-musl check-i686 \
 		## Build with every compiler, standard, level and system; test musl, 32 bits, -ffast-math
