@@ -45,7 +45,7 @@ all: $(filter-out $(if $(call has_header,uv.h),,build/libuv),$(PROGRAMS)) \
 
 help: ## List these targets
 	@awk -F '## ' '/^[^\t]/ { name = $$0; sub(/:.*/, "", name) } \
-		NF == 2 && name ~ /^[a-z-]+$$/ && !/^\t@/ { printf "  %-20s %s\n", name, $$2 }' $(MAKEFILE_LIST)
+		NF == 2 && name ~ /^[a-z0-9-]+$$/ && !/^\t@/ { printf "  %-20s %s\n", name, $$2 }' $(MAKEFILE_LIST)
 
 FASHION_FILES := $(foreach split,train t10k,$(foreach kind,images-idx3 labels-idx1, \
 	build/fashion/$(split)-$(kind)-ubyte))

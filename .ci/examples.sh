@@ -30,6 +30,7 @@ expect "--peers" train --help
 expect "--step is not a flag" train --step 1
 expect "--rate needs a value" train --rate
 expect "--hidden takes a whole number" train --hidden=0
+expect "listening on 127.0.0.9:9" train --announce 127.0.0.9:9
 expect "below --group-size" train --shard 1
 expect "No such file" train --text "$work/absent"
 echo short >"$work/text"

@@ -15,6 +15,7 @@ enum {
 typedef struct {
     const char *peers;
     const char *listen;
+    const char *announce;
     const char *name;
     const char *text;
     const char *idx;
@@ -42,6 +43,7 @@ static inline learner_settings learner_defaults(const char *name) {
 #define LEARNER_FLAGS(chosen)                                                                      \
     {"--peers", "HOST:PORT of any members, with commas; or HIVE_PEERS", .text = &(chosen).peers},  \
     {"--listen", "HOST:PORT; the default is a free port", .text = &(chosen).listen},               \
+    {"--announce", "HOST:PORT that others dial, if it differs", .text = &(chosen).announce},       \
     {"--name", "the name under which the peers meet", .text = &(chosen).name},                     \
     {"--group-size", "how many peers share the data", .integer = &(chosen).group_size,             \
      .least = 1, .most = HIVE_MAX_GROUP_SIZE},                                                     \
@@ -100,6 +102,7 @@ static inline bool learner_open(learner *self, const learner_settings *chosen) {
     }
     // The background thread answers the swarm while this one computes.
     hive_config config = {.listen = chosen->listen,
+                          .announce = chosen->announce,
                           .peers = chosen->peers,
                           .secret = getenv("HIVE_SECRET"),
                           .background = true};
