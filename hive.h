@@ -43,9 +43,10 @@
 // THE LOOP
 //
 // A node works only while it is polled: by hive_wait, by hive_poll, or in your own loop over
-// hive_fd and hive_timeout_ms. It may go unpolled between ops for as long as you compute, and
-// blames nobody for its own pause. During a round it must be polled well within stall_timeout_ms;
-// if you can't do that, set `background`, and a thread will.
+// hive_fd and hive_timeout_ms. It may go unpolled between rounds of averaging for as long as you
+// compute, and blames nobody for its own pause. During a round it must be polled well within
+// stall_timeout_ms, and CALLS, TRAINING and FEDERATIONS say how long others wait for it there. If
+// you can't do that, set `background`, and a thread will.
 //
 //   Ownership  Calls copy strings, configs and arrays. Only tensor bytes are borrowed, until the op
 //              ends. You free every op, and its results live until then. Handles go in any order.
@@ -60,6 +61,9 @@
 // and all are asked again for as long as the node is open, so peers may start in any order and a
 // split heals. A node uses one port, for both UDP and TCP. If others can't dial it, it becomes a
 // client: it still puts, gets, averages and serves calls, but only over connections that it opens.
+//
+// A node listens on loopback unless `listen` or one of `peers` is elsewhere. Then it needs a
+// `secret`, or `open_swarm`.
 //
 // RECORDS
 //
@@ -340,8 +344,8 @@
 //
 // The implementation is large, so give it a file of its own that seldom changes. `make install`
 // adds a pkg-config file, hive, and a CMake package with the target hive::hive; one file must still
-// define HIVE_IMPLEMENTATION. gcc compiles the protocols' logic at -O1, whatever higher level you
-// ask for. The ciphers, the arithmetic and the I/O keep your level.
+// define HIVE_IMPLEMENTATION. gcc 12 and later compile the protocols' logic at -O1, whatever higher
+// level you ask for. The ciphers, the arithmetic and the I/O keep your level.
 //
 // The CPU must be little-endian. x86-64 and aarch64 have vector code; others run portable C. On a
 // 32-bit glibc, files over 2 GiB need -D_FILE_OFFSET_BITS=64.

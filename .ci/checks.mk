@@ -17,7 +17,7 @@ CHECKS := $(addprefix check-,format shell toc sections asan tidy) $(CHECKS) \
 	command docs package)
 
 .PHONY: check compat $(CHECKS)
-check: $(CHECKS) ## Run the demos and every check
+check: $(CHECKS) ## Run the short demos and the checks, with the tools that .ci/run installs
 
 check-format: ## All C code is formatted
 	clang-format --dry-run -Werror $(FORMATTED)
