@@ -14903,10 +14903,13 @@ typedef struct {
     size_t checked;
 } test_means;
 
+// By way of memory, since x87 keeps a sum wider than an f32 until it is stored.
 static void check_mean(const float *mean, const float *first, const float *second) {
+    float expected[MODEL_SIZE];
     for (size_t i = 0; i < MODEL_SIZE; i++) {
-        CHECK(mean[i] == (first[i] + second[i]) / 2);
+        expected[i] = (first[i] + second[i]) / 2;
     }
+    CHECK(same_bytes(mean, expected, sizeof expected));
 }
 
 static void check_means(test_school *school, size_t index) {
