@@ -742,8 +742,8 @@ typedef struct {
     uint8_t *data;
     size_t capacity;
     size_t size; // counts on past `capacity`, so a pass with (NULL, 0) measures
-    hive_status
-        status; // HIVE_E_LIMIT if something didn't fit; HIVE_E_INVALID if no buffer would do
+    // HIVE_E_LIMIT if something didn't fit; HIVE_E_INVALID if no buffer would do.
+    hive_status status;
 } hive_writer;
 
 HIVE_API hive_writer hive_writer_make(void *buffer, size_t capacity);
@@ -1063,16 +1063,14 @@ typedef struct {
 
     const hive_id *allowed_ids; // if any are given, no other peer or writer is accepted
     size_t allowed_id_count;
-    size_t storage_bytes;        // the quota for records held here; the default is 256 MiB
-    size_t writer_storage_bytes; // one writer's part of it; the default is a sixteenth
+    size_t storage_bytes;          // the quota for records held here; the default is 256 MiB
+    size_t writer_storage_bytes;   // one writer's part of it; the default is a sixteenth
+    size_t relay_bytes_per_second; // for all that hive_assist relays; the default is 100 MB
 
     hive_allocator allocator;
     // Gets one printable line, with no newline. It must not call into the node.
     void (*log)(hive_log_level level, const char *line, void *user);
     void *log_user;
-
-    size_t
-        relay_bytes_per_second; // the quota of all that hive_assist relays; the default is 100 MB
 } hive_config;
 
 // Binds the sockets and starts to join. Blocks only to resolve host names. NULL on failure.
@@ -1272,19 +1270,6 @@ typedef struct {
 
 // Fills in up to `capacity` of the addresses in `peers`, and returns how many there are.
 HIVE_API size_t hive_dht_seeds(const hive_node *node, hive_seed *seeds, size_t capacity);
-
-typedef struct {
-    uint64_t records;      // held here
-    uint64_t stored_bytes; // what they count against `storage_bytes`
-    // Since the node opened:
-    uint64_t datagrams_sent;
-    uint64_t datagrams_over_rate;    // dropped, since their address sent too many
-    uint64_t records_invalid;        // malformed, forged, or from a writer who is not allowed
-    uint64_t records_over_quota;     // refused for a storage quota or a full dictionary
-    uint64_t records_against_schema; // left out of gets
-} hive_dht_counters;
-
-HIVE_API hive_dht_counters hive_dht_stats(const hive_node *node);
 
 // == Announcements ===============================================================================
 // A peer says "I am here, at this address" under a key, in its owned subkey.
@@ -2518,8 +2503,7 @@ typedef struct {
     hivei_entry **buckets;
     size_t bucket_count;
     size_t count;
-    uint64_t
-        seed; // random, so that peers can't pick keys that collide; set it before the first add
+    uint64_t seed; // random, so that peers can't pick keys that collide; set before the first add
 } hivei_table;
 
 static hivei_entry **hivei_table_bucket(const hivei_table *table, hive_bytes key) {
@@ -15942,16 +15926,6 @@ size_t hive_dht_peers(const hive_node *node, hive_peer *peers, size_t capacity) 
     }
     hivei_unlock(node);
     return count;
-}
-
-hive_dht_counters hive_dht_stats(const hive_node *node) {
-    hivei_lock(node);
-    const hivei_store *store = &node->dht->store;
-    hive_dht_counters counters = {store->record_count,        store->bytes,   node->datagrams->sent,
-                                  node->datagrams->over_rate, store->invalid, store->over_quota,
-                                  node->dht->against_schema};
-    hivei_unlock(node);
-    return counters;
 }
 
 // >>answers: the messages of the DHT, and what a node answers to them
@@ -29442,8 +29416,7 @@ typedef enum {
     HIVEI_ORDER_BEAT = 0,
     HIVEI_ORDER_WORK = 1,
     HIVEI_ORDER_PLAN = 2, // the body is a plan, and the quota is for the step after it
-    HIVEI_ORDER_LOAD =
-        3, // the body is [lineage, [contact, ...]]: the run's model, and who holds it
+    HIVEI_ORDER_LOAD = 3, // the body is [the run's lineage, [a holder's contact, ...]]
     HIVEI_ORDER_FINISH = 4,
     HIVEI_ORDER_LEAVE = 5
 } hivei_order_kind;

@@ -506,6 +506,17 @@ static void swarm_join(test_swarm *swarm) {
     }
 }
 
+static uint64_t stat_of(const hive_node *node, const char *name) {
+    hive_stat stats[64];
+    size_t count = hive_stats(node, stats, HIVEI_COUNT(stats));
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(stats[i].name, name) == 0) {
+            return stats[i].value;
+        }
+    }
+    FAIL("no figure is called %s", name);
+}
+
 // >>values: puts and gets of numbers, for the tests of the DHT
 
 static const hive_put_options owned_slot = {.owned = true};
@@ -5931,7 +5942,7 @@ TEST(datagram_hello_can_not_write) {
     swarm_pause(swarm, 1, true);
     swarm_run(swarm, HIVEI_SECOND);
     CHECK_EQUAL(swarm->hosts[1]->received.datagrams, 1);
-    CHECK_EQUAL(hive_dht_stats(swarm->nodes[0]).records, 0);
+    CHECK_EQUAL(stat_of(swarm->nodes[0], "records"), 0);
     CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 0);
     swarm_close(swarm);
 }
@@ -5939,16 +5950,16 @@ TEST(datagram_hello_can_not_write) {
 TEST(datagram_limits_the_rate_of_one_host) {
     test_swarm *swarm = datagram_taped_swarm(&test_tape);
     hivei_address flooder = sim_address(sim_host_add(swarm->world), 1);
-    uint64_t before = hive_dht_stats(swarm->nodes[0]).datagrams_sent;
+    uint64_t before = stat_of(swarm->nodes[0], "datagrams_sent");
     for (int i = 0; i < 4 * HIVEI_DATAGRAM_STRANGER_RATE; i++) {
         flooder.port++;
         sim_inject(swarm->world, &flooder, &swarm->nodes[0]->address,
                    hivei_bytes(test_tape.items[0].data, test_tape.items[0].size));
         swarm_run(swarm, 5);
     }
-    hive_dht_counters counters = hive_dht_stats(swarm->nodes[0]);
-    CHECK(counters.datagrams_sent - before < 2 * (uint64_t)HIVEI_DATAGRAM_STRANGER_RATE);
-    CHECK(counters.datagrams_over_rate > 2 * (uint64_t)HIVEI_DATAGRAM_STRANGER_RATE);
+    uint64_t allowance = 2 * (uint64_t)HIVEI_DATAGRAM_STRANGER_RATE;
+    CHECK(stat_of(swarm->nodes[0], "datagrams_sent") - before < allowance);
+    CHECK(stat_of(swarm->nodes[0], "datagrams_over_rate") > allowance);
     CHECK_EQUAL(put_number(swarm, 1, "other", 1, NULL), 2);
     swarm_close(swarm);
 }
@@ -6023,7 +6034,7 @@ TEST(datagram_replayed_whos_do_not_crowd_out_hellos) {
                    hivei_bytes(test_tape.items[0].data, test_tape.items[0].size));
         swarm_run(swarm, 5);
     }
-    CHECK(hive_dht_stats(swarm->nodes[0]).datagrams_over_rate > 0);
+    CHECK(stat_of(swarm->nodes[0], "datagrams_over_rate") > 0);
     for (int i = 0; i < 100; i++) {
         CHECK(hivei_datagram_admit(swarm->nodes[0], from, HIVEI_SENDER_STRANGER));
     }
@@ -6102,7 +6113,7 @@ TEST(datagram_rate_bounds_the_checks_of_forgeries) {
         swarm_run(swarm, 100);
     }
     hivei_release(&node->allocator, store.data);
-    uint64_t checked = hive_dht_stats(swarm->nodes[0]).records_invalid;
+    uint64_t checked = stat_of(swarm->nodes[0], "records_invalid");
     CHECK(checked > 900 && checked < 1200);
     swarm_close(swarm);
 }
@@ -7424,7 +7435,7 @@ TEST(records_of_others_can_not_be_forged_altered_or_rolled_back) {
     // A replica that serves the forgery hides nothing, and can't push the owner's version on.
     CHECK_EQUAL(plant_record(liar, "progress", forged, true), HIVEI_VERDICT_TAKEN);
     CHECK_EQUAL(get_sum(swarm, 4, "progress"), 12);
-    CHECK_EQUAL(hive_dht_stats(swarm->nodes[4]).records_invalid, 1);
+    CHECK_EQUAL(stat_of(swarm->nodes[4], "records_invalid"), 1);
     CHECK_EQUAL(put_number(swarm, 1, "progress", 3, &owned_slot), 4);
     CHECK(owner->dht->last_version < forged.version);
     CHECK_EQUAL(get_sum(swarm, 4, "progress"), 13);
@@ -7463,7 +7474,7 @@ TEST(store_expires_subkeys_one_by_one) {
     CHECK_EQUAL(get_sum(swarm, 2, "key"), 2);
     swarm_run(swarm, 2 * HIVEI_SECOND);
     CHECK_EQUAL(get_sum(swarm, 2, "key"), -1);
-    CHECK_EQUAL(hive_dht_stats(swarm->nodes[2]).stored_bytes, 0);
+    CHECK_EQUAL(stat_of(swarm->nodes[2], "record_bytes"), 0);
     swarm_close(swarm);
 }
 
@@ -7496,7 +7507,7 @@ TEST(store_keeps_a_flood_within_its_quota) {
     for (size_t i = 0; i < 10; i++) {
         put_number(swarm, 1, numbered("kept", i).text, 1, NULL);
     }
-    size_t before = hive_dht_stats(swarm->nodes[0]).stored_bytes;
+    uint64_t before = stat_of(swarm->nodes[0], "record_bytes");
     hive_op *flood[200];
     for (size_t i = 0; i < HIVEI_COUNT(flood); i++) {
         flood[i] = start_put(swarm->nodes[2], numbered("flood", i).text, 1, NULL);
@@ -7507,8 +7518,8 @@ TEST(store_keeps_a_flood_within_its_quota) {
     for (size_t i = 0; i < HIVEI_COUNT(flood); i++) {
         hive_op_free(flood[i]);
     }
-    hive_dht_counters counters = hive_dht_stats(swarm->nodes[0]);
-    CHECK(counters.stored_bytes - before <= 16384 && counters.records_over_quota > 170);
+    CHECK(stat_of(swarm->nodes[0], "record_bytes") - before <= 16384);
+    CHECK(stat_of(swarm->nodes[0], "records_over_quota") > 170);
     for (size_t i = 0; i < 10; i++) {
         CHECK_EQUAL(count_holders(swarm, numbered("kept", i).text), 4);
     }
@@ -7548,7 +7559,7 @@ TEST(store_charges_no_writer_for_time_that_it_did_not_sign) {
         }
         swarm_run(swarm, 2 * HIVEI_SECOND);
         CHECK(!hivei_store_account(&node->dht->store, &node->identity.id));
-        CHECK(hive_dht_stats(node).stored_bytes <= 2000);
+        CHECK(stat_of(node, "record_bytes") <= 2000);
     }
     // With the common account full, a writer's tombstone still outlives its own value.
     put_number(swarm, 0, "own", 1, &owned_slot);
@@ -7571,7 +7582,7 @@ TEST(routing_keeps_clients_out) {
     CHECK_EQUAL(put_number(swarm, 3, "key", 5, NULL), 3);
     CHECK_EQUAL(get_sum(swarm, 3, "key"), 5);
     swarm_run(swarm, 10 * HIVEI_SECOND);
-    CHECK_EQUAL(hive_dht_stats(swarm->nodes[3]).records, 0);
+    CHECK_EQUAL(stat_of(swarm->nodes[3], "records"), 0);
     CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 2);
 
     swarm->nodes[2]->client = true;
@@ -7670,7 +7681,7 @@ TEST(answers_take_any_bytes) {
     }
     hivei_release(&node->allocator, store.data);
     // One bad record of the two was dropped alone, and nothing false was taken.
-    CHECK_EQUAL(hive_dht_stats(node).records, 3);
+    CHECK_EQUAL(stat_of(node, "records"), 3);
     CHECK_EQUAL(get_sum(swarm, 0, "key"), 4);
     swarm_close(swarm);
 }
@@ -7728,7 +7739,7 @@ TEST(lookup_serves_a_node_whose_peers_all_pause) {
         swarm_pause(swarm, i, false);
     }
     swarm_run(swarm, HIVEI_SECOND);
-    CHECK_EQUAL(hive_dht_stats(swarm->nodes[3]).records, 5);
+    CHECK_EQUAL(stat_of(swarm->nodes[3], "records"), 5);
     swarm_close(swarm);
 }
 
@@ -8108,7 +8119,7 @@ TEST(schemas_leave_out_and_count_others_records) {
         CHECK_EQUAL(count, 1 + i);
         hive_op_free(get);
     }
-    CHECK_EQUAL(hive_dht_stats(swarm->nodes[0]).records_against_schema, 2);
+    CHECK_EQUAL(stat_of(swarm->nodes[0], "records_against_schema"), 2);
     swarm_close(swarm);
 }
 
@@ -8695,9 +8706,9 @@ TEST(upkeep_of_an_idle_swarm_sends_little) {
     test_swarm *swarm = swarm_settled(16, NULL);
     put_number(swarm, 1, "key", 1, NULL);
     swarm_run(swarm, 100 * HIVEI_SECOND);
-    uint64_t before = hive_dht_stats(swarm->nodes[5]).datagrams_sent;
+    uint64_t before = stat_of(swarm->nodes[5], "datagrams_sent");
     swarm_run(swarm, 300 * HIVEI_SECOND);
-    CHECK(hive_dht_stats(swarm->nodes[5]).datagrams_sent - before < 300);
+    CHECK(stat_of(swarm->nodes[5], "datagrams_sent") - before < 300);
     swarm_close(swarm);
 }
 
@@ -18903,17 +18914,6 @@ TEST(split_messages_are_read_within_their_limits) {
 
 // >>stats: each figure moves with its cause, and with no other
 
-static uint64_t stat_of(const hive_node *node, const char *name) {
-    hive_stat stats[64];
-    size_t count = hive_stats(node, stats, HIVEI_COUNT(stats));
-    for (size_t i = 0; i < count; i++) {
-        if (strcmp(stats[i].name, name) == 0) {
-            return stats[i].value;
-        }
-    }
-    FAIL("no figure is called %s", name);
-}
-
 TEST(stats_keep_their_names_and_order_and_fill_only_what_fits) {
     static const char promised[] =
         "peers peers_silent links records record_bytes bytes_sent bytes_received datagrams_sent "
@@ -18955,7 +18955,7 @@ TEST(stats_agree_with_the_network_and_show_no_refusal_in_a_sound_swarm) {
         CHECK_EQUAL(stat_of(node, "peers"), 2);
         CHECK(stat_of(node, "links") >= 2);
         CHECK_EQUAL(stat_of(node, "records"), 3);
-        CHECK_EQUAL(stat_of(node, "record_bytes"), hive_dht_stats(node).stored_bytes);
+        CHECK_EQUAL(stat_of(node, "record_bytes"), node->dht->store.bytes);
         CHECK_EQUAL(stat_of(node, "rounds_committed"), 2);
         hive_stat stats[26];
         hive_stats(node, stats, HIVEI_COUNT(stats));

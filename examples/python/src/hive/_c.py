@@ -202,10 +202,10 @@ class hive_config(Structure):
         ("allowed_id_count", c_size_t),
         ("storage_bytes", c_size_t),
         ("writer_storage_bytes", c_size_t),
+        ("relay_bytes_per_second", c_size_t),
         ("allocator", hive_allocator),
         ("log", c_void_p),
         ("log_user", c_void_p),
-        ("relay_bytes_per_second", c_size_t),
     )
 
 
