@@ -54,6 +54,8 @@
 //              the log and the allocator may run on that thread. A node doesn't survive fork.
 //   Manners    The library never prints, exits, handles a signal, or starts a thread unasked.
 //   Clocks     Peers' clocks need not agree: deadlines and lifetimes travel as durations.
+//   Names      White space around a secret, an address, or the name of a group, a run, a state or
+//              a server is ignored. Keys, methods and tensors' names are taken as they are.
 //
 // JOINING
 //
@@ -1346,7 +1348,7 @@ HIVE_API const hive_id *hive_op_peer(const hive_op *op);
 typedef struct hive_service hive_service;
 
 typedef struct {
-    const char *method; // "match", and names that start with "hive.", are the library's
+    const char *method; // names that start with "hive." are the library's
     bool announce;      // under the key `method`, for hive_list and for calls with no peer
     // Calls that may wait to be pulled; the default is 64. One more is refused with HIVE_E_LIMIT:
     // the newest of the peer that has the most.
@@ -1432,8 +1434,9 @@ HIVE_API void hive_averager_close(hive_averager *averager);
 // Replaces each tensor by its weighted mean over a group, or by the config's aggregate. A weight of
 // 0 receives without contributing. The tensors' bytes are borrowed until the op ends; all else is
 // copied. When it ends, `data` holds the whole result or is untouched; `out` is unspecified after a
-// failure. Members must agree on every field of the tensors but those two, and those that succeed
-// hold the same bytes. Ops on one averager run in the order of their start.
+// failure. Members must agree on every field of the tensors but those two, though a vector needs no
+// shape. Those that succeed hold the same bytes. Ops on one averager run in the order of their
+// start.
 HIVE_API hive_op *hive_average(hive_averager *averager, const hive_tensor *tensors,
                                size_t tensor_count, double weight,
                                const hive_round_options *options);
@@ -2259,6 +2262,10 @@ static hive_bytes hivei_trim(hive_bytes text) {
         text.size--;
     }
     return text;
+}
+
+static hive_bytes hivei_trim_text(const char *text) {
+    return hivei_trim(hivei_bytes_of_text(text));
 }
 
 static bool hivei_bytes_equal(hive_bytes left, hive_bytes right) {
@@ -9375,7 +9382,7 @@ static hive_status hivei_address_resolve(hivei_io *io, const char *setting, cons
                                          hivei_address *address, hive_error *error) {
     hivei_address_entry entry = HIVEI_ZERO;
     entry.setting = setting;
-    entry.text = hivei_trim(hivei_bytes_of_text(text));
+    entry.text = hivei_trim_text(text);
     hive_status status = hivei_address_look_up(io, &entry, error);
     if (status != HIVE_OK) {
         return status;
@@ -9393,7 +9400,7 @@ static hive_status hivei_address_of_numbers(const char *setting, const char *tex
                                             hivei_address *address, hive_error *error) {
     hivei_address_entry entry = HIVEI_ZERO;
     entry.setting = setting;
-    entry.text = hivei_trim(hivei_bytes_of_text(text));
+    entry.text = hivei_trim_text(text);
     const char *problem = hivei_address_parse(&entry, &entry.addresses[0].port);
     if (!problem && entry.name[0]) {
         problem = "has a name as its host; write the IP address";
@@ -14673,6 +14680,19 @@ static void hivei_channels_close(hive_node *node) {
 enum {
     HIVEI_MAX_METHOD_NAME = 255
 };
+
+typedef struct {
+    char text[HIVEI_MAX_METHOD_NAME + 1];
+} hivei_method_name;
+
+// The library's method, or key, for something that the user has named. The two fit together.
+static hivei_method_name hivei_method_named(const char *prefix, const char *name) {
+    hive_bytes tidy = hivei_trim_text(name);
+    hivei_method_name method;
+    snprintf(method.text, sizeof method.text, "%s%.*s", prefix, (int)tidy.size,
+             (const char *)tidy.data);
+    return method;
+}
 
 // Fails the channel if a request or a reply is over the limit.
 static bool hivei_call_fits(hivei_channel *channel, size_t size) {
@@ -21003,7 +21023,8 @@ static void hivei_seeks_close(hive_node *node) {
 //           that doesn't take the mean a second value: [rule, faulty]
 //
 // On the wire the tensors lie end to end, each under its codec, so one offset names any place in
-// them. Peers compare layouts by their SHA-256.
+// them. Peers compare layouts by their SHA-256. So that a vector matches a plain array, only a
+// bundle's layout gives the shape of one.
 
 #define HIVEI_MAX_LAYOUT_BYTES (8 * HIVEI_MIB)
 
@@ -21030,7 +21051,7 @@ typedef struct {
     hivei_tensor *tensors;
     size_t count;
     uint64_t wire_size;
-    bool verbatim; // tensors with no codec may hold any bits, finite or not
+    bool verbatim; // a bundle's: every shape is kept, and with no codec any bits pass
     hive_aggregator aggregator;
 } hivei_layout;
 
@@ -21109,7 +21130,8 @@ static hive_status hivei_layout_parse(const hive_allocator *allocator, hivei_lay
 
 // -- From the user --
 
-static void hivei_layout_write(hive_writer *writer, const hive_tensor *tensors, size_t count) {
+static void hivei_layout_write(hive_writer *writer, const hive_tensor *tensors, size_t count,
+                               bool verbatim) {
     hive_write_array(writer, count);
     for (size_t i = 0; i < count; i++) {
         const hive_tensor *tensor = &tensors[i];
@@ -21118,14 +21140,15 @@ static void hivei_layout_write(hive_writer *writer, const hive_tensor *tensors, 
         hive_write_uint(writer, tensor->dtype);
         hive_write_uint(writer, tensor->codec);
         hive_write_text(writer, tensor->name ? tensor->name : "");
-        hive_write_array(writer, (size_t)tensor->dimensions);
-        for (int dimension = 0; dimension < tensor->dimensions; dimension++) {
+        int dimensions = tensor->dimensions == 1 && !verbatim ? 0 : tensor->dimensions;
+        hive_write_array(writer, (size_t)dimensions);
+        for (int dimension = 0; dimension < dimensions; dimension++) {
             hive_write_int(writer, tensor->shape[dimension]);
         }
     }
 }
 
-// As hivei_layout_parse.
+// As hivei_layout_parse, but `verbatim` may be set.
 static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_layout *layout,
                                          const hive_tensor *tensors, size_t count,
                                          hive_error *error) {
@@ -21134,7 +21157,7 @@ static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_
         return status;
     }
     hive_writer writer = hive_writer_make(NULL, 0);
-    hivei_layout_write(&writer, tensors, count);
+    hivei_layout_write(&writer, tensors, count, layout->verbatim);
     if (writer.size > HIVEI_MAX_LAYOUT_BYTES) {
         return hivei_fail(error, HIVE_E_LIMIT, "the names and shapes are over the limit of 8 MiB");
     }
@@ -21143,7 +21166,7 @@ static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_
     }
     layout->encoded.size = writer.size;
     writer = hive_writer_make(layout->encoded.data, layout->encoded.size);
-    hivei_layout_write(&writer, tensors, count);
+    hivei_layout_write(&writer, tensors, count, layout->verbatim);
     status = hivei_layout_index(allocator, layout, error);
     for (size_t i = 0; i < HIVEI_MIN(count, layout->count); i++) {
         layout->tensors[i].data = (uint8_t *)tensors[i].data;
@@ -21472,7 +21495,8 @@ static void hivei_pool_give(hivei_pool *pool, uint8_t **buffer) {
 #define HIVEI_MAX_METADATA (8 * HIVEI_MIB)
 #define HIVEI_CONDUIT_BEAT (5 * HIVEI_SECOND)
 #define HIVEI_CONDUIT_SILENCE (30 * HIVEI_SECOND)
-// A transfer may fall this far behind a pace of one byte a millisecond.
+#define HIVEI_CONDUIT_BYTE_TIME HIVEI_MILLISECOND // the slowest pace
+// A transfer may fall this far behind that.
 #define HIVEI_CONDUIT_SLACK (300 * HIVEI_SECOND)
 
 enum {
@@ -21543,7 +21567,7 @@ static void hivei_conduit_fail(hivei_conduit *conduit, const hive_error *failure
 
 static void hivei_conduit_count(hivei_conduit *conduit, uint64_t *total, size_t size) {
     *total += size;
-    conduit->earned += (int64_t)size * HIVEI_MILLISECOND;
+    conduit->earned += (int64_t)size * HIVEI_CONDUIT_BYTE_TIME;
     conduit->handler->moved(conduit);
 }
 
@@ -21612,6 +21636,7 @@ static hive_status hivei_conduit_load(hivei_conduit *conduit, const hive_bundle 
                                       uint64_t small, hive_error *error) {
     hivei_layout *layout = &conduit->outgoing;
     hivei_layout_free(&conduit->node->allocator, layout);
+    layout->verbatim = true;
     hive_status status = hivei_bundle_check_sendable(bundle, error);
     if (status == HIVE_OK) {
         status = hivei_layout_describe(&conduit->node->allocator, layout, bundle->tensors,
@@ -21620,7 +21645,6 @@ static hive_status hivei_conduit_load(hivei_conduit *conduit, const hive_bundle 
     if (status != HIVE_OK) {
         return status;
     }
-    layout->verbatim = true;
     uint64_t value_bytes = 0;
     for (size_t i = 0; i < layout->count; i++) {
         value_bytes += hivei_tensor_bytes(&layout->tensors[i]);
@@ -21985,7 +22009,6 @@ static void hivei_conduit_free(hivei_conduit *conduit) {
 #define HIVEI_DEFAULT_BUNDLE_BYTES (1024 * HIVEI_MIB)
 #define HIVEI_DEFAULT_PATIENCE (600 * HIVEI_SECOND)
 #define HIVEI_RESERVED_METHODS "hive."
-#define HIVEI_MATCH_METHOD "match" // the library's only method without that prefix
 
 enum {
     HIVEI_REQUEST_NOTE_FETCH = 2,
@@ -22042,12 +22065,10 @@ static hive_status hivei_method_check(const char *method, hive_error *error) {
 }
 
 static hive_status hivei_method_check_public(const char *method, hive_error *error) {
-    if (method && (strncmp(method, HIVEI_RESERVED_METHODS, strlen(HIVEI_RESERVED_METHODS)) == 0 ||
-                   strcmp(method, HIVEI_MATCH_METHOD) == 0)) {
+    if (method && strncmp(method, HIVEI_RESERVED_METHODS, strlen(HIVEI_RESERVED_METHODS)) == 0) {
         return hivei_fail(error, HIVE_E_INVALID,
-                          "\"%s\" and methods that start with \"%s\" are the library's; pick "
-                          "another name",
-                          HIVEI_MATCH_METHOD, HIVEI_RESERVED_METHODS);
+                          "methods that start with \"%s\" are the library's; pick another name",
+                          HIVEI_RESERVED_METHODS);
     }
     return HIVE_OK;
 }
@@ -22198,11 +22219,11 @@ static void hivei_request_beat(hivei_conduit *conduit) {
 
 // Whether the server has failed, and surely before its user got the request.
 static bool hivei_request_is_unserved(const hivei_request_op *request, const hive_error *failure) {
-    if (request->state != HIVEI_REQUEST_QUEUED || failure->status == HIVE_E_MEMORY) {
-        return false;
+    if (failure->status == HIVE_E_NOT_FOUND) {
+        return request->state < HIVEI_REQUEST_WAITING;
     }
-    return !hivei_request_has_left(request) || !hivei_request_is_small(request) ||
-           failure->status == HIVE_E_NOT_FOUND;
+    return request->state == HIVEI_REQUEST_QUEUED && failure->status != HIVE_E_MEMORY &&
+           (!hivei_request_has_left(request) || !hivei_request_is_small(request));
 }
 
 static void hivei_request_ended(hivei_conduit *conduit, const hive_error *failure) {
@@ -22386,7 +22407,7 @@ static hive_op *hivei_request_start(hive_node *node, const char *method, const h
 
 static hive_status hivei_request_read_options(const hive_call_options *options,
                                               hivei_request_terms *terms, hive_error *error) {
-    bool has_address = hivei_trim(hivei_bytes_of_text(options->address)).size > 0;
+    bool has_address = hivei_trim_text(options->address).size > 0;
     if (options->timeout_ms < 0) {
         return hivei_fail(error, HIVE_E_INVALID, "timeout_ms is negative");
     }
@@ -24892,7 +24913,7 @@ static void hivei_roster_explain(const hivei_roster *roster, const hivei_standin
 
 // >>desk: a leader's side of matchmaking, which holds tickets and deals them into groups
 //
-// A ticket is a call to "match" that the leader holds:
+// A ticket is a call to "hive.match" that the leader holds:
 //
 //   request  [key, terms, seat]
 //   terms    [tag, layout hash, group size, least members, window ms, stall ms, settled]
@@ -24904,6 +24925,8 @@ static void hivei_roster_explain(const hivei_roster *roster, const hivei_standin
 // Tickets with the same tag and layout are a class. The largest class is dealt when its group is
 // full, when all of a settled swarm have come, or when the window has passed. A crowd is shuffled
 // and split into full groups at once. The leader's own ticket is answered like any other.
+
+#define HIVEI_MATCH_METHOD "hive.match"
 
 enum {
     HIVEI_MAX_TICKETS = 4096,
@@ -26597,7 +26620,7 @@ static const char *hivei_averager_config_problem(const hive_averager_config *con
 
 static hive_status hivei_averager_check(hive_node *node, const hive_averager_config *config,
                                         hive_error *error) {
-    hive_bytes name = hivei_trim(hivei_bytes_of_text(config->name));
+    hive_bytes name = hivei_trim_text(config->name);
     const char *problem = hivei_averager_config_problem(config);
     if (problem) {
         return hivei_fail(error, HIVE_E_INVALID, "%s", problem);
@@ -26618,9 +26641,9 @@ static hive_status hivei_averager_check(hive_node *node, const hive_averager_con
         return hivei_fail(error, HIVE_E_INVALID, "a node that assists can't average; open another");
     }
     hive_status status = hivei_averager_check_name("an averager's name", name, error);
-    return status != HIVE_OK ? status
-                             : hivei_averager_check_bits(
-                                   hivei_trim(hivei_bytes_of_text(config->group_bits)), error);
+    return status != HIVE_OK
+               ? status
+               : hivei_averager_check_bits(hivei_trim_text(config->group_bits), error);
 }
 
 static void hivei_averager_take_bits(hive_averager *averager, hive_bytes bits) {
@@ -26657,7 +26680,7 @@ static void hivei_averager_configure(hive_averager *averager, const hive_average
     double declared = HIVEI_MIN(config->bandwidth_mbps, 4e6) * 1000;
     averager->bandwidth =
         averager->measures ? HIVEI_BANDWIDTH_UNKNOWN : (uint32_t)HIVEI_MAX(declared, 1);
-    hivei_averager_take_bits(averager, hivei_trim(hivei_bytes_of_text(config->group_bits)));
+    hivei_averager_take_bits(averager, hivei_trim_text(config->group_bits));
 }
 
 static hive_averager *hivei_averager_open(hive_node *node, const hive_averager_config *config,
@@ -26676,7 +26699,7 @@ static hive_averager *hivei_averager_open(hive_node *node, const hive_averager_c
     hivei_averager_configure(averager, config);
     averager->match.seated = hivei_averager_seated;
     averager->match.failed = hivei_averager_match_failed;
-    hivei_match_open(node, &averager->match, hivei_trim(hivei_bytes_of_text(config->name)),
+    hivei_match_open(node, &averager->match, hivei_trim_text(config->name),
                      hivei_bytes_of_text(averager->bits));
     hivei_fail(error, HIVE_OK, "ok");
     return averager;
@@ -26731,7 +26754,7 @@ void hive_averager_close(hive_averager *averager) {
 }
 
 hive_status hive_averager_set_bits(hive_averager *averager, const char *bits, hive_error *error) {
-    hive_bytes trimmed = hivei_trim(hivei_bytes_of_text(bits));
+    hive_bytes trimmed = hivei_trim_text(bits);
     hive_status status = hivei_averager_check_bits(trimmed, error);
     if (status == HIVE_OK) {
         hivei_lock(averager->node);
@@ -27015,7 +27038,7 @@ static hive_status hivei_assist(hive_node *node, hive_bytes name, hive_error *er
 
 hive_status hive_assist(hive_node *node, const char *run, hive_error *error) {
     hivei_enter(node);
-    hive_status status = hivei_assist(node, hivei_trim(hivei_bytes_of_text(run)), error);
+    hive_status status = hivei_assist(node, hivei_trim_text(run), error);
     hivei_leave(node);
     return status;
 }
@@ -27195,6 +27218,7 @@ static void hivei_snapshot_free(const hive_allocator *allocator, hivei_snapshot 
 static hive_status hivei_snapshot_describe(const hive_allocator *allocator,
                                            hivei_snapshot *snapshot, const hive_bundle *state,
                                            hive_error *error) {
+    snapshot->layout.verbatim = true;
     hive_status status = hivei_bundle_check_sendable(state, error);
     if (status == HIVE_OK) {
         status = hivei_layout_describe(allocator, &snapshot->layout, state->tensors,
@@ -27290,25 +27314,24 @@ enum {
 // -- Names and claims --
 
 typedef struct {
-    char state[HIVEI_MAX_METHOD_NAME + 1];
-    char piece[HIVEI_MAX_METHOD_NAME + 1];
+    hivei_method_name state;
+    hivei_method_name piece;
 } hivei_state_names;
 
 static hive_status hivei_state_names_make(hivei_state_names *names, const char *name,
                                           hive_error *error) {
-    size_t size = hivei_bytes_of_text(name).size;
+    size_t size = hivei_trim_text(name).size;
     if (size == 0 || size > HIVEI_MAX_STATE_NAME) {
         return hivei_fail(error, HIVE_E_INVALID, "a state's name needs from 1 to %d bytes",
                           HIVEI_MAX_STATE_NAME);
     }
-    snprintf(names->state, sizeof names->state, HIVEI_STATE_PREFIX "%.*s", (int)size, name);
-    snprintf(names->piece, sizeof names->piece, HIVEI_PIECE_PREFIX "%.*s", (int)size, name);
+    names->state = hivei_method_named(HIVEI_STATE_PREFIX, name);
+    names->piece = hivei_method_named(HIVEI_PIECE_PREFIX, name);
     return HIVE_OK;
 }
 
-// As the user gave it.
 static const char *hivei_state_name(const hivei_state_names *names) {
-    return names->state + strlen(HIVEI_STATE_PREFIX);
+    return names->state.text + strlen(HIVEI_STATE_PREFIX);
 }
 
 typedef struct {
@@ -27480,8 +27503,10 @@ static void hivei_lease_beat(hivei_conduit *conduit) {
             hivei_lease_moved(conduit);
         }
     }
+    // The state's metadata goes in one message, whose way is not seen from here.
+    int64_t allowed = HIVEI_LEASE_QUIET + (int64_t)conduit->manifest.size * HIVEI_CONDUIT_BYTE_TIME;
     if (lease->state == HIVEI_LEASE_SERVED &&
-        conduit->node->patience.now - lease->used_at >= HIVEI_LEASE_QUIET) {
+        conduit->node->patience.now - lease->used_at >= allowed) {
         hivei_lease_end(lease, HIVE_E_TIMEOUT, "it was asked for no piece for a minute");
     }
 }
@@ -27802,14 +27827,14 @@ static hive_status hivei_donor_start(hive_donor *donor, const char *name, hive_e
         return HIVE_E_INVALID;
     }
     HIVEI_EACH (method, &node->methods, hivei_method, item) {
-        if (strcmp(method->name, donor->names.state) == 0) {
+        if (strcmp(method->name, donor->names.state.text) == 0) {
             return hivei_fail(error, HIVE_E_INVALID, "this node has a donor of \"%s\" already",
-                              name);
+                              hivei_state_name(&donor->names));
         }
     }
-    hivei_method_register(node, &donor->method, donor->names.state, hivei_donor_serve);
+    hivei_method_register(node, &donor->method, donor->names.state.text, hivei_donor_serve);
     hive_service_config config = HIVEI_ZERO;
-    config.method = donor->names.piece;
+    config.method = donor->names.piece.text;
     config.queue_length = HIVEI_MAX_QUEUE_LENGTH;
     config.max_request_bytes = HIVEI_KIB;
     donor->service = hivei_service_open(node, &config, error);
@@ -27817,7 +27842,7 @@ static hive_status hivei_donor_start(hive_donor *donor, const char *name, hive_e
         return HIVE_E_INVALID;
     }
     hivei_donor_pull(donor);
-    donor->presence = hivei_presence_open(node, hivei_bytes_of_text(donor->names.state));
+    donor->presence = hivei_presence_open(node, hivei_bytes_of_text(donor->names.state.text));
     if (!donor->pull || !donor->presence) {
         return hivei_fail_memory(error);
     }
@@ -28134,7 +28159,7 @@ static bool hivei_supplier_ask(hivei_supplier *supplier) {
     conduit->handler = &handler;
     conduit->most_size = HIVEI_MAX_MANIFEST;
     hivei_channel *channel =
-        hivei_call_open(conduit->node, &supplier->prospect.contact, tender->names.state,
+        hivei_call_open(conduit->node, &supplier->prospect.contact, tender->names.state.text,
                         hivei_bytes(NULL, 0), &hivei_conduit_channel_handler, conduit);
     if (channel) {
         hivei_conduit_open(conduit, channel, HIVEI_WATCH_SILENCE);
@@ -28295,7 +28320,7 @@ static void hivei_tender_listed(hive_op *listing) {
 }
 
 static void hivei_tender_list(hivei_tender *tender) {
-    hive_bytes key = hivei_bytes_of_text(tender->names.state);
+    hive_bytes key = hivei_bytes_of_text(tender->names.state.text);
     hive_op *listing = hivei_presence_list(tender->op->node, key, false);
     tender->lost_one = false;
     tender->listing = hivei_op_then(listing, hivei_tender_listed, tender);
@@ -28623,7 +28648,8 @@ static bool hivei_download_fetch(hivei_download *download, hivei_fetch *fetch,
     terms.max_reply_bytes = place.count + HIVEI_KIB;
     terms.into = &place;
     terms.into_count = 1;
-    hive_op *request = hivei_request_start(node, download->tender.names.piece, &bundle, &terms);
+    hive_op *request =
+        hivei_request_start(node, download->tender.names.piece.text, &bundle, &terms);
     if (!request) {
         return false;
     }
@@ -29168,7 +29194,7 @@ static hive_op *hivei_progress_start(hive_node *node, hive_bytes run) {
 
 hive_op *hive_progress(hive_node *node, const char *run) {
     hivei_enter(node);
-    hive_op *op = hivei_progress_start(node, hivei_trim(hivei_bytes_of_text(run)));
+    hive_op *op = hivei_progress_start(node, hivei_trim_text(run));
     hivei_leave(node);
     return op;
 }
@@ -30179,6 +30205,7 @@ static void hivei_captain_resign(hivei_captain *captain, hive_status status, hiv
 // and it goes on knocking, so the parts of a run that has split find each other again. Where terms
 // differ, the outranked peer must leave, unless it alone has a model with steps.
 
+#define HIVEI_TEAM_METHOD "hive.team/"
 #define HIVEI_SEEKING_TICK (20 * HIVEI_MILLISECOND)
 #define HIVEI_LEADING_TICK (250 * HIVEI_MILLISECOND)
 #define HIVEI_TEAM_LISTING_PAUSE (2 * HIVEI_SECOND)
@@ -30224,7 +30251,7 @@ struct hivei_team {
     hive_node *node;
     hivei_captain captain;
     hivei_method method;
-    char name[HIVE_MAX_RUN_BYTES + 16];
+    hivei_method_name name;
     uint8_t terms_hash[32];
     hivei_table by_id;
     hivei_list colleagues;
@@ -30566,7 +30593,7 @@ static void hivei_team_knock(hivei_team *team, hivei_colleague *colleague) {
     hive_write_bool(&writer, hivei_team_has_steps(team));
     colleague->call.noted = hivei_colleague_noted;
     int64_t timeout = team->captain.stall_timeout + team->captain.own.report.quiet;
-    if (hivei_call_start(node, &colleague->call, &colleague->contact, team->name,
+    if (hivei_call_start(node, &colleague->call, &colleague->contact, team->name.text,
                          hivei_written(&writer), timeout, hivei_colleague_answered) &&
         colleague->contact.address.port == 0) {
         hivei_seek_start(colleague->call.channel, HIVEI_KNOCK_RELAY_PATIENCE);
@@ -30695,19 +30722,17 @@ static void hivei_team_ordered_here(hivei_captain *captain, const hivei_order *o
 // -- Opening and closing --
 
 // The owner's fields are set.
-static void hivei_team_open(hivei_team *team) {
+static void hivei_team_open(hivei_team *team, const char *run) {
     hive_node *node = team->captain.node;
-    hive_bytes run = team->captain.run;
     team->node = node;
+    team->name = hivei_method_named(HIVEI_TEAM_METHOD, run);
     team->by_id.seed = hivei_random64(node);
     team->list_at = node->clock.now;
     team->captain.ordered = hivei_team_ordered_here;
     team->captain.dropped = hivei_team_dropped;
     hivei_captain_open(&team->captain);
     hive_sha256(team->terms_hash, team->terms.data, team->terms.size);
-    snprintf(team->name, sizeof team->name, "hive.team/%.*s", (int)run.size,
-             (const char *)run.data);
-    hivei_method_register(node, &team->method, team->name, hivei_team_serve);
+    hivei_method_register(node, &team->method, team->name.text, hivei_team_serve);
     hivei_relay_hold(node);
     hivei_timer_start(&node->clock, &team->beat, 0, hivei_team_beat);
     hivei_team_wake(team);
@@ -31965,7 +31990,7 @@ static hive_status hivei_learner_open(hivei_learner *learner, hive_error *error)
     team->failed = hivei_learner_team_failed;
     learner->hindrance = HIVEI_HINDRANCE_NO_CAPTAIN;
     learner->bandwidth = HIVEI_BANDWIDTH_UNKNOWN;
-    hivei_team_open(team);
+    hivei_team_open(team, config->run);
     hivei_learner_publish(&learner->publication);
     return HIVE_OK;
 }
@@ -32520,7 +32545,7 @@ static hive_trainer_config hivei_trainer_defaults(hive_trainer_config config) {
 // All that needs no lock, and may take long.
 static hive_status hivei_trainer_prepare(hive_trainer *trainer, const hive_trainer_config *config,
                                          hive_error *error) {
-    hive_bytes run = hivei_trim(hivei_bytes_of_text(config->run));
+    hive_bytes run = hivei_trim_text(config->run);
     const char *problem = hivei_trainer_config_problem(config);
     hive_status status =
         problem ? hivei_fail(error, HIVE_E_INVALID, "%s", problem) : hivei_run_check(run, error);
@@ -32605,7 +32630,7 @@ enum {
 // Checks the fields that every config of a federation has, and counts the model's elements.
 static hive_status hivei_model_check(const char *name, hive_tensors model, hive_codec codec,
                                      size_t *elements, hive_error *error) {
-    size_t name_size = hivei_bytes_of_text(name).size;
+    size_t name_size = hivei_trim_text(name).size;
     if (name_size == 0 || name_size > HIVEI_MAX_RUN_NAME) {
         return hivei_fail(error, HIVE_E_INVALID, "`name` must have from 1 to %d bytes",
                           HIVEI_MAX_RUN_NAME);
@@ -32879,16 +32904,6 @@ static double hivei_extra_work(double speed, double least_speed) {
 enum {
     HIVEI_DUTY_BYTES = 320
 };
-
-typedef struct {
-    char text[HIVEI_MAX_METHOD_NAME + 1];
-} hivei_duty_method;
-
-static hivei_duty_method hivei_duty_method_of(const char *prefix, const char *name) {
-    hivei_duty_method method;
-    snprintf(method.text, sizeof method.text, "%s%s", prefix, name);
-    return method;
-}
 
 static double hivei_read_epochs(hive_reader *reader) {
     double epochs = hive_read_double(reader);
@@ -33342,7 +33357,7 @@ static bool hivei_staff_open(hivei_staff *staff, hive_node *node, const hive_ser
         hivei_fail_memory(error);
         return false;
     }
-    hivei_duty_method method = hivei_duty_method_of(HIVEI_ASK_METHOD, config->name);
+    hivei_method_name method = hivei_method_named(HIVEI_ASK_METHOD, config->name);
     hive_service_config service = HIVEI_ZERO;
     service.method = method.text;
     service.announce = true;
@@ -33580,7 +33595,7 @@ static bool hivei_intake_open(hivei_intake *intake, hivei_staff *staff,
         intake->slots[intake->slot_count].intake = intake;
         hivei_list_append(&intake->idle, &intake->slots[intake->slot_count].item);
     }
-    hivei_duty_method method = hivei_duty_method_of(HIVEI_UPLOAD_METHOD, config->name);
+    hivei_method_name method = hivei_method_named(HIVEI_UPLOAD_METHOD, config->name);
     hive_service_config service = HIVEI_ZERO;
     service.method = method.text;
     service.queue_length = HIVEI_MAX_WORKERS;
@@ -34139,7 +34154,7 @@ static hive_op *hivei_shuttle_call(hivei_shuttle *shuttle, const char *prefix,
     terms.patience = into ? shuttle->timeout / 2 : HIVEI_SHUTTLE_PATIENCE;
     terms.into = into ? into->tensors : NULL;
     terms.into_count = into ? into->bundle.tensor_count : 0;
-    hivei_duty_method method = hivei_duty_method_of(prefix, shuttle->name);
+    hivei_method_name method = hivei_method_named(prefix, shuttle->name);
     return hivei_op_then(hivei_request_start(shuttle->node, method.text, request, &terms), then,
                          shuttle);
 }
@@ -34235,7 +34250,7 @@ static void hivei_shuttle_try(hivei_timer *timer) {
         hivei_shuttle_contact(shuttle);
         return;
     }
-    hivei_duty_method key = hivei_duty_method_of(HIVEI_ASK_METHOD, shuttle->name);
+    hivei_method_name key = hivei_method_named(HIVEI_ASK_METHOD, shuttle->name);
     hive_op *listing = hivei_presence_list(shuttle->node, hivei_bytes_of_text(key.text), true);
     shuttle->listing = hivei_op_then(listing, hivei_shuttle_listed, shuttle);
     if (!listing) {
@@ -34505,6 +34520,7 @@ static void hivei_worker_shut(hivei_closer *closer) {
 static bool hivei_worker_start(hive_worker *worker, const hive_worker_config *config) {
     const hive_allocator *allocator = &worker->node->allocator;
     hivei_shuttle *shuttle = &worker->shuttle;
+    hive_bytes name = hivei_trim_text(config->name);
     worker->task.run = hivei_worker_react;
     worker->serial = hivei_random64(worker->node) >> 1;
     worker->exchange_due = true;
@@ -34512,7 +34528,7 @@ static bool hivei_worker_start(hive_worker *worker, const hive_worker_config *co
     shuttle->ended = &worker->task;
     shuttle->timeout =
         config->timeout_ms ? config->timeout_ms * HIVEI_MILLISECOND : HIVEI_DEFAULT_WORKER_TIMEOUT;
-    snprintf(shuttle->name, sizeof shuttle->name, "%s", config->name);
+    hivei_copy(shuttle->name, name.data, name.size);
     if (hivei_model_like(allocator, &shuttle->change, config->model, config->codec) &&
         hivei_model_like(allocator, &shuttle->model, config->model, HIVE_CODEC_NONE) &&
         hivei_model_like(allocator, &worker->start, config->model, HIVE_CODEC_NONE)) {
@@ -34522,10 +34538,11 @@ static bool hivei_worker_start(hive_worker *worker, const hive_worker_config *co
 }
 
 // The server tells its workers apart by their ids.
-static bool hivei_worker_exists(hive_node *node, const char *name) {
+static bool hivei_worker_exists(hive_node *node, hive_bytes name) {
     HIVEI_EACH (closer, &node->closers, hivei_closer, item) {
         if (closer->close == hivei_worker_shut &&
-            strcmp(HIVEI_OWNER(closer, hive_worker, closer)->shuttle.name, name) == 0) {
+            hivei_bytes_equal(name, hivei_bytes_of_text(
+                                        HIVEI_OWNER(closer, hive_worker, closer)->shuttle.name))) {
             return true;
         }
     }
@@ -34534,8 +34551,10 @@ static bool hivei_worker_exists(hive_node *node, const char *name) {
 
 static hive_worker *hivei_worker_open(hive_node *node, const hive_worker_config *config,
                                       hive_error *error) {
-    if (hivei_worker_exists(node, config->name)) {
-        hivei_fail(error, HIVE_E_INVALID, "this node works for \"%s\" already", config->name);
+    hive_bytes name = hivei_trim_text(config->name);
+    if (hivei_worker_exists(node, name)) {
+        hivei_fail(error, HIVE_E_INVALID, "this node works for \"%.*s\" already", (int)name.size,
+                   (const char *)name.data);
         return NULL;
     }
     hive_worker *worker = HIVEI_NEW(&node->allocator, hive_worker, 1);
@@ -34739,9 +34758,9 @@ static void hivei_graph_trade(hivei_graph *graph) {
     }
 }
 
-static void hivei_graph_lay(hivei_graph *graph, hivei_topology topology, const char *name) {
+static void hivei_graph_lay(hivei_graph *graph, hivei_topology topology, hive_bytes name) {
     uint8_t digest[32];
-    hive_sha256(digest, name, strlen(name));
+    hive_sha256(digest, name.data, name.size);
     memset(graph, 0, sizeof *graph);
     graph->size = topology.size;
     graph->random = hivei_position(digest);
@@ -34760,7 +34779,7 @@ static void hivei_graph_lay(hivei_graph *graph, hivei_topology topology, const c
 
 static void hivei_topology_mark_random(const hive_federation_config *config, bool *is_neighbour) {
     hivei_graph graph;
-    hivei_graph_lay(&graph, hivei_topology_of(config), config->name);
+    hivei_graph_lay(&graph, hivei_topology_of(config), hivei_trim_text(config->name));
     size_t places[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
     for (size_t rank = 0; rank < graph.size; rank++) {
         size_t other = hivei_graph_draw(&graph, rank + 1);
@@ -34877,7 +34896,7 @@ typedef struct {
 struct hivei_circle {
     hive_node *node;
     hivei_task *changed; // the owner's, which must call hivei_circle_work
-    char method[HIVEI_MAX_METHOD_NAME + 1];
+    hivei_method_name method;
     hivei_topology topology;
     size_t rank;
     bool running;
@@ -35039,7 +35058,8 @@ static void hivei_circle_search(hivei_circle *circle) {
     if (circle->listing || hivei_timer_running(&circle->pause_timer)) {
         return;
     }
-    hive_op *listing = hivei_presence_list(circle->node, hivei_bytes_of_text(circle->method), true);
+    hive_op *listing =
+        hivei_presence_list(circle->node, hivei_bytes_of_text(circle->method.text), true);
     circle->listing = hivei_circle_watch(circle, listing);
     if (!listing) {
         hivei_circle_end_listing(circle);
@@ -35063,8 +35083,8 @@ static hive_op *hivei_fellow_ask(const hivei_fellow *fellow, const hivei_parcel 
     const hive_bundle request = {hivei_written(&writer), NULL, 0};
     const hivei_request_terms terms = {fellow->contact,          timeout, 0, 0, into->tensors,
                                        into->bundle.tensor_count};
-    return hivei_circle_watch(circle,
-                              hivei_request_start(circle->node, circle->method, &request, &terms));
+    return hivei_circle_watch(
+        circle, hivei_request_start(circle->node, circle->method.text, &request, &terms));
 }
 
 // The call has ended. Checks all but the values.
@@ -35334,8 +35354,8 @@ static hive_status hivei_circle_open(hivei_circle *circle, hive_node *node,
     circle->node = node;
     circle->changed = changed;
     circle->rank = (size_t)config->rank;
-    snprintf(circle->method, sizeof circle->method, HIVEI_CIRCLE_METHOD "%s", config->name);
-    const hive_service_config service = {circle->method, false, 2 * HIVEI_MAX_MEMBERS,
+    circle->method = hivei_method_named(HIVEI_CIRCLE_METHOD, config->name);
+    const hive_service_config service = {circle->method.text, false, 2 * HIVEI_MAX_MEMBERS,
                                          HIVEI_CIRCLE_MAX_REQUEST};
     circle->service = hivei_service_open(node, &service, error);
     if (!circle->service) {
@@ -35348,7 +35368,7 @@ static hive_status hivei_circle_open(hivei_circle *circle, hive_node *node,
     for (size_t i = 0; i < model.tensor_count; i++) {
         circle->forms.tensors[i].codec = HIVE_CODEC_NONE;
     }
-    circle->presence = hivei_presence_open(node, hivei_bytes_of_text(circle->method));
+    circle->presence = hivei_presence_open(node, hivei_bytes_of_text(circle->method.text));
     return circle->presence && hivei_circle_seat_fellows(circle, config) ? HIVE_OK
                                                                          : hivei_fail_memory(error);
 }
@@ -36158,7 +36178,7 @@ typedef struct {
 struct hivei_cut {
     hive_node *node;
     hive_split_config config; // with its defaults, and without its pointers
-    char method[HIVEI_MAX_METHOD_NAME + 1];
+    hivei_method_name method;
     int64_t deadline;
     hivei_task task; // moves every role on, while there is an op
 
@@ -37543,7 +37563,7 @@ static void hivei_usher_hang_up(hivei_usher *usher) {
 
 static void hivei_usher_list(hivei_usher *usher) {
     hivei_cut *cut = usher->cut;
-    hive_op *listing = hivei_presence_list(cut->node, hivei_bytes_of_text(cut->method), true);
+    hive_op *listing = hivei_presence_list(cut->node, hivei_bytes_of_text(cut->method.text), true);
     usher->listing = hivei_op_then(listing, hivei_cut_op_ended, cut);
 }
 
@@ -37580,7 +37600,7 @@ static void hivei_usher_call(hivei_usher *usher, const hivei_contact *server,
     terms.timeout = ask->hold == 0 ? cut->deadline : 0;
     terms.max_reply_bytes =
         (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + cut->front.data_size + cut->back.data_size);
-    usher->call = hivei_op_then(hivei_request_start(cut->node, cut->method, &request, &terms),
+    usher->call = hivei_op_then(hivei_request_start(cut->node, cut->method.text, &request, &terms),
                                 hivei_cut_op_ended, cut);
     if (usher->call) {
         cut->sent_bytes += ((hivei_request_op *)usher->call)->conduit.outgoing.wire_size;
@@ -37652,7 +37672,7 @@ static void hivei_usher_give_up(hivei_usher *usher) {
         return;
     }
     hivei_op_end(&cut->op->op, HIVE_E_UNREACHABLE, "no word from the server \"%.64s\": %s",
-                 cut->method + strlen(HIVEI_SPLIT_METHOD), usher->trouble.message);
+                 cut->method.text + strlen(HIVEI_SPLIT_METHOD), usher->trouble.message);
     hivei_usher_hang_up(usher);
     hivei_usher_stumble(usher, &usher->trouble);
 }
@@ -37922,7 +37942,7 @@ static hive_status hivei_split_hand_in(hive_split *split, const hive_split_resul
 // -- Opening and closing --
 
 static hive_status hivei_split_check(const hive_split_config *config, hive_error *error) {
-    size_t name_size = hivei_bytes_of_text(config->name).size;
+    size_t name_size = hivei_trim_text(config->name).size;
     size_t elements = 0;
     const struct {
         bool wrong;
@@ -37984,7 +38004,8 @@ static bool hivei_split_allocate(hive_split *split) {
     cut->list = HIVEI_NEW(allocator, hive_tensor,
                           config->front.count + config->back.count + config->gradients.count + 1);
     cast->local = hivei_cast_actor(cast, &cut->node->identity.id, NULL);
-    split->director.presence = hivei_presence_open(cut->node, hivei_bytes_of_text(cut->method));
+    split->director.presence =
+        hivei_presence_open(cut->node, hivei_bytes_of_text(cut->method.text));
     if (!cut->list || !cast->local || !split->director.presence ||
         !hivei_split_borrow(cut->node, &cut->front, &config->front) ||
         !hivei_split_borrow(cut->node, &cut->back, &config->back) ||
@@ -38012,7 +38033,7 @@ static void hivei_split_configure(hive_split *split, hive_node *node,
     config->round = HIVEI_MAX(config->round, 1);
     config->deadline_ms =
         config->deadline_ms ? config->deadline_ms : HIVEI_DEFAULT_SPLIT_DEADLINE_MS;
-    snprintf(cut->method, sizeof cut->method, "%s%s", HIVEI_SPLIT_METHOD, given->name);
+    cut->method = hivei_method_named(HIVEI_SPLIT_METHOD, given->name);
     cut->node = node;
     cut->deadline = config->deadline_ms * HIVEI_MILLISECOND;
     cut->task.run = hivei_split_react;
@@ -38073,7 +38094,7 @@ static hive_split *hivei_split_open(hive_node *node, const hive_split_config *co
     hivei_split_configure(split, node, config);
     hivei_cast *cast = &split->director.cast;
     hive_service_config service = HIVEI_ZERO;
-    service.method = split->cut.method;
+    service.method = split->cut.method.text;
     service.queue_length = HIVEI_MAX_SPLIT_PEERS;
     if (hivei_split_allocate(split)) {
         service.max_request_bytes = (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + cast->front.data_size);
@@ -38259,7 +38280,7 @@ static hive_status hivei_node_make_keys(hive_node *node, const hive_config *conf
         return hivei_fail(error, HIVE_E_SYSTEM, "the system gives no randomness: %s",
                           hivei_errno_text(failure).text);
     }
-    hive_bytes secret = hivei_trim(hivei_bytes_of_text(config->secret));
+    hive_bytes secret = hivei_trim_text(config->secret);
     hivei_sha256_labelled(node->swarm_key, "hive swarm key", secret.data, secret.size);
     if (config->identity_file) {
         return hivei_identity_load_or_create(&node->identity, config->identity_file, error);
@@ -38323,7 +38344,7 @@ static const char *hivei_node_bind_advice(int failure) {
 
 static hive_status hivei_node_bind(hive_node *node, const hive_config *config,
                                    const hivei_seeds *seeds, hive_error *error) {
-    bool chosen = hivei_trim(hivei_bytes_of_text(config->listen)).size > 0;
+    bool chosen = hivei_trim_text(config->listen).size > 0;
     const char *text = chosen ? config->listen : hivei_node_default_listen(seeds);
     hive_status status = hivei_address_resolve(node->io, "listen", text, &node->bound, error);
     if (status != HIVE_OK) {
@@ -38335,7 +38356,7 @@ static hive_status hivei_node_bind(hive_node *node, const hive_config *config,
             "a node on %s can't reach %s: one is IPv4 and the other IPv6; change `listen`",
             hivei_address_text(&node->bound).text, hivei_address_text(seeds->addresses).text);
     }
-    bool has_secret = hivei_trim(hivei_bytes_of_text(config->secret)).size > 0;
+    bool has_secret = hivei_trim_text(config->secret).size > 0;
     if (!hivei_address_is_loopback(&node->bound) && !has_secret && !config->open_swarm) {
         return hivei_fail(error, HIVE_E_INVALID,
                           "a node on %s can be reached from other machines: set `secret`, or "
@@ -38358,7 +38379,7 @@ static hive_status hivei_node_bind(hive_node *node, const hive_config *config,
 static hive_status hivei_node_pick_address(hive_node *node, const hive_config *config,
                                            const hivei_seeds *seeds, hive_error *error) {
     node->address = node->bound;
-    if (hivei_trim(hivei_bytes_of_text(config->announce)).size > 0) {
+    if (hivei_trim_text(config->announce).size > 0) {
         hive_status status =
             hivei_address_resolve(node->io, "announce", config->announce, &node->address, error);
         if (status != HIVE_OK) {

@@ -9965,7 +9965,7 @@ TEST(request_with_no_peer_spreads_over_the_announcers_and_skips_those_that_are_g
     swarm_close(swarm);
 }
 
-TEST(request_that_is_large_moves_on_from_an_announcer_that_dies_before_it_pulls) {
+static void request_moves_on(bool in_mid_upload) {
     test_swarm *swarm = swarm_settled(3, NULL);
     hive_service *services[3] = {NULL};
     for (size_t i = 1; i < 3; i++) {
@@ -9976,7 +9976,15 @@ TEST(request_that_is_large_moves_on_from_an_announcer_that_dies_before_it_pulls)
     hive_op *call = hive_call(swarm->nodes[0], "work", &payload, NULL);
     swarm_run(swarm, HIVEI_SECOND);
     size_t first = hivei_list_linked(&services[1]->queue) ? 1 : 2;
-    sim_power_off(swarm->hosts[first]);
+    if (in_mid_upload) {
+        hive_op *pull = hive_service_next(services[first], 0);
+        SWARM_UNTIL(swarm, hive_op_progress(pull).done_bytes > 0);
+        hive_service_close(services[first]);
+        services[first] = NULL;
+        CHECK_ENDS(swarm, pull, HIVE_E_CLOSED, "closed");
+    } else {
+        sim_power_off(swarm->hosts[first]);
+    }
     work_echo(swarm, services[3 - first]);
     CHECK(payload_came(call, payload));
     CHECK(hivei_id_equal(hive_op_peer(call), &swarm->nodes[3 - first]->identity.id));
@@ -9985,6 +9993,14 @@ TEST(request_that_is_large_moves_on_from_an_announcer_that_dies_before_it_pulls)
     hive_service_close(services[1]);
     hive_service_close(services[2]);
     swarm_close(swarm);
+}
+
+TEST(request_that_is_large_moves_on_from_an_announcer_that_dies_before_it_pulls) {
+    request_moves_on(false);
+}
+
+TEST(request_that_is_large_moves_on_from_a_service_that_closes_in_mid_upload) {
+    request_moves_on(true);
 }
 
 TEST(request_that_was_given_up_before_it_left_is_never_pulled) {
@@ -10113,7 +10129,6 @@ TEST(service_checks_its_config) {
     } cases[] = {{{.method = NULL}, "from 1 to 255"},
                  {{.method = "hive.mine"}, "the library's"},
                  {{.method = "work"}, "serves \"work\" already"},
-                 {{.method = "match"}, "the library's"},
                  {{.method = "more", .queue_length = -1}, "queue_length is -1"},
                  {{.method = "more", .queue_length = 4097}, "to 4096"}};
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
@@ -10126,6 +10141,16 @@ TEST(service_checks_its_config) {
     hive_service_close(service);
     hive_service_close(work_open(swarm, 1, (hive_service_config){0}));
     hive_service_close(NULL);
+    swarm_close(swarm);
+}
+
+TEST(service_names_that_the_library_takes_all_have_its_prefix) {
+    test_swarm *swarm = work_swarm(SWARM_SIM, 1, false);
+    CHECK_EQUAL(hive_assist(swarm->nodes[0], "run", NULL), HIVE_OK);
+    CHECK(hivei_list_linked(&swarm->nodes[0]->methods));
+    HIVEI_EACH (method, &swarm->nodes[0]->methods, hivei_method, item) {
+        CHECK_EQUAL(strncmp(method->name, "hive.", 5), 0);
+    }
     swarm_close(swarm);
 }
 
@@ -12234,6 +12259,20 @@ TEST(match_mixes_a_large_swarm_by_itself_even_as_peers_crash) {
     }
 }
 
+TEST(match_takes_a_vector_and_a_tensor_with_no_shape_for_the_same) {
+    const int64_t shape[] = {12};
+    test_crew *crew =
+        crew_open(swarm_open_wide(1000), 2, 12, (hive_averager_config){.group_size = 2});
+    for (size_t i = 0; i < 2; i++) {
+        hive_tensor tensor = {crew->members[i].values, 12, .shape = shape, .dimensions = (int)i};
+        crew_start_with(crew, i, &tensor, 1, hivei_bytes(NULL, 0));
+    }
+    CHECK_OP(crew->swarm, crew->members[0].op, HIVE_OK);
+    CHECK_OP(crew->swarm, crew->members[1].op, HIVE_OK);
+    CHECK(crew_floats_equal(crew, crew->members[0].values, crew->members[1].values));
+    crew_close(crew);
+}
+
 TEST(match_turns_away_another_layout_by_name_even_the_leaders) {
     static const int64_t shapes[2][2] = {{2, 3}, {3, 2}};
     static const char *const causes[] = {"shape [3,2], codec none here, but 6 f32, shape [2,3]",
@@ -13033,6 +13072,30 @@ TEST(state_keeps_any_dtype_shape_and_bits) {
     bank_close(bank);
 }
 
+TEST(state_is_found_under_an_untidy_name) {
+    test_bank *bank = bank_open_wide(1, 1, 10);
+    bank_expect(bank, hive_download(bank->swarm->nodes[1], " state\r\n", NULL), 123);
+    bank_expect_failure(bank, hive_download(bank->swarm->nodes[1], " \n", NULL), HIVE_E_INVALID,
+                        "from 1 to 240");
+    bank_close(bank);
+}
+
+TEST(state_whose_metadata_takes_minutes_to_move_arrives) {
+    static uint8_t metadata[HIVEI_MIB] = {0xc6, 0x00, 0x0f, 0xff, 0xfb}; // one binary value
+    test_swarm *swarm = swarm_open_wide(10 * HIVEI_MILLISECOND);
+    swarm->world->defaults.up_bytes_per_second = 5e3;
+    swarm->patience = 600 * HIVEI_SECOND;
+    swarm_grow(swarm, 2);
+    test_bank *bank = bank_open(swarm, 1, 10);
+    hive_tensor tensor = {.data = bank->weights, .count = 10};
+    hive_bundle state = {hivei_bytes(metadata, sizeof metadata), &tensor, 1};
+    hive_op *op = bank_pass(bank, &state, HIVE_OK);
+    CHECK_OP(swarm, op, HIVE_OK);
+    CHECK(hivei_bytes_equal(hive_op_bundle(op)->metadata, state.metadata));
+    hive_op_free(op);
+    bank_close(bank);
+}
+
 TEST(state_is_copied_only_when_asked_for_and_stays_as_it_was) {
     test_bank *bank = bank_open_wide(1, 1, 500000);
     test_memory *memory = &bank->swarm->memory;
@@ -13143,7 +13206,7 @@ TEST(state_donor_serves_pieces_only_to_their_lease) {
         hive_write_uint(&writer, cases[i].lease);
         hive_write_uint(&writer, cases[i].index);
         hivei_request_terms terms = {.peer.id = donor->node->identity.id};
-        calls[i] = hivei_request_start(bank->swarm->nodes[cases[i].caller], donor->names.piece,
+        calls[i] = hivei_request_start(bank->swarm->nodes[cases[i].caller], donor->names.piece.text,
                                        &(hive_bundle){.metadata = hivei_written(&writer)}, &terms);
     }
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
@@ -16376,6 +16439,18 @@ TEST(worker_that_restarts_on_its_node_does_the_round_again) {
     farm_close(farm);
 }
 
+TEST(worker_finds_its_server_under_an_untidy_name) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
+    farm->worker_config.name = " farm\r\n";
+    farm_start(farm, farm_hurried);
+    farm_rounds(farm, 1, 2);
+    hive_worker_config again = {"farm\t", farm_model(farm, 1), HIVE_CODEC_NONE, 0};
+    hive_error error;
+    CHECK(!hive_worker_open(farm->swarm->nodes[1], &again, &error));
+    CHECK_OUTCOME(error, HIVE_E_INVALID, "works for \"farm\" already");
+    farm_close(farm);
+}
+
 TEST(worker_with_no_samples_sits_the_round_out) {
     test_farm *farm = farm_open(SWARM_SIM, 2, 10);
     farm_start(farm, farm_hurried);
@@ -17194,6 +17269,19 @@ TEST(federation_matches_plain_arithmetic_on_every_topology) {
             league_close(&league);
         }
     }
+}
+
+TEST(federation_and_its_random_graph_are_the_same_under_an_untidy_name) {
+    hive_federation_config common = {.size = 7, .topology = HIVE_TOPOLOGY_RANDOM, .degree = 3};
+    test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH, common);
+    graph_work_out(league.config);
+    for (size_t rank = 0; rank < 7; rank++) {
+        hive_federation_config config = league_config(&league, rank);
+        config.name = rank % 2 ? " run\r\n" : "run";
+        league_seat(&league, rank, config);
+    }
+    federation_check_rounds(&league, 2);
+    league_close(&league);
 }
 
 TEST(federation_takes_lists_and_names_one_that_is_one_sided) {
@@ -18782,6 +18870,16 @@ TEST(split_refuses_bad_configs) {
     CHECK(!hive_split_open(node, &troupe->peers[0].config, &error));
     CHECK_CONTAINS(error.message, "already");
     troupe_finish(troupe, 1);
+    troupe_close(troupe);
+}
+
+TEST(split_client_finds_its_server_under_an_untidy_name) {
+    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){.rounds = 1});
+    troupe->peers[1].config.name = " troupe\r\n";
+    troupe_start(troupe, 2);
+    unsplit_model model = unsplit_open();
+    unsplit_steps(&model, 2, 1, 0, 3);
+    troupe_check_result(troupe, 3, &model);
     troupe_close(troupe);
 }
 

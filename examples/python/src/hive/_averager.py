@@ -96,9 +96,6 @@ class Averager(Handle):
     ) -> Op[Round]:
         """The same, in the background. Leave the tensors alone until the op is done or closed."""
         borrowed = Borrowed(tensors, codec)
-        for tensor in borrowed.array:
-            if tensor.dimensions == 1:  # so that it matches a C peer's plain array
-                tensor.dimensions = 0
         value = b"" if gather is None else _values.encode(gather)
         view = _c.hive_bytes(ctypes.cast(ctypes.c_char_p(value), ctypes.c_void_p), len(value))
         options = _c.fill(_c.hive_round_options(), tag=tag, gather=view)
