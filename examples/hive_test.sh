@@ -2,29 +2,19 @@
 # Uses every verb of the hive command as a person would, on loopback.
 #
 #   sh examples/hive_test.sh build/hive    # build/donor must lie beside it
-set -eu
+# shellcheck source=examples/processes.sh
+. "$(dirname "$0")/processes.sh"
 
 [ $# -eq 1 ] || {
     echo "usage: $0 HIVE_PROGRAM" >&2
     exit 2
 }
 program=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
-unset HIVE_PEERS HIVE_SECRET
-work=$(mktemp -d)
+unset HIVE_SECRET
 cd "$work"
-running=' ' # the children that have not been waited for, each followed by a space
 checks=0
 
-finish() {
-    for child in $running; do
-        kill -KILL "$child" 2>/dev/null || true
-    done
-    wait
-    rm -r "$work"
-}
-trap finish EXIT
-trap 'exit 130' HUP INT TERM PIPE
-
+# This one also shows what the last command printed.
 fail() {
     printf 'hive_test: %s\n' "$1" >&2
     head -c 2000 out err >&2
@@ -64,13 +54,13 @@ is_printable() {
     ! LC_ALL=C grep -q '[^ -~]' out err || fail "$last: a control character got through"
 }
 
-# start [OPTION]...: sets `node` to the process id, and `address`.
-start() {
+# start_node [OPTION]...: sets `node` to the process id, and `address`.
+start_node() {
     rm -f first
     mkfifo first
     "$program" node "$@" >first 2>>log &
     node=$!
-    running="$running$node "
+    keep "$node"
     read -r line <first || fail "hive node $*: $(cat log)"
     address=${line#listening on }
     case $address in 127.0.0.1:[1-9]*) ;; *) fail "hive node $*: the first line is $line" ;; esac
@@ -78,10 +68,8 @@ start() {
 
 # ends EXIT_CODE PROCESS
 ends() {
-    code=0
-    wait "$2" 2>/dev/null || code=$?
-    running="${running%% "$2" *} ${running#* "$2" }"
-    [ "$code" -eq "$1" ] || fail "after $last: a process ended with $code, not $1"
+    reap "$2"
+    [ "$status" -eq "$1" ] || fail "after $last: a process ended with $status, not $1"
 }
 
 # stop SIGNAL PROCESS [EXIT_CODE]
@@ -97,7 +85,7 @@ beside() {
     : >"$name"
     "$program" "$@" >>"$name" 2>&1 &
     child=$!
-    running="$running$child "
+    keep "$child"
 }
 
 # comes_to_hold FILE PATTERN
@@ -173,12 +161,12 @@ node_id=$(cat out)
 
 # -- A swarm of three --
 
-start --secret-file secret --identity node.pem --assist one --assist two --relay-rate 0.01
+start_node --secret-file secret --identity node.pem --assist one --assist two --relay-rate 0.01
 first=$node
 export HIVE_PEERS="$address" HIVE_SECRET="$secret"
-start
+start_node
 second=$node
-start --listen 127.0.0.1:0 --verbose
+start_node --listen 127.0.0.1:0 --verbose
 third=$node third_address=$address
 refuses 1 'another program has that port' node --listen "$address"
 refuses 2 . node --assist ''
@@ -289,7 +277,7 @@ stop TERM "$second"
 
 unset HIVE_PEERS
 printf '# the team\r\n\r\n  %s  # a laptop\r\n' "$(echo "$writer" | tr a-f A-F)" >allowed
-start --allow allowed
+start_node --allow allowed
 run 0 put key text --peers "$address" --identity identity.pem
 refuses 1 --allow get key --peers "$address" --timeout 0.5
 refuses 1 --allow get key --peers "$address" --timeout 0.5 --identity identity.pem --allow allowed
@@ -300,7 +288,7 @@ refuses 1 'allowed, line 4' node --allow allowed
 
 # -- Progress --
 
-start
+start_node
 seed=$node
 export HIVE_PEERS="$address"
 
@@ -447,7 +435,7 @@ refuses 1 'none available' pull run -o pulled
 for file in a large; do
     "${program%/*}/donor" "$file" "$file" >>log 2>&1 &
     donor=$!
-    running="$running$donor "
+    keep "$donor"
     tries=0
     until "$program" pull "$file" -o pulled >out 2>err; do
         [ $((tries += 1)) -lt 500 ] || fail "the donor never shared $file: $(cat log)"

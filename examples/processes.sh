@@ -20,13 +20,18 @@ fail() {
     exit 1
 }
 
+# keep NAME: gives that name to the process that was last started in the background.
+keep() {
+    echo $! >"$work/$1.pid"
+}
+
 # start NAME COMMAND...
 start() {
     peer=$1
     shift
     : >"$work/$peer"
     "$@" >"$work/$peer" &
-    echo $! >"$work/$peer.pid"
+    keep "$peer"
 }
 
 running() {
