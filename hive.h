@@ -20554,8 +20554,7 @@ static void hivei_splices_close(hive_node *node) {
 //
 //   "hive.relayed." and its id    [[a relay's id, its address], ...]
 //
-//   A berth:   vacant --a listing of relays--> registering --> accepted --refusal, silence-->
-//   vacant
+//   A berth:  vacant --a listing--> registering --> accepted --refusal, silence--> vacant
 
 #define HIVEI_RELAYED_KEY "hive.relayed."
 #define HIVEI_RELAY_TICK HIVEI_SECOND
@@ -24919,8 +24918,8 @@ static void hivei_roster_explain(const hivei_roster *roster, const hivei_standin
 //   terms    [tag, layout hash, group size, least members, window ms, stall ms, settled]
 //   note     [waiting | other tag | send layout, the leader's tag]; the last is answered with one
 //   answer   [plan, plan] or [differs, the group's layout]
-//            or [decline, reason, own generation, and maybe whom to follow: id, address,
-//            generation]
+//            or [decline, reason, own generation], which may go on with whom to follow: its id,
+//            address and generation
 //
 // Tickets with the same tag and layout are a class. The largest class is dealt when its group is
 // full, when all of a settled swarm have come, or when the window has passed. A crowd is shuffled

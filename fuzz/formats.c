@@ -1,8 +1,8 @@
 // hive.h's half of check_formats.py.
 //
-//   formats           reads a msgpack array of binaries, and prints a line of JSON for each: null
-//   if
-//                     it starts with no value, or else [its size, it written anew, the value]
+//   formats           reads a msgpack array of binaries, and prints a line of JSON for each:
+//                     null if it starts with no value, or else
+//                     [its size, it written anew, the value]
 //   formats IN OUT    loads an identity file, saves it again, and prints its id
 
 #define HIVE_IMPLEMENTATION
