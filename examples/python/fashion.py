@@ -85,9 +85,14 @@ def backward(model: nn.Module, examples: Examples, size: int, seed: int) -> floa
     return float(loss.detach())
 
 
+def say(text: str) -> None:
+    """In one write, since torchrun's workers share a terminal."""
+    print(text + "\n", end="", flush=True)
+
+
 def report(before: int, step: int, steps: int, peers: int, loss: float) -> None:
     if step * REPORTS // steps > before * REPORTS // steps:
-        print(f"step {step} of {steps}   peers {peers}   loss {loss:.4f}", flush=True)
+        say(f"step {step} of {steps}   peers {peers}   loss {loss:.4f}")
 
 
 def train(node: hive.Node, model: nn.Module, examples: Examples, flags: argparse.Namespace) -> None:
@@ -141,7 +146,7 @@ def evaluate(model: nn.Module, examples: Examples) -> None:
             correct += int((model(images).argmax(1) == labels).sum())
         weights = nn.utils.parameters_to_vector(model.parameters())
     digest = hashlib.sha256(bytes(weights.view(torch.uint8).tolist())).hexdigest()
-    print(f"accuracy {100 * correct / len(examples.labels):.2f}%\nsha256 {digest}", flush=True)
+    say(f"accuracy {100 * correct / len(examples.labels):.2f}%\nsha256 {digest}")
 
 
 def count(text: str) -> int:
@@ -186,7 +191,7 @@ def main(arguments: list[str]) -> None:
     model = make_model()
     try:
         with hive.Node.from_environment(peers=flags.peers, listen=flags.listen) as node:
-            print(f"listening on {node.address}", flush=True)
+            say(f"listening on {node.address}")
             node.join()
             (train_with_ddp if flags.ddp else train)(node, model, training, flags)
     except (hive.Error, ValueError) as error:

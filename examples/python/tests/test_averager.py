@@ -26,6 +26,15 @@ class AveragerTest(Case):
             other = result.members[1 - result.own_index]
             self.assertEqual((other.weight, other.gather), (3, {"a": 1}))
 
+    def test_dicts_match_in_any_order_and_keep_their_integers(self):
+        first, second = self.averagers(2)
+        mine = {"w": np.zeros(2), "count": np.array(1), "b": np.ones(1)}
+        theirs = {"b": np.full(1, 3.0), "w": np.full(2, 8.0), "count": np.array(5)}
+        op = second.start(theirs)
+        first.average(mine)
+        op.wait()
+        self.assertEqual([array.tolist() for array in mine.values()], [[4, 4], 1, [2]])
+
     def test_a_codec_sends_less_and_leaves_the_same_bits(self):
         first, second = self.averagers(2)
         mine, theirs = np.random.default_rng(1).random((2, 10_000), np.float32)
@@ -56,9 +65,13 @@ class AveragerTest(Case):
             (TypeError, ">f4", np.zeros(2, ">f4")),
             (TypeError, "tensor 0 is a float", [1.0]),
             (hive.Error, "i32", np.zeros(2, np.int32)),
+            (hive.Error, "i32", {"only": np.zeros(2, np.int32)}),
+            (TypeError, "tensor 'rate' is a float", {"w": np.zeros(2), "rate": 0.1}),
             (hive.Error, "dimensions", np.zeros((1,) * 9)),
         ]:
             self.assertRaisesRegex(error, text, averager.average, tensors)
+        with self.assertRaisesRegex(TypeError, "codec is one of hive.Codec.NONE, hive.Codec.BF16"):
+            averager.average(np.zeros(2), codec="8bit")
 
     def test_an_op_keeps_its_tensors_alive_until_it_is_dropped(self):
         averager, _ = self.averagers(2)

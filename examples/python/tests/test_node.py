@@ -6,6 +6,8 @@ import socket
 import threading
 import warnings
 
+import numpy as np
+
 import hive
 from hive import Status
 from hive._launch import launch_options
@@ -36,6 +38,11 @@ class NodeTest(Case):
         for value in [*values, values, bytes(65533)]:
             writer.put("key", value)
             self.assertEqual(repr(reader.get("key", "absent")), repr(value))
+
+    def test_numpy_scalars_come_back_as_plain_ones(self):
+        (node,) = self.swarm(1)
+        node.put("key", [np.bool_(True), np.int8(-2), np.float32(0.5)])
+        self.assertEqual(repr(node.get("key")), "[True, -2, 0.5]")
 
     def test_slots_are_separate(self):
         writer, reader = self.swarm(2)

@@ -172,6 +172,32 @@ class OptimizerTest(Case):
             model.double()
             self.assertRaisesRegex(RuntimeError, "moved", optimizer.step, 8)
 
+    def test_a_parameter_that_is_unfrozen_later_is_refused(self):
+        model = make_model(1)
+        model[0].bias.requires_grad_(False)
+        with train(*self.swarm(1), model, torch.optim.SGD(model.parameters()), stop=1) as optimizer:
+            model[0].bias.requires_grad_(True)
+            self.assertRaisesRegex(RuntimeError, "frozen", optimizer.step, 8)
+
+    def test_a_schedule_scales_the_first_rate_whatever_came_between(self):
+        model = make_model(1)
+        inner = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            train(*self.swarm(1), model, inner, steps=1, schedule=lambda _: 0.5).close()
+            self.assertEqual(inner.param_groups[0]["lr"], 0.05)
+        inner = torch.optim.SGD(model.parameters(), 0.1)
+        warm_up = torch.optim.lr_scheduler.LambdaLR(inner, lambda step: step / 2)
+        with self.assertRaisesRegex(TypeError, "function of the global step"):
+            train(*self.swarm(1), model, inner, stop=0, schedule=warm_up)
+        train(*self.swarm(1), model, inner, steps=2, schedule=warm_up.lr_lambdas[0]).close()
+        self.assertEqual(inner.param_groups[0]["lr"], 0.05)
+
+    def test_zero_grad_can_set_to_none_as_torchs_does(self):
+        model = make_model(1)
+        with train(*self.swarm(1), model, torch.optim.SGD(model.parameters()), stop=1) as optimizer:
+            optimizer.zero_grad(set_to_none=True)
+            self.assertIsNone(model[0].bias.grad)
+
     def test_ctrl_c_ends_the_wait_for_peers(self):
         model = make_model(1)
         inner = torch.optim.Adam(model.parameters())

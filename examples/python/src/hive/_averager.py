@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 from . import _c, _values
 from ._c import Codec, Role, lib
 from ._node import Handle, Node, Op
-from ._tensors import Borrowed, Tensors
+from ._tensors import Borrowed, Tensors, for_averaging
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ class Averager(Handle):
     ) -> Round:
         """Replaces each tensor by the group's weighted mean.
 
-        `tensors` is one tensor, an iterable, or a dict by name. After an error or Ctrl-C, they
-        all hold the result or are all untouched. Only calls with the same `tag` meet. Every
-        member gets the plain value `gather` in its Round.
+        `tensors` is one tensor, an iterable, or a dict by name, whose integers and booleans stay
+        as they are. After an error or Ctrl-C, they all hold the result or are all untouched. Only
+        calls with the same `tag` meet. Every member gets the plain value `gather` in its Round.
         """
         return self.start(tensors, weight, tag=tag, codec=codec, gather=gather)._finish()
 
@@ -95,7 +95,7 @@ class Averager(Handle):
         gather: object = None,
     ) -> Op[Round]:
         """The same, in the background. Leave the tensors alone until the op is done or closed."""
-        borrowed = Borrowed(tensors, codec)
+        borrowed = Borrowed(for_averaging(tensors), codec)
         value = b"" if gather is None else _values.encode(gather)
         view = _c.hive_bytes(ctypes.cast(ctypes.c_char_p(value), ctypes.c_void_p), len(value))
         options = _c.fill(_c.hive_round_options(), tag=tag, gather=view)

@@ -439,6 +439,7 @@ def check_options(options: Any, known: Any) -> None:
 
 
 AnyStruct = TypeVar("AnyStruct", bound=Structure)
+_CHOICES: dict[str, type[IntEnum]] = {"codec": Codec, "mode": Mode, "role": Role}
 
 
 def fill(struct: AnyStruct, **values: Any) -> AnyStruct:
@@ -450,6 +451,9 @@ def fill(struct: AnyStruct, **values: Any) -> AnyStruct:
         if types[name] is c_char_p:
             setattr(struct, name, c_string(name, value))
             continue
+        if name in _CHOICES and not isinstance(value, int):
+            choices = (f"hive.{type(each).__name__}.{each.name}" for each in _CHOICES[name])
+            raise TypeError(f"{name} is one of {', '.join(choices)}")
         try:
             setattr(struct, name, value)
         except TypeError as error:

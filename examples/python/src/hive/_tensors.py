@@ -37,24 +37,24 @@ _DTYPES = {
 }
 
 
-def _is_from(package: str, kind: str, value: object) -> bool:
+def is_from(package: str, kind: str, value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get(package), kind, ()))
 
 
 def _borrow(label: str, tensor: Any) -> tuple[int, object]:
     """Returns the address of the elements, and an object that keeps them there."""
-    if _is_from("numpy", "ndarray", tensor):
+    if is_from("numpy", "ndarray", tensor):
         if not tensor.flags.writeable:
             raise ValueError(f"{label} is read-only")
         if not tensor.flags.c_contiguous or not tensor.flags.aligned:
             raise ValueError(f"{label} is not contiguous and aligned; its copy() is")
         return tensor.ctypes.data, tensor
-    if not _is_from("torch", "Tensor", tensor):
+    if not is_from("torch", "Tensor", tensor):
         raise TypeError(f"{label} is a {type(tensor).__name__}, not a NumPy array or torch tensor")
     if tensor.device.type != "cpu":
         raise ValueError(f"{label} is on {tensor.device}, and must be on the CPU")
     if str(tensor.layout) != "torch.strided" or not tensor.is_contiguous() or tensor.is_neg():
-        raise ValueError(f"{label} is not dense and contiguous")
+        raise ValueError(f"{label} is not dense and contiguous; its to_dense().contiguous() is")
     # The storage, since `tensor.data = other` would let go of it.
     return tensor.data_ptr(), tensor.untyped_storage()
 
@@ -65,6 +65,19 @@ def _named(tensors: Any) -> list[tuple[str | None, Any]]:
     if hasattr(tensors, "dtype") or not isinstance(tensors, Iterable):
         return [(None, tensors)]
     return [(None, tensor) for tensor in tensors]
+
+
+def _is_whole(tensor: object) -> bool:
+    name = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
+    return name.startswith(("int", "uint", "bool"))
+
+
+def for_averaging(tensors: Tensors) -> Tensors:
+    """A dict goes in the order of its names, and without the counters that a state_dict holds."""
+    if not isinstance(tensors, Mapping):
+        return tensors
+    floats = {name: tensors[name] for name in sorted(tensors) if not _is_whole(tensors[name])}
+    return floats or tensors  # if nothing is left, the library says why
 
 
 class Borrowed:

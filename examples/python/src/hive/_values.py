@@ -8,6 +8,7 @@ from typing import Any
 
 from . import _c
 from ._c import Error, Status, Type, lib
+from ._tensors import is_from
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ def _write_container(writer: _c.hive_writer, container: Any, depth: int) -> None
 def _write_scalar(writer: _c.hive_writer, value: object) -> None:
     if value is None:
         lib.hive_write_nil(writer)
-    elif isinstance(value, bool):
-        lib.hive_write_bool(writer, value)
+    elif isinstance(value, bool) or is_from("numpy", "bool_", value):
+        lib.hive_write_bool(writer, bool(value))
     elif isinstance(value, Integral):
         number = int(value)
         if not -(2**63) <= number < 2**64:

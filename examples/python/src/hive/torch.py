@@ -116,10 +116,11 @@ class Optimizer:
         schedule: Callable[[int], float] | None = None,
         **options: Unpack[TrainerOptions],
     ) -> None:
+        if schedule is not None and not callable(schedule):
+            raise TypeError("schedule is a function of the global step, and no torch scheduler")
         self._model = model
         self._optimizer = optimizer
         self._schedule = schedule
-        self._rates = [float(group["lr"]) for group in optimizer.param_groups] if schedule else []
         parameters, frozen, buffers = _sort_tensors(model, optimizer)
         self._gradients = {
             parameter: torch.zeros(parameter.shape, dtype=parameter.dtype)
@@ -149,15 +150,14 @@ class Optimizer:
         """Whether the run has reached `steps`."""
         return self.advice.action == Action.DONE
 
-    def zero_grad(self) -> None:
-        """Unlike torch's own, it keeps the gradients' memory, which spares step() a copy."""
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        """Unlike torch's own, it keeps the gradients by default, which spares step() a copy."""
         for parameter, gradient in self._gradients.items():
-            parameter.grad = gradient.zero_()
+            parameter.grad = None if set_to_none else gradient.zero_()
 
     def step(self, samples: int) -> Advice:
         """Reports the mean gradient of a batch, and runs the optimizer if a step is due."""
-        if self._find_addresses() != self._addresses:
-            raise RuntimeError("a tensor of the model has moved: change them only in place")
+        self._check_model()
         for parameter, gradient in self._gradients.items():
             if parameter.grad is None:
                 gradient.zero_()
@@ -185,6 +185,12 @@ class Optimizer:
     def _find_addresses(self) -> list[int]:
         return [tensor.data_ptr() for tensor in _tensors_of(self._model).values()]
 
+    def _check_model(self) -> None:
+        if self._find_addresses() != self._addresses:
+            raise RuntimeError("a tensor of the model has moved: change them only in place")
+        if set(_parameters_of(self._optimizer)) != self._gradients.keys():
+            raise RuntimeError("a parameter was frozen, unfrozen or added: that needs a new run")
+
     def _ask(self, samples: int) -> Advice:
         try:
             return self._trainer.next(samples)
@@ -202,8 +208,9 @@ class Optimizer:
     def _apply(self, step: int) -> None:
         if self._schedule:
             factor = self._schedule(step)
-            for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-                group["lr"] = rate * factor
+            for group in self._optimizer.param_groups:
+                # Where torch's own schedulers keep the rate that they scale.
+                group["lr"] = group.setdefault("initial_lr", float(group["lr"])) * factor
         self._optimizer.step()
         self._state.collect()
 
