@@ -4,9 +4,8 @@ ZIG ?= zig
 
 # -- The implementation alone: build/check/COMPILER_STANDARD_LEVEL.o --
 
-# Each compiler meets every standard, and every level in both languages.
-MATRIX := $(foreach cell,c11_O2 c11_Os c17_O0 c17_fast,gcc_$(cell) clang_$(cell)) \
-	$(foreach cell,c++17_O2 c++17_Os c++20_O0 c++20_fast,g++_$(cell) clang++_$(cell))
+DIALECTS := gcc_c11 gcc_c17 clang_c11 clang_c17 g++_c++17 g++_c++20 clang++_c++17 clang++_c++20
+MATRIX := $(foreach level,O0 O2 Os fast,$(DIALECTS:%=%_$(level)))
 CROSS_OBJECTS := $(foreach cpu,aarch64 i686,build/check/$(cpu)-linux-gnu-gcc_c11_O2.o)
 
 cell = $(word $1,$(subst _, ,$*))
