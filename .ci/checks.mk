@@ -14,7 +14,7 @@ INSIDERS := $(filter-out $(API_USERS),$(SOURCES))
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
 CHECKS := $(addprefix check-,format shell toc sections asan tidy) $(CHECKS) \
 	$(addprefix check-,warnings compilers include macos bits neon tsan fuzz crypto examples \
-	command docs package)
+	command docs package compat)
 
 .PHONY: check compat $(CHECKS)
 check: $(CHECKS) ## Run the short demos and the checks, with the tools that .ci/run installs
@@ -140,6 +140,10 @@ build/check/bits build/check/checkpoint: build/check/%: .ci/%.c build/hive.o
 	@mkdir -p $(@D)
 	$(BUILD_EXAMPLE)
 
-compat: build/hive build/average build/check/bits build/check/checkpoint \
-		## The examples, peers and files of the commit REV work with today's
-	sh .ci/compat.sh '$(REV)'
+COMPARED := build/hive build/average build/check/bits build/check/checkpoint
+
+compat: $(COMPARED) ## The examples, peers and files of the commit REV work with today's
+	sh .ci/compat.sh '$(REV)' $(URING_LIBS)
+
+check-compat: $(COMPARED) ## The same for the last commit
+	sh .ci/compat.sh HEAD $(URING_LIBS)
