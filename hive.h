@@ -2283,6 +2283,11 @@ static bool hivei_id_equal(const hive_id *left, const hive_id *right) {
     return memcmp(left, right, sizeof *left) == 0;
 }
 
+static bool hivei_id_is_zero(const hive_id *id) {
+    const hive_id zero = HIVEI_ZERO;
+    return hivei_id_equal(id, &zero);
+}
+
 // Little-endian, at any alignment. Wrap one in __builtin_bswap for big-endian.
 static inline uint32_t hivei_load32(const void *from) {
     uint32_t value;
@@ -14798,6 +14803,16 @@ static void hivei_method_register(hive_node *node, hivei_method *method, const c
     hivei_list_append(&node->methods, &method->item);
 }
 
+// NULL if the node serves none of that name.
+static hivei_method *hivei_method_find(const hive_node *node, hive_bytes name) {
+    HIVEI_EACH (method, &node->methods, hivei_method, item) {
+        if (hivei_bytes_equal(name, hivei_bytes_of_text(method->name))) {
+            return method;
+        }
+    }
+    return NULL;
+}
+
 static void hivei_call_reply(hivei_channel *channel, hive_bytes reply) {
     hivei_call_fits(channel, reply.size);
     hivei_channel_close(channel, HIVE_OK, reply);
@@ -14838,11 +14853,10 @@ static void hivei_call_serve(hivei_channel *channel, hive_bytes message) {
         hivei_call_refuse(channel, HIVE_E_FORMAT, "the call is malformed");
         return;
     }
-    HIVEI_EACH (method, &channel->node->methods, hivei_method, item) {
-        if (hivei_bytes_equal(name, hivei_bytes_of_text(method->name))) {
-            method->serve(method, channel, request);
-            return;
-        }
+    hivei_method *method = hivei_method_find(channel->node, name);
+    if (method) {
+        method->serve(method, channel, request);
+        return;
     }
     hivei_call_refuse(channel, HIVE_E_NOT_FOUND, "it has no method \"%.*s\"", (int)name.size,
                       (const char *)name.data);
@@ -22353,7 +22367,6 @@ static hive_status hivei_request_aim(hivei_request_op *request, const hive_tenso
 
 static hive_status hivei_request_take_terms(hivei_request_op *request,
                                             const hivei_request_terms *terms, hive_error *error) {
-    const hive_id anyone = HIVEI_ZERO;
     hive_node *node = request->op.node;
     if (hivei_id_equal(&terms->peer.id, &node->identity.id)) {
         return hivei_fail(error, HIVE_E_INVALID, "a node can't call itself");
@@ -22361,7 +22374,7 @@ static hive_status hivei_request_take_terms(hivei_request_op *request,
     hive_status status =
         terms->into ? hivei_request_aim(request, terms->into, terms->into_count, error) : HIVE_OK;
     request->servers[0] = terms->peer;
-    request->server_count = hivei_id_equal(&terms->peer.id, &anyone) ? 0 : 1;
+    request->server_count = hivei_id_is_zero(&terms->peer.id) ? 0 : 1;
     request->conduit.most_size = terms->max_reply_bytes
                                      ? terms->max_reply_bytes
                                      : HIVEI_DEFAULT_BUNDLE_BYTES + request->into.data_size;
@@ -22413,8 +22426,7 @@ static hive_status hivei_request_read_options(const hive_call_options *options,
     if (has_address && !options->peer) {
         return hivei_fail(error, HIVE_E_INVALID, "`address` needs `peer`, the id of who is there");
     }
-    const hive_id nobody = HIVEI_ZERO;
-    if (options->peer && hivei_id_equal(options->peer, &nobody)) {
+    if (options->peer && hivei_id_is_zero(options->peer)) {
         return hivei_fail(error, HIVE_E_INVALID, "`peer` is all zeros; NULL calls any announcer");
     }
     if (options->peer) {
@@ -22986,13 +22998,11 @@ static hive_status hivei_service_check(const hive_node *node, const hive_service
         return hivei_fail(error, HIVE_E_INVALID, "queue_length is %d; it can be from 0 to %d",
                           config->queue_length, HIVEI_MAX_QUEUE_LENGTH);
     }
+    if (hivei_method_find(node, hivei_bytes_of_text(config->method))) {
+        return hivei_fail(error, HIVE_E_INVALID, "this node serves \"%s\" already", config->method);
+    }
     size_t count = 0;
     HIVEI_EACH (method, &node->methods, hivei_method, item) {
-        if (hivei_bytes_equal(hivei_bytes_of_text(method->name),
-                              hivei_bytes_of_text(config->method))) {
-            return hivei_fail(error, HIVE_E_INVALID, "this node serves \"%s\" already",
-                              method->name);
-        }
         count++;
     }
     if (count >= HIVEI_MAX_METHODS) {
@@ -27825,11 +27835,9 @@ static hive_status hivei_donor_start(hive_donor *donor, const char *name, hive_e
     if (hivei_state_names_make(&donor->names, name, error) != HIVE_OK) {
         return HIVE_E_INVALID;
     }
-    HIVEI_EACH (method, &node->methods, hivei_method, item) {
-        if (strcmp(method->name, donor->names.state.text) == 0) {
-            return hivei_fail(error, HIVE_E_INVALID, "this node has a donor of \"%s\" already",
-                              hivei_state_name(&donor->names));
-        }
+    if (hivei_method_find(node, hivei_bytes_of_text(donor->names.state.text))) {
+        return hivei_fail(error, HIVE_E_INVALID, "this node has a donor of \"%s\" already",
+                          hivei_state_name(&donor->names));
     }
     hivei_method_register(node, &donor->method, donor->names.state.text, hivei_donor_serve);
     hive_service_config config = HIVEI_ZERO;
@@ -37737,9 +37745,8 @@ static void hivei_usher_listed(hivei_usher *usher) {
 }
 
 static void hivei_usher_try(hivei_usher *usher) {
-    const hive_id unknown = HIVEI_ZERO;
     hivei_cut *cut = usher->cut;
-    if (hivei_id_equal(&cut->server.id, &unknown)) {
+    if (hivei_id_is_zero(&cut->server.id)) {
         hivei_usher_list(usher);
     } else {
         hivei_usher_call(usher, &cut->server, hivei_player_ask(usher->player),

@@ -67,9 +67,12 @@ def _named(tensors: Any) -> list[tuple[str | None, Any]]:
     return [(None, tensor) for tensor in tensors]
 
 
+def _dtype_name(tensor: object) -> str:
+    return str(getattr(tensor, "dtype", "")).removeprefix("torch.")
+
+
 def _is_whole(tensor: object) -> bool:
-    name = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
-    return name.startswith(("int", "uint", "bool"))
+    return _dtype_name(tensor).startswith(("int", "uint", "bool"))
 
 
 def for_averaging(tensors: Tensors) -> Tensors:
@@ -95,7 +98,7 @@ class Borrowed:
     def _describe(self, described: _c.hive_tensor, label: str, tensor: Any) -> None:
         described.data, owner = _borrow(label, tensor)
         self._owners.append(owner)
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = _dtype_name(tensor)
         if dtype not in _DTYPES:
             raise TypeError(f"{label} has the dtype {dtype}, which hive.h lacks")
         described.dtype = _DTYPES[dtype]
