@@ -92,7 +92,7 @@ static int watch_progress(const command *given) {
         int64_t next_at = clock_ms() + WATCH_INTERVAL_MS;
         hive_op *op = hive_progress(given->node, given->operands[0]);
         while (going && hive_op_status(op) == HIVE_PENDING) {
-            going = serve(given->node, WATCH_INTERVAL_MS);
+            going = poll_unless_stopped(given->node, WATCH_INTERVAL_MS);
         }
         if (hive_op_status(op) == HIVE_OK) {
             print_progress(given, hive_op_run_progress(op));
@@ -103,7 +103,7 @@ static int watch_progress(const command *given) {
         }
         hive_op_free(op);
         for (int64_t now = clock_ms(); going && !code && now < next_at; now = clock_ms()) {
-            going = serve(given->node, (int)(next_at - now));
+            going = poll_unless_stopped(given->node, (int)(next_at - now));
         }
     }
     return code;

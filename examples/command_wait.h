@@ -4,51 +4,14 @@
 #define COMMAND_WAIT_H
 
 #include "command.h"
+#include "signals.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <signal.h>
-#include <time.h>
-#include <unistd.h>
-
-// -- Signals --
-
-// A flag alone would be missed if the signal came just before the wait.
-static int stop_pipe[2];
-
-static void request_stop(int signal_number) {
-    (void)signal_number;
-    int saved = errno;
-    ssize_t written = write(stop_pipe[1], "", 1);
-    (void)written;
-    errno = saved;
-}
-
-// A closed pipe and a limit on file sizes become errors of the write that meets them.
+// A closed pipe becomes an error of the write that meets it.
 static int catch_signals(void) {
-    struct sigaction stop = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
-    struct sigaction ignore = {.sa_handler = SIG_IGN};
-    if (pipe(stop_pipe) || fcntl(stop_pipe[1], F_SETFL, O_NONBLOCK) ||
-        sigaction(SIGINT, &stop, NULL) || sigaction(SIGTERM, &stop, NULL) ||
-        sigaction(SIGPIPE, &ignore, NULL) || sigaction(SIGXFSZ, &ignore, NULL)) {
+    if (!catch_stop_signals() || signal(SIGPIPE, SIG_IGN) == SIG_ERR) {
         return complain(EXIT_FAILURE, "can't catch signals: %s", strerror(errno));
     }
     return 0;
-}
-
-// Sleeps for up to `most_ms`, and does the node's work. False once a signal has asked to stop.
-static bool serve(hive_node *node, int most_ms) {
-    struct pollfd watched[2] = {{stop_pipe[0], POLLIN, 0}, {hive_fd(node), POLLIN, 0}};
-    int due_ms = hive_timeout_ms(node);
-    poll(watched, COUNT(watched), due_ms < most_ms ? due_ms : most_ms);
-    hive_poll(node, 0);
-    return !watched[0].revents;
-}
-
-static int64_t clock_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
 // -- The progress bar --
@@ -100,7 +63,7 @@ static int await_with_bar(hive_node *node, hive_op *op) {
     int interval_ms = isatty(STDERR_FILENO) ? BAR_TERMINAL_MS : BAR_LOG_MS;
     int64_t idle_at = clock_ms(); // the last time at which no byte had moved
     int64_t drawn_at = idle_at;
-    while (hive_op_status(op) == HIVE_PENDING && serve(node, BAR_TERMINAL_MS)) {
+    while (hive_op_status(op) == HIVE_PENDING && poll_unless_stopped(node, BAR_TERMINAL_MS)) {
         hive_op_bytes bytes = hive_op_progress(op);
         int64_t now = clock_ms();
         if (bytes.done_bytes == 0) {

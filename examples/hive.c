@@ -29,7 +29,7 @@ enum {
 
 static void serve_until_stopped(hive_node *node) {
     hive_op *join = hive_join(node);
-    while (serve(node, INT_MAX)) {
+    while (poll_unless_stopped(node, INT_MAX)) {
         if (hive_next_done(node) && hive_op_status(join) != HIVE_OK) {
             complain(0, "warning: %s; still trying", hive_op_message(join));
         }

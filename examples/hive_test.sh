@@ -359,7 +359,7 @@ checkpoint counts "{$(entry step U8 '' 0,1)}" 1
 refuses 2 '--output FILE is missing' average a --name n --group-size 2
 refuses 2 '--name NAME is missing' average a -o mean --group-size 2
 refuses 2 '--group-size N is missing' average a -o mean --name n
-refuses 2 'from 2 to 256' average a -o mean --name n --group-size 257
+refuses 2 'from 1 to 256' average a -o mean --name n --group-size 257
 refuses 2 'whole number' average a -o mean --name n --group-size 2.5
 refuses 2 name average a -o mean --name '' --group-size 2
 set -- --name n --group-size 2
@@ -396,10 +396,10 @@ run 1 average a -o a.mean "$@" --weight 0
 ends 1 "$child"
 holds err 'every peer has --weight 0'
 
+refuses 1 '"b"\) holds a NaN' average poisoned -o a.mean "$@"
+
 beside partner average b -o b.mean "$@"
 comes_to_hold partner 'waiting up to 600 s'
-run 1 average poisoned -o a.mean "$@"
-holds err '"b"\) holds a NaN'
 stop INT "$child" 1
 holds partner cancelled
 
@@ -425,6 +425,123 @@ repeat 4000000 x >>large
 )
 same a.mean a.expected
 same b.mean b.expected
+
+# -- What can't be averaged --
+
+# with_tensor FILE W NAME DTYPE SHAPE DATA: the f32 w, and one more tensor. The wider comes first.
+with_tensor() {
+    bytes=$(printf '%b' "$6" | wc -c)
+    case $4 in
+    ?64) checkpoint "$1" "{$(entry w F32 1 "$bytes,$((bytes + 4))"),$(entry "$3" "$4" "$5" "0,$bytes")}" "$6$2" ;;
+    *) checkpoint "$1" "{$(entry w F32 1 0,4),$(entry "$3" "$4" "$5" "4,$((bytes + 4))")}" "$2$6" ;;
+    esac
+}
+
+# average_two EXIT_CODE [OPTION]...: the files left and right. The options are for the right one.
+average_two() {
+    wanted=$1
+    shift
+    rm -f left.mean right.mean
+    beside partner average left -o left.mean --name n --group-size 2 --wait 30
+    run "$wanted" average right -o right.mean --name n --group-size 2 --wait 30 "$@"
+    ends "$wanted" "$child"
+}
+
+# passes NAME DTYPE SHAPE LEFT RIGHT: each keeps its own tensor beside the mean of w.
+passes() {
+    with_tensor left "$two" "$1" "$2" "$3" "$4"
+    with_tensor right "$eight" "$1" "$2" "$3" "$5"
+    with_tensor left.expected "$five" "$1" "$2" "$3" "$4"
+    with_tensor right.expected "$five" "$1" "$2" "$3" "$5"
+    average_two 0
+    same left.mean left.expected
+    same right.mean right.expected
+}
+
+# both_refuse LEFT_PATTERN RIGHT_PATTERN [OPTION]...
+both_refuse() {
+    left_pattern=$1 right_pattern=$2
+    shift 2
+    average_two 1 "$@"
+    holds partner "$left_pattern"
+    holds err "$right_pattern"
+    ! grep -q '"w"' partner err || fail "$last: a tensor that is the same was named"
+    [ -z "$(find . -name 'left.mean*' -o -name 'right.mean*')" ] || fail "$last: a file was written"
+}
+
+# differs NAME DTYPE SHAPE LEFT RIGHT [OPTION]...
+differs() {
+    with_tensor left "$two" "$1" "$2" "$3" "$4"
+    with_tensor right "$eight" "$1" "$2" "$3" "$5"
+    reason="\"$1\" differs between the files, and is [a-z0-9_]+, which can't be averaged"
+    shift 5
+    both_refuse "$reason" "$reason" "$@"
+}
+
+passes packed I8 2 ab ab
+passes num_batches_tracked I64 '' 00000001 00000002
+differs packed I8 2 ab ac
+differs packed I32 2 00000001 00000002 --weight 0
+differs packed F8_E4M3 '' a b
+differs mask BOOL '' '\0' '\01'
+differs fc.zero_point I32 '' 0001 0002
+with_tensor left "$two" packed I8 2 ab
+with_tensor right "$two" packed U8 2 ab
+both_refuse '"packed" differs' '"packed" differs'
+with_tensor right "$two" packed I8 1,2 ab
+both_refuse '"packed" differs' '"packed" differs'
+
+# The two that agree are told too.
+beside second average left -o left.mean --name n --group-size 3
+first=$child
+beside partner average left -o left.mean --name n --group-size 3 --weight 1e15
+run 1 average right -o right.mean --name n --group-size 3
+ends 1 "$first"
+ends 1 "$child"
+for file in second partner err; do
+    holds "$file" '"packed" differs'
+    ! grep -q '"w"' "$file" || fail "$last: a tensor that is the same was named"
+done
+
+plus='\0\0\0200\0177' minus='\0\0\0200\0377'
+passes mask F32 2 "$plus$minus" "$plus$minus"
+passes mask F16 3 '\0\0374\0\0174\0377\0173' '\0\0374\0\0174\0377\0173'
+passes mask BF16 3 '\0200\0377\0200\0177\0\0174' '\0200\0377\0200\0177\0\0174'
+passes mask F64 '' '\0\0\0\0\0\0\0360\0377' '\0\0\0\0\0\0\0360\0377'
+with_tensor left "$two" mask F32 2 "$minus$two"
+with_tensor right "$eight" mask F32 2 "$minus$eight"
+with_tensor left.expected "$five" mask F32 2 "$minus$five"
+average_two 0
+same left.mean left.expected
+for values in "$plus$two" "$two$minus"; do
+    with_tensor right "$two" mask F32 2 "$values"
+    both_refuse '"mask" holds infinities that are not' '"mask" holds infinities that are not'
+done
+with_tensor right "$two" mask F32 2 "$two$two"
+both_refuse '"mask" holds infinities that are not' '"mask" holds an infinity in another'
+
+# -- Plain weights --
+
+# with_metadata FILE HEX: msgpack beside a w that holds an infinity.
+with_metadata() {
+    checkpoint "$1" "{'__metadata__':{'hive.msgpack':'$2'},$(entry w F32 2 0,8)}" "$one$minus"
+}
+
+# {"hive.run": 1, "step": 7, "hive.hash": 2, "hive.lineage": 3}, and {"step": 7}
+hive=686976652e
+with_metadata trained "84a8${hive}72756e01a47374657007a9${hive}6861736802ac${hive}6c696e6561676503"
+with_metadata plain.expected 81a47374657007
+run 0 average trained -o plain --group-size 1
+holds out '^averaged 1 tensor over 1 peer, and kept 0 unchanged$'
+same plain plain.expected
+cp trained left
+cp trained right
+average_two 0
+same left.mean plain.expected
+with_metadata listed 920102
+run 0 average listed -o plain --group-size 1
+same plain listed
+refuses 1 'every peer has --weight 0' average trained -o plain --group-size 1 --weight 0
 
 # -- Pulling --
 
