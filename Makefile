@@ -32,11 +32,11 @@ VERSION := $(shell sed -n 's/^.define HIVE_VERSION "\(.*\)"/\1/p' hive.h)
 EXAMPLES := $(wildcard examples/*.c)
 PROGRAMS := $(EXAMPLES:examples/%.c=build/%)
 EXAMPLE_HEADERS := hive.h $(wildcard examples/*.h)
-FUZZ_HEADERS := hive.h examples/contrast.h $(wildcard fuzz/*.h)
+FUZZ_HEADERS := hive.h examples/contrast.h $(wildcard fuzz/*.h fuzz/released/*.h)
 FUZZERS := $(patsubst fuzz/%.c,%,$(shell grep -l LLVMFuzzerTestOneInput fuzz/*.c))
 SOURCES := hive_tests.c $(EXAMPLES) $(wildcard fuzz/*.c examples/bench/*.c .ci/*.c)
 FORMATTED := hive.h $(SOURCES) $(wildcard fuzz/*.h .ci/*.h examples/*.h examples/*.cpp \
-	examples/bench/*.h examples/bench/*.cpp)
+	examples/bench/*.h examples/bench/*.cpp fuzz/released/*.[ch])
 
 .PHONY: all help test soak fuzz install uninstall dist toc format clean
 

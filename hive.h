@@ -641,8 +641,8 @@ extern "C" {
 
 // == Basics ======================================================================================
 
-#define HIVE_VERSION "0.1.0"
-#define HIVE_ABI_VERSION 1
+#define HIVE_VERSION "0.2.0"
+#define HIVE_ABI_VERSION 2
 
 // The HIVE_ABI_VERSION that the implementation was compiled with. It rises when a struct grows.
 HIVE_API int hive_abi_version(void);
@@ -1569,7 +1569,8 @@ typedef enum {
     HIVE_MODE_DILOCO = 2       // the same, but a step is a Nesterov step on the mean change
 } hive_mode;
 
-// Zero it, then assign. Peers must agree on the tensors, and on the fields from `mode` to `codec`.
+// Zero it, then assign. Peers must agree on the tensors, and on the fields from `mode` to `codec`
+// and the last two.
 typedef struct {
     const char *run;         // peers meet under it, and share their state under it
     hive_tensors parameters; // f32, f16, bf16 or f64
@@ -1598,6 +1599,9 @@ typedef struct {
     uint64_t seed;          // mixed into the data seeds
     const char *checkpoint; // loaded by hive_trainer_open, if the file exists
     bool nonblocking;       // hive_trainer_next returns HIVE_PENDING rather than wait
+
+    hive_aggregator aggregator; // the mean, the median or the trimmed mean
+    double guard_ratio; // an update this many times the usual is left out; 0: 10; negative: never
 } hive_trainer_config;
 
 typedef enum {
@@ -1617,6 +1621,7 @@ typedef struct {
     size_t peers;        // in this peer's last round, itself included; 0 before the first
     uint64_t samples;    // of all peers in that round
     uint64_t sent_bytes; // of tensors, in all of this peer's rounds
+    bool refused;        // the guard left this peer's update out of the step that was just taken
 } hive_advice;
 
 // The tensors hold their starting values. The descriptors are copied, and the bytes must stay
@@ -1676,6 +1681,10 @@ typedef struct {
     double compensation; // the manual's lambda, with overlap; the default is 0.04; negative: none
     double momentum;     // the manual's beta, below 1; the default is none
     bool plain_momentum; // v = beta * v + h
+
+    hive_aggregator aggregator; // the mean, or for up to 256 workers the median or the trimmed mean
+    double guard_ratio; // an update this many times the usual is left out; 0: 10; negative: never
+    const char *checkpoint; // if the file exists, the open loads `model` and the round from it
 } hive_server_config;
 
 // The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
@@ -1693,11 +1702,22 @@ HIVE_API void hive_server_close(hive_server *server);
 // Short of its quorum at the deadline, it ends with HIVE_E_NO_GROUP. After that, or a cancel, the
 // next call goes on with the same round, from the model that was sent and the uploads that came.
 // A step that would not be finite ends with HIVE_E_NOT_FINITE, and its uploads are discarded.
+//
+// If a worker holds a model with more work, as after a restart, the op writes that one instead, and
+// its report says so. HIVE_E_DENIED says that the workers are in a run of another origin.
 HIVE_API hive_op *hive_server_round(hive_server *server);
 
-// Ends the run: sends `model`, which it borrows and only reads, and succeeds when every worker has
-// it or the deadline has come. Until the server closes, latecomers get that model too.
+// Ends the run: sends `model`, and succeeds when every worker has it or the deadline has come.
+// Until the server closes, latecomers get that model too. It borrows the tensors, and writes them
+// only if a worker has given a model with more work by then.
 HIVE_API hive_op *hive_server_finish(hive_server *server);
+
+// The last round that `model` holds: after the open, the checkpoint's. 0 for NULL.
+HIVE_API uint64_t hive_server_rounds(const hive_server *server);
+
+// Writes a run's checkpoint, as RUNS describes: `model`, the round and the momentum. This and the
+// other saves below work between ops, after a failed one too, and before the node is closed.
+HIVE_API hive_status hive_server_save(hive_server *server, const char *path, hive_error *error);
 
 typedef struct {
     uint64_t round;     // after a finish, the last that was completed
@@ -1705,13 +1725,15 @@ typedef struct {
     uint64_t samples;   // of those uploads
     size_t missing;     // workers that were waited for in vain
     size_t dropped;     // uploads that were too old
-    size_t refused;     // workers whose tensors had another layout, or were not finite
+    size_t refused;     // workers whose tensors had another layout, or were not finite, or absurd
     hive_error refusal; // the last of those, with the worker and the tensor
 
     // Means over `workers`, in a round.
     double training_ms;
     double communication_ms; // the model's way there, and the upload's way back
     double idle_ms;          // from the upload's arrival to the step
+
+    bool loaded; // no step was taken: `model` and `round` are now those that a worker held
 } hive_server_report;
 
 // Of a server's op that succeeded; otherwise NULL. It lives as long as the op.
@@ -1724,6 +1746,8 @@ typedef struct {
     hive_tensors model; // f32, with the server's order, counts and shapes
     hive_codec codec;   // for the uploaded change of the tensors that have none
     int timeout_ms;     // how long the server may be absent or silent; the default is 60 s
+    // If the file exists, the open loads `model` from it, to give to a server that holds less.
+    const char *checkpoint;
 } hive_worker_config;
 
 // As hive_server_open. The node may be a client, but not the server's own, and the server may start
@@ -1745,14 +1769,19 @@ HIVE_API void hive_worker_close(hive_worker *worker);
 // A lost connection is mended, and no upload counts twice. With no word from a server for
 // `timeout_ms` the op ends with HIVE_E_UNREACHABLE. Work that is refused (HIVE_E_LAYOUT or
 // HIVE_E_NOT_FINITE, with the tensor's name) is discarded. After any failure, or a cancel, you may
-// call again to go on from where it stopped.
+// call again to go on from where it stopped. HIVE_E_DENIED says that this worker holds work which
+// the server's run, of another origin or finished, can't take up.
 HIVE_API hive_op *hive_worker_next(hive_worker *worker, uint64_t samples);
+
+// Saves the last model that the worker was given. HIVE_E_NOT_FOUND if it has had none.
+HIVE_API hive_status hive_worker_save(hive_worker *worker, const char *path, hive_error *error);
 
 typedef struct {
     uint64_t round; // that this training is meant for; once finished, the last of the run
     double epochs;  // to train now, with a fraction under extra work
     bool finished;  // `model` is the run's result, bit for bit; work under way is discarded
     bool dropped;   // the last upload that was answered was too old, and is not in `model`
+    bool refused;   // the guard left that upload out
 } hive_instruction;
 
 // Of a hive_worker_next op that succeeded; otherwise NULL. It lives as long as the op.
@@ -1792,6 +1821,8 @@ typedef struct {
     // Optional, with the forms of `model`, and only written. A join sets both to the first model.
     hive_tensors global;     // under HIVE_RULE_TWO_STAGE, a round leaves the plain mean here
     hive_tensors historical; // a round leaves here the model that it was given
+
+    const char *checkpoint; // if the file exists, the open loads `model` and the round from it
 } hive_federation_config;
 
 // The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
@@ -1803,12 +1834,15 @@ hive_federation_open(hive_node *node, const hive_federation_config *config, hive
 // more to run waits one deadline for you. Accepts NULL.
 HIVE_API void hive_federation_close(hive_federation *federation);
 
-// Replaces `model` by the one that all start from, which is rank 0's. There the op waits until all
-// have it, or for the deadline. If rank 0 has not come by then, the lowest rank that has stands in.
-// A peer that starts late or again, rank 0 too, gets the newest model of the lowest that has one.
+// Replaces `model` by the one that all start from: the checkpoint with the most work, or else rank
+// 0's. Its holder first waits up to 15 s to hear of every rank, and its op ends when all have the
+// model, or at the deadline. If rank 0 has not come by then, the lowest rank that has stands in.
+// A peer that starts late or again, rank 0 too, gets the model and the round of a peer that runs.
+// One whose checkpoint is within a round of the run keeps its own model.
 //
 // Other tensors than the giver's end it with HIVE_E_LAYOUT, a NaN or an infinity with
-// HIVE_E_NOT_FINITE, and another size or topology with HIVE_E_INVALID.
+// HIVE_E_NOT_FINITE, another size or topology with HIVE_E_INVALID, and a checkpoint of another
+// origin, if it holds more work than a run from a file, with HIVE_E_DENIED.
 HIVE_API hive_op *hive_federation_join(hive_federation *federation);
 
 // Gives `model` to the neighbours, with the weight `samples`, and replaces it by the aggregate of
@@ -1820,12 +1854,16 @@ HIVE_API hive_op *hive_federation_join(hive_federation *federation);
 // them. A federation has one op at a time, and after a failure or a cancel you may call again.
 HIVE_API hive_op *hive_federation_round(hive_federation *federation, uint64_t samples);
 
+// Saves `model` as it is, with its round, as hive_server_save does. Give each peer its own path.
+HIVE_API hive_status hive_federation_save(hive_federation *federation, const char *path,
+                                          hive_error *error);
+
 typedef struct {
     uint64_t round;     // how many this peer has run, on top of those of the model that it joined
     int source;         // the rank whose model the join took
     size_t received;    // neighbours whose models came
     size_t missing;     // those whose models did not
-    size_t refused;     // those with other tensors, a NaN, an infinity, or other settings
+    size_t refused;     // those with other tensors or settings, not finite, or of another run
     hive_error refusal; // the last of those, with the rank and the tensor
 } hive_federation_report;
 
@@ -1846,7 +1884,9 @@ typedef struct {
     // A half of the model is its weights and its optimizer's state, of any dtypes.
     hive_tensors front;
     hive_tensors gradients; // f32: those of the front's weights
-    hive_tensors back;      // only with `rotate`: a peer that has it, and can be dialled, may serve
+    // A server's, for its checkpoints. With `rotate`, a peer that has it and can be dialled may
+    // serve.
+    hive_tensors back;
 
     size_t width;       // f32 activations in a row
     size_t label_width; // labels in a row; the default is 1
@@ -1863,6 +1903,8 @@ typedef struct {
     int clients;     // the first round waits for this many others, for up to one deadline
     bool parallel;   // all clients share each step; the default is that they take turns
     bool rotate;     // after each round, the peer with the most battery left serves
+
+    const char *checkpoint; // if the file exists, the open loads the halves and the round from it
 } hive_split_config;
 
 // The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
@@ -1955,8 +1997,14 @@ typedef struct {
 // and the others go on without it. With no word from a server for a deadline, and nobody left to
 // succeed it, the op ends with HIVE_E_UNREACHABLE. A server's ends with HIVE_E_NO_GROUP if a round
 // had no batch to train on. After HIVE_E_INVALID the task is still to be handed in. After any other
-// failure, or a cancel, call again to go on.
+// failure, or a cancel, call again to go on. HIVE_E_DENIED says that this peer's model and the
+// run's are of different origins, and that neither gives way.
 HIVE_API hive_op *hive_split_next(hive_split *split, const hive_split_result *result);
+
+// Saves the halves that this peer holds, as hive_server_save does, with "front." and "back." before
+// their names. They are a round's result after a HIVE_SPLIT_REPORT, and may be further on at other
+// times. HIVE_E_NOT_FOUND for a client that has had no front yet.
+HIVE_API hive_status hive_split_save(hive_split *split, const char *path, hive_error *error);
 
 // Of a hive_split_next op that succeeded; otherwise NULL. It lives as long as the op.
 HIVE_API const hive_split_task *hive_op_split_task(const hive_op *op);
@@ -3576,6 +3624,10 @@ static void hivei_scan_skip(hivei_scanner *scanner, int depth) {
 }
 
 // >>sha2: SHA-256, SHA-512 (FIPS 180-4) and HMAC
+
+typedef struct {
+    uint8_t bytes[32];
+} hivei_digest;
 
 // -- What the two hashes share --
 
@@ -7457,6 +7509,15 @@ static hive_status hivei_aggregator_check(hive_aggregator aggregator, hive_error
     return HIVE_OK;
 }
 
+// The same for the rules that take each element by itself. NULL if it is one of those.
+static const char *hivei_elementwise_rule_problem(hive_aggregator aggregator) {
+    if ((unsigned)aggregator.rule > HIVE_RULE_TRIMMED_MEAN) {
+        return "the aggregator's rule is the mean, the median or the trimmed mean here, and none "
+               "that needs whole models";
+    }
+    return aggregator.faulty < 0 ? "the aggregator's `faulty` is negative" : NULL;
+}
+
 // How many of `count` inputs, which is not 0, may be bad.
 static size_t hivei_aggregator_bears(hive_aggregator aggregator, size_t count) {
     size_t asked = (size_t)aggregator.faulty;
@@ -7613,6 +7674,11 @@ static double hivei_sqrt(double value) {
     return root;
 }
 
+// For any number that is not negative. The smallest count as 0.
+static double hivei_root(double value) {
+    return value < DBL_MIN ? 0 : hivei_sqrt(value);
+}
+
 // For a number from -1 to 1, where the twentieth term of the series is below the last digit.
 static double hivei_exp(double value) {
     double sum = 1;
@@ -7686,6 +7752,23 @@ static void hivei_row_widen(hive_simd simd, hive_dtype dtype, hivei_row *row, co
         double value = HIVEI_MIN(row->elements[i], HIVEI_LARGEST_MEASURED);
         row->elements[i] = HIVEI_MAX(value, -HIVEI_LARGEST_MEASURED);
     }
+}
+
+// Of finite values from `base`, which has their dtype, or from zero if that is NULL.
+static double hivei_squared_distance(hive_simd simd, hive_dtype dtype, const void *values,
+                                     const void *base, size_t count) {
+    double square = 0;
+    for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
+        size_t length = HIVEI_MIN(count - at, (size_t)HIVEI_BLOCK);
+        size_t offset = at * hive_dtype_size(dtype);
+        hivei_row rows[2];
+        hivei_row_widen(simd, dtype, &rows[0], (const uint8_t *)values + offset, length);
+        if (base) {
+            hivei_row_widen(simd, dtype, &rows[1], (const uint8_t *)base + offset, length);
+        }
+        square += hivei_rows_measure(simd, &rows[0], &rows[base != NULL], length, base != NULL);
+    }
+    return square;
 }
 
 static double hivei_cosine(double product, double left_square, double right_square) {
@@ -7996,6 +8079,277 @@ hive_status hive_aggregate(const hive_aggregator *aggregator, const hive_tensors
     }
     hivei_aggregation_close(&allocator, &job);
     return status;
+}
+
+// >>guard: tells an absurd update from an honest one, by its size
+//
+//   size  [norm, samples, steps]
+//
+// Honest sizes differ by thousands of times within one round, as when one batch is already learned.
+// So each peer is known by its peak: the largest size of it that was accepted in its last 32
+// rounds. A round's reference is the lower median of the peers' peaks, with this round's sizes
+// among them. A pair has no median, and takes the larger peak, or this round's smaller size if that
+// is greater.
+//
+// Sizes are ranked by the norm times the root of the samples, which evens out their noise.
+
+#define HIVEI_DEFAULT_GUARD_RATIO 10.0
+#define HIVEI_GUARD_LENIENCE 1000.0
+
+enum {
+    HIVEI_GUARD_ROUNDS = 32,
+    HIVEI_GUARD_LENIENT_ROUNDS = 8
+};
+
+// Zeroed, it is unknown.
+typedef struct {
+    double norm;
+    double samples;
+    double steps; // of the optimizer, in any unit that the peers share
+} hivei_update_size;
+
+// What travels with a model.
+typedef struct {
+    hivei_update_size reference; // of the last round
+    // A trained model that comes with no reference has yet to show how large honest updates get.
+    uint64_t lenient_rounds;
+} hivei_guard;
+
+// One peer's sizes that were accepted.
+typedef struct {
+    hivei_update_size sizes[HIVEI_GUARD_ROUNDS];
+    size_t count;
+} hivei_recent_sizes;
+
+// One peer in a round.
+typedef struct {
+    hivei_update_size size;
+    hivei_update_size peak;
+} hivei_guard_entry;
+
+static void hivei_update_size_write(hive_writer *writer, hivei_update_size size) {
+    hive_write_array(writer, 3);
+    hive_write_double(writer, size.norm);
+    hive_write_double(writer, size.samples);
+    hive_write_double(writer, size.steps);
+}
+
+static double hivei_read_magnitude(hive_reader *reader) {
+    double magnitude = hive_read_double(reader);
+    if (!hivei_is_finite(magnitude) || magnitude < 0) {
+        hivei_reader_fail(reader, "a size is negative or not finite");
+    }
+    return reader->status == HIVE_OK ? magnitude : 0;
+}
+
+static hivei_update_size hivei_update_size_read(hive_reader *reader) {
+    hivei_update_size size;
+    size_t extra = hivei_read_fields(reader, 3);
+    size.norm = hivei_read_magnitude(reader);
+    size.samples = hivei_read_magnitude(reader);
+    size.steps = hivei_read_magnitude(reader);
+    hivei_skip_fields(reader, extra);
+    return size;
+}
+
+static double hivei_update_size_rank(hivei_update_size size) {
+    return size.norm * hivei_root(size.samples);
+}
+
+static hivei_update_size hivei_update_size_larger(hivei_update_size left, hivei_update_size right) {
+    return hivei_update_size_rank(right) > hivei_update_size_rank(left) ? right : left;
+}
+
+static void hivei_recent_sizes_add(hivei_recent_sizes *recent, hivei_update_size size) {
+    recent->sizes[recent->count++ % HIVEI_GUARD_ROUNDS] = size;
+}
+
+// For a peer that takes up a model: until it has sizes of its own, the model's reference stands in.
+static void hivei_recent_sizes_start(hivei_recent_sizes *recent, const hivei_guard *guard) {
+    memset(recent, 0, sizeof *recent);
+    hivei_recent_sizes_add(recent, guard->reference);
+}
+
+static hivei_update_size hivei_recent_sizes_peak(const hivei_recent_sizes *recent) {
+    hivei_update_size peak = HIVEI_ZERO;
+    for (size_t i = 0; i < HIVEI_GUARD_ROUNDS; i++) {
+        peak = hivei_update_size_larger(peak, recent->sizes[i]);
+    }
+    return peak;
+}
+
+static hivei_update_size hivei_guard_entry_largest(const hivei_guard_entry *entry) {
+    return hivei_update_size_larger(entry->peak, entry->size);
+}
+
+static int hivei_guard_entry_order(const void *left, const void *right) {
+    double first =
+        hivei_update_size_rank(hivei_guard_entry_largest((const hivei_guard_entry *)left));
+    double second =
+        hivei_update_size_rank(hivei_guard_entry_largest((const hivei_guard_entry *)right));
+    return (first > second) - (first < second);
+}
+
+// Sorts the entries, of which there is at least one.
+static hivei_update_size hivei_guard_reference(hivei_guard_entry *entries, size_t count) {
+    qsort(entries, count, sizeof *entries, hivei_guard_entry_order);
+    hivei_update_size median = hivei_guard_entry_largest(&entries[(count - 1) / 2]);
+    return count == 2 ? hivei_update_size_larger(median, entries[1].peak) : median;
+}
+
+// How many times as large as the reference it is, or 0 if there is none. Fewer samples are noisier
+// and more steps go further, and neither counts against a peer.
+static double hivei_update_excess(hivei_update_size size, hivei_update_size reference) {
+    if (reference.norm < DBL_MIN) {
+        return 0;
+    }
+    double noise = hivei_root(HIVEI_MAX(reference.samples / HIVEI_MAX(size.samples, 1), 1));
+    double reach = reference.steps > 0 ? HIVEI_MAX(size.steps / reference.steps, 1) : 1;
+    return HIVEI_MIN(size.norm / reference.norm / noise / reach, DBL_MAX);
+}
+
+// The greatest excess that passes. `ratio` is the config's.
+static double hivei_guard_limit(const hivei_guard *guard, double ratio) {
+    if (ratio < 0) {
+        return DBL_MAX;
+    }
+    ratio = ratio > 0 ? ratio : HIVEI_DEFAULT_GUARD_RATIO;
+    return guard->lenient_rounds > 0 ? ratio * HIVEI_GUARD_LENIENCE : ratio;
+}
+
+static void hivei_guard_end_round(hivei_guard *guard, hivei_update_size reference) {
+    guard->reference = reference;
+    guard->lenient_rounds -= guard->lenient_rounds > 0;
+}
+
+static hivei_guard hivei_guard_for_trained_model(void) {
+    hivei_guard guard = HIVEI_ZERO;
+    guard.lenient_rounds = HIVEI_GUARD_LENIENT_ROUNDS;
+    return guard;
+}
+
+// What is wrong with a config's defences against bad updates, or NULL.
+static const char *hivei_guard_problem(hive_aggregator aggregator, double ratio) {
+    bool valid = hivei_is_finite(ratio) && (ratio <= 0 || (ratio >= 1 && ratio <= 1e9));
+    return valid ? hivei_elementwise_rule_problem(aggregator)
+                 : "guard_ratio goes from 1 to 1e9, or is negative for no guard";
+}
+
+// Whether the log is to hear of something that has now happened `count` times: ever more seldom.
+static bool hivei_is_worth_telling(uint64_t count) {
+    return (count & (count - 1)) == 0;
+}
+
+// How often peers were refused. Those whose ids begin alike share a count.
+typedef struct {
+    uint32_t counts[256];
+} hivei_refusals;
+
+// Counts one more, and says whether to warn of it.
+static bool hivei_guard_tells(hivei_refusals *refusals, const hive_id *peer) {
+    return hivei_is_worth_telling(++refusals->counts[peer->bytes[0]]);
+}
+
+// >>sketch: a few numbers for each tensor, by which peers notice that their copies have drifted
+//
+// Each sum is over a quarter of the elements, with weights near 1 or -1 that all peers draw alike.
+// So the distance between two sketches is about that between their tensors.
+
+#define HIVEI_DRIFT_PER_STEP 0x1p-16 // 128 times the spacing of an f32
+#define HIVEI_LARGEST_DRIFT 0.25
+
+enum {
+    HIVEI_SKETCH_SUMS = 4
+};
+
+// Laid out as on the wire.
+typedef struct {
+    float sums[HIVEI_SKETCH_SUMS];
+    float scale; // the tensor's greatest norm lately, since rounding from that time is still in it
+} hivei_sketch;
+
+static double hivei_sketch_weight(uint64_t number) {
+    uint64_t random = hivei_mix(number + 1);
+    double weight = 0.9 + 0.2 * (double)(random >> 48) / 65536;
+    return random & 1 ? weight : -weight;
+}
+
+static float hivei_sketch_narrow(double value) {
+    bool fits = hivei_is_finite(value) && __builtin_fabs(value) < FLT_MAX;
+    return fits ? (float)value : FLT_MAX;
+}
+
+static void hivei_sketch_draw(hive_simd simd, hivei_sketch *sketch, const hive_tensor *tensor,
+                              const hivei_row *weights) {
+    double sums[HIVEI_SKETCH_SUMS] = HIVEI_ZERO;
+    double square = 0;
+    for (size_t at = 0; at < tensor->count; at += HIVEI_BLOCK) {
+        size_t length = HIVEI_MIN(tensor->count - at, (size_t)HIVEI_BLOCK);
+        const void *values = (const uint8_t *)tensor->data + at * hive_dtype_size(tensor->dtype);
+        hivei_row row;
+        hivei_products products = HIVEI_ZERO;
+        hivei_row_widen(simd, tensor->dtype, &row, values, length);
+        hivei_kernel_products(simd, &products, &row, weights, length);
+        for (size_t i = 0; i < HIVEI_PARTIAL_SUMS; i++) {
+            sums[i % HIVEI_SKETCH_SUMS] += products.sums[i] * hivei_sketch_weight(~(at + i));
+        }
+        square += hivei_rows_measure(simd, &row, &row, length, false);
+    }
+    for (size_t i = 0; i < HIVEI_SKETCH_SUMS; i++) {
+        sketch->sums[i] = hivei_sketch_narrow(sums[i]);
+    }
+    float norm = hivei_sketch_narrow(hivei_root(square));
+    sketch->scale = HIVEI_MAX(sketch->scale, norm);
+}
+
+// One for each tensor. They start zeroed, and those of tensors that hold no floats stay so.
+static void hivei_sketches_draw(hive_simd simd, hivei_sketch *sketches, hive_tensors list) {
+    hivei_row weights;
+    for (size_t i = 0; i < HIVEI_BLOCK; i++) {
+        weights.elements[i] = hivei_sketch_weight(i);
+    }
+    for (size_t i = 0; i < list.count; i++) {
+        if (hivei_dtype_is_float(list.tensors[i].dtype)) {
+            hivei_sketch_draw(simd, &sketches[i], &list.tensors[i], &weights);
+        }
+    }
+}
+
+// How far apart rounding may bring two copies in some steps, as a part of their norm. The last
+// digit wanders at random, and the optimizers' arithmetic may err the same way each time.
+static double hivei_drift_tolerance(hive_dtype dtype, uint64_t steps) {
+    double spacing = dtype == HIVE_BF16 ? 0x1p-7 : dtype == HIVE_F16 ? 0x1p-10 : 0x1p-23;
+    double tolerance = 2 * spacing * hivei_root((double)steps);
+    return HIVEI_MIN(tolerance + HIVEI_DRIFT_PER_STEP * (double)steps, HIVEI_LARGEST_DRIFT);
+}
+
+static bool hivei_sketch_is_near(const hivei_sketch *left, const hivei_sketch *right,
+                                 hive_dtype dtype, uint64_t steps) {
+    double square = 0;
+    for (size_t i = 0; i < HIVEI_SKETCH_SUMS; i++) {
+        double difference = (double)left->sums[i] - right->sums[i];
+        square += difference * difference;
+    }
+    // Near zero, digits run out, and some builds flush what is left.
+    double least_scale = dtype == HIVE_F16 ? 0x1p-12 : 0x1p-100;
+    double scale = HIVEI_MAX(left->scale, right->scale) + least_scale;
+    return hivei_is_finite(square) &&
+           hivei_root(square) <= scale * hivei_drift_tolerance(dtype, steps);
+}
+
+// The first tensor whose sketches are further apart than `steps` explain; otherwise the count.
+// `left` and `right` hold one for each tensor, at any alignment.
+static size_t hivei_sketches_compare(const void *left, const void *right, hive_tensors list,
+                                     uint64_t steps) {
+    for (size_t i = 0; i < list.count; i++) {
+        hivei_sketch pair[2];
+        memcpy(&pair[0], (const uint8_t *)left + i * sizeof *pair, sizeof *pair);
+        memcpy(&pair[1], (const uint8_t *)right + i * sizeof *pair, sizeof *pair);
+        if (!hivei_sketch_is_near(&pair[0], &pair[1], list.tensors[i].dtype, steps)) {
+            return i;
+        }
+    }
+    return list.count;
 }
 
 // >>safetensors: reads and writes a bundle in the safetensors format
@@ -8380,6 +8734,7 @@ typedef struct {
     // Gets bytes that lie within `size`.
     hive_status (*read)(void *file, uint64_t offset, void *out, size_t size, hive_error *error);
     void *file;
+    bool header_only; // the tensors get no data
 } hivei_safetensors_source;
 
 // What a file that starts this way is instead, or NULL.
@@ -8493,7 +8848,7 @@ static hive_status hivei_safetensors_read(const hive_allocator *allocator, hivei
     if (status == HIVE_OK) {
         status = hivei_safetensors_describe(&header, parcel);
     }
-    if (status == HIVE_OK) {
+    if (status == HIVE_OK && !source->header_only) {
         status = hivei_safetensors_read_data(&header, source, parcel);
     }
     if (status != HIVE_OK) {
@@ -8815,11 +9170,13 @@ struct hivei_io {
 //
 // Functions that return int give 0 or an errno.
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -8978,6 +9335,16 @@ static size_t hivei_path_folder_size(const char *path) {
     return slash ? (size_t)(slash - path) + 1 : 0;
 }
 
+typedef struct {
+    char text[HIVEI_MAX_PATH + 1];
+} hivei_path;
+
+static hivei_path hivei_path_folder(const char *path) {
+    hivei_path folder;
+    snprintf(folder.text, sizeof folder.text, "%.*s.", (int)hivei_path_folder_size(path), path);
+    return folder;
+}
+
 // Replaces a symbolic link by the path that it leads to, at which there need be no file yet.
 static int hivei_path_follow(char path[HIVEI_MAX_PATH]) {
     for (int i = 0; i < HIVEI_MAX_SYMLINKS; i++) {
@@ -8999,6 +9366,11 @@ static int hivei_path_follow(char path[HIVEI_MAX_PATH]) {
 // -- Drafts --
 // A file is written under another name beside its own, and gets that only when it is on the disk,
 // so neither a crash nor a racing reader sees a part of it. A draft that opened must be closed.
+// Its writer holds a lock on it, so a draft with none has outlived its writer.
+
+enum {
+    HIVEI_DRAFT_TAG_BYTES = 20 // 16 hex digits and ".tmp"
+};
 
 typedef struct {
     int descriptor;
@@ -9011,19 +9383,67 @@ static int hivei_draft_aim(hivei_draft *draft, const char *path) {
     return size < sizeof draft->target ? 0 : ENAMETOOLONG;
 }
 
-static int hivei_draft_create(hivei_draft *draft, mode_t mode) {
+static int hivei_draft_name(hivei_draft *draft) {
     unsigned long long tag = 0;
     int failure = hivei_system_random(&tag, sizeof tag);
-    if (failure) {
-        return failure;
-    }
     // A name has at most 255 bytes, so a long one gives up its end for the tag.
     int kept = (int)hivei_path_folder_size(draft->target) + 200;
-    if ((size_t)snprintf(draft->path, sizeof draft->path, "%.*s.%016llx.tmp", kept, draft->target,
-                         tag) >= sizeof draft->path) {
-        return ENAMETOOLONG;
+    size_t size = (size_t)snprintf(draft->path, sizeof draft->path, "%.*s.%016llx.tmp", kept,
+                                   draft->target, tag);
+    return size < sizeof draft->path ? failure : ENAMETOOLONG;
+}
+
+// False if another writer has taken the draft for an abandoned one, in the instant before the lock.
+static bool hivei_draft_lock(const hivei_draft *draft) {
+    struct stat status;
+    bool contested = flock(draft->descriptor, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK;
+    return !contested && (fstat(draft->descriptor, &status) < 0 || status.st_nlink > 0);
+}
+
+static int hivei_draft_create(hivei_draft *draft, mode_t mode) {
+    for (;;) {
+        int flags = O_WRONLY | O_CREAT | O_EXCL;
+        int failure = hivei_draft_name(draft);
+        failure =
+            failure ? failure : hivei_file_open_as(draft->path, flags, mode, &draft->descriptor);
+        if (failure || hivei_draft_lock(draft)) {
+            return failure;
+        }
+        close(draft->descriptor);
     }
-    return hivei_file_open_as(draft->path, O_WRONLY | O_CREAT | O_EXCL, mode, &draft->descriptor);
+}
+
+// Whether `name` differs from the name of a draft in the tag's digits alone.
+static bool hivei_draft_is_sibling(const char *own, const char *name) {
+    size_t stem = strlen(own) - HIVEI_DRAFT_TAG_BYTES;
+    return strncmp(own, name, stem) == 0 && strspn(name + stem, "0123456789abcdef") == 16 &&
+           strcmp(name + stem + 16, ".tmp") == 0 && strcmp(own, name) != 0;
+}
+
+static void hivei_draft_remove_if_abandoned(int folder, const char *name) {
+    int descriptor = openat(folder, name, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0) {
+        return;
+    }
+    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) {
+        unlinkat(folder, name, 0);
+    }
+    close(descriptor);
+}
+
+// Removes the drafts of the same target that killed writers have left. A failure leaves them.
+static void hivei_draft_remove_abandoned(const hivei_draft *draft) {
+    size_t folder_size = hivei_path_folder_size(draft->path);
+    DIR *folder = opendir(hivei_path_folder(draft->path).text);
+    if (!folder) {
+        return;
+    }
+    for (const struct dirent *entry = readdir(folder); entry; entry = readdir(folder)) {
+        if (hivei_draft_is_sibling(draft->path + folder_size, entry->d_name)) {
+            hivei_draft_remove_if_abandoned(dirfd(folder), entry->d_name);
+        }
+    }
+    closedir(folder);
 }
 
 // A draft to replace the regular file that `path` leads to, if there is one, and with its mode.
@@ -9038,6 +9458,9 @@ static int hivei_draft_open_over(hivei_draft *draft, const char *path) {
     if (!failure && exists) {
         // This only gives back what the umask took, so a file system without modes may refuse.
         fchmod(draft->descriptor, mode);
+    }
+    if (!failure) {
+        hivei_draft_remove_abandoned(draft);
     }
     return failure;
 }
@@ -9055,11 +9478,9 @@ static int hivei_draft_reserve(hivei_draft *draft, uint64_t size) {
 
 // The new name is on the disk only once its folder is.
 static int hivei_draft_sync_folder(const hivei_draft *draft) {
-    char folder[HIVEI_MAX_PATH + 1];
-    snprintf(folder, sizeof folder, "%.*s.", (int)hivei_path_folder_size(draft->target),
-             draft->target);
     int descriptor = -1;
-    int failure = hivei_file_open_as(folder, O_RDONLY, 0, &descriptor);
+    int failure =
+        hivei_file_open_as(hivei_path_folder(draft->target).text, O_RDONLY, 0, &descriptor);
     if (!failure) {
         failure = hivei_file_sync(descriptor);
         close(descriptor);
@@ -9067,10 +9488,17 @@ static int hivei_draft_sync_folder(const hivei_draft *draft) {
     return failure == EACCES ? 0 : failure; // a folder may be open for writing alone
 }
 
+// The draft is on the disk.
 static int hivei_draft_replace(const hivei_draft *draft) {
-    int failure = hivei_file_sync(draft->descriptor);
-    failure = failure ? failure : hivei_errno_of(rename(draft->path, draft->target));
+    int failure = hivei_errno_of(rename(draft->path, draft->target));
     return failure ? failure : hivei_draft_sync_folder(draft);
+}
+
+// Gives the file that the draft is to replace a second name, unless a file has that name already.
+// Where there are no links it moves, so that for an instant the target is missing.
+static int hivei_draft_keep_target(const hivei_draft *draft, const char *path) {
+    bool kept = link(draft->target, path) == 0 || errno == EEXIST;
+    return kept ? 0 : hivei_errno_of(rename(draft->target, path));
 }
 
 static void hivei_draft_close(const hivei_draft *draft) {
@@ -10796,15 +11224,14 @@ static hive_status hivei_checkpoint_read(void *descriptor, uint64_t offset, void
     return hivei_checkpoint_explain(failure, error);
 }
 
-// `parcel` is zeroed, and stays so after a failure.
-static hive_status hivei_checkpoint_load(const hive_allocator *allocator, hivei_parcel *parcel,
-                                         const char *path, hive_error *error) {
+static hive_status hivei_checkpoint_open(const hive_allocator *allocator, hivei_parcel *parcel,
+                                         const char *path, bool header_only, hive_error *error) {
     if (!path || !*path) {
         return hivei_fail(error, HIVE_E_INVALID, "loading a checkpoint needs a path");
     }
     hive_error cause;
     int descriptor = -1;
-    hivei_safetensors_source source = {0, hivei_checkpoint_read, &descriptor};
+    hivei_safetensors_source source = {0, hivei_checkpoint_read, &descriptor, header_only};
     hive_status status =
         hivei_checkpoint_explain(hivei_file_open(path, &descriptor, &source.size), &cause);
     if (status == HIVE_OK) {
@@ -10812,6 +11239,12 @@ static hive_status hivei_checkpoint_load(const hive_allocator *allocator, hivei_
         hivei_file_close(descriptor);
     }
     return status == HIVE_OK ? HIVE_OK : hivei_checkpoint_fail(error, "load", path, &cause);
+}
+
+// `parcel` is zeroed, and stays so after a failure.
+static hive_status hivei_checkpoint_load(const hive_allocator *allocator, hivei_parcel *parcel,
+                                         const char *path, hive_error *error) {
+    return hivei_checkpoint_open(allocator, parcel, path, false, error);
 }
 
 hive_bundle *hive_checkpoint_load(const char *path, hive_error *error) {
@@ -10840,7 +11273,8 @@ void hive_checkpoint_free(hive_bundle *checkpoint) {
 // -- Saving --
 
 // What is done with an open draft. Returns 0 or an errno.
-typedef int hivei_checkpoint_action(hivei_draft *draft, hive_bytes head, const hive_bundle *bundle);
+typedef int hivei_checkpoint_action(hivei_draft *draft, hive_bytes head, const hive_bundle *bundle,
+                                    void *user);
 
 static int hivei_checkpoint_append(void *draft, hive_bytes piece) {
     return hivei_file_write(((hivei_draft *)draft)->descriptor, piece.data, piece.size);
@@ -10848,11 +11282,19 @@ static int hivei_checkpoint_append(void *draft, hive_bytes piece) {
 
 static int hivei_checkpoint_write(hivei_draft *draft, hive_bytes head, const hive_bundle *bundle) {
     int failure = hivei_safetensors_write(head, bundle, hivei_checkpoint_append, draft);
+    return failure ? failure : hivei_file_sync(draft->descriptor);
+}
+
+static int hivei_checkpoint_replace(hivei_draft *draft, hive_bytes head, const hive_bundle *bundle,
+                                    void *user) {
+    (void)user;
+    int failure = hivei_checkpoint_write(draft, head, bundle);
     return failure ? failure : hivei_draft_replace(draft);
 }
 
-static int hivei_checkpoint_reserve(hivei_draft *draft, hive_bytes head,
-                                    const hive_bundle *bundle) {
+static int hivei_checkpoint_reserve(hivei_draft *draft, hive_bytes head, const hive_bundle *bundle,
+                                    void *user) {
+    (void)user;
     uint64_t size = head.size;
     for (size_t i = 0; i < bundle->tensor_count; i++) {
         size += hivei_data_size(&bundle->tensors[i]);
@@ -10862,7 +11304,8 @@ static int hivei_checkpoint_reserve(hivei_draft *draft, hive_bytes head,
 
 static hive_status hivei_checkpoint_draft(const hive_allocator *allocator, const char *path,
                                           const hive_bundle *bundle,
-                                          hivei_checkpoint_action *action, hive_error *error) {
+                                          hivei_checkpoint_action *action, void *user,
+                                          hive_error *error) {
     if (!path || !*path) {
         return hivei_fail(error, HIVE_E_INVALID, "saving a checkpoint needs a path");
     }
@@ -10874,7 +11317,7 @@ static hive_status hivei_checkpoint_draft(const hive_allocator *allocator, const
         hivei_draft draft;
         int failure = hivei_draft_open_over(&draft, path);
         if (!failure) {
-            failure = action(&draft, hivei_buffer_bytes(&head), bundle);
+            failure = action(&draft, hivei_buffer_bytes(&head), bundle, user);
             hivei_draft_close(&draft);
         }
         status = failure == ENOENT ? hivei_fail(&cause, HIVE_E_NOT_FOUND, "there is no such folder")
@@ -10886,7 +11329,7 @@ static hive_status hivei_checkpoint_draft(const hive_allocator *allocator, const
 
 static hive_status hivei_checkpoint_save(const hive_allocator *allocator, const char *path,
                                          const hive_bundle *bundle, hive_error *error) {
-    return hivei_checkpoint_draft(allocator, path, bundle, hivei_checkpoint_write, error);
+    return hivei_checkpoint_draft(allocator, path, bundle, hivei_checkpoint_replace, NULL, error);
 }
 
 hive_status hive_checkpoint_save(const char *path, const hive_bundle *bundle, hive_error *error) {
@@ -10896,7 +11339,7 @@ hive_status hive_checkpoint_save(const char *path, const hive_bundle *bundle, hi
 
 hive_status hive_checkpoint_probe(const char *path, const hive_bundle *bundle, hive_error *error) {
     const hive_allocator allocator = HIVEI_ZERO;
-    return hivei_checkpoint_draft(&allocator, path, bundle, hivei_checkpoint_reserve, error);
+    return hivei_checkpoint_draft(&allocator, path, bundle, hivei_checkpoint_reserve, NULL, error);
 }
 
 // >>timers: a heap of deadlines that never allocates
@@ -11053,6 +11496,13 @@ typedef struct {
     uint64_t rounds_retried;
 } hivei_stats;
 
+// One opening of a node. An identity that is kept in a file has many, but should have one at a
+// time.
+typedef struct {
+    uint64_t number;   // random
+    int64_t opened_at; // on this node's clock
+} hivei_instance;
+
 struct hive_node {
     hive_allocator allocator;
     hivei_io *io;
@@ -11061,6 +11511,9 @@ struct hive_node {
     bool closed;
 
     hive_identity identity;
+    hivei_instance instance;
+    hive_error dismissal;  // why it has stopped talking to the swarm, though it is open
+    hivei_task dismiss;    // fails the user's ops with that
     uint8_t swarm_key[32]; // a hash of the secret, from which each protocol derives its own key
     hive_id *allowed_ids;  // sorted
     size_t allowed_id_count;
@@ -11220,6 +11673,41 @@ static bool hivei_retract(hive_node *node, hivei_request *request) {
     hivei_io *io = hivei_request_io(node, request);
     io->cancel(io, request);
     return true;
+}
+
+// -- Reminders --
+
+#define HIVEI_FIRST_REMINDER (10 * HIVEI_SECOND)
+#define HIVEI_RAREST_REMINDER (60 * HIVEI_SECOND)
+
+// Has a long wait explain itself in the log, ever more seldom. Zeroed, it is idle.
+typedef struct hivei_reminder {
+    hivei_timer timer;
+    hive_node *node;
+    int64_t period;
+    void (*explain)(struct hivei_reminder *reminder);
+} hivei_reminder;
+
+static void hivei_reminder_due(hivei_timer *timer) {
+    hivei_reminder *reminder = HIVEI_OWNER(timer, hivei_reminder, timer);
+    reminder->period = HIVEI_MIN(2 * reminder->period, HIVEI_RAREST_REMINDER);
+    hivei_timer_start(&reminder->node->clock, timer, reminder->period, hivei_reminder_due);
+    reminder->explain(reminder);
+}
+
+// Does nothing to one that runs.
+static void hivei_reminder_start(hive_node *node, hivei_reminder *reminder,
+                                 void (*explain)(hivei_reminder *)) {
+    if (!hivei_timer_running(&reminder->timer)) {
+        reminder->node = node;
+        reminder->period = HIVEI_FIRST_REMINDER;
+        reminder->explain = explain;
+        hivei_timer_start(&node->clock, &reminder->timer, reminder->period, hivei_reminder_due);
+    }
+}
+
+static void hivei_reminder_stop(hivei_reminder *reminder) {
+    hivei_timer_stop(&reminder->timer);
 }
 
 // -- Closers --
@@ -11533,6 +12021,9 @@ static hive_op *hivei_op_new(hive_node *node, const hivei_op_kind *kind) {
         op->outcome.status = HIVE_PENDING;
         hivei_list_append(&node->pending_ops, &op->item);
         node->handles++;
+    }
+    if (node->dismissal.status != HIVE_OK && !node->closed) {
+        hivei_task_wake(node, &node->dismiss);
     }
     return op;
 }
@@ -12026,7 +12517,7 @@ static void hivei_noise_split(hivei_noise *noise, uint8_t send_key[32], uint8_t 
 // The announced address is the sender's word, since a forwarded port can't be told from a lie.
 
 enum {
-    HIVEI_DATAGRAM_VERSION = 1,
+    HIVEI_WIRE_VERSION = 2, // of links too
     HIVEI_DATAGRAM_BYTES = 1232,
     HIVEI_DATAGRAM_MESSAGE_BYTES = 1100,
     HIVEI_DATAGRAM_FRESH_BYTES = 12,
@@ -12150,6 +12641,9 @@ typedef struct {
     void (*heard)(hive_node *node, hivei_peer *peer, bool anew, bool introduce);
     void (*failed)(hive_node *node, hivei_peer *peer);
     void (*seed_answered)(hive_node *node, const hivei_datagram_header *header);
+    // A peer whose address is proved announces another than before.
+    void (*moved)(hive_node *node, const hive_id *id, const hivei_address *old,
+                  const hivei_address *address);
 } hivei_datagram_hooks;
 
 typedef struct hivei_datagrams {
@@ -12353,7 +12847,7 @@ static void hivei_datagram_check(const hivei_datagrams *datagrams,
 static hivei_datagram_header hivei_datagram_begin(const hive_node *node, hivei_datagram_kind kind,
                                                   const hivei_fresh *ticket, uint64_t counter) {
     hivei_datagram_header header = HIVEI_ZERO;
-    header.version = HIVEI_DATAGRAM_VERSION;
+    header.version = HIVEI_WIRE_VERSION;
     header.kind = (uint8_t)kind;
     header.ticket = *ticket;
     hivei_store64(header.counter, counter);
@@ -12370,6 +12864,9 @@ static hivei_datagram_header hivei_datagram_begin(const hive_node *node, hivei_d
 static void hivei_datagram_emit(hive_node *node, const hivei_address *to, const void *data,
                                 size_t size) {
     node->datagrams->sent++;
+    if (node->dismissal.status != HIVE_OK) {
+        return;
+    }
     node->stats.bytes_sent += size;
     node->io->send_datagram(node->io, node->datagram_socket, to, hivei_bytes(data, size));
 }
@@ -12709,6 +13206,9 @@ static void hivei_datagram_on_request(hive_node *node, hivei_peer *peer, hivei_a
     if (arrival->announced.port != 0 &&
         !hivei_address_equal(&arrival->announced, &peer->announced)) {
         peer->address = arrival->announced;
+        if (peer->announced.port != 0) {
+            node->datagrams->hooks->moved(node, &peer->id, &peer->announced, &arrival->announced);
+        }
     }
     peer->announced = arrival->announced;
     hivei_peer_hear(node, peer, header, false);
@@ -12785,7 +13285,7 @@ static void hivei_datagram_on_session(hive_node *node, hivei_arrival *arrival) {
 static void hivei_datagram_on_who(hive_node *node, const hivei_arrival *arrival, bool is_member) {
     const hivei_datagram_header *header = arrival->header;
     hivei_datagram_kind answer = HIVEI_DATAGRAM_HERE;
-    if (header->version != HIVEI_DATAGRAM_VERSION) {
+    if (header->version != HIVEI_WIRE_VERSION) {
         answer = HIVEI_DATAGRAM_OTHER_VERSION;
     } else if (!is_member) {
         answer = HIVEI_DATAGRAM_OTHER_SECRET;
@@ -12808,7 +13308,7 @@ static void hivei_datagram_dispatch(hive_node *node, const hivei_address *from, 
     uint8_t check[sizeof header->check];
     hivei_datagram_check(node->datagrams, header, check);
     bool is_member = hivei_secrets_equal(check, header->check, sizeof check) &&
-                     header->version == HIVEI_DATAGRAM_VERSION;
+                     header->version == HIVEI_WIRE_VERSION;
     node->stats.datagrams_foreign += !is_member;
     if (header->kind == HIVEI_DATAGRAM_WHO) {
         hivei_datagram_on_who(node, &arrival, is_member);
@@ -12894,16 +13394,16 @@ static void hivei_datagrams_close(hive_node *node) {
 
 // >>handshake: how the two ends of a TCP link agree on keys and prove who they are
 //
-//   dialler  -> Noise message 1 around [newest version, ciphers as a bit set, plaintext]
+//   dialler  -> Noise message 1 around [version, ciphers as a bit set, plaintext]
 //   listener -> Noise message 2 around [version, cipher, plaintext]
-//   listener -> a proof, as its first frame: [id, signature of its role and the handshake hash]
+//   listener -> a proof, as its first frame: [id, signature of its role and the handshake hash,
+//               the node's instance, for how many microseconds it has been open]
 //   dialler  -> its own proof, once it has accepted the listener's
 //
 // A Noise message follows its size, a little-endian u16. The pre-shared key comes from the swarm's
 // secret. Frame keys are HMACs under Noise's two transport keys.
 
 enum {
-    HIVEI_WIRE_VERSION = 1,
     HIVEI_MAX_HANDSHAKE = 1024,
     // At most 256 GiB pass under one key, which keeps AES-GCM within the margin that TLS keeps.
     HIVEI_FRAMES_PER_KEY = 1 << 20
@@ -12973,10 +13473,14 @@ static const char *hivei_handshake_read(hivei_handshake *handshake, hive_bytes m
     uint64_t ciphers = hive_read_uint(&reader);
     bool plaintext = hive_read_bool(&reader);
     if (handshake->dialler) {
-        ciphers = ciphers < 64 && version == HIVEI_WIRE_VERSION ? (uint64_t)1 << ciphers : 0;
+        ciphers = ciphers < 64 ? (uint64_t)1 << ciphers : 0;
     }
     ciphers &= hivei_handshake_ciphers(handshake);
-    if (reader.status != HIVE_OK || version < HIVEI_WIRE_VERSION || ciphers == 0) {
+    // A listener answers any version with its own, so that the dialler learns why it must hang up.
+    if (reader.status == HIVE_OK && handshake->dialler && version != HIVEI_WIRE_VERSION) {
+        return "it speaks another version of the protocol";
+    }
+    if (reader.status != HIVE_OK || ciphers == 0) {
         return "it speaks no version or cipher that this node does";
     }
     bool use_aes = (ciphers >> HIVEI_AES256_GCM & 1) != 0;
@@ -13008,25 +13512,30 @@ static void hivei_handshake_claim(const hivei_handshake *handshake, bool dialler
                           handshake->noise.hash, sizeof handshake->noise.hash);
 }
 
+// Here and in the next, the time at which an instance opened is counted from now.
 static void hivei_handshake_prove(const hivei_handshake *handshake, const hive_identity *identity,
-                                  hive_writer *proof) {
+                                  hivei_instance instance, hive_writer *proof) {
     uint8_t claim[32];
     uint8_t signature[64];
     hivei_handshake_claim(handshake, handshake->dialler, claim);
     hive_sign(signature, identity, claim, sizeof claim);
-    hive_write_array(proof, 2);
+    hive_write_array(proof, 4);
     hive_write_binary(proof, &identity->id, sizeof identity->id);
     hive_write_binary(proof, signature, sizeof signature);
+    hive_write_uint(proof, instance.number);
+    hive_write_int(proof, -instance.opened_at);
 }
 
-static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes proof,
-                                   hive_id *id) {
+static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes proof, hive_id *id,
+                                   hivei_instance *instance) {
     uint8_t claim[32];
     uint8_t signature[64];
     hive_reader reader = hive_reader_make(proof.data, proof.size);
-    hivei_read_fields(&reader, 2);
+    hivei_read_fields(&reader, 4);
     hivei_read_exact(&reader, id, sizeof *id);
     hivei_read_exact(&reader, signature, sizeof signature);
+    instance->number = hive_read_uint(&reader);
+    instance->opened_at = -(int64_t)hivei_read_bounded(&reader, INT64_MAX / 4);
     hivei_handshake_claim(handshake, !handshake->dialler, claim);
     return reader.status == HIVE_OK && hive_verify(signature, id, claim, sizeof claim);
 }
@@ -13072,7 +13581,10 @@ typedef enum {
     HIVEI_FRAME_MESSAGE = 4,
     HIVEI_FRAME_CLOSE = 5,
     HIVEI_FRAME_CLOSED = 6,
-    HIVEI_FRAME_PING = 7
+    HIVEI_FRAME_PING = 7,
+    HIVEI_FRAME_CHALLENGE = 8,
+    HIVEI_FRAME_WITNESS = 9,
+    HIVEI_FRAME_TWIN = 10
 } hivei_frame_type;
 
 // Laid out as on the wire.
@@ -13121,6 +13633,7 @@ struct hivei_link {
     hive_error error;
     hivei_socket *socket;
     hivei_contact peer; // the address is the socket's, and zero in a tunnel
+    hivei_instance instance;
     bool tunnelled;
     bool expects_id;
     bool listed; // it is the link to use for this peer
@@ -13172,6 +13685,9 @@ typedef struct hivei_links {
     hivei_request accept;
     hivei_timer accept_pause;
     hivei_timer sweep;
+    int64_t next_witness_at; // for the section `twins`, as are the next two
+    int64_t next_check_at;
+    uint64_t last_twin;
 } hivei_links;
 
 static void hivei_link_run(hivei_task *task);
@@ -13191,6 +13707,19 @@ static hivei_link *hivei_link_listed(const hive_node *node, const hive_id *id) {
 static hivei_link *hivei_link_find(const hive_node *node, const hive_id *id) {
     hivei_link *link = hivei_link_listed(node, id);
     return link && node->clock.now - link->used_at < HIVEI_LINK_STALE_AFTER ? link : NULL;
+}
+
+// Whether any link to the peer is open or on its way, in use or not.
+static bool hivei_link_exists(const hive_node *node, const hive_id *id) {
+    if (hivei_link_listed(node, id)) {
+        return true;
+    }
+    HIVEI_EACH (link, &node->links->all, hivei_link, item) {
+        if (link->state == HIVEI_LINK_OPEN && hivei_id_equal(&link->peer.id, id)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 // The link goes on carrying what it has, but the next need dials afresh.
@@ -13442,7 +13971,9 @@ static void hivei_link_greet(hivei_link *link) {
 static void hivei_link_prove(hivei_link *link) {
     uint8_t proof[128];
     hive_writer writer = hive_writer_make(proof, sizeof proof);
-    hivei_handshake_prove(&link->handshake, &link->node->identity, &writer);
+    hivei_instance instance = link->node->instance;
+    instance.opened_at -= link->node->clock.now;
+    hivei_handshake_prove(&link->handshake, &link->node->identity, instance, &writer);
     hivei_frame frame = {HIVEI_FRAME_PROOF, 0, 0, 0, 0};
     hivei_link_pause_send(link);
     hivei_link_put(link, frame, hivei_written(&writer), false);
@@ -13470,18 +14001,21 @@ static void hivei_link_take_greeting(hivei_link *link, hive_bytes message) {
 static void hivei_link_take_proof(hivei_link *link, hive_bytes proof) {
     hive_id id = HIVEI_ZERO;
     if (link->frame.type != HIVEI_FRAME_PROOF ||
-        !hivei_handshake_verify(&link->handshake, proof, &id)) {
+        !hivei_handshake_verify(&link->handshake, proof, &id, &link->instance)) {
         hivei_link_fail(link, HIVE_E_DENIED, "it could not prove who it is");
     } else if (link->expects_id && !hivei_id_equal(&id, &link->peer.id)) {
         hivei_link_fail(link, HIVE_E_UNREACHABLE, "another peer is at that address now");
     } else if (!hivei_is_allowed(link->node, &id)) {
         hivei_link_fail(link, HIVE_E_DENIED, "its key is not in allowed_ids");
+    } else if (link->node->dismissal.status != HIVE_OK) {
+        hivei_link_fail(link, HIVE_E_DENIED, link->node->dismissal.message);
     } else if (link->handshake.dialler) {
         // Only now, so that a listener never takes up a link that its dialler is about to drop.
         hivei_link_prove(link);
     }
     if (link->state != HIVEI_LINK_DEAD) {
         link->peer.id = id;
+        link->instance.opened_at += link->node->clock.now;
         link->state = HIVEI_LINK_OPEN;
         hivei_link_end_strangeness(link);
         link->user->opened(link);
@@ -13900,6 +14434,156 @@ static void hivei_links_close(hive_node *node) {
     hivei_table_free(&node->allocator, &links->by_peer);
     hivei_release(&node->allocator, links);
     node->links = NULL;
+}
+
+// >>twins: finds two nodes that share one identity, and stops the younger
+//
+// A peer that has links to two instances of an id can't tell a twin from a restart. So it asks:
+//
+//   CHALLENGE  to the older instance: the younger's number, a little-endian u64
+//   WITNESS    the answer: that number, and the older's signature of it
+//   TWIN       the same, passed on to the younger
+//
+// No node signs its own number, so the younger knows that another holds its key and is running. No
+// peer can stop a node that has no twin.
+
+// Peers measure ages differently, and must agree. Within this, the greater number is the younger.
+#define HIVEI_SAME_AGE HIVEI_SECOND
+#define HIVEI_TWIN_PAUSE (100 * HIVEI_MILLISECOND) // between two signatures, or two checks
+
+typedef struct {
+    uint8_t number[8];
+    uint8_t signature[64];
+} hivei_witness;
+
+static bool hivei_instance_is_younger(hivei_instance instance, hivei_instance other) {
+    int64_t later_by = instance.opened_at - other.opened_at;
+    bool same_age = later_by > -HIVEI_SAME_AGE && later_by < HIVEI_SAME_AGE;
+    return same_age ? instance.number > other.number : later_by > 0;
+}
+
+static void hivei_twins_send(hivei_link *link, hivei_frame_type type, const void *body,
+                             size_t size) {
+    hivei_frame frame = {(uint8_t)type, 0, 0, 0, 0};
+    if (link->state == HIVEI_LINK_OPEN && link->outbox.size < 2 * HIVEI_MAX_CHUNK) {
+        hivei_link_pause_send(link);
+        hivei_link_put(link, frame, hivei_bytes(body, size), false);
+    }
+}
+
+static bool hivei_links_share_id(const hivei_link *link, const hivei_link *other) {
+    return other->state == HIVEI_LINK_OPEN && other->instance.number != link->instance.number &&
+           hivei_id_equal(&other->peer.id, &link->peer.id);
+}
+
+// For a link that has just opened.
+static void hivei_twins_challenge(hivei_link *link) {
+    HIVEI_EACH (other, &link->node->links->all, hivei_link, item) {
+        if (hivei_links_share_id(link, other)) {
+            bool is_younger = hivei_instance_is_younger(link->instance, other->instance);
+            const hivei_link *younger = is_younger ? link : other;
+            hivei_twins_send(is_younger ? other : link, HIVEI_FRAME_CHALLENGE,
+                             &younger->instance.number, sizeof younger->instance.number);
+        }
+    }
+}
+
+// A peer has been heard at a second address. Links to both tell whether it has only moved.
+static void hivei_twins_check(hive_node *node, const hive_id *id, const hivei_address *old,
+                              const hivei_address *address) {
+    hivei_links *links = node->links;
+    if (links->next_check_at == 0 || node->clock.now >= links->next_check_at) {
+        links->next_check_at = node->clock.now + HIVEI_TWIN_PAUSE;
+        for (size_t i = 0; i < 2; i++) {
+            hivei_link *link = hivei_link_dial(node, i == 0 ? old : address, NULL);
+            if (link) {
+                link->expects_id = true;
+                link->peer.id = *id;
+            }
+        }
+    }
+}
+
+static hivei_digest hivei_twins_statement(const uint8_t number[8]) {
+    hivei_digest statement;
+    hivei_sha256_labelled(statement.bytes, "hive twin", number, 8);
+    return statement;
+}
+
+static void hivei_twins_bear_witness(hivei_link *link, const uint8_t number[8]) {
+    hive_node *node = link->node;
+    hivei_links *links = node->links;
+    bool rests = links->next_witness_at != 0 && node->clock.now < links->next_witness_at;
+    if (rests || hivei_load64(number) == node->instance.number) {
+        return;
+    }
+    hivei_witness witness;
+    hivei_digest statement = hivei_twins_statement(number);
+    memcpy(witness.number, number, sizeof witness.number);
+    hive_sign(witness.signature, &node->identity, &statement, sizeof statement);
+    hivei_twins_send(link, HIVEI_FRAME_WITNESS, &witness, sizeof witness);
+    links->next_witness_at = node->clock.now + HIVEI_TWIN_PAUSE;
+    if (links->last_twin != hivei_load64(number)) {
+        links->last_twin = hivei_load64(number);
+        hivei_log(node, HIVE_LOG_WARNING,
+                  "peer %s has met another node with this node's identity, and tells it to stop; "
+                  "give each node an identity_file of its own",
+                  hivei_id_text(&link->peer.id).text);
+    }
+}
+
+static void hivei_twins_pass_on(hivei_link *older, hive_bytes witness) {
+    HIVEI_EACH (link, &older->node->links->all, hivei_link, item) {
+        if (hivei_links_share_id(older, link) &&
+            link->instance.number == hivei_load64(witness.data)) {
+            hivei_twins_send(link, HIVEI_FRAME_TWIN, witness.data, witness.size);
+            hivei_link_unlist(link);
+        }
+    }
+}
+
+// The library's own ops fail by themselves, for want of answers.
+static void hivei_twins_dismiss(hivei_task *task) {
+    hive_node *node = HIVEI_OWNER(task, hive_node, dismiss);
+    HIVEI_EACH (link, &node->links->all, hivei_link, item) {
+        hivei_link_fail(link, HIVE_E_DENIED, node->dismissal.message);
+    }
+    for (bool found = true; found;) {
+        found = false;
+        HIVEI_EACH (op, &node->pending_ops, hive_op, item) {
+            if (!op->then) {
+                hivei_op_abandon(op, node->dismissal.status, node->dismissal.message);
+                found = true; // which may have ended others, so the list is read again
+                break;
+            }
+        }
+    }
+}
+
+static void hivei_twins_hear_verdict(hive_node *node, const hivei_witness *witness) {
+    hivei_digest statement = hivei_twins_statement(witness->number);
+    if (node->dismissal.status == HIVE_OK &&
+        hivei_load64(witness->number) == node->instance.number &&
+        hive_verify(witness->signature, &node->identity.id, &statement, sizeof statement)) {
+        hivei_fail(&node->dismissal, HIVE_E_DENIED,
+                   "another node has this node's identity %s, so this one has left the swarm; give "
+                   "each node an identity_file of its own",
+                   hivei_id_text(&node->identity.id).text);
+        hivei_log(node, HIVE_LOG_WARNING, "%s", node->dismissal.message);
+        hivei_defer(node, &node->dismiss, hivei_twins_dismiss);
+    }
+}
+
+// For any frame.
+static void hivei_twins_hear(hivei_link *link, hive_bytes body) {
+    unsigned type = link->frame.type;
+    if (type == HIVEI_FRAME_CHALLENGE && body.size >= sizeof(uint64_t)) {
+        hivei_twins_bear_witness(link, body.data);
+    } else if (type == HIVEI_FRAME_WITNESS && body.size == sizeof(hivei_witness)) {
+        hivei_twins_pass_on(link, body);
+    } else if (type == HIVEI_FRAME_TWIN && body.size == sizeof(hivei_witness)) {
+        hivei_twins_hear_verdict(link->node, (const hivei_witness *)body.data);
+    }
 }
 
 // >>channel: many conversations over the link to a peer, each with messages and lanes of chunks
@@ -14595,6 +15279,11 @@ static void hivei_channel_adopt_link(hivei_link *link) {
     }
 }
 
+static void hivei_channel_link_opened(hivei_link *link) {
+    hivei_twins_challenge(link);
+    hivei_channel_adopt_link(link);
+}
+
 static void hivei_channel_take_credit(hivei_channel *channel, size_t lane, hive_bytes body) {
     if (lane < HIVEI_LANES && body.size >= sizeof(uint64_t)) {
         channel->lanes[lane].allowed = hivei_load64(body.data);
@@ -14609,6 +15298,7 @@ static void hivei_channel_take_frame(hivei_link *link, hive_bytes body) {
     if (!listed || (!link->tunnelled && (listed->state != HIVEI_LINK_OPEN || listed->tunnelled))) {
         hivei_channel_adopt_link(link);
     }
+    hivei_twins_hear(link, body);
     bool known = frame.type >= HIVEI_FRAME_CHUNK && frame.type <= HIVEI_FRAME_CLOSED;
     hivei_channel *channel = known ? hivei_channel_of_frame(link) : NULL;
     if (!channel || (frame.type == HIVEI_FRAME_CLOSED && !channel->close_sent)) {
@@ -14652,7 +15342,7 @@ static void hivei_channel_link_died(hivei_link *link) {
 
 static hive_status hivei_channels_open(hive_node *node, void (*serve)(hivei_channel *, hive_bytes),
                                        hive_error *error) {
-    static const hivei_link_user user = {hivei_channel_adopt_link, hivei_channel_fill_link,
+    static const hivei_link_user user = {hivei_channel_link_opened, hivei_channel_fill_link,
                                          hivei_channel_place, hivei_channel_take_frame,
                                          hivei_channel_link_died};
     node->channels = HIVEI_NEW(&node->allocator, hivei_channels, 1);
@@ -14938,10 +15628,6 @@ typedef enum {
     HIVEI_SLOT_SHARED = 1,
     HIVEI_SLOT_OWNED = 2
 } hivei_slot_kind;
-
-typedef struct {
-    uint8_t bytes[32];
-} hivei_digest;
 
 typedef struct {
     hivei_slot_kind kind;
@@ -18894,8 +19580,8 @@ static hive_status hivei_dht_open(hive_node *node, const hive_config *config,
                                   const hivei_address *seeds, size_t seed_count,
                                   hive_error *error) {
     static const hivei_datagram_hooks hooks = {hivei_answer_datagram, hivei_routing_wants,
-                                               hivei_routing_heard, hivei_upkeep_peer_failed,
-                                               hivei_seed_answered};
+                                               hivei_routing_heard,   hivei_upkeep_peer_failed,
+                                               hivei_seed_answered,   hivei_twins_check};
     hivei_dht *dht = HIVEI_NEW(&node->allocator, hivei_dht, 1);
     node->dht = dht;
     if (!dht) {
@@ -23958,6 +24644,7 @@ struct hivei_round {
     void (*lost)(hivei_round *round, const hive_id *id); // optional
 
     hive_error error; // why it failed, or last went again
+    bool put_out;     // the others have named this node, and go on
     int retries;
     uint64_t sent_bytes;
     uint64_t received_bytes;
@@ -24087,6 +24774,7 @@ static void hivei_round_take_blame(hivei_round *round, uint32_t blame) {
         hivei_fail(&error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
                    hivei_tensor_label(tensor, round->layout->tensors[tensor].name).text);
     } else {
+        round->put_out = true;
         hivei_fail(&error, HIVE_E_PEER_LOST,
                    "the group lost touch with this node and went on; poll it more often, set "
                    "`background`, or raise stall_timeout_ms");
@@ -26616,15 +27304,10 @@ static const char *hivei_averager_config_problem(const hive_averager_config *con
     if ((unsigned)config->role > HIVE_ROLE_AUX) {
         return "the role is unknown";
     }
-    if ((unsigned)config->aggregator.rule > HIVE_RULE_TRIMMED_MEAN) {
-        return "an averager's rule is the mean, the median or the trimmed mean, since no member "
-               "sees whole models";
+    if (!hivei_is_finite(config->bandwidth_mbps) || config->bandwidth_mbps < 0) {
+        return "bandwidth_mbps must be finite and not negative";
     }
-    if (config->aggregator.faulty < 0) {
-        return "the aggregator's `faulty` is negative";
-    }
-    bool valid_bandwidth = hivei_is_finite(config->bandwidth_mbps) && config->bandwidth_mbps >= 0;
-    return valid_bandwidth ? NULL : "bandwidth_mbps must be finite and not negative";
+    return hivei_elementwise_rule_problem(config->aggregator);
 }
 
 static hive_status hivei_averager_check(hive_node *node, const hive_averager_config *config,
@@ -28524,6 +29207,7 @@ typedef struct {
     size_t donor_count;
     bool has_least_priority;
     double least_priority; // as the donor has it when it gives
+    hivei_range unwanted;  // tensors, by index, whose data may be left unwritten
 } hivei_download_terms;
 
 typedef struct {
@@ -28538,6 +29222,7 @@ typedef struct {
     hive_op op;
     hivei_tender tender;
     uint64_t max_bytes;
+    hivei_range unwanted;
     hivei_timer deadline;
     hivei_timer tick;
     hivei_task hashing;
@@ -28724,6 +29409,20 @@ static void hivei_download_review_fetches(hivei_download *download) {
     }
 }
 
+// With those of pieces that are still on their way, or not yet checked.
+static uint64_t hivei_download_received_bytes(const hivei_download *download) {
+    uint64_t bytes = download->op.progress.done_bytes;
+    for (size_t i = 0; i < HIVEI_COUNT(download->fetches); i++) {
+        const hivei_fetch *fetch = &download->fetches[i];
+        if (fetch->request) {
+            bytes += fetch->request->progress.done_bytes;
+        } else if (fetch->supplier) {
+            bytes += hivei_manifest_piece(&download->state, fetch->index).count;
+        }
+    }
+    return HIVEI_MIN(bytes, download->op.progress.total_bytes);
+}
+
 // -- Suppliers --
 
 // A slow supplier is better than none, so it goes only if another could take its place.
@@ -28757,6 +29456,20 @@ static void hivei_download_forget(hivei_download *download) {
     download->first_missing = 0;
 }
 
+static void hivei_download_skip_unwanted(hivei_download *download) {
+    const hivei_parcel *state = &download->state;
+    hivei_range bytes = HIVEI_ZERO;
+    for (size_t i = 0; i < state->bundle.tensor_count && i < download->unwanted.end; i++) {
+        bytes.end += hivei_parcel_padded(&state->tensors[i]);
+        bytes.start = i < download->unwanted.start ? bytes.end : bytes.start;
+    }
+    uint64_t size = hivei_manifest_piece_size(state);
+    for (uint64_t piece = (bytes.start + size - 1) / size; piece < bytes.end / size; piece++) {
+        download->claimed[piece] = true;
+        download->op.progress.total_bytes -= size;
+    }
+}
+
 // Starts from nothing on the supplier's state. A manifest that is refused changes nothing.
 static hive_status hivei_download_adopt(hivei_download *download, hivei_supplier *supplier,
                                         hive_error *error) {
@@ -28787,6 +29500,7 @@ static hive_status hivei_download_adopt(hivei_download *download, hivei_supplier
         return hivei_fail(error, HIVE_E_MEMORY, "no memory for its state of %llu bytes",
                           (unsigned long long)state.data_size);
     }
+    hivei_download_skip_unwanted(download);
     return HIVE_OK;
 }
 
@@ -28909,6 +29623,7 @@ static hive_status hivei_download_take_terms(hivei_download *download,
     tender->has_least_priority = terms->has_least_priority;
     tender->least_priority = terms->least_priority;
     download->max_bytes = options->max_bytes ? options->max_bytes : HIVEI_DOWNLOAD_MAX_BYTES;
+    download->unwanted = terms->unwanted;
     if (options->timeout_ms) {
         hivei_timer_start(&node->clock, &download->deadline,
                           options->timeout_ms * HIVEI_MILLISECOND, hivei_download_expired);
@@ -28949,9 +29664,710 @@ hive_op *hive_download(hive_node *node, const char *name, const hive_download_op
     return op;
 }
 
-// >>progress: the record that each trainer keeps under its run, and the totals of them all
+// >>history: where a model comes from, the work behind it, and which of two models goes on
+//
+//   history  [step, hash, origin, first step, from a file, work, age, company, branches]
+//   side     [history, stepping, for how long its peer has been there]
+//
+// The trainer, the parameter server, federations and split learning all decide by this one rule.
+// Peers with the same step and hash hold the same model, but for rounding. Work is peer-time: for
+// each step, its peers times its duration in microseconds.
+//
+// A run can fork only where its company changes, so each such change begins a branch. The last
+// branch that two histories share tells how many steps each has that the other lacks.
 
 #define HIVEI_MAX_COUNT ((uint64_t)1 << 48) // of steps, and of the samples in one
+#define HIVEI_MAX_WORK ((uint64_t)1 << 62)
+#define HIVEI_LONGEST_STEP ((int64_t)1 << 48)
+// A run that began from nothing gives way to any file for this long.
+#define HIVEI_YOUTH (60 * HIVEI_SECOND)
+
+enum {
+    HIVEI_BRANCHES = 16, // the newest
+    HIVEI_HISTORY_BYTES = 80 + 16 * HIVEI_BRANCHES,
+    HIVEI_SIDE_BYTES = HIVEI_HISTORY_BYTES + 16,
+    HIVEI_PAUSE_STEPS = 4 // the most that a peer's own pause counts for, in usual steps
+};
+
+// Laid out as on the wire, and in files.
+typedef struct {
+    uint64_t start; // the steps before it
+    uint64_t id;
+} hivei_branch;
+
+// Zeroed, it is that of a model that comes from nothing.
+typedef struct {
+    uint64_t step;
+    uint64_t hash;       // of the starting values, and then of each round's id
+    uint64_t origin;     // of a file and the run's name, or of the first round; 0 until that
+    uint64_t first_step; // at the origin
+    bool from_file;      // it began from one, or was resumed from one
+    uint64_t work;
+    uint64_t age; // by the clock
+    uint64_t company;
+    hivei_branch branches[HIVEI_BRANCHES]; // the oldest first
+    size_t branch_count;
+} hivei_history;
+
+typedef struct {
+    int64_t worked;
+    int64_t elapsed; // with pauses
+} hivei_step_time;
+
+// -- On the wire --
+
+static void hivei_history_write(hive_writer *writer, const hivei_history *history) {
+    hive_write_array(writer, 9);
+    hive_write_uint(writer, history->step);
+    hive_write_uint(writer, history->hash);
+    hive_write_uint(writer, history->origin);
+    hive_write_uint(writer, history->first_step);
+    hive_write_bool(writer, history->from_file);
+    hive_write_uint(writer, history->work);
+    hive_write_uint(writer, history->age);
+    hive_write_uint(writer, history->company);
+    hive_write_binary(writer, history->branches, history->branch_count * sizeof(hivei_branch));
+}
+
+static void hivei_history_read(hive_reader *reader, hivei_history *history) {
+    size_t extra = hivei_read_fields(reader, 9);
+    history->step = hivei_read_bounded(reader, INT64_MAX);
+    history->hash = hive_read_uint(reader);
+    history->origin = hive_read_uint(reader);
+    history->first_step = hivei_read_bounded(reader, history->step);
+    history->from_file = hive_read_bool(reader);
+    history->work = hivei_read_bounded(reader, HIVEI_MAX_WORK);
+    history->age = hivei_read_bounded(reader, HIVEI_MAX_WORK);
+    history->company = hive_read_uint(reader);
+    hive_bytes branches = hive_read_binary(reader);
+    hivei_skip_fields(reader, extra);
+    history->branch_count = HIVEI_MIN(branches.size / sizeof(hivei_branch), (size_t)HIVEI_BRANCHES);
+    hivei_copy(history->branches, branches.data, history->branch_count * sizeof(hivei_branch));
+}
+
+static void hivei_step_time_write(hive_writer *writer, hivei_step_time time) {
+    hive_write_array(writer, 2);
+    hive_write_int(writer, time.worked);
+    hive_write_int(writer, time.elapsed);
+}
+
+static hivei_step_time hivei_step_time_read(hive_reader *reader) {
+    hivei_step_time time;
+    size_t extra = hivei_read_fields(reader, 2);
+    time.worked = (int64_t)hivei_read_bounded(reader, HIVEI_LONGEST_STEP);
+    time.elapsed = (int64_t)hivei_read_bounded(reader, HIVEI_LONGEST_STEP);
+    hivei_skip_fields(reader, extra);
+    return time;
+}
+
+// -- Steps --
+
+// For a step that is taken, or under way. `peers` is at most some thousands.
+static void hivei_history_add_time(hivei_history *history, size_t peers, hivei_step_time time) {
+    history->work = HIVEI_MIN(history->work + peers * (uint64_t)time.worked, HIVEI_MAX_WORK);
+    history->age = HIVEI_MIN(history->age + (uint64_t)time.elapsed, HIVEI_MAX_WORK);
+}
+
+static void hivei_history_begin_branch(hivei_history *history, uint64_t company) {
+    if (history->branch_count == HIVEI_BRANCHES) {
+        history->branch_count--;
+        memmove(history->branches, history->branches + 1,
+                history->branch_count * sizeof(hivei_branch));
+    }
+    hivei_branch branch = {history->step, hivei_mix(company ^ history->hash)};
+    history->branches[history->branch_count++] = branch;
+    history->company = company;
+}
+
+// `company` is a number that stays the same only while the same processes take the steps together.
+static void hivei_history_take_step(hivei_history *history, uint64_t company, uint64_t round_id,
+                                    size_t peers, hivei_step_time time) {
+    if (company != history->company || history->branch_count == 0) {
+        hivei_history_begin_branch(history, company);
+    }
+    history->step = HIVEI_MIN(history->step + 1, (uint64_t)INT64_MAX);
+    history->hash = hivei_mix(hivei_mix(history->hash) ^ round_id);
+    history->origin = history->origin ? history->origin : history->hash | 1;
+    time.worked = HIVEI_MAX(time.worked, 1);
+    hivei_history_add_time(history, peers, time);
+}
+
+// -- Comparing --
+
+static bool hivei_history_equal(const hivei_history *left, const hivei_history *right) {
+    return left->step == right->step && left->hash == right->hash;
+}
+
+// Neither a step nor a file is behind it.
+static bool hivei_history_is_blank(const hivei_history *history) {
+    return history->origin == 0;
+}
+
+static uint64_t hivei_history_branch_end(const hivei_history *history, size_t index) {
+    return index + 1 < history->branch_count ? history->branches[index + 1].start : history->step;
+}
+
+// The last step that two histories of one origin share. What came before all of the model's
+// branches is taken to be shared.
+static uint64_t hivei_history_fork(const hivei_history *model, const hivei_history *other) {
+    for (size_t own = model->branch_count; own-- > 0;) {
+        for (size_t theirs = 0; theirs < other->branch_count; theirs++) {
+            if (model->branches[own].id == other->branches[theirs].id) {
+                return HIVEI_MIN(hivei_history_branch_end(model, own),
+                                 hivei_history_branch_end(other, theirs));
+            }
+        }
+    }
+    return model->branch_count > 0 ? model->branches[0].start : model->step;
+}
+
+// How many of the other's steps the model lacks.
+static uint64_t hivei_history_lacks(const hivei_history *model, const hivei_history *other) {
+    uint64_t fork =
+        model->origin == other->origin ? hivei_history_fork(model, other) : other->first_step;
+    return other->work > 0 ? other->step - HIVEI_MIN(fork, other->step) : 0;
+}
+
+// Such as: step 300 of origin 5f3a9c01, with 12 peer-seconds of work.
+static hivei_text hivei_history_text(const hivei_history *history) {
+    hivei_text text;
+    snprintf(text.text, sizeof text.text, "step %llu of origin %08x, with %.3g peer-seconds",
+             (unsigned long long)history->step, (unsigned)(history->origin >> 32),
+             (double)history->work / HIVEI_SECOND);
+    return text;
+}
+
+// Every model that takes another's place comes through here, so that no step is dropped in silence.
+static void hivei_history_replace(const hive_node *node, hivei_history *history,
+                                  const hivei_history *next) {
+    uint64_t discarded = hivei_history_lacks(next, history);
+    if (discarded > 0) {
+        hivei_log(node, HIVE_LOG_WARNING,
+                  "%llu of this peer's steps are discarded: it had %s, and the run has %s",
+                  (unsigned long long)discarded, hivei_history_text(history).text,
+                  hivei_history_text(next).text);
+    } else if (history->from_file && history->origin != next->origin) {
+        hivei_log(node, HIVE_LOG_WARNING,
+                  "this peer's file is of another origin than the run, and is not used: the run "
+                  "has %s",
+                  hivei_history_text(next).text);
+    }
+    *history = *next;
+}
+
+// `last` is the step at which the run is to end, or 0.
+static void hivei_history_warn_if_past(const hive_node *node, const hivei_history *history,
+                                       uint64_t last) {
+    if (last > 0 && history->step >= last) {
+        hivei_log(node, HIVE_LOG_WARNING,
+                  "the checkpoint is at step %llu, and the run ends at %llu, so it is already past "
+                  "its steps",
+                  (unsigned long long)history->step, (unsigned long long)last);
+    }
+}
+
+// For a model that the user has loaded by hand, and given a round. It is taken to be of the run
+// that it meets, unless that is further on.
+static void hivei_history_inherit(hivei_history *history, const hivei_history *met) {
+    uint64_t step = history->step;
+    if (hivei_history_is_blank(history) && !hivei_history_is_blank(met) && step >= met->step &&
+        step > 0) {
+        *history = *met;
+        history->step = step;
+    }
+}
+
+// -- Which model goes on --
+
+// Those who hold one model.
+typedef struct {
+    hivei_history history;
+    bool stepping;   // one of them has taken a step since it opened
+    int64_t came_at; // the first of them, on this node's clock
+} hivei_side;
+
+typedef enum {
+    HIVEI_FATE_GOES_ON,
+    HIVEI_FATE_LOADS, // the other side's model
+    HIVEI_FATE_LEAVES,
+    HIVEI_FATE_APART // and so does the other side
+} hivei_fate;
+
+static void hivei_side_write(hive_writer *writer, const hivei_side *side, int64_t now) {
+    hive_write_array(writer, 3);
+    hivei_history_write(writer, &side->history);
+    hive_write_bool(writer, side->stepping);
+    hive_write_int(writer, HIVEI_MAX(now - side->came_at, 0));
+}
+
+static void hivei_side_read(hive_reader *reader, hivei_side *side, int64_t now) {
+    size_t extra = hivei_read_fields(reader, 3);
+    hivei_history_read(reader, &side->history);
+    side->stepping = hive_read_bool(reader);
+    side->came_at = now - (int64_t)hivei_read_bounded(reader, HIVEI_MAX_WORK);
+    hivei_skip_fields(reader, extra);
+}
+
+// A side that is stepping was there before one that is not, however long that has waited.
+static bool hivei_side_came_last(const hivei_side *side, const hivei_side *other) {
+    if (side->stepping != other->stepping) {
+        return other->stepping;
+    }
+    return side->came_at != other->came_at ? side->came_at > other->came_at
+                                           : side->history.hash < other->history.hash;
+}
+
+// Whether it is worth less than the other, whatever work it holds.
+static bool hivei_history_is_outclassed(const hivei_history *history, const hivei_history *other) {
+    bool young = !history->from_file && history->age < (uint64_t)HIVEI_YOUTH;
+    return history->origin != other->origin &&
+           (hivei_history_is_blank(history) || (young && other->from_file));
+}
+
+static bool hivei_side_is_ahead(const hivei_side *side, const hivei_side *other) {
+    const hivei_history *own = &side->history;
+    const hivei_history *theirs = &other->history;
+    if (hivei_history_is_outclassed(own, theirs) || hivei_history_is_outclassed(theirs, own)) {
+        return !hivei_history_is_outclassed(own, theirs);
+    }
+    bool tie = own->work == theirs->work || hivei_history_is_blank(own);
+    return tie ? !hivei_side_came_last(side, other) : own->work > theirs->work;
+}
+
+// A run that began from a file gives way to no other origin. A newcomer with a file is no run yet.
+static bool hivei_side_insists(const hivei_side *side, const hivei_side *other) {
+    return side->history.from_file && side->history.origin != other->history.origin &&
+           (side->stepping || !hivei_side_came_last(side, other));
+}
+
+// What becomes of a side that meets another with a different model.
+static hivei_fate hivei_side_fate(const hivei_side *side, const hivei_side *other) {
+    bool ahead = hivei_side_is_ahead(side, other);
+    if (!(ahead ? hivei_side_insists(other, side) : hivei_side_insists(side, other))) {
+        return ahead ? HIVEI_FATE_GOES_ON : HIVEI_FATE_LOADS;
+    }
+    if (side->stepping && other->stepping) {
+        return HIVEI_FATE_APART;
+    }
+    return ahead ? HIVEI_FATE_LEAVES : HIVEI_FATE_GOES_ON;
+}
+
+// What becomes of a side that was to load the other's model, and could not.
+static hivei_fate hivei_side_fate_without_load(const hivei_side *side, const hivei_side *other) {
+    if (side->stepping && other->stepping) {
+        return HIVEI_FATE_APART;
+    }
+    bool leaves = hivei_history_is_blank(&side->history) || hivei_side_came_last(side, other);
+    return leaves ? HIVEI_FATE_LEAVES : HIVEI_FATE_GOES_ON;
+}
+
+// For a side whose fate is to leave, or to go on apart.
+static hive_status hivei_history_fail_origins(hive_error *error, const hivei_history *own,
+                                              const hivei_history *run) {
+    return hivei_fail(error, HIVE_E_DENIED,
+                      "this peer has %s, but the run has %s; to go on from this peer's model, give "
+                      "it a new name",
+                      hivei_history_text(own).text, hivei_history_text(run).text);
+}
+
+static void hivei_history_warn_apart(const hive_node *node, const hivei_history *own,
+                                     const hivei_history *other) {
+    hivei_log(node, HIVE_LOG_WARNING,
+              "two runs of one name go on apart: this one has %s, and the other %s",
+              hivei_history_text(own).text, hivei_history_text(other).text);
+}
+
+// -- Timing a step --
+
+// A wait for the others counts in full while the node is polled. All other time may be a pause of
+// this peer's own, and counts as a few usual steps at most. Zeroed, it reads 0 until it is started.
+typedef struct {
+    const hive_node *node;
+    int64_t began_at;
+    int64_t waited;
+    bool waiting;
+    int64_t waiting_since; // on the patient clock
+    int64_t last_steps[3];
+    size_t step_count;
+} hivei_stopwatch;
+
+static void hivei_stopwatch_start(hivei_stopwatch *watch, const hive_node *node) {
+    watch->node = node;
+    watch->began_at = node->clock.now;
+    watch->waited = 0;
+    watch->waiting_since = node->patience.now;
+}
+
+static int64_t hivei_stopwatch_waited(const hivei_stopwatch *watch) {
+    return watch->waited + (watch->waiting ? watch->node->patience.now - watch->waiting_since : 0);
+}
+
+static void hivei_stopwatch_set_waiting(hivei_stopwatch *watch, bool waiting) {
+    if (watch->node) {
+        watch->waited = hivei_stopwatch_waited(watch);
+        watch->waiting_since = watch->node->patience.now;
+    }
+    watch->waiting = waiting;
+}
+
+// The lower median of the last three, of which one may have held a pause.
+static int64_t hivei_stopwatch_usual(const hivei_stopwatch *watch) {
+    const int64_t *steps = watch->last_steps;
+    if (watch->step_count == 1) {
+        return steps[0];
+    }
+    int64_t lesser = HIVEI_MIN(steps[0], steps[1]);
+    int64_t greater = HIVEI_MAX(steps[0], steps[1]);
+    return HIVEI_MAX(lesser, HIVEI_MIN(greater, steps[2]));
+}
+
+// With no usual step yet, only the others' times can show a pause. A peer that is alone has none.
+static hivei_step_time hivei_stopwatch_read(const hivei_stopwatch *watch, bool alone) {
+    hivei_step_time time = HIVEI_ZERO;
+    if (watch->node) {
+        int64_t first = alone ? HIVEI_SECOND : HIVEI_LONGEST_STEP;
+        int64_t most = watch->step_count ? HIVEI_PAUSE_STEPS * hivei_stopwatch_usual(watch) : first;
+        time.elapsed = HIVEI_MIN(watch->node->clock.now - watch->began_at, HIVEI_LONGEST_STEP);
+        time.worked = HIVEI_MIN(time.elapsed, hivei_stopwatch_waited(watch) + most);
+    }
+    return time;
+}
+
+// Begins the next step.
+static void hivei_stopwatch_lap(hivei_stopwatch *watch, const hive_node *node) {
+    if (watch->node) {
+        size_t slot = watch->step_count++ % HIVEI_COUNT(watch->last_steps);
+        watch->last_steps[slot] = hivei_stopwatch_read(watch, false).elapsed;
+    }
+    hivei_stopwatch_start(watch, node);
+}
+
+// For a lap whose step was not taken after all.
+static void hivei_stopwatch_put_back(hivei_stopwatch *watch, hivei_step_time time) {
+    watch->began_at -= time.elapsed;
+    watch->waited += time.worked;
+}
+
+// >>label: what a run's checkpoint says of its model, and saves that lose no work
+//
+//   metadata  {"step": step, "hive.run": a binary, "hive.hash": its hash, "metadata": the user's}
+//   hive.run  [name, history, the guard's reference, its lenient rounds]
+//
+// The hash is over hive.run, the user's metadata and the tensors. A file of version 0.1 has in
+// their place "hive.lineage": [step, hash, origin, effort, age in ms, restored]. Its effort is the
+// sum over the steps of their peers squared, times their milliseconds or 1.
+
+enum {
+    HIVEI_MAX_RUN_NAME = 200,
+    HIVEI_LABEL_BYTES = HIVEI_MAX_RUN_NAME + HIVEI_HISTORY_BYTES + 160 // without the user's part
+};
+
+typedef enum {
+    HIVEI_LABEL_NONE, // plain weights
+    HIVEI_LABEL_FIRST_VERSION,
+    HIVEI_LABEL_HASHED
+} hivei_label_kind;
+
+typedef struct {
+    hive_bytes name;
+    hivei_history history;
+    hivei_guard guard;
+    hive_bytes metadata; // the user's
+    bool is_part;        // other peers' files of the same step may hold more tensors
+
+    // Once it is read.
+    hivei_label_kind kind;
+    hive_bytes encoded; // hive.run
+    hive_bytes hash;
+} hivei_label;
+
+// -- Hashing --
+
+// Its name is the one that it has in a file.
+static hivei_digest hivei_label_hash_tensor(const hive_tensor *tensor, size_t index) {
+    char unnamed[24];
+    snprintf(unnamed, sizeof unnamed, "%zu", index);
+    const char *name = tensor->name && *tensor->name ? tensor->name : unnamed;
+    uint8_t dtype = (uint8_t)tensor->dtype;
+    hivei_digest digest;
+    hivei_sha256 hash;
+    hivei_sha256_begin(&hash);
+    hivei_sha256_add(&hash, name, strlen(name) + 1);
+    hivei_sha256_add(&hash, &dtype, 1);
+    hivei_sha256_add(&hash, tensor->data, hivei_data_size(tensor));
+    hivei_sha256_end(&hash, digest.bytes);
+    return digest;
+}
+
+// The tensors count in any order, since other tools write them in their own.
+static hivei_digest hivei_label_hash(hive_bytes encoded, hive_bytes metadata, hive_tensors list) {
+    hivei_digest parts[3] = HIVEI_ZERO;
+    hive_sha256(parts[0].bytes, encoded.data, encoded.size);
+    hive_sha256(parts[1].bytes, metadata.data, metadata.size);
+    for (size_t i = 0; i < list.count; i++) {
+        hivei_digest digest = hivei_label_hash_tensor(&list.tensors[i], i);
+        for (size_t at = 0; at < sizeof digest.bytes; at++) {
+            parts[2].bytes[at] ^= digest.bytes[at];
+        }
+    }
+    hivei_digest digest;
+    hivei_sha256_labelled(digest.bytes, "hive checkpoint", parts, sizeof parts);
+    return digest;
+}
+
+// -- Writing and reading --
+
+// Makes a state of the tensors, with its metadata in `head`. One that is not finite is refused, so
+// that it takes the place of nothing that is.
+static hive_status hivei_label_attach(const hive_node *node, const hivei_label *label,
+                                      hive_tensors list, hivei_buffer *head, hive_bundle *state,
+                                      hive_error *error) {
+    if (hivei_tensors_check_finite(node->simd, list.tensors, list.count, error) != HIVE_OK) {
+        return HIVE_E_NOT_FINITE;
+    }
+    size_t capacity = HIVEI_LABEL_BYTES + label->metadata.size;
+    if (!hivei_buffer_reserve(&node->allocator, head, capacity)) {
+        return hivei_fail_memory(error);
+    }
+    uint8_t buffer[HIVEI_LABEL_BYTES];
+    hive_writer run = hive_writer_make(buffer, sizeof buffer);
+    hive_write_array(&run, 4);
+    hive_write_binary(&run, label->name.data, label->name.size);
+    hivei_history_write(&run, &label->history);
+    hivei_update_size_write(&run, label->guard.reference);
+    hive_write_uint(&run, label->guard.lenient_rounds);
+    hivei_digest hash = hivei_label_hash(hivei_written(&run), label->metadata, list);
+    hive_writer writer = hive_writer_make(head->data, capacity);
+    hive_write_map(&writer, label->metadata.size > 0 ? 4 : 3);
+    hive_write_text(&writer, "step");
+    hive_write_uint(&writer, label->history.step);
+    hive_write_text(&writer, "hive.run");
+    hive_write_binary(&writer, buffer, run.size);
+    hive_write_text(&writer, "hive.hash");
+    hive_write_binary(&writer, hash.bytes, sizeof hash.bytes);
+    if (label->metadata.size > 0) {
+        hive_write_text(&writer, "metadata");
+        hive_write_raw(&writer, label->metadata.data, label->metadata.size);
+    }
+    state->metadata = hivei_written(&writer);
+    state->tensors = list.tensors;
+    state->tensor_count = list.count;
+    return HIVE_OK;
+}
+
+static bool hivei_label_read_run(hivei_label *label) {
+    hive_reader reader = hive_reader_make(label->encoded.data, label->encoded.size);
+    hivei_read_fields(&reader, 4);
+    label->name = hive_read_binary(&reader);
+    hivei_history_read(&reader, &label->history);
+    label->guard.reference = hivei_update_size_read(&reader);
+    label->guard.lenient_rounds = hivei_read_bounded(&reader, HIVEI_GUARD_LENIENT_ROUNDS);
+    return reader.status == HIVE_OK;
+}
+
+static void hivei_label_read_first_version(hive_reader *reader, hivei_label *label) {
+    hivei_history *history = &label->history;
+    size_t extra = hivei_read_fields(reader, 6);
+    history->step = hivei_read_bounded(reader, HIVEI_MAX_COUNT);
+    history->hash = hive_read_uint(reader);
+    history->origin = hive_read_uint(reader);
+    double effort = (double)hivei_read_bounded(reader, HIVEI_MAX_WORK);
+    uint64_t age_ms = hivei_read_bounded(reader, HIVEI_MAX_WORK / HIVEI_MILLISECOND);
+    history->from_file = hive_read_bool(reader);
+    hivei_skip_fields(reader, extra);
+    double work = hivei_root(effort * (double)HIVEI_MAX(age_ms, history->step)) * HIVEI_MILLISECOND;
+    history->work = (uint64_t)HIVEI_MIN(work + 0.5, (double)HIVEI_MAX_WORK);
+    history->age = age_ms * HIVEI_MILLISECOND;
+    if (history->from_file && history->origin == 0) {
+        history->origin = history->hash | 1;
+    }
+}
+
+static void hivei_label_read_field(hive_reader *reader, hivei_label *label) {
+    hive_reader key = *reader;
+    hive_read_raw(reader);
+    hive_bytes name = hive_read_string(&key);
+    if (hivei_bytes_equal(name, hivei_bytes_of_text("hive.run"))) {
+        label->kind = HIVEI_LABEL_HASHED;
+        label->encoded = hive_read_binary(reader);
+    } else if (hivei_bytes_equal(name, hivei_bytes_of_text("hive.hash"))) {
+        label->kind = HIVEI_LABEL_HASHED;
+        label->hash = hive_read_binary(reader);
+    } else if (hivei_bytes_equal(name, hivei_bytes_of_text("hive.lineage"))) {
+        label->kind = HIVEI_LABEL_FIRST_VERSION;
+        hivei_label_read_first_version(reader, label);
+    } else if (hivei_bytes_equal(name, hivei_bytes_of_text("metadata"))) {
+        label->metadata = hive_read_raw(reader);
+    } else {
+        hive_read_raw(reader);
+    }
+}
+
+// False if it is malformed. The label points into the bytes. Its hash is not checked.
+static bool hivei_label_read(hive_bytes metadata, hivei_label *label) {
+    hive_reader reader = hive_reader_make(metadata.data, metadata.size);
+    memset(label, 0, sizeof *label);
+    for (size_t pairs = hive_read_map(&reader); pairs > 0; pairs--) {
+        hivei_label_read_field(&reader, label);
+    }
+    if (label->kind == HIVEI_LABEL_NONE) {
+        label->metadata.size = 0;
+        return true;
+    }
+    return reader.status == HIVE_OK && label->metadata.size <= HIVE_MAX_TRAINER_METADATA_BYTES &&
+           (label->kind == HIVEI_LABEL_FIRST_VERSION || hivei_label_read_run(label));
+}
+
+// -- Loading --
+
+static bool hivei_label_matches(const hivei_label *label, hive_tensors list) {
+    hivei_digest hash = hivei_label_hash(label->encoded, label->metadata, list);
+    return hivei_bytes_equal(label->hash, hivei_bytes(hash.bytes, sizeof hash.bytes));
+}
+
+// A model is known by its history if it has one, so that peers' own copies of it begin one origin.
+static void hivei_label_begin_origin(hivei_label *label, hive_bytes name, hive_tensors list) {
+    hivei_history *history = &label->history;
+    uint64_t step = history->step;
+    hive_bytes known_by = hivei_bytes(&history->hash, sizeof history->hash);
+    list.count = label->kind == HIVEI_LABEL_NONE ? list.count : 0;
+    hivei_digest digest = hivei_label_hash(name, known_by, list);
+    memset(history, 0, sizeof *history);
+    history->step = step;
+    history->first_step = step;
+    history->origin = hivei_load64(digest.bytes) | 1;
+    history->hash = history->origin;
+}
+
+// Loads a file for the run `name`, and says what history its model has there. HIVE_E_NOT_FOUND if
+// there is no path or no file. `file` is zeroed, and must be freed whatever the outcome.
+static hive_status hivei_label_load(const hive_node *node, const char *path, hive_bytes name,
+                                    hivei_parcel *file, hivei_label *label, hive_error *error) {
+    hive_status status = path && *path ? hivei_checkpoint_load(&node->allocator, file, path, error)
+                                       : HIVE_E_NOT_FOUND;
+    if (status != HIVE_OK) {
+        return status;
+    }
+    hive_tensors list = {file->tensors, file->bundle.tensor_count};
+    if (!hivei_label_read(file->bundle.metadata, label) ||
+        (label->kind == HIVEI_LABEL_HASHED && !hivei_label_matches(label, list))) {
+        hive_error cause;
+        hivei_fail(&cause, HIVE_E_FORMAT,
+                   "it does not match its hash, so it is damaged or was edited; `hive average FILE "
+                   "-o NEW --group-size 1` makes plain weights of it");
+        return hivei_checkpoint_fail(error, "load", path, &cause);
+    }
+    bool renamed = label->kind == HIVEI_LABEL_HASHED && !hivei_bytes_equal(label->name, name);
+    if (label->kind == HIVEI_LABEL_NONE || renamed) {
+        hivei_label_begin_origin(label, name, list);
+    }
+    // Starting values that came from nothing are worth no more for having been saved.
+    label->history.from_file = !hivei_history_is_blank(&label->history);
+    if (label->history.from_file && label->guard.reference.norm == 0) {
+        label->guard = hivei_guard_for_trained_model();
+    }
+    return HIVE_OK;
+}
+
+// -- Saving --
+
+typedef struct {
+    const hive_node *node;
+    const hivei_label *label;
+    // Of the file that is there. One that is absent, plain or unreadable records no work.
+    hivei_history file;
+    size_t tensor_count;
+} hivei_saving;
+
+// False means out of memory.
+static bool hivei_saving_peek(hivei_saving *saving, const char *path) {
+    const hive_allocator *allocator = &saving->node->allocator;
+    hivei_parcel file = HIVEI_ZERO;
+    hivei_label label;
+    hive_status status = hivei_checkpoint_open(allocator, &file, path, true, NULL);
+    if (status == HIVE_OK && hivei_label_read(file.bundle.metadata, &label)) {
+        saving->file = label.history;
+        saving->tensor_count = file.bundle.tensor_count;
+    }
+    hivei_parcel_free(allocator, &file);
+    return status != HIVE_E_MEMORY;
+}
+
+// For the log, from a call that doesn't hold the lock.
+HIVEI_PRINTF(2) static void hivei_warn_unlocked(const hive_node *node, const char *format, ...) {
+    hive_error line;
+    va_list arguments;
+    va_start(arguments, format);
+    hivei_format(&line, format, arguments);
+    va_end(arguments);
+    hivei_lock(node);
+    hivei_log(node, HIVE_LOG_WARNING, "%s", line.message);
+    hivei_unlock(node);
+}
+
+// A model that goes beside the file is named by its branch, so that its later saves replace it.
+static int hivei_saving_keep_both(const hivei_saving *saving, hivei_draft *draft,
+                                  bool goes_beside) {
+    const hivei_history *model = &saving->label->history;
+    uint64_t branch = model->branch_count ? model->branches[model->branch_count - 1].id : 0;
+    char beside[HIVEI_MAX_PATH];
+    size_t size = (size_t)snprintf(beside, sizeof beside, "%s.kept-%016llx", draft->target,
+                                   (unsigned long long)(goes_beside ? branch : saving->file.hash));
+    if (size >= sizeof beside) {
+        return ENAMETOOLONG;
+    }
+    int failure =
+        goes_beside ? hivei_draft_aim(draft, beside) : hivei_draft_keep_target(draft, beside);
+    if (!failure) {
+        hivei_warn_unlocked(saving->node,
+                            "the file, of step %llu, holds work that this model lacks, so both are "
+                            "kept: %s is in %s",
+                            (unsigned long long)saving->file.step,
+                            goes_beside ? "this model" : "that file's",
+                            beside + hivei_path_folder_size(beside));
+    }
+    return failure;
+}
+
+// The file is looked at last, since others may save there while the draft is being written.
+static int hivei_saving_place(hivei_draft *draft, hive_bytes head, const hive_bundle *state,
+                              void *user) {
+    hivei_saving *saving = (hivei_saving *)user;
+    const hivei_history *model = &saving->label->history;
+    const hivei_history *file = &saving->file;
+    int failure = hivei_checkpoint_write(draft, head, state);
+    if (failure || !hivei_saving_peek(saving, draft->target)) {
+        return failure ? failure : ENOMEM;
+    }
+    bool is_same_run = file->origin == model->origin && file->work > 0;
+    bool has_more_tensors = saving->label->is_part && saving->tensor_count > state->tensor_count;
+    if (is_same_run && has_more_tensors) {
+        failure = hivei_saving_keep_both(saving, draft, true);
+    } else if (hivei_history_lacks(model, file) > 0) {
+        failure = hivei_saving_keep_both(saving, draft, is_same_run && file->work > model->work);
+    }
+    return failure ? failure : hivei_draft_replace(draft);
+}
+
+// Without the lock.
+static hive_status hivei_label_save(const hive_node *node, const char *path,
+                                    const hivei_label *label, hive_tensors list,
+                                    hive_error *error) {
+    hivei_saving saving = HIVEI_ZERO;
+    saving.node = node;
+    saving.label = label;
+    hivei_buffer head = HIVEI_ZERO;
+    hive_bundle state;
+    hive_status status = hivei_label_attach(node, label, list, &head, &state, error);
+    if (status == HIVE_OK) {
+        status = hivei_checkpoint_draft(&node->allocator, path, &state, hivei_saving_place, &saving,
+                                        error);
+    }
+    hivei_buffer_free(&node->allocator, &head);
+    return status;
+}
+
+// >>progress: the record that each trainer keeps under its run, and the totals of them all
 
 enum {
     HIVEI_PROGRESS_KEY_BYTES = HIVE_MAX_RUN_BYTES + 16,
@@ -29211,94 +30627,6 @@ const hive_run_progress *hive_op_run_progress(const hive_op *op) {
     return known ? &((const hivei_progress *)op)->totals : NULL;
 }
 
-// >>lineage: where a model comes from, and which of two a run should go on with
-//
-//   lineage  [step, hash, origin, effort, age in ms, restored]
-//
-// Peers with the same step and hash hold the same model, but for rounding. When a run has split,
-// effort decides: the time that the steps took, times the square of the peers in them. So a peer
-// that races ahead alone loses to a majority however fast it is, newcomers lose to a veteran
-// however many they are, and a checkpoint loses to the run that went on from it.
-
-#define HIVEI_MAX_EFFORT ((uint64_t)1 << 62)
-// A run that began from nothing gives way to another run's checkpoint for this long.
-#define HIVEI_LINEAGE_YOUTH_MS 60000
-
-typedef struct {
-    uint64_t step;
-    uint64_t hash;   // of the starting values, and then of each committed round's id
-    uint64_t origin; // the hash after the first round, which is random; 0 until then
-    uint64_t effort;
-    uint64_t age_ms;
-    bool restored; // it has come through a checkpoint
-} hivei_lineage;
-
-static void hivei_lineage_write(hive_writer *writer, const hivei_lineage *lineage) {
-    hive_write_array(writer, 6);
-    hive_write_uint(writer, lineage->step);
-    hive_write_uint(writer, lineage->hash);
-    hive_write_uint(writer, lineage->origin);
-    hive_write_uint(writer, lineage->effort);
-    hive_write_uint(writer, lineage->age_ms);
-    hive_write_bool(writer, lineage->restored);
-}
-
-static void hivei_lineage_read(hive_reader *reader, hivei_lineage *lineage) {
-    size_t extra = hivei_read_fields(reader, 6);
-    lineage->step = hivei_read_bounded(reader, HIVEI_MAX_COUNT);
-    lineage->hash = hive_read_uint(reader);
-    lineage->origin = hive_read_uint(reader);
-    lineage->effort = hivei_read_bounded(reader, HIVEI_MAX_EFFORT);
-    lineage->age_ms = hivei_read_bounded(reader, HIVEI_MAX_EFFORT);
-    lineage->restored = hive_read_bool(reader);
-    hivei_skip_fields(reader, extra);
-}
-
-static bool hivei_lineage_equal(const hivei_lineage *left, const hivei_lineage *right) {
-    return left->step == right->step && left->hash == right->hash;
-}
-
-// `peers` is at most HIVEI_MAX_MEMBERS, and `duration_ms` at most HIVEI_MAX_TIMEOUT_MS.
-static void hivei_lineage_credit(hivei_lineage *lineage, size_t peers, uint64_t duration_ms) {
-    uint64_t effort = lineage->effort + (uint64_t)peers * peers * HIVEI_MAX(duration_ms, 1);
-    lineage->effort = HIVEI_MIN(effort, HIVEI_MAX_EFFORT);
-}
-
-static void hivei_lineage_commit(hivei_lineage *lineage, uint64_t round_id, size_t peers,
-                                 uint64_t duration_ms) {
-    lineage->step = HIVEI_MIN(lineage->step + 1, HIVEI_MAX_COUNT);
-    lineage->hash = hivei_mix(hivei_mix(lineage->hash) ^ round_id);
-    lineage->origin = lineage->origin ? lineage->origin : lineage->hash | 1;
-    lineage->age_ms = HIVEI_MIN(lineage->age_ms + duration_ms, HIVEI_MAX_EFFORT);
-    hivei_lineage_credit(lineage, peers, duration_ms);
-}
-
-// Whether it is the same, or looks like a later step of the same run.
-static bool hivei_lineage_follows(const hivei_lineage *later, const hivei_lineage *earlier) {
-    return hivei_lineage_equal(later, earlier) ||
-           (later->origin == earlier->origin && later->step > earlier->step &&
-            later->effort >= earlier->effort);
-}
-
-static bool hivei_lineage_is_young(const hivei_lineage *lineage) {
-    return !lineage->restored && lineage->age_ms < HIVEI_LINEAGE_YOUTH_MS;
-}
-
-// Positive if `left` is the better, negative if `right` is, and 0 if there is no telling.
-static int hivei_lineage_compare(const hivei_lineage *left, const hivei_lineage *right) {
-    bool strangers = left->origin != right->origin || left->origin == 0;
-    if (strangers && left->restored && hivei_lineage_is_young(right)) {
-        return 1;
-    }
-    if (strangers && right->restored && hivei_lineage_is_young(left)) {
-        return -1;
-    }
-    if ((left->step == 0) != (right->step == 0)) {
-        return left->step > 0 ? 1 : -1;
-    }
-    return (left->effort > right->effort) - (left->effort < right->effort);
-}
-
 // >>pace: how much each peer should do toward a step, so that all are ready at the same time
 
 #define HIVEI_LONGEST_PACE ((int64_t)HIVEI_MAX_TIMEOUT_MS * HIVEI_MILLISECOND)
@@ -29420,9 +30748,13 @@ static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal
 // One trainer is the captain. It holds no power over the model: it only sees where each peer is,
 // and says who works, who loads and who is in a round. Any peer can take its place.
 //
-//   report  [serial, phase, lineage, held ms, done, batch, batch time, quiet ms, least peers,
-//            digest, stuck, seat]
-//   order   [kind, serial, quiet ms, hindrance, peers, quota's work, quota's time, held ms, body]
+//   report  [serial, phase, side, step time, was in the last step, done, batch, batch time,
+//            quiet ms, least peers, digest, load, update, sketches, seat]
+//   load    [outcome, percent, ms that are left, ms that the last one took]
+//   update  [size, peak, norm of the other values, the guard's lenient rounds]
+//   order   [kind, serial, quiet ms, group, hindrance, peers, awaited, quota's work, quota's time,
+//            step time, company, the guard's reference, detail, body]
+//   awaited [id, phase, percent]
 //
 // Both are sent on every change and as a heartbeat. A report carries the serial of the last order
 // that it knows, so the captain can tell one that crossed an order.
@@ -29441,54 +30773,104 @@ typedef enum {
     HIVEI_PHASE_SEATED = 3,
     HIVEI_PHASE_LOADING = 4,
     HIVEI_PHASE_CLOSING = 5,
-    HIVEI_PHASE_DONE = 6,
-    HIVEI_PHASE_COUNT = 7
+    HIVEI_PHASE_DONE = 6
 } hivei_phase;
 
+// The body of the last five is [the other model's history, [a holder's contact, ...]].
 typedef enum {
     HIVEI_ORDER_BEAT = 0,
     HIVEI_ORDER_WORK = 1,
-    HIVEI_ORDER_PLAN = 2, // the body is a plan, and the quota is for the step after it
-    HIVEI_ORDER_LOAD = 3, // the body is [the run's lineage, [a holder's contact, ...]]
-    HIVEI_ORDER_FINISH = 4,
-    HIVEI_ORDER_LEAVE = 5
+    // The body is a plan, and the quota is for the step after it. A seat that the guard has refused
+    // has no weight, and as its gather how many times too large its update is.
+    HIVEI_ORDER_PLAN = 2,
+    HIVEI_ORDER_FINISH = 3,
+    HIVEI_ORDER_LOAD = 4,
+    HIVEI_ORDER_CATCH_UP = 5, // a load of all but the optimizer's state
+    HIVEI_ORDER_RELOAD = 6,   // the detail is the parameter that has drifted
+    HIVEI_ORDER_LEAVE = 7,    // the detail is the reason
+    HIVEI_ORDER_PART = 8      // from the other side: into the order's group, under another captain
 } hivei_order_kind;
 
-// Why there can be no step.
+typedef enum {
+    HIVEI_LEAVE_CANNOT_LOAD = 0,
+    HIVEI_LEAVE_CANNOT_BE_LOADED = 1,
+    HIVEI_LEAVE_OTHER_ORIGIN = 2,
+    HIVEI_LEAVE_CANNOT_CATCH_UP = 3
+} hivei_leave_reason;
+
+// Why a peer can take no step.
 typedef enum {
     HIVEI_HINDRANCE_NONE = 0,
     HIVEI_HINDRANCE_TOO_FEW = 1,
     HIVEI_HINDRANCE_NO_REDUCER = 2,
-    HIVEI_HINDRANCE_NO_CAPTAIN = 3
+    HIVEI_HINDRANCE_BACKED_OFF = 3,
+    HIVEI_HINDRANCE_NO_CAPTAIN = 4
 } hivei_hindrance;
 
+// Of the last load since a peer's last step.
+typedef enum {
+    HIVEI_LOAD_NONE = 0,
+    HIVEI_LOAD_COMPLETED = 1,
+    HIVEI_LOAD_GIVEN_UP = 2,
+    HIVEI_LOAD_UNBACKED = 3 // given up, since what came was not what had been claimed
+} hivei_load_outcome;
+
 enum {
-    HIVEI_REPORT_BYTES = 160 + HIVEI_SEAT_BYTES,
-    HIVEI_ORDER_BYTES = 80, // at most, without the body
+    HIVEI_REPORT_BYTES = 224 + HIVEI_SIDE_BYTES + HIVEI_SEAT_BYTES, // at most, without the sketches
+    HIVEI_ORDER_BYTES = 192,                                        // at most, without the body
     HIVEI_CONTACT_BYTES = 56
 };
 
 typedef struct {
+    hivei_load_outcome outcome;
+    unsigned percent;
+    int64_t time_left; // 0 until the rate is known
+    int64_t duration;  // of the last that completed
+} hivei_load_report;
+
+// What a peer has packed for the next round.
+typedef struct {
+    hivei_guard_entry entry;
+    double values_norm; // of the buffers and statistics that go with it
+    hivei_guard guard;  // only its lenient rounds travel
+} hivei_update_report;
+
+typedef struct {
     uint64_t serial;
     hivei_phase phase;
-    hivei_lineage lineage;
-    int64_t held; // how long it has worked on that lineage
+    hivei_side side;
+    hivei_step_time time; // since the last round began
+    bool in_last_step;
     hivei_pace pace;
     int64_t quiet; // how long it may be silent while it computes
     size_t least_peers;
     uint64_t digest; // of its model, while it is closing
-    bool stuck;      // it has given up on loading
+    hivei_load_report load;
+    hivei_update_report update;
+    hive_bytes sketches; // of its parameters, while it is ready or closing
     hivei_seat seat;
 } hivei_report;
+
+// The peer that the others wait for. Its phase is NEW if there is none.
+typedef struct {
+    hive_id id;
+    hivei_phase phase;
+    unsigned percent; // of its load
+} hivei_awaited;
 
 typedef struct {
     uint64_t kind; // one that isn't known is a beat
     uint64_t serial;
     int64_t quiet;
+    uint64_t group; // 0, unless the run has parted from another of its name
     hivei_hindrance hindrance;
     size_t peers;
+    hivei_awaited awaited;
     hivei_quota quota;
-    int64_t held; // for the lineage to be credited with
+    hivei_step_time time; // this and the next two are a plan's, for the history and the guard
+    uint64_t company;
+    hivei_update_size reference;
+    uint64_t detail;
     hive_bytes body;
 } hivei_order;
 
@@ -29516,88 +30898,194 @@ static void hivei_orders_read_contact(hive_reader *reader, hivei_contact *contac
     }
 }
 
-static void hivei_report_write(hive_writer *writer, const hivei_report *report) {
-    hive_write_array(writer, 12);
+// -- Reports --
+
+static void hivei_load_report_write(hive_writer *writer, const hivei_load_report *load) {
+    hive_write_array(writer, 4);
+    hive_write_uint(writer, load->outcome);
+    hive_write_uint(writer, load->percent);
+    hivei_write_duration(writer, load->time_left);
+    hivei_write_duration(writer, load->duration);
+}
+
+static void hivei_load_report_read(hive_reader *reader, hivei_load_report *load) {
+    size_t extra = hivei_read_fields(reader, 4);
+    load->outcome = (hivei_load_outcome)hivei_read_bounded(reader, HIVEI_LOAD_UNBACKED);
+    load->percent = (unsigned)hivei_read_bounded(reader, 100);
+    load->time_left = hivei_read_duration(reader);
+    load->duration = hivei_read_duration(reader);
+    hivei_skip_fields(reader, extra);
+}
+
+static void hivei_update_report_write(hive_writer *writer, const hivei_update_report *update) {
+    hive_write_array(writer, 4);
+    hivei_update_size_write(writer, update->entry.size);
+    hivei_update_size_write(writer, update->entry.peak);
+    hive_write_double(writer, update->values_norm);
+    hive_write_uint(writer, update->guard.lenient_rounds);
+}
+
+static void hivei_update_report_read(hive_reader *reader, hivei_update_report *update) {
+    size_t extra = hivei_read_fields(reader, 4);
+    update->entry.size = hivei_update_size_read(reader);
+    update->entry.peak = hivei_update_size_read(reader);
+    update->values_norm = hivei_read_magnitude(reader);
+    update->guard.lenient_rounds = hivei_read_bounded(reader, HIVEI_GUARD_LENIENT_ROUNDS);
+    hivei_skip_fields(reader, extra);
+}
+
+static void hivei_report_write(hive_writer *writer, const hivei_report *report, int64_t now) {
+    hive_write_array(writer, 15);
     hive_write_uint(writer, report->serial);
     hive_write_uint(writer, report->phase);
-    hivei_lineage_write(writer, &report->lineage);
-    hivei_write_duration(writer, report->held);
+    hivei_side_write(writer, &report->side, now);
+    hivei_step_time_write(writer, report->time);
+    hive_write_bool(writer, report->in_last_step);
     hive_write_uint(writer, report->pace.done);
     hive_write_uint(writer, report->pace.batch);
     hive_write_int(writer, report->pace.batch_time);
     hivei_write_duration(writer, report->quiet);
     hive_write_uint(writer, report->least_peers);
     hive_write_uint(writer, report->digest);
-    hive_write_bool(writer, report->stuck);
+    hivei_load_report_write(writer, &report->load);
+    hivei_update_report_write(writer, &report->update);
+    hive_write_binary(writer, report->sketches.data, report->sketches.size);
     hivei_seat_write(writer, &report->seat);
 }
 
-static bool hivei_report_read(hive_bytes message, hivei_report *report) {
+static bool hivei_report_read(hive_bytes message, hivei_report *report, int64_t now) {
     hive_reader reader = hive_reader_make(message.data, message.size);
-    hivei_read_fields(&reader, 12);
+    hivei_read_fields(&reader, 15);
     report->serial = hive_read_uint(&reader);
     report->phase = (hivei_phase)hivei_read_bounded(&reader, HIVEI_PHASE_DONE);
-    hivei_lineage_read(&reader, &report->lineage);
-    report->held = hivei_read_duration(&reader);
+    hivei_side_read(&reader, &report->side, now);
+    report->time = hivei_step_time_read(&reader);
+    report->in_last_step = hive_read_bool(&reader);
     report->pace.done = hivei_read_bounded(&reader, HIVEI_MAX_COUNT);
     report->pace.batch = hivei_read_bounded(&reader, HIVEI_MAX_COUNT);
     report->pace.batch_time = (int64_t)hivei_read_bounded(&reader, HIVEI_LONGEST_PACE);
     report->quiet = hivei_read_duration(&reader);
     report->least_peers = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
     report->digest = hive_read_uint(&reader);
-    report->stuck = hive_read_bool(&reader);
+    hivei_load_report_read(&reader, &report->load);
+    hivei_update_report_read(&reader, &report->update);
+    report->sketches = hive_read_binary(&reader);
     hivei_seat_read(&reader, &report->seat);
     report->seat.gather = hivei_bytes(NULL, 0);
     return reader.status == HIVE_OK && hivei_seat_receives(&report->seat) &&
            report->seat.weight <= (double)HIVEI_MAX_COUNT;
 }
 
+// -- Orders --
+
+static void hivei_awaited_write(hive_writer *writer, const hivei_awaited *awaited) {
+    hive_write_array(writer, 3);
+    hive_write_binary(writer, &awaited->id, sizeof awaited->id);
+    hive_write_uint(writer, awaited->phase);
+    hive_write_uint(writer, awaited->percent);
+}
+
+static void hivei_awaited_read(hive_reader *reader, hivei_awaited *awaited) {
+    size_t extra = hivei_read_fields(reader, 3);
+    hivei_read_exact(reader, &awaited->id, sizeof awaited->id);
+    awaited->phase = (hivei_phase)hivei_read_bounded(reader, HIVEI_PHASE_DONE);
+    awaited->percent = (unsigned)hivei_read_bounded(reader, 100);
+    hivei_skip_fields(reader, extra);
+}
+
 static void hivei_order_write(hive_writer *writer, const hivei_order *order) {
-    hive_write_array(writer, 9);
+    hive_write_array(writer, 14);
     hive_write_uint(writer, order->kind);
     hive_write_uint(writer, order->serial);
     hivei_write_duration(writer, order->quiet);
+    hive_write_uint(writer, order->group);
     hive_write_uint(writer, order->hindrance);
     hive_write_uint(writer, order->peers);
+    hivei_awaited_write(writer, &order->awaited);
     hive_write_uint(writer, order->quota.work);
     hive_write_int(writer, order->quota.time);
-    hivei_write_duration(writer, order->held);
+    hivei_step_time_write(writer, order->time);
+    hive_write_uint(writer, order->company);
+    hivei_update_size_write(writer, order->reference);
+    hive_write_uint(writer, order->detail);
     hive_write_binary(writer, order->body.data, order->body.size);
 }
 
 static bool hivei_order_read(hive_bytes message, hivei_order *order) {
     hive_reader reader = hive_reader_make(message.data, message.size);
-    hivei_read_fields(&reader, 9);
+    hivei_read_fields(&reader, 14);
     order->kind = hive_read_uint(&reader);
     order->serial = hive_read_uint(&reader);
     order->quiet = hivei_read_duration(&reader);
+    order->group = hive_read_uint(&reader);
     uint64_t hindrance = hive_read_uint(&reader);
     order->hindrance = (hivei_hindrance)HIVEI_MIN(hindrance, (uint64_t)HIVEI_HINDRANCE_NO_CAPTAIN);
     order->peers = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
+    hivei_awaited_read(&reader, &order->awaited);
     order->quota.work = hivei_read_bounded(&reader, HIVEI_MAX_COUNT);
     order->quota.time = (int64_t)hivei_read_bounded(&reader, HIVEI_LONGEST_PACE);
-    order->held = hivei_read_duration(&reader);
+    order->time = hivei_step_time_read(&reader);
+    order->company = hive_read_uint(&reader);
+    order->reference = hivei_update_size_read(&reader);
+    order->detail = hive_read_uint(&reader);
     order->body = hive_read_binary(&reader);
     return reader.status == HIVE_OK;
 }
 
-// >>captain: decides from its mates' reports which model is the run's, and when it takes a step
-//
-// Whenever nobody is in a round, it picks the best lineage and has all others load it. A step
-// waits for every mate that works or loads, so a joiner catches up however fast the run is. When
-// all are ready, it deals one round, or asks for more if their work falls short of the goal.
-//
-// A lineage is only a claim. If it can't be loaded, the smaller side is told to leave the run, so
-// that neither side's model is lost.
+// The body of an order that is about another model.
+typedef struct {
+    hivei_history history;
+    hivei_contact holders[HIVEI_MAX_MEMBERS];
+    size_t holder_count;
+} hivei_other_model;
 
-#define HIVEI_REDEAL_PAUSE (20 * HIVEI_MILLISECOND)
-#define HIVEI_LONGEST_REDEAL_PAUSE HIVEI_SECOND
+static bool hivei_other_model_read(hive_bytes body, hivei_other_model *other) {
+    hive_reader reader = hive_reader_make(body.data, body.size);
+    hivei_read_fields(&reader, 2);
+    hivei_history_read(&reader, &other->history);
+    other->holder_count = hive_read_array(&reader);
+    if (other->holder_count >= HIVEI_MAX_MEMBERS) {
+        return false;
+    }
+    for (size_t i = 0; i < other->holder_count; i++) {
+        hivei_orders_read_contact(&reader, &other->holders[i]);
+    }
+    return reader.status == HIVE_OK;
+}
+
+static hivei_order hivei_order_of(hivei_order_kind kind) {
+    hivei_order order = HIVEI_ZERO;
+    order.kind = kind;
+    return order;
+}
+
+// >>mates: the peers that follow a captain, their reports, and what each has cost the run
+//
+// A peer that makes the others wait and then is lost, as in a crash loop or behind a dead link, is
+// let in again at once the first time. After that the run first steps for several times as long.
+// One that has crashed comes back under any id, so that pause is for all who come next.
+
 #define HIVEI_MERGE_PATIENCE (2 * HIVEI_SECOND)
-#define HIVEI_ASSISTANTS_LISTING_PAUSE HIVEI_SECOND
 
 enum {
-    HIVEI_MAX_MATES = HIVEI_MAX_MEMBERS - 1 // which leaves a seat for an assistant
+    HIVEI_MAX_MATES = HIVEI_MAX_MEMBERS - 1, // which leaves a seat for an assistant
+    HIVEI_REPAID_AFTER = 10                  // times a loss's cost, in which there is no other
 };
+
+// The last words of a call to a captain are [one of these, ...].
+typedef enum {
+    HIVEI_KNOCK_ELSEWHERE = 0,
+    HIVEI_KNOCK_OUTRANKED = 1,
+    HIVEI_KNOCK_DIFFERS = 2,
+    HIVEI_KNOCK_APART = 3,
+    HIVEI_KNOCK_FULL = 4,
+    HIVEI_KNOCK_PUT_OUT = 5
+} hivei_knock_answer;
+
+typedef struct {
+    unsigned losses; // in a row
+    int64_t until;
+} hivei_backoff;
 
 typedef struct hivei_captain hivei_captain;
 
@@ -29607,20 +31095,34 @@ typedef struct {
     hivei_channel *channel; // NULL for this node
     hive_id id;
     hivei_timer silence;
-    hivei_report report;    // with the phase that the last order leads to
-    uint64_t serial;        // of that order
-    hivei_lineage sent_for; // by its last order to load
+    hivei_report report; // with the phase that the last order leads to
+    hivei_buffer sketches;
+    int64_t reported_at;
+    uint64_t serial; // of that order
+    hivei_hindrance hindrance;
     bool reported;
     bool unpaced;   // it came during this step, and has no share of it yet
-    bool dismissed; // it was told to leave
+    bool dismissed; // it was told to leave, or to part
+    bool seated;    // in the last round, whose outcome has yet to be seen
+
+    hivei_history sent_for; // by its last order to load
+    bool has_loaded;        // or tried to, since its last round
+    bool loads_aside;       // the run goes on meanwhile
+    bool awaited;
     bool overdue;   // it has used up the timeout, and is not waited for
+    int64_t waited; // for it, since its last round
+    int64_t joined_at;
+    int64_t joining_cost;
+    hivei_backoff backoff;
 } hivei_mate;
 
-// Times are on the patient clock.
+// Times are on the patient clock, but for those of the sides.
 struct hivei_captain {
     // Set by the owner.
     hive_node *node;
     hive_bytes run;
+    const hive_trainer_config *config;
+    hive_tensors parameters; // for their forms
     hivei_goal goal;
     int64_t timeout;
     int64_t stall_timeout;
@@ -29628,6 +31130,7 @@ struct hivei_captain {
     // A mate has gone. `failure` is NULL if it has left the run.
     void (*dropped)(hivei_captain *captain, const hive_id *id, const hive_error *failure);
     bool established; // no better captain is known, so it may give orders
+    uint64_t group;
 
     hivei_list mates;
     size_t count;
@@ -29636,15 +31139,17 @@ struct hivei_captain {
     hivei_timer pause;
     hivei_buffer body;
     hivei_buffer message;
+    uint64_t company; // drawn as it takes office
 
-    hivei_lineage chosen;
-    hivei_hindrance hindrance;
+    hivei_side chosen;
     size_t holders;
-    int64_t unhurried_at; // when nobody last waited for another
+    hivei_awaited awaited;
+    int64_t counted_at; // the waits
+    hivei_backoff newcomers;
     int64_t step_due_at;
     size_t merged_count; // it waits for as many mates, but only until `deals_after`
     int64_t deals_after;
-    hivei_lineage dealt; // the last round's start
+    hivei_history dealt; // the last round's start
     int64_t dealt_at;
     unsigned redeals;
 
@@ -29653,13 +31158,33 @@ struct hivei_captain {
     hivei_contact assistant; // its port is 0 if there is none
 };
 
-static void hivei_captain_decide(hivei_task *task);
-
 static void hivei_captain_wake(hivei_captain *captain) {
-    hivei_defer(captain->node, &captain->task, hivei_captain_decide);
+    hivei_task_wake(captain->node, &captain->task);
 }
 
-// -- Mates --
+static int64_t hivei_captain_now(const hivei_captain *captain) {
+    return captain->node->patience.now;
+}
+
+static void hivei_captain_back_off(const hivei_captain *captain, hivei_backoff *backoff,
+                                   int64_t cost) {
+    static const int64_t pauses[] = {0, 4, 16};
+    int64_t now = hivei_captain_now(captain);
+    if (now > backoff->until + HIVEI_REPAID_AFTER * cost) {
+        backoff->losses = 0;
+    }
+    backoff->until = now + HIVEI_MIN(pauses[backoff->losses] * cost, captain->timeout);
+    backoff->losses += backoff->losses + 1 < HIVEI_COUNT(pauses);
+}
+
+// What the run has waited for it in vain, if it is lost now.
+static int64_t hivei_mate_cost(const hivei_mate *mate) {
+    const hivei_captain *captain = mate->captain;
+    int64_t round = mate->seated ? hivei_captain_now(captain) - captain->dealt_at : 0;
+    return mate->joining_cost + mate->waited + round;
+}
+
+// -- Orders --
 
 // Gives the order, and notes the phase that it leads to. Out of memory, the next beat tries again.
 static void hivei_mate_order(hivei_mate *mate, hivei_order order, hivei_phase phase) {
@@ -29669,12 +31194,15 @@ static void hivei_mate_order(hivei_mate *mate, hivei_order order, hivei_phase ph
                                                HIVEI_ORDER_BYTES + order.body.size)) {
         return;
     }
+    bool holds = hivei_history_equal(&mate->report.side.history, &captain->chosen.history);
     mate->serial += order.kind != HIVEI_ORDER_BEAT;
     mate->report.phase = phase;
     order.serial = mate->serial;
     order.quiet = captain->own.report.quiet;
-    order.hindrance = captain->established ? captain->hindrance : HIVEI_HINDRANCE_NO_CAPTAIN;
-    order.peers = captain->holders;
+    order.group = order.group ? order.group : captain->group;
+    order.hindrance = captain->established ? mate->hindrance : HIVEI_HINDRANCE_NO_CAPTAIN;
+    order.peers = captain->holders + !holds;
+    order.awaited = captain->awaited;
     if (mate->channel) {
         hive_writer writer = hive_writer_make(message->data, message->capacity);
         hivei_order_write(&writer, &order);
@@ -29684,24 +31212,38 @@ static void hivei_mate_order(hivei_mate *mate, hivei_order order, hivei_phase ph
     }
 }
 
-static hivei_order hivei_order_of(hivei_order_kind kind) {
-    hivei_order order = HIVEI_ZERO;
-    order.kind = kind;
-    return order;
+static void hivei_captain_beat(hivei_captain *captain) {
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        hivei_mate_order(mate, hivei_order_of(HIVEI_ORDER_BEAT), mate->report.phase);
+    }
 }
 
-static void hivei_mate_put_to_work(hivei_mate *mate, hivei_quota quota) {
-    hivei_order order = hivei_order_of(HIVEI_ORDER_WORK);
-    order.quota = quota;
-    hivei_mate_order(mate, order, HIVEI_PHASE_WORKING);
+// A writer over the captain's buffer for bodies, with no room if memory is out.
+static hive_writer hivei_captain_body(hivei_captain *captain) {
+    size_t size = HIVEI_SIDE_BYTES + (captain->count + 1) * (HIVEI_SEAT_BYTES + 16);
+    uint8_t *data = hivei_buffer_reserve(&captain->node->allocator, &captain->body, size);
+    return hive_writer_make(data, data ? size : 0);
 }
+
+// -- Coming and going --
 
 static void hivei_mate_free(hivei_mate *mate) {
     hivei_captain *captain = mate->captain;
     captain->count--;
     hivei_timer_stop(&mate->silence);
     hivei_list_remove(&mate->item);
+    hivei_buffer_free(&captain->node->allocator, &mate->sketches);
     hivei_release(&captain->node->allocator, mate);
+}
+
+static void hivei_mate_lose(hivei_mate *mate) {
+    hivei_captain *captain = mate->captain;
+    int64_t cost = hivei_mate_cost(mate);
+    if (hivei_captain_now(captain) - mate->joined_at < HIVEI_REPAID_AFTER * cost) {
+        hivei_captain_back_off(captain, &captain->newcomers, cost);
+    }
+    hivei_mate_free(mate);
+    hivei_captain_wake(captain);
 }
 
 static void hivei_mate_drop(hivei_mate *mate, const hive_error *failure) {
@@ -29709,22 +31251,22 @@ static void hivei_mate_drop(hivei_mate *mate, const hive_error *failure) {
     hive_id id = mate->id;
     hivei_log(captain->node, HIVE_LOG_INFO, "peer %s has left the run%s%s", hivei_id_text(&id).text,
               failure ? ": " : "", failure ? failure->message : "");
-    hivei_mate_free(mate);
-    hivei_captain_wake(captain);
+    hivei_mate_lose(mate);
     captain->dropped(captain, &id, failure);
 }
 
-static void hivei_mate_expel(hivei_mate *mate, hive_status status, const char *cause) {
-    hive_error failure;
-    hivei_fail(&failure, status, "%s", cause);
-    hivei_call_refuse(mate->channel, status, "%s", cause);
-    hivei_mate_drop(mate, &failure);
+static void hivei_knock_reply(hivei_channel *channel, hivei_knock_answer kind) {
+    const uint8_t answer[] = {0x91, (uint8_t)kind};
+    hivei_call_reply(channel, hivei_bytes(answer, sizeof answer));
 }
 
 static void hivei_mate_fell_silent(hivei_timer *timer) {
     hivei_mate *mate = HIVEI_OWNER(timer, hivei_mate, silence);
+    hive_error failure;
+    hivei_fail(&failure, HIVE_E_PEER_LOST, "it fell silent");
     hivei_channel_doubt_link(mate->channel);
-    hivei_mate_expel(mate, HIVE_E_PEER_LOST, "it fell silent");
+    hivei_knock_reply(mate->channel, HIVEI_KNOCK_PUT_OUT);
+    hivei_mate_drop(mate, &failure);
 }
 
 static void hivei_mate_await(hivei_mate *mate) {
@@ -29733,26 +31275,47 @@ static void hivei_mate_await(hivei_mate *mate) {
                       captain->stall_timeout + mate->report.quiet, hivei_mate_fell_silent);
 }
 
+// Out of memory, the next beat tries again.
 static void hivei_mate_take_report(hivei_mate *mate, const hivei_report *report) {
-    if (report->serial == mate->serial) {
-        mate->report = *report;
-        mate->report.quiet = HIVEI_MIN(report->quiet, mate->captain->timeout);
-        mate->reported = true;
-        mate->overdue &=
-            report->phase == HIVEI_PHASE_WORKING || report->phase == HIVEI_PHASE_LOADING;
-        hivei_captain_wake(mate->captain);
+    hivei_captain *captain = mate->captain;
+    hive_bytes sketches = report->sketches;
+    if (report->serial != mate->serial ||
+        !hivei_buffer_reserve(&captain->node->allocator, &mate->sketches,
+                              captain->parameters.count * sizeof(hivei_sketch))) {
+        return;
     }
+    int64_t came_at = mate->reported ? mate->report.side.came_at : report->side.came_at;
+    hivei_copy(mate->sketches.data, sketches.data, sketches.size);
+    mate->report = *report;
+    mate->report.side.came_at = came_at; // so that the links' delays don't reorder the peers
+    mate->report.sketches = hivei_bytes(mate->sketches.data, sketches.size);
+    mate->report.quiet = HIVEI_MIN(report->quiet, captain->timeout);
+    mate->reported = true;
+    mate->reported_at = hivei_captain_now(captain);
+    mate->overdue &= report->phase == HIVEI_PHASE_WORKING || report->phase == HIVEI_PHASE_LOADING;
+    hivei_captain_wake(captain);
+}
+
+static bool hivei_mate_may_report(const hivei_mate *mate, const hivei_report *report) {
+    bool sketches = report->phase == HIVEI_PHASE_READY || report->phase == HIVEI_PHASE_CLOSING;
+    size_t count = sketches ? mate->captain->parameters.count : 0;
+    return hivei_id_equal(&report->seat.contact.id, &mate->id) &&
+           report->sketches.size == count * sizeof(hivei_sketch);
 }
 
 static void hivei_mate_hear(hivei_channel *channel, hive_bytes message) {
     hivei_mate *mate = (hivei_mate *)channel->owner;
     hivei_report report = HIVEI_ZERO;
-    if (hivei_report_read(message, &report) && hivei_id_equal(&report.seat.contact.id, &mate->id)) {
+    if (hivei_report_read(message, &report, channel->node->clock.now) &&
+        hivei_mate_may_report(mate, &report)) {
         hivei_mate_take_report(mate, &report);
         hivei_mate_await(mate);
-    } else {
-        hivei_mate_expel(mate, HIVE_E_FORMAT, "its report is malformed");
+        return;
     }
+    hive_error failure;
+    hivei_fail(&failure, HIVE_E_FORMAT, "its report is malformed");
+    hivei_call_refuse(channel, failure.status, "%s", failure.message);
+    hivei_mate_drop(mate, &failure);
 }
 
 static void hivei_mate_closed(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
@@ -29767,8 +31330,8 @@ static bool hivei_captain_enrol(hivei_captain *captain, hivei_channel *channel, 
     // A peer that has restarted may come again before its old call is known to be dead.
     HIVEI_EACH (old, &captain->mates, hivei_mate, item) {
         if (old->channel && hivei_id_equal(&old->id, hivei_channel_peer(channel))) {
-            hivei_call_refuse(old->channel, HIVE_E_CANCELLED, "this peer has come again");
-            hivei_mate_free(old);
+            hivei_call_refuse(old->channel, HIVE_E_PEER_LOST, "this peer has come again");
+            hivei_mate_lose(old);
         }
     }
     hivei_mate *mate = HIVEI_NEW(&captain->node->allocator, hivei_mate, 1);
@@ -29777,11 +31340,13 @@ static bool hivei_captain_enrol(hivei_captain *captain, hivei_channel *channel, 
     }
     if (count > 1) {
         captain->merged_count = captain->count + count;
-        captain->deals_after = captain->node->patience.now + HIVEI_MERGE_PATIENCE;
+        captain->deals_after = hivei_captain_now(captain) + HIVEI_MERGE_PATIENCE;
     }
     mate->captain = captain;
     mate->channel = channel;
     mate->id = *hivei_channel_peer(channel);
+    mate->joined_at = hivei_captain_now(captain);
+    mate->backoff = captain->newcomers;
     captain->count++;
     hivei_list_append(&captain->mates, &mate->item);
     hivei_call_hold(channel, &handler, mate);
@@ -29790,53 +31355,93 @@ static bool hivei_captain_enrol(hivei_captain *captain, hivei_channel *channel, 
     return true;
 }
 
-static void hivei_captain_beat(hivei_captain *captain) {
-    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        hivei_mate_order(mate, hivei_order_of(HIVEI_ORDER_BEAT), mate->report.phase);
-    }
-}
-
-// -- Choosing the model --
+// -- Who can take a step --
 
 static bool hivei_mate_stands(const hivei_mate *mate) {
     return mate->report.phase != HIVEI_PHASE_LOADING && !mate->dismissed;
 }
 
-static bool hivei_mate_holds(const hivei_mate *mate, const hivei_lineage *lineage) {
-    return hivei_mate_stands(mate) && hivei_lineage_equal(&mate->report.lineage, lineage);
+static bool hivei_mate_holds(const hivei_mate *mate, const hivei_history *history) {
+    return hivei_mate_stands(mate) && hivei_history_equal(&mate->report.side.history, history);
 }
 
-// A mate's lineage, with credit for a step that several are still working on. Its holders have
-// that much to lose, and they may be a majority that a single peer has just overtaken.
-static hivei_lineage hivei_captain_appraise(const hivei_captain *captain, const hivei_mate *one) {
-    hivei_lineage lineage = one->report.lineage;
-    size_t holders = 0;
-    int64_t held = 0;
+static bool hivei_mate_is_chosen(const hivei_mate *mate) {
+    return hivei_mate_holds(mate, &mate->captain->chosen.history);
+}
+
+static bool hivei_mate_trains(const hivei_mate *mate) {
+    return hivei_mate_is_chosen(mate) && mate->report.phase <= HIVEI_PHASE_READY;
+}
+
+// The largest number of the mates that pass the test, all of whom are content with so many. So a
+// peer's min_peers holds back only that peer.
+static size_t hivei_captain_quorum(const hivei_captain *captain,
+                                   bool (*passes)(const hivei_mate *)) {
+    uint16_t asking_for[HIVEI_MAX_MEMBERS + 1] = HIVEI_ZERO;
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        if (hivei_mate_holds(mate, &lineage)) {
+        asking_for[mate->report.least_peers] += passes(mate);
+    }
+    size_t quorum = 0;
+    size_t content = 0;
+    for (size_t size = 0; size <= captain->count; size++) {
+        content += asking_for[size];
+        quorum = content >= size ? size : quorum;
+    }
+    return quorum;
+}
+
+// >>choice: picks the model that a run goes on with, and settles with the mates that hold another
+//
+// A history is only a claim. If it can't be loaded, whoever came last leaves, and two sides that
+// are both stepping part. So no side's model is lost.
+//
+// With gradients a joiner can catch up only while the run waits. In the local modes it first loads
+// while the run goes on, and the run then waits only for what is shared to be fetched again.
+
+// -- Choosing --
+
+// All who hold a mate's model, with credit for the step that they are working on. They have that
+// much to lose, and they may be a majority that a single peer has just overtaken.
+static hivei_side hivei_mate_side(const hivei_mate *one) {
+    hivei_side side = one->report.side;
+    size_t holders = 0;
+    hivei_step_time time = HIVEI_ZERO;
+    HIVEI_EACH (mate, &one->captain->mates, hivei_mate, item) {
+        const hivei_report *report = &mate->report;
+        if (hivei_mate_holds(mate, &side.history)) {
             holders++;
-            held = HIVEI_MAX(held, mate->report.held);
-            lineage.restored |= mate->report.lineage.restored;
+            time.worked = HIVEI_MAX(time.worked, report->time.worked);
+            time.elapsed = HIVEI_MAX(time.elapsed, report->time.elapsed);
+            side.history.from_file |= report->side.history.from_file;
+            side.stepping |= report->side.stepping;
+            side.came_at = HIVEI_MIN(side.came_at, report->side.came_at);
         }
     }
-    if (holders > 1) {
-        hivei_lineage_credit(&lineage, holders - 1, (uint64_t)(held / HIVEI_MILLISECOND));
-    }
-    return lineage;
+    hivei_history_add_time(&side.history, holders, time);
+    return side;
 }
 
-// A tie goes to the last choice. False if all are loading.
+// Between starting values that came from nothing, the last choice stays, so that nobody loads
+// twice.
+static bool hivei_captain_prefers(const hivei_captain *captain, const hivei_side *side,
+                                  const hivei_side *best) {
+    if (hivei_history_is_blank(&side->history) && hivei_history_is_blank(&best->history)) {
+        return hivei_history_equal(&side->history, &captain->chosen.history);
+    }
+    return hivei_side_fate(side, best) == HIVEI_FATE_GOES_ON;
+}
+
+// False if all are loading.
 static bool hivei_captain_choose(hivei_captain *captain) {
-    hivei_lineage best = HIVEI_ZERO;
+    hivei_side best = HIVEI_ZERO;
     bool found = false;
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        if (!hivei_mate_stands(mate) || (found && hivei_mate_holds(mate, &best))) {
+        if (!hivei_mate_stands(mate) || (found && hivei_mate_holds(mate, &best.history))) {
             continue;
         }
-        hivei_lineage other = hivei_captain_appraise(captain, mate);
-        int order = found ? hivei_lineage_compare(&other, &best) : 1;
-        if (order > 0 || (order == 0 && hivei_lineage_equal(&other, &captain->chosen))) {
-            best = other;
+        hivei_side side = hivei_mate_side(mate);
+        if (!found || hivei_captain_prefers(captain, &side, &best)) {
+            best = side;
         }
         found = true;
     }
@@ -29844,102 +31449,444 @@ static bool hivei_captain_choose(hivei_captain *captain) {
     return found;
 }
 
-// A writer over the captain's buffer for bodies, with no room if memory is out.
-static hive_writer hivei_captain_body(hivei_captain *captain) {
-    size_t size = HIVEI_ORDER_BYTES + (captain->count + 1) * HIVEI_SEAT_BYTES;
-    uint8_t *data = hivei_buffer_reserve(&captain->node->allocator, &captain->body, size);
-    return hive_writer_make(data, data ? size : 0);
-}
+// -- Orders about another model --
 
-static void hivei_captain_send_to_load(hivei_captain *captain, hivei_mate *stray) {
+// Tells a mate of the other model, and who holds it. Out of memory, the next decision tries again.
+static bool hivei_mate_order_about(hivei_mate *told, hivei_order order, const hivei_history *other,
+                                   hivei_phase phase) {
+    hivei_captain *captain = told->captain;
     size_t count = 0;
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        count += hivei_mate_holds(mate, &captain->chosen);
+        count += mate != told && hivei_mate_holds(mate, other);
     }
     hive_writer writer = hivei_captain_body(captain);
     hive_write_array(&writer, 2);
-    hivei_lineage_write(&writer, &captain->chosen);
+    hivei_history_write(&writer, other);
     hive_write_array(&writer, count);
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        if (hivei_mate_holds(mate, &captain->chosen)) {
+        if (mate != told && hivei_mate_holds(mate, other)) {
             hivei_orders_write_contact(&writer, &mate->report.seat.contact);
         }
     }
     if (writer.status == HIVE_OK) {
-        hivei_order order = hivei_order_of(HIVEI_ORDER_LOAD);
         order.body = hivei_written(&writer);
-        stray->sent_for = captain->chosen;
-        hivei_mate_order(stray, order, HIVEI_PHASE_LOADING);
+        hivei_mate_order(told, order, phase);
     }
+    return writer.status == HIVE_OK;
+}
+
+static bool hivei_mate_would_load_aside(const hivei_mate *mate) {
+    return mate->captain->config->mode != HIVE_MODE_GRADIENTS &&
+           mate->report.load.outcome != HIVEI_LOAD_COMPLETED;
+}
+
+static void hivei_mate_send_to_load(hivei_mate *mate, hivei_order order) {
+    const hivei_captain *captain = mate->captain;
+    if (!mate->has_loaded) {
+        mate->has_loaded = true;
+        mate->joined_at = hivei_captain_now(captain);
+        mate->joining_cost = 0;
+        mate->waited = 0;
+    }
+    mate->sent_for = captain->chosen.history;
+    mate->loads_aside = hivei_mate_would_load_aside(mate);
+    mate->report.load.percent = 0;
+    mate->report.load.time_left = 0;
+    hivei_mate_order_about(mate, order, &captain->chosen.history, HIVEI_PHASE_LOADING);
+}
+
+static void hivei_mate_dismiss(hivei_mate *mate, hivei_leave_reason reason,
+                               const hivei_history *run) {
+    hivei_order order = hivei_order_of(HIVEI_ORDER_LEAVE);
+    order.detail = reason;
+    mate->dismissed = hivei_mate_order_about(mate, order, run, HIVEI_PHASE_DONE);
+}
+
+static void hivei_captain_dismiss_chosen(hivei_captain *captain, const hivei_history *run) {
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (hivei_mate_is_chosen(mate)) {
+            hivei_mate_dismiss(mate, HIVEI_LEAVE_CANNOT_BE_LOADED, run);
+        }
+    }
+}
+
+// The captain stays with its own side, and the other forms a new group.
+static void hivei_captain_part(hivei_captain *captain, const hivei_history *stray) {
+    bool strays_itself = hivei_mate_holds(&captain->own, stray);
+    const hivei_history *staying = strays_itself ? stray : &captain->chosen.history;
+    const hivei_history *going = strays_itself ? &captain->chosen.history : stray;
+    hivei_order stay = hivei_order_of(HIVEI_ORDER_PART);
+    hivei_order go = stay;
+    go.group = hivei_random64(captain->node) | 1;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (hivei_mate_holds(mate, going)) {
+            mate->dismissed = hivei_mate_order_about(mate, go, staying, mate->report.phase);
+        } else if (hivei_mate_holds(mate, staying)) {
+            hivei_mate_order_about(mate, stay, going, mate->report.phase);
+        }
+    }
+}
+
+// -- Strays --
+
+static bool hivei_mate_strays(const hivei_mate *mate) {
+    return hivei_mate_stands(mate) && !hivei_mate_is_chosen(mate) &&
+           mate->report.phase != HIVEI_PHASE_DONE;
 }
 
 // One that gave up on an earlier choice has yet to try this one.
-static bool hivei_mate_is_stuck(const hivei_mate *mate) {
-    return mate->report.stuck && hivei_lineage_follows(&mate->captain->chosen, &mate->sent_for);
+static bool hivei_mate_has_given_up(const hivei_mate *mate) {
+    const hivei_history *chosen = &mate->captain->chosen.history;
+    bool follows = chosen->origin == mate->sent_for.origin && !hivei_history_is_blank(chosen) &&
+                   hivei_history_lacks(chosen, &mate->sent_for) == 0;
+    return mate->has_loaded && mate->report.load.outcome >= HIVEI_LOAD_GIVEN_UP &&
+           (follows || hivei_history_equal(chosen, &mate->sent_for));
 }
 
-// Has every stray load, or once all have tried, settles with those that are stuck. Of two sides of
-// one size, one that has trained prevails over a claim. True if the choice must be made again.
-static bool hivei_captain_round_up(hivei_captain *captain) {
-    size_t holders = 0;
-    size_t stuck = 0;
-    bool trained = false;
-    bool loading = false;
-    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        const hivei_report *report = &mate->report;
-        bool holds = hivei_mate_holds(mate, &captain->chosen);
-        bool strays = !holds && hivei_mate_stands(mate) && report->phase != HIVEI_PHASE_DONE;
-        bool gave_up = strays && hivei_mate_is_stuck(mate);
-        if (strays && !gave_up) {
-            hivei_captain_send_to_load(captain, mate);
-        }
-        holders += holds;
-        stuck += gave_up;
-        trained |= gave_up && report->lineage.step > 0;
-        loading |= report->phase == HIVEI_PHASE_LOADING && !mate->overdue;
-    }
-    if (stuck == 0 || loading) {
-        return false;
-    }
-    bool unbacked = stuck + trained > holders;
-    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        bool holds = hivei_mate_holds(mate, &captain->chosen);
-        if (unbacked ? holds : !holds && hivei_mate_stands(mate) && hivei_mate_is_stuck(mate)) {
-            mate->dismissed = true;
-            hivei_mate_order(mate, hivei_order_of(HIVEI_ORDER_LEAVE), HIVEI_PHASE_DONE);
-        }
-    }
-    return unbacked;
+// The run has gone on while it loaded, and would not wait for as long again.
+static bool hivei_mate_is_outrun(const hivei_mate *mate) {
+    const hivei_load_report *load = &mate->report.load;
+    return mate->has_loaded && !mate->loads_aside && load->outcome == HIVEI_LOAD_COMPLETED &&
+           mate->waited + load->duration > mate->captain->timeout;
 }
 
-// -- Dealing --
+// Those who failed with nothing to lose may do better with the model of one that is still trying.
+static bool hivei_captain_awaits_loads(const hivei_captain *captain) {
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        bool tries =
+            mate->report.phase == HIVEI_PHASE_LOADING ||
+            (hivei_mate_strays(mate) && mate->has_loaded && !hivei_mate_has_given_up(mate) &&
+             mate->report.load.outcome != HIVEI_LOAD_COMPLETED);
+        if (tries && !mate->overdue && !hivei_history_is_blank(&mate->report.side.history)) {
+            return true;
+        }
+    }
+    return false;
+}
 
-// The mates in one phase, all of which hold the chosen lineage.
+typedef struct {
+    hivei_fate fate; // GOES_ON says that the chosen side is the one to leave
+    hivei_leave_reason reason;
+} hivei_ruling;
+
+static hivei_ruling hivei_mate_judge(const hivei_mate *stray, const hivei_side *side) {
+    const hivei_side *chosen = &stray->captain->chosen;
+    hivei_ruling ruling = {hivei_side_fate(side, chosen), HIVEI_LEAVE_OTHER_ORIGIN};
+    bool blank = hivei_history_is_blank(&side->history);
+    if (ruling.fate == HIVEI_FATE_GOES_ON && !blank) {
+        // Of three origins, each may prevail over the next.
+        ruling.fate = side->stepping ? HIVEI_FATE_APART : HIVEI_FATE_LEAVES;
+    } else if (ruling.fate == HIVEI_FATE_LEAVES || ruling.fate == HIVEI_FATE_APART) {
+        return ruling;
+    } else if (hivei_mate_has_given_up(stray)) {
+        bool unbacked = stray->report.load.outcome == HIVEI_LOAD_UNBACKED && !chosen->stepping;
+        ruling.fate = unbacked ? HIVEI_FATE_GOES_ON : hivei_side_fate_without_load(side, chosen);
+        ruling.reason = HIVEI_LEAVE_CANNOT_LOAD;
+    } else if (hivei_mate_is_outrun(stray)) {
+        ruling.fate = side->stepping && chosen->stepping ? HIVEI_FATE_APART : HIVEI_FATE_LEAVES;
+        ruling.reason = HIVEI_LEAVE_CANNOT_CATCH_UP;
+    } else {
+        ruling.fate = HIVEI_FATE_LOADS;
+    }
+    return ruling;
+}
+
+static bool hivei_mate_is_backed_off(const hivei_mate *mate) {
+    return hivei_captain_now(mate->captain) < mate->backoff.until;
+}
+
+// Whether it holds the run's model, or would by the next step.
+static bool hivei_mate_may_train(const hivei_mate *mate) {
+    if (mate->report.phase == HIVEI_PHASE_LOADING) {
+        return !mate->loads_aside && !mate->overdue;
+    }
+    return hivei_mate_strays(mate)
+               ? !hivei_mate_is_backed_off(mate) && !hivei_mate_would_load_aside(mate)
+               : hivei_mate_trains(mate);
+}
+
+// A run that can step waits for no load after which the peer could still take no part.
+static void hivei_mate_admit(hivei_mate *stray) {
+    const hivei_captain *captain = stray->captain;
+    bool run_can_step = hivei_captain_quorum(captain, hivei_mate_trains) > 0;
+    bool aside = hivei_mate_would_load_aside(stray);
+    if (run_can_step && hivei_mate_is_backed_off(stray)) {
+        stray->hindrance = HIVEI_HINDRANCE_BACKED_OFF;
+    } else if (run_can_step && !aside &&
+               stray->report.least_peers > hivei_captain_quorum(captain, hivei_mate_may_train)) {
+        stray->hindrance = HIVEI_HINDRANCE_TOO_FEW;
+    } else {
+        bool catches_up = captain->config->mode != HIVE_MODE_GRADIENTS && !aside &&
+                          stray->report.side.history.origin == captain->chosen.history.origin;
+        hivei_mate_send_to_load(
+            stray, hivei_order_of(catches_up ? HIVEI_ORDER_CATCH_UP : HIVEI_ORDER_LOAD));
+    }
+}
+
+// True if a side has gone, so that the choice must be made again.
+static bool hivei_captain_settle_sides(hivei_captain *captain) {
+    bool awaits_loads = hivei_captain_awaits_loads(captain);
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (!hivei_mate_strays(mate)) {
+            continue;
+        }
+        hivei_side side = hivei_mate_side(mate);
+        hivei_ruling ruling = hivei_mate_judge(mate, &side);
+        if (awaits_loads && ruling.reason == HIVEI_LEAVE_CANNOT_LOAD) {
+            continue;
+        }
+        if (ruling.fate == HIVEI_FATE_APART) {
+            hivei_captain_part(captain, &side.history);
+            return true;
+        }
+        if (ruling.fate == HIVEI_FATE_GOES_ON) {
+            hivei_captain_dismiss_chosen(captain, &side.history);
+            return true;
+        }
+    }
+    return false;
+}
+
+static void hivei_captain_settle_strays(hivei_captain *captain) {
+    bool awaits_loads = hivei_captain_awaits_loads(captain);
+    hivei_mate *loaders[HIVEI_MAX_MATES];
+    size_t count = 0;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (!hivei_mate_strays(mate)) {
+            continue;
+        }
+        hivei_side side = hivei_mate_side(mate);
+        hivei_ruling ruling = hivei_mate_judge(mate, &side);
+        bool deferred = awaits_loads && ruling.reason == HIVEI_LEAVE_CANNOT_LOAD;
+        if (ruling.fate == HIVEI_FATE_LOADS) {
+            loaders[count++] = mate;
+        } else if (ruling.fate == HIVEI_FATE_LEAVES && !deferred) {
+            hivei_mate_dismiss(mate, ruling.reason, &captain->chosen.history);
+        }
+    }
+    // Only now, since a side is judged by all who hold its model.
+    for (size_t i = 0; i < count; i++) {
+        hivei_mate_admit(loaders[i]);
+    }
+}
+
+// >>muster: the mates that are ready for a round, less those that have drifted or are refused
+
+// A buffer or a statistic that is this many times the others' spoils its peer's update too.
+#define HIVEI_ABSURD_VALUES 1e6
+
+// All of them hold the chosen model.
 typedef struct {
     hivei_mate *mates[HIVEI_MAX_MATES];
     hivei_pace paces[HIVEI_MAX_MATES];
     hivei_quota quotas[HIVEI_MAX_MATES];
     size_t count;
+    size_t accepted;                  // the first so many; the guard has refused the rest
+    double excesses[HIVEI_MAX_MATES]; // of those
+    hivei_update_size reference;
 } hivei_muster;
 
-static void hivei_captain_muster(const hivei_captain *captain, hivei_phase phase,
-                                 hivei_muster *muster) {
+// Of the mates in a phase whose min_peers is at most `quorum`.
+static void hivei_muster_gather(hivei_muster *muster, const hivei_captain *captain,
+                                hivei_phase phase, size_t quorum) {
     muster->count = 0;
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        if (mate->report.phase == phase && hivei_mate_holds(mate, &captain->chosen)) {
+        if (mate->report.phase == phase && hivei_mate_is_chosen(mate) &&
+            mate->report.least_peers <= quorum) {
             muster->paces[muster->count] = mate->report.pace;
             muster->mates[muster->count++] = mate;
         }
     }
+    muster->accepted = muster->count;
+    memset(&muster->reference, 0, sizeof muster->reference);
 }
 
-static void hivei_captain_divide(hivei_captain *captain, hivei_muster *muster) {
-    hivei_paces_divide(muster->paces, muster->count, captain->goal, muster->quotas);
-    int64_t time = 0;
+// -- Drift --
+
+// The first parameter in which they differ by more than rounding; otherwise the count.
+static size_t hivei_mates_compare(const hivei_mate *left, const hivei_mate *right) {
+    const hivei_captain *captain = left->captain;
+    const hive_trainer_config *config = captain->config;
+    uint64_t steps = config->mode == HIVE_MODE_GRADIENTS ? captain->chosen.history.step : 0;
+    uint64_t unrepaired = config->repair_steps > 0 ? steps % (uint64_t)config->repair_steps : steps;
+    return hivei_sketches_compare(left->sketches.data, right->sketches.data, captain->parameters,
+                                  unrepaired + 1);
+}
+
+// The mate that most agree with, and of several such the one that came first.
+static const hivei_mate *hivei_muster_majority(const hivei_muster *muster) {
+    bool counted[HIVEI_MAX_MATES] = HIVEI_ZERO;
+    const hivei_mate *best = NULL;
+    size_t most = 0;
+    for (size_t left = muster->count; left > most;) {
+        const hivei_mate *first = NULL;
+        for (size_t i = 0; i < muster->count; i++) {
+            const hivei_mate *mate = muster->mates[i];
+            if (!counted[i] && (!first || mate->report.side.came_at < first->report.side.came_at)) {
+                first = mate;
+            }
+        }
+        size_t agreeing = 0;
+        for (size_t i = 0; i < muster->count; i++) {
+            const hivei_mate *mate = muster->mates[i];
+            bool agrees = !counted[i] && (mate == first || hivei_mates_compare(first, mate) ==
+                                                               mate->captain->parameters.count);
+            counted[i] |= agrees;
+            agreeing += agrees;
+        }
+        best = agreeing > most ? first : best;
+        most = HIVEI_MAX(most, agreeing);
+        left -= agreeing;
+    }
+    return most == muster->count ? NULL : best;
+}
+
+// Has the minority load the majority's model. False if all agree.
+static bool hivei_muster_reload_drifted(const hivei_muster *muster) {
+    const hivei_mate *sound = hivei_muster_majority(muster);
+    if (!sound) {
+        return false;
+    }
+    size_t tensors[HIVEI_MAX_MATES];
     for (size_t i = 0; i < muster->count; i++) {
+        hivei_mate *mate = muster->mates[i];
+        size_t count = mate->captain->parameters.count;
+        tensors[i] = mate == sound ? count : hivei_mates_compare(sound, mate);
+        // First for all, so that none of them is named to another as a holder.
+        mate->report.phase = tensors[i] < count ? HIVEI_PHASE_LOADING : mate->report.phase;
+    }
+    for (size_t i = 0; i < muster->count; i++) {
+        if (muster->mates[i]->report.phase == HIVEI_PHASE_LOADING) {
+            hivei_order order = hivei_order_of(HIVEI_ORDER_RELOAD);
+            order.detail = tensors[i];
+            hivei_mate_send_to_load(muster->mates[i], order);
+        }
+    }
+    return true;
+}
+
+// -- The guard --
+
+// Sets the reference, and gives that for the other values. Peers with no samples don't count.
+static hivei_update_size hivei_muster_measure(hivei_muster *muster) {
+    hivei_guard_entry updates[HIVEI_MAX_MATES];
+    hivei_guard_entry values[HIVEI_MAX_MATES] = HIVEI_ZERO;
+    size_t count = 0;
+    for (size_t i = 0; i < muster->count; i++) {
+        const hivei_report *report = &muster->mates[i]->report;
+        if (report->seat.weight > 0) {
+            values[count].size.norm = report->update.values_norm;
+            values[count].size.samples = 1;
+            updates[count++] = report->update.entry;
+        }
+    }
+    if (count == 0) {
+        return values[0].size;
+    }
+    muster->reference = hivei_guard_reference(updates, count);
+    return hivei_guard_reference(values, count);
+}
+
+// How many times too large its update is; 0 if it passes.
+static double hivei_mate_excess(const hivei_mate *mate, hivei_update_size reference,
+                                hivei_update_size usual_values) {
+    const hivei_update_report *update = &mate->report.update;
+    double limit = hivei_guard_limit(&update->guard, mate->captain->config->guard_ratio);
+    double excess = hivei_update_excess(update->entry.size, reference);
+    if (mate->report.seat.weight == 0 || excess > limit) {
+        return mate->report.seat.weight == 0 ? 0 : excess;
+    }
+    hivei_update_size values = {update->values_norm, 1, 0};
+    excess = hivei_update_excess(values, usual_values);
+    return excess > HIVEI_MAX(limit, HIVEI_ABSURD_VALUES) ? excess : 0;
+}
+
+// Moves those whose updates are absurd to the end.
+static void hivei_muster_guard(hivei_muster *muster) {
+    hivei_update_size usual_values = hivei_muster_measure(muster);
+    for (size_t i = muster->count; i-- > 0;) {
+        hivei_mate *mate = muster->mates[i];
+        double excess = hivei_mate_excess(mate, muster->reference, usual_values);
+        if (excess > 0) {
+            size_t last = --muster->accepted;
+            muster->mates[i] = muster->mates[last];
+            muster->paces[i] = muster->paces[last];
+            muster->mates[last] = mate;
+            muster->paces[last] = mate->report.pace;
+            muster->excesses[last] = excess;
+        }
+    }
+}
+
+// -- The plan --
+
+// The least of the times that those who took the last step have seen pass, since the others count
+// one peer's pause as their wait. A ready mate has waited since its report.
+static hivei_step_time hivei_muster_time(const hivei_muster *muster) {
+    bool has_veteran = false;
+    for (size_t i = 0; i < muster->count; i++) {
+        has_veteran |= muster->mates[i]->report.in_last_step;
+    }
+    hivei_step_time least = {HIVEI_LONGEST_STEP, HIVEI_LONGEST_STEP};
+    for (size_t i = 0; i < muster->count; i++) {
+        const hivei_mate *mate = muster->mates[i];
+        int64_t since = hivei_captain_now(mate->captain) - mate->reported_at;
+        if (mate->report.in_last_step == has_veteran) {
+            least.worked = HIVEI_MIN(least.worked, mate->report.time.worked + since);
+            least.elapsed = HIVEI_MIN(least.elapsed, mate->report.time.elapsed + since);
+        }
+    }
+    return least;
+}
+
+static void hivei_muster_write_seats(const hivei_muster *muster, hive_writer *writer) {
+    for (size_t i = 0; i < muster->count; i++) {
+        hivei_seat seat = muster->mates[i]->report.seat;
+        uint8_t buffer[16];
+        hive_writer excess = hive_writer_make(buffer, sizeof buffer);
+        if (i >= muster->accepted) {
+            hive_write_double(&excess, muster->excesses[i]);
+            seat.weight = 0;
+            seat.gather = hivei_written(&excess);
+        }
+        hivei_seat_write(writer, &seat);
+    }
+}
+
+static bool hivei_muster_needs_assistant(const hivei_muster *muster) {
+    bool reduces = muster->count == 1;
+    for (size_t i = 0; i < muster->count; i++) {
+        reduces |= hivei_seat_reduces(&muster->mates[i]->report.seat);
+    }
+    return !reduces;
+}
+
+// >>captain: decides from its mates' reports when the run takes a step, and who is in it
+//
+// Whenever nobody is in a round, it chooses the model, and has all others load it. A step waits for
+// every mate that works or loads, for up to the timeout. When all are ready, it deals one round, or
+// asks for more if their work falls short of the goal.
+
+#define HIVEI_REDEAL_PAUSE (20 * HIVEI_MILLISECOND)
+#define HIVEI_LONGEST_REDEAL_PAUSE HIVEI_SECOND
+#define HIVEI_ASSISTANTS_LISTING_PAUSE HIVEI_SECOND
+
+// -- Dealing --
+
+static void hivei_mate_put_to_work(hivei_mate *mate, hivei_quota quota) {
+    hivei_order order = hivei_order_of(HIVEI_ORDER_WORK);
+    order.quota = quota;
+    hivei_mate_order(mate, order, HIVEI_PHASE_WORKING);
+}
+
+// Among the first `count`.
+static void hivei_captain_divide(hivei_captain *captain, hivei_muster *muster, size_t count) {
+    hivei_paces_divide(muster->paces, count, captain->goal, muster->quotas);
+    int64_t time = 0;
+    for (size_t i = 0; i < count; i++) {
         time = HIVEI_MAX(time, muster->quotas[i].time);
     }
-    captain->step_due_at = captain->node->patience.now + time;
+    captain->step_due_at = hivei_captain_now(captain) + time;
 }
 
 // One that has failed may be listed for a while yet, so each listing picks anew.
@@ -29953,16 +31900,8 @@ static void hivei_captain_listed(hive_op *listing) {
     }
     hivei_op_free(listing);
     captain->listing = NULL;
-    captain->listed_at = captain->node->patience.now;
+    captain->listed_at = hivei_captain_now(captain);
     hivei_captain_wake(captain);
-}
-
-static bool hivei_muster_needs_assistant(const hivei_muster *muster) {
-    bool reduces = muster->count == 1;
-    for (size_t i = 0; i < muster->count; i++) {
-        reduces |= hivei_seat_reduces(&muster->mates[i]->report.seat);
-    }
-    return !reduces;
 }
 
 static bool hivei_captain_find_assistant(hivei_captain *captain) {
@@ -29985,7 +31924,7 @@ static void hivei_captain_resume(hivei_timer *timer) {
 // Rounds that keep failing are dealt ever more slowly.
 static bool hivei_captain_may_deal(hivei_captain *captain) {
     hive_node *node = captain->node;
-    if (!hivei_lineage_equal(&captain->dealt, &captain->chosen)) {
+    if (!hivei_history_equal(&captain->dealt, &captain->chosen.history)) {
         captain->redeals = 0;
     }
     int64_t pause = HIVEI_MIN(captain->redeals * HIVEI_REDEAL_PAUSE, HIVEI_LONGEST_REDEAL_PAUSE);
@@ -29996,57 +31935,83 @@ static bool hivei_captain_may_deal(hivei_captain *captain) {
     return left <= 0;
 }
 
-static void hivei_captain_deal(hivei_captain *captain, hivei_muster *muster, size_t least) {
+static hive_writer hivei_captain_write_plan(hivei_captain *captain, const hivei_muster *muster,
+                                            bool assisted) {
+    int64_t quiet = 0;
+    size_t least = 1;
+    for (size_t i = 0; i < muster->count; i++) {
+        const hivei_report *report = &muster->mates[i]->report;
+        quiet = HIVEI_MAX(quiet, report->quiet);
+        least = report->phase == HIVEI_PHASE_READY ? HIVEI_MAX(least, report->least_peers) : least;
+    }
+    hive_writer writer = hivei_captain_body(captain);
+    hivei_plan_write_head(&writer, hivei_random64(captain->node), 0, least,
+                          captain->stall_timeout + quiet, muster->count + assisted);
+    hivei_muster_write_seats(muster, &writer);
+    if (assisted) {
+        hivei_seat seat = hivei_assistant_seat(&captain->assistant);
+        hivei_seat_write(&writer, &seat);
+    }
+    return writer;
+}
+
+static void hivei_mate_seat(hivei_mate *mate, hivei_order plan) {
+    bool repaid = hivei_captain_now(mate->captain) - mate->joined_at >
+                  HIVEI_REPAID_AFTER * mate->joining_cost;
+    mate->joining_cost = mate->has_loaded ? mate->waited : repaid ? 0 : mate->joining_cost;
+    mate->has_loaded = false;
+    mate->waited = 0;
+    mate->unpaced = false;
+    mate->seated = true;
+    hivei_mate_order(mate, plan, HIVEI_PHASE_SEATED);
+}
+
+static void hivei_captain_deal(hivei_captain *captain, hivei_muster *muster) {
     bool assisted = hivei_muster_needs_assistant(muster);
     if (!hivei_captain_may_deal(captain)) {
         return;
     }
     if (assisted && !hivei_captain_find_assistant(captain)) {
-        captain->hindrance = HIVEI_HINDRANCE_NO_REDUCER;
+        for (size_t i = 0; i < muster->count; i++) {
+            muster->mates[i]->hindrance = HIVEI_HINDRANCE_NO_REDUCER;
+        }
+        return;
+    }
+    hive_writer plan = hivei_captain_write_plan(captain, muster, assisted);
+    if (plan.status != HIVE_OK) {
         return;
     }
     hivei_order order = hivei_order_of(HIVEI_ORDER_PLAN);
-    int64_t quiet = 0;
+    order.time = hivei_muster_time(muster);
+    order.company = captain->company;
+    order.reference = muster->reference;
+    order.body = hivei_written(&plan);
+    captain->dealt = captain->chosen.history;
+    captain->dealt_at = hivei_captain_now(captain);
+    captain->redeals++;
     for (size_t i = 0; i < muster->count; i++) {
-        order.held = HIVEI_MAX(order.held, muster->mates[i]->report.held);
-        quiet = HIVEI_MAX(quiet, muster->mates[i]->report.quiet);
         muster->paces[i].done = 0;
     }
-    hive_writer writer = hivei_captain_body(captain);
-    hivei_plan_write_head(&writer, hivei_random64(captain->node), 0, least,
-                          captain->stall_timeout + quiet, muster->count + assisted);
-    for (size_t i = 0; i < muster->count; i++) {
-        hivei_seat_write(&writer, &muster->mates[i]->report.seat);
-    }
-    if (assisted) {
-        hivei_seat seat = hivei_assistant_seat(&captain->assistant);
-        hivei_seat_write(&writer, &seat);
-    }
-    if (writer.status != HIVE_OK) {
-        return;
-    }
-    captain->dealt = captain->chosen;
-    captain->dealt_at = captain->node->patience.now;
-    captain->redeals++;
-    hivei_captain_divide(captain, muster);
-    order.body = hivei_written(&writer);
+    hivei_captain_divide(captain, muster, muster->count);
     for (size_t i = 0; i < muster->count; i++) {
         order.quota = muster->quotas[i];
-        muster->mates[i]->unpaced = false;
-        hivei_mate_order(muster->mates[i], order, HIVEI_PHASE_SEATED);
+        hivei_mate_seat(muster->mates[i], order);
     }
 }
 
 // Those at their last step average once more if rounding has left them apart, unless others go on.
 static void hivei_captain_close_run(hivei_captain *captain, bool others_go_on) {
     hivei_muster closing;
-    hivei_captain_muster(captain, HIVEI_PHASE_CLOSING, &closing);
+    hivei_muster_gather(&closing, captain, HIVEI_PHASE_CLOSING, SIZE_MAX);
     bool differ = false;
     for (size_t i = 0; i < closing.count; i++) {
         differ |= closing.mates[i]->report.digest != closing.mates[0]->report.digest;
     }
+    if (hivei_muster_reload_drifted(&closing)) {
+        return;
+    }
     if (differ && !others_go_on) {
-        hivei_captain_deal(captain, &closing, 1);
+        hivei_captain_deal(captain, &closing);
         return;
     }
     for (size_t i = 0; i < closing.count; i++) {
@@ -30054,22 +32019,95 @@ static void hivei_captain_close_run(hivei_captain *captain, bool others_go_on) {
     }
 }
 
-static void hivei_captain_step(hivei_captain *captain, size_t least) {
-    hivei_muster ready;
-    hivei_captain_muster(captain, HIVEI_PHASE_READY, &ready);
-    if (ready.count < least) {
-        captain->hindrance = HIVEI_HINDRANCE_TOO_FEW;
-    } else if (hivei_paces_meet_goal(ready.paces, ready.count, captain->goal)) {
-        hivei_captain_deal(captain, &ready, least);
-    } else {
-        hivei_captain_divide(captain, &ready);
-        for (size_t i = 0; i < ready.count; i++) {
-            ready.mates[i]->unpaced = false;
-            if (ready.quotas[i].work > 0) {
-                hivei_mate_put_to_work(ready.mates[i], ready.quotas[i]);
-            }
+static bool hivei_mate_is_ready(const hivei_mate *mate) {
+    return hivei_mate_is_chosen(mate) && mate->report.phase == HIVEI_PHASE_READY;
+}
+
+static void hivei_captain_step(hivei_captain *captain) {
+    size_t quorum = hivei_captain_quorum(captain, hivei_mate_is_ready);
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (hivei_mate_is_ready(mate) && mate->report.least_peers > quorum) {
+            mate->hindrance = HIVEI_HINDRANCE_TOO_FEW;
         }
     }
+    hivei_muster ready;
+    hivei_muster_gather(&ready, captain, HIVEI_PHASE_READY, quorum);
+    if (ready.count == 0 || hivei_muster_reload_drifted(&ready)) {
+        return;
+    }
+    hivei_muster_guard(&ready);
+    if (hivei_paces_meet_goal(ready.paces, ready.accepted, captain->goal)) {
+        hivei_captain_deal(captain, &ready);
+        return;
+    }
+    hivei_captain_divide(captain, &ready, ready.accepted);
+    for (size_t i = 0; i < ready.accepted; i++) {
+        ready.mates[i]->unpaced = false;
+        if (ready.quotas[i].work > 0) {
+            hivei_mate_put_to_work(ready.mates[i], ready.quotas[i]);
+        }
+    }
+}
+
+// -- Waiting --
+
+static void hivei_captain_count_waits(hivei_captain *captain) {
+    int64_t now = hivei_captain_now(captain);
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        mate->waited += mate->awaited ? now - captain->counted_at : 0;
+        mate->awaited = false;
+    }
+    captain->counted_at = now;
+}
+
+// The last step waits for a load that the others don't, since its holders are about to go.
+static bool hivei_mate_holds_up(const hivei_mate *mate, bool closing) {
+    hivei_phase phase = mate->report.phase;
+    bool works = phase == HIVEI_PHASE_WORKING && mate->hindrance == HIVEI_HINDRANCE_NONE;
+    bool loads = phase == HIVEI_PHASE_LOADING && (closing || !mate->loads_aside);
+    return (works || loads) && !mate->dismissed && !mate->overdue;
+}
+
+// The rate of a download is rough, so only one that is well past the timeout is hopeless.
+static void hivei_mate_check_overdue(hivei_mate *mate) {
+    const hivei_captain *captain = mate->captain;
+    bool loads = mate->report.phase == HIVEI_PHASE_LOADING;
+    int64_t time_left = loads ? mate->report.load.time_left * 3 / 4 : 0;
+    mate->overdue = mate->waited + time_left >= captain->timeout;
+    if (mate->overdue) {
+        hivei_log(captain->node, HIVE_LOG_WARNING,
+                  "the run goes on without peer %s, whose %s takes longer than timeout_ms",
+                  hivei_id_text(&mate->id).text, loads ? "download" : "batch");
+    }
+}
+
+static void hivei_captain_name_awaited(hivei_captain *captain, const hivei_mate *mate) {
+    if (captain->awaited.phase != HIVEI_PHASE_LOADING) {
+        captain->awaited.id = mate->id;
+        captain->awaited.phase = mate->report.phase;
+        captain->awaited.percent = mate->report.load.percent;
+    }
+}
+
+// Whether the next round is to wait for a mate that works or loads. Only time in which another is
+// ready counts against that mate.
+static bool hivei_captain_awaits_anyone(hivei_captain *captain, bool closing, bool anyone_waits) {
+    int64_t time_left = INT64_MAX;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (anyone_waits && hivei_mate_holds_up(mate, closing)) {
+            hivei_mate_check_overdue(mate);
+        }
+        if (hivei_mate_holds_up(mate, closing)) {
+            mate->awaited = anyone_waits;
+            time_left = HIVEI_MIN(time_left, captain->timeout - mate->waited);
+            hivei_captain_name_awaited(captain, mate);
+        }
+    }
+    if (anyone_waits && time_left < INT64_MAX) {
+        hivei_timer_start(&captain->node->patience, &captain->pause, time_left,
+                          hivei_captain_resume);
+    }
+    return time_left < INT64_MAX;
 }
 
 // -- Deciding --
@@ -30083,7 +32121,7 @@ static void hivei_captain_occupy(hivei_captain *captain, hivei_mate *mate) {
         hivei_mate_put_to_work(mate, quota);
     } else if (mate->report.phase == HIVEI_PHASE_READY && mate->unpaced) {
         mate->unpaced = false;
-        quota.time = HIVEI_MAX(captain->step_due_at - captain->node->patience.now, 0);
+        quota.time = HIVEI_MAX(captain->step_due_at - hivei_captain_now(captain), 0);
         quota.work =
             HIVEI_MIN(pace->done + hivei_pace_work_in(pace, quota.time), captain->goal.work);
         if (quota.work > pace->done) {
@@ -30092,33 +32130,55 @@ static void hivei_captain_occupy(hivei_captain *captain, hivei_mate *mate) {
     }
 }
 
-// Whether a mate that is still to be waited for works or loads.
-static bool hivei_captain_awaits_anyone(hivei_captain *captain, bool anyone_waits) {
-    int64_t now = captain->node->patience.now;
-    bool late = anyone_waits && now - captain->unhurried_at > captain->timeout;
-    bool awaits = false;
-    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        hivei_phase phase = mate->report.phase;
-        if (!mate->dismissed && (phase == HIVEI_PHASE_WORKING || phase == HIVEI_PHASE_LOADING)) {
-            mate->overdue |= late;
-            awaits |= !mate->overdue;
-        }
-    }
-    if (!awaits || !anyone_waits) {
-        captain->unhurried_at = now;
-    }
-    return awaits;
-}
-
 // Whether every report is in, and no round is under way.
-static bool hivei_captain_sees_all(const hivei_captain *captain) {
+static bool hivei_captain_sees_all(hivei_captain *captain) {
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
         if (!mate->reported || (mate->report.phase == HIVEI_PHASE_SEATED && !mate->dismissed)) {
+            hivei_captain_name_awaited(captain, mate);
             return false;
         }
     }
     return captain->count >= captain->merged_count ||
-           captain->node->patience.now >= captain->deals_after;
+           hivei_captain_now(captain) >= captain->deals_after;
+}
+
+// Whoever the last round went on without has cost the others that round's time.
+static void hivei_captain_review_round(hivei_captain *captain) {
+    bool stepped = !hivei_history_equal(&captain->dealt, &captain->chosen.history);
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (mate->seated && stepped && hivei_mate_holds(mate, &captain->dealt)) {
+            hivei_captain_back_off(captain, &mate->backoff, hivei_mate_cost(mate));
+        }
+        mate->seated = false;
+        mate->hindrance = HIVEI_HINDRANCE_NONE;
+    }
+}
+
+static void hivei_captain_direct(hivei_captain *captain) {
+    size_t quorum = hivei_captain_quorum(captain, hivei_mate_trains);
+    bool closing = false;
+    bool ready = false;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        closing |= hivei_mate_is_chosen(mate) && mate->report.phase == HIVEI_PHASE_CLOSING;
+    }
+    // Those who close no longer train, and the rest may be about to close too.
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (hivei_mate_trains(mate) && mate->report.least_peers > quorum && !closing) {
+            mate->hindrance = HIVEI_HINDRANCE_TOO_FEW;
+        } else if (hivei_mate_trains(mate)) {
+            hivei_captain_occupy(captain, mate);
+            ready |= hivei_mate_is_ready(mate);
+        }
+    }
+    if (hivei_captain_awaits_anyone(captain, closing, closing || ready)) {
+        return;
+    }
+    if (closing) {
+        hivei_captain_close_run(captain, captain->holders > 0);
+    }
+    if (ready) {
+        hivei_captain_step(captain);
+    }
 }
 
 static void hivei_captain_decide(hivei_task *task) {
@@ -30128,51 +32188,32 @@ static void hivei_captain_decide(hivei_task *task) {
         hivei_task_queue(&captain->node->slices, task, hivei_captain_decide);
         return;
     }
+    hivei_captain_count_waits(captain);
+    captain->awaited.phase = HIVEI_PHASE_NEW;
     if (!captain->established || !hivei_captain_sees_all(captain) ||
         !hivei_captain_choose(captain)) {
-        captain->unhurried_at = captain->node->patience.now;
         return;
     }
     captain->merged_count = 0;
-    if (hivei_captain_round_up(captain)) {
+    captain->holders = 0;
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        captain->holders += hivei_mate_trains(mate);
+    }
+    hivei_captain_review_round(captain);
+    if (hivei_captain_settle_sides(captain)) {
         hivei_captain_wake(captain);
         return;
     }
-    size_t counts[HIVEI_PHASE_COUNT] = HIVEI_ZERO;
-    size_t least = 1;
-    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        hivei_phase phase = mate->report.phase;
-        if (hivei_mate_holds(mate, &captain->chosen)) {
-            counts[phase]++;
-            least =
-                phase < HIVEI_PHASE_CLOSING ? HIVEI_MAX(least, mate->report.least_peers) : least;
-        }
-    }
-    size_t ready = counts[HIVEI_PHASE_READY];
-    size_t closing = counts[HIVEI_PHASE_CLOSING];
-    captain->holders = counts[HIVEI_PHASE_NEW] + counts[HIVEI_PHASE_WORKING] + ready;
-    bool too_few = captain->holders > 0 && captain->holders < least;
-    captain->hindrance = too_few ? HIVEI_HINDRANCE_TOO_FEW : HIVEI_HINDRANCE_NONE;
-    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        if (!too_few && hivei_mate_holds(mate, &captain->chosen)) {
-            hivei_captain_occupy(captain, mate);
-        }
-    }
-    if (hivei_captain_awaits_anyone(captain, closing > 0 || (ready > 0 && !too_few))) {
-        return;
-    }
-    if (closing > 0) {
-        hivei_captain_close_run(captain, captain->holders > 0);
-    }
-    if (ready > 0) {
-        hivei_captain_step(captain, least);
-    }
+    hivei_captain_settle_strays(captain);
+    hivei_captain_direct(captain);
 }
 
 // -- Taking office, and leaving it --
 
 // The owner's fields are set. It starts as its own only mate.
 static void hivei_captain_open(hivei_captain *captain) {
+    captain->task.run = hivei_captain_decide;
+    captain->company = hivei_random64(captain->node);
     captain->own.captain = captain;
     captain->own.id = captain->node->identity.id;
     captain->count = 1;
@@ -30189,11 +32230,16 @@ static void hivei_captain_resign(hivei_captain *captain, hive_status status, hiv
         }
     }
     captain->established = false;
+    captain->company = hivei_random64(captain->node);
     captain->own.reported = false;
+    captain->own.seated = false;
+    captain->own.awaited = false;
+    captain->own.has_loaded = false;
     captain->merged_count = 0;
     hivei_task_cancel(&captain->task);
     hivei_timer_stop(&captain->pause);
     hivei_op_clear(&captain->listing);
+    hivei_buffer_free(&captain->node->allocator, &captain->own.sketches);
     hivei_buffer_free(&captain->node->allocator, &captain->body);
     hivei_buffer_free(&captain->node->allocator, &captain->message);
 }
@@ -30202,15 +32248,19 @@ static void hivei_captain_resign(hivei_captain *captain, hive_status status, hiv
 //
 // States: seeking -> leading or following -> seeking. A leader that finds a better one follows it.
 //
-//   knock   [terms' hash, seasoned, mates, contact, has steps]   a call to "hive.team/RUN"
-//   answer  [elsewhere, the captain to knock at], [outranked] or [differs, terms]
+//   knock   [terms' hash, seasoned, mates, contact, standing, group]   a call to "hive.team/RUN"
+//   answer  [elsewhere, the captain to knock at], [differs, terms], [apart, terms], [outranked],
+//           [full] or [put out]
 //   terms   [["mode gradients", ...], layout]
 //
 // Whoever follows nobody knocks at every peer that it knows, from the progress records or its last
 // round. One that outranks it takes it on: the call stays open, and carries orders and reports. One
 // that it outranks knocks back. It leads once each of them has become its mate or failed to answer,
-// and it goes on knocking, so the parts of a run that has split find each other again. Where terms
-// differ, the outranked peer must leave, unless it alone has a model with steps.
+// and it goes on knocking, so the parts of a run that has split find each other again.
+//
+// Where terms differ, the peer with the lower standing must leave, or else the outranked one. Two
+// that are both stepping go on apart if their terms or their groups differ. A group lasts for a few
+// timeouts, after which the sides try again.
 
 #define HIVEI_TEAM_METHOD "hive.team/"
 #define HIVEI_SEEKING_TICK (20 * HIVEI_MILLISECOND)
@@ -30223,14 +32273,24 @@ static void hivei_captain_resign(hivei_captain *captain, hive_status status, hiv
 enum {
     HIVEI_MAX_COLLEAGUES = 1024,
     HIVEI_MAX_KNOCKS = 64,
-    HIVEI_MAX_KNOCK_FAILURES = 16 // after which a peer with no record is forgotten
+    HIVEI_MAX_KNOCK_FAILURES = 16, // after which a peer with no record is forgotten
+    HIVEI_GROUP_TIMEOUTS = 4
 };
 
 typedef enum {
-    HIVEI_KNOCK_ELSEWHERE = 0,
-    HIVEI_KNOCK_OUTRANKED = 1,
-    HIVEI_KNOCK_DIFFERS = 2
-} hivei_knock_answer;
+    HIVEI_STANDING_BLANK = 0,
+    HIVEI_STANDING_HOLDS = 1,
+    HIVEI_STANDING_STEPPING = 2
+} hivei_knock_standing;
+
+typedef struct {
+    uint8_t terms_hash[32];
+    bool seasoned;
+    size_t mates;
+    hivei_contact contact;
+    hivei_knock_standing standing;
+    uint64_t group;
+} hivei_knock;
 
 typedef struct hivei_team hivei_team;
 
@@ -30254,6 +32314,7 @@ struct hivei_team {
     void (*describe)(hivei_team *team, hivei_report *report);
     void (*ordered)(hivei_team *team, const hivei_order *order);
     void (*failed)(hivei_team *team, const hive_error *error); // must not close the team
+    void (*put_out)(hivei_team *team);
 
     hive_node *node;
     hivei_captain captain;
@@ -30265,6 +32326,9 @@ struct hivei_team {
     hivei_colleague *leader; // NULL unless it follows
     bool seasoned;   // it has been established since it last followed, though it may seek again now
     uint64_t serial; // of the last order
+    int64_t group_ends_at;
+    uint64_t times_apart; // for other terms
+    hivei_buffer message;
 
     hive_op *listing;
     bool listing_counts; // it began after this node's record was put, so newcomers can't miss both
@@ -30285,18 +32349,19 @@ static void hivei_team_wake(hivei_team *team) {
 
 // -- Reporting --
 
+// Out of memory, the next beat tries again.
 static void hivei_team_send_report(hivei_task *task) {
     hivei_team *team = HIVEI_OWNER(task, hivei_team, report);
     hivei_report report = HIVEI_ZERO;
     team->describe(team, &report);
     report.serial = team->leader ? team->serial : team->captain.own.serial;
-    if (team->leader) {
-        uint8_t buffer[HIVEI_REPORT_BYTES];
-        hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-        hivei_report_write(&writer, &report);
-        hivei_channel_send(team->leader->call.channel, hivei_written(&writer));
-    } else {
+    size_t capacity = HIVEI_REPORT_BYTES + report.sketches.size;
+    if (!team->leader) {
         hivei_mate_take_report(&team->captain.own, &report);
+    } else if (hivei_buffer_reserve(&team->node->allocator, &team->message, capacity)) {
+        hive_writer writer = hive_writer_make(team->message.data, capacity);
+        hivei_report_write(&writer, &report, team->node->clock.now);
+        hivei_channel_send(team->leader->call.channel, hivei_written(&writer));
     }
 }
 
@@ -30503,6 +32568,26 @@ static void hivei_team_follow(hivei_team *team, hivei_colleague *leader) {
               hivei_id_text(&leader->contact.id).text);
 }
 
+static void hivei_team_stop_following(hivei_team *team) {
+    hivei_order order = hivei_order_of(HIVEI_ORDER_BEAT);
+    hivei_call *call = &team->leader->call;
+    order.hindrance = HIVEI_HINDRANCE_NO_CAPTAIN;
+    hivei_channel_close(call->channel, HIVE_OK, hivei_bytes(NULL, 0));
+    call->channel = NULL;
+    hivei_call_cancel(call);
+    team->leader = NULL;
+    team->ordered(team, &order);
+    hivei_team_report(team);
+    hivei_team_wake(team);
+}
+
+static void hivei_team_enter_group(hivei_team *team, uint64_t group) {
+    if (group != team->captain.group) {
+        team->captain.group = group;
+        team->group_ends_at = team->node->clock.now + HIVEI_GROUP_TIMEOUTS * team->captain.timeout;
+    }
+}
+
 static void hivei_colleague_noted(hivei_call *call, hive_bytes message) {
     hivei_colleague *colleague = HIVEI_OWNER(call, hivei_colleague, call);
     hivei_team *team = colleague->team;
@@ -30520,32 +32605,62 @@ static void hivei_colleague_noted(hivei_call *call, hive_bytes message) {
     }
     hivei_call_extend(call,
                       team->captain.stall_timeout + HIVEI_MIN(order.quiet, team->captain.timeout));
+    bool parts = order.kind == HIVEI_ORDER_PART && order.group != team->captain.group;
+    hivei_team_enter_group(team, order.group);
     team->ordered(team, &order);
+    if (parts) {
+        // So that it finds the others of its side before it takes a step.
+        team->has_listed = false;
+        hivei_team_stop_following(team);
+    }
 }
 
-// False if it is malformed.
+static void hivei_team_turn_elsewhere(hivei_team *team, hive_reader *answer) {
+    hivei_contact contact;
+    hivei_orders_read_contact(answer, &contact);
+    hivei_colleague *captain = answer->status == HIVE_OK ? hivei_team_meet(team, &contact) : NULL;
+    if (captain) {
+        // It comes first, in case more are known than can be knocked at together.
+        hivei_list_remove(&captain->item);
+        hivei_list_append(team->colleagues.next, &captain->item);
+    }
+}
+
+static void hivei_team_stay_apart(hivei_team *team, hive_bytes terms) {
+    if (!hivei_bytes_equal(terms, hivei_buffer_bytes(&team->terms)) &&
+        hivei_is_worth_telling(++team->times_apart)) {
+        hive_error difference;
+        hivei_team_explain(team, terms, &difference);
+        hivei_log(team->node, HIVE_LOG_WARNING, "two runs of one name go on apart: %s",
+                  difference.message);
+    }
+}
+
+// False if the peer is not to be waited for: it is of another run, or its answer is malformed.
 static bool hivei_team_take_answer(hivei_team *team, hive_bytes answer) {
     hive_reader reader = hive_reader_make(answer.data, answer.size);
+    hive_error error;
     hivei_read_fields(&reader, 1);
     uint64_t kind = hive_read_uint(&reader);
-    if (kind == HIVEI_KNOCK_ELSEWHERE) {
-        hivei_contact contact;
-        hivei_orders_read_contact(&reader, &contact);
-        hivei_colleague *captain =
-            reader.status == HIVE_OK ? hivei_team_meet(team, &contact) : NULL;
-        if (captain) {
-            // It comes first, in case more are known than can be knocked at together.
-            hivei_list_remove(&captain->item);
-            hivei_list_append(team->colleagues.next, &captain->item);
-        }
-    } else if (kind == HIVEI_KNOCK_DIFFERS) {
-        hive_error error;
-        hivei_team_explain(team, hive_read_raw(&reader), &error);
-        if (reader.status == HIVE_OK) {
-            team->failed(team, &error);
-        }
+    bool has_terms = kind == HIVEI_KNOCK_DIFFERS || kind == HIVEI_KNOCK_APART;
+    hive_bytes terms = has_terms ? hive_read_raw(&reader) : hivei_bytes(NULL, 0);
+    if (reader.status != HIVE_OK) {
+        return false;
     }
-    return reader.status == HIVE_OK;
+    if (kind == HIVEI_KNOCK_ELSEWHERE) {
+        hivei_team_turn_elsewhere(team, &reader);
+    } else if (kind == HIVEI_KNOCK_DIFFERS) {
+        hivei_team_explain(team, terms, &error);
+        team->failed(team, &error);
+    } else if (kind == HIVEI_KNOCK_APART) {
+        hivei_team_stay_apart(team, terms);
+    } else if (kind == HIVEI_KNOCK_FULL) {
+        hivei_fail(&error, HIVE_E_LIMIT, "the run is full: its limit is %d peers", HIVEI_MAX_MATES);
+        team->failed(team, &error);
+    } else if (kind == HIVEI_KNOCK_PUT_OUT) {
+        team->put_out(team);
+    }
+    return reader.status == HIVE_OK && kind != HIVEI_KNOCK_APART;
 }
 
 static void hivei_colleague_answered(hivei_call *call, const hive_error *failure,
@@ -30554,21 +32669,13 @@ static void hivei_colleague_answered(hivei_call *call, const hive_error *failure
     hivei_team *team = colleague->team;
     hive_status status = failure ? failure->status : HIVE_OK;
     if (team->leader == colleague) {
-        hivei_order order = hivei_order_of(HIVEI_ORDER_BEAT);
-        order.hindrance = HIVEI_HINDRANCE_NO_CAPTAIN;
-        team->leader = NULL;
-        team->ordered(team, &order);
-        hivei_team_report(team);
+        hivei_team_stop_following(team);
         hivei_log(team->node, HIVE_LOG_INFO, "the captain has gone: %s",
-                  failure ? failure->message : "it follows another");
+                  failure ? failure->message : "it follows another, or has put this peer out");
     }
-    if (status == HIVE_E_DENIED && answer.size > 0) {
-        team->failed(team, failure);
-    }
-    // A captain that has put this node out is alive, and memory that ran out says nothing of it.
-    bool alive = failure ? status == HIVE_E_PEER_LOST && answer.size > 0
-                         : hivei_team_take_answer(team, answer);
+    bool alive = !failure && hivei_team_take_answer(team, answer);
     bool left = status == HIVE_E_NOT_FOUND || status == HIVE_E_CLOSED;
+    // Memory that ran out says nothing of the peer.
     hivei_colleague_put_off(colleague, alive || status == HIVE_E_MEMORY ? 0
                                        : left ? (unsigned)HIVEI_MAX_KNOCK_FAILURES
                                               : colleague->failures + 1);
@@ -30576,28 +32683,62 @@ static void hivei_colleague_answered(hivei_call *call, const hive_error *failure
 }
 
 // The higher leads. Between equals, the ids decide.
-static uint64_t hivei_team_rank(bool seasoned, size_t mates, bool reachable) {
-    return (uint64_t)seasoned << 32 | (uint64_t)mates << 1 | reachable;
+static bool hivei_knock_outranks(const hivei_knock *knock, const hivei_knock *other) {
+    uint64_t ranks[2];
+    for (size_t i = 0; i < 2; i++) {
+        const hivei_knock *one = i == 0 ? knock : other;
+        bool reachable = one->contact.address.port != 0;
+        ranks[i] = (uint64_t)one->seasoned << 32 | (uint64_t)one->mates << 1 | reachable;
+    }
+    return ranks[0] != ranks[1] ? ranks[0] > ranks[1]
+                                : hivei_id_compare(&knock->contact.id, &other->contact.id) > 0;
 }
 
-static bool hivei_team_has_steps(hivei_team *team) {
+// A captain stands for its run, though it may have come to it only now.
+static hivei_knock hivei_team_own_knock(hivei_team *team) {
     hivei_report report = HIVEI_ZERO;
+    hivei_knock knock;
     team->describe(team, &report);
-    return report.lineage.step > 0;
+    bool stepping = report.side.stepping || (team->seasoned && team->captain.chosen.stepping);
+    memcpy(knock.terms_hash, team->terms_hash, sizeof knock.terms_hash);
+    knock.seasoned = team->seasoned;
+    knock.mates = team->captain.count;
+    knock.contact = report.seat.contact;
+    knock.standing = stepping                                       ? HIVEI_STANDING_STEPPING
+                     : hivei_history_is_blank(&report.side.history) ? HIVEI_STANDING_BLANK
+                                                                    : HIVEI_STANDING_HOLDS;
+    knock.group = team->captain.group;
+    return knock;
+}
+
+static void hivei_knock_write(hive_writer *writer, const hivei_knock *knock) {
+    hive_write_array(writer, 6);
+    hive_write_binary(writer, knock->terms_hash, sizeof knock->terms_hash);
+    hive_write_bool(writer, knock->seasoned);
+    hive_write_uint(writer, knock->mates);
+    hivei_orders_write_contact(writer, &knock->contact);
+    hive_write_uint(writer, knock->standing);
+    hive_write_uint(writer, knock->group);
+}
+
+static bool hivei_knock_read(hive_bytes request, hivei_knock *knock) {
+    hive_reader reader = hive_reader_make(request.data, request.size);
+    hivei_read_fields(&reader, 6);
+    hivei_read_exact(&reader, knock->terms_hash, sizeof knock->terms_hash);
+    knock->seasoned = hive_read_bool(&reader);
+    knock->mates = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MATES);
+    hivei_orders_read_contact(&reader, &knock->contact);
+    knock->standing = (hivei_knock_standing)hivei_read_bounded(&reader, HIVEI_STANDING_STEPPING);
+    knock->group = hive_read_uint(&reader);
+    return reader.status == HIVE_OK;
 }
 
 static void hivei_team_knock(hivei_team *team, hivei_colleague *colleague) {
     hive_node *node = team->node;
-    hivei_contact own = {node->identity.id, node->address};
-    own.address.port = node->client ? 0 : own.address.port;
+    hivei_knock knock = hivei_team_own_knock(team);
     uint8_t buffer[64 + HIVEI_CONTACT_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-    hive_write_array(&writer, 5);
-    hive_write_binary(&writer, team->terms_hash, sizeof team->terms_hash);
-    hive_write_bool(&writer, team->seasoned);
-    hive_write_uint(&writer, team->captain.count);
-    hivei_orders_write_contact(&writer, &own);
-    hive_write_bool(&writer, hivei_team_has_steps(team));
+    hivei_knock_write(&writer, &knock);
     colleague->call.noted = hivei_colleague_noted;
     int64_t timeout = team->captain.stall_timeout + team->captain.own.report.quiet;
     if (hivei_call_start(node, &colleague->call, &colleague->contact, team->name.text,
@@ -30616,6 +32757,9 @@ static void hivei_team_search(hivei_task *task) {
     hive_node *node = team->node;
     if (team->leader) {
         return;
+    }
+    if (node->clock.now > team->group_ends_at) {
+        team->captain.group = 0;
     }
     size_t knocks = 0;
     bool waits = !team->has_listed;
@@ -30641,15 +32785,13 @@ static void hivei_team_search(hivei_task *task) {
 
 // -- Being knocked at --
 
-static void hivei_team_turn_away(hivei_team *team, hivei_channel *channel,
-                                 hivei_knock_answer kind) {
+static void hivei_team_reply_with_terms(hivei_team *team, hivei_channel *channel,
+                                        hivei_knock_answer kind) {
     const hive_allocator *allocator = &team->node->allocator;
-    const uint8_t head[] = {kind == HIVEI_KNOCK_DIFFERS ? (uint8_t)0x92 : (uint8_t)0x91,
-                            (uint8_t)kind};
+    const uint8_t head[] = {0x92, (uint8_t)kind};
     hivei_buffer answer = HIVEI_ZERO;
     if (hivei_buffer_append(allocator, &answer, head, sizeof head) &&
-        (kind != HIVEI_KNOCK_DIFFERS ||
-         hivei_buffer_append(allocator, &answer, team->terms.data, team->terms.size))) {
+        hivei_buffer_append(allocator, &answer, team->terms.data, team->terms.size)) {
         hivei_call_reply(channel, hivei_buffer_bytes(&answer));
     } else {
         hivei_call_refuse(channel, HIVE_E_MEMORY, "out of memory");
@@ -30657,46 +32799,50 @@ static void hivei_team_turn_away(hivei_team *team, hivei_channel *channel,
     hivei_buffer_free(allocator, &answer);
 }
 
-static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_bytes request) {
-    hivei_team *team = HIVEI_OWNER(method, hivei_team, method);
-    hivei_captain *captain = &team->captain;
-    uint8_t terms_hash[32];
-    hivei_contact contact;
-    hive_reader reader = hive_reader_make(request.data, request.size);
-    hivei_read_fields(&reader, 5);
-    hivei_read_exact(&reader, terms_hash, sizeof terms_hash);
-    bool seasoned = hive_read_bool(&reader);
-    size_t mates = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MATES);
-    hivei_orders_read_contact(&reader, &contact);
-    bool has_steps = hive_read_bool(&reader);
-    if (reader.status != HIVE_OK || !hivei_id_equal(&contact.id, hivei_channel_peer(channel))) {
-        hivei_call_refuse(channel, HIVE_E_FORMAT, "the knock is malformed");
-        return;
-    }
-    if (team->leader) {
-        uint8_t buffer[HIVEI_CONTACT_BYTES + 2];
-        hivei_call_reply(channel, hivei_team_elsewhere(team, buffer));
-        return;
-    }
-    uint64_t own_rank = hivei_team_rank(team->seasoned, captain->count, !team->node->client);
-    uint64_t rank = hivei_team_rank(seasoned, mates, contact.address.port != 0);
-    hivei_colleague *colleague = hivei_team_greet(team, &contact);
+static bool hivei_knocks_differ(const hivei_knock *left, const hivei_knock *right) {
+    return memcmp(left->terms_hash, right->terms_hash, sizeof left->terms_hash) != 0;
+}
+
+// It follows nobody.
+static void hivei_team_consider(hivei_team *team, hivei_channel *channel, const hivei_knock *knock,
+                                const hivei_knock *own) {
+    hivei_colleague *colleague = hivei_team_greet(team, &knock->contact);
     hivei_team_wake(team);
-    bool differs = memcmp(terms_hash, team->terms_hash, sizeof terms_hash) != 0;
-    bool higher =
-        rank != own_rank ? rank > own_rank : hivei_id_compare(&contact.id, &captain->own.id) > 0;
-    if (differs && has_steps != hivei_team_has_steps(team) ? has_steps : higher) {
-        hivei_team_turn_away(team, channel, HIVEI_KNOCK_OUTRANKED);
+    bool differs = hivei_knocks_differ(knock, own);
+    bool higher = differs && knock->standing != own->standing ? knock->standing > own->standing
+                                                              : hivei_knock_outranks(knock, own);
+    if (higher) {
+        hivei_knock_reply(channel, HIVEI_KNOCK_OUTRANKED);
     } else if (differs) {
-        hivei_team_turn_away(team, channel, HIVEI_KNOCK_DIFFERS);
-    } else if (captain->count == HIVEI_MAX_MATES) {
-        hivei_call_refuse(channel, HIVE_E_DENIED, "the run is at its limit of %d peers",
-                          HIVEI_MAX_MATES);
-    } else if (colleague && hivei_captain_enrol(captain, channel, seasoned ? mates : 1)) {
+        hivei_team_reply_with_terms(team, channel, HIVEI_KNOCK_DIFFERS);
+    } else if (team->captain.count == HIVEI_MAX_MATES && !(colleague && colleague->is_mate)) {
+        hivei_knock_reply(channel, HIVEI_KNOCK_FULL);
+    } else if (colleague &&
+               hivei_captain_enrol(&team->captain, channel, knock->seasoned ? knock->mates : 1)) {
         colleague->is_mate = true;
         hivei_call_cancel(&colleague->call);
     } else {
         hivei_call_refuse(channel, HIVE_E_MEMORY, "out of memory");
+    }
+}
+
+static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    hivei_team *team = HIVEI_OWNER(method, hivei_team, method);
+    hivei_knock knock;
+    if (!hivei_knock_read(request, &knock) ||
+        !hivei_id_equal(&knock.contact.id, hivei_channel_peer(channel))) {
+        hivei_call_refuse(channel, HIVE_E_FORMAT, "the knock is malformed");
+        return;
+    }
+    hivei_knock own = hivei_team_own_knock(team);
+    bool both_step = knock.standing == own.standing && own.standing == HIVEI_STANDING_STEPPING;
+    if (both_step && (knock.group != own.group || hivei_knocks_differ(&knock, &own))) {
+        hivei_team_reply_with_terms(team, channel, HIVEI_KNOCK_APART);
+    } else if (team->leader) {
+        uint8_t buffer[HIVEI_CONTACT_BYTES + 2];
+        hivei_call_reply(channel, hivei_team_elsewhere(team, buffer));
+    } else {
+        hivei_team_consider(team, channel, &knock, &own);
     }
 }
 
@@ -30760,6 +32906,7 @@ static void hivei_team_close(hivei_team *team) {
         hivei_colleague_forget(colleague);
     }
     hivei_table_free(&team->node->allocator, &team->by_id);
+    hivei_buffer_free(&team->node->allocator, &team->message);
     hivei_op_free(team->listing);
     hivei_list_remove(&team->method.item);
     hivei_task_cancel(&team->search);
@@ -30772,11 +32919,7 @@ static void hivei_team_close(hivei_team *team) {
 
 // >>replica: a trainer's copy of the model, as the user holds it and as joiners and files get it
 //
-//   metadata  {"step": step, "hive.lineage": lineage, "metadata": the user's, if there is any}
-//
 // Only the thread that calls the trainer comes here, so nothing here needs the node's lock.
-
-#define HIVEI_LINEAGE_KEY "hive.lineage"
 
 // In the order in which a replica lists its tensors. All but the gradients are its state.
 typedef enum {
@@ -30790,20 +32933,22 @@ typedef enum {
 } hivei_use;
 
 enum {
-    HIVEI_REPLICA_HEAD_BYTES = 128, // at most, without the user's metadata
-    HIVEI_REPLICA_NAME_BYTES = 40   // at most, without the user's name
+    HIVEI_REPLICA_NAME_BYTES = 40 // at most, without the user's name
 };
 
 // Zeroed, it can be freed.
 typedef struct {
+    const hive_node *node;
     const hive_allocator *allocator;
     hive_simd simd;
+    hive_bytes run;
     hivei_parcel forms; // the data is the user's, but for the outer momentum
     size_t starts[HIVEI_USE_COUNT + 1];
     // The last step's values of the float buffers, and in the local modes of the parameters.
     void **anchors;
     hive_tensor *state;    // has the parameters' anchors in their place
-    hivei_lineage lineage; // of what the tensors hold
+    hivei_history history; // of what the tensors hold
+    hivei_guard guard;
     hivei_buffer metadata;
     hivei_buffer head;
 } hivei_replica;
@@ -30864,107 +33009,122 @@ static void hivei_replica_copy_anchors(hivei_replica *replica, hivei_use use, bo
 
 // -- Giving the state --
 
-// The bundle lasts until the next call. False means out of memory.
-static bool hivei_replica_state(hivei_replica *replica, hive_bundle *state) {
-    const hivei_buffer *metadata = &replica->metadata;
-    size_t capacity = HIVEI_REPLICA_HEAD_BYTES + metadata->size;
-    if (!hivei_buffer_reserve(replica->allocator, &replica->head, capacity)) {
-        return false;
-    }
-    hive_writer writer = hive_writer_make(replica->head.data, capacity);
-    hive_write_map(&writer, metadata->size > 0 ? 3 : 2);
-    hive_write_text(&writer, "step");
-    hive_write_uint(&writer, replica->lineage.step);
-    hive_write_text(&writer, HIVEI_LINEAGE_KEY);
-    hivei_lineage_write(&writer, &replica->lineage);
-    if (metadata->size > 0) {
-        hive_write_text(&writer, "metadata");
-        hive_write_raw(&writer, metadata->data, metadata->size);
-    }
-    state->metadata = hivei_written(&writer);
-    state->tensors = replica->state;
-    state->tensor_count = replica->starts[HIVEI_USE_GRADIENT];
-    return true;
+static hive_tensors hivei_replica_state(const hivei_replica *replica) {
+    hive_tensors state = {replica->state, replica->starts[HIVEI_USE_GRADIENT]};
+    return state;
+}
+
+// As all peers are to hold them: in the local modes, the last step's.
+static hive_tensors hivei_replica_shared_parameters(const hivei_replica *replica) {
+    hive_tensors parameters = {replica->state, replica->starts[HIVEI_USE_BUFFER]};
+    return parameters;
+}
+
+static hivei_label hivei_replica_label(const hivei_replica *replica) {
+    hivei_label label = HIVEI_ZERO;
+    label.name = replica->run;
+    label.history = replica->history;
+    label.guard = replica->guard;
+    label.metadata = hivei_buffer_bytes(&replica->metadata);
+    return label;
 }
 
 // -- Taking a state --
 
+// A bundle, of which the tensors of some uses are taken.
 typedef struct {
-    bool has_lineage; // otherwise no trainer wrote it, and it has only starting values
-    hivei_lineage lineage;
-    hive_bytes metadata;
-} hivei_replica_head;
+    const hive_bundle *bundle;
+    const hive_tensor **sorted;
+    const hivei_label *label;
+    bool keeps_optimizer; // the replica's own state of it
+} hivei_replica_source;
 
-static hive_status hivei_replica_read_head(hive_bytes bytes, hivei_replica_head *head,
-                                           hive_error *error) {
-    hive_reader reader = hive_reader_make(bytes.data, bytes.size);
-    hive_bytes metadata = HIVEI_ZERO;
-    memset(head, 0, sizeof *head);
-    for (size_t pairs = hive_read_map(&reader); pairs > 0; pairs--) {
-        hive_reader key = reader;
-        hive_read_raw(&reader);
-        hive_bytes name = hive_read_string(&key);
-        if (hivei_bytes_equal(name, hivei_bytes_of_text(HIVEI_LINEAGE_KEY))) {
-            head->has_lineage = true;
-            hivei_lineage_read(&reader, &head->lineage);
-        } else if (hivei_bytes_equal(name, hivei_bytes_of_text("metadata"))) {
-            metadata = hive_read_raw(&reader);
-        } else {
-            hive_read_raw(&reader);
-        }
+static bool hivei_replica_takes(const hivei_replica *replica, const hivei_replica_source *source,
+                                size_t index) {
+    hivei_use use = hivei_replica_use(replica, index);
+    if (source->label->kind == HIVEI_LABEL_NONE) {
+        return use <= HIVEI_USE_BUFFER;
     }
-    if (!head->has_lineage) {
-        return HIVE_OK;
-    }
-    head->metadata = metadata;
-    bool valid = reader.status == HIVE_OK && metadata.size <= HIVE_MAX_TRAINER_METADATA_BYTES;
-    return valid ? HIVE_OK : hivei_fail(error, HIVE_E_FORMAT, "its step or metadata is malformed");
+    return use != HIVEI_USE_OPTIMIZER || !source->keeps_optimizer;
 }
 
-// Whether the bundle fits the first `count` tensors. What makes the model must be finite too.
-static hive_status hivei_replica_check_model(const hivei_replica *replica,
-                                             const hive_bundle *bundle, size_t count,
-                                             hive_error *error) {
-    const hive_tensor **sorted =
-        hivei_tensors_sort(replica->allocator, bundle->tensors, bundle->tensor_count);
-    hive_status status = sorted ? HIVE_OK : hivei_fail_memory(error);
-    for (size_t i = 0; i < count && status == HIVE_OK; i++) {
-        const hive_tensor *own = &replica->state[i];
-        const hive_tensor *source = hivei_bundle_source(bundle, sorted, own, i);
-        status = hivei_tensor_check_fits(own, i, source, error);
-        hivei_use use = hivei_replica_use(replica, i);
-        bool shapes_model = use <= HIVEI_USE_BUFFER || use == HIVEI_USE_MOMENTUM;
-        if (status == HIVE_OK && shapes_model &&
-            hivei_tensors_check_finite(replica->simd, source, 1, NULL)) {
-            status = hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
-                                hivei_tensor_label(i, hivei_bytes_of_text(own->name)).text);
+// Version 0.1 saved optimizer state that had overflowed, which froze its parameters for good.
+static void hivei_replica_zero_overflows(const hivei_replica *replica, const hive_tensor *tensor) {
+    size_t size = hive_dtype_size(tensor->dtype);
+    for (size_t i = 0; i < tensor->count; i++) {
+        uint8_t *element = (uint8_t *)tensor->data + i * size;
+        if (!hivei_all_finite(replica->simd, tensor->dtype, element, 1)) {
+            memset(element, 0, size);
         }
     }
-    hivei_release(replica->allocator, sorted);
-    return status;
+    hivei_warn_unlocked(replica->node,
+                        "in the file, \"%s\" holds a NaN or an infinity, which is loaded as 0",
+                        tensor->name);
+}
+
+// A file of gradient mode has no outer momentum, which then starts at zero.
+static hive_status hivei_replica_check_tensor(const hivei_replica *replica,
+                                              const hivei_replica_source *source, size_t index,
+                                              hive_error *error) {
+    const hive_tensor *own = &replica->state[index];
+    const hive_tensor *given = hivei_bundle_source(source->bundle, source->sorted, own, index);
+    hivei_use use = hivei_replica_use(replica, index);
+    if (!given && use == HIVEI_USE_MOMENTUM) {
+        return HIVE_OK;
+    }
+    hive_status status = hivei_tensor_check_fits(own, index, given, error);
+    if (status != HIVE_OK || hivei_tensors_check_finite(replica->simd, given, 1, NULL) == HIVE_OK) {
+        return status;
+    }
+    if (source->label->kind == HIVEI_LABEL_FIRST_VERSION &&
+        (use == HIVEI_USE_OPTIMIZER || use == HIVEI_USE_STATISTIC)) {
+        hivei_replica_zero_overflows(replica, given);
+        return HIVE_OK;
+    }
+    return hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
+                      hivei_tensor_label(index, hivei_bytes_of_text(own->name)).text);
+}
+
+static void hivei_replica_copy_tensors(hivei_replica *replica, const hivei_replica_source *source) {
+    for (size_t i = 0; i < replica->starts[HIVEI_USE_GRADIENT]; i++) {
+        const hive_tensor *own = &replica->state[i];
+        const hive_tensor *given = hivei_bundle_source(source->bundle, source->sorted, own, i);
+        if (given && hivei_replica_takes(replica, source, i)) {
+            hivei_copy(own->data, given->data, hivei_data_size(own));
+        } else if (hivei_replica_use(replica, i) == HIVEI_USE_MOMENTUM) {
+            memset(own->data, 0, hivei_data_size(own));
+        }
+    }
+    hivei_replica_copy_anchors(replica, HIVEI_USE_PARAMETER, true);
+    hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, false);
 }
 
 // Takes all of it, or changes nothing.
 static hive_status hivei_replica_load(hivei_replica *replica, const hive_bundle *bundle,
-                                      const hivei_replica_head *head, hive_error *error) {
-    size_t count = replica->starts[head->has_lineage ? HIVEI_USE_GRADIENT : HIVEI_USE_OPTIMIZER];
+                                      const hivei_label *label, bool keeps_optimizer,
+                                      hive_error *error) {
+    hivei_replica_source source = {bundle, NULL, label, keeps_optimizer};
     hivei_buffer metadata = HIVEI_ZERO;
-    hive_status status = hivei_replica_check_model(replica, bundle, count, error);
-    if (status == HIVE_OK && head->metadata.size > 0 &&
-        !hivei_buffer_append(replica->allocator, &metadata, head->metadata.data,
-                             head->metadata.size)) {
+    source.sorted = hivei_tensors_sort(replica->allocator, bundle->tensors, bundle->tensor_count);
+    hive_status status = source.sorted ? HIVE_OK : hivei_fail_memory(error);
+    for (size_t i = 0; i < replica->starts[HIVEI_USE_GRADIENT] && status == HIVE_OK; i++) {
+        if (hivei_replica_takes(replica, &source, i)) {
+            status = hivei_replica_check_tensor(replica, &source, i, error);
+        }
+    }
+    if (status == HIVE_OK && label->metadata.size > 0 &&
+        !hivei_buffer_append(replica->allocator, &metadata, label->metadata.data,
+                             label->metadata.size)) {
         status = hivei_fail_memory(error);
     }
     if (status == HIVE_OK) {
-        status = hivei_bundle_read(replica->allocator, bundle, replica->state, count, error);
-    }
-    hivei_buffer_free(replica->allocator, status == HIVE_OK ? &replica->metadata : &metadata);
-    if (status == HIVE_OK) {
+        hivei_replica_copy_tensors(replica, &source);
+        hivei_buffer_free(replica->allocator, &replica->metadata);
         replica->metadata = metadata;
-        replica->lineage = head->lineage;
-        hivei_replica_copy_anchors(replica, HIVEI_USE_PARAMETER, true);
-        hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, false);
+        replica->history = label->history;
+        replica->guard = label->guard;
     }
+    hivei_release(replica->allocator, source.sorted);
     return status;
 }
 
@@ -30972,25 +33132,19 @@ static hive_status hivei_replica_load(hivei_replica *replica, const hive_bundle 
 static hive_status hivei_replica_start(hivei_replica *replica, const char *path,
                                        hive_error *error) {
     hivei_parcel file = HIVEI_ZERO;
-    hivei_replica_head head = HIVEI_ZERO;
-    hive_status status = path && *path
-                             ? hivei_checkpoint_load(replica->allocator, &file, path, error)
-                             : HIVE_E_NOT_FOUND;
+    hivei_label label = HIVEI_ZERO;
+    hive_status status = hivei_label_load(replica->node, path, replica->run, &file, &label, error);
     hive_error cause;
     if (status == HIVE_E_NOT_FOUND) {
         status = hivei_replica_check_finite(replica, HIVEI_USE_PARAMETER, HIVEI_USE_BUFFER, error);
         hivei_replica_copy_anchors(replica, HIVEI_USE_PARAMETER, false);
         hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, false);
     } else if (status == HIVE_OK &&
-               (hivei_replica_read_head(file.bundle.metadata, &head, &cause) != HIVE_OK ||
-                hivei_replica_load(replica, &file.bundle, &head, &cause) != HIVE_OK)) {
+               hivei_replica_load(replica, &file.bundle, &label, false, &cause) != HIVE_OK) {
         status = hivei_checkpoint_fail(error, "load", path, &cause);
-    } else {
-        // A trainer's own starting values are worth no more for having been saved.
-        replica->lineage.restored |= !head.has_lineage || head.lineage.step > 0;
     }
-    if (status == HIVE_OK && !head.has_lineage) {
-        replica->lineage.hash = hivei_replica_digest(replica, true);
+    if (status == HIVE_OK && label.kind == HIVEI_LABEL_NONE) {
+        replica->history.hash ^= hivei_replica_digest(replica, true);
     }
     hivei_parcel_free(replica->allocator, &file);
     return status;
@@ -31082,7 +33236,7 @@ static hive_status hivei_replica_check_names(const hivei_replica *replica, hive_
     return status;
 }
 
-// `replica` is zeroed but for its allocator and SIMD path, and must be freed whatever the outcome.
+// `replica` is zeroed but for its first four fields, and must be freed whatever the outcome.
 // There are as many gradients as parameters, or none.
 static hive_status hivei_replica_open(hivei_replica *replica, const hive_trainer_config *config,
                                       hive_error *error) {
@@ -31333,6 +33487,41 @@ static hive_status hivei_freight_pack(hivei_freight *freight, hivei_aim aim, uin
     return HIVE_OK;
 }
 
+// The norms of what has been packed for a step.
+typedef struct {
+    double update; // the gradients, or the change of the parameters
+    double values; // the rest, but for parameters that are being repaired
+} hivei_norms;
+
+static double hivei_norm_of_square(double square) {
+    return hivei_is_finite(square) ? hivei_root(square) : HIVEI_LARGEST_MEASURED;
+}
+
+static hivei_norms hivei_freight_measure(const hivei_freight *freight, hivei_aim aim) {
+    const hivei_replica *replica = freight->replica;
+    hivei_norms squares = {0, 0};
+    for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
+        const hive_tensor *tensor = &replica->forms.tensors[i];
+        const void *sent = freight->cargo[i].sent;
+        hivei_sends sends = hivei_freight_sends(freight, aim, i);
+        hive_simd simd = replica->simd;
+        bool is_parameter = hivei_replica_use(replica, i) == HIVEI_USE_PARAMETER;
+        if (sends == HIVEI_SENDS_MEAN || sends == HIVEI_SENDS_CHANGE) {
+            hive_dtype wide = hivei_wide_dtype(tensor->dtype);
+            squares.update += hivei_squared_distance(simd, wide, sent, NULL, tensor->count);
+        } else if (sends == HIVEI_SENDS_VALUES && !is_parameter) {
+            squares.values +=
+                hivei_squared_distance(simd, tensor->dtype, sent, NULL, tensor->count);
+        } else if (sends == HIVEI_SENDS_VALUES && replica->anchors[i]) {
+            squares.update += hivei_squared_distance(simd, tensor->dtype, sent, replica->anchors[i],
+                                                     tensor->count);
+        }
+    }
+    hivei_norms norms = {hivei_norm_of_square(squares.update),
+                         hivei_norm_of_square(squares.values)};
+    return norms;
+}
+
 // -- Rounds --
 
 // The layout for a round, with the residuals that are current.
@@ -31352,7 +33541,7 @@ static const hivei_layout *hivei_freight_layout(hivei_freight *freight, hivei_ai
     return &freight->layouts[aim];
 }
 
-// They belong to a model that has been replaced.
+// They belong to a model that has been replaced, or to an update that was refused.
 static void hivei_freight_forget_residuals(hivei_freight *freight) {
     for (size_t i = 0; i < freight->replica->starts[HIVEI_USE_COUNT]; i++) {
         if (freight->cargo[i].residual) {
@@ -31399,7 +33588,8 @@ static void hivei_freight_hand_over(const hivei_freight *freight, size_t index, 
     }
 }
 
-static void hivei_freight_absorb_change(hivei_freight *freight, size_t index, bool alone) {
+static void hivei_freight_absorb_change(hivei_freight *freight, size_t index, bool alone,
+                                        bool overlapped) {
     const hive_trainer_config *config = freight->config;
     const hivei_replica *replica = freight->replica;
     const hive_tensor *tensor = &replica->forms.tensors[index];
@@ -31425,13 +33615,17 @@ static void hivei_freight_absorb_change(hivei_freight *freight, size_t index, bo
         const hivei_summand moved[] = {{change, wide, 1}, {anchor, tensor->dtype, 1}};
         hivei_blend(replica->simd, anchor, tensor->dtype, tensor->count, moved, 2);
     }
-    hivei_freight_hand_over(freight, index, cargo->meanwhile, anchor);
+    hivei_freight_hand_over(freight, index, overlapped ? cargo->meanwhile : NULL, anchor);
 }
 
 // Takes a round's result into the replica. A peer that was alone has none but what it packed.
-static void hivei_freight_absorb(hivei_freight *freight, hivei_aim aim, bool alone) {
+// What a peer has made meanwhile of values that were refused is no better, and goes with them.
+static void hivei_freight_absorb(hivei_freight *freight, hivei_aim aim, bool alone, bool refused) {
     const hivei_replica *replica = freight->replica;
-    bool overlapped = freight->config->overlap && aim != HIVEI_AIM_CLOSING;
+    bool overlapped = freight->config->overlap && aim != HIVEI_AIM_CLOSING && !refused;
+    if (refused) {
+        hivei_freight_forget_residuals(freight);
+    }
     for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
         const hive_tensor *tensor = &replica->forms.tensors[i];
         const hivei_cargo *cargo = &freight->cargo[i];
@@ -31441,7 +33635,7 @@ static void hivei_freight_absorb(hivei_freight *freight, hivei_aim aim, bool alo
             hivei_summand gradient = {mean, hivei_wide_dtype(tensor->dtype), 1};
             hivei_blend(replica->simd, tensor->data, tensor->dtype, tensor->count, &gradient, 1);
         } else if (sends == HIVEI_SENDS_CHANGE) {
-            hivei_freight_absorb_change(freight, i, alone);
+            hivei_freight_absorb_change(freight, i, alone, overlapped);
         } else if (sends == HIVEI_SENDS_VALUES && replica->anchors[i]) {
             hivei_copy(replica->anchors[i], mean, hivei_data_size(tensor));
         }
@@ -31503,6 +33697,7 @@ static hive_status hivei_freight_lay_out(hivei_freight *freight, hivei_aim aim,
     for (size_t i = 0; i < layout->count; i++) {
         layout->tensors[i].target = layout->tensors[i].out;
     }
+    layout->aggregator = freight->config->aggregator;
     return status;
 }
 
@@ -31541,17 +33736,187 @@ static void hivei_freight_free(hivei_freight *freight) {
     hivei_release(allocator, freight->cargo);
 }
 
+// >>loader: a trainer's downloads of the run's state, and when it gives them up
+//
+//   idle --start--> downloading --> downloaded --the user's call adopts it--> idle
+//
+// A download is bounded by its stalls, and not by its length. Times are on the patient clock.
+
+#define HIVEI_RELOAD_PAUSE (200 * HIVEI_MILLISECOND)
+#define HIVEI_LOADER_TICK (250 * HIVEI_MILLISECOND)
+#define HIVEI_LONGEST_RATE_SAMPLE (10 * HIVEI_SECOND)
+
+enum {
+    // It gives up once as many loads in a row have failed, over a stall timeout at least.
+    HIVEI_LOAD_TRIES = 3
+};
+
+typedef struct hivei_loader {
+    // Set by the owner.
+    hive_node *node;
+    const hivei_captain *captain; // for the run's name and its timeouts
+    const hivei_replica *replica;
+    void (*downloaded)(struct hivei_loader *loader);
+    void (*failed)(struct hivei_loader *loader); // after a pause
+
+    hive_op *download;
+    bool has_arrived;
+    hivei_history wanted;
+    bool keeps_optimizer;
+    hivei_load_report report;
+    hive_error failure; // of the last try
+    unsigned failures;
+    int64_t first_failed_at;
+    hivei_timer timer;
+    int64_t began_at;
+    int64_t moved_at;
+    uint64_t received_bytes;
+    int64_t first_moved_at;
+    uint64_t first_bytes; // at that time; 0 until then
+} hivei_loader;
+
+static void hivei_loader_paused(hivei_timer *timer) {
+    hivei_loader *loader = HIVEI_OWNER(timer, hivei_loader, timer);
+    loader->failed(loader);
+}
+
+static void hivei_loader_fail(hivei_loader *loader, const hive_error *cause) {
+    hive_node *node = loader->node;
+    hivei_fail(&loader->failure, cause->status, "can't load the run's state: %s", cause->message);
+    hivei_log(node, HIVE_LOG_WARNING, "%s", loader->failure.message);
+    if (loader->failures++ == 0) {
+        loader->first_failed_at = node->patience.now;
+    }
+    bool has_tried = loader->failures >= HIVEI_LOAD_TRIES &&
+                     node->patience.now - loader->first_failed_at >= loader->captain->stall_timeout;
+    hive_status status = loader->failure.status;
+    if (has_tried || node->patience.now - loader->moved_at >= loader->captain->timeout) {
+        loader->report.outcome =
+            status == HIVE_E_FORMAT ? HIVEI_LOAD_UNBACKED : HIVEI_LOAD_GIVEN_UP;
+    }
+    hivei_op_clear(&loader->download);
+    hivei_timer_start(&node->patience, &loader->timer, HIVEI_RELOAD_PAUSE, hivei_loader_paused);
+}
+
+static void hivei_loader_note_progress(hivei_loader *loader, uint64_t received, uint64_t total) {
+    int64_t now = loader->node->patience.now;
+    if (loader->first_bytes == 0 || received < loader->received_bytes) {
+        loader->first_bytes = received;
+        loader->first_moved_at = now;
+    }
+    loader->moved_at = received > loader->received_bytes ? now : loader->moved_at;
+    loader->received_bytes = received;
+    loader->report.percent = total ? (unsigned)(100 * (double)received / (double)total) : 0;
+    int64_t sampled = now - loader->first_moved_at;
+    if (received > loader->first_bytes &&
+        sampled >= HIVEI_MIN(loader->captain->timeout / 8, HIVEI_LONGEST_RATE_SAMPLE)) {
+        double time_left =
+            (double)sampled * (double)(total - received) / (double)(received - loader->first_bytes);
+        loader->report.time_left = (int64_t)HIVEI_MIN(time_left, (double)HIVEI_LONGEST_PACE);
+    }
+}
+
+static void hivei_loader_watch(hivei_timer *timer) {
+    hivei_loader *loader = HIVEI_OWNER(timer, hivei_loader, timer);
+    hive_op *download = loader->download;
+    hivei_loader_note_progress(loader, hivei_download_received_bytes((hivei_download *)download),
+                               download->progress.total_bytes);
+    if (loader->node->patience.now - loader->moved_at >= loader->captain->timeout) {
+        hivei_op_end(download, HIVE_E_TIMEOUT, "no byte of it came within timeout_ms");
+    } else {
+        hivei_timer_start(&loader->node->patience, timer, HIVEI_LOADER_TICK, hivei_loader_watch);
+    }
+}
+
+static void hivei_loader_ended(hive_op *download) {
+    hivei_loader *loader = (hivei_loader *)download->user;
+    hivei_timer_stop(&loader->timer);
+    if (download->outcome.status == HIVE_OK) {
+        loader->moved_at = loader->node->patience.now;
+        loader->has_arrived = true;
+        loader->downloaded(loader);
+    } else {
+        hivei_loader_fail(loader, &download->outcome);
+    }
+}
+
+// The whole run may wait for it, so it asks the holders at once, with no lookup. NULL if memory is
+// out.
+static hive_op *hivei_loader_download(const hivei_loader *loader, const hivei_contact *holders,
+                                      size_t count) {
+    const hivei_replica *replica = loader->replica;
+    hive_id ids[HIVEI_MAX_MATES];
+    for (size_t i = 0; i < count; i++) {
+        ids[i] = holders[i].id;
+    }
+    hivei_download_terms terms = HIVEI_ZERO;
+    terms.donors = ids;
+    terms.donor_count = count;
+    terms.options.max_bytes =
+        (size_t)HIVEI_MIN(replica->forms.data_size + HIVEI_MAX_MANIFEST, SIZE_MAX);
+    if (loader->keeps_optimizer) {
+        terms.unwanted.start = replica->starts[HIVEI_USE_OPTIMIZER];
+        terms.unwanted.end = replica->starts[HIVEI_USE_OPTIMIZER + 1];
+    }
+    hive_op *op = hivei_download_start(loader->node, loader->captain->config->run, &terms);
+    for (size_t i = 0; i < count && op && hivei_op_pending(op); i++) {
+        hivei_tender_introduce(&((hivei_download *)op)->tender, &holders[i]);
+    }
+    return op;
+}
+
+// False means out of memory.
+static bool hivei_loader_start(hivei_loader *loader, const hivei_other_model *run,
+                               bool keeps_optimizer) {
+    hivei_clock *clock = &loader->node->patience;
+    if (run->history.origin != loader->wanted.origin ||
+        loader->report.outcome >= HIVEI_LOAD_GIVEN_UP) {
+        memset(&loader->report, 0, sizeof loader->report);
+        loader->failures = 0;
+    }
+    loader->wanted = run->history;
+    loader->keeps_optimizer = keeps_optimizer;
+    loader->report.percent = 0;
+    loader->report.time_left = 0;
+    loader->began_at = clock->now;
+    loader->moved_at = clock->now;
+    loader->received_bytes = 0;
+    loader->first_bytes = 0;
+    loader->download = hivei_op_then(hivei_loader_download(loader, run->holders, run->holder_count),
+                                     hivei_loader_ended, loader);
+    if (loader->download) {
+        hivei_timer_start(clock, &loader->timer, HIVEI_LOADER_TICK, hivei_loader_watch);
+    }
+    return loader->download != NULL;
+}
+
+// The replica has taken what was downloaded.
+static void hivei_loader_complete(hivei_loader *loader) {
+    hivei_op_clear(&loader->download);
+    loader->report.outcome = HIVEI_LOAD_COMPLETED;
+    loader->report.duration = loader->moved_at - loader->began_at;
+    loader->failures = 0;
+    loader->failure.status = HIVE_OK;
+}
+
+// The peer has taken a step, or goes on with its own model. No download is under way.
+static void hivei_loader_forget(hivei_loader *loader) {
+    memset(&loader->report, 0, sizeof loader->report);
+    loader->failures = 0;
+    loader->failure.status = HIVE_OK;
+}
+
 // >>learner: a trainer's side on the node's loop, which obeys orders with rounds and downloads
 //
 // It goes through the phases that `orders` shows. It never touches the user's tensors: it leaves a
 // result or a download where the user's next call finds it, and stirs whoever waits in one.
 
 #define HIVEI_PROGRESS_PERIOD HIVEI_SECOND
-#define HIVEI_RELOAD_PAUSE (200 * HIVEI_MILLISECOND)
 
 enum {
-    // A peer is stuck once as many loads of one lineage have failed, over a stall timeout at least.
-    HIVEI_LOAD_TRIES = 3
+    // A peer leaves that drifts after as many reloads in a row, each time within so many steps.
+    HIVEI_DRIFT_RELOADS = 3,
+    HIVEI_DRIFT_STEPS = 100
 };
 
 typedef struct {
@@ -31563,6 +33928,7 @@ typedef struct {
 typedef struct {
     bool waiting; // to be absorbed
     bool alone;
+    bool refused; // this peer's update
     hivei_aim aim;
     size_t peers;
     uint64_t samples;
@@ -31574,7 +33940,9 @@ typedef struct {
     hive_node *node;
     const hive_trainer_config *config;
     hivei_freight *freight;
-    hivei_lineage lineage; // ahead of the replica's while a harvest waits
+    hivei_history history; // ahead of the replica's while a harvest waits, as is the guard
+    hivei_guard guard;
+    hivei_sketch *sketches; // of the parameters, as they were packed
 
     hivei_team team;
     hive_error failure; // why this peer has left the run
@@ -31585,31 +33953,40 @@ typedef struct {
     hivei_phase phase;
     hivei_hindrance hindrance;
     size_t peers; // that hold the run's model
+    hivei_awaited awaited_peer;
     hivei_quota quota;
     uint64_t step_work; // the last plan's quota, which bounds the work during an exchange
     hivei_pace pace;    // without `done`
     hivei_labour packed;
     hivei_labour loose;
     int64_t busy; // computing, since the quota came
-    int64_t held; // computing, since the last step
     uint64_t digest;
+    hivei_update_size size; // of the update that is packed
+    double values_norm;
+    hivei_recent_sizes recent_sizes;
+    hivei_refusals refusals; // of any peer's updates
+
+    int64_t opened_at;
+    bool stepping; // it has taken a step since then
+    bool in_last_step;
+    hivei_stopwatch stopwatch;
+    int64_t attended_at; // when the node was last seen to be polled
+    int64_t allowed_silence;
+    bool shut_out; // the others may have gone on without it, so it takes no step alone
 
     hivei_round round;
     hivei_pool pool;
     hive_op_bytes round_progress;
-    uint64_t round_ms;
+    hivei_order plan; // without its body
     hivei_call invitation;
     uint32_t bandwidth;
     uint64_t sent_bytes;
-    hive_error setback; // of the last round or load, if it failed
+    hive_error setback; // of the last round, if it failed
     hivei_harvest harvest;
 
-    hive_op *download;
-    hivei_lineage wanted;
-    hivei_timer reload;
-    unsigned failed_loads;
-    int64_t first_failed_at;
-    bool stuck;
+    hivei_loader loader;
+    unsigned drifts; // in a row
+    uint64_t drifted_at_step;
 
     hivei_presence *record;
     hivei_timer publication;
@@ -31629,8 +34006,16 @@ static void hivei_learner_stir(hivei_learner *learner) {
     hivei_wake_waiters(learner->node);
 }
 
+// Only a wait for a run that can step is work.
+static void hivei_learner_time_wait(hivei_learner *learner) {
+    bool can_step =
+        learner->hindrance == HIVEI_HINDRANCE_NONE && learner->setback.status == HIVE_OK;
+    hivei_stopwatch_set_waiting(&learner->stopwatch, learner->awaited && can_step);
+}
+
 static void hivei_learner_enter(hivei_learner *learner, hivei_phase phase) {
     learner->phase = phase;
+    hivei_learner_time_wait(learner);
     hivei_team_report(&learner->team);
     hivei_learner_stir(learner);
 }
@@ -31650,7 +34035,41 @@ static void hivei_learner_fail_memory(hivei_learner *learner) {
 }
 
 static hivei_aim hivei_learner_aim(const hivei_learner *learner) {
-    return hivei_freight_aim(learner->freight, learner->lineage.step);
+    return hivei_freight_aim(learner->freight, learner->history.step);
+}
+
+// -- Being left behind --
+
+// A peer that was alone already has no others to miss.
+static void hivei_learner_shut_out(hivei_learner *learner) {
+    if (learner->harvest.peers > 1 && !learner->shut_out && learner->failure.status == HIVE_OK) {
+        learner->shut_out = true;
+        hivei_team_report(&learner->team);
+    }
+}
+
+static void hivei_learner_put_out(hivei_team *team) {
+    hivei_learner_shut_out(HIVEI_OWNER(team, hivei_learner, team));
+}
+
+static int64_t hivei_learner_quiet(const hivei_learner *learner) {
+    return learner->node->background ? 0 : 2 * learner->pace.batch_time;
+}
+
+// Runs at every beat at least, so a longer gap is a pause of this peer's own.
+static void hivei_learner_notice_pause(hivei_learner *learner) {
+    const hivei_captain *captain = &learner->team.captain;
+    int64_t now = learner->node->clock.now;
+    if (now - learner->attended_at > learner->allowed_silence) {
+        hivei_learner_shut_out(learner);
+    }
+    learner->attended_at = now;
+    learner->allowed_silence =
+        captain->stall_timeout + HIVEI_MIN(hivei_learner_quiet(learner), captain->timeout);
+}
+
+static size_t hivei_learner_least_peers(const hivei_learner *learner) {
+    return (size_t)HIVEI_MAX(learner->config->min_peers, learner->shut_out ? 2 : 1);
 }
 
 // -- Reporting --
@@ -31678,15 +34097,27 @@ static hivei_seat hivei_learner_seat(const hivei_learner *learner) {
 }
 
 static void hivei_learner_describe(hivei_team *team, hivei_report *report) {
-    const hivei_learner *learner = HIVEI_OWNER(team, hivei_learner, team);
+    hivei_learner *learner = HIVEI_OWNER(team, hivei_learner, team);
+    hivei_learner_notice_pause(learner);
     report->phase = learner->phase;
-    report->lineage = learner->lineage;
-    report->held = learner->held;
+    report->side.history = learner->history;
+    report->side.stepping = learner->stepping;
+    report->side.came_at = learner->opened_at;
+    report->time = hivei_stopwatch_read(&learner->stopwatch, learner->peers <= 1);
+    report->in_last_step = learner->in_last_step;
     report->pace = hivei_learner_pace(learner);
-    report->quiet = learner->node->background ? 0 : 2 * learner->pace.batch_time;
-    report->least_peers = (size_t)learner->config->min_peers;
+    report->quiet = hivei_learner_quiet(learner);
+    report->least_peers = hivei_learner_least_peers(learner);
     report->digest = learner->digest;
-    report->stuck = learner->stuck;
+    report->load = learner->loader.report;
+    report->update.entry.size = learner->size;
+    report->update.entry.peak = hivei_recent_sizes_peak(&learner->recent_sizes);
+    report->update.values_norm = learner->values_norm;
+    report->update.guard = learner->guard;
+    if (learner->phase == HIVEI_PHASE_READY || learner->phase == HIVEI_PHASE_CLOSING) {
+        report->sketches =
+            hivei_bytes(learner->sketches, team->captain.parameters.count * sizeof(hivei_sketch));
+    }
     report->seat = hivei_learner_seat(learner);
 }
 
@@ -31694,10 +34125,14 @@ static void hivei_learner_describe(hivei_team *team, hivei_report *report) {
 static void hivei_learner_publish(hivei_timer *timer) {
     hivei_learner *learner = HIVEI_OWNER(timer, hivei_learner, publication);
     hive_node *node = learner->node;
+    if (node->dismissal.status != HIVE_OK) {
+        hivei_learner_fail(learner, &node->dismissal);
+        return;
+    }
     uint64_t target = learner->config->target_batch_size;
     bool due = node->reach_known && !learner->record->put;
     if (due) {
-        hivei_progress_publish(learner->record, learner->lineage.step,
+        hivei_progress_publish(learner->record, HIVEI_MIN(learner->history.step, HIVEI_MAX_COUNT),
                                learner->packed.samples + learner->loose.samples,
                                learner->samples_per_second,
                                target ? target : learner->harvest.samples);
@@ -31708,11 +34143,62 @@ static void hivei_learner_publish(hivei_timer *timer) {
 
 // -- Rounds --
 
+static bool hivei_seat_is_refused(const hivei_seat *seat) {
+    return seat->gather.size > 0;
+}
+
+static void hivei_learner_name_refused(hivei_learner *learner, const hivei_plan *plan) {
+    for (size_t i = 0; i < plan->count; i++) {
+        const hivei_seat *seat = &plan->seats[i];
+        hive_reader excess = hive_reader_make(seat->gather.data, seat->gather.size);
+        bool own = i == plan->own;
+        if (hivei_seat_is_refused(seat) &&
+            hivei_guard_tells(&learner->refusals, &seat->contact.id)) {
+            hivei_log(
+                learner->node, HIVE_LOG_WARNING,
+                "the update of %speer %s is %.3g times too large, and is left out of step %llu",
+                own ? "this " : "", hivei_id_text(&seat->contact.id).text,
+                hive_read_double(&excess), (unsigned long long)learner->history.step);
+        }
+    }
+}
+
+// The captain may be the same while the members change.
+static uint64_t hivei_learner_company(const hivei_learner *learner, const hivei_plan *plan) {
+    uint64_t company = learner->plan.company;
+    for (size_t i = 0; i < plan->count; i++) {
+        const hivei_seat *seat = &plan->seats[i];
+        company += hivei_seat_receives(seat) ? hivei_load64(&seat->contact.id) : 0;
+    }
+    return company;
+}
+
+static void hivei_learner_take_step(hivei_learner *learner, const hivei_plan *plan,
+                                    const hivei_harvest *harvest) {
+    bool contributed = hivei_seat_contributes(&plan->seats[plan->own]);
+    learner->freight->residual_half ^= !harvest->alone && contributed;
+    hivei_history_take_step(&learner->history, hivei_learner_company(learner, plan), plan->id,
+                            harvest->peers, learner->plan.time);
+    hivei_guard_end_round(&learner->guard, learner->plan.reference);
+    if (contributed) {
+        hivei_recent_sizes_add(&learner->recent_sizes, learner->size);
+    }
+    hivei_learner_name_refused(learner, plan);
+    hivei_loader_forget(&learner->loader);
+    learner->stepping = true;
+    learner->in_last_step = true;
+    learner->shut_out = false;
+}
+
 // A round that has lost members may commit with too few samples for a step. All who commit see
 // that alike, so all go back for more.
 static bool hivei_learner_reap(hivei_learner *learner, const hivei_plan *plan) {
-    hivei_harvest harvest = {true, hivei_plan_changes_nothing(plan), hivei_learner_aim(learner),
-                             hivei_plan_members(plan), 0};
+    hivei_harvest harvest = HIVEI_ZERO;
+    harvest.waiting = true;
+    harvest.alone = hivei_plan_changes_nothing(plan);
+    harvest.refused = hivei_seat_is_refused(&plan->seats[plan->own]);
+    harvest.aim = hivei_learner_aim(learner);
+    harvest.peers = hivei_plan_members(plan);
     for (size_t i = 0; i < plan->count; i++) {
         double weight = hivei_seat_contributes(&plan->seats[i]) ? plan->seats[i].weight : 0;
         harvest.samples += (uint64_t)HIVEI_MIN(weight, (double)HIVEI_MAX_COUNT);
@@ -31723,13 +34209,11 @@ static bool hivei_learner_reap(hivei_learner *learner, const hivei_plan *plan) {
     } else if (harvest.samples < HIVEI_MAX(learner->config->target_batch_size, 1)) {
         return false;
     } else {
-        learner->freight->residual_half ^= !harvest.alone && learner->packed.samples > 0;
-        hivei_lineage_commit(&learner->lineage, plan->id, harvest.peers, learner->round_ms);
+        hivei_learner_take_step(learner, plan, &harvest);
     }
     learner->harvest = harvest;
     learner->packed.work = 0;
     learner->packed.samples = 0;
-    learner->held = 0;
     learner->setback.status = HIVE_OK;
     return true;
 }
@@ -31745,17 +34229,23 @@ static void hivei_learner_round_ended(hivei_round *round, hivei_round_outcome ou
         hivei_fail(&learner->setback, HIVE_E_PEER_LOST, "a round failed: %s", round->error.message);
         hivei_log(learner->node, HIVE_LOG_WARNING, "no step is taken, since %s",
                   learner->setback.message);
+        hivei_stopwatch_put_back(&learner->stopwatch, learner->plan.time);
+        if (round->put_out) {
+            hivei_learner_shut_out(learner);
+        }
         hivei_learner_enter(learner, closing ? HIVEI_PHASE_CLOSING : HIVEI_PHASE_READY);
     }
     hivei_call_cancel(&learner->invitation);
     hivei_round_close(round);
 }
 
+// The plan may have crossed a report that changed the weight, or asked for company.
 static bool hivei_learner_accepts(const hivei_learner *learner, const hivei_plan *plan) {
     const hivei_seat *dealt = &plan->seats[plan->own];
-    hivei_seat own = hivei_learner_seat(learner);
-    return hivei_seat_receives(dealt) &&
-           hivei_load64(&dealt->weight) == hivei_load64(&own.weight) &&
+    double weight = hivei_seat_is_refused(dealt) ? 0 : hivei_learner_seat(learner).weight;
+    bool closing = learner->phase == HIVEI_PHASE_CLOSING;
+    return hivei_seat_receives(dealt) && hivei_load64(&dealt->weight) == hivei_load64(&weight) &&
+           (closing || plan->least_members >= hivei_learner_least_peers(learner)) &&
            !hivei_channel_was_disowned(learner->node, plan->id);
 }
 
@@ -31765,7 +34255,9 @@ static void hivei_learner_sit(hivei_learner *learner, const hivei_order *order) 
     hivei_round *round = &learner->round;
     hivei_plan plan = HIVEI_ZERO;
     hive_status status = hivei_plan_parse(node, &plan, order->body);
-    if (status != HIVE_OK || !hivei_learner_accepts(learner, &plan)) {
+    hivei_learner_notice_pause(learner);
+    if (status != HIVE_OK || node->dismissal.status != HIVE_OK ||
+        !hivei_learner_accepts(learner, &plan)) {
         hivei_fail(&learner->setback, HIVE_E_PEER_LOST, "this peer could not take a round's plan");
         hivei_plan_free(&node->allocator, &plan);
         return;
@@ -31774,7 +34266,9 @@ static void hivei_learner_sit(hivei_learner *learner, const hivei_order *order) 
     learner->quota = order->quota;
     learner->step_work = order->quota.work;
     learner->busy = 0;
-    learner->round_ms = (uint64_t)(order->held / HIVEI_MILLISECOND);
+    learner->plan = *order;
+    learner->plan.body = hivei_bytes(NULL, 0);
+    hivei_stopwatch_lap(&learner->stopwatch, node);
     round->node = node;
     round->layout = hivei_freight_layout(learner->freight, hivei_learner_aim(learner));
     round->pool = &learner->pool;
@@ -31788,107 +34282,130 @@ static void hivei_learner_sit(hivei_learner *learner, const hivei_order *order) 
 
 // -- Loading --
 
-static void hivei_learner_end_load(hivei_timer *timer) {
-    hivei_learner_enter(HIVEI_OWNER(timer, hivei_learner, reload), HIVEI_PHASE_NEW);
+static void hivei_learner_load_failed(hivei_loader *loader) {
+    hivei_learner_enter(HIVEI_OWNER(loader, hivei_learner, loader), HIVEI_PHASE_NEW);
 }
 
-static void hivei_learner_load_failed(hivei_learner *learner, const hive_error *cause) {
-    hive_node *node = learner->node;
-    hivei_fail(&learner->setback, cause->status, "can't load the run's state: %s", cause->message);
-    hivei_log(node, HIVE_LOG_WARNING, "%s", learner->setback.message);
-    if (learner->failed_loads++ == 0) {
-        learner->first_failed_at = node->clock.now;
-    }
-    int64_t spent = node->clock.now - learner->first_failed_at;
-    learner->stuck =
-        cause->status == HIVE_E_TIMEOUT ||
-        (learner->failed_loads >= HIVEI_LOAD_TRIES && spent >= learner->team.captain.stall_timeout);
-    hivei_op_clear(&learner->download);
-    hivei_timer_start(&node->clock, &learner->reload, HIVEI_RELOAD_PAUSE, hivei_learner_end_load);
+static void hivei_learner_downloaded(hivei_loader *loader) {
+    hivei_learner_stir(HIVEI_OWNER(loader, hivei_learner, loader));
 }
 
 // The replica has been replaced.
-static void hivei_learner_loaded(hivei_learner *learner, const hivei_lineage *lineage) {
+static void hivei_learner_loaded(hivei_learner *learner, const hivei_replica *replica) {
     hivei_labour none = {0, 0};
+    hivei_history_replace(learner->node, &learner->history, &replica->history);
     hivei_log(learner->node, HIVE_LOG_INFO, "loaded the run's state at step %llu",
-              (unsigned long long)lineage->step);
-    hivei_op_clear(&learner->download);
-    learner->lineage = *lineage;
+              (unsigned long long)learner->history.step);
+    hivei_loader_complete(&learner->loader);
+    learner->guard = replica->guard;
+    hivei_recent_sizes_start(&learner->recent_sizes, &learner->guard);
+    memset(learner->sketches, 0, learner->team.captain.parameters.count * sizeof(hivei_sketch));
+    learner->stopwatch.node = NULL;
+    learner->in_last_step = false;
     learner->packed = none;
     learner->loose = none;
-    learner->held = 0;
-    learner->failed_loads = 0;
     learner->setback.status = HIVE_OK;
     hivei_learner_enter(learner, HIVEI_PHASE_NEW);
 }
 
-static void hivei_learner_downloaded(hive_op *download) {
-    hivei_learner *learner = (hivei_learner *)download->user;
-    if (download->outcome.status == HIVE_OK) {
-        hivei_learner_stir(learner);
-    } else {
-        hivei_learner_load_failed(learner, &download->outcome);
-    }
-}
-
-// The whole run waits for it, so it asks the holders at once, with no lookup. NULL if memory is
-// out.
-static hive_op *hivei_learner_download(hivei_learner *learner, const hivei_contact *holders,
-                                       size_t count) {
-    hive_id ids[HIVEI_MAX_MATES];
-    for (size_t i = 0; i < count; i++) {
-        ids[i] = holders[i].id;
-    }
-    uint64_t size = learner->freight->replica->forms.data_size + HIVEI_MAX_MANIFEST;
-    hivei_download_terms terms = HIVEI_ZERO;
-    terms.donors = ids;
-    terms.donor_count = count;
-    terms.options.timeout_ms = learner->config->timeout_ms;
-    terms.options.max_bytes = (size_t)HIVEI_MIN(size, SIZE_MAX);
-    hive_op *op = hivei_download_start(learner->node, learner->config->run, &terms);
-    for (size_t i = 0; i < count && op && hivei_op_pending(op); i++) {
-        hivei_tender_introduce(&((hivei_download *)op)->tender, &holders[i]);
-    }
-    return op;
-}
-
-static void hivei_learner_load(hivei_learner *learner, hive_bytes body) {
-    hivei_contact holders[HIVEI_MAX_MATES];
-    hivei_lineage wanted;
-    hive_reader reader = hive_reader_make(body.data, body.size);
-    hivei_read_fields(&reader, 2);
-    hivei_lineage_read(&reader, &wanted);
-    size_t listed = hive_read_array(&reader);
-    size_t count = HIVEI_MIN(listed, HIVEI_COUNT(holders));
-    for (size_t i = 0; i < count; i++) {
-        hivei_orders_read_contact(&reader, &holders[i]);
-    }
-    if (reader.status != HIVE_OK) {
-        return;
-    }
-    if (!hivei_lineage_equal(&wanted, &learner->wanted)) {
-        learner->failed_loads = 0;
-    }
-    learner->wanted = wanted;
-    learner->stuck = false;
-    learner->download = hivei_op_then(hivei_learner_download(learner, holders, count),
-                                      hivei_learner_downloaded, learner);
-    hivei_learner_enter(learner, HIVEI_PHASE_LOADING);
-    if (!learner->download) {
+static void hivei_learner_load(hivei_learner *learner, const hivei_other_model *run,
+                               bool keeps_optimizer) {
+    if (!hivei_loader_start(&learner->loader, run, keeps_optimizer)) {
         hivei_learner_fail_memory(learner);
     }
+    hivei_learner_enter(learner, HIVEI_PHASE_LOADING);
+}
+
+static void hivei_learner_leave(hivei_learner *learner, const hive_error *error) {
+    hivei_learner_fail(learner, error);
+    hivei_learner_enter(learner, HIVEI_PHASE_DONE);
+}
+
+// Each reload may hold up the run, so a peer that reloading doesn't cure leaves.
+static void hivei_learner_reload(hivei_learner *learner, const hivei_other_model *run,
+                                 uint64_t detail) {
+    hive_tensors parameters = learner->team.captain.parameters;
+    size_t index = (size_t)HIVEI_MIN(detail, parameters.count - 1);
+    hivei_text label =
+        hivei_tensor_label(index, hivei_bytes_of_text(parameters.tensors[index].name));
+    bool again = learner->history.step - learner->drifted_at_step <= HIVEI_DRIFT_STEPS;
+    learner->drifts = again ? learner->drifts + 1 : 1;
+    learner->drifted_at_step = learner->history.step;
+    if (learner->drifts > HIVEI_DRIFT_RELOADS) {
+        hive_error error;
+        hivei_fail(&error, HIVE_E_INVALID,
+                   "%s keeps drifting from the other peers' copies: give all of them the same "
+                   "optimizer, rate and schedule",
+                   label.text);
+        hivei_learner_leave(learner, &error);
+        return;
+    }
+    hivei_log(learner->node, HIVE_LOG_WARNING,
+              "%s has drifted from the other peers' copies by more than rounding, so this peer "
+              "loads theirs",
+              label.text);
+    hivei_learner_load(learner, run, false);
 }
 
 // -- Orders --
 
-static void hivei_learner_leave(hivei_learner *learner) {
-    hive_error error = learner->setback;
-    if (!learner->stuck) {
+static void hivei_learner_dismissed(hivei_learner *learner, uint64_t reason,
+                                    const hivei_history *run) {
+    const hivei_loader *loader = &learner->loader;
+    hive_error error = loader->failure;
+    if (reason == HIVEI_LEAVE_OTHER_ORIGIN) {
+        hivei_history_fail_origins(&error, &learner->history, run);
+    } else if (reason == HIVEI_LEAVE_CANNOT_CATCH_UP) {
+        hivei_fail(
+            &error, HIVE_E_TIMEOUT,
+            "this peer can't catch up: its download took %lld ms, and for that and its first "
+            "batch the run waits %d ms in all; raise timeout_ms on every peer",
+            (long long)(loader->report.duration / HIVEI_MILLISECOND), learner->config->timeout_ms);
+    } else if (reason != HIVEI_LEAVE_CANNOT_LOAD || error.status == HIVE_OK) {
         hivei_fail(&error, HIVE_E_DENIED,
                    "the others could not load this peer's state, and go on without it");
     }
-    hivei_learner_fail(learner, &error);
-    hivei_learner_enter(learner, HIVEI_PHASE_DONE);
+    hivei_learner_leave(learner, &error);
+}
+
+// One that has only fallen behind has no run of its own to go on with.
+static void hivei_learner_part(hivei_learner *learner, const hivei_other_model *other) {
+    hivei_history_warn_apart(learner->node, &learner->history, &other->history);
+    hivei_loader_forget(&learner->loader);
+    if (hivei_history_lacks(&other->history, &learner->history) == 0) {
+        hivei_learner_shut_out(learner);
+    }
+}
+
+static void hivei_learner_hear_of_other(hivei_learner *learner, const hivei_order *order) {
+    hivei_other_model other;
+    hivei_phase phase = learner->phase;
+    bool loads = order->kind < HIVEI_ORDER_LEAVE;
+    if (phase == HIVEI_PHASE_SEATED || phase == HIVEI_PHASE_LOADING ||
+        (loads && phase == HIVEI_PHASE_DONE) || !hivei_other_model_read(order->body, &other)) {
+        return;
+    }
+    if (order->kind == HIVEI_ORDER_RELOAD) {
+        hivei_learner_reload(learner, &other, order->detail);
+    } else if (loads) {
+        hivei_learner_load(learner, &other, order->kind == HIVEI_ORDER_CATCH_UP);
+    } else if (order->kind == HIVEI_ORDER_LEAVE) {
+        hivei_learner_dismissed(learner, order->detail, &other.history);
+    } else {
+        hivei_learner_part(learner, &other);
+    }
+}
+
+static void hivei_learner_work(hivei_learner *learner, hivei_quota quota) {
+    if (!learner->stopwatch.node) {
+        hivei_stopwatch_start(&learner->stopwatch, learner->node);
+    }
+    if (learner->loader.report.outcome != HIVEI_LOAD_COMPLETED) {
+        hivei_loader_forget(&learner->loader);
+    }
+    learner->quota = quota;
+    learner->busy = 0;
+    hivei_learner_enter(learner, HIVEI_PHASE_WORKING);
 }
 
 // An order that doesn't fit the phase has crossed a report, and the next one puts the captain
@@ -31898,23 +34415,18 @@ static void hivei_learner_ordered(hivei_team *team, const hivei_order *order) {
     hivei_phase phase = learner->phase;
     bool idle = phase == HIVEI_PHASE_NEW || phase == HIVEI_PHASE_READY;
     bool closing = phase == HIVEI_PHASE_CLOSING;
-    bool movable = idle || closing || phase == HIVEI_PHASE_WORKING;
     learner->hindrance = order->hindrance;
     learner->peers = order->peers;
+    learner->awaited_peer = order->awaited;
+    hivei_learner_time_wait(learner);
     if (order->kind == HIVEI_ORDER_WORK && idle) {
-        learner->quota = order->quota;
-        learner->busy = 0;
-        learner->failed_loads = 0;
-        learner->stuck = false;
-        hivei_learner_enter(learner, HIVEI_PHASE_WORKING);
+        hivei_learner_work(learner, order->quota);
     } else if (order->kind == HIVEI_ORDER_PLAN && (phase == HIVEI_PHASE_READY || closing)) {
         hivei_learner_sit(learner, order);
-    } else if (order->kind == HIVEI_ORDER_LOAD && movable) {
-        hivei_learner_load(learner, order->body);
     } else if (order->kind == HIVEI_ORDER_FINISH && closing) {
         hivei_learner_enter(learner, HIVEI_PHASE_DONE);
-    } else if (order->kind == HIVEI_ORDER_LEAVE && (movable || phase == HIVEI_PHASE_DONE)) {
-        hivei_learner_leave(learner);
+    } else if (order->kind >= HIVEI_ORDER_LOAD && order->kind <= HIVEI_ORDER_PART) {
+        hivei_learner_hear_of_other(learner, order);
     }
 }
 
@@ -31928,7 +34440,7 @@ static void hivei_learner_write_terms(const hivei_learner *learner, hive_writer 
                                       hive_bytes layout) {
     static const char *const modes[] = {"gradients", "local steps", "DiLoCo"};
     const hive_trainer_config *config = learner->config;
-    char lines[9][64];
+    char lines[11][96];
     snprintf(lines[0], sizeof *lines, "mode %s", modes[config->mode]);
     snprintf(lines[1], sizeof *lines, "target_batch_size %llu",
              (unsigned long long)config->target_batch_size);
@@ -31940,6 +34452,9 @@ static void hivei_learner_write_terms(const hivei_learner *learner, hive_writer 
     snprintf(lines[6], sizeof *lines, "outer_rate %.0fe-6", config->outer_rate * 1e6);
     snprintf(lines[7], sizeof *lines, "outer_momentum %.0fe-6", config->outer_momentum * 1e6);
     snprintf(lines[8], sizeof *lines, "codec %s", hivei_codec_name(config->codec));
+    snprintf(lines[9], sizeof *lines, "aggregator %s",
+             hivei_aggregator_summary(config->aggregator).text);
+    snprintf(lines[10], sizeof *lines, "guard_ratio %.0fe-3", config->guard_ratio * 1e3);
     hive_write_array(writer, 2);
     hive_write_array(writer, HIVEI_COUNT(lines));
     for (size_t i = 0; i < HIVEI_COUNT(lines); i++) {
@@ -31959,7 +34474,7 @@ static hive_status hivei_learner_set_terms(hivei_learner *learner, hive_error *e
     hivei_buffer *terms = &learner->team.terms;
     hive_status status = hivei_layout_describe(allocator, &layout, list.tensors, list.count, error);
     if (status == HIVE_OK &&
-        !hivei_buffer_reserve(allocator, terms, layout.encoded.size + HIVEI_KIB)) {
+        !hivei_buffer_reserve(allocator, terms, layout.encoded.size + 2 * HIVEI_KIB)) {
         status = hivei_fail_memory(error);
     }
     if (status == HIVE_OK) {
@@ -31971,33 +34486,47 @@ static hive_status hivei_learner_set_terms(hivei_learner *learner, hive_error *e
     return status;
 }
 
-// The owner's fields are set. It must be shut whatever the outcome.
-static hive_status hivei_learner_open(hivei_learner *learner, hive_error *error) {
+static void hivei_learner_brief_captain(hivei_learner *learner) {
     const hive_trainer_config *config = learner->config;
-    hivei_team *team = &learner->team;
-    hivei_captain *captain = &team->captain;
-    hive_status status = hivei_learner_set_terms(learner, error);
-    if (status != HIVE_OK) {
-        return status;
-    }
+    hivei_captain *captain = &learner->team.captain;
     captain->node = learner->node;
     captain->run = hivei_bytes_of_text(config->run);
-    learner->record = hivei_progress_open(learner->node, captain->run, error);
-    if (!learner->record) {
-        return error->status;
-    }
+    captain->config = config;
+    captain->parameters = hivei_replica_shared_parameters(learner->freight->replica);
     captain->goal.by_each = config->target_batch_size == 0;
     captain->goal.work =
         captain->goal.by_each ? (uint64_t)config->local_steps : config->target_batch_size;
     captain->timeout = config->timeout_ms * HIVEI_MILLISECOND;
     captain->stall_timeout = config->stall_timeout_ms * HIVEI_MILLISECOND;
+}
+
+// The owner's fields are set. It must be shut whatever the outcome.
+static hive_status hivei_learner_open(hivei_learner *learner, hive_error *error) {
+    hivei_team *team = &learner->team;
+    hive_status status = hivei_learner_set_terms(learner, error);
+    if (status != HIVE_OK) {
+        return status;
+    }
+    hivei_learner_brief_captain(learner);
+    learner->record = hivei_progress_open(learner->node, team->captain.run, error);
+    if (!learner->record) {
+        return error->status;
+    }
     team->record = learner->record;
     team->describe = hivei_learner_describe;
     team->ordered = hivei_learner_ordered;
     team->failed = hivei_learner_team_failed;
+    team->put_out = hivei_learner_put_out;
+    learner->loader.node = learner->node;
+    learner->loader.captain = &team->captain;
+    learner->loader.replica = learner->freight->replica;
+    learner->loader.downloaded = hivei_learner_downloaded;
+    learner->loader.failed = hivei_learner_load_failed;
     learner->hindrance = HIVEI_HINDRANCE_NO_CAPTAIN;
     learner->bandwidth = HIVEI_BANDWIDTH_UNKNOWN;
-    hivei_team_open(team, config->run);
+    learner->opened_at = learner->node->clock.now;
+    hivei_recent_sizes_start(&learner->recent_sizes, &learner->guard);
+    hivei_team_open(team, learner->config->run);
     hivei_learner_publish(&learner->publication);
     return HIVE_OK;
 }
@@ -32008,7 +34537,7 @@ static void hivei_learner_shut(hivei_learner *learner) {
     hivei_call_cancel(&learner->invitation);
     hivei_round_close(&learner->round);
     hivei_team_close(&learner->team);
-    hivei_timer_stop(&learner->reload);
+    hivei_timer_stop(&learner->loader.timer);
     hivei_timer_stop(&learner->publication);
     hivei_presence_close(learner->record);
     learner->record = NULL;
@@ -32042,9 +34571,11 @@ struct hive_trainer {
     hive_op *watch;
     hivei_timer patience;
     bool impatient;
+    hivei_reminder reminder;
 
     uint64_t unapplied; // the samples of a batch that the local modes have yet to answer with APPLY
     bool skipped;
+    bool refused;
     bool loaded;
     uint64_t answer_count;
     int64_t answered_at;
@@ -32082,7 +34613,9 @@ static void hivei_trainer_time_batch(hive_trainer *trainer, uint64_t samples) {
     int64_t interval = trainer->recent_time > 0 ? HIVEI_MAX(now - trainer->batch_at, 1) : duration;
     hivei_pace_note_batch(&learner->pace, duration);
     learner->busy += duration;
-    learner->held += duration;
+    if (duration > learner->team.captain.timeout) {
+        hivei_learner_shut_out(learner);
+    }
     trainer->away = 0;
     trainer->batch_at = now;
     trainer->recent_samples = HIVEI_RATE_MEMORY * trainer->recent_samples + (double)samples;
@@ -32141,13 +34674,20 @@ static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
 static bool hivei_trainer_absorb(hive_trainer *trainer) {
     hivei_learner *learner = &trainer->learner;
     hivei_harvest harvest = learner->harvest;
+    bool local = trainer->config.mode != HIVE_MODE_GRADIENTS;
     learner->harvest.waiting = false;
-    trainer->replica.lineage = learner->lineage;
-    hivei_donor_set(trainer->donor, true, (double)learner->lineage.step);
+    trainer->replica.history = learner->history;
+    trainer->replica.guard = learner->guard;
+    trainer->refused |= harvest.refused;
+    if (harvest.refused && local) {
+        memset(&learner->loose, 0, sizeof learner->loose);
+        trainer->unapplied = 0;
+    }
+    hivei_donor_set(trainer->donor, true, (double)learner->history.step);
     hivei_leave(trainer->node);
-    hivei_freight_absorb(&trainer->freight, harvest.aim, harvest.alone);
+    hivei_freight_absorb(&trainer->freight, harvest.aim, harvest.alone, harvest.refused);
     hivei_enter(trainer->node);
-    return trainer->config.mode == HIVE_MODE_GRADIENTS && harvest.aim != HIVEI_AIM_CLOSING;
+    return !local && harvest.aim != HIVEI_AIM_CLOSING;
 }
 
 static void hivei_trainer_watched(hive_op *watch) {
@@ -32156,11 +34696,20 @@ static void hivei_trainer_watched(hive_op *watch) {
     hivei_learner_stir(&trainer->learner);
 }
 
-// If there is no memory for the copy, those who wait are told, and turn to another donor.
+// If the state is not finite or there is no memory for the copy, those who wait are told, and turn
+// to another donor.
 static void hivei_trainer_give(hive_trainer *trainer) {
+    hivei_replica *replica = &trainer->replica;
+    hivei_label label = hivei_replica_label(replica);
     hive_bundle state;
     hivei_gift *gift = NULL;
-    if (!hivei_replica_state(&trainer->replica, &state)) {
+    hive_error error;
+    hivei_leave(trainer->node);
+    hive_status status = hivei_label_attach(trainer->node, &label, hivei_replica_state(replica),
+                                            &replica->head, &state, &error);
+    hivei_enter(trainer->node);
+    if (status != HIVE_OK) {
+        hivei_log(trainer->node, HIVE_LOG_WARNING, "can't give the state: %s", error.message);
         hivei_donor_disappoint(trainer->donor);
         return;
     }
@@ -32173,19 +34722,22 @@ static void hivei_trainer_give(hive_trainer *trainer) {
     }
 }
 
-// The run goes on without a peer that is overdue, so what comes may be later than was ordered.
+// The run may have gone on meanwhile, so what comes may be later than was ordered.
 static hive_status hivei_trainer_take_state(hive_trainer *trainer, const hive_bundle *state,
-                                            const hivei_lineage *wanted, hive_error *error) {
-    hivei_replica_head head;
-    if (hivei_replica_read_head(state->metadata, &head, error) != HIVE_OK) {
-        return HIVE_E_FORMAT;
-    }
-    if (!head.has_lineage ||
-        !(hivei_lineage_equal(&head.lineage, wanted) || head.lineage.step > wanted->step)) {
+                                            hive_error *error) {
+    const hivei_loader *loader = &trainer->learner.loader;
+    const hivei_history *wanted = &loader->wanted;
+    hivei_label label;
+    bool labelled = hivei_label_read(state->metadata, &label) && label.kind == HIVEI_LABEL_HASHED;
+    bool later = label.history.step > wanted->step &&
+                 (label.history.origin == wanted->origin || hivei_history_is_blank(wanted));
+    if (!labelled || !(later || hivei_history_equal(&label.history, wanted))) {
         return hivei_fail(error, HIVE_E_FORMAT, "what came is not the state of step %llu",
                           (unsigned long long)wanted->step);
     }
-    hive_status status = hivei_replica_load(&trainer->replica, state, &head, error);
+    label.history.from_file |= wanted->from_file;
+    hive_status status =
+        hivei_replica_load(&trainer->replica, state, &label, loader->keeps_optimizer, error);
     if (status == HIVE_OK) {
         hivei_freight_forget_residuals(&trainer->freight);
     }
@@ -32194,23 +34746,23 @@ static hive_status hivei_trainer_take_state(hive_trainer *trainer, const hive_bu
 
 static void hivei_trainer_adopt(hive_trainer *trainer) {
     hivei_learner *learner = &trainer->learner;
-    const hive_bundle *state = hivei_op_bundle(learner->download);
-    hivei_lineage wanted = learner->wanted;
+    const hive_bundle *state = hivei_op_bundle(learner->loader.download);
     hive_error error;
+    learner->loader.has_arrived = false;
     hivei_leave(trainer->node);
-    hive_status status = hivei_trainer_take_state(trainer, state, &wanted, &error);
+    hive_status status = hivei_trainer_take_state(trainer, state, &error);
     hivei_enter(trainer->node);
     if (hivei_trainer_has_failed(trainer)) {
         return;
     }
     if (status != HIVE_OK) {
-        hivei_learner_load_failed(learner, &error);
+        hivei_loader_fail(&learner->loader, &error);
         return;
     }
     trainer->loaded = true;
     trainer->unapplied = 0;
-    hivei_learner_loaded(learner, &trainer->replica.lineage);
-    hivei_donor_set(trainer->donor, true, (double)learner->lineage.step);
+    hivei_learner_loaded(learner, &trainer->replica);
+    hivei_donor_set(trainer->donor, true, (double)learner->history.step);
 }
 
 // -- Getting ready for a round --
@@ -32227,6 +34779,21 @@ static bool hivei_trainer_is_due(const hive_trainer *trainer) {
                                    : hivei_pace_is_due(&pace, &learner->quota, learner->busy));
 }
 
+// A sketch's scale fades with the rounding that it bounds, at each repair.
+static void hivei_trainer_sketch(hive_trainer *trainer) {
+    const hivei_replica *replica = &trainer->replica;
+    hive_tensors parameters = hivei_replica_shared_parameters(replica);
+    hivei_sketch *sketches = trainer->learner.sketches;
+    bool repairs = hivei_freight_aim(&trainer->freight, replica->history.step) == HIVEI_AIM_REPAIR;
+    if (trainer->config.mode != HIVE_MODE_GRADIENTS) {
+        memset(sketches, 0, parameters.count * sizeof *sketches);
+    }
+    for (size_t i = 0; i < parameters.count && repairs; i++) {
+        sketches[i].scale /= 2;
+    }
+    hivei_sketches_draw(replica->simd, sketches, parameters);
+}
+
 static void hivei_trainer_pack(hive_trainer *trainer) {
     hivei_learner *learner = &trainer->learner;
     hivei_aim aim = hivei_learner_aim(learner);
@@ -32238,10 +34805,20 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
     hive_status status =
         hivei_freight_pack(&trainer->freight, aim, packed.samples, loose.samples, &error);
     uint64_t digest = closing ? hivei_replica_digest(&trainer->replica, false) : 0;
+    hivei_norms norms = {0, 0};
+    if (status == HIVE_OK && !closing && packed.samples + loose.samples > 0) {
+        norms = hivei_freight_measure(&trainer->freight, aim);
+    }
+    hivei_trainer_sketch(trainer);
     hivei_enter(trainer->node);
     learner->digest = digest;
     learner->packed.work += loose.work;
     learner->packed.samples += loose.samples;
+    learner->size.norm = norms.update;
+    learner->size.samples = (double)learner->packed.samples;
+    learner->size.steps =
+        trainer->config.mode == HIVE_MODE_GRADIENTS ? 1 : (double)learner->packed.work;
+    learner->values_norm = norms.values;
     learner->loose.work = 0;
     learner->loose.samples = 0;
     if (status != HIVE_OK) {
@@ -32256,7 +34833,7 @@ static bool hivei_trainer_may_compute(const hive_trainer *trainer) {
     const hivei_learner *learner = &trainer->learner;
     bool exchanging = learner->phase == HIVEI_PHASE_READY || learner->phase == HIVEI_PHASE_SEATED;
     bool last =
-        hivei_freight_aim(&trainer->freight, learner->lineage.step + 1) == HIVEI_AIM_CLOSING;
+        hivei_freight_aim(&trainer->freight, learner->history.step + 1) == HIVEI_AIM_CLOSING;
     return learner->phase == HIVEI_PHASE_WORKING ||
            (exchanging && trainer->config.overlap && !last &&
             learner->loose.work < learner->step_work);
@@ -32278,7 +34855,7 @@ static hivei_turn hivei_trainer_turn(hive_trainer *trainer, hive_action *action)
         if (!trainer->watch) {
             hivei_learner_fail_memory(learner);
         }
-    } else if (learner->download && hivei_op_bundle(learner->download)) {
+    } else if (learner->loader.has_arrived) {
         hivei_trainer_adopt(trainer);
     } else if (hivei_trainer_is_due(trainer)) {
         hivei_trainer_pack(trainer);
@@ -32301,14 +34878,16 @@ static void hivei_trainer_advise(hive_trainer *trainer, hive_action action, hive
         hivei_trainer_count(trainer, trainer->unapplied);
     }
     advice->action = action;
-    advice->step = trainer->replica.lineage.step - step_is_unapplied;
+    advice->step = trainer->replica.history.step - step_is_unapplied;
     uint64_t own = hivei_mix(trainer->config.seed) ^ hivei_load64(&trainer->node->identity.id);
     advice->seed = hivei_mix(hivei_mix(hivei_mix(own) + advice->step) + trainer->answer_count++);
     advice->skipped = trainer->skipped;
     advice->peers = learner->harvest.peers;
     advice->samples = learner->harvest.samples;
     advice->sent_bytes = learner->sent_bytes;
+    advice->refused = trainer->refused;
     trainer->unapplied = 0;
+    trainer->refused = false;
     trainer->skipped = false;
     trainer->loaded = trainer->loaded && action == HIVE_APPLY; // then the next answer says so
 }
@@ -32319,10 +34898,28 @@ static void hivei_trainer_lose_patience(hivei_timer *timer) {
     hivei_learner_stir(&trainer->learner);
 }
 
-// HIVE_OK if the wait is for something that has a bound of its own.
-static hive_status hivei_trainer_explain_wait(const hive_trainer *trainer, hive_error *error) {
+// -- Waiting --
+
+static bool hivei_trainer_is_kept_from_stepping_alone(const hive_trainer *trainer) {
     const hivei_learner *learner = &trainer->learner;
-    switch (learner->phase == HIVEI_PHASE_LOADING ? HIVEI_HINDRANCE_NONE : learner->hindrance) {
+    return learner->shut_out && learner->hindrance == HIVEI_HINDRANCE_TOO_FEW &&
+           trainer->config.min_peers == 1;
+}
+
+// HIVE_OK if the wait is for something that has a bound of its own.
+static hive_status hivei_trainer_explain_hindrance(const hive_trainer *trainer, hive_error *error) {
+    const hivei_learner *learner = &trainer->learner;
+    if (learner->phase == HIVEI_PHASE_LOADING) {
+        return HIVE_OK;
+    }
+    if (hivei_trainer_is_kept_from_stepping_alone(trainer)) {
+        return hivei_fail(
+            error, HIVE_E_NO_GROUP,
+            "\"%s\" may have gone on without this peer, which finds nobody, and takes "
+            "no step alone until timeout_ms has passed",
+            trainer->run);
+    }
+    switch (learner->hindrance) {
     case HIVEI_HINDRANCE_TOO_FEW:
         return hivei_fail(error, HIVE_E_NO_GROUP,
                           "too few peers train \"%s\": %zu so far, and min_peers is %d here",
@@ -32330,6 +34927,11 @@ static hive_status hivei_trainer_explain_wait(const hive_trainer *trainer, hive_
     case HIVEI_HINDRANCE_NO_REDUCER:
         return hivei_fail(error, HIVE_E_NO_GROUP,
                           "no peer of \"%s\" can be dialled; run hive_assist on a public host",
+                          trainer->run);
+    case HIVEI_HINDRANCE_BACKED_OFF:
+        return hivei_fail(error, HIVE_E_NO_GROUP,
+                          "\"%s\" steps for a while before it waits for this peer, since its last "
+                          "waits were in vain: a peer keeps crashing, or can't reach all others",
                           trainer->run);
     case HIVEI_HINDRANCE_NO_CAPTAIN:
         return hivei_fail(error, HIVE_E_NO_GROUP, "the peers of \"%s\" could not be reached",
@@ -32342,6 +34944,50 @@ static hive_status hivei_trainer_explain_wait(const hive_trainer *trainer, hive_
     }
 }
 
+static void hivei_trainer_remind(hivei_reminder *reminder) {
+    const hive_trainer *trainer = HIVEI_OWNER(reminder, hive_trainer, reminder);
+    const hivei_learner *learner = &trainer->learner;
+    const hivei_awaited *awaited = &learner->awaited_peer;
+    const hive_op_bytes *round = &learner->round_progress;
+    const hive_node *node = trainer->node;
+    hivei_text peer = hivei_id_text(&awaited->id);
+    hive_error cause;
+    if (learner->phase == HIVEI_PHASE_LOADING) {
+        hivei_log(node, HIVE_LOG_INFO, "waiting for the run's state, of which %u%% has come",
+                  learner->loader.report.percent);
+    } else if (learner->phase == HIVEI_PHASE_SEATED) {
+        hivei_log(node, HIVE_LOG_INFO,
+                  "waiting for a round of %zu peers, of which %llu of %llu bytes are done",
+                  learner->round.plan.count, (unsigned long long)round->done_bytes,
+                  (unsigned long long)round->total_bytes);
+    } else if (awaited->phase == HIVEI_PHASE_LOADING) {
+        hivei_log(node, HIVE_LOG_WARNING,
+                  "waiting for peer %s, which is loading the run's state and has %u%% of it",
+                  peer.text, awaited->percent);
+    } else if (hivei_trainer_explain_hindrance(trainer, &cause) != HIVE_OK) {
+        hivei_log(node, HIVE_LOG_WARNING, "waiting for other peers: %s", cause.message);
+    } else if (awaited->phase == HIVEI_PHASE_NEW) {
+        hivei_log(node, HIVE_LOG_INFO, "waiting for word from the peers of \"%s\"", trainer->run);
+    } else {
+        hivei_log(node, HIVE_LOG_INFO, "waiting for peer %s, which is %s", peer.text,
+                  awaited->phase == HIVEI_PHASE_SEATED ? "in a round" : "computing a batch");
+    }
+}
+
+// A peer that was shut out has waited for long enough: if it is called again, it goes on alone.
+static hive_status hivei_trainer_give_up_waiting(hive_trainer *trainer, hive_error *error) {
+    hive_error cause;
+    if (hivei_trainer_explain_hindrance(trainer, &cause) == HIVE_OK) {
+        return HIVE_OK;
+    }
+    if (hivei_trainer_is_kept_from_stepping_alone(trainer)) {
+        hivei_log(trainer->node, HIVE_LOG_WARNING, "%s", cause.message);
+        trainer->learner.shut_out = false;
+        hivei_team_report(&trainer->learner.team);
+    }
+    return hivei_fail(error, cause.status, "%s", cause.message);
+}
+
 // HIVE_OK if there may be something new.
 static hive_status hivei_trainer_wait(hive_trainer *trainer, hive_error *error) {
     hive_node *node = trainer->node;
@@ -32352,7 +34998,8 @@ static hive_status hivei_trainer_wait(hive_trainer *trainer, hive_error *error) 
         hivei_timer_start(&node->clock, &trainer->patience, learner->team.captain.timeout,
                           hivei_trainer_lose_patience);
     }
-    if (impatient && hivei_trainer_explain_wait(trainer, error) != HIVE_OK) {
+    hivei_reminder_start(node, &trainer->reminder, hivei_trainer_remind);
+    if (impatient && hivei_trainer_give_up_waiting(trainer, error) != HIVE_OK) {
         return HIVE_E_NO_GROUP;
     }
     if (node->background) {
@@ -32378,16 +35025,31 @@ static void hivei_trainer_shut(hivei_closer *closer) {
     hivei_closer_remove(closer);
     hivei_learner_shut(&trainer->learner);
     hivei_timer_stop(&trainer->patience);
+    hivei_reminder_stop(&trainer->reminder);
     hivei_op_clear(&trainer->watch);
 }
 
 static void hivei_trainer_quit(hive_trainer *trainer) {
     hivei_trainer_shut(&trainer->closer);
-    hivei_op_clear(&trainer->learner.download);
+    hivei_op_clear(&trainer->learner.loader.download);
     hivei_donor_close(trainer->donor);
     trainer->donor = NULL;
     trainer->learner.awaited = false;
     hivei_learner_set_stirred(&trainer->learner, false);
+}
+
+static hive_status hivei_trainer_answer(hive_trainer *trainer, hive_action action,
+                                        hive_advice *advice) {
+    hivei_learner *learner = &trainer->learner;
+    hivei_trainer_advise(trainer, action, advice);
+    learner->awaited = action == HIVE_DONE;
+    hivei_learner_set_stirred(learner, false);
+    hivei_stopwatch_set_waiting(&learner->stopwatch, false);
+    hivei_timer_stop(&trainer->patience);
+    hivei_reminder_stop(&trainer->reminder);
+    trainer->impatient = false;
+    trainer->answered_at = trainer->node->clock.now;
+    return HIVE_OK;
 }
 
 static hive_status hivei_trainer_find_answer(hive_trainer *trainer, hive_advice *advice,
@@ -32399,13 +35061,7 @@ static hive_status hivei_trainer_find_answer(hive_trainer *trainer, hive_advice 
         hivei_learner_set_stirred(learner, false);
         hivei_turn turn = hivei_trainer_turn(trainer, &action);
         if (turn == HIVEI_TURN_ANSWER) {
-            hivei_trainer_advise(trainer, action, advice);
-            learner->awaited = action == HIVE_DONE;
-            hivei_learner_set_stirred(learner, false);
-            hivei_timer_stop(&trainer->patience);
-            trainer->impatient = false;
-            trainer->answered_at = trainer->node->clock.now;
-            return HIVE_OK;
+            return hivei_trainer_answer(trainer, action, advice);
         }
         status = turn == HIVEI_TURN_WAIT ? hivei_trainer_wait(trainer, error) : HIVE_OK;
     }
@@ -32413,6 +35069,10 @@ static hive_status hivei_trainer_find_answer(hive_trainer *trainer, hive_advice 
         return status;
     }
     hivei_trainer_quit(trainer);
+    // The user is to know that the tensors were replaced, and hears of the failure next.
+    if (trainer->loaded && !trainer->node->closed) {
+        return hivei_trainer_answer(trainer, HIVE_LOADED, advice);
+    }
     return hivei_fail(error, learner->failure.status, "%s", learner->failure.message);
 }
 
@@ -32431,6 +35091,8 @@ hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice
     hivei_enter(node);
     if (!learner->awaited && !hivei_trainer_has_failed(trainer)) {
         learner->awaited = true;
+        hivei_learner_notice_pause(learner);
+        hivei_learner_time_wait(learner);
         trainer->away += node->clock.now - trainer->answered_at;
         if (samples > 0) {
             hivei_trainer_take_batch(trainer, samples);
@@ -32478,16 +35140,9 @@ hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_erro
     if (!trainer) {
         return hivei_fail(error, HIVE_E_INVALID, "`trainer` is NULL");
     }
-    hivei_replica *replica = &trainer->replica;
-    hive_bundle state;
-    if (!hivei_replica_state(replica, &state)) {
-        return hivei_fail_memory(error);
-    }
-    // A model that has diverged must not take the place of a checkpoint that can be resumed.
-    hive_status status = hivei_tensors_check_finite(replica->simd, state.tensors,
-                                                    replica->starts[HIVEI_USE_OPTIMIZER], error);
-    return status == HIVE_OK ? hivei_checkpoint_save(replica->allocator, path, &state, error)
-                             : status;
+    hivei_label label = hivei_replica_label(&trainer->replica);
+    return hivei_label_save(trainer->node, path, &label, hivei_replica_state(&trainer->replica),
+                            error);
 }
 
 // -- Opening and closing --
@@ -32519,7 +35174,8 @@ static const char *hivei_trainer_config_problem(const hive_trainer_config *confi
     bool valid = hivei_is_finite(config->outer_rate) && hivei_is_finite(config->outer_momentum) &&
                  config->outer_rate >= 0 && config->outer_rate <= (double)HIVEI_MAX_OUTER_RATE &&
                  config->outer_momentum < 1;
-    return valid ? NULL : "outer_rate goes from 0 to 100, and outer_momentum must be below 1";
+    return valid ? hivei_guard_problem(config->aggregator, config->guard_ratio)
+                 : "outer_rate goes from 0 to 100, and outer_momentum must be below 1";
 }
 
 // What the mode has no use for is zeroed, so that peers need not agree on it.
@@ -32542,6 +35198,10 @@ static hive_trainer_config hivei_trainer_defaults(hive_trainer_config config) {
                                            : momentum;
     config.outer_rate = config.mode == HIVE_MODE_DILOCO ? rate : 0;
     config.outer_momentum = config.mode == HIVE_MODE_DILOCO ? momentum : 0;
+    config.aggregator.faulty =
+        config.aggregator.rule == HIVE_RULE_TRIMMED_MEAN ? config.aggregator.faulty : 0;
+    config.guard_ratio = config.guard_ratio == 0 ? HIVEI_DEFAULT_GUARD_RATIO : config.guard_ratio;
+    config.guard_ratio = config.guard_ratio < 0 ? -1 : config.guard_ratio;
     config.min_peers = HIVEI_MAX(config.min_peers, 1);
     config.timeout_ms = config.timeout_ms ? config.timeout_ms : HIVEI_DEFAULT_TRAINER_TIMEOUT_MS;
     config.stall_timeout_ms =
@@ -32562,8 +35222,15 @@ static hive_status hivei_trainer_prepare(hive_trainer *trainer, const hive_train
     hivei_copy(trainer->run, run.data, run.size);
     trainer->config = hivei_trainer_defaults(*config);
     trainer->config.run = trainer->run;
+    trainer->replica.run = hivei_bytes_of_text(trainer->run);
     status = hivei_replica_open(&trainer->replica, config, error);
-    return status == HIVE_OK ? hivei_freight_open(&trainer->freight, error) : status;
+    if (status != HIVE_OK) {
+        return status;
+    }
+    trainer->learner.sketches =
+        HIVEI_NEW(&trainer->node->allocator, hivei_sketch, config->parameters.count);
+    return trainer->learner.sketches ? hivei_freight_open(&trainer->freight, error)
+                                     : hivei_fail_memory(error);
 }
 
 static hive_status hivei_trainer_start(hive_trainer *trainer, hive_error *error) {
@@ -32572,8 +35239,10 @@ static hive_status hivei_trainer_start(hive_trainer *trainer, hive_error *error)
     if (!trainer->donor) {
         return error->status;
     }
-    hivei_donor_set(trainer->donor, true, (double)trainer->replica.lineage.step);
-    trainer->learner.lineage = trainer->replica.lineage;
+    hivei_donor_set(trainer->donor, true, (double)trainer->replica.history.step);
+    hivei_history_warn_if_past(node, &trainer->replica.history, trainer->config.steps);
+    trainer->learner.history = trainer->replica.history;
+    trainer->learner.guard = trainer->replica.guard;
     trainer->answered_at = node->clock.now;
     hivei_closer_add(node, &trainer->closer, hivei_trainer_shut);
     return hivei_learner_open(&trainer->learner, error);
@@ -32591,6 +35260,7 @@ hive_trainer *hive_trainer_open(hive_node *node, const hive_trainer_config *conf
         return NULL;
     }
     trainer->node = node;
+    trainer->replica.node = node;
     trainer->replica.allocator = &node->allocator;
     trainer->replica.simd = node->simd;
     trainer->freight.replica = &trainer->replica;
@@ -32619,6 +35289,7 @@ void hive_trainer_close(hive_trainer *trainer) {
         hivei_trainer_quit(trainer);
         hivei_freight_free(&trainer->freight);
         hivei_replica_free(&trainer->replica);
+        hivei_release(&node->allocator, trainer->learner.sketches);
         hivei_release(&node->allocator, trainer);
         node->handles--;
         hivei_op_flush_stopped(node, !node->closed);
@@ -32629,7 +35300,6 @@ void hive_trainer_close(hive_trainer *trainer) {
 // >>model: an f32 model as one flat vector, and a sweep over it that spans many polls
 
 enum {
-    HIVEI_MAX_RUN_NAME = 200,
     HIVEI_SWEEP_ELEMENTS = 1 << 17, // in one pass
     HIVEI_SWEEP_TENSOR_COST = 32    // in elements, so that many tiny tensors take passes too
 };
@@ -32784,6 +35454,142 @@ static void hivei_sweep_finish(hivei_sweep *sweep) {
     hivei_sweep_go(sweep, SIZE_MAX);
 }
 
+// >>resume: how a server, a worker or a federation's peer takes up a run where it was left
+//
+// It may have a checkpoint. A server may also hear from those who come to it that they hold more
+// than it does, as after a restart; it then asks one of them for the model.
+
+// The refusals by which a server says so. No other cause gives them.
+#define HIVEI_E_WANTS_MODEL HIVE_E_SCHEMA
+#define HIVEI_E_OTHER_RUN HIVE_E_INVALID
+
+// -- Checkpoints --
+
+// Zeroed, it is that of a peer with no file. Its file must be freed whatever the outcome.
+typedef struct {
+    hivei_parcel file;
+    hivei_label label;
+} hivei_resume;
+
+static hive_status hivei_resume_load(hivei_resume *resume, const hive_node *node, const char *path,
+                                     const char *name, hive_error *error) {
+    hive_error cause;
+    hive_status status =
+        hivei_label_load(node, path, hivei_trim_text(name), &resume->file, &resume->label, &cause);
+    return status == HIVE_OK || status == HIVE_E_NOT_FOUND
+               ? HIVE_OK
+               : hivei_fail(error, status, "%s", cause.message);
+}
+
+// Fills all of the tensors from the file, or none. With no file it does nothing.
+static hive_status hivei_resume_fill(const hivei_resume *resume, const hive_node *node,
+                                     const char *path, hive_tensors list, hive_error *error) {
+    const hive_bundle *file = &resume->file.bundle;
+    hive_error cause;
+    if (resume->file.tensors &&
+        (hivei_tensors_check_finite(node->simd, file->tensors, file->tensor_count, &cause) ||
+         hivei_bundle_read(&node->allocator, file, list.tensors, list.count, &cause))) {
+        return hivei_checkpoint_fail(error, "load", path, &cause);
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_resume_open(hivei_resume *resume, const hive_node *node, const char *path,
+                                     const char *name, hive_tensors model, hive_error *error) {
+    hive_status status = hivei_resume_load(resume, node, path, name, error);
+    return status == HIVE_OK ? hivei_resume_fill(resume, node, path, model, error) : status;
+}
+
+// A config's first round counts only where no run's checkpoint says otherwise.
+static hivei_history hivei_resume_history(const hivei_resume *resume, uint64_t first_round) {
+    hivei_history history = resume->label.history;
+    if (resume->label.kind == HIVEI_LABEL_NONE && first_round > 1) {
+        memset(&history, 0, sizeof history);
+        history.step = first_round - 1;
+    }
+    return history;
+}
+
+// Whether a handle may be saved now. With the lock.
+static hive_status hivei_check_savable(const hive_node *node, const void *op, hive_error *error) {
+    if (node->closed) {
+        return hivei_fail(error, HIVE_E_CLOSED, "the node was closed; save before that");
+    }
+    return op ? hivei_fail(error, HIVE_E_INVALID, "an op is pending; wait for it, or free it")
+              : HIVE_OK;
+}
+
+// -- Claims --
+
+// A server's own side, and the better model that it has been given but has yet to take up.
+typedef struct {
+    hivei_side side;
+    hivei_parcel offer;
+    hivei_side offered;
+    hive_error failure; // why it can't serve this run
+    uint64_t times_apart;
+} hivei_holding;
+
+typedef enum {
+    HIVEI_CLAIM_FOLLOWS,
+    HIVEI_CLAIM_AHEAD,
+    HIVEI_CLAIM_REFUSED
+} hivei_claim_outcome;
+
+// Of a peer that comes with a model. A refusal is in `error`, in that peer's words.
+static hivei_claim_outcome hivei_holding_weigh(hivei_holding *holding, const hive_node *node,
+                                               const hivei_side *claim, hive_error *error) {
+    hivei_history_inherit(&holding->side.history, &claim->history);
+    const hivei_side *own = holding->offer.tensors ? &holding->offered : &holding->side;
+    if (hivei_history_is_blank(&claim->history) ||
+        hivei_history_equal(&claim->history, &own->history)) {
+        return HIVEI_CLAIM_FOLLOWS;
+    }
+    hivei_fate fate = hivei_side_fate(claim, own);
+    if (fate == HIVEI_FATE_LOADS) {
+        return HIVEI_CLAIM_FOLLOWS;
+    }
+    if (fate == HIVEI_FATE_GOES_ON && hivei_side_fate(own, claim) == HIVEI_FATE_LOADS) {
+        return HIVEI_CLAIM_AHEAD;
+    }
+    if (fate == HIVEI_FATE_GOES_ON) {
+        hivei_history_fail_origins(&holding->failure, &own->history, &claim->history);
+        hivei_fail(error, HIVE_E_NOT_FOUND, "its server has a file of another origin");
+        return HIVEI_CLAIM_REFUSED;
+    }
+    if (fate == HIVEI_FATE_APART && hivei_is_worth_telling(++holding->times_apart)) {
+        hivei_history_warn_apart(node, &own->history, &claim->history);
+    }
+    hivei_history_fail_origins(error, &claim->history, &own->history);
+    error->status = HIVEI_E_OTHER_RUN;
+    return HIVEI_CLAIM_REFUSED;
+}
+
+// For a peer that is ahead of a server whose run has ended.
+static void hivei_holding_fail_finished(const hivei_holding *holding, const hivei_side *claim,
+                                        hive_error *error) {
+    hivei_fail(error, HIVEI_E_OTHER_RUN, "this peer has %s, but its server has finished with %s",
+               hivei_history_text(&claim->history).text,
+               hivei_history_text(&holding->side.history).text);
+}
+
+// Takes the parcel of a request whose tensors have been checked.
+static void hivei_holding_keep_offer(hivei_holding *holding, hive_op *request,
+                                     const hivei_side *claim) {
+    hivei_parcel_free(&request->node->allocator, &holding->offer);
+    holding->offer = hivei_op_take_parcel(request);
+    holding->offered = *claim;
+}
+
+// Its values have been copied.
+static void hivei_holding_take_offer(hivei_holding *holding, const hive_node *node) {
+    hivei_history_replace(node, &holding->side.history, &holding->offered.history);
+    holding->side.stepping |= holding->offered.stepping;
+    hivei_parcel_free(&node->allocator, &holding->offer);
+    hivei_log(node, HIVE_LOG_INFO, "loaded the run's model of round %llu",
+              (unsigned long long)holding->side.history.step);
+}
+
 // >>fedavg: a parameter server's arithmetic: sums of changes, the step, and extra work
 //
 // An upload d_k is a worker's start less its result, and p_k is its share of the samples. For each
@@ -32892,8 +35698,10 @@ static double hivei_extra_work(double speed, double least_speed) {
 //
 // The server announces itself under "hive.ask/NAME", and workers make all the calls:
 //
-//   hive.ask/NAME     [serial, uploading, hold_us, status, problem]
-//     reply           [run, round, epochs, overlap, finished, dropped] and the model
+//   hive.ask/NAME     [serial, uploading, hold_us, status, problem, side], and the model that the
+//                     worker was given last if the server has asked for that
+//     reply           [run, round, epochs, overlap, finished, dropped, excess, history] and the
+//     model
 //   hive.upload/NAME  [serial, run, base, samples, epochs, training_us] and the change
 //     reply           empty
 //
@@ -32902,6 +35710,7 @@ static double hivei_extra_work(double speed, double least_speed) {
 // After `hold_us` it refuses with HIVE_E_NO_GROUP to show that it lives, and the worker asks again.
 // An ask with a new serial and no upload sits the round out, perhaps for a problem. `run` is random
 // for each server, and `base` is the round of the model that the worker started from.
+// `excess` is 0, or how many times too large the guard found the last upload.
 
 #define HIVEI_ASK_METHOD "hive.ask/"
 #define HIVEI_UPLOAD_METHOD "hive.upload/"
@@ -32909,7 +35718,7 @@ static double hivei_extra_work(double speed, double least_speed) {
 #define HIVEI_MAX_DUTY_TIME (INT_MAX * HIVEI_MILLISECOND)
 
 enum {
-    HIVEI_DUTY_BYTES = 320
+    HIVEI_DUTY_BYTES = 320 + HIVEI_SIDE_BYTES
 };
 
 static double hivei_read_epochs(hive_reader *reader) {
@@ -32938,25 +35747,29 @@ typedef struct {
     bool uploading;
     int64_t hold;
     hive_error problem;
+    hivei_side side;
 } hivei_duty_ask;
 
-static void hivei_duty_ask_write(hive_writer *writer, const hivei_duty_ask *ask) {
-    hive_write_array(writer, 5);
+static void hivei_duty_ask_write(hive_writer *writer, const hivei_duty_ask *ask, int64_t now) {
+    hive_write_array(writer, 6);
     hive_write_uint(writer, ask->serial);
     hive_write_bool(writer, ask->uploading);
     hive_write_int(writer, ask->hold);
     hive_write_int(writer, ask->problem.status);
     hive_write_text(writer, ask->problem.message);
+    hivei_side_write(writer, &ask->side, now);
 }
 
-static hive_status hivei_duty_ask_read(hive_bytes message, hivei_duty_ask *ask, hive_error *error) {
+static hive_status hivei_duty_ask_read(hive_bytes message, hivei_duty_ask *ask, int64_t now,
+                                       hive_error *error) {
     hive_reader reader = hive_reader_make(message.data, message.size);
-    hivei_read_fields(&reader, 5);
+    hivei_read_fields(&reader, 6);
     ask->serial = hive_read_uint(&reader);
     ask->uploading = hive_read_bool(&reader);
     ask->hold = (int64_t)hivei_read_bounded(&reader, HIVEI_MAX_DUTY_TIME);
     int64_t status = hive_read_int(&reader);
     hive_bytes problem = hive_read_string(&reader);
+    hivei_side_read(&reader, &ask->side, now);
     ask->problem.status = status == HIVE_E_NOT_FINITE ? HIVE_E_NOT_FINITE : HIVE_OK;
     hivei_escape(ask->problem.message, sizeof ask->problem.message, problem.data, problem.size);
     return hivei_duty_status(&reader, "ask", error);
@@ -32966,27 +35779,33 @@ typedef struct {
     uint64_t run;
     bool overlap;
     hive_instruction instruction;
+    double excess;
+    hivei_history history;
 } hivei_duty;
 
 static void hivei_duty_write(hive_writer *writer, const hivei_duty *duty) {
-    hive_write_array(writer, 6);
+    hive_write_array(writer, 8);
     hive_write_uint(writer, duty->run);
     hive_write_uint(writer, duty->instruction.round);
     hive_write_double(writer, duty->instruction.epochs);
     hive_write_bool(writer, duty->overlap);
     hive_write_bool(writer, duty->instruction.finished);
     hive_write_bool(writer, duty->instruction.dropped);
+    hive_write_double(writer, duty->excess);
+    hivei_history_write(writer, &duty->history);
 }
 
 static hive_status hivei_duty_read(hive_bytes message, hivei_duty *duty, hive_error *error) {
     hive_reader reader = hive_reader_make(message.data, message.size);
-    hivei_read_fields(&reader, 6);
+    hivei_read_fields(&reader, 8);
     duty->run = hive_read_uint(&reader);
     duty->instruction.round = hivei_read_bounded(&reader, INT64_MAX);
     duty->instruction.epochs = hivei_read_epochs(&reader);
     duty->overlap = hive_read_bool(&reader);
     duty->instruction.finished = hive_read_bool(&reader);
     duty->instruction.dropped = hive_read_bool(&reader);
+    duty->excess = hivei_read_magnitude(&reader);
+    hivei_history_read(&reader, &duty->history);
     return hivei_duty_status(&reader, "instruction", error);
 }
 
@@ -33035,10 +35854,14 @@ static hive_status hivei_upload_read(hive_bytes message, hivei_upload *upload, h
 //
 // The step makes the counted wait again. An expected worker is absent once it misses the deadline
 // or is refused, or its instruction breaks off, so no later round waits for it. One that sits the
-// round out is excused until the server's next op.
+// round out is excused until the server's next op. One that is ahead of the server stays absent
+// until the server has caught up.
+
+#define HIVEI_RECONNECTION_GRACE (2.0 * HIVEI_SECOND)
 
 enum {
-    HIVEI_MAX_WORKERS = 4096
+    HIVEI_MAX_WORKERS = 4096,
+    HIVEI_UPLOAD_OVERHEAD = 1024 // for each tensor's description, and for the message
 };
 
 typedef enum {
@@ -33067,9 +35890,15 @@ typedef struct {
     uint64_t awaited; // the serial of the upload that its ask waits for, or 0
     uint64_t counted_in;
     bool dropped;
+    double excess; // of an upload that the guard has refused, until the worker is told
+    bool ahead;
+    hivei_update_size size; // of its last upload
+    uint64_t measured_in;   // the round of that
+    hivei_recent_sizes recent_sizes;
     double speed; // in epochs a microsecond; 0 if unknown
     int64_t transfer_began;
     int64_t download_time;
+    bool fetches_older; // its instruction borrows the staff's older values
 } hivei_hire;
 
 struct hivei_staff {
@@ -33079,10 +35908,17 @@ struct hivei_staff {
     hivei_table table;
     hivei_list hires[HIVEI_HIRE_STATES]; // each in the order of arrival
     size_t counts[HIVEI_HIRE_STATES];
+    size_t most_hires;
     hivei_task *changed; // the server's
 
+    hivei_holding holding;
+    hivei_guard guard;
+    hivei_side wanted;    // the best model that it has asked for and not yet taken up, or blank
+    int64_t asks_next_at; // on the patient clock: then any other worker that is ahead is asked too
+
     hivei_parcel model;
-    bool serving; // `model` and `duty` stand, and may be sent
+    uint8_t *older_values; // of an earlier model, while a slow worker is still fetching that
+    bool serving;          // `model` and `duty` stand, and may be sent
     hivei_duty duty;
     double least_speed; // 0 without extra work
     hive_server_report report;
@@ -33127,10 +35963,10 @@ static hivei_hire *hivei_staff_hire(hivei_staff *staff, const hive_id *id, hive_
     if (hire) {
         return hire;
     }
-    if (staff->table.count == HIVEI_MAX_WORKERS) {
+    if (staff->table.count == staff->most_hires) {
         if (staff->counts[HIVEI_HIRE_ABSENT] == 0) {
-            hivei_fail(error, HIVE_E_LIMIT, "the server has %d workers, which is the limit",
-                       HIVEI_MAX_WORKERS);
+            hivei_fail(error, HIVE_E_LIMIT, "the server has %zu workers, which is the limit",
+                       staff->most_hires);
             return NULL;
         }
         hivei_hire_free(hivei_staff_first(staff, HIVEI_HIRE_ABSENT));
@@ -33146,6 +35982,7 @@ static hivei_hire *hivei_staff_hire(hivei_staff *staff, const hive_id *id, hive_
         return NULL;
     }
     hire->staff = staff;
+    hivei_recent_sizes_start(&hire->recent_sizes, &staff->guard);
     staff->counts[HIVEI_HIRE_ABSENT]++;
     hivei_list_append(&staff->hires[HIVEI_HIRE_ABSENT], &hire->item);
     return hire;
@@ -33156,11 +35993,16 @@ static bool hivei_hire_has_had(const hivei_hire *hire, uint64_t serial) {
     return serial == 0 || (hire->serial != 0 && hire->serial - serial <= UINT32_MAX);
 }
 
-static void hivei_staff_note_refusal(hivei_staff *staff, const hive_id *worker,
-                                     const hive_error *problem) {
+static void hivei_staff_count_refusal(hivei_staff *staff, const hive_id *worker,
+                                      const hive_error *problem) {
     staff->report.refused++;
     hivei_fail(&staff->report.refusal, problem->status, "worker %s was refused: %s",
                hivei_id_text(worker).text, problem->message);
+}
+
+static void hivei_staff_note_refusal(hivei_staff *staff, const hive_id *worker,
+                                     const hive_error *problem) {
+    hivei_staff_count_refusal(staff, worker, problem);
     hivei_log(staff->node, HIVE_LOG_WARNING, "%s", staff->report.refusal.message);
 }
 
@@ -33182,6 +36024,7 @@ static void hivei_hire_settle_instruction(hivei_hire *hire, const hive_error *ou
     bool finished = staff->duty.instruction.finished;
     hire->download_time = staff->node->clock.now - hire->transfer_began;
     hire->dropped = hire->dropped && !delivered;
+    hire->excess = delivered ? 0 : hire->excess;
     if (hivei_is_bad_work(outcome->status)) {
         hivei_staff_note_refusal(hire->staff, &hire->id, outcome);
     }
@@ -33203,18 +36046,21 @@ static void hivei_hire_instruct(hivei_task *task) {
     hivei_staff *staff = hire->staff;
     bool due = staff->duty.instruction.finished ||
                (hire->state == HIVEI_HIRE_EXPECTED && hire->awaited == 0);
-    if (!hire->ask || !staff->serving || !due) {
+    if (!hire->ask || !staff->serving || !due || hire->ahead || staff->holding.offer.tensors) {
         return;
     }
     hivei_duty duty = staff->duty;
     duty.instruction.epochs *= 1 + hivei_extra_work(hire->speed, staff->least_speed);
     duty.instruction.dropped = hire->dropped;
+    duty.excess = hire->excess;
+    duty.history = staff->holding.side.history;
     uint8_t buffer[HIVEI_DUTY_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     hivei_duty_write(&writer, &duty);
     hive_bundle bundle = staff->model.bundle;
     bundle.metadata = hivei_written(&writer);
     hire->transfer_began = staff->node->clock.now;
+    hire->fetches_older = false;
     // If memory is out, freeing the ask refuses it, and the worker asks again.
     hire->instruction = hivei_op_then(hivei_reply(hire->ask, &bundle), hivei_hire_instructed, hire);
     hivei_op_clear(&hire->ask);
@@ -33249,12 +36095,64 @@ static double hivei_staff_least_speed(hivei_staff *staff, int64_t deadline) {
     return least;
 }
 
-// Takes `model` back. A worker that was still fetching it will ask again.
+static void hivei_staff_release_older_values(hivei_staff *staff) {
+    for (size_t state = 0; state < HIVEI_HIRE_STATES && staff->older_values; state++) {
+        HIVEI_EACH (hire, &staff->hires[state], hivei_hire, item) {
+            if (hire->instruction && hire->fetches_older) {
+                return;
+            }
+        }
+    }
+    hivei_release(&staff->node->allocator, staff->older_values);
+    staff->older_values = NULL;
+}
+
+// Gives `model` new memory, and keeps the old for those who are fetching it. False if it can't.
+static bool hivei_staff_keep_older_values(hivei_staff *staff) {
+    uint8_t *values = staff->model.data;
+    if (staff->older_values) {
+        return false;
+    }
+    bool kept = hivei_parcel_allocate(&staff->node->allocator, &staff->model);
+    staff->older_values = kept ? values : NULL;
+    staff->model.data = kept ? staff->model.data : values;
+    return kept;
+}
+
+// Takes `model` back. A worker that has missed the deadline and is still fetching it may go on. One
+// older model is kept for that, and whoever would need another will ask again.
 static void hivei_staff_pause(hivei_staff *staff) {
+    bool kept = false;
     staff->serving = false;
+    hivei_staff_release_older_values(staff);
     for (size_t state = 0; state < HIVEI_HIRE_STATES; state++) {
         HIVEI_EACH (hire, &staff->hires[state], hivei_hire, item) {
-            hivei_op_clear(&hire->instruction);
+            if (!hire->instruction || hire->fetches_older) {
+                continue;
+            }
+            bool is_late = state == HIVEI_HIRE_ABSENT && hivei_op_pending(hire->instruction);
+            kept = kept || (is_late && hivei_staff_keep_older_values(staff));
+            hire->fetches_older = is_late && kept;
+            if (!hire->fetches_older) {
+                hivei_op_clear(&hire->instruction);
+            }
+        }
+    }
+}
+
+// A worker whose connection has ended has most likely crashed. In case it has not, it is waited for
+// as long as its training should take. An idle connection ends by itself, and says nothing.
+static void hivei_staff_drop_disconnected(hivei_staff *staff) {
+    const hive_node *node = staff->node;
+    HIVEI_EACH (hire, &staff->hires[HIVEI_HIRE_EXPECTED], hivei_hire, item) {
+        double epochs = staff->duty.instruction.epochs *
+                        (1 + hivei_extra_work(hire->speed, staff->least_speed));
+        double usual = hire->speed > 0 ? epochs / hire->speed + (double)hire->download_time : 0;
+        int64_t away = node->clock.now - hire->transfer_began;
+        if ((double)away > 2 * usual + HIVEI_RECONNECTION_GRACE && away < HIVEI_LINK_STALE_AFTER &&
+            !hivei_link_exists(node, &hire->id)) {
+            staff->report.missing++;
+            hivei_hire_move(hire, HIVEI_HIRE_ABSENT);
         }
     }
 }
@@ -33277,7 +36175,7 @@ static void hivei_staff_serve(hivei_staff *staff) {
 // It is here, and the round expects nothing more of it.
 static void hivei_hire_rest(hivei_hire *hire, hivei_hire_state state) {
     const hive_instruction *current = &hire->staff->duty.instruction;
-    if (!current->finished) {
+    if (!current->finished && !hire->ahead) {
         hivei_hire_move(hire, hire->counted_in == current->round ? HIVEI_HIRE_COUNTED : state);
     }
 }
@@ -33323,6 +36221,65 @@ static void hivei_hire_hold(hivei_hire *hire, hive_op *request, const hivei_duty
     hivei_hire_attend(hire);
 }
 
+// One worker at a time is asked for its model, unless another has a better one.
+static bool hivei_staff_wants_model(hivei_staff *staff, const hivei_duty_ask *ask) {
+    int64_t now = staff->node->patience.now;
+    bool is_better = !hivei_history_equal(&ask->side.history, &staff->wanted.history) &&
+                     hivei_side_is_ahead(&ask->side, &staff->wanted);
+    if (!is_better && now < staff->asks_next_at) {
+        return false;
+    }
+    staff->wanted = ask->side;
+    staff->asks_next_at = now + ask->hold;
+    return true;
+}
+
+// HIVE_OK if the ask is to be held.
+static hive_status hivei_staff_hear_claim(hivei_staff *staff, hive_op *request,
+                                          const hivei_duty_ask *ask, hive_error *error) {
+    const hive_bundle *model = hivei_op_bundle(request);
+    if (staff->duty.instruction.finished) {
+        hivei_holding_fail_finished(&staff->holding, &ask->side, error);
+        return error->status;
+    }
+    if (model->tensor_count == 0) {
+        return hivei_staff_wants_model(staff, ask)
+                   ? hivei_fail(error, HIVEI_E_WANTS_MODEL, "it wants this worker's model")
+                   : HIVE_OK;
+    }
+    if (hivei_model_check_fits(&staff->model.bundle, model, error) != HIVE_OK ||
+        hivei_tensors_check_finite(staff->node->simd, model->tensors, model->tensor_count, error)) {
+        hivei_staff_note_refusal(staff, hivei_op_peer(request), error);
+        memset(&staff->wanted, 0, sizeof staff->wanted);
+        return error->status;
+    }
+    hivei_holding_keep_offer(&staff->holding, request, &ask->side);
+    return HIVE_OK;
+}
+
+// The worker whose ask is to be held, or NULL after a refusal.
+static hivei_hire *hivei_staff_admit(hivei_staff *staff, hive_op *request, hivei_duty_ask *ask,
+                                     hive_error *error) {
+    hive_node *node = staff->node;
+    if (hivei_duty_ask_read(hivei_op_bundle(request)->metadata, ask, node->clock.now, error)) {
+        return NULL;
+    }
+    hivei_claim_outcome claim = hivei_holding_weigh(&staff->holding, node, &ask->side, error);
+    hivei_hire *hire = claim == HIVEI_CLAIM_REFUSED
+                           ? NULL
+                           : hivei_staff_hire(staff, hivei_op_peer(request), error);
+    if (!hire) {
+        return NULL;
+    }
+    hire->ahead = claim == HIVEI_CLAIM_AHEAD;
+    if (hire->ahead) {
+        hivei_hire_move(hire, HIVEI_HIRE_ABSENT);
+    }
+    bool held = !hire->ahead || hivei_staff_hear_claim(staff, request, ask, error) == HIVE_OK;
+    hivei_parcel_free(&node->allocator, request->parcel);
+    return held ? hire : NULL;
+}
+
 static void hivei_staff_asked(hive_op *request) {
     hivei_staff *staff = (hivei_staff *)request->user;
     staff->pull = NULL;
@@ -33333,13 +36290,34 @@ static void hivei_staff_asked(hive_op *request) {
         hivei_op_free(request);
         return;
     }
-    bool valid = hivei_duty_ask_read(hivei_op_bundle(request)->metadata, &ask, &error) == HIVE_OK;
-    hivei_hire *hire = valid ? hivei_staff_hire(staff, hivei_op_peer(request), &error) : NULL;
+    hivei_hire *hire = hivei_staff_admit(staff, request, &ask, &error);
     if (hire) {
         hivei_hire_hold(hire, request, &ask);
     } else {
         hivei_refuse(request, error.status, "%s", error.message);
         hivei_op_free(request);
+    }
+}
+
+// The server has taken up a worker's model. What was trained on its own counts no more, and those
+// who were ahead ask again.
+static void hivei_staff_start_over(hivei_staff *staff) {
+    hivei_holding_take_offer(&staff->holding, staff->node);
+    memset(&staff->wanted, 0, sizeof staff->wanted);
+    staff->guard = hivei_guard_for_trained_model();
+    staff->duty.run = hivei_random64(staff->node);
+    staff->duty.instruction.round = staff->holding.side.history.step + 1;
+    hivei_staff_move_all(staff, HIVEI_HIRE_EXPECTED, HIVEI_HIRE_WAITING);
+    hivei_staff_move_all(staff, HIVEI_HIRE_COUNTED, HIVEI_HIRE_WAITING);
+    for (size_t state = 0; state < HIVEI_HIRE_STATES; state++) {
+        HIVEI_EACH (hire, &staff->hires[state], hivei_hire, item) {
+            hire->counted_in = 0;
+            hire->measured_in = 0;
+            if (hire->ahead && hire->ask) {
+                hivei_timer_stop(&hire->hold_timer);
+                hivei_hire_hold_expired(&hire->hold_timer);
+            }
+        }
     }
 }
 
@@ -33350,15 +36328,28 @@ static void hivei_staff_listen(hivei_staff *staff) {
     }
 }
 
+// Of a message with a model.
+static size_t hivei_staff_request_bytes(const hivei_staff *staff) {
+    return (size_t)staff->model.data_size +
+           (staff->model.bundle.tensor_count + 1) * HIVEI_UPLOAD_OVERHEAD;
+}
+
 // For a zeroed staff. Close it even after a failure.
 static bool hivei_staff_open(hivei_staff *staff, hive_node *node, const hive_server_config *config,
-                             hivei_task *changed, hive_error *error) {
+                             const hivei_resume *resume, hivei_task *changed, hive_error *error) {
     staff->node = node;
+    staff->most_hires = hivei_rule_trims(config->aggregator.rule) ? (size_t)HIVEI_MAX_MEMBERS
+                                                                  : (size_t)HIVEI_MAX_WORKERS;
+    staff->holding.side.history = hivei_resume_history(resume, config->round);
+    staff->holding.side.came_at = node->clock.now;
+    staff->guard = staff->holding.side.history.from_file || config->round <= 1
+                       ? resume->label.guard
+                       : hivei_guard_for_trained_model();
     staff->changed = changed;
     staff->table.seed = hivei_random64(node);
     staff->duty.run = hivei_random64(node);
     staff->duty.overlap = config->overlap;
-    staff->duty.instruction.round = HIVEI_MAX(config->round, 1);
+    staff->duty.instruction.round = staff->holding.side.history.step + 1;
     staff->duty.instruction.epochs = config->epochs > 0 ? config->epochs : 1;
     if (!hivei_model_like(&node->allocator, &staff->model, config->model, config->codec)) {
         hivei_fail_memory(error);
@@ -33369,7 +36360,7 @@ static bool hivei_staff_open(hivei_staff *staff, hive_node *node, const hive_ser
     service.method = method.text;
     service.announce = true;
     service.queue_length = HIVEI_MAX_WORKERS;
-    service.max_request_bytes = 2 * HIVEI_DUTY_BYTES;
+    service.max_request_bytes = hivei_staff_request_bytes(staff);
     staff->service = hivei_service_open(node, &service, error);
     return staff->service != NULL;
 }
@@ -33384,18 +36375,261 @@ static void hivei_staff_close(hivei_staff *staff) {
     hivei_service_close(staff->service);
     hivei_table_free(&staff->node->allocator, &staff->table);
     hivei_parcel_free(&staff->node->allocator, &staff->model);
+    hivei_parcel_free(&staff->node->allocator, &staff->holding.offer);
+    hivei_release(&staff->node->allocator, staff->older_values);
 }
 
-// >>intake: takes a few uploads at a time, and adds those that pass every check to the sums
+// >>changes: a round's uploads, which the guard judges before they go into the sums
 //
-// A slot:  idle -> pulling -> arrived -> checked -> added -> idle
+//   A change:  doubted --the guard passes it--> accepted --it is added--> freed
 //
-// An upload is added only once it is whole and known to be finite, and then to its end.
+// One that is within the last round's reference is accepted at once. The others are kept until
+// enough of this round's have come to judge them by. The median and the trimmed mean need every
+// change at once, so under those all are kept until the step.
+
+enum {
+    HIVEI_MOST_DOUBTED = 5, // two bad ones among them are still a minority
+    HIVEI_TRIMMED_ELEMENTS = 4 * HIVEI_BLOCK
+};
+
+typedef struct {
+    hivei_list item;
+    hivei_parcel parcel;
+    hive_id worker;
+    hivei_update_size size;
+    int64_t training_time;
+    int64_t communication_time;
+    int64_t arrived_at;
+} hivei_change;
+
+// Over the changes that have been accepted.
+typedef struct {
+    size_t count;
+    uint64_t samples;
+    double training_time;
+    double communication_time;
+    double arrival_time;
+} hivei_change_totals;
+
+typedef struct {
+    hivei_staff *staff;
+    hive_aggregator aggregator;
+    double guard_ratio;
+    size_t most_doubted;
+    hivei_guard_entry *entries; // room for every worker's
+    hivei_row *rows;            // likewise; NULL under the mean
+    hivei_refusals refusals;
+
+    hivei_list doubted;
+    size_t doubted_count;
+    hivei_list accepted; // the sweep adds the first
+    hivei_sweep sweep;
+    hivei_fedavg rule;
+    hivei_change_totals totals;
+} hivei_changes;
+
+static size_t hivei_changes_count(const hivei_changes *changes) {
+    return changes->totals.count + changes->doubted_count;
+}
+
+static void hivei_change_free(hivei_changes *changes, hivei_change *change) {
+    const hive_allocator *allocator = &changes->staff->node->allocator;
+    hivei_list_remove(&change->item);
+    hivei_parcel_free(allocator, &change->parcel);
+    hivei_release(allocator, change);
+}
+
+// Forgets them all, for the next round.
+static void hivei_changes_reset(hivei_changes *changes) {
+    hivei_sweep_stop(&changes->sweep);
+    HIVEI_EACH (change, &changes->doubted, hivei_change, item) {
+        hivei_change_free(changes, change);
+    }
+    HIVEI_EACH (change, &changes->accepted, hivei_change, item) {
+        hivei_change_free(changes, change);
+    }
+    changes->doubted_count = 0;
+    changes->rule.samples = 0;
+    memset(&changes->totals, 0, sizeof changes->totals);
+}
+
+// -- Sums --
+
+static hivei_change *hivei_changes_first(hivei_changes *changes) {
+    return HIVEI_FIRST(&changes->accepted, hivei_change, item);
+}
+
+static bool hivei_changes_add_span(hivei_sweep *sweep, hivei_span span) {
+    hivei_changes *changes = HIVEI_OWNER(sweep, hivei_changes, sweep);
+    const hivei_change *change = hivei_changes_first(changes);
+    hivei_fedavg_add(&changes->rule, span, hivei_span_in(change->parcel.tensors, span),
+                     change->size.samples);
+    return true;
+}
+
+static void hivei_changes_add_next(hivei_changes *changes);
+
+static void hivei_changes_added(hivei_sweep *sweep, const hive_error *failure) {
+    (void)failure;
+    hivei_changes *changes = HIVEI_OWNER(sweep, hivei_changes, sweep);
+    hivei_change *change = hivei_changes_first(changes);
+    changes->rule.samples += change->size.samples;
+    hivei_change_free(changes, change);
+    hivei_changes_add_next(changes);
+    hivei_staff_touch(changes->staff);
+}
+
+static void hivei_changes_add_next(hivei_changes *changes) {
+    hivei_staff *staff = changes->staff;
+    if (!changes->rows && hivei_changes_first(changes) && !hivei_sweep_running(&changes->sweep)) {
+        hivei_sweep_start(staff->node, &changes->sweep, &staff->model.bundle,
+                          hivei_changes_add_span, hivei_changes_added);
+    }
+}
+
+// Makes a span of the sums that of one upload: the median or the trimmed mean of all. The rule's
+// `samples` is 0 before the first span, and is to be 1 after the last.
+static void hivei_changes_trim(hivei_changes *changes, hivei_span span) {
+    size_t count = changes->totals.count;
+    hivei_trimmer trimmer = {changes->staff->node->simd, changes->rows, count,
+                             hivei_aggregator_bears(changes->aggregator, count)};
+    for (size_t end = span.first + span.count; span.first < end;) {
+        const void *inputs[HIVEI_MAX_MEMBERS];
+        float middle[HIVEI_TRIMMED_ELEMENTS];
+        size_t input_count = 0;
+        span.count = HIVEI_MIN(end - span.first, (size_t)HIVEI_TRIMMED_ELEMENTS);
+        HIVEI_EACH (change, &changes->accepted, hivei_change, item) {
+            inputs[input_count++] = hivei_span_in(change->parcel.tensors, span);
+        }
+        hivei_trimmer_reduce(&trimmer, HIVE_CODEC_NONE, HIVE_F32, middle, inputs, span.count);
+        hivei_fedavg_add(&changes->rule, span, middle, 1);
+        span.first += span.count;
+        span.flat += span.count;
+    }
+}
+
+// -- Judging --
+
+// NULL if it has been forgotten.
+static hivei_hire *hivei_change_worker(const hivei_changes *changes, const hivei_change *change) {
+    return HIVEI_FIND(&changes->staff->table, hivei_id_bytes(&change->worker), hivei_hire, entry);
+}
+
+static void hivei_changes_accept(hivei_changes *changes, hivei_change *change) {
+    hivei_change_totals *totals = &changes->totals;
+    hivei_hire *hire = hivei_change_worker(changes, change);
+    if (hire) {
+        hivei_recent_sizes_add(&hire->recent_sizes, change->size);
+    }
+    totals->count++;
+    totals->samples += (uint64_t)change->size.samples;
+    totals->training_time += (double)change->training_time;
+    totals->communication_time += (double)change->communication_time;
+    totals->arrival_time += (double)change->arrived_at;
+    hivei_list_append(&changes->accepted, &change->item);
+    hivei_changes_add_next(changes);
+}
+
+static void hivei_changes_refuse(hivei_changes *changes, hivei_change *change, double excess) {
+    hivei_staff *staff = changes->staff;
+    hivei_hire *hire = hivei_change_worker(changes, change);
+    hive_error problem;
+    hivei_fail(&problem, HIVE_E_DENIED, "its update is %.3g times too large", excess);
+    hivei_staff_count_refusal(staff, &change->worker, &problem);
+    if (hivei_guard_tells(&changes->refusals, &change->worker)) {
+        hivei_log(staff->node, HIVE_LOG_WARNING, "%s", staff->report.refusal.message);
+    }
+    if (hire) {
+        hire->excess = excess;
+        hire->counted_in = 0;
+        hivei_hire_rest(hire, HIVEI_HIRE_WAITING);
+    }
+    hivei_change_free(changes, change);
+}
+
+// By all who have uploaded in this round, whether they were refused or not.
+static hivei_update_size hivei_changes_reference(hivei_changes *changes) {
+    const hivei_staff *staff = changes->staff;
+    size_t count = 0;
+    for (size_t state = 0; state < HIVEI_HIRE_STATES; state++) {
+        HIVEI_EACH (hire, &staff->hires[state], hivei_hire, item) {
+            if (hire->measured_in == staff->duty.instruction.round) {
+                changes->entries[count].size = hire->size;
+                changes->entries[count++].peak = hivei_recent_sizes_peak(&hire->recent_sizes);
+            }
+        }
+    }
+    return count > 0 ? hivei_guard_reference(changes->entries, count) : staff->guard.reference;
+}
+
+static void hivei_changes_judge(hivei_changes *changes) {
+    hivei_guard *guard = &changes->staff->guard;
+    guard->reference = hivei_changes_reference(changes);
+    HIVEI_EACH (change, &changes->doubted, hivei_change, item) {
+        double excess = hivei_update_excess(change->size, guard->reference);
+        if (excess > hivei_guard_limit(guard, changes->guard_ratio)) {
+            hivei_changes_refuse(changes, change, excess);
+        } else {
+            hivei_changes_accept(changes, change);
+        }
+    }
+    changes->doubted_count = 0;
+    hivei_staff_touch(changes->staff);
+}
+
+// Takes over a change that is whole and finite. Its worker is counted in this round.
+static void hivei_changes_take(hivei_changes *changes, hivei_change *change) {
+    const hivei_guard *guard = &changes->staff->guard;
+    bool is_usual =
+        guard->reference.norm > 0 && hivei_update_excess(change->size, guard->reference) <=
+                                         hivei_guard_limit(guard, changes->guard_ratio);
+    if (is_usual || changes->guard_ratio < 0) {
+        hivei_changes_accept(changes, change);
+        return;
+    }
+    hivei_list_append(&changes->doubted, &change->item);
+    if (++changes->doubted_count == changes->most_doubted) {
+        hivei_changes_judge(changes);
+    }
+}
+
+// -- Opening and closing --
+
+// For zeroed changes. False means out of memory; close them even then.
+static bool hivei_changes_open(hivei_changes *changes, hivei_staff *staff,
+                               const hive_server_config *config, size_t elements) {
+    const hive_allocator *allocator = &staff->node->allocator;
+    bool trims = hivei_rule_trims(config->aggregator.rule);
+    double compensation =
+        config->compensation == 0 ? HIVEI_DEFAULT_COMPENSATION : config->compensation;
+    changes->staff = staff;
+    changes->aggregator = config->aggregator;
+    changes->guard_ratio = config->guard_ratio;
+    changes->most_doubted = trims ? SIZE_MAX : (size_t)HIVEI_MOST_DOUBTED;
+    changes->rule.compensation = config->overlap ? HIVEI_MAX(compensation, 0) : 0;
+    changes->rule.momentum = config->momentum;
+    changes->rule.plain = config->plain_momentum;
+    changes->entries = HIVEI_NEW(allocator, hivei_guard_entry, staff->most_hires);
+    changes->rows = trims ? HIVEI_NEW(allocator, hivei_row, staff->most_hires) : NULL;
+    return changes->entries && (changes->rows || !trims) &&
+           hivei_fedavg_allocate(allocator, &changes->rule, elements);
+}
+
+// Accepts changes that never opened.
+static void hivei_changes_close(hive_node *node, hivei_changes *changes) {
+    hivei_changes_reset(changes);
+    hivei_release(&node->allocator, changes->entries);
+    hivei_release(&node->allocator, changes->rows);
+    hivei_fedavg_free(&node->allocator, &changes->rule);
+}
+
+// >>intake: takes a few uploads at a time, and hands on those that are whole, finite and timely
+//
+// A slot:  idle -> pulling -> arrived -> checked -> idle
 
 enum {
     HIVEI_DEFAULT_UPLOADS = 4,
-    HIVEI_MAX_UPLOADS = 256,
-    HIVEI_UPLOAD_OVERHEAD = 1024 // for each tensor's description, and for the message
+    HIVEI_MAX_UPLOADS = 256
 };
 
 typedef struct hivei_intake hivei_intake;
@@ -33415,23 +36649,13 @@ struct hivei_intake {
     hivei_list arrived; // the sweep works on the first
     hivei_upload upload;
     hivei_sweep sweep;
+    double square; // of the upload's norm, so far
     uint64_t max_age;
-
-    hivei_fedavg rule;
-    size_t uploads; // in the sums
-    uint64_t samples;
-    double training_time; // totals over those
-    double communication_time;
-    double arrival_time;
+    hivei_changes changes;
 };
 
-static void hivei_intake_reset(hivei_intake *intake) {
-    intake->rule.samples = 0;
-    intake->uploads = 0;
-    intake->samples = 0;
-    intake->training_time = 0;
-    intake->communication_time = 0;
-    intake->arrival_time = 0;
+static bool hivei_intake_is_busy(const hivei_intake *intake) {
+    return hivei_sweep_running(&intake->sweep) || hivei_sweep_running(&intake->changes.sweep);
 }
 
 static hivei_intake_slot *hivei_intake_current(hivei_intake *intake) {
@@ -33461,42 +36685,32 @@ static void hivei_intake_refuse(hivei_intake *intake, const hive_error *problem)
     hivei_intake_release(slot);
 }
 
-// -- The two sweeps --
-
-static const float *hivei_intake_values(hivei_intake *intake, hivei_span span) {
-    return hivei_span_in(hivei_op_bundle(hivei_intake_current(intake)->pull)->tensors, span);
-}
-
-static bool hivei_intake_add(hivei_sweep *sweep, hivei_span span) {
-    hivei_intake *intake = HIVEI_OWNER(sweep, hivei_intake, sweep);
-    hivei_fedavg_add(&intake->rule, span, hivei_intake_values(intake, span),
-                     (double)intake->upload.samples);
-    return true;
-}
-
-static void hivei_intake_added(hivei_sweep *sweep, const hive_error *failure) {
-    (void)failure;
-    hivei_intake *intake = HIVEI_OWNER(sweep, hivei_intake, sweep);
-    intake->rule.samples += (double)intake->upload.samples;
-    hivei_intake_release(hivei_intake_current(intake));
-}
+// -- Checking --
 
 static bool hivei_intake_check(hivei_sweep *sweep, hivei_span span) {
     hivei_intake *intake = HIVEI_OWNER(sweep, hivei_intake, sweep);
-    return hivei_all_finite(sweep->node->simd, HIVE_F32, hivei_intake_values(intake, span),
-                            span.count);
+    hive_simd simd = sweep->node->simd;
+    const float *values =
+        hivei_span_in(hivei_op_bundle(hivei_intake_current(intake)->pull)->tensors, span);
+    intake->square += hivei_squared_distance(simd, HIVE_F32, values, NULL, span.count);
+    return hivei_all_finite(simd, HIVE_F32, values, span.count);
 }
 
-static void hivei_intake_count(hivei_intake *intake, hivei_hire *hire) {
+static void hivei_intake_count(hivei_intake *intake, hivei_hire *hire, hivei_change *change) {
     const hivei_upload *upload = &intake->upload;
     int64_t now = intake->staff->node->clock.now;
     int64_t upload_time = hire->awaited == upload->serial ? now - hire->transfer_began : 0;
-    intake->uploads++;
-    intake->samples += upload->samples;
-    intake->training_time += (double)upload->training_time;
-    intake->communication_time += (double)(hire->download_time + upload_time);
-    intake->arrival_time += (double)now;
-    hire->counted_in = intake->staff->duty.instruction.round;
+    change->parcel = hivei_op_take_parcel(hivei_intake_current(intake)->pull);
+    change->worker = hire->id;
+    change->size.norm = hivei_root(intake->square);
+    change->size.samples = (double)upload->samples;
+    change->size.steps = upload->epochs * (double)upload->samples;
+    change->training_time = upload->training_time;
+    change->communication_time = hire->download_time + upload_time;
+    change->arrived_at = now;
+    hire->size = change->size;
+    hire->measured_in = intake->staff->duty.instruction.round;
+    hire->counted_in = hire->measured_in;
     hire->speed = upload->epochs / (double)HIVEI_MAX(upload->training_time, 1);
 }
 
@@ -33505,7 +36719,25 @@ static bool hivei_intake_is_timely(const hivei_intake *intake, const hivei_hire 
     const hivei_duty *duty = &intake->staff->duty;
     return intake->upload.run == duty->run && !duty->instruction.finished &&
            duty->instruction.round - intake->upload.base <= intake->max_age &&
-           hire->counted_in != duty->instruction.round;
+           hire->counted_in != duty->instruction.round &&
+           hivei_changes_count(&intake->changes) < intake->staff->most_hires;
+}
+
+// Takes over the change, which is empty.
+static void hivei_intake_settle(hivei_intake *intake, hivei_hire *hire, hivei_change *change) {
+    bool is_new = !hivei_hire_has_had(hire, intake->upload.serial);
+    bool counts = is_new && hivei_intake_is_timely(intake, hire);
+    if (counts) {
+        hivei_intake_count(intake, hire, change);
+    } else if (is_new) {
+        intake->staff->report.dropped++;
+        hire->speed = 0;
+    }
+    if (is_new) {
+        hire->dropped = !counts;
+        hivei_hire_settle(hire, intake->upload.serial, HIVEI_HIRE_WAITING);
+    }
+    (counts ? hivei_changes_take : hivei_change_free)(&intake->changes, change);
 }
 
 static void hivei_intake_checked(hivei_sweep *sweep, const hive_error *failure) {
@@ -33517,33 +36749,22 @@ static void hivei_intake_checked(hivei_sweep *sweep, const hive_error *failure) 
         return;
     }
     hive_error error;
+    hivei_fail_memory(&error);
     hivei_hire *hire = hivei_staff_hire(staff, slot->pull->peer, &error);
-    if (!hire) {
-        hivei_refuse(slot->pull, error.status, "%s", error.message);
-        hivei_intake_release(slot);
-        return;
-    }
-    hivei_hire_send_receipt(hire, slot->pull);
-    if (hivei_hire_has_had(hire, intake->upload.serial)) {
-        hivei_intake_release(slot);
-        return;
-    }
-    hire->dropped = !hivei_intake_is_timely(intake, hire);
-    if (hire->dropped) {
-        staff->report.dropped++;
-        hire->speed = 0;
-        hivei_intake_release(slot);
+    hivei_change *change = hire ? HIVEI_NEW(&staff->node->allocator, hivei_change, 1) : NULL;
+    if (change) {
+        hivei_hire_send_receipt(hire, slot->pull);
+        hivei_intake_settle(intake, hire, change);
     } else {
-        hivei_intake_count(intake, hire);
-        hivei_sweep_start(staff->node, sweep, sweep->model, hivei_intake_add, hivei_intake_added);
+        hivei_refuse(slot->pull, error.status, "%s", error.message);
     }
-    hivei_hire_settle(hire, intake->upload.serial, HIVEI_HIRE_WAITING);
+    hivei_intake_release(slot);
 }
 
 // Starts on the upload that came first, unless it is busy or none has come.
 static void hivei_intake_go_on(hivei_intake *intake) {
     hivei_intake_slot *slot = hivei_intake_current(intake);
-    if (!slot || hivei_sweep_running(&intake->sweep)) {
+    if (!slot || hivei_intake_is_busy(intake)) {
         return;
     }
     const hive_bundle *model = &intake->staff->model.bundle;
@@ -33553,6 +36774,7 @@ static void hivei_intake_go_on(hivei_intake *intake) {
         hivei_model_check_fits(model, change, &error) != HIVE_OK) {
         hivei_intake_refuse(intake, &error);
     } else {
+        intake->square = 0;
         hivei_sweep_start(intake->staff->node, &intake->sweep, model, hivei_intake_check,
                           hivei_intake_checked);
     }
@@ -33585,16 +36807,11 @@ static bool hivei_intake_open(hivei_intake *intake, hivei_staff *staff,
                               const hive_server_config *config, size_t elements,
                               hive_error *error) {
     const hive_allocator *allocator = &staff->node->allocator;
-    double compensation =
-        config->compensation == 0 ? HIVEI_DEFAULT_COMPENSATION : config->compensation;
     intake->staff = staff;
     intake->max_age = (uint64_t)(config->max_age ? config->max_age : config->overlap ? 2 : 0);
-    intake->rule.compensation = config->overlap ? HIVEI_MAX(compensation, 0) : 0;
-    intake->rule.momentum = config->momentum;
-    intake->rule.plain = config->plain_momentum;
     size_t count = (size_t)(config->max_uploads ? config->max_uploads : HIVEI_DEFAULT_UPLOADS);
     intake->slots = HIVEI_NEW(allocator, hivei_intake_slot, count);
-    if (!intake->slots || !hivei_fedavg_allocate(allocator, &intake->rule, elements)) {
+    if (!intake->slots || !hivei_changes_open(&intake->changes, staff, config, elements)) {
         hivei_fail_memory(error);
         return false;
     }
@@ -33606,8 +36823,7 @@ static bool hivei_intake_open(hivei_intake *intake, hivei_staff *staff,
     hive_service_config service = HIVEI_ZERO;
     service.method = method.text;
     service.queue_length = HIVEI_MAX_WORKERS;
-    service.max_request_bytes =
-        (size_t)staff->model.data_size + (config->model.count + 1) * HIVEI_UPLOAD_OVERHEAD;
+    service.max_request_bytes = hivei_staff_request_bytes(staff);
     intake->service = hivei_service_open(staff->node, &service, error);
     return intake->service != NULL;
 }
@@ -33620,25 +36836,27 @@ static void hivei_intake_close(hive_node *node, hivei_intake *intake) {
     }
     hivei_service_close(intake->service);
     hivei_release(&node->allocator, intake->slots);
-    hivei_fedavg_free(&node->allocator, &intake->rule);
+    hivei_changes_close(node, &intake->changes);
 }
 
 // >>server: a parameter server's rounds, and the end of its run
 //
-//   a round   gathering -> loading -> collecting -> checking -> stepping
+//   a round   gathering -> loading -> collecting -> trimming -> checking -> stepping
 //   a finish               loading -> collecting
 //
 // Only the first round gathers, and one that has failed or was cancelled resumes at collecting.
 // Loading copies the user's model into the staff's. The step writes the user's from that copy, and
-// can't be stopped, so checking has made sure that it will be finite.
+// can't be stopped, so checking has made sure that it will be finite. Once a worker has given a
+// better model, the op copies that to the user instead: a round ends there, and a finish goes on.
 
 #define HIVEI_DEFAULT_ROUND_DEADLINE (600 * HIVEI_SECOND)
+#define HIVEI_SERVER_MOMENTUM "hive.server_momentum"
 
 typedef enum {
     HIVEI_SERVER_GATHERING,
     HIVEI_SERVER_LOADING,
     HIVEI_SERVER_COLLECTING,
-    HIVEI_SERVER_STEPPING // and checking
+    HIVEI_SERVER_STEPPING // and all other work on the whole model
 } hivei_server_stage;
 
 typedef struct {
@@ -33651,7 +36869,9 @@ typedef struct {
 struct hive_server {
     hive_node *node;
     hivei_closer closer;
+    char name[HIVEI_MAX_RUN_NAME + 1];
     hive_tensor *tensors; // the user's
+    size_t elements;
     size_t quorum;
     size_t first_workers; // 0 once the first round has opened
     int64_t deadline;
@@ -33660,8 +36880,11 @@ struct hive_server {
     hivei_intake intake;
     hivei_task task;
     hivei_timer watch_timer;
+    uint64_t company;
+    hivei_stopwatch stopwatch;
 
     hivei_server_op *op;
+    hivei_reminder reminder;
     hivei_server_stage stage;
     hivei_sweep sweep;
     hivei_timer deadline_timer;
@@ -33717,6 +36940,9 @@ static void hivei_server_loaded(hivei_sweep *sweep, const hive_error *failure) {
     if (server->op->finishes) {
         hivei_server_end_run(staff);
     }
+    if (!server->stopwatch.node) {
+        hivei_stopwatch_start(&server->stopwatch, server->node);
+    }
     server->first_workers = 0;
     server->round_open = true;
     staff->least_speed = server->extra_work ? hivei_staff_least_speed(staff, server->deadline) : 0;
@@ -33742,7 +36968,7 @@ static void hivei_server_succeed(hive_server *server) {
 }
 
 static void hivei_server_close_round(hive_server *server) {
-    hivei_intake_reset(&server->intake);
+    hivei_changes_reset(&server->intake.changes);
     hivei_staff_move_all(&server->staff, HIVEI_HIRE_COUNTED, HIVEI_HIRE_WAITING);
     server->staff.duty.instruction.round++;
     server->round_open = false;
@@ -33750,24 +36976,39 @@ static void hivei_server_close_round(hive_server *server) {
 
 static bool hivei_server_step_span(hivei_sweep *sweep, hivei_span span) {
     hive_server *server = hivei_server_of(sweep);
-    hivei_fedavg_step(&server->intake.rule, span, hivei_span_in(server->staff.model.tensors, span),
+    hivei_fedavg_step(&server->intake.changes.rule, span,
+                      hivei_span_in(server->staff.model.tensors, span),
                       hivei_span_in(server->tensors, span));
     return true;
+}
+
+// A round whose step was not finite has its number too.
+static void hivei_server_record_step(hive_server *server) {
+    hivei_staff *staff = &server->staff;
+    hivei_side *side = &staff->holding.side;
+    hivei_changes *changes = &server->intake.changes;
+    side->stepping = true;
+    side->history.step = staff->duty.instruction.round - 1;
+    hivei_history_take_step(&side->history, server->company, staff->duty.run, changes->totals.count,
+                            hivei_stopwatch_read(&server->stopwatch, false));
+    hivei_stopwatch_lap(&server->stopwatch, server->node);
+    hivei_guard_end_round(&staff->guard, hivei_changes_reference(changes));
 }
 
 static void hivei_server_stepped(hivei_sweep *sweep, const hive_error *failure) {
     (void)failure;
     hive_server *server = hivei_server_of(sweep);
-    const hivei_intake *intake = &server->intake;
+    const hivei_change_totals *totals = &server->intake.changes.totals;
     hive_server_report *report = &server->staff.report;
-    double uploads = (double)intake->uploads;
-    double idle_time = (double)server->node->clock.now - intake->arrival_time / uploads;
+    double uploads = (double)totals->count;
+    double idle_time = (double)server->node->clock.now - totals->arrival_time / uploads;
     report->round = server->staff.duty.instruction.round;
-    report->workers = intake->uploads;
-    report->samples = intake->samples;
-    report->training_ms = intake->training_time / uploads / HIVEI_MILLISECOND;
-    report->communication_ms = intake->communication_time / uploads / HIVEI_MILLISECOND;
+    report->workers = totals->count;
+    report->samples = totals->samples;
+    report->training_ms = totals->training_time / uploads / HIVEI_MILLISECOND;
+    report->communication_ms = totals->communication_time / uploads / HIVEI_MILLISECOND;
     report->idle_ms = idle_time / HIVEI_MILLISECOND;
+    hivei_server_record_step(server);
     hivei_server_close_round(server);
     hivei_server_succeed(server);
 }
@@ -33778,7 +37019,7 @@ static void hivei_server_finish_step(hive_op *op) {
 
 static bool hivei_server_check_span(hivei_sweep *sweep, hivei_span span) {
     hive_server *server = hivei_server_of(sweep);
-    return hivei_fedavg_step_fits(&server->intake.rule, span,
+    return hivei_fedavg_step_fits(&server->intake.changes.rule, span,
                                   hivei_span_in(server->staff.model.tensors, span));
 }
 
@@ -33798,10 +37039,67 @@ static void hivei_server_checked(hivei_sweep *sweep, const hive_error *failure) 
                       hivei_server_stepped);
 }
 
+static void hivei_server_sweep(hive_server *server, hivei_sweep_visit *visit,
+                               hivei_sweep_done *done) {
+    server->stage = HIVEI_SERVER_STEPPING;
+    hivei_sweep_start(server->node, &server->sweep, &server->staff.model.bundle, visit, done);
+}
+
+static bool hivei_server_trim_span(hivei_sweep *sweep, hivei_span span) {
+    hivei_changes_trim(&hivei_server_of(sweep)->intake.changes, span);
+    return true;
+}
+
+static void hivei_server_trimmed(hivei_sweep *sweep, const hive_error *failure) {
+    (void)failure;
+    hive_server *server = hivei_server_of(sweep);
+    server->intake.changes.rule.samples = 1;
+    hivei_server_sweep(server, hivei_server_check_span, hivei_server_checked);
+}
+
+static void hivei_server_step(hive_server *server) {
+    hivei_changes *changes = &server->intake.changes;
+    if (changes->rows) {
+        changes->rule.samples = 0;
+        hivei_server_sweep(server, hivei_server_trim_span, hivei_server_trimmed);
+    } else {
+        hivei_server_sweep(server, hivei_server_check_span, hivei_server_checked);
+    }
+}
+
+// -- Taking up a worker's model --
+
+// In one go, since a better offer may come between two polls.
+static void hivei_server_take_offer(hive_server *server) {
+    hivei_staff *staff = &server->staff;
+    hivei_fedavg *rule = &server->intake.changes.rule;
+    hivei_staff_pause(staff);
+    hivei_tensors_copy(server->tensors, staff->holding.offer.tensors,
+                       staff->model.bundle.tensor_count);
+    if (rule->velocity) {
+        memset(rule->velocity, 0, server->elements * sizeof *rule->velocity);
+    }
+    hivei_changes_reset(&server->intake.changes);
+    hivei_staff_start_over(staff);
+    server->company = hivei_random64(server->node);
+    server->round_open = false;
+    server->stopwatch.node = NULL;
+    staff->report.loaded = true;
+    staff->report.round = staff->holding.side.history.step;
+    if (server->op->finishes) {
+        hivei_server_load(server);
+    } else {
+        hivei_server_succeed(server);
+    }
+}
+
 // -- Deciding --
 
 static void hivei_server_fail_quorum(hive_server *server, size_t count, const char *what) {
     const hive_server_report *report = &server->staff.report;
+    if (server->stopwatch.node) {
+        hivei_stopwatch_start(&server->stopwatch, server->node); // that wait was no work
+    }
     hivei_op_end(&server->op->op, HIVE_E_NO_GROUP,
                  "round %llu had %zu %s after %lld ms, and the quorum is %zu%s%s",
                  (unsigned long long)server->staff.duty.instruction.round, count, what,
@@ -33811,6 +37109,9 @@ static void hivei_server_fail_quorum(hive_server *server, size_t count, const ch
 
 static void hivei_server_gather(hive_server *server) {
     size_t waiting = server->staff.counts[HIVEI_HIRE_WAITING];
+    if (!server->expired && !hivei_history_is_blank(&server->staff.wanted.history)) {
+        return;
+    }
     if (waiting >= (server->expired ? server->quorum : server->first_workers)) {
         hivei_server_load(server);
     } else if (server->expired) {
@@ -33822,13 +37123,15 @@ static void hivei_server_gather(hive_server *server) {
 static void hivei_server_admit(hive_server *server) {
     hivei_staff *staff = &server->staff;
     while (staff->counts[HIVEI_HIRE_WAITING] > 0 &&
-           server->intake.uploads + staff->counts[HIVEI_HIRE_EXPECTED] < server->quorum) {
+           hivei_changes_count(&server->intake.changes) + staff->counts[HIVEI_HIRE_EXPECTED] <
+               server->quorum) {
         hivei_hire_expect(hivei_staff_first(staff, HIVEI_HIRE_WAITING));
     }
 }
 
 static void hivei_server_collect(hive_server *server) {
     hivei_staff *staff = &server->staff;
+    hivei_changes *changes = &server->intake.changes;
     if (server->expired) {
         staff->report.missing += staff->counts[HIVEI_HIRE_EXPECTED];
         hivei_staff_move_all(staff, HIVEI_HIRE_EXPECTED, HIVEI_HIRE_ABSENT);
@@ -33841,12 +37144,28 @@ static void hivei_server_collect(hive_server *server) {
     if (server->op->finishes) {
         staff->report.round = staff->duty.instruction.round;
         hivei_server_succeed(server);
-    } else if (server->intake.uploads >= server->quorum) {
-        server->stage = HIVEI_SERVER_STEPPING;
-        hivei_sweep_start(server->node, &server->sweep, &staff->model.bundle,
-                          hivei_server_check_span, hivei_server_checked);
-    } else if (server->expired) {
-        hivei_server_fail_quorum(server, server->intake.uploads, "uploads");
+    } else if (hivei_changes_count(changes) < server->quorum) {
+        if (server->expired) {
+            hivei_server_fail_quorum(server, hivei_changes_count(changes), "uploads");
+        }
+    } else if (changes->doubted_count > 0) {
+        hivei_changes_judge(changes);
+    } else {
+        hivei_server_step(server);
+    }
+}
+
+// The op waits for workers.
+static void hivei_server_decide(hive_server *server) {
+    const hivei_holding *holding = &server->staff.holding;
+    if (holding->failure.status != HIVE_OK) {
+        hivei_op_fail(&server->op->op, &holding->failure);
+    } else if (holding->offer.tensors) {
+        hivei_server_take_offer(server);
+    } else if (server->stage == HIVEI_SERVER_GATHERING) {
+        hivei_server_gather(server);
+    } else if (!hivei_intake_is_busy(&server->intake)) {
+        hivei_server_collect(server);
     }
 }
 
@@ -33855,14 +37174,33 @@ static void hivei_server_react(hivei_task *task) {
     hive_server *server = HIVEI_OWNER(task, hive_server, task);
     hivei_staff_listen(&server->staff);
     hivei_intake_listen(&server->intake);
-    if (server->started && server->stage == HIVEI_SERVER_GATHERING) {
-        hivei_server_gather(server);
-    } else if (server->started && server->stage == HIVEI_SERVER_COLLECTING &&
-               !hivei_sweep_running(&server->intake.sweep)) {
-        hivei_server_collect(server);
+    if (server->started &&
+        (server->stage == HIVEI_SERVER_GATHERING || server->stage == HIVEI_SERVER_COLLECTING)) {
+        hivei_server_decide(server);
     }
     if (!server->started || server->stage != HIVEI_SERVER_STEPPING) {
         hivei_intake_go_on(&server->intake);
+    }
+}
+
+static void hivei_server_remind(hivei_reminder *reminder) {
+    hive_server *server = HIVEI_OWNER(reminder, hive_server, reminder);
+    hivei_staff *staff = &server->staff;
+    const hivei_hire *first = hivei_staff_first(staff, HIVEI_HIRE_EXPECTED);
+    size_t count = server->stage == HIVEI_SERVER_GATHERING
+                       ? staff->counts[HIVEI_HIRE_WAITING]
+                       : hivei_changes_count(&server->intake.changes);
+    if (first) {
+        hivei_log(server->node, HIVE_LOG_INFO, "waiting for %zu workers to %s, such as %s",
+                  staff->counts[HIVEI_HIRE_EXPECTED],
+                  server->op->finishes ? "fetch the last model" : "train and upload",
+                  hivei_id_text(&first->id).text);
+    } else if (!hivei_history_is_blank(&staff->wanted.history)) {
+        hivei_log(server->node, HIVE_LOG_INFO, "waiting for a worker's model of round %llu",
+                  (unsigned long long)staff->wanted.history.step);
+    } else {
+        hivei_log(server->node, HIVE_LOG_WARNING, "waiting for more workers: %zu of %zu are there",
+                  count, HIVEI_MAX(server->first_workers, server->quorum));
     }
 }
 
@@ -33871,6 +37209,10 @@ static void hivei_server_react(hivei_task *task) {
 static void hivei_server_watch(hivei_timer *timer) {
     hive_server *server = HIVEI_OWNER(timer, hive_server, watch_timer);
     hivei_service_drop_silent(server->intake.service, server->deadline / 4);
+    hivei_staff_release_older_values(&server->staff);
+    if (server->started) {
+        hivei_staff_drop_disconnected(&server->staff);
+    }
     hivei_staff_touch(&server->staff);
     hivei_timer_start(&server->node->clock, timer, HIVEI_MIN(server->deadline / 8, HIVEI_SECOND),
                       hivei_server_watch);
@@ -33885,7 +37227,11 @@ static void hivei_server_op_start(hive_op *op) {
     server->started = true;
     staff->report.missing = 0;
     hivei_staff_move_all(staff, HIVEI_HIRE_EXCUSED, HIVEI_HIRE_WAITING);
-    if (finishes ? staff->duty.instruction.finished : server->round_open) {
+    hivei_stopwatch_set_waiting(&server->stopwatch, true);
+    hivei_reminder_start(server->node, &server->reminder, hivei_server_remind);
+    if (staff->holding.offer.tensors) {
+        hivei_server_take_offer(server);
+    } else if (finishes ? staff->duty.instruction.finished : server->round_open) {
         hivei_server_wait(server, HIVEI_SERVER_COLLECTING);
     } else if (!finishes && server->first_workers > 0) {
         hivei_server_wait(server, HIVEI_SERVER_GATHERING);
@@ -33901,6 +37247,8 @@ static void hivei_server_op_stop(hive_op *op) {
         server->started = false;
         hivei_sweep_stop(&server->sweep);
         hivei_timer_stop(&server->deadline_timer);
+        hivei_reminder_stop(&server->reminder);
+        hivei_stopwatch_set_waiting(&server->stopwatch, false);
         hivei_staff_touch(&server->staff);
     }
 }
@@ -33962,8 +37310,12 @@ static const char *hivei_server_problem(const hive_server_config *config) {
     if (!hivei_is_between(config->momentum, 0, 1) || config->momentum == 1) {
         return "`momentum` must be at least 0, and below 1";
     }
+    if (hivei_rule_trims(config->aggregator.rule) &&
+        HIVEI_MAX(config->quorum, config->workers) > HIVEI_MAX_MEMBERS) {
+        return "the median and the trimmed mean take up to 256 workers";
+    }
     return hivei_is_between(config->compensation, -1e30, 1e30)
-               ? NULL
+               ? hivei_guard_problem(config->aggregator, config->guard_ratio)
                : "`compensation` must be a number, of at most 1e30";
 }
 
@@ -33981,18 +37333,31 @@ static void hivei_server_shut(hivei_closer *closer) {
     hivei_release(&server->node->allocator, server->tensors);
 }
 
+// A file of a server with other settings may have none, which then starts at zero.
+static void hivei_server_resume_momentum(hive_server *server, const hivei_resume *resume) {
+    const hive_tensor *saved = hive_bundle_find(&resume->file.bundle, HIVEI_SERVER_MOMENTUM);
+    float *velocity = server->intake.changes.rule.velocity;
+    if (velocity && saved && saved->dtype == HIVE_F32 && saved->count == server->elements) {
+        memcpy(velocity, saved->data, hivei_data_size(saved));
+    }
+}
+
 static bool hivei_server_start(hive_server *server, const hive_server_config *config,
-                               size_t elements, hive_error *error) {
+                               const hivei_resume *resume, hive_error *error) {
+    hive_bytes name = hivei_trim_text(config->name);
+    hivei_copy(server->name, name.data, name.size);
+    server->company = hivei_random64(server->node);
     server->quorum = (size_t)HIVEI_MAX(config->quorum, 1);
     server->first_workers = HIVEI_MAX((size_t)config->workers, server->quorum);
     server->deadline = config->deadline_ms ? config->deadline_ms * HIVEI_MILLISECOND
                                            : HIVEI_DEFAULT_ROUND_DEADLINE;
     server->extra_work = config->extra_work;
     server->task.run = hivei_server_react;
-    if (!hivei_staff_open(&server->staff, server->node, config, &server->task, error) ||
-        !hivei_intake_open(&server->intake, &server->staff, config, elements, error)) {
+    if (!hivei_staff_open(&server->staff, server->node, config, resume, &server->task, error) ||
+        !hivei_intake_open(&server->intake, &server->staff, config, server->elements, error)) {
         return false;
     }
+    hivei_server_resume_momentum(server, resume);
     server->tensors =
         hivei_model_borrow(&server->node->allocator, config->model, &server->staff.model);
     if (!server->tensors) {
@@ -34005,14 +37370,16 @@ static bool hivei_server_start(hive_server *server, const hive_server_config *co
 }
 
 static hive_server *hivei_server_open(hive_node *node, const hive_server_config *config,
-                                      size_t elements, hive_error *error) {
+                                      size_t elements, const hivei_resume *resume,
+                                      hive_error *error) {
     hive_server *server = HIVEI_NEW(&node->allocator, hive_server, 1);
     if (!server) {
         hivei_fail_memory(error);
         return NULL;
     }
     server->node = node;
-    if (!hivei_server_start(server, config, elements, error)) {
+    server->elements = elements;
+    if (!hivei_server_start(server, config, resume, error)) {
         hivei_server_shut(&server->closer);
         hivei_release(&node->allocator, server);
         return NULL;
@@ -34037,10 +37404,59 @@ hive_server *hive_server_open(hive_node *node, const hive_server_config *config,
         HIVE_OK) {
         return NULL;
     }
-    hivei_enter(node);
-    hive_server *server = hivei_server_open(node, config, elements, error);
-    hivei_leave(node);
+    hivei_resume resume = HIVEI_ZERO;
+    hive_server *server = NULL;
+    if (hivei_resume_open(&resume, node, config->checkpoint, config->name, config->model, error) ==
+        HIVE_OK) {
+        hivei_enter(node);
+        server = hivei_server_open(node, config, elements, &resume, error);
+        hivei_leave(node);
+    }
+    hivei_parcel_free(&node->allocator, &resume.file);
     return server;
+}
+
+uint64_t hive_server_rounds(const hive_server *server) {
+    uint64_t rounds = 0;
+    if (server) {
+        hivei_lock(server->node);
+        rounds = server->staff.holding.side.history.step;
+        hivei_unlock(server->node);
+    }
+    return rounds;
+}
+
+// No op is pending, so nothing here changes meanwhile.
+static hive_status hivei_server_save(const hive_server *server, const char *path,
+                                     const hivei_label *label, hive_error *error) {
+    const hive_allocator *allocator = &server->node->allocator;
+    size_t count = server->staff.model.bundle.tensor_count;
+    hive_tensor *tensors = HIVEI_NEW(allocator, hive_tensor, count + 1);
+    if (!tensors) {
+        return hivei_fail_memory(error);
+    }
+    memcpy(tensors, server->tensors, count * sizeof *tensors);
+    tensors[count].name = HIVEI_SERVER_MOMENTUM;
+    tensors[count].data = server->intake.changes.rule.velocity;
+    tensors[count].count = server->elements;
+    hive_tensors state = {tensors, count + (tensors[count].data != NULL)};
+    hive_status status = hivei_label_save(server->node, path, label, state, error);
+    hivei_release(allocator, tensors);
+    return status;
+}
+
+hive_status hive_server_save(hive_server *server, const char *path, hive_error *error) {
+    if (!server) {
+        return hivei_fail(error, HIVE_E_INVALID, "`server` is NULL");
+    }
+    hivei_label label = HIVEI_ZERO;
+    hivei_lock(server->node);
+    hive_status status = hivei_check_savable(server->node, server->op, error);
+    label.name = hivei_bytes_of_text(server->name);
+    label.history = server->staff.holding.side.history;
+    label.guard = server->staff.guard;
+    hivei_unlock(server->node);
+    return status == HIVE_OK ? hivei_server_save(server, path, &label, error) : status;
 }
 
 void hive_server_close(hive_server *server) {
@@ -34083,6 +37499,10 @@ typedef struct {
     int64_t timeout;
     hivei_task *ended; // the worker's, with its `run` set
 
+    hivei_side side;          // of the model that the worker holds
+    const hivei_parcel *held; // that model, which a server that has less may ask for
+    bool gives;
+
     hivei_parcel change; // what goes up, if `ask.uploading`
     hivei_upload upload;
     hivei_duty_ask ask;
@@ -34111,6 +37531,7 @@ static void hivei_shuttle_hang_up(hivei_shuttle *shuttle) {
 }
 
 static void hivei_shuttle_stop(hivei_shuttle *shuttle) {
+    shuttle->gives = false;
     hivei_shuttle_hang_up(shuttle);
     hivei_timer_stop(&shuttle->watch_timer);
 }
@@ -34129,7 +37550,12 @@ static void hivei_shuttle_try(hivei_timer *timer);
 
 // NULL stands for an op that memory was out for.
 static void hivei_shuttle_stumble(hivei_shuttle *shuttle, const hive_op *failed) {
+    bool gave = shuttle->gives && failed == shuttle->asking;
+    shuttle->gives = false;
     if (failed && hivei_is_bad_work(failed->outcome.status)) {
+        if (gave) {
+            memset(&shuttle->side, 0, sizeof shuttle->side); // the model is of no use to the run
+        }
         hivei_shuttle_end(shuttle, &failed->outcome);
         return;
     }
@@ -34170,9 +37596,18 @@ static void hivei_shuttle_ask(hivei_shuttle *shuttle);
 
 static void hivei_shuttle_answered(hive_op *op) {
     hivei_shuttle *shuttle = (hivei_shuttle *)op->user;
-    if (op->outcome.status == HIVE_E_NO_GROUP) {
+    hive_error refusal = op->outcome;
+    if (refusal.status == HIVE_E_NO_GROUP) {
+        shuttle->gives = false;
         hivei_shuttle_hear(shuttle);
         hivei_shuttle_ask(shuttle);
+    } else if (refusal.status == HIVEI_E_WANTS_MODEL && !shuttle->gives) {
+        shuttle->gives = true;
+        hivei_shuttle_ask(shuttle);
+    } else if (refusal.status == HIVEI_E_OTHER_RUN) {
+        refusal.status = HIVE_E_DENIED;
+        shuttle->knows_server = false;
+        hivei_shuttle_end(shuttle, &refusal);
     } else if (op->outcome.status != HIVE_OK) {
         hivei_shuttle_stumble(shuttle, op);
     } else {
@@ -34189,8 +37624,10 @@ static void hivei_shuttle_ask(hivei_shuttle *shuttle) {
     uint8_t buffer[HIVEI_DUTY_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     shuttle->ask.hold = shuttle->timeout / 4;
-    hivei_duty_ask_write(&writer, &shuttle->ask);
-    hive_bundle request = {hivei_written(&writer), NULL, 0};
+    shuttle->ask.side = shuttle->side;
+    hivei_duty_ask_write(&writer, &shuttle->ask, shuttle->node->clock.now);
+    hive_bundle request = {hivei_written(&writer), shuttle->held->tensors,
+                           shuttle->gives ? shuttle->held->bundle.tensor_count : 0};
     hivei_op_free(shuttle->asking);
     shuttle->downloaded = 0;
     shuttle->asking = hivei_shuttle_call(shuttle, HIVEI_ASK_METHOD, &request, &shuttle->model,
@@ -34327,14 +37764,18 @@ struct hive_worker {
     hivei_closer closer;
     hive_tensor *tensors; // the user's
     hivei_parcel start;
+    bool has_model; // from a server or a file
     hivei_shuttle shuttle;
     bool exchange_due; // before anything else
     hivei_worker_state state;
     hivei_duty given; // that came with `start`
     int64_t given_at;
     uint64_t serial;
+    bool refused; // the user has yet to hear of it
+    uint64_t refusals;
 
     hivei_worker_op *op;
+    hivei_reminder reminder;
     hivei_task task;
     hivei_sweep sweep;
 };
@@ -34380,6 +37821,8 @@ static void hivei_worker_gave(hivei_sweep *sweep, const hive_error *failure) {
     worker->given_at = worker->node->clock.now;
     worker->state = worker->given.instruction.finished ? HIVEI_WORKER_LOADS : HIVEI_WORKER_TRAINS;
     worker->op->instruction = worker->given.instruction;
+    worker->op->instruction.refused = worker->refused;
+    worker->refused = false;
     worker->op->instruction.round += overlaps;
     if (overlaps && !worker->node->closed) {
         hivei_worker_exchange(worker);
@@ -34405,7 +37848,11 @@ static bool hivei_worker_prepare_span(hivei_sweep *sweep, hivei_span span) {
 
 static void hivei_worker_prepared(hivei_sweep *sweep, const hive_error *failure) {
     hive_worker *worker = hivei_worker_of(sweep);
+    hivei_side *side = &worker->shuttle.side;
+    worker->shuttle.held = &worker->start;
     if (failure) {
+        memset(side, 0, sizeof *side);
+        worker->has_model = false;
         worker->state = HIVEI_WORKER_LOADS;
         worker->exchange_due = true;
         hivei_op_end(&worker->op->op, failure->status, "in the model to train next, %s",
@@ -34414,6 +37861,16 @@ static void hivei_worker_prepared(hivei_sweep *sweep, const hive_error *failure)
     }
     worker->op->op.finish = hivei_worker_finish_giving;
     hivei_worker_sweep(worker, hivei_worker_give_span, hivei_worker_gave);
+}
+
+// Until `start` is whole again, the model that the worker holds is the server's.
+static void hivei_worker_prepare(hive_worker *worker) {
+    hivei_shuttle *shuttle = &worker->shuttle;
+    hivei_history_replace(worker->node, &shuttle->side.history, &shuttle->duty.history);
+    shuttle->side.stepping = true;
+    shuttle->held = &shuttle->model;
+    worker->has_model = true;
+    hivei_worker_sweep(worker, hivei_worker_prepare_span, hivei_worker_prepared);
 }
 
 // -- Taking the user's work --
@@ -34455,6 +37912,23 @@ static void hivei_worker_measured(hivei_sweep *sweep, const hive_error *failure)
     hivei_task_wake(worker->node, &worker->task);
 }
 
+// What it has made meanwhile of a change that was refused is no better, so it sits that out.
+static void hivei_worker_hear_refusal(hive_worker *worker) {
+    hivei_duty *duty = &worker->shuttle.duty;
+    if (hivei_is_worth_telling(++worker->refusals)) {
+        hivei_log(worker->node, HIVE_LOG_WARNING,
+                  "the update of this peer is %.3g times too large, and the server has left it out",
+                  duty->excess);
+    }
+    duty->excess = 0;
+    worker->refused = true;
+    if (worker->state == HIVEI_WORKER_TRAINS && !duty->instruction.finished) {
+        hivei_worker_sit_out(worker, NULL);
+    } else {
+        hivei_task_wake(worker->node, &worker->task);
+    }
+}
+
 // -- The op --
 
 static void hivei_worker_react(hivei_task *task) {
@@ -34470,8 +37944,10 @@ static void hivei_worker_react(hivei_task *task) {
         worker->exchange_due = true;
     } else if (worker->exchange_due) {
         hivei_worker_exchange(worker);
+    } else if (shuttle->duty.excess > 0) {
+        hivei_worker_hear_refusal(worker);
     } else if (worker->state != HIVEI_WORKER_TRAINS || shuttle->duty.instruction.finished) {
-        hivei_worker_sweep(worker, hivei_worker_prepare_span, hivei_worker_prepared);
+        hivei_worker_prepare(worker);
     } else if (worker->op->samples > 0) {
         hivei_worker_sweep(worker, hivei_worker_measure_span, hivei_worker_measured);
     } else {
@@ -34479,10 +37955,22 @@ static void hivei_worker_react(hivei_task *task) {
     }
 }
 
+static void hivei_worker_remind(hivei_reminder *reminder) {
+    const hivei_shuttle *shuttle = &HIVEI_OWNER(reminder, hive_worker, reminder)->shuttle;
+    if (shuttle->knows_server) {
+        hivei_log(shuttle->node, HIVE_LOG_INFO, "waiting for the server \"%.64s\" to %s",
+                  shuttle->name, shuttle->uploading ? "take the upload" : "send the next model");
+    } else {
+        hivei_log(shuttle->node, HIVE_LOG_WARNING, "waiting for the server \"%.64s\": %s",
+                  shuttle->name, shuttle->trouble.message);
+    }
+}
+
 static void hivei_worker_op_stop(hive_op *op) {
     hive_worker *worker = ((hivei_worker_op *)op)->worker;
     if (worker) {
         worker->op = NULL;
+        hivei_reminder_stop(&worker->reminder);
         hivei_sweep_stop(&worker->sweep);
     }
 }
@@ -34502,6 +37990,7 @@ static void hivei_worker_begin(hive_worker *worker, hivei_worker_op *next) {
         worker->op = next;
         next->worker = worker;
         next->began = worker->node->clock.now;
+        hivei_reminder_start(worker->node, &worker->reminder, hivei_worker_remind);
         hivei_task_wake(worker->node, &worker->task);
     }
 }
@@ -34524,7 +38013,8 @@ static void hivei_worker_shut(hivei_closer *closer) {
     hivei_release(allocator, worker->tensors);
 }
 
-static bool hivei_worker_start(hive_worker *worker, const hive_worker_config *config) {
+static bool hivei_worker_start(hive_worker *worker, const hive_worker_config *config,
+                               const hivei_resume *resume) {
     const hive_allocator *allocator = &worker->node->allocator;
     hivei_shuttle *shuttle = &worker->shuttle;
     hive_bytes name = hivei_trim_text(config->name);
@@ -34540,6 +38030,13 @@ static bool hivei_worker_start(hive_worker *worker, const hive_worker_config *co
         hivei_model_like(allocator, &shuttle->model, config->model, HIVE_CODEC_NONE) &&
         hivei_model_like(allocator, &worker->start, config->model, HIVE_CODEC_NONE)) {
         worker->tensors = hivei_model_borrow(allocator, config->model, &worker->start);
+    }
+    shuttle->held = &worker->start;
+    shuttle->side.history = resume->label.history;
+    shuttle->side.came_at = worker->node->clock.now;
+    worker->has_model = worker->tensors && resume->file.tensors;
+    if (worker->has_model) {
+        hivei_tensors_copy(worker->start.tensors, worker->tensors, config->model.count);
     }
     return worker->tensors != NULL;
 }
@@ -34557,7 +38054,7 @@ static bool hivei_worker_exists(hive_node *node, hive_bytes name) {
 }
 
 static hive_worker *hivei_worker_open(hive_node *node, const hive_worker_config *config,
-                                      hive_error *error) {
+                                      const hivei_resume *resume, hive_error *error) {
     hive_bytes name = hivei_trim_text(config->name);
     if (hivei_worker_exists(node, name)) {
         hivei_fail(error, HIVE_E_INVALID, "this node works for \"%.*s\" already", (int)name.size,
@@ -34570,7 +38067,7 @@ static hive_worker *hivei_worker_open(hive_node *node, const hive_worker_config 
         return NULL;
     }
     worker->node = node;
-    if (!hivei_worker_start(worker, config)) {
+    if (!hivei_worker_start(worker, config, resume)) {
         hivei_worker_shut(&worker->closer);
         hivei_release(&node->allocator, worker);
         hivei_fail_memory(error);
@@ -34597,10 +38094,35 @@ hive_worker *hive_worker_open(hive_node *node, const hive_worker_config *config,
         HIVE_OK) {
         return NULL;
     }
-    hivei_enter(node);
-    hive_worker *worker = hivei_worker_open(node, config, error);
-    hivei_leave(node);
+    hivei_resume resume = HIVEI_ZERO;
+    hive_worker *worker = NULL;
+    if (hivei_resume_open(&resume, node, config->checkpoint, config->name, config->model, error) ==
+        HIVE_OK) {
+        hivei_enter(node);
+        worker = hivei_worker_open(node, config, &resume, error);
+        hivei_leave(node);
+    }
+    hivei_parcel_free(&node->allocator, &resume.file);
     return worker;
+}
+
+hive_status hive_worker_save(hive_worker *worker, const char *path, hive_error *error) {
+    if (!worker) {
+        return hivei_fail(error, HIVE_E_INVALID, "`worker` is NULL");
+    }
+    const hivei_shuttle *shuttle = &worker->shuttle;
+    hivei_label label = HIVEI_ZERO;
+    hivei_lock(worker->node);
+    hive_status status = hivei_check_savable(worker->node, worker->op, error);
+    hive_tensors model = {shuttle->held->tensors, shuttle->held->bundle.tensor_count};
+    label.name = hivei_bytes_of_text(shuttle->name);
+    label.history = shuttle->side.history;
+    label.is_part = true;
+    if (status == HIVE_OK && !worker->has_model) {
+        status = hivei_fail(error, HIVE_E_NOT_FOUND, "the worker has had no model yet");
+    }
+    hivei_unlock(worker->node);
+    return status == HIVE_OK ? hivei_label_save(worker->node, path, &label, model, error) : status;
 }
 
 void hive_worker_close(hive_worker *worker) {
@@ -34824,10 +38346,12 @@ static void hivei_topology_mark(const hive_federation_config *config, bool *is_n
 // The key and the method are both "hive.federation/NAME". A peer asks for each model that it wants,
 // so none comes unbidden.
 //
-//   announcement  [rank, running], which is true once the peer has the model that it starts from
-//   request       [rank, turn, size, topology, degree], where turn 0 is a join
-//   reply         [turn, round, samples, wants] and the model. `wants` says that the giver still
-//                 waits for the asker's
+//   announcement  [rank, running, history], where `running` says that the peer has the model that
+//   it
+//                 starts from. The history lacks its branches, and may be a few seconds old
+//   request       [rank, turn, size, topology, degree, history], where turn 0 is a join
+//   reply         [turn, round, samples, wants, side] and the model. `wants` says that the giver
+//                 still waits for the asker's
 //
 //   a neighbour's model   due -> fetching -> checking -> received | refused | failed
 //
@@ -34835,15 +38359,19 @@ static void hivei_topology_mark(const hive_federation_config *config, bool *is_n
 // that gets a model of a later turn skips to that one. So turns differ from rounds, which each peer
 // counts for itself, lest a bad one end the run early. A call may outlast its round: that is how an
 // absent neighbour is heard from again.
+//
+// The peer that starts a federation draws the company in its history, and the others take that with
+// the model. Models of two companies are never blended: one takes the other's place, or is refused.
 
 #define HIVEI_CIRCLE_METHOD "hive.federation/"
 #define HIVEI_CIRCLE_FIRST_PAUSE (20 * HIVEI_MILLISECOND) // between listings
 #define HIVEI_CIRCLE_LAST_PAUSE (2 * HIVEI_SECOND)
+#define HIVEI_CIRCLE_ANNOUNCEMENT_PAUSE (2 * HIVEI_SECOND)
 #define HIVEI_CIRCLE_LAST_TURN ((uint64_t)1 << 62)
 
 enum {
     HIVEI_CIRCLE_LONGEST_SKIP = 1 << 20, // so that no peer can use up the turns
-    HIVEI_CIRCLE_NOTE_BYTES = 32,
+    HIVEI_CIRCLE_NOTE_BYTES = 32 + HIVEI_SIDE_BYTES,
     HIVEI_CIRCLE_MAX_REQUEST = 1024
 };
 
@@ -34853,6 +38381,7 @@ typedef struct {
     uint64_t round;
     uint64_t samples;
     bool wants;
+    hivei_side side;
 } hivei_circle_note;
 
 // A copy of this peer's model, which lives for as long as it is on offer or on its way.
@@ -34886,9 +38415,10 @@ typedef struct hivei_circle hivei_circle;
 typedef struct {
     hivei_circle *circle;
     hivei_contact contact;
-    bool known;   // so it has a contact
-    bool running; // as it has announced
-    bool absent;  // it is not waited for
+    bool known;            // so it has a contact
+    bool running;          // as it has announced
+    hivei_history history; // likewise
+    bool absent;           // it is not waited for
     hivei_delivery welcome;
 
     bool is_neighbour; // only those use the rest
@@ -34897,7 +38427,7 @@ typedef struct {
     hive_op *call;
     hivei_sweep sweep;
     hivei_parcel inbox;
-    uint64_t samples;
+    hivei_circle_note note; // that came with that
 } hivei_fellow;
 
 struct hivei_circle {
@@ -34907,6 +38437,9 @@ struct hivei_circle {
     hivei_topology topology;
     size_t rank;
     bool running;
+    hivei_side side;
+    int64_t announced_at;
+    uint64_t times_apart;
     hivei_parcel forms; // of the model, with no data
     hivei_fellow *fellows;
     hivei_presence *presence;
@@ -34979,13 +38512,29 @@ static void hivei_edition_drop(hivei_circle *circle, hivei_edition **edition) {
 // -- Finding --
 
 static void hivei_circle_announce(hivei_circle *circle, bool running) {
-    uint8_t value[HIVEI_CIRCLE_NOTE_BYTES];
+    int64_t now = circle->node->clock.now;
+    if (running && circle->running &&
+        now - circle->announced_at < HIVEI_CIRCLE_ANNOUNCEMENT_PAUSE) {
+        return;
+    }
+    uint8_t value[HIVE_MAX_ANNOUNCEMENT_BYTES];
     hive_writer writer = hive_writer_make(value, sizeof value);
-    hive_write_array(&writer, 2);
+    hivei_history history = circle->side.history;
+    history.branch_count = 0;
+    hive_write_array(&writer, 3);
     hive_write_uint(&writer, circle->rank);
     hive_write_bool(&writer, running);
+    hivei_history_write(&writer, &history);
     circle->running = running;
+    circle->announced_at = now;
     hivei_presence_set(circle->presence, true, hivei_written(&writer));
+}
+
+// Of two peers that have not joined, whether the first has the model to start from.
+static bool hivei_rank_is_ahead(size_t rank, const hivei_history *history, size_t other_rank,
+                                const hivei_history *other) {
+    hivei_side sides[] = {{*history, false, (int64_t)rank}, {*other, false, (int64_t)other_rank}};
+    return hivei_side_is_ahead(&sides[0], &sides[1]);
 }
 
 static bool hivei_fellow_is(const hivei_fellow *fellow, const hive_id *id) {
@@ -35011,29 +38560,37 @@ static bool hivei_fellow_claim(hivei_fellow *fellow, const hive_id *id) {
     return true;
 }
 
+// The rank that it claims, or the federation's size if it is malformed.
+static size_t hivei_circle_read_announcement(const hivei_circle *circle,
+                                             const hivei_announcement *announcement, bool *running,
+                                             hivei_history *history) {
+    hive_reader reader = hive_reader_make(announcement->value.data, announcement->value.size);
+    hivei_read_fields(&reader, 3);
+    size_t rank = (size_t)hivei_read_bounded(&reader, circle->topology.size - 1);
+    *running = hive_read_bool(&reader);
+    hivei_history_read(&reader, history);
+    return reader.status == HIVE_OK ? rank : circle->topology.size;
+}
+
 // Of those who claim a rank, the one that has announced it last is the likeliest to be alive.
 static void hivei_circle_read_listing(hivei_circle *circle) {
-    const hivei_announcement *newest[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
-    bool running[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    const hivei_announcement *newest[HIVEI_MAX_MEMBERS + 1] = HIVEI_ZERO;
     size_t count = 0;
     const hivei_announcement *announcements = hivei_presence_results(circle->listing, &count);
     for (size_t i = 0; i < count; i++) {
         const hivei_announcement *claim = &announcements[i];
-        hive_reader reader = hive_reader_make(claim->value.data, claim->value.size);
-        hivei_read_fields(&reader, 2);
-        size_t rank = (size_t)hivei_read_bounded(&reader, circle->topology.size - 1);
-        bool runs = hive_read_bool(&reader);
-        if (reader.status == HIVE_OK && rank != circle->rank &&
-            (!newest[rank] || claim->time_left > newest[rank]->time_left)) {
+        bool running = false;
+        hivei_history history;
+        size_t rank = hivei_circle_read_announcement(circle, claim, &running, &history);
+        if (rank != circle->rank && (!newest[rank] || claim->time_left > newest[rank]->time_left)) {
             newest[rank] = claim;
-            running[rank] = runs;
         }
     }
     HIVEI_EACH_FELLOW (fellow, circle) {
-        size_t rank = hivei_fellow_rank(fellow);
-        if (newest[rank] && hivei_fellow_claim(fellow, &newest[rank]->contact.id)) {
-            fellow->contact = newest[rank]->contact;
-            fellow->running = running[rank];
+        const hivei_announcement *claim = newest[hivei_fellow_rank(fellow)];
+        if (claim && hivei_fellow_claim(fellow, &claim->contact.id)) {
+            fellow->contact = claim->contact;
+            hivei_circle_read_announcement(circle, claim, &fellow->running, &fellow->history);
         }
     }
 }
@@ -35075,21 +38632,25 @@ static void hivei_circle_search(hivei_circle *circle) {
 
 // -- Asking --
 
-// The model lands in `into`. NULL if memory is out.
+// The model lands in `into`, and must begin to come within `patience`. NULL if memory is out.
 static hive_op *hivei_fellow_ask(const hivei_fellow *fellow, const hivei_parcel *into,
-                                 uint64_t turn, int64_t timeout) {
+                                 uint64_t turn, int64_t patience) {
     hivei_circle *circle = fellow->circle;
     uint8_t metadata[HIVEI_CIRCLE_NOTE_BYTES];
     hive_writer writer = hive_writer_make(metadata, sizeof metadata);
-    hive_write_array(&writer, 5);
+    hive_write_array(&writer, 6);
     hive_write_uint(&writer, circle->rank);
     hive_write_uint(&writer, turn);
     hive_write_uint(&writer, circle->topology.size);
     hive_write_uint(&writer, circle->topology.kind);
     hive_write_uint(&writer, circle->topology.degree);
+    hivei_history_write(&writer, &circle->side.history);
     const hive_bundle request = {hivei_written(&writer), NULL, 0};
-    const hivei_request_terms terms = {fellow->contact,          timeout, 0, 0, into->tensors,
-                                       into->bundle.tensor_count};
+    hivei_request_terms terms = HIVEI_ZERO;
+    terms.peer = fellow->contact;
+    terms.patience = patience;
+    terms.into = into->tensors;
+    terms.into_count = into->bundle.tensor_count;
     return hivei_circle_watch(
         circle, hivei_request_start(circle->node, circle->method.text, &request, &terms));
 }
@@ -35103,11 +38664,12 @@ static hive_status hivei_circle_read_reply(const hivei_circle *circle, const hiv
         return error->status;
     }
     hive_reader reader = hive_reader_make(reply->metadata.data, reply->metadata.size);
-    hivei_read_fields(&reader, 4);
+    hivei_read_fields(&reader, 5);
     note->turn = hivei_read_bounded(&reader, HIVEI_CIRCLE_LAST_TURN);
     note->round = hivei_read_bounded(&reader, HIVEI_CIRCLE_LAST_TURN);
     note->samples = hive_read_uint(&reader);
     note->wants = hive_read_bool(&reader);
+    hivei_side_read(&reader, &note->side, circle->node->clock.now);
     return reader.status == HIVE_OK ? hivei_model_check_fits(&circle->forms.bundle, reply, error)
                                     : hivei_fail(error, HIVE_E_FORMAT, "its reply is malformed");
 }
@@ -35146,16 +38708,45 @@ static void hivei_fellow_checked(hivei_sweep *sweep, const hive_error *failure) 
     hivei_circle_touch(fellow->circle);
 }
 
+static bool hivei_fellow_is_related(const hivei_fellow *fellow) {
+    return fellow->note.side.history.company == fellow->circle->side.history.company;
+}
+
+// Of a model that has come. Both peers judge by the sides that they sent, and so alike.
+static hivei_fate hivei_fellow_fate(const hivei_fellow *fellow) {
+    const hivei_circle *circle = fellow->circle;
+    const hivei_side *own = circle->edition ? &circle->edition->note.side : &circle->side;
+    return hivei_side_fate(own, &fellow->note.side);
+}
+
+// A model of another company is of use only if it is to take the place of this peer's.
+static hive_status hivei_fellow_check_company(hivei_fellow *fellow, hive_error *error) {
+    hivei_circle *circle = fellow->circle;
+    const hivei_history *theirs = &fellow->note.side.history;
+    if (hivei_fellow_is_related(fellow) || hivei_fellow_fate(fellow) == HIVEI_FATE_LOADS) {
+        return HIVE_OK;
+    }
+    if (hivei_fellow_fate(fellow) == HIVEI_FATE_APART &&
+        hivei_is_worth_telling(++circle->times_apart)) {
+        hivei_history_warn_apart(circle->node, &circle->side.history, theirs);
+    }
+    return hivei_fail(error, HIVE_E_INVALID, "its model is of another run, at %s",
+                      hivei_history_text(theirs).text);
+}
+
 static void hivei_fellow_take_reply(hivei_fellow *fellow) {
     hivei_circle *circle = fellow->circle;
-    hivei_circle_note note = HIVEI_ZERO;
+    const hivei_circle_note *note = &fellow->note;
     hive_error failure;
-    if (hivei_circle_read_reply(circle, fellow->call, &note, &failure) == HIVE_OK) {
+    hive_status status = hivei_circle_read_reply(circle, fellow->call, &fellow->note, &failure);
+    if (status == HIVE_OK) {
+        fellow->delivery.given |= !note->wants || note->turn != circle->turn;
+        circle->latest_turn = HIVEI_MAX(circle->latest_turn, note->turn);
+        status = hivei_fellow_check_company(fellow, &failure);
+    }
+    if (status == HIVE_OK) {
         fellow->state = HIVEI_FETCH_CHECKING;
         fellow->absent = false;
-        fellow->samples = note.samples;
-        fellow->delivery.given |= !note.wants || note.turn != circle->turn;
-        circle->latest_turn = HIVEI_MAX(circle->latest_turn, note.turn);
         hivei_sweep_start(circle->node, &fellow->sweep, &fellow->inbox.bundle,
                           hivei_fellow_check_span, hivei_fellow_checked);
     } else {
@@ -35210,11 +38801,12 @@ static void hivei_delivery_work(hivei_circle *circle, hivei_delivery *delivery, 
     }
     uint8_t metadata[HIVEI_CIRCLE_NOTE_BYTES];
     hive_writer writer = hive_writer_make(metadata, sizeof metadata);
-    hive_write_array(&writer, 4);
+    hive_write_array(&writer, 5);
     hive_write_uint(&writer, edition->note.turn);
     hive_write_uint(&writer, edition->note.round);
     hive_write_uint(&writer, edition->note.samples);
     hive_write_bool(&writer, wants);
+    hivei_side_write(&writer, &edition->note.side, circle->node->clock.now);
     hive_bundle reply = edition->parcel.bundle;
     reply.metadata = hivei_written(&writer);
     delivery->reply = hivei_circle_watch(circle, hivei_reply(delivery->request, &reply));
@@ -35234,18 +38826,21 @@ static hivei_fellow *hivei_circle_read_request(hivei_circle *circle, hive_op *re
     hive_bytes metadata = hivei_op_bundle(request)->metadata;
     hive_reader reader = hive_reader_make(metadata.data, metadata.size);
     hivei_topology theirs;
-    hivei_read_fields(&reader, 5);
+    hivei_history history;
+    hivei_read_fields(&reader, 6);
     size_t rank = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
     *turn = hive_read_uint(&reader);
     theirs.size = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
     theirs.kind = (hive_topology)hivei_read_bounded(&reader, HIVE_TOPOLOGY_LIST);
     theirs.degree = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
+    hivei_history_read(&reader, &history);
     if (reader.status != HIVE_OK || rank >= theirs.size) {
         hivei_refuse(request, HIVE_E_FORMAT, "the request is malformed");
     } else if (!hivei_topology_equal(theirs, circle->topology)) {
         hivei_refuse(request, HIVE_E_INVALID, "its federation has %s, not %s",
                      hivei_topology_text(circle->topology).text, hivei_topology_text(theirs).text);
-    } else if (*turn == 0 && !circle->running && rank < circle->rank) {
+    } else if (*turn == 0 && !circle->running &&
+               hivei_rank_is_ahead(rank, &history, circle->rank, &circle->side.history)) {
         // It has read an announcement from an earlier run, and each would wait for the other.
         hivei_refuse(request, HIVE_E_NOT_FOUND, "it has no model yet");
     } else if (*turn > 0 && !circle->fellows[rank].is_neighbour) {
@@ -35268,6 +38863,7 @@ static void hivei_circle_take_request(hivei_circle *circle) {
         hivei_delivery_hold(circle, &fellow->welcome, turn);
     } else if (fellow) {
         fellow->absent = false;
+        fellow->welcome.given = true; // it has a model, whoever gave that
         fellow->state = fellow->state == HIVEI_FETCH_FAILED ? HIVEI_FETCH_DUE : fellow->state;
         hivei_delivery_hold(circle, &fellow->delivery, turn);
     }
@@ -35411,6 +39007,9 @@ static void hivei_circle_close(hivei_circle *circle) {
 // be stopped. The messages are in `circle`.
 
 #define HIVEI_FEDERATION_DEADLINE (600 * HIVEI_SECOND)
+// A peer that the others join through hears of them only when they next ask it, as they do every
+// few seconds. So it waits this long for all ranks, before it takes itself to be the first.
+#define HIVEI_FEDERATION_DISCOVERY (15 * HIVEI_SECOND)
 
 typedef enum {
     HIVEI_FEDERATION_IDLE,
@@ -35439,10 +39038,14 @@ struct hive_federation {
     hive_tensor *global;
     hive_tensor *historical;
     bool joined;
-    uint64_t round;
     size_t source;
+    hivei_stopwatch stopwatch;
 
     hivei_federation_op *op;
+    hivei_reminder reminder;
+    int64_t began_at;               // on the patient clock
+    bool is_first;                  // the join has found nobody to adopt from
+    const hivei_fellow *supplanter; // whose model takes the place of this peer's, in a round
     hivei_federation_stage stage;
     hivei_timer deadline_timer;
     bool expired;
@@ -35496,13 +39099,42 @@ static bool hivei_federation_remember_span(hivei_sweep *sweep, hivei_span span) 
     return true;
 }
 
+// The model that a round was given counts as one round more than its history.
+static void hivei_federation_take_history(hive_federation *federation,
+                                          const hivei_circle_note *note) {
+    hivei_history history = note->side.history;
+    history.step = HIVEI_MAX(note->round, history.first_step);
+    hivei_history_replace(federation->node, &federation->circle.side.history, &history);
+}
+
+static void hivei_federation_record_round(hive_federation *federation) {
+    hivei_side *side = &federation->circle.side;
+    size_t peers = 1 + federation->op->report.received;
+    side->stepping = true;
+    if (federation->supplanter) {
+        hivei_federation_take_history(federation, &federation->supplanter->note);
+        hivei_stopwatch_start(&federation->stopwatch, federation->node);
+        return;
+    }
+    hivei_history_take_step(&side->history, side->history.company, side->history.company, peers,
+                            hivei_stopwatch_read(&federation->stopwatch, peers == 1));
+    hivei_stopwatch_lap(&federation->stopwatch, federation->node);
+}
+
 static void hivei_federation_remembered(hivei_sweep *sweep, const hive_error *failure) {
     (void)failure;
     hive_federation *federation = hivei_federation_of(sweep);
+    hivei_circle *circle = &federation->circle;
+    if (federation->joined) {
+        hivei_federation_record_round(federation);
+    } else {
+        hivei_federation_take_history(federation, &circle->edition->note);
+        hivei_stopwatch_start(&federation->stopwatch, federation->node);
+    }
     federation->joined = true;
-    federation->round = federation->circle.edition->note.round;
-    hivei_circle_advance(&federation->circle);
-    federation->op->report.round = federation->round;
+    hivei_circle_announce(circle, true);
+    hivei_circle_advance(circle);
+    federation->op->report.round = circle->side.history.step;
     federation->op->report.source = (int)federation->source;
     hivei_op_succeed(&federation->op->op);
 }
@@ -35530,17 +39162,33 @@ static void hivei_federation_finish(hive_op *op) {
     hivei_sweep_finish(&federation->sweep);
 }
 
+// Of the neighbours of another company whose models have come, the one that is furthest ahead.
+static const hivei_fellow *hivei_federation_find_supplanter(const hive_federation *federation) {
+    const hivei_fellow *best = NULL;
+    HIVEI_EACH_FELLOW (fellow, &federation->circle) {
+        if (fellow->state == HIVEI_FETCH_RECEIVED && !hivei_fellow_is_related(fellow) &&
+            hivei_fellow_fate(fellow) == HIVEI_FATE_LOADS &&
+            (!best || hivei_side_is_ahead(&fellow->note.side, &best->note.side))) {
+            best = fellow;
+        }
+    }
+    return best;
+}
+
 // In the order of the ranks, so that peers with the same models get the same bits.
 static void hivei_federation_add_models(hive_federation *federation) {
     const hivei_circle *circle = &federation->circle;
     hive_federation_report *report = &federation->op->report;
+    const hivei_fellow *supplanter = hivei_federation_find_supplanter(federation);
+    federation->supplanter = supplanter;
     HIVEI_EACH_FELLOW (fellow, circle) {
         if (hivei_fellow_rank(fellow) == circle->rank) {
             hivei_aggregation_add(&federation->aggregation, circle->edition->parcel.tensors,
-                                  (double)circle->edition->note.samples);
+                                  supplanter ? 0 : (double)circle->edition->note.samples);
         } else if (fellow->state == HIVEI_FETCH_RECEIVED) {
+            bool blends = !supplanter && hivei_fellow_is_related(fellow);
             hivei_aggregation_add(&federation->aggregation, fellow->inbox.tensors,
-                                  (double)fellow->samples);
+                                  blends ? (double)fellow->note.samples : fellow == supplanter);
             report->received++;
         } else if (fellow->state == HIVEI_FETCH_REFUSED) {
             report->refusal = circle->refusal;
@@ -35590,22 +39238,37 @@ static bool hivei_federation_copy_span(hivei_sweep *sweep, hivei_span span) {
     return hivei_fellow_check_span(sweep, span);
 }
 
+// With the model that this peer had as it joined.
+static void hivei_federation_found(hive_federation *federation, hivei_circle_note *note) {
+    federation->source = federation->circle.rank;
+    note->side = federation->circle.side;
+    note->round = note->side.history.step;
+    hivei_history_begin_branch(&note->side.history, hivei_random64(federation->node));
+}
+
 static void hivei_federation_copied(hivei_sweep *sweep, const hive_error *failure) {
     hive_federation *federation = hivei_federation_of(sweep);
+    hivei_circle *circle = &federation->circle;
+    hivei_circle_note *note = &federation->draft->note;
     if (failure) {
         hivei_op_fail(&federation->op->op, failure);
         return;
     }
-    hivei_circle_note *note = &federation->draft->note;
-    note->turn = federation->circle.turn;
-    note->round = federation->joined ? federation->round + 1 : 0;
-    note->samples = federation->op->samples;
+    if (federation->joined) {
+        note->turn = circle->turn;
+        note->round = circle->side.history.step + 1;
+        note->samples = federation->op->samples;
+        note->side = circle->side;
+    }
     hivei_federation_publish(federation);
     if (federation->joined) {
-        hivei_circle_collect(&federation->circle);
+        hivei_circle_collect(circle);
+        federation->stage = HIVEI_FEDERATION_COLLECTING;
+    } else if (federation->is_first) {
+        federation->stage = HIVEI_FEDERATION_WELCOMING;
+    } else {
+        hivei_federation_aggregate(federation);
     }
-    federation->stage =
-        federation->joined ? HIVEI_FEDERATION_COLLECTING : HIVEI_FEDERATION_WELCOMING;
 }
 
 static void hivei_federation_copy(hive_federation *federation) {
@@ -35652,6 +39315,41 @@ static void hivei_federation_checked(hivei_sweep *sweep, const hive_error *failu
     }
 }
 
+// Whether a peer's own model is of the same rounds as another's, and so is only its own part in
+// them.
+static bool hivei_history_is_abreast(const hivei_history *own, const hivei_circle_note *note) {
+    return own->origin == note->side.history.origin && own->work > 0 &&
+           own->step + 1 >= note->round && own->step <= note->round + 1;
+}
+
+// The giver's model is in the draft. A joiner that is ahead keeps its own, for the others to take.
+static void hivei_federation_choose_model(hive_federation *federation,
+                                          const hivei_circle_note *note) {
+    const hivei_side *own = &federation->circle.side;
+    hivei_circle_note *draft = &federation->draft->note;
+    // A giver that has just joined holds the choice of all who have come so far.
+    hivei_side run = note->side;
+    run.came_at = INT64_MIN;
+    hivei_fate fate = hivei_side_fate(own, &run);
+    *draft = *note;
+    draft->samples = 0;
+    draft->side.stepping = false;
+    if (hivei_history_is_abreast(&own->history, note)) {
+        draft->round = HIVEI_MAX(note->round, own->history.step);
+        hivei_federation_copy(federation);
+    } else if (fate == HIVEI_FATE_LOADS) {
+        hivei_federation_sweep(federation, federation->draft, hivei_fellow_check_span,
+                               hivei_federation_checked);
+    } else if (fate == HIVEI_FATE_GOES_ON) {
+        hivei_federation_found(federation, draft);
+        hivei_federation_copy(federation);
+    } else {
+        hive_error error;
+        hivei_history_fail_origins(&error, &own->history, &note->side.history);
+        hivei_op_fail(&federation->op->op, &error);
+    }
+}
+
 static void hivei_federation_end_adoption(hive_federation *federation) {
     hivei_circle_note note = HIVEI_ZERO;
     hive_error failure;
@@ -35660,14 +39358,12 @@ static void hivei_federation_end_adoption(hive_federation *federation) {
     hivei_op_clear(&federation->adoption);
     federation->circle.fellows[federation->source].absent = status != HIVE_OK;
     if (status == HIVE_OK) {
-        // Whoever ranks below the giver has been waited for already.
+        // Whoever ranks below the giver and has not come has been waited for already.
         for (size_t rank = 0; rank < federation->source; rank++) {
-            federation->circle.fellows[rank].absent = true;
+            hivei_fellow *lower = &federation->circle.fellows[rank];
+            lower->absent |= !lower->known;
         }
-        federation->draft->note.turn = note.turn;
-        federation->draft->note.round = note.round;
-        hivei_federation_sweep(federation, federation->draft, hivei_fellow_check_span,
-                               hivei_federation_checked);
+        hivei_federation_choose_model(federation, &note);
     } else if (hivei_circle_is_refusal(status) || status == HIVE_E_MEMORY) {
         hivei_federation_refuse_source(federation, &failure);
     } else {
@@ -35685,18 +39381,53 @@ static void hivei_federation_adopt(hive_federation *federation, const hivei_fell
     }
 }
 
-// Whom to ask, or NULL. A higher rank is asked only if it has a model, so that no ring of askers
-// can form. Rank 0 has until the deadline, however often it fails.
+// Whether it is the better to ask. One that runs is, and among those the lowest rank, unless
+// another has more work than the age of their announcements explains.
+static bool hivei_fellow_is_better(const hivei_fellow *fellow, const hivei_fellow *lower) {
+    const hivei_circle *circle = fellow->circle;
+    if (fellow->running != lower->running) {
+        return fellow->running;
+    }
+    if (fellow->running && fellow->history.company == lower->history.company) {
+        uint64_t slack = circle->topology.size * 2 * HIVEI_CIRCLE_ANNOUNCEMENT_PAUSE;
+        return fellow->history.work > lower->history.work + slack;
+    }
+    return hivei_rank_is_ahead(1, &fellow->history, 0, &lower->history);
+}
+
+// Whom to ask, or NULL. One with no model yet is asked only if it is ahead of this peer, so that no
+// ring of askers can form. Rank 0 has until the deadline, however often it fails.
 static const hivei_fellow *hivei_federation_choose(const hive_federation *federation) {
     const hivei_circle *circle = &federation->circle;
+    const hivei_fellow *best = NULL;
     HIVEI_EACH_FELLOW (fellow, circle) {
         size_t rank = hivei_fellow_rank(fellow);
-        bool leads = rank < circle->rank && (rank == 0 || federation->expired);
-        if (fellow->known && !fellow->absent && (leads || fellow->running)) {
-            return fellow;
+        bool may_start =
+            rank == 0 || federation->expired || !hivei_history_is_blank(&fellow->history);
+        bool leads = may_start && hivei_rank_is_ahead(rank, &fellow->history, circle->rank,
+                                                      &circle->side.history);
+        bool is_there = fellow->known && (!fellow->absent || (rank == 0 && !federation->expired));
+        if (is_there && (leads || fellow->running) &&
+            (!best ||
+             (!fellow->absent && (best->absent || hivei_fellow_is_better(fellow, best))))) {
+            best = fellow;
         }
     }
-    return circle->fellows->known && !federation->expired ? circle->fellows : NULL;
+    return best;
+}
+
+// An empty listing doesn't show that nobody is there.
+static bool hivei_federation_may_start(const hive_federation *federation) {
+    const hivei_circle *circle = &federation->circle;
+    int64_t waited = federation->node->patience.now - federation->began_at;
+    size_t known = 1;
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        known += fellow->known;
+    }
+    bool has_looked = known == circle->topology.size ||
+                      waited >= HIVEI_MIN(federation->deadline / 2, HIVEI_FEDERATION_DISCOVERY);
+    bool has_model = circle->rank == 0 || !hivei_history_is_blank(&circle->side.history);
+    return federation->expired || (has_looked && has_model);
 }
 
 // A giver that fails may have served others first, so each choice rests on a new listing.
@@ -35714,8 +39445,9 @@ static void hivei_federation_seek(hive_federation *federation) {
     const hivei_fellow *source = hivei_federation_choose(federation);
     if (source) {
         hivei_federation_adopt(federation, source);
-    } else if (listed == HIVE_OK && (circle->rank == 0 || federation->expired)) {
-        federation->source = circle->rank;
+    } else if (listed == HIVE_OK && hivei_federation_may_start(federation)) {
+        federation->is_first = true;
+        hivei_federation_found(federation, &federation->draft->note);
         hivei_federation_start_deadline(federation);
         hivei_federation_copy(federation);
     } else if (federation->expired) {
@@ -35740,6 +39472,31 @@ static void hivei_federation_react(hivei_task *task) {
     }
 }
 
+static void hivei_federation_remind(hivei_reminder *reminder) {
+    const hive_federation *federation = HIVEI_OWNER(reminder, hive_federation, reminder);
+    const hivei_circle *circle = &federation->circle;
+    bool seeks = federation->stage == HIVEI_FEDERATION_SEEKING;
+    if (federation->adoption) {
+        hivei_log(federation->node, HIVE_LOG_INFO, "waiting for the model of rank %zu",
+                  federation->source);
+        return;
+    }
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        size_t rank = hivei_fellow_rank(fellow);
+        if (rank != circle->rank && (seeks ? !fellow->known || fellow->absent
+                                           : hivei_federation_awaits(federation, fellow))) {
+            hivei_log(federation->node, fellow->known ? HIVE_LOG_INFO : HIVE_LOG_WARNING,
+                      "waiting for rank %zu, which %s", rank,
+                      !fellow->known || seeks ? "has not come"
+                      : federation->joined    ? "has yet to swap its model"
+                                              : "has yet to fetch the first model");
+            return;
+        }
+    }
+    hivei_log(federation->node, HIVE_LOG_INFO,
+              "waiting for rank 0, which has no model to give yet");
+}
+
 static void hivei_federation_op_start(hive_op *op) {
     hive_federation *federation = ((hivei_federation_op *)op)->federation;
     hivei_circle *circle = &federation->circle;
@@ -35750,6 +39507,10 @@ static void hivei_federation_op_start(hive_op *op) {
         return;
     }
     hivei_federation_start_deadline(federation);
+    hivei_reminder_start(op->node, &federation->reminder, hivei_federation_remind);
+    hivei_stopwatch_set_waiting(&federation->stopwatch, true);
+    federation->began_at = op->node->patience.now;
+    federation->is_first = false;
     if (federation->joined) {
         hivei_federation_copy(federation);
     } else {
@@ -35766,6 +39527,8 @@ static void hivei_federation_op_stop(hive_op *op) {
         federation->stage = HIVEI_FEDERATION_IDLE;
         federation->circle.collecting = false;
         hivei_timer_stop(&federation->deadline_timer);
+        hivei_reminder_stop(&federation->reminder);
+        hivei_stopwatch_set_waiting(&federation->stopwatch, false);
         hivei_op_clear(&federation->adoption);
         hivei_sweep_stop(&federation->sweep);
         hivei_task_cancel(&federation->slice);
@@ -35878,13 +39641,15 @@ static hive_status hivei_federation_start(hive_federation *federation,
 }
 
 static hive_federation *hivei_federation_open(hive_node *node, const hive_federation_config *config,
-                                              hive_error *error) {
+                                              const hivei_history *history, hive_error *error) {
     hive_federation *federation = HIVEI_NEW(&node->allocator, hive_federation, 1);
     if (!federation) {
         hivei_fail_memory(error);
         return NULL;
     }
     federation->node = node;
+    federation->circle.side.history = *history;
+    federation->circle.side.came_at = node->clock.now;
     if (hivei_federation_start(federation, config, error) != HIVE_OK) {
         hivei_federation_shut(&federation->closer);
         hivei_release(&node->allocator, federation);
@@ -35907,10 +39672,33 @@ hive_federation *hive_federation_open(hive_node *node, const hive_federation_con
     if (!hivei_federation_check(config, error)) {
         return NULL;
     }
+    hivei_resume resume = HIVEI_ZERO;
+    hive_status status =
+        hivei_resume_open(&resume, node, config->checkpoint, config->name, config->model, error);
+    hivei_parcel_free(&node->allocator, &resume.file);
+    if (status != HIVE_OK) {
+        return NULL;
+    }
     hivei_enter(node);
-    hive_federation *federation = hivei_federation_open(node, config, error);
+    hive_federation *federation = hivei_federation_open(node, config, &resume.label.history, error);
     hivei_leave(node);
     return federation;
+}
+
+hive_status hive_federation_save(hive_federation *federation, const char *path, hive_error *error) {
+    if (!federation) {
+        return hivei_fail(error, HIVE_E_INVALID, "`federation` is NULL");
+    }
+    const hivei_circle *circle = &federation->circle;
+    hivei_label label = HIVEI_ZERO;
+    hivei_lock(federation->node);
+    hive_status status = hivei_check_savable(federation->node, federation->op, error);
+    hive_tensors model = {federation->model, circle->forms.bundle.tensor_count};
+    label.name = hivei_bytes_of_text(circle->method.text + strlen(HIVEI_CIRCLE_METHOD));
+    label.history = circle->side.history;
+    hivei_unlock(federation->node);
+    return status == HIVE_OK ? hivei_label_save(federation->node, path, &label, model, error)
+                             : status;
 }
 
 void hive_federation_close(hive_federation *federation) {
@@ -35937,10 +39725,11 @@ const hive_federation_report *hive_op_federation_report(const hive_op *op) {
 // Clients make all the calls, to "hive.split/NAME". An ask answers the last cue, and the server
 // holds it until it has the next:
 //
-//   ask     [serial, hold_us, rows, computing_us, battery, address, status, problem]
-//           and what the cue asked for: activations and labels, the gradients, or the front
+//   ask     [serial, hold_us, rows, computing_us, battery, address, status, problem, side, halves,
+//           gives] and what the cue asked for: activations and labels, the gradients and the
+//           sketches of the front, the front, or if `gives` all the halves that the client holds
 //   cue     [serial, steps, term, server, address, company, away_us, round, pass, batch, loss,
-//           report, run] and what its steps take: the front, the back, the gradients, and the
+//           report, side] and what its steps take: the front, the back, the gradients, and the
 //           gradient of a batch
 //   report  [batches, skipped, serving_ms, status, refusal, clients]
 //   client  [id, address, battery, failures, and for each pass its five metrics]
@@ -35948,8 +39737,8 @@ const hive_federation_report *hive_op_federation_report(const hive_op *op) {
 // A cue with no steps is a notice. It says who serves, as far as the sender knows, and `company`
 // is 0 unless that is the sender. A server sends one after `hold_us` to show that it lives, and any
 // other peer at once. `term` rises with each change of server. An ask with a hold of 0 wants only
-// the notice. The address of a peer that can't serve has port 0. The first server draws `run`, and
-// its successors keep it.
+// the notice. The address of a peer that can't serve has port 0. A side is that of the last
+// round that was completed, and in a notice it has credit for the round under way.
 
 #define HIVEI_SPLIT_METHOD "hive.split/"
 #define HIVEI_MAX_CUE_TIME (INT_MAX * HIVEI_MILLISECOND)
@@ -35958,7 +39747,8 @@ enum {
     HIVEI_MAX_SPLIT_PEERS = HIVEI_MAX_MEMBERS,
     HIVEI_MAX_SPLIT_ROWS = 1 << 20, // in one client's batch
     HIVEI_SPLIT_PASSES = 3,
-    HIVEI_CUE_BYTES = 400, // an ask, a cue without its report, or a report without its clients
+    // An ask, a cue without its report, or a report without its clients.
+    HIVEI_CUE_BYTES = 400 + HIVEI_SIDE_BYTES,
     HIVEI_CUE_CLIENT_BYTES = 224
 };
 
@@ -35975,7 +39765,8 @@ enum {
     HIVEI_CUE_FINISH = 1 << 8, // no ask follows
     HIVEI_CUE_GIVE_GRADIENTS = 1 << 9,
     HIVEI_CUE_GIVE_FRONT = 1 << 10,
-    HIVEI_CUE_ALL_STEPS = (1 << 11) - 1
+    HIVEI_CUE_GIVE_MODEL = 1 << 11, // alone, to a client that is ahead of the server
+    HIVEI_CUE_ALL_STEPS = (1 << 12) - 1
 };
 
 static double hivei_cue_read_number(hive_reader *reader) {
@@ -36018,10 +39809,13 @@ typedef struct {
     double battery;
     hivei_address address;
     hive_error problem; // with the cue, or with its own answer
+    hivei_side side;
+    size_t halves; // of that side's model, which it would give: none, the front, or both
+    bool gives;
 } hivei_cue_ask;
 
-static void hivei_cue_ask_write(hive_writer *writer, const hivei_cue_ask *ask) {
-    hive_write_array(writer, 8);
+static void hivei_cue_ask_write(hive_writer *writer, const hivei_cue_ask *ask, int64_t now) {
+    hive_write_array(writer, 11);
     hive_write_uint(writer, ask->serial);
     hive_write_int(writer, ask->hold);
     hive_write_uint(writer, ask->rows);
@@ -36029,11 +39823,15 @@ static void hivei_cue_ask_write(hive_writer *writer, const hivei_cue_ask *ask) {
     hive_write_double(writer, ask->battery);
     hivei_write_address(writer, &ask->address);
     hivei_cue_write_problem(writer, &ask->problem);
+    hivei_side_write(writer, &ask->side, now);
+    hive_write_uint(writer, ask->halves);
+    hive_write_bool(writer, ask->gives);
 }
 
-static hive_status hivei_cue_ask_read(hive_bytes message, hivei_cue_ask *ask, hive_error *error) {
+static hive_status hivei_cue_ask_read(hive_bytes message, hivei_cue_ask *ask, int64_t now,
+                                      hive_error *error) {
     hive_reader reader = hive_reader_make(message.data, message.size);
-    hivei_read_fields(&reader, 8);
+    hivei_read_fields(&reader, 11);
     ask->serial = hive_read_uint(&reader);
     ask->hold = (int64_t)hivei_read_bounded(&reader, HIVEI_MAX_CUE_TIME);
     ask->rows = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_SPLIT_ROWS);
@@ -36041,6 +39839,9 @@ static hive_status hivei_cue_ask_read(hive_bytes message, hivei_cue_ask *ask, hi
     ask->battery = hivei_cue_read_number(&reader);
     hivei_cue_read_address(&reader, &ask->address);
     hivei_cue_read_problem(&reader, &ask->problem);
+    hivei_side_read(&reader, &ask->side, now);
+    ask->halves = (size_t)hivei_read_bounded(&reader, 2);
+    ask->gives = hive_read_bool(&reader);
     return hivei_duty_status(&reader, "ask", error);
 }
 
@@ -36058,10 +39859,10 @@ typedef struct {
     uint64_t batch;
     double loss;
     hive_bytes report;
-    uint64_t run;
+    hivei_side side;
 } hivei_cue;
 
-static void hivei_cue_write(hive_writer *writer, const hivei_cue *cue) {
+static void hivei_cue_write(hive_writer *writer, const hivei_cue *cue, int64_t now) {
     hive_write_array(writer, 13);
     hive_write_uint(writer, cue->serial);
     hive_write_uint(writer, cue->steps);
@@ -36075,10 +39876,11 @@ static void hivei_cue_write(hive_writer *writer, const hivei_cue *cue) {
     hive_write_uint(writer, cue->batch);
     hive_write_double(writer, cue->loss);
     hive_write_binary(writer, cue->report.data, cue->report.size);
-    hive_write_uint(writer, cue->run);
+    hivei_side_write(writer, &cue->side, now);
 }
 
-static hive_status hivei_cue_read(hive_bytes message, hivei_cue *cue, hive_error *error) {
+static hive_status hivei_cue_read(hive_bytes message, hivei_cue *cue, int64_t now,
+                                  hive_error *error) {
     hive_reader reader = hive_reader_make(message.data, message.size);
     hivei_read_fields(&reader, 13);
     cue->serial = hive_read_uint(&reader);
@@ -36093,7 +39895,7 @@ static hive_status hivei_cue_read(hive_bytes message, hivei_cue *cue, hive_error
     cue->batch = hive_read_uint(&reader);
     cue->loss = hivei_cue_read_number(&reader);
     cue->report = hive_read_binary(&reader);
-    cue->run = hive_read_uint(&reader);
+    hivei_side_read(&reader, &cue->side, now);
     return hivei_duty_status(&reader, "cue", error);
 }
 
@@ -36204,12 +40006,19 @@ struct hivei_cut {
 
     hivei_contact server; // a zero id if it is unknown
     uint64_t term;
-    uint64_t run; // that it serves, or else that its last completed round is of
     bool serving;
+    hivei_holding holding; // its side is that of the last completed round that this peer knows
+    bool has_front;        // from a server or a file
+    hivei_stopwatch stopwatch;
+    hivei_reminder reminder;
 
-    // The last completed round, from which this peer can take over if `saved`.
+    bool has_company;
+    int64_t unpolled; // the time in which the node was not, as last seen
+    bool shut_out;    // it was away for over a deadline, so the run may have ended without it
+
+    // The last completed round that this peer has whole, and can take over from, if `saved`.
     bool saved;
-    uint64_t saved_round;
+    hivei_history saved_history;
     hivei_parcel saved_front;
     hivei_parcel saved_back;
 };
@@ -36229,6 +40038,18 @@ static bool hivei_cut_is_self(const hivei_cut *cut, const hive_id *id) {
 
 static double hivei_cut_milliseconds(int64_t duration) {
     return (double)duration / HIVEI_MILLISECOND;
+}
+
+static const char *hivei_cut_name(const hivei_cut *cut) {
+    return cut->method.text + strlen(HIVEI_SPLIT_METHOD);
+}
+
+// `away` is how long the user has had no op.
+static void hivei_cut_notice_pause(hivei_cut *cut, int64_t away) {
+    int64_t unpolled = cut->node->clock.now - cut->node->patience.now;
+    int64_t pause = HIVEI_MAX(unpolled - cut->unpolled, away);
+    cut->shut_out |= cut->has_company && pause > cut->deadline;
+    cut->unpolled = unpolled;
 }
 
 static void hivei_cut_give(hivei_cut *cut, const hive_split_task *task) {
@@ -36311,6 +40132,15 @@ static hive_status hivei_cut_check_finite(const hivei_cut *cut, const char *fiel
     return status == HIVE_OK ? HIVE_OK : hivei_cut_blame(field, error);
 }
 
+static hive_tensor hivei_cut_sketch_tensor(const hivei_cut *cut, const hivei_sketch *sketches) {
+    return hivei_tensor_of_bytes(sketches, cut->front.bundle.tensor_count * sizeof *sketches);
+}
+
+static hive_tensors hivei_parcel_list(const hivei_parcel *parcel) {
+    hive_tensors list = {parcel->tensors, parcel->bundle.tensor_count};
+    return list;
+}
+
 // Reads a peer's tensors, group by group. The first error sticks.
 typedef struct {
     const hivei_cut *cut;
@@ -36374,6 +40204,7 @@ typedef struct {
     size_t rows; // of the batch that a gradient may come for
     hivei_cue_ask ask;
     hivei_parcel answer;
+    hivei_sketch *sketches; // of the front
     hivei_cue_report report;
 
     hivei_contact line[HIVEI_MAX_SPLIT_PEERS]; // who serves if the server is lost, the first first
@@ -36386,6 +40217,7 @@ static void hivei_player_forget(hivei_player *player, uint64_t serial) {
     player->ask.serial = serial;
     player->ask.rows = 0;
     player->ask.computing_time = 0;
+    player->ask.gives = false;
     hivei_parcel_free(&player->cut->node->allocator, &player->answer);
 }
 
@@ -36413,8 +40245,7 @@ static void hivei_player_save(hivei_player *player, const hive_tensor *back) {
         hivei_cut_load(&cut->saved_front, cut->front.tensors);
         hivei_cut_load(&cut->saved_back, back);
     }
-    cut->saved_round = player->cue.round;
-    cut->run = player->cue.run;
+    cut->saved_history = player->cue.side.history;
     player->company = player->cue.company;
     player->line_count = 0;
     for (size_t i = 0; i < report->report.client_count; i++) {
@@ -36422,6 +40253,21 @@ static void hivei_player_save(hivei_player *player, const hive_tensor *back) {
         player->line[player->line_count] = next;
         player->line_count += next.address.port != 0;
     }
+}
+
+// A cue brings the front up to date, so the peer now has the server's model.
+static void hivei_player_follow(hivei_player *player) {
+    hivei_cut *cut = player->cut;
+    hivei_side *side = &cut->holding.side;
+    hivei_history_replace(cut->node, &side->history, &player->cue.side.history);
+    side->stepping |= !cut->serving;
+    cut->has_front = true;
+    cut->has_company = player->cue.company > 1 || (cut->has_company && cut->serving);
+    cut->shut_out &= cut->serving;
+    // Otherwise it would go on offering the model that the run has given up.
+    cut->saved &= hivei_history_lacks(&side->history, &cut->saved_history) == 0 &&
+                  (hivei_history_is_blank(&cut->saved_history) ||
+                   side->history.origin == cut->saved_history.origin);
 }
 
 // Writes nothing unless all of the cue is sound.
@@ -36448,6 +40294,12 @@ static hive_status hivei_player_load(hivei_player *player, hive_error *error) {
     hivei_cut_load(&cut->back, back);
     hivei_cut_load(&cut->gradients, gradients);
     player->gradient = gradient ? (float *)gradient->data : NULL;
+    if (front) {
+        memset(player->sketches, 0, cut->front.bundle.tensor_count * sizeof *player->sketches);
+    }
+    if (steps != HIVEI_CUE_GIVE_MODEL) {
+        hivei_player_follow(player);
+    }
     if (steps & HIVEI_CUE_SAVE) {
         hivei_player_save(player, back);
     }
@@ -36466,6 +40318,31 @@ static bool hivei_player_answer(hivei_player *player, const char *field,
         return true;
     }
     return hivei_parcel_copy(allocator, &player->answer, values);
+}
+
+// The sketches let the server see a front that has drifted from its own.
+static bool hivei_player_give_gradients(hivei_player *player) {
+    hivei_cut *cut = player->cut;
+    hive_tensor sketches = hivei_cut_sketch_tensor(cut, player->sketches);
+    hive_bundle last = {hivei_bytes(NULL, 0), &sketches, 1};
+    hivei_sketches_draw(cut->node->simd, player->sketches, hivei_parcel_list(&cut->front));
+    cut->list_count = 0;
+    hivei_cut_append(cut, &cut->gradients.bundle);
+    hivei_cut_append(cut, &last);
+    hive_bundle answer = {hivei_bytes(NULL, 0), cut->list, cut->list_count};
+    return hivei_player_answer(player, "`gradients`", &answer);
+}
+
+static bool hivei_player_give_model(hivei_player *player) {
+    hivei_cut *cut = player->cut;
+    cut->list_count = 0;
+    hivei_cut_append(cut, cut->saved ? &cut->saved_front.bundle : &cut->front.bundle);
+    if (cut->saved) {
+        hivei_cut_append(cut, &cut->saved_back.bundle);
+    }
+    hive_bundle answer = {hivei_bytes(NULL, 0), cut->list, cut->list_count};
+    player->ask.gives = true;
+    return hivei_player_answer(player, "the model", &answer);
 }
 
 static bool hivei_player_takes_step(hivei_player *player, unsigned step) {
@@ -36509,8 +40386,8 @@ static void hivei_player_advance(hivei_player *player) {
         hivei_player_object(player, &problem);
     } else if (hivei_player_find_task(player, &task)) {
         hivei_cut_give(cut, &task);
-    } else if ((steps & HIVEI_CUE_GIVE_GRADIENTS &&
-                !hivei_player_answer(player, "`gradients`", &cut->gradients.bundle)) ||
+    } else if ((steps & HIVEI_CUE_GIVE_GRADIENTS && !hivei_player_give_gradients(player)) ||
+               (steps & HIVEI_CUE_GIVE_MODEL && !hivei_player_give_model(player)) ||
                (steps & HIVEI_CUE_GIVE_FRONT &&
                 !hivei_player_answer(player, "`front`", &cut->front.bundle))) {
         hivei_op_fail_memory(&cut->op->op);
@@ -36547,6 +40424,10 @@ static const hivei_cue_ask *hivei_player_ask(hivei_player *player) {
     if (!cut->saved_front.data || cut->node->client) {
         player->ask.address.port = 0;
     }
+    player->ask.side = cut->holding.side;
+    player->ask.side.history = cut->saved ? cut->saved_history : cut->holding.side.history;
+    // A front alone is given only if no peer is known to hold both halves.
+    player->ask.halves = cut->saved ? 2 : cut->has_front && player->line_count == 0;
     return &player->ask;
 }
 
@@ -36554,6 +40435,10 @@ static const hivei_cue_ask *hivei_player_ask(hivei_player *player) {
 static void hivei_player_refused(hivei_player *player, const hive_error *refusal) {
     hive_error *problem = &player->ask.problem;
     hivei_op_fail(&player->cut->op->op, problem->status == HIVE_OK ? refusal : problem);
+    if (player->ask.gives || player->cue.steps == HIVEI_CUE_GIVE_MODEL) {
+        player->cut->saved = false; // the model is of no use to the run
+        player->cut->has_front = false;
+    }
     memset(problem, 0, sizeof *problem);
     hivei_player_forget(player, 0);
 }
@@ -36586,6 +40471,8 @@ typedef struct {
     hivei_address address;
     hive_op *ask;
     hive_op *reply;
+    bool is_slow;     // a deadline has come while its cue was on the way
+    hivei_parcel own; // so its next cue's tensors are a copy, and no deadline breaks that off
     hivei_timer hold_timer;
     int64_t sent_at;
     uint64_t version; // of its front; 0 if unknown
@@ -36615,6 +40502,8 @@ struct hivei_cast {
     hivei_cue now; // the round, the pass, the batch and the report
     hivei_parcel front;
     uint64_t version;
+    hivei_sketch *sketches; // of that front
+    uint64_t drifts;
     hivei_parcel update; // the gradients of the next version, or if `updated` of this one
     bool updated;
     hive_split_report report;
@@ -36664,18 +40553,25 @@ static void hivei_actor_move(hivei_actor *actor, hivei_actor_state state) {
     hivei_cut_wake(cast->cut);
 }
 
+static void hivei_actor_end_reply(hivei_actor *actor) {
+    hivei_op_clear(&actor->reply);
+    hivei_parcel_free(&actor->cast->cut->node->allocator, &actor->own);
+}
+
 // In a turn it has trained on its own, so its front is no version.
 static void hivei_actor_drop(hivei_actor *actor) {
     actor->client.failures += actor->state != HIVEI_ACTOR_ABSENT;
     actor->version = actor->cast->cut->config.parallel ? actor->version : 0;
-    hivei_op_clear(&actor->reply);
+    if (!actor->own.tensors) {
+        hivei_actor_end_reply(actor);
+    }
     hivei_actor_move(actor, HIVEI_ACTOR_ABSENT);
 }
 
 static void hivei_actor_free(hivei_actor *actor) {
     const hive_allocator *allocator = &actor->cast->cut->node->allocator;
     hivei_op_free(actor->ask);
-    hivei_op_free(actor->reply);
+    hivei_actor_end_reply(actor);
     hivei_timer_stop(&actor->hold_timer);
     hivei_parcel_free(allocator, &actor->answer);
     hivei_release(allocator, actor);
@@ -36728,13 +40624,21 @@ static void hivei_actor_replied(hive_op *reply) {
     } else if (actor->state == HIVEI_ACTOR_CUED && actor->steps & HIVEI_CUE_FINISH) {
         hivei_actor_move(actor, HIVEI_ACTOR_ANSWERED);
     }
-    hivei_op_clear(&actor->reply);
+    hivei_actor_end_reply(actor);
 }
 
 // False means out of memory.
 static bool hivei_actor_deliver(hivei_actor *actor, const hive_bundle *bundle) {
     hivei_cut *cut = actor->cast->cut;
     if (actor != actor->cast->local) {
+        if (actor->is_slow && bundle->tensor_count > 0) {
+            actor->is_slow = false;
+            if (!hivei_parcel_copy(&cut->node->allocator, &actor->own, bundle)) {
+                hivei_actor_end_reply(actor);
+                return false;
+            }
+            bundle = &actor->own.bundle;
+        }
         actor->reply = hivei_op_then(hivei_reply(actor->ask, bundle), hivei_actor_replied, actor);
         cut->sent_bytes += actor->reply ? actor->reply->progress.total_bytes : 0;
         return actor->reply != NULL;
@@ -36746,9 +40650,18 @@ static bool hivei_actor_deliver(hivei_actor *actor, const hive_bundle *bundle) {
         return false;
     }
     hivei_cue cue;
-    hivei_cue_read(parcel.bundle.metadata, &cue, NULL);
+    hivei_cue_read(parcel.bundle.metadata, &cue, cut->node->clock.now, NULL);
     hivei_player_take(actor->cast->player, &cue, parcel);
     return true;
+}
+
+// With credit for the round under way, as rivals are compared.
+static hivei_side hivei_cast_side(hivei_cast *cast) {
+    hivei_side side = cast->cut->holding.side;
+    size_t company = hivei_cast_company(cast);
+    hivei_history_add_time(&side.history, company,
+                           hivei_stopwatch_read(&cast->cut->stopwatch, company <= 1));
+    return side;
 }
 
 // Replies to its ask: with no steps by a notice, and otherwise with the tensors of the cut's list.
@@ -36759,7 +40672,7 @@ static void hivei_actor_send(hivei_actor *actor, unsigned steps) {
     cue.serial = actor->serial;
     cue.steps = steps;
     cue.term = cut->term;
-    cue.run = cut->run;
+    cue.side = steps ? cut->holding.side : hivei_cast_side(cast);
     cue.server = cut->server;
     cue.company = hivei_cast_company(cast);
     cue.away = cut->op ? 0 : cut->node->clock.now - cut->left_at;
@@ -36768,7 +40681,7 @@ static void hivei_actor_send(hivei_actor *actor, unsigned steps) {
     size_t capacity = HIVEI_CUE_BYTES + cue.report.size;
     uint8_t *buffer = hivei_buffer_reserve(&cut->node->allocator, &cast->message, capacity);
     hive_writer writer = hive_writer_make(buffer, buffer ? capacity : 0);
-    hivei_cue_write(&writer, &cue);
+    hivei_cue_write(&writer, &cue, cut->node->clock.now);
     hive_bundle bundle = {hivei_bytes(buffer, writer.size), cut->list, steps ? cut->list_count : 0};
     if (!buffer || !hivei_actor_deliver(actor, &bundle)) {
         hivei_actor_drop(actor);
@@ -36825,6 +40738,7 @@ static void hivei_cast_expired(hivei_timer *timer) {
         if (hivei_actor_is_awaited(actor) && actor != cast->local) {
             hivei_log(cast->cut->node, HIVE_LOG_INFO, "client %s has missed the deadline",
                       hivei_id_text(&actor->client.id).text);
+            actor->is_slow = actor->reply != NULL;
             hivei_actor_drop(actor);
         }
     }
@@ -36851,13 +40765,18 @@ static void hivei_actor_cue(hivei_actor *actor, unsigned steps) {
     }
 }
 
-static bool hivei_cast_settled(hivei_cast *cast) {
+// The first, or NULL.
+static const hivei_actor *hivei_cast_awaited(hivei_cast *cast) {
     HIVEI_EACH_ACTOR (actor, cast) {
         if (hivei_actor_is_awaited(actor)) {
-            return false;
+            return actor;
         }
     }
-    if (hivei_cast_present(cast) < cast->expected) {
+    return NULL;
+}
+
+static bool hivei_cast_settled(hivei_cast *cast) {
+    if (hivei_cast_awaited(cast) || hivei_cast_present(cast) < cast->expected) {
         return false;
     }
     cast->expected = 0;
@@ -36874,7 +40793,7 @@ static void hivei_cast_rest(hivei_cast *cast) {
     }
 }
 
-// Another peer serves from here on, and those who ask are told so.
+// Another peer serves from here on, or another model. Those who ask are told so, and ask again.
 static void hivei_cast_dismiss(hivei_cast *cast) {
     hivei_timer_stop(&cast->deadline_timer);
     HIVEI_EACH_ACTOR (actor, cast) {
@@ -36901,6 +40820,9 @@ static hive_status hivei_actor_check(const hivei_actor *actor, size_t rows,
                    hivei_cut_describe(cut, &batch, rows, NULL, &no_labels));
     hivei_cut_read(&reader, steps & HIVEI_CUE_GIVE_GRADIENTS, "`gradients`",
                    &cut->gradients.bundle);
+    hive_tensor sketches = hivei_cut_sketch_tensor(cut, NULL);
+    hive_bundle last = {hivei_bytes(NULL, 0), &sketches, 1};
+    hivei_cut_read(&reader, steps & HIVEI_CUE_GIVE_GRADIENTS, "the sketches", &last);
     hivei_cut_read(&reader, steps & HIVEI_CUE_GIVE_FRONT, "`front`", &cut->front.bundle);
     return hivei_cut_read_end(&reader, error);
 }
@@ -36945,31 +40867,83 @@ static hive_status hivei_actor_hear(hivei_actor *actor, const hivei_cue_ask *ask
     return HIVE_OK;
 }
 
-// Takes over the request.
-static void hivei_cast_receive(hivei_cast *cast, hive_op *request) {
-    hivei_cue_ask ask;
-    hive_error error;
-    bool valid = hivei_cue_ask_read(request->parcel->bundle.metadata, &ask, &error) == HIVE_OK;
-    hivei_actor *actor = valid ? hivei_cast_actor(cast, request->peer, &error) : NULL;
-    bool joins = actor && cast->cut->serving && ask.hold > 0;
-    if (!actor || (joins && hivei_actor_hear(actor, &ask, request->parcel, &error) != HIVE_OK)) {
-        hivei_refuse(request, error.status, "%s", error.message);
-        hivei_op_free(request);
-        return;
+static hive_status hivei_cast_take_model(hivei_cast *cast, hive_op *request,
+                                         const hivei_cue_ask *ask, hive_error *error) {
+    hivei_cut *cut = cast->cut;
+    hive_bundle given = request->parcel->bundle;
+    if (cut->back.bundle.tensor_count == 0) {
+        given.tensor_count = HIVEI_MIN(given.tensor_count, cut->front.bundle.tensor_count);
     }
-    hivei_op_clear(&actor->reply);
-    hivei_op_free(actor->ask);
-    actor->ask = request;
-    if (!joins) {
-        hivei_actor_drop(actor);
-        hivei_actor_send(actor, 0);
-    } else if (cast->finished) {
+    hivei_cut_reader reader = hivei_cut_reader_make(cut, &given);
+    hivei_cut_read(&reader, true, "`front`", &cut->front.bundle);
+    hivei_cut_read(&reader, ask->halves == 2, "`back`", &cut->back.bundle);
+    if (hivei_cut_read_end(&reader, error) == HIVE_OK) {
+        hivei_holding_keep_offer(&cut->holding, request, &ask->side);
+    }
+    return error->status;
+}
+
+// A client that is ahead is asked for its model, and takes no part until the server has that.
+static hivei_claim_outcome hivei_cast_hear_claim(hivei_cast *cast, hive_op *request,
+                                                 const hivei_cue_ask *ask, hive_error *error) {
+    hivei_cut *cut = cast->cut;
+    hivei_claim_outcome claim = hivei_holding_weigh(&cut->holding, cut->node, &ask->side, error);
+    hivei_cut_wake(cut);
+    if (claim != HIVEI_CLAIM_AHEAD || ask->halves == 0) {
+        return claim == HIVEI_CLAIM_REFUSED ? claim : HIVEI_CLAIM_FOLLOWS;
+    }
+    if (cast->finished) {
+        hivei_holding_fail_finished(&cut->holding, &ask->side, error);
+        return HIVEI_CLAIM_REFUSED;
+    }
+    if (!ask->gives) {
+        return HIVEI_CLAIM_AHEAD;
+    }
+    return hivei_cast_take_model(cast, request, ask, error) == HIVE_OK ? HIVEI_CLAIM_FOLLOWS
+                                                                       : HIVEI_CLAIM_REFUSED;
+}
+
+static void hivei_actor_hold(hivei_actor *actor, int64_t hold) {
+    hivei_cast *cast = actor->cast;
+    if (cast->finished) {
         hivei_actor_cue(actor, HIVEI_CUE_REPORT | HIVEI_CUE_FINISH);
     } else if (actor->state == HIVEI_ACTOR_DUE) {
         hivei_actor_send_cue(actor);
     } else {
-        hivei_timer_start(&cast->cut->node->clock, &actor->hold_timer, ask.hold,
-                          hivei_actor_notify);
+        hivei_timer_start(&cast->cut->node->clock, &actor->hold_timer, hold, hivei_actor_notify);
+    }
+}
+
+// Takes over the request.
+static void hivei_cast_receive(hivei_cast *cast, hive_op *request) {
+    hivei_cut *cut = cast->cut;
+    hivei_cue_ask ask;
+    hive_error error;
+    bool valid = hivei_cue_ask_read(request->parcel->bundle.metadata, &ask, cut->node->clock.now,
+                                    &error) == HIVE_OK;
+    hivei_actor *actor = valid ? hivei_cast_actor(cast, request->peer, &error) : NULL;
+    bool joins = actor && cut->serving && ask.hold > 0;
+    bool claims = joins && ask.problem.status == HIVE_OK;
+    hivei_claim_outcome claim =
+        claims ? hivei_cast_hear_claim(cast, request, &ask, &error) : HIVEI_CLAIM_FOLLOWS;
+    bool takes_part = joins && claim == HIVEI_CLAIM_FOLLOWS && !cut->holding.offer.tensors;
+    if (!actor || claim == HIVEI_CLAIM_REFUSED ||
+        (takes_part && hivei_actor_hear(actor, &ask, request->parcel, &error) != HIVE_OK)) {
+        hivei_refuse(request, error.status, "%s", error.message);
+        hivei_op_free(request);
+        return;
+    }
+    hivei_actor_end_reply(actor);
+    hivei_op_free(actor->ask);
+    actor->ask = request;
+    if (!takes_part) {
+        hivei_actor_drop(actor);
+    }
+    if (!joins || claim == HIVEI_CLAIM_AHEAD) {
+        cut->list_count = 0;
+        hivei_actor_send(actor, joins ? HIVEI_CUE_GIVE_MODEL : 0);
+    } else {
+        hivei_actor_hold(actor, ask.hold);
     }
 }
 
@@ -37058,6 +41032,8 @@ struct hivei_director {
     size_t rows;
     double threshold;
     hivei_buffer report;
+    uint64_t company; // for the history: drawn as it takes over
+    bool waits_alone;
 };
 
 static hivei_scene hivei_director_open_round;
@@ -37081,6 +41057,7 @@ static void hivei_director_step_down(hivei_director *director, const hivei_conta
                                      uint64_t term) {
     hivei_cut *cut = director->cast.cut;
     cut->serving = false;
+    hivei_parcel_free(&cut->node->allocator, &cut->holding.offer);
     cut->server = *successor;
     cut->term = term;
     hivei_presence_set(director->presence, false, hivei_bytes(NULL, 0));
@@ -37172,6 +41149,7 @@ static bool hivei_director_share(hivei_director *director, unsigned steps) {
     // All load the whole front, so that CPUs that round an update differently don't drift apart.
     cast->version++;
     cast->updated = false;
+    memset(cast->sketches, 0, cut->front.bundle.tensor_count * sizeof *cast->sketches);
     HIVEI_EACH_ACTOR (actor, cast) {
         if (actor != cast->local || !(steps & HIVEI_CUE_FINISH)) {
             hivei_actor_cue(actor, steps);
@@ -37191,8 +41169,30 @@ static void hivei_director_finish(hivei_director *director) {
     }
 }
 
+static uint64_t hivei_director_last_round(const hivei_director *director) {
+    return HIVEI_MAX(director->cast.cut->config.rounds, 1);
+}
+
+// Once, however often the round is closed.
+static void hivei_director_record_round(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    hivei_cut *cut = cast->cut;
+    hivei_side *side = &cut->holding.side;
+    size_t peers = hivei_cast_present(cast);
+    if (side->history.step < cast->now.round) {
+        side->stepping = true;
+        side->history.step = cast->now.round - 1;
+        hivei_history_take_step(&side->history, director->company, director->company, peers,
+                                hivei_stopwatch_read(&cut->stopwatch, peers <= 1));
+        hivei_stopwatch_lap(&cut->stopwatch, cut->node);
+        cut->has_company = peers > 1;
+        cut->shut_out = false;
+    }
+}
+
 static void hivei_director_close_round(hivei_director *director) {
-    bool last = director->cast.now.round >= director->cast.cut->config.rounds;
+    bool last = director->cast.now.round >= hivei_director_last_round(director);
+    hivei_director_record_round(director);
     if (hivei_director_share(director, HIVEI_CUE_REPORT | (last ? HIVEI_CUE_FINISH : 0))) {
         director->next = last ? hivei_director_finish : hivei_director_hand_over;
     }
@@ -37225,8 +41225,9 @@ static void hivei_director_close_training(hivei_director *director) {
             (unsigned long long)cast->now.round, cast->report.refusal.status == HIVE_OK ? "" : "; ",
             cast->report.refusal.message);
         hivei_cast_await(cast, hivei_cast_present(cast) + 1);
+        hivei_stopwatch_start(&cast->cut->stopwatch, cast->cut->node); // that was no work
         director->next = hivei_director_open_round;
-    } else if (cast->now.round >= cast->cut->config.rounds) {
+    } else if (cast->now.round >= hivei_director_last_round(director)) {
         hivei_director_open_pass(director, HIVE_SPLIT_TEST);
     } else {
         director->next = hivei_director_close_round;
@@ -37300,6 +41301,32 @@ static void hivei_director_updated(hivei_director *director) {
     hivei_director_forward(director);
 }
 
+// The gradients of a front that has drifted from the server's are left out, and it is sent whole.
+static void hivei_director_check_drift(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    const hivei_cut *cut = cast->cut;
+    hive_tensors front = hivei_parcel_list(&cast->front);
+    hivei_sketches_draw(cut->node->simd, cast->sketches, front);
+    HIVEI_EACH_ACTOR (actor, cast) {
+        if (!hivei_actor_has_rows(actor)) {
+            continue;
+        }
+        const void *theirs = actor->answer.tensors[cut->gradients.bundle.tensor_count].data;
+        size_t drifted = hivei_sketches_compare(cast->sketches, theirs, front, cast->now.batch);
+        if (drifted < front.count) {
+            actor->version = 0;
+            hivei_actor_move(actor, HIVEI_ACTOR_READY);
+        }
+        if (drifted < front.count && hivei_is_worth_telling(++cast->drifts)) {
+            hivei_log(
+                cut->node, HIVE_LOG_WARNING,
+                "in the front of client %s, %s has drifted from the server's, which it loads",
+                hivei_id_text(&actor->client.id).text,
+                hivei_tensor_label(drifted, hivei_bytes_of_text(front.tensors[drifted].name)).text);
+        }
+    }
+}
+
 // Each client's gradients are its rows' part of the batch's, so they add up. If some are missing,
 // the sum is scaled to the mean over the rows of the rest.
 static void hivei_director_combine(hivei_director *director) {
@@ -37307,6 +41334,7 @@ static void hivei_director_combine(hivei_director *director) {
     const hive_tensor *given[HIVEI_MAX_SPLIT_PEERS];
     size_t count = 0;
     size_t rows = 0;
+    hivei_director_check_drift(director);
     HIVEI_EACH_ACTOR (actor, cast) {
         if (hivei_actor_has_rows(actor)) {
             given[count++] = actor->answer.tensors;
@@ -37479,9 +41507,16 @@ static void hivei_director_join(hivei_director *director) {
 
 // -- Taking the role --
 
+// A model that has had all its rounds is only tested.
 static void hivei_director_begin(hivei_director *director) {
-    director->cast.now.round++;
-    director->next = hivei_director_open_round;
+    hivei_cast *cast = &director->cast;
+    hivei_stopwatch_start(&cast->cut->stopwatch, cast->cut->node);
+    hivei_director_open_round(director);
+    if (cast->now.round >= hivei_director_last_round(director)) {
+        hivei_director_open_pass(director, HIVE_SPLIT_TEST);
+    } else {
+        cast->now.round++;
+    }
 }
 
 // The first model counts as the result of the round before, so the first server too may be lost.
@@ -37492,8 +41527,8 @@ static void hivei_director_gathered(hivei_director *director) {
     }
 }
 
-// Serves from the user's model, which is the result of `round`, once `company` peers are there.
-static void hivei_director_take_over(hivei_director *director, uint64_t round, size_t company) {
+// Serves from the user's model, which is that of the cut's side, once `company` peers are there.
+static void hivei_director_take_over(hivei_director *director, size_t company) {
     hivei_cast *cast = &director->cast;
     hivei_cut *cut = cast->cut;
     cut->serving = true;
@@ -37502,22 +41537,81 @@ static void hivei_director_take_over(hivei_director *director, uint64_t round, s
     hivei_cut_load(&cast->front, cut->front.tensors);
     cast->version++;
     cast->updated = false;
-    cast->now.round = round;
+    cast->now.round = cut->holding.side.history.step;
+    cut->has_front = true;
+    cut->stopwatch.node = NULL;
+    director->company = hivei_random64(cut->node);
+    director->waits_alone = false;
     hivei_cast_await(cast, company);
     hivei_presence_set(director->presence, true, hivei_bytes(NULL, 0));
     director->next = hivei_director_gathered;
 }
 
+// Starts again from the model that a client has given, with those who were there or were expected.
+static void hivei_director_take_offer(hivei_director *director) {
+    hivei_cast *cast = &director->cast;
+    hivei_cut *cut = cast->cut;
+    const hivei_parcel *offer = &cut->holding.offer;
+    size_t front_count = cut->front.bundle.tensor_count;
+    size_t company = HIVEI_MAX(cast->expected, hivei_cast_present(cast) + 1);
+    hivei_cut_load(&cut->front, offer->tensors);
+    if (offer->bundle.tensor_count > front_count) {
+        hivei_cut_load(&cut->back, offer->tensors + front_count);
+    } else {
+        hivei_log(
+            cut->node, HIVE_LOG_WARNING,
+            "the clients hold the front of round %llu, but only a checkpoint or `rotate` keeps "
+            "the back, so the server goes on with that of round %llu",
+            (unsigned long long)cut->holding.offered.history.step,
+            (unsigned long long)cut->holding.side.history.step);
+    }
+    hivei_holding_take_offer(&cut->holding, cut->node);
+    cut->saved = false;
+    hivei_cast_dismiss(cast);
+    hivei_director_take_over(director, company);
+}
+
+// It waits one deadline for company, and fails one op. After that it goes on.
+static void hivei_director_refuse_to_step_alone(hivei_director *director) {
+    hivei_cut *cut = director->cast.cut;
+    hive_error cause;
+    hivei_fail(
+        &cause, HIVE_E_NO_GROUP,
+        "\"%.64s\" may have gone on without this peer, which finds nobody, and takes no step "
+        "alone until deadline_ms has passed",
+        hivei_cut_name(cut));
+    director->waits_alone = !director->waits_alone;
+    if (director->waits_alone) {
+        hivei_log(cut->node, HIVE_LOG_WARNING, "%s", cause.message);
+        hivei_cast_await(&director->cast, 2);
+    } else {
+        cut->shut_out = false;
+        cut->has_company = false;
+        hivei_op_fail(&cut->op->op, &cause);
+    }
+}
+
 // False if it has to wait.
 static bool hivei_director_advance(hivei_director *director) {
-    if (hivei_cast_hear_local(&director->cast)) {
+    hivei_cast *cast = &director->cast;
+    hivei_cut *cut = cast->cut;
+    if (hivei_cast_hear_local(cast)) {
         return true;
     }
-    bool settled = hivei_cast_settled(&director->cast);
-    if (settled) {
+    if (cut->holding.failure.status != HIVE_OK) {
+        hivei_op_fail(&cut->op->op, &cut->holding.failure);
+    } else if (cut->holding.offer.tensors) {
+        hivei_director_take_offer(director);
+    } else if (!hivei_cast_settled(cast)) {
+        return false;
+    } else if (cut->shut_out && hivei_cast_present(cast) == 1 &&
+               director->next != hivei_director_finish) {
+        hivei_director_refuse_to_step_alone(director);
+    } else {
+        director->waits_alone = false;
         director->next(director);
     }
-    return settled;
+    return true;
 }
 
 // The user has served the batch.
@@ -37535,8 +41629,8 @@ static void hivei_director_hand_in(hivei_director *director, const hive_split_re
 //
 // A server that refuses connections or is silent for a deadline is lost. All then turn to the next
 // in the line that came with the last round. That can leave two servers, as when the lost one was
-// only frozen: so once in a deadline a server looks for a rival, and yields to a larger company.
-// A first server that starts again begins another run, which gives way to one at a later round.
+// only frozen: so once in a deadline a server looks for a rival, and yields to more work. A client
+// that can't give a first server, which has started again, the whole model turns to the line too.
 
 #define HIVEI_USHER_LEAST_PAUSE (2 * HIVEI_MILLISECOND)
 #define HIVEI_USHER_MOST_PAUSE HIVEI_SECOND
@@ -37559,6 +41653,9 @@ typedef struct {
     hive_error trouble; // why the last try failed
     int64_t looks_at;   // for a rival
     int hops;
+    bool calls_line;
+    size_t roll;             // how many of the line it has called since it took over
+    uint64_t received_bytes; // of the call, as last seen
 } hivei_usher;
 
 static void hivei_usher_hang_up(hivei_usher *usher) {
@@ -37597,7 +41694,7 @@ static void hivei_usher_call(hivei_usher *usher, const hivei_contact *server,
     hivei_cut *cut = usher->cut;
     uint8_t buffer[HIVEI_CUE_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-    hivei_cue_ask_write(&writer, ask);
+    hivei_cue_ask_write(&writer, ask, cut->node->clock.now);
     hive_bundle request = *answer;
     request.metadata = hivei_written(&writer);
     hivei_request_terms terms;
@@ -37609,6 +41706,7 @@ static void hivei_usher_call(hivei_usher *usher, const hivei_contact *server,
         (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + cut->front.data_size + cut->back.data_size);
     usher->call = hivei_op_then(hivei_request_start(cut->node, cut->method.text, &request, &terms),
                                 hivei_cut_op_ended, cut);
+    usher->received_bytes = 0;
     if (usher->call) {
         cut->sent_bytes += ((hivei_request_op *)usher->call)->conduit.outgoing.wire_size;
     }
@@ -37619,8 +41717,8 @@ static hive_status hivei_usher_collect(hivei_usher *usher, hivei_cue *cue, hivei
                                        hive_error *error) {
     hive_op *call = usher->call;
     *error = call->outcome;
-    if (error->status == HIVE_OK &&
-        hivei_cue_read(call->parcel->bundle.metadata, cue, error) == HIVE_OK) {
+    if (error->status == HIVE_OK && hivei_cue_read(call->parcel->bundle.metadata, cue,
+                                                   call->node->clock.now, error) == HIVE_OK) {
         *parcel = hivei_op_take_parcel(call);
     }
     hivei_op_clear(&usher->call);
@@ -37652,7 +41750,9 @@ static void hivei_usher_follow(hivei_usher *usher, hivei_contact server, uint64_
     if (hivei_cut_is_self(cut, &server.id)) {
         hivei_cut_load(&cut->front, cut->saved_front.tensors);
         hivei_cut_load(&cut->back, cut->saved_back.tensors);
-        hivei_director_take_over(usher->director, cut->saved_round, usher->player->company);
+        hivei_history_replace(cut->node, &cut->holding.side.history, &cut->saved_history);
+        hivei_director_take_over(usher->director, usher->player->company);
+        usher->roll = 0;
     }
 }
 
@@ -37679,7 +41779,7 @@ static void hivei_usher_give_up(hivei_usher *usher) {
         return;
     }
     hivei_op_end(&cut->op->op, HIVE_E_UNREACHABLE, "no word from the server \"%.64s\": %s",
-                 cut->method.text + strlen(HIVEI_SPLIT_METHOD), usher->trouble.message);
+                 hivei_cut_name(cut), usher->trouble.message);
     hivei_usher_hang_up(usher);
     hivei_usher_stumble(usher, &usher->trouble);
 }
@@ -37703,8 +41803,11 @@ static void hivei_usher_take_notice(hivei_usher *usher, const hivei_cue *notice)
 
 // Following it would undo rounds that the line still holds.
 static bool hivei_usher_is_set_back(const hivei_usher *usher, const hivei_cue *cue) {
-    const hivei_cut *cut = usher->cut;
-    return usher->player->line_count > 0 && cue->run != cut->run && cue->round <= cut->saved_round;
+    const hivei_side *own = &usher->cut->holding.side;
+    return usher->player->line_count > 0 && cue->steps != HIVEI_CUE_GIVE_MODEL &&
+           !cue->side.stepping && !hivei_history_is_blank(&own->history) &&
+           !hivei_history_equal(&own->history, &cue->side.history) &&
+           hivei_side_fate(own, &cue->side) == HIVEI_FATE_GOES_ON;
 }
 
 static void hivei_usher_answered(hivei_usher *usher) {
@@ -37723,6 +41826,10 @@ static void hivei_usher_answered(hivei_usher *usher) {
     } else if (status == HIVE_OK) {
         hivei_usher_take_notice(usher, &cue);
         hivei_parcel_free(&usher->cut->node->allocator, &parcel);
+    } else if (status == HIVEI_E_OTHER_RUN) {
+        hivei_usher_hang_up(usher);
+        hivei_usher_stumble(usher, &error);
+        hivei_op_end(&usher->cut->op->op, HIVE_E_DENIED, "%s", error.message);
     } else if (hivei_cue_is_refusal(status)) {
         hivei_usher_hang_up(usher);
         hivei_player_refused(usher->player, &error);
@@ -37757,6 +41864,14 @@ static void hivei_usher_try(hivei_usher *usher) {
     }
 }
 
+// A model that is on its way, in either direction, is not given up while it moves.
+static bool hivei_usher_is_transferring(const hivei_usher *usher) {
+    const hive_op_bytes *progress = &usher->call->progress;
+    uint64_t sent = ((const hivei_request_op *)usher->call)->conduit.outgoing.wire_size;
+    return hivei_op_pending(usher->call) && progress->done_bytes < progress->total_bytes &&
+           (usher->player->ask.gives || progress->total_bytes > sent);
+}
+
 static void hivei_usher_due(hivei_timer *timer) {
     hivei_cut_wake(HIVEI_OWNER(timer, hivei_usher, timer)->cut);
 }
@@ -37773,6 +41888,10 @@ static bool hivei_usher_advance(hivei_usher *usher) {
         hivei_fail(&usher->trouble, HIVE_E_TIMEOUT, "it has been silent for a deadline");
     }
     const hive_op *op = usher->call ? usher->call : usher->listing;
+    if (usher->call && usher->call->progress.done_bytes > usher->received_bytes) {
+        usher->received_bytes = usher->call->progress.done_bytes;
+        usher->heard_at = hivei_usher_is_transferring(usher) ? clock->now : usher->heard_at;
+    }
     int64_t gives_up_at = usher->heard_at + usher->cut->deadline;
     if (op && !hivei_op_pending(op)) {
         (usher->call ? hivei_usher_answered : hivei_usher_listed)(usher);
@@ -37798,15 +41917,33 @@ static void hivei_usher_probe(hivei_usher *usher, const hivei_contact *rival) {
     }
 }
 
-static bool hivei_usher_is_outdone(const hivei_usher *usher, const hivei_cue *rival) {
+// Between two that serve the same model, the larger company goes on.
+static hivei_fate hivei_usher_fate(const hivei_usher *usher, const hivei_cue *rival) {
     hivei_cast *cast = &usher->director->cast;
+    hivei_side own = hivei_cast_side(cast);
     size_t company = hivei_cast_company(cast);
-    if (rival->run != usher->cut->run && rival->round != cast->now.round) {
-        return rival->round > cast->now.round;
+    if (!hivei_history_equal(&own.history, &rival->side.history)) {
+        return hivei_side_fate(&own, &rival->side);
     }
-    return rival->company != company
-               ? rival->company > company
-               : hivei_id_compare(&rival->server.id, &usher->cut->server.id) > 0;
+    bool outdone = rival->company != company
+                       ? rival->company > company
+                       : hivei_id_compare(&rival->server.id, &usher->cut->server.id) > 0;
+    return outdone ? HIVEI_FATE_LOADS : HIVEI_FATE_GOES_ON;
+}
+
+static void hivei_usher_meet_rival(hivei_usher *usher, const hivei_cue *rival) {
+    hivei_cut *cut = usher->cut;
+    hivei_holding *holding = &cut->holding;
+    hivei_fate fate = hivei_usher_fate(usher, rival);
+    if (fate == HIVEI_FATE_LOADS) {
+        hivei_log(cut->node, HIVE_LOG_INFO, "peer %s serves too, so this one yields",
+                  hivei_id_text(&rival->server.id).text);
+        hivei_director_step_down(usher->director, &rival->server, rival->term);
+    } else if (fate == HIVEI_FATE_LEAVES) {
+        hivei_history_fail_origins(&holding->failure, &holding->side.history, &rival->side.history);
+    } else if (fate == HIVEI_FATE_APART && hivei_is_worth_telling(++holding->times_apart)) {
+        hivei_history_warn_apart(cut->node, &holding->side.history, &rival->side.history);
+    }
 }
 
 static void hivei_usher_probed(hivei_usher *usher) {
@@ -37814,18 +41951,35 @@ static void hivei_usher_probed(hivei_usher *usher) {
     hivei_cue notice;
     hivei_parcel parcel;
     hive_error error;
-    if (hivei_usher_collect(usher, &notice, &parcel, &error) != HIVE_OK) {
+    hivei_cast *cast = &usher->director->cast;
+    bool called_line = usher->calls_line;
+    usher->calls_line = false;
+    hive_status status = hivei_usher_collect(usher, &notice, &parcel, &error);
+    if (status != HIVE_OK) {
+        cast->expected -= called_line && status == HIVE_E_UNREACHABLE && cast->expected > 1;
         return;
     }
     hivei_parcel_free(&cut->node->allocator, &parcel);
     bool is_rival = notice.company > 0 && !hivei_cut_is_self(cut, &notice.server.id);
     bool hangs = notice.away > cut->deadline / 2;
-    if (notice.company == 0 && notice.term > 0) {
+    if (notice.company == 0 && notice.term > 0 && !called_line) {
         hivei_usher_probe(usher, &notice.server);
-    } else if (is_rival && !hangs && hivei_usher_is_outdone(usher, &notice)) {
-        hivei_log(cut->node, HIVE_LOG_INFO, "peer %s serves too, so this one yields",
-                  hivei_id_text(&notice.server.id).text);
-        hivei_director_step_down(usher->director, &notice.server, notice.term);
+    } else if (is_rival && !hangs) {
+        hivei_usher_meet_rival(usher, &notice);
+    }
+}
+
+// A successor waits for its company, but not for those of the line who refuse connections too.
+static void hivei_usher_call_line(hivei_usher *usher) {
+    hivei_cast *cast = &usher->director->cast;
+    const hivei_player *player = usher->player;
+    bool gathers = usher->director->next == hivei_director_gathered && !usher->cut->shut_out &&
+                   hivei_cast_present(cast) < cast->expected;
+    while (gathers && usher->roll < player->line_count && !usher->call) {
+        const hivei_contact *next = &player->line[usher->roll++];
+        usher->hops = 0;
+        usher->calls_line = true;
+        hivei_usher_probe(usher, next);
     }
 }
 
@@ -37842,7 +41996,11 @@ static void hivei_usher_look_for_rival(hivei_usher *usher) {
     } else if (!usher->call && !usher->listing && cut->node->clock.now >= usher->looks_at) {
         usher->looks_at = cut->node->clock.now + cut->deadline;
         usher->hops = 0;
+        usher->calls_line = false;
         hivei_usher_list(usher);
+    }
+    if (cut->serving && !usher->listing) {
+        hivei_usher_call_line(usher);
     }
 }
 
@@ -37880,16 +42038,42 @@ static bool hivei_split_advance(hive_split *split) {
 static void hivei_split_react(hivei_task *task) {
     hive_split *split = HIVEI_OWNER(task, hive_split, cut.task);
     hivei_cast_listen(&split->director.cast);
+    if (split->cut.op) {
+        hivei_cut_notice_pause(&split->cut, 0);
+    }
     while (split->cut.op && hivei_split_advance(split)) {
     }
 }
 
 // -- The op --
 
+static void hivei_split_remind(hivei_reminder *reminder) {
+    hive_split *split = HIVEI_OWNER(reminder, hive_split, cut.reminder);
+    const hivei_cut *cut = &split->cut;
+    hivei_cast *cast = &split->director.cast;
+    const hivei_actor *awaited = hivei_cast_awaited(cast);
+    const hivei_usher *usher = &split->usher;
+    if (cut->serving && awaited) {
+        hivei_log(cut->node, HIVE_LOG_INFO, "waiting for client %s, which has a task",
+                  hivei_id_text(&awaited->client.id).text);
+    } else if (cut->serving) {
+        hivei_log(cut->node, HIVE_LOG_WARNING, "waiting for more peers: %zu of %zu are there",
+                  hivei_cast_present(cast), cast->expected);
+    } else if (usher->call) {
+        hivei_log(cut->node, HIVE_LOG_INFO, "waiting for the server %s, which has sent no task yet",
+                  hivei_id_text(&cut->server.id).text);
+    } else {
+        hivei_log(cut->node, HIVE_LOG_WARNING, "waiting for the server \"%.64s\": %s",
+                  hivei_cut_name(cut), usher->trouble.message);
+    }
+}
+
 static void hivei_split_op_stop(hive_op *op) {
     hivei_cut *cut = ((hivei_cut_op *)op)->cut;
     if (cut) {
         cut->op = NULL;
+        hivei_reminder_stop(&cut->reminder);
+        hivei_stopwatch_set_waiting(&cut->stopwatch, false);
         cut->left_at = op->node->clock.now;
     }
 }
@@ -37931,10 +42115,9 @@ static hive_status hivei_split_hand_in(hive_split *split, const hive_split_resul
     if (split->starts) {
         split->starts = false;
         cut->term = 1;
-        cut->run = hivei_random64(cut->node);
-        hivei_director_take_over(&split->director, cut->config.round - 1,
-                                 (size_t)cut->config.clients + 1);
+        hivei_director_take_over(&split->director, (size_t)cut->config.clients + 1);
     }
+    hivei_cut_notice_pause(cut, cut->node->clock.now - cut->left_at);
     bool task_out = cut->task_out;
     cut->task_out = false;
     if (task_out && cut->given.action == HIVE_SPLIT_SERVE) {
@@ -38006,14 +42189,16 @@ static bool hivei_split_allocate(hive_split *split) {
     hivei_cast *cast = &split->director.cast;
     hive_split_config *config = &cut->config;
     const hive_allocator *allocator = &cut->node->allocator;
-    bool succeeds = config->back.count > 0;
+    bool succeeds = config->rotate && config->back.count > 0;
     cut->list = HIVEI_NEW(allocator, hive_tensor,
                           config->front.count + config->back.count + config->gradients.count + 1);
+    cast->sketches = HIVEI_NEW(allocator, hivei_sketch, config->front.count);
+    split->player.sketches = HIVEI_NEW(allocator, hivei_sketch, config->front.count);
     cast->local = hivei_cast_actor(cast, &cut->node->identity.id, NULL);
     split->director.presence =
         hivei_presence_open(cut->node, hivei_bytes_of_text(cut->method.text));
-    if (!cut->list || !cast->local || !split->director.presence ||
-        !hivei_split_borrow(cut->node, &cut->front, &config->front) ||
+    if (!cut->list || !cast->sketches || !split->player.sketches || !cast->local ||
+        !split->director.presence || !hivei_split_borrow(cut->node, &cut->front, &config->front) ||
         !hivei_split_borrow(cut->node, &cut->back, &config->back) ||
         !hivei_split_borrow(cut->node, &cut->gradients, &config->gradients)) {
         return false;
@@ -38034,15 +42219,16 @@ static void hivei_split_configure(hive_split *split, hive_node *node,
     hive_split_config *config = &cut->config;
     *config = *given;
     config->name = NULL;
-    config->back.count = config->rotate ? config->back.count : 0;
+    config->checkpoint = NULL;
+    config->back.count = config->rotate || config->server ? config->back.count : 0;
     config->label_width = HIVEI_MAX(config->label_width, 1);
-    config->round = HIVEI_MAX(config->round, 1);
     config->deadline_ms =
         config->deadline_ms ? config->deadline_ms : HIVEI_DEFAULT_SPLIT_DEADLINE_MS;
     cut->method = hivei_method_named(HIVEI_SPLIT_METHOD, given->name);
     cut->node = node;
     cut->deadline = config->deadline_ms * HIVEI_MILLISECOND;
     cut->task.run = hivei_split_react;
+    cut->holding.side.came_at = node->clock.now;
     split->starts = config->server;
     split->player.cut = cut;
     split->director.cast.cut = cut;
@@ -38078,19 +42264,115 @@ static void hivei_split_close(hive_split *split) {
                                &cut->gradients,       &cut->saved_front,
                                &cut->saved_back,      &split->player.held,
                                &split->player.answer, &cast->front,
-                               &cast->update,         &split->director.joined};
+                               &cast->update,         &split->director.joined,
+                               &cut->holding.offer};
     for (size_t i = 0; i < HIVEI_COUNT(parcels); i++) {
         hivei_parcel_free(&node->allocator, parcels[i]);
     }
     hivei_buffer_free(&node->allocator, &cast->message);
     hivei_buffer_free(&node->allocator, &split->director.report);
     hivei_release(&node->allocator, cut->list);
+    hivei_release(&node->allocator, cast->sketches);
+    hivei_release(&node->allocator, split->player.sketches);
     hivei_release(&node->allocator, split);
     node->handles--;
 }
 
+// -- Checkpoints --
+
+// Describes a half under names of its own, since both may well have a "0.weight".
+static void hivei_split_describe_half(hivei_parcel *state, const char *half, hive_tensors list) {
+    for (size_t i = 0; i < list.count; i++) {
+        const hive_tensor *tensor = &list.tensors[i];
+        char name[HIVEI_MAX_NAME + 1];
+        size_t size = hivei_bytes_of_text(tensor->name).size;
+        if (size > 0 && size < sizeof name - sizeof "front.") {
+            snprintf(name, sizeof name, "%s.%s", half, tensor->name);
+        } else {
+            snprintf(name, sizeof name, "%s.%zu", half, i);
+        }
+        hivei_parcel_describe(state, tensor, hivei_bytes_of_text(name));
+        state->tensors[state->bundle.tensor_count - 1].data = tensor->data;
+    }
+}
+
+// The tensors of a checkpoint, whose values stay where they are. False means out of memory.
+static bool hivei_split_describe(const hive_node *node, hivei_parcel *state, hive_tensors front,
+                                 hive_tensors back) {
+    size_t count = front.count + back.count;
+    if (!hivei_parcel_open(&node->allocator, state, hivei_bytes(NULL, 0), count,
+                           count * HIVEI_MAX_NAME)) {
+        return false;
+    }
+    hivei_split_describe_half(state, "front", front);
+    hivei_split_describe_half(state, "back", back);
+    return true;
+}
+
+// A first server needs its back from the file. A client's file may have none.
+static bool hivei_split_loads_back(const hive_split_config *config, const hivei_resume *resume) {
+    bool has_back = resume->file.bundle.tensor_count > config->front.count;
+    return config->back.count > 0 && (config->server || (config->rotate && has_back));
+}
+
+static hive_status hivei_split_resume(const hive_node *node, const hive_split_config *config,
+                                      hivei_resume *resume, hive_error *error) {
+    hive_status status = hivei_resume_load(resume, node, config->checkpoint, config->name, error);
+    if (status != HIVE_OK || !resume->file.tensors) {
+        return status;
+    }
+    hivei_parcel state = HIVEI_ZERO;
+    hive_tensors back = config->back;
+    back.count = hivei_split_loads_back(config, resume) ? back.count : 0;
+    status =
+        hivei_split_describe(node, &state, config->front, back)
+            ? hivei_resume_fill(resume, node, config->checkpoint, hivei_parcel_list(&state), error)
+            : hivei_fail_memory(error);
+    hivei_parcel_free(&node->allocator, &state);
+    return status;
+}
+
+static void hivei_split_take_up(hive_split *split, const hive_split_config *config,
+                                const hivei_resume *resume) {
+    hivei_cut *cut = &split->cut;
+    hivei_history *history = &cut->holding.side.history;
+    *history = hivei_resume_history(resume, config->server ? config->round : 0);
+    cut->has_front = config->server || resume->file.tensors;
+    if (config->server) {
+        hivei_history_warn_if_past(cut->node, history, hivei_director_last_round(&split->director));
+    } else if (resume->file.tensors && hivei_split_loads_back(config, resume)) {
+        hivei_cut_load(&cut->saved_front, cut->front.tensors);
+        hivei_cut_load(&cut->saved_back, cut->back.tensors);
+        cut->saved_history = *history;
+        cut->saved = true;
+    }
+}
+
+// A server's own front may be in the middle of a turn. A peer that may serve has a whole round.
+static hive_status hivei_split_outline(hive_split *split, hivei_label *label, hivei_parcel *state,
+                                       hive_error *error) {
+    hivei_cut *cut = &split->cut;
+    hive_tensors front =
+        hivei_parcel_list(cut->serving ? &split->director.cast.front : &cut->front);
+    hive_tensors back = hivei_parcel_list(&cut->back);
+    label->name = hivei_bytes_of_text(hivei_cut_name(cut));
+    label->history = cut->holding.side.history;
+    label->is_part = true;
+    if (!cut->serving && cut->saved) {
+        front = hivei_parcel_list(&cut->saved_front);
+        back = hivei_parcel_list(&cut->saved_back);
+        label->history = cut->saved_history;
+    } else if (!cut->serving && !split->starts) {
+        back.count = 0;
+    }
+    if (!cut->has_front) {
+        return hivei_fail(error, HIVE_E_NOT_FOUND, "the client has had no front yet");
+    }
+    return hivei_split_describe(cut->node, state, front, back) ? HIVE_OK : hivei_fail_memory(error);
+}
+
 static hive_split *hivei_split_open(hive_node *node, const hive_split_config *config,
-                                    hive_error *error) {
+                                    const hivei_resume *resume, hive_error *error) {
     hive_split *split = HIVEI_NEW(&node->allocator, hive_split, 1);
     if (!split) {
         hivei_fail_memory(error);
@@ -38103,7 +42385,8 @@ static hive_split *hivei_split_open(hive_node *node, const hive_split_config *co
     service.method = split->cut.method.text;
     service.queue_length = HIVEI_MAX_SPLIT_PEERS;
     if (hivei_split_allocate(split)) {
-        service.max_request_bytes = (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + cast->front.data_size);
+        service.max_request_bytes = (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + cast->front.data_size +
+                                             split->cut.back.data_size);
         cast->service = hivei_service_open(node, &service, error);
     } else {
         hivei_fail_memory(error);
@@ -38112,6 +42395,7 @@ static hive_split *hivei_split_open(hive_node *node, const hive_split_config *co
         hivei_split_close(split);
         return NULL;
     }
+    hivei_split_take_up(split, config, resume);
     hivei_closer_add(node, &split->closer, hivei_split_shut);
     hivei_cast_listen(cast);
     return split;
@@ -38129,10 +42413,33 @@ hive_split *hive_split_open(hive_node *node, const hive_split_config *config, hi
     if (hivei_split_check(config, error) != HIVE_OK) {
         return NULL;
     }
-    hivei_enter(node);
-    hive_split *split = hivei_split_open(node, config, error);
-    hivei_leave(node);
+    hivei_resume resume = HIVEI_ZERO;
+    hive_split *split = NULL;
+    if (hivei_split_resume(node, config, &resume, error) == HIVE_OK) {
+        hivei_enter(node);
+        split = hivei_split_open(node, config, &resume, error);
+        hivei_leave(node);
+    }
+    hivei_parcel_free(&node->allocator, &resume.file);
     return split;
+}
+
+hive_status hive_split_save(hive_split *split, const char *path, hive_error *error) {
+    if (!split) {
+        return hivei_fail(error, HIVE_E_INVALID, "`split` is NULL");
+    }
+    const hive_node *node = split->cut.node;
+    hivei_label label = HIVEI_ZERO;
+    hivei_parcel state = HIVEI_ZERO;
+    hivei_lock(node);
+    hive_status status = hivei_check_savable(node, split->cut.op, error);
+    status = status == HIVE_OK ? hivei_split_outline(split, &label, &state, error) : status;
+    hivei_unlock(node);
+    if (status == HIVE_OK) {
+        status = hivei_label_save(node, path, &label, hivei_parcel_list(&state), error);
+    }
+    hivei_parcel_free(&node->allocator, &state);
+    return status;
 }
 
 void hive_split_close(hive_split *split) {
@@ -38161,6 +42468,8 @@ hive_op *hive_split_next(hive_split *split, const hive_split_result *result) {
     } else if (next) {
         next->cut = cut;
         cut->op = next;
+        hivei_reminder_start(cut->node, &cut->reminder, hivei_split_remind);
+        hivei_stopwatch_set_waiting(&cut->stopwatch, true);
         hivei_cut_wake(cut);
     }
     hivei_leave(cut->node);
@@ -38286,6 +42595,8 @@ static hive_status hivei_node_make_keys(hive_node *node, const hive_config *conf
         return hivei_fail(error, HIVE_E_SYSTEM, "the system gives no randomness: %s",
                           hivei_errno_text(failure).text);
     }
+    node->instance.number = hivei_random64(node);
+    node->instance.opened_at = node->clock.now;
     hive_bytes secret = hivei_trim_text(config->secret);
     hivei_sha256_labelled(node->swarm_key, "hive swarm key", secret.data, secret.size);
     if (config->identity_file) {

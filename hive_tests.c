@@ -6280,14 +6280,16 @@ TEST(handshake_binds_a_proof_to_its_session_and_role) {
 
     uint8_t proof[128];
     hive_writer writer = hive_writer_make(proof, sizeof proof);
-    hivei_handshake_prove(&ends[0], &node->identity, &writer);
+    hivei_handshake_prove(&ends[0], &node->identity, (hivei_instance){UINT64_MAX, -7}, &writer);
     hive_id id;
-    CHECK(hivei_handshake_verify(&ends[1], hivei_written(&writer), &id));
+    hivei_instance instance;
+    CHECK(hivei_handshake_verify(&ends[1], hivei_written(&writer), &id, &instance));
     CHECK(hivei_id_equal(&id, &node->identity.id));
-    CHECK(!hivei_handshake_verify(&ends[0], hivei_written(&writer), &id));
-    CHECK(!hivei_handshake_verify(&others[1], hivei_written(&writer), &id));
+    CHECK(instance.number == UINT64_MAX && instance.opened_at == -7);
+    CHECK(!hivei_handshake_verify(&ends[0], hivei_written(&writer), &id, &instance));
+    CHECK(!hivei_handshake_verify(&others[1], hivei_written(&writer), &id, &instance));
     for (size_t size = 0; size < writer.size; size++) {
-        CHECK(!hivei_handshake_verify(&ends[1], hivei_bytes(proof, size), &id));
+        CHECK(!hivei_handshake_verify(&ends[1], hivei_bytes(proof, size), &id, &instance));
     }
     swarm_close(swarm);
 }
@@ -6296,7 +6298,7 @@ TEST(handshake_skips_what_a_later_version_adds) {
     static const struct {
         const char *payload;
         bool accepted;
-    } offers[] = {{"940781c2c0", false}, {"940741c2c0", true}, {"930001c2", false},
+    } offers[] = {{"940781c2c0", false}, {"940741c2c0", true}, {"930001c2", true},
                   {"930140c2", false},   {"920101", false},    {"", false}};
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     for (size_t i = 0; i < HIVEI_COUNT(offers); i++) {
@@ -13801,6 +13803,17 @@ TEST(state_of_a_client_with_no_relay_is_out_of_reach) {
     bank_close(bank);
 }
 
+// >>history: forks, work, and which of two sides goes on
+
+static hivei_history history_of_longest_encoding(void) {
+    hivei_history history = {INT64_MAX, UINT64_MAX, UINT64_MAX, INT64_MAX, .from_file = true};
+    history.work = HIVEI_MAX_WORK;
+    history.age = HIVEI_MAX_WORK;
+    history.company = UINT64_MAX;
+    history.branch_count = HIVEI_BRANCHES;
+    return history;
+}
+
 // >>progress: records under a run, and their totals
 
 static hivei_presence *progress_write(test_swarm *swarm, size_t index, uint64_t step,
@@ -14165,7 +14178,7 @@ static void school_give_up(const test_school *school, const char *condition, int
         if (pupil->trainer) {
             const hivei_learner *learner = &pupil->trainer->learner;
             printf("     pupil %zu: step %llu, phase %d, hindrance %d, %s\n", i,
-                   (unsigned long long)learner->lineage.step, learner->phase, learner->hindrance,
+                   (unsigned long long)learner->history.step, learner->phase, learner->hindrance,
                    pupil->status < 0 ? pupil->error.message : learner->setback.message);
         }
     }
@@ -14540,9 +14553,10 @@ TEST(trainer_absurd_epoch_with_no_state_behind_it_does_not_derail_the_run) {
         test_school *school = school_open_equal(honest, config);
         SCHOOL_UNTIL(school, school_has_reached(school, 5));
         test_pupil *boaster = school_start(school, honest);
-        hivei_lineage *claim = &boaster->trainer->learner.lineage;
+        hivei_history *claim = &boaster->trainer->learner.history;
         claim->step = 1000000000;
-        claim->effort = HIVEI_MAX_EFFORT;
+        claim->origin = 1;
+        claim->work = HIVEI_MAX_WORK;
         SCHOOL_UNTIL(school, boaster->status < 0);
         CHECK_CONTAINS(boaster->error.message, "could not load this peer's state");
         school_stop(school, honest);
@@ -14578,8 +14592,9 @@ TEST(trainer_joiners_that_met_a_false_claim_load_the_veterans_state_after_it) {
     const test_pupil *veteran = &school->pupils[0];
     SCHOOL_UNTIL(school, veteran->advice.step == 5);
     test_pupil *boaster = school_start(school, 1);
-    boaster->trainer->learner.lineage.step = 1000000000;
-    boaster->trainer->learner.lineage.effort = HIVEI_MAX_EFFORT;
+    boaster->trainer->learner.history.step = 1000000000;
+    boaster->trainer->learner.history.origin = 1;
+    boaster->trainer->learner.history.work = HIVEI_MAX_WORK;
     SCHOOL_UNTIL(school, veteran->trainer->learner.phase == HIVEI_PHASE_LOADING);
     school_grow(school, 2);
     SCHOOL_UNTIL(school, boaster->status < 0);
@@ -14846,7 +14861,7 @@ TEST(trainers_behind_nat_need_no_assistant_if_one_is_public) {
 static void school_garble(test_school *school, size_t index, bool as_captain) {
     hivei_team *team = &school->pupils[index].trainer->learner.team;
     hivei_captain *captain = &school->pupils[school_captain(school)].trainer->learner.team.captain;
-    uint8_t buffer[HIVEI_REPORT_BYTES];
+    uint8_t buffer[HIVEI_REPORT_BYTES + 2 * sizeof(hivei_sketch)];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     hivei_channel *channel = team->leader->call.channel;
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
@@ -14861,7 +14876,7 @@ static void school_garble(test_school *school, size_t index, bool as_captain) {
     if (!as_captain) {
         hivei_report report = {.serial = team->serial};
         team->describe(team, &report);
-        hivei_report_write(&writer, &report);
+        hivei_report_write(&writer, &report, team->node->clock.now);
     }
     size_t size = writer.size - (random_next(&school->random) % 2 ? 0 : writer.size / 2);
     buffer[size - 1] ^= (uint8_t)random_next(&school->random);
@@ -14915,7 +14930,8 @@ TEST(trainer_that_has_steps_is_not_turned_away_by_other_settings_that_have_none)
     SCHOOL_UNTIL(school, stranger->trainer->learner.team.seasoned);
     school->config.target_batch_size = 65;
     const test_pupil *veteran = school_start(school, 1);
-    veteran->trainer->learner.lineage.step = 5;
+    veteran->trainer->learner.history.step = 5;
+    veteran->trainer->learner.history.origin = 1;
     SCHOOL_UNTIL(school, stranger->status < 0 || veteran->status < 0);
     CHECK_EQUAL(veteran->status, HIVE_PENDING);
     CHECK_CONTAINS(stranger->error.message, "but the run has target_batch_size 65");
@@ -15586,21 +15602,30 @@ TEST(trainer_survives_or_reports_any_failed_allocation) {
     CHECK(number > 200);
 }
 
-TEST(trainer_refuses_an_outer_momentum_that_is_not_finite) {
-    checkpoint_place place = checkpoint_place_open();
-    test_school *school = school_open_equal(1, school_mode(2, 2));
-    school_finish(school);
-    hive_trainer *trainer = school->pupils[0].trainer;
-    hivei_store32(trainer->replica.state[trainer->replica.starts[HIVEI_USE_MOMENTUM]].data,
-                  0x7fc00000);
-    CHECK_EQUAL(hive_trainer_save(trainer, place.path, NULL), HIVE_OK);
-    school_stop(school, 0);
-    school->config.checkpoint = place.path;
-    const test_pupil *pupil = school_try_start(school, 0);
-    CHECK_EQUAL(pupil->status, HIVE_E_NOT_FINITE);
-    CHECK_CONTAINS(pupil->error.message, "hive.outer_momentum.0.w");
-    school_close(school);
-    checkpoint_place_close(&place);
+TEST(trainer_neither_saves_nor_serves_a_state_that_is_not_finite) {
+    for (hivei_use use = HIVEI_USE_OPTIMIZER; use <= HIVEI_USE_MOMENTUM; use++) {
+        checkpoint_place place = checkpoint_place_open();
+        hive_trainer_config config = school_mode(2, 2);
+        config.stall_timeout_ms = 1000;
+        test_school *school = school_open_equal(1, config);
+        school_finish(school);
+        hive_trainer *trainer = school->pupils[0].trainer;
+        const hive_tensor *tensor = &trainer->replica.state[trainer->replica.starts[use]];
+        hive_error error;
+        CHECK_EQUAL(hive_trainer_save(trainer, place.path, NULL), HIVE_OK);
+        hivei_store32(tensor->data, 0x7f800000);
+        CHECK_EQUAL(hive_trainer_save(trainer, place.path, &error), HIVE_E_NOT_FINITE);
+        CHECK_CONTAINS(error.message, tensor->name);
+        const test_pupil *joiner = school_start(school, 1);
+        SCHOOL_UNTIL(school, joiner->status < 0);
+        CHECK_CONTAINS(joiner->error.message, "can't load the run's state");
+        CHECK_EQUAL(joiner->loads, 0);
+        school_stop(school, 1);
+        school->config.checkpoint = place.path;
+        school_start(school, 1);
+        school_close(school);
+        checkpoint_place_close(&place);
+    }
 }
 
 // >>model: checks of a model, and sweeps
@@ -15729,7 +15754,7 @@ static hive_status duty_read_any(size_t kind, hive_bytes message, hive_error *er
     hivei_duty_ask ask;
     hivei_duty duty;
     hivei_upload upload;
-    return kind == 0   ? hivei_duty_ask_read(message, &ask, error)
+    return kind == 0   ? hivei_duty_ask_read(message, &ask, 0, error)
            : kind == 1 ? hivei_duty_read(message, &duty, error)
                        : hivei_upload_read(message, &upload, error);
 }
@@ -15740,10 +15765,13 @@ TEST(duty_messages_fit_their_buffer_and_must_be_whole) {
     for (size_t kind = 0; kind < 3; kind++) {
         writers[kind] = hive_writer_make(buffers[kind], HIVEI_DUTY_BYTES);
     }
-    hivei_duty_ask ask = {UINT64_MAX, true, HIVEI_MAX_DUTY_TIME, {HIVE_E_NOT_FINITE, ""}};
+    hivei_duty_ask ask = {UINT64_MAX, true, HIVEI_MAX_DUTY_TIME,
+                          .problem = {HIVE_E_NOT_FINITE, ""}};
+    ask.side = (hivei_side){history_of_longest_encoding(), true, -(int64_t)HIVEI_MAX_WORK};
     memset(ask.problem.message, 'x', sizeof ask.problem.message - 1);
-    hivei_duty_ask_write(&writers[0], &ask);
-    hivei_duty_write(&writers[1], &(hivei_duty){UINT64_MAX, true, {INT64_MAX, 0.1, true, true}});
+    hivei_duty_ask_write(&writers[0], &ask, 0);
+    hivei_duty duty = {UINT64_MAX, true, {INT64_MAX, 0.1, true, true, true}, 0.1, ask.side.history};
+    hivei_duty_write(&writers[1], &duty);
     hivei_upload_write(&writers[2], &(hivei_upload){1, 2, 3, HIVEI_MAX_UPLOAD_SAMPLES, 0.1, 4});
     for (size_t kind = 0; kind < 3; kind++) {
         hive_bytes message = hivei_written(&writers[kind]);
@@ -16289,15 +16317,16 @@ static size_t server_peak_bytes(size_t workers, size_t elements) {
 TEST(server_memory_holds_no_model_for_each_worker) {
     size_t elements = 1 << 19;
     size_t model = elements * sizeof(float);
-    size_t few = server_peak_bytes(2, elements);
-    size_t many = server_peak_bytes(test_soak ? 32 : 10, elements);
-    size_t each = (many - few) / (test_soak ? 30 : 8);
+    size_t few = server_peak_bytes(8, elements);
+    size_t many = server_peak_bytes(test_soak ? 32 : 14, elements);
+    size_t each = (many - few) / (test_soak ? 24 : 6);
     if (test_soak) {
-        printf("     a model of %zu KiB: %zu KiB with 2 workers, and %zu KiB for each more\n",
+        printf("     a model of %zu KiB: %zu KiB with 8 workers, and %zu KiB for each more\n",
                model / HIVEI_KIB, few / HIVEI_KIB, each / HIVEI_KIB);
     }
-    // A copy, sums of twice the size, and two uploads. What a worker adds is its connection.
-    CHECK(few < 5 * model + 2 * HIVEI_MIB);
+    // A copy, sums of twice the size, two uploads, and those that the guard judges the first by.
+    // What a worker adds is its connection.
+    CHECK(few < (5 + HIVEI_MOST_DOUBTED) * model + 4 * HIVEI_MIB);
     CHECK(each < 400 * HIVEI_KIB);
 }
 
@@ -16444,7 +16473,7 @@ TEST(worker_finds_its_server_under_an_untidy_name) {
     farm->worker_config.name = " farm\r\n";
     farm_start(farm, farm_hurried);
     farm_rounds(farm, 1, 2);
-    hive_worker_config again = {"farm\t", farm_model(farm, 1), HIVE_CODEC_NONE, 0};
+    hive_worker_config again = {.name = "farm\t", .model = farm_model(farm, 1)};
     hive_error error;
     CHECK(!hive_worker_open(farm->swarm->nodes[1], &again, &error));
     CHECK_OUTCOME(error, HIVE_E_INVALID, "works for \"farm\" already");
@@ -17516,7 +17545,7 @@ TEST(federation_lets_no_neighbour_move_the_count_of_rounds) {
     league_fill(&league);
     league_run(&league, 1);
     league.peers[2].federation->circle.turn = HIVEI_CIRCLE_LAST_TURN;
-    league.peers[2].federation->round = 1000;
+    league.peers[2].federation->circle.side.history.step = 1000;
     league_start_op(&league, 2);
     league_run(&league, 2);
     league_kill(&league, 2);
@@ -19611,7 +19640,7 @@ static void hardship_flood_on(hardship_flood *flood) {
         size_t size = (size_t)(random_next(&flood->random) % sizeof junk);
         random_fill(&flood->random, junk, size);
         if (i % 2) {
-            junk[0] = HIVEI_DATAGRAM_VERSION;
+            junk[0] = HIVEI_WIRE_VERSION;
             junk[1] = (uint8_t)(random_next(&flood->random) % (HIVEI_DATAGRAM_REPLY + 1));
         }
         sendto(flood->junk_socket, junk, size, 0, &flood->target.any, flood->target_size);
@@ -19666,3 +19695,7 @@ TEST(hardship_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_mem
         }
     }
 }
+
+// >>released: files that earlier releases wrote
+
+#include "fuzz/released.h"

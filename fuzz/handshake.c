@@ -115,7 +115,7 @@ static void prove(duel *run) {
         hive_identity identity;
         hive_identity_from_seed(&identity, (uint8_t[32]){1});
         hive_writer writer = hive_writer_make(honest, sizeof honest);
-        hivei_handshake_prove(&run->handshake, &identity, &writer);
+        hivei_handshake_prove(&run->handshake, &identity, (hivei_instance){1, 0}, &writer);
         body = hivei_written(&writer);
     }
     frame.size += (uint32_t)body.size;

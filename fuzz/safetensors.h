@@ -23,7 +23,7 @@ static hive_status safetensors_fetch(void *file, uint64_t offset, void *out, siz
 
 static hive_status safetensors_load(const hive_allocator *allocator, hivei_parcel *parcel,
                                     hive_bytes file, hive_error *error) {
-    hivei_safetensors_source source = {file.size, safetensors_fetch, &file};
+    hivei_safetensors_source source = {file.size, safetensors_fetch, &file, false};
     return hivei_safetensors_read(allocator, parcel, &source, error);
 }
 
