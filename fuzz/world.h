@@ -19,7 +19,7 @@ enum {
     WORLD_COMMON_MARK = WORLD_MAX_MEMBERS + 1, // those before it belong to one peer each
     WORLD_FIXED_COUNT = 8,
     WORLD_SMALL_BULK = 24,
-    WORLD_LARGE_BULK = 8192,
+    WORLD_LARGE_BULK = 16384,
     WORLD_TENSORS = 3
 };
 
@@ -90,6 +90,7 @@ typedef struct {
     hive_op *op;
     uint64_t samples; // that the next call hands in
     bool joined;
+    uint64_t round; // that its federation last reported
     hive_split_result result;
     world_model model;
     world_model gradients;
@@ -102,6 +103,7 @@ typedef struct {
     unsigned features; // that its worlds can have
     size_t least_members;
     bool mixes;
+    const char *file_prefix;           // of the model's tensors in a checkpoint, or NULL
     void (*choose)(test_world *world); // draws its settings, and sets the features that they give
     void (*note)(test_world *world);   // writes them to the ledger
     void *(*open)(world_peer *peer, hive_error *error);
@@ -264,10 +266,18 @@ static void world_remove_file(test_world *world, const char *path) {
     unlink(path);
 }
 
+static world_path world_name_in_file(const test_world *world, const char *name) {
+    world_path whole;
+    const char *prefix = world->kind->file_prefix;
+    snprintf(whole.text, sizeof whole.text, "%s%s", prefix ? prefix : "", name);
+    return whole;
+}
+
 // The version that a checkpoint holds, by its own tensors. NULL if there is no such file.
 static const ledger_version *world_read_file(test_world *world, const char *path) {
     ledger_marks marks = {.hidden = LEDGER_NO_MARK};
-    const hive_tensor tensor = {.data = marks.values, .count = LEDGER_MARKS, .name = "marks"};
+    world_path name = world_name_in_file(world, "marks");
+    const hive_tensor tensor = {.data = marks.values, .count = LEDGER_MARKS, .name = name.text};
     hive_bundle *file = hive_checkpoint_load(path, NULL);
     if (!file) {
         return NULL;
@@ -294,7 +304,12 @@ static void world_write_plain_file(test_world *world, world_path path) {
     hive_tensor tensors[WORLD_TENSORS + 1];
     world_draw_model(world, &spare->model, random_next(&world->random));
     world_describe(tensors, &spare->model, world->bulk);
-    tensors[WORLD_TENSORS] = (hive_tensor){.data = spare->model.fixed, .count = 1, .name = "back"};
+    world_path names[WORLD_TENSORS];
+    for (size_t i = 0; i < WORLD_TENSORS; i++) {
+        names[i] = world_name_in_file(world, tensors[i].name);
+        tensors[i].name = names[i].text;
+    }
+    tensors[WORLD_TENSORS] = (hive_tensor){spare->model.fixed, 1, .name = "back.fixed"};
     hive_bundle bundle = {.tensors = tensors, .tensor_count = HIVEI_COUNT(tensors)};
     CHECK_EQUAL(hive_checkpoint_save(path.text, &bundle, NULL), HIVE_OK);
 }
@@ -687,7 +702,7 @@ static void world_draw_settings(test_world *world) {
     static const int64_t timeouts[] = {3, 3, 4, 4, 6, 13};
     size_t least = world->kind->least_members;
     world->members = world_one_in(world, 12) ? 5 : least + world_below(world, 5 - least);
-    world->features = world_one_in(world, 10) ? WORLD_LARGE : 0;
+    world->features = world_one_in(world, 30) ? WORLD_LARGE : 0;
     world->bulk = world->features ? WORLD_LARGE_BULK : WORLD_SMALL_BULK;
     world->features |= world->members > 2 ? WORLD_CROWD : 0;
     world->timeout = timeouts[world_below(world, HIVEI_COUNT(timeouts))] * HIVEI_SECOND;

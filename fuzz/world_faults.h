@@ -279,16 +279,18 @@ static void fault_late_return(test_world *world) {
 
 // -- Loads that are slow or fail --
 
-// The download takes longer than the timeout, and keeps moving.
+// The download takes over 4 s, which is more than most timeouts, and keeps moving.
 static void fault_slow_joiner(test_world *world) {
     world_peer *joiner = fault_last_member(world);
-    double bytes = (double)(world->bulk * sizeof(float));
-    world_host(joiner)->traits.down_bytes_per_second = bytes / 5;
     world_path path = world_no_file;
     if (world_one_in(world, 2)) {
         path = fault_save(&world->peers[0], fault_new_file(world));
+        fault_settle(world, ORACLE_HOLDER_STAYS);
     }
-    fault_replace_last(world, (world_launch){.checkpoint = path});
+    // A link this slow is a trial for the swarm's own traffic, so the node joins that first.
+    fault_replace_last(world, (world_launch){.checkpoint = path, .delay = 2 * HIVEI_SECOND});
+    world_run(world, 2 * HIVEI_SECOND);
+    world_host(joiner)->traits.down_bytes_per_second = (double)(world->bulk * sizeof(float)) / 4;
     int64_t began = world_now(world);
     fault_count_steps_from_here(world);
     WORLD_UNTIL(world, 2 * (world->timeout + world->stall_timeout) + 4 * world->usual_step,
@@ -434,6 +436,7 @@ static void fault_foreign_file(test_world *world) {
     world_peer *newcomer = fault_last_member(world);
     world_start(newcomer, brought);
     world_run(world, 1);
+    oracle_review(world);
     fault_judge_newcomer(newcomer, begun.text[0], world_now(world) - stepped_at,
                          world_now(world) - opened_at);
 }
@@ -453,6 +456,7 @@ static void fault_start_halves(test_world *world, size_t half) {
     world_run(world, 3 * HIVEI_SECOND);
     fault_set_sides(world, ((size_t)1 << world->members) - ((size_t)1 << half));
     world_run(world, 2 * HIVEI_SECOND);
+    oracle_review(world);
 }
 
 static bool fault_halves_have_warned(const test_world *world, size_t half) {

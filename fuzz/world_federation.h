@@ -47,6 +47,10 @@ static void world_federation_record_join(world_peer *peer) {
     const ledger_version *version = world_recognise(peer, LEDGER_ANY_STEP);
     const ledger_version *best =
         world_best_of_others(peer, world_now(world) - WORLD_FEDERATION_NOTICE);
+    // The run goes on while the model travels.
+    while (best && best->made_at > peer->opened_at) {
+        best = best->parent;
+    }
     ledger_entry *entry = ledger_add(&world->ledger, LEDGER_JOIN, &peer->life);
     entry->from = best;
     entry->to = version;
@@ -56,6 +60,23 @@ static void world_federation_record_join(world_peer *peer) {
     peer->joined = true;
 }
 
+// A round may hand over a neighbour's model whole: under Krum, which is one way to mix, or in place
+// of a model that gives way. Only that changes the origin or the count of rounds.
+static void world_federation_record_round(world_peer *peer, const hive_federation_report *report) {
+    test_world *world = peer->world;
+    const ledger_version *held = peer->life.held;
+    const ledger_version *given =
+        ledger_find(&world->ledger, world_marks(&peer->model), LEDGER_ANY_STEP);
+    bool counts_on = report->round == peer->round + 1;
+    if (given && given != held && (given->root != held->root || !counts_on)) {
+        world_hold(peer, LEDGER_LOAD, given);
+    }
+    world_draw_marks(&peer->model, &world->random);
+    world_take_step(peer, world_add_step(peer, report->round, world_marks(&peer->model),
+                                         report->received + 1, world->members));
+    peer->missing = report->missing + report->refused;
+}
+
 static void world_federation_take_answer(world_peer *peer) {
     const hive_federation_report *result = hive_op_federation_report(peer->op);
     hive_federation_report report = result ? *result : (hive_federation_report){0};
@@ -63,13 +84,11 @@ static void world_federation_take_answer(world_peer *peer) {
         return;
     }
     if (peer->joined) {
-        world_draw_marks(&peer->model, &peer->world->random);
-        world_take_step(peer, world_add_step(peer, report.round, world_marks(&peer->model),
-                                             report.received + 1, peer->world->members));
-        peer->missing = report.missing + report.refused;
+        world_federation_record_round(peer, &report);
     } else {
         world_federation_record_join(peer);
     }
+    peer->round = report.round;
     world_save_if_asked(peer);
     world_draw_gradient(peer);
     world_apply_gradient(peer);

@@ -32,7 +32,7 @@ static void world_split_note(test_world *world) {
 static void *world_split_open(world_peer *peer, hive_error *error) {
     hive_tensor front[WORLD_TENSORS];
     hive_tensor gradients[WORLD_TENSORS];
-    const hive_tensor back = {.data = peer->state_values, .count = 1, .name = "back"};
+    const hive_tensor back = {.data = peer->state_values, .count = 1, .name = "fixed"};
     hive_split_config config = peer->world->split;
     config.name = peer->world->name;
     config.server = peer->launch.serves;
@@ -142,6 +142,7 @@ static const world_kind world_split = {.name = "split learning",
                                        .features = WORLD_LARGE | WORLD_LONERS | WORLD_HALVES |
                                                    WORLD_COPIES | WORLD_CLIENTS | WORLD_CROWD,
                                        .least_members = 3,
+                                       .file_prefix = "front.",
                                        .choose = world_split_choose,
                                        .note = world_split_note,
                                        .open = world_split_open,
