@@ -12,6 +12,10 @@ typedef struct {
     uint64_t step;
     const char *metadata; // in hex
     released_model model;
+    uint64_t hash;
+    uint64_t origin;
+    uint64_t age_ms;
+    uint64_t work_ms; // three peers took every step
 } released_run;
 
 static const released_run released_runs[] = {
@@ -19,6 +23,10 @@ static const released_run released_runs[] = {
      .mode = HIVE_MODE_GRADIENTS,
      .step = 7,
      .metadata = "9228a26869",
+     .hash = 0x765c1549a4d15c4dU,
+     .origin = 0xa70b68bd03caba11U,
+     .age_ms = 481,
+     .work_ms = 1443,
      .model = {.batches = 107,
                .updates = 207,
                .weights = {9.5625F, 19.34375F, 29.125F, 38.90625F},
@@ -30,6 +38,10 @@ static const released_run released_runs[] = {
      .mode = HIVE_MODE_LOCAL_STEPS,
      .step = 9,
      .metadata = "9229a26869",
+     .hash = 0xa175aea2ab1718a4U,
+     .origin = 0x97abca7ce968c33dU,
+     .age_ms = 1295,
+     .work_ms = 3885,
      .model = {.batches = 1018,
                .updates = 218,
                .weights = {0.375000119F, -4.1875F, 1.25000024F, -7.31250143F},
@@ -41,6 +53,10 @@ static const released_run released_runs[] = {
      .mode = HIVE_MODE_DILOCO,
      .step = 11,
      .metadata = "922aa26869",
+     .hash = 0x5c63b1a56049cacU,
+     .origin = 0xecf5e9c92072d557U,
+     .age_ms = 1591,
+     .work_ms = 4773,
      .model = {.batches = 122,
                .updates = 222,
                .weights = {5.2383666F, 12.8575535F, 20.4767323F, 28.0959206F},
@@ -141,6 +157,22 @@ TEST(released_plain_checkpoint_holds_its_metadata_and_starts_a_run) {
 TEST(released_checkpoint_of_each_mode_resumes_with_its_tensors_step_and_metadata) {
     for (size_t i = 0; i < HIVEI_COUNT(released_runs); i++) {
         released_check_resumes(&released_runs[i]);
+    }
+}
+
+TEST(released_checkpoint_of_each_mode_keeps_its_history) {
+    for (size_t i = 0; i < HIVEI_COUNT(released_runs); i++) {
+        const released_run *run = &released_runs[i];
+        released_peer peer;
+        released_open(&peer, run);
+        const hivei_history *history = &peer.trainer->replica.history;
+        CHECK_EQUAL(history->step, run->step);
+        CHECK_EQUAL(history->hash, run->hash);
+        CHECK_EQUAL(history->origin, run->origin);
+        CHECK_EQUAL(history->age, run->age_ms * HIVEI_MILLISECOND);
+        CHECK_EQUAL(history->work, run->work_ms * HIVEI_MILLISECOND);
+        CHECK(history->from_file);
+        released_close(&peer);
     }
 }
 
