@@ -37,11 +37,13 @@ __attribute__((format(printf, 1, 2))) static inline bool complain(const char *fo
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
+    flockfile(stderr); // the node's thread says lines too
     fprintf(stderr, "%s: ", flags_program);
     for (const unsigned char *byte = (const unsigned char *)line; *byte; byte++) {
         fprintf(stderr, iscntrl(*byte) ? "\\x%02x" : "%c", *byte);
     }
     fputc('\n', stderr);
+    funlockfile(stderr);
     return false;
 }
 

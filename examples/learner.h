@@ -1,4 +1,4 @@
-// What every training example has: a node, a shard of the data, a model, and their flags.
+// What every training example has: a node, a shard of the data, a model, a checkpoint, and flags.
 // Include hive.h first.
 
 #ifndef EXAMPLES_LEARNER_H
@@ -7,6 +7,7 @@
 #include "data.h"
 #include "flags.h"
 #include "model.h"
+#include "saver.h"
 
 enum {
     LEARNER_MAX_EVALUATED = 10000 // held-out examples, spread evenly
@@ -19,12 +20,16 @@ typedef struct {
     const char *name;
     const char *text;
     const char *idx;
+    const char *checkpoint;
     long group_size;
     long shard;
     long batch_size;
     long hidden;
     long seed;
     double rate;
+    double save_every_s;
+    long rule; // these two only where the flags have LEARNER_AGGREGATOR_FLAGS
+    long faulty;
 } learner_settings;
 
 static inline learner_settings learner_defaults(const char *name) {
@@ -35,7 +40,8 @@ static inline learner_settings learner_defaults(const char *name) {
                               .batch_size = 96,
                               .hidden = 64,
                               .seed = 1,
-                              .rate = 0.08};
+                              .rate = 0.08,
+                              .save_every_s = 60};
 }
 
 // The first rows of a program's table of flags.
@@ -57,8 +63,22 @@ static inline learner_settings learner_defaults(const char *name) {
      .least = 1, .most = MODEL_MAX_HIDDEN},                                                        \
     {"--rate", "the first learning rate", .real = &(chosen).rate, .most = 100},                    \
     {"--seed", "of the first weights and the batches", .integer = &(chosen).seed,                  \
-     .most = INT32_MAX}
+     .most = INT32_MAX},                                                                           \
+    {"--checkpoint", "resume from this file, and save it, also on an error or a signal",           \
+     .text = &(chosen).checkpoint},                                                                \
+    {"--save-every", "seconds between those saves", .real = &(chosen).save_every_s, .most = 1e6}
+
+// `rules` are the first of those in hive_rule, in its order.
+#define LEARNER_AGGREGATOR_FLAGS(chosen, rules)                                                    \
+    {"--aggregator", "how the peers' work becomes one", .integer = &(chosen).rule,                 \
+     .choices = (rules)},                                                                          \
+    {"--faulty", "the bad peers to bear; 0 is the library's default",                              \
+     .integer = &(chosen).faulty, .most = HIVE_MAX_GROUP_SIZE}
 // clang-format on
+
+static inline hive_aggregator learner_aggregator(const learner_settings *chosen) {
+    return (hive_aggregator){(hive_rule)chosen->rule, (int)chosen->faulty};
+}
 
 // It is large: make it static. Close it even if opening fails.
 typedef struct {
@@ -67,7 +87,9 @@ typedef struct {
     size_t shard_first;
     size_t shard_count;
     model net;
+    saver checkpoint;
     uint64_t random;
+    uint64_t round; // the last that it trained for
     model_input inputs[DATA_MAX_PIXELS];
 } learner;
 
@@ -94,18 +116,34 @@ static inline bool learner_load(learner *self, const learner_settings *chosen) {
            complain("out of memory for a model of %zu parameters", self->net.count);
 }
 
+// Shows warnings, and whom the peer is waiting for.
+static inline void learner_log(hive_log_level level, const char *line, void *user) {
+    (void)user;
+    if (level == HIVE_LOG_WARNING) {
+        complain("warning: %s", line);
+    } else if (level == HIVE_LOG_INFO && strncmp(line, "waiting for", strlen("waiting for")) == 0) {
+        complain("%s", line);
+    }
+}
+
 // Loads the data, makes the model, opens the node and prints its address; or says why not.
 static inline bool learner_open(learner *self, const learner_settings *chosen) {
     setvbuf(stdout, NULL, _IOLBF, 0);
-    if (!learner_load(self, chosen)) {
+    setvbuf(stderr, NULL, _IOLBF, 0);
+    if (!learner_load(self, chosen) ||
+        !saver_open(&self->checkpoint, chosen->checkpoint, chosen->save_every_s)) {
         return false;
+    }
+    if (!catch_stop_signals()) {
+        return complain("can't catch signals: %s", strerror(errno));
     }
     // The background thread answers the swarm while this one computes.
     hive_config config = {.listen = chosen->listen,
                           .announce = chosen->announce,
                           .peers = chosen->peers,
                           .secret = getenv("HIVE_SECRET"),
-                          .background = true};
+                          .background = true,
+                          .log = learner_log};
     hive_error error;
     self->node = hive_open(&config, &error);
     if (!self->node) {
@@ -119,6 +157,31 @@ static inline void learner_close(learner *self) {
     hive_close(self->node);
     model_close(&self->net);
     data_close(&self->data);
+}
+
+// After a signal it is the code that a shell shows for a process that the signal has killed.
+static inline int learner_exit_code(bool succeeded) {
+    if (succeeded) {
+        return EXIT_SUCCESS;
+    }
+    return stop_signal ? 128 + stop_signal : EXIT_FAILURE;
+}
+
+// Waits for an op, and says why if it failed. A signal cancels it.
+static inline bool learner_await(learner *self, hive_op *op) {
+    hive_status status = wait_unless_stopped(self->node, op, INT64_MAX);
+    if (status != HIVE_OK && status != HIVE_E_CANCELLED) {
+        complain("%s", hive_op_message(op));
+    }
+    return status == HIVE_OK;
+}
+
+// A peer that resumes at a later round must not draw the examples of its first rounds again.
+static inline void learner_enter_round(learner *self, uint64_t round) {
+    if (self->round == 0) {
+        self->random += round - 1;
+    }
+    self->round = round;
 }
 
 static inline hive_tensor learner_weights(const learner *self) {

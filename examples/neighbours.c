@@ -11,6 +11,8 @@
 #include "contrast.h"
 #include "learner.h"
 
+#define RULES "mean|median|trimmed-mean|krum|two-stage"
+
 enum {
     TENSORS = 4 // the weights and the biases of each layer
 };
@@ -21,8 +23,6 @@ typedef struct {
     long deadline_ms;
     long topology;
     long degree;
-    long rule;
-    long faulty;
     long report_every;
     const char *list;
     bool dirichlet;
@@ -77,10 +77,9 @@ static settings parse_settings(char **arguments) {
         {"--degree", "of a random topology; 0 is the library's default", .integer = &chosen.degree,
          .most = HIVE_MAX_GROUP_SIZE},
         {"--list", "or this peer's neighbours, as shards with commas", .text = &chosen.list},
-        {"--rule", "how models are aggregated", .integer = &chosen.rule,
-         .choices = "mean|median|trimmed-mean|krum|two-stage"},
-        {"--faulty", "the bad peers to bear; 0 is the library's default", .integer = &chosen.faulty,
-         .most = HIVE_MAX_GROUP_SIZE},
+        LEARNER_AGGREGATOR_FLAGS(chosen.common, RULES),
+        {"--rule", "another name for --aggregator", .integer = &chosen.common.rule,
+         .choices = RULES},
         {"--mu", "the weight of the contrastive loss, under two stages", .real = &chosen.mu,
          .most = 1e3},
         {"--dirichlet", "share out each class unevenly, by Dirichlet(0.5)",
@@ -183,13 +182,14 @@ static void train(peer *self, const settings *chosen, long rounds_done) {
     learner *base = &self->base;
     float rate = (float)(chosen->common.rate * (1 - (double)rounds_done / (double)chosen->rounds));
     size_t batch = (size_t)chosen->common.batch_size;
-    for (uint64_t done = 0; (double)done < chosen->epochs * (double)self->shard_count;
-         done += batch) {
+    double samples = chosen->epochs * (double)self->shard_count;
+    learner_enter_round(base, (uint64_t)rounds_done + 1);
+    for (uint64_t done = 0; (double)done < samples && !stop_signal; done += batch) {
         for (size_t i = 0; i < batch; i++) {
             size_t index = self->shard[model_random(&base->random) % self->shard_count];
             model_example example =
                 data_example(&base->data, &base->data.train, index, base->inputs);
-            if (chosen->rule == HIVE_RULE_TWO_STAGE && chosen->mu > 0) {
+            if (chosen->common.rule == HIVE_RULE_TWO_STAGE && chosen->mu > 0) {
                 backward_with_contrast(self, &example, chosen->mu);
             } else {
                 model_backward(&base->net, &example);
@@ -222,7 +222,7 @@ static hive_tensors describe(const model *net, hive_tensor tensors[TENSORS]) {
 
 static hive_federation *open_federation(peer *self, const settings *chosen) {
     const model *net = &self->base.net;
-    if (chosen->rule == HIVE_RULE_TWO_STAGE &&
+    if (chosen->common.rule == HIVE_RULE_TWO_STAGE &&
         !(model_open(&self->global, net->inputs, net->hidden, net->classes, 0) &&
           model_open(&self->historical, net->inputs, net->hidden, net->classes, 0))) {
         complain("out of memory for two more models");
@@ -236,11 +236,12 @@ static hive_federation *open_federation(peer *self, const settings *chosen) {
                                      .size = (int)chosen->common.group_size,
                                      .rank = (int)chosen->common.shard,
                                      .deadline_ms = (int)chosen->deadline_ms,
-                                     .aggregator = {(hive_rule)chosen->rule, (int)chosen->faulty},
+                                     .aggregator = learner_aggregator(&chosen->common),
                                      .topology = (hive_topology)chosen->topology,
                                      .degree = (int)chosen->degree,
                                      .neighbours = chosen->neighbours,
-                                     .neighbour_count = chosen->neighbour_count};
+                                     .neighbour_count = chosen->neighbour_count,
+                                     .checkpoint = chosen->common.checkpoint};
     hive_error error;
     hive_federation *federation = hive_federation_open(self->base.node, &config, &error);
     if (!federation) {
@@ -251,8 +252,7 @@ static hive_federation *open_federation(peer *self, const settings *chosen) {
 
 // Waits for the op, reports on it, and frees it. Returns the rounds done, or -1.
 static long conclude(learner *base, const settings *chosen, hive_op *op) {
-    if (hive_wait(op) != HIVE_OK) {
-        complain("%s", hive_op_message(op));
+    if (!learner_await(base, op)) {
         hive_op_free(op);
         return -1;
     }
@@ -272,19 +272,35 @@ static long conclude(learner *base, const settings *chosen, hive_op *op) {
     return done;
 }
 
-static bool federate(peer *self, const settings *chosen) {
-    hive_federation *federation = open_federation(self, chosen);
-    long done = federation ? conclude(&self->base, chosen, hive_federation_join(federation)) : -1;
-    while (done >= 0 && done < chosen->rounds) {
+static bool run_rounds(peer *self, const settings *chosen, hive_federation *federation) {
+    learner *base = &self->base;
+    long done = conclude(base, chosen, hive_federation_join(federation));
+    while (done >= 0 && done < chosen->rounds && saver_save_if_due(&base->checkpoint)) {
         if (chosen->noise > 0) {
-            make_noise(&self->base, chosen->noise);
+            make_noise(base, chosen->noise);
         } else {
             train(self, chosen, done);
         }
-        done = conclude(&self->base, chosen, hive_federation_round(federation, self->shard_count));
+        if (stop_signal) {
+            return false;
+        }
+        done = conclude(base, chosen, hive_federation_round(federation, self->shard_count));
     }
+    return done == chosen->rounds;
+}
+
+static hive_status save(void *federation, const char *path, hive_error *error) {
+    return hive_federation_save(federation, path, error);
+}
+
+static bool federate(peer *self, const settings *chosen) {
+    hive_federation *federation = open_federation(self, chosen);
+    self->base.checkpoint.save = save;
+    self->base.checkpoint.handle = federation;
+    bool ok = federation && run_rounds(self, chosen, federation);
+    ok = saver_finish(&self->base.checkpoint, ok);
     hive_federation_close(federation);
-    return done >= 0;
+    return ok;
 }
 
 int main(int argc, char **argv) {
@@ -296,5 +312,5 @@ int main(int argc, char **argv) {
     model_close(&self.global);
     model_close(&self.historical);
     free(self.shard);
-    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+    return learner_exit_code(ok);
 }

@@ -15,5 +15,6 @@ demo-neighbours-fashion: build/neighbours $(FASHION_FILES) ## Fashion-MNIST: a r
 
 CHECKS += check-neighbours demo-neighbours
 
-check-neighbours: build/neighbours ## The neighbours example outlives its peers
+check-neighbours: build/neighbours ## The neighbours example outlives its peers, and resumes
+	sh examples/neighbours.sh resume $< --epochs 0.001 --hidden 8
 	sh examples/neighbours.sh faults $< --epochs 0.003 --report-every 3

@@ -8,6 +8,7 @@
 #   noise      Two of eight peers send noise. The mean fails, and no robust rule loses over 3 points
 #   dirichlet  Eight peers with uneven shards learn under the mean and under two stages
 #   faults     Peers that are killed, frozen, or have another model don't stop the others
+#   resume     Peers that are stopped by a signal save, and go on from their rounds
 # shellcheck source=examples/processes.sh
 . "$(dirname "$0")/processes.sh"
 [ $# -gt 1 ] || fail "give it a run, the neighbours program, and any flags"
@@ -123,7 +124,29 @@ run_faults() {
     echo "the others go on without a peer that is killed, is frozen, or has another model"
 }
 
+start_saving_pair() {
+    unset HIVE_PEERS
+    start_first peer0 "$@" --checkpoint "$work/saved0"
+    start peer1 "$@" --checkpoint "$work/saved1" --shard 1
+}
+
+run_resume() {
+    set -- "$@" --group-size 2 --aggregator median --report-every 1
+    start_saving_pair "$@" --rounds 1000000
+    await_line peer0 '^round  *3 '
+    kill -STOP "$(cat "$work/peer1.pid")"
+    interrupt INT peer0
+    kill -CONT "$(cat "$work/peer1.pid")"
+    interrupt TERM peer1
+    last=$( (reached peer0 && reached peer1) | sort -n | tail -n 1)
+    start_saving_pair "$@" --rounds $((last + 2))
+    await peer0 peer1
+    check_resumed peer0 3
+    check_resumed peer1 2
+    echo "peers save on a signal, and go on from their rounds"
+}
+
 case $run in
-demo | ring | noise | dirichlet | faults) "run_$run" "$@" ;;
-*) fail "the run is demo, ring, noise, dirichlet or faults" ;;
+demo | ring | noise | dirichlet | faults | resume) "run_$run" "$@" ;;
+*) fail "the run is demo, ring, noise, dirichlet, faults or resume" ;;
 esac

@@ -74,6 +74,36 @@ crash() {
     reap "$1"
 }
 
+# interrupt SIGNAL NAME: it must end within 5 s, with the status that stands for that signal.
+interrupt() {
+    kill -s "$1" "$(cat "$work/$2.pid")"
+    began=$(date +%s)
+    reap "$2"
+    [ $(($(date +%s) - began)) -le 5 ] || fail "$2 took over 5 s to end after SIG$1"
+    if [ "$status" -le 128 ] || [ "$(kill -l "$status")" != "$1" ]; then
+        fail "$2 ended with status $status after SIG$1"
+    fi
+}
+
+# reached NAME: the step or the round in each line that starts with that word.
+reached() {
+    sed -nE 's/^(step|round) +([0-9]+).*/\2/p' "$work/$1"
+}
+
+# check_resumed NAME LEAST: the first step or round that it printed is at least that.
+check_resumed() {
+    first_reached=$(reached "$1" | head -n 1)
+    [ "${first_reached:--1}" -ge "$2" ] || fail "$1 did not resume at $2: $(head "$work/$1")"
+}
+
+# await_file PATH NAME: waits until the peer has written it.
+await_file() {
+    until [ -e "$1" ]; do
+        running "$2" || fail "$2 ended before it wrote $1"
+        sleep 0.02
+    done
+}
+
 # figures NAME WORD: the number after that word, in each of its reports.
 figures() {
     sed -n "/held-out loss/s/.* $2  *\([0-9.]*\).*/\1/p" "$work/$1"

@@ -10,8 +10,6 @@
 
 #include "learner.h"
 
-#include <time.h>
-
 enum {
     RECENT_SCORES = 5, // that the early stop looks at
     MAX_FAILED_ROUNDS = 3
@@ -60,6 +58,7 @@ static settings parse_settings(char **arguments) {
          .most = HIVE_MAX_GROUP_SIZE},
         {"--deadline-ms", "how long a round waits for a worker", .integer = &chosen.deadline_ms,
          .least = 1, .most = INT32_MAX},
+        LEARNER_AGGREGATOR_FLAGS(chosen.common, "mean|median|trimmed-mean"),
         {"--extra-work", "faster workers train for longer", .on = &chosen.extra_work},
         {"--overlap", "workers train on while they exchange", .on = &chosen.overlap},
         {"--max-age", "drop uploads that are more steps old; 0 is the library's default",
@@ -81,11 +80,6 @@ static settings parse_settings(char **arguments) {
     return chosen;
 }
 
-// Waits for an op, and says why if it failed.
-static bool succeeds(hive_op *op) {
-    return hive_wait(op) == HIVE_OK || complain("%s", hive_op_message(op));
-}
-
 // -- A worker --
 
 static void train(learner *self, const settings *chosen, const hive_instruction *instruction) {
@@ -93,10 +87,36 @@ static void train(learner *self, const settings *chosen, const hive_instruction 
     float rate = elapsed < 1 ? (float)(chosen->common.rate * (1 - elapsed)) : 0;
     size_t batch = (size_t)chosen->common.batch_size;
     double samples = instruction->epochs * (double)self->shard_count;
-    for (uint64_t done = 0; (double)done < samples; done += batch) {
+    learner_enter_round(self, instruction->round);
+    for (uint64_t done = 0; (double)done < samples && !stop_signal; done += batch) {
         learner_backward(self, batch);
         model_update(&self->net, rate, batch);
     }
+}
+
+static bool follow_instructions(learner *self, const settings *chosen, hive_worker *worker) {
+    bool ok = true;
+    bool finished = false;
+    while (ok && !finished && !stop_signal) {
+        hive_op *op = hive_worker_next(worker, self->shard_count);
+        ok = learner_await(self, op);
+        const hive_instruction *instruction = hive_op_instruction(op);
+        finished = ok && instruction->finished;
+        if (ok && !finished) {
+            printf("round %llu: %.3g epochs%s\n", (unsigned long long)instruction->round,
+                   instruction->epochs, instruction->dropped ? "; an upload came too late" : "");
+            ok = saver_save_if_due(&self->checkpoint);
+        }
+        if (ok && !finished) {
+            train(self, chosen, instruction);
+        }
+        hive_op_free(op);
+    }
+    return finished;
+}
+
+static hive_status save_worker(void *worker, const char *path, hive_error *error) {
+    return hive_worker_save(worker, path, error);
 }
 
 static bool work(learner *self, const settings *chosen) {
@@ -104,22 +124,14 @@ static bool work(learner *self, const settings *chosen) {
     hive_worker_config config = {.name = chosen->common.name,
                                  .model = {&weights, 1},
                                  .codec = (hive_codec)chosen->codec,
-                                 .timeout_ms = (int)chosen->timeout_ms};
+                                 .timeout_ms = (int)chosen->timeout_ms,
+                                 .checkpoint = chosen->common.checkpoint};
     hive_error error;
     hive_worker *worker = hive_worker_open(self->node, &config, &error);
-    bool ok = worker || complain("%s", error.message);
-    for (bool finished = false; ok && !finished;) {
-        hive_op *op = hive_worker_next(worker, self->shard_count);
-        ok = succeeds(op);
-        const hive_instruction *instruction = hive_op_instruction(op);
-        finished = ok && instruction->finished;
-        if (ok && !finished) {
-            printf("round %llu: %.3g epochs%s\n", (unsigned long long)instruction->round,
-                   instruction->epochs, instruction->dropped ? "; an upload came too late" : "");
-            train(self, chosen, instruction);
-        }
-        hive_op_free(op);
-    }
+    self->checkpoint.save = save_worker;
+    self->checkpoint.handle = worker;
+    bool ok = worker ? follow_instructions(self, chosen, worker) : complain("%s", error.message);
+    ok = saver_finish(&self->checkpoint, ok);
     hive_worker_close(worker);
     return ok;
 }
@@ -127,26 +139,27 @@ static bool work(learner *self, const settings *chosen) {
 // -- The server --
 
 typedef struct {
-    FILE *json; // may be NULL
-    long rounds;
+    FILE *json;  // may be NULL
+    long rounds; // that the model holds, with those from before a restart
     double recent[RECENT_SCORES];
     double best;
 } history;
 
-static double now_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+// The model as it is now, which holds `rounds`.
+static learner_score evaluate(learner *self, const settings *chosen, history *past,
+                              uint64_t rounds) {
+    past->rounds = (long)rounds;
+    learner_score score = learner_report(self, "round", past->rounds, chosen->rounds);
+    if (rounds > 0) {
+        past->recent[rounds % RECENT_SCORES] = score.accuracy_percent;
+        past->best = score.accuracy_percent > past->best ? score.accuracy_percent : past->best;
+    }
+    return score;
 }
 
-static void record(history *past, const hive_server_report *report, learner_score score) {
-    past->recent[past->rounds++ % RECENT_SCORES] = score.accuracy_percent;
-    past->best = score.accuracy_percent > past->best ? score.accuracy_percent : past->best;
+static void record(const history *past, const hive_server_report *report, learner_score score) {
     if (report->missing > 0) {
         printf("went on without %zu of the workers\n", report->missing);
-    }
-    if (report->refused > 0) {
-        complain("%s", report->refusal.message);
     }
     if (past->json) {
         fprintf(
@@ -168,28 +181,39 @@ static bool should_stop_early(const history *past, const settings *chosen) {
     return stops;
 }
 
+// A server that has started again with less than its workers hold gets their model, and no step.
+static void take_report(learner *self, const settings *chosen, history *past,
+                        const hive_server_report *report) {
+    if (report->loaded) {
+        printf("loaded round %llu\n", (unsigned long long)report->round);
+    }
+    learner_score score = evaluate(self, chosen, past, report->round);
+    if (!report->loaded) {
+        record(past, report, score);
+    }
+}
+
 // A round that is short of its quorum goes on with the next call, so workers have time to return.
 static bool run_round(learner *self, const settings *chosen, hive_server *server, history *past) {
     hive_status status = HIVE_E_NO_GROUP;
     for (int tries = 0; status == HIVE_E_NO_GROUP && tries < MAX_FAILED_ROUNDS; tries++) {
         hive_op *op = hive_server_round(server);
-        if (succeeds(op)) {
-            learner_score score = learner_report(self, "round", past->rounds + 1, chosen->rounds);
-            record(past, hive_op_server_report(op), score);
+        if (learner_await(self, op)) {
+            take_report(self, chosen, past, hive_op_server_report(op));
         }
         status = hive_op_status(op);
         hive_op_free(op);
     }
-    return status == HIVE_OK;
+    return status == HIVE_OK && saver_save_if_due(&self->checkpoint);
 }
 
 static bool run_rounds(learner *self, const settings *chosen, hive_server *server, FILE *json) {
     history past = {.json = json};
-    double began = now_ms();
+    int64_t began_ms = clock_ms();
     bool stopped = false;
-    learner_report(self, "round", 0, chosen->rounds);
+    evaluate(self, chosen, &past, hive_server_rounds(server));
     while (past.rounds < chosen->rounds && !stopped) {
-        if (!run_round(self, chosen, server, &past)) {
+        if (stop_signal || !run_round(self, chosen, server, &past)) {
             return false;
         }
         stopped = should_stop_early(&past, chosen);
@@ -198,15 +222,20 @@ static bool run_rounds(learner *self, const settings *chosen, hive_server *serve
         printf("stopped early: the accuracy is still below %g%%\n", chosen->stop_accuracy);
     }
     hive_op *op = hive_server_finish(server);
-    bool ok = succeeds(op);
+    bool ok = learner_await(self, op);
     hive_op_free(op);
     if (json) {
         fprintf(json,
                 "{\"rounds\":%ld,\"stopped_early\":%s,\"best_accuracy_percent\":%.2f,"
                 "\"total_ms\":%.1f}\n",
-                past.rounds, stopped ? "true" : "false", past.best, now_ms() - began);
+                past.rounds, stopped ? "true" : "false", past.best,
+                (double)(clock_ms() - began_ms));
     }
     return ok;
+}
+
+static hive_status save_server(void *server, const char *path, hive_error *error) {
+    return hive_server_save(server, path, error);
 }
 
 static bool serve(learner *self, const settings *chosen) {
@@ -223,14 +252,19 @@ static bool serve(learner *self, const settings *chosen) {
                                  .max_age = (int)chosen->max_age,
                                  .compensation = chosen->compensation ? chosen->compensation : -1,
                                  .momentum = chosen->momentum,
-                                 .plain_momentum = chosen->plain_momentum};
+                                 .plain_momentum = chosen->plain_momentum,
+                                 .aggregator = learner_aggregator(&chosen->common),
+                                 .checkpoint = chosen->common.checkpoint};
     FILE *json = chosen->json ? fopen(chosen->json, "w") : NULL;
     if (chosen->json && !json) {
         return complain("%s: %s", chosen->json, strerror(errno));
     }
     hive_error error;
     hive_server *server = hive_server_open(self->node, &config, &error);
+    self->checkpoint.save = save_server;
+    self->checkpoint.handle = server;
     bool ok = server ? run_rounds(self, chosen, server, json) : complain("%s", error.message);
+    ok = saver_finish(&self->checkpoint, ok);
     hive_server_close(server);
     if (json && (ferror(json) | fclose(json))) {
         return complain("%s could not be written in full", chosen->json);
@@ -246,5 +280,5 @@ int main(int argc, char **argv) {
         learner_print_hash(&self);
     }
     learner_close(&self);
-    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+    return learner_exit_code(ok);
 }

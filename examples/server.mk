@@ -11,5 +11,5 @@ demo-server-fashion: build/server $(FASHION_FILES) ## The same on Fashion-MNIST,
 
 CHECKS += check-server demo-server
 
-check-server: build/server ## The server example stops early, and outlives its workers
+check-server: build/server ## The server example stops early, outlives its workers, and resumes
 	sh examples/server_test.sh $<

@@ -42,7 +42,7 @@ echo "it stops early only below the threshold"
 # An update after every example makes a worker many times slower.
 serve --group-size 2 --rounds 2 --epochs 0.1 --extra-work
 hire 0 --group-size 2
-hire 1 --group-size 2 --batch-size 1
+hire 1 --group-size 2 --batch-size 1 --rate 0.001
 await server worker0 worker1
 expect 1 worker0 ': 0.1 epochs$'
 expect 2 worker1 ': 0.1 epochs$'
@@ -72,3 +72,31 @@ reap worker1
 [ "$status" -eq 1 ] || fail "a worker with another model ended with status $status"
 expect 2 complaints '("weights") should be'
 echo "a worker with another model is refused, and both ends name the tensor"
+
+# restart FLAG...: a server that was stopped starts again at its address.
+restart() {
+    start server "$program" --text "$work/text" --listen "$HIVE_PEERS" "$@"
+}
+
+set -- --group-size 1 --rounds 1000000 --epochs 0.01
+serve "$@" --checkpoint "$work/served"
+hire 0 "$@" --checkpoint "$work/worked"
+await_line worker0 '^round 3:'
+interrupt INT server
+round=$(reached server | tail -n 1)
+restart "$@" --checkpoint "$work/served"
+await_line server "^round  *$((round + 2)) "
+check_resumed server "$round"
+crash server
+interrupt TERM worker0
+
+# Now only the worker's file has the model.
+round=$((round + 1))
+serve "$@"
+hire 0 "$@" --checkpoint "$work/worked"
+await_line server '^loaded round'
+await_line worker0 '^round'
+check_resumed worker0 "$round"
+crash worker0
+interrupt TERM server
+echo "a server and a worker save on a signal, and a server goes on from either's file"

@@ -168,6 +168,7 @@ static size_t forward(peer *self, const hive_split_task *task) {
         task->pass == HIVE_SPLIT_TEST ? &base->data.held_out : &base->data.train;
     size_t most = (size_t)self->chosen.common.batch_size;
     size_t rows = 0;
+    learner_enter_round(base, task->round);
     while (rows < most &&
            choose(self, task->pass, task->batch * most + rows, &self->indices[rows])) {
         self->labels[rows] = run_front(base, split, self->indices[rows],
@@ -331,28 +332,43 @@ static hive_split_result perform(peer *self, const hive_split_task *task) {
     return result;
 }
 
+// False if this peer can't go on. It saves between rounds, when the two halves belong together.
+static bool take_task(peer *self, const hive_split_task *task, hive_split_result *result) {
+    *result = perform(self, task);
+    if (task->report && task->report->finished) {
+        return true;
+    }
+    if (result->battery <= 0) {
+        printf("the battery is empty after %llu rounds\n",
+               (unsigned long long)task->round - !task->report);
+        return false;
+    }
+    return !task->report || saver_save_if_due(&self->base.checkpoint);
+}
+
 // After a failure the next call goes on, so a server or a client has time to come back.
 static bool run(peer *self, hive_split *split) {
     hive_split_result result = {.battery = self->chosen.battery_gflop};
     bool finished = false;
-    for (int failures = 0; !finished && failures < MAX_FAILURES && result.battery > 0;) {
+    bool goes_on = true;
+    for (int failures = 0; !finished && goes_on && !stop_signal;) {
         hive_op *op = hive_split_next(split, &result);
-        if (hive_wait(op) == HIVE_OK) {
+        if (learner_await(&self->base, op)) {
             const hive_split_task *task = hive_op_split_task(op);
-            result = perform(self, task);
+            goes_on = take_task(self, task, &result);
             finished = task->report && task->report->finished;
             failures = 0;
-            if (!finished && result.battery <= 0) {
-                printf("the battery is empty after %llu rounds\n",
-                       (unsigned long long)task->round - !task->report);
-            }
         } else {
-            complain("%s", hive_op_message(op));
             failures++;
+            goes_on = failures < MAX_FAILURES;
         }
         hive_op_free(op);
     }
     return finished;
+}
+
+static hive_status save(void *split, const char *path, hive_error *error) {
+    return hive_split_save(split, path, error);
 }
 
 static bool take_part(peer *self) {
@@ -377,11 +393,15 @@ static bool take_part(peer *self) {
                                 .rounds = (uint64_t)chosen->rounds,
                                 .clients = (int)chosen->common.group_size - 1,
                                 .parallel = chosen->parallel,
-                                .rotate = chosen->rotate};
+                                .rotate = chosen->rotate,
+                                .checkpoint = chosen->common.checkpoint};
     test_first_model(self);
     hive_error error;
     hive_split *split = hive_split_open(self->base.node, &config, &error);
+    self->base.checkpoint.save = save;
+    self->base.checkpoint.handle = split;
     bool ok = split ? run(self, split) : complain("%s", error.message);
+    ok = saver_finish(&self->base.checkpoint, ok);
     hive_split_close(split);
     return ok;
 }
@@ -396,5 +416,5 @@ int main(int argc, char **argv) {
     }
     close_halves(&self);
     learner_close(&self.base);
-    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+    return learner_exit_code(ok);
 }

@@ -4,6 +4,7 @@
 #   sequential, parallel, swarm   the peers must end with the same front, its held-out loss must
 #                                 fall, and its accuracy must be at least MIN_ACCURACY
 #   failover                      the same for three, after the swarm's second server is killed
+#   resume                        two that are stopped by a signal must go on from their round
 #   battery                       a swarm must last 1.5 times the rounds of a fixed server
 #
 #   [TRIALS='parallel swarm'] [MIN_ACCURACY=85] sh examples/split.sh build/split [FLAG]...
@@ -76,6 +77,24 @@ compare_batteries() {
     [ $((2 * rounds)) -ge $((3 * fixed)) ] || fail "that is under 1.5 times as many"
 }
 
+start_saving_pair() {
+    unset HIVE_PEERS
+    start_first peer0 "$@" --group-size 2 --checkpoint "$work/saved0" --server
+    start peer1 "$@" --group-size 2 --checkpoint "$work/saved1" --shard 1
+}
+
+resume() {
+    start_saving_pair "$@" --rounds 1000000
+    await_line peer1 '^round  *3 '
+    interrupt INT peer0
+    interrupt TERM peer1
+    last=$(reached peer0 | tail -n 1)
+    start_saving_pair "$@" --rounds $((last + 3))
+    await peer0 peer1
+    check_resumed peer0 $((last + 1))
+    check_equal_models peer0 peer1
+}
+
 for trial in ${TRIALS:-sequential parallel swarm failover}; do
     echo "== $trial"
     case $trial in
@@ -83,6 +102,7 @@ for trial in ${TRIALS:-sequential parallel swarm failover}; do
     parallel) learn "$@" --parallel ;;
     swarm) learn "$@" --parallel --rotate ;;
     failover) fail_over "$@" --parallel --rotate ;;
+    resume) resume "$@" ;;
     battery) compare_batteries "$@" ;;
     *) fail "there is no trial \"$trial\"" ;;
     esac

@@ -27,7 +27,6 @@ typedef struct {
     long min_peers;
     long wait_s;
     long reports;
-    const char *checkpoint;
     const char *csv;
     const char *svg;
 } settings;
@@ -48,6 +47,7 @@ static settings read_settings(char **arguments) {
         LEARNER_FLAGS(chosen.common),
         {"--mode", "what a step averages", .integer = &chosen.mode,
          .choices = "gradients|local|diloco"},
+        LEARNER_AGGREGATOR_FLAGS(chosen.common, "mean|median|trimmed-mean"),
         {"--overlap", "exchange during the next batches", .on = &chosen.overlap},
         {"--codec", "for what is sent", .integer = &chosen.codec,
          .choices = "none|bf16|16bit|8bit|4bit"},
@@ -63,8 +63,6 @@ static settings read_settings(char **arguments) {
         {"--wait", "seconds to wait for them", .integer = &chosen.wait_s, .least = 1, .most = 1e6},
         {"--reports", "evaluations in the run", .integer = &chosen.reports, .least = 1,
          .most = 1000},
-        {"--checkpoint", "resume from this file, and save it at each report",
-         .text = &chosen.checkpoint},
         {"--csv", "write the loss curve to this file", .text = &chosen.csv},
         {"--svg", "draw it in this one", .text = &chosen.svg},
         {0}};
@@ -73,6 +71,10 @@ static settings read_settings(char **arguments) {
                 "--shard, --peers and --listen. Beyond loopback, they need the same HIVE_SECRET.",
                 flags, arguments);
     return chosen;
+}
+
+static hive_status save(void *trainer, const char *path, hive_error *error) {
+    return hive_trainer_save(trainer, path, error);
 }
 
 static bool open_trainer(training *run) {
@@ -97,10 +99,20 @@ static bool open_trainer(training *run) {
         .min_peers = (int)(chosen->min_peers ? chosen->min_peers : chosen->common.group_size),
         .timeout_ms = (int)chosen->wait_s * 1000,
         .seed = (uint64_t)chosen->common.seed,
-        .checkpoint = chosen->checkpoint};
+        .checkpoint = chosen->common.checkpoint,
+        .nonblocking = true,
+        .aggregator = learner_aggregator(&chosen->common)};
     hive_error error;
     run->trainer = hive_trainer_open(run->self.node, &config, &error);
+    run->self.checkpoint.save = save;
+    run->self.checkpoint.handle = run->trainer;
     return run->trainer || complain("%s", error.message);
+}
+
+// Such a model must not replace the checkpoint, from which a lower rate can go on.
+static bool stop_diverged(training *run, const char *symptom) {
+    run->self.checkpoint.handle = NULL;
+    return complain("%s; try a lower --rate", symptom);
 }
 
 // -- Reports --
@@ -109,11 +121,7 @@ static bool report(training *run) {
     const settings *chosen = &run->chosen;
     learner_score score = learner_report(&run->self, "step", (long)run->advice.step, chosen->steps);
     if (!(score.loss < MAX_LOSS)) {
-        return complain("the run has diverged; try a lower --rate");
-    }
-    hive_error error;
-    if (chosen->checkpoint && hive_trainer_save(run->trainer, chosen->checkpoint, &error)) {
-        return complain("%s", error.message);
+        return stop_diverged(run, "the run has diverged");
     }
     curve_add(&run->losses, (curve_point){run->advice.step, score.loss, score.accuracy_percent});
     return curve_write(&run->losses, chosen->csv, curve_print_csv) &&
@@ -126,6 +134,12 @@ static bool report_is_due(const training *run) {
     return losses->count == 0 ||
            run->advice.step * reports / losses->steps !=
                losses->points[losses->count - 1].step * reports / losses->steps;
+}
+
+static bool report_and_save_if_due(training *run) {
+    saver *checkpoint = &run->self.checkpoint;
+    return report_is_due(run) ? report(run) && saver_save(checkpoint)
+                              : saver_save_if_due(checkpoint);
 }
 
 static void report_news(const hive_advice *before, const hive_advice *now) {
@@ -157,17 +171,29 @@ static void apply_gradients(training *run) {
     model_update(&run->self.net, (float)(run->chosen.common.rate * left), 1);
 }
 
+// The trainer is nonblocking only so that a signal can end its wait. False after that or an error.
+static bool ask_trainer(training *run, size_t samples) {
+    hive_error error;
+    hive_status status = HIVE_PENDING;
+    while (status == HIVE_PENDING && !stop_signal) {
+        status = hive_trainer_next(run->trainer, samples, &run->advice, &error);
+        if (status == HIVE_PENDING) {
+            poll_unless_stopped(run->self.node, SIGNALS_LONGEST_SLEEP_MS);
+        }
+    }
+    return status < HIVE_OK ? complain("%s", error.message) : status == HIVE_OK;
+}
+
 static bool train(training *run) {
     size_t samples = 0;
     for (;;) {
         hive_advice before = run->advice;
-        hive_error error;
-        if (hive_trainer_next(run->trainer, samples, &run->advice, &error) != HIVE_OK) {
-            return complain("%s", error.message);
+        if (!ask_trainer(run, samples)) {
+            return false;
         }
         report_news(&before, &run->advice);
         if (run->advice.skipped) {
-            return complain("the gradients are not finite; try a lower --rate");
+            return stop_diverged(run, "the gradients are not finite");
         }
         if (run->advice.action == HIVE_DONE) {
             return report(run);
@@ -175,7 +201,7 @@ static bool train(training *run) {
         if (run->advice.action == HIVE_APPLY) {
             apply_gradients(run);
             samples = 0;
-        } else if (!report_is_due(run) || report(run)) {
+        } else if (report_and_save_if_due(run)) {
             samples = compute_gradients(run);
         } else {
             return false;
@@ -188,6 +214,7 @@ int main(int argc, char **argv) {
     run.chosen = read_settings(argv + (argc > 0));
     run.losses.steps = (uint64_t)run.chosen.steps;
     bool trained = learner_open(&run.self, &run.chosen.common) && open_trainer(&run) && train(&run);
+    trained = saver_finish(&run.self.checkpoint, trained);
     if (trained) {
         printf("computed %" PRIu64 " examples, and sent %" PRIu64 " bytes\n", run.samples,
                run.advice.sent_bytes);
@@ -195,5 +222,5 @@ int main(int argc, char **argv) {
     }
     hive_trainer_close(run.trainer);
     learner_close(&run.self);
-    return trained ? EXIT_SUCCESS : EXIT_FAILURE;
+    return learner_exit_code(trained);
 }

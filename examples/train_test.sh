@@ -52,3 +52,52 @@ for peer in resumed empty; do
 done
 check_equal_models resumed empty >/dev/null
 echo "it writes its curve, and an empty peer adopts another's checkpoint"
+
+unset HIVE_PEERS
+set -- "$fast" --text "$work/text" --hidden 8 --batch-size 16 --steps 100000000 --reports 1 \
+    --group-size 2
+
+# resumes FILE LEAST COMMAND...: alone, from that step or a later one.
+resumes() {
+    file=$1 least=$2
+    shift 2
+    unset HIVE_PEERS
+    start again "$@" --min-peers 1 --checkpoint "$file"
+    await_line again '^step'
+    crash again
+    check_resumed again "$least"
+}
+
+# The only report is that of step 0, so what the files hold was saved for another reason.
+start_first deserted "$@" --checkpoint "$work/failed" --wait 2 2>"$work/complaints"
+start stopped "$@" --shard 1 --checkpoint "$work/interrupted"
+await_line stopped '^peers: 0 -> 2'
+interrupt INT stopped
+reap deserted
+[ "$status" -eq 1 ] || fail "a peer with too little company ended with status $status"
+grep -q 'too few' "$work/complaints" || fail "$(cat "$work/complaints")"
+resumes "$work/failed" 1 "$@"
+resumes "$work/interrupted" 1 "$@"
+
+start_first waiting "$@" --checkpoint "$work/unstarted"
+interrupt TERM waiting
+[ -e "$work/unstarted" ] || fail "a peer that was waiting saved nothing"
+unset HIVE_PEERS
+
+start killed "$@" --min-peers 1 --checkpoint "$work/regular" --save-every 0.01
+await_line killed '^peers'
+rm "$work/regular"
+await_file "$work/regular" killed
+crash killed
+resumes "$work/regular" 1 "$@"
+echo "it saves regularly, on an error, and on a signal while it trains or waits"
+
+# The checkpoint is past this run's end, which the library warns of.
+"$@" --min-peers 1 --checkpoint "$work/saved" --steps 1 >/dev/null 2>"$work/complaints"
+grep -q '^train: warning: ' "$work/complaints" || fail "no warning: $(cat "$work/complaints")"
+
+start_first median "$@" --aggregator median --wait 20
+await_line median '^listening'
+! "$@" --shard 1 --wait 20 >/dev/null 2>"$work/complaints" || fail "a mean and a median met"
+grep -q aggregator "$work/complaints" || fail "$(cat "$work/complaints")"
+echo "it shows the library's warnings, and passes --aggregator on"
