@@ -1,7 +1,7 @@
 # The trainer's demos and checks, for the Makefile to include.
 
-.PHONY: demo demo-fashion bench-training check-train
-CHECKS += demo check-train
+.PHONY: demo demo-fashion bench-training check-train check-adam
+CHECKS += demo check-train check-adam
 
 demo: build/train ## Train a model of hive.h's text in four processes; kill one, and add another
 	@sh examples/demo.sh $<
@@ -13,13 +13,26 @@ demo-fashion: build/train $(FASHION_FILES) ## The same on Fashion-MNIST, to at l
 bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode on Fashion-MNIST
 	@sh examples/bench/training.sh $< build/fashion
 
-# With the one command that the guide promises.
-build/check/train-plain: TRAIN_FLAGS = -O0
-build/check/train-fast: TRAIN_FLAGS = -Ofast -march=native
-build/check/train-plain build/check/train-fast: examples/train.c $(EXAMPLE_HEADERS)
+# Two builds that round differently, of the library and of the programs alike.
+$(addprefix build/check/,hive-plain.o train-plain adam-plain): TRAIN_FLAGS = -O0
+$(addprefix build/check/,hive-fast.o train-fast adam-fast): TRAIN_FLAGS = -Ofast -march=native
+
+build/check/hive-plain.o build/check/hive-fast.o: hive.h
 	@mkdir -p $(@D)
-	$(CC) $(STRICT) $(TRAIN_FLAGS) $< -o $@ -pthread
+	$(CC) $(STRICT) $(TRAIN_FLAGS) -c -x c $(LIBRARY) -o $@
+
+build/check/train-plain build/check/train-fast: build/check/train-%: examples/train.c \
+		build/check/hive-%.o $(EXAMPLE_HEADERS)
+	$(CC) $(STRICT) $(TRAIN_FLAGS) $(WITHOUT_LIBRARY) $(filter-out %.h,$^) -o $@ -pthread
+
+build/check/adam-plain build/check/adam-fast: build/check/adam-%: .ci/adam.c \
+		build/check/hive-%.o examples/model.h
+	$(CC) $(STRICT) $(TRAIN_FLAGS) $(WITHOUT_LIBRARY) $(filter-out %.h,$^) -o $@ -pthread -lm
 
 check-train: build/check/train-plain build/check/train-fast \
 		## Peers built with -O0 and -Ofast train together; checkpoints resume; curves are written
 	sh examples/train_test.sh $^
+
+check-adam: build/check/adam-plain build/check/adam-fast \
+		## Such peers take 10,000 Adam steps, in f32 and in bf16, with no reload
+	sh .ci/adam.sh $^
