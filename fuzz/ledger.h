@@ -76,6 +76,7 @@ typedef struct {
     const ledger_version *beside;  // in the file that the save has added
     double largest;                // among the peer's weights, after a step or a load
     double displacement;           // of the fixed weight from its origin's value, likewise
+    size_t first;                  // of a wait: the first entry since a call last succeeded
     hive_status status;
     char text[256];
 } ledger_entry;

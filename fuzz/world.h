@@ -19,7 +19,7 @@ enum {
     WORLD_COMMON_MARK = WORLD_MAX_MEMBERS + 1, // those before it belong to one peer each
     WORLD_FIXED_COUNT = 8,
     WORLD_SMALL_BULK = 24,
-    WORLD_LARGE_BULK = 16384,
+    WORLD_LARGE_BULK = 40960, // over the 128 KiB that a call sends unasked
     WORLD_TENSORS = 3
 };
 
@@ -80,6 +80,7 @@ typedef struct {
     int64_t opened_at;
     int64_t due_at;
     int64_t waits_since;
+    size_t answered;      // the ledger's length when a call last succeeded
     world_path save_path; // where it saves once it is between steps
     float scale;          // of its updates
     bool refused;         // it has been told that the guard left its update out
@@ -446,7 +447,7 @@ static void world_enter(world_peer *peer, world_state state, int64_t duration) {
     int64_t now = world_now(peer->world);
     if (peer->state == WORLD_WAITING && !peer->paused &&
         now - peer->waits_since > WORLD_LONG_WAIT) {
-        ledger_add(&peer->world->ledger, LEDGER_WAIT, &peer->life);
+        ledger_add(&peer->world->ledger, LEDGER_WAIT, &peer->life)->first = peer->answered;
     }
     peer->state = state;
     peer->waits_since = now;
@@ -460,6 +461,7 @@ static void world_compute(world_peer *peer, double batches) {
     int64_t duration = (int64_t)(batches * (double)peer->batch_time);
     world_enter(peer, WORLD_COMPUTING,
                 world_between(peer->world, duration - duration / 10, duration + duration / 10));
+    peer->answered = peer->world->ledger.count;
 }
 
 typedef enum {
@@ -538,7 +540,7 @@ static void world_open_run(world_peer *peer) {
     peer->opened_at = world_now(world);
     peer->life.held = world_first_version(peer, from_file);
     ledger_add(&world->ledger, LEDGER_OPEN, &peer->life)->to = peer->life.held;
-    world_enter(peer, WORLD_COMPUTING, 0);
+    world_compute(peer, 0);
 }
 
 // False if nothing was due.
@@ -702,7 +704,7 @@ static void world_draw_settings(test_world *world) {
     static const int64_t timeouts[] = {3, 3, 4, 4, 6, 13};
     size_t least = world->kind->least_members;
     world->members = world_one_in(world, 12) ? 5 : least + world_below(world, 5 - least);
-    world->features = world_one_in(world, 30) ? WORLD_LARGE : 0;
+    world->features = world_one_in(world, 100) ? WORLD_LARGE : 0;
     world->bulk = world->features ? WORLD_LARGE_BULK : WORLD_SMALL_BULK;
     world->features |= world->members > 2 ? WORLD_CROWD : 0;
     world->timeout = timeouts[world_below(world, HIVEI_COUNT(timeouts))] * HIVEI_SECOND;
@@ -743,7 +745,8 @@ static test_world *world_open(const world_kind *kind, unsigned features) {
         world_draw_settings(world);
     } while (features & ~world->features);
     int64_t usual_delay = delays[world_below(world, HIVEI_COUNT(delays))] * HIVEI_MILLISECOND;
-    int64_t usual_batch = (world_one_in(world, 3) ? 100 : 300) * HIVEI_MILLISECOND;
+    bool quick = !(world->features & WORLD_LARGE) && world_one_in(world, 3);
+    int64_t usual_batch = (quick ? 100 : 300) * HIVEI_MILLISECOND;
     bool identity_files = world_one_in(world, 3);
     for (size_t i = 0; i <= world->members; i++) {
         world_peer *peer = &world->peers[i];

@@ -506,7 +506,7 @@ static void fault_absurd_update(test_world *world) {
     fault_dismiss(peer, ORACLE_NOT_HALTED);
 }
 
-// The older twin counts as a bad peer too, though it must not be put out.
+// Nodes can tell which is the older only if it is so by some seconds.
 static void fault_twin(test_world *world) {
     world_peer *older = fault_last_member(world);
     world_peer *younger = &world->peers[world->members];
@@ -514,6 +514,7 @@ static void fault_twin(test_world *world) {
         older->has_identity_file = true;
         fault_dismiss(older, ORACLE_NO_RESET);
     }
+    world_run(world, HIVEI_MAX(older->opened_at + 4 * HIVEI_SECOND - world_now(world), 0));
     world_launch launch = world_launch_of(older);
     launch.faulty = true;
     world_launch_peer(younger, launch);

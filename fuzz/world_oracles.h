@@ -196,12 +196,11 @@ static void oracle_save_loses_nothing(const test_world *world, const ledger_entr
                        entry, "did not warn that both are kept at");
 }
 
-// Once said, it need not be said again until the peer's model has changed.
+// Once said, it need not be said again until a call has succeeded.
 static void oracle_wait_is_explained(const test_world *world, const ledger_entry *entry) {
     const test_ledger *ledger = &world->ledger;
     bool explained = false;
-    for (const ledger_entry *line = &ledger->entries[ledger_last_change(ledger, entry)];
-         line < entry; line++) {
+    for (const ledger_entry *line = &ledger->entries[entry->first]; line < entry; line++) {
         explained |= line->life.number == entry->life.number &&
                      (line->event == LEDGER_INFO || line->event == LEDGER_WARNING) &&
                      strncmp(line->text, "waiting for", strlen("waiting for")) == 0;
