@@ -11,7 +11,7 @@ from hive import _c
 from support import ROOT
 
 HEADER = re.sub(r"//.*", "", (ROOT / "hive.h").read_text())
-C_PREFIXES = {"Codec": "CODEC_", "Type": "TYPE_", "Role": "ROLE_", "Mode": "MODE_"}
+C_PREFIXES = {"Codec": "CODEC_", "Type": "TYPE_", "Role": "ROLE_", "Mode": "MODE_", "Rule": "RULE_"}
 
 
 def subclasses(base):

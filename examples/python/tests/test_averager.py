@@ -26,6 +26,16 @@ class AveragerTest(Case):
             other = result.members[1 - result.own_index]
             self.assertEqual((other.weight, other.gather), (3, {"a": 1}))
 
+    def test_an_aggregator_takes_the_median(self):
+        options = {"group_size": 3, "aggregator": hive.Aggregator(hive.Rule.MEDIAN)}
+        averagers = [hive.Averager(node, "test", **options) for node in self.swarm(3)]
+        arrays = [np.full(2, value) for value in (1.0, 2.0, 900.0)]
+        for op in [each.start(array) for each, array in zip(averagers, arrays, strict=True)]:
+            op.wait()
+        self.assertEqual(arrays[2].tolist(), [2, 2])
+        with self.assertRaisesRegex(TypeError, "hive.Aggregator"):
+            hive.Averager(*self.swarm(1), "test", aggregator=hive.Rule.MEDIAN)
+
     def test_dicts_match_in_any_order_and_keep_their_integers(self):
         first, second = self.averagers(2)
         mine = {"w": np.zeros(2), "count": np.array(1), "b": np.ones(1)}

@@ -160,6 +160,39 @@ class OptimizerTest(Case):
             assert_close(models[0].state_dict(), expected)
             assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
 
+    def step_beside_a_huge_gradient(self, **options):
+        """One SGD step of three peers. Returns whether each was refused, and the first's state."""
+        models = [make_model(1) for _ in range(3)]
+
+        def peer(node, model, factor):
+            inner = torch.optim.SGD(model.parameters(), 0.1)
+            with hive.torch.Optimizer(
+                node, "test", model, inner, steps=1, min_peers=3, **options
+            ) as optimizer:
+                refused = False
+                while not optimizer.done:
+                    backward(model, 0)
+                    for parameter in model.parameters():
+                        parameter.grad *= factor
+                    refused |= optimizer.step(8).refused
+                return refused
+
+        peers = zip(self.swarm(3), models, (1, 1, 1000), strict=True)
+        return together(*[partial(peer, *each) for each in peers]), models[0].state_dict()
+
+    def test_a_huge_gradient_is_refused_with_a_warning_or_outvoted(self):
+        model = make_model(1)
+        expected = train_alone(model, torch.optim.SGD(model.parameters(), 0.1), 1)
+        with self.assertLogs("hive", "WARNING") as logs:
+            refused, state = self.step_beside_a_huge_gradient()
+        self.assertIn("times too large", "".join(logs.output))
+        self.assertEqual(refused, [False, False, True])
+        assert_close(state, expected)
+        median = hive.Aggregator(hive.Rule.MEDIAN)
+        refused, state = self.step_beside_a_huge_gradient(guard_ratio=-1, aggregator=median)
+        self.assertEqual(refused, [False, False, False])
+        assert_close(state, expected)
+
     def test_a_bad_batch_is_skipped_and_a_moved_model_refused(self):
         model = make_model(1)
         before = copy.deepcopy(model.state_dict())

@@ -4,7 +4,7 @@ Options have the names, units and defaults of the fields in hive.h, which docume
 """
 
 from ._averager import Averager, AveragerOptions, Member, Round
-from ._c import Action, Codec, Error, Mode, Role, Status
+from ._c import Action, Aggregator, Codec, Error, Mode, Role, Rule, Status
 from ._node import Node, NodeOptions, Op, Record
 from ._trainer import Advice, Trainer, TrainerOptions
 from ._values import Ext
@@ -12,6 +12,7 @@ from ._values import Ext
 __all__ = [
     "Action",
     "Advice",
+    "Aggregator",
     "Averager",
     "AveragerOptions",
     "Codec",
@@ -25,6 +26,7 @@ __all__ = [
     "Record",
     "Role",
     "Round",
+    "Rule",
     "Status",
     "Trainer",
     "TrainerOptions",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 from . import _c, _values
-from ._c import Codec, Role, lib
+from ._c import Aggregator, Codec, Role, lib
 from ._node import Handle, Node, Op
 from ._tensors import Borrowed, Tensors, for_averaging
 
@@ -50,6 +50,7 @@ class AveragerOptions(TypedDict, total=False):
     bandwidth_mbps: float
     group_bits: str
     error_feedback: bool
+    aggregator: Aggregator
 
 
 class Averager(Handle):

@@ -19,9 +19,9 @@ from ctypes import (
     c_void_p,
 )
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 MAX_DEPTH = 128
 MAX_VALUE_BYTES = 65536
 
@@ -106,6 +106,21 @@ class Action(IntEnum):
     APPLY = 1
     LOADED = 2
     DONE = 3
+
+
+class Rule(IntEnum):
+    MEAN = 0
+    MEDIAN = 1
+    TRIMMED_MEAN = 2
+    KRUM = 3
+    TWO_STAGE = 4
+
+
+class Aggregator(NamedTuple):
+    """A hive_aggregator. Averagers and trainers take the first three rules."""
+
+    rule: Rule
+    faulty: int = 0
 
 
 class Error(Exception):
@@ -319,6 +334,8 @@ class hive_trainer_config(Structure):
         ("seed", c_uint64),
         ("checkpoint", c_char_p),
         ("nonblocking", c_bool),
+        ("aggregator", hive_aggregator),
+        ("guard_ratio", c_double),
     )
 
 
@@ -331,6 +348,7 @@ class hive_advice(Structure):
         ("peers", c_size_t),
         ("samples", c_uint64),
         ("sent_bytes", c_uint64),
+        ("refused", c_bool),
     )
 
 
@@ -439,7 +457,7 @@ def check_options(options: Any, known: Any) -> None:
 
 
 AnyStruct = TypeVar("AnyStruct", bound=Structure)
-_CHOICES: dict[str, type[IntEnum]] = {"codec": Codec, "mode": Mode, "role": Role}
+_CHOICES: dict[str, type[IntEnum]] = {"codec": Codec, "mode": Mode, "role": Role, "rule": Rule}
 
 
 def fill(struct: AnyStruct, **values: Any) -> AnyStruct:
@@ -450,6 +468,11 @@ def fill(struct: AnyStruct, **values: Any) -> AnyStruct:
             continue
         if types[name] is c_char_p:
             setattr(struct, name, c_string(name, value))
+            continue
+        if types[name] is hive_aggregator:
+            if not isinstance(value, Aggregator):
+                raise TypeError(f"{name} is such as hive.Aggregator(hive.Rule.MEDIAN)")
+            fill(getattr(struct, name), **value._asdict())
             continue
         if name in _CHOICES and not isinstance(value, int):
             choices = (f"hive.{type(each).__name__}.{each.name}" for each in _CHOICES[name])

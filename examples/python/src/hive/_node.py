@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
-from . import _c, _values
+from . import _c, _log, _values
 from ._c import Error, Status, lib
 from ._launch import launch_options
 
@@ -58,10 +58,13 @@ class Handle:
         """Keeps other threads from freeing the pointer meanwhile."""
         if os.getpid() != self._process:
             raise Error(Status.CLOSED, "a node doesn't survive fork: open one in this process")
-        with self._lock:
-            if not self._finalizer.alive:
-                raise Error(Status.CLOSED, f"the {type(self).__name__.lower()} was closed")
-            yield self._pointer
+        try:
+            with self._lock:
+                if not self._finalizer.alive:
+                    raise Error(Status.CLOSED, f"the {type(self).__name__.lower()} was closed")
+                yield self._pointer
+        finally:
+            _log.flush()
 
 
 def _free(
@@ -71,6 +74,7 @@ def _free(
     if os.getpid() == process:
         with lock:
             free(pointer)
+        _log.flush()
 
 
 class Op(Handle, Generic[Result]):
@@ -158,13 +162,15 @@ class Node(Handle):
     def __init__(self, **options: Unpack[NodeOptions]) -> None:
         _c.check_options(options, NodeOptions)
         error = _c.hive_error()
-        node = lib.hive_open(_c.fill(_c.hive_config(), background=True, **options), error)
+        config = _c.fill(_c.hive_config(), background=True, **_log.config_fields(), **options)
+        node = lib.hive_open(config, error)
         if not node:
             raise _c.failure(error)
         super().__init__(threading.RLock(), node, lib.hive_close)
         self.address = lib.hive_address(node).decode()
         self.id = bytes(lib.hive_info(node).id)
         self._descriptor = lib.hive_fd(node)
+        _log.flush()
 
     @classmethod
     def from_environment(cls, **options: Unpack[NodeOptions]) -> Self:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
 from . import _c
-from ._c import Action, Codec, Mode, Status, lib
+from ._c import Action, Aggregator, Codec, Mode, Status, lib
 from ._node import Handle, Node
 from ._tensors import Borrowed, Tensors
 
@@ -21,6 +21,7 @@ class Advice:
     peers: int
     samples: int
     sent_bytes: int
+    refused: bool
 
 
 class TrainerOptions(TypedDict, total=False):
@@ -42,6 +43,8 @@ class TrainerOptions(TypedDict, total=False):
     stall_timeout_ms: int
     seed: int
     checkpoint: str | os.PathLike[str] | None
+    aggregator: Aggregator
+    guard_ratio: float
 
 
 class Trainer(Handle):
@@ -97,6 +100,7 @@ class Trainer(Handle):
             found.peers,
             found.samples,
             found.sent_bytes,
+            found.refused,
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -200,10 +200,12 @@ class Optimizer:
     def _advance(self, samples: int) -> None:
         advice = self._ask(samples)
         skipped = advice.skipped
+        refused = advice.refused
         while advice.action == Action.APPLY:
             self._apply(advice.step)
             advice = self._ask(0)
-        self.advice = replace(advice, skipped=skipped)
+            refused = refused or advice.refused
+        self.advice = replace(advice, skipped=skipped, refused=refused)
 
     def _apply(self, step: int) -> None:
         if self._schedule:
