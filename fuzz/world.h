@@ -747,6 +747,8 @@ static test_world *world_open(const world_kind *kind, unsigned features) {
     int64_t usual_delay = delays[world_below(world, HIVEI_COUNT(delays))] * HIVEI_MILLISECOND;
     bool quick = !(world->features & WORLD_LARGE) && world_one_in(world, 3);
     int64_t usual_batch = (quick ? 100 : 300) * HIVEI_MILLISECOND;
+    // A node that is polled once a batch needs some twenty of them to dial a peer and load from it.
+    usual_batch = world->threaded ? usual_batch : HIVEI_MIN(usual_batch, world->timeout / 30);
     bool identity_files = world_one_in(world, 3);
     for (size_t i = 0; i <= world->members; i++) {
         world_peer *peer = &world->peers[i];

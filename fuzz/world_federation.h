@@ -71,10 +71,13 @@ static void world_federation_record_round(world_peer *peer, const hive_federatio
     if (given && given != held && (given->root != held->root || !counts_on)) {
         world_hold(peer, LEDGER_LOAD, given);
     }
+    peer->missing = report->missing + report->refused;
+    if (peer->life.held != held && report->round == given->step) {
+        return; // its giver had only just joined
+    }
     world_draw_marks(&peer->model, &world->random);
     world_take_step(peer, world_add_step(peer, report->round, world_marks(&peer->model),
                                          report->received + 1, world->members));
-    peer->missing = report->missing + report->refused;
 }
 
 static void world_federation_take_answer(world_peer *peer) {

@@ -98,11 +98,14 @@ static void world_split_forward(world_peer *peer, const hive_split_task *task) {
     peer->result.rows = has_data && task->pass == HIVE_SPLIT_TRAINING && task->batch == 0;
     peer->result.activations = row;
     peer->result.labels = row;
+    // With `rotate` a model is both halves, and the back comes only with a report.
+    if (!peer->world->split.rotate) {
+        world_split_follow(peer, world_split_base(peer));
+    }
 }
 
 static void world_split_perform(world_peer *peer, const hive_split_task *task) {
     if (task->action == HIVE_SPLIT_FORWARD) {
-        world_split_follow(peer, world_split_base(peer));
         world_split_forward(peer, task);
     } else if (task->action == HIVE_SPLIT_BACKWARD) {
         world_draw_gradient(peer);
