@@ -715,6 +715,8 @@ static void world_draw_settings(test_world *world) {
     world->late_links = world_one_in(world, 3);
     world->kind->choose(world);
     world->has_client = world->features & WORLD_CLIENTS && world_one_in(world, 5);
+    // A client may know of no other node on its side.
+    world->features &= world->has_client ? ~(unsigned)WORLD_HALVES : ~0U;
 }
 
 // Some worlds spend most of a step on the exchange, which a peer that is alone does without.

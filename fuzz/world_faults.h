@@ -269,12 +269,13 @@ static void fault_late_return(test_world *world) {
     if (!world_one_in(world, 3)) {
         fault_run_up_to(world, 2 * world->timeout + 8 * HIVEI_SECOND);
     }
-    if (world_one_in(world, 3)) {
-        fault_save(&world->peers[0], newer);
+    world_peer *saver = world_one_in(world, 3) ? &world->peers[0] : last;
+    if (saver != last) {
+        fault_save(saver, newer);
     }
     world_start(last, newer);
     fault_settle(world, ORACLE_SIDES_MEET);
-    fault_save(last, newer);
+    fault_save(saver, newer);
 }
 
 // -- Loads that are slow or fail --
@@ -546,6 +547,7 @@ static void fault_large_min_peers(test_world *world) {
     world_peer *peer = fault_replace_last(world, (world_launch){.min_peers = 8});
     WORLD_UNTIL(world, FAULT_PATIENCE, fault_has_complained(peer));
     fault_expect_progress(world, ORACLE_NOT_HALTED, NULL);
+    WORLD_UNTIL(world, FAULT_PATIENCE, oracle_search(peer, 0, LEDGER_ERROR, "min_peers"));
     oracle_judge(world, ORACLE_BAD_PEER_TOLD,
                  oracle_search(peer, 0, LEDGER_ERROR, "min_peers") != NULL,
                  "peer %zu was not told of its min_peers", peer->index);

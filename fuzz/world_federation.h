@@ -47,10 +47,11 @@ static void world_federation_record_join(world_peer *peer) {
     const ledger_version *version = world_recognise(peer, LEDGER_ANY_STEP);
     const ledger_version *best =
         world_best_of_others(peer, world_now(world) - WORLD_FEDERATION_NOTICE);
-    // The run goes on while the model travels.
+    // The run goes on while the model travels, and a giver offers what it began its round with.
     while (best && best->made_at > peer->opened_at) {
         best = best->parent;
     }
+    best = best ? best->parent : NULL;
     ledger_entry *entry = ledger_add(&world->ledger, LEDGER_JOIN, &peer->life);
     entry->from = best;
     entry->to = version;
