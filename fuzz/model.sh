@@ -20,13 +20,16 @@ mkdir -p "$work"
 cd "$work"
 cp "$root/fuzz/round.pml" .
 
+# A short search takes less time than the compiler does.
+level=$((seconds > 120 ? 2 : 1))
+slots=$((seconds > 120 ? 26 : 22))
+
 # Every step touches shared state, so partial order reduction would save nothing. States are stored
 # exactly, with no hashing away of differences, so a search that ends is a proof.
 spin "$@" -a round.pml
-${CC:-cc} -O2 -w -DSAFETY -DNOREDUCE -DNOFAIR -DMEMLIM=6000 pan.c -o pan
+${CC:-cc} -O$level -w -DSAFETY -DNOREDUCE -DNOFAIR -DMEMLIM=6000 pan.c -o pan
 
 # pan reports how far it got only after SIGINT.
-slots=$((seconds > 120 ? 26 : 22))
 timeout --signal=INT "$seconds" ./pan -n -m1000 -w$slots >log 2>&1 || true
 states=$(awk '/states, stored/ { print $1 }' log)
 
