@@ -11,7 +11,8 @@
 
 #include <dirent.h>
 
-#define WORLD_LONG_WAIT (11 * HIVEI_SECOND) // the promised 10 s, and one for a timer's tick
+#define WORLD_LONG_WAIT (11 * HIVEI_SECOND)  // the promised 10 s, and one for a timer's tick
+#define WORLD_LATEST_LINK (2 * HIVEI_SECOND) // after its peer has started
 #define WORLD_RETRY_PAUSE (200 * HIVEI_MILLISECOND)
 
 enum {
@@ -34,6 +35,13 @@ typedef enum {
     WORLD_CLIENTS = 1 << 6,   // a peer need not be dialled
     WORLD_CROWD = 1 << 7      // there are more members than two
 } world_feature;
+
+// The faults for which a warning blames a peer.
+typedef enum {
+    WORLD_DRIFT = 1 << 0,
+    WORLD_ABSURD_UPDATE = 1 << 1,
+    WORLD_TWIN = 1 << 2
+} world_blame;
 
 typedef struct {
     float marks[LEDGER_MARKS];
@@ -123,8 +131,8 @@ struct test_world {
     uint64_t random;
     char folder[40];
 
-    const char *fault; // the one under way
-    bool has_drifted;
+    const char *fault;  // the one under way
+    unsigned inflicted; // the faults of world_blame that it has had so far
     size_t renamings;
 
     const char *name;
@@ -670,7 +678,7 @@ static void world_launch_peer(world_peer *peer, world_launch launch) {
     world_enter(peer, WORLD_STARTING, launch.delay);
     if (world->late_links && peer->index > 1) {
         world_cut(peer, peer - 1, true);
-        sim_after(world->swarm->world, world_between(world, 0, 2 * HIVEI_SECOND),
+        sim_after(world->swarm->world, world_between(world, 0, WORLD_LATEST_LINK),
                   world_mend_late_link, peer);
     }
 }
@@ -711,7 +719,8 @@ static void world_draw_settings(test_world *world) {
     world->stall_timeout = world->timeout / 2;
     world->start_seed = world_one_in(world, 2) ? random_next(&world->random) : 0;
     world->threaded = !world_one_in(world, 3);
-    world->all_are_seeds = world_one_in(world, 3);
+    // A pair that lists only each other can't start alone.
+    world->all_are_seeds = world_one_in(world, 3) && world->members > 2;
     world->late_links = world_one_in(world, 3);
     world->kind->choose(world);
     world->has_client = world->features & WORLD_CLIENTS && world_one_in(world, 5);

@@ -9,7 +9,9 @@
 // Nothing promises how soon peers find each other again, so this only has to end a world that
 // hangs.
 #define FAULT_PATIENCE (180 * HIVEI_SECOND)
-#define FAULT_FIRST_MINUTE (60 * HIVEI_SECOND)
+// A run that is younger is surely in its first minute, and one that is older surely isn't.
+#define FAULT_YOUNG (50 * HIVEI_SECOND)
+#define FAULT_OLD (65 * HIVEI_SECOND)
 
 enum {
     FAULT_SETTLING_STEPS = 3,
@@ -112,6 +114,13 @@ static world_ending fault_any_ending(test_world *world) {
 
 static void fault_run_up_to(test_world *world, int64_t most) {
     world_run(world, world_between(world, 0, most));
+}
+
+// Runs until every member has been there for that long.
+static void fault_let_age(test_world *world, int64_t age) {
+    for (size_t i = 0; i < world->members; i++) {
+        world_run(world, HIVEI_MAX(world->peers[i].opened_at + age - world_now(world), 0));
+    }
 }
 
 static world_path fault_new_file(test_world *world) {
@@ -219,6 +228,7 @@ static void fault_straggler(test_world *world) {
 // All but one die or leave, in a way that it can see. They come back with nothing.
 static void fault_desertion(test_world *world) {
     world_peer *survivor = fault_any_member(world);
+    fault_let_age(world, WORLD_LATEST_LINK);
     for (size_t i = 0; i < world->members; i++) {
         if (i != survivor->index) {
             world_stop(&world->peers[i], world_one_in(world, 2) ? WORLD_CRASH : WORLD_CLOSE);
@@ -382,16 +392,13 @@ static const ledger_version *fault_rightful_origin(const world_peer *newcomer, b
                                                    int64_t least_age, int64_t most_age) {
     const ledger_version *run = newcomer->world->peers[0].life.held;
     const ledger_version *file = newcomer->life.held;
-    if (run_had_file || ledger_outweighs(run, file)) {
-        bool young = !run_had_file && !file->parent && least_age < FAULT_FIRST_MINUTE;
-        if (!young) {
-            return run->root;
-        }
+    if (run_had_file || (file->parent ? ledger_outweighs(run, file) : least_age >= FAULT_OLD)) {
+        return run->root;
     }
-    if (file->parent) {
-        return ledger_outweighs(file, run) ? file->root : NULL;
+    if (file->parent ? ledger_outweighs(file, run) : most_age < FAULT_YOUNG) {
+        return file->root;
     }
-    return most_age < FAULT_FIRST_MINUTE - 10 * HIVEI_SECOND ? file->root : NULL;
+    return NULL;
 }
 
 static void fault_judge_newcomer(world_peer *newcomer, bool run_had_file, int64_t least_age,
@@ -433,7 +440,7 @@ static void fault_foreign_file(test_world *world) {
     WORLD_UNTIL(world, FAULT_PATIENCE, fault_healthy_have_stepped(world, FAULT_SETTLING_STEPS));
     int64_t stepped_at = world_now(world);
     bool grows_old = !begun.text[0] && world_one_in(world, 6);
-    world_run(world, grows_old ? FAULT_FIRST_MINUTE : world_between(world, 0, 8 * HIVEI_SECOND));
+    world_run(world, grows_old ? FAULT_OLD : world_between(world, 0, 8 * HIVEI_SECOND));
     world_peer *newcomer = fault_last_member(world);
     world_start(newcomer, brought);
     world_run(world, 1);
@@ -493,6 +500,7 @@ static void fault_absurd_update(test_world *world) {
     world_peer *peer = fault_last_member(world);
     size_t first = world->ledger.count;
     peer->life.faulty = true;
+    world->inflicted |= WORLD_ABSURD_UPDATE;
     peer->scale = world_one_in(world, 2) ? 1e6F : 1e25F;
     world_note(world, "peer %zu's updates are %g times too large", peer->index, peer->scale);
     fault_count_steps_from_here(world);
@@ -515,9 +523,10 @@ static void fault_twin(test_world *world) {
         older->has_identity_file = true;
         fault_dismiss(older, ORACLE_NO_RESET);
     }
-    world_run(world, HIVEI_MAX(older->opened_at + 4 * HIVEI_SECOND - world_now(world), 0));
+    fault_let_age(world, 2 * HIVEI_SECOND);
     world_launch launch = world_launch_of(older);
     launch.faulty = true;
+    world->inflicted |= WORLD_TWIN;
     world_launch_peer(younger, launch);
     fault_expect_progress(world, ORACLE_NOT_HALTED, NULL);
     WORLD_UNTIL(world, FAULT_PATIENCE / 3,
@@ -610,7 +619,7 @@ static void fault_drift(test_world *world) {
     size_t first = world->ledger.count;
     float size = sizes[world_below(world, HIVEI_COUNT(sizes))];
     world_note(world, "peer %zu drifts by %g", peer->index, size);
-    world->has_drifted = true;
+    world->inflicted |= WORLD_DRIFT;
     peer->life.faulty = true;
     peer->model.fixed[0] += size;
     fault_count_steps_from_here(world);

@@ -36,6 +36,7 @@ typedef enum {
     ORACLE_NOT_RUINED,
     ORACLE_NOT_HALTED,
     ORACLE_BAD_PEER_TOLD,
+    ORACLE_NO_FALSE_BLAME,
     ORACLE_WAIT_EXPLAINED,
     ORACLE_DRIFT_MENDED,
     ORACLE_COUNT
@@ -64,6 +65,7 @@ static const struct {
     [ORACLE_NOT_RUINED] = {"no healthy model is ruined", 6, WORLD_GUARD},
     [ORACLE_NOT_HALTED] = {"a bad peer halts no other", 6, 0},
     [ORACLE_BAD_PEER_TOLD] = {"a bad peer is told", 6, 0},
+    [ORACLE_NO_FALSE_BLAME] = {"no healthy peer is taken for a bad one", 6, 0},
     [ORACLE_WAIT_EXPLAINED] = {"a long wait says whom it is for", 6, 0},
     [ORACLE_DRIFT_MENDED] = {"drift is mended and never blended", 7, WORLD_COPIES}};
 
@@ -209,7 +211,15 @@ static void oracle_wait_is_explained(const test_world *world, const ledger_entry
                        "had waited for over 10 s in silence");
 }
 
-// A federation mixes what its peers hold, so a peer that a storm made begin alone is blended in.
+// Restarts under one identity, lossy codecs and uneven speeds must raise no alarm.
+static void oracle_blame_is_deserved(const test_world *world, const ledger_entry *entry) {
+    unsigned blames = (strstr(entry->text, "has drifted") ? WORLD_DRIFT : 0) |
+                      (strstr(entry->text, "times too large") ? WORLD_ABSURD_UPDATE : 0) |
+                      (strstr(entry->text, "identity_file") ? WORLD_TWIN : 0);
+    oracle_judge_entry(world, ORACLE_NO_FALSE_BLAME, !(blames & ~world->inflicted), entry,
+                       "warned without cause:");
+}
+
 static void oracle_model_is_sound(const test_world *world, const ledger_entry *entry) {
     if (entry->life.faulty) {
         return;
@@ -217,7 +227,7 @@ static void oracle_model_is_sound(const test_world *world, const ledger_entry *e
     bool blended = !(entry->displacement < ORACLE_ROUNDING);
     oracle_judge_entry(world, ORACLE_NOT_RUINED, entry->largest < ORACLE_LARGEST_WEIGHT, entry,
                        "holds absurd weights");
-    if (!world->has_drifted) {
+    if (!(world->inflicted & WORLD_DRIFT)) {
         oracle_judge_entry(world, ORACLE_ORIGINS_UNMIXED, !blended, entry,
                            "holds weights of another origin");
     } else if (blended) {
@@ -246,6 +256,8 @@ static void oracle_review_entry(const test_world *world, const ledger_entry *ent
         oracle_save_loses_nothing(world, entry);
     } else if (entry->event == LEDGER_WAIT) {
         oracle_wait_is_explained(world, entry);
+    } else if (entry->event == LEDGER_WARNING) {
+        oracle_blame_is_deserved(world, entry);
     } else if (entry->event == LEDGER_LEAVE) {
         oracle_holder_stays(world, entry);
     }
