@@ -22,7 +22,7 @@ typedef struct {
 typedef struct ledger_version {
     struct ledger_version *older; // in the list of all
     const struct ledger_version *parent;
-    const struct ledger_version *root;
+    struct ledger_version *root;
     size_t number;
     size_t depth;
     uint64_t step; // as the library numbers it
@@ -38,7 +38,8 @@ typedef struct ledger_version {
     // Only in a root.
     const char *name;
     bool from_file;
-    float fixed; // the value of a weight that no training changes
+    bool resumed; // a peer has started from one of its checkpoints
+    float fixed;  // the value of a weight that no training changes
 } ledger_version;
 
 typedef struct {
@@ -46,7 +47,8 @@ typedef struct {
     size_t peer;
     const ledger_version *held;
     size_t steps;
-    int64_t paused; // since it came to hold `held`
+    int64_t held_since;
+    int64_t paused; // since then
     bool faulty;    // a fault has made it a bad peer, to which the promises owe less
 } ledger_life;
 
@@ -76,7 +78,8 @@ typedef struct {
     const ledger_version *beside;  // in the file that the save has added
     double largest;                // among the peer's weights, after a step or a load
     double displacement;           // of the fixed weight from its origin's value, likewise
-    size_t first;                  // of a wait: the first entry since a call last succeeded
+    int64_t credit; // of a load: the work that those who hold `to` have put into their next step
+    size_t first;   // of a wait: the first entry since a call last succeeded
     hive_status status;
     char text[256];
 } ledger_entry;
@@ -197,10 +200,11 @@ static bool ledger_lacks(const test_ledger *ledger, const ledger_version *model,
 
 // Whether `left` has more work behind it beyond doubt. Peers time their steps at other moments than
 // the ledger does, and go on while they meet, so it must lead by a quarter and two seconds.
-static bool ledger_outweighs(const ledger_version *left, const ledger_version *right) {
+// `credit` is more work for `right`.
+static bool ledger_leads(const ledger_version *left, const ledger_version *right, int64_t credit) {
     const ledger_version *fork = ledger_fork(left, right);
     int64_t least = 0;
-    int64_t most = 0;
+    int64_t most = credit;
     for (; left != fork; left = left->parent) {
         least += left->least_work;
     }
@@ -208,6 +212,10 @@ static bool ledger_outweighs(const ledger_version *left, const ledger_version *r
         most += right->most_work;
     }
     return least > most + most / 4 + 2 * HIVEI_SECOND;
+}
+
+static bool ledger_outweighs(const ledger_version *left, const ledger_version *right) {
+    return ledger_leads(left, right, 0);
 }
 
 // -- Entries --

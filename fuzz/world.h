@@ -98,8 +98,8 @@ typedef struct {
     void *handle;
     hive_op *op;
     uint64_t samples; // that the next call hands in
-    bool joined;
-    uint64_t round; // that its federation last reported
+    bool joined;      // a federation, or split learning with its first task
+    uint64_t round;   // that its federation last reported
     hive_split_result result;
     world_model model;
     world_model gradients;
@@ -372,6 +372,18 @@ static const ledger_version *world_best_of_others(const world_peer *peer, int64_
     return best;
 }
 
+// The time that those who hold the version have spent on the step after it.
+static int64_t world_work_under_way(const test_world *world, const ledger_version *version) {
+    int64_t work = 0;
+    for (size_t i = 0; i <= world->members; i++) {
+        const world_peer *peer = &world->peers[i];
+        if (world_is_running(peer) && !peer->paused && peer->life.held == version) {
+            work += world_now(world) - peer->life.held_since - peer->life.paused;
+        }
+    }
+    return work;
+}
+
 // The peer's model has become `version`, through a step or a load.
 static void world_hold(world_peer *peer, ledger_event event, const ledger_version *version) {
     ledger_life *life = &peer->life;
@@ -383,7 +395,9 @@ static void world_hold(world_peer *peer, ledger_event event, const ledger_versio
         double size = distance(peer->model.bulk[i], 0);
         entry->largest = size <= entry->largest ? entry->largest : size;
     }
+    entry->credit = event == LEDGER_LOAD ? world_work_under_way(peer->world, version) : 0;
     life->held = version;
+    life->held_since = entry->at;
     life->steps += event == LEDGER_STEP;
     life->paused = 0;
 }
@@ -431,6 +445,7 @@ static const ledger_version *world_first_version(world_peer *peer, bool from_fil
                                       ? world_read_file(world, peer->launch.checkpoint.text)
                                       : ledger_find(&world->ledger, world_marks(&peer->model), 0);
     if (known && known->root->name == world->name) {
+        known->root->resumed |= from_file;
         return known;
     }
     ledger_version *root =
@@ -546,6 +561,7 @@ static void world_open_run(world_peer *peer) {
     }
     bool from_file = world_checkpoint(peer) && access(world_checkpoint(peer), F_OK) == 0;
     peer->opened_at = world_now(world);
+    peer->life.held_since = peer->opened_at;
     peer->life.held = world_first_version(peer, from_file);
     ledger_add(&world->ledger, LEDGER_OPEN, &peer->life)->to = peer->life.held;
     world_compute(peer, 0);

@@ -47,11 +47,26 @@ static bool fault_are_together(const world_peer *one, const world_peer *other) {
     return fork == one->life.held || fork == other->life.held;
 }
 
-// Starts again those that have left, as a supervisor would.
+// A storm can make a peer begin alone, save that, and resume from it. Then there are two runs.
+static bool fault_is_rightly_apart(const world_peer *peer) {
+    const world_peer *first = &peer->world->peers[0];
+    if (!peer->world->ledger.stormy || !world_is_running(peer) || !world_is_running(first)) {
+        return false;
+    }
+    const ledger_version *own = peer->life.held->root;
+    const ledger_version *other = first->life.held->root;
+    return own != other && (own->resumed || other->resumed) &&
+           oracle_search(peer, 0, LEDGER_WARNING, "go on apart");
+}
+
+// Starts again those that have left or are apart, as their user would.
 static bool fault_has_settled(test_world *world) {
     bool settled = true;
     for (size_t i = 0; i < world->members; i++) {
         world_peer *peer = &world->peers[i];
+        if (fault_is_rightly_apart(peer)) {
+            world_stop(peer, WORLD_CLOSE);
+        }
         if (peer->state == WORLD_STOPPED && world_now(world) >= peer->due_at + HIVEI_SECOND) {
             world_start(peer, world_no_file);
         }
@@ -235,7 +250,9 @@ static void fault_desertion(test_world *world) {
         }
     }
     fault_count_steps_from_here(world);
-    WORLD_UNTIL(world, ORACLE_AT_ONCE + 4 * world->usual_step, fault_has_stepped(survivor, 2));
+    // A client can't be dialled, so it shows that it is gone only by not calling.
+    int64_t limit = (1 + world->has_client) * ORACLE_AT_ONCE + 4 * world->usual_step;
+    WORLD_UNTIL(world, limit, fault_has_stepped(survivor, 2));
     oracle_review(world);
     oracle_judge(world, ORACLE_SURVIVOR_GOES_ON, fault_has_stepped(survivor, 2),
                  "peer %zu still waits at %.3f s", survivor->index,
@@ -290,6 +307,11 @@ static void fault_late_return(test_world *world) {
 
 // -- Loads that are slow or fail --
 
+// A split client that misses every deadline gets fronts, but never a round's result.
+static bool fault_has_loaded(const world_peer *peer) {
+    return peer->joined || oracle_search(peer, 0, LEDGER_LOAD, "");
+}
+
 // The download takes over 4 s, which is more than most timeouts, and keeps moving.
 static void fault_slow_joiner(test_world *world) {
     world_peer *joiner = fault_last_member(world);
@@ -311,9 +333,8 @@ static void fault_slow_joiner(test_world *world) {
                  fault_healthy_have_stepped(world, 3) || joiner->life.steps > 0,
                  "the run has stood still from %.3f s to %.3f s", ledger_seconds(began),
                  ledger_seconds(world_now(world)));
-    WORLD_UNTIL(world, FAULT_PATIENCE,
-                oracle_search(joiner, 0, LEDGER_LOAD, "") || joiner->state == WORLD_STOPPED);
-    oracle_judge(world, ORACLE_SLOW_LOAD_ENDS, oracle_search(joiner, 0, LEDGER_LOAD, "") != NULL,
+    WORLD_UNTIL(world, FAULT_PATIENCE, fault_has_loaded(joiner) || joiner->state == WORLD_STOPPED);
+    oracle_judge(world, ORACLE_SLOW_LOAD_ENDS, fault_has_loaded(joiner),
                  "peer %zu never got the model", joiner->index);
     world_host(joiner)->traits.down_bytes_per_second = 0;
     fault_dismiss(joiner, ORACLE_HOLDER_STAYS);

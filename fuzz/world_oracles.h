@@ -114,7 +114,7 @@ static bool oracle_any_warned(const test_world *world, size_t begin, size_t end,
 // -- What holds for every entry --
 
 // Promise 3 decides between origins if either began from a file. A peer that could not use the
-// run's model anyway is owed nothing.
+// run's model anyway is owed nothing. The step that a side is working on may count for it.
 static void oracle_more_work_wins(const test_world *world, const ledger_entry *entry) {
     const ledger_version *lost = entry->from;
     const ledger_version *kept = entry->to;
@@ -122,8 +122,8 @@ static void oracle_more_work_wins(const test_world *world, const ledger_entry *e
     bool is_contest = ledger_lacks(&world->ledger, kept, lost) &&
                       (ledger_outweighs(lost, kept) || ledger_outweighs(kept, lost));
     if (by_work && is_contest && !entry->life.faulty) {
-        oracle_judge_entry(world, ORACLE_MORE_WORK_WINS, !ledger_outweighs(lost, kept), entry,
-                           "gave up its model for one with less work");
+        oracle_judge_entry(world, ORACLE_MORE_WORK_WINS, !ledger_leads(lost, kept, entry->credit),
+                           entry, "gave up its model for one with less work");
     }
 }
 
@@ -138,13 +138,14 @@ static void oracle_joiner_gets_most_work(const test_world *world, const ledger_e
     }
 }
 
-// A peer that has taken no step holds nothing, and may fail to find a swarm whose seeds are down.
+// A peer that has taken no step may find no seed, or fail to catch up within these short timeouts.
 // In a storm a peer may be the one that a dead link costs, but not if it holds the most work.
 static void oracle_holder_stays(const test_world *world, const ledger_entry *entry) {
-    bool found_nobody = entry->life.steps == 0 && entry->status == HIVE_E_UNREACHABLE;
+    bool stays_out = entry->life.steps == 0 &&
+                     (entry->status == HIVE_E_UNREACHABLE || strstr(entry->text, "catch up"));
     bool holds_most =
         entry->life.steps > 0 && (!entry->to || ledger_outweighs(entry->from, entry->to));
-    bool excused = entry->life.faulty || found_nobody || (entry->stormy && !holds_most);
+    bool excused = entry->life.faulty || stays_out || (entry->stormy && !holds_most);
     oracle_judge_entry(world, ORACLE_HOLDER_STAYS, excused, entry, "was put out:");
 }
 
@@ -235,11 +236,12 @@ static void oracle_model_is_sound(const test_world *world, const ledger_entry *e
     }
 }
 
+// A round whose end only a lost server saw may be run again.
 static void oracle_rounds_go_on(const test_world *world, const ledger_entry *entry) {
     const ledger_version *version = entry->to;
     oracle_judge_entry(world, ORACLE_ROUNDS_GO_ON,
-                       !version->parent || version->step > version->parent->step, entry,
-                       "numbered a step no higher than the one before");
+                       !version->parent || version->step >= version->parent->step, entry,
+                       "numbered a step lower than the one before");
 }
 
 static void oracle_review_entry(const test_world *world, const ledger_entry *entry) {

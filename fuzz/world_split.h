@@ -128,6 +128,7 @@ static void world_split_take_answer(world_peer *peer) {
     const hive_split_task *result = hive_op_split_task(peer->op);
     hive_split_task task = result ? *result : (hive_split_task){0};
     if (world_end_op(peer)) {
+        peer->joined = true;
         world_split_perform(peer, &task);
         world_compute(peer, WORLD_SPLIT_TASK);
     }
