@@ -11512,6 +11512,8 @@ struct hive_node {
 
     hive_identity identity;
     hivei_instance instance;
+    uint64_t filed_hashes[8]; // of the histories of its last saves and loads
+    size_t filed_count;
     hive_error dismissal;  // why it has stopped talking to the swarm, though it is open
     hivei_task dismiss;    // fails the user's ops with that
     uint8_t swarm_key[32]; // a hash of the secret, from which each protocol derives its own key
@@ -15126,6 +15128,18 @@ static hivei_channel *hivei_channel_open(hive_node *node, const hivei_contact *p
 static int64_t hivei_channel_heard_at(const hivei_channel *channel) {
     const hivei_link *link = channel->in ? channel->in : channel->out;
     return link ? link->heard_at : 0;
+}
+
+// Whether the peer's chunks were coming within that time. On a slow link they hold up its messages.
+static bool hivei_channel_is_congested(const hivei_channel *channel, int64_t time) {
+    return channel->in && channel->in->chunk_heard_at > channel->node->patience.now - time;
+}
+
+// Of a message or a chunk that is not yet whole. On a slow link that may take long.
+static size_t hivei_channel_arriving_bytes(const hivei_channel *channel) {
+    const hivei_link *link = channel->in;
+    bool arrives = link && link->in_frame && link->frame.channel == channel->name.id;
+    return channel->parts.size + (arrives ? link->placed + link->inbox_end - link->inbox_start : 0);
 }
 
 // After a silence: the link may lead nowhere, so the next channel dials afresh.
@@ -20061,6 +20075,25 @@ const hive_announcement *hive_announcements(const hive_op *op, size_t *count) {
     return known ? listing->shown : NULL;
 }
 
+// Of a listing's announcers but `unwanted`: one at random, or the freshest, since a dead peer's
+// announcement lingers. NULL if there is none.
+static const hivei_contact *hivei_presence_pick(const hive_op *listing, const hive_id *unwanted,
+                                                bool at_random) {
+    size_t count = 0;
+    const hivei_announcement *found = hivei_presence_results(listing, &count);
+    const hivei_contact *picked = NULL;
+    uint64_t best = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t rank =
+            1 + (at_random ? hivei_random64(listing->node) / 2 : (uint64_t)found[i].time_left);
+        if (rank > best && !hivei_id_equal(&found[i].contact.id, unwanted)) {
+            best = rank;
+            picked = &found[i].contact;
+        }
+    }
+    return picked;
+}
+
 // >>reach: finds out whether others can dial this node, and makes it a client if they can't
 //
 //   request  [the port that the asker announces]
@@ -22746,6 +22779,7 @@ typedef struct {
     int64_t patience;
     hivei_timer deadline;
     hivei_timer patience_timer;
+    uint64_t received_bytes; // when that timer last ran out
     hive_op *listing;
     hivei_contact servers[HIVEI_MAX_ANNOUNCERS_TRIED];
     size_t server_count;
@@ -22793,8 +22827,30 @@ static void hivei_request_moved(hivei_conduit *conduit) {
     progress->total_bytes = conduit->outgoing.wire_size + conduit->incoming.wire_size;
 }
 
+// Of the reply, to the byte, while the op is pending. Its progress counts whole chunks.
+static uint64_t hivei_request_received_bytes(const hive_op *op) {
+    const hivei_conduit *conduit = &((const hivei_request_op *)op)->conduit;
+    return conduit->received +
+           (conduit->channel ? hivei_channel_arriving_bytes(conduit->channel) : 0);
+}
+
+// Likewise, with the bytes of a request that has left in chunks.
+static uint64_t hivei_request_moved_bytes(const hive_op *op) {
+    const hivei_request_op *request = (const hivei_request_op *)op;
+    return hivei_request_received_bytes(op) +
+           (hivei_request_is_small(request) ? 0 : request->conduit.sent);
+}
+
+// A small reply is one message, so only its bytes show that it has begun.
 static void hivei_request_lose_patience(hivei_timer *timer) {
     hivei_request_op *request = HIVEI_OWNER(timer, hivei_request_op, patience_timer);
+    uint64_t before = request->received_bytes;
+    request->received_bytes = hivei_request_received_bytes(&request->op);
+    if (request->received_bytes > before) {
+        hivei_timer_start(&request->op.node->patience, timer, request->patience,
+                          hivei_request_lose_patience);
+        return;
+    }
     hivei_op_end(&request->op, HIVE_E_TIMEOUT, "peer %s did not answer \"%s\" in %lld ms",
                  hivei_id_text(request->op.peer).text, request->method,
                  (long long)(request->patience / HIVEI_MILLISECOND));
@@ -29402,8 +29458,8 @@ static void hivei_download_review_fetches(hivei_download *download) {
         }
         if (fetch->supplier->state != HIVEI_SUPPLIER_SERVING) {
             hivei_download_unclaim(download, fetch);
-        } else if (fetch->seen_bytes != fetch->request->progress.done_bytes) {
-            fetch->seen_bytes = fetch->request->progress.done_bytes;
+        } else if (fetch->seen_bytes != hivei_request_received_bytes(fetch->request)) {
+            fetch->seen_bytes = hivei_request_received_bytes(fetch->request);
             fetch->supplier->moved_at = download->op.node->patience.now;
         }
     }
@@ -29415,7 +29471,7 @@ static uint64_t hivei_download_received_bytes(const hivei_download *download) {
     for (size_t i = 0; i < HIVEI_COUNT(download->fetches); i++) {
         const hivei_fetch *fetch = &download->fetches[i];
         if (fetch->request) {
-            bytes += fetch->request->progress.done_bytes;
+            bytes += hivei_request_received_bytes(fetch->request);
         } else if (fetch->supplier) {
             bytes += hivei_manifest_piece(&download->state, fetch->index).count;
         }
@@ -29679,14 +29735,20 @@ hive_op *hive_download(hive_node *node, const char *name, const hive_download_op
 #define HIVEI_MAX_COUNT ((uint64_t)1 << 48) // of steps, and of the samples in one
 #define HIVEI_MAX_WORK ((uint64_t)1 << 62)
 #define HIVEI_LONGEST_STEP ((int64_t)1 << 48)
-// A run that began from nothing gives way to any file for this long.
+// A run that began from nothing gives way to one that began from a file, for this long.
 #define HIVEI_YOUTH (60 * HIVEI_SECOND)
 
 enum {
-    HIVEI_BRANCHES = 16, // the newest
+    HIVEI_BRANCHES = 32, // the newest
     HIVEI_HISTORY_BYTES = 80 + 16 * HIVEI_BRANCHES,
     HIVEI_SIDE_BYTES = HIVEI_HISTORY_BYTES + 16,
     HIVEI_PAUSE_STEPS = 4 // the most that a peer's own pause counts for, in usual steps
+};
+
+// One of these is set in an origin, and the other bits are a hash.
+enum {
+    HIVEI_ORIGIN_NOTHING = 1,
+    HIVEI_ORIGIN_FILE = 2 // whose weights may hold any amount of work that is not counted
 };
 
 // Laid out as on the wire, and in files.
@@ -29762,6 +29824,10 @@ static hivei_step_time hivei_step_time_read(hive_reader *reader) {
 
 // -- Steps --
 
+static uint64_t hivei_origin_of(uint64_t hash, unsigned kind) {
+    return (hash & ~(uint64_t)(HIVEI_ORIGIN_NOTHING | HIVEI_ORIGIN_FILE)) | kind;
+}
+
 // For a step that is taken, or under way. `peers` is at most some thousands.
 static void hivei_history_add_time(hivei_history *history, size_t peers, hivei_step_time time) {
     history->work = HIVEI_MIN(history->work + peers * (uint64_t)time.worked, HIVEI_MAX_WORK);
@@ -29787,7 +29853,9 @@ static void hivei_history_take_step(hivei_history *history, uint64_t company, ui
     }
     history->step = HIVEI_MIN(history->step + 1, (uint64_t)INT64_MAX);
     history->hash = hivei_mix(hivei_mix(history->hash) ^ round_id);
-    history->origin = history->origin ? history->origin : history->hash | 1;
+    if (history->origin == 0) {
+        history->origin = hivei_origin_of(history->hash, HIVEI_ORIGIN_NOTHING);
+    }
     time.worked = HIVEI_MAX(time.worked, 1);
     hivei_history_add_time(history, peers, time);
 }
@@ -29807,8 +29875,8 @@ static uint64_t hivei_history_branch_end(const hivei_history *history, size_t in
     return index + 1 < history->branch_count ? history->branches[index + 1].start : history->step;
 }
 
-// The last step that two histories of one origin share. What came before all of the model's
-// branches is taken to be shared.
+// The last step that two histories of one origin share. A branch that the model has forgotten can't
+// be shown to be shared. A file of version 0.1 has no branches, and is taken to be.
 static uint64_t hivei_history_fork(const hivei_history *model, const hivei_history *other) {
     for (size_t own = model->branch_count; own-- > 0;) {
         for (size_t theirs = 0; theirs < other->branch_count; theirs++) {
@@ -29818,7 +29886,9 @@ static uint64_t hivei_history_fork(const hivei_history *model, const hivei_histo
             }
         }
     }
-    return model->branch_count > 0 ? model->branches[0].start : model->step;
+    uint64_t fork = model->branch_count > 0 ? model->branches[0].start : model->step;
+    size_t unshared = model->branch_count == HIVEI_BRANCHES ? other->branch_count - 1 : 0;
+    return other->branch_count > 0 ? HIVEI_MIN(fork, other->branches[unshared].start) : fork;
 }
 
 // How many of the other's steps the model lacks.
@@ -29838,10 +29908,11 @@ static hivei_text hivei_history_text(const hivei_history *history) {
 }
 
 // Every model that takes another's place comes through here, so that no step is dropped in silence.
-static void hivei_history_replace(const hive_node *node, hivei_history *history,
+static void hivei_history_replace(hive_node *node, hivei_history *history,
                                   const hivei_history *next) {
     uint64_t discarded = hivei_history_lacks(next, history);
     if (discarded > 0) {
+        memset(node->filed_hashes, 0, sizeof node->filed_hashes);
         hivei_log(node, HIVE_LOG_WARNING,
                   "%llu of this peer's steps are discarded: it had %s, and the run has %s",
                   (unsigned long long)discarded, hivei_history_text(history).text,
@@ -29921,7 +29992,7 @@ static bool hivei_side_came_last(const hivei_side *side, const hivei_side *other
 static bool hivei_history_is_outclassed(const hivei_history *history, const hivei_history *other) {
     bool young = !history->from_file && history->age < (uint64_t)HIVEI_YOUTH;
     return history->origin != other->origin &&
-           (hivei_history_is_blank(history) || (young && other->from_file));
+           (hivei_history_is_blank(history) || (young && other->origin & HIVEI_ORIGIN_FILE));
 }
 
 static bool hivei_side_is_ahead(const hivei_side *side, const hivei_side *other) {
@@ -30046,6 +30117,64 @@ static void hivei_stopwatch_lap(hivei_stopwatch *watch, const hive_node *node) {
 static void hivei_stopwatch_put_back(hivei_stopwatch *watch, hivei_step_time time) {
     watch->began_at -= time.elapsed;
     watch->waited += time.worked;
+}
+
+// For a step whose time is the least of several peers'. That leaves out the messages' way between
+// them, so what this peer has timed beyond it goes to the next step.
+static void hivei_stopwatch_lap_by(hivei_stopwatch *watch, const hive_node *node,
+                                   hivei_step_time counted) {
+    int64_t uncounted = hivei_stopwatch_read(watch, false).worked - counted.worked;
+    bool had_stepped = watch->node && watch->step_count > 0;
+    hivei_stopwatch_lap(watch, node);
+    if (had_stepped && uncounted > 0) {
+        uncounted = HIVEI_MIN(uncounted, hivei_stopwatch_usual(watch));
+        hivei_step_time rest = {uncounted, uncounted};
+        hivei_stopwatch_put_back(watch, rest);
+    }
+}
+
+// >>backoff: keeps a peer that is lost again and again from holding up a run
+//
+// A peer that makes the others wait and then is lost, as in a crash loop or behind a dead link, is
+// let in again at once the first time. After that the run first steps for several times as long.
+// Times are on the patient clock.
+
+enum {
+    HIVEI_REPAID_AFTER = 10,    // times a loss's cost, in which there is no other
+    HIVEI_BACKOFF_DEADLINES = 4 // a server's longest pause, since each loss may cost it one
+};
+
+typedef struct {
+    int64_t longest; // pause; set by the owner
+    unsigned losses; // in a row
+    int64_t since;   // the peer that was last lost had come
+    int64_t lost_at;
+    int64_t until;
+} hivei_backoff;
+
+// `cost` is how long the run has waited in vain.
+static void hivei_backoff_note(hivei_backoff *backoff, int64_t now, int64_t cost) {
+    static const int64_t pauses[] = {0, 4, 16};
+    if (now > backoff->until + HIVEI_REPAID_AFTER * cost) {
+        backoff->losses = 0;
+    }
+    backoff->lost_at = now;
+    backoff->until = now + HIVEI_MIN(pauses[backoff->losses] * cost, backoff->longest);
+    backoff->losses += backoff->losses + 1 < HIVEI_COUNT(pauses);
+}
+
+// One that has crashed comes back under any id, so this pause is for all who come next. A peer that
+// has stayed for long is no newcomer, and several that are lost together are no loop.
+static void hivei_backoff_note_newcomer(hivei_backoff *backoff, int64_t now, int64_t came_at,
+                                        int64_t cost) {
+    if (now - came_at < HIVEI_REPAID_AFTER * cost && came_at >= backoff->lost_at) {
+        hivei_backoff_note(backoff, now, cost);
+        backoff->since = came_at;
+    }
+}
+
+static bool hivei_backoff_holds_back(const hivei_backoff *backoff, int64_t now, int64_t came_at) {
+    return now < backoff->until && came_at >= backoff->since;
 }
 
 // >>label: what a run's checkpoint says of its model, and saves that lose no work
@@ -30178,8 +30307,10 @@ static void hivei_label_read_first_version(hive_reader *reader, hivei_label *lab
     double work = hivei_root(effort * (double)HIVEI_MAX(age_ms, history->step)) * HIVEI_MILLISECOND;
     history->work = (uint64_t)HIVEI_MIN(work + 0.5, (double)HIVEI_MAX_WORK);
     history->age = age_ms * HIVEI_MILLISECOND;
-    if (history->from_file && history->origin == 0) {
-        history->origin = history->hash | 1;
+    // Its effort left out the exchanges, so its work is not all counted either.
+    if (history->from_file || history->origin != 0) {
+        history->origin =
+            hivei_origin_of(history->origin ? history->origin : history->hash, HIVEI_ORIGIN_FILE);
     }
 }
 
@@ -30218,6 +30349,25 @@ static bool hivei_label_read(hive_bytes metadata, hivei_label *label) {
            (label->kind == HIVEI_LABEL_FIRST_VERSION || hivei_label_read_run(label));
 }
 
+// -- This node's own files --
+
+// However often the company has changed since, the model holds their work until it discards steps.
+static void hivei_label_note_filed(hive_node *node, const hivei_history *history) {
+    hivei_lock(node);
+    node->filed_hashes[node->filed_count++ % HIVEI_COUNT(node->filed_hashes)] = history->hash;
+    hivei_unlock(node);
+}
+
+static bool hivei_label_was_filed(const hive_node *node, const hivei_history *history) {
+    bool filed = false;
+    hivei_lock(node);
+    for (size_t i = 0; i < HIVEI_COUNT(node->filed_hashes); i++) {
+        filed |= node->filed_hashes[i] == history->hash;
+    }
+    hivei_unlock(node);
+    return filed;
+}
+
 // -- Loading --
 
 static bool hivei_label_matches(const hivei_label *label, hive_tensors list) {
@@ -30235,13 +30385,13 @@ static void hivei_label_begin_origin(hivei_label *label, hive_bytes name, hive_t
     memset(history, 0, sizeof *history);
     history->step = step;
     history->first_step = step;
-    history->origin = hivei_load64(digest.bytes) | 1;
+    history->origin = hivei_origin_of(hivei_load64(digest.bytes), HIVEI_ORIGIN_FILE);
     history->hash = history->origin;
 }
 
 // Loads a file for the run `name`, and says what history its model has there. HIVE_E_NOT_FOUND if
 // there is no path or no file. `file` is zeroed, and must be freed whatever the outcome.
-static hive_status hivei_label_load(const hive_node *node, const char *path, hive_bytes name,
+static hive_status hivei_label_load(hive_node *node, const char *path, hive_bytes name,
                                     hivei_parcel *file, hivei_label *label, hive_error *error) {
     hive_status status = path && *path ? hivei_checkpoint_load(&node->allocator, file, path, error)
                                        : HIVE_E_NOT_FOUND;
@@ -30266,6 +30416,7 @@ static hive_status hivei_label_load(const hive_node *node, const char *path, hiv
     if (label->history.from_file && label->guard.reference.norm == 0) {
         label->guard = hivei_guard_for_trained_model();
     }
+    hivei_label_note_filed(node, &label->history);
     return HIVE_OK;
 }
 
@@ -30340,19 +30491,21 @@ static int hivei_saving_place(hivei_draft *draft, hive_bytes head, const hive_bu
         return failure ? failure : ENOMEM;
     }
     bool is_same_run = file->origin == model->origin && file->work > 0;
+    bool is_own_past = is_same_run && model->branch_count == HIVEI_BRANCHES &&
+                       file->step <= model->branches[0].start &&
+                       hivei_label_was_filed(saving->node, file);
     bool has_more_tensors = saving->label->is_part && saving->tensor_count > state->tensor_count;
     if (is_same_run && has_more_tensors) {
         failure = hivei_saving_keep_both(saving, draft, true);
-    } else if (hivei_history_lacks(model, file) > 0) {
+    } else if (hivei_history_lacks(model, file) > 0 && !is_own_past) {
         failure = hivei_saving_keep_both(saving, draft, is_same_run && file->work > model->work);
     }
     return failure ? failure : hivei_draft_replace(draft);
 }
 
 // Without the lock.
-static hive_status hivei_label_save(const hive_node *node, const char *path,
-                                    const hivei_label *label, hive_tensors list,
-                                    hive_error *error) {
+static hive_status hivei_label_save(hive_node *node, const char *path, const hivei_label *label,
+                                    hive_tensors list, hive_error *error) {
     hivei_saving saving = HIVEI_ZERO;
     saving.node = node;
     saving.label = label;
@@ -30362,6 +30515,9 @@ static hive_status hivei_label_save(const hive_node *node, const char *path,
     if (status == HIVE_OK) {
         status = hivei_checkpoint_draft(&node->allocator, path, &state, hivei_saving_place, &saving,
                                         error);
+    }
+    if (status == HIVE_OK) {
+        hivei_label_note_filed(node, &label->history);
     }
     hivei_buffer_free(&node->allocator, &head);
     return status;
@@ -31060,16 +31216,12 @@ static hivei_order hivei_order_of(hivei_order_kind kind) {
 }
 
 // >>mates: the peers that follow a captain, their reports, and what each has cost the run
-//
-// A peer that makes the others wait and then is lost, as in a crash loop or behind a dead link, is
-// let in again at once the first time. After that the run first steps for several times as long.
-// One that has crashed comes back under any id, so that pause is for all who come next.
 
 #define HIVEI_MERGE_PATIENCE (2 * HIVEI_SECOND)
 
 enum {
     HIVEI_MAX_MATES = HIVEI_MAX_MEMBERS - 1, // which leaves a seat for an assistant
-    HIVEI_REPAID_AFTER = 10                  // times a loss's cost, in which there is no other
+    HIVEI_LOAD_TRIES = 3                     // in a row
 };
 
 // The last words of a call to a captain are [one of these, ...].
@@ -31081,11 +31233,6 @@ typedef enum {
     HIVEI_KNOCK_FULL = 4,
     HIVEI_KNOCK_PUT_OUT = 5
 } hivei_knock_answer;
-
-typedef struct {
-    unsigned losses; // in a row
-    int64_t until;
-} hivei_backoff;
 
 typedef struct hivei_captain hivei_captain;
 
@@ -31106,6 +31253,8 @@ typedef struct {
     bool seated;    // in the last round, whose outcome has yet to be seen
 
     hivei_history sent_for; // by its last order to load
+    unsigned broken_loads;  // in a row, to it or from it, that have ended with its connection
+    size_t most_holders;    // that any such order could name
     bool has_loaded;        // or tried to, since its last round
     bool loads_aside;       // the run goes on meanwhile
     bool awaited;
@@ -31127,8 +31276,8 @@ struct hivei_captain {
     int64_t timeout;
     int64_t stall_timeout;
     void (*ordered)(hivei_captain *captain, const hivei_order *order); // for this node
-    // A mate has gone. `failure` is NULL if it has left the run.
-    void (*dropped)(hivei_captain *captain, const hive_id *id, const hive_error *failure);
+    // A mate is about to be freed. `failure` is NULL if it has left the run.
+    void (*dropped)(hivei_captain *captain, const hivei_mate *mate, const hive_error *failure);
     bool established; // no better captain is known, so it may give orders
     uint64_t group;
 
@@ -31164,17 +31313,6 @@ static void hivei_captain_wake(hivei_captain *captain) {
 
 static int64_t hivei_captain_now(const hivei_captain *captain) {
     return captain->node->patience.now;
-}
-
-static void hivei_captain_back_off(const hivei_captain *captain, hivei_backoff *backoff,
-                                   int64_t cost) {
-    static const int64_t pauses[] = {0, 4, 16};
-    int64_t now = hivei_captain_now(captain);
-    if (now > backoff->until + HIVEI_REPAID_AFTER * cost) {
-        backoff->losses = 0;
-    }
-    backoff->until = now + HIVEI_MIN(pauses[backoff->losses] * cost, captain->timeout);
-    backoff->losses += backoff->losses + 1 < HIVEI_COUNT(pauses);
 }
 
 // What the run has waited for it in vain, if it is lost now.
@@ -31238,21 +31376,30 @@ static void hivei_mate_free(hivei_mate *mate) {
 
 static void hivei_mate_lose(hivei_mate *mate) {
     hivei_captain *captain = mate->captain;
-    int64_t cost = hivei_mate_cost(mate);
-    if (hivei_captain_now(captain) - mate->joined_at < HIVEI_REPAID_AFTER * cost) {
-        hivei_captain_back_off(captain, &captain->newcomers, cost);
-    }
+    hivei_backoff_note_newcomer(&captain->newcomers, hivei_captain_now(captain), mate->joined_at,
+                                hivei_mate_cost(mate));
     hivei_mate_free(mate);
     hivei_captain_wake(captain);
 }
 
+// Whether it loads, or others load its model.
+static bool hivei_mate_is_in_load(const hivei_mate *one) {
+    HIVEI_EACH (mate, &one->captain->mates, hivei_mate, item) {
+        if (mate->report.phase == HIVEI_PHASE_LOADING &&
+            (mate == one || hivei_history_lacks(&one->report.side.history, &mate->sent_for) == 0)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void hivei_mate_drop(hivei_mate *mate, const hive_error *failure) {
     hivei_captain *captain = mate->captain;
-    hive_id id = mate->id;
-    hivei_log(captain->node, HIVE_LOG_INFO, "peer %s has left the run%s%s", hivei_id_text(&id).text,
-              failure ? ": " : "", failure ? failure->message : "");
+    hivei_log(captain->node, HIVE_LOG_INFO, "peer %s has left the run%s%s",
+              hivei_id_text(&mate->id).text, failure ? ": " : "", failure ? failure->message : "");
+    mate->broken_loads = failure ? mate->broken_loads + hivei_mate_is_in_load(mate) : 0;
+    captain->dropped(captain, mate, failure);
     hivei_mate_lose(mate);
-    captain->dropped(captain, &id, failure);
 }
 
 static void hivei_knock_reply(hivei_channel *channel, hivei_knock_answer kind) {
@@ -31262,6 +31409,12 @@ static void hivei_knock_reply(hivei_channel *channel, hivei_knock_answer kind) {
 
 static void hivei_mate_fell_silent(hivei_timer *timer) {
     hivei_mate *mate = HIVEI_OWNER(timer, hivei_mate, silence);
+    const hivei_captain *captain = mate->captain;
+    if (hivei_channel_is_congested(mate->channel, captain->stall_timeout)) {
+        hivei_timer_start(&captain->node->patience, timer, captain->stall_timeout,
+                          hivei_mate_fell_silent);
+        return;
+    }
     hive_error failure;
     hivei_fail(&failure, HIVE_E_PEER_LOST, "it fell silent");
     hivei_channel_doubt_link(mate->channel);
@@ -31324,7 +31477,8 @@ static void hivei_mate_closed(hivei_channel *channel, const hive_error *failure,
 }
 
 // Takes on the caller, which was the captain of `count` peers. False means out of memory.
-static bool hivei_captain_enrol(hivei_captain *captain, hivei_channel *channel, size_t count) {
+static bool hivei_captain_enrol(hivei_captain *captain, hivei_channel *channel, size_t count,
+                                unsigned broken_loads) {
     static const hivei_channel_handler handler = {hivei_mate_hear, hivei_mate_closed, NULL, NULL,
                                                   NULL};
     // A peer that has restarted may come again before its old call is known to be dead.
@@ -31347,6 +31501,7 @@ static bool hivei_captain_enrol(hivei_captain *captain, hivei_channel *channel, 
     mate->id = *hivei_channel_peer(channel);
     mate->joined_at = hivei_captain_now(captain);
     mate->backoff = captain->newcomers;
+    mate->broken_loads = broken_loads;
     captain->count++;
     hivei_list_append(&captain->mates, &mate->item);
     hivei_call_hold(channel, &handler, mate);
@@ -31489,6 +31644,7 @@ static void hivei_mate_send_to_load(hivei_mate *mate, hivei_order order) {
         mate->waited = 0;
     }
     mate->sent_for = captain->chosen.history;
+    mate->most_holders = HIVEI_MAX(mate->most_holders, captain->holders);
     mate->loads_aside = hivei_mate_would_load_aside(mate);
     mate->report.load.percent = 0;
     mate->report.load.time_left = 0;
@@ -31534,13 +31690,23 @@ static bool hivei_mate_strays(const hivei_mate *mate) {
            mate->report.phase != HIVEI_PHASE_DONE;
 }
 
-// One that gave up on an earlier choice has yet to try this one.
+// One that gave up on an earlier choice, or on fewer holders, has yet to try these.
 static bool hivei_mate_has_given_up(const hivei_mate *mate) {
     const hivei_history *chosen = &mate->captain->chosen.history;
     bool follows = chosen->origin == mate->sent_for.origin && !hivei_history_is_blank(chosen) &&
                    hivei_history_lacks(chosen, &mate->sent_for) == 0;
     return mate->has_loaded && mate->report.load.outcome >= HIVEI_LOAD_GIVEN_UP &&
+           mate->most_holders >= mate->captain->holders &&
            (follows || hivei_history_equal(chosen, &mate->sent_for));
+}
+
+// If each load takes a connection with it, no mate stays for long enough to give up.
+static bool hivei_mate_cannot_load(const hivei_mate *stray) {
+    bool has_source = false;
+    HIVEI_EACH (mate, &stray->captain->mates, hivei_mate, item) {
+        has_source |= hivei_mate_is_chosen(mate) && mate->broken_loads < HIVEI_LOAD_TRIES;
+    }
+    return !has_source || stray->broken_loads >= HIVEI_LOAD_TRIES || hivei_mate_has_given_up(stray);
 }
 
 // The run has gone on while it loaded, and would not wait for as long again.
@@ -31555,7 +31721,7 @@ static bool hivei_captain_awaits_loads(const hivei_captain *captain) {
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
         bool tries =
             mate->report.phase == HIVEI_PHASE_LOADING ||
-            (hivei_mate_strays(mate) && mate->has_loaded && !hivei_mate_has_given_up(mate) &&
+            (hivei_mate_strays(mate) && mate->has_loaded && !hivei_mate_cannot_load(mate) &&
              mate->report.load.outcome != HIVEI_LOAD_COMPLETED);
         if (tries && !mate->overdue && !hivei_history_is_blank(&mate->report.side.history)) {
             return true;
@@ -31578,7 +31744,7 @@ static hivei_ruling hivei_mate_judge(const hivei_mate *stray, const hivei_side *
         ruling.fate = side->stepping ? HIVEI_FATE_APART : HIVEI_FATE_LEAVES;
     } else if (ruling.fate == HIVEI_FATE_LEAVES || ruling.fate == HIVEI_FATE_APART) {
         return ruling;
-    } else if (hivei_mate_has_given_up(stray)) {
+    } else if (hivei_mate_cannot_load(stray)) {
         bool unbacked = stray->report.load.outcome == HIVEI_LOAD_UNBACKED && !chosen->stepping;
         ruling.fate = unbacked ? HIVEI_FATE_GOES_ON : hivei_side_fate_without_load(side, chosen);
         ruling.reason = HIVEI_LEAVE_CANNOT_LOAD;
@@ -31960,6 +32126,7 @@ static void hivei_mate_seat(hivei_mate *mate, hivei_order plan) {
                   HIVEI_REPAID_AFTER * mate->joining_cost;
     mate->joining_cost = mate->has_loaded ? mate->waited : repaid ? 0 : mate->joining_cost;
     mate->has_loaded = false;
+    mate->broken_loads = 0;
     mate->waited = 0;
     mate->unpaced = false;
     mate->seated = true;
@@ -32060,11 +32227,13 @@ static void hivei_captain_count_waits(hivei_captain *captain) {
     captain->counted_at = now;
 }
 
-// The last step waits for a load that the others don't, since its holders are about to go.
+// The last step waits for a load that the others don't, since its holders are about to go. So does
+// a step that would leave behind a peer whose load has become needless.
 static bool hivei_mate_holds_up(const hivei_mate *mate, bool closing) {
     hivei_phase phase = mate->report.phase;
     bool works = phase == HIVEI_PHASE_WORKING && mate->hindrance == HIVEI_HINDRANCE_NONE;
-    bool loads = phase == HIVEI_PHASE_LOADING && (closing || !mate->loads_aside);
+    bool holds = hivei_history_equal(&mate->report.side.history, &mate->captain->chosen.history);
+    bool loads = phase == HIVEI_PHASE_LOADING && (closing || holds || !mate->loads_aside);
     return (works || loads) && !mate->dismissed && !mate->overdue;
 }
 
@@ -32147,7 +32316,7 @@ static void hivei_captain_review_round(hivei_captain *captain) {
     bool stepped = !hivei_history_equal(&captain->dealt, &captain->chosen.history);
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
         if (mate->seated && stepped && hivei_mate_holds(mate, &captain->dealt)) {
-            hivei_captain_back_off(captain, &mate->backoff, hivei_mate_cost(mate));
+            hivei_backoff_note(&mate->backoff, hivei_captain_now(captain), hivei_mate_cost(mate));
         }
         mate->seated = false;
         mate->hindrance = HIVEI_HINDRANCE_NONE;
@@ -32214,6 +32383,8 @@ static void hivei_captain_decide(hivei_task *task) {
 static void hivei_captain_open(hivei_captain *captain) {
     captain->task.run = hivei_captain_decide;
     captain->company = hivei_random64(captain->node);
+    captain->newcomers.longest = captain->timeout;
+    captain->own.backoff = captain->newcomers;
     captain->own.captain = captain;
     captain->own.id = captain->node->identity.id;
     captain->count = 1;
@@ -32301,7 +32472,8 @@ typedef struct {
     hivei_contact contact;
     hivei_call call;
     int64_t retry_at;
-    unsigned failures; // in a row; a seeker waits only for those with none
+    unsigned failures;     // in a row; a seeker waits only for those with none
+    unsigned broken_loads; // as a mate
     bool is_mate;
     bool listed;
 } hivei_colleague;
@@ -32324,6 +32496,7 @@ struct hivei_team {
     hivei_table by_id;
     hivei_list colleagues;
     hivei_colleague *leader; // NULL unless it follows
+    int64_t leader_silence;  // the longest that it is allowed
     bool seasoned;   // it has been established since it last followed, though it may seek again now
     uint64_t serial; // of the last order
     int64_t group_ends_at;
@@ -32377,6 +32550,8 @@ static void hivei_team_beat(hivei_timer *timer) {
     hivei_team_report(team);
     if (!team->leader) {
         hivei_captain_beat(&team->captain);
+    } else if (hivei_channel_is_congested(team->leader->call.channel, period)) {
+        hivei_call_extend(&team->leader->call, team->leader_silence);
     }
 }
 
@@ -32439,6 +32614,7 @@ static void hivei_team_note_plan(hivei_team *team, const hivei_plan *plan) {
     if (!team->leader) {
         return;
     }
+    team->has_listed = true;
     for (size_t i = 0; i < plan->count; i++) {
         const hivei_seat *seat = &plan->seats[i];
         hivei_colleague *colleague =
@@ -32603,8 +32779,9 @@ static void hivei_colleague_noted(hivei_call *call, hive_bytes message) {
         team->serial = order.serial;
         hivei_team_report(team);
     }
-    hivei_call_extend(call,
-                      team->captain.stall_timeout + HIVEI_MIN(order.quiet, team->captain.timeout));
+    team->leader_silence =
+        team->captain.stall_timeout + HIVEI_MIN(order.quiet, team->captain.timeout);
+    hivei_call_extend(call, team->leader_silence);
     bool parts = order.kind == HIVEI_ORDER_PART && order.group != team->captain.group;
     hivei_team_enter_group(team, order.group);
     team->ordered(team, &order);
@@ -32818,7 +32995,8 @@ static void hivei_team_consider(hivei_team *team, hivei_channel *channel, const 
     } else if (team->captain.count == HIVEI_MAX_MATES && !(colleague && colleague->is_mate)) {
         hivei_knock_reply(channel, HIVEI_KNOCK_FULL);
     } else if (colleague &&
-               hivei_captain_enrol(&team->captain, channel, knock->seasoned ? knock->mates : 1)) {
+               hivei_captain_enrol(&team->captain, channel, knock->seasoned ? knock->mates : 1,
+                                   colleague->broken_loads)) {
         colleague->is_mate = true;
         hivei_call_cancel(&colleague->call);
     } else {
@@ -32848,11 +33026,12 @@ static void hivei_team_serve(hivei_method *method, hivei_channel *channel, hive_
 
 // A mate that broke off may have given up on this node and have another captain by now. So this
 // node seeks again, rather than take steps of its own, unless finding out would take a timeout.
-static void hivei_team_dropped(hivei_captain *captain, const hive_id *id,
+static void hivei_team_dropped(hivei_captain *captain, const hivei_mate *mate,
                                const hive_error *failure) {
     hivei_team *team = HIVEI_OWNER(captain, hivei_team, captain);
     hivei_colleague *colleague =
-        HIVEI_FIND(&team->by_id, hivei_id_bytes(id), hivei_colleague, entry);
+        HIVEI_FIND(&team->by_id, hivei_id_bytes(&mate->id), hivei_colleague, entry);
+    colleague->broken_loads = mate->broken_loads;
     bool asks = failure && failure->status != HIVE_E_PEER_LOST &&
                 (failure->status == HIVE_E_CANCELLED || colleague->contact.address.port != 0);
     colleague->is_mate = false;
@@ -33746,11 +33925,6 @@ static void hivei_freight_free(hivei_freight *freight) {
 #define HIVEI_LOADER_TICK (250 * HIVEI_MILLISECOND)
 #define HIVEI_LONGEST_RATE_SAMPLE (10 * HIVEI_SECOND)
 
-enum {
-    // It gives up once as many loads in a row have failed, over a stall timeout at least.
-    HIVEI_LOAD_TRIES = 3
-};
-
 typedef struct hivei_loader {
     // Set by the owner.
     hive_node *node;
@@ -33787,6 +33961,7 @@ static void hivei_loader_fail(hivei_loader *loader, const hive_error *cause) {
     if (loader->failures++ == 0) {
         loader->first_failed_at = node->patience.now;
     }
+    // Tries may fail at once, so they must also span a stall timeout.
     bool has_tried = loader->failures >= HIVEI_LOAD_TRIES &&
                      node->patience.now - loader->first_failed_at >= loader->captain->stall_timeout;
     hive_status status = loader->failure.status;
@@ -33973,6 +34148,7 @@ typedef struct {
     int64_t attended_at; // when the node was last seen to be polled
     int64_t allowed_silence;
     bool shut_out; // the others may have gone on without it, so it takes no step alone
+    int64_t shut_out_at;
 
     hivei_round round;
     hivei_pool pool;
@@ -34044,6 +34220,7 @@ static hivei_aim hivei_learner_aim(const hivei_learner *learner) {
 static void hivei_learner_shut_out(hivei_learner *learner) {
     if (learner->harvest.peers > 1 && !learner->shut_out && learner->failure.status == HIVE_OK) {
         learner->shut_out = true;
+        learner->shut_out_at = learner->node->clock.now;
         hivei_team_report(&learner->team);
     }
 }
@@ -34268,7 +34445,7 @@ static void hivei_learner_sit(hivei_learner *learner, const hivei_order *order) 
     learner->busy = 0;
     learner->plan = *order;
     learner->plan.body = hivei_bytes(NULL, 0);
-    hivei_stopwatch_lap(&learner->stopwatch, node);
+    hivei_stopwatch_lap_by(&learner->stopwatch, node, order->time);
     round->node = node;
     round->layout = hivei_freight_layout(learner->freight, hivei_learner_aim(learner));
     round->pool = &learner->pool;
@@ -34300,7 +34477,6 @@ static void hivei_learner_loaded(hivei_learner *learner, const hivei_replica *re
     learner->guard = replica->guard;
     hivei_recent_sizes_start(&learner->recent_sizes, &learner->guard);
     memset(learner->sketches, 0, learner->team.captain.parameters.count * sizeof(hivei_sketch));
-    learner->stopwatch.node = NULL;
     learner->in_last_step = false;
     learner->packed = none;
     learner->loose = none;
@@ -34310,6 +34486,7 @@ static void hivei_learner_loaded(hivei_learner *learner, const hivei_replica *re
 
 static void hivei_learner_load(hivei_learner *learner, const hivei_other_model *run,
                                bool keeps_optimizer) {
+    learner->stopwatch.node = NULL; // or its wait for the load would count as work
     if (!hivei_loader_start(&learner->loader, run, keeps_optimizer)) {
         hivei_learner_fail_memory(learner);
     }
@@ -34361,7 +34538,10 @@ static void hivei_learner_dismissed(hivei_learner *learner, uint64_t reason,
             "this peer can't catch up: its download took %lld ms, and for that and its first "
             "batch the run waits %d ms in all; raise timeout_ms on every peer",
             (long long)(loader->report.duration / HIVEI_MILLISECOND), learner->config->timeout_ms);
-    } else if (reason != HIVEI_LEAVE_CANNOT_LOAD || error.status == HIVE_OK) {
+    } else if (reason == HIVEI_LEAVE_CANNOT_LOAD && error.status == HIVE_OK) {
+        hivei_fail(&error, HIVE_E_PEER_LOST,
+                   "can't load the run's state: each try has broken the connection");
+    } else if (reason != HIVEI_LEAVE_CANNOT_LOAD) {
         hivei_fail(&error, HIVE_E_DENIED,
                    "the others could not load this peer's state, and go on without it");
     }
@@ -34992,10 +35172,13 @@ static hive_status hivei_trainer_give_up_waiting(hive_trainer *trainer, hive_err
 static hive_status hivei_trainer_wait(hive_trainer *trainer, hive_error *error) {
     hive_node *node = trainer->node;
     hivei_learner *learner = &trainer->learner;
-    bool impatient = trainer->impatient;
+    int64_t timeout = learner->team.captain.timeout;
+    // The pause that shut it out may have used up the timer.
+    int64_t owed = learner->shut_out ? learner->shut_out_at + timeout - node->clock.now : 0;
+    bool impatient = trainer->impatient && owed <= 0;
     trainer->impatient = false;
     if (!hivei_timer_running(&trainer->patience)) {
-        hivei_timer_start(&node->clock, &trainer->patience, learner->team.captain.timeout,
+        hivei_timer_start(&node->clock, &trainer->patience, owed > 0 ? owed : timeout,
                           hivei_trainer_lose_patience);
     }
     hivei_reminder_start(node, &trainer->reminder, hivei_trainer_remind);
@@ -35471,7 +35654,7 @@ typedef struct {
     hivei_label label;
 } hivei_resume;
 
-static hive_status hivei_resume_load(hivei_resume *resume, const hive_node *node, const char *path,
+static hive_status hivei_resume_load(hivei_resume *resume, hive_node *node, const char *path,
                                      const char *name, hive_error *error) {
     hive_error cause;
     hive_status status =
@@ -35494,7 +35677,7 @@ static hive_status hivei_resume_fill(const hivei_resume *resume, const hive_node
     return HIVE_OK;
 }
 
-static hive_status hivei_resume_open(hivei_resume *resume, const hive_node *node, const char *path,
+static hive_status hivei_resume_open(hivei_resume *resume, hive_node *node, const char *path,
                                      const char *name, hive_tensors model, hive_error *error) {
     hive_status status = hivei_resume_load(resume, node, path, name, error);
     return status == HIVE_OK ? hivei_resume_fill(resume, node, path, model, error) : status;
@@ -35536,6 +35719,13 @@ typedef enum {
     HIVEI_CLAIM_REFUSED
 } hivei_claim_outcome;
 
+static void hivei_holding_go_on_apart(hivei_holding *holding, const hive_node *node,
+                                      const hivei_history *other) {
+    if (hivei_is_worth_telling(++holding->times_apart)) {
+        hivei_history_warn_apart(node, &holding->side.history, other);
+    }
+}
+
 // Of a peer that comes with a model. A refusal is in `error`, in that peer's words.
 static hivei_claim_outcome hivei_holding_weigh(hivei_holding *holding, const hive_node *node,
                                                const hivei_side *claim, hive_error *error) {
@@ -35557,8 +35747,8 @@ static hivei_claim_outcome hivei_holding_weigh(hivei_holding *holding, const hiv
         hivei_fail(error, HIVE_E_NOT_FOUND, "its server has a file of another origin");
         return HIVEI_CLAIM_REFUSED;
     }
-    if (fate == HIVEI_FATE_APART && hivei_is_worth_telling(++holding->times_apart)) {
-        hivei_history_warn_apart(node, &own->history, &claim->history);
+    if (fate == HIVEI_FATE_APART) {
+        hivei_holding_go_on_apart(holding, node, &claim->history);
     }
     hivei_history_fail_origins(error, &claim->history, &own->history);
     error->status = HIVEI_E_OTHER_RUN;
@@ -35582,7 +35772,7 @@ static void hivei_holding_keep_offer(hivei_holding *holding, hive_op *request,
 }
 
 // Its values have been copied.
-static void hivei_holding_take_offer(hivei_holding *holding, const hive_node *node) {
+static void hivei_holding_take_offer(hivei_holding *holding, hive_node *node) {
     hivei_history_replace(node, &holding->side.history, &holding->offered.history);
     holding->side.stepping |= holding->offered.stepping;
     hivei_parcel_free(&node->allocator, &holding->offer);
@@ -35710,7 +35900,8 @@ static double hivei_extra_work(double speed, double least_speed) {
 // After `hold_us` it refuses with HIVE_E_NO_GROUP to show that it lives, and the worker asks again.
 // An ask with a new serial and no upload sits the round out, perhaps for a problem. `run` is random
 // for each server, and `base` is the round of the model that the worker started from.
-// `excess` is 0, or how many times too large the guard found the last upload.
+// `excess` is 0, or how many times too large the guard found the last upload. An ask with a hold
+// of 0 comes from another server of the same name, and is refused.
 
 #define HIVEI_ASK_METHOD "hive.ask/"
 #define HIVEI_UPLOAD_METHOD "hive.upload/"
@@ -35898,6 +36089,8 @@ typedef struct {
     double speed; // in epochs a microsecond; 0 if unknown
     int64_t transfer_began;
     int64_t download_time;
+    int64_t came_at;    // when it last ceased to be absent, on the patient clock
+    int64_t put_off_at; // when its last ask was refused for want of an instruction, or 0
     bool fetches_older; // its instruction borrows the staff's older values
 } hivei_hire;
 
@@ -35909,6 +36102,7 @@ struct hivei_staff {
     hivei_list hires[HIVEI_HIRE_STATES]; // each in the order of arrival
     size_t counts[HIVEI_HIRE_STATES];
     size_t most_hires;
+    hivei_backoff newcomers;
     hivei_task *changed; // the server's
 
     hivei_holding holding;
@@ -35932,6 +36126,9 @@ static void hivei_staff_touch(hivei_staff *staff) {
 
 static void hivei_hire_move(hivei_hire *hire, hivei_hire_state state) {
     hivei_staff *staff = hire->staff;
+    if (hire->state == HIVEI_HIRE_ABSENT) {
+        hire->came_at = staff->node->patience.now;
+    }
     staff->counts[hire->state]--;
     staff->counts[state]++;
     hire->state = state;
@@ -36140,6 +36337,15 @@ static void hivei_staff_pause(hivei_staff *staff) {
     }
 }
 
+// It was expected, and has not come.
+static void hivei_hire_miss(hivei_hire *hire) {
+    hivei_staff *staff = hire->staff;
+    hivei_backoff_note_newcomer(&staff->newcomers, staff->node->patience.now, hire->came_at,
+                                staff->node->clock.now - hire->transfer_began);
+    staff->report.missing++;
+    hivei_hire_move(hire, HIVEI_HIRE_ABSENT);
+}
+
 // A worker whose connection has ended has most likely crashed. In case it has not, it is waited for
 // as long as its training should take. An idle connection ends by itself, and says nothing.
 static void hivei_staff_drop_disconnected(hivei_staff *staff) {
@@ -36151,7 +36357,16 @@ static void hivei_staff_drop_disconnected(hivei_staff *staff) {
         int64_t away = node->clock.now - hire->transfer_began;
         if ((double)away > 2 * usual + HIVEI_RECONNECTION_GRACE && away < HIVEI_LINK_STALE_AFTER &&
             !hivei_link_exists(node, &hire->id)) {
-            staff->report.missing++;
+            hivei_hire_miss(hire);
+        }
+    }
+}
+
+// A newcomer that was put off asks again at once, unless it has gone.
+static void hivei_staff_drop_departed(hivei_staff *staff) {
+    HIVEI_EACH (hire, &staff->hires[HIVEI_HIRE_WAITING], hivei_hire, item) {
+        if (hire->put_off_at > 0 && hire->counted_in == 0 &&
+            (double)(staff->node->patience.now - hire->put_off_at) > HIVEI_RECONNECTION_GRACE) {
             hivei_hire_move(hire, HIVEI_HIRE_ABSENT);
         }
     }
@@ -36161,7 +36376,11 @@ static void hivei_staff_drop_disconnected(hivei_staff *staff) {
 static void hivei_staff_serve(hivei_staff *staff) {
     staff->serving = true;
     HIVEI_EACH (hire, &staff->hires[HIVEI_HIRE_WAITING], hivei_hire, item) {
-        hivei_hire_move(hire, HIVEI_HIRE_EXPECTED);
+        if (staff->duty.instruction.finished ||
+            !hivei_backoff_holds_back(&staff->newcomers, staff->node->patience.now,
+                                      hire->came_at)) {
+            hivei_hire_move(hire, HIVEI_HIRE_EXPECTED);
+        }
     }
     for (size_t state = 0; state < HIVEI_HIRE_STATES; state++) {
         HIVEI_EACH (hire, &staff->hires[state], hivei_hire, item) {
@@ -36189,6 +36408,7 @@ static void hivei_hire_settle(hivei_hire *hire, uint64_t serial, hivei_hire_stat
 
 static void hivei_hire_hold_expired(hivei_timer *timer) {
     hivei_hire *hire = HIVEI_OWNER(timer, hivei_hire, hold_timer);
+    hire->put_off_at = hire->staff->node->patience.now;
     hivei_refuse(hire->ask, HIVE_E_NO_GROUP, "there is no instruction yet");
     hivei_op_clear(&hire->ask);
 }
@@ -36203,6 +36423,7 @@ static void hivei_hire_hold(hivei_hire *hire, hive_op *request, const hivei_duty
     hivei_op_clear(&hire->instruction);
     hivei_op_free(hire->ask);
     hire->ask = request;
+    hire->put_off_at = 0;
     hivei_timer_start(&node->clock, &hire->hold_timer, ask->hold, hivei_hire_hold_expired);
     bool is_new = !hivei_hire_has_had(hire, ask->serial);
     uint64_t awaited = is_new && ask->uploading ? ask->serial : 0;
@@ -36262,6 +36483,11 @@ static hivei_hire *hivei_staff_admit(hivei_staff *staff, hive_op *request, hivei
                                      hive_error *error) {
     hive_node *node = staff->node;
     if (hivei_duty_ask_read(hivei_op_bundle(request)->metadata, ask, node->clock.now, error)) {
+        return NULL;
+    }
+    if (ask->hold == 0) {
+        hivei_holding_go_on_apart(&staff->holding, node, &ask->side.history);
+        hivei_fail(error, HIVEI_E_OTHER_RUN, "it serves too");
         return NULL;
     }
     hivei_claim_outcome claim = hivei_holding_weigh(&staff->holding, node, &ask->side, error);
@@ -36839,6 +37065,66 @@ static void hivei_intake_close(hive_node *node, hivei_intake *intake) {
     hivei_changes_close(node, &intake->changes);
 }
 
+// >>lookout: tells any other parameter server of the same name that this one is there too
+//
+// Each keeps its workers and its model, so all that can be done is to warn. A dead server's
+// announcement lingers, so only one that calls counts.
+
+#define HIVEI_LOOKOUT_LONGEST_PAUSE (60 * HIVEI_SECOND)
+
+typedef struct {
+    // Set by the owner.
+    hivei_staff *staff;
+    hivei_method_name method;
+    int64_t pause;
+
+    hivei_timer timer;
+    hive_op *op; // a listing, and then a call
+} hivei_lookout;
+
+static void hivei_lookout_called(hive_op *call) {
+    hivei_op_clear(&((hivei_lookout *)call->user)->op);
+}
+
+static void hivei_lookout_listed(hive_op *listing) {
+    hivei_lookout *lookout = (hivei_lookout *)listing->user;
+    hive_node *node = listing->node;
+    const hivei_contact *rival = hivei_presence_pick(listing, &node->identity.id, true);
+    lookout->op = NULL;
+    if (rival) {
+        uint8_t buffer[HIVEI_DUTY_BYTES];
+        hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+        hivei_duty_ask ask = HIVEI_ZERO;
+        ask.side = lookout->staff->holding.side;
+        hivei_duty_ask_write(&writer, &ask, node->clock.now);
+        const hive_bundle request = {hivei_written(&writer), NULL, 0};
+        hivei_request_terms terms = HIVEI_ZERO;
+        terms.peer = *rival;
+        terms.timeout = lookout->pause;
+        terms.max_reply_bytes = 1;
+        lookout->op =
+            hivei_op_then(hivei_request_start(node, lookout->method.text, &request, &terms),
+                          hivei_lookout_called, lookout);
+    }
+    hivei_op_free(listing);
+}
+
+static void hivei_lookout_look(hivei_timer *timer) {
+    hivei_lookout *lookout = HIVEI_OWNER(timer, hivei_lookout, timer);
+    hive_node *node = lookout->staff->node;
+    if (!lookout->op && lookout->staff->holding.side.stepping) {
+        hive_op *listing =
+            hivei_presence_list(node, hivei_bytes_of_text(lookout->method.text), true);
+        lookout->op = hivei_op_then(listing, hivei_lookout_listed, lookout);
+    }
+    hivei_timer_start(&node->clock, timer, lookout->pause, hivei_lookout_look);
+}
+
+static void hivei_lookout_close(hivei_lookout *lookout) {
+    hivei_timer_stop(&lookout->timer);
+    hivei_op_clear(&lookout->op);
+}
+
 // >>server: a parameter server's rounds, and the end of its run
 //
 //   a round   gathering -> loading -> collecting -> trimming -> checking -> stepping
@@ -36878,6 +37164,7 @@ struct hive_server {
     bool extra_work;
     hivei_staff staff;
     hivei_intake intake;
+    hivei_lookout lookout;
     hivei_task task;
     hivei_timer watch_timer;
     uint64_t company;
@@ -37133,8 +37420,9 @@ static void hivei_server_collect(hive_server *server) {
     hivei_staff *staff = &server->staff;
     hivei_changes *changes = &server->intake.changes;
     if (server->expired) {
-        staff->report.missing += staff->counts[HIVEI_HIRE_EXPECTED];
-        hivei_staff_move_all(staff, HIVEI_HIRE_EXPECTED, HIVEI_HIRE_ABSENT);
+        HIVEI_EACH (hire, &staff->hires[HIVEI_HIRE_EXPECTED], hivei_hire, item) {
+            hivei_hire_miss(hire);
+        }
     } else {
         hivei_server_admit(server);
     }
@@ -37212,6 +37500,7 @@ static void hivei_server_watch(hivei_timer *timer) {
     hivei_staff_release_older_values(&server->staff);
     if (server->started) {
         hivei_staff_drop_disconnected(&server->staff);
+        hivei_staff_drop_departed(&server->staff);
     }
     hivei_staff_touch(&server->staff);
     hivei_timer_start(&server->node->clock, timer, HIVEI_MIN(server->deadline / 8, HIVEI_SECOND),
@@ -37228,7 +37517,6 @@ static void hivei_server_op_start(hive_op *op) {
     staff->report.missing = 0;
     hivei_staff_move_all(staff, HIVEI_HIRE_EXCUSED, HIVEI_HIRE_WAITING);
     hivei_stopwatch_set_waiting(&server->stopwatch, true);
-    hivei_reminder_start(server->node, &server->reminder, hivei_server_remind);
     if (staff->holding.offer.tensors) {
         hivei_server_take_offer(server);
     } else if (finishes ? staff->duty.instruction.finished : server->round_open) {
@@ -37272,6 +37560,7 @@ static hive_op *hivei_server_begin(hive_server *server, bool finishes) {
         server->op = (hivei_server_op *)op;
         server->op->server = server;
         server->op->finishes = finishes;
+        hivei_reminder_start(server->node, &server->reminder, hivei_server_remind);
         hivei_op_begin(op);
     }
     hivei_leave(server->node);
@@ -37326,6 +37615,7 @@ static void hivei_server_shut(hivei_closer *closer) {
         hivei_op_abandon(&server->op->op, HIVE_E_CLOSED, "the server was closed");
     }
     hivei_closer_remove(closer);
+    hivei_lookout_close(&server->lookout);
     hivei_intake_close(server->node, &server->intake);
     hivei_staff_close(&server->staff);
     hivei_timer_stop(&server->watch_timer);
@@ -37351,6 +37641,7 @@ static bool hivei_server_start(hive_server *server, const hive_server_config *co
     server->first_workers = HIVEI_MAX((size_t)config->workers, server->quorum);
     server->deadline = config->deadline_ms ? config->deadline_ms * HIVEI_MILLISECOND
                                            : HIVEI_DEFAULT_ROUND_DEADLINE;
+    server->staff.newcomers.longest = HIVEI_BACKOFF_DEADLINES * server->deadline;
     server->extra_work = config->extra_work;
     server->task.run = hivei_server_react;
     if (!hivei_staff_open(&server->staff, server->node, config, resume, &server->task, error) ||
@@ -37366,6 +37657,11 @@ static bool hivei_server_start(hive_server *server, const hive_server_config *co
     }
     hivei_closer_add(server->node, &server->closer, hivei_server_shut);
     hivei_server_watch(&server->watch_timer);
+    server->lookout.staff = &server->staff;
+    server->lookout.method = hivei_method_named(HIVEI_ASK_METHOD, config->name);
+    server->lookout.pause =
+        HIVEI_MIN(HIVEI_MAX(server->deadline, HIVEI_SECOND), HIVEI_LOOKOUT_LONGEST_PAUSE);
+    hivei_lookout_look(&server->lookout.timer);
     return true;
 }
 
@@ -37512,6 +37808,8 @@ typedef struct {
 
     hivei_contact server;
     bool knows_server;
+    hive_id stranger; // a server of another run of this name, which the next listing passes over
+    bool has_met_stranger; // in this exchange
     hive_op *listing;
     hive_op *asking;
     hive_op *uploading;
@@ -37519,8 +37817,8 @@ typedef struct {
     int64_t pause;
     hivei_timer watch_timer;
     int64_t heard_at;
-    uint64_t downloaded; // at the last watch
-    hive_error trouble;  // why the last try failed
+    uint64_t moved_bytes; // of the ask, at the last watch
+    hive_error trouble;   // why the last try failed
 } hivei_shuttle;
 
 static void hivei_shuttle_hang_up(hivei_shuttle *shuttle) {
@@ -37604,6 +37902,10 @@ static void hivei_shuttle_answered(hive_op *op) {
     } else if (refusal.status == HIVEI_E_WANTS_MODEL && !shuttle->gives) {
         shuttle->gives = true;
         hivei_shuttle_ask(shuttle);
+    } else if (refusal.status == HIVEI_E_OTHER_RUN && !shuttle->has_met_stranger) {
+        hivei_shuttle_stumble(shuttle, op);
+        shuttle->stranger = shuttle->server.id;
+        shuttle->has_met_stranger = true;
     } else if (refusal.status == HIVEI_E_OTHER_RUN) {
         refusal.status = HIVE_E_DENIED;
         shuttle->knows_server = false;
@@ -37623,13 +37925,13 @@ static void hivei_shuttle_answered(hive_op *op) {
 static void hivei_shuttle_ask(hivei_shuttle *shuttle) {
     uint8_t buffer[HIVEI_DUTY_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-    shuttle->ask.hold = shuttle->timeout / 4;
+    shuttle->ask.hold = HIVEI_MAX(shuttle->timeout / 4, 1);
     shuttle->ask.side = shuttle->side;
     hivei_duty_ask_write(&writer, &shuttle->ask, shuttle->node->clock.now);
     hive_bundle request = {hivei_written(&writer), shuttle->held->tensors,
                            shuttle->gives ? shuttle->held->bundle.tensor_count : 0};
     hivei_op_free(shuttle->asking);
-    shuttle->downloaded = 0;
+    shuttle->moved_bytes = 0;
     shuttle->asking = hivei_shuttle_call(shuttle, HIVEI_ASK_METHOD, &request, &shuttle->model,
                                          hivei_shuttle_answered);
     if (!shuttle->asking) {
@@ -37665,17 +37967,13 @@ static void hivei_shuttle_contact(hivei_shuttle *shuttle) {
 
 // -- Finding the server --
 
-// A dead server's announcement lingers, but is never fresher than its successor's.
 static void hivei_shuttle_listed(hive_op *listing) {
     hivei_shuttle *shuttle = (hivei_shuttle *)listing->user;
-    size_t count = 0;
-    const hivei_announcement *found = hivei_presence_results(listing, &count);
-    const hivei_announcement *newest = NULL;
-    for (size_t i = 0; i < count; i++) {
-        newest = !newest || found[i].time_left > newest->time_left ? &found[i] : newest;
-    }
+    const hivei_contact *newest = hivei_presence_pick(listing, &shuttle->stranger, false);
+    memset(&shuttle->stranger, 0, sizeof shuttle->stranger);
+    newest = newest ? newest : hivei_presence_pick(listing, &shuttle->stranger, false);
     if (newest) {
-        shuttle->server = newest->contact;
+        shuttle->server = *newest;
         shuttle->knows_server = true;
         hivei_op_clear(&shuttle->listing);
         hivei_shuttle_contact(shuttle);
@@ -37706,8 +38004,9 @@ static void hivei_shuttle_try(hivei_timer *timer) {
 static void hivei_shuttle_watch(hivei_timer *timer) {
     hivei_shuttle *shuttle = HIVEI_OWNER(timer, hivei_shuttle, watch_timer);
     hivei_clock *clock = &shuttle->node->patience;
-    if (shuttle->asking && shuttle->asking->progress.done_bytes > shuttle->downloaded) {
-        shuttle->downloaded = shuttle->asking->progress.done_bytes;
+    uint64_t moved = shuttle->asking ? hivei_request_moved_bytes(shuttle->asking) : 0;
+    if (moved > shuttle->moved_bytes) {
+        shuttle->moved_bytes = moved;
         hivei_shuttle_hear(shuttle);
     }
     int64_t left = shuttle->heard_at + shuttle->timeout - clock->now;
@@ -37728,6 +38027,7 @@ static void hivei_shuttle_watch(hivei_timer *timer) {
 static void hivei_shuttle_start(hivei_shuttle *shuttle) {
     shuttle->outcome.status = HIVE_PENDING;
     shuttle->pause = HIVEI_SHUTTLE_LEAST_PAUSE;
+    shuttle->has_met_stranger = false;
     hivei_shuttle_hear(shuttle);
     hivei_shuttle_watch(&shuttle->watch_timer);
     hivei_shuttle_try(&shuttle->pause_timer);
@@ -39063,7 +39363,8 @@ static hive_federation *hivei_federation_of(hivei_sweep *sweep) {
 static void hivei_federation_expired(hivei_timer *timer) {
     hive_federation *federation = HIVEI_OWNER(timer, hive_federation, deadline_timer);
     hive_op *adoption = federation->adoption;
-    if (adoption && adoption->progress.total_bytes == 0) {
+    if (adoption && adoption->progress.total_bytes == 0 &&
+        hivei_request_received_bytes(adoption) == 0) {
         hivei_op_end(adoption, HIVE_E_TIMEOUT, "no model has begun to come");
     }
     federation->expired = true;
@@ -39110,7 +39411,7 @@ static void hivei_federation_take_history(hive_federation *federation,
 static void hivei_federation_record_round(hive_federation *federation) {
     hivei_side *side = &federation->circle.side;
     size_t peers = 1 + federation->op->report.received;
-    side->stepping = true;
+    side->stepping = !federation->supplanter; // it has yet to take part in that run
     if (federation->supplanter) {
         hivei_federation_take_history(federation, &federation->supplanter->note);
         hivei_stopwatch_start(&federation->stopwatch, federation->node);
@@ -39475,7 +39776,7 @@ static void hivei_federation_react(hivei_task *task) {
 static void hivei_federation_remind(hivei_reminder *reminder) {
     const hive_federation *federation = HIVEI_OWNER(reminder, hive_federation, reminder);
     const hivei_circle *circle = &federation->circle;
-    bool seeks = federation->stage == HIVEI_FEDERATION_SEEKING;
+    bool seeks = federation->stage <= HIVEI_FEDERATION_SEEKING; // or the node has yet to join
     if (federation->adoption) {
         hivei_log(federation->node, HIVE_LOG_INFO, "waiting for the model of rank %zu",
                   federation->source);
@@ -39507,7 +39808,6 @@ static void hivei_federation_op_start(hive_op *op) {
         return;
     }
     hivei_federation_start_deadline(federation);
-    hivei_reminder_start(op->node, &federation->reminder, hivei_federation_remind);
     hivei_stopwatch_set_waiting(&federation->stopwatch, true);
     federation->began_at = op->node->patience.now;
     federation->is_first = false;
@@ -39558,6 +39858,7 @@ static hive_op *hivei_federation_begin(hive_federation *federation, bool joins, 
         federation->op = (hivei_federation_op *)op;
         federation->op->federation = federation;
         federation->op->samples = samples;
+        hivei_reminder_start(op->node, &federation->reminder, hivei_federation_remind);
         hivei_op_begin(op);
     }
     hivei_leave(federation->node);
@@ -39726,7 +40027,7 @@ const hive_federation_report *hive_op_federation_report(const hive_op *op) {
 // holds it until it has the next:
 //
 //   ask     [serial, hold_us, rows, computing_us, battery, address, status, problem, side, halves,
-//           gives] and what the cue asked for: activations and labels, the gradients and the
+//           gives, terms] and what the cue asked for: activations and labels, the gradients and the
 //           sketches of the front, the front, or if `gives` all the halves that the client holds
 //   cue     [serial, steps, term, server, address, company, away_us, round, pass, batch, loss,
 //           report, side] and what its steps take: the front, the back, the gradients, and the
@@ -39812,10 +40113,11 @@ typedef struct {
     hivei_side side;
     size_t halves; // of that side's model, which it would give: none, the front, or both
     bool gives;
+    uint64_t terms; // a hash of the settings that it would serve by
 } hivei_cue_ask;
 
 static void hivei_cue_ask_write(hive_writer *writer, const hivei_cue_ask *ask, int64_t now) {
-    hive_write_array(writer, 11);
+    hive_write_array(writer, 12);
     hive_write_uint(writer, ask->serial);
     hive_write_int(writer, ask->hold);
     hive_write_uint(writer, ask->rows);
@@ -39826,12 +40128,13 @@ static void hivei_cue_ask_write(hive_writer *writer, const hivei_cue_ask *ask, i
     hivei_side_write(writer, &ask->side, now);
     hive_write_uint(writer, ask->halves);
     hive_write_bool(writer, ask->gives);
+    hive_write_uint(writer, ask->terms);
 }
 
 static hive_status hivei_cue_ask_read(hive_bytes message, hivei_cue_ask *ask, int64_t now,
                                       hive_error *error) {
     hive_reader reader = hive_reader_make(message.data, message.size);
-    hivei_read_fields(&reader, 11);
+    hivei_read_fields(&reader, 12);
     ask->serial = hive_read_uint(&reader);
     ask->hold = (int64_t)hivei_read_bounded(&reader, HIVEI_MAX_CUE_TIME);
     ask->rows = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_SPLIT_ROWS);
@@ -39842,6 +40145,7 @@ static hive_status hivei_cue_ask_read(hive_bytes message, hivei_cue_ask *ask, in
     hivei_side_read(&reader, &ask->side, now);
     ask->halves = (size_t)hivei_read_bounded(&reader, 2);
     ask->gives = hive_read_bool(&reader);
+    ask->terms = hive_read_uint(&reader);
     return hivei_duty_status(&reader, "ask", error);
 }
 
@@ -40042,6 +40346,17 @@ static double hivei_cut_milliseconds(int64_t duration) {
 
 static const char *hivei_cut_name(const hivei_cut *cut) {
     return cut->method.text + strlen(HIVEI_SPLIT_METHOD);
+}
+
+static uint64_t hivei_cut_terms(const hivei_cut *cut) {
+    const hive_split_config *config = &cut->config;
+    const uint64_t terms[] = {config->width, config->label_width, config->label_dtype,
+                              config->parallel, HIVEI_MAX(config->rounds, 1)};
+    uint64_t hash = 0;
+    for (size_t i = 0; i < HIVEI_COUNT(terms); i++) {
+        hash = hivei_mix(hash ^ terms[i]);
+    }
+    return hash;
 }
 
 // `away` is how long the user has had no op.
@@ -40263,7 +40578,6 @@ static void hivei_player_follow(hivei_player *player) {
     side->stepping |= !cut->serving;
     cut->has_front = true;
     cut->has_company = player->cue.company > 1 || (cut->has_company && cut->serving);
-    cut->shut_out &= cut->serving;
     // Otherwise it would go on offering the model that the run has given up.
     cut->saved &= hivei_history_lacks(&side->history, &cut->saved_history) == 0 &&
                   (hivei_history_is_blank(&cut->saved_history) ||
@@ -40421,6 +40735,7 @@ static const hivei_cue_ask *hivei_player_ask(hivei_player *player) {
     const hivei_cut *cut = player->cut;
     player->ask.hold = HIVEI_MAX(cut->deadline / 4, 1);
     player->ask.address = cut->node->address;
+    player->ask.terms = hivei_cut_terms(cut);
     if (!cut->saved_front.data || cut->node->client) {
         player->ask.address.port = 0;
     }
@@ -40454,6 +40769,8 @@ static void hivei_player_refused(hivei_player *player, const hive_error *refusal
 // Fronts have versions. A cue first brings its actor up to date: by the last update if that is all
 // that it lacks, and otherwise by the whole front.
 
+#define HIVEI_CAST_GRACE HIVEI_SECOND // for a client to connect again
+
 typedef enum {
     HIVEI_ACTOR_ABSENT,
     HIVEI_ACTOR_READY,
@@ -40469,10 +40786,11 @@ typedef struct {
     hivei_actor_state state;
     hive_split_client client;
     hivei_address address;
+    bool is_odd;
     hive_op *ask;
     hive_op *reply;
-    bool is_slow;     // a deadline has come while its cue was on the way
-    hivei_parcel own; // so its next cue's tensors are a copy, and no deadline breaks that off
+    hivei_parcel own; // a copy of a newcomer's first cue, which no deadline breaks off
+    int64_t came_at;  // when it last ceased to be absent, on the patient clock
     hivei_timer hold_timer;
     int64_t sent_at;
     uint64_t version; // of its front; 0 if unknown
@@ -40496,6 +40814,8 @@ struct hivei_cast {
     hivei_actor *local;
     size_t expected; // it is not settled with fewer present, until the deadline
     hivei_timer deadline_timer;
+    hivei_timer watch_timer;
+    hivei_backoff newcomers;
     uint64_t serial;
 
     bool finished; // whoever asks from here on gets the last report
@@ -40580,7 +40900,8 @@ static void hivei_actor_free(hivei_actor *actor) {
 static void hivei_cast_prune(hivei_cast *cast) {
     size_t kept = 0;
     HIVEI_EACH_ACTOR (actor, cast) {
-        if (actor->state != HIVEI_ACTOR_ABSENT || actor->reply || actor == cast->local) {
+        if (actor->state != HIVEI_ACTOR_ABSENT || actor->reply || actor->ask ||
+            actor == cast->local) {
             cast->actors[kept++] = actor;
         } else {
             hivei_actor_free(actor);
@@ -40627,12 +40948,21 @@ static void hivei_actor_replied(hive_op *reply) {
     hivei_actor_end_reply(actor);
 }
 
+// One newcomer at a time, which bounds the memory.
+static bool hivei_actor_gets_copy(const hivei_actor *newcomer) {
+    HIVEI_EACH_ACTOR (actor, newcomer->cast) {
+        if (actor->own.tensors) {
+            return false;
+        }
+    }
+    return newcomer->version == 0 && newcomer->cast->cut->holding.side.stepping;
+}
+
 // False means out of memory.
 static bool hivei_actor_deliver(hivei_actor *actor, const hive_bundle *bundle) {
     hivei_cut *cut = actor->cast->cut;
     if (actor != actor->cast->local) {
-        if (actor->is_slow && bundle->tensor_count > 0) {
-            actor->is_slow = false;
+        if (bundle->tensor_count > 0 && hivei_actor_gets_copy(actor)) {
             if (!hivei_parcel_copy(&cut->node->allocator, &actor->own, bundle)) {
                 hivei_actor_end_reply(actor);
                 return false;
@@ -40724,10 +41054,19 @@ static void hivei_actor_send_cue(hivei_actor *actor) {
     if (steps & HIVEI_CUE_BACKWARD) {
         hivei_cut_append(cut, hivei_cut_describe(cut, &rows, actor->rows, actor->gradient, NULL));
     }
-    actor->version = cast->version;
     actor->serial = ++cast->serial;
     hivei_actor_move(actor, HIVEI_ACTOR_CUED);
     hivei_actor_send(actor, steps);
+    actor->version = actor->state == HIVEI_ACTOR_CUED ? cast->version : 0;
+}
+
+// It was awaited, and has not come.
+static void hivei_actor_miss(hivei_actor *actor, const char *how) {
+    const hive_node *node = actor->cast->cut->node;
+    hivei_log(node, HIVE_LOG_INFO, "client %s %s", hivei_id_text(&actor->client.id).text, how);
+    hivei_backoff_note_newcomer(&actor->cast->newcomers, node->patience.now, actor->came_at,
+                                node->clock.now - actor->cued_at);
+    hivei_actor_drop(actor);
 }
 
 // The server's own tasks have no deadline: it could not go on without its user anyway.
@@ -40736,19 +41075,34 @@ static void hivei_cast_expired(hivei_timer *timer) {
     cast->expected = 0;
     HIVEI_EACH_ACTOR (actor, cast) {
         if (hivei_actor_is_awaited(actor) && actor != cast->local) {
-            hivei_log(cast->cut->node, HIVE_LOG_INFO, "client %s has missed the deadline",
-                      hivei_id_text(&actor->client.id).text);
-            actor->is_slow = actor->reply != NULL;
-            hivei_actor_drop(actor);
+            hivei_actor_miss(actor, "has missed the deadline");
         }
     }
     hivei_cut_wake(cast->cut);
+}
+
+// A client whose connection has ended has most likely crashed. If not, it asks again.
+static void hivei_cast_watch(hivei_timer *timer) {
+    hivei_cast *cast = HIVEI_OWNER(timer, hivei_cast, watch_timer);
+    hive_node *node = cast->cut->node;
+    HIVEI_EACH_ACTOR (actor, cast) {
+        int64_t away = node->clock.now - actor->sent_at;
+        if (hivei_actor_is_awaited(actor) && actor != cast->local && away > HIVEI_CAST_GRACE &&
+            away < HIVEI_LINK_STALE_AFTER && !hivei_link_exists(node, &actor->client.id)) {
+            hivei_actor_miss(actor, "has lost its connection");
+        }
+    }
+    if (hivei_timer_running(&cast->deadline_timer)) {
+        hivei_timer_start(&node->patience, timer, HIVEI_CAST_GRACE / 2, hivei_cast_watch);
+    }
 }
 
 static void hivei_cast_await(hivei_cast *cast, size_t expected) {
     cast->expected = HIVEI_MIN(expected, (size_t)HIVEI_MAX_SPLIT_PEERS);
     hivei_timer_start(&cast->cut->node->patience, &cast->deadline_timer, cast->cut->deadline,
                       hivei_cast_expired);
+    hivei_timer_start(&cast->cut->node->patience, &cast->watch_timer, HIVEI_CAST_GRACE / 2,
+                      hivei_cast_watch);
 }
 
 // Does nothing to one that is absent.
@@ -40836,13 +41190,39 @@ static void hivei_actor_refuse(hivei_actor *actor, const hive_error *problem) {
     actor->version = 0;
 }
 
+// One that is backed off asks again after its hold. A server that needs company takes anyone.
+static void hivei_actor_admit(hivei_actor *actor) {
+    hivei_cast *cast = actor->cast;
+    int64_t now = cast->cut->node->patience.now;
+    if (now >= cast->newcomers.until || actor == cast->local || cast->finished ||
+        hivei_cast_present(cast) < HIVEI_MAX(cast->expected, 2)) {
+        actor->came_at = now;
+        hivei_actor_move(actor, HIVEI_ACTOR_READY);
+    }
+}
+
+// As a server, one with other settings would refuse the rest, or end their run early.
+static void hivei_actor_note_address(hivei_actor *actor, const hivei_cue_ask *ask) {
+    const hivei_cut *cut = actor->cast->cut;
+    bool is_odd = ask->address.port != 0 && ask->terms != hivei_cut_terms(cut);
+    if (is_odd && !actor->is_odd) {
+        hivei_log(cut->node, HIVE_LOG_WARNING,
+                  "peer %s will not serve, since it differs in `width`, its labels, `parallel` or "
+                  "`rounds`",
+                  hivei_id_text(&actor->client.id).text);
+    }
+    actor->is_odd = is_odd;
+    actor->address = ask->address;
+    actor->address.port = is_odd ? 0 : ask->address.port;
+}
+
 // Takes the answer out of its parcel, if the ask is one. The result is that of a refusal.
 static hive_status hivei_actor_hear(hivei_actor *actor, const hivei_cue_ask *ask,
                                     hivei_parcel *answer, hive_error *error) {
     bool follows = ask->serial == actor->serial;
     bool answers = follows && actor->state == HIVEI_ACTOR_CUED;
     actor->client.battery = ask->battery;
-    actor->address = ask->address;
+    hivei_actor_note_address(actor, ask);
     actor->serial = ask->serial;
     *error = ask->problem;
     if (error->status != HIVE_OK ||
@@ -40862,7 +41242,7 @@ static hive_status hivei_actor_hear(hivei_actor *actor, const hivei_cue_ask *ask
         memset(answer, 0, sizeof *answer);
         hivei_actor_move(actor, HIVEI_ACTOR_ANSWERED);
     } else if (actor->state == HIVEI_ACTOR_ABSENT) {
-        hivei_actor_move(actor, HIVEI_ACTOR_READY);
+        hivei_actor_admit(actor);
     }
     return HIVE_OK;
 }
@@ -40995,6 +41375,7 @@ static void hivei_cast_close(hivei_cast *cast) {
         hivei_actor_free(actor);
     }
     hivei_timer_stop(&cast->deadline_timer);
+    hivei_timer_stop(&cast->watch_timer);
     hivei_service_close(cast->service);
 }
 
@@ -41654,8 +42035,9 @@ typedef struct {
     int64_t looks_at;   // for a rival
     int hops;
     bool calls_line;
-    size_t roll;             // how many of the line it has called since it took over
-    uint64_t received_bytes; // of the call, as last seen
+    bool asked_after_pause; // so a cue in answer shows that the run still has this peer
+    size_t roll;            // how many of the line it has called since it took over
+    uint64_t moved_bytes;   // of the call, as last seen
 } hivei_usher;
 
 static void hivei_usher_hang_up(hivei_usher *usher) {
@@ -41671,22 +42053,15 @@ static void hivei_usher_list(hivei_usher *usher) {
     usher->listing = hivei_op_then(listing, hivei_cut_op_ended, cut);
 }
 
-// Another peer that says that it serves: one at random, or the freshest, since a dead server's
-// announcement lingers. Frees the listing. False if there is none.
+// Another peer that says that it serves. Frees the listing. False if there is none.
 static bool hivei_usher_pick(hivei_usher *usher, bool at_random, hivei_contact *server) {
-    size_t count = 0;
-    const hivei_announcement *found = hivei_presence_results(usher->listing, &count);
-    uint64_t best = 0;
-    for (size_t i = 0; i < count; i++) {
-        uint64_t rank =
-            1 + (at_random ? hivei_random64(usher->cut->node) / 2 : (uint64_t)found[i].time_left);
-        if (rank > best && !hivei_cut_is_self(usher->cut, &found[i].contact.id)) {
-            best = rank;
-            *server = found[i].contact;
-        }
+    const hivei_contact *picked =
+        hivei_presence_pick(usher->listing, &usher->cut->node->identity.id, at_random);
+    if (picked) {
+        *server = *picked;
     }
     hivei_op_clear(&usher->listing);
-    return best > 0;
+    return picked != NULL;
 }
 
 static void hivei_usher_call(hivei_usher *usher, const hivei_contact *server,
@@ -41706,7 +42081,8 @@ static void hivei_usher_call(hivei_usher *usher, const hivei_contact *server,
         (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + cut->front.data_size + cut->back.data_size);
     usher->call = hivei_op_then(hivei_request_start(cut->node, cut->method.text, &request, &terms),
                                 hivei_cut_op_ended, cut);
-    usher->received_bytes = 0;
+    usher->moved_bytes = 0;
+    usher->asked_after_pause = cut->shut_out;
     if (usher->call) {
         cut->sent_bytes += ((hivei_request_op *)usher->call)->conduit.outgoing.wire_size;
     }
@@ -41793,6 +42169,10 @@ static void hivei_usher_take_notice(hivei_usher *usher, const hivei_cue *notice)
         hivei_player_forget(usher->player, usher->player->ask.serial);
     } else if (notice->term > cut->term && hivei_usher_can_follow(usher, &notice->server.id)) {
         hivei_usher_follow(usher, notice->server, notice->term);
+        // A role that is handed over can't fork the run.
+        if (cut->serving && hivei_history_equal(&notice->side.history, &cut->saved_history)) {
+            usher->director->company = cut->saved_history.company;
+        }
     } else {
         hive_error trouble;
         hivei_fail(&trouble, HIVE_E_NOT_FOUND, "peer %s does not serve",
@@ -41822,6 +42202,7 @@ static void hivei_usher_answered(hivei_usher *usher) {
     } else if (status == HIVE_OK && cue.steps != 0) {
         hivei_usher_hang_up(usher);
         usher->cut->term = cue.term;
+        usher->cut->shut_out &= !usher->asked_after_pause;
         hivei_player_take(usher->player, &cue, parcel);
     } else if (status == HIVE_OK) {
         hivei_usher_take_notice(usher, &cue);
@@ -41864,12 +42245,15 @@ static void hivei_usher_try(hivei_usher *usher) {
     }
 }
 
-// A model that is on its way, in either direction, is not given up while it moves.
-static bool hivei_usher_is_transferring(const hivei_usher *usher) {
-    const hive_op_bytes *progress = &usher->call->progress;
-    uint64_t sent = ((const hivei_request_op *)usher->call)->conduit.outgoing.wire_size;
-    return hivei_op_pending(usher->call) && progress->done_bytes < progress->total_bytes &&
-           (usher->player->ask.gives || progress->total_bytes > sent);
+// A model that is on its way, in either direction, is not given up while it moves. A batch is.
+static void hivei_usher_note_progress(hivei_usher *usher) {
+    const hive_op *call = usher->call;
+    uint64_t moved = usher->player->ask.gives ? hivei_request_moved_bytes(call)
+                                              : hivei_request_received_bytes(call);
+    if (hivei_op_pending(call) && moved > usher->moved_bytes) {
+        usher->moved_bytes = moved;
+        usher->heard_at = call->node->patience.now;
+    }
 }
 
 static void hivei_usher_due(hivei_timer *timer) {
@@ -41888,9 +42272,8 @@ static bool hivei_usher_advance(hivei_usher *usher) {
         hivei_fail(&usher->trouble, HIVE_E_TIMEOUT, "it has been silent for a deadline");
     }
     const hive_op *op = usher->call ? usher->call : usher->listing;
-    if (usher->call && usher->call->progress.done_bytes > usher->received_bytes) {
-        usher->received_bytes = usher->call->progress.done_bytes;
-        usher->heard_at = hivei_usher_is_transferring(usher) ? clock->now : usher->heard_at;
+    if (usher->call) {
+        hivei_usher_note_progress(usher);
     }
     int64_t gives_up_at = usher->heard_at + usher->cut->deadline;
     if (op && !hivei_op_pending(op)) {
@@ -41941,8 +42324,8 @@ static void hivei_usher_meet_rival(hivei_usher *usher, const hivei_cue *rival) {
         hivei_director_step_down(usher->director, &rival->server, rival->term);
     } else if (fate == HIVEI_FATE_LEAVES) {
         hivei_history_fail_origins(&holding->failure, &holding->side.history, &rival->side.history);
-    } else if (fate == HIVEI_FATE_APART && hivei_is_worth_telling(++holding->times_apart)) {
-        hivei_history_warn_apart(cut->node, &holding->side.history, &rival->side.history);
+    } else if (fate == HIVEI_FATE_APART) {
+        hivei_holding_go_on_apart(holding, cut->node, &rival->side.history);
     }
 }
 
@@ -42233,6 +42616,7 @@ static void hivei_split_configure(hive_split *split, hive_node *node,
     split->player.cut = cut;
     split->director.cast.cut = cut;
     split->director.cast.player = &split->player;
+    split->director.cast.newcomers.longest = HIVEI_BACKOFF_DEADLINES * cut->deadline;
     split->director.cast.serial = hivei_random64(node) / 2;
     split->director.cast.version = 1; // so that no version follows the unknown one
     split->usher.cut = cut;
@@ -42315,7 +42699,7 @@ static bool hivei_split_loads_back(const hive_split_config *config, const hivei_
     return config->back.count > 0 && (config->server || (config->rotate && has_back));
 }
 
-static hive_status hivei_split_resume(const hive_node *node, const hive_split_config *config,
+static hive_status hivei_split_resume(hive_node *node, const hive_split_config *config,
                                       hivei_resume *resume, hive_error *error) {
     hive_status status = hivei_resume_load(resume, node, config->checkpoint, config->name, error);
     if (status != HIVE_OK || !resume->file.tensors) {
@@ -42428,7 +42812,7 @@ hive_status hive_split_save(hive_split *split, const char *path, hive_error *err
     if (!split) {
         return hivei_fail(error, HIVE_E_INVALID, "`split` is NULL");
     }
-    const hive_node *node = split->cut.node;
+    hive_node *node = split->cut.node;
     hivei_label label = HIVEI_ZERO;
     hivei_parcel state = HIVEI_ZERO;
     hivei_lock(node);
