@@ -14613,7 +14613,6 @@ static void hivei_twins_hear(hivei_link *link, hive_bytes body) {
 
 enum {
     HIVEI_LANES = 2,
-    HIVEI_DISOWNED_IDS = 32,
     HIVEI_MAX_LINK_CHANNELS = 4096, // to open one; a peer that brings twice as many loses its link
     HIVEI_MAX_CHANNELS = 65536
 };
@@ -14687,8 +14686,6 @@ typedef struct hivei_channels {
     hivei_table by_name;
     hivei_list all;
     size_t queued_bytes;
-    uint64_t disowned[HIVEI_DISOWNED_IDS];
-    size_t disowned_count;
     void (*serve)(hivei_channel *channel, hive_bytes first_message);
 } hivei_channels;
 
@@ -15017,24 +15014,10 @@ static void hivei_channel_end(hivei_channel *channel, const hive_error *failure,
     }
 }
 
-// Whether this node has lately told any peer that it never opened a channel with this id.
-static bool hivei_channel_was_disowned(const hive_node *node, uint64_t id) {
-    const hivei_channels *channels = node->channels;
-    for (size_t i = 0; i < HIVEI_MIN(channels->disowned_count, (size_t)HIVEI_DISOWNED_IDS); i++) {
-        if (channels->disowned[i] == id) {
-            return true;
-        }
-    }
-    return false;
-}
-
+// The owner may be yet to come, or may have come and gone before the link opened.
 static void hivei_channel_unclaimed(hivei_timer *timer) {
-    hivei_channel *channel = HIVEI_OWNER(timer, hivei_channel, expiry);
-    hivei_channels *channels = channel->node->channels;
-    if (!hivei_channel_was_disowned(channel->node, channel->name.id)) {
-        channels->disowned[channels->disowned_count++ % HIVEI_DISOWNED_IDS] = channel->name.id;
-    }
-    hivei_channel_close(channel, HIVE_E_NOT_FOUND, hivei_bytes_of_text("it never took part"));
+    hivei_channel_close(HIVEI_OWNER(timer, hivei_channel, expiry), HIVE_E_NOT_FOUND,
+                        hivei_bytes_of_text("it is not taking part"));
 }
 
 static void hivei_channel_await_claim(hivei_channel *channel) {
@@ -24627,29 +24610,32 @@ static void hivei_allreduce_close(hivei_allreduce *allreduce) {
 // >>round: how the members of an all-reduce agree to commit, or to go again
 //
 // States: running -> committed, or failed, or running again with fewer members under a new id.
+// Votes of a running member: none -> whole -> again, or none -> again.
 //
-//   view     [member, whole, again, moving, pass on, rate, blames]   a message
-//   decision  [commit | again | out, blames]                          the last words on a channel
-//   blames   [member, blame, member, blame, ...]
+//   view      [member, vote, moving, pass on, rate, refusal, blames]   a message
+//   decision  [commit | again | out, blames]                           the last words on a channel
+//   blames    [member, blame, member, blame, ...]
 //
-// A view says whether its member has the whole result, whether it wants to go again, and whom it
-// has named gone. It is sent on every change and as a heartbeat, and it only ever grows. Members
-// merge the views that they hear, and stop listening to whoever they have named. Clients can't hear
-// each other, so the first member that can be dialled passes their views on.
+// fuzz/round.pml is a model of this section, with the same states and steps. Change both together.
 //
-// Only a member that lacks the result starts a wish to go again, and it never says `whole` after.
-// When the members not named are a majority, and all name the same others:
+// A view is sent on every change and as a heartbeat, and it only ever grows. Members merge the
+// views that they hear, and stop listening to whoever they have named. Clients can't hear each
+// other, so the first member that can be dialled passes their views on.
 //
-//   - if all are whole and none wants to go again, they commit;
-//   - if all want to go again, they do.
+// Only a member that lacks the result starts a vote to go again, and whoever hears one joins it.
+// The members not named are a quorum when they outnumber the named. Once they all name the same
+// others, they commit if all vote whole, and go again if all vote again. A decision is sent to all,
+// and whoever hears one from a member not named follows it.
 //
-// Those who commit listen only to each other, so the wish can never reach one of them, and any
-// majority holds one of them: no member commits while a majority goes again. A decision is sent to
-// all, and whoever hears one from a member not named follows it.
+// Those who commit listen only to each other, so a vote to go again can never reach one of them.
+// Any two quorums share a member, so nobody commits while anybody goes again. Two additions keep
+// that so, and let fewer than a majority go on:
 //
-// Two kinds of member count toward no majority, since neither can be part of a commit: one whose
-// chunk was refused, which leaves the result incomplete for all, and one that has said it never
-// began the round. That happens when a plan crosses the withdrawal of a ticket.
+//   - A reducer that gets a NaN names nobody, but sends a refusal. If the sender has not voted, it
+//     leaves, and says why. It is then in no quorum, so it doesn't count among the named.
+//   - If a member is absent, as when a plan crosses the withdrawal of a ticket, a tie goes to the
+//     side with the earliest seat. The absent do count: a node knows no more of a round that it has
+//     left than of one that it never began.
 
 #define HIVEI_LONGEST_BEAT HIVEI_SECOND
 #define HIVEI_LEAST_MEASURED_BYTES (64 * HIVEI_KIB)
@@ -24657,12 +24643,18 @@ static void hivei_allreduce_close(hivei_allreduce *allreduce) {
 enum {
     HIVEI_BLAME_NONE = 0,
     HIVEI_BLAME_GONE = 1,
-    HIVEI_BLAME_ABSENT = 2, // it has said that it never began the round
-    HIVEI_BLAME_POISON = 3, // plus the index of the tensor that was not finite
+    HIVEI_BLAME_ABSENT = 2, // its node knows no such round
+    HIVEI_BLAME_POISON = 3, // it has said itself that it was refused, and left before it voted
     // With all members alive but no tensor byte moving for this many stall timeouts, it fails.
     HIVEI_STUCK_STALLS = 3,
     HIVEI_VIEW_BYTES = 32 + 8 * HIVEI_MAX_MEMBERS
 };
+
+typedef enum {
+    HIVEI_VOTE_NONE = 0,
+    HIVEI_VOTE_WHOLE = 1, // it has the whole result
+    HIVEI_VOTE_AGAIN = 2
+} hivei_vote;
 
 typedef enum {
     HIVEI_DECISION_COMMIT = 0,
@@ -24681,9 +24673,9 @@ typedef enum {
 typedef struct {
     uint32_t blame;
     size_t named_count; // this node names all that the member does, so equal counts mean equal sets
-    bool whole;
-    bool again;
-    uint32_t rate; // at which it received from this node, in kbit/s
+    hivei_vote vote;
+    uint32_t rate;  // at which it received from this node, in kbit/s
+    size_t refusal; // 1 + the index of the tensor in which this node found its NaN; or 0
 } hivei_voter;
 
 typedef struct hivei_round hivei_round;
@@ -24715,9 +24707,10 @@ struct hivei_round {
     bool failed;
     bool view_changed;
     bool heard_anyone;
-    int64_t began_at; // on the patient clock, as are the next two
+    int64_t began_at; // on the patient clock, as are the rest
     int64_t beat_at;
     int64_t moved_at;
+    int64_t refused_at;
 };
 
 static hivei_voter *hivei_round_own(const hivei_round *round) {
@@ -24804,38 +24797,31 @@ static void hivei_round_send_view(hivei_round *round, bool moving) {
             hive_writer writer = hive_writer_make(buffer, sizeof buffer);
             hive_write_array(&writer, 7);
             hive_write_uint(&writer, round->plan.own);
-            hive_write_bool(&writer, own->whole);
-            hive_write_bool(&writer, own->again);
+            hive_write_uint(&writer, own->vote);
             hive_write_bool(&writer, moving);
             hive_write_bool(&writer, is_client && i == hub);
             hive_write_uint(&writer, hivei_round_rate_from(round, i));
+            hive_write_uint(&writer, round->voters[i].refusal);
             hivei_round_write_blames(round, &writer);
             hivei_channel_send(hivei_round_channel(round, i), hivei_written(&writer));
         }
     }
 }
 
-// -- Naming members --
+// -- Voting, and naming members --
 
-static void hivei_round_wish_again(hivei_round *round) {
-    round->view_changed |= !hivei_round_own(round)->again;
-    hivei_round_own(round)->again = true;
-    hivei_allreduce_stop(&round->allreduce);
-}
-
-static void hivei_round_take_blame(hivei_round *round, uint32_t blame) {
-    size_t tensor = blame - HIVEI_BLAME_POISON;
-    hive_error error;
-    if (blame >= HIVEI_BLAME_POISON && tensor < round->layout->count) {
-        hivei_fail(&error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
-                   hivei_tensor_label(tensor, round->layout->tensors[tensor].name).text);
-    } else {
-        round->put_out = true;
-        hivei_fail(&error, HIVE_E_PEER_LOST,
-                   "the group lost touch with this node and went on; poll it more often, set "
-                   "`background`, or raise stall_timeout_ms");
+static void hivei_round_vote(hivei_round *round, hivei_vote vote) {
+    hivei_voter *own = hivei_round_own(round);
+    if (vote <= own->vote) {
+        return;
     }
-    hivei_round_fail(round, error.status, error.message);
+    own->vote = vote;
+    round->view_changed = true;
+    if (vote == HIVEI_VOTE_WHOLE) {
+        round->whole_at = round->node->clock.now;
+    } else {
+        hivei_allreduce_stop(&round->allreduce);
+    }
 }
 
 // Its channel closes in the round's task, if the round goes on.
@@ -24846,21 +24832,45 @@ static void hivei_round_name(hivei_round *round, size_t member, uint32_t blame, 
         own->named_count++;
         round->view_changed = true;
         if (voter == own) {
-            hivei_round_take_blame(round, blame);
+            hivei_round_fail(round, HIVE_E_PEER_LOST,
+                             "the group lost touch with this node and went on; poll it more often, "
+                             "set `background`, or raise stall_timeout_ms");
         } else if (!round->failed) {
             hivei_fail(&round->error, HIVE_E_PEER_LOST, "%s %s",
                        hivei_round_member_text(round, member).text,
-                       blame < HIVEI_BLAME_POISON ? cause : "sent a NaN or an infinity");
+                       blame == HIVEI_BLAME_POISON ? "sent a NaN or an infinity" : cause);
             hivei_log(round->node, HIVE_LOG_INFO, "%s", round->error.message);
         }
     }
     voter->blame = HIVEI_MAX(voter->blame, blame);
     // Those who have the result may still commit, if nobody that is left lacks it.
-    own->whole |= hivei_allreduce_whole(&round->allreduce);
-    if (!own->whole) {
-        hivei_round_wish_again(round);
+    if (own->vote == HIVEI_VOTE_NONE) {
+        bool whole = hivei_allreduce_whole(&round->allreduce);
+        hivei_round_vote(round, whole ? HIVEI_VOTE_WHOLE : HIVEI_VOTE_AGAIN);
     }
     hivei_round_wake(round);
+}
+
+// A vote may be in a quorum already, so a node that has voted stays, and is refused in the next
+// attempt.
+static void hivei_round_take_refusal(hivei_round *round, size_t tensor) {
+    if (hivei_round_own(round)->vote == HIVEI_VOTE_NONE && !round->failed) {
+        hive_error error;
+        hivei_fail(&error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
+                   hivei_tensor_label(tensor, round->layout->tensors[tensor].name).text);
+        hivei_round_fail(round, error.status, error.message);
+        hivei_round_name(round, round->plan.own, HIVEI_BLAME_POISON, "");
+    }
+}
+
+static void hivei_round_refuse(hivei_round *round, size_t member, size_t tensor) {
+    if (member == round->plan.own) {
+        hivei_round_take_refusal(round, tensor);
+    } else {
+        round->voters[member].refusal = tensor + 1;
+        round->refused_at = round->node->patience.now;
+        round->view_changed = true;
+    }
 }
 
 // -- Listening --
@@ -24876,7 +24886,7 @@ static void hivei_round_read_blames(const hivei_round *round, hive_reader *reade
     blames->count = hive_read_array(reader) / 2;
     for (size_t i = 0; i < blames->count && reader->status == HIVE_OK; i++) {
         size_t member = (size_t)hivei_read_bounded(reader, round->plan.count - 1);
-        uint32_t blame = (uint32_t)hivei_read_bounded(reader, UINT32_MAX);
+        uint32_t blame = (uint32_t)hivei_read_bounded(reader, HIVEI_BLAME_POISON);
         if (blame == HIVEI_BLAME_NONE || blames->of[member] != HIVEI_BLAME_NONE) {
             hivei_reader_fail(reader, "a member is named twice, or for nothing");
         }
@@ -24917,12 +24927,13 @@ static void hivei_round_hear_view(hivei_channel *channel, hive_bytes message) {
     hive_reader reader = hive_reader_make(message.data, message.size);
     hivei_read_fields(&reader, 7);
     size_t author = (size_t)hivei_read_bounded(&reader, round->plan.count - 1);
-    bool whole = hive_read_bool(&reader);
-    bool again = hive_read_bool(&reader);
+    hivei_vote vote = (hivei_vote)hivei_read_bounded(&reader, HIVEI_VOTE_AGAIN);
     bool moving = hive_read_bool(&reader);
     bool pass_on = hive_read_bool(&reader);
     uint32_t rate = (uint32_t)hivei_read_bounded(&reader, HIVEI_FASTEST_MEASURED);
+    size_t refusal = (size_t)hivei_read_bounded(&reader, round->layout->count);
     hivei_round_read_blames(round, &reader, &blames);
+    bool again = vote == HIVEI_VOTE_AGAIN;
     bool direct = author == flow->index;
     bool from_afar = author != round->plan.own && !hivei_seat_reduces(&round->plan.seats[author]) &&
                      !hivei_seat_reduces(&round->plan.seats[round->plan.own]);
@@ -24935,13 +24946,15 @@ static void hivei_round_hear_view(hivei_channel *channel, hive_bytes message) {
         hivei_voter *voter = &round->voters[author];
         round->heard_anyone = true;
         round->moved_at = moving ? round->node->patience.now : round->moved_at;
-        voter->whole |= whole;
-        voter->again |= again;
+        voter->vote = HIVEI_MAX(voter->vote, vote);
         voter->rate = direct ? rate : 0;
         voter->named_count = HIVEI_MAX(voter->named_count, blames.count);
+        if (direct && refusal > 0) {
+            hivei_round_take_refusal(round, refusal - 1);
+        }
         hivei_round_merge(round, &blames);
         if (again) {
-            hivei_round_wish_again(round);
+            hivei_round_vote(round, HIVEI_VOTE_AGAIN);
         }
         if (direct && pass_on) {
             hivei_round_pass_on(round, author, message);
@@ -24967,12 +24980,13 @@ static void hivei_round_hear_decision(hivei_round *round, size_t author, hive_by
     hivei_round_read_blames(round, &reader, &blames);
     uint32_t own_blame = blames.of[round->plan.own];
     bool valid = reader.status == HIVE_OK;
+    bool whole = hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE;
     round->heard_anyone = true;
     if (valid && blames.of[author] != HIVEI_BLAME_NONE) {
         hivei_round_name(round, author, blames.of[author], "left the round");
     } else if (valid && own_blame != HIVEI_BLAME_NONE) {
         hivei_round_name(round, round->plan.own, own_blame, "");
-    } else if (valid && decision == HIVEI_DECISION_COMMIT && hivei_round_own(round)->whole) {
+    } else if (valid && decision == HIVEI_DECISION_COMMIT && whole) {
         round->decision = decision;
     } else if (valid && decision == HIVEI_DECISION_AGAIN && blames.count > 0) {
         hivei_round_adopt(round, &blames);
@@ -25005,9 +25019,14 @@ static void hivei_round_hear_close(hivei_channel *channel, const hive_error *fai
 
 // -- The heartbeat --
 
+// A member that was refused must leave or vote, and nothing else that it sends is an answer.
 static int64_t hivei_round_silence(const hivei_round *round, size_t member) {
     const hivei_channel *channel = hivei_round_channel(round, member);
+    const hivei_voter *voter = &round->voters[member];
     int64_t heard_at = channel ? hivei_channel_heard_at(channel) : round->node->patience.now;
+    if (channel && voter->refusal > 0 && voter->vote != HIVEI_VOTE_AGAIN) {
+        heard_at = HIVEI_MIN(heard_at, round->refused_at);
+    }
     return round->node->patience.now - HIVEI_MAX(heard_at, round->began_at);
 }
 
@@ -25069,57 +25088,67 @@ static void hivei_round_beat(hivei_timer *timer) {
 
 static void hivei_round_heed_allreduce(hivei_round *round) {
     hivei_allreduce *allreduce = &round->allreduce;
-    hivei_voter *own = hivei_round_own(round);
     if (allreduce->fault == HIVE_E_MEMORY) {
         hivei_round_fail(round, HIVE_E_MEMORY, "out of memory");
+    } else if (allreduce->fault == HIVE_E_NOT_FINITE) {
+        hivei_round_refuse(round, allreduce->culprit,
+                           (size_t)(allreduce->poisoned - round->layout->tensors));
     } else if (allreduce->fault != HIVE_OK) {
-        const hivei_tensor *poisoned = allreduce->poisoned;
-        uint32_t blame = poisoned
-                             ? HIVEI_BLAME_POISON + (uint32_t)(poisoned - round->layout->tensors)
-                             : (uint32_t)HIVEI_BLAME_GONE;
-        hivei_round_name(round, allreduce->culprit, blame, "sent a malformed chunk");
-    } else if (!own->whole && hivei_allreduce_whole(allreduce)) {
-        own->whole = true;
-        round->view_changed = true;
-        round->whole_at = round->node->clock.now;
+        hivei_round_name(round, allreduce->culprit, HIVEI_BLAME_GONE, "sent a malformed chunk");
+    } else if (hivei_allreduce_whole(allreduce)) {
+        hivei_round_vote(round, HIVEI_VOTE_WHOLE);
     }
     allreduce->fault = HIVE_OK;
 }
 
-typedef struct {
-    size_t present;
-    size_t votes;
-    size_t whole_ever; // named or not
-    size_t ready;      // present, in step with this node, whole, and with no wish to go again
-    size_t again;      // present, in step with this node, and with that wish
-} hivei_tally;
+static bool hivei_round_has_quorum(const hivei_round *round) {
+    size_t counts[HIVEI_BLAME_POISON + 1] = HIVEI_ZERO;
+    bool has_earliest = false;
+    for (size_t i = round->plan.count; i-- > 0;) {
+        uint32_t blame = round->voters[i].blame;
+        counts[blame]++;
+        has_earliest = blame == HIVEI_BLAME_POISON ? has_earliest : blame == HIVEI_BLAME_NONE;
+    }
+    size_t side = counts[HIVEI_BLAME_NONE];
+    size_t rest = counts[HIVEI_BLAME_GONE] + counts[HIVEI_BLAME_ABSENT];
+    return side > rest || (side == rest && has_earliest && counts[HIVEI_BLAME_ABSENT] > 0);
+}
 
-static hivei_tally hivei_round_tally(const hivei_round *round) {
-    hivei_tally tally = HIVEI_ZERO;
+// Whether all who are not named have this vote, and name the same others as this node.
+static bool hivei_round_quorum_votes(const hivei_round *round, hivei_vote vote) {
     for (size_t i = 0; i < round->plan.count; i++) {
         const hivei_voter *voter = &round->voters[i];
-        bool present = voter->blame == HIVEI_BLAME_NONE;
-        bool in_step = present && voter->named_count == hivei_round_own(round)->named_count;
-        tally.present += present;
-        tally.votes += voter->blame <= HIVEI_BLAME_GONE;
-        tally.whole_ever += voter->whole;
-        tally.ready += in_step && voter->whole && !voter->again;
-        tally.again += in_step && voter->again;
+        bool in_step = voter->named_count == hivei_round_own(round)->named_count;
+        if (voter->blame == HIVEI_BLAME_NONE && (!in_step || voter->vote != vote)) {
+            return false;
+        }
     }
-    return tally;
+    return true;
+}
+
+// Named or not. Then no vote to go again can start, so a commit needs no quorum.
+static bool hivei_round_all_are_whole(const hivei_round *round) {
+    for (size_t i = 0; i < round->plan.count; i++) {
+        if (round->voters[i].vote != HIVEI_VOTE_WHOLE) {
+            return false;
+        }
+    }
+    return true;
 }
 
 static hivei_decision hivei_round_judge(const hivei_round *round) {
-    hivei_tally tally = hivei_round_tally(round);
     size_t count = round->plan.count;
-    bool majority = 2 * tally.present > tally.votes;
-    if (tally.whole_ever == count || (majority && tally.ready == tally.present)) {
+    bool quorum = hivei_round_has_quorum(round);
+    if (hivei_round_all_are_whole(round) ||
+        (quorum && hivei_round_quorum_votes(round, HIVEI_VOTE_WHOLE))) {
         return HIVEI_DECISION_COMMIT;
     }
-    if (!majority || (tally.present > 1 && hivei_round_hub(round) == count)) {
+    bool alone = hivei_round_own(round)->named_count + 1 == count;
+    if (!quorum || (!alone && hivei_round_hub(round) == count)) {
         return HIVEI_DECISION_OUT;
     }
-    return tally.again == tally.present ? HIVEI_DECISION_AGAIN : HIVEI_DECISION_NONE;
+    return hivei_round_quorum_votes(round, HIVEI_VOTE_AGAIN) ? HIVEI_DECISION_AGAIN
+                                                             : HIVEI_DECISION_NONE;
 }
 
 // The slower direction, each being the sum over the members that shared it.
@@ -25201,7 +25230,7 @@ static void hivei_round_end(hivei_round *round, hivei_round_outcome outcome) {
 
 static void hivei_round_conclude(hivei_round *round, hivei_decision decision) {
     // Nobody can count on a node that has said nothing of a result and heard from no one.
-    bool took_part = round->heard_anyone || hivei_round_own(round)->whole ||
+    bool took_part = round->heard_anyone || hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE ||
                      round->allreduce.sent_bytes + round->allreduce.received_bytes > 0;
     hivei_round_wind_up(round, decision);
     if (decision != HIVEI_DECISION_OUT) {
@@ -26449,14 +26478,12 @@ static void hivei_match_note_generation(hivei_match *match, uint64_t generation)
     }
 }
 
-// A plan may come so late that this node has told the others that it isn't in the round.
 static bool hivei_match_accepts(const hivei_match *match, const hivei_plan *plan) {
     const hivei_seat *seat = &plan->seats[plan->own];
     return seat->role == match->seat.role &&
            hivei_load64(&seat->weight) == hivei_load64(&match->seat.weight) &&
            hivei_seat_reduces(seat) == hivei_seat_reduces(&match->seat) &&
-           plan->least_members >= match->terms.least_members &&
-           !hivei_channel_was_disowned(match->node, plan->id);
+           plan->least_members >= match->terms.least_members;
 }
 
 // Each hivei_match_take_ function returns false if the answer is malformed.
@@ -34422,8 +34449,7 @@ static bool hivei_learner_accepts(const hivei_learner *learner, const hivei_plan
     double weight = hivei_seat_is_refused(dealt) ? 0 : hivei_learner_seat(learner).weight;
     bool closing = learner->phase == HIVEI_PHASE_CLOSING;
     return hivei_seat_receives(dealt) && hivei_load64(&dealt->weight) == hivei_load64(&weight) &&
-           (closing || plan->least_members >= hivei_learner_least_peers(learner)) &&
-           !hivei_channel_was_disowned(learner->node, plan->id);
+           (closing || plan->least_members >= hivei_learner_least_peers(learner));
 }
 
 // If it doesn't, the others find it absent, and go on.

@@ -75,17 +75,24 @@ HIVEI_PRINTF(2) _Noreturn static void test_end(test_outcome outcome, const char 
 #define CHECK_CONTAINS(text, part)                                                                 \
     (strstr(text, part) ? (void)0 : FAIL("\"%s\" lacks \"%s\"", text, part))
 
+// HIVE_SEED is one seed, or a range such as 1-5000. This is its start, or 0 if it isn't set.
 static uint64_t test_only_seed(void) {
     const char *text = getenv("HIVE_SEED");
     return text ? strtoull(text, NULL, 10) : 0;
 }
 
+static uint64_t test_last_seed(uint64_t quick, uint64_t soak) {
+    const char *text = getenv("HIVE_SEED");
+    const char *dash = text ? strchr(text, '-') : NULL;
+    if (test_only_seed()) {
+        return dash ? strtoull(dash + 1, NULL, 10) : test_only_seed();
+    }
+    return test_soak ? soak : quick;
+}
+
 // Runs its body with test_seed at 1, 2, ... up to `quick`, or up to `soak` under --soak.
 #define FOR_SEEDS(quick, soak)                                                                     \
-    for (test_seed = HIVEI_MAX(test_only_seed(), 1);                                               \
-         test_seed <= (test_only_seed() ? test_only_seed()                                         \
-                       : test_soak      ? (soak)                                                   \
-                                        : (quick));                                                     \
+    for (test_seed = HIVEI_MAX(test_only_seed(), 1); test_seed <= test_last_seed(quick, soak);     \
          test_seed++)
 
 static uint64_t random_next(uint64_t *state) {
@@ -6999,7 +7006,7 @@ TEST(channel_that_is_opened_too_late_or_never_fails) {
         end_open(&ends[0], swarm, 0, 1, 1000, 3);
         end_send(&ends[0], 100);
         SWARM_UNTIL(swarm, !ends[0].channel);
-        CHECK_OUTCOME(ends[0].outcome, HIVE_E_NOT_FOUND, "never took part");
+        CHECK_OUTCOME(ends[0].outcome, HIVE_E_NOT_FOUND, "not taking part");
         if (late) {
             end_open(&ends[1], swarm, 1, 1, 1000, 3);
             SWARM_UNTIL(swarm, !ends[1].channel);
@@ -11603,7 +11610,8 @@ static bool member_has_reached(const test_member *member, test_phase phase) {
     case PHASE_EXCHANGING:
         return round->allreduce.received_bytes > 0;
     case PHASE_WHOLE:
-        return round->plan.count > 0 && round->voters && hivei_round_own(round)->whole;
+        return round->plan.count > 0 && round->voters &&
+               hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE;
     default:
         return false;
     }
@@ -11730,6 +11738,230 @@ TEST(round_keeps_its_promises_whatever_strikes_in_any_phase) {
     CHECK(retried > 0 || test_only_seed());
 }
 
+// -- Links that open late, or are reset --
+
+static void crew_cut_pair(test_crew *crew, size_t left, size_t right, bool cut) {
+    sim_cut(crew->swarm->hosts[left], crew->swarm->hosts[right], cut);
+    sim_cut(crew->swarm->hosts[right], crew->swarm->hosts[left], cut);
+}
+
+static void crew_mend(test_crew *crew) {
+    for (size_t i = 0; i < crew->count; i++) {
+        swarm_pause(crew->swarm, i, false);
+        for (size_t other = 0; other < i; other++) {
+            crew_cut_pair(crew, i, other, false);
+        }
+    }
+}
+
+// crew_check lets members that have no round in common differ. Those of one plan may not.
+static void crew_check_one_result(const test_crew *crew) {
+    for (size_t pair = 0; pair < crew->count * crew->count; pair++) {
+        const hive_op *left = crew->members[pair / crew->count].op;
+        const hive_op *right = crew->members[pair % crew->count].op;
+        if (hive_op_round(left) && hive_op_round(right) &&
+            hivei_bytes_equal(hivei_buffer_bytes(&((const hivei_average *)left)->plan.encoded),
+                              hivei_buffer_bytes(&((const hivei_average *)right)->plan.encoded))) {
+            CHECK(hive_op_round(left)->id == hive_op_round(right)->id);
+        }
+    }
+}
+
+// A bit for each member. Later seats dial earlier ones, so half of the draws split by seat.
+static uint64_t sides_draw(const hivei_plan *plan, uint64_t *random) {
+    if (random_next(random) % 2 || plan->count == 0) {
+        return random_next(random);
+    }
+    uint64_t sides = 0;
+    for (size_t i = plan->count / 2 + random_next(random) % 2; i < plan->count; i++) {
+        sides |= (uint64_t)1 << crew_index_of(&(hive_member){.gather = plan->seats[i].gather});
+    }
+    return sides;
+}
+
+static bool sides_differ(uint64_t sides, size_t left, size_t right) {
+    return (sides >> left ^ sides >> right) & 1;
+}
+
+// Closes the links between the sides, but for the leader's, and holds back new ones.
+static void mishap_make_links_late(test_crew *crew, size_t leader, uint64_t sides) {
+    for (size_t pair = 0; pair < crew->count * crew->count; pair++) {
+        size_t left = pair / crew->count;
+        size_t right = pair % crew->count;
+        if (left != leader && right != leader && sides_differ(sides, left, right)) {
+            sim_reset(crew->swarm->hosts[left], crew->swarm->hosts[right]);
+            crew_cut_pair(crew, left, right, true);
+        }
+    }
+}
+
+// Freezes or cancels one member, or resets or cuts its links to the other side. Or it mends all.
+static void mishap_strike_links(test_crew *crew, size_t victim, uint64_t sides, uint64_t *random) {
+    uint64_t choice = random_next(random) % 10;
+    for (size_t i = 0; i < crew->count && choice < 6; i++) {
+        if (sides_differ(sides, victim, i) && choice < 4) {
+            sim_reset(crew->swarm->hosts[victim], crew->swarm->hosts[i]);
+        } else if (sides_differ(sides, victim, i)) {
+            crew_cut_pair(crew, victim, i, true);
+        }
+    }
+    if (choice == 6) {
+        swarm_pause(crew->swarm, victim, true);
+    } else if (choice == 7) {
+        hive_op_cancel(crew->members[victim].op);
+    } else if (choice > 7) {
+        crew_mend(crew);
+    }
+}
+
+static size_t crew_count_pending(const test_crew *crew) {
+    size_t count = 0;
+    for (size_t i = 0; i < crew->count; i++) {
+        count += hive_op_status(crew->members[i].op) == HIVE_PENDING;
+    }
+    return count;
+}
+
+// A leader is seated first, while its plans are on their way.
+static size_t crew_run_until_dealt(test_crew *crew) {
+    size_t leader = 0;
+    crew_start_all(crew);
+    while (!member_has_reached(&crew->members[leader], PHASE_SEATED)) {
+        leader = (leader + 1) % crew->count;
+        CHECK(leader > 0 ||
+              swarm_step(crew->swarm, swarm_now(crew->swarm) + crew->swarm->patience));
+    }
+    return leader;
+}
+
+static void crew_refill_and_poison(test_crew *crew, uint64_t *random) {
+    bool poisons = random_next(random) % 4 == 0;
+    for (size_t i = 0; i < crew->count; i++) {
+        crew_refill(crew, i);
+        if (poisons && random_next(random) % 3 == 0) {
+            hivei_store32(crew->members[i].values, 0x7fc00000);
+        }
+    }
+}
+
+// Otherwise those who were lost in one round would be left out of the next.
+static void crew_forget_losses(test_crew *crew) {
+    swarm_run(crew->swarm, 2 * SIM_RETRANSMIT);
+    for (size_t i = 0; i < crew->count; i++) {
+        HIVEI_EACH (peer, &crew->members[i].averager->match.desk.roster.all, hivei_acquaintance,
+                    item) {
+            hivei_acquaintance_revive(peer);
+            peer->partner = false;
+        }
+    }
+}
+
+// Returns how many members succeeded.
+static size_t crew_run_fault_schedule(test_crew *crew, uint64_t *random) {
+    test_swarm *swarm = crew->swarm;
+    crew_forget_losses(crew);
+    crew_refill_and_poison(crew, random);
+    size_t leader = crew_run_until_dealt(crew);
+    uint64_t sides = sides_draw(&crew->members[leader].averager->round.plan, random);
+    if (random_next(random) % 4 > 0) {
+        mishap_make_links_late(crew, leader, sides);
+    }
+    // With no faults, a round takes about four one-way delays.
+    swarm_run(swarm, (int64_t)(5 * random_unit(random) * (double)swarm->world->defaults.delay));
+    for (uint64_t strikes = 1 + random_next(random) % 4; strikes > 0; strikes--) {
+        size_t victim =
+            random_next(random) % 2 ? leader : (size_t)(random_next(random) % crew->count);
+        mishap_strike_links(crew, victim, sides, random);
+        sides = random_next(random) % 4 ? sides : random_next(random);
+        int64_t deadline = swarm_now(swarm) + (8 * HIVEI_SECOND >> random_next(random) % 12);
+        while (crew_count_pending(crew) > 0 && swarm_step(swarm, deadline)) {
+        }
+    }
+    crew_mend(crew);
+    size_t succeeded = crew_check(crew);
+    crew_check_one_result(crew);
+    return succeeded;
+}
+
+// Each seed is a crew that goes through many schedules, since to open one costs more than a round.
+TEST(round_has_one_result_though_links_open_late_or_are_reset) {
+    size_t schedules = 0;
+    size_t partial = 0;
+    FOR_SEEDS(12, 400) {
+        uint64_t random = test_seed;
+        size_t count = 3 + test_seed % 4;
+        // A node takes three seconds to say that it knows no such round, which must not be a stall.
+        hive_averager_config config = {
+            .group_size = (int)count, .stall_timeout_ms = 5000, .match_timeout_ms = 1000};
+        int64_t delay = HIVEI_MILLISECOND + (int64_t)(random_next(&random) % 20000);
+        test_crew *crew = crew_open(swarm_open_wide(delay), 2, 4, config);
+        while (crew->count < count) {
+            crew->config.role = random_next(&random) % 4 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
+            crew_add(crew);
+        }
+        swarm_run(crew->swarm, HIVEI_SECOND);
+        for (int i = 0; i < 100; i++, schedules++) {
+            size_t succeeded = crew_run_fault_schedule(crew, &random);
+            partial += succeeded > 0 && succeeded < count;
+        }
+        crew_close(crew);
+    }
+    printf("     %zu schedules, of which %zu ended well for only some\n", schedules, partial);
+    CHECK(partial > 0);
+}
+
+// Five members have their first round, so only the leader has links. It is the one reducer, and
+// this returns its index once it has everybody's values, before its result has arrived anywhere.
+static size_t crew_run_until_reduced(test_crew *crew) {
+    swarm_run(crew->swarm, 1000 * HIVEI_SECOND); // the links of the join close
+    size_t reducer = crew_run_until_dealt(crew);
+    SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[reducer].op).done_bytes > 0);
+    swarm_run(crew->swarm, HIVEI_MILLISECOND);
+    return reducer;
+}
+
+static test_crew *crew_open_five(hive_role last_role) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    swarm->world->defaults.delay = 20 * HIVEI_MILLISECOND;
+    test_crew *crew = crew_open(swarm, 4, 1, (hive_averager_config){.group_size = 5});
+    crew->config.role = last_role;
+    crew_add(crew);
+    return crew;
+}
+
+TEST(round_does_not_let_a_minority_go_again_while_the_rest_commit) {
+    test_crew *crew = crew_open_five(HIVE_ROLE_NODE);
+    size_t reducer = crew_run_until_reduced(crew);
+    for (size_t i = 0; i < 5; i++) {
+        if (crew->members[i].averager->round.plan.own >= 3) {
+            sim_reset(crew->swarm->hosts[reducer], crew->swarm->hosts[i]);
+        }
+    }
+    CHECK_EQUAL(crew_check(crew), 3);
+    CHECK_EQUAL(crew_round(crew, reducer)->member_count, 5);
+    crew_close(crew);
+}
+
+TEST(round_does_not_let_a_minority_commit_while_the_rest_go_again) {
+    test_crew *crew = crew_open_five(HIVE_ROLE_CLIENT);
+    size_t reducer = crew_run_until_reduced(crew);
+    for (size_t i = 0; i < 4; i++) {
+        crew_cut_pair(crew, reducer, i, i != reducer);
+        crew_cut_pair(crew, 4, i, i != reducer);
+    }
+    swarm_pause(crew->swarm, reducer, true);
+    swarm_pause(crew->swarm, 4, true);
+    swarm_run(crew->swarm, 15 * HIVEI_SECOND);
+    for (size_t i = 0; i < 4; i++) {
+        crew_cut_pair(crew, 4, i, false);
+    }
+    swarm_pause(crew->swarm, reducer, false);
+    swarm_pause(crew->swarm, 4, false);
+    CHECK_EQUAL(crew_check(crew), 3);
+    CHECK_OP(crew->swarm, crew->members[reducer].op, HIVE_E_PEER_LOST);
+    crew_close(crew);
+}
+
 TEST(round_fails_untouched_without_a_majority) {
     test_crew *crew =
         crew_open(swarm_open_wide(1000), 4, 200000, (hive_averager_config){.group_size = 4});
@@ -11749,8 +11981,7 @@ TEST(round_loses_only_one_member_to_one_broken_link) {
             crew_open(swarm_open_wide(4000), 4, 200000, (hive_averager_config){.group_size = 4});
         crew_start_all(crew);
         SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
-        sim_cut(crew->swarm->hosts[1], crew->swarm->hosts[2], true);
-        sim_cut(crew->swarm->hosts[2], crew->swarm->hosts[1], true);
+        crew_cut_pair(crew, 1, 2, true);
         CHECK(crew_check(crew) >= 3);
         crew_close(crew);
     }
@@ -11821,6 +12052,39 @@ TEST(round_refuses_a_nan_by_name_and_the_rest_go_on) {
             crew_close(crew);
         }
     }
+}
+
+TEST(round_goes_on_though_most_members_hold_a_nan) {
+    FOR_SEEDS(20, 400) {
+        test_crew *crew = crew_open(swarm_open_wide(4000), 5, test_seed % 2 ? 9 : 200000,
+                                    (hive_averager_config){.group_size = 5});
+        for (size_t i = 0; i < 5; i++) {
+            crew->members[i].codec = test_seed % 3 ? HIVE_CODEC_NONE : HIVE_CODEC_8BIT;
+            if (i < 3) {
+                size_t element = (size_t)(random_next(&crew->random) % crew->length);
+                hivei_store32(&crew->members[i].values[element], 0x7fc00000);
+            }
+        }
+        crew_start_all(crew);
+        for (size_t i = 0; i < 5; i++) {
+            CHECK_OP(crew->swarm, crew->members[i].op, i < 3 ? HIVE_E_NOT_FINITE : HIVE_OK);
+        }
+        crew_check(crew);
+        crew_close(crew);
+    }
+}
+
+TEST(round_goes_on_without_a_member_that_ignores_its_refusal) {
+    test_crew *crew =
+        crew_open(swarm_open_wide(4000), 3, 9, (hive_averager_config){.group_size = 3});
+    crew_average(crew, 3);
+    size_t culprit = (crew_leader(crew, 0) + 1) % 3;
+    hivei_store32(crew->members[culprit].values, 0x7fc00000);
+    crew_start_all(crew);
+    SWARM_UNTIL(crew->swarm, member_has_reached(&crew->members[culprit], PHASE_SEATED));
+    hivei_round_own(&crew->members[culprit].averager->round)->vote = HIVEI_VOTE_WHOLE;
+    CHECK_EQUAL(crew_check(crew), 2);
+    crew_close(crew);
 }
 
 static size_t count_descriptors(void) {

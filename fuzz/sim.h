@@ -1345,6 +1345,20 @@ SIM_API void sim_cut(sim_host *from, const sim_host *to, bool cut) {
     sim_pair_of(from, 0, &address, true)->until = cut ? INT64_MAX : 0;
 }
 
+// Resets every connection between two hosts, at both ends at once. What is in flight is lost.
+SIM_API void sim_reset(const sim_host *host, const sim_host *other) {
+    HIVEI_EACH (connection, &host->world->connections, sim_connection, item) {
+        for (sim_end *end = connection->ends; end < connection->ends + 2; end++) {
+            if (end->host == host && end->peer->host == other && end->open) {
+                sim_free_all(&end->flight);
+                sim_free_all(&end->peer->flight);
+                sim_stream_fail(end, ECONNRESET);
+                sim_stream_fail(end->peer, ECONNRESET);
+            }
+        }
+    }
+}
+
 // Delivers a datagram as if from any address, unseen by the hook.
 SIM_API void sim_inject(sim_world *world, const hivei_address *from, const hivei_address *to,
                         hive_bytes datagram) {
