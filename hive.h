@@ -25406,7 +25406,7 @@ typedef struct {
     hivei_list all;
     uint64_t salt; // from the key
     int64_t search_began_at;
-    bool fresh; // it has been listed since this search began
+    bool fresh; // it has been listed since this search began, and since a leader was passed over
 } hivei_roster;
 
 static void hivei_standing_write(hive_writer *writer, const hivei_standing *standing) {
@@ -26459,6 +26459,8 @@ static void hivei_match_lose(hivei_match *match, const hive_id *id) {
 
 // -- Answers --
 
+// The listing that showed this leader is out of date, so another comes before the next try. Going
+// through its peers in turn might never end: the first is due again before the last has declined.
 static void hivei_match_pass_over(hivei_match *match, hivei_reason reason, int64_t pause) {
     hivei_acquaintance *leader = hivei_roster_find(&match->desk.roster, &match->leader);
     if (leader) {
@@ -26467,6 +26469,7 @@ static void hivei_match_pass_over(hivei_match *match, hivei_reason reason, int64
         leader->failures += reason == HIVEI_REASON_UNREACHABLE && leader->failures < 5;
         leader->retry_at = match->node->clock.now + (pause << leader->failures);
     }
+    match->desk.roster.fresh = false;
 }
 
 static void hivei_match_note_generation(hivei_match *match, uint64_t generation) {

@@ -12479,6 +12479,35 @@ TEST(match_pairs_a_crowd_with_no_bits_round_after_round) {
     }
 }
 
+// Every peer has a delay of its own, so some come after a leader has dealt its groups.
+TEST(match_brings_together_those_who_are_left_over) {
+    int64_t longest = 0;
+    FOR_SEEDS(24, 10000) {
+        uint64_t random = test_seed;
+        int64_t most_delay = 200 * HIVEI_MILLISECOND >> random_next(&random) % 4;
+        size_t count = 5 + (size_t)(random_next(&random) % 16);
+        hive_averager_config config = {.group_size = 2 + (int)(random_next(&random) % 3)};
+        test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 0, 1, config);
+        while (crew->count < count) {
+            crew->swarm->world->defaults.delay =
+                1 + (int64_t)(random_next(&random) % (uint64_t)most_delay);
+            crew_add(crew);
+        }
+        swarm_run(crew->swarm, 3 * HIVEI_SECOND);
+        for (int round = 0; round < 3; round++) {
+            int64_t start = swarm_now(crew->swarm);
+            crew_start_all(crew);
+            SWARM_UNTIL(crew->swarm, crew_count_pending(crew) < 2);
+            longest = HIVEI_MAX(longest, swarm_now(crew->swarm) - start);
+            for (size_t i = 0; i < count; i++) {
+                CHECK(hive_op_status(crew->members[i].op) >= HIVE_OK);
+            }
+        }
+        crew_close(crew);
+    }
+    printf("     the slowest match took %.1f s\n", (double)longest / HIVEI_SECOND);
+}
+
 TEST(match_by_bits_reaches_the_exact_mean_of_a_grid_in_two_rounds) {
     size_t width = test_soak ? 5 : 3;
     size_t size = (size_t)1 << width;
