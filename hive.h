@@ -13636,6 +13636,7 @@ struct hivei_link {
     hivei_socket *socket;
     hivei_contact peer; // the address is the socket's, and zero in a tunnel
     hivei_instance instance;
+    bool is_doubted; // its instance has been asked whether it lives
     bool tunnelled;
     bool expects_id;
     bool listed; // it is the link to use for this peer
@@ -14447,7 +14448,8 @@ static void hivei_links_close(hive_node *node) {
 //   TWIN       the same, passed on to the younger
 //
 // No node signs its own number, so the younger knows that another holds its key and is running. No
-// peer can stop a node that has no twin.
+// peer can stop a node that has no twin. A CHALLENGE with the receiver's own number gets an empty
+// WITNESS: so a younger instance with the older link first shows that it lives.
 
 // Peers measure ages differently, and must agree. Within this, the greater number is the younger.
 #define HIVEI_SAME_AGE HIVEI_SECOND
@@ -14478,14 +14480,14 @@ static bool hivei_links_share_id(const hivei_link *link, const hivei_link *other
            hivei_id_equal(&other->peer.id, &link->peer.id);
 }
 
-// For a link that has just opened.
+// For a link that has just been heard.
 static void hivei_twins_challenge(hivei_link *link) {
     HIVEI_EACH (other, &link->node->links->all, hivei_link, item) {
         if (hivei_links_share_id(link, other)) {
             bool is_younger = hivei_instance_is_younger(link->instance, other->instance);
-            const hivei_link *younger = is_younger ? link : other;
-            hivei_twins_send(is_younger ? other : link, HIVEI_FRAME_CHALLENGE,
-                             &younger->instance.number, sizeof younger->instance.number);
+            const uint64_t *number = is_younger ? &link->instance.number : &other->instance.number;
+            other->is_doubted |= !is_younger;
+            hivei_twins_send(other, HIVEI_FRAME_CHALLENGE, number, sizeof *number);
         }
     }
 }
@@ -14516,7 +14518,11 @@ static void hivei_twins_bear_witness(hivei_link *link, const uint8_t number[8]) 
     hive_node *node = link->node;
     hivei_links *links = node->links;
     bool rests = links->next_witness_at != 0 && node->clock.now < links->next_witness_at;
-    if (rests || hivei_load64(number) == node->instance.number) {
+    if (hivei_load64(number) == node->instance.number) {
+        hivei_twins_send(link, HIVEI_FRAME_WITNESS, NULL, 0);
+        return;
+    }
+    if (rests) {
         return;
     }
     hivei_witness witness;
@@ -14581,6 +14587,9 @@ static void hivei_twins_hear(hivei_link *link, hive_bytes body) {
     unsigned type = link->frame.type;
     if (type == HIVEI_FRAME_CHALLENGE && body.size >= sizeof(uint64_t)) {
         hivei_twins_bear_witness(link, body.data);
+    } else if (type == HIVEI_FRAME_WITNESS && body.size == 0 && link->is_doubted) {
+        link->is_doubted = false;
+        hivei_twins_challenge(link);
     } else if (type == HIVEI_FRAME_WITNESS && body.size == sizeof(hivei_witness)) {
         hivei_twins_pass_on(link, body);
     } else if (type == HIVEI_FRAME_TWIN && body.size == sizeof(hivei_witness)) {
@@ -24832,6 +24841,7 @@ static void hivei_round_name(hivei_round *round, size_t member, uint32_t blame, 
         own->named_count++;
         round->view_changed = true;
         if (voter == own) {
+            round->put_out = !round->failed;
             hivei_round_fail(round, HIVE_E_PEER_LOST,
                              "the group lost touch with this node and went on; poll it more often, "
                              "set `background`, or raise stall_timeout_ms");
@@ -29488,8 +29498,8 @@ static void hivei_download_review_fetches(hivei_download *download) {
         }
         if (fetch->supplier->state != HIVEI_SUPPLIER_SERVING) {
             hivei_download_unclaim(download, fetch);
-        } else if (fetch->seen_bytes != hivei_request_received_bytes(fetch->request)) {
-            fetch->seen_bytes = hivei_request_received_bytes(fetch->request);
+        } else if (fetch->seen_bytes != fetch->request->progress.done_bytes) {
+            fetch->seen_bytes = fetch->request->progress.done_bytes;
             fetch->supplier->moved_at = download->op.node->patience.now;
         }
     }
@@ -30177,7 +30187,6 @@ enum {
 typedef struct {
     int64_t longest; // pause; set by the owner
     unsigned losses; // in a row
-    int64_t since;   // the peer that was last lost had come
     int64_t lost_at;
     int64_t until;
 } hivei_backoff;
@@ -30199,12 +30208,7 @@ static void hivei_backoff_note_newcomer(hivei_backoff *backoff, int64_t now, int
                                         int64_t cost) {
     if (now - came_at < HIVEI_REPAID_AFTER * cost && came_at >= backoff->lost_at) {
         hivei_backoff_note(backoff, now, cost);
-        backoff->since = came_at;
     }
-}
-
-static bool hivei_backoff_holds_back(const hivei_backoff *backoff, int64_t now, int64_t came_at) {
-    return now < backoff->until && came_at >= backoff->since;
 }
 
 // >>label: what a run's checkpoint says of its model, and saves that lose no work
@@ -32156,7 +32160,6 @@ static void hivei_mate_seat(hivei_mate *mate, hivei_order plan) {
                   HIVEI_REPAID_AFTER * mate->joining_cost;
     mate->joining_cost = mate->has_loaded ? mate->waited : repaid ? 0 : mate->joining_cost;
     mate->has_loaded = false;
-    mate->broken_loads = 0;
     mate->waited = 0;
     mate->unpaced = false;
     mate->seated = true;
@@ -32192,6 +32195,9 @@ static void hivei_captain_deal(hivei_captain *captain, hivei_muster *muster) {
     hivei_captain_divide(captain, muster, muster->count);
     for (size_t i = 0; i < muster->count; i++) {
         order.quota = muster->quotas[i];
+        if (muster->count > 1) {
+            muster->mates[i]->broken_loads = 0;
+        }
         hivei_mate_seat(muster->mates[i], order);
     }
 }
@@ -32503,7 +32509,8 @@ typedef struct {
     hivei_call call;
     int64_t retry_at;
     unsigned failures;     // in a row; a seeker waits only for those with none
-    unsigned broken_loads; // as a mate
+    uint64_t instance;     // of its node, when it last became a mate
+    unsigned broken_loads; // as a mate, and by that instance
     bool is_mate;
     bool listed;
 } hivei_colleague;
@@ -33014,6 +33021,10 @@ static bool hivei_knocks_differ(const hivei_knock *left, const hivei_knock *righ
 static void hivei_team_consider(hivei_team *team, hivei_channel *channel, const hivei_knock *knock,
                                 const hivei_knock *own) {
     hivei_colleague *colleague = hivei_team_greet(team, &knock->contact);
+    if (colleague && channel->in && colleague->instance != channel->in->instance.number) {
+        colleague->instance = channel->in->instance.number;
+        colleague->broken_loads = 0;
+    }
     hivei_team_wake(team);
     bool differs = hivei_knocks_differ(knock, own);
     bool higher = differs && knock->standing != own->standing ? knock->standing > own->standing
@@ -33147,7 +33158,7 @@ enum {
 
 // Zeroed, it can be freed.
 typedef struct {
-    const hive_node *node;
+    hive_node *node;
     const hive_allocator *allocator;
     hive_simd simd;
     hive_bytes run;
@@ -34248,7 +34259,9 @@ static hivei_aim hivei_learner_aim(const hivei_learner *learner) {
 
 // A peer that was alone already has no others to miss.
 static void hivei_learner_shut_out(hivei_learner *learner) {
-    if (learner->harvest.peers > 1 && !learner->shut_out && learner->failure.status == HIVE_OK) {
+    bool had_company =
+        learner->harvest.peers > 1 || learner->peers > 1 || learner->team.captain.count > 1;
+    if (had_company && !learner->shut_out && learner->failure.status == HIVE_OK) {
         learner->shut_out = true;
         learner->shut_out_at = learner->node->clock.now;
         hivei_team_report(&learner->team);
@@ -34398,7 +34411,7 @@ static void hivei_learner_take_step(hivei_learner *learner, const hivei_plan *pl
 }
 
 // A round that has lost members may commit with too few samples for a step. All who commit see
-// that alike, so all go back for more.
+// that alike, so all go back for more. One that has lost them all may have been left behind.
 static bool hivei_learner_reap(hivei_learner *learner, const hivei_plan *plan) {
     hivei_harvest harvest = HIVEI_ZERO;
     harvest.waiting = true;
@@ -34413,7 +34426,8 @@ static bool hivei_learner_reap(hivei_learner *learner, const hivei_plan *plan) {
     if (harvest.aim == HIVEI_AIM_CLOSING) {
         harvest.peers = learner->harvest.peers;
         harvest.samples = learner->harvest.samples;
-    } else if (harvest.samples < HIVEI_MAX(learner->config->target_batch_size, 1)) {
+    } else if (harvest.samples < HIVEI_MAX(learner->config->target_batch_size, 1) ||
+               (learner->shut_out && harvest.peers == 1)) {
         return false;
     } else {
         hivei_learner_take_step(learner, plan, &harvest);
@@ -34428,6 +34442,7 @@ static bool hivei_learner_reap(hivei_learner *learner, const hivei_plan *plan) {
 static void hivei_learner_round_ended(hivei_round *round, hivei_round_outcome outcome) {
     hivei_learner *learner = HIVEI_OWNER(round, hivei_learner, round);
     bool closing = hivei_learner_aim(learner) == HIVEI_AIM_CLOSING;
+    hivei_learner_notice_pause(learner);
     learner->sent_bytes += round->sent_bytes;
     learner->bandwidth = hivei_round_bandwidth(round, learner->bandwidth);
     if (outcome == HIVEI_ROUND_COMMITTED && hivei_learner_reap(learner, &round->plan)) {
@@ -36120,6 +36135,7 @@ typedef struct {
     int64_t download_time;
     int64_t came_at;    // when it last ceased to be absent, on the patient clock
     int64_t put_off_at; // when its last ask was refused for want of an instruction, or 0
+    bool is_new;        // it has had no model since it started
     bool fetches_older; // its instruction borrows the staff's older values
 } hivei_hire;
 
@@ -36394,7 +36410,7 @@ static void hivei_staff_drop_disconnected(hivei_staff *staff) {
 // A newcomer that was put off asks again at once, unless it has gone.
 static void hivei_staff_drop_departed(hivei_staff *staff) {
     HIVEI_EACH (hire, &staff->hires[HIVEI_HIRE_WAITING], hivei_hire, item) {
-        if (hire->put_off_at > 0 && hire->counted_in == 0 &&
+        if (hire->put_off_at > 0 && hire->is_new &&
             (double)(staff->node->patience.now - hire->put_off_at) > HIVEI_RECONNECTION_GRACE) {
             hivei_hire_move(hire, HIVEI_HIRE_ABSENT);
         }
@@ -36405,9 +36421,8 @@ static void hivei_staff_drop_departed(hivei_staff *staff) {
 static void hivei_staff_serve(hivei_staff *staff) {
     staff->serving = true;
     HIVEI_EACH (hire, &staff->hires[HIVEI_HIRE_WAITING], hivei_hire, item) {
-        if (staff->duty.instruction.finished ||
-            !hivei_backoff_holds_back(&staff->newcomers, staff->node->patience.now,
-                                      hire->came_at)) {
+        if (staff->duty.instruction.finished || !hire->is_new ||
+            staff->node->patience.now >= staff->newcomers.until) {
             hivei_hire_move(hire, HIVEI_HIRE_EXPECTED);
         }
     }
@@ -36453,6 +36468,7 @@ static void hivei_hire_hold(hivei_hire *hire, hive_op *request, const hivei_duty
     hivei_op_free(hire->ask);
     hire->ask = request;
     hire->put_off_at = 0;
+    hire->is_new = !ask->side.stepping;
     hivei_timer_start(&node->clock, &hire->hold_timer, ask->hold, hivei_hire_hold_expired);
     bool is_new = !hivei_hire_has_had(hire, ask->serial);
     uint64_t awaited = is_new && ask->uploading ? ask->serial : 0;
@@ -38745,7 +38761,7 @@ typedef struct {
     hivei_circle *circle;
     hivei_contact contact;
     bool known;            // so it has a contact
-    bool running;          // as it has announced
+    bool running;          // as it has announced, or shown by a request
     hivei_history history; // likewise
     bool absent;           // it is not waited for
     hivei_delivery welcome;
@@ -39124,6 +39140,8 @@ static void hivei_delivery_work(hivei_circle *circle, hivei_delivery *delivery, 
         hivei_delivery_end_reply(circle, delivery);
     }
     hivei_edition *edition = circle->edition;
+    // One that asks for a later turn has had this one, from a call that outlasted its round.
+    delivery->given |= edition && delivery->request && delivery->turn > edition->note.turn;
     if (!edition || !delivery->request || delivery->turn > edition->note.turn ||
         hivei_request_time_left(delivery->request) == 0) {
         return;
@@ -39178,7 +39196,12 @@ static hivei_fellow *hivei_circle_read_request(hivei_circle *circle, hive_op *re
         hivei_refuse(request, HIVE_E_INVALID, "it knows rank %zu as peer %s", rank,
                      hivei_id_text(&circle->fellows[rank].contact.id).text);
     } else {
-        return &circle->fellows[rank];
+        hivei_fellow *fellow = &circle->fellows[rank];
+        if (*turn > 0) {
+            fellow->running = true;
+            fellow->history = history;
+        }
+        return fellow;
     }
     return NULL;
 }
@@ -39374,6 +39397,7 @@ struct hive_federation {
     hivei_reminder reminder;
     int64_t began_at;               // on the patient clock
     bool is_first;                  // the join has found nobody to adopt from
+    bool seeks_again;               // since it was not the first after all
     const hivei_fellow *supplanter; // whose model takes the place of this peer's, in a round
     hivei_federation_stage stage;
     hivei_timer deadline_timer;
@@ -39788,6 +39812,22 @@ static void hivei_federation_seek(hive_federation *federation) {
 
 // -- Ops --
 
+static void hivei_federation_op_start(hive_op *op);
+
+// Whether a peer that took itself to be the first has since been asked by a run that is ahead.
+static bool hivei_federation_is_late(const hive_federation *federation) {
+    const hivei_circle *circle = &federation->circle;
+    HIVEI_EACH_FELLOW (fellow, circle) {
+        hivei_side run = {fellow->history, true, INT64_MIN};
+        if (fellow->delivery.request &&
+            run.history.company != circle->edition->note.side.history.company &&
+            hivei_side_fate(&circle->side, &run) == HIVEI_FATE_LOADS) {
+            return !federation->seeks_again;
+        }
+    }
+    return false;
+}
+
 // Runs after every change.
 static void hivei_federation_react(hivei_task *task) {
     hive_federation *federation = HIVEI_OWNER(task, hive_federation, task);
@@ -39795,6 +39835,9 @@ static void hivei_federation_react(hivei_task *task) {
     hivei_circle_work(&federation->circle);
     if (stage == HIVEI_FEDERATION_SEEKING) {
         hivei_federation_seek(federation);
+    } else if (stage == HIVEI_FEDERATION_WELCOMING && hivei_federation_is_late(federation)) {
+        federation->seeks_again = true;
+        hivei_federation_op_start(&federation->op->op);
     } else if (stage == HIVEI_FEDERATION_WELCOMING || stage == HIVEI_FEDERATION_COLLECTING) {
         hivei_federation_wait(federation);
     } else if (hivei_circle_has_ended(federation->adoption)) {
@@ -39887,6 +39930,7 @@ static hive_op *hivei_federation_begin(hive_federation *federation, bool joins, 
         federation->op = (hivei_federation_op *)op;
         federation->op->federation = federation;
         federation->op->samples = samples;
+        federation->seeks_again = false;
         hivei_reminder_start(op->node, &federation->reminder, hivei_federation_remind);
         hivei_op_begin(op);
     }

@@ -15490,7 +15490,7 @@ TEST(trainer_takes_halves_and_doubles) {
 TEST(trainer_checkpoint_is_adopted_by_empty_peers) {
     FOR_SEEDS(SCHOOL_MODES, 30 * SCHOOL_MODES) {
         checkpoint_place place = checkpoint_place_open();
-        test_school *school = school_open_mixed(2, school_mode(test_seed, 12));
+        test_school *school = school_open_mixed(2, school_mode(test_seed, 120));
         school->adam = true;
         school_finish(school);
         test_model saved = school->pupils[0].model;
@@ -15499,14 +15499,14 @@ TEST(trainer_checkpoint_is_adopted_by_empty_peers) {
         CHECK_EQUAL(hive_trainer_save(trainer, place.path, NULL), HIVE_OK);
         school_close(school);
 
-        // The empty ones may have a head start, and be past the checkpoint's step.
+        // The empty ones may have a head start.
         school = school_open_mixed(3, school_mode(test_seed, 0));
         school_run(school, (int64_t)(test_seed % 4) * 400 * HIVEI_MILLISECOND);
         school->config.checkpoint = place.path;
         const test_pupil *restored = school_start(school, 3);
         CHECK(same_bytes(&restored->model, &saved, sizeof saved));
         SCHOOL_UNTIL(school, restored->advice.peers == 4);
-        CHECK(restored->loads == 0 && restored->advice.step >= 12);
+        CHECK(restored->loads == 0 && restored->advice.step >= 120);
         for (size_t i = 0; i < 3; i++) {
             hive_bytes metadata = hive_trainer_metadata(school->pupils[i].trainer);
             CHECK(hivei_bytes_equal(metadata, hivei_bytes("\xa2hi", 3)));

@@ -168,7 +168,7 @@ TEST(released_checkpoint_of_each_mode_keeps_its_history) {
         const hivei_history *history = &peer.trainer->replica.history;
         CHECK_EQUAL(history->step, run->step);
         CHECK_EQUAL(history->hash, run->hash);
-        CHECK_EQUAL(history->origin, run->origin);
+        CHECK_EQUAL(history->origin, hivei_origin_of(run->origin, HIVEI_ORIGIN_FILE));
         CHECK_EQUAL(history->age, run->age_ms * HIVEI_MILLISECOND);
         CHECK_EQUAL(history->work, run->work_ms * HIVEI_MILLISECOND);
         CHECK(history->from_file);
