@@ -73,6 +73,16 @@ reap worker1
 expect 2 complaints '("weights") should be'
 echo "a worker with another model is refused, and both ends name the tensor"
 
+# Two of the three change nothing, so neither does their median.
+set -- --group-size 3 --rounds 1 --epochs 0.1
+serve "$@" --aggregator median
+hire 0 "$@"
+hire 1 "$@" --rate 0
+hire 2 "$@" --rate 0
+await server worker0 worker1 worker2
+[ "$(figures server loss | uniq | wc -l)" -eq 1 ] || fail "no median: $(cat "$work/server")"
+echo "it takes the median"
+
 # restart FLAG...: a server that was stopped starts again at its address.
 restart() {
     start server "$program" --text "$work/text" --listen "$HIVE_PEERS" "$@"

@@ -92,12 +92,29 @@ crash killed
 resumes "$work/regular" 1 "$@"
 echo "it saves regularly, on an error, and on a signal while it trains or waits"
 
+# Plain weights that are finite, but of up to 10^10. A save would add the run's fields to them.
+{
+    printf '\110\0\0\0\0\0\0\0%-72s' \
+        '{"weights":{"dtype":"F32","shape":[14600],"data_offsets":[0,58400]}}'
+    yes PPPPPPP | head -c 58400
+} >"$work/huge"
+cp "$work/huge" "$work/before"
+! "$@" --min-peers 1 --checkpoint "$work/huge" >/dev/null 2>"$work/complaints" ||
+    fail "a run with huge weights succeeded"
+grep -q 'has diverged' "$work/complaints" || fail "$(cat "$work/complaints")"
+cmp -s "$work/huge" "$work/before" || fail "a model that had diverged was saved"
+echo "a model that has diverged leaves the checkpoint alone"
+
 # The checkpoint is past this run's end, which the library warns of.
 "$@" --min-peers 1 --checkpoint "$work/saved" --steps 1 >/dev/null 2>"$work/complaints"
 grep -q '^train: warning: ' "$work/complaints" || fail "no warning: $(cat "$work/complaints")"
 
-start_first median "$@" --aggregator median --wait 20
-await_line median '^listening'
-! "$@" --shard 1 --wait 20 >/dev/null 2>"$work/complaints" || fail "a mean and a median met"
-grep -q aggregator "$work/complaints" || fail "$(cat "$work/complaints")"
+# Peers must agree on the aggregator, and either may be the one that leaves.
+set -- "$@" --steps 1 --wait 20
+start_first median "$@" --aggregator median 2>>"$work/complaints"
+start mean "$@" --shard 1 2>>"$work/complaints"
+while running median && running mean; do
+    sleep 0.02
+done
+grep -q aggregator "$work/complaints" || fail "a mean met a median: $(cat "$work/complaints")"
 echo "it shows the library's warnings, and passes --aggregator on"
