@@ -134,6 +134,7 @@ struct test_world {
     const char *fault;  // the one under way
     unsigned inflicted; // the faults of world_blame that it has had so far
     size_t renamings;
+    int64_t least_batch_time;
 
     const char *name;
     size_t members;
@@ -481,7 +482,8 @@ static void world_enter(world_peer *peer, world_state state, int64_t duration) {
 
 // For that part of a batch, give or take a tenth.
 static void world_compute(world_peer *peer, double batches) {
-    int64_t duration = (int64_t)(batches * (double)peer->batch_time);
+    int64_t duration =
+        (int64_t)(batches * (double)HIVEI_MAX(peer->batch_time, peer->world->least_batch_time));
     world_enter(peer, WORLD_COMPUTING,
                 world_between(peer->world, duration - duration / 10, duration + duration / 10));
     peer->answered = peer->world->ledger.count;

@@ -76,11 +76,15 @@ static bool fault_has_settled(test_world *world) {
     return settled;
 }
 
-// Runs until all members train together, which `oracle` is owed.
-static void fault_settle(test_world *world, oracle_name oracle) {
+// Runs until all members train together, which `oracle` is owed. `kept` is NULL, or a version that
+// they must all go on from.
+static void fault_settle_from(test_world *world, oracle_name oracle, const ledger_version *kept) {
     bool settled = false;
     fault_count_steps_from_here(world);
     WORLD_UNTIL(world, FAULT_PATIENCE, settled = fault_has_settled(world));
+    if (settled && kept) {
+        oracle_no_reset(world, kept);
+    }
     oracle_review(world);
     oracle_judge(world, oracle, settled, "the members don't come to train together");
     world->usual_step = 0;
@@ -90,6 +94,10 @@ static void fault_settle(test_world *world, oracle_name oracle) {
         world->usual_step = HIVEI_MAX(world->usual_step, shorter);
         world->usual_step = HIVEI_MAX(world->usual_step, world->peers[i].batch_time);
     }
+}
+
+static void fault_settle(test_world *world, oracle_name oracle) {
+    fault_settle_from(world, oracle, NULL);
 }
 
 // The healthy members must go on, while `meanwhile` is called ten times a second. Losing a peer may
@@ -209,8 +217,8 @@ static void fault_pause(test_world *world) {
     fault_settle(world, ORACLE_SIDES_MEET);
 }
 
-// The others go on, save and finish while one sleeps. It wakes, steps alone in the end, and saves
-// over their file. Then they come back from it.
+// The others go on, save and finish while one sleeps. It wakes, steps alone in the end, and may
+// save over their file. Then they come back from it.
 static void fault_straggler(test_world *world) {
     world_peer *straggler = fault_any_member(world);
     world_peer *other = &world->peers[(straggler->index + 1) % world->members];
@@ -231,7 +239,9 @@ static void fault_straggler(test_world *world) {
     WORLD_UNTIL(world, FAULT_PATIENCE, fault_has_stepped(straggler, FAULT_SETTLING_STEPS));
     oracle_review(world);
     oracle_no_step_alone(straggler, first);
-    fault_save(straggler, path);
+    if (world_one_in(world, 2)) {
+        fault_save(straggler, path);
+    }
     for (size_t i = 0; i < world->members; i++) {
         if (i != straggler->index) {
             world_start(&world->peers[i], path);
@@ -275,15 +285,17 @@ static void fault_restart(test_world *world) {
     fault_run_up_to(world, 3 * world->timeout / 2);
     const ledger_version *best = world_best_of_others(peer, INT64_MAX);
     world_start(peer, path);
-    fault_settle(world, ORACLE_NO_RESET);
-    oracle_no_reset(world, best);
+    fault_settle_from(world, ORACLE_NO_RESET, best);
 }
 
 // All stop, and all but the last go back to a stale file. Gives the last one's newer file.
 static world_path fault_go_back(test_world *world) {
     world_path stale = fault_save(&world->peers[0], fault_new_file(world));
-    fault_run_up_to(world, 10 * HIVEI_SECOND);
+    // Then the newer file may hold more work in fewer steps.
+    world->least_batch_time = world_one_in(world, 2) ? world->timeout / 6 : 0;
+    fault_run_up_to(world, 12 * HIVEI_SECOND);
     world_path newer = fault_save(fault_last_member(world), fault_new_file(world));
+    world->least_batch_time = 0;
     world_stop_all(world, fault_any_ending(world));
     fault_start_members(world, world->members - 1, stale);
     return newer;
@@ -695,27 +707,28 @@ typedef struct {
     const char *name;
     void (*run)(test_world *world);
     unsigned features; // that the world must have
+    size_t weight;     // those with many outcomes come more often
 } world_fault;
 
 static const world_fault world_faults[] = {
-    {"a partition", fault_partition, 0},
-    {"a pause", fault_pause, 0},
-    {"a straggler", fault_straggler, WORLD_LONERS},
-    {"a desertion", fault_desertion, WORLD_LONERS},
-    {"a restart", fault_restart, 0},
-    {"a late return", fault_late_return, 0},
-    {"a slow joiner", fault_slow_joiner, WORLD_LARGE},
-    {"a failed load", fault_failed_load, WORLD_LARGE},
-    {"a damaged file", fault_damaged_file, 0},
-    {"a foreign file", fault_foreign_file, 0},
-    {"two runs", fault_two_runs, WORLD_HALVES},
-    {"an absurd update", fault_absurd_update, WORLD_GUARD},
-    {"a twin", fault_twin, 0},
-    {"an odd peer", fault_odd_peer, 0},
-    {"a large min_peers", fault_large_min_peers, WORLD_MIN_PEERS},
-    {"a dead link", fault_dead_link, WORLD_CROWD},
-    {"a crash loop", fault_crash_loop, 0},
-    {"drift", fault_drift, WORLD_COPIES},
-    {"a storm", fault_storm, 0}};
+    {"a partition", fault_partition, 0, 2},
+    {"a pause", fault_pause, 0, 1},
+    {"a straggler", fault_straggler, WORLD_LONERS, 1},
+    {"a desertion", fault_desertion, WORLD_LONERS, 1},
+    {"a restart", fault_restart, 0, 2},
+    {"a late return", fault_late_return, 0, 4},
+    {"a slow joiner", fault_slow_joiner, WORLD_LARGE, 1},
+    {"a failed load", fault_failed_load, WORLD_LARGE, 1},
+    {"a damaged file", fault_damaged_file, 0, 1},
+    {"a foreign file", fault_foreign_file, 0, 3},
+    {"two runs", fault_two_runs, WORLD_HALVES, 1},
+    {"an absurd update", fault_absurd_update, WORLD_GUARD, 1},
+    {"a twin", fault_twin, 0, 1},
+    {"an odd peer", fault_odd_peer, 0, 1},
+    {"a large min_peers", fault_large_min_peers, WORLD_MIN_PEERS, 1},
+    {"a dead link", fault_dead_link, WORLD_CROWD, 1},
+    {"a crash loop", fault_crash_loop, 0, 1},
+    {"drift", fault_drift, WORLD_COPIES, 1},
+    {"a storm", fault_storm, 0, 3}};
 
 #endif // WORLD_FAULTS_H

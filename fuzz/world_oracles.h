@@ -274,9 +274,8 @@ static void oracle_review(test_world *world) {
 
 // -- What the faults ask for --
 
-// Every member must hold the work of `best`, unless what it holds is of a line that had no less.
 static void oracle_no_reset(const test_world *world, const ledger_version *best) {
-    for (size_t i = 0; i < world->members && best && best->parent; i++) {
+    for (size_t i = 0; i < world->members; i++) {
         const ledger_version *held = world->peers[i].life.held;
         oracle_judge(world, ORACLE_NO_RESET, !ledger_lacks(&world->ledger, held, best),
                      "peer %zu went on without version #%zu", i, best->number);

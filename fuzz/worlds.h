@@ -13,9 +13,11 @@
 // The fault at that place, counting round and round those that the features allow.
 static const world_fault *worlds_fault(unsigned features, uint64_t place) {
     for (size_t i = 0;; i = (i + 1) % HIVEI_COUNT(world_faults)) {
-        if (!(world_faults[i].features & ~features) && place-- == 0) {
+        size_t weight = world_faults[i].features & ~features ? 0 : world_faults[i].weight;
+        if (place < weight) {
             return &world_faults[i];
         }
+        place -= weight;
     }
 }
 
@@ -58,7 +60,7 @@ static void worlds_check_counts(const world_kind *kind) {
 
 static void worlds_run(const world_kind *kind) {
     memset(oracle_counts, 0, sizeof oracle_counts);
-    FOR_SEEDS(75, 2500) {
+    FOR_SEEDS(100, 2500) {
         worlds_run_one(kind);
     }
     test_seed = 0;
