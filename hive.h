@@ -87,7 +87,8 @@
 //      any codec.
 //   3. Survivors agree. If a member is lost, a majority of the round either commits without it or
 //      goes again without it, within the same op. Whoever is outside that majority fails,
-//      untouched. So a pair can't outlive one of its two.
+//      untouched. So a pair can't outlive one of its two. Only if a member never came does a tie go
+//      to one side, that with the first seat.
 //   4. No poison, no hang. A NaN, an infinity or another layout fails that peer's op with the
 //      tensor's name, and the others go on. Every wait has a bound.
 //   5. A steady group is cheap. If it holds everyone under the name, a repeat round waits for no
@@ -152,8 +153,8 @@
 //     hive_status status = saved ? hive_bundle_read(saved, tensors, count, &error) : error.status;
 //     hive_checkpoint_free(saved);
 //
-// The format has no checksum: a file that is cut short is refused, but a changed value is not
-// noticed. Compare hive_model_hash for that.
+// A file that is cut short is refused. The format has no checksum, so only a run's checkpoint,
+// which has a hash of its own (see RUNS), also shows a changed value.
 //
 // STATE SHARING
 //
@@ -183,6 +184,57 @@
 // another's state. Nothing shows that a state is the right one: a member can claim any priority,
 // and give any values.
 //
+// RUNS
+//
+// A run is all the peers that train under one name: with a trainer, a parameter server, a
+// federation or split learning. One rule decides whose model goes on, and no setting is needed for
+// it. Warnings go to the node's log. Where there is no timeout_ms, read deadline_ms.
+//
+//   1. More work wins. When two sides meet, as after a partition, the model with more work behind
+//      it goes on. Work is peer-time: for each step, its peers times its duration, exchange
+//      included. A peer's own pause counts as four usual steps at most.
+//   2. A holder is never put out. If a load fails, whoever came last leaves, untouched, and is told
+//      why. Two sides that were both stepping go on apart, warn, and try again later. A download is
+//      bounded by its stalls, and the others' wait for it by timeout_ms.
+//   3. Other runs stay apart. A checkpoint records its run's name, origin and work, with a hash
+//      over those and its tensors, and one that doesn't match is refused. Plain weights, or a
+//      checkpoint under another name, begin a new origin with no work. A run that began from
+//      nothing gives way to such an origin during its first minute, and to more work at any age. A
+//      run that began or resumed from a file gives way to no other origin: the newcomer loads the
+//      run, or leaves with HIVE_E_DENIED if its own file holds more work. Two such runs that are
+//      both stepping go on apart, and warn.
+//   4. A restart is no reset. A server, a seed or a first peer that starts again with less than the
+//      others hold gets their model and their round.
+//   5. Nothing is dropped in silence. A peer whose steps are discarded warns, and says how many. A
+//      save over a file with work that the model lacks keeps both, and warns. The model takes the
+//      path, and the file moves to PATH.kept-HEX; but if that is of the same origin and holds more
+//      work, the model goes there. A peer whose company dies goes on at once. One that was put out,
+//      or finds nobody after a long pause of its own, takes no step alone until timeout_ms has
+//      passed: it warns, and then fails once with HIVE_E_NO_GROUP.
+//   6. One bad peer costs one peer. Neither an absurd update, odd settings, a dead link nor a crash
+//      loop halts the others. Of two nodes with one identity_file, the younger fails with
+//      HIVE_E_DENIED. A wait of over 10 s tells the log whom it is for, and why.
+//   7. Drift is noticed. Peers that each update their own copy compare a sketch of each parameter
+//      before every step. Rounding may move two copies apart by 2 e sqrt(n) + n / 65536 of the
+//      tensor's norm, and a quarter at most, where e is the dtype's spacing at 1 and n the steps
+//      since the last repair. Past that the minority, or in a tie whoever came last, loads the
+//      others' model, and warns with the tensor's name.
+//
+// So to start afresh, to fine-tune or to roll back, use a new name. A checkpoint then keeps its
+// step and its optimizer's state. `hive average FILE -o NEW --group-size 1` makes plain weights of
+// one. Under the old name, any peer that still holds the run brings it back.
+//
+// A federation's models differ by design. There, 1 decides only which model a joiner gets, and
+// rounds go on alone at once. Two parameter servers of one name each keep their workers, and warn.
+//
+// The trainer and the parameter server have a guard. It leaves out an update whose norm is over
+// guard_ratio times the usual: the median, over the peers, of the largest that each had accepted in
+// its last 32 rounds. Fewer samples or more local steps raise a peer's allowance. That peer is
+// named in every log, is told by `refused`, and still takes the step. The guard needs most peers to
+// be sound, and in a pair it goes by the past. For 8 steps after plain weights it is 1,000 times as
+// lenient. Against wrong values of a usual size, set `aggregator` to the median or the trimmed
+// mean.
+//
 // TRAINING
 //
 // Register the model once, and let the trainer's answers drive your loop:
@@ -211,16 +263,19 @@
 //
 // One peer, the captain, gives each a quota by its speed and starts the rounds; when it goes,
 // another takes over. Once the speeds are known, a step waits for one batch of the slowest peer at
-// most, though with overlap the last step lets it catch up. A step also waits for a joiner's
-// download. A round that fails, or is left with too few samples, takes no step: its peers go back
-// for more. Set min_peers if a peer must never step alone; each answer says how many took part.
+// most, though with overlap the last step lets it catch up. A round that fails, or is left with too
+// few samples, takes no step: its peers go back for more. Set min_peers if a peer must never step
+// alone. It holds back no other peer, and each answer says how many took part.
 //
-// A model is known by its lineage: the starting values and the ids of its rounds. A peer of another
-// lineage loads the run's state, so peers may start from different weights, late, or after a crash.
-// Rounding is no part of a lineage, so builds may differ; averaging the parameters mends the drift.
-// If a run splits, each part with min_peers goes on, and when they meet the one with more peers and
-// more computing behind it wins. A run that began from nothing gives way to a checkpoint during its
-// first minute of computing. A checkpoint that no trainer wrote gives just the starting values.
+// A model is known by its starting values and the ids of its rounds. A peer with another loads the
+// run's state, so peers may start from different weights, late, or after a crash. Rounding plays no
+// part in that, so builds may differ, and averaging the parameters mends it. If a run splits, each
+// part with min_peers goes on until they meet.
+//
+// With gradients the run waits for a joiner's download, for up to timeout_ms in all, or less if its
+// rate shows that to be hopeless. In the local modes the run goes on, and then waits only while the
+// joiner fetches the newest parameters. A joiner that can't catch up gets the state and then
+// HIVE_E_TIMEOUT. After newcomers have been lost twice in a row, the run first steps for a while.
 //
 // Without `background`, a peer is heard only inside trainer calls, and the others allow for twice
 // its usual batch, up to timeout_ms, on top of stall_timeout_ms. Use `background` if batches are
@@ -247,7 +302,9 @@
 //         hive_op_free(op);
 //     }
 //
-// A worker that misses a deadline is not waited for again until it is back.
+// A worker that misses a deadline, or loses its connection, is not waited for again until it is
+// back. A server that starts again takes the model from a worker, as that was sent to it: so with
+// the codec's rounding, and without the momentum. Its own checkpoint keeps both whole.
 //
 // With `overlap` (after Overlap-FedAvg, arXiv 2012.06706) a worker uploads in the background, and
 // trains on from the newest global model plus its own change that this lacks. Let d_k be worker k's
@@ -262,8 +319,9 @@
 // With `extra_work`, a worker's speed is its epochs over its time between two hive_worker_next ops.
 // It is told to train 1 + e times the round's epochs, with e = 0.9 (speed / least speed - 1).
 //
-// Workers are trusted to be honest: the server refuses wrong shapes and values that are not finite,
-// but one worker's huge change or sample count moves the mean. Any member can announce a server.
+// The server refuses wrong shapes, values that are not finite, and changes that the guard finds
+// absurd. Workers are trusted about their sample counts and their work, and any member can announce
+// a server.
 //
 // FEDERATIONS
 //
@@ -323,10 +381,10 @@
 //
 // With `rotate`, every peer that has a `back` gets both halves after each round, and the one with
 // the most battery serves next. If the server is lost, the next by battery starts the round again.
-// A partition can leave a server on each side. When they meet, the one with fewer peers yields, and
-// its rounds are lost; a side that reaches the last round first finishes alone. So do peers that
-// miss the last report and find the server closed: they end with a model of their own. A first
-// server that starts again yields to the run that has gone on without it.
+// A partition can leave a server on each side. When they meet, the one with less work yields; a
+// side that reaches the last round first finishes alone. Without `rotate` only the server holds the
+// back. If it starts again, it gets the front and the round from a client, but the back only from
+// its `checkpoint`, and warns if that is older.
 //
 // The server sees the labels and the front, and activations can betray much of the data. Peers are
 // trusted to be honest, about their battery too: only wrong shapes and values that are not finite
@@ -390,10 +448,11 @@
 //   Relay      It sees who calls whom, when and how much, and can hold calls up. It can't read or
 //              alter them, or stand in for either end.
 //   Donor      It can claim any priority and give any values, but not spoil another donor's state.
-//   Trainer    It can do what an averager can. It can also claim a better lineage, so that the run
-//              loads its model, and as captain stall the run or tell peers to leave.
-//   Server     A parameter server sees each worker's change and sets every model. One worker's huge
-//              change or sample count moves the mean.
+//   Trainer    It can do what an averager can, and lie to the guard about its update's size. It can
+//              claim more work, so that the run loads a model that it gives, and as captain stall
+//              the run or tell peers to leave.
+//   Server     A parameter server sees each worker's change and sets every model. A worker can
+//              claim a huge sample count, or more work, so that the server takes its model.
 //   Neighbour  In a federation it sees its neighbours' models, and can claim free ranks. A robust
 //              rule withstands a few bad neighbours, but the join trusts its giver.
 //   Split      The server sees the labels, the activations and the front, and steers the front. A
@@ -481,17 +540,23 @@
 //   Trainers in a run            255; its name, 128 bytes
 //   Steps; samples in a step     2^48 each
 //   A trainer's tensors          as in a round, for all of its lists together; metadata, 64 KiB
-//   A step's wait for a peer     timeout_ms, for one that computes or loads the state
+//   A step's wait for a peer     timeout_ms in all, for one that loads the state and computes
+//   Changes of company recalled  32; a file from before those is kept beside a save, unless this
+//                                node wrote or loaded it
+//   Reloads for drift            3 in a row, each within 100 steps; then the peer leaves
 //   Peers that a trainer knows   1,024, of which it calls 64 at a time
 //   outer_rate                   100
 //
 // Parameter server
 //   A parameter server's name    200 bytes
-//   Workers of a server          4,096; a worker reports up to 2^48 samples
+//   Workers of a server          4,096, or 256 under the median or the trimmed mean; a worker
+//                                reports up to 2^48 samples
 //   Uploads in flight            4 (can be set to 256), and as many again while one worker is slow;
 //                                those of up to 128 KiB are sent at once, and wait in the queue
 //   A server's memory            3 times the model (6 with overlap, else 4 with momentum), the
-//                                uploads in flight, and a link for each worker; a worker's, 3 times
+//                                uploads in flight, up to 5 that the guard has yet to judge (all,
+//                                under the median or the trimmed mean), an older model for a slow
+//                                worker, and a link for each worker; a worker's, 3 times
 //   Epochs; extra work           10^9 in a round; 1,000 times those
 //
 // Federations
@@ -530,6 +595,8 @@
 //   balance    divides the work of a round by bandwidth
 //   trim       medians and trimmed means of each element, with the same bits on every CPU
 //   aggregate  makes one model of several, piece by piece
+//   guard      tells an absurd update from an honest one, by its size
+//   sketch     a few numbers for each tensor, by which peers notice that their copies have drifted
 //   safetensors reads and writes a bundle in the safetensors format
 //   io         the table of functions through which every protocol meets the outside
 //   platform   clocks, randomness, files, signals between threads, and threads
@@ -548,6 +615,7 @@
 //   datagram   sealed requests and replies over UDP
 //   handshake  how the two ends of a TCP link agree on keys and prove who they are
 //   link       one TCP connection to a peer, carrying sealed frames
+//   twins      finds two nodes that share one identity, and stops the younger
 //   channel    many conversations over the link to a peer, each with messages and lanes of chunks
 //   call       a request and its reply, by method name
 //   records    signed records, their order, and the set of them under one key
@@ -584,21 +652,30 @@
 //   donor      offers a state, copies it when peers wait, and serves the copy's pieces
 //   tender     lists the donors of a state, asks them, and chooses whose snapshot to wait for
 //   download   fetches a state's pieces from the donors that hold it, and checks each
+//   history    where a model comes from, the work behind it, and which of two models goes on
+//   backoff    keeps a peer that is lost again and again from holding up a run
+//   label      what a run's checkpoint says of its model, and saves that lose no work
 //   progress   the record that each trainer keeps under its run, and the totals of them all
-//   lineage    where a model comes from, and which of two a run should go on with
 //   pace       how much each peer should do toward a step, so that all are ready at the same time
 //   orders     what the trainers of a run and their captain say to each other
-//   captain    decides from its mates' reports which model is the run's, and when it takes a step
+//   mates      the peers that follow a captain, their reports, and what each has cost the run
+//   choice     picks the model that a run goes on with, and settles with those who hold another
+//   muster     the mates that are ready for a round, less those that have drifted or are refused
+//   captain    decides from its mates' reports when the run takes a step, and who is in it
 //   team       finds the captain of a run, and follows it or is it
 //   replica    a trainer's copy of the model, as the user holds it and as joiners and files get it
 //   freight    what each mode of training sends to a round, and what it makes of the mean
+//   loader     a trainer's downloads of the run's state, and when it gives them up
 //   learner    a trainer's side on the node's loop, which obeys orders with rounds and downloads
 //   trainer    the user's calls, which take in each batch and find the next thing to do
 //   model      an f32 model as one flat vector, and a sweep over it that spans many polls
+//   resume     how a server, a worker or a federation's peer takes up a run where it was left
 //   fedavg     a parameter server's arithmetic: sums of changes, the step, and extra work
 //   duty       the messages between a parameter server and its workers
 //   staff      the workers that a parameter server knows, their asks, and their instructions
-//   intake     takes a few uploads at a time, and adds those that pass every check to the sums
+//   changes    a round's uploads, which the guard judges before they go into the sums
+//   intake     takes a few uploads at a time, and hands on those that are whole, finite and timely
+//   lookout    tells any other parameter server of the same name that this one is there too
 //   server     a parameter server's rounds, and the end of its run
 //   shuttle    a worker's exchange of an upload for its next instruction, with retries
 //   worker     turns the user's training into uploads, and instructions into the user's model
@@ -1007,9 +1084,9 @@ HIVE_API hive_status hive_identity_save(const hive_identity *identity, const cha
 // Metadata loads as it was saved. A map from strings to strings is the file's __metadata__, and
 // any other value is kept there in hex, under the single key "hive.msgpack".
 
-// Replaces the file whole or not at all, even if the process or the machine dies. Only such a death
-// leaves the draft, PATH.RANDOM.tmp, behind. A file that exists keeps its permissions, and a
-// symbolic link is followed.
+// Replaces the file whole or not at all, even if the process or the machine dies. Such a death
+// leaves the draft, PATH.RANDOM.tmp, which the next save removes. A file that exists keeps its
+// permissions, and a symbolic link is followed.
 //
 // Names must be distinct and UTF-8, and a tensor with none is named by its index. One with no shape
 // is a scalar if its count is 1, and otherwise a vector. Codecs play no part.
@@ -1593,8 +1670,8 @@ typedef struct {
 
     bool error_feedback;    // carries what the codec lost into the next step
     uint64_t steps;         // the run ends here, with HIVE_DONE; 0: when you stop
-    int min_peers;          // steps wait for this many, this one included; the default is 1
-    int timeout_ms;         // the longest wait for min_peers, a batch or a download; 0: 10 minutes
+    int min_peers;          // this peer steps only among this many; the default is 1
+    int timeout_ms;         // the longest wait for min_peers, a batch or a joiner; 0: 10 minutes
     int stall_timeout_ms;   // a peer that is silent this long is gone; the default is 10 s
     uint64_t seed;          // mixed into the data seeds
     const char *checkpoint; // loaded by hive_trainer_open, if the file exists
@@ -1642,7 +1719,9 @@ HIVE_API void hive_trainer_close(hive_trainer *trainer);
 // ignored until there is an answer. With `background`, hive_fd is ready when it is time to call.
 // HIVE_E_NO_GROUP says that timeout_ms passed with too few peers or only failed rounds, and you may
 // call again in the same way. After any other failure but a wrong argument, this peer has left the
-// run: HIVE_E_NOT_FINITE says that its parameters have diverged.
+// run. HIVE_E_NOT_FINITE says that its parameters have diverged, HIVE_E_INVALID that they keep
+// drifting from the others', HIVE_E_DENIED that its checkpoint is of another run, HIVE_E_TIMEOUT
+// that it can't load the state or catch up, and HIVE_E_LIMIT that the run is full.
 HIVE_API hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice *advice,
                                        hive_error *error);
 
@@ -1655,7 +1734,8 @@ HIVE_API hive_bytes hive_trainer_metadata(const hive_trainer *trainer);
 // Writes a checkpoint, which is also what hive_download gets under the run's name: the tensors,
 // the step, the outer momentum and your metadata. Parameters and buffers keep their own names, and
 // those of the rest start with "hive.". In the local modes the parameters are the last step's.
-// It works after a failure too, but refuses parameters that are not finite.
+// It works after a failure too, but refuses any tensor that is not finite. It keeps a file that
+// holds work which the model lacks, as RUNS describes.
 HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_error *error);
 
 // == Parameter server ============================================================================
@@ -1897,7 +1977,8 @@ typedef struct {
     // what they need, and the same for all. The default is 60 s.
     int deadline_ms;
 
-    // The rest is for each peer that may serve.
+    // The rest is for each peer that may serve. Only one with the server's `rounds` and `parallel`
+    // does.
     uint64_t rounds; // the number of the last round; the default is 1
     uint64_t round;  // of the first, to resume a run; the default is 1
     int clients;     // the first round waits for this many others, for up to one deadline
@@ -8091,6 +8172,9 @@ hive_status hive_aggregate(const hive_aggregator *aggregator, const hive_tensors
 // among them. A pair has no median, and takes the larger peak, or this round's smaller size if that
 // is greater.
 //
+// Peaks lag behind updates that shrink, as under a falling rate. So a peer that has been refused
+// three times in a row must pass the median of the round's own sizes.
+//
 // Sizes are ranked by the norm times the root of the samples, which evens out their noise.
 
 #define HIVEI_DEFAULT_GUARD_RATIO 10.0
@@ -8098,7 +8182,8 @@ hive_status hive_aggregate(const hive_aggregator *aggregator, const hive_tensors
 
 enum {
     HIVEI_GUARD_ROUNDS = 32,
-    HIVEI_GUARD_LENIENT_ROUNDS = 8
+    HIVEI_GUARD_LENIENT_ROUNDS = 8,
+    HIVEI_GUARD_SUSPECT_AFTER = 3 // refusals in a row
 };
 
 // Zeroed, it is unknown.
@@ -8119,6 +8204,7 @@ typedef struct {
 typedef struct {
     hivei_update_size sizes[HIVEI_GUARD_ROUNDS];
     size_t count;
+    uint64_t refusals; // since the last of them
 } hivei_recent_sizes;
 
 // One peer in a round.
@@ -8162,6 +8248,11 @@ static hivei_update_size hivei_update_size_larger(hivei_update_size left, hivei_
 
 static void hivei_recent_sizes_add(hivei_recent_sizes *recent, hivei_update_size size) {
     recent->sizes[recent->count++ % HIVEI_GUARD_ROUNDS] = size;
+    recent->refusals = 0;
+}
+
+static bool hivei_recent_sizes_are_suspect(const hivei_recent_sizes *recent) {
+    return recent->refusals >= HIVEI_GUARD_SUSPECT_AFTER;
 }
 
 // For a peer that takes up a model: until it has sizes of its own, the model's reference stands in.
@@ -8195,6 +8286,14 @@ static hivei_update_size hivei_guard_reference(hivei_guard_entry *entries, size_
     qsort(entries, count, sizeof *entries, hivei_guard_entry_order);
     hivei_update_size median = hivei_guard_entry_largest(&entries[(count - 1) / 2]);
     return count == 2 ? hivei_update_size_larger(median, entries[1].peak) : median;
+}
+
+// The reference for a suspect. It forgets the entries' peaks.
+static hivei_update_size hivei_guard_strict_reference(hivei_guard_entry *entries, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        memset(&entries[i].peak, 0, sizeof entries[i].peak);
+    }
+    return hivei_guard_reference(entries, count);
 }
 
 // How many times as large as the reference it is, or 0 if there is none. Fewer samples are noisier
@@ -14444,19 +14543,21 @@ static void hivei_links_close(hive_node *node) {
 // A peer that has links to two instances of an id can't tell a twin from a restart. So it asks:
 //
 //   CHALLENGE  to the older instance: the younger's number, a little-endian u64
-//   WITNESS    the answer: that number, and the older's signature of it
+//   WITNESS    the answer: that number, its own, and its signature of both
 //   TWIN       the same, passed on to the younger
 //
 // No node signs its own number, so the younger knows that another holds its key and is running. No
 // peer can stop a node that has no twin. A CHALLENGE with the receiver's own number gets an empty
 // WITNESS: so a younger instance with the older link first shows that it lives.
 
-// Peers measure ages differently, and must agree. Within this, the greater number is the younger.
+// Peers measure ages differently. Within this, the greater number is the younger. So it is too if
+// peers disagree, and each twin has signed against the other.
 #define HIVEI_SAME_AGE HIVEI_SECOND
 #define HIVEI_TWIN_PAUSE (100 * HIVEI_MILLISECOND) // between two signatures, or two checks
 
 typedef struct {
     uint8_t number[8];
+    uint8_t signer[8];
     uint8_t signature[64];
 } hivei_witness;
 
@@ -14508,9 +14609,14 @@ static void hivei_twins_check(hive_node *node, const hive_id *id, const hivei_ad
     }
 }
 
-static hivei_digest hivei_twins_statement(const uint8_t number[8]) {
+// It holds in one swarm only, since a key may well serve in several.
+static hivei_digest hivei_twins_statement(const hive_node *node, const hivei_witness *witness) {
+    uint8_t message[sizeof node->swarm_key + offsetof(hivei_witness, signature)];
     hivei_digest statement;
-    hivei_sha256_labelled(statement.bytes, "hive twin", number, 8);
+    memcpy(message, node->swarm_key, sizeof node->swarm_key);
+    memcpy(message + sizeof node->swarm_key, witness, offsetof(hivei_witness, signature));
+    hivei_sha256_labelled(statement.bytes, "hive twin", message, sizeof message);
+    hivei_wipe(message, sizeof message);
     return statement;
 }
 
@@ -14522,12 +14628,13 @@ static void hivei_twins_bear_witness(hivei_link *link, const uint8_t number[8]) 
         hivei_twins_send(link, HIVEI_FRAME_WITNESS, NULL, 0);
         return;
     }
-    if (rests) {
+    if (rests || node->dismissal.status != HIVE_OK) {
         return;
     }
     hivei_witness witness;
-    hivei_digest statement = hivei_twins_statement(number);
     memcpy(witness.number, number, sizeof witness.number);
+    memcpy(witness.signer, &node->instance.number, sizeof witness.signer);
+    hivei_digest statement = hivei_twins_statement(node, &witness);
     hive_sign(witness.signature, &node->identity, &statement, sizeof statement);
     hivei_twins_send(link, HIVEI_FRAME_WITNESS, &witness, sizeof witness);
     links->next_witness_at = node->clock.now + HIVEI_TWIN_PAUSE;
@@ -14569,8 +14676,10 @@ static void hivei_twins_dismiss(hivei_task *task) {
 }
 
 static void hivei_twins_hear_verdict(hive_node *node, const hivei_witness *witness) {
-    hivei_digest statement = hivei_twins_statement(witness->number);
-    if (node->dismissal.status == HIVE_OK &&
+    hivei_digest statement = hivei_twins_statement(node, witness);
+    uint64_t signer = hivei_load64(witness->signer);
+    bool prevails = signer == node->links->last_twin && node->instance.number < signer;
+    if (node->dismissal.status == HIVE_OK && !prevails &&
         hivei_load64(witness->number) == node->instance.number &&
         hive_verify(witness->signature, &node->identity.id, &statement, sizeof statement)) {
         hivei_fail(&node->dismissal, HIVE_E_DENIED,
@@ -30456,26 +30565,52 @@ static hive_status hivei_label_load(hive_node *node, const char *path, hive_byte
 
 // -- Saving --
 
+// What a path holds. A file that is absent, plain or damaged records no work.
+typedef struct {
+    hivei_history history;
+    size_t tensor_count;
+    uint64_t hash; // of all of it
+} hivei_filed;
+
 typedef struct {
     const hive_node *node;
     const hivei_label *label;
-    // Of the file that is there. One that is absent, plain or unreadable records no work.
-    hivei_history file;
     size_t tensor_count;
 } hivei_saving;
 
-// False means out of memory.
-static bool hivei_saving_peek(hivei_saving *saving, const char *path) {
+// A file that can't be looked at may hold any work, so that is a failure.
+static int hivei_saving_peek(const hivei_saving *saving, const char *path, hivei_filed *filed) {
     const hive_allocator *allocator = &saving->node->allocator;
     hivei_parcel file = HIVEI_ZERO;
     hivei_label label;
     hive_status status = hivei_checkpoint_open(allocator, &file, path, true, NULL);
+    memset(filed, 0, sizeof *filed);
     if (status == HIVE_OK && hivei_label_read(file.bundle.metadata, &label)) {
-        saving->file = label.history;
-        saving->tensor_count = file.bundle.tensor_count;
+        filed->history = label.history;
+        filed->tensor_count = file.bundle.tensor_count;
+        filed->hash = label.hash.size < sizeof filed->hash ? label.history.hash
+                                                           : hivei_load64(label.hash.data);
     }
     hivei_parcel_free(allocator, &file);
-    return status != HIVE_E_MEMORY;
+    return status == HIVE_E_MEMORY ? ENOMEM : status == HIVE_E_SYSTEM ? EIO : 0;
+}
+
+// Whether it is of the model's own run, and holds more than the model.
+static bool hivei_saving_is_outdone(const hivei_saving *saving, const hivei_filed *file) {
+    const hivei_history *model = &saving->label->history;
+    bool has_more_tensors = saving->label->is_part && file->tensor_count > saving->tensor_count;
+    return file->history.origin == model->origin && file->history.work > 0 &&
+           (has_more_tensors || file->history.work > model->work);
+}
+
+static bool hivei_saving_would_lose(const hivei_saving *saving, const hivei_filed *file) {
+    const hivei_history *model = &saving->label->history;
+    bool is_own_past = file->history.origin == model->origin &&
+                       model->branch_count == HIVEI_BRANCHES &&
+                       file->history.step <= model->branches[0].start &&
+                       hivei_label_was_filed(saving->node, &file->history);
+    return hivei_saving_is_outdone(saving, file) ||
+           (hivei_history_lacks(model, &file->history) > 0 && !is_own_past);
 }
 
 // For the log, from a call that doesn't hold the lock.
@@ -30490,26 +30625,44 @@ HIVEI_PRINTF(2) static void hivei_warn_unlocked(const hive_node *node, const cha
     hivei_unlock(node);
 }
 
-// A model that goes beside the file is named by its branch, so that its later saves replace it.
-static int hivei_saving_keep_both(const hivei_saving *saving, hivei_draft *draft,
-                                  bool goes_beside) {
+static int hivei_path_beside(hivei_path *beside, const char *path, uint64_t tag) {
+    size_t size = (size_t)snprintf(beside->text, sizeof beside->text, "%s.kept-%016llx", path,
+                                   (unsigned long long)tag);
+    return size < HIVEI_MAX_PATH ? 0 : ENAMETOOLONG;
+}
+
+// The model is named by its branch, so that its later saves replace it; but by itself if a file of
+// that name is further on.
+static int hivei_saving_go_beside(const hivei_saving *saving, hivei_draft *draft,
+                                  hivei_path *beside) {
     const hivei_history *model = &saving->label->history;
     uint64_t branch = model->branch_count ? model->branches[model->branch_count - 1].id : 0;
-    char beside[HIVEI_MAX_PATH];
-    size_t size = (size_t)snprintf(beside, sizeof beside, "%s.kept-%016llx", draft->target,
-                                   (unsigned long long)(goes_beside ? branch : saving->file.hash));
-    if (size >= sizeof beside) {
-        return ENAMETOOLONG;
+    hivei_filed file;
+    int failure = hivei_path_beside(beside, draft->target, branch);
+    failure = failure ? failure : hivei_saving_peek(saving, beside->text, &file);
+    if (!failure && hivei_saving_would_lose(saving, &file)) {
+        uint64_t tag = hivei_mix(model->hash ^ model->work) + saving->tensor_count;
+        failure = hivei_path_beside(beside, draft->target, tag);
     }
-    int failure =
-        goes_beside ? hivei_draft_aim(draft, beside) : hivei_draft_keep_target(draft, beside);
+    return failure ? failure : hivei_draft_aim(draft, beside->text);
+}
+
+static int hivei_saving_keep_both(const hivei_saving *saving, hivei_draft *draft,
+                                  const hivei_filed *file) {
+    bool goes_beside = hivei_saving_is_outdone(saving, file);
+    hivei_path beside;
+    int failure = goes_beside ? hivei_saving_go_beside(saving, draft, &beside)
+                              : hivei_path_beside(&beside, draft->target, file->hash);
+    if (!failure && !goes_beside) {
+        failure = hivei_draft_keep_target(draft, beside.text);
+    }
     if (!failure) {
         hivei_warn_unlocked(saving->node,
                             "the file, of step %llu, holds work that this model lacks, so both are "
                             "kept: %s is in %s",
-                            (unsigned long long)saving->file.step,
+                            (unsigned long long)file->history.step,
                             goes_beside ? "this model" : "that file's",
-                            beside + hivei_path_folder_size(beside));
+                            beside.text + hivei_path_folder_size(beside.text));
     }
     return failure;
 }
@@ -30517,22 +30670,12 @@ static int hivei_saving_keep_both(const hivei_saving *saving, hivei_draft *draft
 // The file is looked at last, since others may save there while the draft is being written.
 static int hivei_saving_place(hivei_draft *draft, hive_bytes head, const hive_bundle *state,
                               void *user) {
-    hivei_saving *saving = (hivei_saving *)user;
-    const hivei_history *model = &saving->label->history;
-    const hivei_history *file = &saving->file;
+    const hivei_saving *saving = (const hivei_saving *)user;
+    hivei_filed file;
     int failure = hivei_checkpoint_write(draft, head, state);
-    if (failure || !hivei_saving_peek(saving, draft->target)) {
-        return failure ? failure : ENOMEM;
-    }
-    bool is_same_run = file->origin == model->origin && file->work > 0;
-    bool is_own_past = is_same_run && model->branch_count == HIVEI_BRANCHES &&
-                       file->step <= model->branches[0].start &&
-                       hivei_label_was_filed(saving->node, file);
-    bool has_more_tensors = saving->label->is_part && saving->tensor_count > state->tensor_count;
-    if (is_same_run && has_more_tensors) {
-        failure = hivei_saving_keep_both(saving, draft, true);
-    } else if (hivei_history_lacks(model, file) > 0 && !is_own_past) {
-        failure = hivei_saving_keep_both(saving, draft, is_same_run && file->work > model->work);
+    failure = failure ? failure : hivei_saving_peek(saving, draft->target, &file);
+    if (!failure && hivei_saving_would_lose(saving, &file)) {
+        failure = hivei_saving_keep_both(saving, draft, &file);
     }
     return failure ? failure : hivei_draft_replace(draft);
 }
@@ -30540,9 +30683,7 @@ static int hivei_saving_place(hivei_draft *draft, hive_bytes head, const hive_bu
 // Without the lock.
 static hive_status hivei_label_save(hive_node *node, const char *path, const hivei_label *label,
                                     hive_tensors list, hive_error *error) {
-    hivei_saving saving = HIVEI_ZERO;
-    saving.node = node;
-    saving.label = label;
+    hivei_saving saving = {node, label, list.count};
     hivei_buffer head = HIVEI_ZERO;
     hive_bundle state;
     hive_status status = hivei_label_attach(node, label, list, &head, &state, error);
@@ -30941,7 +31082,7 @@ static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal
 //   report  [serial, phase, side, step time, was in the last step, done, batch, batch time,
 //            quiet ms, least peers, digest, load, update, sketches, seat]
 //   load    [outcome, percent, ms that are left, ms that the last one took]
-//   update  [size, peak, norm of the other values, the guard's lenient rounds]
+//   update  [size, peak, norm of the other values, the guard's lenient rounds, suspect]
 //   order   [kind, serial, quiet ms, group, hindrance, peers, awaited, quota's work, quota's time,
 //            step time, company, the guard's reference, detail, body]
 //   awaited [id, phase, percent]
@@ -31023,6 +31164,7 @@ typedef struct {
     hivei_guard_entry entry;
     double values_norm; // of the buffers and statistics that go with it
     hivei_guard guard;  // only its lenient rounds travel
+    bool is_suspect;
 } hivei_update_report;
 
 typedef struct {
@@ -31108,19 +31250,21 @@ static void hivei_load_report_read(hive_reader *reader, hivei_load_report *load)
 }
 
 static void hivei_update_report_write(hive_writer *writer, const hivei_update_report *update) {
-    hive_write_array(writer, 4);
+    hive_write_array(writer, 5);
     hivei_update_size_write(writer, update->entry.size);
     hivei_update_size_write(writer, update->entry.peak);
     hive_write_double(writer, update->values_norm);
     hive_write_uint(writer, update->guard.lenient_rounds);
+    hive_write_bool(writer, update->is_suspect);
 }
 
 static void hivei_update_report_read(hive_reader *reader, hivei_update_report *update) {
-    size_t extra = hivei_read_fields(reader, 4);
+    size_t extra = hivei_read_fields(reader, 5);
     update->entry.size = hivei_update_size_read(reader);
     update->entry.peak = hivei_update_size_read(reader);
     update->values_norm = hivei_read_magnitude(reader);
     update->guard.lenient_rounds = hivei_read_bounded(reader, HIVEI_GUARD_LENIENT_ROUNDS);
+    update->is_suspect = hive_read_bool(reader);
     hivei_skip_fields(reader, extra);
 }
 
@@ -31579,7 +31723,7 @@ static size_t hivei_captain_quorum(const hivei_captain *captain,
     return quorum;
 }
 
-// >>choice: picks the model that a run goes on with, and settles with the mates that hold another
+// >>choice: picks the model that a run goes on with, and settles with those who hold another
 //
 // A history is only a claim. If it can't be loaded, whoever came last leaves, and two sides that
 // are both stepping part. So no side's model is lost.
@@ -31967,53 +32111,70 @@ static bool hivei_muster_reload_drifted(const hivei_muster *muster) {
 
 // -- The guard --
 
-// Sets the reference, and gives that for the other values. Peers with no samples don't count.
-static hivei_update_size hivei_muster_measure(hivei_muster *muster) {
-    hivei_guard_entry updates[HIVEI_MAX_MATES];
-    hivei_guard_entry values[HIVEI_MAX_MATES] = HIVEI_ZERO;
+static bool hivei_mate_contributes(const hivei_mate *mate) {
+    return mate->report.seat.weight > 0;
+}
+
+static void hivei_muster_refuse(hivei_muster *muster, size_t index, double excess) {
+    hivei_mate *mate = muster->mates[index];
+    size_t last = --muster->accepted;
+    muster->mates[index] = muster->mates[last];
+    muster->paces[index] = muster->paces[last];
+    muster->mates[last] = mate;
+    muster->paces[last] = mate->report.pace;
+    muster->excesses[last] = excess;
+}
+
+static double hivei_mate_limit(const hivei_mate *mate) {
+    return hivei_guard_limit(&mate->report.update.guard, mate->captain->config->guard_ratio);
+}
+
+static void hivei_muster_guard_updates(hivei_muster *muster) {
+    hivei_guard_entry entries[HIVEI_MAX_MATES];
     size_t count = 0;
     for (size_t i = 0; i < muster->count; i++) {
-        const hivei_report *report = &muster->mates[i]->report;
-        if (report->seat.weight > 0) {
-            values[count].size.norm = report->update.values_norm;
-            values[count].size.samples = 1;
-            updates[count++] = report->update.entry;
-        }
+        entries[count] = muster->mates[i]->report.update.entry;
+        count += hivei_mate_contributes(muster->mates[i]);
     }
     if (count == 0) {
-        return values[0].size;
+        return;
     }
-    muster->reference = hivei_guard_reference(updates, count);
-    return hivei_guard_reference(values, count);
-}
-
-// How many times too large its update is; 0 if it passes.
-static double hivei_mate_excess(const hivei_mate *mate, hivei_update_size reference,
-                                hivei_update_size usual_values) {
-    const hivei_update_report *update = &mate->report.update;
-    double limit = hivei_guard_limit(&update->guard, mate->captain->config->guard_ratio);
-    double excess = hivei_update_excess(update->entry.size, reference);
-    if (mate->report.seat.weight == 0 || excess > limit) {
-        return mate->report.seat.weight == 0 ? 0 : excess;
-    }
-    hivei_update_size values = {update->values_norm, 1, 0};
-    excess = hivei_update_excess(values, usual_values);
-    return excess > HIVEI_MAX(limit, HIVEI_ABSURD_VALUES) ? excess : 0;
-}
-
-// Moves those whose updates are absurd to the end.
-static void hivei_muster_guard(hivei_muster *muster) {
-    hivei_update_size usual_values = hivei_muster_measure(muster);
+    muster->reference = hivei_guard_reference(entries, count);
+    hivei_update_size strict = hivei_guard_strict_reference(entries, count);
     for (size_t i = muster->count; i-- > 0;) {
-        hivei_mate *mate = muster->mates[i];
-        double excess = hivei_mate_excess(mate, muster->reference, usual_values);
-        if (excess > 0) {
-            size_t last = --muster->accepted;
-            muster->mates[i] = muster->mates[last];
-            muster->paces[i] = muster->paces[last];
-            muster->mates[last] = mate;
-            muster->paces[last] = mate->report.pace;
-            muster->excesses[last] = excess;
+        const hivei_mate *mate = muster->mates[i];
+        const hivei_update_report *update = &mate->report.update;
+        double excess = hivei_update_excess(update->entry.size,
+                                            update->is_suspect ? strict : muster->reference);
+        if (hivei_mate_contributes(mate) && excess > hivei_mate_limit(mate)) {
+            hivei_muster_refuse(muster, i, excess);
+        }
+    }
+}
+
+static hivei_update_size hivei_mate_values_size(const hivei_mate *mate) {
+    hivei_update_size size = {mate->report.update.values_norm, 1, 0};
+    return size;
+}
+
+// Only among those whose updates have passed, so that one of them always remains.
+static void hivei_muster_guard_values(hivei_muster *muster) {
+    hivei_guard_entry entries[HIVEI_MAX_MATES] = HIVEI_ZERO;
+    size_t count = 0;
+    for (size_t i = 0; i < muster->accepted; i++) {
+        entries[count].size = hivei_mate_values_size(muster->mates[i]);
+        count += hivei_mate_contributes(muster->mates[i]);
+    }
+    if (count == 0) {
+        return;
+    }
+    hivei_update_size usual = hivei_guard_reference(entries, count);
+    for (size_t i = muster->accepted; i-- > 0;) {
+        const hivei_mate *mate = muster->mates[i];
+        double excess = hivei_update_excess(hivei_mate_values_size(mate), usual);
+        if (hivei_mate_contributes(mate) &&
+            excess > HIVEI_MAX(hivei_mate_limit(mate), HIVEI_ABSURD_VALUES)) {
+            hivei_muster_refuse(muster, i, excess);
         }
     }
 }
@@ -32238,7 +32399,8 @@ static void hivei_captain_step(hivei_captain *captain) {
     if (ready.count == 0 || hivei_muster_reload_drifted(&ready)) {
         return;
     }
-    hivei_muster_guard(&ready);
+    hivei_muster_guard_updates(&ready);
+    hivei_muster_guard_values(&ready);
     if (hivei_paces_meet_goal(ready.paces, ready.accepted, captain->goal)) {
         hivei_captain_deal(captain, &ready);
         return;
@@ -34005,10 +34167,10 @@ static void hivei_loader_fail(hivei_loader *loader, const hive_error *cause) {
     // Tries may fail at once, so they must also span a stall timeout.
     bool has_tried = loader->failures >= HIVEI_LOAD_TRIES &&
                      node->patience.now - loader->first_failed_at >= loader->captain->stall_timeout;
-    hive_status status = loader->failure.status;
+    // A download that fails may be this peer's fault, but not a whole one of another state.
+    bool unbacked = loader->download->outcome.status == HIVE_OK && cause->status == HIVE_E_FORMAT;
     if (has_tried || node->patience.now - loader->moved_at >= loader->captain->timeout) {
-        loader->report.outcome =
-            status == HIVE_E_FORMAT ? HIVEI_LOAD_UNBACKED : HIVEI_LOAD_GIVEN_UP;
+        loader->report.outcome = unbacked ? HIVEI_LOAD_UNBACKED : HIVEI_LOAD_GIVEN_UP;
     }
     hivei_op_clear(&loader->download);
     hivei_timer_start(&node->patience, &loader->timer, HIVEI_RELOAD_PAUSE, hivei_loader_paused);
@@ -34257,11 +34419,8 @@ static hivei_aim hivei_learner_aim(const hivei_learner *learner) {
 
 // -- Being left behind --
 
-// A peer that was alone already has no others to miss.
 static void hivei_learner_shut_out(hivei_learner *learner) {
-    bool had_company =
-        learner->harvest.peers > 1 || learner->peers > 1 || learner->team.captain.count > 1;
-    if (had_company && !learner->shut_out && learner->failure.status == HIVE_OK) {
+    if (!learner->shut_out && learner->failure.status == HIVE_OK) {
         learner->shut_out = true;
         learner->shut_out_at = learner->node->clock.now;
         hivei_team_report(&learner->team);
@@ -34280,7 +34439,8 @@ static int64_t hivei_learner_quiet(const hivei_learner *learner) {
 static void hivei_learner_notice_pause(hivei_learner *learner) {
     const hivei_captain *captain = &learner->team.captain;
     int64_t now = learner->node->clock.now;
-    if (now - learner->attended_at > learner->allowed_silence) {
+    bool had_company = learner->harvest.peers > 1 || learner->peers > 1 || captain->count > 1;
+    if (had_company && now - learner->attended_at > learner->allowed_silence) {
         hivei_learner_shut_out(learner);
     }
     learner->attended_at = now;
@@ -34333,6 +34493,7 @@ static void hivei_learner_describe(hivei_team *team, hivei_report *report) {
     report->update.entry.size = learner->size;
     report->update.entry.peak = hivei_recent_sizes_peak(&learner->recent_sizes);
     report->update.values_norm = learner->values_norm;
+    report->update.is_suspect = hivei_recent_sizes_are_suspect(&learner->recent_sizes);
     report->update.guard = learner->guard;
     if (learner->phase == HIVEI_PHASE_READY || learner->phase == HIVEI_PHASE_CLOSING) {
         report->sketches =
@@ -34403,6 +34564,7 @@ static void hivei_learner_take_step(hivei_learner *learner, const hivei_plan *pl
     if (contributed) {
         hivei_recent_sizes_add(&learner->recent_sizes, learner->size);
     }
+    learner->recent_sizes.refusals += harvest->refused;
     hivei_learner_name_refused(learner, plan);
     hivei_loader_forget(&learner->loader);
     learner->stepping = true;
@@ -34749,6 +34911,7 @@ static hive_status hivei_learner_open(hivei_learner *learner, hive_error *error)
     learner->hindrance = HIVEI_HINDRANCE_NO_CAPTAIN;
     learner->bandwidth = HIVEI_BANDWIDTH_UNKNOWN;
     learner->opened_at = learner->node->clock.now;
+    learner->attended_at = learner->opened_at;
     hivei_recent_sizes_start(&learner->recent_sizes, &learner->guard);
     hivei_team_open(team, learner->config->run);
     hivei_learner_publish(&learner->publication);
@@ -35779,11 +35942,13 @@ static hivei_claim_outcome hivei_holding_weigh(hivei_holding *holding, const hiv
         hivei_history_equal(&claim->history, &own->history)) {
         return HIVEI_CLAIM_FOLLOWS;
     }
-    hivei_fate fate = hivei_side_fate(claim, own);
+    hivei_side comer = *claim;
+    comer.came_at = claim->stepping ? claim->came_at : INT64_MAX; // a file alone is no run
+    hivei_fate fate = hivei_side_fate(&comer, own);
     if (fate == HIVEI_FATE_LOADS) {
         return HIVEI_CLAIM_FOLLOWS;
     }
-    if (fate == HIVEI_FATE_GOES_ON && hivei_side_fate(own, claim) == HIVEI_FATE_LOADS) {
+    if (fate == HIVEI_FATE_GOES_ON && hivei_side_fate(own, &comer) == HIVEI_FATE_LOADS) {
         return HIVEI_CLAIM_AHEAD;
     }
     if (fate == HIVEI_FATE_GOES_ON) {
@@ -35797,6 +35962,12 @@ static hivei_claim_outcome hivei_holding_weigh(hivei_holding *holding, const hiv
     hivei_history_fail_origins(error, &claim->history, &own->history);
     error->status = HIVEI_E_OTHER_RUN;
     return HIVEI_CLAIM_REFUSED;
+}
+
+// It fails again only if those peers come again.
+static void hivei_holding_report_failure(hivei_holding *holding, hive_op *op) {
+    hivei_op_fail(op, &holding->failure);
+    holding->failure.status = HIVE_OK;
 }
 
 // For a peer that is ahead of a server whose run has ended.
@@ -36812,6 +36983,7 @@ static void hivei_changes_refuse(hivei_changes *changes, hivei_change *change, d
     }
     if (hire) {
         hire->excess = excess;
+        hire->recent_sizes.refusals++;
         hire->counted_in = 0;
         hivei_hire_rest(hire, HIVEI_HIRE_WAITING);
     }
@@ -36819,7 +36991,7 @@ static void hivei_changes_refuse(hivei_changes *changes, hivei_change *change, d
 }
 
 // By all who have uploaded in this round, whether they were refused or not.
-static hivei_update_size hivei_changes_reference(hivei_changes *changes) {
+static hivei_update_size hivei_changes_reference(hivei_changes *changes, bool strict) {
     const hivei_staff *staff = changes->staff;
     size_t count = 0;
     for (size_t state = 0; state < HIVEI_HIRE_STATES; state++) {
@@ -36830,14 +37002,25 @@ static hivei_update_size hivei_changes_reference(hivei_changes *changes) {
             }
         }
     }
-    return count > 0 ? hivei_guard_reference(changes->entries, count) : staff->guard.reference;
+    if (count == 0) {
+        return staff->guard.reference;
+    }
+    return strict ? hivei_guard_strict_reference(changes->entries, count)
+                  : hivei_guard_reference(changes->entries, count);
+}
+
+static bool hivei_change_is_suspect(const hivei_changes *changes, const hivei_change *change) {
+    const hivei_hire *hire = hivei_change_worker(changes, change);
+    return hire && hivei_recent_sizes_are_suspect(&hire->recent_sizes);
 }
 
 static void hivei_changes_judge(hivei_changes *changes) {
     hivei_guard *guard = &changes->staff->guard;
-    guard->reference = hivei_changes_reference(changes);
+    guard->reference = hivei_changes_reference(changes, false);
+    hivei_update_size strict = hivei_changes_reference(changes, true);
     HIVEI_EACH (change, &changes->doubted, hivei_change, item) {
-        double excess = hivei_update_excess(change->size, guard->reference);
+        bool suspect = hivei_change_is_suspect(changes, change);
+        double excess = hivei_update_excess(change->size, suspect ? strict : guard->reference);
         if (excess > hivei_guard_limit(guard, changes->guard_ratio)) {
             hivei_changes_refuse(changes, change, excess);
         } else {
@@ -36854,7 +37037,7 @@ static void hivei_changes_take(hivei_changes *changes, hivei_change *change) {
     bool is_usual =
         guard->reference.norm > 0 && hivei_update_excess(change->size, guard->reference) <=
                                          hivei_guard_limit(guard, changes->guard_ratio);
-    if (is_usual || changes->guard_ratio < 0) {
+    if ((is_usual && !hivei_change_is_suspect(changes, change)) || changes->guard_ratio < 0) {
         hivei_changes_accept(changes, change);
         return;
     }
@@ -37324,7 +37507,7 @@ static void hivei_server_record_step(hive_server *server) {
     hivei_history_take_step(&side->history, server->company, staff->duty.run, changes->totals.count,
                             hivei_stopwatch_read(&server->stopwatch, false));
     hivei_stopwatch_lap(&server->stopwatch, server->node);
-    hivei_guard_end_round(&staff->guard, hivei_changes_reference(changes));
+    hivei_guard_end_round(&staff->guard, hivei_changes_reference(changes, false));
 }
 
 static void hivei_server_stepped(hivei_sweep *sweep, const hive_error *failure) {
@@ -37490,9 +37673,9 @@ static void hivei_server_collect(hive_server *server) {
 
 // The op waits for workers.
 static void hivei_server_decide(hive_server *server) {
-    const hivei_holding *holding = &server->staff.holding;
+    hivei_holding *holding = &server->staff.holding;
     if (holding->failure.status != HIVE_OK) {
-        hivei_op_fail(&server->op->op, &holding->failure);
+        hivei_holding_report_failure(holding, &server->op->op);
     } else if (holding->offer.tensors) {
         hivei_server_take_offer(server);
     } else if (server->stage == HIVEI_SERVER_GATHERING) {
@@ -42053,7 +42236,7 @@ static bool hivei_director_advance(hivei_director *director) {
         return true;
     }
     if (cut->holding.failure.status != HIVE_OK) {
-        hivei_op_fail(&cut->op->op, &cut->holding.failure);
+        hivei_holding_report_failure(&cut->holding, &cut->op->op);
     } else if (cut->holding.offer.tensors) {
         hivei_director_take_offer(director);
     } else if (!hivei_cast_settled(cast)) {

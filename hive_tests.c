@@ -14096,7 +14096,150 @@ TEST(state_of_a_client_with_no_relay_is_out_of_reach) {
     bank_close(bank);
 }
 
+// >>guard: sizes of updates, and what they are measured against
+
+static hivei_guard_entry guard_entry(double norm, double peak) {
+    return (hivei_guard_entry){{norm, 8, 1}, {peak, 8, 1}};
+}
+
+TEST(guard_reference_is_no_bad_minoritys_to_choose) {
+    FOR_SEEDS(200, 20000) {
+        uint64_t random = test_seed;
+        size_t count = 3 + random_next(&random) % 30;
+        hivei_guard_entry entries[32];
+        for (size_t i = 0; i < count; i++) {
+            bool is_bad = i < (count - 1) / 2;
+            double norm = !is_bad ? 1 + random_unit(&random) : test_seed % 2 ? 1e30 : 0;
+            entries[i] = guard_entry(norm, norm);
+        }
+        double norm = hivei_guard_reference(entries, count).norm;
+        CHECK(norm >= 1 && norm <= 2);
+    }
+}
+
+TEST(guard_of_a_pair_goes_by_the_past) {
+    hivei_guard_entry learned[] = {guard_entry(1e-6, 1e-6), guard_entry(2, 3)};
+    CHECK(hivei_guard_reference(learned, 2).norm == 3);
+    hivei_guard_entry spoilt[] = {guard_entry(1e25, 3), guard_entry(2, 2)};
+    CHECK(hivei_guard_reference(spoilt, 2).norm == 3);
+    hivei_guard_entry first[] = {guard_entry(1e25, 0), guard_entry(2, 0)};
+    CHECK(hivei_guard_reference(first, 2).norm == 2);
+}
+
+TEST(guard_allows_for_fewer_samples_and_more_steps) {
+    hivei_update_size reference = {2, 100, 4};
+    CHECK(hivei_update_excess((hivei_update_size){20, 100, 4}, reference) == 10);
+    CHECK(hivei_update_excess((hivei_update_size){20, 1, 4}, reference) == 1);
+    CHECK(hivei_update_excess((hivei_update_size){20, 100, 40}, reference) == 1);
+    CHECK(hivei_update_excess((hivei_update_size){20, 1e9, 4}, reference) == 10);
+    CHECK(hivei_update_excess((hivei_update_size){20, 1, 1}, (hivei_update_size){0, 1, 1}) == 0);
+}
+
+// >>sketch: rounding passes, and a changed value doesn't
+
+TEST(sketch_tells_one_changed_value_from_the_rounding_of_all) {
+    enum {
+        COUNT = 5000
+    };
+    static float copies[2][COUNT];
+    hive_simd simd = HIVE_SIMD_SCALAR;
+    FOR_SEEDS(50, 5000) {
+        uint64_t random = test_seed;
+        size_t count = 1 + random_next(&random) % COUNT;
+        for (size_t i = 0; i < count; i++) {
+            copies[0][i] = (float)(random_unit(&random) - 0.5);
+            copies[1][i] = copies[0][i] * (random_next(&random) % 2 ? 1 + 0x1p-22F : 1 - 0x1p-22F);
+        }
+        const hive_tensor tensors[] = {{.data = copies[0], .count = count},
+                                       {.data = copies[1], .count = count}};
+        hive_tensors first = {tensors, 1};
+        hivei_sketch sketches[2] = {0};
+        hivei_sketches_draw(simd, sketches, (hive_tensors){tensors, 2});
+        CHECK_EQUAL(hivei_sketches_compare(&sketches[0], &sketches[1], first, 1), 1);
+        copies[1][random_next(&random) % count] += 0.01F;
+        hivei_sketches_draw(simd, sketches, (hive_tensors){tensors, 2});
+        CHECK_EQUAL(hivei_sketches_compare(&sketches[0], &sketches[1], first, 1), 0);
+    }
+}
+
 // >>history: forks, work, and which of two sides goes on
+
+static void history_step(hivei_history *history, uint64_t company, size_t steps) {
+    for (size_t i = 0; i < steps; i++) {
+        hivei_step_time time = {HIVEI_SECOND, HIVEI_SECOND};
+        hivei_history_take_step(history, company, company + history->step, 1, time);
+    }
+}
+
+TEST(history_counts_the_steps_since_a_fork) {
+    FOR_SEEDS(200, 20000) {
+        uint64_t random = test_seed;
+        hivei_history lines[2] = {0};
+        size_t own[2] = {0};
+        for (size_t i = 1 + random_next(&random) % 40; i > 0; i--) {
+            history_step(&lines[0], random_next(&random), 1 + random_next(&random) % 5);
+        }
+        lines[1] = lines[0];
+        // One of them may go on in the same company.
+        own[0] = random_next(&random) % 3;
+        history_step(&lines[0], lines[0].company, own[0]);
+        for (size_t i = random_next(&random) % 20; i > 0; i--) {
+            size_t line = random_next(&random) % 2;
+            own[line] += 3;
+            history_step(&lines[line], random_next(&random), 3);
+        }
+        CHECK_EQUAL(hivei_history_lacks(&lines[0], &lines[1]), own[1]);
+        CHECK_EQUAL(hivei_history_lacks(&lines[1], &lines[0]), own[0]);
+    }
+}
+
+TEST(history_does_not_take_a_forgotten_branch_to_be_shared) {
+    hivei_history model = {0};
+    history_step(&model, 1, 10);
+    hivei_history other = model;
+    history_step(&other, 2, 7);
+    for (uint64_t company = 3; company < 3 + 2 * HIVEI_BRANCHES; company++) {
+        history_step(&model, company, 1);
+    }
+    CHECK_EQUAL(hivei_history_lacks(&model, &other), 7);
+}
+
+// Its work is in seconds.
+static hivei_side history_side(uint64_t origin, bool from_file, size_t work, bool stepping,
+                               int64_t came_at) {
+    hivei_side side = {{.origin = origin, .from_file = from_file}, stepping, came_at};
+    side.history.hash = (uint64_t)came_at;
+    history_step(&side.history, (uint64_t)came_at, work);
+    return side;
+}
+
+TEST(history_settles_each_meeting_as_the_manual_says) {
+    const uint64_t nothing[] = {4 | HIVEI_ORIGIN_NOTHING, 8 | HIVEI_ORIGIN_NOTHING};
+    const uint64_t file[] = {4 | HIVEI_ORIGIN_FILE, 8 | HIVEI_ORIGIN_FILE};
+    const hivei_side young = history_side(nothing[0], false, 59, true, 1);
+    const hivei_side old = history_side(nothing[0], false, 61, true, 1);
+    const hivei_side tuned = history_side(file[0], true, 10, true, 1);
+    const struct {
+        hivei_side run;
+        hivei_side newcomer;
+        hivei_fate fates[2];
+    } meetings[] = {
+        {young, history_side(0, false, 0, false, 2), {HIVEI_FATE_GOES_ON, HIVEI_FATE_LOADS}},
+        {young, history_side(file[1], true, 0, false, 2), {HIVEI_FATE_LOADS, HIVEI_FATE_GOES_ON}},
+        {old, history_side(file[1], true, 0, false, 2), {HIVEI_FATE_GOES_ON, HIVEI_FATE_LOADS}},
+        {young,
+         history_side(nothing[1], true, 9, false, 2),
+         {HIVEI_FATE_GOES_ON, HIVEI_FATE_LOADS}},
+        {old, history_side(nothing[1], true, 99, false, 2), {HIVEI_FATE_LOADS, HIVEI_FATE_GOES_ON}},
+        {tuned, history_side(file[1], true, 9, false, 2), {HIVEI_FATE_GOES_ON, HIVEI_FATE_LOADS}},
+        {tuned, history_side(file[1], true, 11, false, 2), {HIVEI_FATE_GOES_ON, HIVEI_FATE_LEAVES}},
+        {tuned, history_side(file[0], true, 11, false, 2), {HIVEI_FATE_LOADS, HIVEI_FATE_GOES_ON}},
+        {tuned, history_side(file[1], true, 11, true, 2), {HIVEI_FATE_APART, HIVEI_FATE_APART}}};
+    for (size_t i = 0; i < HIVEI_COUNT(meetings); i++) {
+        CHECK_EQUAL(hivei_side_fate(&meetings[i].run, &meetings[i].newcomer), meetings[i].fates[0]);
+        CHECK_EQUAL(hivei_side_fate(&meetings[i].newcomer, &meetings[i].run), meetings[i].fates[1]);
+    }
+}
 
 static hivei_history history_of_longest_encoding(void) {
     hivei_history history = {INT64_MAX, UINT64_MAX, UINT64_MAX, INT64_MAX, .from_file = true};
@@ -14105,6 +14248,242 @@ static hivei_history history_of_longest_encoding(void) {
     history.company = UINT64_MAX;
     history.branch_count = HIVEI_BRANCHES;
     return history;
+}
+
+// >>warnings: a fixture that keeps what nodes warn of
+
+typedef struct {
+    char text[16384];
+    size_t size;
+} test_warnings;
+
+static void warnings_keep(hive_log_level level, const char *line, void *user) {
+    test_warnings *warnings = user;
+    if (level == HIVE_LOG_WARNING && warnings->size + strlen(line) + 2 <= sizeof warnings->text) {
+        warnings->size += (size_t)sprintf(warnings->text + warnings->size, "%s\n", line);
+    }
+}
+
+// For the nodes that the swarm starts from here on.
+static void warnings_listen(test_warnings *warnings, test_swarm *swarm) {
+    swarm->config.log = warnings_keep;
+    swarm->config.log_user = warnings;
+}
+
+// >>label: what a run's checkpoint records, and what a save does to the file that is there
+
+typedef struct {
+    checkpoint_place place;
+    test_swarm *swarm;
+    test_warnings warnings;
+} label_desk;
+
+static void label_open(label_desk *desk) {
+    *desk = (label_desk){checkpoint_place_open(), .swarm = swarm_open(SWARM_SIM, 0, NULL)};
+    warnings_listen(&desk->warnings, desk->swarm);
+    swarm_add(desk->swarm, NULL);
+}
+
+static void label_close(label_desk *desk) {
+    swarm_close(desk->swarm);
+    checkpoint_place_close(&desk->place);
+}
+
+// Its one weight is its step.
+static void label_save(label_desk *desk, const hivei_history *history) {
+    float weight = (float)history->step;
+    const hive_tensor tensor = {.data = &weight, .count = 1, .name = "weight"};
+    hivei_label label = {hivei_bytes_of_text("run"), .history = *history};
+    CHECK_EQUAL(hivei_label_save(desk->swarm->nodes[0], desk->place.path, &label,
+                                 (hive_tensors){&tensor, 1}, NULL),
+                HIVE_OK);
+}
+
+static hive_status label_load(label_desk *desk, const char *path, const char *name,
+                              hivei_history *history, hive_error *error) {
+    hive_node *node = desk->swarm->nodes[0];
+    hivei_parcel file = {0};
+    hivei_label label = {0};
+    hive_status status =
+        hivei_label_load(node, path, hivei_bytes_of_text(name), &file, &label, error);
+    hivei_parcel_free(&node->allocator, &file);
+    *history = label.history;
+    return status;
+}
+
+// The steps of the file at the path, and of the one beside it or 0. Removes that one.
+static void label_expect(label_desk *desk, uint64_t at_path, uint64_t beside) {
+    hivei_history history;
+    glob_t kept;
+    CHECK_EQUAL(label_load(desk, desk->place.path, "run", &history, NULL), HIVE_OK);
+    CHECK_EQUAL(history.step, at_path);
+    glob(checkpoint_beside(&desk->place, "model.kept-*").text, 0, NULL, &kept);
+    CHECK_EQUAL(kept.gl_pathc, beside > 0);
+    CHECK_EQUAL(strstr(desk->warnings.text, "both are kept") != NULL, beside > 0);
+    if (beside > 0) {
+        CHECK_EQUAL(label_load(desk, kept.gl_pathv[0], "run", &history, NULL), HIVE_OK);
+        CHECK_EQUAL(history.step, beside);
+        CHECK(unlink(kept.gl_pathv[0]) == 0);
+    }
+    globfree(&kept);
+    desk->warnings = (test_warnings){0};
+}
+
+TEST(label_save_keeps_a_file_with_work_that_the_model_lacks) {
+    label_desk desk;
+    label_open(&desk);
+    hivei_history run = {0};
+    hivei_history stranger = {0};
+    history_step(&run, 1, 10);
+    history_step(&stranger, 2, 3);
+    hivei_history straggler = run;
+    label_save(&desk, &run);
+    history_step(&run, 3, 20);
+    label_save(&desk, &run);
+    label_expect(&desk, 30, 0);
+    history_step(&straggler, 4, 5);
+    label_save(&desk, &straggler);
+    history_step(&straggler, 4, 1);
+    label_save(&desk, &straggler);
+    label_expect(&desk, 30, 16);
+    history_step(&straggler, 4, 24);
+    label_save(&desk, &straggler);
+    label_expect(&desk, 40, 30);
+    label_save(&desk, &stranger);
+    label_expect(&desk, 3, 40);
+    label_close(&desk);
+}
+
+// As in a federation, whose company stays the same through a partition.
+TEST(label_save_keeps_a_file_with_more_work_and_fewer_steps) {
+    label_desk desk;
+    label_open(&desk);
+    hivei_history loner = {0};
+    history_step(&loner, 1, 10);
+    hivei_history rest = loner;
+    hivei_history_take_step(&rest, 1, 1, 100, (hivei_step_time){HIVEI_SECOND, HIVEI_SECOND});
+    history_step(&loner, 1, 5);
+    label_save(&desk, &rest);
+    label_save(&desk, &loner);
+    label_expect(&desk, 11, 15);
+    label_close(&desk);
+}
+
+TEST(label_save_beside_a_file_replaces_no_later_one_there) {
+    label_desk desk;
+    label_open(&desk);
+    hivei_history steps[3] = {0};
+    glob_t kept;
+    for (size_t i = 0; i < HIVEI_COUNT(steps); i++) {
+        history_step(&steps[i], 1, 30 - 10 * i);
+        label_save(&desk, &steps[i]);
+    }
+    glob(checkpoint_beside(&desk.place, "model.kept-*").text, 0, NULL, &kept);
+    CHECK_EQUAL(kept.gl_pathc, 2);
+    CHECK(unlink(kept.gl_pathv[0]) == 0 && unlink(kept.gl_pathv[1]) == 0);
+    globfree(&kept);
+    label_close(&desk);
+}
+
+// The draft takes the last descriptor.
+TEST(label_save_replaces_no_file_that_it_cannot_look_at) {
+    label_desk desk;
+    label_open(&desk);
+    hivei_history run = {0};
+    history_step(&run, 1, 10);
+    label_save(&desk, &run);
+    struct rlimit usual;
+    CHECK(getrlimit(RLIMIT_NOFILE, &usual) == 0);
+    int last = dup(0);
+    close(last);
+    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)last + 1, usual.rlim_max}) == 0);
+    hivei_label blank = {.name = hivei_bytes_of_text("run")};
+    hive_status status = hivei_label_save(desk.swarm->nodes[0], desk.place.path, &blank,
+                                          (hive_tensors){NULL, 0}, NULL);
+    CHECK(setrlimit(RLIMIT_NOFILE, &usual) == 0);
+    CHECK_EQUAL(status, HIVE_E_SYSTEM);
+    label_expect(&desk, 10, 0);
+    label_close(&desk);
+}
+
+TEST(label_save_replaces_its_own_last_file_after_any_churn) {
+    label_desk desk;
+    label_open(&desk);
+    hivei_history run = {0};
+    history_step(&run, 1, 10);
+    label_save(&desk, &run);
+    for (uint64_t company = 2; company < 102; company++) {
+        history_step(&run, company, 1);
+    }
+    label_save(&desk, &run);
+    label_expect(&desk, 110, 0);
+    label_close(&desk);
+}
+
+TEST(label_under_another_name_begins_an_origin_with_the_step_and_no_work) {
+    label_desk desk;
+    label_open(&desk);
+    hivei_history run = {0};
+    hivei_history loaded[3];
+    history_step(&run, 1, 10);
+    label_save(&desk, &run);
+    const char *names[] = {"run", "second", "third"};
+    for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
+        CHECK_EQUAL(label_load(&desk, desk.place.path, names[i], &loaded[i], NULL), HIVE_OK);
+        CHECK(loaded[i].step == 10 && loaded[i].from_file);
+        CHECK_EQUAL(loaded[i].work, i == 0 ? run.work : 0);
+        CHECK_EQUAL(loaded[i].origin == run.origin, i == 0);
+    }
+    CHECK(loaded[1].origin != loaded[2].origin);
+    label_close(&desk);
+}
+
+// A change may leave the file as good as it was, or make plain weights of it. It never gives the
+// run's origin with another weight or history.
+TEST(label_with_any_byte_changed_is_not_taken_for_the_run) {
+    label_desk desk;
+    label_open(&desk);
+    hivei_history run = {0};
+    history_step(&run, 1, 10);
+    label_save(&desk, &run);
+    uint8_t bytes[2048];
+    size_t size = 0;
+    size_t told = 0;
+    CHECK_EQUAL(hivei_file_read(desk.place.path, bytes, sizeof bytes, &size), 0);
+    int file = open(desk.place.path, O_WRONLY);
+    for (size_t at = 0; at < size; at++) {
+        uint8_t changed = bytes[at] ^ 1;
+        hivei_history loaded;
+        hive_error error;
+        CHECK_EQUAL(pwrite(file, &changed, 1, (off_t)at), 1);
+        if (label_load(&desk, desk.place.path, "run", &loaded, &error) == HIVE_OK) {
+            CHECK(at < size - sizeof(float));
+            CHECK(loaded.origin != run.origin || (loaded.work == run.work && loaded.step == 10));
+        } else {
+            told += strstr(error.message, "hive average") != NULL;
+        }
+        CHECK_EQUAL(pwrite(file, &bytes[at], 1, (off_t)at), 1);
+    }
+    close(file);
+    CHECK(told > 100);
+    label_close(&desk);
+}
+
+TEST(label_save_removes_the_drafts_of_dead_writers_and_no_other_file) {
+    checkpoint_place place = checkpoint_place_open();
+    const char *names[] = {"model.0123456789abcdef.tmp", "model.0123456789abcdee.tmp",
+                           "model.my-own-old-notes.tmp", "other.0123456789abcdef.tmp"};
+    int files[HIVEI_COUNT(names)];
+    for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
+        files[i] = open(checkpoint_beside(&place, names[i]).text, O_CREAT | O_WRONLY, 0600);
+    }
+    CHECK(flock(files[1], LOCK_EX) == 0);
+    CHECK_EQUAL(hive_checkpoint_save(place.path, safetensors_sample(), NULL), HIVE_OK);
+    for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
+        CHECK_EQUAL(unlink(checkpoint_beside(&place, names[i]).text) == 0, i > 0);
+        close(files[i]);
+    }
+    checkpoint_place_close(&place);
 }
 
 // >>progress: records under a run, and their totals
@@ -14208,8 +14587,10 @@ typedef struct {
     size_t batch;
     int64_t batch_time;
     bool threaded;
-    bool poisoned; // its batches are not finite
-    float drift;   // added by each update, as another compiler's rounding would be
+    bool poisoned;       // its batches are not finite
+    float drift;         // added by each update, as another compiler's rounding would be
+    float excess;        // its gradients are 1 + this times what they should be
+    hive_tensor ballast; // more optimizer state, which the test owns
 
     bool computing;
     bool held; // the school makes no call for it
@@ -14220,6 +14601,7 @@ typedef struct {
     size_t loads;
     size_t batches;
     size_t skips;
+    size_t refusals;
 } test_pupil;
 
 typedef struct {
@@ -14315,12 +14697,13 @@ static hive_trainer *pupil_open(test_pupil *pupil, hive_node *node, hive_trainer
     const hive_tensor gradients[] = {{.data = pupil->gradients, .count = count},
                                      {.data = pupil->gradients + count, .count = MODEL_BIASES}};
     const hive_tensor state[] = {{.data = model->first_moment, .count = MODEL_SIZE, .name = "w"},
-                                 {.data = &model->updates, .count = 1, .dtype = HIVE_I64}};
+                                 {.data = &model->updates, .count = 1, .dtype = HIVE_I64},
+                                 pupil->ballast};
     const hive_tensor statistic = {.data = model->second_moment, .count = MODEL_SIZE, .name = "w"};
     const hive_tensor buffer = {.data = model->variance, .count = 4, .name = "variance"};
     config.parameters = (hive_tensors){parameters, 2};
     config.gradients = (hive_tensors){gradients, 2};
-    config.optimizer_state = (hive_tensors){state, 2};
+    config.optimizer_state = (hive_tensors){state, pupil->ballast.count ? 3 : 2};
     config.statistics = (hive_tensors){&statistic, 1};
     config.buffers = (hive_tensors){&buffer, 1};
     pupil->trainer = hive_trainer_open(node, &config, &pupil->error);
@@ -14394,6 +14777,9 @@ static void school_close(test_school *school) {
 static void school_compute(test_school *school, size_t index) {
     test_pupil *pupil = &school->pupils[index];
     model_compute(&pupil->model, pupil->gradients, pupil->advice.seed);
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        pupil->gradients[i] *= 1 + pupil->excess;
+    }
     if (pupil->poisoned) {
         hivei_store32(&pupil->gradients[MODEL_SIZE - 1], 0x7fc00000);
         hivei_store32(&pupil->model.variance[0], 0x7f800000);
@@ -14420,6 +14806,7 @@ static void school_call(test_school *school, size_t index) {
     hive_action action = pupil->advice.action;
     pupil->loads += action == HIVE_LOADED;
     pupil->skips += pupil->advice.skipped;
+    pupil->refusals += pupil->advice.refused;
     if (school->answered) {
         school->answered(school, index);
     }
@@ -14924,6 +15311,250 @@ TEST(trainer_peer_whose_batch_took_hours_is_not_awaited_past_the_timeout) {
         swarm_pause(school->swarm, index, false);
         school_close(school);
     }
+}
+
+// >>choice: work that must outlive partitions, files and joiners
+
+// Starting weights that no run has made.
+static void choice_write_plain_file(const char *path) {
+    test_model model;
+    model_start(&model, 99);
+    const size_t count = MODEL_SIZE - MODEL_BIASES;
+    const int64_t shape[] = {(int64_t)count / 10, 10};
+    const hive_tensor tensors[] = {
+        {.data = model.weights, .count = count, .name = "w", .shape = shape, .dimensions = 2},
+        {.data = model.weights + count, .count = MODEL_BIASES, .name = "parameter.1"},
+        {.data = model.variance, .count = 4, .name = "variance"}};
+    const hive_bundle bundle = {.tensors = tensors, .tensor_count = HIVEI_COUNT(tensors)};
+    CHECK_EQUAL(hive_checkpoint_save(path, &bundle, NULL), HIVE_OK);
+}
+
+// Whether a pair that has run for so long goes on when a third brings plain weights.
+static bool choice_run_outlives_a_file(bool overlap, int64_t batch_time, int64_t delay,
+                                       int64_t age) {
+    checkpoint_place place = checkpoint_place_open();
+    hive_trainer_config config = {.min_peers = 2, .overlap = overlap};
+    test_school *school = school_open(swarm_open_wide(delay), config);
+    choice_write_plain_file(place.path);
+    school->pattern.batch_time = batch_time;
+    school->same_start = true;
+    school_grow(school, 2);
+    school_run(school, age);
+    school->config.checkpoint = place.path;
+    const test_pupil *newcomer = school_start(school, 2);
+    SCHOOL_UNTIL(school, newcomer->advice.peers == 3);
+    bool outlives = school->pupils[0].loads == 0;
+    CHECK_EQUAL(newcomer->loads > 0, outlives);
+    school_close(school);
+    checkpoint_place_close(&place);
+    return outlives;
+}
+
+TEST(trainer_run_of_very_short_steps_grows_old_by_the_clock) {
+    CHECK(choice_run_outlives_a_file(false, 900, 2000, 62 * HIVEI_SECOND));
+    CHECK(!choice_run_outlives_a_file(false, 900, 2000, 2 * HIVEI_SECOND));
+}
+
+TEST(trainer_run_with_overlap_grows_old_by_the_clock) {
+    int64_t batch_time = 50 * HIVEI_MILLISECOND;
+    CHECK(choice_run_outlives_a_file(true, batch_time, batch_time / 2, 63 * HIVEI_SECOND));
+    CHECK(!choice_run_outlives_a_file(true, batch_time, batch_time / 2, 55 * HIVEI_SECOND));
+}
+
+// Alone, it exchanges nothing, and takes many more steps.
+TEST(trainer_lone_peer_never_outworks_a_larger_side_on_a_slow_link) {
+    FOR_SEEDS(SCHOOL_MODES, 20 * SCHOOL_MODES) {
+        test_warnings warnings = {0};
+        size_t count = 3 + test_seed % 4;
+        test_school *school =
+            school_open(swarm_open_wide(100 * HIVEI_MILLISECOND), school_mode(test_seed, 0));
+        warnings_listen(&warnings, school->swarm);
+        school->pattern.batch_time = 20 * HIVEI_MILLISECOND;
+        school_grow(school, count);
+        const test_pupil *stayer = &school->pupils[0];
+        const test_pupil *loner = &school->pupils[count - 1];
+        SCHOOL_UNTIL(school, stayer->advice.peers == count);
+        size_t loads = stayer->loads;
+        school->swarm->hosts[count - 1]->traits.side = 1;
+        school_run(school, 40 * HIVEI_SECOND);
+        CHECK(loner->advice.step > stayer->advice.step);
+        school->swarm->hosts[count - 1]->traits.side = 0;
+        SCHOOL_UNTIL(school, stayer->advice.peers == count);
+        CHECK_EQUAL(stayer->loads, loads);
+        CHECK_CONTAINS(warnings.text, "of this peer's steps are discarded");
+        school_close(school);
+    }
+}
+
+// Each download takes 8 s, and the timeout is 5 s.
+TEST(trainer_slow_joiners_put_no_veteran_out_and_hold_up_only_gradients) {
+    static float ballast[100000];
+    for (size_t mode = 0; mode < 2; mode++) {
+        hive_trainer_config config = {.mode = (hive_mode)mode, .timeout_ms = 5000};
+        test_school *school = school_open(swarm_open_wide(2000), config);
+        school->pattern.ballast = (hive_tensor){.data = ballast, .count = HIVEI_COUNT(ballast)};
+        school->pattern.batch_time = 100 * HIVEI_MILLISECOND;
+        school_grow(school, 2);
+        const test_pupil *veteran = &school->pupils[0];
+        SCHOOL_UNTIL(school, veteran->advice.peers == 2);
+        uint64_t step = veteran->advice.step;
+        size_t loads = veteran->loads;
+        school_grow(school, 3);
+        for (size_t i = 2; i < 5; i++) {
+            school->swarm->hosts[i]->traits.down_bytes_per_second = sizeof ballast / 8.0;
+        }
+        school_run(school, 7 * HIVEI_SECOND);
+        CHECK(veteran->advice.step > step + (mode == HIVE_MODE_GRADIENTS ? 15 : 60));
+        school_run(school, 13 * HIVEI_SECOND);
+        CHECK(veteran->status >= 0 && school->pupils[1].status >= 0 && veteran->loads == loads);
+        CHECK_EQUAL(veteran->advice.peers, mode == HIVE_MODE_GRADIENTS ? 2 : 5);
+        for (size_t i = 2; i < 5 && mode == HIVE_MODE_GRADIENTS; i++) {
+            CHECK(school->pupils[i].loads == 1 && school->pupils[i].status == HIVE_E_TIMEOUT);
+            CHECK_CONTAINS(school->pupils[i].error.message, "can't catch up");
+        }
+        school_close(school);
+    }
+}
+
+static bool choice_damage_tensors(sim_traffic *traffic, void *host) {
+    if (traffic->stream && traffic->receiver == host && traffic->size > 20000) {
+        traffic->data[traffic->size / 2] ^= 1;
+    }
+    return true;
+}
+
+// They have yet to take a step, and its download fails the pieces' hashes.
+TEST(trainer_newcomer_with_a_faulty_link_puts_no_resumed_peer_out) {
+    static float ballast[100000];
+    checkpoint_place place = checkpoint_place_open();
+    test_school *school = school_open(swarm_open_wide(2000), (hive_trainer_config){.steps = 5});
+    school->swarm->config.plaintext = true;
+    school->pattern.ballast = (hive_tensor){.data = ballast, .count = HIVEI_COUNT(ballast)};
+    school_grow(school, 1);
+    school_finish(school);
+    CHECK_EQUAL(hive_trainer_save(school->pupils[0].trainer, place.path, NULL), HIVE_OK);
+    school_stop(school, 0);
+    school->config.steps = 0;
+    school->config.min_peers = 2;
+    school->config.checkpoint = place.path;
+    const test_pupil *holder = school_start(school, 0);
+    school->config.checkpoint = NULL;
+    const test_pupil *newcomer = school_start(school, 1);
+    school->swarm->world->hook = choice_damage_tensors;
+    school->swarm->world->hook_user = school->swarm->hosts[1];
+    SCHOOL_UNTIL(school, holder->status < 0 || newcomer->status < 0);
+    CHECK(holder->status >= 0);
+    CHECK_CONTAINS(newcomer->error.message, "SHA-256");
+    school_close(school);
+    checkpoint_place_close(&place);
+}
+
+TEST(trainer_that_comes_to_a_full_run_is_told_of_the_limit) {
+    enum {
+        COUNT = HIVEI_MAX_MATES + 1
+    };
+    float weight = 0;
+    hive_trainer *trainers[COUNT];
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    hive_trainer_config config = {
+        .run = "full", .mode = HIVE_MODE_LOCAL_STEPS, .nonblocking = true};
+    config.parameters = (hive_tensors){&(hive_tensor){.data = &weight, .count = 1}, 1};
+    for (size_t i = 0; i < COUNT; i++) {
+        hive_config node = swarm_config(swarm);
+        node.client = i > 0;
+        trainers[i] = hive_trainer_open(swarm_add(swarm, &node), &config, NULL);
+        SWARM_UNTIL(swarm, i == HIVEI_MAX_MATES ? trainers[i]->learner.failure.status != HIVE_OK
+                                                : trainers[0]->learner.team.captain.established);
+        if (i + 1 == HIVEI_MAX_MATES) {
+            SWARM_UNTIL(swarm, trainers[0]->learner.team.captain.count == HIVEI_MAX_MATES);
+        }
+    }
+    hive_advice advice;
+    hive_error error;
+    CHECK_EQUAL(hive_trainer_next(trainers[COUNT - 1], 0, &advice, &error), HIVE_E_LIMIT);
+    CHECK_CONTAINS(error.message, "its limit is 255 peers");
+    for (size_t i = 0; i < COUNT; i++) {
+        hive_trainer_close(trainers[i]);
+    }
+    swarm_close(swarm);
+}
+
+// >>muster: peers whose updates are absurd, or whose parameters drift
+
+TEST(trainer_absurd_gradient_ruins_no_model_and_its_peer_steps_on) {
+    FOR_SEEDS(2 * SCHOOL_MODES, 40 * SCHOOL_MODES) {
+        test_warnings warnings = {0};
+        size_t count = 2 + test_seed / SCHOOL_MODES % 3;
+        hive_trainer_config config = school_mode(test_seed, 40);
+        config.min_peers = (int)count;
+        test_school *school = school_open(swarm_open_wide(2000), config);
+        warnings_listen(&warnings, school->swarm);
+        school->adam = config.mode == HIVE_MODE_GRADIENTS;
+        school_grow(school, count);
+        test_pupil *bad = &school->pupils[count - 1];
+        SCHOOL_UNTIL(school, school_has_reached(school, 5));
+        bad->excess = 1e4F;
+        SCHOOL_UNTIL(school, bad->refusals > 0);
+        bad->excess = 0;
+        CHECK(model_error(school_finish(school)) < 1);
+        CHECK_EQUAL(school->pupils[0].refusals, 0);
+        CHECK_CONTAINS(warnings.text,
+                       hivei_id_text(&school->swarm->nodes[count - 1]->identity.id).text);
+        CHECK_CONTAINS(warnings.text, "times too large");
+        school_close(school);
+    }
+}
+
+// The honest gradients shrink a thousandfold, as they do when a rate falls.
+TEST(trainer_peer_that_is_always_too_large_stays_refused_as_updates_shrink) {
+    test_school *school = school_open_equal(4, (hive_trainer_config){0});
+    for (uint64_t step = 1; step <= 40; step++) {
+        for (size_t i = 0; i < 4; i++) {
+            school->pupils[i].excess = (i == 3 ? 100.0F : 1.0F) / (step > 20 ? 64 : 1) - 1;
+        }
+        SCHOOL_UNTIL(school, school_has_reached(school, step));
+    }
+    CHECK(school->pupils[3].refusals >= 40);
+    school_close(school);
+}
+
+TEST(trainer_guard_never_refuses_both_of_a_pair) {
+    test_school *school = school_open_equal(2, (hive_trainer_config){0});
+    test_pupil *bad = &school->pupils[1];
+    SCHOOL_UNTIL(school, school_has_reached(school, 5));
+    for (int64_t end = swarm_now(school->swarm) + HIVEI_SECOND; school_step(school, end);) {
+        for (size_t i = 0; i < HIVEI_COUNT(bad->model.variance) && bad->computing; i++) {
+            bad->gradients[i] = 1e6F;
+            bad->model.variance[i] = 1e-9F;
+        }
+    }
+    CHECK(bad->refusals > 20 && school->pupils[0].refusals == 0);
+    school_close(school);
+}
+
+TEST(trainer_median_withstands_a_peer_that_the_guard_lets_pass) {
+    double errors[2];
+    for (size_t robust = 0; robust < 2; robust++) {
+        hive_trainer_config config = {.steps = 60};
+        config.aggregator.rule = robust ? HIVE_RULE_MEDIAN : HIVE_RULE_MEAN;
+        test_school *school = school_open_equal(3, config);
+        school->pupils[2].excess = -4;
+        errors[robust] = model_error(school_finish(school));
+        CHECK_EQUAL(school->pupils[2].refusals, 0);
+        school_close(school);
+    }
+    CHECK(errors[0] > 2 && errors[1] < 0.3);
+}
+
+TEST(trainer_that_keeps_drifting_is_never_blended_and_leaves) {
+    test_school *school = school_open_equal(3, (hive_trainer_config){.repair_steps = 1});
+    test_pupil *drifter = &school->pupils[1];
+    drifter->drift = 100;
+    SCHOOL_UNTIL(school, drifter->status < 0);
+    CHECK(drifter->status == HIVE_E_INVALID && drifter->loads == HIVEI_DRIFT_RELOADS);
+    CHECK_CONTAINS(drifter->error.message, "(\"w\") keeps drifting");
+    CHECK(school->pupils[0].loads == 0 && distance(school->pupils[0].model.weights[0], 0) < 3);
+    school_close(school);
 }
 
 // >>team: runs that lose their captain, split, churn, or lie behind NAT
@@ -17011,6 +17642,160 @@ TEST(server_neither_sends_nor_makes_a_model_that_is_not_finite) {
     CHECK_EQUAL(farm_round(farm).round, 2);
     farm_check_step(farm, before, 0x2);
     farm_close(farm);
+}
+
+// >>resume: a parameter server that starts again, and the guard over its uploads
+
+static void resume_restart_server(test_farm *farm, hive_server_config config) {
+    hive_server_close(farm->server);
+    memset(farm->peers[0].values, 0, farm->elements * sizeof(float));
+    farm_serve(farm, config);
+}
+
+TEST(server_that_starts_again_gets_the_model_and_the_round_from_a_worker) {
+    test_farm *farm = farm_open(SWARM_SIM, 3, 100);
+    farm_start(farm, (hive_server_config){0});
+    farm_rounds(farm, 4, 3);
+    float *sent = farm_snapshot(farm, 0);
+    farm_rounds(farm, 1, 3);
+    resume_restart_server(farm, (hive_server_config){0});
+    hive_server_report report = farm_round(farm);
+    CHECK(report.loaded && report.round == 4 && hive_server_rounds(farm->server) == 4);
+    farm_check_untouched(farm, 0, sent);
+    report = farm_round(farm);
+    CHECK(!report.loaded && report.round == 5);
+    farm_finish(farm);
+    farm_close(farm);
+}
+
+TEST(server_resumes_from_its_checkpoint_as_if_it_had_never_stopped) {
+    checkpoint_place place = checkpoint_place_open();
+    hive_server_config config = {.momentum = 0.5};
+    test_farm *farm = farm_open(SWARM_SIM, 2, 100);
+    farm_start(farm, config);
+    farm_rounds(farm, 3, 2);
+    CHECK_EQUAL(hive_server_save(farm->server, place.path, NULL), HIVE_OK);
+    hive_op *round = hive_server_round(farm->server);
+    CHECK_EQUAL(hive_server_save(farm->server, place.path, NULL), HIVE_E_INVALID);
+    farm_report(farm, round);
+    float *expected = farm_snapshot(farm, 0);
+    farm_close(farm);
+
+    config.checkpoint = place.path;
+    farm = farm_open(SWARM_SIM, 2, 100);
+    farm_start(farm, config);
+    CHECK_EQUAL(hive_server_rounds(farm->server), 3);
+    CHECK_EQUAL(farm_round(farm).round, 4);
+    farm_check_untouched(farm, 0, expected);
+    farm_close(farm);
+    checkpoint_place_close(&place);
+}
+
+TEST(server_that_has_resumed_is_not_stopped_by_a_worker_with_other_weights) {
+    checkpoint_place place = checkpoint_place_open();
+    hivei_text plain = checkpoint_beside(&place, "plain");
+    test_farm *farm = farm_open(SWARM_SIM, 2, 100);
+    farm_start(farm, (hive_server_config){0});
+    farm_rounds(farm, 3, 2);
+    CHECK_EQUAL(hive_server_save(farm->server, place.path, NULL), HIVE_OK);
+    const hive_bundle weights = {.tensors = farm->peers[0].tensors, .tensor_count = 2};
+    CHECK_EQUAL(hive_checkpoint_save(plain.text, &weights, NULL), HIVE_OK);
+    farm_dismiss(farm, 2);
+    farm->worker_config.checkpoint = plain.text;
+    farm_hire(farm, 2);
+    farm_run(farm, 2 * HIVEI_SECOND);
+    resume_restart_server(farm, (hive_server_config){.checkpoint = place.path});
+    CHECK_EQUAL(farm_round(farm).round, 4);
+    farm_finish(farm);
+    farm_close(farm);
+    CHECK(unlink(plain.text) == 0);
+    checkpoint_place_close(&place);
+}
+
+TEST(server_leaves_out_an_absurd_change_from_the_first_round_on) {
+    test_farm *farm = farm_open(SWARM_SIM, 3, 100);
+    farm_peer *bad = &farm->peers[3];
+    farm_start(farm, (hive_server_config){0});
+    for (size_t i = 0; i < 2; i++) {
+        float *snapshot = farm_snapshot(farm, 0);
+        hive_op *round = hive_server_round(farm->server);
+        FARM_UNTIL(farm, bad->training);
+        CHECK_EQUAL(bad->instruction.refused, i > 0);
+        bad->values[7] = 1e25F;
+        hive_server_report report = farm_report(farm, round);
+        CHECK(report.workers == 2 && report.refused == 1);
+        CHECK_CONTAINS(report.refusal.message, "times too large");
+        farm_check_step(farm, snapshot, 1 << 1 | 1 << 2);
+    }
+    farm_rounds(farm, 2, 3);
+    farm_finish(farm);
+    farm_close(farm);
+}
+
+TEST(server_takes_the_median_whatever_the_samples) {
+    test_farm *farm = farm_open(SWARM_SIM, 3, 5000);
+    farm_start(farm, (hive_server_config){.aggregator.rule = HIVE_RULE_MEDIAN});
+    float *snapshot = farm_snapshot(farm, 0);
+    farm_rounds(farm, 1, 3);
+    farm_check_step(farm, snapshot, 1 << 2);
+    farm_close(farm);
+}
+
+// >>twins: nodes that share an identity, and nodes that only start again
+
+static hive_node *twins_start(test_swarm *swarm, size_t index, const char *identity_file) {
+    hive_config config = swarm_config(swarm);
+    config.identity_file = identity_file;
+    return swarm_start(swarm, index, &config);
+}
+
+TEST(twins_are_told_so_in_the_dht_alone_and_the_older_goes_on) {
+    FOR_SEEDS(30, 1000) {
+        checkpoint_place place = checkpoint_place_open();
+        test_warnings warnings = {0};
+        test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
+        CHECK(unlink(place.path) == 0);
+        warnings_listen(&warnings, swarm);
+        hive_node *twins[2] = {twins_start(swarm, 2, place.path)};
+        swarm_run(swarm, (int64_t)(test_seed % 3) * HIVEI_SECOND);
+        twins[1] = twins_start(swarm, 3, place.path);
+        SWARM_UNTIL(swarm, twins[0]->dismissal.status || twins[1]->dismissal.status);
+        swarm_run(swarm, 5 * HIVEI_SECOND);
+        size_t younger = twins[1]->dismissal.status != HIVE_OK;
+        CHECK(younger == 1 || test_seed % 3 < 2);
+        CHECK_CONTAINS(warnings.text, "has met another node with this node's identity");
+        for (size_t i = 0; i < 2; i++) {
+            hive_op *get = hive_dht_get(twins[i], "key", NULL);
+            CHECK_OP(swarm, get, i == younger ? HIVE_E_DENIED : HIVE_E_NOT_FOUND);
+            CHECK_EQUAL(strstr(hive_op_message(get), "identity_file") != NULL, i == younger);
+            hive_op_free(get);
+        }
+        swarm_close(swarm);
+        checkpoint_place_close(&place);
+    }
+}
+
+// The peer asks the node itself to sign, and sends back whatever it can make of that.
+TEST(twins_verdict_needs_the_nodes_own_key) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
+    hive_node *victim = swarm->nodes[1];
+    swarm_join(swarm);
+    hivei_link *link = hivei_link_dial(swarm->nodes[0], &victim->address, &victim->identity.id);
+    SWARM_UNTIL(swarm, link->state == HIVEI_LINK_OPEN);
+    hivei_witness witness = {.signer = {1}};
+    memcpy(witness.number, &victim->instance.number, sizeof witness.number);
+    hivei_digest statement = hivei_twins_statement(victim, &witness);
+    hivei_twins_send(link, HIVEI_FRAME_CHALLENGE, witness.number, sizeof witness.number);
+    const hive_identity *signers[] = {&swarm->nodes[0]->identity, &victim->identity};
+    for (size_t i = 0; i < 2; i++) {
+        hive_sign(witness.signature, signers[i], &statement, sizeof statement);
+        hivei_twins_send(link, HIVEI_FRAME_TWIN, &witness, sizeof witness);
+        hivei_link_wake(link);
+        swarm_run(swarm, HIVEI_SECOND);
+        CHECK_EQUAL(victim->dismissal.status, i == 0 ? HIVE_OK : HIVE_E_DENIED);
+        CHECK(i == 1 || victim->links->next_witness_at == 0);
+    }
+    swarm_close(swarm);
 }
 
 // >>roles: a parameter server's and a worker's settings, cancels, closes and allocations
@@ -19992,3 +20777,7 @@ TEST(hardship_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_mem
 // >>released: files that earlier releases wrote
 
 #include "fuzz/released.h"
+
+// >>worlds: seeded worlds, in which runs of each kind are held to their promises
+
+#include "fuzz/worlds.h"
