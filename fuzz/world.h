@@ -293,7 +293,7 @@ static const ledger_version *world_read_file(test_world *world, const char *path
         return NULL;
     }
     hive_reader reader = hive_reader_make(file->metadata.data, file->metadata.size);
-    uint64_t step = LEDGER_ANY_STEP;
+    uint64_t step = 0;
     for (size_t pairs = hive_read_map(&reader); pairs > 0; pairs--) {
         bool is_step = hivei_bytes_equal(hive_read_string(&reader), hivei_bytes_of_text("step"));
         step = is_step ? hive_read_uint(&reader) : step;

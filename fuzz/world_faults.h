@@ -42,7 +42,7 @@ static bool fault_healthy_have_stepped(const test_world *world, size_t steps) {
 static bool fault_are_together(const world_peer *one, const world_peer *other) {
     const ledger_version *fork = ledger_fork(one->life.held, other->life.held);
     if (one->world->kind->mixes) {
-        return other->missing == 0;
+        return fork && other->missing == 0;
     }
     return fork == one->life.held || fork == other->life.held;
 }

@@ -6,7 +6,7 @@
 
 #include "world.h"
 
-// A peer must have been there for this long before a joiner is expected to know of it.
+// A joiner is expected to know of the peers that came before it, and have been there for this long.
 #define WORLD_FEDERATION_NOTICE (3 * HIVEI_SECOND)
 
 static void world_federation_choose(test_world *world) {
@@ -45,8 +45,8 @@ static void world_federation_call(world_peer *peer) {
 static void world_federation_record_join(world_peer *peer) {
     test_world *world = peer->world;
     const ledger_version *version = world_recognise(peer, LEDGER_ANY_STEP);
-    const ledger_version *best =
-        world_best_of_others(peer, world_now(world) - WORLD_FEDERATION_NOTICE);
+    int64_t since = HIVEI_MIN(peer->opened_at, world_now(world) - WORLD_FEDERATION_NOTICE);
+    const ledger_version *best = world_best_of_others(peer, since);
     // The run goes on while the model travels, and a giver offers what it began its round with.
     while (best && best->made_at > peer->opened_at) {
         best = best->parent;
