@@ -424,7 +424,7 @@ static void world_take_step(world_peer *peer, ledger_version *version) {
 }
 
 static void world_print_if_replayed(const test_world *world) {
-    if (test_only_seed()) {
+    if (test_only_seed() && test_only_seed() == test_last_seed(0, 0)) {
         ledger_print(&world->ledger);
     }
 }
