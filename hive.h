@@ -220,9 +220,12 @@
 //      since the last repair. Past that the minority, or in a tie whoever came last, loads the
 //      others' model, and warns with the tensor's name.
 //
-// So to start afresh, to fine-tune or to roll back, use a new name. A checkpoint then keeps its
-// step and its optimizer's state. `hive average FILE -o NEW --group-size 1` makes plain weights of
-// one. Under the old name, any peer that still holds the run brings it back.
+// So to start afresh, to fine-tune or to roll back, use a new name, and give each peer the same
+// file or none. Under the old name, any peer that still holds the run brings it back. A checkpoint
+// keeps its optimizer's state and its step, from which `steps` counts on; `hive average FILE -o NEW
+// --group-size 1` makes plain weights of it. Save to numbered paths if you may want to go back. A
+// kept file is an ordinary checkpoint, whose step is in its metadata and in the warning. The
+// library never reads or removes it.
 //
 // A federation's models differ by design. There, 1 decides only which model a joiner gets, and
 // rounds go on alone at once. Two parameter servers of one name each keep their workers, and warn.
@@ -230,10 +233,11 @@
 // The trainer and the parameter server have a guard. It leaves out an update whose norm is over
 // guard_ratio times the usual: the median, over the peers, of the largest that each had accepted in
 // its last 32 rounds. Fewer samples or more local steps raise a peer's allowance. That peer is
-// named in every log, is told by `refused`, and still takes the step. The guard needs most peers to
-// be sound, and in a pair it goes by the past. For 8 steps after plain weights it is 1,000 times as
-// lenient. Against wrong values of a usual size, set `aggregator` to the median or the trimmed
-// mean.
+// named in every log, is told by `refused`, and still takes the step, so its saves hold the run's
+// parameters. The guard needs most peers to be sound, and in a pair it goes by the past. A peer
+// that is alone trains as it would without the library, unless the guard was refusing it. For 8
+// steps after plain weights it is 1,000 times as lenient. Against wrong values of a usual size, set
+// `aggregator` to the median or the trimmed mean.
 //
 // TRAINING
 //
@@ -8173,7 +8177,8 @@ hive_status hive_aggregate(const hive_aggregator *aggregator, const hive_tensors
 // is greater.
 //
 // Peaks lag behind updates that shrink, as under a falling rate. So a peer that has been refused
-// three times in a row must pass the median of the round's own sizes.
+// three times in a row must pass the median of the round's own sizes. A peer that is alone is its
+// own measure, unless its last update was refused: it must then pass its peak.
 //
 // Sizes are ranked by the norm times the root of the samples, which evens out their noise.
 
@@ -8211,6 +8216,7 @@ typedef struct {
 typedef struct {
     hivei_update_size size;
     hivei_update_size peak;
+    uint64_t refusals; // in a row
 } hivei_guard_entry;
 
 static void hivei_update_size_write(hive_writer *writer, hivei_update_size size) {
@@ -8251,8 +8257,10 @@ static void hivei_recent_sizes_add(hivei_recent_sizes *recent, hivei_update_size
     recent->refusals = 0;
 }
 
-static bool hivei_recent_sizes_are_suspect(const hivei_recent_sizes *recent) {
-    return recent->refusals >= HIVEI_GUARD_SUSPECT_AFTER;
+// One that has never been accepted takes the round's reference for its peak.
+static void hivei_recent_sizes_refuse(hivei_recent_sizes *recent, hivei_update_size reference) {
+    recent->sizes[0] = recent->sizes[0].norm > 0 ? recent->sizes[0] : reference;
+    recent->refusals++;
 }
 
 // For a peer that takes up a model: until it has sizes of its own, the model's reference stands in.
@@ -8261,12 +8269,13 @@ static void hivei_recent_sizes_start(hivei_recent_sizes *recent, const hivei_gua
     hivei_recent_sizes_add(recent, guard->reference);
 }
 
-static hivei_update_size hivei_recent_sizes_peak(const hivei_recent_sizes *recent) {
-    hivei_update_size peak = HIVEI_ZERO;
+static hivei_guard_entry hivei_guard_entry_of(const hivei_recent_sizes *recent,
+                                              hivei_update_size size) {
+    hivei_guard_entry entry = {size, {0, 0, 0}, recent->refusals};
     for (size_t i = 0; i < HIVEI_GUARD_ROUNDS; i++) {
-        peak = hivei_update_size_larger(peak, recent->sizes[i]);
+        entry.peak = hivei_update_size_larger(entry.peak, recent->sizes[i]);
     }
-    return peak;
+    return entry;
 }
 
 static hivei_update_size hivei_guard_entry_largest(const hivei_guard_entry *entry) {
@@ -8283,6 +8292,9 @@ static int hivei_guard_entry_order(const void *left, const void *right) {
 
 // Sorts the entries, of which there is at least one.
 static hivei_update_size hivei_guard_reference(hivei_guard_entry *entries, size_t count) {
+    if (count == 1 && entries[0].refusals > 0) {
+        return entries[0].peak;
+    }
     qsort(entries, count, sizeof *entries, hivei_guard_entry_order);
     hivei_update_size median = hivei_guard_entry_largest(&entries[(count - 1) / 2]);
     return count == 2 ? hivei_update_size_larger(median, entries[1].peak) : median;
@@ -8290,7 +8302,7 @@ static hivei_update_size hivei_guard_reference(hivei_guard_entry *entries, size_
 
 // The reference for a suspect. It forgets the entries' peaks.
 static hivei_update_size hivei_guard_strict_reference(hivei_guard_entry *entries, size_t count) {
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count && count > 1; i++) {
         memset(&entries[i].peak, 0, sizeof entries[i].peak);
     }
     return hivei_guard_reference(entries, count);
@@ -30056,12 +30068,17 @@ static hivei_text hivei_history_text(const hivei_history *history) {
     return text;
 }
 
+// The node's own files may now hold work that its model lacks.
+static void hivei_history_forget_files(hive_node *node) {
+    memset(node->filed_hashes, 0, sizeof node->filed_hashes);
+}
+
 // Every model that takes another's place comes through here, so that no step is dropped in silence.
 static void hivei_history_replace(hive_node *node, hivei_history *history,
                                   const hivei_history *next) {
     uint64_t discarded = hivei_history_lacks(next, history);
     if (discarded > 0) {
-        memset(node->filed_hashes, 0, sizeof node->filed_hashes);
+        hivei_history_forget_files(node);
         hivei_log(node, HIVE_LOG_WARNING,
                   "%llu of this peer's steps are discarded: it had %s, and the run has %s",
                   (unsigned long long)discarded, hivei_history_text(history).text,
@@ -30344,8 +30361,9 @@ typedef struct {
     hive_bytes name;
     hivei_history history;
     hivei_guard guard;
-    hive_bytes metadata; // the user's
-    bool is_part;        // other peers' files of the same step may hold more tensors
+    hive_bytes metadata;       // the user's
+    uint64_t incomplete_until; // a part of the model lacks some of the steps up to this one
+    bool is_part;              // other peers' files of the same step may hold more tensors
 
     // Once it is read.
     hivei_label_kind kind;
@@ -30609,7 +30627,10 @@ static bool hivei_saving_would_lose(const hivei_saving *saving, const hivei_file
                        model->branch_count == HIVEI_BRANCHES &&
                        file->history.step <= model->branches[0].start &&
                        hivei_label_was_filed(saving->node, &file->history);
-    return hivei_saving_is_outdone(saving, file) ||
+    bool may_have_lost_part = file->history.origin == model->origin && file->history.work > 0 &&
+                              file->history.step <= saving->label->incomplete_until &&
+                              !hivei_label_was_filed(saving->node, &file->history);
+    return hivei_saving_is_outdone(saving, file) || may_have_lost_part ||
            (hivei_history_lacks(model, &file->history) > 0 && !is_own_past);
 }
 
@@ -31082,7 +31103,7 @@ static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal
 //   report  [serial, phase, side, step time, was in the last step, done, batch, batch time,
 //            quiet ms, least peers, digest, load, update, sketches, seat]
 //   load    [outcome, percent, ms that are left, ms that the last one took]
-//   update  [size, peak, norm of the other values, the guard's lenient rounds, suspect]
+//   update  [size, peak, norm of the other values, the guard's lenient rounds, refusals]
 //   order   [kind, serial, quiet ms, group, hindrance, peers, awaited, quota's work, quota's time,
 //            step time, company, the guard's reference, detail, body]
 //   awaited [id, phase, percent]
@@ -31135,7 +31156,8 @@ typedef enum {
     HIVEI_HINDRANCE_TOO_FEW = 1,
     HIVEI_HINDRANCE_NO_REDUCER = 2,
     HIVEI_HINDRANCE_BACKED_OFF = 3,
-    HIVEI_HINDRANCE_NO_CAPTAIN = 4
+    HIVEI_HINDRANCE_REFUSED = 4,
+    HIVEI_HINDRANCE_NO_CAPTAIN = 5
 } hivei_hindrance;
 
 // Of the last load since a peer's last step.
@@ -31147,7 +31169,7 @@ typedef enum {
 } hivei_load_outcome;
 
 enum {
-    HIVEI_REPORT_BYTES = 224 + HIVEI_SIDE_BYTES + HIVEI_SEAT_BYTES, // at most, without the sketches
+    HIVEI_REPORT_BYTES = 240 + HIVEI_SIDE_BYTES + HIVEI_SEAT_BYTES, // at most, without the sketches
     HIVEI_ORDER_BYTES = 192,                                        // at most, without the body
     HIVEI_CONTACT_BYTES = 56
 };
@@ -31164,7 +31186,6 @@ typedef struct {
     hivei_guard_entry entry;
     double values_norm; // of the buffers and statistics that go with it
     hivei_guard guard;  // only its lenient rounds travel
-    bool is_suspect;
 } hivei_update_report;
 
 typedef struct {
@@ -31255,7 +31276,7 @@ static void hivei_update_report_write(hive_writer *writer, const hivei_update_re
     hivei_update_size_write(writer, update->entry.peak);
     hive_write_double(writer, update->values_norm);
     hive_write_uint(writer, update->guard.lenient_rounds);
-    hive_write_bool(writer, update->is_suspect);
+    hive_write_uint(writer, update->entry.refusals);
 }
 
 static void hivei_update_report_read(hive_reader *reader, hivei_update_report *update) {
@@ -31264,7 +31285,7 @@ static void hivei_update_report_read(hive_reader *reader, hivei_update_report *u
     update->entry.peak = hivei_update_size_read(reader);
     update->values_norm = hivei_read_magnitude(reader);
     update->guard.lenient_rounds = hivei_read_bounded(reader, HIVEI_GUARD_LENIENT_ROUNDS);
-    update->is_suspect = hive_read_bool(reader);
+    update->entry.refusals = hive_read_uint(reader);
     hivei_skip_fields(reader, extra);
 }
 
@@ -31784,22 +31805,42 @@ static bool hivei_captain_choose(hivei_captain *captain) {
 
 // -- Orders about another model --
 
-// Tells a mate of the other model, and who holds it. Out of memory, the next decision tries again.
+// In the local modes, an update that was refused has been through its peer's own optimizer.
+static bool hivei_mate_has_spoilt_optimizer(const hivei_mate *mate) {
+    return mate->captain->config->mode != HIVE_MODE_GRADIENTS &&
+           mate->report.update.entry.refusals > 0;
+}
+
+static bool hivei_captain_has_sound_holder(const hivei_captain *captain,
+                                           const hivei_history *model) {
+    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
+        if (hivei_mate_holds(mate, model) && !hivei_mate_has_spoilt_optimizer(mate)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// Tells a mate of the other model, and who can give it. Out of memory, the next decision tries
+// again.
 static bool hivei_mate_order_about(hivei_mate *told, hivei_order order, const hivei_history *other,
                                    hivei_phase phase) {
     hivei_captain *captain = told->captain;
+    bool is_choosy = hivei_captain_has_sound_holder(captain, other);
+    const hivei_contact *donors[HIVEI_MAX_MATES];
     size_t count = 0;
     HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        count += mate != told && hivei_mate_holds(mate, other);
+        if (mate != told && hivei_mate_holds(mate, other) &&
+            !(is_choosy && hivei_mate_has_spoilt_optimizer(mate))) {
+            donors[count++] = &mate->report.seat.contact;
+        }
     }
     hive_writer writer = hivei_captain_body(captain);
     hive_write_array(&writer, 2);
     hivei_history_write(&writer, other);
     hive_write_array(&writer, count);
-    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        if (mate != told && hivei_mate_holds(mate, other)) {
-            hivei_orders_write_contact(&writer, &mate->report.seat.contact);
-        }
+    for (size_t i = 0; i < count; i++) {
+        hivei_orders_write_contact(&writer, donors[i]);
     }
     if (writer.status == HIVE_OK) {
         order.body = hivei_written(&writer);
@@ -31960,10 +32001,12 @@ static void hivei_mate_admit(hivei_mate *stray) {
                stray->report.least_peers > hivei_captain_quorum(captain, hivei_mate_may_train)) {
         stray->hindrance = HIVEI_HINDRANCE_TOO_FEW;
     } else {
-        bool catches_up = captain->config->mode != HIVE_MODE_GRADIENTS && !aside &&
-                          stray->report.side.history.origin == captain->chosen.history.origin;
+        const hivei_history *chosen = &captain->chosen.history;
+        bool has_loaded_aside = captain->config->mode != HIVE_MODE_GRADIENTS && !aside &&
+                                stray->report.side.history.origin == chosen->origin;
+        bool keeps_optimizer = has_loaded_aside || !hivei_captain_has_sound_holder(captain, chosen);
         hivei_mate_send_to_load(
-            stray, hivei_order_of(catches_up ? HIVEI_ORDER_CATCH_UP : HIVEI_ORDER_LOAD));
+            stray, hivei_order_of(keeps_optimizer ? HIVEI_ORDER_CATCH_UP : HIVEI_ORDER_LOAD));
     }
 }
 
@@ -32143,9 +32186,9 @@ static void hivei_muster_guard_updates(hivei_muster *muster) {
     hivei_update_size strict = hivei_guard_strict_reference(entries, count);
     for (size_t i = muster->count; i-- > 0;) {
         const hivei_mate *mate = muster->mates[i];
-        const hivei_update_report *update = &mate->report.update;
-        double excess = hivei_update_excess(update->entry.size,
-                                            update->is_suspect ? strict : muster->reference);
+        const hivei_guard_entry *entry = &mate->report.update.entry;
+        bool suspect = entry->refusals >= HIVEI_GUARD_SUSPECT_AFTER;
+        double excess = hivei_update_excess(entry->size, suspect ? strict : muster->reference);
         if (hivei_mate_contributes(mate) && excess > hivei_mate_limit(mate)) {
             hivei_muster_refuse(muster, i, excess);
         }
@@ -32401,6 +32444,10 @@ static void hivei_captain_step(hivei_captain *captain) {
     }
     hivei_muster_guard_updates(&ready);
     hivei_muster_guard_values(&ready);
+    if (ready.accepted == 0) {
+        ready.mates[0]->hindrance = HIVEI_HINDRANCE_REFUSED; // only one that is alone can be
+        return;
+    }
     if (hivei_paces_meet_goal(ready.paces, ready.accepted, captain->goal)) {
         hivei_captain_deal(captain, &ready);
         return;
@@ -33418,7 +33465,7 @@ typedef struct {
     const hive_bundle *bundle;
     const hive_tensor **sorted;
     const hivei_label *label;
-    bool keeps_optimizer; // the replica's own state of it
+    bool keeps_optimizer; // the replica's own state and statistics of it
 } hivei_replica_source;
 
 static bool hivei_replica_takes(const hivei_replica *replica, const hivei_replica_source *source,
@@ -33427,7 +33474,7 @@ static bool hivei_replica_takes(const hivei_replica *replica, const hivei_replic
     if (source->label->kind == HIVEI_LABEL_NONE) {
         return use <= HIVEI_USE_BUFFER;
     }
-    return use != HIVEI_USE_OPTIMIZER || !source->keeps_optimizer;
+    return (use != HIVEI_USE_OPTIMIZER && use != HIVEI_USE_STATISTIC) || !source->keeps_optimizer;
 }
 
 // Version 0.1 saved optimizer state that had overflowed, which froze its parameters for good.
@@ -34234,7 +34281,7 @@ static hive_op *hivei_loader_download(const hivei_loader *loader, const hivei_co
         (size_t)HIVEI_MIN(replica->forms.data_size + HIVEI_MAX_MANIFEST, SIZE_MAX);
     if (loader->keeps_optimizer) {
         terms.unwanted.start = replica->starts[HIVEI_USE_OPTIMIZER];
-        terms.unwanted.end = replica->starts[HIVEI_USE_OPTIMIZER + 1];
+        terms.unwanted.end = replica->starts[HIVEI_USE_STATISTIC + 1];
     }
     hive_op *op = hivei_download_start(loader->node, loader->captain->config->run, &terms);
     for (size_t i = 0; i < count && op && hivei_op_pending(op); i++) {
@@ -34490,10 +34537,8 @@ static void hivei_learner_describe(hivei_team *team, hivei_report *report) {
     report->least_peers = hivei_learner_least_peers(learner);
     report->digest = learner->digest;
     report->load = learner->loader.report;
-    report->update.entry.size = learner->size;
-    report->update.entry.peak = hivei_recent_sizes_peak(&learner->recent_sizes);
+    report->update.entry = hivei_guard_entry_of(&learner->recent_sizes, learner->size);
     report->update.values_norm = learner->values_norm;
-    report->update.is_suspect = hivei_recent_sizes_are_suspect(&learner->recent_sizes);
     report->update.guard = learner->guard;
     if (learner->phase == HIVEI_PHASE_READY || learner->phase == HIVEI_PHASE_CLOSING) {
         report->sketches =
@@ -34564,7 +34609,9 @@ static void hivei_learner_take_step(hivei_learner *learner, const hivei_plan *pl
     if (contributed) {
         hivei_recent_sizes_add(&learner->recent_sizes, learner->size);
     }
-    learner->recent_sizes.refusals += harvest->refused;
+    if (harvest->refused) {
+        hivei_recent_sizes_refuse(&learner->recent_sizes, learner->plan.reference);
+    }
     hivei_learner_name_refused(learner, plan);
     hivei_loader_forget(&learner->loader);
     learner->stepping = true;
@@ -35320,6 +35367,12 @@ static hive_status hivei_trainer_explain_hindrance(const hive_trainer *trainer, 
                           "\"%s\" steps for a while before it waits for this peer, since its last "
                           "waits were in vain: a peer keeps crashing, or can't reach all others",
                           trainer->run);
+    case HIVEI_HINDRANCE_REFUSED:
+        return hivei_fail(
+            error, HIVE_E_NO_GROUP,
+            "the guard still finds this peer's updates too large, so it takes no step "
+            "of \"%s\" alone",
+            trainer->run);
     case HIVEI_HINDRANCE_NO_CAPTAIN:
         return hivei_fail(error, HIVE_E_NO_GROUP, "the peers of \"%s\" could not be reached",
                           trainer->run);
@@ -36983,7 +37036,7 @@ static void hivei_changes_refuse(hivei_changes *changes, hivei_change *change, d
     }
     if (hire) {
         hire->excess = excess;
-        hire->recent_sizes.refusals++;
+        hivei_recent_sizes_refuse(&hire->recent_sizes, staff->guard.reference);
         hire->counted_in = 0;
         hivei_hire_rest(hire, HIVEI_HIRE_WAITING);
     }
@@ -36997,8 +37050,7 @@ static hivei_update_size hivei_changes_reference(hivei_changes *changes, bool st
     for (size_t state = 0; state < HIVEI_HIRE_STATES; state++) {
         HIVEI_EACH (hire, &staff->hires[state], hivei_hire, item) {
             if (hire->measured_in == staff->duty.instruction.round) {
-                changes->entries[count].size = hire->size;
-                changes->entries[count++].peak = hivei_recent_sizes_peak(&hire->recent_sizes);
+                changes->entries[count++] = hivei_guard_entry_of(&hire->recent_sizes, hire->size);
             }
         }
     }
@@ -37011,7 +37063,7 @@ static hivei_update_size hivei_changes_reference(hivei_changes *changes, bool st
 
 static bool hivei_change_is_suspect(const hivei_changes *changes, const hivei_change *change) {
     const hivei_hire *hire = hivei_change_worker(changes, change);
-    return hire && hivei_recent_sizes_are_suspect(&hire->recent_sizes);
+    return hire && hire->recent_sizes.refusals >= HIVEI_GUARD_SUSPECT_AFTER;
 }
 
 static void hivei_changes_judge(hivei_changes *changes) {
@@ -40567,8 +40619,9 @@ struct hivei_cut {
     hivei_contact server; // a zero id if it is unknown
     uint64_t term;
     bool serving;
-    hivei_holding holding; // its side is that of the last completed round that this peer knows
-    bool has_front;        // from a server or a file
+    hivei_holding holding;    // its side is that of the last completed round that this peer knows
+    bool has_front;           // from a server or a file
+    uint64_t back_lost_until; // the round of a front that a client gave without its back
     hivei_stopwatch stopwatch;
     hivei_reminder reminder;
 
@@ -42195,6 +42248,8 @@ static void hivei_director_take_offer(hivei_director *director) {
     if (offer->bundle.tensor_count > front_count) {
         hivei_cut_load(&cut->back, offer->tensors + front_count);
     } else {
+        cut->back_lost_until = cut->holding.offered.history.step;
+        hivei_history_forget_files(cut->node);
         hivei_log(
             cut->node, HIVE_LOG_WARNING,
             "the clients hold the front of round %llu, but only a checkpoint or `rotate` keeps "
@@ -42998,6 +43053,7 @@ static hive_status hivei_split_outline(hive_split *split, hivei_label *label, hi
     label->name = hivei_bytes_of_text(hivei_cut_name(cut));
     label->history = cut->holding.side.history;
     label->is_part = true;
+    label->incomplete_until = cut->back_lost_until;
     if (!cut->serving && cut->saved) {
         front = hivei_parcel_list(&cut->saved_front);
         back = hivei_parcel_list(&cut->saved_back);

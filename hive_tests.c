@@ -14099,7 +14099,7 @@ TEST(state_of_a_client_with_no_relay_is_out_of_reach) {
 // >>guard: sizes of updates, and what they are measured against
 
 static hivei_guard_entry guard_entry(double norm, double peak) {
-    return (hivei_guard_entry){{norm, 8, 1}, {peak, 8, 1}};
+    return (hivei_guard_entry){{norm, 8, 1}, {peak, 8, 1}, 0};
 }
 
 TEST(guard_reference_is_no_bad_minoritys_to_choose) {
@@ -15516,6 +15516,47 @@ TEST(trainer_peer_that_is_always_too_large_stays_refused_as_updates_shrink) {
     }
     CHECK(school->pupils[3].refusals >= 40);
     school_close(school);
+}
+
+TEST(trainer_that_is_being_refused_takes_no_step_alone) {
+    FOR_SEEDS(2 * SCHOOL_MODES, 10 * SCHOOL_MODES) {
+        hive_trainer_config config = school_mode(test_seed, 0);
+        config.timeout_ms = 5000;
+        test_school *school = school_open(swarm_open_wide(2000), config);
+        school_grow(school, 2);
+        test_pupil *bad = &school->pupils[1];
+        SCHOOL_UNTIL(school, bad->advice.peers == 2);
+        bad->excess = 1e4F;
+        SCHOOL_UNTIL(school, bad->refusals > test_seed % 5);
+        school_kill(school, 0);
+        SCHOOL_UNTIL(school, bad->status < 0);
+        CHECK_EQUAL(bad->status, HIVE_E_NO_GROUP);
+        CHECK_CONTAINS(bad->error.message, "too large");
+        school_close(school);
+    }
+}
+
+// Its optimizer has seen its own gradients, and a joiner with that state would be as bad.
+TEST(trainer_joiner_gets_no_optimizer_state_from_a_peer_that_is_being_refused) {
+    FOR_SEEDS(6, 100) {
+        size_t count = 2 + test_seed % 3;
+        test_school *school =
+            school_open(swarm_open_wide(2000), (hive_trainer_config){.mode = HIVE_MODE_DILOCO});
+        school_grow(school, count);
+        test_pupil *bad = &school->pupils[count - 1];
+        const test_pupil *joiner = &school->pupils[0];
+        SCHOOL_UNTIL(school, bad->advice.peers == count);
+        bad->excess = 1e4F;
+        SCHOOL_UNTIL(school, bad->refusals > 2);
+        school_kill(school, 0);
+        school_start(school, 0);
+        SCHOOL_UNTIL(school, joiner->loads > 0);
+        CHECK(joiner->model.second_moment[0] < 100);
+        SCHOOL_UNTIL(school, joiner->advice.peers == count);
+        school_run(school, HIVEI_SECOND);
+        CHECK(model_error(&joiner->model) < 2);
+        school_close(school);
+    }
 }
 
 TEST(trainer_guard_never_refuses_both_of_a_pair) {
@@ -17732,6 +17773,26 @@ TEST(server_leaves_out_an_absurd_change_from_the_first_round_on) {
     farm_close(farm);
 }
 
+TEST(server_goes_on_refusing_a_worker_that_is_left_alone) {
+    test_farm *farm = farm_open(SWARM_SIM, 2, 100);
+    farm_peer *bad = &farm->peers[2];
+    farm_start(farm, (hive_server_config){.deadline_ms = 5000});
+    for (size_t i = 0; i < 2; i++) {
+        float *snapshot = farm_snapshot(farm, 0);
+        hive_op *round = hive_server_round(farm->server);
+        while (hive_op_status(round) == HIVE_PENDING) {
+            bad->values[7] = bad->training ? 1e9F : bad->values[7];
+            farm_step(farm, INT64_MAX);
+        }
+        CHECK_OP(farm->swarm, round, i == 0 ? HIVE_OK : HIVE_E_NO_GROUP);
+        CHECK(distance(farm->peers[0].values[7], snapshot[7]) < 10);
+        hive_op_free(round);
+        free(snapshot);
+        farm_dismiss(farm, 1);
+    }
+    farm_close(farm);
+}
+
 TEST(server_takes_the_median_whatever_the_samples) {
     test_farm *farm = farm_open(SWARM_SIM, 3, 5000);
     farm_start(farm, (hive_server_config){.aggregator.rule = HIVE_RULE_MEDIAN});
@@ -19652,6 +19713,33 @@ TEST(split_round_with_no_batch_fails_and_can_be_tried_again) {
     unsplit_steps(&model, 2, 1, 0, 3);
     troupe_check_result(troupe, 3, &model);
     troupe_close(troupe);
+}
+
+// Only the file holds the back that was trained.
+TEST(split_server_that_starts_again_without_its_file_gets_the_front_and_keeps_that_file) {
+    checkpoint_place place = checkpoint_place_open();
+    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){.rounds = 100});
+    troupe_peer *server = &troupe->peers[0];
+    troupe->peers[1].persists = true;
+    troupe_start(troupe, 2);
+    for (uint64_t round = 3; round <= 9; round += 3) {
+        TROUPE_UNTIL(troupe, server->busy && server->task.report && server->task.round >= round);
+        CHECK_EQUAL(server->task.round, round);
+        CHECK_EQUAL(hive_split_save(server->split, place.path, NULL), HIVE_OK);
+        if (round == 3) {
+            TROUPE_UNTIL(troupe, troupe->peers[1].task.round == 4);
+            troupe_dismiss(troupe, 0);
+            troupe_hire(troupe, 0);
+            TROUPE_UNTIL(troupe, server->busy);
+            CHECK_EQUAL(server->task.round, 4);
+        }
+    }
+    glob_t kept;
+    glob(checkpoint_beside(&place, "model.kept-*").text, 0, NULL, &kept);
+    CHECK(kept.gl_pathc == 1 && unlink(kept.gl_pathv[0]) == 0);
+    globfree(&kept);
+    troupe_close(troupe);
+    checkpoint_place_close(&place);
 }
 
 // >>usher: the server's role as it rotates, is lost, and is held twice
