@@ -292,8 +292,8 @@ static void fault_restart(test_world *world) {
 static world_path fault_go_back(test_world *world) {
     world_path stale = fault_save(&world->peers[0], fault_new_file(world));
     // Then the newer file may hold more work in fewer steps.
-    world->least_batch_time = world_one_in(world, 2) ? world->timeout / 6 : 0;
-    fault_run_up_to(world, 12 * HIVEI_SECOND);
+    world->least_batch_time = world_one_in(world, 2) ? world->timeout / 3 : 0;
+    fault_run_up_to(world, 12 * HIVEI_SECOND + 12 * world->least_batch_time);
     world_path newer = fault_save(fault_last_member(world), fault_new_file(world));
     world->least_batch_time = 0;
     world_stop_all(world, fault_any_ending(world));
@@ -425,13 +425,16 @@ static const ledger_version *fault_rightful_origin(const world_peer *newcomer, b
                                                    int64_t least_age, int64_t most_age) {
     const ledger_version *run = newcomer->world->peers[0].life.held;
     const ledger_version *file = newcomer->life.held;
-    if (run_had_file || (file->parent ? ledger_outweighs(run, file) : least_age >= FAULT_OLD)) {
+    // As the manual says, a checkpoint whose origin is a file beats a young run as that file would.
+    bool is_pretrained = file->root->from_file;
+    if (run_had_file) {
         return run->root;
     }
-    if (file->parent ? ledger_outweighs(file, run) : most_age < FAULT_YOUNG) {
+    if (ledger_outweighs(file, run) || (is_pretrained && most_age < FAULT_YOUNG)) {
         return file->root;
     }
-    return NULL;
+    bool may_be_young = is_pretrained && least_age < FAULT_OLD;
+    return !may_be_young && ledger_outweighs(run, file) ? run->root : NULL;
 }
 
 static void fault_judge_newcomer(world_peer *newcomer, bool run_had_file, int64_t least_age,
