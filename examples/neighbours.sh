@@ -105,10 +105,12 @@ run_faults() {
     for fault in KILL STOP shape; do
         unset HIVE_PEERS
         start_first peer0 "$@" --list ' 1, 2'
-        start peer1 "$@" --shard 1 --list 0,2
         if [ "$fault" = shape ]; then
+            # Only peer0 is sure to hear from peer2. It must outwait peer1's wait for that one.
+            start peer1 "$@" --shard 1 --list 0,2 --deadline-ms 2500
             start peer2 "$@" --shard 2 --list 0,1 --hidden 32 2>"$work/complaint"
         else
+            start peer1 "$@" --shard 1 --list 0,2
             start peer2 "$@" --shard 2 --list 0,1 --batch-size 1000000
             await_line peer2 '^sha256'
             kill -"$fault" "$(cat "$work/peer2.pid")"
