@@ -504,8 +504,8 @@ static void fault_start_halves(test_world *world, size_t half) {
 }
 
 static bool fault_halves_have_warned(const test_world *world, size_t half) {
-    return oracle_any_warned(world, 0, half, 0, "go on apart") &&
-           oracle_any_warned(world, half, world->members, 0, "go on apart");
+    return oracle_any_warned(world, 0, half, "go on apart") &&
+           oracle_any_warned(world, half, world->members, "go on apart");
 }
 
 // Two runs of one name begin from two files on either side of a partition, which then heals.
@@ -531,10 +531,9 @@ static void fault_two_runs(test_world *world) {
 
 // -- Bad peers --
 
-// For one batch or for all. A peer that has just joined has no past to be compared with.
+// For one batch or for all. Such warnings are rationed, so one about an earlier fault counts too.
 static void fault_absurd_update(test_world *world) {
     world_peer *peer = fault_last_member(world);
-    size_t first = world->ledger.count;
     peer->life.faulty = true;
     world->inflicted |= WORLD_ABSURD_UPDATE;
     peer->scale = world_one_in(world, 2) ? 1e6F : 1e25F;
@@ -546,7 +545,7 @@ static void fault_absurd_update(test_world *world) {
     }
     fault_expect_progress(world, ORACLE_NOT_HALTED, NULL);
     oracle_judge(world, ORACLE_BAD_PEER_TOLD,
-                 peer->refused && oracle_any_warned(world, 0, 1, first, "times too large"),
+                 peer->refused && oracle_any_warned(world, 0, 1, "times too large"),
                  "peer %zu was not both told and named", peer->index);
     fault_dismiss(peer, ORACLE_NOT_HALTED);
 }

@@ -101,12 +101,12 @@ static const ledger_entry *oracle_search(const world_peer *peer, size_t first, l
     return ledger_search(&peer->world->ledger, first, peer->life.number, event, words);
 }
 
-// Whether any of the peers from `begin` up to `end` has warned so, from the entry `first` on.
-static bool oracle_any_warned(const test_world *world, size_t begin, size_t end, size_t first,
+// Whether any of the peers from `begin` up to `end` has warned so.
+static bool oracle_any_warned(const test_world *world, size_t begin, size_t end,
                               const char *words) {
     bool warned = false;
     for (size_t i = begin; i < end; i++) {
-        warned |= oracle_search(&world->peers[i], first, LEDGER_WARNING, words) != NULL;
+        warned |= oracle_search(&world->peers[i], 0, LEDGER_WARNING, words) != NULL;
     }
     return warned;
 }
