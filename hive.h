@@ -24982,6 +24982,17 @@ static void hivei_round_name(hivei_round *round, size_t member, uint32_t blame, 
     hivei_round_wake(round);
 }
 
+// For a peer that is known to have gone. If it has never spoken here, no channel would show that.
+static void hivei_round_give_up_on(hivei_round *round, const hive_id *id) {
+    for (size_t i = 0; i < round->plan.count && round->allreduce.flows && round->voters; i++) {
+        const hivei_channel *channel = hivei_round_channel(round, i);
+        if (channel && !channel->in && !round->failed && round->decision == HIVEI_DECISION_NONE &&
+            hivei_id_equal(&round->plan.seats[i].contact.id, id)) {
+            hivei_round_name(round, i, HIVEI_BLAME_GONE, "has left");
+        }
+    }
+}
+
 // A vote may be in a quorum already, so a node that has voted stays, and is refused in the next
 // attempt.
 static void hivei_round_take_refusal(hivei_round *round, size_t tensor) {
@@ -30279,10 +30290,15 @@ static void hivei_stopwatch_lap(hivei_stopwatch *watch, const hive_node *node) {
     hivei_stopwatch_start(watch, node);
 }
 
-// For a lap whose step was not taken after all.
 static void hivei_stopwatch_put_back(hivei_stopwatch *watch, hivei_step_time time) {
     watch->began_at -= time.elapsed;
     watch->waited += time.worked;
+}
+
+// Its step was not taken after all.
+static void hivei_stopwatch_take_back_lap(hivei_stopwatch *watch, hivei_step_time time) {
+    watch->step_count -= watch->step_count > 0;
+    hivei_stopwatch_put_back(watch, time);
 }
 
 // For a step whose time is the least of several peers'. That leaves out the messages' way between
@@ -32733,6 +32749,7 @@ struct hivei_team {
     void (*ordered)(hivei_team *team, const hivei_order *order);
     void (*failed)(hivei_team *team, const hive_error *error); // must not close the team
     void (*put_out)(hivei_team *team);
+    void (*lost)(hivei_team *team, const hive_id *id); // a mate, or the captain
 
     hive_node *node;
     hivei_captain captain;
@@ -33091,6 +33108,9 @@ static void hivei_colleague_answered(hivei_call *call, const hive_error *failure
     hivei_colleague *colleague = HIVEI_OWNER(call, hivei_colleague, call);
     hivei_team *team = colleague->team;
     hive_status status = failure ? failure->status : HIVE_OK;
+    if (team->leader == colleague && failure) {
+        team->lost(team, &colleague->contact.id);
+    }
     if (team->leader == colleague) {
         hivei_team_stop_following(team);
         hivei_log(team->node, HIVE_LOG_INFO, "the captain has gone: %s",
@@ -33282,6 +33302,7 @@ static void hivei_team_dropped(hivei_captain *captain, const hivei_mate *mate,
     hivei_colleague *colleague =
         HIVEI_FIND(&team->by_id, hivei_id_bytes(&mate->id), hivei_colleague, entry);
     colleague->broken_loads = mate->broken_loads;
+    team->lost(team, &mate->id);
     bool asks = failure && failure->status != HIVE_E_PEER_LOST &&
                 (failure->status == HIVE_E_CANCELLED || colleague->contact.address.port != 0);
     colleague->is_mate = false;
@@ -34399,6 +34420,7 @@ typedef struct {
     int64_t allowed_silence;
     bool shut_out; // the others may have gone on without it, so it takes no step alone
     int64_t shut_out_at;
+    bool sat_while_shut_out; // so the round's commit shows that it has company again
 
     hivei_round round;
     hivei_pool pool;
@@ -34530,7 +34552,9 @@ static void hivei_learner_describe(hivei_team *team, hivei_report *report) {
     report->side.history = learner->history;
     report->side.stepping = learner->stepping;
     report->side.came_at = learner->opened_at;
-    report->time = hivei_stopwatch_read(&learner->stopwatch, learner->peers <= 1);
+    if (!learner->shut_out) {
+        report->time = hivei_stopwatch_read(&learner->stopwatch, learner->peers <= 1);
+    }
     report->in_last_step = learner->in_last_step;
     report->pace = hivei_learner_pace(learner);
     report->quiet = hivei_learner_quiet(learner);
@@ -34616,7 +34640,7 @@ static void hivei_learner_take_step(hivei_learner *learner, const hivei_plan *pl
     hivei_loader_forget(&learner->loader);
     learner->stepping = true;
     learner->in_last_step = true;
-    learner->shut_out = false;
+    learner->shut_out &= !learner->sat_while_shut_out;
 }
 
 // A round that has lost members may commit with too few samples for a step. All who commit see
@@ -34660,7 +34684,7 @@ static void hivei_learner_round_ended(hivei_round *round, hivei_round_outcome ou
         hivei_fail(&learner->setback, HIVE_E_PEER_LOST, "a round failed: %s", round->error.message);
         hivei_log(learner->node, HIVE_LOG_WARNING, "no step is taken, since %s",
                   learner->setback.message);
-        hivei_stopwatch_put_back(&learner->stopwatch, learner->plan.time);
+        hivei_stopwatch_take_back_lap(&learner->stopwatch, learner->plan.time);
         if (round->put_out) {
             hivei_learner_shut_out(learner);
         }
@@ -34668,6 +34692,13 @@ static void hivei_learner_round_ended(hivei_round *round, hivei_round_outcome ou
     }
     hivei_call_cancel(&learner->invitation);
     hivei_round_close(round);
+}
+
+static void hivei_learner_lost(hivei_team *team, const hive_id *id) {
+    hivei_learner *learner = HIVEI_OWNER(team, hivei_learner, team);
+    if (learner->phase == HIVEI_PHASE_SEATED) {
+        hivei_round_give_up_on(&learner->round, id);
+    }
 }
 
 // The plan may have crossed a report that changed the weight, or asked for company.
@@ -34696,6 +34727,7 @@ static void hivei_learner_sit(hivei_learner *learner, const hivei_order *order) 
     learner->quota = order->quota;
     learner->step_work = order->quota.work;
     learner->busy = 0;
+    learner->sat_while_shut_out = learner->shut_out;
     learner->plan = *order;
     learner->plan.body = hivei_bytes(NULL, 0);
     hivei_stopwatch_lap_by(&learner->stopwatch, node, order->time);
@@ -34950,6 +34982,7 @@ static hive_status hivei_learner_open(hivei_learner *learner, hive_error *error)
     team->ordered = hivei_learner_ordered;
     team->failed = hivei_learner_team_failed;
     team->put_out = hivei_learner_put_out;
+    team->lost = hivei_learner_lost;
     learner->loader.node = learner->node;
     learner->loader.captain = &team->captain;
     learner->loader.replica = learner->freight->replica;
@@ -38926,12 +38959,11 @@ static void hivei_topology_mark(const hive_federation_config *config, bool *is_n
 // The key and the method are both "hive.federation/NAME". A peer asks for each model that it wants,
 // so none comes unbidden.
 //
-//   announcement  [rank, running, history], where `running` says that the peer has the model that
-//   it
-//                 starts from. The history lacks its branches, and may be a few seconds old
+//   announcement  [rank, running, history], where `running` says that the peer has its first model.
+//                 The history lacks its branches, and may be a few seconds old
 //   request       [rank, turn, size, topology, degree, history], where turn 0 is a join
-//   reply         [turn, round, samples, wants, side] and the model. `wants` says that the giver
-//                 still waits for the asker's
+//   reply         [turn, round, samples, wants, side, beaten] and the model. `wants` says that the
+//                 giver still waits for the asker's
 //
 //   a neighbour's model   due -> fetching -> checking -> received | refused | failed
 //
@@ -38942,6 +38974,7 @@ static void hivei_topology_mark(const hive_federation_config *config, bool *is_n
 //
 // The peer that starts a federation draws the company in its history, and the others take that with
 // the model. Models of two companies are never blended: one takes the other's place, or is refused.
+// Both gain work while that spreads, so a peer that has changed names its old company as `beaten`.
 
 #define HIVEI_CIRCLE_METHOD "hive.federation/"
 #define HIVEI_CIRCLE_FIRST_PAUSE (20 * HIVEI_MILLISECOND) // between listings
@@ -38951,7 +38984,7 @@ static void hivei_topology_mark(const hive_federation_config *config, bool *is_n
 
 enum {
     HIVEI_CIRCLE_LONGEST_SKIP = 1 << 20, // so that no peer can use up the turns
-    HIVEI_CIRCLE_NOTE_BYTES = 32 + HIVEI_SIDE_BYTES,
+    HIVEI_CIRCLE_NOTE_BYTES = 48 + HIVEI_SIDE_BYTES,
     HIVEI_CIRCLE_MAX_REQUEST = 1024
 };
 
@@ -38962,6 +38995,7 @@ typedef struct {
     uint64_t samples;
     bool wants;
     hivei_side side;
+    uint64_t beaten;
 } hivei_circle_note;
 
 // A copy of this peer's model, which lives for as long as it is on offer or on its way.
@@ -39018,6 +39052,7 @@ struct hivei_circle {
     size_t rank;
     bool running;
     hivei_side side;
+    uint64_t beaten; // the company that it has last left, or 0
     int64_t announced_at;
     uint64_t times_apart;
     hivei_parcel forms; // of the model, with no data
@@ -39244,12 +39279,13 @@ static hive_status hivei_circle_read_reply(const hivei_circle *circle, const hiv
         return error->status;
     }
     hive_reader reader = hive_reader_make(reply->metadata.data, reply->metadata.size);
-    hivei_read_fields(&reader, 5);
+    hivei_read_fields(&reader, 6);
     note->turn = hivei_read_bounded(&reader, HIVEI_CIRCLE_LAST_TURN);
     note->round = hivei_read_bounded(&reader, HIVEI_CIRCLE_LAST_TURN);
     note->samples = hive_read_uint(&reader);
     note->wants = hive_read_bool(&reader);
     hivei_side_read(&reader, &note->side, circle->node->clock.now);
+    note->beaten = hive_read_uint(&reader);
     return reader.status == HIVE_OK ? hivei_model_check_fits(&circle->forms.bundle, reply, error)
                                     : hivei_fail(error, HIVE_E_FORMAT, "its reply is malformed");
 }
@@ -39296,7 +39332,15 @@ static bool hivei_fellow_is_related(const hivei_fellow *fellow) {
 static hivei_fate hivei_fellow_fate(const hivei_fellow *fellow) {
     const hivei_circle *circle = fellow->circle;
     const hivei_side *own = circle->edition ? &circle->edition->note.side : &circle->side;
-    return hivei_side_fate(own, &fellow->note.side);
+    uint64_t company = fellow->note.side.history.company;
+    bool has_lost = fellow->note.beaten == own->history.company;
+    bool has_won = circle->beaten == company;
+    hivei_fate fate = hivei_side_fate(own, &fellow->note.side);
+    if (fate == HIVEI_FATE_APART || (!has_lost && !has_won)) {
+        return fate;
+    }
+    bool loads = has_lost && (!has_won || company > own->history.company);
+    return loads ? HIVEI_FATE_LOADS : HIVEI_FATE_GOES_ON;
 }
 
 // A model of another company is of use only if it is to take the place of this peer's.
@@ -39383,12 +39427,13 @@ static void hivei_delivery_work(hivei_circle *circle, hivei_delivery *delivery, 
     }
     uint8_t metadata[HIVEI_CIRCLE_NOTE_BYTES];
     hive_writer writer = hive_writer_make(metadata, sizeof metadata);
-    hive_write_array(&writer, 5);
+    hive_write_array(&writer, 6);
     hive_write_uint(&writer, edition->note.turn);
     hive_write_uint(&writer, edition->note.round);
     hive_write_uint(&writer, edition->note.samples);
     hive_write_bool(&writer, wants);
     hivei_side_write(&writer, &edition->note.side, circle->node->clock.now);
+    hive_write_uint(&writer, circle->beaten);
     hive_bundle reply = edition->parcel.bundle;
     reply.metadata = hivei_written(&writer);
     delivery->reply = hivei_circle_watch(circle, hivei_reply(delivery->request, &reply));
@@ -39701,6 +39746,7 @@ static void hivei_federation_record_round(hive_federation *federation) {
     size_t peers = 1 + federation->op->report.received;
     side->stepping = !federation->supplanter; // it has yet to take part in that run
     if (federation->supplanter) {
+        federation->circle.beaten = side->history.company;
         hivei_federation_take_history(federation, &federation->supplanter->note);
         hivei_stopwatch_start(&federation->stopwatch, federation->node);
         return;
@@ -42465,6 +42511,13 @@ static void hivei_usher_give_up(hivei_usher *usher) {
         hivei_usher_follow(usher, player->line[0], cut->term + 1);
         return;
     }
+    // A first server that has yielded to a rival, and had nothing from it, still has its own model.
+    if (cut->config.server && !player->held.tensors) {
+        hivei_usher_hang_up(usher);
+        cut->term++;
+        hivei_director_take_over(usher->director, (size_t)cut->config.clients + 1);
+        return;
+    }
     hivei_op_end(&cut->op->op, HIVE_E_UNREACHABLE, "no word from the server \"%.64s\": %s",
                  hivei_cut_name(cut), usher->trouble.message);
     hivei_usher_hang_up(usher);
@@ -42683,18 +42736,20 @@ static void hivei_usher_look_for_rival(hivei_usher *usher) {
     hivei_contact rival;
     if (usher->call && !hivei_op_pending(usher->call)) {
         hivei_usher_probed(usher);
-    } else if (usher->listing && !hivei_op_pending(usher->listing)) {
+    }
+    if (cut->serving && !usher->listing) {
+        hivei_usher_call_line(usher);
+    }
+    if (usher->listing && !hivei_op_pending(usher->listing)) {
         if (hivei_usher_pick(usher, true, &rival)) {
             hivei_usher_probe(usher, &rival);
         }
-    } else if (!usher->call && !usher->listing && cut->node->clock.now >= usher->looks_at) {
+    } else if (cut->serving && !usher->call && !usher->listing &&
+               cut->node->clock.now >= usher->looks_at) {
         usher->looks_at = cut->node->clock.now + cut->deadline;
         usher->hops = 0;
         usher->calls_line = false;
         hivei_usher_list(usher);
-    }
-    if (cut->serving && !usher->listing) {
-        hivei_usher_call_line(usher);
     }
 }
 
