@@ -30722,7 +30722,7 @@ static hive_status hivei_label_save(hive_node *node, const char *path, const hiv
                                     hive_tensors list, hive_error *error) {
     hivei_saving saving = {node, label, list.count};
     hivei_buffer head = HIVEI_ZERO;
-    hive_bundle state;
+    hive_bundle state = HIVEI_ZERO;
     hive_status status = hivei_label_attach(node, label, list, &head, &state, error);
     if (status == HIVE_OK) {
         status = hivei_checkpoint_draft(&node->allocator, path, &state, hivei_saving_place, &saving,
@@ -37021,9 +37021,9 @@ static void hivei_changes_trim(hivei_changes *changes, hivei_span span) {
     size_t count = changes->totals.count;
     hivei_trimmer trimmer = {changes->staff->node->simd, changes->rows, count,
                              hivei_aggregator_bears(changes->aggregator, count)};
+    const void *inputs[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    float middle[HIVEI_TRIMMED_ELEMENTS] = HIVEI_ZERO;
     for (size_t end = span.first + span.count; span.first < end;) {
-        const void *inputs[HIVEI_MAX_MEMBERS];
-        float middle[HIVEI_TRIMMED_ELEMENTS];
         size_t input_count = 0;
         span.count = HIVEI_MIN(end - span.first, (size_t)HIVEI_TRIMMED_ELEMENTS);
         HIVEI_EACH (change, &changes->accepted, hivei_change, item) {
@@ -42493,6 +42493,21 @@ static bool hivei_usher_can_follow(const hivei_usher *usher, const hive_id *serv
     return usher->cut->saved || !hivei_cut_is_self(usher->cut, server);
 }
 
+// For a first server that has yielded, and has no line to turn to. Nobody else may be able to
+// serve.
+static void hivei_usher_serve_again(hivei_usher *usher) {
+    hivei_cut *cut = usher->cut;
+    hivei_contact self = {cut->node->identity.id, cut->node->address};
+    if (cut->saved) {
+        hivei_usher_follow(usher, self, cut->term + 1);
+        return;
+    }
+    hivei_usher_hang_up(usher);
+    cut->term++;
+    cut->back_lost_until = cut->holding.side.history.step;
+    hivei_director_take_over(usher->director, (size_t)cut->config.clients + 1);
+}
+
 static void hivei_usher_give_up(hivei_usher *usher) {
     hivei_cut *cut = usher->cut;
     hivei_player *player = usher->player;
@@ -42511,11 +42526,8 @@ static void hivei_usher_give_up(hivei_usher *usher) {
         hivei_usher_follow(usher, player->line[0], cut->term + 1);
         return;
     }
-    // A first server that has yielded to a rival, and had nothing from it, still has its own model.
-    if (cut->config.server && !player->held.tensors) {
-        hivei_usher_hang_up(usher);
-        cut->term++;
-        hivei_director_take_over(usher->director, (size_t)cut->config.clients + 1);
+    if (cut->config.server) {
+        hivei_usher_serve_again(usher);
         return;
     }
     hivei_op_end(&cut->op->op, HIVE_E_UNREACHABLE, "no word from the server \"%.64s\": %s",
@@ -42696,7 +42708,7 @@ static void hivei_usher_meet_rival(hivei_usher *usher, const hivei_cue *rival) {
 static void hivei_usher_probed(hivei_usher *usher) {
     hivei_cut *cut = usher->cut;
     hivei_cue notice;
-    hivei_parcel parcel;
+    hivei_parcel parcel = HIVEI_ZERO;
     hive_error error;
     hivei_cast *cast = &usher->director->cast;
     bool called_line = usher->calls_line;
