@@ -231,7 +231,9 @@ static hive_op *run_server(scene_peer *peer) {
 
 static hive_op *run_worker(scene_peer *peer) {
     if (peer->turn == 0) {
-        hive_worker_config config = {"run", model_of(peer), codec_of(peer), 2 * SCENE_PATIENCE_MS};
+        hive_worker_config config = {
+            .name = "run", .model = model_of(peer), .codec = codec_of(peer)};
+        config.timeout_ms = 2 * SCENE_PATIENCE_MS;
         peer->handle = hive_worker_open(peer->node, &config, NULL);
     }
     const hive_instruction *instruction = hive_op_instruction(peer->op);
