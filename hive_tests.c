@@ -15505,12 +15505,12 @@ TEST(trainer_absurd_gradient_ruins_no_model_and_its_peer_steps_on) {
     }
 }
 
-// The honest gradients shrink a thousandfold, as they do when a rate falls.
+// All gradients shrink, as they do when a rate falls.
 TEST(trainer_peer_that_is_always_too_large_stays_refused_as_updates_shrink) {
     test_school *school = school_open_equal(4, (hive_trainer_config){0});
     for (uint64_t step = 1; step <= 40; step++) {
         for (size_t i = 0; i < 4; i++) {
-            school->pupils[i].excess = (i == 3 ? 100.0F : 1.0F) / (step > 20 ? 64 : 1) - 1;
+            school->pupils[i].excess = (i == 3 ? 100.0F : 1.0F) / (step > 20 ? 64.0F : 1.0F) - 1;
         }
         SCHOOL_UNTIL(school, school_has_reached(school, step));
     }
