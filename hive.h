@@ -218,14 +218,14 @@
 //      before every step. Rounding may move two copies apart by 2 e sqrt(n) + n / 65536 of the
 //      tensor's norm, and a quarter at most, where e is the dtype's spacing at 1 and n the steps
 //      since the last repair. Past that the minority, or in a tie whoever came last, loads the
-//      others' model, and warns with the tensor's name.
+//      others' model, and warns with the tensor's name. One that keeps drifting leaves.
 //
 // So to start afresh, to fine-tune or to roll back, use a new name, and give each peer the same
 // file or none. Under the old name, any peer that still holds the run brings it back. A checkpoint
-// keeps its optimizer's state and its step, from which `steps` counts on; `hive average FILE -o NEW
-// --group-size 1` makes plain weights of it. Save to numbered paths if you may want to go back. A
-// kept file is an ordinary checkpoint, whose step is in its metadata and in the warning. The
-// library never reads or removes it.
+// keeps its optimizer's state and its step, so `steps` must be beyond that. To make plain weights
+// of it, run `hive average FILE -o NEW --group-size 1`. Save to numbered paths if you may want to
+// go back. A kept file is an ordinary checkpoint, whose step is in its metadata and in the warning.
+// It is yours to remove.
 //
 // A federation's models differ by design. There, 1 decides only which model a joiner gets, and
 // rounds go on alone at once. Two parameter servers of one name each keep their workers, and warn.
