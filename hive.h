@@ -40083,7 +40083,10 @@ static void hivei_federation_seek(hive_federation *federation) {
     } else if (listed == HIVE_OK && hivei_federation_may_start(federation)) {
         federation->is_first = true;
         hivei_federation_found(federation, &federation->draft->note);
-        hivei_federation_start_deadline(federation);
+        // The wait to hear of every rank is part of the first deadline.
+        if (federation->expired) {
+            hivei_federation_start_deadline(federation);
+        }
         hivei_federation_copy(federation);
     } else if (federation->expired) {
         hivei_op_end(&federation->op->op, listed, "the federation's peers could not be listed: %s",

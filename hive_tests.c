@@ -15176,9 +15176,11 @@ TEST(trainer_peers_that_stop_at_different_times_all_exit) {
         for (size_t left = 0; left < 4; left++) {
             size_t index = (4 + left - test_seed % 4) % 4;
             int64_t start = swarm_now(school->swarm);
+            // Two may take the captain's place at once, and then have to merge.
+            int64_t limit = 2 * HIVEI_SECOND + HIVEI_MERGE_PATIENCE;
             SCHOOL_UNTIL(school, pupil_is_done(&school->pupils[index]));
             CHECK(school->pupils[index].advice.step >= 20 + 7 * left);
-            CHECK(left == 0 || swarm_now(school->swarm) - start < 2 * HIVEI_SECOND);
+            CHECK(left == 0 || swarm_now(school->swarm) - start < limit);
             school_stop(school, index);
         }
         school_close(school);
@@ -16529,6 +16531,7 @@ static bool train_short_of_memory(size_t number) {
     config.codec = HIVE_CODEC_8BIT;
     config.error_feedback = true;
     config.stall_timeout_ms = 1000;
+    config.min_peers = 2; // or a connection that is lost near the end lets each finish alone
     test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
     test_school *school = school_open(swarm, config);
     school->pattern.batch_time = 30 * HIVEI_MILLISECOND;
@@ -18556,6 +18559,8 @@ static int64_t federation_time_with(hive_topology kind, federation_fault fault, 
         league_freeze(&league, victim, true);
     }
     league.peers[victim].halted = fault != FEDERATION_NO_FAULT;
+    // The first peer also waits for up to half a deadline to hear of a rank that has not joined.
+    began += fault && league.peers[victim].ops == 0 ? LEAGUE_DEADLINE / 2 : 0;
     league.leaves = true;
     int64_t taken = league_run(&league, 8) - began;
     graph_work_out(league.config);
