@@ -408,8 +408,7 @@
 //
 // The implementation is large, so give it a file of its own that seldom changes. `make install`
 // adds a pkg-config file, hive, and a CMake package with the target hive::hive; one file must still
-// define HIVE_IMPLEMENTATION. gcc 12 and later compile the protocols' logic at -O1, whatever higher
-// level you ask for. The ciphers, the arithmetic and the I/O keep your level.
+// define HIVE_IMPLEMENTATION.
 //
 // The CPU must be little-endian. x86-64 and aarch64 have vector code; others run portable C. On a
 // 32-bit glibc, files over 2 GiB need -D_FILE_OFFSET_BITS=64.
@@ -11048,15 +11047,6 @@ static hivei_io *hivei_backend_open(hive_backend backend, const hive_allocator *
 }
 
 // >>identity: a peer's key as a PKCS#8 PEM file (RFC 8410, RFC 7468)
-
-// From here to the end, code mostly decides what to do with whole messages and chunks. It runs
-// nearly as fast at -O1, which takes gcc half the time. Before version 12, the pragma would also
-// drop the build's own flags. System headers and vector code belong above this line.
-#if __GNUC__ >= 12 && !defined(__clang__) && defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__)
-#define HIVEI_LIGHTLY_OPTIMIZED
-#pragma GCC push_options
-#pragma GCC optimize("O1", "no-inline-functions-called-once")
-#endif
 
 #define HIVEI_IDENTITY_MAX_FILE (32 * HIVEI_KIB)
 #define HIVEI_IDENTITY_ADVICE "`openssl genpkey -algorithm ed25519` makes a key that works"
@@ -43573,9 +43563,5 @@ void hive_close(hive_node *node) {
         hivei_leave_handle(node);
     }
 }
-
-#ifdef HIVEI_LIGHTLY_OPTIMIZED
-#pragma GCC pop_options
-#endif
 
 #endif // HIVE_IMPLEMENTATION
