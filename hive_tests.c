@@ -63,14 +63,73 @@ HIVEI_PRINTF(2) _Noreturn static void test_end(test_outcome outcome, const char 
 #define FAIL(format, ...) test_end(TEST_FAILED, "%s:%d: " format, __FILE__, __LINE__, __VA_ARGS__)
 #define CHECK(condition) ((condition) ? (void)0 : FAIL("%s", #condition))
 
-#define CHECK_EQUAL(actual, expected)                                                              \
+// `format` is for the two values that follow it.
+_Noreturn static void test_fail_comparison(const char *file, int line, const char *comparison,
+                                           const char *format, ...) {
+    char values[128];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(values, sizeof values, format, arguments);
+    va_end(arguments);
+    test_end(TEST_FAILED, "%s:%d: %s is false: the sides are %s", file, line, comparison, values);
+}
+
+// clang-format off
+#define FORMAT_FOR_TWO(value)                                                                      \
+    _Generic((value),                                                                              \
+        int: "%d and %d",                                                                          \
+        long: "%ld and %ld",                                                                       \
+        long long: "%lld and %lld",                                                                \
+        unsigned: "%u and %u",                                                                     \
+        unsigned long: "%lu and %lu",                                                              \
+        unsigned long long: "%llu and %llu",                                                       \
+        float: "%.9g and %.9g",                                                                    \
+        double: "%.17g and %.17g",                                                                 \
+        long double: "%.21Lg and %.21Lg",                                                          \
+        default: "%p and %p")
+// clang-format on
+
+// `?:` finds the type that C would compare the sides in, and __typeof__ evaluates neither.
+#define CHECK_SIDES(left, relation, right, comparison)                                             \
     do {                                                                                           \
-        long long actual_value = (long long)(actual);                                              \
-        long long expected_value = (long long)(expected);                                          \
-        if (actual_value != expected_value) {                                                      \
-            FAIL("%s is %lld, not %lld", #actual, actual_value, expected_value);                   \
+        typedef __typeof__(1 ? (left) : (right)) side_type;                                        \
+        side_type left_side = (side_type)(left);                                                   \
+        side_type right_side = (side_type)(right);                                                 \
+        if (!(left_side relation right_side)) {                                                    \
+            test_fail_comparison(__FILE__, __LINE__, comparison, FORMAT_FOR_TWO(left_side),        \
+                                 left_side, right_side);                                           \
         }                                                                                          \
     } while (0)
+
+// For numbers and pointers. Each side is evaluated once, and a failure prints both.
+#define CHECK_EQUAL(left, right) CHECK_SIDES(left, ==, right, #left " == " #right)
+#define CHECK_COMPARE(left, relation, right)                                                       \
+    CHECK_SIDES(left, relation, right, #left " " #relation " " #right)
+
+static void test_check_text(const char *file, int line, const char *actual, const char *expected) {
+    if (strcmp(actual, expected) != 0) {
+        test_end(TEST_FAILED, "%s:%d: \"%s\" is not \"%s\"", file, line, actual, expected);
+    }
+}
+
+static void test_check_bytes(const char *file, int line, const void *left, const void *right,
+                             size_t size) {
+    if (memcmp(left, right, size) == 0) {
+        return;
+    }
+    const uint8_t *left_bytes = left;
+    const uint8_t *right_bytes = right;
+    size_t at = 0;
+    while (left_bytes[at] == right_bytes[at]) {
+        at++;
+    }
+    test_end(TEST_FAILED, "%s:%d: byte %zu of %zu differs: the sides are 0x%02x and 0x%02x", file,
+             line, at, size, left_bytes[at], right_bytes[at]);
+}
+
+#define CHECK_TEXT(actual, expected) test_check_text(__FILE__, __LINE__, actual, expected)
+// Takes what memcmp takes.
+#define CHECK_BYTES(...) test_check_bytes(__FILE__, __LINE__, __VA_ARGS__)
 
 #define CHECK_CONTAINS(text, part)                                                                 \
     (strstr(text, part) ? (void)0 : FAIL("\"%s\" lacks \"%s\"", text, part))
@@ -120,7 +179,7 @@ static size_t from_hex(uint8_t *out, size_t capacity, const char *hex) {
     size_t size = 0;
     while (hex[0] && hex[1] && strchr("0123456789abcdef", hex[0])) {
         char pair[3] = {hex[0], hex[1], 0};
-        CHECK(size < capacity);
+        CHECK_COMPARE(size, <, capacity);
         out[size++] = (uint8_t)strtoul(pair, NULL, 16);
         hex += hex[2] == '-' ? 3 : 2;
     }
@@ -146,7 +205,8 @@ static char *read_vectors(const char *name) {
     size_t size = (size_t)ftell(file);
     rewind(file);
     char *text = calloc(size + 1, 1);
-    CHECK(text && fread(text, 1, size, file) == size);
+    CHECK(text);
+    CHECK_EQUAL(fread(text, 1, size, file), size);
     fclose(file);
     return text;
 }
@@ -328,7 +388,9 @@ static hive_config swarm_config(const test_swarm *swarm) {
 // A NULL config is swarm_config. NULL on failure.
 static hive_node *swarm_try_start(test_swarm *swarm, size_t index, const hive_config *config,
                                   hive_error *error) {
-    CHECK(index <= swarm->count && index < SWARM_MAX_NODES && !swarm->nodes[index]);
+    CHECK_COMPARE(index, <=, swarm->count);
+    CHECK_COMPARE(index, <, SWARM_MAX_NODES);
+    CHECK(!swarm->nodes[index]);
     hive_config chosen = config ? *config : swarm_config(swarm);
     if (swarm->world && !swarm->hosts[index]) {
         swarm->hosts[index] = sim_host_add(swarm->world);
@@ -667,9 +729,9 @@ static void base_release(void *memory, void *user) {
 
 TEST(base_every_status_has_its_own_text) {
     CHECK_EQUAL(hive_abi_version(), HIVE_ABI_VERSION);
-    CHECK(strcmp(hive_status_text(HIVE_OK), "ok") == 0);
-    CHECK(strcmp(hive_status_text(HIVE_E_LIMIT), "over a limit") == 0);
-    CHECK(strcmp(hive_status_text(HIVE_E_PEER_LOST), "peer lost") == 0);
+    CHECK_TEXT(hive_status_text(HIVE_OK), "ok");
+    CHECK_TEXT(hive_status_text(HIVE_E_LIMIT), "over a limit");
+    CHECK_TEXT(hive_status_text(HIVE_E_PEER_LOST), "peer lost");
     CHECK_CONTAINS(hive_status_text((hive_status)2), "unknown");
     CHECK_CONTAINS(hive_status_text((hive_status)INT_MIN), "unknown");
 }
@@ -694,8 +756,12 @@ TEST(base_utf8_accepts_only_the_shortest_form_of_a_character) {
             bool valid =
                 character >= ends[length - 1] && character <= 0x10ffff && character >> 11 != 0x1b;
             CHECK_EQUAL(hivei_utf8_next(bytes, length, &decoded), valid ? length : 0);
-            CHECK(!valid || decoded == character);
-            CHECK(length == 1 || hivei_utf8_next(bytes, length - 1, &decoded) == 0);
+            if (valid) {
+                CHECK_EQUAL(decoded, character);
+            }
+            if (length != 1) {
+                CHECK_EQUAL(hivei_utf8_next(bytes, length - 1, &decoded), 0);
+            }
         }
     }
 }
@@ -709,11 +775,13 @@ TEST(base_escaped_text_fits_and_holds_no_control) {
         random_fill(&random, raw, sizeof raw);
         memset(out, '?', sizeof out);
         hivei_escape(out, capacity, raw, sizeof raw);
-        CHECK(memchr(out, '\0', capacity) && out[capacity] == '?');
+        CHECK(memchr(out, '\0', capacity));
+        CHECK_EQUAL(out[capacity], '?');
         for (const char *at = out; *at;) {
             uint32_t character = 0;
             size_t length = hivei_utf8_next((const uint8_t *)at, strlen(at), &character);
-            CHECK(length > 0 && !hivei_is_control(character));
+            CHECK_COMPARE(length, >, 0);
+            CHECK(!hivei_is_control(character));
             at += length;
         }
     }
@@ -724,7 +792,7 @@ TEST(base_errors_are_safe_to_print) {
     CHECK_EQUAL(hivei_fail(NULL, HIVE_E_LIMIT, "ignored"), HIVE_E_LIMIT);
     hivei_fail(&error, HIVE_E_DENIED, "from %s", "\x1b[2J\n\xff caf\xc3\xa9");
     CHECK_EQUAL(error.status, HIVE_E_DENIED);
-    CHECK(strcmp(error.message, "from \\x1b[2J\\x0a\\xff caf\xc3\xa9") == 0);
+    CHECK_TEXT(error.message, "from \\x1b[2J\\x0a\\xff caf\xc3\xa9");
     hivei_fail(&error, HIVE_E_INVALID, "again: %s", error.message);
     CHECK_CONTAINS(error.message, "again: from");
 }
@@ -732,12 +800,14 @@ TEST(base_errors_are_safe_to_print) {
 TEST(base_allocation_is_zeroed_or_null) {
     int left = 1;
     hive_allocator allocator = {base_allocate_some, base_release, &left};
-    CHECK(!HIVEI_NEW(&allocator, uint64_t, SIZE_MAX / 4) && left == 1);
+    CHECK(!HIVEI_NEW(&allocator, uint64_t, SIZE_MAX / 4));
+    CHECK_EQUAL(left, 1);
     uint32_t *words = HIVEI_NEW(&allocator, uint32_t, 2);
     bool zeroed = words && words[0] == 0 && words[1] == 0;
     hivei_release(&allocator, words);
     hivei_release(&allocator, NULL);
-    CHECK(zeroed && !HIVEI_NEW(&allocator, uint32_t, 2));
+    CHECK(zeroed);
+    CHECK(!HIVEI_NEW(&allocator, uint32_t, 2));
 }
 
 TEST(base_trims_and_compares_bytes) {
@@ -784,7 +854,8 @@ static void containers_check_list(const hivei_list *head, int list, const contai
     int count = 0;
     int stamp = -1;
     HIVEI_EACH (item, head, containers_item, item) {
-        CHECK(item->list == list && item->stamp > stamp);
+        CHECK_EQUAL(item->list, list);
+        CHECK_COMPARE(item->stamp, >, stamp);
         stamp = item->stamp;
         count++;
     }
@@ -838,7 +909,8 @@ TEST(containers_buffer_survives_failed_growth) {
             CHECK(hivei_bytes_equal(hivei_buffer_bytes(&buffer), hivei_bytes(model, size)));
         }
         left = 1;
-        CHECK(!hivei_buffer_reserve(&allocator, &buffer, SIZE_MAX) && left == 1);
+        CHECK(!hivei_buffer_reserve(&allocator, &buffer, SIZE_MAX));
+        CHECK_EQUAL(left, 1);
         hivei_buffer_free(&allocator, &buffer);
     }
 }
@@ -874,7 +946,7 @@ TEST(containers_table_survives_failed_growth) {
             size_t count = 0;
             for (size_t i = 0; i < CONTAINERS_ITEMS; i++) {
                 void *found = HIVEI_FIND(&table, containers_key(items, i), containers_item, entry);
-                CHECK(found == (items[i].stored ? &items[i] : NULL));
+                CHECK_EQUAL(found, items[i].stored ? &items[i] : NULL);
                 count += items[i].stored;
             }
             CHECK_EQUAL(table.count, count);
@@ -931,7 +1003,8 @@ TEST(msgpack_integers_change_width_at_the_bounds) {
         CHECK(msgpack_wrote(&writer, cases[i].hex));
         hive_reader reader = msgpack_reader(cases[i].hex);
         CHECK_EQUAL(hive_read_int(&reader), cases[i].value);
-        CHECK(reader.status == HIVE_OK && reader.offset == reader.size);
+        CHECK_EQUAL(reader.status, HIVE_OK);
+        CHECK_EQUAL(reader.offset, reader.size);
     }
 }
 
@@ -1005,11 +1078,14 @@ TEST(msgpack_writer_counts_past_its_end) {
     hive_write_text(&writer, NULL);
     hive_write_uint(&writer, 256);
     hive_write_nil(&writer); // would fit, but the error sticks
-    CHECK(writer.status == HIVE_E_LIMIT && writer.size == 5);
-    CHECK(equals_hex(buffer, sizeof buffer, "a0000000") && hivei_written(&writer).size == 0);
+    CHECK_EQUAL(writer.status, HIVE_E_LIMIT);
+    CHECK_EQUAL(writer.size, 5);
+    CHECK(equals_hex(buffer, sizeof buffer, "a0000000"));
+    CHECK_EQUAL(hivei_written(&writer).size, 0);
     if (sizeof(size_t) > sizeof(uint32_t)) {
         hive_write_binary(&writer, buffer, SIZE_MAX);
-        CHECK(writer.status == HIVE_E_INVALID && writer.size == SIZE_MAX);
+        CHECK_EQUAL(writer.status, HIVE_E_INVALID);
+        CHECK_EQUAL(writer.size, SIZE_MAX);
     }
 }
 
@@ -1018,16 +1094,23 @@ TEST(msgpack_first_error_sticks) {
     CHECK_EQUAL(hive_read_uint(&reader), 1);
     CHECK_EQUAL(hive_read_uint(&reader), 0);
     int8_t type = 1;
-    CHECK(hive_read_int(&reader) == 0 && hive_read_double(&reader) == 0);
-    CHECK(hive_read_string(&reader).size == 0 && hive_read_raw(&reader).size == 0);
-    CHECK(hive_read_ext(&reader, &type).size == 0 && type == 0);
-    CHECK(hive_read_type(&reader) == HIVE_TYPE_NONE && hive_read_map(&reader) == 0);
-    CHECK(reader.status == HIVE_E_FORMAT && reader.offset == 1);
+    CHECK_EQUAL(hive_read_int(&reader), 0);
+    CHECK_EQUAL(hive_read_double(&reader), 0);
+    CHECK_EQUAL(hive_read_string(&reader).size, 0);
+    CHECK_EQUAL(hive_read_raw(&reader).size, 0);
+    CHECK_EQUAL(hive_read_ext(&reader, &type).size, 0);
+    CHECK_EQUAL(type, 0);
+    CHECK_EQUAL(hive_read_type(&reader), HIVE_TYPE_NONE);
+    CHECK_EQUAL(hive_read_map(&reader), 0);
+    CHECK_EQUAL(reader.status, HIVE_E_FORMAT);
+    CHECK_EQUAL(reader.offset, 1);
     CHECK_CONTAINS(reader.problem, "unsigned");
     reader = msgpack_reader("cf8000000000000000");
-    CHECK(hive_read_int(&reader) == 0 && reader.status == HIVE_E_FORMAT);
+    CHECK_EQUAL(hive_read_int(&reader), 0);
+    CHECK_EQUAL(reader.status, HIVE_E_FORMAT);
     reader = hive_reader_make(NULL, 0);
-    CHECK(hive_read_type(&reader) == HIVE_TYPE_NONE && reader.status == HIVE_OK);
+    CHECK_EQUAL(hive_read_type(&reader), HIVE_TYPE_NONE);
+    CHECK_EQUAL(reader.status, HIVE_OK);
 }
 
 TEST(msgpack_refuses_claims_that_the_bytes_cannot_hold) {
@@ -1035,7 +1118,8 @@ TEST(msgpack_refuses_claims_that_the_bytes_cannot_hold) {
                                         "df80000000", "dbffffffff", "c700", "d401"};
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hive_reader reader = msgpack_reader(cases[i]);
-        CHECK(hive_read_type(&reader) == HIVE_TYPE_NONE && reader.status == HIVE_E_FORMAT);
+        CHECK_EQUAL(hive_read_type(&reader), HIVE_TYPE_NONE);
+        CHECK_EQUAL(reader.status, HIVE_E_FORMAT);
     }
 }
 
@@ -1044,7 +1128,8 @@ TEST(msgpack_depth_is_limited) {
     memset(nested, 0x91, sizeof nested);
     nested[HIVE_MAX_DEPTH] = 0x90;
     CHECK(hivei_is_one_value(hivei_bytes(nested + 1, HIVE_MAX_DEPTH)));
-    CHECK(!msgpack_check(nested + 1, HIVE_MAX_DEPTH) && !msgpack_check(nested, sizeof nested));
+    CHECK(!msgpack_check(nested + 1, HIVE_MAX_DEPTH));
+    CHECK(!msgpack_check(nested, sizeof nested));
     hive_reader reader = hive_reader_make(nested, sizeof nested);
     hive_read_raw(&reader);
     CHECK_EQUAL(reader.status, HIVE_E_LIMIT);
@@ -1057,14 +1142,19 @@ TEST(msgpack_messages_skip_later_fields) {
     CHECK_EQUAL(hivei_read_bounded(&reader, 5), 5);
     hivei_read_exact(&reader, exact, sizeof exact);
     hivei_skip_fields(&reader, extra);
-    CHECK(reader.status == HIVE_OK && reader.offset == reader.size && equals_hex(exact, 2, "abcd"));
+    CHECK_EQUAL(reader.status, HIVE_OK);
+    CHECK_EQUAL(reader.offset, reader.size);
+    CHECK(equals_hex(exact, 2, "abcd"));
     reader = msgpack_reader("9105");
-    CHECK(hivei_read_fields(&reader, 2) == 0 && reader.status == HIVE_E_FORMAT);
+    CHECK_EQUAL(hivei_read_fields(&reader, 2), 0);
+    CHECK_EQUAL(reader.status, HIVE_E_FORMAT);
     reader = msgpack_reader("06");
-    CHECK(hivei_read_bounded(&reader, 5) == 0 && reader.status == HIVE_E_FORMAT);
+    CHECK_EQUAL(hivei_read_bounded(&reader, 5), 0);
+    CHECK_EQUAL(reader.status, HIVE_E_FORMAT);
     reader = msgpack_reader("c401ab");
     hivei_read_exact(&reader, exact, sizeof exact);
-    CHECK(reader.status == HIVE_E_FORMAT && equals_hex(exact, 2, "0000"));
+    CHECK_EQUAL(reader.status, HIVE_E_FORMAT);
+    CHECK(equals_hex(exact, 2, "0000"));
     CHECK(!hivei_is_one_value(hivei_bytes("\x01\x02", 2)));
 }
 
@@ -1100,7 +1190,7 @@ static bool msgpack_suite_matches(hive_reader *reader, const char *kind, const c
 // Checks each encoding of the entry `{"kind":value,"msgpack":[...]}`, and returns their number.
 static int msgpack_suite_entry(const char *entry, const char *list) {
     char kind[16] = "";
-    CHECK(sscanf(entry, "{\"%15[a-z]", kind) == 1);
+    CHECK_EQUAL(sscanf(entry, "{\"%15[a-z]", kind), 1);
     int count = 0;
     for (const char *hex = list; *hex != ']'; hex = strchr(hex + 2, '"') + 1, count++) {
         hive_reader reader = msgpack_reader(hex + 2);
@@ -1108,7 +1198,8 @@ static int msgpack_suite_entry(const char *entry, const char *list) {
         if (!msgpack_suite_matches(&reader, kind, strchr(entry, ':') + 1)) {
             FAIL("%.40s is misread in %.60s", hex + 2, entry);
         }
-        CHECK(reader.status == HIVE_OK && reader.offset == reader.size);
+        CHECK_EQUAL(reader.status, HIVE_OK);
+        CHECK_EQUAL(reader.offset, reader.size);
         CHECK(!msgpack_check(reader.data, reader.size));
         uint8_t buffer[256];
         hive_writer writer = hive_writer_make(buffer, sizeof buffer);
@@ -1276,7 +1367,7 @@ static void json_check_round_trip(const uint8_t *encoding, size_t size) {
     double value = hive_read_double(&reader);
     CHECK_EQUAL(hive_read_json(&printer, text, sizeof text, NULL), HIVE_OK);
     if (hivei_is_finite(value)) {
-        CHECK(value == (size == 5 ? (double)strtof(text, NULL) : strtod(text, NULL)));
+        CHECK_EQUAL(value, size == 5 ? (double)strtof(text, NULL) : strtod(text, NULL));
     }
 }
 
@@ -1296,11 +1387,15 @@ TEST(json_that_does_not_fit_can_be_read_again) {
     size_t length = 0;
     hive_reader reader = msgpack_reader("920102-c1");
     CHECK_EQUAL(hive_read_json(&reader, text, 5, &length), HIVE_E_LIMIT);
-    CHECK(length == 5 && text[0] == '\0' && reader.status == HIVE_OK && reader.offset == 0);
+    CHECK_EQUAL(length, 5);
+    CHECK_EQUAL(text[0], '\0');
+    CHECK_EQUAL(reader.status, HIVE_OK);
+    CHECK_EQUAL(reader.offset, 0);
     CHECK_EQUAL(hive_read_json(&reader, text, 6, NULL), HIVE_OK);
-    CHECK(strcmp(text, "[1,2]") == 0);
+    CHECK_TEXT(text, "[1,2]");
     CHECK_EQUAL(hive_read_json(&reader, text, 6, &length), HIVE_E_FORMAT);
-    CHECK(length == 0 && text[0] == '\0');
+    CHECK_EQUAL(length, 0);
+    CHECK_EQUAL(text[0], '\0');
 }
 
 TEST(json_of_keys_within_keys_stays_in_proportion) {
@@ -1376,9 +1471,11 @@ TEST(scanner_bounds_depth_and_numbers) {
     }
     uint8_t text[] = "0 9223372036854775807 9223372036854775808";
     hivei_scanner scanner = {.text = text, .size = sizeof text - 1};
-    CHECK(hivei_scan_size(&scanner) == 0);
-    CHECK(hivei_scan_size(&scanner) == INT64_MAX);
-    CHECK(!scanner.problem && hivei_scan_size(&scanner) == 0 && scanner.problem);
+    CHECK_EQUAL(hivei_scan_size(&scanner), 0);
+    CHECK_EQUAL(hivei_scan_size(&scanner), INT64_MAX);
+    CHECK(!scanner.problem);
+    CHECK_EQUAL(hivei_scan_size(&scanner), 0);
+    CHECK(scanner.problem);
 }
 
 TEST(scanner_decodes_every_kind_of_escape) {
@@ -1453,7 +1550,7 @@ TEST(sha2_paths_agree_wherever_a_message_is_cut) {
             uint8_t pieces[96];
             sha256_in_two(pieces, hivei_cpu_features(), message, cut);
             sha512_in_two(pieces + 32, message, cut);
-            CHECK(memcmp(whole, pieces, sizeof whole) == 0);
+            CHECK_BYTES(whole, pieces, sizeof whole);
         }
     }
 }
@@ -1475,8 +1572,8 @@ TEST(sha2_labels_end_where_the_data_begins) {
     hivei_sha256_labelled(digests[0], "ab", "c", 1);
     hivei_sha256_labelled(digests[1], "a", "bc", 2);
     hive_sha256(digests[2], "ab\0c", 4);
-    CHECK(memcmp(digests[0], digests[1], 32) != 0);
-    CHECK(memcmp(digests[0], digests[2], 32) == 0);
+    CHECK_COMPARE(memcmp(digests[0], digests[1], 32), !=, 0);
+    CHECK_BYTES(digests[0], digests[2], 32);
 }
 
 // >>curve25519: the field at its limits, scalars, the table, and RFC 7748
@@ -1541,7 +1638,7 @@ TEST(curve25519_field_encodes_canonically_around_p) {
             expected[31] = 0x7f;
         }
         hivei_field_encode(bytes, &value);
-        CHECK(memcmp(bytes, expected, 32) == 0);
+        CHECK_BYTES(bytes, expected, 32);
     }
 }
 
@@ -1562,7 +1659,7 @@ TEST(curve25519_field_multiplies_factors_of_the_largest_size) {
         for (size_t i = 0; i < 3; i++) {
             CHECK(hivei_field_equal(&results[i], &results[0]));
             for (size_t limb = 0; limb < 5; limb++) {
-                CHECK(results[i].limbs[limb] < HIVEI_FIELD_MASK + (1 << 20));
+                CHECK_COMPARE(results[i].limbs[limb], <, HIVEI_FIELD_MASK + (1 << 20));
             }
         }
         hivei_field_invert(&carried, &carried);
@@ -1590,7 +1687,7 @@ TEST(curve25519_scalars_reduce_as_long_division_does) {
         hivei_scalar reduced;
         memcpy(words, halves, sizeof words);
         hivei_scalar_reduce(&reduced, words);
-        CHECK(memcmp(&reduced, &expected, sizeof expected) == 0);
+        CHECK_BYTES(&reduced, &expected, sizeof expected);
     }
 }
 
@@ -1619,7 +1716,7 @@ TEST(curve25519_table_is_what_its_comment_says) {
         hivei_field_encode(bytes, &addend.sum);
         hivei_field_encode(bytes + 32, &addend.difference);
         hivei_field_encode(bytes + 64, &addend.product);
-        CHECK(memcmp(bytes, hivei_comb_table[entry], sizeof bytes) == 0);
+        CHECK_BYTES(bytes, hivei_comb_table[entry], sizeof bytes);
     }
 }
 
@@ -1661,7 +1758,7 @@ TEST(curve25519_x25519_public_matches_the_ladder) {
         random_fill(&random, secret, sizeof secret);
         hivei_x25519_public(by_table, secret);
         CHECK(hivei_x25519(point, secret, point));
-        CHECK(memcmp(by_table, point, 32) == 0);
+        CHECK_BYTES(by_table, point, 32);
     }
 }
 
@@ -1699,9 +1796,9 @@ static void ed25519_check_line(const char *line) {
     uint8_t signature[64];
     const uint8_t *message = sizes[2] ? fields[2] : NULL;
     hive_identity_from_seed(&identity, fields[0]);
-    CHECK(memcmp(identity.id.bytes, fields[1], 32) == 0);
+    CHECK_BYTES(identity.id.bytes, fields[1], 32);
     hive_sign(signature, &identity, message, sizes[2]);
-    CHECK(memcmp(signature, fields[3], 64) == 0);
+    CHECK_BYTES(signature, fields[3], 64);
     CHECK(hive_verify(signature, &identity.id, message, sizes[2]));
     CHECK(!hive_verify(signature, &identity.id, fields[2], sizes[2] + 1));
 }
@@ -1856,7 +1953,7 @@ TEST(ed25519_shortens_any_challenge) {
             hivei_scalar_subtract(&rest, &hivei_scalar_order, &rest);
         }
         hivei_scalar_multiply_add(&rest, &k, &fraction.denominator, &rest);
-        CHECK(memcmp(&rest, &zero, sizeof zero) == 0);
+        CHECK_BYTES(&rest, &zero, sizeof zero);
     }
 }
 
@@ -1914,7 +2011,7 @@ TEST(chacha_stream_is_the_same_on_every_path_and_in_any_pieces) {
                 hivei_chacha_xor(&chacha, stream + at, part, stream + at);
                 at += part;
             }
-            CHECK(memcmp(stream, expected, sizeof stream) == 0);
+            CHECK_BYTES(stream, expected, sizeof stream);
         }
     }
 }
@@ -1960,7 +2057,7 @@ TEST(chacha_poly_paths_agree_when_limbs_are_full) {
         for (size_t i = 1; i < path_count; i++) {
             uint8_t tag[16];
             poly_tag(paths[i], ones, ones, size, tag);
-            CHECK(memcmp(tag, expected, sizeof tag) == 0);
+            CHECK_BYTES(tag, expected, sizeof tag);
         }
     }
 }
@@ -2170,7 +2267,8 @@ static void aead_check_tampering(const hivei_aead *aead, const aead_case *c, uin
         }
         free(associated - 1);
         free(data - 1);
-        CHECK(!opened && !leaked);
+        CHECK(!opened);
+        CHECK(!leaked);
     }
 }
 
@@ -2394,15 +2492,17 @@ static uint64_t kernels_plain_mean(hive_dtype dtype, const void *const *inputs,
 }
 
 TEST(kernels_name_paths_and_dtypes) {
-    CHECK(hivei_simd_best() != HIVE_SIMD_AUTO && hivei_simd_available(hivei_simd_best()));
-    CHECK(hivei_simd_available(HIVE_SIMD_SCALAR) && !hivei_simd_available((hive_simd)6));
+    CHECK_COMPARE(hivei_simd_best(), !=, HIVE_SIMD_AUTO);
+    CHECK(hivei_simd_available(hivei_simd_best()));
+    CHECK(hivei_simd_available(HIVE_SIMD_SCALAR));
+    CHECK(!hivei_simd_available((hive_simd)6));
     CHECK(!hivei_simd_available(HIVE_SIMD_SSE2) || !hivei_simd_available(HIVE_SIMD_NEON));
 #if defined(HIVEI_X86) || (defined(HIVEI_ARM) && defined(__linux__))
-    CHECK(hivei_simd_best() != HIVE_SIMD_SCALAR);
+    CHECK_COMPARE(hivei_simd_best(), !=, HIVE_SIMD_SCALAR);
 #endif
-    CHECK(!strcmp(hive_simd_name(HIVE_SIMD_AVX512), "avx512"));
-    CHECK(!strcmp(hive_simd_name((hive_simd)-1), "unknown"));
-    CHECK(!strcmp(hive_dtype_name(HIVE_BF16), "bf16"));
+    CHECK_TEXT(hive_simd_name(HIVE_SIMD_AVX512), "avx512");
+    CHECK_TEXT(hive_simd_name((hive_simd)-1), "unknown");
+    CHECK_TEXT(hive_dtype_name(HIVE_BF16), "bf16");
     CHECK_EQUAL(hive_dtype_size(HIVE_F64), 8);
     CHECK_EQUAL(hive_dtype_size((hive_dtype)16), 0);
 }
@@ -2442,8 +2542,11 @@ TEST(kernels_convert_every_half_and_round_every_tie) {
             hivei_from_f32(simd, dtype, back, wide, HIVEI_COUNT(all));
             for (size_t i = 0; i < HIVEI_COUNT(all); i++) {
                 bool finite = (i & 0x7fff) <= largest;
-                CHECK(hivei_all_finite(simd, HIVE_F32, &wide[i], 1) == finite);
-                CHECK(!finite || (back[i] == i && wide[i] == kernels_value(dtype, i)));
+                CHECK_EQUAL(hivei_all_finite(simd, HIVE_F32, &wide[i], 1), finite);
+                if (finite) {
+                    CHECK_EQUAL(back[i], i);
+                    CHECK_EQUAL(wide[i], kernels_value(dtype, i));
+                }
             }
             for (int nudge = -1; nudge <= 1; nudge++) {
                 for (size_t i = 0; i <= largest; i++) {
@@ -2494,13 +2597,14 @@ static void kernels_check_reduce(uint64_t *state, hive_dtype dtype, size_t count
     FOR_PATHS(simd) {
         memset(out, 0x55, size + 1);
         CHECK(hivei_reduce(simd, dtype, out, inputs, weights, input_count, count));
-        CHECK(!memcmp(out, expected, size) && out[size] == 0x55);
+        CHECK_BYTES(out, expected, size);
+        CHECK_EQUAL(out[size], 0x55);
 
         size_t shared = random_next(state) % input_count;
         const void *original = inputs[shared];
         inputs[shared] = memcpy(out, original, size);
         CHECK(hivei_reduce(simd, dtype, out, inputs, weights, input_count, count));
-        CHECK(!memcmp(out, expected, size));
+        CHECK_BYTES(out, expected, size);
         inputs[shared] = original;
     }
 }
@@ -2533,7 +2637,7 @@ TEST(kernels_reduce_refuses_and_leaves_the_culprit_to_be_found) {
                 kernels_set_bits(dtype, data[at % 3], at, kernels_infinity[dtype] + at / 4 % 2);
                 CHECK(!hivei_reduce(simd, dtype, data[0], inputs, weights, 3, COUNT));
                 for (size_t i = 0; i < 3; i++) {
-                    CHECK(hivei_all_finite(simd, dtype, data[i], COUNT) == (i != at % 3));
+                    CHECK_EQUAL(hivei_all_finite(simd, dtype, data[i], COUNT), i != at % 3);
                 }
             }
         }
@@ -2561,7 +2665,8 @@ TEST(kernels_reduce_never_overflows) {
             FOR_PATHS(simd) {
                 CHECK(hivei_reduce(simd, dtype, out, inputs, weights, members, COUNT));
                 for (size_t i = 0; i < COUNT; i++) {
-                    CHECK(kernels_get_bits(dtype, data, i) - kernels_get_bits(dtype, out, i) < 256);
+                    CHECK_COMPARE(
+                        kernels_get_bits(dtype, data, i) - kernels_get_bits(dtype, out, i), <, 256);
                 }
             }
         }
@@ -2578,7 +2683,7 @@ TEST(kernels_copy_past_the_cache_at_any_alignment_and_length) {
             uint8_t expected[sizeof source] = {0};
             hivei_copy_past_cache(copied + offset, source + size % 7, size);
             memcpy(expected + offset, source + size % 7, size);
-            CHECK(memcmp(copied, expected, sizeof copied) == 0);
+            CHECK_BYTES(copied, expected, sizeof copied);
         }
     }
 }
@@ -2618,14 +2723,17 @@ static bool codecs_decode_everywhere(hive_codec codec, hive_dtype dtype, void *d
     bool valid = hivei_codec_decode(HIVE_SIMD_SCALAR, codec, dtype, data, wire, count);
     CHECK(!valid || hivei_all_finite(HIVE_SIMD_SCALAR, dtype, data, count));
     FOR_PATHS(simd) {
-        CHECK(hivei_codec_valid(simd, codec, dtype, wire, count) == valid);
+        CHECK_EQUAL(hivei_codec_valid(simd, codec, dtype, wire, count), valid);
         for (int flush = 0; flush < 2; flush++) {
             other[1 + size] = 0x55;
             bool before = codecs_flush_to_zero(flush);
             bool decoded = hivei_codec_decode(simd, codec, dtype, other + 1, wire, count);
             codecs_flush_to_zero(before);
-            CHECK(decoded == valid && other[1 + size] == 0x55);
-            CHECK(!valid || !memcmp(other + 1, data, size));
+            CHECK_EQUAL(decoded, valid);
+            CHECK_EQUAL(other[1 + size], 0x55);
+            if (valid) {
+                CHECK_BYTES(other + 1, data, size);
+            }
         }
     }
     return valid;
@@ -2641,7 +2749,8 @@ static void codecs_round_trip(hive_codec codec, hive_dtype dtype, void *out, con
     FOR_PATHS(simd) {
         memset(other, 0x55, size + 4);
         CHECK(hivei_codec_encode(simd, codec, dtype, other + 3, data, count, NULL, NULL));
-        CHECK(!memcmp(other + 3, wire, size) && other[3 + size] == 0x55);
+        CHECK_BYTES(other + 3, wire, size);
+        CHECK_EQUAL(other[3 + size], 0x55);
     }
     CHECK(codecs_decode_everywhere(codec, dtype, out, other + 3, count));
 }
@@ -2652,7 +2761,9 @@ static void codecs_check_error(hive_codec codec, hive_dtype dtype, const void *d
     static const double places[] = {0, 0x1p-11, 0x1p-8, 0};
     uint8_t out[CODECS_ROOM];
     codecs_round_trip(codec, dtype, out, data, count);
-    CHECK(codec != HIVE_CODEC_NONE || !memcmp(out, data, count * hive_dtype_size(dtype)));
+    if (codec == HIVE_CODEC_NONE) {
+        CHECK_BYTES(out, data, count * hive_dtype_size(dtype));
+    }
     for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
         size_t end = HIVEI_MIN(at + HIVEI_BLOCK, count);
         double least = kernels_get(dtype, data, at);
@@ -2666,7 +2777,8 @@ static void codecs_check_error(hive_codec codec, hive_dtype dtype, const void *d
         double bound = half_step + (HIVEI_MAX(-least, greatest) + half_step) * place +
                        (dtype == HIVE_F16 ? 0x1p-25 : 0x1p-125);
         for (size_t i = at; i < end; i++) {
-            CHECK(distance(kernels_get(dtype, out, i), kernels_get(dtype, data, i)) <= bound);
+            CHECK_COMPARE(distance(kernels_get(dtype, out, i), kernels_get(dtype, data, i)), <=,
+                          bound);
         }
     }
 }
@@ -2683,7 +2795,8 @@ TEST(codecs_have_names_and_sizes) {
         CHECK(hivei_codec_encode(hivei_simd_best(), codec, HIVE_F32, NULL, NULL, 0, NULL, NULL));
         CHECK(hivei_codec_decode(hivei_simd_best(), codec, HIVE_F32, NULL, NULL, 0));
     }
-    CHECK(!hivei_codec_name((hive_codec)5) && !hivei_codec_name((hive_codec)-1));
+    CHECK(!hivei_codec_name((hive_codec)5));
+    CHECK(!hivei_codec_name((hive_codec)-1));
 }
 
 TEST(codecs_write_the_documented_bytes) {
@@ -2744,12 +2857,13 @@ TEST(codecs_keep_constants_and_zeros_exact) {
                 data[i] = constants[k];
             }
             codecs_round_trip(codec, HIVE_F32, out, data, 300);
-            CHECK(out[0] == constants[k] && out[299] == constants[k]);
+            CHECK_EQUAL(out[0], constants[k]);
+            CHECK_EQUAL(out[299], constants[k]);
         }
         kernels_fill_tame(&state, HIVE_F32, data, 300);
         data[7] = 0;
         codecs_round_trip(codec, HIVE_F32, out, data, 300);
-        CHECK(out[7] == 0);
+        CHECK_EQUAL(out[7], 0);
     }
 }
 
@@ -2769,8 +2883,8 @@ TEST(codecs_refuse_values_that_are_not_finite) {
                     CHECK(!hivei_codec_encode(simd, codec, dtype, wire, data, 300, residual, next));
                 }
                 kernels_set(HIVE_F64, data, at, -1e39);
-                CHECK(hivei_codec_encode(simd, codec, HIVE_F64, wire, data, 300, NULL, NULL) ==
-                      (codec == HIVE_CODEC_NONE));
+                CHECK_EQUAL(hivei_codec_encode(simd, codec, HIVE_F64, wire, data, 300, NULL, NULL),
+                            codec == HIVE_CODEC_NONE);
             }
         }
     }
@@ -2792,8 +2906,8 @@ TEST(codecs_refuse_forbidden_headers) {
             uint8_t *header = wire + hivei_codec_size(HIVE_CODEC_8BIT, dtype, HIVEI_BLOCK);
             hivei_store32(header, cases[i].step);
             hivei_store32(header + 4, (uint32_t)cases[i].offset);
-            CHECK(codecs_decode_everywhere(HIVE_CODEC_8BIT, dtype, out, wire, 400) ==
-                  cases[i].valid);
+            CHECK_EQUAL(codecs_decode_everywhere(HIVE_CODEC_8BIT, dtype, out, wire, 400),
+                        cases[i].valid);
         }
     }
 }
@@ -2820,13 +2934,15 @@ TEST(codecs_decode_and_reduce_any_bytes) {
             }
             valid &= codecs_decode_everywhere(codec, dtype, out, wires[i], count);
         }
-        CHECK(valid == hivei_codec_reduce(HIVE_SIMD_SCALAR, codec, dtype, expected, inputs, weights,
-                                          2, count, NULL, 0));
+        CHECK_EQUAL(valid, hivei_codec_reduce(HIVE_SIMD_SCALAR, codec, dtype, expected, inputs,
+                                              weights, 2, count, NULL, 0));
         CHECK(!valid || codecs_decode_everywhere(codec, dtype, out, expected, count));
         FOR_PATHS(simd) {
-            CHECK(valid ==
-                  hivei_codec_reduce(simd, codec, dtype, out, inputs, weights, 2, count, NULL, 0));
-            CHECK(!valid || !memcmp(out, expected, size));
+            CHECK_EQUAL(valid, hivei_codec_reduce(simd, codec, dtype, out, inputs, weights, 2,
+                                                  count, NULL, 0));
+            if (valid) {
+                CHECK_BYTES(out, expected, size);
+            }
         }
     }
 }
@@ -2892,8 +3008,10 @@ TEST(codecs_keep_a_round_within_its_error_bounds) {
     for (size_t i = 0; i < 4; i += 2) {
         double fine = codecs_squared_error(HIVE_CODEC_16BIT, data[i], data[i + 1]);
         double coarse = codecs_squared_error(HIVE_CODEC_8BIT, data[i], data[i + 1]);
-        CHECK(fine > 0 && fine <= 1e-5);
-        CHECK(coarse > 1e-5 && coarse <= 1e-2);
+        CHECK_COMPARE(fine, >, 0);
+        CHECK_COMPARE(fine, <=, 1e-5);
+        CHECK_COMPARE(coarse, >, 1e-5);
+        CHECK_COMPARE(coarse, <=, 1e-2);
     }
 }
 
@@ -2936,8 +3054,8 @@ TEST(codecs_lose_nothing_with_error_feedback) {
             for (size_t i = 0; i < CODECS_COUNT; i++) {
                 double mean = (kernels_get(dtype, data[0], i) + kernels_get(dtype, data[1], i)) / 2;
                 double owed = (residuals[0][i] + residuals[1][i]) / 2;
-                CHECK(distance(delivered[i] + owed, ROUNDS * mean) < 2e-5);
-                CHECK(distance(owed, 0) < 1);
+                CHECK_COMPARE(distance(delivered[i] + owed, ROUNDS * mean), <, 2e-5);
+                CHECK_COMPARE(distance(owed, 0), <, 1);
             }
         }
     }
@@ -2979,9 +3097,12 @@ TEST(tensors_are_read_by_name_and_all_or_nothing) {
     own[1].name = "weights";
     CHECK_EQUAL(hive_bundle_read(NULL, own, 2, &error), HIVE_E_LAYOUT);
     CHECK_EQUAL(hive_bundle_read(&bundle, own, 2, &error), HIVE_OK);
-    CHECK(own_step == 7 && own_weights[0] == 1 && own_weights[5] == 6);
-    CHECK(hive_bundle_find(&bundle, "step") == &held[2]);
-    CHECK(!hive_bundle_find(&bundle, "steps") && !hive_bundle_find(NULL, "step"));
+    CHECK_EQUAL(own_step, 7);
+    CHECK_EQUAL(own_weights[0], 1);
+    CHECK_EQUAL(own_weights[5], 6);
+    CHECK_EQUAL(hive_bundle_find(&bundle, "step"), &held[2]);
+    CHECK(!hive_bundle_find(&bundle, "steps"));
+    CHECK(!hive_bundle_find(NULL, "step"));
 }
 
 TEST(tensors_in_a_parcel_are_aligned_copies) {
@@ -2997,8 +3118,10 @@ TEST(tensors_in_a_parcel_are_aligned_copies) {
     letters[0] = 'x';
     CHECK(equals_hex(parcel.data, (size_t)parcel.data_size, "6162630000000000000000000000e03f"));
     CHECK(hivei_bytes_equal(parcel.bundle.metadata, bundle.metadata));
-    CHECK(!strcmp(parcel.tensors[0].name, "") && !strcmp(parcel.tensors[1].name, "value"));
-    CHECK(parcel.tensors[0].shape != shape && parcel.tensors[0].shape[1] == 3);
+    CHECK_TEXT(parcel.tensors[0].name, "");
+    CHECK_TEXT(parcel.tensors[1].name, "value");
+    CHECK_COMPARE(parcel.tensors[0].shape, !=, shape);
+    CHECK_EQUAL(parcel.tensors[0].shape[1], 3);
     hivei_parcel_free(&sim_allocator, &parcel);
 }
 
@@ -3085,9 +3208,9 @@ TEST(balance_costs_no_more_than_known_good_shares) {
         uint64_t shares[5] = {0};
         CHECK_EQUAL(hive_balance(known->size, known->bandwidths, known->count, 0, shares, NULL),
                     HIVE_OK);
-        CHECK(balance_cost(known->size, known->bandwidths, shares, known->count) <=
-              balance_cost(known->size, known->bandwidths, known->shares, known->count) *
-                  (1 + 1e-12));
+        CHECK_COMPARE(balance_cost(known->size, known->bandwidths, shares, known->count), <=,
+                      balance_cost(known->size, known->bandwidths, known->shares, known->count) *
+                          (1 + 1e-12));
     }
 }
 
@@ -3130,18 +3253,21 @@ TEST(balance_adds_up_and_is_optimal_for_random_groups) {
         uint64_t total = 0;
         uint64_t largest = 0;
         for (size_t i = 0; i < count; i++) {
-            CHECK(shares[i] <= size && (bandwidths[i] || !shares[i]));
+            CHECK_COMPARE(shares[i], <=, size);
+            CHECK(bandwidths[i] || !shares[i]);
             total += shares[i];
             largest = HIVEI_MAX(largest, shares[i]);
         }
         CHECK_EQUAL(total, size);
         for (size_t i = 0; i < count && largest > min_size + count; i++) {
-            CHECK(shares[i] == 0 || shares[i] >= min_size);
+            if (shares[i] != 0) {
+                CHECK_COMPARE(shares[i], >=, min_size);
+            }
         }
         if (min_size == 0 && count > 2 && size > 0) {
             double rounding = 1 + 1e-9 + (double)(count * count) / (double)size;
-            CHECK(balance_cost(size, real, shares, count) <=
-                  balance_best_cost(size, real, count) * rounding);
+            CHECK_COMPARE(balance_cost(size, real, shares, count), <=,
+                          balance_best_cost(size, real, count) * rounding);
         }
     }
 }
@@ -3210,7 +3336,7 @@ TEST(trim_sorts_any_number_of_rows) {
             for (size_t i = 0; i < HIVEI_COUNT(columns); i++) {
                 qsort(columns[i], count, sizeof(double), trim_value_order);
                 for (size_t row = 0; row < count; row++) {
-                    CHECK(kernels_get(dtype, &rows[row], i) == columns[i][row]);
+                    CHECK_EQUAL(kernels_get(dtype, &rows[row], i), columns[i][row]);
                 }
             }
         }
@@ -3241,7 +3367,7 @@ static void trim_check(hive_codec codec, hive_dtype dtype, size_t dropped) {
         hivei_trimmer trimmer = {simd, rows, TRIM_INPUTS, dropped};
         void *out = simd == HIVE_SIMD_SCALAR ? first : other;
         CHECK(hivei_trimmer_reduce(&trimmer, codec, dtype, out, inputs, TRIM_LENGTH));
-        CHECK(!memcmp(out, first, (size_t)hivei_codec_size(codec, dtype, TRIM_LENGTH)));
+        CHECK_BYTES(out, first, (size_t)hivei_codec_size(codec, dtype, TRIM_LENGTH));
     }
     static const double half_steps[] = {0, 1.0 / 64, 4.1 / 65535, 4.1 / 255, 4.3 / 15};
     CHECK(hivei_codec_decode(HIVE_SIMD_SCALAR, codec, dtype, other, first, TRIM_LENGTH));
@@ -3250,9 +3376,9 @@ static void trim_check(hive_codec codec, hive_dtype dtype, size_t dropped) {
         for (size_t i = 0; i < TRIM_INPUTS; i++) {
             column[i] = kernels_get(dtype, data[i], element);
         }
-        CHECK(distance(kernels_get(dtype, other, element),
-                       trim_plain_mean(column, TRIM_INPUTS, dropped)) <=
-              trim_tolerance(dtype) + half_steps[codec]);
+        CHECK_COMPARE(distance(kernels_get(dtype, other, element),
+                               trim_plain_mean(column, TRIM_INPUTS, dropped)),
+                      <=, trim_tolerance(dtype) + half_steps[codec]);
     }
 }
 
@@ -3302,15 +3428,15 @@ static double plain_exp(double value) {
 }
 
 TEST(aggregate_arithmetic_is_right_to_the_last_digits) {
-    CHECK(distance(hivei_exp(1), 2.718281828459045) < 1e-15);
-    CHECK(distance(hivei_exp(-1), 0.36787944117144233) < 2e-16);
-    CHECK(distance(hivei_exp(0.3), 1.3498588075760032) < 5e-16);
-    CHECK(distance(hivei_sqrt(2), 1.4142135623730951) < 5e-16);
+    CHECK_COMPARE(distance(hivei_exp(1), 2.718281828459045), <, 1e-15);
+    CHECK_COMPARE(distance(hivei_exp(-1), 0.36787944117144233), <, 2e-16);
+    CHECK_COMPARE(distance(hivei_exp(0.3), 1.3498588075760032), <, 5e-16);
+    CHECK_COMPARE(distance(hivei_sqrt(2), 1.4142135623730951), <, 5e-16);
     uint64_t random = 1;
     for (int i = 0; i < 10000; i++) {
         uint64_t exponent = 523 + random_next(&random) % 1000;
         double root = kernels_value(HIVE_F64, exponent << 52 | random_next(&random) >> 12);
-        CHECK(distance(hivei_sqrt(root * root) / root, 1) < 5e-16);
+        CHECK_COMPARE(distance(hivei_sqrt(root * root) / root, 1), <, 5e-16);
     }
 }
 
@@ -3382,7 +3508,7 @@ TEST(aggregate_gives_the_worked_examples) {
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         CHECK_EQUAL(pool_aggregate(pool, cases[i].aggregator, weights).status, HIVE_OK);
         for (size_t element = 0; element < 5; element++) {
-            CHECK(distance(pool->data[5][element], cases[i].result[element]) < 1e-14);
+            CHECK_COMPARE(distance(pool->data[5][element], cases[i].result[element]), <, 1e-14);
         }
     }
 }
@@ -3504,7 +3630,7 @@ TEST(aggregate_is_not_won_by_the_largest_finite_values) {
             CHECK_EQUAL(pool_aggregate(pool, (hive_aggregator){rule, 2}, NULL).status, HIVE_OK);
             CHECK(hivei_all_finite(HIVE_SIMD_SCALAR, dtype, pool->data[7], 400));
             for (size_t i = 0; i < 400 && rule != HIVE_RULE_MEAN && rule <= HIVE_RULE_KRUM; i++) {
-                CHECK(distance(pool_get(pool, 7, i), 0) <= 4);
+                CHECK_COMPARE(distance(pool_get(pool, 7, i), 0), <=, 4);
             }
         }
         if (dtype == HIVE_F32) {
@@ -3536,7 +3662,7 @@ static void pool_check_refusal(model_pool *pool, hive_aggregator aggregator, con
     hive_error error = pool_aggregate(pool, aggregator, weights);
     CHECK_EQUAL(error.status, status);
     CHECK_CONTAINS(error.message, part);
-    CHECK(pool_get(pool, 3, 0) == 0);
+    CHECK_EQUAL(pool_get(pool, 3, 0), 0);
 }
 
 TEST(aggregate_refuses_by_name_and_writes_nothing) {
@@ -3628,12 +3754,16 @@ TEST(safetensors_writes_and_reads_the_kept_bytes) {
     CHECK_EQUAL(safetensors_load(&sim_allocator, &parcel, safetensors_kept_bytes(), NULL), HIVE_OK);
     const hive_tensor *tensors = parcel.tensors;
     CHECK(hivei_bytes_equal(parcel.bundle.metadata, safetensors_sample()->metadata));
-    CHECK(parcel.bundle.tensor_count == 4 && strcmp(tensors[0].name, "0") == 0);
-    CHECK(tensors[0].shape[0] == 3 && memcmp(tensors[0].data, "abc", 3) == 0);
-    CHECK(strcmp(hivei_tensor_form(&tensors[1]).text, "2 f32 [2,1]") == 0);
-    CHECK(strcmp(tensors[1].name, "w\xc3\xa9") == 0 && ((float *)tensors[1].data)[1] == -2);
-    CHECK(tensors[2].dimensions == 0 && *(int64_t *)tensors[2].data == 7);
-    CHECK(strcmp(hivei_tensor_form(&tensors[3]).text, "0 bf16 [0]") == 0);
+    CHECK_EQUAL(parcel.bundle.tensor_count, 4);
+    CHECK_TEXT(tensors[0].name, "0");
+    CHECK_EQUAL(tensors[0].shape[0], 3);
+    CHECK_BYTES(tensors[0].data, "abc", 3);
+    CHECK_TEXT(hivei_tensor_form(&tensors[1]).text, "2 f32 [2,1]");
+    CHECK_TEXT(tensors[1].name, "w\xc3\xa9");
+    CHECK_EQUAL(((float *)tensors[1].data)[1], -2);
+    CHECK_EQUAL(tensors[2].dimensions, 0);
+    CHECK_EQUAL(*(int64_t *)tensors[2].data, 7);
+    CHECK_TEXT(hivei_tensor_form(&tensors[3]).text, "0 bf16 [0]");
     hivei_parcel_free(&sim_allocator, &parcel);
 }
 
@@ -3644,12 +3774,14 @@ TEST(safetensors_reads_any_order_spacing_and_alignment) {
                          "'':{'dtype':'I8','shape':[],'data_offsets':[0,1]},"
                          "'none':{'dtype':'F16','shape':[0,99999999999],'data_offsets':[1,1]}}\n";
     CHECK_EQUAL(safetensors_parse(&parcel, header, 9, NULL), HIVE_OK);
-    CHECK(parcel.bundle.tensor_count == 3 && !strcmp(parcel.tensors->name, "\xf0\x9f\x90\x9d"));
+    CHECK_EQUAL(parcel.bundle.tensor_count, 3);
+    CHECK_TEXT(parcel.tensors->name, "\xf0\x9f\x90\x9d");
     CHECK_EQUAL(*(uint64_t *)parcel.tensors->data, 0x0807060504030201);
     CHECK(equals_hex(parcel.text, parcel.bundle.metadata.size, "82-a162-a131-a161-a10a"));
     hivei_parcel_free(&sim_allocator, &parcel);
     CHECK_EQUAL(safetensors_parse(&parcel, "{'__metadata__':null}", 0, NULL), HIVE_OK);
-    CHECK(parcel.bundle.metadata.size == 0 && parcel.bundle.tensor_count == 0);
+    CHECK_EQUAL(parcel.bundle.metadata.size, 0);
+    CHECK_EQUAL(parcel.bundle.tensor_count, 0);
     hivei_parcel_free(&sim_allocator, &parcel);
 }
 
@@ -3710,7 +3842,8 @@ TEST(safetensors_says_what_a_foreign_file_is) {
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hivei_parcel parcel = {0};
         hive_error error = {0};
-        CHECK(safetensors_load(&sim_allocator, &parcel, hivei_bytes(cases[i][0], 64), &error) < 0);
+        CHECK_COMPARE(
+            safetensors_load(&sim_allocator, &parcel, hivei_bytes(cases[i][0], 64), &error), <, 0);
         CHECK_CONTAINS(error.message, cases[i][1]);
     }
     // The size of this header starts as a pickle does.
@@ -3768,7 +3901,8 @@ TEST(safetensors_metadata_loads_as_it_was_saved) {
         hive_bundle bundle = {.metadata = {value, from_hex(value, sizeof value, cases[i][0])}};
         hivei_buffer file = {0};
         CHECK_EQUAL(safetensors_save(&sim_allocator, &file, &bundle, NULL), HIVE_OK);
-        CHECK(file.size % 8 == 0 && hivei_buffer_append(&sim_allocator, &file, "", 1));
+        CHECK_EQUAL(file.size % 8, 0);
+        CHECK(hivei_buffer_append(&sim_allocator, &file, "", 1));
         CHECK_CONTAINS((char *)file.data + 8, cases[i][1]);
         hivei_buffer_free(&sim_allocator, &file);
         CHECK(safetensors_survives(&bundle));
@@ -3830,13 +3964,16 @@ TEST(platform_files_are_private_whole_and_never_replaced) {
     CHECK_EQUAL(hivei_file_read(path, text, sizeof text, &size), ENOENT);
     CHECK_EQUAL(hivei_file_create(path, "first", 5), 0);
     CHECK_EQUAL(hivei_file_create(path, "second", 6), EEXIST);
-    CHECK(stat(path, &status) == 0 && (status.st_mode & 0777) == 0600);
+    CHECK_EQUAL(stat(path, &status), 0);
+    CHECK_EQUAL(status.st_mode & 0777, 0600);
     CHECK_EQUAL(hivei_file_read(path, text, 4, &size), EFBIG);
     CHECK_EQUAL(hivei_file_read(path, text, 5, &size), 0);
-    CHECK(size == 5 && memcmp(text, "first", 5) == 0);
+    CHECK_EQUAL(size, 5);
+    CHECK_BYTES(text, "first", 5);
     CHECK_EQUAL(hivei_file_read(folder, text, sizeof text, &size), EISDIR);
     // The folder can be removed only if no draft was left in it.
-    CHECK(unlink(path) == 0 && rmdir(folder) == 0);
+    CHECK_EQUAL(unlink(path), 0);
+    CHECK_EQUAL(rmdir(folder), 0);
     CHECK_EQUAL(hivei_file_create(path, "first", 5), ENOENT);
 }
 
@@ -3848,7 +3985,8 @@ TEST(platform_signal_is_readable_until_cleared) {
     CHECK(!hivei_wait_readable(signal, -1, 0));
     hivei_signal_raise(signal);
     hivei_signal_raise(signal);
-    CHECK(hivei_wait_readable(signal, -1, 0) && hivei_wait_readable(signal, -1, 0));
+    CHECK(hivei_wait_readable(signal, -1, 0));
+    CHECK(hivei_wait_readable(signal, -1, 0));
     CHECK(!hivei_wait_readable(-1, signal, 1000 * HIVEI_SECOND));
     hivei_signal_clear(signal);
     CHECK(!hivei_wait_readable(signal, -1, 0));
@@ -3859,7 +3997,8 @@ TEST(platform_signal_is_readable_until_cleared) {
 TEST(platform_random_fills_to_the_end) {
     uint64_t words[1024] = {0};
     CHECK_EQUAL(hivei_system_random(words, sizeof words), 0);
-    CHECK(words[0] != words[1023] && words[1023] != 0);
+    CHECK_COMPARE(words[0], !=, words[1023]);
+    CHECK_COMPARE(words[1023], !=, 0);
 }
 
 static void *platform_read_mask(void *mask) {
@@ -3872,7 +4011,8 @@ TEST(platform_background_thread_alone_blocks_signals) {
     sigset_t mask;
     CHECK_EQUAL(hivei_thread_start(&thread, platform_read_mask, &mask), 0);
     pthread_join(thread, NULL);
-    CHECK(sigismember(&mask, SIGINT) && sigismember(&mask, SIGTERM));
+    CHECK(sigismember(&mask, SIGINT));
+    CHECK(sigismember(&mask, SIGTERM));
     platform_read_mask(&mask);
     CHECK(!sigismember(&mask, SIGTERM));
 }
@@ -3894,14 +4034,16 @@ TEST(platform_reads_on_after_signals) {
     struct itimerval timer = {{0, 1000}, {0, 1000}};
     char text[5] = "";
     size_t size = 0;
-    CHECK(pipe(platform_pipe) == 0 && sigaction(SIGALRM, &feed, &before) == 0);
+    CHECK_EQUAL(pipe(platform_pipe), 0);
+    CHECK_EQUAL(sigaction(SIGALRM, &feed, &before), 0);
     setitimer(ITIMER_REAL, &timer, NULL);
     int failure = hivei_file_fill(platform_pipe[0], text, 4, &size);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 0}, {0, 0}}, NULL);
     sigaction(SIGALRM, &before, NULL);
     close(platform_pipe[0]);
     close(platform_pipe[1]);
-    CHECK(failure == 0 && strcmp(text, "xxxx") == 0);
+    CHECK_EQUAL(failure, 0);
+    CHECK_TEXT(text, "xxxx");
 }
 
 // >>address: text, classes and the wire
@@ -3945,7 +4087,7 @@ TEST(address_classes_text_and_wire) {
     };
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hivei_address address = address_of(cases[i].text);
-        CHECK(strcmp(hivei_address_text(&address).text, cases[i].text) == 0);
+        CHECK_TEXT(hivei_address_text(&address).text, cases[i].text);
         CHECK_EQUAL(hivei_address_is_ipv4(&address), cases[i].ipv4);
         CHECK_EQUAL(hivei_address_is_loopback(&address), cases[i].loopback);
         CHECK_EQUAL(hivei_address_is_wildcard(&address), cases[i].wildcard);
@@ -3957,11 +4099,13 @@ TEST(address_classes_text_and_wire) {
         hive_reader reader = hive_reader_make(bytes, writer.size);
         hivei_address read;
         hivei_read_address(&reader, &read);
-        CHECK(reader.status == HIVE_OK && hivei_address_equal(&read, &address));
+        CHECK_EQUAL(reader.status, HIVE_OK);
+        CHECK(hivei_address_equal(&read, &address));
         bytes[1]--;
         reader = hive_reader_make(bytes, writer.size);
         hivei_read_address(&reader, &read);
-        CHECK(reader.status == HIVE_E_FORMAT && read.port == 0);
+        CHECK_EQUAL(reader.status, HIVE_E_FORMAT);
+        CHECK_EQUAL(read.port, 0);
     }
 }
 
@@ -3978,7 +4122,7 @@ TEST(address_lists_as_people_type_them) {
         CHECK_CONTAINS(cases[i][1], result.message);
         CHECK_CONTAINS(result.message, cases[i][1]);
     }
-    CHECK(strcmp(address_list("pair:1", 1).message, "10.0.0.1:1;") == 0);
+    CHECK_TEXT(address_list("pair:1", 1).message, "10.0.0.1:1;");
 }
 
 TEST(address_errors_name_the_setting_the_entry_and_the_cause) {
@@ -4029,7 +4173,7 @@ typedef struct {
 
 static backend_side backend_listen(hivei_io *io, hivei_address address) {
     backend_side side = {io, address, NULL, NULL};
-    CHECK(io->listen(io, &side.address, &side.listener, &side.datagrams) == 0);
+    CHECK_EQUAL(io->listen(io, &side.address, &side.listener, &side.datagrams), 0);
     return side;
 }
 
@@ -4196,11 +4340,15 @@ TEST(backend_stream_keeps_every_byte_in_order) {
                 }
                 out += (size_t)backend_reap(pair.near.io, 0);
                 in += (size_t)backend_reap(pair.far.io, 0);
-                CHECK(send.active || send.result > 0);
-                CHECK(receive.active || receive.result > 0);
-                CHECK(swarm_now(pair.swarm) < deadline);
+                if (!send.active) {
+                    CHECK_COMPARE(send.result, >, 0);
+                }
+                if (!receive.active) {
+                    CHECK_COMPARE(receive.result, >, 0);
+                }
+                CHECK_COMPARE(swarm_now(pair.swarm), <, deadline);
             }
-            CHECK(memcmp(sent, received, SIZE) == 0);
+            CHECK_BYTES(sent, received, SIZE);
             backend_pair_close(&pair);
         }
     }
@@ -4233,14 +4381,15 @@ TEST(backend_close_with_unread_input_delivers_what_was_sent) {
     static uint8_t bytes[16 << 20];
     FOR_SWARM_KINDS(kind) {
         backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
-        CHECK(backend_do(pair.far.io, HIVEI_SEND, pair.stream.far, bytes, 2) > 0);
+        CHECK_COMPARE(backend_do(pair.far.io, HIVEI_SEND, pair.stream.far, bytes, 2), >, 0);
         CHECK_EQUAL(backend_do(pair.near.io, HIVEI_RECEIVE, pair.stream.near, bytes, 1), 1);
         int64_t left = backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, bytes, sizeof bytes);
-        CHECK(left > 0 && left < (int64_t)sizeof bytes);
+        CHECK_COMPARE(left, >, 0);
+        CHECK_COMPARE(left, <, (int64_t)sizeof bytes);
         backend_hang_up(pair.near.io, &pair.stream.near);
         for (int64_t result = 1; result > 0; left -= result) {
             result = backend_do(pair.far.io, HIVEI_RECEIVE, pair.stream.far, bytes, sizeof bytes);
-            CHECK(result >= 0);
+            CHECK_COMPARE(result, >=, 0);
         }
         CHECK_EQUAL(left, 0);
         backend_pair_close(&pair);
@@ -4264,7 +4413,8 @@ TEST(backend_cancel_gives_the_memory_back_and_loses_nothing) {
             CHECK_EQUAL(receive.result, -ECANCELED);
             CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
             CHECK_EQUAL(backend_do(io, HIVEI_RECEIVE, pair.stream.far, &byte, 1), 1);
-            CHECK(byte == 'a' && abandoned == 0);
+            CHECK_EQUAL(byte, 'a');
+            CHECK_EQUAL(abandoned, 0);
         }
         // When the byte races the cancel, exactly one receive gets it.
         backend_start(io, &receive, HIVEI_RECEIVE, pair.stream.far, &byte, 1);
@@ -4272,9 +4422,11 @@ TEST(backend_cancel_gives_the_memory_back_and_loses_nothing) {
         CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "b", 1), 1);
         io->cancel(io, &receive);
         if (receive.result == -ECANCELED) {
-            CHECK(byte == 'a' && backend_do(io, HIVEI_RECEIVE, pair.stream.far, &byte, 1) == 1);
+            CHECK_EQUAL(byte, 'a');
+            CHECK_EQUAL(backend_do(io, HIVEI_RECEIVE, pair.stream.far, &byte, 1), 1);
         }
-        CHECK(byte == 'b' && backend_reap(io, 0) == 0);
+        CHECK_EQUAL(byte, 'b');
+        CHECK_EQUAL(backend_reap(io, 0), 0);
         backend_pair_close(&pair);
     }
 }
@@ -4323,7 +4475,7 @@ TEST(backend_datagrams_are_whole_or_cut_and_errors_stay_out) {
             hivei_request receive;
             backend_start(pair.far.io, &receive, HIVEI_RECEIVE_FROM, pair.far.datagrams, text, 8);
             CHECK_EQUAL(backend_finish(pair.far.io, &receive), HIVEI_MIN(strlen(texts[i]), 8));
-            CHECK(memcmp(text, texts[i], (size_t)receive.result) == 0);
+            CHECK_BYTES(text, texts[i], (size_t)receive.result);
             CHECK(hivei_address_equal(&receive.address, &pair.near.address));
         }
         backend_pair_close(&pair);
@@ -4370,13 +4522,14 @@ TEST(backend_many_ready_sockets_take_turns) {
         }
         io->flush(io);
         for (size_t i = 0; i < COUNT; i++) {
-            CHECK(backend_do(pair.near.io, HIVEI_SEND, streams[i].near, bytes, sizeof bytes) > 0);
+            CHECK_COMPARE(
+                backend_do(pair.near.io, HIVEI_SEND, streams[i].near, bytes, sizeof bytes), >, 0);
         }
         if (kind == SWARM_EPOLL) {
-            CHECK(backend_reap(io, 0) <= HIVEI_BYTES_PER_REAP + (int64_t)sizeof bytes);
+            CHECK_COMPARE(backend_reap(io, 0), <=, HIVEI_BYTES_PER_REAP + (int64_t)sizeof bytes);
         }
         for (size_t i = 0; i < COUNT; i++) {
-            CHECK(backend_finish(io, &receives[i]) > 0);
+            CHECK_COMPARE(backend_finish(io, &receives[i]), >, 0);
         }
         for (size_t i = 0; i < COUNT; i++) {
             backend_hang_up(pair.near.io, &streams[i].near);
@@ -4397,7 +4550,9 @@ TEST(backend_sockets_have_their_options) {
             socklen_t size = sizeof(int);
             getsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &no_delay, &size);
             getsockopt(descriptor, SOL_SOCKET, SO_KEEPALIVE, &keepalive, &size);
-            CHECK(no_delay && keepalive && (fcntl(descriptor, F_GETFD) & FD_CLOEXEC));
+            CHECK(no_delay);
+            CHECK(keepalive);
+            CHECK(fcntl(descriptor, F_GETFD) & FD_CLOEXEC);
         }
         CHECK(fcntl(pair.far.datagrams->descriptor, F_GETFD) & FD_CLOEXEC);
         CHECK(fcntl(pair.far.io->descriptor, F_GETFD) & FD_CLOEXEC);
@@ -4436,7 +4591,8 @@ TEST(backend_request_outlives_the_background_thread_that_started_it) {
         CHECK_EQUAL(hivei_thread_start(&thread, backend_flush_and_exit, pair.far.io), 0);
         pthread_join(thread, NULL);
         CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
-        CHECK(backend_finish(pair.far.io, &receive) == 1 && byte == 'a');
+        CHECK_EQUAL(backend_finish(pair.far.io, &receive), 1);
+        CHECK_EQUAL(byte, 'a');
         backend_pair_close(&pair);
     }
 }
@@ -4557,7 +4713,8 @@ static uint64_t model_trace(uint64_t seed) {
 
 TEST(sim_seed_replays_a_run) {
     uint64_t first = model_trace(7);
-    CHECK(model_trace(8) != first && model_trace(7) == first);
+    CHECK_COMPARE(model_trace(8), !=, first);
+    CHECK_EQUAL(model_trace(7), first);
 }
 
 TEST(sim_datagrams_are_lost_doubled_and_reordered_only_as_asked) {
@@ -4565,16 +4722,19 @@ TEST(sim_datagrams_are_lost_doubled_and_reordered_only_as_asked) {
     sim_host *host = model_host(&pair.far);
     size_t out_of_order = 0;
     CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 2000, &out_of_order), 2000);
-    CHECK(out_of_order == 0 && host->received.datagrams == 2000);
+    CHECK_EQUAL(out_of_order, 0);
+    CHECK_EQUAL(host->received.datagrams, 2000);
     CHECK_EQUAL(host->received.datagram_bytes, model_host(&pair.near)->sent.datagram_bytes);
     host->traits.loss = 0.25;
-    CHECK(distance((double)model_exchange(&pair.near, &pair.far, 2000, NULL), 1500) < 100);
+    CHECK_COMPARE(distance((double)model_exchange(&pair.near, &pair.far, 2000, NULL), 1500), <,
+                  100);
     host->traits.loss = 0;
     host->traits.reordering = 0.1;
     CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 2000, &out_of_order), 2000);
-    CHECK(out_of_order > 20);
+    CHECK_COMPARE(out_of_order, >, 20);
     host->traits.duplication = 0.5;
-    CHECK(distance((double)model_exchange(&pair.near, &pair.far, 2000, NULL), 3000) < 100);
+    CHECK_COMPARE(distance((double)model_exchange(&pair.near, &pair.far, 2000, NULL), 3000), <,
+                  100);
     backend_pair_close(&pair);
 }
 
@@ -4585,16 +4745,18 @@ TEST(sim_links_are_shared_and_buffers_bound_a_long_path) {
     double rates[2];
     sender->up_bytes_per_second = 1e7;
     model_flood(&pair.near, receivers, 2, HIVEI_SECOND, rates);
-    CHECK(distance(rates[0], 5e6) < 1e5 && distance(rates[1], 5e6) < 1e5);
+    CHECK_COMPARE(distance(rates[0], 5e6), <, 1e5);
+    CHECK_COMPARE(distance(rates[1], 5e6), <, 1e5);
     // What a slow receiver can't take is left for the other.
     sender->socket_buffer = 100000;
     model_host(&pair.far)->traits.down_bytes_per_second = 2e6;
     model_flood(&pair.near, receivers, 2, HIVEI_SECOND, rates);
-    CHECK(distance(rates[0], 2e6) < 1e5 && distance(rates[1], 8e6) < 2e5);
+    CHECK_COMPARE(distance(rates[0], 2e6), <, 1e5);
+    CHECK_COMPARE(distance(rates[1], 8e6), <, 2e5);
     *sender = pair.swarm->world->defaults;
     sender->delay = 99 * HIVEI_MILLISECOND;
     model_flood(&pair.near, receivers + 1, 1, HIVEI_SECOND, rates);
-    CHECK(distance(rates[0], 10.0 * 4 * HIVEI_MIB) < 1e6);
+    CHECK_COMPARE(distance(rates[0], 10.0 * 4 * HIVEI_MIB), <, 1e6);
     backend_close(&receivers[1]);
     backend_pair_close(&pair);
 }
@@ -4608,15 +4770,16 @@ TEST(sim_reader_that_stops_holds_the_writer_back) {
     } while (backend_await(pair.near.io, &send, HIVEI_SECOND) > 0 &&
              model_host(&pair.near)->sent.stream_bytes < 20 * HIVEI_MIB);
     CHECK_EQUAL(model_host(&pair.near)->sent.stream_bytes, 8 * HIVEI_MIB);
-    CHECK(backend_do(pair.far.io, HIVEI_RECEIVE, pair.stream.far, bytes, sizeof bytes) > 0);
-    CHECK(backend_finish(pair.near.io, &send) > 0);
+    CHECK_COMPARE(backend_do(pair.far.io, HIVEI_RECEIVE, pair.stream.far, bytes, sizeof bytes), >,
+                  0);
+    CHECK_COMPARE(backend_finish(pair.near.io, &send), >, 0);
     backend_pair_close(&pair);
 }
 
 TEST(sim_partition_stalls_streams_until_it_heals) {
     backend_pair pair = model_pair(25 * HIVEI_MILLISECOND);
     sim_world *world = pair.swarm->world;
-    CHECK(distance((double)sim_now(world), 50 * HIVEI_MILLISECOND) < 10);
+    CHECK_COMPARE(distance((double)sim_now(world), 50 * HIVEI_MILLISECOND), <, 10);
     model_host(&pair.far)->traits.side = 1;
     hivei_request connect;
     hivei_request receive;
@@ -4628,7 +4791,8 @@ TEST(sim_partition_stalls_streams_until_it_heals) {
     CHECK_EQUAL(backend_await(pair.near.io, &connect, 60 * HIVEI_SECOND), -EINPROGRESS);
     CHECK_EQUAL(backend_await(pair.far.io, &receive, 1), -EINPROGRESS);
     model_host(&pair.far)->traits.side = 0;
-    CHECK(backend_finish(pair.far.io, &receive) == 1 && byte == 'a');
+    CHECK_EQUAL(backend_finish(pair.far.io, &receive), 1);
+    CHECK_EQUAL(byte, 'a');
     CHECK_EQUAL(backend_finish(pair.near.io, &connect), 0);
     backend_hang_up(pair.near.io, &connect.socket);
     sim_cut(model_host(&pair.near), model_host(&pair.far), true);
@@ -4646,7 +4810,8 @@ TEST(sim_nat_admits_only_answers) {
     backend_side hidden = backend_listen(sim_io_open(host), address_of("0.0.0.0:4000"));
     backend_post(&hidden, &pair.near.address, "1");
     CHECK_EQUAL(model_collect(&pair.near, NULL, &hidden.address), 1);
-    CHECK(sim_host_at(host->world, &hidden.address) == host && hidden.address.port != 4000);
+    CHECK_EQUAL(sim_host_at(host->world, &hidden.address), host);
+    CHECK_COMPARE(hidden.address.port, !=, 4000);
     CHECK_EQUAL(model_exchange(&pair.near, &hidden, 1, NULL), 1);
     CHECK_EQUAL(model_exchange(&pair.far, &hidden, 1, NULL), 0);
     backend_stream stream = backend_connect(&hidden, &pair.near);
@@ -4743,14 +4908,16 @@ static identity_place identity_place_open(void) {
 
 static void identity_place_close(const identity_place *place) {
     unlink(place->path);
-    CHECK(rmdir(place->folder) == 0);
+    CHECK_EQUAL(rmdir(place->folder), 0);
 }
 
 static hive_status identity_load_bytes(hive_identity *identity, hive_bytes text,
                                        hive_error *error) {
     identity_place place = identity_place_open();
     FILE *file = fopen(place.path, "wb");
-    CHECK(file && fwrite(text.data, 1, text.size, file) == text.size && fclose(file) == 0);
+    CHECK(file);
+    CHECK_EQUAL(fwrite(text.data, 1, text.size, file), text.size);
+    CHECK_EQUAL(fclose(file), 0);
     hive_status status = hive_identity_load(identity, place.path, error);
     if (status != HIVE_OK) {
         // A file that can't be used is never replaced.
@@ -4830,7 +4997,7 @@ TEST(identity_says_what_a_wrong_file_holds) {
                     HIVE_E_FORMAT);
         CHECK_CONTAINS(error.message, cases[i][1]);
         CHECK_CONTAINS(error.message, "key.pem");
-        CHECK(memcmp(&identity, &(hive_identity){0}, sizeof identity) == 0);
+        CHECK_BYTES(&identity, &(hive_identity){0}, sizeof identity);
     }
 }
 
@@ -4885,8 +5052,9 @@ TEST(identity_saves_as_openssl_does_and_never_overwrites) {
     size_t size = 0;
     struct stat facts;
     CHECK_EQUAL(hivei_file_read(place.path, text, sizeof text - 1, &size), 0);
-    CHECK(strcmp(text, IDENTITY_KEY(IDENTITY_BASE64)) == 0);
-    CHECK(stat(place.path, &facts) == 0 && (facts.st_mode & 0777) == 0600);
+    CHECK_TEXT(text, IDENTITY_KEY(IDENTITY_BASE64));
+    CHECK_EQUAL(stat(place.path, &facts), 0);
+    CHECK_EQUAL(facts.st_mode & 0777, 0600);
     identity_place_close(&place);
     CHECK_EQUAL(hivei_identity_load_or_create(&other, place.path, &error), HIVE_E_SYSTEM);
     CHECK_CONTAINS(error.message, "can't create");
@@ -4912,7 +5080,7 @@ TEST(identity_racing_creators_end_with_one_key) {
         pthread_t threads[HIVEI_COUNT(racers)];
         for (size_t i = 0; i < HIVEI_COUNT(racers); i++) {
             racers[i].path = place.path;
-            CHECK(pthread_create(&threads[i], NULL, identity_race, &racers[i]) == 0);
+            CHECK_EQUAL(pthread_create(&threads[i], NULL, identity_race, &racers[i]), 0);
         }
         for (size_t i = 0; i < HIVEI_COUNT(racers); i++) {
             pthread_join(threads[i], NULL);
@@ -4947,7 +5115,8 @@ static checkpoint_place checkpoint_place_open(void) {
 
 // Fails if anything else was left there.
 static void checkpoint_place_close(const checkpoint_place *place) {
-    CHECK(unlink(place->path) == 0 && rmdir(place->folder) == 0);
+    CHECK_EQUAL(unlink(place->path), 0);
+    CHECK_EQUAL(rmdir(place->folder), 0);
 }
 
 static hivei_text checkpoint_beside(const checkpoint_place *place, const char *name) {
@@ -4965,7 +5134,7 @@ static bool checkpoint_holds_sample(const char *path) {
 
 static unsigned checkpoint_mode(const char *path) {
     struct stat status;
-    CHECK(lstat(path, &status) == 0);
+    CHECK_EQUAL(lstat(path, &status), 0);
     return status.st_mode;
 }
 
@@ -4982,16 +5151,19 @@ TEST(checkpoint_replaces_a_file_and_keeps_its_mode) {
     checkpoint_place place = checkpoint_place_open();
     CHECK(checkpoint_holds_sample(place.path));
     CHECK_EQUAL(checkpoint_mode(place.path) & 0777, 0640);
-    CHECK(chmod(place.path, 0606) == 0);
+    CHECK_EQUAL(chmod(place.path, 0606), 0);
     CHECK_EQUAL(hive_checkpoint_probe(place.path, checkpoint_larger(), NULL), HIVE_OK);
     hive_bundle *loaded = hive_checkpoint_load(place.path, NULL);
-    CHECK(loaded && *(int64_t *)hive_bundle_find(loaded, "step")->data == 7);
+    CHECK(loaded);
+    CHECK_EQUAL(*(int64_t *)hive_bundle_find(loaded, "step")->data, 7);
     hive_checkpoint_free(loaded);
     CHECK_EQUAL(hive_checkpoint_save(place.path, NULL, NULL), HIVE_OK);
     umask(mask);
     CHECK_EQUAL(checkpoint_mode(place.path) & 0777, 0606);
     loaded = hive_checkpoint_load(place.path, NULL);
-    CHECK(loaded && loaded->tensor_count == 0 && loaded->metadata.size == 0);
+    CHECK(loaded);
+    CHECK_EQUAL(loaded->tensor_count, 0);
+    CHECK_EQUAL(loaded->metadata.size, 0);
     hive_checkpoint_free(loaded);
     hive_checkpoint_free(NULL);
     checkpoint_place_close(&place);
@@ -5001,22 +5173,28 @@ TEST(checkpoint_writes_through_symbolic_links) {
     checkpoint_place place = checkpoint_place_open();
     hivei_text relative = checkpoint_beside(&place, "relative");
     hivei_text absolute = checkpoint_beside(&place, "absolute");
-    CHECK(symlink("model", relative.text) == 0 && symlink(relative.text, absolute.text) == 0);
+    CHECK_EQUAL(symlink("model", relative.text), 0);
+    CHECK_EQUAL(symlink(relative.text, absolute.text), 0);
     CHECK_EQUAL(hive_checkpoint_save(absolute.text, NULL, NULL), HIVE_OK);
-    CHECK(!checkpoint_holds_sample(place.path) && unlink(place.path) == 0);
+    CHECK(!checkpoint_holds_sample(place.path));
+    CHECK_EQUAL(unlink(place.path), 0);
     CHECK_EQUAL(hive_checkpoint_save(absolute.text, safetensors_sample(), NULL), HIVE_OK);
     CHECK(checkpoint_holds_sample(place.path));
-    CHECK(S_ISLNK(checkpoint_mode(absolute.text)) && S_ISLNK(checkpoint_mode(relative.text)));
-    CHECK(unlink(relative.text) == 0 && symlink("absolute", relative.text) == 0);
+    CHECK(S_ISLNK(checkpoint_mode(absolute.text)));
+    CHECK(S_ISLNK(checkpoint_mode(relative.text)));
+    CHECK_EQUAL(unlink(relative.text), 0);
+    CHECK_EQUAL(symlink("absolute", relative.text), 0);
     CHECK_EQUAL(hive_checkpoint_save(absolute.text, NULL, NULL), HIVE_E_SYSTEM);
-    CHECK(unlink(relative.text) == 0 && unlink(absolute.text) == 0);
+    CHECK_EQUAL(unlink(relative.text), 0);
+    CHECK_EQUAL(unlink(absolute.text), 0);
     checkpoint_place_close(&place);
 }
 
 static void checkpoint_check_refused(const char *path, hive_status status, const char *on_load,
                                      const char *on_save) {
     hive_error error;
-    CHECK(!hive_checkpoint_load(path, &error) && error.status == status);
+    CHECK(!hive_checkpoint_load(path, &error));
+    CHECK_EQUAL(error.status, status);
     CHECK_CONTAINS(error.message, on_load);
     CHECK_EQUAL(hive_checkpoint_save(path, NULL, &error), status);
     CHECK_CONTAINS(error.message, on_save);
@@ -5030,15 +5208,16 @@ TEST(checkpoint_says_what_is_wrong_with_a_path) {
     checkpoint_check_refused(checkpoint_beside(&place, "absent/model").text, HIVE_E_NOT_FOUND,
                              "absent/model: No such file", "no such folder");
     hivei_text named_pipe = checkpoint_beside(&place, "pipe");
-    CHECK(mkfifo(named_pipe.text, 0600) == 0);
+    CHECK_EQUAL(mkfifo(named_pipe.text, 0600), 0);
     checkpoint_check_refused(named_pipe.text, HIVE_E_SYSTEM, "a pipe", "a pipe");
-    CHECK(unlink(named_pipe.text) == 0);
+    CHECK_EQUAL(unlink(named_pipe.text), 0);
 
     char path[2 * HIVEI_MAX_PATH];
     snprintf(path, sizeof path, "%s/%0*d", place.folder, HIVEI_MAX_PATH, 0);
     checkpoint_check_refused(path, HIVE_E_SYSTEM, "too long", "too long");
     path[strlen(place.folder) + 1 + NAME_MAX] = '\0';
-    CHECK(hive_checkpoint_save(path, NULL, NULL) == HIVE_OK && unlink(path) == 0);
+    CHECK_EQUAL(hive_checkpoint_save(path, NULL, NULL), HIVE_OK);
+    CHECK_EQUAL(unlink(path), 0);
     checkpoint_place_close(&place);
 }
 
@@ -5059,7 +5238,8 @@ static int checkpoint_save_cramped(const char *path, rlim_t room, void (*handler
         _exit(!refused);
     }
     int status = 0;
-    CHECK(child > 0 && waitpid(child, &status, 0) == child);
+    CHECK_COMPARE(child, >, 0);
+    CHECK_EQUAL(waitpid(child, &status, 0), child);
     return status;
 }
 
@@ -5069,12 +5249,14 @@ TEST(checkpoint_stays_whole_when_killed_in_mid_save) {
     checkpoint_place place = checkpoint_place_open();
     for (size_t i = 0; i < HIVEI_COUNT(checkpoint_cuts); i++) {
         int status = checkpoint_save_cramped(place.path, checkpoint_cuts[i], checkpoint_die);
-        CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+        CHECK(WIFSIGNALED(status));
+        CHECK_EQUAL(WTERMSIG(status), SIGKILL);
         CHECK(checkpoint_holds_sample(place.path));
         glob_t drafts;
         struct stat draft;
-        CHECK(glob(checkpoint_beside(&place, "model.*.tmp").text, 0, NULL, &drafts) == 0);
-        CHECK(stat(drafts.gl_pathv[0], &draft) == 0 && unlink(drafts.gl_pathv[0]) == 0);
+        CHECK_EQUAL(glob(checkpoint_beside(&place, "model.*.tmp").text, 0, NULL, &drafts), 0);
+        CHECK_EQUAL(stat(drafts.gl_pathv[0], &draft), 0);
+        CHECK_EQUAL(unlink(drafts.gl_pathv[0]), 0);
         CHECK_EQUAL(draft.st_size, checkpoint_cuts[i]);
         globfree(&drafts);
     }
@@ -5096,9 +5278,9 @@ TEST(checkpoint_makes_no_second_copy) {
     hive_allocator allocator = memory_allocator(&memory);
     hivei_parcel parcel = {0};
     CHECK_EQUAL(hivei_checkpoint_save(&allocator, place.path, checkpoint_larger(), NULL), HIVE_OK);
-    CHECK(memory.peak_bytes < 4096);
+    CHECK_COMPARE(memory.peak_bytes, <, 4096);
     CHECK_EQUAL(hivei_checkpoint_load(&allocator, &parcel, place.path, NULL), HIVE_OK);
-    CHECK(memory.peak_bytes < HIVEI_MIB + 4096);
+    CHECK_COMPARE(memory.peak_bytes, <, HIVEI_MIB + 4096);
     hivei_parcel_free(&allocator, &parcel);
     checkpoint_place_close(&place);
 }
@@ -5148,7 +5330,7 @@ TEST(checkpoint_has_offsets_beyond_4_gib) {
     CHECK_CONTAINS(error.message, "1 of its 5368709124 bytes of data are missing");
     CHECK_EQUAL(hivei_checkpoint_read(&file, head.size + large, last, 4, &error), HIVE_E_FORMAT);
     CHECK_CONTAINS(error.message, "while it was being read");
-    CHECK(memcmp(last, "end", 4) == 0);
+    CHECK_BYTES(last, "end", 4);
     close(file);
     hivei_buffer_free(&sim_allocator, &head);
     checkpoint_place_close(&place);
@@ -5207,7 +5389,9 @@ static void timers_expired(hivei_timer *timer) {
     timers_world *world = item->world;
     int64_t due = item->due;
     item->due = 0;
-    CHECK(due != 0 && due <= world->clock.now && due <= timers_earliest(world));
+    CHECK_COMPARE(due, !=, 0);
+    CHECK_COMPARE(due, <=, world->clock.now);
+    CHECK_COMPARE(due, <=, timers_earliest(world));
     world->expired++;
     timers_disturb(world);
 }
@@ -5224,8 +5408,10 @@ TEST(timers_expire_in_order_while_others_start_and_stop) {
             CHECK_EQUAL(hivei_clock_sleep(&world.clock, 5), HIVEI_MAX(HIVEI_MIN(left, 5), 0));
             world.expired = 0;
             hivei_clock_expire(&world.clock, 3);
-            CHECK(world.expired <= 3);
-            CHECK(world.expired == 3 || timers_earliest(&world) > world.clock.now);
+            CHECK_COMPARE(world.expired, <=, 3);
+            if (world.expired != 3) {
+                CHECK_COMPARE(timers_earliest(&world), >, world.clock.now);
+            }
         }
     }
 }
@@ -5375,7 +5561,7 @@ TEST(loop_runs_inside_the_callers_own_poll) {
         // Level-triggered: it stays ready until the node is polled.
         for (int looks = 0, tries = 0; looks < 2; tries++) {
             looks += hivei_wait_readable(hive_fd(node), -1, HIVEI_SECOND);
-            CHECK(tries < 10);
+            CHECK_COMPARE(tries, <, 10);
         }
         CHECK_EQUAL(hive_poll(node, 0), HIVE_OK);
         CHECK_EQUAL(hive_op_status(bell.op), HIVE_OK);
@@ -5399,7 +5585,8 @@ TEST(loop_patience_stands_still_over_a_pause) {
     CHECK_EQUAL(hive_op_status(real), HIVE_PENDING);
     swarm_pause(swarm, 0, false);
     swarm_run(swarm, 3 * HIVEI_SECOND);
-    CHECK(hive_op_status(real) == HIVE_OK && hive_op_status(patient) == HIVE_PENDING);
+    CHECK_EQUAL(hive_op_status(real), HIVE_OK);
+    CHECK_EQUAL(hive_op_status(patient), HIVE_PENDING);
     swarm_run(swarm, HIVEI_SECOND);
     CHECK_EQUAL(hive_op_status(patient), HIVE_OK);
     hive_op_free(real);
@@ -5420,10 +5607,11 @@ TEST(loop_wait_on_a_simulated_node_runs_the_world) {
                       nap_for(swarm->nodes[0], 2 * HIVEI_SECOND, &counts),
                       nap_for(swarm->nodes[0], NAP_FOREVER, &counts)};
     sim_after(swarm->world, 3 * HIVEI_SECOND, loop_cancel, ops[2]);
-    CHECK(hive_wait(ops[1]) == HIVE_OK && hive_op_status(ops[0]) == HIVE_OK);
-    CHECK(distance((double)swarm_now(swarm), 2 * HIVEI_SECOND) < 10);
+    CHECK_EQUAL(hive_wait(ops[1]), HIVE_OK);
+    CHECK_EQUAL(hive_op_status(ops[0]), HIVE_OK);
+    CHECK_COMPARE(distance((double)swarm_now(swarm), 2 * HIVEI_SECOND), <, 10);
     CHECK_EQUAL(hive_wait(ops[2]), HIVE_E_CANCELLED);
-    CHECK(distance((double)swarm_now(swarm), 3 * HIVEI_SECOND) < 10);
+    CHECK_COMPARE(distance((double)swarm_now(swarm), 3 * HIVEI_SECOND), <, 10);
     CHECK_EQUAL(swarm_finish_all(swarm, ops, 3), 2);
     for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
         hive_op_free(ops[i]);
@@ -5450,7 +5638,8 @@ TEST(loop_task_that_never_ends_starves_nothing) {
         nap_counts counts = {0};
         loop_spin(&spinner.task);
         hive_poll(spinner.node, INT_MAX);
-        CHECK(spinner.runs <= 1 + 2 * HIVEI_TASKS_PER_PASS && hive_timeout_ms(spinner.node) == 0);
+        CHECK_COMPARE(spinner.runs, <=, 1 + 2 * HIVEI_TASKS_PER_PASS);
+        CHECK_EQUAL(hive_timeout_ms(spinner.node), 0);
         hive_op *op = nap_for(spinner.node, 10, &counts);
         CHECK_EQUAL(hive_wait(op), HIVE_OK);
         hivei_task_cancel(&spinner.task);
@@ -5470,7 +5659,8 @@ TEST(loop_background_works_unpolled_and_signals_finished_ops) {
         CHECK(!hivei_wait_readable(hive_fd(node), -1, 0));
         loop_ring(swarm, &bells[0]);
         CHECK(hivei_wait_readable(hive_fd(node), -1, 10 * HIVEI_SECOND));
-        CHECK(hive_next_done(node) == bells[0].op && !hive_next_done(node));
+        CHECK_EQUAL(hive_next_done(node), bells[0].op);
+        CHECK(!hive_next_done(node));
         CHECK(!hivei_wait_readable(hive_fd(node), -1, 0));
         for (size_t i = 0; i < 2; i++) {
             loop_doorbell_close(&bells[i], node);
@@ -5506,7 +5696,8 @@ TEST(loop_background_takes_calls_from_many_threads) {
         }
         for (size_t i = 0; i < HIVEI_COUNT(threads); i++) {
             void *result = NULL;
-            CHECK(!pthread_join(threads[i], &result) && result);
+            CHECK(!pthread_join(threads[i], &result));
+            CHECK(result);
         }
         swarm_close(swarm);
     }
@@ -5525,7 +5716,8 @@ TEST(loop_background_close_wakes_a_waiter) {
         void *result = NULL;
         CHECK(!pthread_create(&thread, NULL, loop_wait_from_a_thread, op));
         swarm_stop(swarm, 0);
-        CHECK(!pthread_join(thread, &result) && result);
+        CHECK(!pthread_join(thread, &result));
+        CHECK(result);
         hive_op_free(op);
         swarm_close(swarm);
     }
@@ -5537,10 +5729,13 @@ TEST(ops_null_reads_as_out_of_memory) {
     test_swarm *swarm = loop_open(SWARM_SIM, false);
     memory_fail_at(&swarm->memory, 1);
     hive_op *op = hive_join(swarm->nodes[0]);
-    CHECK(!op && hive_op_status(op) == HIVE_E_MEMORY && hive_wait(op) == HIVE_E_MEMORY);
+    CHECK(!op);
+    CHECK_EQUAL(hive_op_status(op), HIVE_E_MEMORY);
+    CHECK_EQUAL(hive_wait(op), HIVE_E_MEMORY);
     CHECK_CONTAINS(hive_op_message(op), "out of memory");
     hive_op_set_user(op, swarm);
-    CHECK(!hive_op_user(op) && hive_op_progress(op).total_bytes == 0);
+    CHECK(!hive_op_user(op));
+    CHECK_EQUAL(hive_op_progress(op).total_bytes, 0);
     hive_op_cancel(op);
     hive_op_free(op);
     hive_close(NULL);
@@ -5562,8 +5757,9 @@ TEST(ops_next_done_gives_each_unwaited_op_once_in_order) {
     CHECK_EQUAL(hive_wait(ops[2]), HIVE_OK);
     hive_op_free(ops[3]);
     ops[3] = NULL;
-    CHECK(hive_op_user(hive_next_done(node)) == &ops[4]);
-    CHECK(hive_next_done(node) == ops[1] && !hive_next_done(node));
+    CHECK_EQUAL(hive_op_user(hive_next_done(node)), &ops[4]);
+    CHECK_EQUAL(hive_next_done(node), ops[1]);
+    CHECK(!hive_next_done(node));
     for (int i = 0; i < 5; i++) {
         hive_op_free(ops[i]);
     }
@@ -5577,8 +5773,10 @@ TEST(ops_wait_for_the_join_but_not_forever) {
     hive_node *node = swarm_add(swarm, &config);
     nap_counts counts = {0};
     hive_op *early = nap_for(node, 1, &counts);
-    CHECK(hive_wait(early) < 0 && counts.starts == 0 && counts.stops == 1);
-    CHECK(distance((double)swarm_now(swarm), 3 * HIVEI_SECOND) < 10);
+    CHECK_COMPARE(hive_wait(early), <, 0);
+    CHECK_EQUAL(counts.starts, 0);
+    CHECK_EQUAL(counts.stops, 1);
+    CHECK_COMPARE(distance((double)swarm_now(swarm), 3 * HIVEI_SECOND), <, 10);
     hive_op *late = nap_for(node, 1, &counts);
     swarm_run(swarm, HIVEI_SECOND);
     CHECK_EQUAL(counts.starts, 0);
@@ -5597,7 +5795,8 @@ TEST(ops_past_stopping_ignore_cancel_and_finish_on_close) {
     hive_op_cancel(op);
     CHECK_EQUAL(hive_op_status(op), HIVE_PENDING);
     swarm_kill(swarm, 0);
-    CHECK(hive_op_status(op) == HIVE_OK && counts.stops == 1);
+    CHECK_EQUAL(hive_op_status(op), HIVE_OK);
+    CHECK_EQUAL(counts.stops, 1);
     hive_op_free(op);
     swarm_close(swarm);
 }
@@ -5615,9 +5814,12 @@ TEST(ops_of_the_library_never_reach_the_user) {
     hive_op_cancel(ended);
     hivei_op_then(ended, ops_count_and_free, &followed);
     hivei_op_then(nap_for(swarm->nodes[0], 1, &counts), ops_count_and_free, &followed);
-    CHECK(followed == 0 && !hive_next_done(swarm->nodes[0]));
+    CHECK_EQUAL(followed, 0);
+    CHECK(!hive_next_done(swarm->nodes[0]));
     swarm_run(swarm, HIVEI_SECOND);
-    CHECK(followed == 2 && counts.destroys == 2 && !hive_next_done(swarm->nodes[0]));
+    CHECK_EQUAL(followed, 2);
+    CHECK_EQUAL(counts.destroys, 2);
+    CHECK(!hive_next_done(swarm->nodes[0]));
     swarm_close(swarm);
 }
 
@@ -5645,11 +5847,11 @@ static void ops_shuffle(swarm_kind kind, bool background) {
             ops[i] = NULL;
         } else if (action < 6) {
             hive_op_cancel(ops[i]);
-            CHECK(hive_op_status(ops[i]) != HIVE_PENDING);
+            CHECK_COMPARE(hive_op_status(ops[i]), !=, HIVE_PENDING);
         } else if (swarm->nodes[0]) {
             hive_poll(swarm->nodes[0], 0);
         } else if (ops[i]) {
-            CHECK(hive_wait(ops[i]) != HIVE_PENDING);
+            CHECK_COMPARE(hive_wait(ops[i]), !=, HIVE_PENDING);
         }
         if (ops[i]) {
             CHECK(seen[i] == HIVE_PENDING || seen[i] == hive_op_status(ops[i]));
@@ -5659,7 +5861,9 @@ static void ops_shuffle(swarm_kind kind, bool background) {
     for (size_t i = 0; i < COUNT; i++) {
         hive_op_free(ops[i]);
     }
-    CHECK(counts.starts <= COUNT && counts.stops == COUNT && counts.destroys == COUNT);
+    CHECK_COMPARE(counts.starts, <=, COUNT);
+    CHECK_EQUAL(counts.stops, COUNT);
+    CHECK_EQUAL(counts.destroys, COUNT);
     swarm_close(swarm);
 }
 
@@ -5732,10 +5936,11 @@ TEST(noise_reproduces_the_cacophony_vector) {
             hivei_aead_init(&cipher, HIVEI_CHACHA20_POLY1305, receive_keys[!from], 0);
             CHECK(hivei_aead_open(&cipher, nonce, none, wire, payload.size, opened, tag));
         }
-        CHECK(memcmp(wire, expected, size) == 0 && memcmp(opened, plain, payload.size) == 0);
+        CHECK_BYTES(wire, expected, size);
+        CHECK_BYTES(opened, plain, payload.size);
         for (size_t side = 0; count == 1 && side < 2; side++) {
             hivei_noise_split(&sides[side], send_keys[side], receive_keys[side]);
-            CHECK(memcmp(sides[side].hash, hash, 32) == 0);
+            CHECK_BYTES(sides[side].hash, hash, 32);
         }
     }
     CHECK_EQUAL(count, 6);
@@ -5754,7 +5959,7 @@ static void noise_check_refused(const hivei_noise *noise, const uint8_t *message
     hivei_noise tried = *noise;
     uint8_t payload[64];
     CHECK(!hivei_noise_read(&tried, hivei_bytes(message, size), payload));
-    CHECK(memcmp(&tried, noise, sizeof tried) == 0);
+    CHECK_BYTES(&tried, noise, sizeof tried);
 }
 
 TEST(noise_survives_damaged_messages_and_then_agrees) {
@@ -5773,16 +5978,17 @@ TEST(noise_survives_damaged_messages_and_then_agrees) {
         }
         noise_check_refused(&sides[from], wire, sizeof wire);
         CHECK(hivei_noise_read(&sides[!from], hivei_bytes(wire, sizeof wire), wire + 32));
-        CHECK(memcmp(wire + 32, "hello", 5) == 0);
+        CHECK_BYTES(wire + 32, "hello", 5);
     }
     uint8_t keys[4][32];
     hivei_noise_split(&sides[0], keys[0], keys[1]);
     hivei_noise_split(&sides[1], keys[3], keys[2]);
-    CHECK(memcmp(keys[0], keys[2], 32) == 0 && memcmp(keys[1], keys[3], 32) == 0);
-    CHECK(memcmp(keys[0], keys[1], 32) != 0);
+    CHECK_BYTES(keys[0], keys[2], 32);
+    CHECK_BYTES(keys[1], keys[3], 32);
+    CHECK_COMPARE(memcmp(keys[0], keys[1], 32), !=, 0);
     hivei_noise only_hash = {0};
     memcpy(only_hash.hash, sides[0].hash, 32);
-    CHECK(memcmp(&sides[1], &only_hash, sizeof only_hash) == 0);
+    CHECK_BYTES(&sides[1], &only_hash, sizeof only_hash);
 }
 
 TEST(noise_refuses_strangers_wrong_turns_and_oversized_payloads) {
@@ -5844,7 +6050,7 @@ typedef struct {
 static bool datagram_record(sim_traffic *traffic, void *user) {
     datagram_tape *tape = user;
     if (!traffic->stream && tape->count < HIVEI_COUNT(tape->items)) {
-        CHECK(traffic->size <= HIVEI_DATAGRAM_BYTES);
+        CHECK_COMPARE(traffic->size, <=, HIVEI_DATAGRAM_BYTES);
         tape->items[tape->count].from = traffic->from;
         tape->items[tape->count].to = traffic->to;
         tape->items[tape->count].size = traffic->size;
@@ -5874,10 +6080,11 @@ TEST(datagram_hides_values_and_repeats_no_nonce) {
     for (size_t i = 0; i < test_tape.count; i++) {
         const uint8_t *data = test_tape.items[i].data;
         for (size_t at = 0; at + 5 <= test_tape.items[i].size; at++) {
-            CHECK(memcmp(data + at, "taped", 5) != 0);
+            CHECK_COMPARE(memcmp(data + at, "taped", 5), !=, 0);
         }
         for (size_t j = 0; j < i && data[1] >= HIVEI_DATAGRAM_HELLO; j++) {
-            CHECK(memcmp(data, test_tape.items[j].data, sizeof(hivei_datagram_header)) != 0);
+            CHECK_COMPARE(memcmp(data, test_tape.items[j].data, sizeof(hivei_datagram_header)), !=,
+                          0);
         }
     }
     swarm_close(swarm);
@@ -5922,10 +6129,10 @@ TEST(datagram_never_amplifies) {
         sim_inject(swarm->world, &bound, &test_tape.items[i / 2].to,
                    hivei_bytes(test_tape.items[i / 2].data, size));
         swarm_run(swarm, 3 * HIVEI_SECOND);
-        CHECK(victim->received.datagram_bytes - before <= size);
+        CHECK_COMPARE(victim->received.datagram_bytes - before, <=, size);
         answered += victim->received.datagram_bytes > before;
     }
-    CHECK(answered > 0);
+    CHECK_COMPARE(answered, >, 0);
     CHECK_EQUAL(put_number(swarm, 1, "other", 1, NULL), 2);
     io->close(io, stream);
     io->close(io, datagram);
@@ -5965,8 +6172,8 @@ TEST(datagram_limits_the_rate_of_one_host) {
         swarm_run(swarm, 5);
     }
     uint64_t allowance = 2 * (uint64_t)HIVEI_DATAGRAM_STRANGER_RATE;
-    CHECK(stat_of(swarm->nodes[0], "datagrams_sent") - before < allowance);
-    CHECK(stat_of(swarm->nodes[0], "datagrams_over_rate") > allowance);
+    CHECK_COMPARE(stat_of(swarm->nodes[0], "datagrams_sent") - before, <, allowance);
+    CHECK_COMPARE(stat_of(swarm->nodes[0], "datagrams_over_rate"), >, allowance);
     CHECK_EQUAL(put_number(swarm, 1, "other", 1, NULL), 2);
     swarm_close(swarm);
 }
@@ -6041,7 +6248,7 @@ TEST(datagram_replayed_whos_do_not_crowd_out_hellos) {
                    hivei_bytes(test_tape.items[0].data, test_tape.items[0].size));
         swarm_run(swarm, 5);
     }
-    CHECK(stat_of(swarm->nodes[0], "datagrams_over_rate") > 0);
+    CHECK_COMPARE(stat_of(swarm->nodes[0], "datagrams_over_rate"), >, 0);
     for (int i = 0; i < 100; i++) {
         CHECK(hivei_datagram_admit(swarm->nodes[0], from, HIVEI_SENDER_STRANGER));
     }
@@ -6084,7 +6291,7 @@ TEST(datagram_exchange_ends_whatever_the_peer_repeats) {
             // As if there were old requests to answer, which each bring a ticket.
             peer->answered = hello - 1;
             datagram_send_reply(swarm, reset ? hello : 0, reset);
-            CHECK(swarm_now(swarm) - start < 3 * HIVEI_SECOND);
+            CHECK_COMPARE(swarm_now(swarm) - start, <, 3 * HIVEI_SECOND);
         }
         swarm_close(swarm);
     }
@@ -6098,7 +6305,7 @@ TEST(datagram_reply_that_nobody_waits_for_causes_no_traffic) {
     peer->address = elsewhere;
     uint64_t sent = ++peer->sent;
     datagram_send_reply(swarm, sent + 1, true);
-    CHECK(peer->answered < sent);
+    CHECK_COMPARE(peer->answered, <, sent);
     datagram_send_reply(swarm, sent, true);
     CHECK_EQUAL(peer->answered, sent);
     CHECK_EQUAL(peer->sent, sent);
@@ -6121,7 +6328,8 @@ TEST(datagram_rate_bounds_the_checks_of_forgeries) {
     }
     hivei_release(&node->allocator, store.data);
     uint64_t checked = stat_of(swarm->nodes[0], "records_invalid");
-    CHECK(checked > 900 && checked < 1200);
+    CHECK_COMPARE(checked, >, 900);
+    CHECK_COMPARE(checked, <, 1200);
     swarm_close(swarm);
 }
 
@@ -6155,7 +6363,7 @@ static void server_echo(hivei_method *method, hivei_channel *channel, hive_bytes
 static void server_lose_caller(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
     (void)failure, (void)last;
     test_server *server = channel->owner;
-    CHECK(hivei_channel_address(channel)->port != 0);
+    CHECK_COMPARE(hivei_channel_address(channel)->port, !=, 0);
     server->held = NULL;
     server->callers_gone++;
 }
@@ -6189,7 +6397,7 @@ static hivei_contact contact_of_node(const hive_node *node) {
 
 static hivei_link *link_between(const test_swarm *swarm, size_t from, size_t to) {
     hivei_link *link = hivei_link_listed(swarm->nodes[from], &swarm->nodes[to]->identity.id);
-    CHECK(link != NULL);
+    CHECK_COMPARE(link, !=, NULL);
     return link;
 }
 
@@ -6252,7 +6460,9 @@ static void channels_settle(test_swarm *swarm) {
     for (size_t i = 0; i < swarm->count; i++) {
         const hive_node *node = swarm->nodes[i];
         SWARM_UNTIL(swarm, !node || node->channels->by_name.count == 0);
-        CHECK(!node || node->channels->queued_bytes == 0);
+        if (node) {
+            CHECK_EQUAL(node->channels->queued_bytes, 0);
+        }
     }
 }
 
@@ -6261,7 +6471,8 @@ static void channels_settle(test_swarm *swarm) {
 static void handshake_pass(hivei_handshake *from, hivei_handshake *to) {
     uint8_t message[HIVEI_MAX_HANDSHAKE];
     size_t size = hivei_handshake_write(from, message);
-    CHECK(size > 2 && hivei_handshake_read(to, hivei_bytes(message + 2, size - 2)) == NULL);
+    CHECK_COMPARE(size, >, 2);
+    CHECK_EQUAL(hivei_handshake_read(to, hivei_bytes(message + 2, size - 2)), NULL);
 }
 
 static void handshake_shake(hive_node *node, hivei_handshake ends[2]) {
@@ -6281,9 +6492,9 @@ TEST(handshake_binds_a_proof_to_its_session_and_role) {
     hivei_handshake others[2];
     handshake_shake(node, ends);
     handshake_shake(node, others);
-    CHECK(memcmp(ends[0].send_key.key, ends[1].receive_key.key, 32) == 0);
-    CHECK(memcmp(ends[0].send_key.key, ends[0].receive_key.key, 32) != 0);
-    CHECK(memcmp(ends[0].send_key.key, others[0].send_key.key, 32) != 0);
+    CHECK_BYTES(ends[0].send_key.key, ends[1].receive_key.key, 32);
+    CHECK_COMPARE(memcmp(ends[0].send_key.key, ends[0].receive_key.key, 32), !=, 0);
+    CHECK_COMPARE(memcmp(ends[0].send_key.key, others[0].send_key.key, 32), !=, 0);
 
     uint8_t proof[128];
     hive_writer writer = hive_writer_make(proof, sizeof proof);
@@ -6292,7 +6503,8 @@ TEST(handshake_binds_a_proof_to_its_session_and_role) {
     hivei_instance instance;
     CHECK(hivei_handshake_verify(&ends[1], hivei_written(&writer), &id, &instance));
     CHECK(hivei_id_equal(&id, &node->identity.id));
-    CHECK(instance.number == UINT64_MAX && instance.opened_at == -7);
+    CHECK_EQUAL(instance.number, UINT64_MAX);
+    CHECK_EQUAL(instance.opened_at, -7);
     CHECK(!hivei_handshake_verify(&ends[0], hivei_written(&writer), &id, &instance));
     CHECK(!hivei_handshake_verify(&others[1], hivei_written(&writer), &id, &instance));
     for (size_t size = 0; size < writer.size; size++) {
@@ -6360,7 +6572,7 @@ TEST(handshake_refuses_a_wrong_secret_and_a_wrong_id) {
         CHECK_OUTCOME(echo_contact(swarm, 0, moved, hivei_bytes(NULL, 0)), HIVE_E_UNREACHABLE,
                       "another peer");
         SWARM_UNTIL(swarm, swarm->nodes[1]->links->count == 0);
-        CHECK(swarm->nodes[1]->links->by_peer.bucket_count == 0);
+        CHECK_EQUAL(swarm->nodes[1]->links->by_peer.bucket_count, 0);
         CHECK_EQUAL(servers[1].echoes, 0);
         swarm_close(swarm);
     }
@@ -6402,8 +6614,8 @@ TEST(handshake_rotates_keys_under_traffic) {
                                    hivei_bytes(request, sizeof request)),
                       HIVE_OK, "ok");
         for (size_t i = 0; i < 4; i++) {
-            CHECK(memcmp(keys[i]->key, before[i].key, 32) != 0);
-            CHECK(memcmp(&keys[i]->aead.key, &before[i].aead.key, 32) != 0);
+            CHECK_COMPARE(memcmp(keys[i]->key, before[i].key, 32), !=, 0);
+            CHECK_COMPARE(memcmp(&keys[i]->aead.key, &before[i].aead.key, 32), !=, 0);
         }
         swarm_close(swarm);
     }
@@ -6479,7 +6691,9 @@ TEST(link_shows_no_message_or_id_even_under_plaintext) {
         test_tap tap;
         tap_start(&tap, swarm);
         CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
-        CHECK(tap.sent[0].size > 0 && !tap_saw(&tap, "business", 8) && !tap_saw(&tap, "echo", 4));
+        CHECK_COMPARE(tap.sent[0].size, >, 0);
+        CHECK(!tap_saw(&tap, "business", 8));
+        CHECK(!tap_saw(&tap, "echo", 4));
         CHECK(!tap_saw(&tap, &swarm->nodes[0]->identity.id, 8));
         CHECK(!tap_saw(&tap, &swarm->nodes[1]->identity.id, 8));
         tap_stop(&tap, swarm);
@@ -6506,7 +6720,9 @@ TEST(link_acts_on_nothing_that_was_altered) {
             // The dialler's last bytes only confirm the close.
             bool harmless = host == 0 && sizes[0] - offset <= HIVEI_HEADER_SIZE + HIVEI_TAG_SIZE;
             CHECK(status != HIVE_OK || harmless);
-            CHECK(host == 1 || status == HIVE_OK || servers[1].echoes == echoes);
+            if (host != 1 && status != HIVE_OK) {
+                CHECK_EQUAL(servers[1].echoes, echoes);
+            }
         }
     }
     tap_stop(&tap, swarm);
@@ -6548,7 +6764,7 @@ TEST(link_acts_on_nothing_that_is_replayed) {
     }
     io->destroy(io);
     CHECK_EQUAL(servers[1].echoes, 1);
-    CHECK(link_between(swarm, 1, 0) == genuine);
+    CHECK_EQUAL(link_between(swarm, 1, 0), genuine);
     tap_stop(&tap, swarm);
     swarm_close(swarm);
 }
@@ -6593,10 +6809,11 @@ TEST(link_serves_both_ends_dialling_at_once) {
             for (size_t i = 0; i < 2; i++) {
                 CHECK_OUTCOME(caller_wait(swarm, &callers[i]), HIVE_OK, "ok");
                 CHECK_OUTCOME(echo_between(swarm, i, 1 - i), HIVE_OK, "ok");
-                CHECK(swarm->nodes[i]->links->count <= 2);
+                CHECK_COMPARE(swarm->nodes[i]->links->count, <=, 2);
             }
             channels_settle(swarm);
-            CHECK(servers[0].echoes == 2 && servers[1].echoes == 2);
+            CHECK_EQUAL(servers[0].echoes, 2);
+            CHECK_EQUAL(servers[1].echoes, 2);
             swarm_close(swarm);
         }
     }
@@ -6666,14 +6883,15 @@ static int link_connect_stranger(const hive_node *node) {
     hivei_endpoint endpoint;
     socklen_t size = hivei_endpoint_make(&endpoint, &node->address, false);
     int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
-    CHECK(descriptor >= 0 && hivei_address_is_loopback(&node->address));
+    CHECK_COMPARE(descriptor, >=, 0);
+    CHECK(hivei_address_is_loopback(&node->address));
     CHECK(connect(descriptor, &endpoint.any, size) == 0 || errno == EINPROGRESS);
     return descriptor;
 }
 
 static void link_allow_descriptors(void) {
     struct rlimit limit;
-    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    CHECK_EQUAL(getrlimit(RLIMIT_NOFILE, &limit), 0);
     limit.rlim_cur = HIVEI_MAX(limit.rlim_cur, HIVEI_MIN(limit.rlim_max, 2048));
     if (limit.rlim_cur < 2048 || setrlimit(RLIMIT_NOFILE, &limit) != 0) {
         SKIP("it needs 2,048 descriptors");
@@ -6705,8 +6923,8 @@ TEST(link_lets_a_peer_through_a_thousand_strangers) {
         }
         CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
         CHECK_OUTCOME(echo_between(swarm, 1, 0), HIVE_OK, "ok");
-        CHECK(link_between(swarm, 0, 1) == older);
-        CHECK(swarm->memory.peak_bytes - bytes_before < 7 * HIVEI_MIB);
+        CHECK_EQUAL(link_between(swarm, 0, 1), older);
+        CHECK_COMPARE(swarm->memory.peak_bytes - bytes_before, <, 7 * HIVEI_MIB);
         swarm_close(swarm);
         for (size_t i = 0; i < HIVEI_COUNT(strangers); i++) {
             close(strangers[i]);
@@ -6731,7 +6949,7 @@ typedef struct {
 } test_end_point;
 
 static uint8_t *end_chunk(const test_end_point *end, uint8_t *bytes, size_t lane, uint64_t index) {
-    CHECK(index < end->chunks);
+    CHECK_COMPARE(index, <, end->chunks);
     return bytes + (lane * end->chunks + index) * end->chunk_size;
 }
 
@@ -6751,7 +6969,7 @@ static void end_take_message(hivei_channel *channel, hive_bytes message) {
 
 static void end_take_close(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
     test_end_point *end = channel->owner;
-    CHECK(end->channel == channel);
+    CHECK_EQUAL(end->channel, channel);
     end->outcome = failure ? *failure : (hive_error){HIVE_OK, "ok"};
     end->message_bytes += last.size;
     end_forget(end);
@@ -6777,8 +6995,9 @@ static uint8_t *end_place(hivei_channel *channel, size_t lane, size_t size) {
 static void end_take_chunk(hivei_channel *channel, size_t lane, hive_bytes chunk) {
     test_end_point *end = channel->owner;
     uint64_t received = channel->lanes[lane].received;
-    CHECK(!end->quits_in_place && chunk.data == end_chunk(end, end->in, lane, received - 1));
-    CHECK(memcmp(chunk.data, end_chunk(end, end->out, lane, received - 1), chunk.size) == 0);
+    CHECK(!end->quits_in_place);
+    CHECK_EQUAL(chunk.data, end_chunk(end, end->in, lane, received - 1));
+    CHECK_BYTES(chunk.data, end_chunk(end, end->out, lane, received - 1), chunk.size);
     end->arrived++;
     hivei_channel_grant(channel, lane, HIVEI_MIN(received + 2, end->chunks));
 }
@@ -6793,7 +7012,8 @@ static void end_open(test_end_point *end, const test_swarm *swarm, size_t side, 
                             .out = malloc(size + 8),
                             .in = malloc(size + 1),
                             .outcome.status = HIVE_PENDING};
-    CHECK(end->out && end->in);
+    CHECK(end->out);
+    CHECK(end->in);
     for (size_t at = 0; at < size; at += 8) {
         hivei_store64(end->out + at, hivei_mix((id << 32) + at + 1));
     }
@@ -6907,7 +7127,7 @@ TEST(channel_sends_no_chunk_without_credit_and_takes_none) {
     end_open(&ends[0], swarm, 0, 1, 100, 3);
     end_open(&ends[1], swarm, 1, 1, 100, 0);
     swarm_run(swarm, HIVEI_SECOND);
-    CHECK(ends[0].channel->lanes[0].sent + ends[0].channel->lanes[1].sent == 0);
+    CHECK_EQUAL(ends[0].channel->lanes[0].sent + ends[0].channel->lanes[1].sent, 0);
     link_inject(ends[0].channel->out, hivei_channel_frame(ends[0].channel, HIVEI_FRAME_CHUNK, 0),
                 hivei_bytes(ends[0].out, 100));
     SWARM_UNTIL(swarm, !ends[0].channel && !ends[1].channel);
@@ -6938,7 +7158,10 @@ static void channel_close_at_every_step(test_swarm *swarm, size_t chunk_size, si
         CHECK_OUTCOME(closed[1 - side].outcome, HIVE_OK, "ok");
         channels_settle(swarm);
     }
-    CHECK(!swarm->world || (mid_receive > 0 && (mid_loan > 0) == swarm->config.plaintext));
+    if (swarm->world) {
+        CHECK_COMPARE(mid_receive, >, 0);
+        CHECK_EQUAL(mid_loan > 0, swarm->config.plaintext);
+    }
 }
 
 TEST(channel_closes_mid_chunk_and_leaves_its_neighbour_intact) {
@@ -6963,7 +7186,8 @@ TEST(channel_may_be_closed_while_placing_a_chunk) {
     memset(ends[1].in, 0, 200000);
     SWARM_UNTIL(swarm, !ends[0].channel);
     CHECK_OUTCOME(ends[0].outcome, HIVE_E_LAYOUT, "wrong size");
-    CHECK(hivei_load64(ends[1].in) == 0 && hivei_load64(ends[1].in + 100000) == 0);
+    CHECK_EQUAL(hivei_load64(ends[1].in), 0);
+    CHECK_EQUAL(hivei_load64(ends[1].in + 100000), 0);
     end_forget(&ends[1]);
     channels_settle(swarm);
     swarm_close(swarm);
@@ -6979,7 +7203,8 @@ TEST(channel_keeps_what_comes_before_it_is_opened) {
         SWARM_UNTIL(swarm, swarm->nodes[1]->channels->queued_bytes > 20000);
         end_open(&ends[1], swarm, 1, 1, 1000, 3);
         ends_finish(swarm, ends);
-        CHECK(ends[1].messages == 2 && ends[1].message_bytes == 20003);
+        CHECK_EQUAL(ends[1].messages, 2);
+        CHECK_EQUAL(ends[1].message_bytes, 20003);
 
         // Even if the link has ended since.
         end_open(&ends[0], swarm, 0, 2, 0, 0);
@@ -6994,7 +7219,8 @@ TEST(channel_keeps_what_comes_before_it_is_opened) {
         end_open(&ends[1], swarm, 1, 2, 0, 0);
         SWARM_UNTIL(swarm, !ends[1].channel);
         CHECK_OUTCOME(ends[1].outcome, HIVE_OK, "ok");
-        CHECK(ends[1].messages == 1 && ends[1].message_bytes == 20003);
+        CHECK_EQUAL(ends[1].messages, 1);
+        CHECK_EQUAL(ends[1].message_bytes, 20003);
         swarm_close(swarm);
     }
 }
@@ -7111,7 +7337,9 @@ static bool channel_survives_allocation(swarm_kind kind, bool plaintext, size_t 
         channels_settle(swarm);
     }
     bool failed = memory_has_failed(&swarm->memory);
-    CHECK(failed || ends[1].outcome.status == HIVE_OK);
+    if (!failed) {
+        CHECK_EQUAL(ends[1].outcome.status, HIVE_OK);
+    }
     end_close(&ends[1]);
     swarm_close(swarm);
     return failed;
@@ -7248,7 +7476,9 @@ TEST(call_that_is_held_gets_notes_and_then_its_reply) {
             hivei_call_reply(call_take_held(&servers[1]), hivei_bytes_of_text("later"));
         }
         CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
-        CHECK(caller.echoed && caller.notes == 20 && servers[1].callers_gone == 0);
+        CHECK(caller.echoed);
+        CHECK_EQUAL(caller.notes, 20);
+        CHECK_EQUAL(servers[1].callers_gone, 0);
         swarm_close(swarm);
     }
 }
@@ -7271,7 +7501,8 @@ TEST(call_ends_on_the_server_after_a_timeout_a_cancel_or_a_crash) {
             hivei_call_cancel(&caller.call);
         }
         channels_settle(swarm);
-        CHECK(servers[1].callers_gone == 2 && caller.outcome.status == HIVE_PENDING);
+        CHECK_EQUAL(servers[1].callers_gone, 2);
+        CHECK_EQUAL(caller.outcome.status, HIVE_PENDING);
 
         call_until_held(swarm, servers, &caller, swarm->patience);
         hivei_call_cancel(&caller.call);
@@ -7340,7 +7571,7 @@ TEST(call_probe_learns_who_is_there_and_disturbs_no_link) {
             SWARM_UNTIL(swarm, prober.outcome.status != HIVE_PENDING);
             CHECK(hivei_id_equal(&prober.who, &swarm->nodes[1]->identity.id));
             SWARM_UNTIL(swarm, swarm->nodes[1]->links->count == 1);
-            CHECK(link_between(swarm, 1, 0) == link);
+            CHECK_EQUAL(link_between(swarm, 1, 0), link);
         }
         swarm_pause(swarm, 1, true);
         prober_start(&prober, swarm, HIVEI_MILLISECOND);
@@ -7368,7 +7599,10 @@ TEST(call_survives_each_allocation_failing) {
             hive_error outcome = echo_contact(swarm, 0, contact_of_node(swarm->nodes[1]),
                                               hivei_bytes(request, sizeof request));
             failed = memory_has_failed(&swarm->memory);
-            CHECK(outcome.status != HIVE_E_TIMEOUT && (failed || outcome.status == HIVE_OK));
+            CHECK_COMPARE(outcome.status, !=, HIVE_E_TIMEOUT);
+            if (!failed) {
+                CHECK_EQUAL(outcome.status, HIVE_OK);
+            }
             swarm->memory.failing = 0;
             channels_settle(swarm);
             CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
@@ -7446,7 +7680,7 @@ TEST(records_of_others_can_not_be_forged_altered_or_rolled_back) {
     CHECK_EQUAL(get_sum(swarm, 4, "progress"), 12);
     CHECK_EQUAL(stat_of(swarm->nodes[4], "records_invalid"), 1);
     CHECK_EQUAL(put_number(swarm, 1, "progress", 3, &owned_slot), 4);
-    CHECK(owner->dht->last_version < forged.version);
+    CHECK_COMPARE(owner->dht->last_version, <, forged.version);
     CHECK_EQUAL(get_sum(swarm, 4, "progress"), 13);
     swarm_close(swarm);
 }
@@ -7521,14 +7755,14 @@ TEST(store_keeps_a_flood_within_its_quota) {
     for (size_t i = 0; i < HIVEI_COUNT(flood); i++) {
         flood[i] = start_put(swarm->nodes[2], numbered("flood", i).text, 1, NULL);
     }
-    CHECK(swarm_finish_all(swarm, flood, HIVEI_COUNT(flood)) < 30);
+    CHECK_COMPARE(swarm_finish_all(swarm, flood, HIVEI_COUNT(flood)), <, 30);
     CHECK_EQUAL(hive_op_status(flood[199]), HIVE_E_LIMIT);
     CHECK_CONTAINS(hive_op_message(flood[199]), "16384 bytes from one writer");
     for (size_t i = 0; i < HIVEI_COUNT(flood); i++) {
         hive_op_free(flood[i]);
     }
-    CHECK(stat_of(swarm->nodes[0], "record_bytes") - before <= 16384);
-    CHECK(stat_of(swarm->nodes[0], "records_over_quota") > 170);
+    CHECK_COMPARE(stat_of(swarm->nodes[0], "record_bytes") - before, <=, 16384);
+    CHECK_COMPARE(stat_of(swarm->nodes[0], "records_over_quota"), >, 170);
     for (size_t i = 0; i < 10; i++) {
         CHECK_EQUAL(count_holders(swarm, numbered("kept", i).text), 4);
     }
@@ -7568,7 +7802,7 @@ TEST(store_charges_no_writer_for_time_that_it_did_not_sign) {
         }
         swarm_run(swarm, 2 * HIVEI_SECOND);
         CHECK(!hivei_store_account(&node->dht->store, &node->identity.id));
-        CHECK(stat_of(node, "record_bytes") <= 2000);
+        CHECK_COMPARE(stat_of(node, "record_bytes"), <=, 2000);
     }
     // With the common account full, a writer's tombstone still outlives its own value.
     put_number(swarm, 0, "own", 1, &owned_slot);
@@ -7598,7 +7832,8 @@ TEST(routing_keeps_clients_out) {
     swarm_run(swarm, 3 * HIVEI_SECOND);
     hive_peer peer;
     CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], &peer, 1), 1);
-    CHECK(strcmp(peer.address, hive_address(swarm->nodes[1])) == 0 && peer.round_trip_us > 0);
+    CHECK_TEXT(peer.address, hive_address(swarm->nodes[1]));
+    CHECK_COMPARE(peer.round_trip_us, >, 0);
     swarm_stop(swarm, 1);
     swarm_run(swarm, 100 * HIVEI_MILLISECOND);
     CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 0);
@@ -7653,7 +7888,7 @@ TEST(routing_backs_off_from_a_dead_peer_and_then_drops_it) {
         put_number(swarm, 1, "key", i, NULL);
         swarm_run(swarm, 300 * HIVEI_MILLISECOND);
     }
-    CHECK(swarm->hosts[2]->received.datagrams - before < 12);
+    CHECK_COMPARE(swarm->hosts[2]->received.datagrams - before, <, 12);
     swarm_run(swarm, 3600 * HIVEI_SECOND);
     CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 1);
     swarm_close(swarm);
@@ -7677,7 +7912,7 @@ TEST(answers_take_any_bytes) {
         uint8_t message[512];
         uint8_t reply[HIVEI_DATAGRAM_MESSAGE_BYTES];
         size_t size = messages[i % 2].size;
-        CHECK(size > 0);
+        CHECK_COMPARE(size, >, 0);
         memcpy(message, messages[i % 2].data, size);
         message[random_next(&state) % size] = (uint8_t)random_next(&state);
         size -= random_next(&state) % 4 ? 0 : random_next(&state) % size;
@@ -7723,7 +7958,7 @@ TEST(lookup_waits_briefly_for_silent_peers_and_takes_them_back) {
             CHECK_EQUAL(get_sum(swarm, 1, "absent"), -1);
             put_number(swarm, 1, "key", pause, NULL);
             CHECK_EQUAL(get_sum(swarm, size - 1, "key"), pause);
-            CHECK(swarm_now(swarm) - start < 300 * HIVEI_MILLISECOND);
+            CHECK_COMPARE(swarm_now(swarm) - start, <, 300 * HIVEI_MILLISECOND);
             swarm_run(swarm, (pause % 2 ? 500 : 20000) * HIVEI_MILLISECOND);
             swarm_pause(swarm, 0, false);
             swarm_run(swarm, 50 * HIVEI_MILLISECOND);
@@ -7883,8 +8118,9 @@ static wide_figures wide_run(size_t size, size_t keys) {
                size, figures.found, keys, figures.round_trips, figures.queries, after.found,
                after.round_trips);
     }
-    CHECK(figures.found * 1000 >= keys * 999 && after.found * 1000 >= keys * 999);
-    CHECK(figures.round_trips <= 6);
+    CHECK_COMPARE(figures.found * 1000, >=, keys * 999);
+    CHECK_COMPARE(after.found * 1000, >=, keys * 999);
+    CHECK_COMPARE(figures.round_trips, <=, 6);
     swarm_close(swarm);
     return figures;
 }
@@ -7894,7 +8130,7 @@ TEST(lookup_finds_the_newest_in_a_lossy_swarm_and_after_deaths) {
     if (test_soak) {
         wide_run(1000, 2000);
         // The logarithm of 10,000 is twice that of 100.
-        CHECK(wide_run(10000, WIDE_MAX_KEYS).queries <= 2 * small.queries);
+        CHECK_COMPARE(wide_run(10000, WIDE_MAX_KEYS).queries, <=, 2 * small.queries);
     }
 }
 
@@ -7969,9 +8205,12 @@ TEST(batches_put_and_get_many) {
             const hive_record *records = hive_dht_records(get, i, &count);
             CHECK_EQUAL(hive_dht_replicas(put, i) > 0, i < COUNT);
             CHECK_EQUAL(count, i % 10 != 0);
-            CHECK(count == 0 || decode_number(records->value) == (int64_t)i);
+            if (count != 0) {
+                CHECK_EQUAL(decode_number(records->value), (int64_t)i);
+            }
         }
-        CHECK(!hive_dht_records(put, 0, NULL) && !hive_dht_records(NULL, 0, NULL));
+        CHECK(!hive_dht_records(put, 0, NULL));
+        CHECK(!hive_dht_records(NULL, 0, NULL));
         CHECK_EQUAL(hive_dht_replicas(get, 0) + hive_dht_replicas(NULL, 0), 0);
         CHECK_ENDS(swarm, hive_dht_put_many(swarm->nodes[1], NULL, 0), HIVE_OK, "");
         CHECK_ENDS(swarm, hive_dht_get_many(swarm->nodes[1], NULL, 1, NULL), HIVE_E_INVALID,
@@ -8169,7 +8408,8 @@ TEST(get_keeps_the_kinds_of_slot_apart) {
         CHECK_EQUAL(records[i].owned, i == 3);
         CHECK_EQUAL(records[i].subkey != NULL, i == 1 || i == 2);
     }
-    CHECK(records[0].time_left_ms > 4900 && records[0].time_left_ms <= 5010);
+    CHECK_COMPARE(records[0].time_left_ms, >, 4900);
+    CHECK_COMPARE(records[0].time_left_ms, <=, 5010);
     hive_op_free(get);
     CHECK_ENDS(swarm, hive_dht_delete(swarm->nodes[6], "key", &owned_slot), HIVE_OK, "");
     CHECK_ENDS(swarm, hive_dht_delete(swarm->nodes[6], "key", NULL), HIVE_OK, "");
@@ -8190,7 +8430,7 @@ TEST(get_of_the_first_hit_is_sooner) {
         CHECK_EQUAL(take_sum(get), 5);
         spent[i % 2] += swarm_now(swarm) - start;
     }
-    CHECK(spent[1] < spent[0] * 3 / 4);
+    CHECK_COMPARE(spent[1], <, spent[0] * 3 / 4);
     swarm_close(swarm);
 }
 
@@ -8234,7 +8474,9 @@ TEST(get_does_without_a_replica_whose_stream_stalls) {
         int64_t start = swarm_now(swarm);
         CHECK_ENDS(swarm, hive_dht_get(swarm_add(swarm, &config), "key", NULL),
                    i < 3 ? HIVE_OK : HIVE_E_UNREACHABLE, i < 3 ? "" : "TCP");
-        CHECK(i == 3 || swarm_now(swarm) - start < HIVEI_SECOND / 2);
+        if (i != 3) {
+            CHECK_COMPARE(swarm_now(swarm) - start, <, HIVEI_SECOND / 2);
+        }
     }
     swarm_close(swarm);
 }
@@ -8278,14 +8520,14 @@ TEST(get_pages_through_a_large_dictionary_in_slices) {
     for (size_t merged = 0; hive_op_status(get) == HIVE_PENDING;
          merged = hivei_shelf_count(shelf)) {
         swarm_step(swarm, INT64_MAX);
-        CHECK(hivei_shelf_count(shelf) - merged <= 25);
+        CHECK_COMPARE(hivei_shelf_count(shelf) - merged, <=, 25);
     }
     CHECK_EQUAL(take_sum(get), count);
     // The replicas hold the same, so only one was read, and neither reads the other.
-    CHECK(swarm->hosts[2]->received.stream_bytes < count * 200);
+    CHECK_COMPARE(swarm->hosts[2]->received.stream_bytes, <, count * 200);
     uint64_t before = swarm->hosts[1]->received.stream_bytes;
     CHECK_EQUAL(get_sum(swarm, 1, "key"), count);
-    CHECK(swarm->hosts[1]->received.stream_bytes - before < 1000);
+    CHECK_COMPARE(swarm->hosts[1]->received.stream_bytes - before, <, 1000);
     swarm_close(swarm);
 }
 
@@ -8346,7 +8588,7 @@ TEST(get_gives_up_on_a_lone_peer_that_sends_junk_or_nothing) {
     }
     free(blob);
     CHECK_EQUAL(get_sum(swarm, 1, "key"), -1);
-    CHECK(swarm->hosts[1]->received.stream_bytes < 2 * HIVEI_PAGE_BYTES);
+    CHECK_COMPARE(swarm->hosts[1]->received.stream_bytes, <, 2 * HIVEI_PAGE_BYTES);
     hivei_list_remove(&liar->dht->method.item);
     CHECK_EQUAL(get_sum(swarm, 2, "key"), -1);
     swarm_close(swarm);
@@ -8455,7 +8697,7 @@ TEST(put_of_large_values_is_whole_on_a_slow_link_and_brief_with_a_paused_peer) {
     swarm_pause(swarm, 0, true);
     int64_t start = swarm_now(swarm);
     CHECK_ENDS(swarm, hive_dht_put_many(swarm->nodes[2], puts, 1), HIVE_OK, "");
-    CHECK(swarm_now(swarm) - start < 300 * HIVEI_MILLISECOND);
+    CHECK_COMPARE(swarm_now(swarm) - start, <, 300 * HIVEI_MILLISECOND);
     free(blob);
     swarm_close(swarm);
 }
@@ -8546,7 +8788,8 @@ TEST(handover_takes_records_from_one_node_to_fifty) {
         swarm_run(swarm, 30 * HIVEI_SECOND - swarm_now(swarm));
         swarm_kill(swarm, 0);
         for (size_t i = 0; i < 10; i++) {
-            CHECK(count_nearest_holders(swarm, numbered("key", i).text) >= HIVEI_REPLICAS - 1);
+            CHECK_COMPARE(count_nearest_holders(swarm, numbered("key", i).text), >=,
+                          HIVEI_REPLICAS - 1);
             CHECK_EQUAL(get_sum(swarm, 40 + i, numbered("key", i).text), 1);
         }
         CHECK_EQUAL(get_sum(swarm, 49, "dictionary"), 40);
@@ -8584,11 +8827,12 @@ TEST(upkeep_joins_past_a_dead_seed) {
     config.peers = peers;
     int64_t start = swarm_now(swarm);
     CHECK_ENDS(swarm, hive_join(swarm_add(swarm, &config)), HIVE_OK, "");
-    CHECK(swarm_now(swarm) - start < 10 * (swarm->world->defaults.delay + 100));
+    CHECK_COMPARE(swarm_now(swarm) - start, <, 10 * (swarm->world->defaults.delay + 100));
     hive_seed seeds[2];
     CHECK_EQUAL(hive_dht_seeds(swarm->nodes[2], seeds, 2), 2);
     CHECK_EQUAL(seeds[0].state.status, HIVE_PENDING);
-    CHECK(seeds[1].state.status == HIVE_OK && seeds[1].round_trip_us > 0);
+    CHECK_EQUAL(seeds[1].state.status, HIVE_OK);
+    CHECK_COMPARE(seeds[1].round_trip_us, >, 0);
     CHECK(hivei_id_equal(&seeds[1].id, &swarm->nodes[1]->identity.id));
     swarm_run(swarm, 2 * HIVEI_SECOND);
     hive_dht_seeds(swarm->nodes[2], seeds, 1);
@@ -8717,7 +8961,7 @@ TEST(upkeep_of_an_idle_swarm_sends_little) {
     swarm_run(swarm, 100 * HIVEI_SECOND);
     uint64_t before = stat_of(swarm->nodes[5], "datagrams_sent");
     swarm_run(swarm, 300 * HIVEI_SECOND);
-    CHECK(stat_of(swarm->nodes[5], "datagrams_sent") - before < 300);
+    CHECK_COMPARE(stat_of(swarm->nodes[5], "datagrams_sent") - before, <, 300);
     swarm_close(swarm);
 }
 
@@ -8730,7 +8974,8 @@ TEST(upkeep_recovers_from_the_reflection_of_its_own_question) {
     hivei_address reflector = sim_address(sim_host_add(swarm->world), 4000);
     sim_inject(swarm->world, &reflector, &node->address, hivei_bytes(&here, sizeof here));
     swarm_run(swarm, 100 * HIVEI_MILLISECOND);
-    CHECK(seed->is_self && !hivei_fresh_equal(&seed->token, &here.ticket));
+    CHECK(seed->is_self);
+    CHECK(!hivei_fresh_equal(&seed->token, &here.ticket));
     swarm->hosts[0]->traits.side = 0;
     swarm_run(swarm, HIVEI_SECOND);
     CHECK(!seed->is_self);
@@ -8766,9 +9011,11 @@ TEST(presence_is_announced_renewed_withdrawn_and_listed) {
         CHECK_OP(swarm, list, HIVE_OK);
         size_t count = 0;
         const hive_announcement *found = hive_announcements(list, &count);
-        CHECK(count == 1 && found->active && found->time_left_ms > 9000);
+        CHECK_EQUAL(count, 1);
+        CHECK(found->active);
+        CHECK_COMPARE(found->time_left_ms, >, 9000);
         CHECK(hivei_id_equal(&found->id, &node->identity.id));
-        CHECK(strcmp(found->address, hive_address(node)) == 0);
+        CHECK_TEXT(found->address, hive_address(node));
         hive_op_free(list);
         CHECK_EQUAL(presence_sum(swarm, 2, true), 2);
         CHECK_ENDS(swarm, hive_withdraw(node, "group"), HIVE_OK, "");
@@ -8850,7 +9097,8 @@ TEST(presence_of_a_new_client_loses_its_address_and_of_the_dead_expires) {
     CHECK_OP(swarm, list, HIVE_OK);
     size_t count = 0;
     const hivei_announcement *found = hivei_presence_results(list, &count);
-    CHECK(count == 1 && found->contact.address.port == 0);
+    CHECK_EQUAL(count, 1);
+    CHECK_EQUAL(found->contact.address.port, 0);
     hive_op_free(list);
     swarm_kill(swarm, 1);
     swarm_run(swarm, 31 * HIVEI_SECOND);
@@ -8890,7 +9138,9 @@ static void reach_settle(test_swarm *swarm, const hive_node *node) {
     SWARM_UNTIL(swarm, node->joined);
     int64_t joined_at = swarm_now(swarm);
     SWARM_UNTIL(swarm, node->reach_known);
-    CHECK(!swarm->world || swarm_now(swarm) - joined_at < 6 * HIVEI_SECOND);
+    if (swarm->world) {
+        CHECK_COMPARE(swarm_now(swarm) - joined_at, <, 6 * HIVEI_SECOND);
+    }
 }
 
 static void reach_check_probe(test_swarm *swarm, hive_node *node, const char *address,
@@ -8942,7 +9192,8 @@ TEST(reach_another_key_at_the_address_is_a_no) {
     swarm->hosts[2] = swarm->hosts[1];
     hive_node *node = swarm_add(swarm, &config);
     reach_settle(swarm, node);
-    CHECK(node->client && !swarm->nodes[1]->client);
+    CHECK(node->client);
+    CHECK(!swarm->nodes[1]->client);
     swarm_close(swarm);
 }
 
@@ -8989,7 +9240,8 @@ TEST(reach_waits_for_a_late_join) {
     swarm_pause(swarm, 0, true);
     hive_node *node = reach_add(swarm, true, NULL, NULL);
     swarm_run(swarm, 35 * HIVEI_SECOND);
-    CHECK(!node->reach_known && !hive_next_done(node));
+    CHECK(!node->reach_known);
+    CHECK(!hive_next_done(node));
     swarm_pause(swarm, 0, false);
     reach_settle(swarm, node);
     CHECK(node->client);
@@ -9008,8 +9260,8 @@ TEST(reach_dial_backs_are_limited) {
         swarm_run(swarm, 2 * HIVEI_MILLISECOND);
         hive_op_free(op);
     }
-    CHECK(witness->connections - before >= HIVEI_REACH_DIAL_RATE);
-    CHECK(witness->connections - before <= 3 * HIVEI_REACH_DIAL_RATE + 1);
+    CHECK_COMPARE(witness->connections - before, >=, HIVEI_REACH_DIAL_RATE);
+    CHECK_COMPARE(witness->connections - before, <=, 3 * HIVEI_REACH_DIAL_RATE + 1);
 
     swarm_run(swarm, 10 * HIVEI_SECOND);
     before = witness->connections;
@@ -9276,10 +9528,12 @@ static void crew_check_agreement(const test_crew *crew, size_t index) {
         const hive_member *member = &round->members[i];
         size_t other = crew_index_of(member);
         if (member->gather.size > 0 && crew_round(crew, other)) {
-            CHECK(crew_round(crew, other)->id == round->id);
+            CHECK_EQUAL(crew_round(crew, other)->id, round->id);
             CHECK(!receives || total == 0 || member->role == HIVE_ROLE_AUX ||
                   crew_floats_equal(crew, crew_result(crew, index), crew_result(crew, other)));
-            CHECK(member->role == HIVE_ROLE_AUX || member->weight == crew->members[other].weight);
+            if (member->role != HIVE_ROLE_AUX) {
+                CHECK_EQUAL(member->weight, crew->members[other].weight);
+            }
         }
     }
 }
@@ -9296,7 +9550,7 @@ static size_t crew_check(test_crew *crew) {
         if (crew_round(crew, i)) {
             crew_check_agreement(crew, i);
             // A 4-bit step over [-1, 1] is 0.13, a round rounds twice, and feedback adds as much.
-            CHECK(crew_error(crew, i) <= (member->codec == HIVE_CODEC_NONE ? 1e-6 : 0.3));
+            CHECK_COMPARE(crew_error(crew, i), <=, member->codec == HIVE_CODEC_NONE ? 1e-6 : 0.3);
         }
         if (member->op && !(crew_round(crew, i) && member->in_place)) {
             CHECK(crew_floats_equal(crew, member->values, member->before));
@@ -9413,7 +9667,9 @@ TEST(layout_from_a_peer_is_refused_when_cut_short) {
         hive_status status =
             hivei_layout_parse(&sim_allocator, &copy, hivei_bytes(own.encoded.data, size), NULL);
         CHECK_EQUAL(status, size == own.encoded.size ? HIVE_OK : HIVE_E_FORMAT);
-        CHECK(status != HIVE_OK || memcmp(copy.hash, own.hash, sizeof own.hash) == 0);
+        if (status == HIVE_OK) {
+            CHECK_BYTES(copy.hash, own.hash, sizeof own.hash);
+        }
         hivei_layout_free(&sim_allocator, &copy);
     }
     hivei_layout_free(&sim_allocator, &own);
@@ -9437,7 +9693,8 @@ TEST(stream_chunks_cover_any_layout_once) {
         size_t most = HIVEI_LEAST_CHUNK + (size_t)(random_next(&random) % 50000);
         for (hivei_range rest = {0, layout.wire_size}; rest.start < rest.end;) {
             hivei_range chunk = hivei_stream_chunk(&layout, rest, most);
-            CHECK(chunk.end > chunk.start && hivei_range_size(chunk) <= most);
+            CHECK_COMPARE(chunk.end, >, chunk.start);
+            CHECK_COMPARE(hivei_range_size(chunk), <=, most);
             HIVEI_EACH_PIECE (piece, &layout, chunk) {
                 const hivei_tensor *tensor = piece.tensor;
                 CHECK_EQUAL(piece.first, covered[tensor - layout.tensors]);
@@ -9530,14 +9787,16 @@ static hive_tensor conduit_tensor(uint64_t *random, hive_dtype dtype, hive_codec
 
 // `got` must be what the codec alone makes of `sent`.
 static void conduit_check_bundle(const hive_bundle *got, const hive_bundle *sent) {
-    CHECK(got && hivei_bytes_equal(got->metadata, sent->metadata));
+    CHECK(got);
+    CHECK(hivei_bytes_equal(got->metadata, sent->metadata));
     CHECK_EQUAL(got->tensor_count, sent->tensor_count);
     for (size_t i = 0; i < sent->tensor_count; i++) {
         const hive_tensor *from = &sent->tensors[i];
         const hive_tensor *to = &got->tensors[i];
         CHECK_EQUAL(hivei_tensor_check_fits(from, i, to, NULL), HIVE_OK);
-        CHECK(to->codec == from->codec && to->dimensions == from->dimensions);
-        CHECK(strcmp(to->name, from->name ? from->name : "") == 0);
+        CHECK_EQUAL(to->codec, from->codec);
+        CHECK_EQUAL(to->dimensions, from->dimensions);
+        CHECK_TEXT(to->name, from->name ? from->name : "");
         size_t size = hivei_data_size(from);
         void *wire = sim_allocate(hivei_codec_size(from->codec, from->dtype, from->count) + 1);
         void *decoded = sim_allocate(size + 1);
@@ -9547,7 +9806,7 @@ static void conduit_check_bundle(const hive_bundle *got, const hive_bundle *sent
             CHECK(hivei_codec_decode(hivei_simd_best(), from->codec, from->dtype, decoded, wire,
                                      from->count));
         }
-        CHECK(memcmp(to->data, from->codec ? decoded : from->data, size) == 0);
+        CHECK_BYTES(to->data, from->codec ? decoded : from->data, size);
         free(wire);
         free(decoded);
     }
@@ -9686,10 +9945,10 @@ static double conduit_round_trips(size_t size, double bytes_per_second) {
 }
 
 TEST(conduit_takes_one_round_trip_when_small_and_fills_a_long_fat_link) {
-    CHECK(conduit_round_trips(HIVEI_SMALL_REQUEST - 300, 0) < 1.05);
-    CHECK(distance(conduit_round_trips(HIVEI_SMALL_REQUEST, 0), 2) < 0.05);
+    CHECK_COMPARE(conduit_round_trips(HIVEI_SMALL_REQUEST - 300, 0), <, 1.05);
+    CHECK_COMPARE(distance(conduit_round_trips(HIVEI_SMALL_REQUEST, 0), 2), <, 0.05);
     // 25 MB each way at a gigabit take four round trips' time.
-    CHECK(distance(conduit_round_trips(25000000, 125e6), 2 + 4) < 0.1);
+    CHECK_COMPARE(distance(conduit_round_trips(25000000, 125e6), 2 + 4), <, 0.1);
 }
 
 TEST(conduit_outlasts_a_slow_link_in_little_memory_and_reports_progress) {
@@ -9706,12 +9965,12 @@ TEST(conduit_outlasts_a_slow_link_in_little_memory_and_reports_progress) {
     SWARM_UNTIL(swarm, hive_op_progress(request).done_bytes >= HIVEI_MIB);
     CHECK_EQUAL(hive_op_progress(request).total_bytes, 3 * HIVEI_MIB);
     CHECK_EQUAL(hive_op_progress(call).total_bytes, 3 * HIVEI_MIB);
-    CHECK(hive_op_progress(call).done_bytes < 2 * HIVEI_MIB);
+    CHECK_COMPARE(hive_op_progress(call).done_bytes, <, 2 * HIVEI_MIB);
     // A pull that ends leaves what has come to the next.
     hive_op_free(request);
     request = work_pull(swarm, service);
     CHECK(payload_came(request, payload));
-    CHECK(swarm->memory.peak_bytes - before < 4 * HIVEI_MIB);
+    CHECK_COMPARE(swarm->memory.peak_bytes - before, <, 4 * HIVEI_MIB);
     CHECK_ENDS(swarm, hive_reply(request, NULL), HIVE_OK, "ok");
     CHECK_ENDS(swarm, call, HIVE_OK, "ok");
     hive_op_free(request);
@@ -9784,7 +10043,7 @@ TEST(conduit_refuses_forged_replies_before_it_allocates) {
         CHECK_ENDS(swarm, call, forged ? conduit_forgeries[i].status : HIVE_E_FORMAT, "");
         channels_settle(swarm);
     }
-    CHECK(swarm->memory.peak_bytes < 4 * HIVEI_MIB);
+    CHECK_COMPARE(swarm->memory.peak_bytes, <, 4 * HIVEI_MIB);
     swarm_close(swarm);
 }
 
@@ -9814,7 +10073,7 @@ TEST(conduit_reads_a_damaged_manifest_as_a_valid_bundle_or_not_at_all) {
         hive_bytes manifest = hivei_buffer_bytes(&conduit.manifest);
         if (hivei_conduit_read_manifest(&conduit, manifest, NULL) == HIVE_OK) {
             CHECK_EQUAL(hivei_bundle_check(&conduit.parcel.bundle, NULL), HIVE_OK);
-            CHECK(conduit.parcel.data_size <= 4096);
+            CHECK_COMPARE(conduit.parcel.data_size, <=, 4096);
             accepted++;
         }
         hivei_conduit_free(&conduit);
@@ -9845,7 +10104,8 @@ TEST(request_says_what_is_wrong_with_its_arguments) {
                  {"work", {.peer = &node->identity.id}, "itself"}};
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hive_op *call = hive_call(node, cases[i].method, NULL, &cases[i].options);
-        CHECK(!hive_op_bundle(call) && !hive_op_peer(call));
+        CHECK(!hive_op_bundle(call));
+        CHECK(!hive_op_peer(call));
         CHECK_ENDS(swarm, call, HIVE_E_INVALID, cases[i].part);
     }
     hive_bundle bad = {.metadata = hivei_bytes_of_text("text")};
@@ -9854,7 +10114,8 @@ TEST(request_says_what_is_wrong_with_its_arguments) {
     HIVEI_EACH (method, &node->methods, hivei_method, item) {
         CHECK_EQUAL(hivei_method_check_public(method->name, NULL), HIVE_E_INVALID);
     }
-    CHECK(!hive_op_bundle(NULL) && !hive_op_peer(NULL));
+    CHECK(!hive_op_bundle(NULL));
+    CHECK(!hive_op_peer(NULL));
     swarm_close(swarm);
 }
 
@@ -9867,7 +10128,7 @@ TEST(request_tells_the_server_its_deadline_and_its_cancellation) {
     hive_op *call = hive_call(swarm->nodes[0], "work", NULL, &options);
     swarm_run(swarm, 3 * HIVEI_SECOND);
     hive_op *request = work_pull(swarm, service);
-    CHECK(distance((double)hive_request_time_left_ms(request), 5000) < 200);
+    CHECK_COMPARE(distance((double)hive_request_time_left_ms(request), 5000), <, 200);
     // The server needs no word from the caller to know that the time is up.
     swarm_pause(swarm, 0, true);
     swarm_run(swarm, 6 * HIVEI_SECOND);
@@ -9915,7 +10176,7 @@ TEST(request_waits_for_a_server_that_computes_but_not_for_one_that_is_silent) {
     swarm_pause(swarm, 1, true);
     start = swarm_now(swarm);
     CHECK_ENDS(swarm, work_call(swarm, 0, NULL), HIVE_E_TIMEOUT, "`background`");
-    CHECK(swarm_now(swarm) - start < 36 * HIVEI_SECOND);
+    CHECK_COMPARE(swarm_now(swarm) - start, <, 36 * HIVEI_SECOND);
     swarm_pause(swarm, 1, false);
 
     call = work_call(swarm, 0, NULL);
@@ -9954,7 +10215,7 @@ TEST(request_with_no_peer_spreads_over_the_announcers_and_skips_those_that_are_g
         for (; hivei_list_linked(&services[i]->queue); served++) {
             work_echo(swarm, services[i]);
         }
-        CHECK(served >= 8);
+        CHECK_COMPARE(served, >=, 8);
     }
     for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
         CHECK_ENDS(swarm, calls[i], HIVE_OK, "ok");
@@ -10028,7 +10289,8 @@ TEST(request_that_was_given_up_before_it_left_is_never_pulled) {
     for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
         work_echo(swarm, quick);
     }
-    CHECK(swarm_now(swarm) - start >= HIVEI_CONDUIT_BEAT); // so some tried the slow one first
+    CHECK_COMPARE(swarm_now(swarm) - start, >=,
+                  HIVEI_CONDUIT_BEAT); // so some tried the slow one first
     for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
         CHECK_ENDS(swarm, calls[i], HIVE_OK, "ok");
     }
@@ -10114,12 +10376,14 @@ TEST(request_lands_its_reply_in_the_callers_tensors_if_it_fits) {
         hive_op *request = work_pull(swarm, service);
         CHECK_ENDS(swarm, hive_reply(request, &replies[i]), i ? HIVE_E_LAYOUT : HIVE_OK,
                    messages[i]);
-        CHECK(i > 0 ||
-              (payload_came(call, payload) && hive_op_bundle(call)->tensors->data == into.data));
+        if (i == 0) {
+            CHECK(payload_came(call, payload));
+            CHECK_EQUAL(hive_op_bundle(call)->tensors->data, into.data);
+        }
         CHECK_ENDS(swarm, call, i ? HIVE_E_LAYOUT : HIVE_OK, messages[i]);
         hive_op_free(request);
     }
-    CHECK(swarm->memory.peak_bytes < 3 * HIVEI_MIB);
+    CHECK_COMPARE(swarm->memory.peak_bytes, <, 3 * HIVEI_MIB);
     free(into.data);
     payload_free(payload);
     payload_free(other);
@@ -10181,10 +10445,11 @@ TEST(service_moves_nothing_before_a_pull_and_keeps_both_size_limits) {
     hive_op *calls[] = {hive_call(swarm->nodes[0], "work", &payload, &options),
                         work_call(swarm, 0, &payload)};
     swarm_run(swarm, 10 * HIVEI_SECOND);
-    CHECK(swarm->hosts[0]->sent.stream_bytes < 4000 && swarm->memory.peak_bytes < 2 * HIVEI_MIB);
+    CHECK_COMPARE(swarm->hosts[0]->sent.stream_bytes, <, 4000);
+    CHECK_COMPARE(swarm->memory.peak_bytes, <, 2 * HIVEI_MIB);
     hive_op *request = work_pull(swarm, service);
     swarm_run(swarm, 10 * HIVEI_SECOND);
-    CHECK(swarm->hosts[0]->sent.stream_bytes < 4 * HIVEI_MIB);
+    CHECK_COMPARE(swarm->hosts[0]->sent.stream_bytes, <, 4 * HIVEI_MIB);
     CHECK_ENDS(swarm, hive_reply(request, &payload), HIVE_E_LIMIT, "max_reply_bytes is 1000");
     CHECK_ENDS(swarm, calls[0], HIVE_E_LIMIT, "max_reply_bytes is 1000");
     hive_op_free(request);
@@ -10267,7 +10532,7 @@ TEST(service_serves_others_past_a_trickle_and_then_drops_it) {
         work_echo(swarm, service);
         CHECK_ENDS(swarm, call, HIVE_OK, "ok");
     }
-    CHECK(swarm_now(swarm) - start < 11 * HIVEI_SECOND);
+    CHECK_COMPARE(swarm_now(swarm) - start, <, 11 * HIVEI_SECOND);
     CHECK_EQUAL(hive_op_progress(trickles[1]).done_bytes, 0);
     CHECK_ENDS(swarm, trickles[0], HIVE_E_TIMEOUT, "under 1 kB/s");
     hive_op_free(trickles[1]);
@@ -10319,7 +10584,7 @@ TEST(service_passes_over_forged_requests) {
                           conduit_forgeries[i].status, "");
         }
     }
-    CHECK(swarm->memory.peak_bytes < 2 * HIVEI_MIB);
+    CHECK_COMPARE(swarm->memory.peak_bytes, <, 2 * HIVEI_MIB);
     CHECK_EQUAL(hive_op_status(pull), HIVE_PENDING);
     hive_op_free(pull);
     hive_service_close(service);
@@ -10417,7 +10682,9 @@ static bool errand_end_after(test_swarm *swarm, size_t size, errand_ending endin
     } else {
         swarm_stop(swarm, ending == ERRAND_CLOSE_SERVER);
     }
-    CHECK(errand_finish(&errand, size) || under_way || ending == ERRAND_FREE_CALL);
+    if (!errand_finish(&errand, size) && !under_way) {
+        CHECK_EQUAL(ending, ERRAND_FREE_CALL);
+    }
     return under_way;
 }
 
@@ -10473,9 +10740,10 @@ TEST(service_answers_through_the_background_thread) {
             hive_op *call = work_call(swarm, 0, &payload);
             hive_op *request = hive_service_next(service, 0);
             CHECK_EQUAL(hive_wait(request), HIVE_OK);
-            CHECK(hive_request_time_left_ms(request) > 0);
+            CHECK_COMPARE(hive_request_time_left_ms(request), >, 0);
             hive_op *reply = hive_reply(request, hive_op_bundle(request));
-            CHECK(hive_wait(reply) == HIVE_OK && hive_wait(call) == HIVE_OK);
+            CHECK_EQUAL(hive_wait(reply), HIVE_OK);
+            CHECK_EQUAL(hive_wait(call), HIVE_OK);
             CHECK(payload_came(call, payload));
             hive_op_free(reply);
             hive_op_free(request);
@@ -10699,7 +10967,7 @@ TEST(relay_is_missed_by_name_and_found_when_it_comes) {
     CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_UNREACHABLE, "--assist");
     int64_t start = swarm_now(swarm);
     CHECK_OUTCOME(relayed_echo(&scene, late, 1), HIVE_E_UNREACHABLE, "no relay");
-    CHECK(swarm_now(swarm) - start < 6 * HIVEI_SECOND);
+    CHECK_COMPARE(swarm_now(swarm) - start, <, 6 * HIVEI_SECOND);
     relayed_add_relay(swarm);
     CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
     relayed_close(&scene);
@@ -10720,7 +10988,7 @@ TEST(relay_is_asked_when_an_address_that_was_known_leads_nowhere) {
         for (size_t i = 0; i < 3; i++) {
             int64_t start = swarm_now(swarm);
             CHECK_OUTCOME(relayed_echo(&scene, late, 1), HIVE_OK, "ok");
-            CHECK(swarm_now(swarm) - start < 2 * HIVEI_SECOND);
+            CHECK_COMPARE(swarm_now(swarm) - start, <, 2 * HIVEI_SECOND);
         }
         CHECK_EQUAL(relayed_tunnels(swarm, late), 1);
         relayed_close(&scene);
@@ -10742,7 +11010,7 @@ TEST(relay_is_passed_by_when_the_peer_can_be_dialled) {
     hive_op *call = hive_call(swarm->nodes[RELAYED_CLIENT], "work", &payload, &options);
     CHECK_OUTCOME(relayed_serve(&back, call, payload), HIVE_OK, "ok");
     CHECK_OUTCOME(relayed_echo(&scene, reachable, HIVEI_MIB), HIVE_OK, "ok");
-    CHECK(swarm->hosts[RELAYED_RELAY]->received.stream_bytes - relayed < 10000);
+    CHECK_COMPARE(swarm->hosts[RELAYED_RELAY]->received.stream_bytes - relayed, <, 10000);
     payload_free(payload);
     hive_service_close(back.service);
     relayed_close(&scene);
@@ -10786,7 +11054,7 @@ TEST(relay_and_clients_keep_their_links_through_a_nats_timeout) {
             swarm_run(swarm, idle * 2 * HIVEI_SECOND);
             int64_t start = swarm_now(swarm);
             CHECK_OUTCOME(relayed_echo(&scene, from, 1000), HIVE_OK, "ok");
-            CHECK(swarm_now(swarm) - start < 2 * HIVEI_SECOND);
+            CHECK_COMPARE(swarm_now(swarm) - start, <, 2 * HIVEI_SECOND);
             CHECK_EQUAL(swarm->hosts[RELAYED_CLIENT]->sent.connections, connections);
         }
         hive_service_close(scene.service);
@@ -10809,7 +11077,7 @@ TEST(relay_is_found_again_after_a_nat_has_forgotten_everything) {
     int64_t start = swarm_now(swarm);
     CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
     CHECK_OUTCOME(relayed_echo(&scene, RELAYED_RELAY, 1), HIVE_OK, "ok");
-    CHECK(swarm_now(swarm) - start < 2 * HIVEI_SECOND);
+    CHECK_COMPARE(swarm_now(swarm) - start, <, 2 * HIVEI_SECOND);
     relayed_close(&scene);
 }
 
@@ -10880,7 +11148,8 @@ TEST(relay_sees_no_plaintext) {
         test_relayed scene = relayed_open_spied(kind);
         hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
         CHECK_OUTCOME(relayed_serve(&scene, call, payload), HIVE_OK, "ok");
-        CHECK(relayed_spy.seen > 2 * payload.tensors->count && !relayed_spy.saw_secret);
+        CHECK_COMPARE(relayed_spy.seen, >, 2 * payload.tensors->count);
+        CHECK(!relayed_spy.saw_secret);
         relayed_close(&scene);
     }
     payload_free(payload);
@@ -10896,9 +11165,9 @@ TEST(relay_can_alter_no_byte_unnoticed) {
             test_relayed scene = relayed_open_spied(SWARM_SIM);
             relayed_spy.flip_at = at;
             hive_error outcome = relayed_echo(&scene, RELAYED_CALLER, sizes[i]);
-            CHECK(relayed_spy.seen >= at);
+            CHECK_COMPARE(relayed_spy.seen, >=, at);
             if (outcome.status == HIVE_OK) {
-                CHECK(at < 600);
+                CHECK_COMPARE(at, <, 600);
             } else {
                 CHECK_CONTAINS(outcome.message, "through a relay");
                 failures++;
@@ -10907,7 +11176,7 @@ TEST(relay_can_alter_no_byte_unnoticed) {
             relayed_close(&scene);
         }
     }
-    CHECK(failures > 15);
+    CHECK_COMPARE(failures, >, 15);
 }
 
 TEST(relay_can_stand_in_for_neither_end) {
@@ -10972,17 +11241,19 @@ TEST(relay_keeps_to_its_quota_and_shares_it) {
     swarm_run(swarm, 5 * HIVEI_SECOND);
     const hivei_splices *splices = swarm->nodes[RELAYED_RELAY]->splices;
     const hivei_hop *hop = &HIVEI_FIRST(&splices->all, hivei_splice, item)->sides[0].hop;
-    CHECK(hop->arrived - hop->released <= HIVEI_HOP_WINDOW);
-    CHECK(swarm->memory.live_bytes - memory < SIZE + 3 * HIVEI_MIB);
+    CHECK_COMPARE(hop->arrived - hop->released, <=, HIVEI_HOP_WINDOW);
+    CHECK_COMPARE(swarm->memory.live_bytes - memory, <, SIZE + 3 * HIVEI_MIB);
 
     hive_call_options options = {.peer = &scene.client};
     CHECK_ENDS(swarm, hive_call(swarm->nodes[other], "other", NULL, &options), HIVE_E_NOT_FOUND,
                "no method");
-    CHECK(swarm_now(swarm) - start < 8 * HIVEI_SECOND);
+    CHECK_COMPARE(swarm_now(swarm) - start, <, 8 * HIVEI_SECOND);
     CHECK_OP(swarm, request, HIVE_OK);
     CHECK_ENDS(swarm, hive_reply(request, &payload), HIVE_OK, "ok");
     double rate = 2.0 * SIZE * HIVEI_SECOND / (double)(swarm_now(swarm) - start);
-    CHECK(payload_came(call, payload) && rate > 0.95 * RATE && rate < 1.01 * RATE);
+    CHECK(payload_came(call, payload));
+    CHECK_COMPARE(rate, >, 0.95 * RATE);
+    CHECK_COMPARE(rate, <, 1.01 * RATE);
     hive_op_free(request);
     hive_op_free(call);
     payload_free(payload);
@@ -11019,7 +11290,7 @@ TEST(relay_refuses_at_once_past_its_limits) {
     splices->count += HIVEI_MAX_SPLICES;
     CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_LIMIT, "limit of 1024 tunnels");
     splices->count -= HIVEI_MAX_SPLICES;
-    CHECK(swarm_now(swarm) - start < 2 * HIVEI_SECOND);
+    CHECK_COMPARE(swarm_now(swarm) - start, <, 2 * HIVEI_SECOND);
 
     hivei_contact relay = contact_of_node(swarm->nodes[RELAYED_RELAY]);
     for (size_t i = 0; i < HIVEI_MAX_PEER_SPLICES; i++) {
@@ -11099,7 +11370,7 @@ static void relayed_end(test_swarm *swarm, size_t index, relayed_ending ending) 
 static size_t relayed_busy_relay(const test_swarm *swarm) {
     size_t index = RELAYED_RELAY;
     while (!swarm->nodes[index] || swarm->nodes[index]->splices->count == 0) {
-        CHECK(++index < swarm->count);
+        CHECK_COMPARE(++index, <, swarm->count);
     }
     return index;
 }
@@ -11121,8 +11392,10 @@ TEST(relay_that_dies_fails_its_calls_and_the_next_takes_another) {
                     SWARM_UNTIL(swarm, hivei_request_time_left(request) == 0);
                     hive_op_free(request);
                     CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 200000), HIVE_OK, "ok");
-                    CHECK(!swarm->world ||
-                          swarm_now(swarm) - start < (way == last ? 30 : 3) * HIVEI_SECOND);
+                    if (swarm->world) {
+                        CHECK_COMPARE(swarm_now(swarm) - start, <,
+                                      (way == last ? 30 : 3) * HIVEI_SECOND);
+                    }
                     if (left > 1) {
                         relayed_await_berths(swarm, 2);
                     }
@@ -11254,7 +11527,9 @@ TEST(allreduce_takes_every_mix_of_roles) {
             for (size_t member = 0; member < 4; member++) {
                 const hive_member *seen = &crew_round(crew, 0)->members[member];
                 counts[seen->role]++;
-                CHECK(seen->role != HIVE_ROLE_CLIENT || seen->share == 0);
+                if (seen->role == HIVE_ROLE_CLIENT) {
+                    CHECK_EQUAL(seen->share, 0);
+                }
             }
             CHECK_EQUAL(counts[HIVE_ROLE_CLIENT], mixes[i][0]);
             CHECK_EQUAL(counts[HIVE_ROLE_AUX], mixes[i][1]);
@@ -11281,7 +11556,7 @@ TEST(allreduce_weighs_members_and_lets_weight_zero_receive) {
             crew_start(crew, i);
         }
         CHECK_OP(crew->swarm, crew->members[0].op, HIVE_OK);
-        CHECK(distance(crew->members[0].values[0], 4.0 / 3) < 1e-6);
+        CHECK_COMPARE(distance(crew->members[0].values[0], 4.0 / 3), <, 1e-6);
         crew_close(crew);
     }
 }
@@ -11335,10 +11610,16 @@ TEST(allreduce_codecs_keep_their_error_bounds_and_to_themselves) {
         double errors[2];
         allreduce_codec_errors(crew, (hive_codec[]){HIVE_CODEC_16BIT, HIVE_CODEC_16BIT}, errors,
                                fine);
-        CHECK(errors[0] > 0 && errors[0] <= 1e-5 && errors[1] > 0 && errors[1] <= 1e-5);
+        CHECK_COMPARE(errors[0], >, 0);
+        CHECK_COMPARE(errors[0], <=, 1e-5);
+        CHECK_COMPARE(errors[1], >, 0);
+        CHECK_COMPARE(errors[1], <=, 1e-5);
         allreduce_codec_errors(crew, (hive_codec[]){HIVE_CODEC_8BIT, HIVE_CODEC_8BIT}, errors,
                                coarse);
-        CHECK(errors[0] > 1e-5 && errors[0] <= 1e-2 && errors[1] > 1e-5 && errors[1] <= 1e-2);
+        CHECK_COMPARE(errors[0], >, 1e-5);
+        CHECK_COMPARE(errors[0], <=, 1e-2);
+        CHECK_COMPARE(errors[1], >, 1e-5);
+        CHECK_COMPARE(errors[1], <=, 1e-2);
         allreduce_codec_errors(crew, (hive_codec[]){HIVE_CODEC_16BIT, HIVE_CODEC_8BIT}, errors,
                                mixed);
         CHECK(hivei_secrets_equal(mixed[0], fine[0], sizeof fine[0]));
@@ -11363,7 +11644,8 @@ TEST(allreduce_of_large_halves_does_not_overflow) {
         for (size_t i = 0; i < 8; i++) {
             CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
             CHECK_EQUAL(crew_round(crew, i)->member_count, 8);
-            CHECK(halves[i][0] == sixty_thousand && halves[i][299] == sixty_thousand);
+            CHECK_EQUAL(halves[i][0], sixty_thousand);
+            CHECK_EQUAL(halves[i][299], sixty_thousand);
         }
         crew_close(crew);
     }
@@ -11429,7 +11711,7 @@ TEST(allreduce_of_thousands_of_tensors_gives_the_same_bits_on_every_simd_path) {
         }
         for (size_t i = 0; i < 4; i++) {
             CHECK_OP(swarm, crew->members[i].op, HIVE_OK);
-            CHECK(memcmp(memory + i * BYTES, with_codecs ? memory : mean, used) == 0);
+            CHECK_BYTES(memory + i * BYTES, with_codecs ? memory : mean, used);
         }
         crew_close(crew);
     }
@@ -11467,7 +11749,7 @@ static double allreduce_bias(bool error_feedback) {
 }
 
 TEST(allreduce_error_feedback_removes_the_bias) {
-    CHECK(allreduce_bias(true) < allreduce_bias(false) / 8);
+    CHECK_COMPARE(allreduce_bias(true), <, allreduce_bias(false) / 8);
 }
 
 TEST(allreduce_error_feedback_is_kept_by_a_failed_round) {
@@ -11511,11 +11793,15 @@ TEST(allreduce_spares_a_slow_link_whether_declared_or_measured) {
                 (declared ? megabits : 200) * 125000;
         }
         crew_average(crew, 4);
-        CHECK(declared ? crew_share(crew, 2) == 0 : crew_share(crew, 2) > 0.24);
+        if (declared) {
+            CHECK_EQUAL(crew_share(crew, 2), 0);
+        } else {
+            CHECK_COMPARE(crew_share(crew, 2), >, 0.24);
+        }
         for (int round = 0; round < 4; round++) {
             // All of its tensor must leave through 50 Mbit/s, which takes 640 ms.
-            CHECK(crew_average(crew, 4) < 750 * HIVEI_MILLISECOND);
-            CHECK(crew_share(crew, 2) < 0.05);
+            CHECK_COMPARE(crew_average(crew, 4), <, 750 * HIVEI_MILLISECOND);
+            CHECK_COMPARE(crew_share(crew, 2), <, 0.05);
         }
         crew_close(crew);
     }
@@ -11528,7 +11814,7 @@ TEST(allreduce_windows_grow_to_fill_a_long_link) {
     test_crew *crew = crew_open(swarm, 2, 6250000, (hive_averager_config){.group_size = 2});
     crew_average(crew, 2);
     // The link needs 2 s. With the least window it would take about 5.
-    CHECK(crew_average(crew, 2) < 2500 * HIVEI_MILLISECOND);
+    CHECK_COMPARE(crew_average(crew, 2), <, 2500 * HIVEI_MILLISECOND);
     crew_close(crew);
 }
 
@@ -11543,7 +11829,7 @@ TEST(allreduce_memory_does_not_grow_with_the_tensor) {
             }
             crew_average(crew, 4);
         }
-        CHECK(crew->swarm->memory.peak_bytes / 4 < (8 + 4) * HIVEI_MIB / 2);
+        CHECK_COMPARE(crew->swarm->memory.peak_bytes / 4, <, (8 + 4) * HIVEI_MIB / 2);
         crew_close(crew);
     }
 }
@@ -11762,7 +12048,7 @@ static void crew_check_one_result(const test_crew *crew) {
         if (hive_op_round(left) && hive_op_round(right) &&
             hivei_bytes_equal(hivei_buffer_bytes(&((const hivei_average *)left)->plan.encoded),
                               hivei_buffer_bytes(&((const hivei_average *)right)->plan.encoded))) {
-            CHECK(hive_op_round(left)->id == hive_op_round(right)->id);
+            CHECK_EQUAL(hive_op_round(left)->id, hive_op_round(right)->id);
         }
     }
 }
@@ -11907,7 +12193,7 @@ TEST(round_has_one_result_though_links_open_late_or_are_reset) {
         crew_close(crew);
     }
     printf("     %zu schedules, of which %zu ended well for only some\n", schedules, partial);
-    CHECK(partial > 0);
+    CHECK_COMPARE(partial, >, 0);
 }
 
 // Five members have their first round, so only the leader has links. It is the one reducer, and
@@ -11982,7 +12268,7 @@ TEST(round_loses_only_one_member_to_one_broken_link) {
         crew_start_all(crew);
         SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
         crew_cut_pair(crew, 1, 2, true);
-        CHECK(crew_check(crew) >= 3);
+        CHECK_COMPARE(crew_check(crew), >=, 3);
         crew_close(crew);
     }
 }
@@ -12114,7 +12400,7 @@ TEST(round_leaks_nothing_over_a_thousand_aborts) {
         }
         crew_average(crew, 3);
         SWARM_UNTIL(crew->swarm, crew->swarm->memory.live_blocks <= blocks + 20);
-        CHECK(count_descriptors() <= descriptors + 2);
+        CHECK_COMPARE(count_descriptors(), <=, descriptors + 2);
         crew_close(crew);
     }
 }
@@ -12159,22 +12445,28 @@ TEST(round_survives_a_sigkill_among_real_processes) {
     int pipe_ends[2];
     pid_t children[4];
     hivei_text address = {{0}};
-    CHECK(pipe(pipe_ends) == 0);
+    CHECK_EQUAL(pipe(pipe_ends), 0);
     for (size_t i = 0; i < 4; i++) {
         children[i] = fork();
-        CHECK(children[i] >= 0);
+        CHECK_COMPARE(children[i], >=, 0);
         if (children[i] == 0) {
             _exit(process_run(i, i ? address.text : NULL, pipe_ends[1]));
         }
-        CHECK(i > 0 || read(pipe_ends[0], &address, sizeof address) == sizeof address);
+        if (i == 0) {
+            CHECK_EQUAL(read(pipe_ends[0], &address, sizeof address), sizeof address);
+        }
     }
     for (size_t i = 0; i < 4; i++) {
         int status = 0;
-        CHECK(waitpid(children[i], &status, 0) == children[i]);
-        CHECK(i == 3 ? WIFSIGNALED(status) : status == 0);
+        CHECK_EQUAL(waitpid(children[i], &status, 0), children[i]);
+        if (i == 3) {
+            CHECK(WIFSIGNALED(status));
+        } else {
+            CHECK_EQUAL(status, 0);
+        }
     }
     int64_t times[4];
-    CHECK(read(pipe_ends[0], times, sizeof times) == sizeof times);
+    CHECK_EQUAL(read(pipe_ends[0], times, sizeof times), sizeof times);
     printf("     the survivors were done %.0f ms after the kill\n",
            (double)(times[3] - times[0]) / 1e3);
     close(pipe_ends[0]);
@@ -12197,13 +12489,13 @@ TEST(match_of_a_steady_group_needs_no_lookup_and_no_window) {
         test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
         swarm->world->defaults.delay = round_trip / 2;
         test_crew *crew = crew_open(swarm, 4, length, (hive_averager_config){0});
-        CHECK(crew_average(crew, 4) > 3 * HIVEI_SECOND);
+        CHECK_COMPARE(crew_average(crew, 4), >, 3 * HIVEI_SECOND);
         swarm_run(swarm, HIVEI_SECOND);
         for (size_t i = 0; i < 4; i++) {
             swarm->hosts[i]->traits.loss = 1;
         }
         for (int round = 0; round < 5; round++) {
-            CHECK(crew_average(crew, 4) < (length == 1000 ? 3 : 5) * round_trip);
+            CHECK_COMPARE(crew_average(crew, 4), <, (length == 1000 ? 3 : 5) * round_trip);
         }
         crew_close(crew);
     }
@@ -12218,7 +12510,7 @@ TEST(match_of_a_steady_group_sends_few_datagrams) {
     for (int round = 0; round < 200; round++) {
         crew_average(crew, 4);
     }
-    CHECK(swarm_datagrams(crew->swarm) - before < 200);
+    CHECK_COMPARE(swarm_datagrams(crew->swarm) - before, <, 200);
     crew_close(crew);
 }
 
@@ -12229,7 +12521,7 @@ static void crew_free_run_until_all_meet(test_crew *crew, int64_t pause, int64_t
     for (bool met = false; !met;) {
         swarm_run(crew->swarm, HIVEI_MILLISECOND);
         int64_t now = swarm_now(crew->swarm);
-        CHECK(now < deadline);
+        CHECK_COMPARE(now, <, deadline);
         for (size_t i = 0; i < crew->count; i++) {
             met |= crew_round(crew, i) && crew_round(crew, i)->member_count == crew->count;
             if (hive_op_status(crew->members[i].op) == HIVE_PENDING) {
@@ -12273,8 +12565,8 @@ TEST(match_does_not_wait_for_a_member_that_has_exited) {
             crew_open(swarm_open_wide(2000), 4, 10, (hive_averager_config){.group_size = 4});
         crew_average(crew, 4);
         crew_kill(crew, test_seed % 2 ? crew_leader(crew, 0) : test_seed / 2 % 4);
-        CHECK(crew_average(crew, 3) < 2 * HIVEI_SECOND);
-        CHECK(crew_average(crew, 3) < HIVEI_SECOND / 20);
+        CHECK_COMPARE(crew_average(crew, 3), <, 2 * HIVEI_SECOND);
+        CHECK_COMPARE(crew_average(crew, 3), <, HIVEI_SECOND / 20);
         crew_close(crew);
     }
 }
@@ -12295,7 +12587,7 @@ TEST(match_waits_for_a_member_that_computes_without_polling) {
         }
         int64_t last_start = swarm_now(crew->swarm);
         crew_expect(crew, 4);
-        CHECK(swarm_now(crew->swarm) - last_start < 4 * HIVEI_SECOND);
+        CHECK_COMPARE(swarm_now(crew->swarm) - last_start, <, 4 * HIVEI_SECOND);
         crew_close(crew);
     }
 }
@@ -12396,9 +12688,9 @@ TEST(match_by_bits_mixes_pairs_to_the_global_mean) {
         double mean = crew_mean(crew);
         for (int round = 1; round <= 6; round++) {
             crew_average(crew, 2);
-            CHECK(distance(crew_mean(crew), mean) < 1e-6);
+            CHECK_COMPARE(distance(crew_mean(crew), mean), <, 1e-6);
             for (size_t i = 0; i < 8 && round >= 3; i++) {
-                CHECK(distance(crew->members[i].values[0], mean) < 1e-6);
+                CHECK_COMPARE(distance(crew->members[i].values[0], mean), <, 1e-6);
             }
         }
         crew_close(crew);
@@ -12444,7 +12736,7 @@ TEST(match_splits_a_crowd_and_each_group_gathers_its_own) {
         CHECK_EQUAL(hive_averager_set_bits(averager, "00101011101010", NULL), HIVE_OK);
         CHECK_EQUAL(hive_averager_set_bits(averager, "012", NULL), HIVE_E_INVALID);
         hive_averager_bits(averager, bits);
-        CHECK(strcmp(bits, "00101011101010") == 0);
+        CHECK_TEXT(bits, "00101011101010");
         crew_close(crew);
     }
 }
@@ -12471,9 +12763,13 @@ TEST(match_pairs_a_crowd_with_no_bits_round_after_round) {
             double variance = crew_variance(crew);
             for (int round = 0; round < 5; round++) {
                 int64_t duration = crew_average(crew, 2);
-                CHECK(kind != SWARM_SIM || duration < 5 * HIVEI_SECOND);
+                if (kind == SWARM_SIM) {
+                    CHECK_COMPARE(duration, <, 5 * HIVEI_SECOND);
+                }
             }
-            CHECK(kind != SWARM_SIM || crew_variance(crew) < variance / 8);
+            if (kind == SWARM_SIM) {
+                CHECK_COMPARE(crew_variance(crew), <, variance / 8);
+            }
             crew_close(crew);
         }
     }
@@ -12500,7 +12796,7 @@ TEST(match_brings_together_those_who_are_left_over) {
             SWARM_UNTIL(crew->swarm, crew_count_pending(crew) < 2);
             longest = HIVEI_MAX(longest, swarm_now(crew->swarm) - start);
             for (size_t i = 0; i < count; i++) {
-                CHECK(hive_op_status(crew->members[i].op) >= HIVE_OK);
+                CHECK_COMPARE(hive_op_status(crew->members[i].op), >=, HIVE_OK);
             }
         }
         crew_close(crew);
@@ -12521,7 +12817,7 @@ TEST(match_by_bits_reaches_the_exact_mean_of_a_grid_in_two_rounds) {
     crew_average(crew, size);
     crew_average(crew, size);
     for (size_t i = 0; i < crew->count; i++) {
-        CHECK(distance(crew->members[i].values[0], mean) < 1e-6);
+        CHECK_COMPARE(distance(crew->members[i].values[0], mean), <, 1e-6);
     }
     crew_close(crew);
 }
@@ -12549,7 +12845,7 @@ TEST(match_mixes_a_large_swarm_by_itself_even_as_peers_crash) {
         double left = crew_variance(crew) / variance;
         printf("     %zu peers%s: %.1e of the variance is left after %d rounds\n", count,
                crashing ? ", 5% crashing" : "", left, rounds);
-        CHECK(left < 1e-6);
+        CHECK_COMPARE(left, <, 1e-6);
         crew_close(crew);
     }
 }
@@ -12597,7 +12893,9 @@ TEST(match_turns_away_another_layout_by_name_even_the_leaders) {
         }
         for (size_t i = 0; i < 4; i++) {
             CHECK_OP(crew->swarm, crew->members[i].op, i == odd ? HIVE_E_LAYOUT : HIVE_OK);
-            CHECK(i == odd || crew_round(crew, i)->member_count == 3);
+            if (i != odd) {
+                CHECK_EQUAL(crew_round(crew, i)->member_count, 3);
+            }
         }
         CHECK_CONTAINS(hive_op_message(crew->members[odd].op), causes[change]);
         CHECK_CONTAINS(hive_op_message(crew->members[odd].op), "tensor 1 (\"");
@@ -12687,7 +12985,7 @@ TEST(averager_alone_keeps_its_values_exactly) {
         test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 1, 1000, config);
         crew->members[0].codec = HIVE_CODEC_4BIT;
         crew->members[0].in_place = false;
-        CHECK(crew_average(crew, 1) < HIVEI_SECOND / 10);
+        CHECK_COMPARE(crew_average(crew, 1), <, HIVEI_SECOND / 10);
         CHECK(crew_floats_equal(crew, crew->members[0].out, crew->members[0].before));
         crew_close(crew);
     }
@@ -12710,7 +13008,7 @@ TEST(averager_runs_queued_ops_in_order_with_changing_layouts) {
         }
         CHECK_EQUAL(swarm_finish_all(crew->swarm, ops, HIVEI_COUNT(ops)), HIVEI_COUNT(ops));
         for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
-            CHECK(hive_next_done(crew->swarm->nodes[i / BUCKETS]) == ops[i]);
+            CHECK_EQUAL(hive_next_done(crew->swarm->nodes[i / BUCKETS]), ops[i]);
             CHECK_EQUAL(hive_op_round(ops[i])->member_count, 3);
             hive_op_free(ops[i]);
         }
@@ -12737,7 +13035,7 @@ TEST(averager_shares_its_node_with_another_and_with_the_dht) {
     CHECK_EQUAL(count, 3);
     hive_op_free(list);
     hive_op_bytes progress = hive_op_progress(large->members[0].op);
-    CHECK(progress.done_bytes < progress.total_bytes / 2);
+    CHECK_COMPARE(progress.done_bytes, <, progress.total_bytes / 2);
     crew_expect(large, 3);
     crew_disband(small);
     crew_close(large);
@@ -12751,9 +13049,14 @@ TEST(averager_timeout_bounds_the_whole_op_and_zero_lets_a_slow_link_work) {
         test_crew *crew = crew_open(swarm, 2, 300000, config);
         crew_start_all(crew);
         CHECK_EQUAL(crew_check(crew), timeout_ms ? 0 : 2);
-        CHECK(timeout_ms ? swarm_now(swarm) < 21 * HIVEI_SECOND
-                         : swarm_now(swarm) > 100 * HIVEI_SECOND);
-        CHECK(!timeout_ms || hive_op_status(crew->members[0].op) == HIVE_E_TIMEOUT);
+        if (timeout_ms) {
+            CHECK_COMPARE(swarm_now(swarm), <, 21 * HIVEI_SECOND);
+        } else {
+            CHECK_COMPARE(swarm_now(swarm), >, 100 * HIVEI_SECOND);
+        }
+        if (timeout_ms) {
+            CHECK_EQUAL(hive_op_status(crew->members[0].op), HIVE_E_TIMEOUT);
+        }
         crew_close(crew);
     }
 }
@@ -12778,7 +13081,9 @@ TEST(averager_commit_is_finished_by_cancel_free_and_close) {
         } else {
             swarm_stop(crew->swarm, 0);
         }
-        CHECK(!member->op || hive_op_status(member->op) == HIVE_OK);
+        if (member->op) {
+            CHECK_EQUAL(hive_op_status(member->op), HIVE_OK);
+        }
         CHECK_OP(crew->swarm, crew->members[1].op, HIVE_OK);
         CHECK(crew_floats_equal(crew, member->values, crew->members[1].out));
         crew_close(crew);
@@ -12846,12 +13151,14 @@ TEST(averager_survives_each_failed_allocation_of_a_join_and_a_round) {
         size_t succeeded = crew_check(crew);
         reached = memory_has_failed(&crew->swarm->memory);
         crew->swarm->memory.failing = 0;
-        CHECK(reached || succeeded == 2);
+        if (!reached) {
+            CHECK_EQUAL(succeeded, 2);
+        }
         refused += hive_op_status(crew->members[0].op) == HIVE_E_MEMORY;
         crew_average(crew, 2);
         crew_close(crew);
     }
-    CHECK(refused > 5);
+    CHECK_COMPARE(refused, >, 5);
 }
 
 // >>assist: peers behind NAT, and one public host
@@ -12879,12 +13186,13 @@ TEST(assist_lets_peers_behind_nat_average) {
         crew_average(crew, 3 + 1);
         const hive_member *members = crew_round(crew, 0)->members;
         CHECK_EQUAL(members[0].role, HIVE_ROLE_CLIENT);
-        CHECK(members[3].role == HIVE_ROLE_AUX && members[3].share == 1);
+        CHECK_EQUAL(members[3].role, HIVE_ROLE_AUX);
+        CHECK_EQUAL(members[3].share, 1);
         for (size_t i = 0; i < 3; i++) {
             crew_refill(crew, i);
             crew->members[i].codec = HIVE_CODEC_8BIT;
         }
-        CHECK(crew_average(crew, 3 + 1) < HIVEI_SECOND / 5);
+        CHECK_COMPARE(crew_average(crew, 3 + 1), <, HIVEI_SECOND / 5);
         crew_start_all(crew);
         SWARM_UNTIL(crew->swarm, member_has_reached(&crew->members[0], PHASE_SEATED));
         crew_kill(crew, 2);
@@ -12903,7 +13211,7 @@ TEST(assist_holds_no_model_sized_buffer) {
         crew->swarm->hosts[i]->traits.jitter = 0;
     }
     crew_average(crew, 2 + 1);
-    CHECK(crew->swarm->memory.peak_bytes < 8 * HIVEI_MIB);
+    CHECK_COMPARE(crew->swarm->memory.peak_bytes, <, 8 * HIVEI_MIB);
     crew_close(crew);
 }
 
@@ -12952,15 +13260,16 @@ static void robust_check(test_crew *crew, hive_dtype dtype, size_t length, size_
                          size_t receivers, size_t dropped, double tolerance) {
     for (size_t i = 0; i < receivers; i++) {
         CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
-        CHECK(!memcmp(robust_results[i], robust_results[0], length * hive_dtype_size(dtype)));
+        CHECK_BYTES(robust_results[i], robust_results[0], length * hive_dtype_size(dtype));
     }
     for (size_t element = 0; element < length; element++) {
         double column[ROBUST_MEMBERS];
         for (size_t i = 0; i < voters; i++) {
             column[i] = kernels_get(dtype, robust_inputs[i], element);
         }
-        CHECK(distance(kernels_get(dtype, robust_results[0], element),
-                       trim_plain_mean(column, voters, dropped)) <= tolerance);
+        CHECK_COMPARE(distance(kernels_get(dtype, robust_results[0], element),
+                               trim_plain_mean(column, voters, dropped)),
+                      <=, tolerance);
     }
 }
 
@@ -13007,7 +13316,7 @@ TEST(robust_rounds_are_reduced_by_assistants_too) {
     test_crew *crew = crew_open_assisted(5, 0, config);
     robust_start(crew, HIVE_F32, HIVE_CODEC_NONE, 1000);
     robust_check(crew, HIVE_F32, 1000, 5, 5, 1, 1e-6);
-    CHECK(crew_round(crew, 0)->members[5].share == 1);
+    CHECK_EQUAL(crew_round(crew, 0)->members[5].share, 1);
     crew_close(crew);
 }
 
@@ -13178,7 +13487,9 @@ static void bank_drain(test_bank *bank) {
         const hive_donor *donor = bank->donors[i].donor;
         if (donor) {
             BANK_UNTIL(bank, !hivei_list_linked(&donor->leases));
-            CHECK(donor->gift_count == 0 && donor->load == 0 && donor->waiting_count == 0);
+            CHECK_EQUAL(donor->gift_count, 0);
+            CHECK_EQUAL(donor->load, 0);
+            CHECK_EQUAL(donor->waiting_count, 0);
         }
     }
 }
@@ -13231,11 +13542,15 @@ static size_t bank_expect(test_bank *bank, hive_op *op, int64_t version) {
     CHECK_EQUAL(hive_read_int(&reader), version);
     const hive_tensor *weights = hive_bundle_find(state, "weights");
     const hive_tensor *steps = hive_bundle_find(state, "steps");
-    CHECK(state->tensor_count == 2 && weights && steps);
-    CHECK(weights->dtype == HIVE_F32 && weights->count == bank->length);
-    CHECK(!memcmp(weights->data, bank_weights(bank, version), hivei_data_size(weights)));
-    CHECK(steps->dtype == HIVE_I64 && steps->count == 3);
-    CHECK(!memcmp(steps->data, (int64_t[]){version, INT64_MIN, INT64_MAX}, 24));
+    CHECK_EQUAL(state->tensor_count, 2);
+    CHECK(weights);
+    CHECK(steps);
+    CHECK_EQUAL(weights->dtype, HIVE_F32);
+    CHECK_EQUAL(weights->count, bank->length);
+    CHECK_BYTES(weights->data, bank_weights(bank, version), hivei_data_size(weights));
+    CHECK_EQUAL(steps->dtype, HIVE_I64);
+    CHECK_EQUAL(steps->count, 3);
+    CHECK_BYTES(steps->data, (int64_t[]){version, INT64_MIN, INT64_MAX}, 24);
     size_t donor = bank_donor_of(bank, op);
     hive_op_free(op);
     return donor;
@@ -13279,7 +13594,7 @@ TEST(state_is_none_available_without_another_donor) {
     hive_donor_close(bank->donors[0].donor);
     bank->donors[0].donor = NULL;
     bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
-    CHECK(swarm_now(bank->swarm) - start < 2 * HIVEI_SECOND);
+    CHECK_COMPARE(swarm_now(bank->swarm) - start, <, 2 * HIVEI_SECOND);
     bank_close(bank);
 }
 
@@ -13299,7 +13614,8 @@ TEST(state_calls_check_their_arguments) {
     CHECK(!hive_donor_open(node, "state", &error));
     CHECK_CONTAINS(error.message, "already");
     hive_donor *longest = hive_donor_open(node, name + 1, &error);
-    CHECK(longest && error.status == HIVE_OK);
+    CHECK(longest);
+    CHECK_EQUAL(error.status, HIVE_OK);
     hive_donor_close(longest);
     CHECK_EQUAL(hive_donor_set(donor, false, __builtin_nan("")), HIVE_E_INVALID);
     CHECK_EQUAL(hive_donor_set(NULL, true, 0), HIVE_E_INVALID);
@@ -13320,7 +13636,9 @@ static hive_op *bank_pass(test_bank *bank, const hive_bundle *state, hive_status
     while (hive_op_status(op) == HIVE_PENDING) {
         hive_donor *donor = bank->donors[0].donor;
         SWARM_UNTIL(bank->swarm, hivei_donor_wanted(donor) || hive_op_status(op) != HIVE_PENDING);
-        CHECK(!hivei_donor_wanted(donor) || hive_donor_give(donor, state, NULL) == given);
+        if (hivei_donor_wanted(donor)) {
+            CHECK_EQUAL(hive_donor_give(donor, state, NULL), given);
+        }
     }
     return op;
 }
@@ -13350,17 +13668,20 @@ TEST(state_keeps_any_dtype_shape_and_bits) {
         bank_pass(bank, &(hive_bundle){.tensors = tensors, .tensor_count = count}, HIVE_OK);
     CHECK_OP(bank->swarm, op, HIVE_OK);
     const hive_bundle *state = hive_op_bundle(op);
-    CHECK(state->tensor_count == count && hive_bundle_find(state, "größe") == state->tensors);
+    CHECK_EQUAL(state->tensor_count, count);
+    CHECK_EQUAL(hive_bundle_find(state, "größe"), state->tensors);
     for (size_t i = 0; i < count; i++) {
         const hive_tensor *came = &state->tensors[i];
-        CHECK(came->dtype == tensors[i].dtype && came->count == tensors[i].count);
+        CHECK_EQUAL(came->dtype, tensors[i].dtype);
+        CHECK_EQUAL(came->count, tensors[i].count);
         CHECK_EQUAL(came->dimensions, tensors[i].dimensions);
-        CHECK(!memcmp(came->shape, tensors[i].shape, (size_t)came->dimensions * sizeof(int64_t)));
-        CHECK(!memcmp(came->data, bytes, hivei_data_size(came)));
+        CHECK_BYTES(came->shape, tensors[i].shape, (size_t)came->dimensions * sizeof(int64_t));
+        CHECK_BYTES(came->data, bytes, hivei_data_size(came));
     }
     hive_op_free(op);
     op = bank_pass(bank, NULL, HIVE_OK);
-    CHECK(hive_op_bundle(op) && hive_op_bundle(op)->tensor_count == 0);
+    CHECK(hive_op_bundle(op));
+    CHECK_EQUAL(hive_op_bundle(op)->tensor_count, 0);
     hive_op_free(op);
     op = bank_pass(bank, &(hive_bundle){.metadata = hivei_bytes("\xc1", 1)}, HIVE_E_INVALID);
     bank_expect_failure(bank, op, HIVE_E_PEER_LOST, "could not copy its state");
@@ -13402,7 +13723,7 @@ TEST(state_is_copied_only_when_asked_for_and_stays_as_it_was) {
     bank_weights(bank, 5);
     bank_expect(bank, op, 123);
     bank_drain(bank);
-    CHECK(memory->live_bytes < bank->length * sizeof(float));
+    CHECK_COMPARE(memory->live_bytes, <, bank->length * sizeof(float));
     bank_close(bank);
 }
 
@@ -13505,7 +13826,7 @@ TEST(state_donor_serves_pieces_only_to_their_lease) {
                                        &(hive_bundle){.metadata = hivei_written(&writer)}, &terms);
     }
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
-        CHECK(swarm_finish(bank->swarm, calls[i]) < HIVE_OK);
+        CHECK_COMPARE(swarm_finish(bank->swarm, calls[i]), <, HIVE_OK);
         CHECK_CONTAINS(hive_op_message(calls[i]), cases[i].words);
         hive_op_free(calls[i]);
     }
@@ -13656,7 +13977,7 @@ TEST(state_is_not_held_up_by_announcements_of_the_dead) {
     swarm_pause(bank->swarm, 2, true);
     int64_t start = swarm_now(bank->swarm);
     CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 123), 3);
-    CHECK(swarm_now(bank->swarm) - start < 8 * HIVEI_SECOND);
+    CHECK_COMPARE(swarm_now(bank->swarm) - start, <, 8 * HIVEI_SECOND);
     swarm_kill(bank->swarm, 3);
     bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
     bank_close(bank);
@@ -13787,7 +14108,7 @@ TEST(state_survives_a_donors_death_at_any_byte) {
     while (download_survives_death(25, byte)) {
         byte += test_soak ? 1 : 37;
     }
-    CHECK(byte > 600);
+    CHECK_COMPARE(byte, >, 600);
     FOR_SEEDS(6, 400) {
         CHECK(download_survives_death(150000, hivei_mix(test_seed) % 600000));
     }
@@ -13806,7 +14127,11 @@ TEST(state_resumes_from_a_donor_of_the_same_state) {
             CHECK_EQUAL(bank_expect(bank, op, 124 - same), 1);
             if (kind == SWARM_SIM) {
                 uint64_t sent = bank->swarm->hosts[1]->sent.stream_bytes;
-                CHECK(same ? sent < 510000 : sent > 1000000);
+                if (same) {
+                    CHECK_COMPARE(sent, <, 510000);
+                } else {
+                    CHECK_COMPARE(sent, >, 1000000);
+                }
             }
             bank_close(bank);
         }
@@ -13837,8 +14162,8 @@ static int64_t download_time_striped(double third_rate) {
 }
 
 TEST(state_that_is_large_comes_from_several_donors_at_once) {
-    CHECK(download_time_striped(10e6) < 1300 * HIVEI_MILLISECOND);
-    CHECK(download_time_striped(50e3) < 5 * HIVEI_SECOND);
+    CHECK_COMPARE(download_time_striped(10e6), <, 1300 * HIVEI_MILLISECOND);
+    CHECK_COMPARE(download_time_striped(50e3), <, 5 * HIVEI_SECOND);
 }
 
 TEST(state_leaves_a_stalled_donor_only_for_another) {
@@ -13918,7 +14243,7 @@ TEST(state_is_never_taken_from_a_lying_donor) {
             } else {
                 CHECK_EQUAL(bank_expect(bank, op, 123), 1);
             }
-            CHECK(bank->donors[0].gifts <= 1);
+            CHECK_COMPARE(bank->donors[0].gifts, <=, 1);
             bank_close(bank);
         }
     }
@@ -13942,13 +14267,14 @@ TEST(state_manifest_is_refused_or_consistent_whatever_its_layout) {
         hivei_parcel state = {0};
         snapshot.layout.encoded.data[i / 256] ^= (uint8_t)i;
         if (hivei_manifest_outline(&allocator, &manifest, 1000, &state, NULL) == HIVE_OK) {
-            CHECK(state.data_size <= 1000 && hivei_manifest_piece_count(&state) == 1);
+            CHECK_COMPARE(state.data_size, <=, 1000);
+            CHECK_EQUAL(hivei_manifest_piece_count(&state), 1);
             accepted++;
         }
         snapshot.layout.encoded.data[i / 256] ^= (uint8_t)i;
         hivei_parcel_free(&allocator, &state);
     }
-    CHECK(accepted >= manifest.layout.size);
+    CHECK_COMPARE(accepted, >=, manifest.layout.size);
     hivei_snapshot_free(&allocator, &snapshot);
     CHECK_EQUAL(memory.live_blocks, 0);
 }
@@ -13961,7 +14287,9 @@ static bool download_survives_allocation(test_bank *bank, size_t number) {
     hive_error error;
     memory_fail_at(&swarm->memory, number);
     hive_donor *other = hive_donor_open(swarm->nodes[0], "other", &error);
-    CHECK(other || error.status == HIVE_E_MEMORY);
+    if (!other) {
+        CHECK_EQUAL(error.status, HIVE_E_MEMORY);
+    }
     hive_donor_close(other);
     hive_op *op = bank_download(bank, NULL);
     BANK_UNTIL(bank, hive_op_status(op) != HIVE_PENDING);
@@ -13984,7 +14312,7 @@ TEST(state_survives_each_allocation_failing) {
         failed = download_survives_allocation(bank, number);
         bank_close(bank);
     }
-    CHECK(number > 100);
+    CHECK_COMPARE(number, >, 100);
 }
 
 typedef enum {
@@ -14033,7 +14361,7 @@ TEST(state_can_be_closed_or_freed_at_any_step) {
         while (download_survives_exit(bank_open_wide(2, 1, 20000), kind, events)) {
             events += test_soak ? 1 : 13;
         }
-        CHECK(events > 50);
+        CHECK_COMPARE(events, >, 50);
     }
 }
 
@@ -14113,26 +14441,28 @@ TEST(guard_reference_is_no_bad_minoritys_to_choose) {
             entries[i] = guard_entry(norm, norm);
         }
         double norm = hivei_guard_reference(entries, count).norm;
-        CHECK(norm >= 1 && norm <= 2);
+        CHECK_COMPARE(norm, >=, 1);
+        CHECK_COMPARE(norm, <=, 2);
     }
 }
 
 TEST(guard_of_a_pair_goes_by_the_past) {
     hivei_guard_entry learned[] = {guard_entry(1e-6, 1e-6), guard_entry(2, 3)};
-    CHECK(hivei_guard_reference(learned, 2).norm == 3);
+    CHECK_EQUAL(hivei_guard_reference(learned, 2).norm, 3);
     hivei_guard_entry spoilt[] = {guard_entry(1e25, 3), guard_entry(2, 2)};
-    CHECK(hivei_guard_reference(spoilt, 2).norm == 3);
+    CHECK_EQUAL(hivei_guard_reference(spoilt, 2).norm, 3);
     hivei_guard_entry first[] = {guard_entry(1e25, 0), guard_entry(2, 0)};
-    CHECK(hivei_guard_reference(first, 2).norm == 2);
+    CHECK_EQUAL(hivei_guard_reference(first, 2).norm, 2);
 }
 
 TEST(guard_allows_for_fewer_samples_and_more_steps) {
     hivei_update_size reference = {2, 100, 4};
-    CHECK(hivei_update_excess((hivei_update_size){20, 100, 4}, reference) == 10);
-    CHECK(hivei_update_excess((hivei_update_size){20, 1, 4}, reference) == 1);
-    CHECK(hivei_update_excess((hivei_update_size){20, 100, 40}, reference) == 1);
-    CHECK(hivei_update_excess((hivei_update_size){20, 1e9, 4}, reference) == 10);
-    CHECK(hivei_update_excess((hivei_update_size){20, 1, 1}, (hivei_update_size){0, 1, 1}) == 0);
+    CHECK_EQUAL(hivei_update_excess((hivei_update_size){20, 100, 4}, reference), 10);
+    CHECK_EQUAL(hivei_update_excess((hivei_update_size){20, 1, 4}, reference), 1);
+    CHECK_EQUAL(hivei_update_excess((hivei_update_size){20, 100, 40}, reference), 1);
+    CHECK_EQUAL(hivei_update_excess((hivei_update_size){20, 1e9, 4}, reference), 10);
+    CHECK_EQUAL(hivei_update_excess((hivei_update_size){20, 1, 1}, (hivei_update_size){0, 1, 1}),
+                0);
 }
 
 // >>sketch: rounding passes, and a changed value doesn't
@@ -14323,7 +14653,7 @@ static void label_expect(label_desk *desk, uint64_t at_path, uint64_t beside) {
     if (beside > 0) {
         CHECK_EQUAL(label_load(desk, kept.gl_pathv[0], "run", &history, NULL), HIVE_OK);
         CHECK_EQUAL(history.step, beside);
-        CHECK(unlink(kept.gl_pathv[0]) == 0);
+        CHECK_EQUAL(unlink(kept.gl_pathv[0]), 0);
     }
     globfree(&kept);
     desk->warnings = (test_warnings){0};
@@ -14380,7 +14710,8 @@ TEST(label_save_beside_a_file_replaces_no_later_one_there) {
     }
     glob(checkpoint_beside(&desk.place, "model.kept-*").text, 0, NULL, &kept);
     CHECK_EQUAL(kept.gl_pathc, 2);
-    CHECK(unlink(kept.gl_pathv[0]) == 0 && unlink(kept.gl_pathv[1]) == 0);
+    CHECK_EQUAL(unlink(kept.gl_pathv[0]), 0);
+    CHECK_EQUAL(unlink(kept.gl_pathv[1]), 0);
     globfree(&kept);
     label_close(&desk);
 }
@@ -14393,14 +14724,14 @@ TEST(label_save_replaces_no_file_that_it_cannot_look_at) {
     history_step(&run, 1, 10);
     label_save(&desk, &run);
     struct rlimit usual;
-    CHECK(getrlimit(RLIMIT_NOFILE, &usual) == 0);
+    CHECK_EQUAL(getrlimit(RLIMIT_NOFILE, &usual), 0);
     int last = dup(0);
     close(last);
-    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)last + 1, usual.rlim_max}) == 0);
+    CHECK_EQUAL(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)last + 1, usual.rlim_max}), 0);
     hivei_label blank = {.name = hivei_bytes_of_text("run")};
     hive_status status = hivei_label_save(desk.swarm->nodes[0], desk.place.path, &blank,
                                           (hive_tensors){NULL, 0}, NULL);
-    CHECK(setrlimit(RLIMIT_NOFILE, &usual) == 0);
+    CHECK_EQUAL(setrlimit(RLIMIT_NOFILE, &usual), 0);
     CHECK_EQUAL(status, HIVE_E_SYSTEM);
     label_expect(&desk, 10, 0);
     label_close(&desk);
@@ -14430,11 +14761,12 @@ TEST(label_under_another_name_begins_an_origin_with_the_step_and_no_work) {
     const char *names[] = {"run", "second", "third"};
     for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
         CHECK_EQUAL(label_load(&desk, desk.place.path, names[i], &loaded[i], NULL), HIVE_OK);
-        CHECK(loaded[i].step == 10 && loaded[i].from_file);
+        CHECK_EQUAL(loaded[i].step, 10);
+        CHECK(loaded[i].from_file);
         CHECK_EQUAL(loaded[i].work, i == 0 ? run.work : 0);
         CHECK_EQUAL(loaded[i].origin == run.origin, i == 0);
     }
-    CHECK(loaded[1].origin != loaded[2].origin);
+    CHECK_COMPARE(loaded[1].origin, !=, loaded[2].origin);
     label_close(&desk);
 }
 
@@ -14457,15 +14789,18 @@ TEST(label_with_any_byte_changed_is_not_taken_for_the_run) {
         hive_error error;
         CHECK_EQUAL(pwrite(file, &changed, 1, (off_t)at), 1);
         if (label_load(&desk, desk.place.path, "run", &loaded, &error) == HIVE_OK) {
-            CHECK(at < size - sizeof(float));
-            CHECK(loaded.origin != run.origin || (loaded.work == run.work && loaded.step == 10));
+            CHECK_COMPARE(at, <, size - sizeof(float));
+            if (loaded.origin == run.origin) {
+                CHECK_EQUAL(loaded.work, run.work);
+                CHECK_EQUAL(loaded.step, 10);
+            }
         } else {
             told += strstr(error.message, "hive average") != NULL;
         }
         CHECK_EQUAL(pwrite(file, &bytes[at], 1, (off_t)at), 1);
     }
     close(file);
-    CHECK(told > 100);
+    CHECK_COMPARE(told, >, 100);
     label_close(&desk);
 }
 
@@ -14477,7 +14812,7 @@ TEST(label_save_removes_the_drafts_of_dead_writers_and_no_other_file) {
     for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
         files[i] = open(checkpoint_beside(&place, names[i]).text, O_CREAT | O_WRONLY, 0600);
     }
-    CHECK(flock(files[1], LOCK_EX) == 0);
+    CHECK_EQUAL(flock(files[1], LOCK_EX), 0);
     CHECK_EQUAL(hive_checkpoint_save(place.path, safetensors_sample(), NULL), HIVE_OK);
     for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
         CHECK_EQUAL(unlink(checkpoint_beside(&place, names[i]).text) == 0, i > 0);
@@ -14511,7 +14846,7 @@ TEST(progress_adds_up_the_peers_at_the_swarms_step) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 5, NULL);
         hive_op *op = progress_fetch(swarm, 0);
-        CHECK(hive_op_run_progress(op)->next_step_ms < 0);
+        CHECK_COMPARE(hive_op_run_progress(op)->next_step_ms, <, 0);
         hive_op_free(op);
         progress_write(swarm, 1, 7, 100, 1);
         progress_write(swarm, 2, 7, 300, 3);
@@ -14519,10 +14854,13 @@ TEST(progress_adds_up_the_peers_at_the_swarms_step) {
         progress_write(swarm, 4, 0, 0, 0);
         op = progress_fetch(swarm, 4);
         const hive_run_progress *totals = hive_op_run_progress(op);
-        CHECK(totals->step == 7 && totals->samples == 400 && totals->target_batch_size == 1000);
-        CHECK(totals->samples_per_second == 4);
-        CHECK(totals->next_step_ms <= 150000 && totals->next_step_ms >= 120000);
-        CHECK(hivei_id_compare(&totals->peers[0].id, &totals->peers[1].id) < 0);
+        CHECK_EQUAL(totals->step, 7);
+        CHECK_EQUAL(totals->samples, 400);
+        CHECK_EQUAL(totals->target_batch_size, 1000);
+        CHECK_EQUAL(totals->samples_per_second, 4);
+        CHECK_COMPARE(totals->next_step_ms, <=, 150000);
+        CHECK_COMPARE(totals->next_step_ms, >=, 120000);
+        CHECK_COMPARE(hivei_id_compare(&totals->peers[0].id, &totals->peers[1].id), <, 0);
         hive_op_free(op);
         swarm_close(swarm);
     }
@@ -14540,7 +14878,9 @@ TEST(progress_is_not_moved_by_an_absurd_or_malformed_record) {
     }
     hive_op *op = progress_fetch(swarm, 2);
     const hive_run_progress *totals = hive_op_run_progress(op);
-    CHECK(totals->step == 7 && totals->samples == 100 && totals->samples_per_second == 1);
+    CHECK_EQUAL(totals->step, 7);
+    CHECK_EQUAL(totals->samples, 100);
+    CHECK_EQUAL(totals->samples_per_second, 1);
     hive_op_free(op);
     swarm_close(swarm);
 }
@@ -14554,7 +14894,7 @@ TEST(progress_refuses_a_bad_name) {
     for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
         hive_op *op = hive_progress(swarm->nodes[0], names[i]);
         CHECK_OP(swarm, op, expected[i]);
-        CHECK(!hive_op_run_progress(op) == (expected[i] != HIVE_OK));
+        CHECK_EQUAL(!hive_op_run_progress(op), expected[i] != HIVE_OK);
         hive_op_free(op);
     }
     swarm_close(swarm);
@@ -14962,7 +15302,7 @@ static double reference_distance(test_school *school) {
         weights[i] = start.weights[i];
     }
     for (uint64_t step = 0; step < school->config.steps; step++) {
-        CHECK(reference_step(school, step, weights) >= school->config.target_batch_size);
+        CHECK_COMPARE(reference_step(school, step, weights), >=, school->config.target_batch_size);
     }
     double worst = 0;
     for (size_t i = 0; i < MODEL_SIZE; i++) {
@@ -14992,11 +15332,12 @@ TEST(pace_quotas_reach_the_target_together_and_waste_no_batch) {
         for (size_t i = 0; i < count; i++) {
             uint64_t work = HIVEI_MAX(quotas[i].work, paces[i].done);
             total += work;
-            CHECK(work > 0);
-            CHECK(hivei_pace_time_for(&paces[i], work) <=
-                  HIVEI_MAX(quotas[i].time, paces[i].batch_time));
+            CHECK_COMPARE(work, >, 0);
+            CHECK_COMPARE(hivei_pace_time_for(&paces[i], work), <=,
+                          HIVEI_MAX(quotas[i].time, paces[i].batch_time));
         }
-        CHECK(total >= target && total < target + largest);
+        CHECK_COMPARE(total, >=, target);
+        CHECK_COMPARE(total, <, target + largest);
     }
 }
 
@@ -15013,8 +15354,10 @@ TEST(trainer_peers_with_different_weights_agree_on_one_model) {
         hive_trainer_config config = school_mode(test_seed, 30);
         config.min_peers = test_seed % 4 ? 4 : 1;
         test_school *school = school_open_mixed(4, config);
-        CHECK(model_error(school_finish(school)) < 0.3);
-        CHECK(config.min_peers == 1 || school_loads(school) == 3);
+        CHECK_COMPARE(model_error(school_finish(school)), <, 0.3);
+        if (config.min_peers != 1) {
+            CHECK_EQUAL(school_loads(school), 3);
+        }
         school_close(school);
     }
 }
@@ -15065,7 +15408,9 @@ TEST(trainer_joiner_has_the_swarms_weights_moments_and_step) {
         const test_pupil *joiner = school_start(school, 2);
         SCHOOL_UNTIL(school, joining.compared & 4);
         CHECK_EQUAL(joining.compared, 7); // as it loaded, one step later, and after that
-        CHECK(joining.loaded_at >= 10 && joiner->advice.peers == 3 && school_loads(school) == 1);
+        CHECK_COMPARE(joining.loaded_at, >=, 10);
+        CHECK_EQUAL(joiner->advice.peers, 3);
+        CHECK_EQUAL(school_loads(school), 1);
         CHECK(hivei_bytes_equal(hive_trainer_metadata(joiner->trainer), hivei_bytes("\x7b", 1)));
         school_close(school);
     }
@@ -15107,7 +15452,7 @@ TEST(trainer_crowd_that_starts_together_has_one_captain_and_one_model) {
     test_school *school = school_open_mixed((size_t)config.min_peers, config);
     school_finish(school);
     CHECK_EQUAL(school->pupils[0].advice.peers, config.min_peers);
-    CHECK(swarm_now(school->swarm) < 5 * HIVEI_SECOND);
+    CHECK_COMPARE(swarm_now(school->swarm), <, 5 * HIVEI_SECOND);
     school_close(school);
 }
 
@@ -15117,9 +15462,9 @@ TEST(trainer_rounding_drift_causes_no_reload_and_is_repaired) {
     const test_pupil *pupils = school->pupils;
     school->pupils[1].drift = 1e-4F;
     SCHOOL_UNTIL(school, school_has_reached(school, 8));
-    CHECK(distance(pupils[0].model.weights[0], pupils[1].model.weights[0]) > 5e-4);
+    CHECK_COMPARE(distance(pupils[0].model.weights[0], pupils[1].model.weights[0]), >, 5e-4);
     SCHOOL_UNTIL(school, school_has_reached(school, 10));
-    CHECK(distance(pupils[0].model.weights[0], pupils[1].model.weights[0]) < 2e-4);
+    CHECK_COMPARE(distance(pupils[0].model.weights[0], pupils[1].model.weights[0]), <, 2e-4);
     school_finish(school);
     CHECK_EQUAL(school_loads(school), 0);
     school_close(school);
@@ -15160,7 +15505,8 @@ TEST(trainer_slow_peer_holds_nobody_up_for_more_than_one_batch) {
         school->user = &waits;
         school_finish(school);
         // The round itself takes a few milliseconds, with or without a slow peer.
-        CHECK(waits.longest > 0 && waits.longest <= HIVEI_SECOND + 15 * HIVEI_MILLISECOND);
+        CHECK_COMPARE(waits.longest, >, 0);
+        CHECK_COMPARE(waits.longest, <=, HIVEI_SECOND + 15 * HIVEI_MILLISECOND);
         CHECK_EQUAL(school->pupils[0].advice.peers, 4);
         school_close(school);
     }
@@ -15179,8 +15525,10 @@ TEST(trainer_peers_that_stop_at_different_times_all_exit) {
             // Two may take the captain's place at once, and then have to merge.
             int64_t limit = 2 * HIVEI_SECOND + HIVEI_MERGE_PATIENCE;
             SCHOOL_UNTIL(school, pupil_is_done(&school->pupils[index]));
-            CHECK(school->pupils[index].advice.step >= 20 + 7 * left);
-            CHECK(left == 0 || swarm_now(school->swarm) - start < limit);
+            CHECK_COMPARE(school->pupils[index].advice.step, >=, 20 + 7 * left);
+            if (left != 0) {
+                CHECK_COMPARE(swarm_now(school->swarm) - start, <, limit);
+            }
             school_stop(school, index);
         }
         school_close(school);
@@ -15205,7 +15553,8 @@ TEST(trainer_hung_peer_is_left_behind_after_the_timeout_and_comes_back) {
     uint64_t step = school->pupils[0].advice.step;
     school->pupils[2].held = true;
     school_run(school, 6 * HIVEI_SECOND);
-    CHECK(school->pupils[0].advice.step > step + 10 && school->pupils[0].advice.peers == 2);
+    CHECK_COMPARE(school->pupils[0].advice.step, >, step + 10);
+    CHECK_EQUAL(school->pupils[0].advice.peers, 2);
     school->pupils[2].held = false;
     SCHOOL_UNTIL(school, school->pupils[0].advice.peers == 3);
     CHECK_EQUAL(school->pupils[2].loads, loads + 1);
@@ -15223,7 +15572,7 @@ TEST(trainer_absurd_epoch_in_a_progress_record_changes_nothing) {
     school->config.min_peers = 2;
     school->same_start = true;
     school_grow(school, 2);
-    CHECK(reference_distance(school) < 1e-5);
+    CHECK_COMPARE(reference_distance(school), <, 1e-5);
     school_close(school);
 }
 
@@ -15244,7 +15593,8 @@ TEST(trainer_absurd_epoch_with_no_state_behind_it_does_not_derail_the_run) {
         school_stop(school, honest);
         uint64_t step = school->pupils[0].advice.step;
         SCHOOL_UNTIL(school, school_has_reached(school, step + 10));
-        CHECK(step < 1000 && school_loads(school) == 0);
+        CHECK_COMPARE(step, <, 1000);
+        CHECK_EQUAL(school_loads(school), 0);
         CHECK_EQUAL(school->pupils[0].advice.peers, honest);
         school_close(school);
     }
@@ -15282,7 +15632,8 @@ TEST(trainer_joiners_that_met_a_false_claim_load_the_veterans_state_after_it) {
     SCHOOL_UNTIL(school, boaster->status < 0);
     school_stop(school, 1);
     SCHOOL_UNTIL(school, school_has_reached(school, 50));
-    CHECK(veteran->loads == 0 && veteran->advice.peers == 3);
+    CHECK_EQUAL(veteran->loads, 0);
+    CHECK_EQUAL(veteran->advice.peers, 3);
     school_close(school);
 }
 
@@ -15379,7 +15730,7 @@ TEST(trainer_lone_peer_never_outworks_a_larger_side_on_a_slow_link) {
         size_t loads = stayer->loads;
         school->swarm->hosts[count - 1]->traits.side = 1;
         school_run(school, 40 * HIVEI_SECOND);
-        CHECK(loner->advice.step > stayer->advice.step);
+        CHECK_COMPARE(loner->advice.step, >, stayer->advice.step);
         school->swarm->hosts[count - 1]->traits.side = 0;
         SCHOOL_UNTIL(school, stayer->advice.peers == count);
         CHECK_EQUAL(stayer->loads, loads);
@@ -15406,12 +15757,15 @@ TEST(trainer_slow_joiners_put_no_veteran_out_and_hold_up_only_gradients) {
             school->swarm->hosts[i]->traits.down_bytes_per_second = sizeof ballast / 8.0;
         }
         school_run(school, 7 * HIVEI_SECOND);
-        CHECK(veteran->advice.step > step + (mode == HIVE_MODE_GRADIENTS ? 15 : 60));
+        CHECK_COMPARE(veteran->advice.step, >, step + (mode == HIVE_MODE_GRADIENTS ? 15 : 60));
         school_run(school, 13 * HIVEI_SECOND);
-        CHECK(veteran->status >= 0 && school->pupils[1].status >= 0 && veteran->loads == loads);
+        CHECK_COMPARE(veteran->status, >=, 0);
+        CHECK_COMPARE(school->pupils[1].status, >=, 0);
+        CHECK_EQUAL(veteran->loads, loads);
         CHECK_EQUAL(veteran->advice.peers, mode == HIVE_MODE_GRADIENTS ? 2 : 5);
         for (size_t i = 2; i < 5 && mode == HIVE_MODE_GRADIENTS; i++) {
-            CHECK(school->pupils[i].loads == 1 && school->pupils[i].status == HIVE_E_TIMEOUT);
+            CHECK_EQUAL(school->pupils[i].loads, 1);
+            CHECK_EQUAL(school->pupils[i].status, HIVE_E_TIMEOUT);
             CHECK_CONTAINS(school->pupils[i].error.message, "can't catch up");
         }
         school_close(school);
@@ -15445,7 +15799,7 @@ TEST(trainer_newcomer_with_a_faulty_link_puts_no_resumed_peer_out) {
     school->swarm->world->hook = choice_damage_tensors;
     school->swarm->world->hook_user = school->swarm->hosts[1];
     SCHOOL_UNTIL(school, holder->status < 0 || newcomer->status < 0);
-    CHECK(holder->status >= 0);
+    CHECK_COMPARE(holder->status, >=, 0);
     CHECK_CONTAINS(newcomer->error.message, "SHA-256");
     school_close(school);
     checkpoint_place_close(&place);
@@ -15498,7 +15852,7 @@ TEST(trainer_absurd_gradient_ruins_no_model_and_its_peer_steps_on) {
         bad->excess = 1e4F;
         SCHOOL_UNTIL(school, bad->refusals > 0);
         bad->excess = 0;
-        CHECK(model_error(school_finish(school)) < 1);
+        CHECK_COMPARE(model_error(school_finish(school)), <, 1);
         CHECK_EQUAL(school->pupils[0].refusals, 0);
         CHECK_CONTAINS(warnings.text,
                        hivei_id_text(&school->swarm->nodes[count - 1]->identity.id).text);
@@ -15516,7 +15870,7 @@ TEST(trainer_peer_that_is_always_too_large_stays_refused_as_updates_shrink) {
         }
         SCHOOL_UNTIL(school, school_has_reached(school, step));
     }
-    CHECK(school->pupils[3].refusals >= 40);
+    CHECK_COMPARE(school->pupils[3].refusals, >=, 40);
     school_close(school);
 }
 
@@ -15553,10 +15907,10 @@ TEST(trainer_joiner_gets_no_optimizer_state_from_a_peer_that_is_being_refused) {
         school_kill(school, 0);
         school_start(school, 0);
         SCHOOL_UNTIL(school, joiner->loads > 0);
-        CHECK(joiner->model.second_moment[0] < 100);
+        CHECK_COMPARE(joiner->model.second_moment[0], <, 100);
         SCHOOL_UNTIL(school, joiner->advice.peers == count);
         school_run(school, HIVEI_SECOND);
-        CHECK(model_error(&joiner->model) < 2);
+        CHECK_COMPARE(model_error(&joiner->model), <, 2);
         school_close(school);
     }
 }
@@ -15571,7 +15925,8 @@ TEST(trainer_guard_never_refuses_both_of_a_pair) {
             bad->model.variance[i] = 1e-9F;
         }
     }
-    CHECK(bad->refusals > 20 && school->pupils[0].refusals == 0);
+    CHECK_COMPARE(bad->refusals, >, 20);
+    CHECK_EQUAL(school->pupils[0].refusals, 0);
     school_close(school);
 }
 
@@ -15586,7 +15941,8 @@ TEST(trainer_median_withstands_a_peer_that_the_guard_lets_pass) {
         CHECK_EQUAL(school->pupils[2].refusals, 0);
         school_close(school);
     }
-    CHECK(errors[0] > 2 && errors[1] < 0.3);
+    CHECK_COMPARE(errors[0], >, 2);
+    CHECK_COMPARE(errors[1], <, 0.3);
 }
 
 TEST(trainer_that_keeps_drifting_is_never_blended_and_leaves) {
@@ -15594,9 +15950,11 @@ TEST(trainer_that_keeps_drifting_is_never_blended_and_leaves) {
     test_pupil *drifter = &school->pupils[1];
     drifter->drift = 100;
     SCHOOL_UNTIL(school, drifter->status < 0);
-    CHECK(drifter->status == HIVE_E_INVALID && drifter->loads == HIVEI_DRIFT_RELOADS);
+    CHECK_EQUAL(drifter->status, HIVE_E_INVALID);
+    CHECK_EQUAL(drifter->loads, HIVEI_DRIFT_RELOADS);
     CHECK_CONTAINS(drifter->error.message, "(\"w\") keeps drifting");
-    CHECK(school->pupils[0].loads == 0 && distance(school->pupils[0].model.weights[0], 0) < 3);
+    CHECK_EQUAL(school->pupils[0].loads, 0);
+    CHECK_COMPARE(distance(school->pupils[0].model.weights[0], 0), <, 3);
     school_close(school);
 }
 
@@ -15623,7 +15981,7 @@ TEST(trainer_run_outlives_each_captain) {
             school_run(school, (int64_t)(random_next(&school->random) % 50000));
             (left == 2 ? school_stop : school_kill)(school, captain);
             SCHOOL_UNTIL(school, school_has_reached(school, step + 10));
-            CHECK(swarm_now(school->swarm) - start < 5 * HIVEI_SECOND);
+            CHECK_COMPARE(swarm_now(school->swarm) - start, <, 5 * HIVEI_SECOND);
         }
         school_close(school);
     }
@@ -15642,7 +16000,8 @@ TEST(trainer_failed_round_is_no_step_on_local_gradients) {
         CHECK_EQUAL(survivor->status, HIVE_E_NO_GROUP);
         CHECK_CONTAINS(survivor->error.message, "1 so far, and min_peers is 2");
         // The round may have been far enough on to commit.
-        CHECK(survivor->advice.peers == 2 && survivor->model.updates <= before.updates + 1);
+        CHECK_EQUAL(survivor->advice.peers, 2);
+        CHECK_COMPARE(survivor->model.updates, <=, before.updates + 1);
         survivor->status = HIVE_PENDING;
         school_call(school, test_seed % 2);
         school_start(school, 1 - test_seed % 2);
@@ -15654,8 +16013,9 @@ TEST(trainer_failed_round_is_no_step_on_local_gradients) {
 
 static void check_step_is_full(test_school *school, size_t index) {
     const hive_advice *advice = &school->pupils[index].advice;
-    CHECK(advice->action != HIVE_APPLY || school->config.mode != HIVE_MODE_GRADIENTS ||
-          advice->samples >= school->config.target_batch_size);
+    if (advice->action == HIVE_APPLY && school->config.mode == HIVE_MODE_GRADIENTS) {
+        CHECK_COMPARE(advice->samples, >=, school->config.target_batch_size);
+    }
 }
 
 TEST(trainer_round_that_loses_a_member_makes_up_its_samples) {
@@ -15685,10 +16045,11 @@ TEST(trainer_minority_that_was_cut_off_reloads_however_far_it_raced) {
         loner->batch_time /= 5;
         school->swarm->hosts[test_seed % 4]->traits.side = 1;
         school_run(school, 6 * HIVEI_SECOND);
-        CHECK(loner->advice.step > other->advice.step && loner->advice.peers == 1);
+        CHECK_COMPARE(loner->advice.step, >, other->advice.step);
+        CHECK_EQUAL(loner->advice.peers, 1);
         school->swarm->hosts[test_seed % 4]->traits.side = 0;
         SCHOOL_UNTIL(school, other->advice.peers == 4);
-        CHECK(loner->loads > own_loads);
+        CHECK_COMPARE(loner->loads, >, own_loads);
         CHECK_EQUAL(school_loads(school) - loads, loner->loads - own_loads);
         school_close(school);
     }
@@ -15720,8 +16081,9 @@ static void school_upset(test_school *school, size_t index) {
 
 static void check_nothing_is_lost(test_school *school, size_t index) {
     check_step_is_full(school, index);
-    CHECK(school->pupils[index].advice.action != HIVE_LOADED ||
-          school->pupils[index].advice.step >= 10);
+    if (school->pupils[index].advice.action == HIVE_LOADED) {
+        CHECK_COMPARE(school->pupils[index].advice.step, >=, 10);
+    }
 }
 
 TEST(trainer_churn_ends_in_equal_models) {
@@ -15748,7 +16110,7 @@ TEST(trainer_churn_ends_in_equal_models) {
             SCHOOL_UNTIL(school, school->pupils[1 + index % 4].advice.step >= 10);
             school_upset(school, index);
         }
-        CHECK(model_error(school_finish(school)) < 0.15);
+        CHECK_COMPARE(model_error(school_finish(school)), <, 0.15);
         school_close(school);
     }
 }
@@ -15783,9 +16145,12 @@ TEST(trainer_step_of_a_minute_loses_no_member_and_no_link) {
         departures = 0;
         school->pupils[1].batch_time = 60 * HIVEI_SECOND;
         school_finish(school);
-        CHECK(swarm_now(school->swarm) > 60 * HIVEI_SECOND);
-        CHECK(departures == 0 && school_loads(school) == 0);
-        CHECK(!threaded || school_connections(school) == connections);
+        CHECK_COMPARE(swarm_now(school->swarm), >, 60 * HIVEI_SECOND);
+        CHECK_EQUAL(departures, 0);
+        CHECK_EQUAL(school_loads(school), 0);
+        if (threaded) {
+            CHECK_EQUAL(school_connections(school), connections);
+        }
         CHECK_EQUAL(school->pupils[0].advice.peers, 3);
         school_close(school);
     }
@@ -15805,8 +16170,9 @@ TEST(trainers_behind_nat_train_with_an_assistant_and_a_joiner_gets_the_state) {
         CHECK_EQUAL(school->pupils[1].advice.peers, 3);
         const test_pupil *joiner = school_start(school, 4);
         SCHOOL_UNTIL(school, joiner->loads == 1);
-        CHECK(joiner->advice.step >= 10 && hive_info(swarm->nodes[4]).client);
-        CHECK(model_error(school_finish(school)) < 0.1);
+        CHECK_COMPARE(joiner->advice.step, >=, 10);
+        CHECK(hive_info(swarm->nodes[4]).client);
+        CHECK_COMPARE(model_error(school_finish(school)), <, 0.1);
         CHECK_EQUAL(joiner->advice.peers, 4);
         school_close(school);
     }
@@ -15858,7 +16224,7 @@ TEST(trainer_malformed_reports_and_orders_do_not_stop_the_run) {
         SCHOOL_UNTIL(school, school_has_reached(school, 3));
         school_run(school, (int64_t)(random_next(&school->random) % 50000));
         school_garble(school, (school_captain(school) + 1) % 3, random_next(&school->random) % 2);
-        CHECK(model_error(school_finish(school)) < 0.6);
+        CHECK_COMPARE(model_error(school_finish(school)), <, 0.6);
         school_close(school);
     }
 }
@@ -15942,13 +16308,13 @@ TEST(trainer_four_peers_match_one_process_on_the_same_samples) {
             school->pupils[i].threaded = test_seed % 2;
         }
         double worst = reference_distance(school);
-        CHECK(worst < 1e-5);
+        CHECK_COMPARE(worst, <, 1e-5);
         CHECK_EQUAL(school_loads(school), 0);
         CHECK_EQUAL(school->pupils[0].advice.peers, 4);
-        CHECK(school->pupils[0].advice.samples < 200 + 18);
-        CHECK(school->pupils[3].batches > 2 * school->pupils[0].batches);
+        CHECK_COMPARE(school->pupils[0].advice.samples, <, 200 + 18);
+        CHECK_COMPARE(school->pupils[3].batches, >, 2 * school->pupils[0].batches);
         for (size_t i = 1; i < school->logged; i++) {
-            CHECK(school->log[i].seed != school->log[i - 1].seed);
+            CHECK_COMPARE(school->log[i].seed, !=, school->log[i - 1].seed);
         }
         school_close(school);
     }
@@ -15979,7 +16345,7 @@ static void check_means(test_school *school, size_t index) {
         model_update(&next->model, next->gradients, true);
     } else if (step > 0) {
         const test_pupil *pair = means->before[(step - 1) % 2];
-        CHECK(pair[0].gradients[0] != pair[1].gradients[0]);
+        CHECK_COMPARE(pair[0].gradients[0], !=, pair[1].gradients[0]);
         check_mean(pupil->model.weights, pair[0].model.weights, pair[1].model.weights);
         check_mean(pupil->gradients, pair[0].gradients, pair[1].gradients);
         check_mean(pupil->model.second_moment, pair[0].model.second_moment,
@@ -16026,10 +16392,11 @@ TEST(trainer_diloco_takes_a_nesterov_step_on_the_mean_change) {
         }
     }
     for (size_t i = 0; i < MODEL_SIZE; i++) {
-        CHECK(distance(anchor[i], trained->weights[i]) < 1e-5);
+        CHECK_COMPARE(distance(anchor[i], trained->weights[i]), <, 1e-5);
     }
     // An outer step would have carried a variance that falls so fast below zero.
-    CHECK(trained->variance[0] > 0 && trained->variance[1] > 0);
+    CHECK_COMPARE(trained->variance[0], >, 0);
+    CHECK_COMPARE(trained->variance[1], >, 0);
     school_close(school);
 }
 
@@ -16040,7 +16407,7 @@ TEST(trainer_learns_in_every_mode_and_codec) {
         config.error_feedback = true;
         test_school *school = school_open_equal(3, config);
         school->hasty = test_seed % 5 == 0;
-        CHECK(model_error(school_finish(school)) < 0.1);
+        CHECK_COMPARE(model_error(school_finish(school)), <, 0.1);
         CHECK_EQUAL(school_loads(school), 0);
         school_close(school);
     }
@@ -16050,7 +16417,7 @@ TEST(trainer_learns_in_every_mode_and_codec) {
 // variance decays while its round is under way.
 static void pull_steadily(test_school *school, size_t index) {
     test_pupil *pupil = &school->pupils[index];
-    CHECK(pupil->model.variance[1] >= 0);
+    CHECK_COMPARE(pupil->model.variance[1], >=, 0);
     pupil->gradients[0] = 10;
     if (index == 0 && pupil->batches == 4 && pupil->advice.action == HIVE_APPLY) {
         pupil->model.variance[1] = 1e6F;
@@ -16068,7 +16435,7 @@ TEST(trainer_overlap_keeps_the_change_made_meanwhile) {
         school->swarm->hosts[0]->traits.delay = 30 * HIVEI_MILLISECOND;
         const test_model *trained = school_finish(school);
         CHECK_EQUAL(school->logged, 2 * 4 * 10);
-        CHECK(distance(trained->weights[0], start - 4 * 10) < 1e-3);
+        CHECK_COMPARE(distance(trained->weights[0], start - 4 * 10), <, 1e-3);
         school_close(school);
     }
 }
@@ -16092,7 +16459,7 @@ TEST(trainer_overlap_hides_the_exchange) {
     for (uint64_t mode = 0; mode < 3; mode++) {
         int64_t plain = time_twenty_steps(school_mode(mode, 0));
         int64_t overlapped = time_twenty_steps(school_mode(mode + 3, 0));
-        CHECK(overlapped < plain * 6 / 10);
+        CHECK_COMPARE(overlapped, <, plain * 6 / 10);
     }
 }
 
@@ -16119,8 +16486,8 @@ static double lose_small_gradients(bool error_feedback) {
 }
 
 TEST(trainer_error_feedback_carries_what_the_codec_lost) {
-    CHECK(lose_small_gradients(false) > 0.9);
-    CHECK(lose_small_gradients(true) < 0.15);
+    CHECK_COMPARE(lose_small_gradients(false), >, 0.9);
+    CHECK_COMPARE(lose_small_gradients(true), <, 0.15);
 }
 
 TEST(trainer_takes_halves_and_doubles) {
@@ -16153,7 +16520,7 @@ TEST(trainer_takes_halves_and_doubles) {
                 hivei_from_f32(HIVE_SIMD_SCALAR, dtype, storage[1], gradients, MODEL_SIZE);
             }
         }
-        CHECK(model_error(&model) < 0.15);
+        CHECK_COMPARE(model_error(&model), <, 0.15);
         hive_trainer_close(trainer);
         swarm_close(swarm);
     }
@@ -16180,7 +16547,8 @@ TEST(trainer_checkpoint_is_adopted_by_empty_peers) {
         const test_pupil *restored = school_start(school, 3);
         CHECK(same_bytes(&restored->model, &saved, sizeof saved));
         SCHOOL_UNTIL(school, restored->advice.peers == 4);
-        CHECK(restored->loads == 0 && restored->advice.step >= 120);
+        CHECK_EQUAL(restored->loads, 0);
+        CHECK_COMPARE(restored->advice.step, >=, 120);
         for (size_t i = 0; i < 3; i++) {
             hive_bytes metadata = hive_trainer_metadata(school->pupils[i].trainer);
             CHECK(hivei_bytes_equal(metadata, hivei_bytes("\xa2hi", 3)));
@@ -16197,8 +16565,10 @@ TEST(trainer_resumes_from_its_checkpoint_as_if_it_had_never_stopped) {
     school_finish(school);
     CHECK_EQUAL(hive_trainer_save(school->pupils[0].trainer, place.path, NULL), HIVE_OK);
     hive_bundle *file = hive_checkpoint_load(place.path, NULL);
-    CHECK(hive_bundle_find(file, "w")->dimensions == 2 && hive_bundle_find(file, "parameter.1"));
-    CHECK(((const float *)hive_bundle_find(file, "hive.outer_momentum.0.w")->data)[0] != 0);
+    CHECK_EQUAL(hive_bundle_find(file, "w")->dimensions, 2);
+    CHECK(hive_bundle_find(file, "parameter.1"));
+    CHECK_COMPARE(((const float *)hive_bundle_find(file, "hive.outer_momentum.0.w")->data)[0], !=,
+                  0);
     hive_checkpoint_free(file);
     school_stop(school, 0);
     school->config.checkpoint = place.path;
@@ -16246,12 +16616,13 @@ TEST(trainer_takes_starting_values_from_a_plain_file_and_refuses_a_wrong_one) {
     school->config.checkpoint = place.path;
     CHECK(same_bytes(&school_start(school, 0)->model, &model, sizeof model));
     school_finish(school);
-    CHECK(empty->loads == 1 && pupil->loads == 0);
+    CHECK_EQUAL(empty->loads, 1);
+    CHECK_EQUAL(pupil->loads, 0);
     school_stop(school, 0);
     hivei_store32(&model.weights[290], 0x7fc00000);
     CHECK_EQUAL(hive_checkpoint_save(place.path, &bundle, NULL), HIVE_OK);
     CHECK_EQUAL(school_try_start(school, 0)->status, HIVE_E_NOT_FINITE);
-    CHECK(truncate(place.path, 100) == 0);
+    CHECK_EQUAL(truncate(place.path, 100), 0);
     CHECK_EQUAL(school_try_start(school, 0)->status, HIVE_E_FORMAT);
     school->config.checkpoint = "/no/such/file";
     school_start(school, 0);
@@ -16267,9 +16638,13 @@ TEST(trainer_skips_a_batch_that_is_not_finite_and_does_not_count_it) {
         pupil->poisoned = true;
         SCHOOL_UNTIL(school, school_has_reached(school, 10));
         pupil->poisoned = false;
-        CHECK(model_error(school_finish(school)) < 0.6);
-        CHECK(mode > 0 || reference_distance(school) < 1e-5);
-        CHECK(pupil->skips >= 5 && school->pupils[0].skips == 0 && school_loads(school) == 0);
+        CHECK_COMPARE(model_error(school_finish(school)), <, 0.6);
+        if (mode == 0) {
+            CHECK_COMPARE(reference_distance(school), <, 1e-5);
+        }
+        CHECK_COMPARE(pupil->skips, >=, 5);
+        CHECK_EQUAL(school->pupils[0].skips, 0);
+        CHECK_EQUAL(school_loads(school), 0);
         school_close(school);
     }
 }
@@ -16287,7 +16662,7 @@ TEST(trainer_whose_parameters_are_not_finite_leaves_and_poisons_nobody) {
         CHECK_EQUAL(hive_trainer_save(pupil->trainer, place.path, NULL),
                     mode == 0 ? HIVE_E_NOT_FINITE : HIVE_OK);
         school_stop(school, 1);
-        CHECK(model_error(school_finish(school)) < 0.6);
+        CHECK_COMPARE(model_error(school_finish(school)), <, 0.6);
         school_close(school);
         checkpoint_place_close(&place);
     }
@@ -16303,15 +16678,20 @@ TEST(trainer_publishes_its_progress_and_shares_its_state) {
     SCHOOL_UNTIL(school, hive_op_status(op) != HIVE_PENDING);
     const hive_run_progress *totals = hive_op_run_progress(op);
     int64_t due = swarm_now(school->swarm) + (int64_t)(totals->next_step_ms * HIVEI_MILLISECOND);
-    CHECK(totals->peer_count == 2 && totals->step == 2 && totals->target_batch_size == 4000);
-    CHECK(totals->samples > 0 && distance(totals->samples_per_second, 1600) < 100);
+    CHECK_EQUAL(totals->peer_count, 2);
+    CHECK_EQUAL(totals->step, 2);
+    CHECK_EQUAL(totals->target_batch_size, 4000);
+    CHECK_COMPARE(totals->samples, >, 0);
+    CHECK_COMPARE(distance(totals->samples_per_second, 1600), <, 100);
     SCHOOL_UNTIL(school, school_has_reached(school, 3));
-    CHECK(distance((double)swarm_now(school->swarm), (double)due) < 200 * HIVEI_MILLISECOND);
+    CHECK_COMPARE(distance((double)swarm_now(school->swarm), (double)due), <,
+                  200 * HIVEI_MILLISECOND);
     hive_op_free(op);
     op = hive_download(watcher, "school", NULL);
     SCHOOL_UNTIL(school, hive_op_status(op) != HIVE_PENDING);
     const hive_tensor *weights = hive_bundle_find(hive_op_bundle(op), "w");
-    CHECK(weights && same_bytes(weights->data, school->pupils[0].model.weights, 280 * 4));
+    CHECK(weights);
+    CHECK(same_bytes(weights->data, school->pupils[0].model.weights, 280 * 4));
     hive_op_free(op);
     school_close(school);
 }
@@ -16333,14 +16713,15 @@ TEST(trainer_touches_the_tensors_only_inside_its_calls) {
             *pupil = kept;
             CHECK(school_step(school, school->swarm->patience));
         }
-        CHECK(model_error(school_finish(school)) < 0.8);
+        CHECK_COMPARE(model_error(school_finish(school)), <, 0.8);
         school_close(school);
     }
 }
 
 static void check_refused(hive_node *node, hive_trainer_config config, const char *cause) {
     hive_error error;
-    CHECK(!hive_trainer_open(node, &config, &error) && error.status < 0);
+    CHECK(!hive_trainer_open(node, &config, &error));
+    CHECK_COMPARE(error.status, <, 0);
     CHECK_CONTAINS(error.message, cause);
 }
 
@@ -16484,7 +16865,7 @@ static void workers_train(test_swarm *swarm, test_worker workers[3], hive_traine
         workers[i].node = swarm->nodes[i];
         model_start(&workers[i].pupil.model, i);
         CHECK(pupil_open(&workers[i].pupil, swarm->nodes[i], config));
-        CHECK(pthread_create(&threads[i], NULL, worker_train, &workers[i]) == 0);
+        CHECK_EQUAL(pthread_create(&threads[i], NULL, worker_train, &workers[i]), 0);
     }
     for (size_t i = 0; i < 3; i++) {
         pthread_join(threads[i], NULL);
@@ -16496,7 +16877,7 @@ static void workers_train(test_swarm *swarm, test_worker workers[3], hive_traine
         }
         CHECK(same_bytes(pupil->model.weights, workers[0].pupil.model.weights,
                          sizeof pupil->model.weights));
-        CHECK(model_error(&pupil->model) < 0.15);
+        CHECK_COMPARE(model_error(&pupil->model), <, 0.15);
     }
     swarm_close(swarm);
 }
@@ -16547,7 +16928,8 @@ static bool train_short_of_memory(size_t number) {
         for (size_t i = 0; i < 2; i++) {
             test_pupil *pupil = &school->pupils[i];
             if (pupil->status < 0) {
-                CHECK(pupil->status == HIVE_E_MEMORY && ++failures == 1);
+                CHECK_EQUAL(pupil->status, HIVE_E_MEMORY);
+                CHECK_EQUAL(++failures, 1);
                 hive_trainer_close(pupil->trainer);
                 school_start(school, i);
             }
@@ -16567,7 +16949,7 @@ TEST(trainer_survives_or_reports_any_failed_allocation) {
         test_seed = number;
         misses = train_short_of_memory(number) ? 0 : misses + 1;
     }
-    CHECK(number > 200);
+    CHECK_COMPARE(number, >, 200);
 }
 
 TEST(trainer_neither_saves_nor_serves_a_state_that_is_not_finite) {
@@ -16659,11 +17041,14 @@ TEST(model_sweep_takes_a_bounded_piece_in_each_pass) {
     sweep_tally tally = {0};
     hivei_sweep_start(swarm->nodes[0], &tally.sweep, &model, sweep_tally_visit, sweep_tally_done);
     hivei_run_tasks(&swarm->nodes[0]->slices, 1);
-    CHECK(tally.visited > 5 && tally.visited <= HIVEI_SWEEP_ELEMENTS);
-    CHECK(hivei_sweep_running(&tally.sweep) && tally.endings == 0);
+    CHECK_COMPARE(tally.visited, >, 5);
+    CHECK_COMPARE(tally.visited, <=, HIVEI_SWEEP_ELEMENTS);
+    CHECK(hivei_sweep_running(&tally.sweep));
+    CHECK_EQUAL(tally.endings, 0);
     hivei_sweep_finish(&tally.sweep);
     CHECK_EQUAL(tally.visited, 5 + 3 * HIVEI_SWEEP_ELEMENTS);
-    CHECK(!hivei_sweep_running(&tally.sweep) && tally.endings == 1);
+    CHECK(!hivei_sweep_running(&tally.sweep));
+    CHECK_EQUAL(tally.endings, 1);
     swarm_close(swarm);
 }
 
@@ -16703,17 +17088,18 @@ TEST(fedavg_rules_match_hand_worked_values) {
         {{.compensation = 0.04, .momentum = 0.5}, 2, 8.46}, // v = 0.5 * (1 - 0.64) + 0.36
         {{.compensation = 0.04, .momentum = 0.5, .plain = true}, 2, 8.14}}; // v = 0.5 + 0.36
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
-        CHECK(distance(fedavg_two_steps(cases[i].rule, cases[i].scale), cases[i].weight) < 1e-6);
+        CHECK_COMPARE(distance(fedavg_two_steps(cases[i].rule, cases[i].scale), cases[i].weight), <,
+                      1e-6);
     }
 }
 
 TEST(fedavg_extra_work_matches_hand_worked_values) {
-    CHECK(distance(hivei_extra_work(3, 1), 1.8) < 1e-12);
-    CHECK(distance(hivei_extra_work(0.5, 0.4), 0.225) < 1e-12);
-    CHECK(hivei_extra_work(2, 2) == 0);
-    CHECK(hivei_extra_work(0, 2) == 0);
-    CHECK(hivei_extra_work(2, 0) == 0);
-    CHECK(hivei_extra_work(1e9, 1) == HIVEI_MAX_EXTRA_WORK);
+    CHECK_COMPARE(distance(hivei_extra_work(3, 1), 1.8), <, 1e-12);
+    CHECK_COMPARE(distance(hivei_extra_work(0.5, 0.4), 0.225), <, 1e-12);
+    CHECK_EQUAL(hivei_extra_work(2, 2), 0);
+    CHECK_EQUAL(hivei_extra_work(0, 2), 0);
+    CHECK_EQUAL(hivei_extra_work(2, 0), 0);
+    CHECK_EQUAL(hivei_extra_work(1e9, 1), HIVEI_MAX_EXTRA_WORK);
 }
 
 // >>duty: a parameter server's messages, whole, cut short and out of range
@@ -16971,7 +17357,7 @@ static hive_server_report farm_finish(test_farm *farm) {
         if (peer->worker) {
             FARM_UNTIL(farm, peer->instruction.finished);
             CHECK_EQUAL(peer->instruction.round, report.round);
-            CHECK(!memcmp(peer->values, farm->peers[0].values, farm->elements * sizeof(float)));
+            CHECK_BYTES(peer->values, farm->peers[0].values, farm->elements * sizeof(float));
         }
     }
     return report;
@@ -16984,7 +17370,7 @@ static float *farm_snapshot(const test_farm *farm, size_t index) {
 
 // Frees the snapshot.
 static void farm_check_untouched(const test_farm *farm, size_t index, float *snapshot) {
-    CHECK(memcmp(snapshot, farm->peers[index].values, farm->elements * sizeof(float)) == 0);
+    CHECK_BYTES(snapshot, farm->peers[index].values, farm->elements * sizeof(float));
     free(snapshot);
 }
 
@@ -16999,7 +17385,7 @@ static void farm_check_step(const test_farm *farm, float *snapshot, uint64_t wor
             sum += weight * farm_train(snapshot[at], i, at);
             samples += weight;
         }
-        CHECK(distance(farm->peers[0].values[at], sum / samples) < 1e-5);
+        CHECK_COMPARE(distance(farm->peers[0].values[at], sum / samples), <, 1e-5);
     }
     free(snapshot);
 }
@@ -17023,13 +17409,17 @@ TEST(server_averages_by_samples_and_finishes) {
             float *before = farm_snapshot(farm, 0);
             hive_server_report report = farm_round(farm);
             farm_check_step(farm, before, 0xe);
-            CHECK(report.round == round && report.workers == 3 && report.samples == 60);
+            CHECK_EQUAL(report.round, round);
+            CHECK_EQUAL(report.workers, 3);
+            CHECK_EQUAL(report.samples, 60);
             CHECK_EQUAL(report.missing + report.dropped + report.refused, 0);
-            CHECK(farm->peers[2].instruction.round == round);
-            CHECK(farm->peers[2].instruction.epochs == 2.5);
+            CHECK_EQUAL(farm->peers[2].instruction.round, round);
+            CHECK_EQUAL(farm->peers[2].instruction.epochs, 2.5);
         }
         hive_server_report report = farm_finish(farm);
-        CHECK(report.round == 9 && report.workers == 3 && report.missing == 0);
+        CHECK_EQUAL(report.round, 9);
+        CHECK_EQUAL(report.workers, 3);
+        CHECK_EQUAL(report.missing, 0);
         farm_close(farm);
     }
 }
@@ -17040,8 +17430,8 @@ TEST(server_codecs_shrink_the_traffic_but_not_the_final_model) {
     farm_start(farm, (hive_server_config){.codec = HIVE_CODEC_BF16, .overlap = true});
     farm_rounds(farm, 4, 2);
     const sim_host *host = farm->swarm->hosts[1];
-    CHECK(host->sent.stream_bytes < 4 * FARM_LARGE * 1.2);
-    CHECK(host->received.stream_bytes < 4 * FARM_LARGE * 2.2);
+    CHECK_COMPARE(host->sent.stream_bytes, <, 4 * FARM_LARGE * 1.2);
+    CHECK_COMPARE(host->received.stream_bytes, <, 4 * FARM_LARGE * 2.2);
     farm_finish(farm);
     farm_close(farm);
 }
@@ -17145,7 +17535,8 @@ static size_t scheme_check(hive_server_config config, server_scheme scheme, cons
         scheme_step(&scheme, t);
         scheme_compare(farm->peers[0].values, scheme.w[t + 1]);
     }
-    CHECK(reported == dropped && told == dropped);
+    CHECK_EQUAL(reported, dropped);
+    CHECK_EQUAL(told, dropped);
     farm_close(farm);
     return dropped;
 }
@@ -17208,8 +17599,9 @@ TEST(server_timing_overlap_hides_the_transfers) {
                report.training_ms, report.communication_ms, synchronous, overlapped,
                synchronous / overlapped);
     }
-    CHECK(distance(report.training_ms, 1000) < 1 && distance(report.communication_ms, 1000) < 50);
-    CHECK(synchronous >= 1.6 * overlapped);
+    CHECK_COMPARE(distance(report.training_ms, 1000), <, 1);
+    CHECK_COMPARE(distance(report.communication_ms, 1000), <, 50);
+    CHECK_COMPARE(synchronous, >=, 1.6 * overlapped);
 }
 
 // The seconds in which worker 1 doesn't train, over 20 rounds in which transfers take no time and
@@ -17225,10 +17617,12 @@ static double server_idle_seconds(bool extra_work, bool overlap) {
     const farm_peer *fast = &farm->peers[1];
     int64_t ahead = fast->training ? fast->busy_until - swarm_now(farm->swarm) : 0;
     double idle = (double)(elapsed - fast->training_time + ahead) / HIVEI_SECOND;
-    CHECK(elapsed < 61 * HIVEI_SECOND);
-    CHECK(distance(fast->instruction.epochs, extra_work ? 2.8 : 1) < 1e-3);
-    CHECK(farm->peers[3].instruction.epochs == 1);
-    CHECK(overlap || distance(report.idle_ms, (extra_work ? 200 : 2000) * 2 / 3.0) < 5);
+    CHECK_COMPARE(elapsed, <, 61 * HIVEI_SECOND);
+    CHECK_COMPARE(distance(fast->instruction.epochs, extra_work ? 2.8 : 1), <, 1e-3);
+    CHECK_EQUAL(farm->peers[3].instruction.epochs, 1);
+    if (!overlap) {
+        CHECK_COMPARE(distance(report.idle_ms, (extra_work ? 200 : 2000) * 2 / 3.0), <, 5);
+    }
     farm_close(farm);
     return idle;
 }
@@ -17242,7 +17636,7 @@ TEST(server_timing_extra_work_fills_the_idle_time) {
                    overlap ? "with overlap" : "synchronous", before, after,
                    100 * (1 - after / before));
         }
-        CHECK(after <= 0.3 * before);
+        CHECK_COMPARE(after, <=, 0.3 * before);
     }
 }
 
@@ -17255,7 +17649,7 @@ TEST(server_takes_no_pace_from_a_worker_that_is_too_slow) {
     for (int i = 0; i < 12; i++) {
         size_t workers = farm_round(farm).workers;
         most_workers = HIVEI_MAX(most_workers, workers);
-        CHECK(farm->peers[1].instruction.epochs == 1);
+        CHECK_EQUAL(farm->peers[1].instruction.epochs, 1);
     }
     CHECK_EQUAL(most_workers, 2);
     farm_close(farm);
@@ -17294,8 +17688,8 @@ TEST(server_memory_holds_no_model_for_each_worker) {
     }
     // A copy, sums of twice the size, two uploads, and those that the guard judges the first by.
     // What a worker adds is its connection.
-    CHECK(few < (5 + HIVEI_MOST_DOUBTED) * model + 4 * HIVEI_MIB);
-    CHECK(each < 400 * HIVEI_KIB);
+    CHECK_COMPARE(few, <, (5 + HIVEI_MOST_DOUBTED) * model + 4 * HIVEI_MIB);
+    CHECK_COMPARE(each, <, 400 * HIVEI_KIB);
 }
 
 // >>worker: workers and servers that come late, die, freeze, or bring bad tensors
@@ -17351,7 +17745,8 @@ TEST(worker_that_is_lost_costs_one_deadline) {
             missing += report.missing;
         }
         CHECK_EQUAL(missing, 1);
-        CHECK(swarm_now(farm->swarm) - began < FARM_DEADLINE + 3 * 2100 * HIVEI_MILLISECOND);
+        CHECK_COMPARE(swarm_now(farm->swarm) - began, <,
+                      FARM_DEADLINE + 3 * 2100 * HIVEI_MILLISECOND);
         if (mishap == FARM_FROZEN) {
             swarm_pause(farm->swarm, 3, false);
         } else {
@@ -17500,7 +17895,7 @@ TEST(worker_gives_up_on_a_lost_server_in_time) {
         int64_t began = swarm_now(farm->swarm);
         farm_strike(farm, 0, mishap);
         FARM_UNTIL(farm, farm->peers[1].failure.status && farm->peers[2].failure.status);
-        CHECK(swarm_now(farm->swarm) - began <= 8001 * HIVEI_MILLISECOND);
+        CHECK_COMPARE(swarm_now(farm->swarm) - began, <=, 8001 * HIVEI_MILLISECOND);
         CHECK_EQUAL(farm->peers[1].failure.status, HIVE_E_UNREACHABLE);
         CHECK_CONTAINS(farm->peers[1].failure.message, "no word from the server \"farm\"");
         farm_check_untouched(farm, 1, before);
@@ -17564,7 +17959,8 @@ TEST(worker_mends_broken_connections_and_counts_once) {
                 hivei_leave(node);
             }
             hive_server_report report = farm_report(farm, op);
-            CHECK(report.samples == 30 && report.dropped == 0);
+            CHECK_EQUAL(report.samples, 30);
+            CHECK_EQUAL(report.dropped, 0);
             farm_check_step(farm, before, 0x6);
         }
         farm_close(farm);
@@ -17576,7 +17972,7 @@ TEST(worker_outwaits_a_download_that_is_longer_than_its_timeout) {
     farm->worker_config.timeout_ms = 2000;
     farm_limit_link(farm, 1, 400e3);
     farm_start(farm, (hive_server_config){0});
-    CHECK(farm_rounds(farm, 1, 1) > 10 * HIVEI_SECOND);
+    CHECK_COMPARE(farm_rounds(farm, 1, 1), >, 10 * HIVEI_SECOND);
     farm_close(farm);
 }
 
@@ -17590,8 +17986,10 @@ TEST(worker_with_another_shape_is_refused_by_name) {
     float *own = farm_snapshot(farm, 2);
     int64_t began = swarm_now(farm->swarm);
     hive_server_report report = farm_round(farm);
-    CHECK(swarm_now(farm->swarm) - began < FARM_DEADLINE / 2);
-    CHECK(report.refused == 1 && report.refusal.status == HIVE_E_LAYOUT && report.missing == 0);
+    CHECK_COMPARE(swarm_now(farm->swarm) - began, <, FARM_DEADLINE / 2);
+    CHECK_EQUAL(report.refused, 1);
+    CHECK_EQUAL(report.refusal.status, HIVE_E_LAYOUT);
+    CHECK_EQUAL(report.missing, 0);
     CHECK_CONTAINS(report.refusal.message, "(\"bias\")");
     CHECK_EQUAL(farm->peers[2].failure.status, HIVE_E_LAYOUT);
     CHECK_CONTAINS(farm->peers[2].failure.message, "(\"bias\") should be 2 f32, but is 3 f32");
@@ -17609,7 +18007,9 @@ TEST(worker_with_a_nan_is_refused_by_name_and_can_go_on) {
     FARM_UNTIL(farm, peer->training);
     peer->values[9] = hivei_f32_of_bits(0x7fc00000);
     hive_server_report report = farm_report(farm, op);
-    CHECK(report.refused == 1 && report.refusal.status == HIVE_E_NOT_FINITE && report.missing == 0);
+    CHECK_EQUAL(report.refused, 1);
+    CHECK_EQUAL(report.refusal.status, HIVE_E_NOT_FINITE);
+    CHECK_EQUAL(report.missing, 0);
     CHECK_CONTAINS(report.refusal.message, "(\"bias\") holds a NaN");
     CHECK_EQUAL(peer->failure.status, HIVE_E_NOT_FINITE);
     CHECK_CONTAINS(peer->failure.message, "(\"bias\") holds a NaN");
@@ -17704,10 +18104,13 @@ TEST(server_that_starts_again_gets_the_model_and_the_round_from_a_worker) {
     farm_rounds(farm, 1, 3);
     resume_restart_server(farm, (hive_server_config){0});
     hive_server_report report = farm_round(farm);
-    CHECK(report.loaded && report.round == 4 && hive_server_rounds(farm->server) == 4);
+    CHECK(report.loaded);
+    CHECK_EQUAL(report.round, 4);
+    CHECK_EQUAL(hive_server_rounds(farm->server), 4);
     farm_check_untouched(farm, 0, sent);
     report = farm_round(farm);
-    CHECK(!report.loaded && report.round == 5);
+    CHECK(!report.loaded);
+    CHECK_EQUAL(report.round, 5);
     farm_finish(farm);
     farm_close(farm);
 }
@@ -17752,7 +18155,7 @@ TEST(server_that_has_resumed_is_not_stopped_by_a_worker_with_other_weights) {
     CHECK_EQUAL(farm_round(farm).round, 4);
     farm_finish(farm);
     farm_close(farm);
-    CHECK(unlink(plain.text) == 0);
+    CHECK_EQUAL(unlink(plain.text), 0);
     checkpoint_place_close(&place);
 }
 
@@ -17767,7 +18170,8 @@ TEST(server_leaves_out_an_absurd_change_from_the_first_round_on) {
         CHECK_EQUAL(bad->instruction.refused, i > 0);
         bad->values[7] = 1e25F;
         hive_server_report report = farm_report(farm, round);
-        CHECK(report.workers == 2 && report.refused == 1);
+        CHECK_EQUAL(report.workers, 2);
+        CHECK_EQUAL(report.refused, 1);
         CHECK_CONTAINS(report.refusal.message, "times too large");
         farm_check_step(farm, snapshot, 1 << 1 | 1 << 2);
     }
@@ -17788,7 +18192,7 @@ TEST(server_goes_on_refusing_a_worker_that_is_left_alone) {
             farm_step(farm, INT64_MAX);
         }
         CHECK_OP(farm->swarm, round, i == 0 ? HIVE_OK : HIVE_E_NO_GROUP);
-        CHECK(distance(farm->peers[0].values[7], snapshot[7]) < 10);
+        CHECK_COMPARE(distance(farm->peers[0].values[7], snapshot[7]), <, 10);
         hive_op_free(round);
         free(snapshot);
         farm_dismiss(farm, 1);
@@ -17818,7 +18222,7 @@ TEST(twins_are_told_so_in_the_dht_alone_and_the_older_goes_on) {
         checkpoint_place place = checkpoint_place_open();
         test_warnings warnings = {0};
         test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
-        CHECK(unlink(place.path) == 0);
+        CHECK_EQUAL(unlink(place.path), 0);
         warnings_listen(&warnings, swarm);
         hive_node *twins[2] = {twins_start(swarm, 2, place.path)};
         swarm_run(swarm, (int64_t)(test_seed % 3) * HIVEI_SECOND);
@@ -17857,7 +18261,9 @@ TEST(twins_verdict_needs_the_nodes_own_key) {
         hivei_link_wake(link);
         swarm_run(swarm, HIVEI_SECOND);
         CHECK_EQUAL(victim->dismissal.status, i == 0 ? HIVE_OK : HIVE_E_DENIED);
-        CHECK(i == 1 || victim->links->next_witness_at == 0);
+        if (i != 1) {
+            CHECK_EQUAL(victim->links->next_witness_at, 0);
+        }
     }
     swarm_close(swarm);
 }
@@ -17893,13 +18299,15 @@ TEST(server_and_worker_refuse_bad_settings_by_name) {
     config.timeout_ms = -1;
     CHECK(!hive_worker_open(farm->swarm->nodes[1], &config, &error));
     CHECK_CONTAINS(error.message, "timeout_ms");
-    CHECK(!hive_server_open(NULL, NULL, NULL) && !hive_worker_open(NULL, NULL, NULL));
+    CHECK(!hive_server_open(NULL, NULL, NULL));
+    CHECK(!hive_worker_open(NULL, NULL, NULL));
     farm_close(farm);
 }
 
 static void farm_check_fails(hive_op *op, hive_status status) {
     CHECK_EQUAL(hive_op_status(op), status);
-    CHECK(!hive_op_server_report(op) && !hive_op_instruction(op));
+    CHECK(!hive_op_server_report(op));
+    CHECK(!hive_op_instruction(op));
     hive_op_free(op);
 }
 
@@ -18122,10 +18530,11 @@ static void graph_check_random(const char *name, int size, int degree) {
     for (int rank = 0; rank < size; rank++) {
         int count = 0;
         for (int other = 0; other < size; other++) {
-            CHECK(graph_edges[rank][other] == graph_edges[other][rank]);
+            CHECK_EQUAL(graph_edges[rank][other], graph_edges[other][rank]);
             count += graph_edges[rank][other];
         }
-        CHECK(count <= wanted && !graph_edges[rank][rank]);
+        CHECK_COMPARE(count, <=, wanted);
+        CHECK(!graph_edges[rank][rank]);
         lacking += wanted - count;
     }
     bool seen[HIVEI_MAX_MEMBERS] = {0};
@@ -18158,7 +18567,8 @@ TEST(topology_at_random_is_no_lattice_and_follows_the_name) {
             }
         }
     }
-    CHECK(triangles < 16 && shared < 24);
+    CHECK_COMPARE(triangles, <, 16);
+    CHECK_COMPARE(shared, <, 24);
 }
 
 // >>league: the fixture for federations, whose peers join, train for a while, and run rounds
@@ -18348,7 +18758,7 @@ static int64_t league_run_until(test_league *league, uint64_t round, int64_t unt
 static int64_t league_run(test_league *league, uint64_t round) {
     int64_t until = swarm_now(league->swarm) + league->swarm->patience;
     int64_t now = league_run_until(league, round, until);
-    CHECK(now < until);
+    CHECK_COMPARE(now, <, until);
     return now;
 }
 
@@ -18417,7 +18827,7 @@ static void federation_check_rounds(test_league *league, size_t rounds) {
         CHECK_EQUAL(league_report(league, rank)->round, rounds);
         CHECK_EQUAL(league_report(league, rank)->missing, 0);
         for (size_t i = 0; i < FEDERATION_LENGTH; i++) {
-            CHECK(distance(league->peers[rank].models[0][i], models[rank][i]) < 2e-6);
+            CHECK_COMPARE(distance(league->peers[rank].models[0][i], models[rank][i]), <, 2e-6);
         }
     }
 }
@@ -18474,7 +18884,7 @@ TEST(federation_takes_lists_and_names_one_that_is_one_sided) {
         CHECK_EQUAL(league_report(&league, 3)->refused, last_count - 1);
         CHECK_CONTAINS(league_report(&league, 3)->refusal.message,
                        last_count == 2 ? "rank 3 is not among its neighbours" : "");
-        CHECK(league.peers[3].longest_op < HIVEI_SECOND);
+        CHECK_COMPARE(league.peers[3].longest_op, <, HIVEI_SECOND);
         league_close(&league);
     }
 }
@@ -18506,12 +18916,14 @@ TEST(federation_keeps_the_global_and_the_historical_model) {
         CHECK(hivei_secrets_equal(peer->models[0], peer->models[1], sizeof peer->models[0]));
         CHECK(hivei_secrets_equal(peer->models[0], peer->models[2], sizeof peer->models[0]));
         league_run(&league, 1);
-        CHECK(league_equal(&league, 0, 1) && league_equal(&league, 0, 2));
+        CHECK(league_equal(&league, 0, 1));
+        CHECK(league_equal(&league, 0, 2));
         for (size_t i = 0; i < LEAGUE_MAX_LENGTH; i++) {
             double change =
                 league_change(0, 1, i) + league_change(1, 1, i) + league_change(2, 1, i);
-            CHECK(distance(peer->models[1][i], league_first_value(0, i) + change / 3) < 1e-6);
-            CHECK(peer->models[2][i] == league_first_value(0, i) + league_change(2, 1, i));
+            CHECK_COMPARE(distance(peer->models[1][i], league_first_value(0, i) + change / 3), <,
+                          1e-6);
+            CHECK_EQUAL(peer->models[2][i], league_first_value(0, i) + league_change(2, 1, i));
         }
         league_close(&league);
     }
@@ -18527,8 +18939,10 @@ TEST(federation_runs_alone_with_no_samples_and_behind_nat) {
         league_fill(&league);
         league_run(&league, 1);
         CHECK_EQUAL(league_report(&league, 0)->received, size - 1);
-        CHECK(size > 1 ||
-              league.peers[0].models[0][0] == league_first_value(0, 0) + league_change(0, 1, 0));
+        if (size == 1) {
+            CHECK_EQUAL(league.peers[0].models[0][0],
+                        league_first_value(0, 0) + league_change(0, 1, 0));
+        }
         league_run(&league, 20);
         CHECK_EQUAL(league_report(&league, 0)->received, size - 1);
         league_close(&league);
@@ -18619,7 +19033,7 @@ TEST(federation_starts_from_the_lowest_rank_that_comes) {
             CHECK(league_has_first_model(&league, rank, 1));
             CHECK_EQUAL(league_report(&league, rank)->source, 1);
         }
-        CHECK(league_run(&league, 2) - began < deadline + 5 * HIVEI_SECOND);
+        CHECK_COMPARE(league_run(&league, 2) - began, <, deadline + 5 * HIVEI_SECOND);
         CHECK_EQUAL(league_report(&league, 3)->received, 2);
         league_close(&league);
     }
@@ -18641,7 +19055,7 @@ static void federation_check_recovery(test_league *league) {
     size_t before = league->peers[0].ops;
     league_run_until(league, LEAGUE_MAX_ROUNDS, swarm_now(league->swarm) + 5 * HIVEI_SECOND);
     CHECK(federation_is_whole(league));
-    CHECK(league->peers[0].ops - before >= 4);
+    CHECK_COMPARE(league->peers[0].ops - before, >=, 4);
 }
 
 TEST(federation_takes_back_a_peer_that_thaws_or_starts_again) {
@@ -18658,8 +19072,12 @@ TEST(federation_takes_back_a_peer_that_thaws_or_starts_again) {
         league_run_until(&league, 30, now + (int64_t)(random_next(&random) % 8000000));
         test_seed % 2 ? (void)league_add(&league, victim) : league_freeze(&league, victim, false);
         federation_check_recovery(&league);
-        CHECK(test_seed % 2 == 0 || league.peers[victim].reports[0].round >= 2);
-        CHECK(test_seed % 2 == 0 || league.peers[victim].reports[0].source == (victim == 0));
+        if (test_seed % 2 != 0) {
+            CHECK_COMPARE(league.peers[victim].reports[0].round, >=, 2);
+        }
+        if (test_seed % 2 != 0) {
+            CHECK_EQUAL(league.peers[victim].reports[0].source, victim == 0);
+        }
         league_close(&league);
     }
 }
@@ -18676,7 +19094,9 @@ TEST(federation_mends_after_a_partition) {
             league_run_until(&league, 30,
                              swarm_now(league.swarm) + 5 * HIVEI_SECOND +
                                  (int64_t)(hivei_mix(test_seed) % 3000000));
-            CHECK(side == 0 || league_report(&league, 0)->missing == 2);
+            if (side != 0) {
+                CHECK_EQUAL(league_report(&league, 0)->missing, 2);
+            }
         }
         federation_check_recovery(&league);
         league_close(&league);
@@ -18694,7 +19114,8 @@ TEST(federation_lets_no_neighbour_move_the_count_of_rounds) {
     league_run(&league, 2);
     league_kill(&league, 2);
     league_run(&league, 5);
-    CHECK(league.peers[0].ops == 6 && league_report(&league, 0)->received == 1);
+    CHECK_EQUAL(league.peers[0].ops, 6);
+    CHECK_EQUAL(league_report(&league, 0)->received, 1);
     CHECK(league_equal(&league, 0, 1));
     league_close(&league);
 }
@@ -18707,7 +19128,8 @@ static void federation_check_join_fails(test_league *league, hive_federation_con
     peer->op = hive_federation_join(peer->federation);
     CHECK_OP(league->swarm, peer->op, status);
     CHECK_CONTAINS(hive_op_message(peer->op), part);
-    CHECK(!hive_op_federation_report(peer->op) && league_has_first_model(league, 1, 1));
+    CHECK(!hive_op_federation_report(peer->op));
+    CHECK(league_has_first_model(league, 1, 1));
     league_dismiss(peer);
 }
 
@@ -18755,11 +19177,14 @@ TEST(federation_refuses_a_bad_model_by_name_and_goes_on) {
         circle->edition->note.round += i == 3 ? INT64_MAX : 0;
         league_run(&league, i + 1);
         const hive_federation_report *report = league_report(&league, 0);
-        CHECK(report->received == 1 && report->refused == 1 && report->missing == 0);
+        CHECK_EQUAL(report->received, 1);
+        CHECK_EQUAL(report->refused, 1);
+        CHECK_EQUAL(report->missing, 0);
         CHECK_CONTAINS(report->refusal.message, "rank 2: ");
         CHECK_CONTAINS(report->refusal.message, causes[i]);
-        CHECK(distance(league.peers[0].models[0][0], expected) < 1e-6);
-        CHECK(league_equal(&league, 0, 1) && league.peers[0].longest_op < 2 * HIVEI_SECOND);
+        CHECK_COMPARE(distance(league.peers[0].models[0][0], expected), <, 1e-6);
+        CHECK(league_equal(&league, 0, 1));
+        CHECK_COMPARE(league.peers[0].longest_op, <, 2 * HIVEI_SECOND);
     }
     league_close(&league);
 }
@@ -18773,7 +19198,8 @@ TEST(federation_keeps_a_rank_for_its_holder) {
     config.rank = 1;
     league_seat(&league, 2, config);
     league_run(&league, 4);
-    CHECK(federation_is_whole(&league) && league_equal(&league, 0, 1));
+    CHECK(federation_is_whole(&league));
+    CHECK(league_equal(&league, 0, 1));
     CHECK_CONTAINS(league_report(&league, 2)->refusal.message, "it knows rank 1 as peer");
     league_close(&league);
 }
@@ -18806,7 +19232,8 @@ TEST(federation_refuses_ops_out_of_turn_and_an_own_nan) {
     federation_check_op(&league, op, HIVE_E_CANCELLED, "");
     CHECK(league_has_first_model(&league, 1, 0));
     league_run(&league, 2);
-    CHECK(federation_is_whole(&league) && league_equal(&league, 0, 1));
+    CHECK(federation_is_whole(&league));
+    CHECK(league_equal(&league, 0, 1));
     op = hive_federation_round(peer->federation, 1);
     swarm_stop(league.swarm, peer->node);
     federation_check_op(&league, op, HIVE_E_CLOSED, "closed");
@@ -18848,7 +19275,8 @@ TEST(federation_refuses_bad_settings_by_name) {
         CHECK(!hive_federation_open(league.swarm->nodes[peer->node], &config, &error));
         CHECK_CONTAINS(error.message, cases[i].part);
     }
-    CHECK(!hive_federation_open(NULL, NULL, NULL) && !hive_federation_join(NULL));
+    CHECK(!hive_federation_open(NULL, NULL, NULL));
+    CHECK(!hive_federation_join(NULL));
     league_close(&league);
 }
 
@@ -18872,7 +19300,8 @@ TEST(federation_completes_a_round_that_has_begun_to_write) {
         peer->federation = NULL;
         CHECK_EQUAL(hive_op_status(peer->op), HIVE_OK);
         CHECK_OP(league.swarm, league.peers[0].op, HIVE_OK);
-        CHECK(league_equal(&league, 0, 1) && peer->models[2][LEAGUE_MAX_LENGTH - 1] != 0);
+        CHECK(league_equal(&league, 0, 1));
+        CHECK_COMPARE(peer->models[2][LEAGUE_MAX_LENGTH - 1], !=, 0);
         league_close(&league);
     }
 }
@@ -18958,7 +19387,7 @@ TEST(contrast_gradient_matches_central_differences) {
         for (size_t i = 0; i < 10; i++) {
             double rise = contrast_plain_loss(sets, i, scale * 1e-5) -
                           contrast_plain_loss(sets, i, -scale * 1e-5);
-            CHECK(distance(slopes[i] * scale, rise / 2e-5) < 1e-6);
+            CHECK_COMPARE(distance(slopes[i] * scale, rise / 2e-5), <, 1e-6);
         }
         const float zeros[10] = {0};
         float untouched[10] = {0};
@@ -19191,7 +19620,7 @@ static void troupe_perform(troupe_peer *peer) {
     } else {
         peer->reported = task->round;
         peer->report = *task->report;
-        CHECK(peer->report.client_count <= TROUPE_MAX_PEERS);
+        CHECK_COMPARE(peer->report.client_count, <=, TROUPE_MAX_PEERS);
         memcpy(peer->clients, task->report->clients,
                peer->report.client_count * sizeof *peer->clients);
     }
@@ -19393,7 +19822,7 @@ static const hive_split_client *troupe_client(const test_troupe *troupe, size_t 
            !hivei_id_equal(&peer->clients[at].id, &troupe->ids[index])) {
         at++;
     }
-    CHECK(at < peer->report.client_count);
+    CHECK_COMPARE(at, <, peer->report.client_count);
     return &peer->clients[at];
 }
 
@@ -19435,10 +19864,10 @@ TEST(split_with_one_client_equals_the_unsplit_model) {
             troupe->peers[1].batches = 25;
             troupe_start(troupe, 2);
             unsplit_model model = unsplit_open();
-            CHECK(troupe_gap(troupe, 0, &model) == 0);
+            CHECK_EQUAL(troupe_gap(troupe, 0, &model), 0);
             unsplit_steps(&model, 2, 1, 0, 25);
             unsplit_steps(&model, 2, 2, 0, 25);
-            CHECK(troupe_gap(troupe, 0, &model) > 0.1);
+            CHECK_COMPARE(troupe_gap(troupe, 0, &model), >, 0.1);
             troupe_check_result(troupe, 3, &model);
             CHECK_EQUAL(troupe->peers[1].tasks[HIVE_SPLIT_BACKWARD], 50);
             troupe_close(troupe);
@@ -19460,7 +19889,7 @@ TEST(split_turns_start_from_the_last_clients_weights) {
     troupe_check_result(troupe, 15, &model);
     for (size_t i = 1; i < 4; i++) {
         const hive_split_metrics *passes = troupe_client(troupe, 3, i)->passes;
-        CHECK(distance(passes[HIVE_SPLIT_VALIDATION].loss, validated[i]) < 1e-5);
+        CHECK_COMPARE(distance(passes[HIVE_SPLIT_VALIDATION].loss, validated[i]), <, 1e-5);
     }
     troupe_close(troupe);
 }
@@ -19492,7 +19921,7 @@ TEST(split_reports_each_clients_metrics_and_timings) {
     troupe_start(troupe, 3);
     unsplit_model model = unsplit_open();
     troupe_await_task(troupe, 2, HIVE_SPLIT_BACKWARD, 1, 0);
-    CHECK(distance(troupe->peers[2].task.loss, unsplit_loss(&model, 4, 0, 0)) < 1e-5);
+    CHECK_COMPARE(distance(troupe->peers[2].task.loss, unsplit_loss(&model, 4, 0, 0)), <, 1e-5);
     CHECK_EQUAL(troupe->peers[2].task.sent_bytes, 8 * (TROUPE_WIDTH + 1) * sizeof(float));
     unsplit_round(&model, true, 6, 1, 3);
     troupe_check_result(troupe, 7, &model);
@@ -19500,7 +19929,8 @@ TEST(split_reports_each_clients_metrics_and_timings) {
         const hive_split_client *client = troupe_client(troupe, 1, i);
         size_t rows = 2 + 3 * i;
         CHECK_EQUAL(client->passes[HIVE_SPLIT_TRAINING].rows, 3 * rows);
-        CHECK(client->battery == troupe->peers[i].battery && client->failures == 0);
+        CHECK_EQUAL(client->battery, troupe->peers[i].battery);
+        CHECK_EQUAL(client->failures, 0);
         for (hive_split_pass pass = HIVE_SPLIT_VALIDATION; pass <= HIVE_SPLIT_TEST; pass++) {
             const hive_split_metrics *metrics = &client->passes[pass];
             double loss =
@@ -19510,13 +19940,13 @@ TEST(split_reports_each_clients_metrics_and_timings) {
                 score += troupe_datum(i, pass, at / rows, at % rows, TROUPE_INPUTS);
             }
             CHECK_EQUAL(metrics->rows, 2 * rows);
-            CHECK(distance(metrics->loss, loss / 2) < 1e-5);
-            CHECK(distance(metrics->score, score / (double)(2 * rows)) < 1e-5);
-            CHECK(distance(metrics->computing_ms, i == 2 ? 3 * 40 : 3 * 5) < 1);
-            CHECK(metrics->waiting_ms > metrics->computing_ms);
+            CHECK_COMPARE(distance(metrics->loss, loss / 2), <, 1e-5);
+            CHECK_COMPARE(distance(metrics->score, score / (double)(2 * rows)), <, 1e-5);
+            CHECK_COMPARE(distance(metrics->computing_ms, i == 2 ? 3 * 40 : 3 * 5), <, 1);
+            CHECK_COMPARE(metrics->waiting_ms, >, metrics->computing_ms);
         }
     }
-    CHECK(distance(troupe->peers[1].report.serving_ms, (3 + 2 + 2) * 5) < 1);
+    CHECK_COMPARE(distance(troupe->peers[1].report.serving_ms, (3 + 2 + 2) * 5), <, 1);
     troupe_close(troupe);
 }
 
@@ -19533,7 +19963,8 @@ TEST(split_threshold_skips_the_backward_pass_and_counts_it) {
             unsplit_step_apart(&model, 2, skips ? 0 : 2, 1, batch);
             skipped += skips;
         }
-        CHECK(skipped > 3 && skipped < 27);
+        CHECK_COMPARE(skipped, >, 3);
+        CHECK_COMPARE(skipped, <, 27);
         troupe_check_result(troupe, 3, &model);
         CHECK_EQUAL(troupe->peers[1].report.batches, 30);
         CHECK_EQUAL(troupe->peers[1].report.skipped, skipped);
@@ -19564,7 +19995,7 @@ TEST(split_client_that_failed_its_turn_comes_back_to_the_adopted_front) {
     unsplit_fail_turn(&model, 4, 2);
     troupe_check_result(troupe, 7, &model);
     double tested = troupe_client(troupe, 0, 2)->passes[HIVE_SPLIT_TEST].loss;
-    CHECK(distance(tested, unsplit_loss(&model, 4, HIVE_SPLIT_TEST, 1)) < 1e-5);
+    CHECK_COMPARE(distance(tested, unsplit_loss(&model, 4, HIVE_SPLIT_TEST, 1)), <, 1e-5);
     troupe_close(troupe);
 }
 
@@ -19593,7 +20024,7 @@ TEST(split_lost_client_costs_one_deadline) {
         unsplit_round(&model, config.parallel, 10, 2, 3);
         unsplit_round(&model, config.parallel, 10, 3, 3);
         troupe_check_result(troupe, 11, &model);
-        CHECK(swarm_now(troupe->swarm) - began <= undisturbed + TROUPE_DEADLINE);
+        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <=, undisturbed + TROUPE_DEADLINE);
         troupe_close(troupe);
     }
 }
@@ -19642,7 +20073,7 @@ TEST(split_refuses_bad_batches_and_fronts_by_name) {
         unsplit_model model = unsplit_open();
         unsplit_steps(&model, 2, 1, 0, 3);
         troupe_check_result(troupe, 3, &model);
-        CHECK(swarm_now(troupe->swarm) - began < TROUPE_DEADLINE);
+        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <, TROUPE_DEADLINE);
         const hive_error *errors[] = {&troupe->peers[2].failure, &troupe->peers[1].report.refusal};
         for (size_t i = 0; i < HIVEI_COUNT(errors); i++) {
             CHECK_EQUAL(errors[i]->status, flaw < 3 ? HIVE_E_LAYOUT : HIVE_E_NOT_FINITE);
@@ -19667,7 +20098,7 @@ TEST(split_refuses_poisoned_gradients_and_weights_by_name) {
         CHECK_CONTAINS(sick->failure.message, parallel ? "in `gradients`, tensor 0 (\"slope\")"
                                                        : "in `front`, tensor 1 (\"velocity\")");
         unsplit_model model = unsplit_open();
-        CHECK(troupe_gap(troupe, troupe_finish(troupe, 7), &model) < 10);
+        CHECK_COMPARE(troupe_gap(troupe, troupe_finish(troupe, 7), &model), <, 10);
         CHECK_EQUAL(troupe->peers[0].report.refusal.status, HIVE_E_NOT_FINITE);
         troupe_close(troupe);
     }
@@ -19741,7 +20172,8 @@ TEST(split_server_that_starts_again_without_its_file_gets_the_front_and_keeps_th
     }
     glob_t kept;
     glob(checkpoint_beside(&place, "model.kept-*").text, 0, NULL, &kept);
-    CHECK(kept.gl_pathc == 1 && unlink(kept.gl_pathv[0]) == 0);
+    CHECK_EQUAL(kept.gl_pathc, 1);
+    CHECK_EQUAL(unlink(kept.gl_pathv[0]), 0);
     globfree(&kept);
     troupe_close(troupe);
     checkpoint_place_close(&place);
@@ -19788,7 +20220,7 @@ TEST(split_role_passes_over_peers_that_cannot_serve) {
     troupe_start(troupe, 3);
     troupe_finish(troupe, 7);
     CHECK_EQUAL(troupe->peers[1].tasks[HIVE_SPLIT_SERVE], 0);
-    CHECK(troupe->peers[2].tasks[HIVE_SPLIT_SERVE] > 0);
+    CHECK_COMPARE(troupe->peers[2].tasks[HIVE_SPLIT_SERVE], >, 0);
     troupe_close(troupe);
 }
 
@@ -19811,7 +20243,7 @@ static uint64_t troupe_rounds_of_battery(bool rotate) {
 // A round has 130 rows, of which the fixed server forwards 10: 1500 / 140 rounds.
 TEST(split_rotation_outlasts_a_fixed_server) {
     CHECK_EQUAL(troupe_rounds_of_battery(false), 10);
-    CHECK(troupe_rounds_of_battery(true) >= 20);
+    CHECK_COMPARE(troupe_rounds_of_battery(true), >=, 20);
 }
 
 // The server is struck as it is given its last batch of a round, which is then done again.
@@ -19837,7 +20269,7 @@ TEST(split_lost_server_costs_one_deadline_and_its_round) {
         }
         troupe_check_result(troupe, survivors, &model);
         int64_t allowed = undisturbed / 4 + (trial / 2 == TROUPE_KILLED ? 0 : TROUPE_DEADLINE);
-        CHECK(swarm_now(troupe->swarm) - began <= undisturbed + allowed);
+        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <=, undisturbed + allowed);
         troupe_close(troupe);
     }
 }
@@ -19896,7 +20328,7 @@ TEST(split_successor_does_not_yield_to_a_server_that_hangs) {
         troupe_strike(troupe, 0, TROUPE_HUNG);
         int64_t began = swarm_now(troupe->swarm);
         troupe_finish(troupe, 30);
-        CHECK(swarm_now(troupe->swarm) - began < 2 * TROUPE_DEADLINE);
+        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <, 2 * TROUPE_DEADLINE);
         CHECK_EQUAL(troupe->servers[1], 1);
         troupe_close(troupe);
     }
@@ -19931,7 +20363,7 @@ TEST(split_latecomer_joins_a_rotating_swarm) {
     TROUPE_UNTIL(troupe, troupe->peers[0].reported == 3);
     troupe_hire(troupe, 3);
     troupe_finish(troupe, 15);
-    CHECK(troupe->peers[3].tasks[HIVE_SPLIT_SERVE] > 0);
+    CHECK_COMPARE(troupe->peers[3].tasks[HIVE_SPLIT_SERVE], >, 0);
     troupe_close(troupe);
 }
 
@@ -19946,7 +20378,8 @@ TEST(split_client_gives_up_after_one_deadline_and_finds_a_new_server) {
         int64_t began = swarm_now(troupe->swarm);
         TROUPE_UNTIL(troupe, client->failure.status != HIVE_OK);
         CHECK_CONTAINS(client->failure.message, "no word from the server \"troupe\"");
-        CHECK(swarm_now(troupe->swarm) - began <= TROUPE_DEADLINE + 20 * HIVEI_MILLISECOND);
+        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <=,
+                      TROUPE_DEADLINE + 20 * HIVEI_MILLISECOND);
         troupe_dismiss(troupe, 0);
         troupe_equip(&troupe->peers[3], 0, client->config);
         troupe->peers[3].persists = true;
@@ -20062,10 +20495,12 @@ TEST(split_refuses_bad_configs) {
     configs[11].gradients.count = 0;
     hive_error error;
     for (size_t i = 0; i < HIVEI_COUNT(causes); i++) {
-        CHECK(!hive_split_open(node, &configs[i], &error) && error.status == HIVE_E_INVALID);
+        CHECK(!hive_split_open(node, &configs[i], &error));
+        CHECK_EQUAL(error.status, HIVE_E_INVALID);
         CHECK_CONTAINS(error.message, causes[i]);
     }
-    CHECK(!hive_split_open(node, NULL, NULL) && !hive_split_next(NULL, NULL));
+    CHECK(!hive_split_open(node, NULL, NULL));
+    CHECK(!hive_split_next(NULL, NULL));
     troupe_hire(troupe, 0);
     CHECK(!hive_split_open(node, &troupe->peers[0].config, &error));
     CHECK_CONTAINS(error.message, "already");
@@ -20134,7 +20569,8 @@ TEST(split_activations_travel_under_their_codec) {
     unsplit_model model = unsplit_open();
     unsplit_steps(&model, 2, 1, 0, 3);
     double gap = troupe_gap(troupe, troupe_finish(troupe, 3), &model);
-    CHECK(gap > 1e-5 && gap < 1e-2);
+    CHECK_COMPARE(gap, >, 1e-5);
+    CHECK_COMPARE(gap, <, 1e-2);
     troupe_close(troupe);
 }
 
@@ -20223,11 +20659,13 @@ TEST(stats_keep_their_names_and_order_and_fill_only_what_fits) {
     hive_stat stats[64] = {0};
     size_t count = hive_stats(swarm->nodes[0], NULL, 0);
     CHECK_EQUAL(hive_stats(swarm->nodes[0], stats, 2), count);
-    CHECK(stats[1].name && !stats[2].name);
+    CHECK(stats[1].name);
+    CHECK(!stats[2].name);
     CHECK_EQUAL(hive_stats(swarm->nodes[0], stats, HIVEI_COUNT(stats)), count);
     const char *next = promised;
     for (size_t i = 0; *next; i++) {
-        CHECK(i < count && strncmp(next, stats[i].name, strlen(stats[i].name)) == 0);
+        CHECK_COMPARE(i, <, count);
+        CHECK_EQUAL(strncmp(next, stats[i].name, strlen(stats[i].name)), 0);
         CHECK_EQUAL(stats[i].value, 0);
         next += strlen(stats[i].name) + 1;
     }
@@ -20251,7 +20689,7 @@ TEST(stats_agree_with_the_network_and_show_no_refusal_in_a_sound_swarm) {
         CHECK_EQUAL(stat_of(node, "datagrams_sent"), sent.datagrams);
         CHECK_EQUAL(stat_of(node, "datagrams_received"), received.datagrams);
         CHECK_EQUAL(stat_of(node, "peers"), 2);
-        CHECK(stat_of(node, "links") >= 2);
+        CHECK_COMPARE(stat_of(node, "links"), >=, 2);
         CHECK_EQUAL(stat_of(node, "records"), 3);
         CHECK_EQUAL(stat_of(node, "record_bytes"), node->dht->store.bytes);
         CHECK_EQUAL(stat_of(node, "rounds_committed"), 2);
@@ -20277,13 +20715,15 @@ TEST(stats_count_retries_and_failures_as_peers_die) {
     uint64_t resent = stat_of(node, "datagrams_resent");
     stats_kill_in_a_round(crew, 2);
     crew_expect(crew, 2);
-    CHECK(stat_of(node, "rounds_retried") == 1 && stat_of(node, "rounds_failed") == 0);
+    CHECK_EQUAL(stat_of(node, "rounds_retried"), 1);
+    CHECK_EQUAL(stat_of(node, "rounds_failed"), 0);
     get_sum(crew->swarm, 0, "anything");
     SWARM_UNTIL(crew->swarm, stat_of(node, "peers_silent") == 1);
-    CHECK(stat_of(node, "datagrams_resent") > resent);
+    CHECK_COMPARE(stat_of(node, "datagrams_resent"), >, resent);
     stats_kill_in_a_round(crew, 1);
     CHECK_EQUAL(crew_check(crew), 0);
-    CHECK(stat_of(node, "rounds_committed") == 2 && stat_of(node, "rounds_failed") == 1);
+    CHECK_EQUAL(stat_of(node, "rounds_committed"), 2);
+    CHECK_EQUAL(stat_of(node, "rounds_failed"), 1);
     crew_close(crew);
 }
 
@@ -20315,7 +20755,8 @@ TEST(stats_tell_foreign_forged_and_replayed_datagrams_apart) {
         swarm_run(swarm, 10 * HIVEI_MILLISECOND);
         CHECK_EQUAL(stat_of(node, cases[i].figure), cases[i].value);
     }
-    CHECK(stat_of(node, "datagrams_replayed") == 1 && stat_of(node, "datagrams_forged") == 2);
+    CHECK_EQUAL(stat_of(node, "datagrams_replayed"), 1);
+    CHECK_EQUAL(stat_of(node, "datagrams_forged"), 2);
     swarm_close(swarm);
 }
 
@@ -20328,23 +20769,27 @@ TEST(stats_count_refused_links_and_calls_by_cause) {
     config.secret = "another secret";
     swarm_add(swarm, &config);
     CHECK_OUTCOME(echo_between(swarm, 2, 0), HIVE_E_DENIED, "different secret");
-    CHECK(stat_of(node, "links_denied") == 1 && stat_of(node, "links_damaged") == 0);
+    CHECK_EQUAL(stat_of(node, "links_denied"), 1);
+    CHECK_EQUAL(stat_of(node, "links_damaged"), 0);
 
     test_caller caller;
     caller_start(&caller, swarm->nodes[1], contact_of_node(node), "absent", hivei_bytes(NULL, 0),
                  HIVEI_SECOND);
     CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_NOT_FOUND, "no method");
-    CHECK(stat_of(node, "calls_unknown") == 1 && stat_of(node, "calls_malformed") == 0);
+    CHECK_EQUAL(stat_of(node, "calls_unknown"), 1);
+    CHECK_EQUAL(stat_of(node, "calls_malformed"), 0);
     caller_start(&caller, swarm->nodes[1], contact_of_node(node),
                  HIVEI_FIRST(&node->methods, hivei_method, item)->name, hivei_bytes("\xc1", 1),
                  HIVEI_SECOND);
     CHECK_EQUAL(caller_wait(swarm, &caller).status, HIVE_E_FORMAT);
-    CHECK(stat_of(node, "calls_unknown") == 1 && stat_of(node, "calls_malformed") == 1);
+    CHECK_EQUAL(stat_of(node, "calls_unknown"), 1);
+    CHECK_EQUAL(stat_of(node, "calls_malformed"), 1);
 
     link_inject(link_between(swarm, 1, 0), (hivei_frame){.type = HIVEI_FRAME_MESSAGE},
                 hivei_bytes(oversized, sizeof oversized));
     swarm_run(swarm, HIVEI_SECOND);
-    CHECK(stat_of(node, "links_denied") == 1 && stat_of(node, "links_damaged") == 1);
+    CHECK_EQUAL(stat_of(node, "links_denied"), 1);
+    CHECK_EQUAL(stat_of(node, "links_damaged"), 1);
     swarm_close(swarm);
 }
 
@@ -20376,7 +20821,8 @@ static void node_check_refused(test_swarm *swarm, const hive_config *config, hiv
 
 TEST(node_defaults_to_loopback) {
     hive_node *node = hive_open(NULL, NULL);
-    CHECK(node && hive_info(node).backend == (hive_backend)swarm_last_kind());
+    CHECK(node);
+    CHECK_EQUAL(hive_info(node).backend, (hive_backend)swarm_last_kind());
     CHECK_CONTAINS(hive_address(node), "127.0.0.1:");
     hive_close(node);
 }
@@ -20403,7 +20849,7 @@ static void node_restart(swarm_kind kind, bool background) {
         CHECK_OP(swarm, op, HIVE_OK);
         hive_op_free(op);
         (i % 2 ? swarm_kill : swarm_stop)(swarm, 0);
-        CHECK(strcmp(hive_address(swarm_start(swarm, 0, NULL)), address.text) == 0);
+        CHECK_TEXT(hive_address(swarm_start(swarm, 0, NULL)), address.text);
     }
     swarm_close(swarm);
 }
@@ -20522,7 +20968,7 @@ static void node_fail_each_allocation(swarm_kind kind, bool background) {
         if (!node && (!failed || error.status != HIVE_E_MEMORY)) {
             FAIL("allocation %zu on %s: %s", number, swarm_kind_name(swarm), error.message);
         }
-        CHECK(swarm->memory.peak_bytes <= 128 * HIVEI_KIB);
+        CHECK_COMPARE(swarm->memory.peak_bytes, <=, 128 * HIVEI_KIB);
         swarm_close(swarm);
         CHECK_EQUAL(node_count_descriptors(), descriptors);
     }
@@ -20553,9 +20999,10 @@ TEST(node_refuses_to_listen_where_no_seed_can_be_reached) {
 static struct rlimit descriptors_limit(int spare) {
     struct rlimit before;
     int lowest_free = dup(STDOUT_FILENO);
-    CHECK(close(lowest_free) == 0 && getrlimit(RLIMIT_NOFILE, &before) == 0);
+    CHECK_EQUAL(close(lowest_free), 0);
+    CHECK_EQUAL(getrlimit(RLIMIT_NOFILE, &before), 0);
     struct rlimit limit = {(rlim_t)lowest_free + (rlim_t)spare, before.rlim_max};
-    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    CHECK_EQUAL(setrlimit(RLIMIT_NOFILE, &limit), 0);
     return before;
 }
 
@@ -20584,7 +21031,8 @@ TEST(hardship_open_fails_cleanly_at_each_missing_descriptor) {
             swarm_close(swarm);
             CHECK_EQUAL(node_count_descriptors(), descriptors);
         }
-        CHECK(spare > 5 && unlink(key.text) == 0);
+        CHECK_COMPARE(spare, >, 5);
+        CHECK_EQUAL(unlink(key.text), 0);
     }
     checkpoint_place_close(&place);
 }
@@ -20605,7 +21053,7 @@ TEST(hardship_files_stay_whole_with_no_descriptor_or_no_room) {
     }
     CHECK(checkpoint_holds_sample(place.path));
 
-    CHECK(getrlimit(RLIMIT_FSIZE, &before) == 0);
+    CHECK_EQUAL(getrlimit(RLIMIT_FSIZE, &before), 0);
     void (*handler)(int) = signal(SIGXFSZ, SIG_IGN);
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){40, before.rlim_max});
     hive_close(hive_open(&(hive_config){.identity_file = key.text}, &errors[0]));
@@ -20641,7 +21089,8 @@ TEST(hardship_dial_fails_and_accept_waits_while_no_descriptor_is_left) {
                 hardship_check_refusal(&caller.outcome, EMFILE);
             }
         }
-        CHECK(caller.outcome.status == HIVE_PENDING && hivei_timer_running(pause));
+        CHECK_EQUAL(caller.outcome.status, HIVE_PENDING);
+        CHECK(hivei_timer_running(pause));
         CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
         swarm_close(swarm);
     }
@@ -20690,7 +21139,7 @@ TEST(hardship_signals_interrupt_no_join_put_round_or_save) {
         test_crew *crew = crew_open(swarm, 3, 20000, (hive_averager_config){.group_size = 3});
         hive_node *node = swarm->nodes[2];
         hardship_interruptions = 0;
-        CHECK(sigaction(SIGALRM, &count, &before) == 0);
+        CHECK_EQUAL(sigaction(SIGALRM, &count, &before), 0);
         setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
         hive_op *put = start_put(node, "key", 7, NULL);
         bool fine = hive_wait(put) == HIVE_OK;
@@ -20706,7 +21155,8 @@ TEST(hardship_signals_interrupt_no_join_put_round_or_save) {
         sigaction(SIGALRM, &before, NULL);
         CHECK_ENDS(swarm, put, HIVE_OK, "ok");
         crew_expect(crew, 3);
-        CHECK(fine && checkpoint_holds_sample(place.path));
+        CHECK(fine);
+        CHECK(checkpoint_holds_sample(place.path));
         CHECK_EQUAL(stat_of(node, "rounds_retried"), 0);
         crew_close(crew);
     }
@@ -20747,7 +21197,7 @@ static void *hardship_open_in_sandbox(void *argument) {
 TEST(hardship_io_uring_that_is_refused_gives_way_to_epoll_unless_forced) {
     hardship_sandbox sandbox = {.swarm = swarm_open(SWARM_URING, 0, NULL)};
     pthread_t thread;
-    CHECK(pthread_create(&thread, NULL, hardship_open_in_sandbox, &sandbox) == 0);
+    CHECK_EQUAL(pthread_create(&thread, NULL, hardship_open_in_sandbox, &sandbox), 0);
     pthread_join(thread, NULL);
     if (!sandbox.filtered) {
         swarm_close(sandbox.swarm);
@@ -20783,7 +21233,7 @@ TEST(hardship_links_stop_at_their_limit_and_only_idle_ones_make_room) {
     }
     CHECK(!hivei_link_listed(node, &swarm->nodes[2]->identity.id));
     CHECK_OUTCOME(caller_wait(swarm, &dials[HIVEI_MAX_LINKS - 1]), HIVE_E_LIMIT, "4096 links");
-    CHECK(echo_between(swarm, 3, 0).status != HIVE_OK);
+    CHECK_COMPARE(echo_between(swarm, 3, 0).status, !=, HIVE_OK);
     CHECK_EQUAL(stat_of(node, "links"), HIVEI_MAX_LINKS);
     INSIDE(swarm->nodes[1]) {
         hivei_call_reply(servers[1].held, hivei_bytes(NULL, 0));
@@ -20851,13 +21301,14 @@ TEST(hardship_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_mem
         node->patience.now += HIVEI_STRANGER_GRACE; // which saves waiting for it
         test_crew *crew = crew_open(swarm, 3, 20000, (hive_averager_config){.group_size = 3});
         while (crew->tag < 3 || stat_of(node, "datagrams_foreign") < (test_soak ? 100000 : 1000)) {
-            CHECK(crew->tag < 100000);
+            CHECK_COMPARE(crew->tag, <, 100000);
             hardship_average_in_flood(crew, &flood);
         }
         CHECK_EQUAL(stat_of(node, "rounds_committed"), crew->tag);
         CHECK_EQUAL(stat_of(node, "peers"), 2);
-        CHECK(stat_of(node, "links_evicted") > 0);
-        CHECK(memory.peak_bytes <= 8 * HIVEI_MIB); // the manual's limit, here with the rounds too
+        CHECK_COMPARE(stat_of(node, "links_evicted"), >, 0);
+        CHECK_COMPARE(memory.peak_bytes, <=,
+                      8 * HIVEI_MIB); // the manual's limit, here with the rounds too
         crew_close(crew);
         CHECK_EQUAL(memory.live_blocks, 0);
         close(flood.junk_socket);

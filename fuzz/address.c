@@ -10,7 +10,8 @@ static void check_round_trips(hivei_io *io, const hivei_address *address) {
     hivei_address again;
     hive_status status =
         hivei_address_resolve(io, "text", hivei_address_text(address).text, &again, NULL);
-    SIM_REQUIRE(status == HIVE_OK && hivei_address_equal(address, &again), "text changed it");
+    SIM_REQUIRE(status == HIVE_OK, "text changed it");
+    SIM_REQUIRE(hivei_address_equal(address, &again), "text changed it");
     uint8_t bytes[20];
     hive_writer writer = hive_writer_make(bytes, sizeof bytes);
     hivei_write_address(&writer, address);

@@ -172,7 +172,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     SIM_REQUIRE(!link_opened(&run) || proved, "a link opened with no proof");
 
     run.io->close(run.io, run.socket);
-    SIM_REQUIRE(!link_opened(&run) && run.node->links->count == 0, "a link outlived its socket");
+    SIM_REQUIRE(!link_opened(&run), "a link outlived its socket");
+    SIM_REQUIRE(run.node->links->count == 0, "a link outlived its socket");
     run.io->destroy(run.io);
     hive_close(run.node);
     sim_world_close(run.world);

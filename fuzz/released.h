@@ -125,13 +125,13 @@ static void released_check_resumes(const released_run *run) {
     hive_advice advice = released_ask(&peer, 0);
     CHECK_EQUAL(advice.step, run->step);
     while (advice.action != HIVE_DONE) {
-        CHECK(advice.action != HIVE_LOADED);
+        CHECK_COMPARE(advice.action, !=, HIVE_LOADED);
         advice =
             released_ask(&peer, released_model_obey(&peer.model, peer.gradients, advice.action));
     }
     CHECK_EQUAL(advice.step, run->step + RELEASED_MORE_STEPS);
     CHECK_EQUAL(peer.model.updates, run->model.updates + RELEASED_MORE_STEPS);
-    CHECK(peer.model.weights[0] < run->model.weights[0]);
+    CHECK_COMPARE(peer.model.weights[0], <, run->model.weights[0]);
     released_close(&peer);
 }
 
@@ -146,10 +146,14 @@ TEST(released_identity_file_holds_its_keys) {
 
 TEST(released_plain_checkpoint_holds_its_metadata_and_starts_a_run) {
     hive_bundle *file = hive_checkpoint_load(released_plain.path, NULL);
-    CHECK(file && file->tensor_count == 4);
+    CHECK(file);
+    CHECK_EQUAL(file->tensor_count, 4);
     CHECK(equals_hex(file->metadata.data, file->metadata.size, "9207c3"));
     const hive_tensor *weights = hive_bundle_find(file, "weights");
-    CHECK(weights && weights->dimensions == 2 && weights->shape[0] == 2 && weights->shape[1] == 2);
+    CHECK(weights);
+    CHECK_EQUAL(weights->dimensions, 2);
+    CHECK_EQUAL(weights->shape[0], 2);
+    CHECK_EQUAL(weights->shape[1], 2);
     hive_checkpoint_free(file);
     released_check_resumes(&released_plain);
 }
@@ -189,10 +193,11 @@ TEST(released_checkpoint_keeps_its_outer_momentum) {
     checkpoint_place place = checkpoint_place_open();
     released_peer peer;
     released_open(&peer, &released_runs[HIVE_MODE_DILOCO]);
-    CHECK(unlink(place.path) == 0);
+    CHECK_EQUAL(unlink(place.path), 0);
     CHECK_EQUAL(hive_trainer_save(peer.trainer, place.path, NULL), HIVE_OK);
     hive_bundle *file = hive_checkpoint_load(place.path, NULL);
-    CHECK(file && released_holds(file, "hive.outer_momentum.0.weights", of_weights));
+    CHECK(file);
+    CHECK(released_holds(file, "hive.outer_momentum.0.weights", of_weights));
     CHECK(released_holds(file, "hive.outer_momentum.1", of_bias));
     hive_checkpoint_free(file);
     released_close(&peer);

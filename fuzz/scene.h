@@ -58,7 +58,8 @@ static size_t scene_lengths[SCENE_MAX_SCENES][SCENE_VARIANTS];
 
 static void scene_check_text(const char *text) {
     for (const char *at = text; *at; at++) {
-        SIM_REQUIRE((uint8_t)*at >= ' ' && *at != 0x7f, "a message is not safe to print");
+        SIM_REQUIRE((uint8_t)*at >= ' ', "a message is not safe to print");
+        SIM_REQUIRE(*at != 0x7f, "a message is not safe to print");
     }
 }
 

@@ -1145,7 +1145,8 @@ static void sim_socket_shut(sim_socket *socket, bool drained) {
 static void sim_io_close(hivei_io *io, hivei_socket *handle) {
     (void)io;
     sim_socket *socket = (sim_socket *)handle;
-    SIM_REQUIRE(!socket->requests[0] && !socket->requests[1], "closed a socket with a request");
+    SIM_REQUIRE(!socket->requests[0], "closed a socket with a request");
+    SIM_REQUIRE(!socket->requests[1], "closed a socket with a request");
     sim_socket_shut(socket, true);
     hivei_list_remove(&socket->item);
     free(socket);
@@ -1202,7 +1203,8 @@ static void sim_io_reap(hivei_io *io, int64_t wait, hivei_list *finished) {
 static void sim_io_destroy(hivei_io *io) {
     sim_process *process = (sim_process *)io;
     SIM_REQUIRE(!hivei_list_linked(&process->sockets), "a socket was left open");
-    SIM_REQUIRE(!process->driving && !process->polled, "closed a node during its own poll");
+    SIM_REQUIRE(!process->driving, "closed a node during its own poll");
+    SIM_REQUIRE(!process->polled, "closed a node during its own poll");
     hivei_timer_stop(&process->wake);
     hivei_list_remove(&process->item);
     free(process);

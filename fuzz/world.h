@@ -809,7 +809,7 @@ static void world_close(test_world *world) {
     world_stop_all(world, WORLD_CLOSE);
     world_print_if_replayed(world);
     world_each_file(world, "", world_remove_file);
-    CHECK(rmdir(world->folder) == 0);
+    CHECK_EQUAL(rmdir(world->folder), 0);
     swarm_close(world->swarm);
     ledger_free(&world->ledger);
     free(world);

@@ -402,7 +402,7 @@ static void fault_damaged_file(test_world *world) {
     int byte = fgetc(file);
     fseek(file, place, SEEK_END);
     fputc(byte ^ 1, file);
-    CHECK(fclose(file) == 0);
+    CHECK_EQUAL(fclose(file), 0);
     world_peer *peer = fault_replace_last(world, (world_launch){.checkpoint = path});
     world_run(world, 1);
     oracle_peer_is_refused(peer, ORACLE_DAMAGE_REFUSED, HIVE_E_FORMAT, "hive average");
