@@ -6,7 +6,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "../examples/model.h"
+#include "../examples/common/model.h"
 
 #include <math.h>
 #include <stdio.h>

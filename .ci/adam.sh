@@ -2,7 +2,7 @@
 # Two builds of adam.c that round differently train together, in f32 and in bf16, with no reload.
 #
 #   sh .ci/adam.sh build/check/adam-plain build/check/adam-fast
-. examples/processes.sh
+. examples/common/processes.sh
 [ $# -eq 2 ] || fail "give it two builds of adam.c"
 
 for dtype in f32 bf16; do

@@ -14,7 +14,7 @@ INSIDERS := $(filter-out $(API_USERS),$(SOURCES))
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
 CHECKS := $(addprefix check-,format shell toc sections asan tidy) $(CHECKS) \
 	$(addprefix check-,warnings compilers include macos bits neon tsan fuzz crypto examples \
-	command docs package compat)
+	command safetensors docs package compat)
 
 .PHONY: check compat $(CHECKS)
 check: $(CHECKS) ## Run the short demos and the checks, with the tools that .ci/run installs
@@ -23,7 +23,7 @@ check-format: ## All C code is formatted
 	clang-format --dry-run -Werror $(FORMATTED)
 
 check-shell: ## shellcheck passes every script
-	shellcheck -x .ci/run $(wildcard .ci/*.sh examples/*.sh examples/*/*.sh fuzz/*.sh)
+	shellcheck -x .ci/run $(wildcard .ci/*.sh examples/*/*.sh fuzz/*.sh)
 
 check-toc: ## The manual's table of contents matches the banners
 	awk -v check=1 -f .ci/toc.awk hive.h
@@ -80,8 +80,8 @@ build/check/outline.h: .ci/outline.awk hive.h
 	awk -f $^ >$@
 
 $(LINTED:%=tidy/%): tidy/%: build/check/outline.h
-	clang-tidy --quiet --header-filter='(examples|bench|fuzz)/[^/]*$$' $* -- $(URING_FLAGS) \
-		$(LINT_FLAGS) -Xclang -analyzer-config -Xclang mode=shallow
+	clang-tidy --quiet --header-filter='(examples|common|command|bench|fuzz)/[^/]*$$' $* -- \
+		$(URING_FLAGS) $(LINT_FLAGS) -Xclang -analyzer-config -Xclang mode=shallow
 
 # -- Other programs --
 
@@ -126,8 +126,16 @@ check-crypto: build/check/crosscheck ## The crypto agrees with libsodium on rand
 check-examples: $(PROGRAMS) build/raii ## The small examples average, and train explains bad input
 	sh .ci/examples.sh
 
-check-command: build/hive ## The hive command works from a shell
-	sh examples/hive_test.sh $<
+check-command: build/hive build/donor ## The hive command works from a shell
+	sh examples/command/test.sh $<
+
+# PYTHON needs the packages safetensors, torch and numpy.
+check-safetensors: build/check/resave build/hive ## Checkpoints agree with the safetensors package
+	$(PYTHON) fuzz/check_safetensors.py $^
+
+build/check/resave: fuzz/resave.c build/hive.o
+	@mkdir -p $(@D)
+	$(BUILD_EXAMPLE)
 
 check-docs: $(PROGRAMS) build/raii build/hive_tests build/check/checkpoint \
 		## The docs' code blocks compile, or run

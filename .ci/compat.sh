@@ -86,7 +86,7 @@ resume_training() {
     [ "$began" = "$ended" ] || fail "a run did not go on from its checkpoint: $(cat "$work/after")"
 }
 
-if grep -qs -e --checkpoint "$old/examples/train.c" "$old/examples/learner.h"; then
+if grep -qrs --include=train.c --include='*.h' -e '"--checkpoint"' "$old/examples"; then
     build "$old/examples/train.c" "$old/hive.o"
     for mode in gradients local diloco; do
         resume_training "$mode"

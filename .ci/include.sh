@@ -2,7 +2,7 @@
 # Includes hive.h in the ways that programs do: twice, from several files, and with HIVE_STATIC.
 #
 #   sh .ci/include.sh WARNING_FLAG...
-. examples/processes.sh
+. examples/common/processes.sh
 cp hive.h "$work"
 cd "$work"
 

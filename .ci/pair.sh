@@ -1,6 +1,6 @@
 # shellcheck shell=sh
-# For checks to source, from the repository's root, in place of examples/processes.sh.
-. examples/processes.sh
+# For checks to source, from the repository's root, in place of examples/common/processes.sh.
+. examples/common/processes.sh
 
 # average_pair FIRST SECOND: two programs that act as examples/average.c does average together.
 average_pair() {

@@ -8,8 +8,8 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
+#include "common/learner.h"
 #include "contrast.h"
-#include "learner.h"
 
 #define RULES "mean|median|trimmed-mean|krum|two-stage"
 

@@ -8,7 +8,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "learner.h"
+#include "common/learner.h"
 
 enum {
     RECENT_SCORES = 5, // that the early stop looks at

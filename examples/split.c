@@ -7,7 +7,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "learner.h"
+#include "common/learner.h"
 
 enum {
     VALIDATION_PART = 50, // one example in so many is kept from training

@@ -9,8 +9,8 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "curve.h"
-#include "learner.h"
+#include "common/curve.h"
+#include "common/learner.h"
 
 #define MAX_LOSS 1e6 // past which, in nats, a run has diverged
 

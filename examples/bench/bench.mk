@@ -9,7 +9,8 @@ PEER_FLAGS = -DBENCH_PEERS $(MPI_FLAGS)
 PEER_TABLES := allreduce calls kernels primitives polling scaling
 LINK_TABLES := shaped distance
 
-.PHONY: bench bench-peers bench-links $(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
+.PHONY: bench bench-peers bench-links bench-training \
+	$(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
 
 # One after another, even under -j.
 IN_TURN = @for table in $1; do $(MAKE) -s bench-$$table || exit; echo; done
@@ -54,6 +55,9 @@ bench-shaped: build/bench/allreduce-peers ## Against Gloo on slow links, in netw
 
 bench-distance: build/bench/distance ## On simulated links with a round trip of 100 ms
 	@$<
+
+bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode on Fashion-MNIST
+	@sh examples/bench/training.sh $< build/fashion
 
 build/bench/primitives: LDLIBS += -lsodium -lmsgpackc
 build/bench/distance: fuzz/sim.h

@@ -6,7 +6,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../../hive.h"
 
-#include "../flags.h"
+#include "../common/flags.h"
 #include "guard_server.h"
 #include "guard_trainer.h"
 

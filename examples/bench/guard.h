@@ -4,7 +4,7 @@
 #define BENCH_GUARD_H
 
 #include "../../fuzz/sim.h"
-#include "../data.h"
+#include "../common/data.h"
 
 #define BATCH_TIME (10 * HIVEI_MILLISECOND) // of the fastest peer
 #define LONGEST_RUN (24 * 3600 * HIVEI_SECOND)

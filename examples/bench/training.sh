@@ -2,8 +2,8 @@
 # usage: training.sh TRAIN FOLDER
 # Trains on the IDX files in FOLDER with four peers in every mode, and compares each run with one
 # process that computes as many examples.
-# shellcheck source=examples/processes.sh
-. "$(dirname "$0")/../processes.sh"
+# shellcheck source=examples/common/processes.sh
+. "$(dirname "$0")/../common/processes.sh"
 [ $# -eq 2 ] || fail "give it the train program and a folder of IDX files"
 program=$1
 folder=$2

@@ -3,9 +3,9 @@
 # Fails unless the four that finish hold the same model, its held-out loss fell, and its accuracy
 # is at least MIN_ACCURACY, in whole percent.
 #
-#   [MIN_ACCURACY=87] sh examples/demo.sh build/train [FLAG]...
-# shellcheck source=examples/processes.sh
-. "$(dirname "$0")/processes.sh"
+#   [MIN_ACCURACY=87] sh examples/demos/train.sh build/train [FLAG]...
+# shellcheck source=examples/common/processes.sh
+. "$(dirname "$0")/../common/processes.sh"
 [ $# -gt 0 ] || fail "give it the train program, and any flags"
 set -- "$@" --wait 20 --min-peers 3
 

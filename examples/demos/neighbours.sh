@@ -1,7 +1,7 @@
 #!/bin/sh
 # Runs federations of peers on loopback, and fails if one falls short.
 #
-#   sh examples/neighbours.sh RUN build/neighbours [FLAG]...
+#   sh examples/demos/neighbours.sh RUN build/neighbours [FLAG]...
 #
 #   demo       Four peers learn on a ring, and then all joined under two stages, with equal models
 #   ring       Each of eight peers on a ring reaches MIN_ACCURACY, in whole percent
@@ -9,8 +9,8 @@
 #   dirichlet  Eight peers with uneven shards learn under the mean and under two stages
 #   faults     Peers that are killed, frozen, or have another model don't stop the others
 #   resume     Peers that are stopped by a signal save, and go on from their rounds
-# shellcheck source=examples/processes.sh
-. "$(dirname "$0")/processes.sh"
+# shellcheck source=examples/common/processes.sh
+. "$(dirname "$0")/../common/processes.sh"
 [ $# -gt 1 ] || fail "give it a run, the neighbours program, and any flags"
 run=$1
 shift

@@ -1,9 +1,9 @@
 #!/bin/sh
 # Uses every verb of the hive command as a person would, on loopback.
 #
-#   sh examples/hive_test.sh build/hive    # build/donor must lie beside it
-# shellcheck source=examples/processes.sh
-. "$(dirname "$0")/processes.sh"
+#   sh examples/command/test.sh build/hive    # build/donor must lie beside it
+# shellcheck source=examples/common/processes.sh
+. "$(dirname "$0")/../common/processes.sh"
 
 [ $# -eq 1 ] || {
     echo "usage: $0 HIVE_PROGRAM" >&2

@@ -1,11 +1,10 @@
 #!/bin/sh
 # Tests the server example on loopback: early stop, JSON lines, extra work, and workers that fail.
 #
-#   sh examples/server_test.sh build/server
-# shellcheck source=examples/processes.sh
-. "$(dirname "$0")/processes.sh"
+#   sh .ci/server_test.sh build/server
+. examples/common/processes.sh
 program=${1:?give it the server program}
-head -c 20000 "$(dirname "$0")/../hive.h" >"$work/text"
+head -c 20000 hive.h >"$work/text"
 
 # serve FLAG...: starts a server, which the workers that follow will join.
 serve() {

@@ -6,7 +6,7 @@
 #ifndef COMMAND_COMPARE_H
 #define COMMAND_COMPARE_H
 
-#include "command.h"
+#include "messages.h"
 
 enum {
     DIGEST_BYTES = 32,

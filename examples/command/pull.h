@@ -3,7 +3,9 @@
 #ifndef COMMAND_PULL_H
 #define COMMAND_PULL_H
 
-#include "command_wait.h"
+#include "open_node.h"
+#include "output.h"
+#include "wait.h"
 
 // The hash leaves out what a trainer adds to the model, so that it equals the trainers' own.
 static int print_pulled(const hive_bundle *state) {

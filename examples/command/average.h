@@ -3,8 +3,10 @@
 #ifndef COMMAND_AVERAGE_H
 #define COMMAND_AVERAGE_H
 
-#include "command_compare.h"
-#include "command_wait.h"
+#include "compare.h"
+#include "open_node.h"
+#include "output.h"
+#include "wait.h"
 
 #include <strings.h>
 

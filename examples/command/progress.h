@@ -3,7 +3,8 @@
 #ifndef COMMAND_PROGRESS_H
 #define COMMAND_PROGRESS_H
 
-#include "command_wait.h"
+#include "open_node.h"
+#include "wait.h"
 
 #include <inttypes.h>
 

@@ -7,9 +7,9 @@
 #   resume                        two that are stopped by a signal must go on from their round
 #   battery                       a swarm must last 1.5 times the rounds of a fixed server
 #
-#   [TRIALS='parallel swarm'] [MIN_ACCURACY=85] sh examples/split.sh build/split [FLAG]...
-# shellcheck source=examples/processes.sh
-. "$(dirname "$0")/processes.sh"
+#   [TRIALS='parallel swarm'] [MIN_ACCURACY=85] sh examples/demos/split.sh build/split [FLAG]...
+# shellcheck source=examples/common/processes.sh
+. "$(dirname "$0")/../common/processes.sh"
 [ $# -gt 0 ] || fail "give it the split program, and any flags"
 
 start_all() {

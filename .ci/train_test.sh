@@ -1,12 +1,11 @@
 #!/bin/sh
 # Tests the train example on loopback, in two builds that round differently.
 #
-#   sh examples/train_test.sh build/check/train-plain build/check/train-fast
-# shellcheck source=examples/processes.sh
-. "$(dirname "$0")/processes.sh"
+#   sh .ci/train_test.sh build/check/train-plain build/check/train-fast
+. examples/common/processes.sh
 plain=${1:?give it two builds of the train program}
 fast=${2:?give it two builds of the train program}
-head -c 5000 "$(dirname "$0")/../hive.h" >"$work/text"
+head -c 5000 hive.h >"$work/text"
 set -- --text "$work/text" --hidden 8 --batch-size 16 --wait 60
 
 # The test below means something only if the builds differ.

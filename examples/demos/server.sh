@@ -3,9 +3,9 @@
 # Each run fails unless all five end with the same model, its held-out loss fell, and its accuracy
 # is at least MIN_ACCURACY, in whole percent. Overlap may lose at most MAX_GAP, in points.
 #
-#   [MIN_ACCURACY=85 MAX_GAP=1.5] sh examples/server.sh build/server [FLAG]...
-# shellcheck source=examples/processes.sh
-. "$(dirname "$0")/processes.sh"
+#   [MIN_ACCURACY=85 MAX_GAP=1.5] sh examples/demos/server.sh build/server [FLAG]...
+# shellcheck source=examples/common/processes.sh
+. "$(dirname "$0")/../common/processes.sh"
 [ $# -gt 0 ] || fail "give it the server program, and any flags"
 
 # federate COMMAND...: sets $accuracy.

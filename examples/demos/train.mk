@@ -1,17 +1,14 @@
 # The trainer's demos and checks, for the Makefile to include.
 
-.PHONY: demo demo-fashion bench-training check-train check-adam
+.PHONY: demo demo-fashion check-train check-adam
 CHECKS += demo check-train check-adam
 
 demo: build/train ## Train a model of hive.h's text in four processes; kill one, and add another
-	@sh examples/demo.sh $<
+	@sh examples/demos/train.sh $<
 
 demo-fashion: build/train $(FASHION_FILES) ## The same on Fashion-MNIST, to at least 87% accuracy
-	@MIN_ACCURACY=87 sh examples/demo.sh $< --idx build/fashion --steps 4096 --batch-size 64 \
+	@MIN_ACCURACY=87 sh examples/demos/train.sh $< --idx build/fashion --steps 4096 --batch-size 64 \
 		--rate 0.05
-
-bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode on Fashion-MNIST
-	@sh examples/bench/training.sh $< build/fashion
 
 # Two builds that round differently, of the library and of the programs alike.
 $(addprefix build/check/,hive-plain.o train-plain adam-plain): TRAIN_FLAGS = -O0
@@ -26,12 +23,12 @@ build/check/train-plain build/check/train-fast: build/check/train-%: examples/tr
 	$(CC) $(STRICT) $(TRAIN_FLAGS) $(WITHOUT_LIBRARY) $(filter-out %.h,$^) -o $@ -pthread
 
 build/check/adam-plain build/check/adam-fast: build/check/adam-%: .ci/adam.c \
-		build/check/hive-%.o examples/model.h
+		build/check/hive-%.o examples/common/model.h
 	$(CC) $(STRICT) $(TRAIN_FLAGS) $(WITHOUT_LIBRARY) $(filter-out %.h,$^) -o $@ -pthread -lm
 
 check-train: build/check/train-plain build/check/train-fast \
 		## Peers built with -O0 and -Ofast train together; checkpoints resume; curves are written
-	sh examples/train_test.sh $^
+	sh .ci/train_test.sh $^
 
 check-adam: build/check/adam-plain build/check/adam-fast \
 		## Such peers take 10,000 Adam steps, in f32 and in bf16, with no reload

@@ -3,8 +3,8 @@
 #ifndef COMMAND_WAIT_H
 #define COMMAND_WAIT_H
 
-#include "command.h"
-#include "signals.h"
+#include "../common/signals.h"
+#include "messages.h"
 
 // A closed pipe becomes an error of the write that meets it.
 static int catch_signals(void) {
