@@ -5,13 +5,13 @@
 //   hive_tests --soak     runs the same tests with more seeds and larger swarms
 //
 // HIVE_SEED=N replays one seed of a seeded test. HIVE_VECTORS names the folder of public vectors.
+// Each test has a process of its own, and one runs on each core. In gdb: set follow-fork-mode child
 
 #define HIVE_IMPLEMENTATION
 #include "hive.h"
 
 #include <locale.h>
 #include <pthread.h>
-#include <setjmp.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -33,9 +33,13 @@ typedef enum {
     TEST_SKIPPED
 } test_outcome;
 
+// An exit code that no sanitizer uses.
+enum {
+    TEST_EXIT_SKIPPED = 77
+};
+
 static test_case test_cases[1024];
 static size_t test_count;
-static jmp_buf test_exit;
 static bool test_soak;
 static uint64_t test_seed; // the seed in use, for a failure to print
 
@@ -56,7 +60,8 @@ HIVEI_PRINTF(2) _Noreturn static void test_end(test_outcome outcome, const char 
         printf(" (HIVE_SEED=%llu)", (unsigned long long)test_seed);
     }
     printf("\n");
-    longjmp(test_exit, (int)outcome);
+    // Not exit: a test that ends early has freed nothing, which LeakSanitizer would report.
+    _exit(outcome == TEST_SKIPPED ? TEST_EXIT_SKIPPED : EXIT_FAILURE);
 }
 
 #define SKIP(reason) test_end(TEST_SKIPPED, "%s", reason)
@@ -211,17 +216,83 @@ static char *read_vectors(const char *name) {
     return text;
 }
 
-static test_outcome test_run(const test_case *test) {
-    test_seed = 0;
-    switch (setjmp(test_exit)) {
-    case TEST_PASSED:
-        test->run();
-        return TEST_PASSED;
-    case TEST_SKIPPED:
-        return TEST_SKIPPED;
-    default:
-        return TEST_FAILED;
+// -- The runner --
+
+typedef struct {
+    const test_case *test;
+    pid_t id;
+    FILE *output; // held back until the end, to be printed in one piece
+} test_process;
+
+static test_process test_running[64];
+static size_t test_running_count;
+static int test_outcome_counts[3];
+
+_Noreturn static void test_abandon_run(const char *call) {
+    perror(call);
+    exit(EXIT_FAILURE);
+}
+
+static void test_start(const test_case *test) {
+    FILE *output = tmpfile();
+    if (!output) {
+        test_abandon_run("tmpfile");
     }
+    pid_t id = fork();
+    if (id < 0) {
+        test_abandon_run("fork");
+    }
+    if (id == 0) {
+        dup2(fileno(output), STDOUT_FILENO);
+        dup2(fileno(output), STDERR_FILENO);
+        test->run();
+        exit(EXIT_SUCCESS); // which is when leaks are looked for, and gcov writes its counts
+    }
+    test_running[test_running_count++] = (test_process){test, id, output};
+}
+
+static test_outcome test_outcome_of(int status) {
+    if (WIFEXITED(status) && WEXITSTATUS(status) == TEST_EXIT_SKIPPED) {
+        return TEST_SKIPPED;
+    }
+    return status == 0 ? TEST_PASSED : TEST_FAILED;
+}
+
+static void test_report(const test_process *process, int status) {
+    static const char *const labels[] = {"ok  ", "FAIL", "skip"};
+    rewind(process->output);
+    for (int byte = getc(process->output); byte != EOF; byte = getc(process->output)) {
+        putchar(byte);
+    }
+    fclose(process->output);
+    if (WIFSIGNALED(status)) {
+        printf("     ended by signal %d (%s)\n", WTERMSIG(status), strsignal(WTERMSIG(status)));
+    }
+    test_outcome outcome = test_outcome_of(status);
+    printf("%s %s\n", labels[outcome], process->test->name);
+    test_outcome_counts[outcome]++;
+}
+
+// Reports tests as they end, until no more than `limit` are running.
+static void test_wait_until_at_most(size_t limit) {
+    while (test_running_count > limit) {
+        int status = 0;
+        pid_t id = wait(&status);
+        if (id < 0) {
+            test_abandon_run("wait");
+        }
+        for (size_t i = 0; i < test_running_count; i++) {
+            if (test_running[i].id == id) {
+                test_report(&test_running[i], status);
+                test_running[i] = test_running[--test_running_count];
+            }
+        }
+    }
+}
+
+static size_t test_core_count(void) {
+    long cores = sysconf(_SC_NPROCESSORS_ONLN);
+    return cores < 1 ? 1 : HIVEI_MIN((size_t)cores, HIVEI_COUNT(test_running));
 }
 
 static bool test_is_chosen(const test_case *test, char **names, int name_count) {
@@ -233,24 +304,25 @@ static bool test_is_chosen(const test_case *test, char **names, int name_count) 
     return name_count == 0;
 }
 
+// Last to first: the longest tests are in the later sections, and no core should wait for them.
 static int test_compare(const void *left, const void *right) {
-    return ((const test_case *)left)->order - ((const test_case *)right)->order;
+    return ((const test_case *)right)->order - ((const test_case *)left)->order;
 }
 
 int main(int argc, char **argv) {
-    static const char *const labels[] = {"ok  ", "FAIL", "skip"};
-    int counts[3] = {0};
+    const int *counts = test_outcome_counts;
+    size_t cores = test_core_count();
     test_soak = argc > 1 && strcmp(argv[1], "--soak") == 0;
     int first_name = test_soak ? 2 : 1;
     setvbuf(stdout, NULL, _IOLBF, 0);
     qsort(test_cases, test_count, sizeof *test_cases, test_compare);
     for (size_t i = 0; i < test_count; i++) {
         if (test_is_chosen(&test_cases[i], argv + first_name, argc - first_name)) {
-            test_outcome outcome = test_run(&test_cases[i]);
-            printf("%s %s\n", labels[outcome], test_cases[i].name);
-            counts[outcome]++;
+            test_wait_until_at_most(cores - 1);
+            test_start(&test_cases[i]);
         }
     }
+    test_wait_until_at_most(0);
     printf("%d passed, %d failed", counts[TEST_PASSED], counts[TEST_FAILED]);
     if (counts[TEST_SKIPPED]) {
         printf(", %d skipped", counts[TEST_SKIPPED]);
@@ -344,6 +416,7 @@ typedef struct {
     swarm_kind kind;
     sim_world *world; // NULL on real sockets
     hive_config config;
+    char secret[48];
     test_memory memory;
     int64_t patience;
     size_t count;
@@ -431,11 +504,32 @@ static test_swarm *swarm_open(swarm_kind kind, size_t count, const hive_config *
     swarm->config = template ? *template : (hive_config){0};
     hive_config *config = &swarm->config;
     config->listen = config->listen ? config->listen : swarm->world ? "0.0.0.0:0" : "127.0.0.1:0";
-    config->secret = config->secret ? config->secret : "the swarm's secret";
+    // A port that a node has left may go to another process's test, whose nodes must not join.
+    snprintf(swarm->secret, sizeof swarm->secret, "the secret of process %ld", (long)getpid());
+    if (!config->secret) {
+        config->secret = swarm->world ? "the swarm's secret" : swarm->secret;
+    }
     config->backend = (hive_backend)kind;
     config->allocator = memory_allocator(&swarm->memory);
     swarm_grow(swarm, count);
     return swarm;
+}
+
+// A free loopback address for a test that closes a port and takes it again. The kernel gives no
+// port below 32768 to a program that asks for any, and each process starts at a port of its own.
+static hivei_text unassigned_address(void) {
+    for (long i = 0; i < 100; i++) {
+        hivei_text address;
+        snprintf(address.text, sizeof address.text, "127.0.0.1:%ld",
+                 20000 + (getpid() + i * 101) % 10000);
+        hive_config config = {.listen = address.text, .backend = HIVE_BACKEND_EPOLL};
+        hive_node *node = hive_open(&config, NULL);
+        if (node) {
+            hive_close(node);
+            return address;
+        }
+    }
+    FAIL("%s", "found no free port");
 }
 
 // Leaves in good order.
@@ -4191,6 +4285,11 @@ static backend_side backend_open(test_swarm *swarm) {
                                            : address_of("127.0.0.1:0"));
 }
 
+static backend_side backend_open_unassigned(test_swarm *swarm) {
+    hivei_text address = unassigned_address();
+    return backend_listen(backend_io(swarm), address_of(address.text));
+}
+
 static void backend_close(const backend_side *side) {
     side->io->close(side->io, side->listener);
     side->io->close(side->io, side->datagrams);
@@ -4433,7 +4532,10 @@ TEST(backend_cancel_gives_the_memory_back_and_loses_nothing) {
 
 TEST(backend_port_is_exclusive_and_free_again_after_close) {
     FOR_SWARM_KINDS(kind) {
-        backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
+        test_swarm *swarm = swarm_open(kind, 0, NULL);
+        backend_pair pair = {.swarm = swarm, .near = backend_open(swarm)};
+        pair.far = swarm->world ? backend_open(swarm) : backend_open_unassigned(swarm);
+        pair.stream = backend_connect(&pair.near, &pair.far);
         backend_side *far = &pair.far;
         hivei_socket *unused = NULL;
         CHECK_EQUAL(far->io->listen(far->io, &far->address, &unused, &unused), EADDRINUSE);
@@ -4600,7 +4702,7 @@ TEST(backend_request_outlives_the_background_thread_that_started_it) {
 TEST(backend_port_of_a_background_thread_that_exited_is_free_after_close) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 0, NULL);
-        backend_side side = backend_open(swarm);
+        backend_side side = backend_open_unassigned(swarm);
         for (int i = 0; i < 20; i++) {
             hivei_request requests[2];
             char byte = 0;
@@ -20840,8 +20942,11 @@ TEST(node_port_in_use_is_named) {
 }
 
 static void node_restart(swarm_kind kind, bool background) {
-    test_swarm *swarm = swarm_open(kind, 1, &(hive_config){.background = background});
-    hivei_text address = swarm->nodes[0]->address_text;
+    hivei_text address = unassigned_address();
+    hive_config config = {.listen = kind == SWARM_SIM ? NULL : address.text,
+                          .background = background};
+    test_swarm *swarm = swarm_open(kind, 1, &config);
+    address = swarm->nodes[0]->address_text;
     swarm->config.listen = address.text;
     for (int i = 0; i < 10; i++) {
         hive_op *op = hive_join(swarm->nodes[0]);
