@@ -6,14 +6,14 @@
 program=${1:?give it the server program}
 head -c 20000 hive.h >"$work/text"
 
-# serve FLAG...: starts a server, which the workers that follow will join.
-serve() {
+# start_server FLAG...: starts a server, which the workers that follow will join.
+start_server() {
     unset HIVE_PEERS
     start_first server "$program" --text "$work/text" --json "$work/rounds" "$@"
 }
 
-# hire SHARD FLAG...
-hire() {
+# start_worker SHARD FLAG...
+start_worker() {
     start "worker$1" "$program" --text "$work/text" --worker --shard "$@"
 }
 
@@ -25,8 +25,9 @@ expect() {
 
 # stop_early ACCURACY ROUNDS STOPPED: a run of 8 rounds that is judged after the sixth.
 stop_early() {
-    serve --group-size 1 --rounds 8 --epochs 0.1 --overlap --stop-round 6 --stop-accuracy "$1"
-    hire 0 --group-size 1
+    start_server --group-size 1 --rounds 8 --epochs 0.1 --overlap \
+        --stop-round 6 --stop-accuracy "$1"
+    start_worker 0 --group-size 1
     await server worker0
     expect "$2" rounds '^{"round":.*"accuracy_percent":.*"training_ms":.*"communication_ms":.*}$'
     best=$(figures server accuracy | sed 1d | sort -n | tail -n 1)
@@ -39,9 +40,9 @@ stop_early 1 8 false
 echo "it stops early only below the threshold"
 
 # An update after every example makes a worker many times slower.
-serve --group-size 2 --rounds 2 --epochs 0.1 --extra-work
-hire 0 --group-size 2
-hire 1 --group-size 2 --batch-size 1 --rate 0.001
+start_server --group-size 2 --rounds 2 --epochs 0.1 --extra-work
+start_worker 0 --group-size 2
+start_worker 1 --group-size 2 --batch-size 1 --rate 0.001
 await server worker0 worker1
 expect 1 worker0 ': 0.1 epochs$'
 expect 2 worker1 ': 0.1 epochs$'
@@ -49,9 +50,9 @@ echo "only the faster worker gets extra work"
 
 # With such a batch, the worker's first round is far from over when the signal comes.
 for signal in KILL STOP; do
-    serve --group-size 2 --rounds 3 --epochs 0.1 --deadline-ms 2000
-    hire 0 --group-size 2
-    hire 1 --group-size 2 --batch-size 1000000
+    start_server --group-size 2 --rounds 3 --epochs 0.1 --deadline-ms 2000
+    start_worker 0 --group-size 2
+    start_worker 1 --group-size 2 --batch-size 1000000
     await_line worker1 '^round 1:'
     kill -"$signal" "$(cat "$work/worker1.pid")"
     await server worker0
@@ -63,9 +64,9 @@ for signal in KILL STOP; do
 done
 echo "a killed or frozen worker is waited for once"
 
-serve --group-size 2 --rounds 2 --epochs 0.1 2>>"$work/complaints"
-hire 0 --group-size 2
-hire 1 --group-size 2 --hidden 32 2>>"$work/complaints"
+start_server --group-size 2 --rounds 2 --epochs 0.1 2>>"$work/complaints"
+start_worker 0 --group-size 2
+start_worker 1 --group-size 2 --hidden 32 2>>"$work/complaints"
 await server worker0
 reap worker1
 [ "$status" -eq 1 ] || fail "a worker with another model ended with status $status"
@@ -74,10 +75,10 @@ echo "a worker with another model is refused, and both ends name the tensor"
 
 # Two of the three change nothing, so neither does their median.
 set -- --group-size 3 --rounds 1 --epochs 0.1
-serve "$@" --aggregator median
-hire 0 "$@"
-hire 1 "$@" --rate 0
-hire 2 "$@" --rate 0
+start_server "$@" --aggregator median
+start_worker 0 "$@"
+start_worker 1 "$@" --rate 0
+start_worker 2 "$@" --rate 0
 await server worker0 worker1 worker2
 [ "$(figures server loss | uniq | wc -l)" -eq 1 ] || fail "no median: $(cat "$work/server")"
 echo "it takes the median"
@@ -88,8 +89,8 @@ restart() {
 }
 
 set -- --group-size 1 --rounds 1000000 --epochs 0.01
-serve "$@" --checkpoint "$work/served"
-hire 0 "$@" --checkpoint "$work/worked"
+start_server "$@" --checkpoint "$work/served"
+start_worker 0 "$@" --checkpoint "$work/worked"
 await_line worker0 '^round 3:'
 interrupt INT server
 round=$(reached server | tail -n 1)
@@ -101,8 +102,8 @@ interrupt TERM worker0
 
 # Now only the worker's file has the model.
 round=$((round + 1))
-serve "$@"
-hire 0 "$@" --checkpoint "$work/worked"
+start_server "$@"
+start_worker 0 "$@" --checkpoint "$work/worked"
 await_line server '^loaded round'
 await_line worker0 '^round'
 check_resumed worker0 "$round"

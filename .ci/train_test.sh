@@ -68,12 +68,12 @@ resumes() {
 }
 
 # The only report is that of step 0, so what the files hold was saved for another reason.
-start_first deserted "$@" --checkpoint "$work/failed" --wait 2 2>"$work/complaints"
+start_first alone "$@" --checkpoint "$work/failed" --wait 2 2>"$work/complaints"
 start stopped "$@" --shard 1 --checkpoint "$work/interrupted"
 await_line stopped '^peers: 0 -> 2'
 interrupt INT stopped
-reap deserted
-[ "$status" -eq 1 ] || fail "a peer with too little company ended with status $status"
+reap alone
+[ "$status" -eq 1 ] || fail "a peer that was left alone ended with status $status"
 grep -q 'too few' "$work/complaints" || fail "$(cat "$work/complaints")"
 resumes "$work/failed" 1 "$@"
 resumes "$work/interrupted" 1 "$@"

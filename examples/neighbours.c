@@ -8,7 +8,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "common/learner.h"
+#include "common/peer.h"
 #include "contrast.h"
 
 #define RULES "mean|median|trimmed-mean|krum|two-stage"
@@ -18,7 +18,7 @@ enum {
 };
 
 typedef struct {
-    learner_settings common;
+    peer_settings common;
     long rounds;
     long deadline_ms;
     long topology;
@@ -35,12 +35,12 @@ typedef struct {
 
 // It is large: make it static.
 typedef struct {
-    learner base;
+    peer base;
     model global; // this one and the next only under two stages
     model historical;
     size_t *shard; // the indexes of this peer's examples
     size_t shard_count;
-} peer;
+} federation_peer;
 
 static void parse_list(settings *chosen) {
     for (const char *next = chosen->list; next;) {
@@ -59,14 +59,14 @@ static void parse_list(settings *chosen) {
 }
 
 static settings parse_settings(char **arguments) {
-    settings chosen = {.common = learner_defaults("neighbours"),
+    settings chosen = {.common = peer_defaults("neighbours"),
                        .rounds = 20,
                        .deadline_ms = 60000,
                        .report_every = 1,
                        .epochs = 1,
                        .mu = 0.5};
     const flag flags[] = {
-        LEARNER_FLAGS(chosen.common),
+        PEER_FLAGS(chosen.common),
         {"--rounds", "to run; the rate falls over them", .integer = &chosen.rounds, .least = 1,
          .most = 1e9},
         {"--epochs", "in a round", .real = &chosen.epochs, .least = 1e-6, .most = 1e6},
@@ -77,7 +77,7 @@ static settings parse_settings(char **arguments) {
         {"--degree", "of a random topology; 0 is the library's default", .integer = &chosen.degree,
          .most = HIVE_MAX_GROUP_SIZE},
         {"--list", "or this peer's neighbours, as shards with commas", .text = &chosen.list},
-        LEARNER_AGGREGATOR_FLAGS(chosen.common, RULES),
+        PEER_AGGREGATOR_FLAGS(chosen.common, RULES),
         {"--rule", "another name for --aggregator", .integer = &chosen.common.rule,
          .choices = RULES},
         {"--mu", "the weight of the contrastive loss, under two stages", .real = &chosen.mu,
@@ -118,7 +118,7 @@ static float draw_squared_normal(uint64_t *random) {
 }
 
 // All peers draw the same numbers, so each example falls to exactly one of them.
-static void deal_unevenly(peer *self, const learner_settings *chosen) {
+static void choose_uneven_shard(federation_peer *self, const peer_settings *chosen) {
     const data_set *data = &self->base.data;
     uint64_t random = ~(uint64_t)chosen->seed;
     float starts[MODEL_MAX_CLASSES] = {0}; // of this peer's part of each class, as a fraction
@@ -142,15 +142,15 @@ static void deal_unevenly(peer *self, const learner_settings *chosen) {
     }
 }
 
-static bool deal(peer *self, const settings *chosen) {
-    const learner *base = &self->base;
+static bool choose_shard(federation_peer *self, const settings *chosen) {
+    const peer *base = &self->base;
     self->shard =
         calloc(chosen->dirichlet ? base->data.train.count : base->shard_count, sizeof *self->shard);
     if (!self->shard) {
         return complain("out of memory for the shard");
     }
     if (chosen->dirichlet) {
-        deal_unevenly(self, &chosen->common);
+        choose_uneven_shard(self, &chosen->common);
     }
     for (size_t i = 0; !chosen->dirichlet && i < base->shard_count; i++) {
         self->shard[self->shard_count++] = base->shard_first + i;
@@ -161,7 +161,7 @@ static bool deal(peer *self, const settings *chosen) {
 // -- Training --
 
 // On CE(z, y) + (mu / 2) * (cos(z, z_historical) - cos(z, z_global)), over the logits z.
-static void backward_with_contrast(peer *self, const model_example *example, double mu) {
+static void backward_with_contrast(federation_peer *self, const model_example *example, double mu) {
     model *net = &self->base.net;
     model_pass pass;
     model_pass global;
@@ -178,12 +178,12 @@ static void backward_with_contrast(peer *self, const model_example *example, dou
     model_propagate(net, example, &pass);
 }
 
-static void train(peer *self, const settings *chosen, long rounds_done) {
-    learner *base = &self->base;
+static void train(federation_peer *self, const settings *chosen, long rounds_done) {
+    peer *base = &self->base;
     float rate = (float)(chosen->common.rate * (1 - (double)rounds_done / (double)chosen->rounds));
     size_t batch = (size_t)chosen->common.batch_size;
     double samples = chosen->epochs * (double)self->shard_count;
-    learner_enter_round(base, (uint64_t)rounds_done + 1);
+    peer_enter_round(base, (uint64_t)rounds_done + 1);
     for (uint64_t done = 0; (double)done < samples && !stop_signal; done += batch) {
         for (size_t i = 0; i < batch; i++) {
             size_t index = self->shard[model_random(&base->random) % self->shard_count];
@@ -199,7 +199,7 @@ static void train(peer *self, const settings *chosen, long rounds_done) {
     }
 }
 
-static void make_noise(learner *base, double size) {
+static void make_noise(peer *base, double size) {
     for (size_t i = 0; i < base->net.count; i++) {
         base->net.weights[i] = (float)size * (2 * draw_unit(&base->random) - 1);
     }
@@ -220,7 +220,7 @@ static hive_tensors describe(const model *net, hive_tensor tensors[TENSORS]) {
     return (hive_tensors){tensors, count};
 }
 
-static hive_federation *open_federation(peer *self, const settings *chosen) {
+static hive_federation *open_federation(federation_peer *self, const settings *chosen) {
     const model *net = &self->base.net;
     if (chosen->common.rule == HIVE_RULE_TWO_STAGE &&
         !(model_open(&self->global, net->inputs, net->hidden, net->classes, 0) &&
@@ -236,7 +236,7 @@ static hive_federation *open_federation(peer *self, const settings *chosen) {
                                      .size = (int)chosen->common.group_size,
                                      .rank = (int)chosen->common.shard,
                                      .deadline_ms = (int)chosen->deadline_ms,
-                                     .aggregator = learner_aggregator(&chosen->common),
+                                     .aggregator = peer_aggregator(&chosen->common),
                                      .topology = (hive_topology)chosen->topology,
                                      .degree = (int)chosen->degree,
                                      .neighbours = chosen->neighbours,
@@ -251,8 +251,8 @@ static hive_federation *open_federation(peer *self, const settings *chosen) {
 }
 
 // Waits for the op, reports on it, and frees it. Returns the rounds done, or -1.
-static long conclude(learner *base, const settings *chosen, hive_op *op) {
-    if (!learner_await(base, op)) {
+static long finish_round(peer *base, const settings *chosen, hive_op *op) {
+    if (!peer_await(base, op)) {
         hive_op_free(op);
         return -1;
     }
@@ -265,16 +265,16 @@ static long conclude(learner *base, const settings *chosen, hive_op *op) {
         complain("%s", report->refusal.message);
     }
     if (done % chosen->report_every == 0 || done == chosen->rounds) {
-        learner_report(base, "round", done, chosen->rounds);
+        peer_report(base, "round", done, chosen->rounds);
     }
-    learner_print_hash(base);
+    peer_print_hash(base);
     hive_op_free(op);
     return done;
 }
 
-static bool run_rounds(peer *self, const settings *chosen, hive_federation *federation) {
-    learner *base = &self->base;
-    long done = conclude(base, chosen, hive_federation_join(federation));
+static bool run_rounds(federation_peer *self, const settings *chosen, hive_federation *federation) {
+    peer *base = &self->base;
+    long done = finish_round(base, chosen, hive_federation_join(federation));
     while (done >= 0 && done < chosen->rounds && saver_save_if_due(&base->checkpoint)) {
         if (chosen->noise > 0) {
             make_noise(base, chosen->noise);
@@ -284,7 +284,7 @@ static bool run_rounds(peer *self, const settings *chosen, hive_federation *fede
         if (stop_signal) {
             return false;
         }
-        done = conclude(base, chosen, hive_federation_round(federation, self->shard_count));
+        done = finish_round(base, chosen, hive_federation_round(federation, self->shard_count));
     }
     return done == chosen->rounds;
 }
@@ -293,7 +293,7 @@ static hive_status save(void *federation, const char *path, hive_error *error) {
     return hive_federation_save(federation, path, error);
 }
 
-static bool federate(peer *self, const settings *chosen) {
+static bool federate(federation_peer *self, const settings *chosen) {
     hive_federation *federation = open_federation(self, chosen);
     self->base.checkpoint.save = save;
     self->base.checkpoint.handle = federation;
@@ -304,13 +304,13 @@ static bool federate(peer *self, const settings *chosen) {
 }
 
 int main(int argc, char **argv) {
-    static peer self;
+    static federation_peer self;
     settings chosen = parse_settings(argv + (argc > 0));
-    bool ok = learner_open(&self.base, &chosen.common) && deal(&self, &chosen) &&
+    bool ok = peer_open(&self.base, &chosen.common) && choose_shard(&self, &chosen) &&
               federate(&self, &chosen);
-    learner_close(&self.base);
+    peer_close(&self.base);
     model_close(&self.global);
     model_close(&self.historical);
     free(self.shard);
-    return learner_exit_code(ok);
+    return peer_exit_code(ok);
 }

@@ -8,7 +8,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "common/learner.h"
+#include "common/peer.h"
 
 enum {
     RECENT_SCORES = 5, // that the early stop looks at
@@ -16,7 +16,7 @@ enum {
 };
 
 typedef struct {
-    learner_settings common;
+    peer_settings common;
     bool worker;
     bool overlap;
     bool extra_work;
@@ -36,7 +36,7 @@ typedef struct {
 } settings;
 
 static settings parse_settings(char **arguments) {
-    settings chosen = {.common = learner_defaults("server"),
+    settings chosen = {.common = peer_defaults("server"),
                        .rounds = 20,
                        .quorum = 1,
                        .deadline_ms = 60000,
@@ -44,7 +44,7 @@ static settings parse_settings(char **arguments) {
                        .epochs = 1,
                        .compensation = 0.04};
     const flag flags[] = {
-        LEARNER_FLAGS(chosen.common),
+        PEER_FLAGS(chosen.common),
         {"--worker", "train a shard, rather than serve", .on = &chosen.worker},
         {"--rounds", "the server runs these, and a worker's rate falls over them",
          .integer = &chosen.rounds, .least = 1, .most = 1e9},
@@ -58,7 +58,7 @@ static settings parse_settings(char **arguments) {
          .most = HIVE_MAX_GROUP_SIZE},
         {"--deadline-ms", "how long a round waits for a worker", .integer = &chosen.deadline_ms,
          .least = 1, .most = INT32_MAX},
-        LEARNER_AGGREGATOR_FLAGS(chosen.common, "mean|median|trimmed-mean"),
+        PEER_AGGREGATOR_FLAGS(chosen.common, "mean|median|trimmed-mean"),
         {"--extra-work", "faster workers train for longer", .on = &chosen.extra_work},
         {"--overlap", "workers train on while they exchange", .on = &chosen.overlap},
         {"--max-age", "drop uploads that are more steps old; 0 is the library's default",
@@ -82,24 +82,24 @@ static settings parse_settings(char **arguments) {
 
 // -- A worker --
 
-static void train(learner *self, const settings *chosen, const hive_instruction *instruction) {
+static void train(peer *self, const settings *chosen, const hive_instruction *instruction) {
     double elapsed = (double)(instruction->round - 1) / (double)chosen->rounds;
     float rate = elapsed < 1 ? (float)(chosen->common.rate * (1 - elapsed)) : 0;
     size_t batch = (size_t)chosen->common.batch_size;
     double samples = instruction->epochs * (double)self->shard_count;
-    learner_enter_round(self, instruction->round);
+    peer_enter_round(self, instruction->round);
     for (uint64_t done = 0; (double)done < samples && !stop_signal; done += batch) {
-        learner_backward(self, batch);
+        peer_backward(self, batch);
         model_update(&self->net, rate, batch);
     }
 }
 
-static bool follow_instructions(learner *self, const settings *chosen, hive_worker *worker) {
+static bool follow_instructions(peer *self, const settings *chosen, hive_worker *worker) {
     bool ok = true;
     bool finished = false;
     while (ok && !finished && !stop_signal) {
         hive_op *op = hive_worker_next(worker, self->shard_count);
-        ok = learner_await(self, op);
+        ok = peer_await(self, op);
         const hive_instruction *instruction = hive_op_instruction(op);
         finished = ok && instruction->finished;
         if (ok && !finished) {
@@ -119,8 +119,8 @@ static hive_status save_worker(void *worker, const char *path, hive_error *error
     return hive_worker_save(worker, path, error);
 }
 
-static bool work(learner *self, const settings *chosen) {
-    hive_tensor weights = learner_weights(self);
+static bool work(peer *self, const settings *chosen) {
+    hive_tensor weights = peer_weights(self);
     hive_worker_config config = {.name = chosen->common.name,
                                  .model = {&weights, 1},
                                  .codec = (hive_codec)chosen->codec,
@@ -146,10 +146,9 @@ typedef struct {
 } history;
 
 // The model as it is now, which holds `rounds`.
-static learner_score evaluate(learner *self, const settings *chosen, history *past,
-                              uint64_t rounds) {
+static peer_score evaluate(peer *self, const settings *chosen, history *past, uint64_t rounds) {
     past->rounds = (long)rounds;
-    learner_score score = learner_report(self, "round", past->rounds, chosen->rounds);
+    peer_score score = peer_report(self, "round", past->rounds, chosen->rounds);
     if (rounds > 0) {
         past->recent[rounds % RECENT_SCORES] = score.accuracy_percent;
         past->best = score.accuracy_percent > past->best ? score.accuracy_percent : past->best;
@@ -157,7 +156,7 @@ static learner_score evaluate(learner *self, const settings *chosen, history *pa
     return score;
 }
 
-static void record(const history *past, const hive_server_report *report, learner_score score) {
+static void record(const history *past, const hive_server_report *report, peer_score score) {
     if (report->missing > 0) {
         printf("went on without %zu of the workers\n", report->missing);
     }
@@ -182,23 +181,23 @@ static bool should_stop_early(const history *past, const settings *chosen) {
 }
 
 // A server that has started again with less than its workers hold gets their model, and no step.
-static void take_report(learner *self, const settings *chosen, history *past,
+static void take_report(peer *self, const settings *chosen, history *past,
                         const hive_server_report *report) {
     if (report->loaded) {
         printf("loaded round %llu\n", (unsigned long long)report->round);
     }
-    learner_score score = evaluate(self, chosen, past, report->round);
+    peer_score score = evaluate(self, chosen, past, report->round);
     if (!report->loaded) {
         record(past, report, score);
     }
 }
 
 // A round that is short of its quorum goes on with the next call, so workers have time to return.
-static bool run_round(learner *self, const settings *chosen, hive_server *server, history *past) {
+static bool run_round(peer *self, const settings *chosen, hive_server *server, history *past) {
     hive_status status = HIVE_E_NO_GROUP;
     for (int tries = 0; status == HIVE_E_NO_GROUP && tries < MAX_FAILED_ROUNDS; tries++) {
         hive_op *op = hive_server_round(server);
-        if (learner_await(self, op)) {
+        if (peer_await(self, op)) {
             take_report(self, chosen, past, hive_op_server_report(op));
         }
         status = hive_op_status(op);
@@ -207,7 +206,7 @@ static bool run_round(learner *self, const settings *chosen, hive_server *server
     return status == HIVE_OK && saver_save_if_due(&self->checkpoint);
 }
 
-static bool run_rounds(learner *self, const settings *chosen, hive_server *server, FILE *json) {
+static bool run_rounds(peer *self, const settings *chosen, hive_server *server, FILE *json) {
     history past = {.json = json};
     int64_t began_ms = clock_ms();
     bool stopped = false;
@@ -222,7 +221,7 @@ static bool run_rounds(learner *self, const settings *chosen, hive_server *serve
         printf("stopped early: the accuracy is still below %g%%\n", chosen->stop_accuracy);
     }
     hive_op *op = hive_server_finish(server);
-    bool ok = learner_await(self, op);
+    bool ok = peer_await(self, op);
     hive_op_free(op);
     if (json) {
         fprintf(json,
@@ -238,8 +237,8 @@ static hive_status save_server(void *server, const char *path, hive_error *error
     return hive_server_save(server, path, error);
 }
 
-static bool serve(learner *self, const settings *chosen) {
-    hive_tensor weights = learner_weights(self);
+static bool serve(peer *self, const settings *chosen) {
+    hive_tensor weights = peer_weights(self);
     hive_server_config config = {.name = chosen->common.name,
                                  .model = {&weights, 1},
                                  .quorum = (int)chosen->quorum,
@@ -253,7 +252,7 @@ static bool serve(learner *self, const settings *chosen) {
                                  .compensation = chosen->compensation ? chosen->compensation : -1,
                                  .momentum = chosen->momentum,
                                  .plain_momentum = chosen->plain_momentum,
-                                 .aggregator = learner_aggregator(&chosen->common),
+                                 .aggregator = peer_aggregator(&chosen->common),
                                  .checkpoint = chosen->common.checkpoint};
     FILE *json = chosen->json ? fopen(chosen->json, "w") : NULL;
     if (chosen->json && !json) {
@@ -273,12 +272,12 @@ static bool serve(learner *self, const settings *chosen) {
 }
 
 int main(int argc, char **argv) {
-    static learner self;
+    static peer self;
     settings chosen = parse_settings(argv + (argc > 0));
-    bool ok = learner_open(&self, &chosen.common) && (chosen.worker ? work : serve)(&self, &chosen);
+    bool ok = peer_open(&self, &chosen.common) && (chosen.worker ? work : serve)(&self, &chosen);
     if (ok) {
-        learner_print_hash(&self);
+        peer_print_hash(&self);
     }
-    learner_close(&self);
-    return learner_exit_code(ok);
+    peer_close(&self);
+    return peer_exit_code(ok);
 }

@@ -7,7 +7,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "common/learner.h"
+#include "common/peer.h"
 
 enum {
     VALIDATION_PART = 50, // one example in so many is kept from training
@@ -16,7 +16,7 @@ enum {
 };
 
 typedef struct {
-    learner_settings common;
+    peer_settings common;
     bool server;
     bool parallel;
     bool rotate;
@@ -31,7 +31,7 @@ typedef struct {
 } settings;
 
 static settings parse_settings(char **arguments) {
-    settings chosen = {.common = learner_defaults("split"),
+    settings chosen = {.common = peer_defaults("split"),
                        .width = 32,
                        .rounds = 10,
                        .batches = 20,
@@ -40,7 +40,7 @@ static settings parse_settings(char **arguments) {
                        .byte_flop = 100};
     chosen.common.rate = 0.04;
     const flag flags[] = {
-        LEARNER_FLAGS(chosen.common),
+        PEER_FLAGS(chosen.common),
         {"--server", "this peer serves first", .on = &chosen.server},
         {"--parallel", "all clients share each step, rather than take turns",
          .on = &chosen.parallel},
@@ -71,7 +71,7 @@ static settings parse_settings(char **arguments) {
 
 // It is large: make it static.
 typedef struct {
-    learner base; // its `net` is the front: a first layer with nothing after it
+    peer base; // its `net` is the front: a first layer with nothing after it
     model back;
     settings chosen;
     size_t validated; // examples, which follow the shard
@@ -82,11 +82,11 @@ typedef struct {
     size_t *indices;
     float *activations;
     uint8_t *labels;
-} peer;
+} split_peer;
 
-static bool open_halves(peer *self) {
-    learner *base = &self->base;
-    const learner_settings *common = &self->chosen.common;
+static bool open_halves(split_peer *self) {
+    peer *base = &self->base;
+    const peer_settings *common = &self->chosen.common;
     size_t width = (size_t)self->chosen.width;
     size_t rows = (size_t)common->batch_size;
     uint64_t seed = (uint64_t)common->seed;
@@ -103,7 +103,7 @@ static bool open_halves(peer *self) {
            complain("out of memory for the model and a batch");
 }
 
-static void close_halves(peer *self) {
+static void close_halves(split_peer *self) {
     model_close(&self->back);
     free(self->indices);
     free(self->activations);
@@ -112,7 +112,7 @@ static void close_halves(peer *self) {
 
 // A forward pass costs a multiplication and an addition for each weight, and a backward pass two
 // forward ones.
-static void charge(peer *self, const model *half, size_t rows, int passes) {
+static void use_battery(split_peer *self, const model *half, size_t rows, int passes) {
     self->flop += 2 * (double)half->count * (double)rows * passes;
 }
 
@@ -124,21 +124,21 @@ static float rate_in(const settings *chosen, uint64_t round) {
 // -- A client --
 
 // The test is over the held-out examples that `train` uses, and each peer has a part of them.
-static size_t tested_before(const peer *self, long shard) {
+static size_t tested_before(const split_peer *self, long shard) {
     size_t count = self->base.data.held_out.count;
-    count = count < LEARNER_MAX_EVALUATED ? count : LEARNER_MAX_EVALUATED;
+    count = count < PEER_MAX_EVALUATED ? count : PEER_MAX_EVALUATED;
     return count * (size_t)shard / (size_t)self->chosen.common.group_size;
 }
 
-static size_t tested_index(const peer *self, size_t number) {
+static size_t tested_index(const split_peer *self, size_t number) {
     size_t tested = tested_before(self, self->chosen.common.group_size);
     return (size_t)((uint64_t)number * self->base.data.held_out.count / tested);
 }
 
 // Which example has that number in this peer's pass. False if the pass is shorter.
-static bool choose(peer *self, hive_split_pass pass, uint64_t number, size_t *index) {
-    learner *base = &self->base;
-    const learner_settings *common = &self->chosen.common;
+static bool choose(split_peer *self, hive_split_pass pass, uint64_t number, size_t *index) {
+    peer *base = &self->base;
+    const peer_settings *common = &self->chosen.common;
     if (pass == HIVE_SPLIT_TRAINING) {
         *index = base->shard_first + (size_t)(model_random(&base->random) % base->shard_count);
         return number < (uint64_t)self->chosen.batches * (uint64_t)common->batch_size;
@@ -153,7 +153,7 @@ static bool choose(peer *self, hive_split_pass pass, uint64_t number, size_t *in
 }
 
 // Gives the label.
-static uint8_t run_front(learner *base, const data_split *split, size_t index, float *activations) {
+static uint8_t run_front(peer *base, const data_split *split, size_t index, float *activations) {
     model_example example = data_example(&base->data, split, index, base->inputs);
     model_first_layer(&base->net, &example, activations);
     for (size_t unit = 0; unit < base->net.hidden; unit++) {
@@ -162,25 +162,25 @@ static uint8_t run_front(learner *base, const data_split *split, size_t index, f
     return (uint8_t)example.label;
 }
 
-static size_t forward(peer *self, const hive_split_task *task) {
-    learner *base = &self->base;
+static size_t forward(split_peer *self, const hive_split_task *task) {
+    peer *base = &self->base;
     const data_split *split =
         task->pass == HIVE_SPLIT_TEST ? &base->data.held_out : &base->data.train;
     size_t most = (size_t)self->chosen.common.batch_size;
     size_t rows = 0;
-    learner_enter_round(base, task->round);
+    peer_enter_round(base, task->round);
     while (rows < most &&
            choose(self, task->pass, task->batch * most + rows, &self->indices[rows])) {
         self->labels[rows] = run_front(base, split, self->indices[rows],
                                        self->activations + rows * base->net.hidden);
         rows++;
     }
-    charge(self, &base->net, rows, 1);
+    use_battery(self, &base->net, rows, 1);
     return rows;
 }
 
-static void backward(peer *self, const hive_split_task *task) {
-    learner *base = &self->base;
+static void backward(split_peer *self, const hive_split_task *task) {
+    peer *base = &self->base;
     size_t width = base->net.hidden;
     memset(base->net.gradients, 0, base->net.count * sizeof(float));
     for (size_t row = 0; row < task->rows; row++) {
@@ -192,13 +192,13 @@ static void backward(peer *self, const hive_split_task *task) {
             data_example(&base->data, &base->data.train, self->indices[row], base->inputs);
         model_first_layer_backward(&base->net, &example, slopes);
     }
-    charge(self, &base->net, task->rows, 2);
+    use_battery(self, &base->net, task->rows, 2);
 }
 
 // -- The server --
 
 // The example lasts until the next one.
-static model_example run_back(peer *self, const float *activations, size_t label,
+static model_example run_back(split_peer *self, const float *activations, size_t label,
                               model_pass *pass) {
     model_example example = {self->base.inputs, 0, label};
     for (uint32_t unit = 0; unit < self->back.inputs; unit++) {
@@ -209,7 +209,7 @@ static model_example run_back(peer *self, const float *activations, size_t label
     return example;
 }
 
-static void serve(peer *self, const hive_split_task *task) {
+static void serve(split_peer *self, const hive_split_task *task) {
     model *back = &self->back;
     bool trains = task->pass == HIVE_SPLIT_TRAINING;
     for (size_t row = 0; row < task->rows; row++) {
@@ -233,19 +233,19 @@ static void serve(peer *self, const hive_split_task *task) {
     if (trains) {
         model_update(back, rate_in(&self->chosen, task->round), task->rows);
     }
-    charge(self, back, task->rows, trains ? 3 : 1);
+    use_battery(self, back, task->rows, trains ? 3 : 1);
 }
 
 // -- Reports --
 
-static void print_score(const char *kind, learner_score score) {
+static void print_score(const char *kind, peer_score score) {
     printf("%s loss %.4f   accuracy %5.2f%%\n", kind, score.loss, score.accuracy_percent);
 }
 
 // Every peer can make the first model from the seed, and so test it alone.
-static void test_first_model(peer *self) {
+static void test_first_model(split_peer *self) {
     size_t count = tested_before(self, self->chosen.common.group_size);
-    learner_score score = {0};
+    peer_score score = {0};
     for (size_t i = 0; i < count; i++) {
         size_t label = run_front(&self->base, &self->base.data.held_out, tested_index(self, i),
                                  self->activations);
@@ -257,8 +257,8 @@ static void test_first_model(peer *self) {
     print_score("at first: held-out", score);
 }
 
-static learner_score score_of(const hive_split_report *report, hive_split_pass pass) {
-    learner_score score = {0};
+static peer_score score_of(const hive_split_report *report, hive_split_pass pass) {
+    peer_score score = {0};
     double rows = 0;
     for (size_t i = 0; i < report->client_count; i++) {
         const hive_split_metrics *metrics = &report->clients[i].passes[pass];
@@ -302,7 +302,7 @@ static void print_report(const hive_split_task *task) {
 
 // -- The loop --
 
-static hive_split_result perform(peer *self, const hive_split_task *task) {
+static hive_split_result perform(split_peer *self, const hive_split_task *task) {
     const settings *chosen = &self->chosen;
     hive_split_result result = {
         .activations = self->activations, .labels = self->labels, .threshold = chosen->threshold};
@@ -333,7 +333,7 @@ static hive_split_result perform(peer *self, const hive_split_task *task) {
 }
 
 // False if this peer can't go on. It saves between rounds, when the two halves belong together.
-static bool take_task(peer *self, const hive_split_task *task, hive_split_result *result) {
+static bool take_task(split_peer *self, const hive_split_task *task, hive_split_result *result) {
     *result = perform(self, task);
     if (task->report && task->report->finished) {
         return true;
@@ -347,13 +347,13 @@ static bool take_task(peer *self, const hive_split_task *task, hive_split_result
 }
 
 // After a failure the next call goes on, so a server or a client has time to come back.
-static bool run(peer *self, hive_split *split) {
+static bool run(split_peer *self, hive_split *split) {
     hive_split_result result = {.battery = self->chosen.battery_gflop};
     bool finished = false;
     bool goes_on = true;
     for (int failures = 0; !finished && goes_on && !stop_signal;) {
         hive_op *op = hive_split_next(split, &result);
-        if (learner_await(&self->base, op)) {
+        if (peer_await(&self->base, op)) {
             const hive_split_task *task = hive_op_split_task(op);
             goes_on = take_task(self, task, &result);
             finished = task->report && task->report->finished;
@@ -371,7 +371,7 @@ static hive_status save(void *split, const char *path, hive_error *error) {
     return hive_split_save(split, path, error);
 }
 
-static bool take_part(peer *self) {
+static bool take_part(split_peer *self) {
     const settings *chosen = &self->chosen;
     const model *front = &self->base.net;
     const model *back = &self->back;
@@ -407,14 +407,13 @@ static bool take_part(peer *self) {
 }
 
 int main(int argc, char **argv) {
-    static peer self;
+    static split_peer self;
     self.chosen = parse_settings(argv + (argc > 0));
-    bool ok =
-        learner_open(&self.base, &self.chosen.common) && open_halves(&self) && take_part(&self);
+    bool ok = peer_open(&self.base, &self.chosen.common) && open_halves(&self) && take_part(&self);
     if (ok) {
-        learner_print_hash(&self.base);
+        peer_print_hash(&self.base);
     }
     close_halves(&self);
-    learner_close(&self.base);
-    return learner_exit_code(ok);
+    peer_close(&self.base);
+    return peer_exit_code(ok);
 }

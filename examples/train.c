@@ -10,12 +10,12 @@
 #include "../hive.h"
 
 #include "common/curve.h"
-#include "common/learner.h"
+#include "common/peer.h"
 
 #define MAX_LOSS 1e6 // past which, in nats, a run has diverged
 
 typedef struct {
-    learner_settings common;
+    peer_settings common;
     long mode;
     long codec;
     bool overlap;
@@ -33,7 +33,7 @@ typedef struct {
 
 typedef struct {
     settings chosen;
-    learner self;
+    peer self;
     hive_trainer *trainer;
     hive_advice advice;
     uint64_t samples; // that this peer has computed
@@ -41,13 +41,13 @@ typedef struct {
 } training;
 
 static settings read_settings(char **arguments) {
-    settings chosen = {learner_defaults("train"), .steps = 500,  .batches = 8,
-                       .momentum = 0.9,           .wait_s = 120, .reports = 10};
+    settings chosen = {peer_defaults("train"), .steps = 500,  .batches = 8,
+                       .momentum = 0.9,        .wait_s = 120, .reports = 10};
     const flag flags[] = {
-        LEARNER_FLAGS(chosen.common),
+        PEER_FLAGS(chosen.common),
         {"--mode", "what a step averages", .integer = &chosen.mode,
          .choices = "gradients|local|diloco"},
-        LEARNER_AGGREGATOR_FLAGS(chosen.common, "mean|median|trimmed-mean"),
+        PEER_AGGREGATOR_FLAGS(chosen.common, "mean|median|trimmed-mean"),
         {"--overlap", "exchange during the next batches", .on = &chosen.overlap},
         {"--codec", "for what is sent", .integer = &chosen.codec,
          .choices = "none|bf16|16bit|8bit|4bit"},
@@ -81,7 +81,7 @@ static bool open_trainer(training *run) {
     const settings *chosen = &run->chosen;
     model *net = &run->self.net;
     net->momentum = (float)chosen->momentum;
-    hive_tensor weights = learner_weights(&run->self);
+    hive_tensor weights = peer_weights(&run->self);
     hive_tensor gradients = {.data = net->gradients, .count = net->count};
     hive_tensor velocities = {.data = net->velocities, .count = net->count, .name = "velocities"};
     hive_trainer_config config = {
@@ -101,7 +101,7 @@ static bool open_trainer(training *run) {
         .seed = (uint64_t)chosen->common.seed,
         .checkpoint = chosen->common.checkpoint,
         .nonblocking = true,
-        .aggregator = learner_aggregator(&chosen->common)};
+        .aggregator = peer_aggregator(&chosen->common)};
     hive_error error;
     run->trainer = hive_trainer_open(run->self.node, &config, &error);
     run->self.checkpoint.save = save;
@@ -119,7 +119,7 @@ static bool stop_diverged(training *run, const char *symptom) {
 
 static bool report(training *run) {
     const settings *chosen = &run->chosen;
-    learner_score score = learner_report(&run->self, "step", (long)run->advice.step, chosen->steps);
+    peer_score score = peer_report(&run->self, "step", (long)run->advice.step, chosen->steps);
     if (!(score.loss < MAX_LOSS)) {
         return stop_diverged(run, "the run has diverged");
     }
@@ -159,7 +159,7 @@ static size_t compute_gradients(training *run) {
     size_t count = (size_t)run->chosen.common.batch_size;
     memset(net->gradients, 0, net->count * sizeof(float));
     run->self.random = run->advice.seed;
-    learner_backward(&run->self, count);
+    peer_backward(&run->self, count);
     model_add_scaled(net->gradients, net->gradients, 1 / (float)count - 1, net->count);
     run->samples += count;
     return count;
@@ -213,14 +213,14 @@ int main(int argc, char **argv) {
     static training run;
     run.chosen = read_settings(argv + (argc > 0));
     run.losses.steps = (uint64_t)run.chosen.steps;
-    bool trained = learner_open(&run.self, &run.chosen.common) && open_trainer(&run) && train(&run);
+    bool trained = peer_open(&run.self, &run.chosen.common) && open_trainer(&run) && train(&run);
     trained = saver_finish(&run.self.checkpoint, trained);
     if (trained) {
         printf("computed %" PRIu64 " examples, and sent %" PRIu64 " bytes\n", run.samples,
                run.advice.sent_bytes);
-        learner_print_hash(&run.self);
+        peer_print_hash(&run.self);
     }
     hive_trainer_close(run.trainer);
-    learner_close(&run.self);
-    return learner_exit_code(trained);
+    peer_close(&run.self);
+    return peer_exit_code(trained);
 }

@@ -1,5 +1,5 @@
-// Races hive_average against bare sockets and, with -DBENCH_PEERS, against Gloo and Open MPI.
-// This file reads the options; race.h has the method.
+// Times hive_average against bare sockets and, with -DBENCH_PEERS, against Gloo and Open MPI.
+// This file reads the options, of which --contenders selects methods; comparison.h does the timing.
 
 #define HIVE_IMPLEMENTATION
 #include "../../hive.h"
@@ -12,7 +12,7 @@
 #define MAX_BYTES (4096.0 * MIB) // Gloo and MPI count elements in an int
 
 enum {
-    MAX_LIST = TEAM_MAX_SIZE,
+    MAX_LIST = MAX_PROCESSES,
     MAX_TURNS = 100000
 };
 
@@ -25,7 +25,7 @@ typedef struct {
     list processes;
     list sizes;
     const char *chart;
-    race plan;
+    comparison plan;
 } settings;
 
 static void print_usage(FILE *file) {
@@ -40,10 +40,10 @@ static void print_usage(FILE *file) {
           "      --links LIST       Mbit/s of each namespace; links.sh passes this\n"
           "contenders:",
           file);
-    for (int entry = 0; entry < ROSTER_SIZE; entry++) {
-        bool same = entry > 0 && roster_matches(entry - 1, roster[entry].family);
+    for (int entry = 0; entry < METHOD_COUNT; entry++) {
+        bool same = entry > 0 && method_matches(entry - 1, all_methods[entry].family);
         fprintf(file, "%s%s", same ? " " : "\n  ",
-                same ? roster[entry].variant : roster_name(entry).text);
+                same ? all_methods[entry].variant : method_name(entry).text);
     }
     fputs("\n", file);
 }
@@ -75,12 +75,12 @@ static list parse_list(const char *option, char *text, double least, double most
     return parsed;
 }
 
-static void enter(race *plan, const char *name, bool has_uring) {
+static void select_method(comparison *plan, const char *name, bool has_uring) {
     bool known = false;
-    for (int entry = 0; entry < ROSTER_SIZE; entry++) {
-        if (roster_matches(entry, name) &&
-            (has_uring || strcmp(roster[entry].variant, "io_uring") != 0)) {
-            plan->entered[entry] = true;
+    for (int entry = 0; entry < METHOD_COUNT; entry++) {
+        if (method_matches(entry, name) &&
+            (has_uring || strcmp(all_methods[entry].variant, "io_uring") != 0)) {
+            plan->selected[entry] = true;
             known = true;
         }
     }
@@ -89,13 +89,13 @@ static void enter(race *plan, const char *name, bool has_uring) {
     }
 }
 
-static void enter_all(race *plan, char *names) {
+static void select_methods(comparison *plan, char *names) {
     bool has_uring = swarm_has_backend(HIVE_BACKEND_IO_URING);
     if (!has_uring) {
         puts("io_uring is not compiled in, or the kernel refuses it.");
     }
     for (char *name = strtok(names, ", "); name; name = strtok(NULL, ", ")) {
-        enter(plan, name, has_uring);
+        select_method(plan, name, has_uring);
     }
 }
 
@@ -111,19 +111,19 @@ static void parse_options(settings *chosen, int argc, char **argv) {
                                             {"help", no_argument, NULL, 'h'},
                                             {0}};
 #ifdef BENCH_PEERS
-    char everyone[] = "bare,gloo,mpi,plaintext,in-place,encrypted";
+    char defaults[] = "bare,gloo,mpi,plaintext,in-place,encrypted";
 #else
-    char everyone[] = "bare,plaintext,in-place,encrypted";
+    char defaults[] = "bare,plaintext,in-place,encrypted";
 #endif
-    char *contenders = everyone;
+    char *names = defaults;
     list links = {0};
     for (int option; (option = getopt_long(argc, argv, "p:s:c:r:w:h", options, NULL)) != -1;) {
         if (option == 'p') {
-            chosen->processes = parse_list("--processes", optarg, 2, TEAM_MAX_SIZE);
+            chosen->processes = parse_list("--processes", optarg, 2, MAX_PROCESSES);
         } else if (option == 's') {
             chosen->sizes = parse_list("--sizes", optarg, KIB, MAX_BYTES);
         } else if (option == 'c') {
-            contenders = optarg;
+            names = optarg;
         } else if (option == 'r') {
             chosen->plan.turns = (int)parse_list("--repeats", optarg, 1, MAX_TURNS).items[0];
         } else if (option == 'w') {
@@ -146,10 +146,10 @@ static void parse_options(settings *chosen, int argc, char **argv) {
         chosen->processes = (list){{links.count}, 1};
         memcpy(chosen->plan.mbps, links.items, sizeof chosen->plan.mbps);
     }
-    enter_all(&chosen->plan, contenders);
+    select_methods(&chosen->plan, names);
 }
 
-static void print_conditions(const race *plan) {
+static void print_conditions(const comparison *plan) {
     char congestion[17] = "";
     socklen_t size = sizeof congestion - 1;
     int probe = socket(AF_INET, SOCK_STREAM, 0);
@@ -157,15 +157,15 @@ static void print_conditions(const race *plan) {
     close(probe);
     printf("Medians over %d turns; f32; %ld cores; %s congestion control; %s", plan->turns,
            sysconf(_SC_NPROCESSORS_ONLN), congestion, plan->mbps[0] > 0 ? "Mbit/s:" : "loopback");
-    for (int rank = 0; rank < TEAM_MAX_SIZE && plan->mbps[rank] > 0; rank++) {
+    for (int rank = 0; rank < MAX_PROCESSES && plan->mbps[rank] > 0; rank++) {
         printf(" %.0f", plan->mbps[rank]);
     }
     printf("\n");
 }
 
 int main(int argc, char **argv) {
-    if (team_is_member()) {
-        race_as_member();
+    if (processes_is_member()) {
+        comparison_as_member();
         return 0;
     }
     settings chosen = {.processes = {{2, 4, 8}, 3},
@@ -181,20 +181,20 @@ int main(int argc, char **argv) {
 #endif
     print_conditions(&chosen.plan);
 
-    static race races[MAX_LIST][MAX_LIST];
+    static comparison comparisons[MAX_LIST][MAX_LIST];
     int columns = chosen.processes.count;
     for (int row = 0; row < chosen.sizes.count; row++) {
         for (int column = 0; column < columns; column++) {
-            race *plan = &races[row][column];
+            comparison *plan = &comparisons[row][column];
             *plan = chosen.plan;
             plan->processes = (int)chosen.processes.items[column];
             plan->bytes = (size_t)chosen.sizes.items[row];
-            race_run(plan);
+            comparison_run(plan);
         }
-        tables_print(races[row], columns, row > 0 ? races[row - 1] : NULL);
+        tables_print(comparisons[row], columns, row > 0 ? comparisons[row - 1] : NULL);
     }
     if (chosen.chart) {
-        chart_write(chosen.chart, races[chosen.sizes.count - 1], columns);
+        chart_write(chosen.chart, comparisons[chosen.sizes.count - 1], columns);
     }
     return 0;
 }

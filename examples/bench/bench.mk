@@ -1,5 +1,5 @@
-# The benchmarks, for the Makefile to include. BENCH='-p 4 -s 4M' passes options to the races, and
-# `build/bench/allreduce --help` lists them. The packages that peers need are in .ci/run.
+# The benchmarks, for the Makefile to include. BENCH='-p 4 -s 4M' passes options to
+# build/bench/allreduce, whose --help lists them. .ci/run installs the other libraries.
 
 BENCH_HEADERS := hive.h $(wildcard examples/bench/*.h)
 ISOLATE := sh examples/bench/isolate.sh
@@ -43,14 +43,14 @@ bench-links: ## Run the next two
 	$(call IN_TURN,$(LINK_TABLES))
 
 # Open MPI is held to loopback, and Gloo's other algorithms send as much as these or more.
-SHAPED_CONTENDERS := bare,gloo/ring,gloo/halving-doubling,$\
+SHAPED_METHODS := bare,gloo/ring,gloo/halving-doubling,$\
 	encrypted/epoll,8-bit/epoll,measured/epoll,measured-8-bit/epoll
 SHAPED_RATES ?= 200,200,200,200 200,200,200,50
 
 bench-shaped: build/bench/allreduce-peers ## Against Gloo on slow links, in network namespaces
 	@for rates in $(SHAPED_RATES); do \
 		$(ISOLATE) sh examples/bench/links.sh $< $$rates -s 25000000 -r 3 \
-			-c $(SHAPED_CONTENDERS) $(BENCH) || exit; \
+			-c $(SHAPED_METHODS) $(BENCH) || exit; \
 	done
 
 bench-distance: build/bench/distance ## On simulated links with a round trip of 100 ms
@@ -67,12 +67,14 @@ $(addprefix build/bench/,allreduce kernels primitives polling distance): build/b
 	@mkdir -p $(@D)
 	$(BUILD)
 
-build/bench/allreduce-peers: examples/bench/allreduce.c build/bench/gloo_glue.o $(BENCH_HEADERS)
-	$(BUILD) $(PEER_FLAGS) build/bench/gloo_glue.o -lgloo -lstdc++ -lm $(shell mpicc --showme:link)
+build/bench/allreduce-peers: examples/bench/allreduce.c build/bench/gloo_wrapper.o $(BENCH_HEADERS)
+	$(BUILD) $(PEER_FLAGS) build/bench/gloo_wrapper.o -lgloo -lstdc++ -lm \
+		$(shell mpicc --showme:link)
 
-build/bench/gloo_glue.o: examples/bench/gloo_glue.cpp examples/bench/gloo_glue.h examples/bench/job.h
+build/bench/gloo_wrapper.o: examples/bench/gloo_wrapper.cpp examples/bench/gloo_wrapper.h \
+		examples/bench/job.h
 	@mkdir -p $(@D)
 	$(CXX) $(WARNINGS) -O3 -march=native -c $< -o $@
 
-# `make check` sees the race with its peers.
+# `make check` sees the code for Gloo and Open MPI too.
 warnings/examples/bench/allreduce.c tidy/examples/bench/allreduce.c: LINT_FLAGS = $(PEER_FLAGS)

@@ -1,10 +1,10 @@
-// Draws a row of races as an SVG bar chart. It has no background, and its colours suit light and
-// dark pages alike. Each number of processes is a panel with a scale of its own.
+// Draws a row of comparisons as an SVG bar chart. It has no background, and its colours suit light
+// and dark pages alike. Each number of processes is a panel with a scale of its own.
 
 #ifndef CHART_H
 #define CHART_H
 
-#include "race.h"
+#include "comparison.h"
 
 #define CHART_TEXT "#737d88"
 #define CHART_OURS "#d98a00"
@@ -32,13 +32,14 @@ static const chart_series chart_all[] = {{"bare", "Bare sockets", CHART_OTHERS},
                                          {"mpi", "Open MPI", CHART_OTHERS}};
 
 // For hive, the backend that a node takes by default, whether or not it was the faster.
-static double chart_ms(const race *run, const chart_series *series) {
+static double chart_ms(const comparison *run, const chart_series *series) {
     char name[64];
     snprintf(name, sizeof name, "%s/io_uring", series->family);
-    return race_ms(run, race_best(run, name) < 0 ? series->family : name);
+    return comparison_ms(run, comparison_best(run, name) < 0 ? series->family : name);
 }
 
-static void chart_panel(FILE *file, const race *run, int x, const chart_series *shown, int count) {
+static void chart_panel(FILE *file, const comparison *run, int x, const chart_series *shown,
+                        int count) {
     double longest = 0;
     for (int i = 0; i < count; i++) {
         longest = chart_ms(run, &shown[i]) > longest ? chart_ms(run, &shown[i]) : longest;
@@ -55,7 +56,7 @@ static void chart_panel(FILE *file, const race *run, int x, const chart_series *
     }
 }
 
-static void chart_write(const char *path, const race *row, int columns) {
+static void chart_write(const char *path, const comparison *row, int columns) {
     chart_series shown[COUNT_OF(chart_all)];
     int count = 0;
     for (int i = 0; i < COUNT_OF(chart_all); i++) {

@@ -63,7 +63,7 @@ static void group_close(group *self) {
 // From the common start to the last finish.
 static double group_round_ms(group *self, size_t bytes) {
     static const library means = {.result = RESULT_MEAN};
-    static const contender who = {.family = "encrypted", .variant = "simulated", .calls = &means};
+    static const method used = {.family = "encrypted", .variant = "simulated", .calls = &means};
     hive_op *ops[MAX_MEMBERS] = {0};
     size_t round = self->rounds++;
     int64_t start = sim_now(self->world);
@@ -80,7 +80,7 @@ static double group_round_ms(group *self, size_t bytes) {
             fail("%s", hive_op_message(ops[rank]));
         }
         hive_op_free(ops[rank]);
-        values_check(&who, &self->jobs[rank], round);
+        values_check(&used, &self->jobs[rank], round);
     }
     return (double)(sim_now(self->world) - start) / HIVEI_MILLISECOND;
 }
@@ -110,7 +110,7 @@ static void measure_small(int size) {
     double ms = samples_median(&times);
     samples_free(&times);
     group_close(&members);
-    // Flights come in half round trips. What is over is the time that the bytes take to leave.
+    // Each message takes half a round trip. What is over is the time that the bytes take to leave.
     double round_trips = (int)(2 * ms / ROUND_TRIP_MS + 0.5) / 2.0;
     printf("  %7d %10.1f   %s\n", size, ms, verdict(round_trips, AT_MOST, 3).text);
 }

@@ -29,7 +29,7 @@ enum {
 };
 
 static const scene clean = {"Plain shards", .batches = 4096};
-static const scene spoiled = {"One bad peer", .batches = 4096, .bad_peer = true};
+static const scene one_bad_peer = {"One bad peer", .batches = 4096, .bad_peer = true};
 
 static const scene honest_scenes[] = {
     {"Skewed shards", 1024, .skewed = true},
@@ -74,7 +74,7 @@ static void make_plain_weights(const trial *run, const char *path) {
 }
 
 // `run` has only its data, folder and seed.
-static outcome play(trial run, const scene *chosen, const training_mode *mode) {
+static outcome run_scene(trial run, const scene *chosen, const training_mode *mode) {
     run.scene = chosen;
     run.mode = mode;
     run.peer_count = chosen->pair ? 2 : MAX_PEERS;
@@ -107,12 +107,12 @@ static void print_heading(const char *title) {
     printf("\n");
 }
 
-// Plays the scene in every mode, and adds to the total.
+// Runs the scene in every mode, and adds to the total.
 static void print_refusals(const trial *common, const scene *chosen, outcome row[MODE_COUNT],
                            outcome *total) {
     printf("%-32s", chosen->title);
     for (size_t i = 0; i < MODE_COUNT; i++) {
-        row[i] = play(*common, chosen, &modes[i]);
+        row[i] = run_scene(*common, chosen, &modes[i]);
         total->updates += row[i].updates;
         total->honest_refusals += row[i].honest_refusals;
         printf(" %9" PRIu64, row[i].honest_refusals);
@@ -133,7 +133,7 @@ static bool print_cost_of_bad_peer(const outcome *without, const outcome *with) 
     printf("\n");
     print_heading("Test accuracy");
     print_accuracies(clean.title, without);
-    print_accuracies(spoiled.title, with);
+    print_accuracies(one_bad_peer.title, with);
     printf("%-32s", "Refusals of that peer");
     double worst = 0;
     for (size_t i = 0; i < MODE_COUNT; i++) {
@@ -156,10 +156,10 @@ static bool print_tables(const trial *common, const char *only) {
             print_refusals(common, &honest_scenes[i], without, &total);
         }
     }
-    bool compares = strstr(clean.title, only) || strstr(spoiled.title, only);
+    bool compares = strstr(clean.title, only) || strstr(one_bad_peer.title, only);
     if (compares) {
         print_refusals(common, &clean, without, &total);
-        print_refusals(common, &spoiled, with, &total);
+        print_refusals(common, &one_bad_peer, with, &total);
     }
     bool met = total.honest_refusals == 0 && total.updates > 0;
     printf("%" PRIu64 " of %" PRIu64 " honest updates were refused; the target is none: %s\n",

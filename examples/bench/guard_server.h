@@ -43,7 +43,8 @@ static working_peer open_worker(trial *run, peer *self) {
     return opened;
 }
 
-static void obey_instruction(trial *run, working_peer *each, const hive_instruction *instruction) {
+static void follow_instruction(trial *run, working_peer *each,
+                               const hive_instruction *instruction) {
     peer *self = each->self;
     count_refusal(run, self, instruction->refused);
     each->done = instruction->finished;
@@ -59,12 +60,12 @@ static void obey_instruction(trial *run, working_peer *each, const hive_instruct
 }
 
 // A bad worker may diverge, and then asks again.
-static void tend_worker(trial *run, working_peer *each) {
+static void poll_worker(trial *run, working_peer *each) {
     if (each->op && hive_op_status(each->op) != HIVE_PENDING) {
         const hive_instruction *instruction = hive_op_instruction(each->op);
         require(run, instruction || each->self->bad, hive_op_message(each->op));
         if (instruction) {
-            obey_instruction(run, each, instruction);
+            follow_instruction(run, each, instruction);
         }
         hive_op_free(each->op);
         each->op = NULL;
@@ -78,7 +79,7 @@ static void await_server(trial *run, working_peer *all, hive_op *op) {
     while (hive_op_status(op) == HIVE_PENDING) {
         step_world(run);
         for (int i = 0; i < run->peer_count; i++) {
-            tend_worker(run, &all[i]);
+            poll_worker(run, &all[i]);
         }
     }
     require(run, hive_op_status(op) == HIVE_OK, hive_op_message(op));

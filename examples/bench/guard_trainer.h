@@ -12,7 +12,7 @@ typedef struct {
     bool waiting;
     bool done;
     uint64_t step; // the last that it was told of
-} trainee;
+} training_peer;
 
 // What the peers compute between them while the fastest does its batches of a step.
 static uint64_t target_batch_size(const trial *run) {
@@ -23,7 +23,7 @@ static uint64_t target_batch_size(const trial *run) {
     return run->step_batches > 1 ? (uint64_t)samples : 0;
 }
 
-static trainee open_trainee(trial *run, peer *self, uint64_t steps) {
+static training_peer open_trainer(trial *run, peer *self, uint64_t steps) {
     hive_tensor weights = weights_of(self);
     hive_tensor gradients = {.data = self->net.gradients, .count = self->net.count};
     hive_tensor velocities = {.data = self->net.velocities, .count = self->net.count};
@@ -40,12 +40,12 @@ static trainee open_trainee(trial *run, peer *self, uint64_t steps) {
                                   .checkpoint = self->checkpoint,
                                   .nonblocking = true};
     hive_error error;
-    trainee opened = {self, .trainer = hive_trainer_open(self->node, &config, &error)};
+    training_peer opened = {self, .trainer = hive_trainer_open(self->node, &config, &error)};
     require(run, opened.trainer, error.message);
     return opened;
 }
 
-static void obey_advice(trial *run, trainee *each, const hive_advice *advice) {
+static void follow_advice(trial *run, training_peer *each, const hive_advice *advice) {
     count_refusal(run, each->self, advice->refused);
     run->result.updates += !each->self->bad && advice->step == each->step + 1;
     each->step = advice->step;
@@ -59,9 +59,9 @@ static void obey_advice(trial *run, trainee *each, const hive_advice *advice) {
 }
 
 // One turn of a user's loop, if one is due. A bad peer may diverge, and then leaves.
-static bool take_turn(trial *run, trainee *each) {
-    bool rests = each->waiting || each->done;
-    if (rests ? !each->trainer->learner.stirred : is_busy(run, each->self)) {
+static bool poll_trainer(trial *run, training_peer *each) {
+    bool is_idle = each->waiting || each->done;
+    if (is_idle ? !each->trainer->learner.stirred : is_busy(run, each->self)) {
         return false;
     }
     hive_advice advice;
@@ -72,22 +72,22 @@ static bool take_turn(trial *run, trainee *each) {
     each->waiting = status == HIVE_PENDING;
     each->done = each->done || status < HIVE_OK;
     if (status == HIVE_OK) {
-        obey_advice(run, each, &advice);
+        follow_advice(run, each, &advice);
     }
     return true;
 }
 
 // Trains up to that step, and saves.
 static const model *run_trainers(trial *run, uint64_t steps) {
-    trainee all[MAX_PEERS] = {0};
+    training_peer all[MAX_PEERS] = {0};
     for (int i = 0; i < run->peer_count; i++) {
-        all[i] = open_trainee(run, &run->peers[i], steps);
+        all[i] = open_trainer(run, &run->peers[i], steps);
     }
     for (int done = 0; done < run->peer_count;) {
         bool called = false;
         done = 0;
         for (int i = 0; i < run->peer_count; i++) {
-            called = take_turn(run, &all[i]) || called;
+            called = poll_trainer(run, &all[i]) || called;
             done += all[i].done;
         }
         if (!called) {

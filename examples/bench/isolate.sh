@@ -1,7 +1,7 @@
 #!/bin/sh
 # usage: isolate.sh COMMAND...
 # Runs a benchmark under Reno, in network and mount namespaces that end with it. On loopback, BBR's
-# pacing slows every contender by a different amount. Where it can't, it runs the command as it is.
+# pacing slows every method by a different amount. Where it can't, it runs the command as it is.
 set -eu
 
 if [ "${BENCH_ISOLATED:-}" = yes ]; then

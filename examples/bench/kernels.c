@@ -81,12 +81,12 @@ static double measure(const step *what, const buffers *with) {
     if (what->action == ENCODE) {
         memset(with->out, 0, TENSOR_BYTES);
     } else {
-        contender who = {.family = what->name,
-                         .variant = hive_simd_name(with->simd),
-                         .calls = &means,
-                         .tolerance = what->tolerance};
+        method used = {.family = what->name,
+                       .variant = hive_simd_name(with->simd),
+                       .calls = &means,
+                       .tolerance = what->tolerance};
         job work = {.size = what->inputs, .count = TENSOR_COUNT, .out = with->out};
-        values_check(&who, &work, 0);
+        values_check(&used, &work, 0);
     }
     return (double)TENSOR_BYTES * what->inputs / ms / 1e6;
 }

@@ -1,7 +1,7 @@
 #!/bin/sh
 # usage: isolate.sh sh links.sh ALLREDUCE MBPS,MBPS,... [OPTION]...
-# Races over shaped links: each member gets a network namespace, joined to a bridge by a link with
-# that rate each way. All of it lives inside the namespaces of isolate.sh, and ends with them.
+# Runs ALLREDUCE on shaped links: each member gets a network namespace, joined to a bridge by a link
+# with that rate each way. All of it is inside the namespaces of isolate.sh, and ends with them.
 set -eu
 
 if [ "${BENCH_ISOLATED:-}" != yes ]; then

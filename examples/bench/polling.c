@@ -28,16 +28,16 @@ typedef struct {
     hive_backend backend;
     label addresses[MEMBERS];
     costs members[MEMBERS];
-} board;
+} shared_state;
 
 static void keep_worst(double *worst, double value) {
     *worst = value > *worst ? value : *worst;
 }
 
-static void idle(void *user, team_watch *watch) {
-    contender *who = user;
-    if (who->state) {
-        swarm_idle(who, watch);
+static void idle(void *user, wait_set *waits) {
+    method *used = user;
+    if (used->state) {
+        swarm_idle(used, waits);
     }
 }
 
@@ -47,10 +47,10 @@ static void sleep_on(const hive_node *node, int most_ms) {
     poll(&descriptor, 1, wait_ms < most_ms ? wait_ms : most_ms);
 }
 
-static void time_round(contender *who, const job *work, samples *polls, costs *own) {
-    hive_node *node = ((swarm *)who->state)->node;
+static void time_round(method *used, const job *work, samples *polls, costs *own) {
+    hive_node *node = ((swarm *)used->state)->node;
     double start = cpu_ms();
-    hive_op *op = swarm_start(who, work);
+    hive_op *op = swarm_start(used, work);
     keep_worst(&own->worst_start_ms, cpu_ms() - start);
     while (hive_op_status(op) == HIVE_PENDING) {
         sleep_on(node, INT_MAX);
@@ -74,8 +74,8 @@ static double idle_percent(hive_node *node) {
 }
 
 static void run_member(void) {
-    team self = team_join(sizeof(board));
-    board *shared = self.board;
+    process self = processes_join(sizeof(shared_state));
+    shared_state *shared = self.shared;
     costs *own = &shared->members[self.rank];
     job work = {.rank = self.rank,
                 .size = MEMBERS,
@@ -83,38 +83,38 @@ static void run_member(void) {
                 .data = allocate(ROUND_BYTES),
                 .host = "127.0.0.1",
                 .folder = self.folder};
-    contender who = {.family = "encrypted",
-                     .variant = hive_backend_name(shared->backend),
-                     .calls = &swarm_library,
-                     .algorithm = (int)shared->backend,
-                     .in_place = true};
-    swarm_listen(&who, &work, &shared->addresses[self.rank]);
-    team_meet(&self, idle, &who);
-    swarm_connect(&who, &work, shared->addresses);
-    team_meet(&self, idle, &who);
+    method used = {.family = "encrypted",
+                   .variant = hive_backend_name(shared->backend),
+                   .calls = &swarm_library,
+                   .algorithm = (int)shared->backend,
+                   .in_place = true};
+    swarm_listen(&used, &work, &shared->addresses[self.rank]);
+    processes_barrier(&self, idle, &used);
+    swarm_connect(&used, &work, shared->addresses);
+    processes_barrier(&self, idle, &used);
 
     samples polls = {0};
     for (size_t round = 0; round < ROUNDS; round++) {
         values_fill(&work, round);
-        team_meet(&self, idle, &who);
-        time_round(&who, &work, &polls, own);
-        team_meet(&self, idle, &who);
-        values_check(&who, &work, round);
+        processes_barrier(&self, idle, &used);
+        time_round(&used, &work, &polls, own);
+        processes_barrier(&self, idle, &used);
+        values_check(&used, &work, round);
     }
     own->polls = (double)polls.count;
     own->usual_poll_ms = samples_quantile(&polls, 0.99);
     own->worst_poll_ms = samples_quantile(&polls, 1);
-    own->idle_percent = idle_percent(((swarm *)who.state)->node);
+    own->idle_percent = idle_percent(((swarm *)used.state)->node);
 
-    team_meet(&self, idle, &who);
-    swarm_close(&who);
+    processes_barrier(&self, idle, &used);
+    swarm_close(&used);
     samples_free(&polls);
     free(work.data);
 }
 
 static void measure(hive_backend backend) {
-    board shared = {.backend = backend};
-    team_run(MEMBERS, NULL, &shared, sizeof shared);
+    shared_state shared = {.backend = backend};
+    processes_run(MEMBERS, NULL, &shared, sizeof shared);
     costs worst = {0};
     for (int rank = 0; rank < MEMBERS; rank++) {
         const costs *member = &shared.members[rank];
@@ -134,7 +134,7 @@ static void measure(hive_backend backend) {
 }
 
 int main(void) {
-    if (team_is_member()) {
+    if (processes_is_member()) {
         run_member();
         return 0;
     }

@@ -1,17 +1,17 @@
-// Prints the races' times, and each target that they bear on. A row of races has one size.
+// Prints the comparisons' times, and each target that they bear on. A row of them has one size.
 
 #ifndef TABLES_H
 #define TABLES_H
 
-#include "race.h"
+#include "comparison.h"
 
 typedef struct {
-    const char *family; // of hive; each backend gets a line
-    const char *rival;  // a family, or NULL for the same one on epoll
+    const char *family;   // of hive; each backend gets a line
+    const char *baseline; // a family, or NULL for the same one on epoll
     size_t bytes;
     double slowest_mbps; // 0 on loopback
     enum {
-        TARGET_TIME,  // at most `limits` times the rival's
+        TARGET_TIME,  // at most `limits` times the baseline's
         TARGET_SPEED, // at least
         TARGET_CALLS  // at most
     } kind;
@@ -47,7 +47,7 @@ static const target targets[] = {
 
 #define TABLES_MOST_GROWTH 12 // in time, for ten times the bytes
 
-static void tables_heading(const race *row, int columns, const char *caption) {
+static void tables_heading(const comparison *row, int columns, const char *caption) {
     char title[256];
     snprintf(title, sizeof title, "%s, %s", size_label(row->bytes).text, caption);
     printf("\n%-46s", title);
@@ -57,11 +57,11 @@ static void tables_heading(const race *row, int columns, const char *caption) {
     printf("\n");
 }
 
-static void tables_line(const race *row, int columns, const char *name, bool name_winners) {
+static void tables_line(const comparison *row, int columns, const char *name, bool name_fastest) {
     printf("  %-44s", name);
     for (int i = 0; i < columns; i++) {
-        int entry = race_best(&row[i], name);
-        double bare = race_ms(&row[i], "bare");
+        int entry = comparison_best(&row[i], name);
+        double bare = comparison_ms(&row[i], "bare");
         if (row->count_calls) {
             printf("%21.0f", row[i].calls[entry]);
         } else if (bare > 0) {
@@ -70,26 +70,27 @@ static void tables_line(const race *row, int columns, const char *name, bool nam
             printf("%21s", figure_label(row[i].ms[entry]).text);
         }
     }
-    for (int i = 0; i < columns && name_winners; i++) {
-        printf("%s%s", i ? ", " : "\n    fastest: ", roster[race_best(&row[i], name)].variant);
+    for (int i = 0; i < columns && name_fastest; i++) {
+        printf("%s%s",
+               i ? ", " : "\n    fastest: ", all_methods[comparison_best(&row[i], name)].variant);
     }
     printf("\n");
 }
 
-static void tables_figures(const race *row, int columns) {
-    const char *times = race_ms(row, "bare") > 0 ? "ms an op (and times bare)" : "ms an op";
+static void tables_figures(const comparison *row, int columns) {
+    const char *times = comparison_ms(row, "bare") > 0 ? "ms an op (and times bare)" : "ms an op";
     tables_heading(row, columns, row->count_calls ? "system calls an op, all members" : times);
-    for (int entry = 0; entry < ROSTER_SIZE; entry++) {
-        const contender *who = &roster[entry];
-        if (who->calls->best_only && race_best(row, who->family) == entry) {
-            tables_line(row, columns, who->family, true);
-        } else if (!who->calls->best_only && row->entered[entry]) {
-            tables_line(row, columns, roster_name(entry).text, false);
+    for (int entry = 0; entry < METHOD_COUNT; entry++) {
+        const method *used = &all_methods[entry];
+        if (used->calls->best_only && comparison_best(row, used->family) == entry) {
+            tables_line(row, columns, used->family, true);
+        } else if (!used->calls->best_only && row->selected[entry]) {
+            tables_line(row, columns, method_name(entry).text, false);
         }
     }
 }
 
-static double tables_slowest_mbps(const race *run) {
+static double tables_slowest_mbps(const comparison *run) {
     double slowest = run->mbps[0];
     for (int rank = 1; rank < run->processes; rank++) {
         slowest = run->mbps[rank] < slowest ? run->mbps[rank] : slowest;
@@ -97,12 +98,13 @@ static double tables_slowest_mbps(const race *run) {
     return slowest;
 }
 
-static label tables_verdict(const race *run, const target *goal, int entry, const char *rival) {
+static label tables_verdict(const comparison *run, const target *goal, int entry,
+                            const char *baseline) {
     double limit = 0;
     for (int i = 0; i < COUNT_OF(goal->limits); i++) {
         limit = run->processes == 2 << i ? goal->limits[i] : limit;
     }
-    int other = race_best(run, rival);
+    int other = comparison_best(run, baseline);
     if (limit == 0) {
         return (label){"no target"};
     }
@@ -113,40 +115,41 @@ static label tables_verdict(const race *run, const target *goal, int entry, cons
     return verdict(figures[entry] / figures[other], AT_MOST, limit);
 }
 
-static void tables_target(const race *row, int columns, const target *goal) {
+static void tables_target(const comparison *row, int columns, const target *goal) {
     static const char *const kinds[] = {"time", "speed", "calls"};
-    label rival;
-    snprintf(rival.text, sizeof rival.text, "%s%s", goal->rival ? goal->rival : goal->family,
-             goal->rival ? "" : "/epoll");
-    // Counting slows every call, so a race that counts is judged on nothing else.
+    label baseline;
+    snprintf(baseline.text, sizeof baseline.text, "%s%s",
+             goal->baseline ? goal->baseline : goal->family, goal->baseline ? "" : "/epoll");
+    // Counting slows every call, so a comparison that counts is judged on nothing else.
     if (goal->bytes != row->bytes || goal->slowest_mbps != tables_slowest_mbps(row) ||
-        (goal->kind == TARGET_CALLS) != row->count_calls || race_best(row, rival.text) < 0) {
+        (goal->kind == TARGET_CALLS) != row->count_calls ||
+        comparison_best(row, baseline.text) < 0) {
         return;
     }
-    for (int entry = 0; entry < ROSTER_SIZE; entry++) {
-        if (!row->entered[entry] || !roster_matches(entry, goal->family) ||
-            roster_matches(entry, rival.text)) {
+    for (int entry = 0; entry < METHOD_COUNT; entry++) {
+        if (!row->selected[entry] || !method_matches(entry, goal->family) ||
+            method_matches(entry, baseline.text)) {
             continue;
         }
         char title[256];
-        snprintf(title, sizeof title, "%s, %s over %s", roster_name(entry).text, kinds[goal->kind],
-                 goal->rival ? goal->rival : "epoll");
+        snprintf(title, sizeof title, "%s, %s over %s", method_name(entry).text, kinds[goal->kind],
+                 goal->baseline ? goal->baseline : "epoll");
         printf("  target: %-38s", title);
         for (int i = 0; i < columns; i++) {
-            printf("%21s", tables_verdict(&row[i], goal, entry, rival.text).text);
+            printf("%21s", tables_verdict(&row[i], goal, entry, baseline.text).text);
         }
         printf("\n");
     }
 }
 
 // `smaller` is a row with a tenth of the bytes.
-static void tables_growth(const race *row, int columns, const race *smaller) {
-    for (int entry = 0; entry < ROSTER_SIZE; entry++) {
-        if (!row->entered[entry] || roster[entry].calls != &swarm_library) {
+static void tables_growth(const comparison *row, int columns, const comparison *smaller) {
+    for (int entry = 0; entry < METHOD_COUNT; entry++) {
+        if (!row->selected[entry] || all_methods[entry].calls != &swarm_library) {
             continue;
         }
         char title[256];
-        snprintf(title, sizeof title, "%s, time over %s", roster_name(entry).text,
+        snprintf(title, sizeof title, "%s, time over %s", method_name(entry).text,
                  size_label(smaller->bytes).text);
         printf("  target: %-38s", title);
         for (int i = 0; i < columns; i++) {
@@ -158,7 +161,7 @@ static void tables_growth(const race *row, int columns, const race *smaller) {
 }
 
 // `previous` is the row before, or NULL.
-static void tables_print(const race *row, int columns, const race *previous) {
+static void tables_print(const comparison *row, int columns, const comparison *previous) {
     tables_figures(row, columns);
     for (int i = 0; i < COUNT_OF(targets); i++) {
         tables_target(row, columns, &targets[i]);

@@ -63,15 +63,15 @@ row() {
 }
 
 # Kills and restarts the peers other than the first in turn, until nine tenths of the run are done.
-# A step without the victim has fewer examples. Killed peers print no totals, so this row has none.
-churn() {
+# A step without one has fewer examples. Killed peers print no totals, so this row has none.
+row_with_kills() {
     set -- --steps "$BATCHES" --min-peers 3 --reports 10
     start_peers "$@"
     kills=0
     while sleep 5 && [ "$(grep -c '^step' "$work/peer0")" -lt 10 ] && running peer0; do
-        victim=$((kills % 3 + 1))
-        crash "peer$victim"
-        start_peer "$victim" "$@"
+        killed=$((kills % 3 + 1))
+        crash "peer$killed"
+        start_peer "$killed" "$@"
         kills=$((kills + 1))
     done
     totals=no
@@ -89,4 +89,4 @@ row "Local steps, 8 batches" 1 --mode local --batches 8 --steps $((BATCHES / 8))
 row "Local steps, 8 batches, overlap" 2 --mode local --batches 8 --steps $((BATCHES / 8)) --overlap
 row "DiLoCo, 64 batches" 1 --mode diloco --batches 64 --steps $((BATCHES / 64))
 row "DiLoCo, 64 batches, overlap" 2 --mode diloco --batches 64 --steps $((BATCHES / 64)) --overlap
-churn
+row_with_kills

@@ -6,7 +6,7 @@
 #ifndef VALUES_H
 #define VALUES_H
 
-#include "contender.h"
+#include "method.h"
 
 #include <stdint.h>
 
@@ -48,9 +48,9 @@ static inline void values_fill(const job *work, size_t op) {
     }
 }
 
-static inline void values_compare(const contender *who, const float *result, const values *right,
+static inline void values_compare(const method *used, const float *result, const values *right,
                                   size_t start, size_t end, size_t op) {
-    double tolerance = (who->tolerance + VALUES_ROUNDING) * VALUES_RANGE;
+    double tolerance = (used->tolerance + VALUES_ROUNDING) * VALUES_RANGE;
     for (size_t at = start; at < end; at += values_run(at, end, op)) {
         const float *expected = right->period + (at + op) % VALUES_PERIOD;
         size_t length = values_run(at, end, op);
@@ -60,26 +60,26 @@ static inline void values_compare(const contender *who, const float *result, con
         for (size_t i = 0; i < length; i++) {
             double error = result[at + i] - expected[i];
             if (!(error <= tolerance && error >= -tolerance)) {
-                fail("%s/%s: element %zu is %g, not %g", who->family, who->variant, at + i,
+                fail("%s/%s: element %zu is %g, not %g", used->family, used->variant, at + i,
                      result[at + i], expected[i]);
             }
         }
     }
 }
 
-static inline void values_check(const contender *who, const job *work, size_t op) {
-    const float *result = who->in_place ? work->data : work->out;
+static inline void values_check(const method *used, const job *work, size_t op) {
+    const float *result = used->in_place ? work->data : work->out;
     values right;
-    if (who->calls->result != RESULT_COPIES) {
-        values_make(&right, 0, work->size, who->calls->result == RESULT_MEAN ? work->size : 1);
-        values_compare(who, result, &right, 0, work->count, op);
+    if (used->calls->result != RESULT_COPIES) {
+        values_make(&right, 0, work->size, used->calls->result == RESULT_MEAN ? work->size : 1);
+        values_compare(used, result, &right, 0, work->count, op);
         return;
     }
     // All peers wrote over this member's own share. Those bytes came before the ones checked here.
     for (int rank = 0; rank < work->size; rank++) {
         if (rank != work->rank) {
             values_make(&right, rank, rank + 1, 1);
-            values_compare(who, result, &right, share_start(work, rank),
+            values_compare(used, result, &right, share_start(work, rank),
                            share_start(work, rank + 1), op);
         }
     }

@@ -1,23 +1,23 @@
-// Gloo as a contender. Its `algorithm` is a glue_algorithm.
+// Gloo as a method. Its `algorithm` is a wrapper_algorithm.
 
 #ifndef WITH_GLOO_H
 #define WITH_GLOO_H
 
-#include "contender.h"
-#include "gloo_glue.h"
+#include "gloo_wrapper.h"
+#include "method.h"
 
-static void gloo_connect(contender *self, const job *work, const label *addresses) {
+static void gloo_connect(method *self, const job *work, const label *addresses) {
     (void)addresses;
-    self->state = glue_open(work, (glue_algorithm)self->algorithm);
+    self->state = wrapper_open(work, (wrapper_algorithm)self->algorithm);
 }
 
-static void gloo_run(contender *self, const job *work) {
+static void gloo_run(method *self, const job *work) {
     (void)work;
-    glue_run(self->state);
+    wrapper_run(self->state);
 }
 
-static void gloo_close(contender *self) {
-    glue_close(self->state);
+static void gloo_close(method *self) {
+    wrapper_close(self->state);
 }
 
 static const library gloo_library = {.connect = gloo_connect,

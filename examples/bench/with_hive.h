@@ -1,18 +1,18 @@
-// hive_average as a contender, through the public API alone. Each has a swarm of its own, and its
+// hive_average as a method, through the public API alone. Each has a swarm of its own, and its
 // `algorithm` is a hive_backend.
 
 #ifndef WITH_HIVE_H
 #define WITH_HIVE_H
 
 #include "../../hive.h"
-#include "contender.h"
+#include "method.h"
 
 enum {
     SWARM_PLAINTEXT = 1,
     SWARM_8BIT = 2,
     SWARM_MEASURED = 4, // the link's bandwidth is not declared
-    // A node isn't polled during another contender's op, which on a slow link is long.
-    SWARM_STALL_MS = TEAM_PATIENCE_SECONDS * 1000
+    // A node isn't polled during another method's op, which on a slow link is long.
+    SWARM_STALL_MS = BARRIER_TIMEOUT_SECONDS * 1000
 };
 
 typedef struct {
@@ -36,7 +36,7 @@ static inline void swarm_finish(hive_op *op) {
     hive_op_free(op);
 }
 
-static inline swarm *swarm_open(contender *self, const job *work, const char *peers) {
+static inline swarm *swarm_open(method *self, const job *work, const char *peers) {
     char listen[32];
     snprintf(listen, sizeof listen, "%s:0", work->host);
     hive_config config = {.listen = listen,
@@ -61,20 +61,20 @@ static inline swarm *swarm_open(contender *self, const job *work, const char *pe
     return own;
 }
 
-static inline void swarm_listen(contender *self, const job *work, label *address) {
+static inline void swarm_listen(method *self, const job *work, label *address) {
     if (work->rank == 0) {
         const swarm *own = swarm_open(self, work, NULL);
         snprintf(address->text, sizeof address->text, "%s", hive_address(own->node));
     }
 }
 
-static inline void swarm_connect(contender *self, const job *work, const label *addresses) {
+static inline void swarm_connect(method *self, const job *work, const label *addresses) {
     if (work->rank > 0) {
         swarm_finish(hive_join(swarm_open(self, work, addresses[0].text)->node));
     }
 }
 
-static inline hive_op *swarm_start(contender *self, const job *work) {
+static inline hive_op *swarm_start(method *self, const job *work) {
     swarm *own = self->state;
     hive_tensor tensor = {.data = work->data,
                           .count = work->count,
@@ -83,17 +83,17 @@ static inline hive_op *swarm_start(contender *self, const job *work) {
     return hive_average(own->averager, &tensor, 1, 1.0, &(hive_round_options){.tag = own->step++});
 }
 
-static inline void swarm_run(contender *self, const job *work) {
+static inline void swarm_run(method *self, const job *work) {
     swarm_finish(swarm_start(self, work));
 }
 
-static inline void swarm_idle(contender *self, team_watch *watch) {
+static inline void swarm_idle(method *self, wait_set *waits) {
     const swarm *own = self->state;
     hive_poll(own->node, 0);
-    team_watch_add(watch, hive_fd(own->node), hive_timeout_ms(own->node));
+    wait_set_add(waits, hive_fd(own->node), hive_timeout_ms(own->node));
 }
 
-static inline void swarm_close(contender *self) {
+static inline void swarm_close(method *self) {
     swarm *own = self->state;
     hive_averager_close(own->averager);
     hive_close(own->node);

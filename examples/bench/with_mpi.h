@@ -1,10 +1,10 @@
-// Open MPI as a contender, over TCP on loopback. Each has a communicator of its own, and its
+// Open MPI as a method, over TCP on loopback. Each has a communicator of its own, and its
 // `algorithm` is a value of coll_tuned_allreduce_algorithm.
 
 #ifndef WITH_MPI_H
 #define WITH_MPI_H
 
-#include "contender.h"
+#include "method.h"
 
 #include <mpi.h>
 
@@ -41,7 +41,7 @@ static void mpi_set_algorithm(int algorithm) {
     MPI_T_cvar_handle_free(&handle);
 }
 
-static void mpi_connect(contender *self, const job *work, const label *addresses) {
+static void mpi_connect(method *self, const job *work, const label *addresses) {
     (void)work;
     (void)addresses;
     if (mpi_users++ == 0) {
@@ -55,20 +55,20 @@ static void mpi_connect(contender *self, const job *work, const label *addresses
     self->state = communicator;
 }
 
-static void mpi_run(contender *self, const job *work) {
+static void mpi_run(method *self, const job *work) {
     MPI_Allreduce(self->in_place ? MPI_IN_PLACE : work->data,
                   self->in_place ? work->data : work->out, (int)work->count, MPI_FLOAT, MPI_SUM,
                   self->state);
 }
 
 // Open MPI sends only inside its calls, and has no descriptor to wait for.
-static void mpi_flush(contender *self, team_watch *watch) {
+static void mpi_flush(method *self, wait_set *waits) {
     int found;
     MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, self->state, &found, MPI_STATUS_IGNORE);
-    team_watch_add(watch, -1, 1);
+    wait_set_add(waits, -1, 1);
 }
 
-static void mpi_close(contender *self) {
+static void mpi_close(method *self) {
     MPI_Comm communicator = self->state;
     MPI_Comm_free(&communicator);
     if (--mpi_users == 0) {

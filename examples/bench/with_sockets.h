@@ -6,7 +6,7 @@
 #ifndef WITH_SOCKETS_H
 #define WITH_SOCKETS_H
 
-#include "contender.h"
+#include "method.h"
 
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
@@ -17,7 +17,7 @@
 
 typedef struct {
     int listener;
-    int peers[TEAM_MAX_SIZE];
+    int peers[MAX_PROCESSES];
 } sockets_mesh;
 
 // What is left to move in one direction.
@@ -25,21 +25,21 @@ typedef struct {
     struct iovec parts[2];
 } sockets_flow;
 
-static void sockets_listen(contender *self, const job *work, label *address) {
+static void sockets_listen(method *self, const job *work, label *address) {
     sockets_mesh *mesh = allocate(sizeof *mesh);
     self->state = mesh;
     struct sockaddr_in own = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr(work->host)};
     socklen_t size = sizeof own;
     mesh->listener = socket(AF_INET, SOCK_STREAM, 0);
     require(bind(mesh->listener, (struct sockaddr *)&own, size) == 0 &&
-                listen(mesh->listener, TEAM_MAX_SIZE) == 0 &&
+                listen(mesh->listener, MAX_PROCESSES) == 0 &&
                 getsockname(mesh->listener, (struct sockaddr *)&own, &size) == 0,
             "listen");
     memcpy(address, &own, sizeof own);
 }
 
 // Each member dials those before it, and says who it is.
-static void sockets_connect(contender *self, const job *work, const label *addresses) {
+static void sockets_connect(method *self, const job *work, const label *addresses) {
     sockets_mesh *mesh = self->state;
     for (int i = 0; i < work->size - 1; i++) {
         int peer = i;
@@ -94,12 +94,12 @@ static void sockets_move(int link, sockets_flow *flow, bool sending) {
     }
 }
 
-static void sockets_run(contender *self, const job *work) {
+static void sockets_run(method *self, const job *work) {
     const sockets_mesh *mesh = self->state;
     int peer_count = work->size - 1;
-    struct pollfd links[TEAM_MAX_SIZE];
-    sockets_flow sends[TEAM_MAX_SIZE];
-    sockets_flow receives[TEAM_MAX_SIZE];
+    struct pollfd links[MAX_PROCESSES];
+    sockets_flow sends[MAX_PROCESSES];
+    sockets_flow receives[MAX_PROCESSES];
     for (int i = 0; i < peer_count; i++) {
         int peer = (work->rank + 1 + i) % work->size;
         links[i] = (struct pollfd){.fd = mesh->peers[peer], .revents = POLLOUT};
@@ -131,7 +131,7 @@ static void sockets_run(contender *self, const job *work) {
 }
 
 // The sockets close with the process.
-static void sockets_close(contender *self) {
+static void sockets_close(method *self) {
     free(self->state);
 }
 

@@ -16,7 +16,7 @@ checks=0
 
 # This one also shows what the last command printed.
 fail() {
-    printf 'hive_test: %s\n' "$1" >&2
+    printf 'command/test.sh: %s\n' "$1" >&2
     head -c 2000 out err >&2
     exit 1
 }
@@ -36,8 +36,8 @@ prints() {
     [ "$(cat out)" = "$1" ] || fail "$last: stdout is not $1"
 }
 
-# holds FILE PATTERN
-holds() {
+# contains FILE PATTERN
+contains() {
     grep -Eq -- "$2" "$1" || fail "$last: $1 lacks $2"
 }
 
@@ -47,7 +47,7 @@ refuses() {
     shift 2
     run "$expected" "$@"
     prints ''
-    holds err "$pattern"
+    contains err "$pattern"
 }
 
 is_printable() {
@@ -78,8 +78,8 @@ stop() {
     ends "${3:-0}" "$2"
 }
 
-# beside NAME WORD...: runs hive in the background, printing to the file NAME, and sets `child`.
-beside() {
+# background NAME WORD...: starts hive, printing to the file NAME, and sets `child`.
+background() {
     name=$1
     shift
     : >"$name"
@@ -88,8 +88,8 @@ beside() {
     keep "$child"
 }
 
-# comes_to_hold FILE PATTERN
-comes_to_hold() {
+# await_text FILE PATTERN
+await_text() {
     tries=0
     until grep -Eq -- "$2" "$1"; do
         [ $((tries += 1)) -lt 1500 ] || fail "$1 never held $2: $(cat "$1")"
@@ -112,9 +112,9 @@ escape=$(printf '\033')
 
 for verb in node put get peers doctor progress pull average keygen secret; do
     run 0 --help
-    holds out "^  $verb "
+    contains out "^  $verb "
     run 0 "$verb" --help
-    holds out "^usage: hive $verb"
+    contains out "^usage: hive $verb"
     refuses 2 'no option --wrong' "$verb" --wrong
 done
 run 0 --version
@@ -139,7 +139,7 @@ refuses 2 'set --secret-file, or --open-swarm' node --listen 0.0.0.0:0
 # -- Secrets and keys --
 
 run 0 secret
-holds out '^[0-9a-f]{64}$'
+contains out '^[0-9a-f]{64}$'
 mv out secret
 secret=$(cat secret)
 run 0 secret
@@ -149,7 +149,7 @@ if "$program" secret >/dev/full 2>err; then
 fi
 
 run 0 keygen
-holds out '^[0-9a-f]{64}$'
+contains out '^[0-9a-f]{64}$'
 writer=$(cat out)
 [ -n "$(find identity.pem -perm 600)" ] || fail "others can read the key"
 refuses 1 exists keygen identity.pem
@@ -178,7 +178,7 @@ tries=0
 until run 0 peers && [ "$(wc -l <out)" -eq 3 ]; do
     [ $((tries += 1)) -lt 500 ] || fail "the three nodes did not meet"
 done
-holds out "^$node_id  $HIVE_PEERS  [0-9.]+ ms$"
+contains out "^$node_id  $HIVE_PEERS  [0-9.]+ ms$"
 
 # A put doesn't wait for a node that is slow, as one may be on a busy machine.
 tries=0
@@ -189,7 +189,7 @@ run 0 get greeting --peers=" $third_address "
 prints '"hello"'
 run 0 put greeting --ttl ' 100 ' --identity identity.pem -- --again
 run 0 get greeting --verbose
-holds out "^\\{\"writer\":\"$writer\",\"time_left_ms\":[0-9]{5,6},\"value\":\"--again\"\\}$"
+contains out "^\\{\"writer\":\"$writer\",\"time_left_ms\":[0-9]{5,6},\"value\":\"--again\"\\}$"
 refuses 1 absent get absent
 
 run 0 put brief gone --ttl 0.05
@@ -242,7 +242,7 @@ refuses 1 UTF-8 get key --secret-file wide
 HIVE_SECRET=wrong
 refuses 1 'different secret' get greeting --timeout 0.5
 run 1 doctor
-holds out 'udp +FAILED: .*different secret'
+contains out 'udp +FAILED: .*different secret'
 for form in '%s' '%s\r\n' '  %s \t\n\n' '\357\273\277%s\r\n'; do
     # shellcheck disable=SC2059
     printf "$form" "$secret" >saved
@@ -253,22 +253,22 @@ HIVE_SECRET=$secret
 # -- The doctor, and nodes that leave --
 
 run 0 doctor
-holds out '^backend +(epoll|io_uring|kqueue)$'
-holds out '^simd +[a-z]'
-holds out '^buffers +[0-9]+ MiB: at most [0-9]+ Mbit/s'
-holds out 'udp +ok: .* ms$'
-holds out 'tcp +ok'
-holds out '^dial-back +ok'
+contains out '^backend +(epoll|io_uring|kqueue)$'
+contains out '^simd +[a-z]'
+contains out '^buffers +[0-9]+ MiB: at most [0-9]+ Mbit/s'
+contains out 'udp +ok: .* ms$'
+contains out 'tcp +ok'
+contains out '^dial-back +ok'
 
 stop INT "$third"
 run 0 peers
 [ "$(wc -l <out)" -eq 2 ] || fail "a client or a stopped node is listed"
 run 1 doctor --peers "$HIVE_PEERS,$third_address"
-holds out 'udp +FAILED: .*does not answer'
-holds out 'tcp +FAILED: .*refused'
-holds out '^dial-back +ok'
+contains out 'udp +FAILED: .*does not answer'
+contains out 'tcp +FAILED: .*refused'
+contains out '^dial-back +ok'
 run 1 doctor --announce "$third_address"
-holds out '^dial-back +FAILED: .*--announce'
+contains out '^dial-back +FAILED: .*--announce'
 refuses 1 "$third_address" get greeting --peers "$third_address" --timeout 0.2
 stop TERM "$first"
 stop TERM "$second"
@@ -276,7 +276,7 @@ stop TERM "$second"
 # -- An allow list --
 
 unset HIVE_PEERS
-printf '# the team\r\n\r\n  %s  # a laptop\r\n' "$(echo "$writer" | tr a-f A-F)" >allowed
+printf '# our peers\r\n\r\n  %s  # a laptop\r\n' "$(echo "$writer" | tr a-f A-F)" >allowed
 start_node --allow allowed
 run 0 put key text --peers "$address" --identity identity.pem
 refuses 1 --allow get key --peers "$address" --timeout 0.5
@@ -304,27 +304,27 @@ report() {
 
 refuses 1 'nobody trains the run "run"' progress run
 refuses 1 'limit is 128' progress "$(repeat 129 r)" --watch
-beside table progress run --watch
+background table progress run --watch
 table=$child
-comes_to_hold table '^nobody trains'
+await_text table '^nobody trains'
 report identity.pem '\07' '\012' '\04' '\0302'
 report node.pem '\07' '\024' '\06' '\0303'
 run 0 put run_progress "${escape}[2J" --owned --identity stranger.pem
 run 0 progress run
 is_printable
-holds out '^step 7: 2 peers, 30 of 100 samples, 10.0 samples/s, next step in 7.0 s$'
-holds out "^$(echo "$writer" | cut -c -16) +7 +10 +4.0 +0.0 s  node$"
-holds out "^$(echo "$node_id" | cut -c -16) +7 +20 +6.0 +0.0 s  client$"
+contains out '^step 7: 2 peers, 30 of 100 samples, 10.0 samples/s, next step in 7.0 s$'
+contains out "^$(echo "$writer" | cut -c -16) +7 +10 +4.0 +0.0 s  node$"
+contains out "^$(echo "$node_id" | cut -c -16) +7 +20 +6.0 +0.0 s  client$"
 run 0 progress run --json
 one="{\"id\":\"$writer\",\"step\":7,\"samples\":10,\"samples_per_second\":4,\"client\":false"
 two="{\"id\":\"$node_id\",\"step\":7,\"samples\":20,\"samples_per_second\":6,\"client\":true"
 peers=$(printf '%s,"age_ms":0}\n' "$one" "$two" | LC_ALL=C sort | paste -sd , -)
 totals='"step":7,"samples":30,"target_batch_size":100,"samples_per_second":10,"next_step_ms":7000'
 prints "{$totals,\"peers\":[$peers]}"
-comes_to_hold table '^step 7: 2 peers'
+await_text table '^step 7: 2 peers'
 stop INT "$table"
 "$program" progress other --watch --json 2>err | head -n 1 >out
-holds out '"next_step_ms":null,"peers":\[\]\}$'
+contains out '"next_step_ms":null,"peers":\[\]\}$'
 
 # -- Averaging checkpoints --
 
@@ -374,48 +374,48 @@ refuses 1 truncated average short -o mean "$@"
 refuses 1 'no f32, f16, bf16 or f64 tensor' average counts -o mean "$@"
 refuses 1 'no such folder' average a -o absent/mean "$@"
 
-beside partner average b -o b.mean "$@" --weight 3
+background other_peer average b -o b.mean "$@" --weight 3
 run 0 average a -o a.mean "$@"
 ends 0 "$child"
 same a.mean a.expected
 same b.mean b.expected
-holds out '^averaged 2 tensors over 2 peers, and kept 1 unchanged$'
-holds partner "^$(grep '^sha256 ' out)$"
-holds err '^\[#{24}\] 100%  [0-9]+ B of'
+contains out '^averaged 2 tensors over 2 peers, and kept 1 unchanged$'
+contains other_peer "^$(grep '^sha256 ' out)$"
+contains err '^\[#{24}\] 100%  [0-9]+ B of'
 
 # A weight of 0 receives, also in place. The codec loses nothing of a single value.
 cp a a.mean
-beside partner average b.expected -o b.mean "$@" --codec bf16
+background other_peer average b.expected -o b.mean "$@" --codec bf16
 run 0 average a.mean --output a.mean "$@" --weight 0 --codec ' BF16 '
 ends 0 "$child"
 same a.mean a.expected
 
 # After each of these failures, the output is as it was.
-beside partner average b -o b.mean "$@" --weight 0
+background other_peer average b -o b.mean "$@" --weight 0
 run 1 average a -o a.mean "$@" --weight 0
 ends 1 "$child"
-holds err 'every peer has --weight 0'
+contains err 'every peer has --weight 0'
 
 refuses 1 '"b"\) holds a NaN' average poisoned -o a.mean "$@"
 
-beside partner average b -o b.mean "$@"
-comes_to_hold partner 'waiting up to 600 s'
+background other_peer average b -o b.mean "$@"
+await_text other_peer 'waiting up to 600 s'
 stop INT "$child" 1
-holds partner cancelled
+contains other_peer cancelled
 
 # Of two that differ, either may be the one that leaves, and the other waits on.
-beside both average b -o b.mean "$@"
+background both average b -o b.mean "$@"
 first=$child
-beside both average wider -o a.mean "$@"
-comes_to_hold both '"w"\) is [12] f32.* but [12] f32'
+background both average wider -o a.mean "$@"
+await_text both '"w"\) is [12] f32.* but [12] f32'
 kill "$first" "$child" 2>/dev/null || true
 ends 1 "$first"
 ends 1 "$child"
 
-beside partner average b -o b.mean --name n --group-size 3 --wait 0.5
+background other_peer average b -o b.mean --name n --group-size 3 --wait 0.5
 run 1 average a -o a.mean --name n --group-size 3 --wait 0.5
 ends 1 "$child"
-holds err 'no group of 3'
+contains err 'no group of 3'
 
 checkpoint large "{$(entry w F32 1000000 0,4000000)}" ''
 repeat 4000000 x >>large
@@ -442,7 +442,7 @@ average_two() {
     wanted=$1
     shift
     rm -f left.mean right.mean
-    beside partner average left -o left.mean --name n --group-size 2 --wait 30
+    background other_peer average left -o left.mean --name n --group-size 2 --wait 30
     run "$wanted" average right -o right.mean --name n --group-size 2 --wait 30 "$@"
     ends "$wanted" "$child"
 }
@@ -463,9 +463,9 @@ both_refuse() {
     left_pattern=$1 right_pattern=$2
     shift 2
     average_two 1 "$@"
-    holds partner "$left_pattern"
-    holds err "$right_pattern"
-    ! grep -q '"w"' partner err || fail "$last: a tensor that is the same was named"
+    contains other_peer "$left_pattern"
+    contains err "$right_pattern"
+    ! grep -q '"w"' other_peer err || fail "$last: a tensor that is the same was named"
     [ -z "$(find . -name 'left.mean*' -o -name 'right.mean*')" ] || fail "$last: a file was written"
 }
 
@@ -492,14 +492,14 @@ with_tensor right "$two" packed I8 1,2 ab
 both_refuse '"packed" differs' '"packed" differs'
 
 # The two that agree are told too.
-beside second average left -o left.mean --name n --group-size 3
+background second average left -o left.mean --name n --group-size 3
 first=$child
-beside partner average left -o left.mean --name n --group-size 3 --weight 1e15
+background other_peer average left -o left.mean --name n --group-size 3 --weight 1e15
 run 1 average right -o right.mean --name n --group-size 3
 ends 1 "$first"
 ends 1 "$child"
-for file in second partner err; do
-    holds "$file" '"packed" differs'
+for file in second other_peer err; do
+    contains "$file" '"packed" differs'
     ! grep -q '"w"' "$file" || fail "$last: a tensor that is the same was named"
 done
 
@@ -532,7 +532,7 @@ hive=686976652e
 with_metadata trained "84a8${hive}72756e01a47374657007a9${hive}6861736802ac${hive}6c696e6561676503"
 with_metadata plain.expected 81a47374657007
 run 0 average trained -o plain --group-size 1
-holds out '^averaged 1 tensor over 1 peer, and kept 0 unchanged$'
+contains out '^averaged 1 tensor over 1 peer, and kept 0 unchanged$'
 same plain plain.expected
 cp trained left
 cp trained right
@@ -561,15 +561,15 @@ for file in a large; do
     [ "$file" = large ] || stop TERM "$donor" 143
 done
 run 0 pull large -o pulled
-holds out "^sha256 b125c9a74229a20076e418798b2067389b2150e389e5738e07fbf05afb4deef6$"
-holds err '100%  4.0 MB of 4.0 MB'
+contains out "^sha256 b125c9a74229a20076e418798b2067389b2150e389e5738e07fbf05afb4deef6$"
+contains err '100%  4.0 MB of 4.0 MB'
 (
     ulimit -f 100
     refuses 1 "can't save a.mean: File too large" pull large -o a.mean
 )
 same a.mean a.expected
-[ -z "$(find . -name '*.tmp')" ] || fail "a draft was left behind"
+[ -z "$(find . -name '*.tmp')" ] || fail "a temporary file was left behind"
 stop TERM "$donor" 143
 stop TERM "$seed"
 
-echo "hive_test: $checks commands did as expected"
+echo "command/test.sh: $checks commands did as expected"

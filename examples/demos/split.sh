@@ -58,7 +58,7 @@ fail_over() {
 }
 
 # Sets $rounds to how many were completed before the first battery was empty.
-drain() {
+count_battery_rounds() {
     start_all "$@" --rounds 1000
     await_any 'battery is empty' peer0 peer1 peer2 peer3
     rounds=$(sed -n 's/^the battery is empty after \([0-9]*\) .*/\1/p' "$work"/peer? | sort -n | head -n 1)
@@ -69,9 +69,9 @@ drain() {
 }
 
 compare_batteries() {
-    drain "$@"
+    count_battery_rounds "$@"
     fixed=$rounds
-    drain "$@" --rotate
+    count_battery_rounds "$@" --rotate
     echo "the first battery lasted $fixed rounds with a fixed server, and $rounds with rotation"
     [ "$fixed" -gt 0 ] || fail "the batteries are too small to compare"
     [ $((2 * rounds)) -ge $((3 * fixed)) ] || fail "that is under 1.5 times as many"

@@ -73,13 +73,13 @@ class FashionTest(Case):
         self.assertGreater(float(re.search(r"accuracy ([\d.]+)%", output)[1]), 65)
 
     def test_the_run_survives_the_kill_of_its_first_worker(self):
-        victim, output = self.start("--min-peers", "2")
+        killed, output = self.start("--min-peers", "2")
         survivor = self.start("--min-peers", "2", "--peers", output.readline().split()[-1])
         address = survivor[1].readline().split()[-1]
         self.assertRegex(output.readline(), "step 4 of 40   peers 2")
-        victim.kill()
-        victim.join()
-        self.assertEqual(victim.exitcode, -signal.SIGKILL)
+        killed.kill()
+        killed.join()
+        self.assertEqual(killed.exitcode, -signal.SIGKILL)
         self.finish(survivor, self.start("--min-peers", "2", HIVE_PEERS=address))
 
     def test_distributed_data_parallel(self):

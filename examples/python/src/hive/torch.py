@@ -22,7 +22,7 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for parameter in parameters if parameter.requires_grad]
 
 
-def _foresee_state(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+def _state_after_step(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     """Each parameter's state as it is after a step, which a throwaway copy takes."""
     probe = copy.deepcopy(optimizer)
     # That copy leaves out a subclass's attributes. A scheduler's `step` would step the original.
@@ -50,7 +50,7 @@ class _PinnedState:
         self._numbers: set[tuple[int, str]] = set()
         self.tensors: dict[str, torch.Tensor] = {}
         for index, (name, state) in enumerate(
-            zip(parameters, _foresee_state(optimizer), strict=True)
+            zip(parameters, _state_after_step(optimizer), strict=True)
         ):
             for key in sorted(key for key in state if state[key] is not None):
                 self.tensors[f"{name}.{key}"] = self._reserve((index, key), state[key])

@@ -1,12 +1,12 @@
-// What the race needs from each way to run an all-reduce.
+// A method is one way to run an all-reduce: a library, with one choice of algorithm and options.
 
-#ifndef CONTENDER_H
-#define CONTENDER_H
+#ifndef METHOD_H
+#define METHOD_H
 
 #include "job.h"
-#include "team.h"
+#include "processes.h"
 
-typedef struct contender contender;
+typedef struct method method;
 
 typedef enum {
     RESULT_MEAN,
@@ -17,20 +17,20 @@ typedef enum {
 // Every member makes the same calls in the same order, with a barrier after each.
 typedef struct {
     // Optional. Writes this member's address, for the others.
-    void (*listen)(contender *self, const job *work, label *address);
-    void (*connect)(contender *self, const job *work, const label *addresses);
-    void (*run)(contender *self, const job *work);
+    void (*listen)(method *self, const job *work, label *address);
+    void (*connect)(method *self, const job *work, const label *addresses);
+    void (*run)(method *self, const job *work);
     // Optional. An op may end here before its last bytes have left for the others.
-    void (*flush)(contender *self, team_watch *watch);
+    void (*flush)(method *self, wait_set *waits);
     // Optional. Keeps it alive between ops, its own and others'.
-    void (*idle)(contender *self, team_watch *watch);
-    void (*close)(contender *self);
+    void (*idle)(method *self, wait_set *waits);
+    void (*close)(method *self);
     result_kind result;
     const char *launcher; // optional
     bool best_only;       // its variants compete, and only the fastest is quoted
 } library;
 
-struct contender {
+struct method {
     const char *family;
     const char *variant;
     const library *calls;

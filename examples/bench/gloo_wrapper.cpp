@@ -1,6 +1,6 @@
-// See gloo_glue.h. Gloo's sums are templates, so build this with every optimization.
+// See gloo_wrapper.h. Gloo's sums are templates, so build this with every optimization.
 
-#include "gloo_glue.h"
+#include "gloo_wrapper.h"
 
 #include <gloo/allreduce.h>
 #include <gloo/allreduce_bcube.h>
@@ -13,7 +13,7 @@
 #include <gloo/rendezvous/prefix_store.h>
 #include <gloo/transport/tcp/device.h>
 
-struct glue {
+struct wrapper {
     std::function<void()> run;
 };
 
@@ -22,7 +22,7 @@ namespace {
 using context_pointer = std::shared_ptr<gloo::Context>;
 
 // A device has a thread that wakes every few milliseconds, so all algorithms share one.
-context_pointer connect(const job *work, glue_algorithm algorithm) {
+context_pointer connect(const job *work, wrapper_algorithm algorithm) {
     static auto device = gloo::transport::tcp::CreateDevice(work->host);
     gloo::rendezvous::FileStore files(work->folder);
     gloo::rendezvous::PrefixStore store(std::to_string(algorithm), files);
@@ -52,28 +52,28 @@ std::function<void()> by_class(const context_pointer &context, const job *work) 
 
 } // namespace
 
-glue *glue_open(const job *work, glue_algorithm algorithm) {
+wrapper *wrapper_open(const job *work, wrapper_algorithm algorithm) {
     context_pointer context = connect(work, algorithm);
     switch (algorithm) {
-    case GLUE_RING:
-        return new glue{by_function(context, work, gloo::AllreduceOptions::Algorithm::RING)};
-    case GLUE_BCUBE:
-        return new glue{by_function(context, work, gloo::AllreduceOptions::Algorithm::BCUBE)};
-    case GLUE_RING_WHOLE:
-        return new glue{by_class<gloo::AllreduceRing<float>>(context, work)};
-    case GLUE_RING_CHUNKED:
-        return new glue{by_class<gloo::AllreduceRingChunked<float>>(context, work)};
-    case GLUE_HALVING_DOUBLING:
-        return new glue{by_class<gloo::AllreduceHalvingDoubling<float>>(context, work)};
+    case WRAPPER_RING:
+        return new wrapper{by_function(context, work, gloo::AllreduceOptions::Algorithm::RING)};
+    case WRAPPER_BCUBE:
+        return new wrapper{by_function(context, work, gloo::AllreduceOptions::Algorithm::BCUBE)};
+    case WRAPPER_RING_WHOLE:
+        return new wrapper{by_class<gloo::AllreduceRing<float>>(context, work)};
+    case WRAPPER_RING_CHUNKED:
+        return new wrapper{by_class<gloo::AllreduceRingChunked<float>>(context, work)};
+    case WRAPPER_HALVING_DOUBLING:
+        return new wrapper{by_class<gloo::AllreduceHalvingDoubling<float>>(context, work)};
     default:
-        return new glue{by_class<gloo::AllreduceBcube<float>>(context, work)};
+        return new wrapper{by_class<gloo::AllreduceBcube<float>>(context, work)};
     }
 }
 
-void glue_run(glue *self) {
+void wrapper_run(wrapper *self) {
     self->run();
 }
 
-void glue_close(glue *self) {
+void wrapper_close(wrapper *self) {
     delete self;
 }

@@ -1,8 +1,8 @@
-// What every training example has: a node, a shard of the data, a model, a checkpoint, and flags.
+// A peer of any training example: its node, shard of the data, model, checkpoint and flags.
 // Include hive.h first.
 
-#ifndef EXAMPLES_LEARNER_H
-#define EXAMPLES_LEARNER_H
+#ifndef EXAMPLES_PEER_H
+#define EXAMPLES_PEER_H
 
 #include "data.h"
 #include "flags.h"
@@ -10,7 +10,7 @@
 #include "saver.h"
 
 enum {
-    LEARNER_MAX_EVALUATED = 10000 // held-out examples, spread evenly
+    PEER_MAX_EVALUATED = 10000 // held-out examples, spread evenly
 };
 
 typedef struct {
@@ -28,25 +28,25 @@ typedef struct {
     long seed;
     double rate;
     double save_every_s;
-    long rule; // these two only where the flags have LEARNER_AGGREGATOR_FLAGS
+    long rule; // these two only where the flags have PEER_AGGREGATOR_FLAGS
     long faulty;
-} learner_settings;
+} peer_settings;
 
-static inline learner_settings learner_defaults(const char *name) {
-    return (learner_settings){.peers = getenv("HIVE_PEERS"),
-                              .name = name,
-                              .text = "hive.h",
-                              .group_size = 4,
-                              .batch_size = 96,
-                              .hidden = 64,
-                              .seed = 1,
-                              .rate = 0.08,
-                              .save_every_s = 60};
+static inline peer_settings peer_defaults(const char *name) {
+    return (peer_settings){.peers = getenv("HIVE_PEERS"),
+                           .name = name,
+                           .text = "hive.h",
+                           .group_size = 4,
+                           .batch_size = 96,
+                           .hidden = 64,
+                           .seed = 1,
+                           .rate = 0.08,
+                           .save_every_s = 60};
 }
 
 // The first rows of a program's table of flags.
 // clang-format off
-#define LEARNER_FLAGS(chosen)                                                                      \
+#define PEER_FLAGS(chosen)                                                                      \
     {"--peers", "HOST:PORT of any members, with commas; or HIVE_PEERS", .text = &(chosen).peers},  \
     {"--listen", "HOST:PORT; the default is a free port", .text = &(chosen).listen},               \
     {"--announce", "HOST:PORT that others dial, if it differs", .text = &(chosen).announce},       \
@@ -69,14 +69,14 @@ static inline learner_settings learner_defaults(const char *name) {
     {"--save-every", "seconds between those saves", .real = &(chosen).save_every_s, .most = 1e6}
 
 // `rules` are the first of those in hive_rule, in its order.
-#define LEARNER_AGGREGATOR_FLAGS(chosen, rules)                                                    \
+#define PEER_AGGREGATOR_FLAGS(chosen, rules)                                                    \
     {"--aggregator", "how the peers' work becomes one", .integer = &(chosen).rule,                 \
      .choices = (rules)},                                                                          \
     {"--faulty", "the bad peers to bear; 0 is the library's default",                              \
      .integer = &(chosen).faulty, .most = HIVE_MAX_GROUP_SIZE}
 // clang-format on
 
-static inline hive_aggregator learner_aggregator(const learner_settings *chosen) {
+static inline hive_aggregator peer_aggregator(const peer_settings *chosen) {
     return (hive_aggregator){(hive_rule)chosen->rule, (int)chosen->faulty};
 }
 
@@ -91,9 +91,9 @@ typedef struct {
     uint64_t random;
     uint64_t round; // the last that it trained for
     model_input inputs[DATA_MAX_PIXELS];
-} learner;
+} peer;
 
-static inline bool learner_load(learner *self, const learner_settings *chosen) {
+static inline bool peer_load(peer *self, const peer_settings *chosen) {
     data_set *data = &self->data;
     if (chosen->shard >= chosen->group_size) {
         complain("--shard counts from 0, and must be below --group-size (%ld)", chosen->group_size);
@@ -117,7 +117,7 @@ static inline bool learner_load(learner *self, const learner_settings *chosen) {
 }
 
 // Shows warnings, and whom the peer is waiting for.
-static inline void learner_log(hive_log_level level, const char *line, void *user) {
+static inline void peer_log(hive_log_level level, const char *line, void *user) {
     (void)user;
     if (level == HIVE_LOG_WARNING) {
         complain("warning: %s", line);
@@ -127,10 +127,10 @@ static inline void learner_log(hive_log_level level, const char *line, void *use
 }
 
 // Loads the data, makes the model, opens the node and prints its address; or says why not.
-static inline bool learner_open(learner *self, const learner_settings *chosen) {
+static inline bool peer_open(peer *self, const peer_settings *chosen) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     setvbuf(stderr, NULL, _IOLBF, 0);
-    if (!learner_load(self, chosen) ||
+    if (!peer_load(self, chosen) ||
         !saver_open(&self->checkpoint, chosen->checkpoint, chosen->save_every_s)) {
         return false;
     }
@@ -143,7 +143,7 @@ static inline bool learner_open(learner *self, const learner_settings *chosen) {
                           .peers = chosen->peers,
                           .secret = getenv("HIVE_SECRET"),
                           .background = true,
-                          .log = learner_log};
+                          .log = peer_log};
     hive_error error;
     self->node = hive_open(&config, &error);
     if (!self->node) {
@@ -153,14 +153,14 @@ static inline bool learner_open(learner *self, const learner_settings *chosen) {
     return true;
 }
 
-static inline void learner_close(learner *self) {
+static inline void peer_close(peer *self) {
     hive_close(self->node);
     model_close(&self->net);
     data_close(&self->data);
 }
 
 // After a signal it is the code that a shell shows for a process that the signal has killed.
-static inline int learner_exit_code(bool succeeded) {
+static inline int peer_exit_code(bool succeeded) {
     if (succeeded) {
         return EXIT_SUCCESS;
     }
@@ -168,7 +168,7 @@ static inline int learner_exit_code(bool succeeded) {
 }
 
 // Waits for an op, and says why if it failed. A signal cancels it.
-static inline bool learner_await(learner *self, hive_op *op) {
+static inline bool peer_await(peer *self, hive_op *op) {
     hive_status status = wait_unless_stopped(self->node, op, INT64_MAX);
     if (status != HIVE_OK && status != HIVE_E_CANCELLED) {
         complain("%s", hive_op_message(op));
@@ -177,27 +177,27 @@ static inline bool learner_await(learner *self, hive_op *op) {
 }
 
 // A peer that resumes at a later round must not draw the examples of its first rounds again.
-static inline void learner_enter_round(learner *self, uint64_t round) {
+static inline void peer_enter_round(peer *self, uint64_t round) {
     if (self->round == 0) {
         self->random += round - 1;
     }
     self->round = round;
 }
 
-static inline hive_tensor learner_weights(const learner *self) {
+static inline hive_tensor peer_weights(const peer *self) {
     return (hive_tensor){.data = self->net.weights, .count = self->net.count, .name = "weights"};
 }
 
 // A random example of this peer's shard. It lasts until the next one.
-static inline model_example learner_draw(learner *self) {
+static inline model_example peer_draw(peer *self) {
     size_t index = self->shard_first + (size_t)(model_random(&self->random) % self->shard_count);
     return data_example(&self->data, &self->data.train, index, self->inputs);
 }
 
 // Adds the gradients of `count` random examples to the model's.
-static inline void learner_backward(learner *self, size_t count) {
+static inline void peer_backward(peer *self, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        model_example example = learner_draw(self);
+        model_example example = peer_draw(self);
         model_backward(&self->net, &example);
     }
 }
@@ -205,12 +205,12 @@ static inline void learner_backward(learner *self, size_t count) {
 typedef struct {
     double loss;
     double accuracy_percent;
-} learner_score;
+} peer_score;
 
 // On the held-out examples.
-static inline learner_score learner_evaluate(learner *self) {
+static inline peer_score peer_evaluate(peer *self) {
     const data_split *split = &self->data.held_out;
-    size_t count = split->count < LEARNER_MAX_EVALUATED ? split->count : LEARNER_MAX_EVALUATED;
+    size_t count = split->count < PEER_MAX_EVALUATED ? split->count : PEER_MAX_EVALUATED;
     double loss = 0;
     double correct = 0;
     for (size_t i = 0; i < count; i++) {
@@ -221,19 +221,19 @@ static inline learner_score learner_evaluate(learner *self) {
         loss += pass.loss;
         correct += pass.guess == example.label;
     }
-    return (learner_score){loss / (double)count, 100 * correct / (double)count};
+    return (peer_score){loss / (double)count, 100 * correct / (double)count};
 }
 
 // Such as: step 25 of 250, and the score.
-static inline learner_score learner_report(learner *self, const char *unit, long done, long total) {
-    learner_score score = learner_evaluate(self);
+static inline peer_score peer_report(peer *self, const char *unit, long done, long total) {
+    peer_score score = peer_evaluate(self);
     printf("%s %5ld of %ld   held-out loss %.4f   accuracy %5.2f%%\n", unit, done, total,
            score.loss, score.accuracy_percent);
     return score;
 }
 
-static inline void learner_print_hash(const learner *self) {
-    hive_tensor weights = learner_weights(self);
+static inline void peer_print_hash(const peer *self) {
+    hive_tensor weights = peer_weights(self);
     uint8_t digest[32];
     hive_model_hash(digest, &weights, 1);
     printf("sha256 ");
