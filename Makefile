@@ -31,11 +31,11 @@ has_header = $(shell $(CC) -E -include $1 -x c /dev/null >/dev/null 2>&1 && echo
 VERSION := $(shell sed -n 's/^.define HIVE_VERSION "\(.*\)"/\1/p' hive.h)
 EXAMPLES := $(wildcard examples/*.c)
 PROGRAMS := $(EXAMPLES:examples/%.c=build/%)
-EXAMPLE_HEADERS := hive.h $(wildcard examples/*.h examples/common/*.h examples/command/*.h)
-FUZZ_HEADERS := hive.h examples/contrast.h $(wildcard fuzz/*.h fuzz/released/*.h)
+EXAMPLE_HEADERS := hive.h $(wildcard examples/common/*.h examples/command/*.h)
+FUZZ_HEADERS := hive.h examples/common/contrast.h $(wildcard fuzz/*.h fuzz/released/*.h)
 FUZZERS := $(patsubst fuzz/%.c,%,$(shell grep -l LLVMFuzzerTestOneInput fuzz/*.c))
 SOURCES := hive_tests.c $(EXAMPLES) $(wildcard fuzz/*.c examples/bench/*.c .ci/*.c)
-FORMATTED := hive.h $(SOURCES) $(wildcard fuzz/*.h .ci/*.h examples/*.h examples/*.cpp \
+FORMATTED := hive.h $(SOURCES) $(wildcard fuzz/*.h .ci/*.h examples/*.cpp \
 	examples/*/*.h examples/*/*.cpp fuzz/released/*.[ch])
 
 .PHONY: all help test soak fuzz install uninstall dist toc format clean

@@ -19457,7 +19457,7 @@ TEST(federation_survives_any_failed_allocation) {
 
 // >>contrast: the gradient of the neighbours example's loss, against differences of the loss
 
-#include "examples/contrast.h"
+#include "examples/common/contrast.h"
 
 // `sets` holds the scores, the historical and the global ones. One score is moved by `step`.
 static double contrast_plain_loss(float sets[3][10], size_t moved, double step) {

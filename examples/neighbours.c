@@ -9,7 +9,7 @@
 #include "../hive.h"
 
 #include "common/peer.h"
-#include "contrast.h"
+#include "common/contrast.h"
 
 #define RULES "mean|median|trimmed-mean|krum|two-stage"
 
