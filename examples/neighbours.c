@@ -8,8 +8,8 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "common/peer.h"
 #include "common/contrast.h"
+#include "common/peer.h"
 
 #define RULES "mean|median|trimmed-mean|krum|two-stage"
 
