@@ -7,8 +7,7 @@
 // HIVE_SEED=N replays one seed of a seeded test. HIVE_VECTORS names the folder of public vectors.
 // Each test has a process of its own, and one runs on each core. In gdb: set follow-fork-mode child
 
-#define HIVE_IMPLEMENTATION
-#include "hive.h"
+#include "fuzz/checked.h"
 
 #include <locale.h>
 #include <pthread.h>
@@ -760,7 +759,7 @@ static int64_t get_sum(test_swarm *swarm, size_t index, const char *key) {
 
 static const hivei_stock *stock_of(const hive_node *node, const char *key) {
     hivei_digest digest = hivei_record_key(hivei_bytes_of_text(key));
-    return node ? hivei_store_find(&node->dht->store, &digest) : NULL;
+    return node ? hivei_store_find(&hivei_dht_of(node)->store, &digest) : NULL;
 }
 
 static size_t count_holders(const test_swarm *swarm, const char *key) {
@@ -804,7 +803,7 @@ static hivei_verdict plant_record(hive_node *node, const char *key, hivei_record
     hivei_digest digest = hivei_record_key(hivei_bytes_of_text(key));
     record.expires = node->clock.now + record.lifetime_ms * HIVEI_MILLISECOND;
     record.kept = record.expires;
-    return hivei_store_offer(&node->dht->store, &digest, &record, unchecked);
+    return hivei_store_offer(&hivei_dht_of(node)->store, &digest, &record, unchecked);
 }
 
 // >>base: text that stays text, errors and memory
@@ -5379,7 +5378,9 @@ TEST(checkpoint_makes_no_second_copy) {
     test_memory memory = {0};
     hive_allocator allocator = memory_allocator(&memory);
     hivei_parcel parcel = {0};
-    CHECK_EQUAL(hivei_checkpoint_save(&allocator, place.path, checkpoint_larger(), NULL), HIVE_OK);
+    CHECK_EQUAL(hivei_checkpoint_draft(&allocator, place.path, checkpoint_larger(),
+                                       hivei_checkpoint_replace, NULL, NULL),
+                HIVE_OK);
     CHECK_COMPARE(memory.peak_bytes, <, 4096);
     CHECK_EQUAL(hivei_checkpoint_load(&allocator, &parcel, place.path, NULL), HIVE_OK);
     CHECK_COMPARE(memory.peak_bytes, <, HIVEI_MIB + 4096);
@@ -5398,7 +5399,8 @@ TEST(checkpoint_survives_each_failed_allocation) {
             test_memory memory = {.failing = number};
             hive_allocator allocator = memory_allocator(&memory);
             hivei_parcel parcel = {0};
-            status = hivei_checkpoint_save(&allocator, place.path, &bundle, NULL);
+            status = hivei_checkpoint_draft(&allocator, place.path, &bundle,
+                                            hivei_checkpoint_replace, NULL, NULL);
             if (status == HIVE_OK) {
                 status = hivei_checkpoint_load(&allocator, &parcel, place.path, NULL);
             }
@@ -6205,7 +6207,7 @@ TEST(datagram_replays_change_nothing) {
         swarm_run(swarm, 10 * HIVEI_MILLISECOND);
         CHECK(!stock_of(first, "key"));
         if (round == 0) {
-            hivei_routing_remove(first, hivei_routes(first->dht, &(size_t){0}));
+            hivei_routing_remove(first, hivei_routes(hivei_dht_of(first), &(size_t){0}));
             hivei_peer_forget(first, hivei_peer_find(first, &swarm->nodes[1]->identity.id));
             swarm_pause(swarm, 1, true);
         }
@@ -6465,7 +6467,7 @@ static void server_echo(hivei_method *method, hivei_channel *channel, hive_bytes
 static void server_lose_caller(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
     (void)failure, (void)last;
     test_server *server = channel->owner;
-    CHECK_COMPARE(hivei_channel_address(channel)->port, !=, 0);
+    CHECK_COMPARE(channel->address.port, !=, 0);
     server->held = NULL;
     server->callers_gone++;
 }
@@ -6475,7 +6477,7 @@ static void server_hold(hivei_method *method, hivei_channel *channel, hive_bytes
     static const hivei_channel_handler handler = {.closed = server_lose_caller};
     test_server *server = HIVEI_OWNER(method, test_server, hold);
     server->held = channel;
-    hivei_call_hold(channel, &handler, server);
+    hivei_channel_claim(channel, &handler, server);
 }
 
 static void server_start(test_server *server, hive_node *node) {
@@ -7566,8 +7568,7 @@ TEST(call_that_is_held_gets_notes_and_then_its_reply) {
         call_until_held(swarm, servers, &caller, 20 * HIVEI_SECOND);
         caller.call.noted = call_count_note;
         CHECK(hivei_id_equal(hivei_channel_peer(servers[1].held), &swarm->nodes[0]->identity.id));
-        CHECK(hivei_address_same_host(hivei_channel_address(servers[1].held),
-                                      &swarm->nodes[0]->address));
+        CHECK(hivei_address_same_host(&servers[1].held->address, &swarm->nodes[0]->address));
         for (size_t i = 0; i < 20; i++) {
             swarm_run(swarm, swarm->world ? 10 * HIVEI_SECOND : 0);
             INSIDE(swarm->nodes[1]) {
@@ -7782,7 +7783,7 @@ TEST(records_of_others_can_not_be_forged_altered_or_rolled_back) {
     CHECK_EQUAL(get_sum(swarm, 4, "progress"), 12);
     CHECK_EQUAL(stat_of(swarm->nodes[4], "records_invalid"), 1);
     CHECK_EQUAL(put_number(swarm, 1, "progress", 3, &owned_slot), 4);
-    CHECK_COMPARE(owner->dht->last_version, <, forged.version);
+    CHECK_COMPARE(hivei_dht_of(owner)->last_version, <, forged.version);
     CHECK_EQUAL(get_sum(swarm, 4, "progress"), 13);
     swarm_close(swarm);
 }
@@ -7899,11 +7900,11 @@ TEST(store_charges_no_writer_for_time_that_it_did_not_sign) {
                 signed_record(node, name.text, HIVEI_SLOT_OWNED, 1, hivei_bytes("\x01", 1));
             replayed.expires = node->clock.now;
             replayed.kept = node->clock.now + 3600 * HIVEI_SECOND;
-            CHECK_EQUAL(hivei_store_offer(&node->dht->store, &key, &replayed, false),
+            CHECK_EQUAL(hivei_store_offer(&hivei_dht_of(node)->store, &key, &replayed, false),
                         HIVEI_VERDICT_TAKEN);
         }
         swarm_run(swarm, 2 * HIVEI_SECOND);
-        CHECK(!hivei_store_account(&node->dht->store, &node->identity.id));
+        CHECK(!hivei_store_account(&hivei_dht_of(node)->store, &node->identity.id));
         CHECK_COMPARE(stat_of(node, "record_bytes"), <=, 2000);
     }
     // With the common account full, a writer's tombstone still outlives its own value.
@@ -8034,7 +8035,7 @@ TEST(answers_take_any_bytes) {
 
 TEST(answers_hold_calls_within_a_limit) {
     test_swarm *swarm = swarm_settled(2, NULL);
-    hivei_dht *dht = swarm->nodes[0]->dht;
+    hivei_dht *dht = hivei_dht_of(swarm->nodes[0]);
     uint8_t *blob = make_blob(5000, 1);
     for (int full = 1; full >= 0; full--) {
         size_t waiting = full ? HIVEI_HELD_CALL_BYTES - 5000 : 0;
@@ -8691,7 +8692,7 @@ TEST(get_gives_up_on_a_lone_peer_that_sends_junk_or_nothing) {
     free(blob);
     CHECK_EQUAL(get_sum(swarm, 1, "key"), -1);
     CHECK_COMPARE(swarm->hosts[1]->received.stream_bytes, <, 2 * HIVEI_PAGE_BYTES);
-    hivei_list_remove(&liar->dht->method.item);
+    hivei_list_remove(&hivei_dht_of(liar)->method.item);
     CHECK_EQUAL(get_sum(swarm, 2, "key"), -1);
     swarm_close(swarm);
 }
@@ -8867,8 +8868,8 @@ static size_t count_nearest_holders(const test_swarm *swarm, const char *name) {
     for (size_t i = 0; i < swarm->count; i++) {
         size_t nearer = 0;
         for (size_t j = 0; swarm->nodes[i] && j < swarm->count; j++) {
-            nearer += swarm->nodes[j] && (swarm->nodes[j]->dht->position ^ target) <
-                                             (swarm->nodes[i]->dht->position ^ target);
+            nearer += swarm->nodes[j] && (hivei_dht_of(swarm->nodes[j])->position ^ target) <
+                                             (hivei_dht_of(swarm->nodes[i])->position ^ target);
         }
         holders += nearer < HIVEI_REPLICAS && stock_of(swarm->nodes[i], name);
     }
@@ -9071,7 +9072,7 @@ TEST(upkeep_recovers_from_the_reflection_of_its_own_question) {
     test_swarm *swarm = swarm_settled(1, NULL);
     swarm->hosts[0]->traits.side = 1;
     hive_node *node = swarm_add(swarm, NULL);
-    const hivei_seed *seed = node->dht->upkeep->seeds;
+    const hivei_seed *seed = hivei_dht_of(node)->upkeep->seeds;
     hivei_datagram_header here = hivei_datagram_begin(node, HIVEI_DATAGRAM_HERE, &seed->token, 0);
     hivei_address reflector = sim_address(sim_host_add(swarm->world), 4000);
     sim_inject(swarm->world, &reflector, &node->address, hivei_bytes(&here, sizeof here));
@@ -9328,7 +9329,7 @@ TEST(reach_a_silent_peer_proves_nothing_and_is_asked_again) {
 
 TEST(reach_its_own_pause_proves_nothing) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
-    SWARM_UNTIL(swarm, hivei_list_linked(&swarm->nodes[0]->reach->dials));
+    SWARM_UNTIL(swarm, hivei_list_linked(&hivei_reach_of(swarm->nodes[0])->dials));
     swarm_pause(swarm, 1, true);
     swarm_run(swarm, 20 * HIVEI_SECOND);
     swarm_pause(swarm, 1, false);
@@ -9423,7 +9424,7 @@ TEST(reach_survives_each_failed_allocation) {
 static void reach_deny(hivei_method *method, hivei_channel *channel, hive_bytes request) {
     (void)method;
     hive_reader reader = hive_reader_make(request.data, request.size);
-    hivei_address address = *hivei_channel_address(channel);
+    hivei_address address = channel->address;
     hivei_read_fields(&reader, 1);
     address.port = (uint16_t)hive_read_uint(&reader);
     uint8_t reply[128];
@@ -9441,7 +9442,7 @@ TEST(reach_takes_two_noes_or_that_of_a_seed) {
     for (size_t turn = 0; turn < HIVEI_COUNT(deniers); turn++) {
         test_swarm *swarm = swarm_settled(3, NULL);
         for (size_t i = 0; i < 3; i++) {
-            hivei_method *method = &swarm->nodes[i]->reach->method;
+            hivei_method *method = &hivei_reach_of(swarm->nodes[i])->method;
             method->serve = reach_deny;
             method->name = deniers[turn] >> i & 1 ? method->name : "none";
         }
@@ -10501,10 +10502,10 @@ TEST(service_checks_its_config) {
     static const struct {
         hive_service_config config;
         const char *part;
-    } cases[] = {{{.method = NULL}, "from 1 to 255"},
+    } cases[] = {{{.method = NULL}, "needs a name"},
                  {{.method = "hive.mine"}, "the library's"},
-                 {{.method = "work"}, "serves \"work\" already"},
-                 {{.method = "more", .queue_length = -1}, "queue_length is -1"},
+                 {{.method = "work"}, "already has a service \"work\""},
+                 {{.method = "more", .queue_length = -1}, "`queue_length` is -1"},
                  {{.method = "more", .queue_length = 4097}, "to 4096"}};
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hive_error error;
@@ -10898,7 +10899,7 @@ static bool relayed_is_announced(const hivei_presence *presence) {
 }
 
 static void relayed_await_berths(test_swarm *swarm, size_t count) {
-    const hivei_relay *relay = swarm->nodes[RELAYED_CLIENT]->relay;
+    const hivei_relay *relay = hivei_relay_of(swarm->nodes[RELAYED_CLIENT]);
     SWARM_UNTIL(swarm, hivei_relay_count_accepted(relay) == count &&
                            relayed_is_announced(relay->presence));
 }
@@ -10910,7 +10911,8 @@ static test_relayed relayed_open(swarm_kind kind, size_t relays, const hive_conf
     relayed_add_client(swarm);
     for (size_t i = 0; i < relays; i++) {
         relayed_add_relay(swarm);
-        SWARM_UNTIL(swarm, relayed_is_announced(swarm->nodes[swarm->count - 1]->splices->presence));
+        SWARM_UNTIL(swarm, relayed_is_announced(
+                               hivei_splices_of(swarm->nodes[swarm->count - 1])->presence));
     }
     swarm_join(swarm);
     SWARM_UNTIL(swarm,
@@ -10981,7 +10983,7 @@ TEST(relay_carries_calls_of_any_size_from_clients_and_from_reachable_nodes) {
         }
         CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_CLIENT), 2);
         CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_RELAY), 0);
-        CHECK_EQUAL(swarm->nodes[RELAYED_RELAY]->splices->count, 2);
+        CHECK_EQUAL(hivei_splices_of(swarm->nodes[RELAYED_RELAY])->count, 2);
         relayed_close(&scene);
     }
 }
@@ -11237,7 +11239,8 @@ static void relayed_spy_on_splice(hivei_method *method, hivei_channel *channel,
 static test_relayed relayed_open_spied(swarm_kind kind) {
     test_relayed scene = relayed_open(kind, 1, &(hive_config){.plaintext = true});
     memset(&relayed_spy, 0, sizeof relayed_spy);
-    scene.swarm->nodes[RELAYED_RELAY]->splices->splice_method.serve = relayed_spy_on_splice;
+    hivei_splices_of(scene.swarm->nodes[RELAYED_RELAY])->splice_method.serve =
+        relayed_spy_on_splice;
     return scene;
 }
 
@@ -11285,7 +11288,7 @@ TEST(relay_can_stand_in_for_neither_end) {
     test_relayed scene = relayed_open_spied(SWARM_SIM);
     test_swarm *swarm = scene.swarm;
     size_t other = swarm->count;
-    const hivei_relay *registered = relayed_add_client(swarm)->relay;
+    const hivei_relay *registered = hivei_relay_of(relayed_add_client(swarm));
     hive_service *service = work_open(swarm, other, (hive_service_config){0});
     SWARM_UNTIL(swarm, hivei_relay_count_accepted(registered) == 1);
     relayed_spy.detour = &swarm->nodes[other]->identity.id;
@@ -11315,8 +11318,8 @@ TEST(relay_can_forge_no_refusal) {
     hive_op *request = work_pull(scene.swarm, scene.service);
     hive_node *relay = scene.swarm->nodes[RELAYED_RELAY];
     INSIDE(relay) {
-        hivei_splice_free(HIVEI_FIRST(&relay->splices->all, hivei_splice, item), HIVE_E_NOT_FOUND,
-                          "it has no such method");
+        hivei_splice_free(HIVEI_FIRST(&hivei_splices_of(relay)->all, hivei_splice, item),
+                          HIVE_E_NOT_FOUND, "it has no such method");
     }
     CHECK_ENDS(scene.swarm, call, HIVE_E_PEER_LOST, "through a relay");
     hive_op_free(request);
@@ -11341,7 +11344,7 @@ TEST(relay_keeps_to_its_quota_and_shares_it) {
     hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
     hive_op *request = hive_service_next(scene.service, 0);
     swarm_run(swarm, 5 * HIVEI_SECOND);
-    const hivei_splices *splices = swarm->nodes[RELAYED_RELAY]->splices;
+    const hivei_splices *splices = hivei_splices_of(swarm->nodes[RELAYED_RELAY]);
     const hivei_hop *hop = &HIVEI_FIRST(&splices->all, hivei_splice, item)->sides[0].hop;
     CHECK_COMPARE(hop->arrived - hop->released, <=, HIVEI_HOP_WINDOW);
     CHECK_COMPARE(swarm->memory.live_bytes - memory, <, SIZE + 3 * HIVEI_MIB);
@@ -11387,7 +11390,7 @@ TEST(relay_refuses_at_once_past_its_limits) {
     test_relayed scene = relayed_open(
         SWARM_SIM, 1, &(hive_config){.log = relayed_note_refusal, .log_user = &refused});
     test_swarm *swarm = scene.swarm;
-    hivei_splices *splices = swarm->nodes[RELAYED_RELAY]->splices;
+    hivei_splices *splices = hivei_splices_of(swarm->nodes[RELAYED_RELAY]);
     int64_t start = swarm_now(swarm);
     splices->count += HIVEI_MAX_SPLICES;
     CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_LIMIT, "limit of 1024 tunnels");
@@ -11471,7 +11474,7 @@ static void relayed_end(test_swarm *swarm, size_t index, relayed_ending ending) 
 
 static size_t relayed_busy_relay(const test_swarm *swarm) {
     size_t index = RELAYED_RELAY;
-    while (!swarm->nodes[index] || swarm->nodes[index]->splices->count == 0) {
+    while (!swarm->nodes[index] || hivei_splices_of(swarm->nodes[index])->count == 0) {
         CHECK_COMPARE(++index, <, swarm->count);
     }
     return index;
@@ -11534,7 +11537,7 @@ static bool relayed_end_after(swarm_kind kind, size_t victim, relayed_ending end
         if (swarm->world) {
             CHECK(swarm_finish(swarm, call) != HIVE_OK || payload_came(call, payload));
             const hive_node *relay = swarm->nodes[RELAYED_RELAY];
-            SWARM_UNTIL(swarm, !relay || relay->splices->count == 0);
+            SWARM_UNTIL(swarm, !relay || hivei_splices_of(relay)->count == 0);
         }
         hive_op_free(call);
     }
@@ -13046,12 +13049,13 @@ TEST(averager_refuses_bad_settings_and_weights) {
         hive_averager_config config;
         const char *cause;
     } cases[] = {
-        {{.name = NULL}, "empty"},
+        {{.name = NULL}, "needs a name"},
         {{.name = "a#1"}, "'#'"},
         {{.name = " crew\n"}, "already has"},
         {{.name = "a", .group_size = 257}, "256"},
-        {{.name = "a", .group_size = 2, .min_group_size = 3}, "above group_size"},
-        {{.name = "a", .window_ms = -1}, "negative"},
+        {{.name = "a", .group_size = 2, .min_group_size = 3},
+         "`min_group_size` is 3; it can be from 0 to 2"},
+        {{.name = "a", .window_ms = -1}, "`window_ms` is -1"},
         {{.name = "a", .bandwidth_mbps = -1}, "bandwidth_mbps"},
         {{.name = "a", .group_bits = "2"}, "'0' and '1'"},
     };
@@ -13521,9 +13525,9 @@ static void bank_tend(test_bank *bank) {
     } while (0)
 
 static bool bank_is_announced(const hive_donor *donor) {
-    hivei_lock(donor->node);
+    hivei_lock(donor->base.node);
     bool announced = !donor->presence->changed && !donor->presence->put;
-    hivei_unlock(donor->node);
+    hivei_unlock(donor->base.node);
     return announced;
 }
 
@@ -13710,7 +13714,7 @@ TEST(state_calls_check_their_arguments) {
     hive_error error;
     for (size_t i = 0; i < HIVEI_COUNT(bad_names); i++) {
         CHECK(!hive_donor_open(node, bad_names[i], &error));
-        CHECK_CONTAINS(error.message, "from 1 to 240");
+        CHECK_CONTAINS(error.message, bad_names[i] == name ? "240" : "needs a name");
         bank_expect_failure(bank, hive_download(node, bad_names[i], NULL), HIVE_E_INVALID, "240");
     }
     CHECK(!hive_donor_open(node, "state", &error));
@@ -13923,9 +13927,10 @@ TEST(state_donor_serves_pieces_only_to_their_lease) {
         hive_write_array(&writer, 2);
         hive_write_uint(&writer, cases[i].lease);
         hive_write_uint(&writer, cases[i].index);
-        hivei_request_terms terms = {.peer.id = donor->node->identity.id};
-        calls[i] = hivei_request_start(bank->swarm->nodes[cases[i].caller], donor->names.piece.text,
-                                       &(hive_bundle){.metadata = hivei_written(&writer)}, &terms);
+        hivei_request_terms terms = {.peer.id = donor->base.node->identity.id};
+        calls[i] =
+            hivei_request_start(bank->swarm->nodes[cases[i].caller], donor->service->base.name,
+                                &(hive_bundle){.metadata = hivei_written(&writer)}, &terms);
     }
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         CHECK_COMPARE(swarm_finish(bank->swarm, calls[i]), <, HIVE_OK);
@@ -14119,15 +14124,12 @@ TEST(state_terms_narrow_the_donors) {
     test_bank *bank = bank_open_wide(3, 1, 10);
     hive_node **nodes = bank->swarm->nodes;
     bank_line_up(bank);
-    hive_id ids[] = {nodes[2]->identity.id, nodes[1]->identity.id};
-    hivei_download_terms terms = {.donors = ids, .donor_count = 2};
+    hivei_contact donors[] = {hivei_own_contact(nodes[2]), hivei_own_contact(nodes[1])};
+    hivei_download_terms terms = {.donors = donors, .donor_count = 2};
     hivei_enter(nodes[3]);
     hive_op *some = hivei_download_start(nodes[3], "state", &terms);
-    terms.has_least_priority = true;
-    hive_op *none = hivei_download_start(nodes[3], "state", &terms);
     hivei_leave(nodes[3]);
     CHECK_EQUAL(bank_expect(bank, some, 123), 1);
-    bank_expect_failure(bank, none, HIVE_E_NOT_FOUND, "its priority is only");
     bank_close(bank);
 }
 
@@ -14138,13 +14140,13 @@ TEST(state_gives_up_on_a_donor_that_is_always_busy) {
     hive_op *op = bank_download(bank, NULL);
     while (hive_op_status(op) == HIVE_PENDING) {
         BANK_UNTIL(bank, donor->load > 0 || hive_op_status(op) != HIVE_PENDING);
-        hivei_enter(donor->node);
+        hivei_enter(donor->base.node);
         HIVEI_EACH (lease, &donor->leases, hivei_lease, item) {
             lease->state = HIVEI_LEASE_OFFERED;
             donor->load = donor->waiting_count = 0;
             hivei_lease_offer(lease, HIVEI_NOTE_BUSY);
         }
-        hivei_leave(donor->node);
+        hivei_leave(donor->base.node);
     }
     bank_expect_failure(bank, op, HIVE_E_FORMAT, "offer is not valid");
     bank_close(bank);
@@ -14931,7 +14933,7 @@ static hivei_presence *progress_write(test_swarm *swarm, size_t index, uint64_t 
     hivei_enter(node);
     hivei_presence *presence = hivei_progress_open(node, hivei_bytes_of_text("run"), NULL);
     CHECK(presence);
-    hivei_progress_publish(presence, step, samples, rate, 1000);
+    hivei_progress_publish(presence->node, presence, step, samples, rate, 1000);
     hivei_leave(node);
     SWARM_UNTIL(swarm, presence->was_put && !presence->put);
     return presence;
@@ -15668,7 +15670,7 @@ TEST(trainer_absurd_epoch_in_a_progress_record_changes_nothing) {
     swarm_grow(swarm, 1);
     hivei_enter(swarm->nodes[0]);
     hivei_presence *record = hivei_progress_open(swarm->nodes[0], hivei_bytes("school", 6), NULL);
-    hivei_progress_publish(record, 1000000000, 1000000000, 1e9, 64);
+    hivei_progress_publish(record->node, record, 1000000000, 1000000000, 1e9, 64);
     hivei_leave(swarm->nodes[0]);
     test_school *school = school_open(swarm, school_mode(0, 20));
     school->config.min_peers = 2;
@@ -16304,14 +16306,14 @@ static void school_garble(test_school *school, size_t index, bool as_captain) {
             hivei_order order = {.kind = random_next(&school->random) % HIVEI_ORDER_FINISH};
             order.serial = mate->serial;
             order.body = hivei_bytes("\x95\x01\x02\x03\x04\x91\x00", 7);
-            hivei_order_write(&writer, &order);
+            hivei_order_wire(hivei_writing(&writer), &order);
             channel = mate->channel;
         }
     }
     if (!as_captain) {
         hivei_report report = {.serial = team->serial};
         team->describe(team, &report);
-        hivei_report_write(&writer, &report, team->node->clock.now);
+        hivei_report_wire(hivei_writing(&writer), &report, team->node->clock.now);
     }
     size_t size = writer.size - (random_next(&school->random) % 2 ? 0 : writer.size / 2);
     buffer[size - 1] ^= (uint8_t)random_next(&school->random);
@@ -16860,7 +16862,7 @@ TEST(trainer_refuses_bad_arguments_by_name) {
     const hive_tensor twins[] = {{.data = values, .count = 1, .name = "twin"},
                                  {.data = values + 1, .count = 1, .name = "twin"}};
     bad[14].buffers = (hive_tensors){twins, 2};
-    const char *causes[] = {"a run's name",
+    const char *causes[] = {"needs a name",
                             "no `parameters`",
                             "one tensor for each",
                             "`gradients`: tensor 0 has 3 elements",
@@ -16870,7 +16872,7 @@ TEST(trainer_refuses_bad_arguments_by_name) {
                             "mode",
                             "min_peers",
                             "outer_momentum",
-                            "negative",
+                            "`timeout_ms` is -1",
                             "2^48",
                             "`buffers`",
                             "overlap",
@@ -17088,14 +17090,15 @@ TEST(model_must_be_named_f32_and_not_empty) {
                              {.data = values, .count = 1, .name = "b"}};
     hive_tensors both = {tensors, 2};
     size_t elements = 0;
-    hive_error error;
-    CHECK_EQUAL(hivei_model_check("run", both, HIVE_CODEC_8BIT, &elements, &error), HIVE_OK);
+    hive_error error = {0};
+    CHECK_EQUAL(hivei_model_check(both, HIVE_CODEC_8BIT, &elements, &error), HIVE_OK);
     CHECK_EQUAL(elements, 4);
-    CHECK_EQUAL(hivei_model_check("", both, 0, &elements, &error), HIVE_E_INVALID);
-    CHECK_EQUAL(hivei_model_check("run", both, (hive_codec)7, &elements, &error), HIVE_E_INVALID);
-    CHECK_EQUAL(hivei_model_check("run", (hive_tensors){0}, 0, &elements, &error), HIVE_E_INVALID);
+    CHECK_EQUAL(hivei_model_check(both, (hive_codec)7, &elements, &(hive_error){0}),
+                HIVE_E_INVALID);
+    CHECK_EQUAL(hivei_model_check((hive_tensors){0}, 0, &elements, &(hive_error){0}),
+                HIVE_E_INVALID);
     tensors[1].dtype = HIVE_BF16;
-    CHECK_EQUAL(hivei_model_check("run", both, 0, &elements, &error), HIVE_E_INVALID);
+    CHECK_EQUAL(hivei_model_check(both, 0, &elements, &error), HIVE_E_INVALID);
     CHECK_CONTAINS(error.message, "tensor 1 (\"b\") is bf16");
 }
 
@@ -17225,10 +17228,11 @@ TEST(duty_messages_fit_their_buffer_and_must_be_whole) {
                           .problem = {HIVE_E_NOT_FINITE, ""}};
     ask.side = (hivei_side){history_of_longest_encoding(), true, -(int64_t)HIVEI_MAX_WORK};
     memset(ask.problem.message, 'x', sizeof ask.problem.message - 1);
-    hivei_duty_ask_write(&writers[0], &ask, 0);
+    hivei_duty_ask_wire(hivei_writing(&writers[0]), &ask, 0);
     hivei_duty duty = {UINT64_MAX, true, {INT64_MAX, 0.1, true, true, true}, 0.1, ask.side.history};
-    hivei_duty_write(&writers[1], &duty);
-    hivei_upload_write(&writers[2], &(hivei_upload){1, 2, 3, HIVEI_MAX_UPLOAD_SAMPLES, 0.1, 4});
+    hivei_duty_wire(hivei_writing(&writers[1]), &duty);
+    hivei_upload_wire(hivei_writing(&writers[2]),
+                      &(hivei_upload){1, 2, 3, HIVEI_MAX_UPLOAD_SAMPLES, 0.1, 4});
     for (size_t kind = 0; kind < 3; kind++) {
         hive_bytes message = hivei_written(&writers[kind]);
         CHECK_EQUAL(duty_read_any(kind, message, NULL), HIVE_OK);
@@ -17239,16 +17243,16 @@ TEST(duty_messages_fit_their_buffer_and_must_be_whole) {
 }
 
 TEST(duty_uploads_with_numbers_out_of_range_are_refused) {
-    const hivei_upload uploads[] = {{.samples = 0, .epochs = 1},
-                                    {.samples = HIVEI_MAX_UPLOAD_SAMPLES + 1, .epochs = 1},
-                                    {.samples = 1, .epochs = 0},
-                                    {.samples = 1, .epochs = 1e300},
-                                    {.samples = 1, .epochs = hivei_f32_of_bits(0x7fc00000)},
-                                    {.samples = 1, .epochs = 1, .training_time = -1}};
+    hivei_upload uploads[] = {{.samples = 0, .epochs = 1},
+                              {.samples = HIVEI_MAX_UPLOAD_SAMPLES + 1, .epochs = 1},
+                              {.samples = 1, .epochs = 0},
+                              {.samples = 1, .epochs = 1e300},
+                              {.samples = 1, .epochs = hivei_f32_of_bits(0x7fc00000)},
+                              {.samples = 1, .epochs = 1, .training_time = -1}};
     for (size_t i = 0; i < HIVEI_COUNT(uploads); i++) {
         uint8_t buffer[HIVEI_DUTY_BYTES];
         hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-        hivei_upload_write(&writer, &uploads[i]);
+        hivei_upload_wire(hivei_writing(&writer), &uploads[i]);
         hive_error error;
         CHECK_EQUAL(duty_read_any(2, hivei_written(&writer), &error), HIVE_E_FORMAT);
         CHECK_CONTAINS(error.message, "the upload is malformed");
@@ -17941,7 +17945,7 @@ TEST(worker_finds_its_server_under_an_untidy_name) {
     hive_worker_config again = {.name = "farm\t", .model = farm_model(farm, 1)};
     hive_error error;
     CHECK(!hive_worker_open(farm->swarm->nodes[1], &again, &error));
-    CHECK_OUTCOME(error, HIVE_E_INVALID, "works for \"farm\" already");
+    CHECK_OUTCOME(error, HIVE_E_INVALID, "already has a worker \"farm\"");
     farm_close(farm);
 }
 
@@ -18128,7 +18132,7 @@ static hive_op *farm_upload_unchecked(test_farm *farm, uint64_t samples) {
     hivei_upload upload = {1, farm->server->staff.duty.run, 1, samples, 1, 1};
     uint8_t buffer[HIVEI_DUTY_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-    hivei_upload_write(&writer, &upload);
+    hivei_upload_wire(hivei_writing(&writer), &upload);
     hive_bundle bundle = {hivei_written(&writer), farm->peers[2].tensors, 2};
     hive_node *server = farm->swarm->nodes[0];
     hivei_request_terms terms = {.peer = {.id = server->identity.id, .address = server->address}};
@@ -18386,19 +18390,21 @@ TEST(server_and_worker_refuse_bad_settings_by_name) {
                  {{.epochs = -1}, "epochs"},
                  {{.momentum = 1}, "momentum"},
                  {{.compensation = hivei_f32_of_bits(0x7fc00000)}, "compensation"},
-                 {{.name = NULL}, "name"},
-                 {{.name = "farm"}, "model"},
-                 {{.name = "farm", .model = farm_model(farm, 0)}, "already"}};
+                 {{.quorum = 257, .aggregator.rule = HIVE_RULE_MEDIAN}, "to 256"},
+                 {{.quorum = 1}, "model"}};
     farm_start(farm, farm_hurried);
     hive_error error;
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
-        CHECK(!hive_server_open(farm->swarm->nodes[0], &cases[i].config, &error));
+        hive_server_config bad = cases[i].config;
+        bad.name = "other";
+        CHECK(!hive_server_open(farm->swarm->nodes[0], &bad, &error));
         CHECK_CONTAINS(error.message, cases[i].message);
     }
     hive_worker_config config = {.name = "farm", .model = farm_model(farm, 1)};
     CHECK(!hive_worker_open(farm->swarm->nodes[1], &config, &error));
     CHECK_CONTAINS(error.message, "already");
     config.timeout_ms = -1;
+    config.name = "other";
     CHECK(!hive_worker_open(farm->swarm->nodes[1], &config, &error));
     CHECK_CONTAINS(error.message, "timeout_ms");
     CHECK(!hive_server_open(NULL, NULL, NULL));
@@ -18580,7 +18586,9 @@ static bool graph_edges[HIVEI_MAX_MEMBERS][HIVEI_MAX_MEMBERS];
 
 static void graph_work_out(hive_federation_config config) {
     for (config.rank = 0; config.rank < config.size; config.rank++) {
-        CHECK_EQUAL(hivei_topology_check(&config, NULL), HIVE_OK);
+        hive_error error = {0};
+        hivei_topology_check(&config, &error);
+        CHECK_EQUAL(error.status, HIVE_OK);
         hivei_topology_mark(&config, graph_edges[config.rank]);
     }
 }
@@ -19357,14 +19365,13 @@ TEST(federation_refuses_bad_settings_by_name) {
         {{.size = 4, .aggregator = {(hive_rule)9, 0}}, "rule"},
         {{.size = 4, .topology = (hive_topology)5}, "`topology`"},
         {{.size = 4, .degree = 2}, "`degree` needs"},
-        {{.size = 4, .topology = HIVE_TOPOLOGY_RANDOM, .degree = 1}, "`degree` is 1"},
+        {{.size = 4, .topology = HIVE_TOPOLOGY_RANDOM, .degree = 1}, "`degree` must be at least 2"},
         {{.size = 4, .neighbours = outside, .neighbour_count = 1}, "`neighbours` needs"},
         {{.size = 4, .topology = HIVE_TOPOLOGY_LIST, .neighbour_count = 1}, "is NULL"},
         {{.size = 4, .topology = HIVE_TOPOLOGY_LIST, .neighbours = outside, .neighbour_count = 2},
          "holds 4"},
         {{.size = 4, .global = {NULL, 2}}, "`global` needs"},
         {{.size = 4, .historical = {NULL, 2}}, "`historical`: "},
-        {{.size = 4}, "already"},
     };
     test_league league =
         league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 4});
@@ -19372,7 +19379,7 @@ TEST(federation_refuses_bad_settings_by_name) {
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hive_federation_config config = cases[i].config;
         hive_error error;
-        config.name = "run";
+        config.name = "other";
         config.model = (hive_tensors){peer->tensors[0], 2};
         CHECK(!hive_federation_open(league.swarm->nodes[peer->node], &config, &error));
         CHECK_CONTAINS(error.message, cases[i].part);
@@ -20567,7 +20574,7 @@ TEST(split_refuses_bad_configs) {
     hive_node *node = troupe->swarm->nodes[0];
     hive_tensor halves = {.data = troupe, .count = 1, .dtype = HIVE_F16};
     hive_tensor hollow = {.count = 1};
-    static const char *const causes[] = {"`name`",
+    static const char *const causes[] = {"needs a name",
                                          "`front` is empty",
                                          "`rotate` needs `back`",
                                          "`width`",
@@ -20735,9 +20742,10 @@ TEST(split_messages_are_read_within_their_limits) {
         hive_writer writer =
             hive_writer_make(bytes, HIVEI_CUE_BYTES + counts[i] * HIVEI_CUE_CLIENT_BYTES);
         report.client_count = counts[i];
-        hivei_cue_report_write(&writer, &report);
+        hivei_cue_report_wire(hivei_writing(&writer), &report);
         for (size_t at = 0; at < counts[i]; at++) {
-            hivei_cue_client_write(&writer, &client, &(hivei_address){.host = {0xfd}, .port = 1});
+            hivei_cue_client_wire(hivei_writing(&writer), &client,
+                                  &(hivei_address){.host = {0xfd}, .port = 1});
         }
         CHECK_EQUAL(writer.status, HIVE_OK);
         cue.report = hivei_written(&writer);
@@ -20793,7 +20801,7 @@ TEST(stats_agree_with_the_network_and_show_no_refusal_in_a_sound_swarm) {
         CHECK_EQUAL(stat_of(node, "peers"), 2);
         CHECK_COMPARE(stat_of(node, "links"), >=, 2);
         CHECK_EQUAL(stat_of(node, "records"), 3);
-        CHECK_EQUAL(stat_of(node, "record_bytes"), node->dht->store.bytes);
+        CHECK_EQUAL(stat_of(node, "record_bytes"), hivei_dht_of(node)->store.bytes);
         CHECK_EQUAL(stat_of(node, "rounds_committed"), 2);
         hive_stat stats[26];
         hive_stats(node, stats, HIVEI_COUNT(stats));
@@ -21421,6 +21429,149 @@ TEST(hardship_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_mem
             close(flood.strangers[i]);
         }
     }
+}
+
+// >>handles: all eight kinds open, refuse and close alike
+
+typedef enum {
+    KIND_AVERAGER,
+    KIND_SERVICE,
+    KIND_DONOR,
+    KIND_TRAINER, // from here on they have a model, and take a checkpoint
+    KIND_SERVER,
+    KIND_WORKER,
+    KIND_FEDERATION,
+    KIND_SPLIT,
+    KIND_COUNT
+} handle_kind;
+
+static float handle_weight;
+
+static void *handle_open(handle_kind kind, hive_node *node, const char *name, const char *path,
+                         hive_error *error) {
+    hive_tensor tensor = {.data = &handle_weight, .count = 1, .name = "w"};
+    hive_tensors model = {&tensor, 1};
+    switch (kind) {
+    case KIND_AVERAGER:
+        return hive_averager_open(node, &(hive_averager_config){.name = name}, error);
+    case KIND_SERVICE:
+        return hive_service_open(node, &(hive_service_config){.method = name}, error);
+    case KIND_DONOR:
+        return hive_donor_open(node, name, error);
+    case KIND_TRAINER:
+        return hive_trainer_open(
+            node,
+            &(hive_trainer_config){
+                .run = name, .parameters = model, .gradients = model, .checkpoint = path},
+            error);
+    case KIND_SERVER:
+        return hive_server_open(
+            node, &(hive_server_config){.name = name, .model = model, .checkpoint = path}, error);
+    case KIND_WORKER:
+        return hive_worker_open(
+            node, &(hive_worker_config){.name = name, .model = model, .checkpoint = path}, error);
+    case KIND_FEDERATION:
+        return hive_federation_open(
+            node,
+            &(hive_federation_config){.name = name, .model = model, .size = 2, .checkpoint = path},
+            error);
+    default:
+        return hive_split_open(
+            node,
+            &(hive_split_config){
+                .name = name, .front = model, .gradients = model, .width = 1, .checkpoint = path},
+            error);
+    }
+}
+
+// One that stays pending on a lone node. A trainer has no ops.
+static hive_op *handle_start_op(handle_kind kind, void *handle) {
+    switch (kind) {
+    case KIND_AVERAGER:
+        return hive_average(handle, &(hive_tensor){.data = &handle_weight, .count = 1}, 1, 1, NULL);
+    case KIND_SERVICE:
+        return hive_service_next(handle, 0);
+    case KIND_DONOR:
+        return hive_donor_next(handle);
+    case KIND_SERVER:
+        return hive_server_round(handle);
+    case KIND_WORKER:
+        return hive_worker_next(handle, 0);
+    case KIND_FEDERATION:
+        return hive_federation_join(handle);
+    case KIND_SPLIT:
+        return hive_split_next(handle, NULL);
+    default:
+        return NULL;
+    }
+}
+
+TEST(handles_refuse_null_and_bad_names_alike) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    char too_long[300] = "";
+    memset(too_long, 'x', sizeof too_long - 1);
+    for (handle_kind kind = 0; kind < KIND_COUNT; kind++) {
+        hive_node *node = swarm->nodes[0];
+        hive_error error;
+        CHECK(!handle_open(kind, NULL, "x", NULL, NULL));
+        CHECK(!handle_open(kind, NULL, "x", NULL, &error));
+        CHECK_OUTCOME(error, HIVE_E_INVALID, "needs a node and a config");
+        CHECK(!handle_start_op(kind, NULL));
+        CHECK(!handle_open(kind, node, "", NULL, &error));
+        CHECK_OUTCOME(error, HIVE_E_INVALID, "needs a name");
+        CHECK(!handle_open(kind, node, too_long, NULL, &error));
+        CHECK_OUTCOME(error, HIVE_E_LIMIT, "name has 299 bytes; the limit is");
+        for (int again = 0; again < 2; again++) {
+            void *handle = handle_open(kind, node, "x", NULL, &error);
+            CHECK_OUTCOME(error, HIVE_OK, "ok");
+            CHECK(!handle_open(kind, node, "x", NULL, &error));
+            CHECK_OUTCOME(error, HIVE_E_INVALID, "this node already has a");
+            hivei_handle_close(handle);
+        }
+    }
+    swarm_close(swarm);
+}
+
+TEST(handles_and_their_nodes_close_in_either_order) {
+    for (handle_kind kind = 0; kind < KIND_COUNT; kind++) {
+        for (int node_first = 0; node_first < 2 && kind != KIND_TRAINER; node_first++) {
+            test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+            void *handle = handle_open(kind, swarm->nodes[0], "x", NULL, NULL);
+            hive_op *op = handle_start_op(kind, handle);
+            swarm_run(swarm, HIVEI_MILLISECOND);
+            CHECK_EQUAL(hive_op_status(op), HIVE_PENDING);
+            if (node_first) {
+                swarm_stop(swarm, 0);
+                hive_op *late = handle_start_op(kind, handle);
+                CHECK_OUTCOME(late->outcome, HIVE_E_CLOSED, "the node was closed");
+                hive_op_free(late);
+            }
+            hivei_handle_close(handle);
+            CHECK_OUTCOME(op->outcome, HIVE_E_CLOSED, "was closed");
+            hive_op_free(op);
+            swarm_close(swarm);
+        }
+    }
+}
+
+// The first handle may have trained these very tensors for hours.
+TEST(handles_that_are_refused_their_name_load_no_checkpoint) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    checkpoint_place place = checkpoint_place_open();
+    float saved = 5;
+    hive_tensor tensors[] = {{.data = &saved, .count = 1, .name = "w"},
+                             {.data = &saved, .count = 1, .name = "front.w"}};
+    CHECK_EQUAL(hive_checkpoint_save(place.path, &(hive_bundle){{0}, tensors, 2}, NULL), HIVE_OK);
+    for (handle_kind kind = KIND_TRAINER; kind < KIND_COUNT; kind++) {
+        void *handle = handle_open(kind, swarm->nodes[0], "x", place.path, NULL);
+        CHECK_EQUAL(handle_weight, saved);
+        handle_weight = 7;
+        CHECK(!handle_open(kind, swarm->nodes[0], "x", place.path, NULL));
+        CHECK_EQUAL(handle_weight, 7);
+        hivei_handle_close(handle);
+    }
+    checkpoint_place_close(&place);
+    swarm_close(swarm);
 }
 
 // >>released: files that earlier releases wrote

@@ -1,8 +1,7 @@
 // Fuzzes addresses, as people type them and as they travel. Whatever is accepted must survive
 // printing and encoding. Names are looked up in the simulator.
 
-#define HIVE_IMPLEMENTATION
-#include "../hive.h"
+#include "checked.h"
 
 #include "sim.h"
 

@@ -4,8 +4,7 @@
 // An input is a codec, a dtype, a weight and a count of elements (1, 1, 1 and 2 bytes), and then
 // bytes that repeat for as long as needed.
 
-#define HIVE_IMPLEMENTATION
-#include "../hive.h"
+#include "checked.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(#condition, __LINE__))
 

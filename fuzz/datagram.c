@@ -2,8 +2,7 @@
 // node gets as it is, and then with the check that only a member can make. Otherwise it is a scene
 // (see scene.h), in which datagrams are opened, edited and sealed again.
 
-#define HIVE_IMPLEMENTATION
-#include "../hive.h"
+#include "checked.h"
 
 #include "scene.h"
 

@@ -9,8 +9,7 @@
 //
 // Only an honest proof may open the link, and it must if the greeting was honest too.
 
-#define HIVE_IMPLEMENTATION
-#include "../hive.h"
+#include "checked.h"
 
 #include "sim.h"
 

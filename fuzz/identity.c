@@ -1,8 +1,7 @@
 // Fuzzes identity files. Few mutations of base64 give DER that is nearly right, so the input is
 // tried as a file's text, as DER, and as the same DER in a PEM block, where it must mean the same.
 
-#define HIVE_IMPLEMENTATION
-#include "../hive.h"
+#include "checked.h"
 
 static void require(bool holds, const char *problem) {
     if (!holds) {

@@ -1,8 +1,7 @@
 // Fuzzes all that links carry after the handshake. Each scene runs one protocol, and the input
 // edits its frames and records: see scene.h.
 
-#define HIVE_IMPLEMENTATION
-#include "../hive.h"
+#include "checked.h"
 
 #include "scene.h"
 

@@ -1,7 +1,6 @@
 // Fuzzes the MessagePack reader, the writer and the JSON printer.
 
-#define HIVE_IMPLEMENTATION
-#include "../hive.h"
+#include "checked.h"
 
 #include "msgpack.h"
 

@@ -1,7 +1,6 @@
 // Fuzzes the safetensors reader, and the writer with whatever loads.
 
-#define HIVE_IMPLEMENTATION
-#include "../hive.h"
+#include "checked.h"
 
 #include "safetensors.h"
 

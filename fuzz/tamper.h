@@ -201,7 +201,7 @@ static void tamper_record(tamper *state, const hive_node *writer, const hivei_di
     hivei_record_sign(writer, &own_key, &record);
     for (size_t i = 0; i < state->node_count; i++) {
         hive_node *replica = state->nodes[i];
-        hivei_store *store = &replica->dht->store;
+        hivei_store *store = &hivei_dht_of(replica)->store;
         record.expires = replica->clock.now + record.lifetime_ms * HIVEI_MILLISECOND;
         record.kept = record.expires;
         uint64_t before = store->sequence;
@@ -227,7 +227,7 @@ static hivei_stored *tamper_newest_record(const hivei_store *store) {
 static void tamper_records(tamper *state) {
     for (size_t i = 0; i < state->node_count; i++) {
         const hive_node *node = state->nodes[i];
-        const hivei_store *store = &node->dht->store;
+        const hivei_store *store = &hivei_dht_of(node)->store;
         bool changed = state->sequences[i] != store->sequence;
         state->sequences[i] = store->sequence;
         const hivei_stored *stored = changed ? tamper_newest_record(store) : NULL;
