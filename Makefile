@@ -79,7 +79,7 @@ dist: ## Pack the last commit as build/hive-VERSION.tar.gz
 	@mkdir -p build
 	git archive --prefix=hive-$(VERSION)/ --output=$(TARBALL) HEAD
 
-toc: ## List the sections of hive.h and their sizes
+toc: ## List the parts and sections of hive.h and their sizes
 	@awk -f .ci/toc.awk hive.h
 
 format: ## Format all C code
@@ -101,9 +101,12 @@ build/raii: examples/raii.cpp build/hive.o
 	$(CXX) -std=c++17 $(WARNINGS) $(WITHOUT_LIBRARY) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $^ -o $@ \
 		-pthread $(URING_LIBS) $(LDLIBS)
 
+# They run nearly as fast as at -O2, and compile in a fraction of the time, on every core.
+TEST_FLAGS ?= -O1 -flto=auto
+
 build/hive_tests: hive_tests.c $(FUZZ_HEADERS)
 	@mkdir -p $(@D)
-	$(BUILD)
+	$(BUILD) $(TEST_FLAGS)
 
 build/fashion/%: $(FASHION_MNIST)/%.gz
 	@mkdir -p $(@D)

@@ -345,7 +345,7 @@ int main(int argc, char **argv) {
 // Each node gets a secret, the counting allocator, and as `peers` the first node that is open.
 // A simulated swarm is seeded by test_seed and gives each node a host: see fuzz/sim.h for
 // swarm->world and swarm->hosts[i]->traits. To set world->defaults, open it with no nodes and then
-// swarm_grow. Every wait fails the test after swarm->patience. Times are in microseconds.
+// swarm_grow. Every wait fails the test after swarm->timeout. Times are in microseconds.
 // On real sockets hive_wait polls only the op's own node, so use swarm_finish.
 
 #include "fuzz/sim.h"
@@ -417,7 +417,7 @@ typedef struct {
     hive_config config;
     char secret[48];
     test_memory memory;
-    int64_t patience;
+    int64_t timeout;
     size_t count;
     hive_node *nodes[SWARM_MAX_NODES]; // NULL once killed or closed
     sim_host *hosts[SWARM_MAX_NODES];
@@ -499,7 +499,7 @@ static test_swarm *swarm_open(swarm_kind kind, size_t count, const hive_config *
     test_swarm *swarm = sim_allocate(sizeof *swarm);
     swarm->kind = kind;
     swarm->world = kind == SWARM_SIM ? sim_world_open(test_seed) : NULL;
-    swarm->patience = (swarm->world ? 600 : 30) * HIVEI_SECOND;
+    swarm->timeout = (swarm->world ? 600 : 30) * HIVEI_SECOND;
     swarm->config = template ? *template : (hive_config){0};
     hive_config *config = &swarm->config;
     config->listen = config->listen ? config->listen : swarm->world ? "0.0.0.0:0" : "127.0.0.1:0";
@@ -631,7 +631,7 @@ static bool swarm_is_waiting(bool condition) {
 
 // Runs until the condition holds. It is tested after every event, so keep it cheap.
 #define SWARM_UNTIL(swarm, condition)                                                              \
-    for (int64_t swarm_deadline = swarm_now(swarm) + (swarm)->patience;                            \
+    for (int64_t swarm_deadline = swarm_now(swarm) + (swarm)->timeout;                             \
          swarm_is_waiting(condition);)                                                             \
     (swarm_step(swarm, swarm_deadline) || (condition)                                              \
          ? (void)0                                                                                 \
@@ -679,7 +679,7 @@ static uint64_t stat_of(const hive_node *node, const char *name) {
     FAIL("no figure is called %s", name);
 }
 
-// >>values: puts and gets of numbers, for the tests of the DHT
+// >>dht_fixture: puts and gets of numbers, for the tests of the DHT
 
 static const hive_put_options owned_slot = {.owned = true};
 
@@ -757,7 +757,7 @@ static int64_t get_sum(test_swarm *swarm, size_t index, const char *key) {
     return take_sum(get);
 }
 
-static const hivei_stock *stock_of(const hive_node *node, const char *key) {
+static const hivei_stored_key *stored_key_of(const hive_node *node, const char *key) {
     hivei_digest digest = hivei_record_key(hivei_bytes_of_text(key));
     return node ? hivei_store_find(&hivei_dht_of(node)->store, &digest) : NULL;
 }
@@ -765,7 +765,7 @@ static const hivei_stock *stock_of(const hive_node *node, const char *key) {
 static size_t count_holders(const test_swarm *swarm, const char *key) {
     size_t holders = 0;
     for (size_t i = 0; i < swarm->count; i++) {
-        holders += stock_of(swarm->nodes[i], key) != NULL;
+        holders += stored_key_of(swarm->nodes[i], key) != NULL;
     }
     return holders;
 }
@@ -798,15 +798,15 @@ static hivei_record signed_record(const hive_node *node, const char *key, hivei_
 }
 
 // Gives a record straight to a node's store; if `unchecked`, as a lying replica would take it.
-static hivei_verdict plant_record(hive_node *node, const char *key, hivei_record record,
-                                  bool unchecked) {
+static hivei_store_result plant_record(hive_node *node, const char *key, hivei_record record,
+                                       bool unchecked) {
     hivei_digest digest = hivei_record_key(hivei_bytes_of_text(key));
     record.expires = node->clock.now + record.lifetime_ms * HIVEI_MILLISECOND;
     record.kept = record.expires;
     return hivei_store_offer(&hivei_dht_of(node)->store, &digest, &record, unchecked);
 }
 
-// >>base: text that stays text, errors and memory
+// >>basics: text that stays text, errors and memory
 
 // Hands out `*user` more blocks, and then fails.
 static void *base_allocate_some(size_t size, void *user) {
@@ -1405,7 +1405,7 @@ TEST(msgpack_random_values_whole_cut_and_damaged) {
     }
 }
 
-// >>json: each documented form, and floats that read back
+// >>json_print: each documented form, and floats that read back
 
 static void json_expect(const char *hex, const char *expected) {
     char text[256];
@@ -1417,7 +1417,7 @@ static void json_expect(const char *hex, const char *expected) {
     }
 }
 
-TEST(json_prints_every_type) {
+TEST(json_print_writes_every_type) {
     json_expect("82-a161-93c0c2c3-a162-80", "{\"a\":[null,false,true],\"b\":{}}");
     json_expect("92-d38000000000000000-cfffffffffffffffff",
                 "[-9223372036854775808,18446744073709551615]");
@@ -1429,7 +1429,7 @@ TEST(json_prints_every_type) {
     json_expect("82-81a0c0-01-c401ab-02", "{\"0x81a0c0\":1,\"0xc401ab\":2}");
 }
 
-TEST(json_strings_are_safe_in_a_terminal) {
+TEST(json_print_strings_are_safe_in_a_terminal) {
     json_expect("a7-225c0a0d09001b", "\"\\\"\\\\\\n\\r\\t\\u0000\\u001b\"");
     json_expect("a6-7f-c29b-e280ae", "\"\\u007f\\u009b\\u202e\"");
     json_expect("a6-c3a9-f09f909d", "\"\xc3\xa9\xf0\x9f\x90\x9d\"");
@@ -1444,7 +1444,7 @@ static void json_expect_floats(void) {
                 "[\"NaN\",\"Infinity\",\"-Infinity\"]");
 }
 
-TEST(json_floats_are_short_in_any_locale) {
+TEST(json_print_floats_are_short_in_any_locale) {
     json_expect_floats();
     if (setlocale(LC_NUMERIC, "de_DE.UTF-8") || setlocale(LC_NUMERIC, "")) {
         json_expect_floats();
@@ -1464,7 +1464,7 @@ static void json_check_round_trip(const uint8_t *encoding, size_t size) {
     }
 }
 
-TEST(json_floats_read_back) {
+TEST(json_print_floats_read_back) {
     FOR_SEEDS(5000, 500000) {
         uint64_t random = test_seed;
         uint8_t encoding[9] = {HIVEI_MSGPACK_FLOAT64};
@@ -1475,7 +1475,7 @@ TEST(json_floats_read_back) {
     }
 }
 
-TEST(json_that_does_not_fit_can_be_read_again) {
+TEST(json_print_that_does_not_fit_can_be_read_again) {
     char text[6] = "?";
     size_t length = 0;
     hive_reader reader = msgpack_reader("920102-c1");
@@ -1491,7 +1491,7 @@ TEST(json_that_does_not_fit_can_be_read_again) {
     CHECK_EQUAL(text[0], '\0');
 }
 
-TEST(json_of_keys_within_keys_stays_in_proportion) {
+TEST(json_print_of_keys_within_keys_stays_in_proportion) {
     uint8_t nested[2 * HIVE_MAX_DEPTH + 1];
     memset(nested, 0xa0, sizeof nested);
     memset(nested, 0x81, HIVE_MAX_DEPTH);
@@ -1499,7 +1499,7 @@ TEST(json_of_keys_within_keys_stays_in_proportion) {
     CHECK(!msgpack_check(nested, sizeof nested));
 }
 
-// >>scanner: JSON that is valid, and JSON that nearly is
+// >>json_scan: JSON that is valid, and JSON that nearly is
 
 // Skips one value in a buffer of exactly its size. Returns the problem, or "".
 static const char *scanner_problem(const char *text) {
@@ -1512,7 +1512,7 @@ static const char *scanner_problem(const char *text) {
     return scanner.problem ? scanner.problem : "";
 }
 
-TEST(scanner_accepts_json_and_nothing_else) {
+TEST(json_scan_accepts_json_and_nothing_else) {
     static const char *const valid[] = {"0",
                                         "-0.5e+10",
                                         "12E3",
@@ -1555,7 +1555,7 @@ TEST(scanner_accepts_json_and_nothing_else) {
     }
 }
 
-TEST(scanner_bounds_depth_and_numbers) {
+TEST(json_scan_bounds_depth_and_numbers) {
     for (size_t depth = HIVE_MAX_DEPTH; depth <= HIVE_MAX_DEPTH + 1; depth++) {
         char text[2 * HIVE_MAX_DEPTH + 3] = "";
         memset(text, '[', depth);
@@ -1571,7 +1571,7 @@ TEST(scanner_bounds_depth_and_numbers) {
     CHECK(scanner.problem);
 }
 
-TEST(scanner_decodes_every_kind_of_escape) {
+TEST(json_scan_decodes_every_kind_of_escape) {
     uint8_t text[] = "\"\\\"\\\\\\/\\b\\f\\n\\r\\t\\u0000\\u007F\\u0080\\u07ff\\u0800\\uFFFF"
                      "\\ud800\\udc00\\uDBFF\\uDFFF\xf0\x9f\x90\x9d\"";
     hivei_scanner scanner = {.text = text, .size = sizeof text - 1};
@@ -2472,7 +2472,7 @@ TEST(aead_takes_null_for_an_empty_message) {
     }
 }
 
-// >>kernels: every path against plain arithmetic, at every alignment and length
+// >>simd_kernels: every path against plain arithmetic, at every alignment and length
 
 #define FOR_PATHS(simd)                                                                            \
     for (hive_simd simd = HIVE_SIMD_SCALAR; (simd) <= HIVE_SIMD_NEON; (simd)++)                    \
@@ -2542,7 +2542,7 @@ static void kernels_set(hive_dtype dtype, void *data, size_t index, double value
 }
 
 // Any finite bits, with the extremes more often than by chance.
-static void kernels_fill_wild(uint64_t *state, hive_dtype dtype, void *data, size_t count) {
+static void kernels_fill_extreme(uint64_t *state, hive_dtype dtype, void *data, size_t count) {
     for (size_t i = 0; i < count; i++) {
         uint64_t choice = random_next(state);
         uint64_t bits = random_next(state) % kernels_infinity[dtype];
@@ -2551,7 +2551,7 @@ static void kernels_fill_wild(uint64_t *state, hive_dtype dtype, void *data, siz
     }
 }
 
-static void kernels_fill_tame(uint64_t *state, hive_dtype dtype, void *data, size_t count) {
+static void kernels_fill_moderate(uint64_t *state, hive_dtype dtype, void *data, size_t count) {
     for (size_t i = 0; i < count; i++) {
         kernels_set(dtype, data, i, 8 * random_unit(state) - 4);
     }
@@ -2606,7 +2606,7 @@ TEST(kernels_find_one_bad_element_anywhere) {
     FOR_DTYPES(dtype) {
         for (size_t count = 0; count <= 150; count++) {
             uint8_t *data = buffer + count % 8;
-            kernels_fill_wild(&state, dtype, data, count);
+            kernels_fill_extreme(&state, dtype, data, count);
             FOR_PATHS(simd) {
                 CHECK(hivei_all_finite(simd, dtype, data, count));
                 for (size_t i = 0; i < count; i++) {
@@ -2670,10 +2670,10 @@ static void kernels_check_reduce(uint64_t *state, hive_dtype dtype, size_t count
     size_t input_count = 1 + random_next(state) % 8;
     size_t size = count * hive_dtype_size(dtype);
     kernels_random_weights(state, weights, input_count);
-    bool wild = random_next(state) % 2;
+    bool extreme = random_next(state) % 2;
     for (size_t i = 0; i < input_count; i++) {
         uint8_t *data = buffers[i] + random_next(state) % 8;
-        (wild ? kernels_fill_wild : kernels_fill_tame)(state, dtype, data, count);
+        (extreme ? kernels_fill_extreme : kernels_fill_moderate)(state, dtype, data, count);
         inputs[i] = data;
     }
     for (size_t i = 0; i < count; i++) {
@@ -2725,7 +2725,7 @@ TEST(kernels_reduce_refuses_and_leaves_the_culprit_to_be_found) {
         FOR_PATHS(simd) {
             for (size_t at = 0; at < COUNT; at += 4) {
                 for (size_t i = 0; i < 3; i++) {
-                    kernels_fill_wild(&state, dtype, data[i], COUNT);
+                    kernels_fill_extreme(&state, dtype, data[i], COUNT);
                 }
                 kernels_set_bits(dtype, data[at % 3], at, kernels_infinity[dtype] + at / 4 % 2);
                 CHECK(!hivei_reduce(simd, dtype, data[0], inputs, weights, 3, COUNT));
@@ -2906,7 +2906,7 @@ TEST(codecs_stay_within_half_a_step_at_every_length) {
         uint64_t state = test_seed;
         for (size_t count = 1; count <= CODECS_COUNT; count += count < 260 ? 1 : 37) {
             hive_dtype dtype = (hive_dtype)(random_next(&state) % 4);
-            kernels_fill_tame(&state, dtype, buffer + count % 8, count);
+            kernels_fill_moderate(&state, dtype, buffer + count % 8, count);
             FOR_CODECS(codec, HIVE_CODEC_NONE) {
                 codecs_check_error(codec, dtype, buffer + count % 8, count);
             }
@@ -2922,7 +2922,7 @@ TEST(codecs_survive_extreme_blocks) {
         uint64_t state = test_seed;
         hive_dtype dtype = (hive_dtype)(test_seed % 3);
         size_t count = 1 + random_next(&state) % 300;
-        kernels_fill_wild(&state, dtype, narrow, count);
+        kernels_fill_extreme(&state, dtype, narrow, count);
         uint64_t varying = ((uint64_t)1 << random_next(&state) % 24) - 1;
         for (size_t i = 1; i < count && test_seed % 4; i++) {
             uint64_t change = random_next(&state) & varying & (dtype == HIVE_F32 ? ~0U : 0x7f);
@@ -2953,7 +2953,7 @@ TEST(codecs_keep_constants_and_zeros_exact) {
             CHECK_EQUAL(out[0], constants[k]);
             CHECK_EQUAL(out[299], constants[k]);
         }
-        kernels_fill_tame(&state, HIVE_F32, data, 300);
+        kernels_fill_moderate(&state, HIVE_F32, data, 300);
         data[7] = 0;
         codecs_round_trip(codec, HIVE_F32, out, data, 300);
         CHECK_EQUAL(out[7], 0);
@@ -3133,8 +3133,8 @@ TEST(codecs_lose_nothing_with_error_feedback) {
     const void *data[] = {tensors[0], tensors[1]};
     uint64_t state = 1;
     FOR_DTYPES(dtype) {
-        kernels_fill_tame(&state, dtype, tensors[0], CODECS_COUNT);
-        kernels_fill_tame(&state, dtype, tensors[1], CODECS_COUNT);
+        kernels_fill_moderate(&state, dtype, tensors[0], CODECS_COUNT);
+        kernels_fill_moderate(&state, dtype, tensors[1], CODECS_COUNT);
         FOR_CODECS(codec, HIVE_CODEC_BF16) {
             float residuals[2][CODECS_COUNT] = {{0}};
             double delivered[CODECS_COUNT] = {0};
@@ -3154,7 +3154,7 @@ TEST(codecs_lose_nothing_with_error_feedback) {
     }
 }
 
-// >>tensors: bundles read by name, parcels, and the model's hash
+// >>tensors: bundles read by name, owned bundles, and the model's hash
 
 TEST(tensors_are_read_by_name_and_all_or_nothing) {
     float weights[6] = {1, 2, 3, 4, 5, 6};
@@ -3198,7 +3198,7 @@ TEST(tensors_are_read_by_name_and_all_or_nothing) {
     CHECK(!hive_bundle_find(NULL, "step"));
 }
 
-TEST(tensors_in_a_parcel_are_aligned_copies) {
+TEST(tensors_in_an_owned_bundle_are_aligned_copies) {
     char letters[] = "abc";
     double value = 0.5;
     const int64_t shape[] = {1, 3};
@@ -3206,16 +3206,16 @@ TEST(tensors_in_a_parcel_are_aligned_copies) {
         {.data = letters, .count = 3, .dtype = HIVE_U8, .shape = shape, .dimensions = 2},
         {.data = &value, .count = 1, .dtype = HIVE_F64, .name = "value"}};
     hive_bundle bundle = {hivei_bytes("\x05", 1), held, 2};
-    hivei_parcel parcel = {0};
-    CHECK(hivei_parcel_copy(&sim_allocator, &parcel, &bundle));
+    hivei_owned_bundle owned = {0};
+    CHECK(hivei_owned_copy(&sim_allocator, &owned, &bundle));
     letters[0] = 'x';
-    CHECK(equals_hex(parcel.data, (size_t)parcel.data_size, "6162630000000000000000000000e03f"));
-    CHECK(hivei_bytes_equal(parcel.bundle.metadata, bundle.metadata));
-    CHECK_TEXT(parcel.tensors[0].name, "");
-    CHECK_TEXT(parcel.tensors[1].name, "value");
-    CHECK_COMPARE(parcel.tensors[0].shape, !=, shape);
-    CHECK_EQUAL(parcel.tensors[0].shape[1], 3);
-    hivei_parcel_free(&sim_allocator, &parcel);
+    CHECK(equals_hex(owned.data, (size_t)owned.data_size, "6162630000000000000000000000e03f"));
+    CHECK(hivei_bytes_equal(owned.bundle.metadata, bundle.metadata));
+    CHECK_TEXT(owned.tensors[0].name, "");
+    CHECK_TEXT(owned.tensors[1].name, "value");
+    CHECK_COMPARE(owned.tensors[0].shape, !=, shape);
+    CHECK_EQUAL(owned.tensors[0].shape[1], 3);
+    hivei_owned_free(&sim_allocator, &owned);
 }
 
 TEST(tensors_hash_as_their_bytes_end_to_end) {
@@ -3237,7 +3237,7 @@ TEST(tensors_of_integers_take_no_codec) {
     CHECK_CONTAINS(error.message, "has a codec");
 }
 
-// >>balance: known shares, optimal cost, and bad arguments
+// >>load_balance: known shares, optimal cost, and bad arguments
 
 typedef struct {
     uint64_t size;
@@ -3258,7 +3258,7 @@ static double balance_cost(uint64_t size, const double *bandwidths, const uint64
     return worst;
 }
 
-TEST(balance_gives_the_known_shares) {
+TEST(load_balance_gives_the_known_shares) {
     const double unknown = HIVE_BANDWIDTH_UNKNOWN;
     const balance_case cases[] = {
         {60, 10, 3, {.55, .44, .40}, {41, 19, 0}},
@@ -3290,7 +3290,7 @@ TEST(balance_gives_the_known_shares) {
     }
 }
 
-TEST(balance_costs_no_more_than_known_good_shares) {
+TEST(load_balance_costs_no_more_than_known_good_shares) {
     static const balance_case cases[] = {
         {60, 0, 3, {.44, .33, .22}, {42, 18, 0}},
         {60, 0, 3, {.55, .44, .40}, {35, 16, 9}},
@@ -3325,7 +3325,7 @@ static double balance_best_cost(uint64_t size, const double *bandwidths, size_t 
     return high * (double)size;
 }
 
-TEST(balance_adds_up_and_is_optimal_for_random_groups) {
+TEST(load_balance_adds_up_and_is_optimal_for_random_groups) {
     FOR_SEEDS(1000, 100000) {
         uint64_t state = test_seed;
         size_t count = 1 + random_next(&state) % (test_seed % 2 ? HIVEI_MAX_MEMBERS : 8);
@@ -3365,7 +3365,7 @@ TEST(balance_adds_up_and_is_optimal_for_random_groups) {
     }
 }
 
-TEST(balance_names_what_is_wrong) {
+TEST(load_balance_names_what_is_wrong) {
     double bandwidths[HIVEI_MAX_MEMBERS + 1] = {0};
     uint64_t shares[HIVEI_MAX_MEMBERS + 1];
     hive_error error;
@@ -3388,7 +3388,7 @@ TEST(balance_names_what_is_wrong) {
     }
 }
 
-// >>trim: the sorting network, and trimmed means against a plain sort
+// >>trimmed_mean: the sorting network, and trimmed means against a plain sort
 
 static int trim_value_order(const void *left, const void *right) {
     double first = *(const double *)left;
@@ -3412,7 +3412,7 @@ static double trim_tolerance(hive_dtype dtype) {
     return tolerances[dtype];
 }
 
-TEST(trim_sorts_any_number_of_rows) {
+TEST(trimmed_mean_sorts_any_number_of_rows) {
     static hivei_row rows[HIVEI_MAX_MEMBERS];
     static double columns[19][HIVEI_MAX_MEMBERS];
     uint64_t random = 1;
@@ -3420,7 +3420,7 @@ TEST(trim_sorts_any_number_of_rows) {
         hive_dtype dtype = count % 3 ? HIVE_F32 : HIVE_F64;
         FOR_PATHS(simd) {
             for (size_t row = 0; row < count; row++) {
-                kernels_fill_wild(&random, dtype, &rows[row], HIVEI_COUNT(columns));
+                kernels_fill_extreme(&random, dtype, &rows[row], HIVEI_COUNT(columns));
                 for (size_t i = 0; i < HIVEI_COUNT(columns); i++) {
                     columns[i][row] = kernels_get(dtype, &rows[row], i);
                 }
@@ -3448,7 +3448,7 @@ static void trim_check(hive_codec codec, hive_dtype dtype, size_t dropped) {
     const void *inputs[TRIM_INPUTS];
     uint64_t random = 5;
     for (size_t i = 0; i < TRIM_INPUTS; i++) {
-        kernels_fill_tame(&random, dtype, data[i], TRIM_LENGTH);
+        kernels_fill_moderate(&random, dtype, data[i], TRIM_LENGTH);
         CHECK(hivei_codec_encode(HIVE_SIMD_SCALAR, codec, dtype, wires[i], data[i], TRIM_LENGTH,
                                  NULL, NULL));
         CHECK(hivei_codec_decode(HIVE_SIMD_SCALAR, codec, dtype, data[i], wires[i], TRIM_LENGTH));
@@ -3475,7 +3475,7 @@ static void trim_check(hive_codec codec, hive_dtype dtype, size_t dropped) {
     }
 }
 
-TEST(trim_matches_a_plain_sort_with_the_same_bits_on_every_path) {
+TEST(trimmed_mean_matches_a_plain_sort_with_the_same_bits_on_every_path) {
     for (hive_codec codec = HIVE_CODEC_NONE; codec <= HIVE_CODEC_4BIT; codec++) {
         FOR_DTYPES(dtype) {
             trim_check(codec, dtype, 1);
@@ -3484,7 +3484,7 @@ TEST(trim_matches_a_plain_sort_with_the_same_bits_on_every_path) {
     }
 }
 
-TEST(trim_refuses_an_infinity_that_it_would_drop) {
+TEST(trimmed_mean_refuses_an_infinity_that_it_would_drop) {
     hivei_row rows[3];
     FOR_DTYPES(dtype) {
         double data[3][5] = {{0}};
@@ -3549,7 +3549,7 @@ typedef struct {
     hive_tensors models[POOL_MAX_MODELS + 1];
 } model_pool;
 
-static model_pool *pool_lay(hive_dtype dtype, size_t count, size_t edge, size_t length) {
+static model_pool *pool_init(hive_dtype dtype, size_t count, size_t edge, size_t length) {
     static model_pool pool;
     pool = (model_pool){.dtype = dtype, .count = count, .edge = edge, .length = length};
     for (size_t i = 0; i <= count; i++) {
@@ -3594,7 +3594,7 @@ TEST(aggregate_gives_the_worked_examples) {
          {11.697101263086015, -1.3944092319601664, 4.122081506934805, 1.2058166293189987,
           -1.122929171164257}},
     };
-    model_pool *pool = pool_lay(HIVE_F64, 5, 3, 5);
+    model_pool *pool = pool_init(HIVE_F64, 5, 3, 5);
     for (size_t i = 0; i < 5; i++) {
         memcpy(pool->data[i], models[i], sizeof models[i]);
     }
@@ -3685,20 +3685,20 @@ static void pool_check(model_pool *pool, hive_aggregator aggregator, size_t faul
 
 TEST(aggregate_matches_plain_arithmetic_for_every_rule_count_and_dtype) {
     // By the count of models: what the median drops, and the defaults of the two others.
-    static const size_t bears[][3] = {{0, 0, 0}, {0, 0, 0}, {0, 0, 0}, {1, 1, 0}, {1, 1, 0},
-                                      {2, 1, 1}, {2, 1, 1}, {3, 2, 2}, {3, 2, 2}, {4, 2, 3}};
+    static const size_t tolerated[][3] = {{0, 0, 0}, {0, 0, 0}, {0, 0, 0}, {1, 1, 0}, {1, 1, 0},
+                                          {2, 1, 1}, {2, 1, 1}, {3, 2, 2}, {3, 2, 2}, {4, 2, 3}};
     uint64_t random = 3;
     FOR_DTYPES(dtype) {
         double tolerance = HIVEI_MAX(trim_tolerance(dtype), 1e-12);
         for (size_t count = 1; count <= POOL_MAX_MODELS; count++) {
-            model_pool *pool = pool_lay(dtype, count, 531, 550);
+            model_pool *pool = pool_init(dtype, count, 531, 550);
             for (size_t i = 0; i < count; i++) {
-                kernels_fill_tame(&random, dtype, pool->data[i], i == 1 ? pool->edge : 550);
+                kernels_fill_moderate(&random, dtype, pool->data[i], i == 1 ? pool->edge : 550);
             }
             pool_check(pool, (hive_aggregator){HIVE_RULE_MEAN, 0}, 0, tolerance);
             pool_check(pool, (hive_aggregator){HIVE_RULE_TWO_STAGE, 0}, 0, tolerance);
             for (hive_rule rule = HIVE_RULE_MEDIAN; rule <= HIVE_RULE_KRUM; rule++) {
-                pool_check(pool, (hive_aggregator){rule, 0}, bears[count][rule - 1], tolerance);
+                pool_check(pool, (hive_aggregator){rule, 0}, tolerated[count][rule - 1], tolerance);
             }
             pool_check(pool, (hive_aggregator){HIVE_RULE_TRIMMED_MEAN, 1}, count > 2, tolerance);
             pool_check(pool, (hive_aggregator){HIVE_RULE_KRUM, 1}, count > 4, 0);
@@ -3709,9 +3709,9 @@ TEST(aggregate_matches_plain_arithmetic_for_every_rule_count_and_dtype) {
 TEST(aggregate_is_not_won_by_the_largest_finite_values) {
     uint64_t random = 4;
     FOR_DTYPES(dtype) {
-        model_pool *pool = pool_lay(dtype, 7, 300, 400);
+        model_pool *pool = pool_init(dtype, 7, 300, 400);
         for (size_t i = 0; i < 7; i++) {
-            kernels_fill_tame(&random, dtype, pool->data[i], 400);
+            kernels_fill_moderate(&random, dtype, pool->data[i], 400);
         }
         for (size_t element = 0; element < 400; element++) {
             uint64_t largest = kernels_infinity[dtype] - 1;
@@ -3737,9 +3737,9 @@ TEST(aggregate_works_in_place_and_leaves_out_weight_zero) {
     for (hive_rule rule = HIVE_RULE_MEAN; rule <= HIVE_RULE_TWO_STAGE; rule++) {
         uint64_t random = 6;
         hive_aggregator aggregator = {rule, 0};
-        model_pool *pool = pool_lay(HIVE_F32, 5, 700, 1000);
+        model_pool *pool = pool_init(HIVE_F32, 5, 700, 1000);
         for (size_t i = 0; i < 5; i++) {
-            kernels_fill_tame(&random, HIVE_F32, pool->data[i], 1000);
+            kernels_fill_moderate(&random, HIVE_F32, pool->data[i], 1000);
         }
         kernels_set_bits(HIVE_F32, pool->data[1], 0, kernels_infinity[HIVE_F32]);
         CHECK_EQUAL(pool_aggregate(pool, aggregator, weights).status, HIVE_OK);
@@ -3761,9 +3761,9 @@ static void pool_check_refusal(model_pool *pool, hive_aggregator aggregator, con
 TEST(aggregate_refuses_by_name_and_writes_nothing) {
     const hive_aggregator median = {HIVE_RULE_MEDIAN, 0};
     uint64_t random = 7;
-    model_pool *pool = pool_lay(HIVE_F32, 3, 4, 6);
+    model_pool *pool = pool_init(HIVE_F32, 3, 4, 6);
     for (size_t i = 0; i < 3; i++) {
-        kernels_fill_tame(&random, HIVE_F32, pool->data[i], 6);
+        kernels_fill_moderate(&random, HIVE_F32, pool->data[i], 6);
     }
     pool_check_refusal(pool, (hive_aggregator){(hive_rule)5, 0}, NULL, HIVE_E_INVALID, "rule");
     pool_check_refusal(pool, (hive_aggregator){HIVE_RULE_KRUM, -1}, NULL, HIVE_E_INVALID, "faulty");
@@ -3793,8 +3793,8 @@ TEST(aggregate_refuses_by_name_and_writes_nothing) {
 #define SAFETENSORS_BYTES(name, shape, range) SAFETENSORS_ENTRY(name, "U8", shape, range)
 
 // The data counts up from 0.
-static hive_status safetensors_parse(hivei_parcel *parcel, const char *header, size_t data_size,
-                                     hive_error *error) {
+static hive_status safetensors_parse(hivei_owned_bundle *owned, const char *header,
+                                     size_t data_size, hive_error *error) {
     size_t size = strlen(header);
     uint8_t *file = sim_allocate(8 + size + data_size);
     hivei_store64(file, size);
@@ -3802,7 +3802,7 @@ static hive_status safetensors_parse(hivei_parcel *parcel, const char *header, s
         file[8 + i] = (uint8_t)(i >= size ? i - size : header[i] == '\'' ? '"' : (size_t)header[i]);
     }
     hive_status status =
-        safetensors_load(&sim_allocator, parcel, hivei_bytes(file, 8 + size + data_size), error);
+        safetensors_load(&sim_allocator, owned, hivei_bytes(file, 8 + size + data_size), error);
     free(file);
     return status;
 }
@@ -3843,11 +3843,11 @@ TEST(safetensors_writes_and_reads_the_kept_bytes) {
     CHECK(hivei_bytes_equal(hivei_buffer_bytes(&file), safetensors_kept_bytes()));
     hivei_buffer_free(&sim_allocator, &file);
 
-    hivei_parcel parcel = {0};
-    CHECK_EQUAL(safetensors_load(&sim_allocator, &parcel, safetensors_kept_bytes(), NULL), HIVE_OK);
-    const hive_tensor *tensors = parcel.tensors;
-    CHECK(hivei_bytes_equal(parcel.bundle.metadata, safetensors_sample()->metadata));
-    CHECK_EQUAL(parcel.bundle.tensor_count, 4);
+    hivei_owned_bundle owned = {0};
+    CHECK_EQUAL(safetensors_load(&sim_allocator, &owned, safetensors_kept_bytes(), NULL), HIVE_OK);
+    const hive_tensor *tensors = owned.tensors;
+    CHECK(hivei_bytes_equal(owned.bundle.metadata, safetensors_sample()->metadata));
+    CHECK_EQUAL(owned.bundle.tensor_count, 4);
     CHECK_TEXT(tensors[0].name, "0");
     CHECK_EQUAL(tensors[0].shape[0], 3);
     CHECK_BYTES(tensors[0].data, "abc", 3);
@@ -3857,25 +3857,25 @@ TEST(safetensors_writes_and_reads_the_kept_bytes) {
     CHECK_EQUAL(tensors[2].dimensions, 0);
     CHECK_EQUAL(*(int64_t *)tensors[2].data, 7);
     CHECK_TEXT(hivei_tensor_form(&tensors[3]).text, "0 bf16 [0]");
-    hivei_parcel_free(&sim_allocator, &parcel);
+    hivei_owned_free(&sim_allocator, &owned);
 }
 
 TEST(safetensors_reads_any_order_spacing_and_alignment) {
-    hivei_parcel parcel = {0};
+    hivei_owned_bundle owned = {0};
     const char *header = " {'\\ud83d\\udc1d' : {'new':[1.5,{}], 'data_offsets':[1, 9],\r\n"
                          "'shape':[1], 'd\\u0074ype':'U64'}, '__metadata__':{'b':'1','a':'\\n'},"
                          "'':{'dtype':'I8','shape':[],'data_offsets':[0,1]},"
                          "'none':{'dtype':'F16','shape':[0,99999999999],'data_offsets':[1,1]}}\n";
-    CHECK_EQUAL(safetensors_parse(&parcel, header, 9, NULL), HIVE_OK);
-    CHECK_EQUAL(parcel.bundle.tensor_count, 3);
-    CHECK_TEXT(parcel.tensors->name, "\xf0\x9f\x90\x9d");
-    CHECK_EQUAL(*(uint64_t *)parcel.tensors->data, 0x0807060504030201);
-    CHECK(equals_hex(parcel.text, parcel.bundle.metadata.size, "82-a162-a131-a161-a10a"));
-    hivei_parcel_free(&sim_allocator, &parcel);
-    CHECK_EQUAL(safetensors_parse(&parcel, "{'__metadata__':null}", 0, NULL), HIVE_OK);
-    CHECK_EQUAL(parcel.bundle.metadata.size, 0);
-    CHECK_EQUAL(parcel.bundle.tensor_count, 0);
-    hivei_parcel_free(&sim_allocator, &parcel);
+    CHECK_EQUAL(safetensors_parse(&owned, header, 9, NULL), HIVE_OK);
+    CHECK_EQUAL(owned.bundle.tensor_count, 3);
+    CHECK_TEXT(owned.tensors->name, "\xf0\x9f\x90\x9d");
+    CHECK_EQUAL(*(uint64_t *)owned.tensors->data, 0x0807060504030201);
+    CHECK(equals_hex(owned.text, owned.bundle.metadata.size, "82-a162-a131-a161-a10a"));
+    hivei_owned_free(&sim_allocator, &owned);
+    CHECK_EQUAL(safetensors_parse(&owned, "{'__metadata__':null}", 0, NULL), HIVE_OK);
+    CHECK_EQUAL(owned.bundle.metadata.size, 0);
+    CHECK_EQUAL(owned.bundle.tensor_count, 0);
+    hivei_owned_free(&sim_allocator, &owned);
 }
 
 TEST(safetensors_names_what_is_wrong_with_a_header) {
@@ -3912,10 +3912,9 @@ TEST(safetensors_names_what_is_wrong_with_a_header) {
         {"{'__metadata__':{'hive.msgpack':'c'}}", 0, "in hex"},
         {"{'__metadata__':{'hive.msgpack':'0101'}}", 0, "one msgpack value"}};
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
-        hivei_parcel parcel = {0};
+        hivei_owned_bundle owned = {0};
         hive_error error = {0};
-        hive_status status =
-            safetensors_parse(&parcel, cases[i].header, cases[i].data_size, &error);
+        hive_status status = safetensors_parse(&owned, cases[i].header, cases[i].data_size, &error);
         CHECK_CONTAINS(error.message, cases[i].message);
         CHECK_EQUAL(status, strstr(error.message, "limit") ? HIVE_E_LIMIT : HIVE_E_FORMAT);
     }
@@ -3933,29 +3932,28 @@ TEST(safetensors_says_what_a_foreign_file_is) {
         {"", "starts \"\\x00\\x00"},
         {"\1\xe1\xf5\5\0\0\0\0{", "100000001 bytes; the limit is 100000000"}};
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
-        hivei_parcel parcel = {0};
+        hivei_owned_bundle owned = {0};
         hive_error error = {0};
         CHECK_COMPARE(
-            safetensors_load(&sim_allocator, &parcel, hivei_bytes(cases[i][0], 64), &error), <, 0);
+            safetensors_load(&sim_allocator, &owned, hivei_bytes(cases[i][0], 64), &error), <, 0);
         CHECK_CONTAINS(error.message, cases[i][1]);
     }
     // The size of this header starts as a pickle does.
     char header[0x280 + 1];
     snprintf(header, sizeof header, "%-640s", "{}");
-    hivei_parcel parcel = {0};
-    CHECK_EQUAL(safetensors_parse(&parcel, header, 0, NULL), HIVE_OK);
-    hivei_parcel_free(&sim_allocator, &parcel);
+    hivei_owned_bundle owned = {0};
+    CHECK_EQUAL(safetensors_parse(&owned, header, 0, NULL), HIVE_OK);
+    hivei_owned_free(&sim_allocator, &owned);
 }
 
 TEST(safetensors_cut_anywhere_is_called_truncated) {
     hive_bytes whole = safetensors_kept_bytes();
     size_t data_start = whole.size - 19;
     for (size_t size = 0; size < whole.size; size++) {
-        hivei_parcel parcel = {0};
+        hivei_owned_bundle owned = {0};
         hive_error error;
-        CHECK_EQUAL(
-            safetensors_load(&sim_allocator, &parcel, hivei_bytes(whole.data, size), &error),
-            HIVE_E_FORMAT);
+        CHECK_EQUAL(safetensors_load(&sim_allocator, &owned, hivei_bytes(whole.data, size), &error),
+                    HIVE_E_FORMAT);
         size_t missing = (size < data_start ? data_start : whole.size) - size;
         hivei_text amount = numbered("truncated: ", missing);
         CHECK_CONTAINS(error.message, size > 8 ? amount.text : size ? "truncated" : "empty");
@@ -4028,18 +4026,18 @@ TEST(safetensors_reads_up_to_its_limits) {
     char *header = sim_allocate((HIVEI_MAX_TENSORS + 1) * 64);
     for (int excess = 0; excess < 2; excess++) {
         hive_status expected = excess ? HIVE_E_LIMIT : HIVE_OK;
-        hivei_parcel parcel = {0};
+        hivei_owned_bundle owned = {0};
         sprintf(header, "{" SAFETENSORS_BYTES("%0*d", "1,1,1,1,1,1,1,1", "0,1") "}",
                 HIVEI_MAX_NAME + excess, 0);
-        CHECK_EQUAL(safetensors_parse(&parcel, header, 1, NULL), expected);
-        hivei_parcel_free(&sim_allocator, &parcel);
+        CHECK_EQUAL(safetensors_parse(&owned, header, 1, NULL), expected);
+        hivei_owned_free(&sim_allocator, &owned);
         char *end = header;
         for (int i = 0; i < HIVEI_MAX_TENSORS + excess; i++) {
             end += sprintf(end, "%c" SAFETENSORS_BYTES("%d", "0", "0,0"), i ? ',' : '{', i);
         }
         memcpy(end, "}", 2);
-        CHECK_EQUAL(safetensors_parse(&parcel, header, 0, NULL), expected);
-        hivei_parcel_free(&sim_allocator, &parcel);
+        CHECK_EQUAL(safetensors_parse(&owned, header, 0, NULL), expected);
+        hivei_owned_free(&sim_allocator, &owned);
     }
     free(header);
 }
@@ -4064,7 +4062,7 @@ TEST(platform_files_are_private_whole_and_never_replaced) {
     CHECK_EQUAL(size, 5);
     CHECK_BYTES(text, "first", 5);
     CHECK_EQUAL(hivei_file_read(folder, text, sizeof text, &size), EISDIR);
-    // The folder can be removed only if no draft was left in it.
+    // The folder can be removed only if no temporary file was left in it.
     CHECK_EQUAL(unlink(path), 0);
     CHECK_EQUAL(rmdir(folder), 0);
     CHECK_EQUAL(hivei_file_create(path, "first", 5), ENOENT);
@@ -4254,7 +4252,7 @@ TEST(address_errors_name_the_setting_the_entry_and_the_cause) {
     CHECK_CONTAINS(result.message, "aaa...\" has a host over the limit of 253");
 }
 
-// >>backend: one contract for the I/O table, held against epoll, io_uring and the simulator
+// >>io_table: one contract for the I/O table, held against epoll, io_uring and the simulator
 
 // A table with no node, which listens. A request is `active` until it has been reaped.
 typedef struct {
@@ -4321,10 +4319,10 @@ static int64_t backend_reap(hivei_io *io, int64_t wait) {
     return moved;
 }
 
-// The result, or -EINPROGRESS after `patience`. A real table is reaped only when its descriptor or
+// The result, or -EINPROGRESS after `timeout`. A real table is reaped only when its descriptor or
 // `busy` says so, which holds both to their contract.
-static int64_t backend_await(hivei_io *io, const hivei_request *request, int64_t patience) {
-    int64_t deadline = io->now(io) + patience;
+static int64_t backend_await(hivei_io *io, const hivei_request *request, int64_t timeout) {
+    int64_t deadline = io->now(io) + timeout;
     while (request->active && io->now(io) < deadline) {
         int64_t left = deadline - io->now(io);
         if (io->descriptor < 0) {
@@ -4414,7 +4412,7 @@ static void backend_scatter(hivei_io *io, hivei_request *request, void *data, si
     backend_submit(io, request);
 }
 
-TEST(backend_stream_keeps_every_byte_in_order) {
+TEST(io_table_stream_keeps_every_byte_in_order) {
     enum {
         SIZE = 6 << 20
     };
@@ -4427,7 +4425,7 @@ TEST(backend_stream_keeps_every_byte_in_order) {
             backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
             hivei_request send = {.kind = HIVEI_SEND, .socket = pair.stream.near};
             hivei_request receive = {.kind = HIVEI_RECEIVE, .socket = pair.stream.far};
-            int64_t deadline = swarm_now(pair.swarm) + pair.swarm->patience;
+            int64_t deadline = swarm_now(pair.swarm) + pair.swarm->timeout;
             memset(received, 0, SIZE);
             for (size_t out = 0, in = 0; in < SIZE || out < SIZE;) {
                 if (!send.active && out < SIZE) {
@@ -4452,7 +4450,7 @@ TEST(backend_stream_keeps_every_byte_in_order) {
     }
 }
 
-TEST(backend_end_that_came_with_the_data_is_seen) {
+TEST(io_table_end_that_came_with_the_data_is_seen) {
     FOR_SWARM_KINDS(kind) {
         backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
         char text[16] = "x";
@@ -4475,7 +4473,7 @@ TEST(backend_end_that_came_with_the_data_is_seen) {
     }
 }
 
-TEST(backend_close_with_unread_input_delivers_what_was_sent) {
+TEST(io_table_close_with_unread_input_delivers_what_was_sent) {
     static uint8_t bytes[16 << 20];
     FOR_SWARM_KINDS(kind) {
         backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
@@ -4494,7 +4492,7 @@ TEST(backend_close_with_unread_input_delivers_what_was_sent) {
     }
 }
 
-TEST(backend_cancel_gives_the_memory_back_and_loses_nothing) {
+TEST(io_table_cancel_gives_the_memory_back_and_loses_nothing) {
     FOR_SWARM_KINDS(kind) {
         backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
         hivei_io *io = pair.far.io;
@@ -4529,7 +4527,7 @@ TEST(backend_cancel_gives_the_memory_back_and_loses_nothing) {
     }
 }
 
-TEST(backend_port_is_exclusive_and_free_again_after_close) {
+TEST(io_table_port_is_exclusive_and_free_again_after_close) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 0, NULL);
         backend_pair pair = {.swarm = swarm, .near = backend_open(swarm)};
@@ -4561,7 +4559,7 @@ static void backend_post(const backend_side *from, const hivei_address *to, cons
                 0);
 }
 
-TEST(backend_datagrams_are_whole_or_cut_and_errors_stay_out) {
+TEST(io_table_datagrams_are_whole_or_cut_and_errors_stay_out) {
     FOR_SWARM_KINDS(kind) {
         backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
         backend_side gone = backend_open(pair.swarm);
@@ -4583,7 +4581,7 @@ TEST(backend_datagrams_are_whole_or_cut_and_errors_stay_out) {
     }
 }
 
-TEST(backend_ipv6_loopback) {
+TEST(io_table_ipv6_loopback) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 0, NULL);
         backend_side side = {backend_io(swarm), address_of("[::1]:0"), NULL, NULL};
@@ -4607,7 +4605,7 @@ TEST(backend_ipv6_loopback) {
 }
 
 // More sockets than one system call takes, all ready at once, and all served again and again.
-TEST(backend_many_ready_sockets_take_turns) {
+TEST(io_table_many_ready_sockets_take_turns) {
     enum {
         COUNT = 200
     };
@@ -4640,7 +4638,7 @@ TEST(backend_many_ready_sockets_take_turns) {
     }
 }
 
-TEST(backend_sockets_have_their_options) {
+TEST(io_table_sockets_have_their_options) {
     FOR_REAL_KINDS(kind) {
         backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
         const hivei_socket *sockets[] = {pair.stream.near, pair.stream.far, pair.far.listener};
@@ -4661,7 +4659,7 @@ TEST(backend_sockets_have_their_options) {
     }
 }
 
-TEST(backend_accept_reports_a_failed_allocation_and_goes_on) {
+TEST(io_table_accept_reports_a_failed_allocation_and_goes_on) {
     FOR_REAL_KINDS(kind) {
         backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
         hivei_request connect;
@@ -4682,7 +4680,7 @@ static void *backend_flush_and_exit(void *io) {
     return NULL;
 }
 
-TEST(backend_request_outlives_the_background_thread_that_started_it) {
+TEST(io_table_request_outlives_the_background_thread_that_started_it) {
     FOR_REAL_KINDS(kind) {
         backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
         hivei_request receive;
@@ -4698,7 +4696,7 @@ TEST(backend_request_outlives_the_background_thread_that_started_it) {
     }
 }
 
-TEST(backend_port_of_a_background_thread_that_exited_is_free_after_close) {
+TEST(io_table_port_of_a_background_thread_that_exited_is_free_after_close) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 0, NULL);
         backend_side side = backend_open_unassigned(swarm);
@@ -4722,18 +4720,18 @@ TEST(backend_port_of_a_background_thread_that_exited_is_free_after_close) {
 
 // >>sim: the simulator's models. Its times are virtual, so they can be checked exactly
 
-static sim_host *model_host(const backend_side *side) {
+static sim_host *network_host(const backend_side *side) {
     return ((sim_process *)side->io)->host;
 }
 
-static backend_pair model_pair(int64_t delay) {
+static backend_pair network_pair(int64_t delay) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
     swarm->world->defaults.delay = delay;
     return backend_pair_in(swarm);
 }
 
 // Reads datagrams until none has come for a second. Each holds a number.
-static size_t model_collect(const backend_side *side, size_t *out_of_order, hivei_address *from) {
+static size_t network_collect(const backend_side *side, size_t *out_of_order, hivei_address *from) {
     hivei_request receive;
     long last = 0;
     for (size_t count = 0;; count++) {
@@ -4754,19 +4752,19 @@ static size_t model_collect(const backend_side *side, size_t *out_of_order, hive
     }
 }
 
-static size_t model_exchange(const backend_side *from, const backend_side *to, int count,
-                             size_t *out_of_order) {
+static size_t network_exchange(const backend_side *from, const backend_side *to, int count,
+                               size_t *out_of_order) {
     for (int i = 0; i < count; i++) {
         char text[16];
         snprintf(text, sizeof text, "%d", i);
         backend_post(from, &to->address, text);
     }
-    return model_collect(to, out_of_order, NULL);
+    return network_collect(to, out_of_order, NULL);
 }
 
 // Streams from one side to each of the others for a while, and counts what each got.
-static void model_flood(const backend_side *from, const backend_side *to, size_t count,
-                        int64_t duration, double *bytes_per_second) {
+static void network_flood(const backend_side *from, const backend_side *to, size_t count,
+                          int64_t duration, double *bytes_per_second) {
     static uint8_t bytes[256 << 10];
     backend_stream streams[2];
     hivei_request sends[2] = {0};
@@ -4797,66 +4795,66 @@ static void model_flood(const backend_side *from, const backend_side *to, size_t
     }
 }
 
-static uint64_t model_trace(uint64_t seed) {
+static uint64_t network_trace(uint64_t seed) {
     test_seed = seed;
-    backend_pair pair = model_pair(5000);
-    sim_traits *traits = &model_host(&pair.near)->traits;
+    backend_pair pair = network_pair(5000);
+    sim_traits *traits = &network_host(&pair.near)->traits;
     traits->jitter = 3000;
     traits->loss = 0.1;
     traits->up_bytes_per_second = 1e7;
     double rate = 0;
-    model_exchange(&pair.near, &pair.far, 100, NULL);
-    model_flood(&pair.near, &pair.far, 1, HIVEI_SECOND / 10, &rate);
+    network_exchange(&pair.near, &pair.far, 100, NULL);
+    network_flood(&pair.near, &pair.far, 1, HIVEI_SECOND / 10, &rate);
     uint64_t trace = pair.swarm->world->trace;
     backend_pair_close(&pair);
     return trace;
 }
 
 TEST(sim_seed_replays_a_run) {
-    uint64_t first = model_trace(7);
-    CHECK_COMPARE(model_trace(8), !=, first);
-    CHECK_EQUAL(model_trace(7), first);
+    uint64_t first = network_trace(7);
+    CHECK_COMPARE(network_trace(8), !=, first);
+    CHECK_EQUAL(network_trace(7), first);
 }
 
 TEST(sim_datagrams_are_lost_doubled_and_reordered_only_as_asked) {
-    backend_pair pair = model_pair(5000);
-    sim_host *host = model_host(&pair.far);
+    backend_pair pair = network_pair(5000);
+    sim_host *host = network_host(&pair.far);
     size_t out_of_order = 0;
-    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 2000, &out_of_order), 2000);
+    CHECK_EQUAL(network_exchange(&pair.near, &pair.far, 2000, &out_of_order), 2000);
     CHECK_EQUAL(out_of_order, 0);
     CHECK_EQUAL(host->received.datagrams, 2000);
-    CHECK_EQUAL(host->received.datagram_bytes, model_host(&pair.near)->sent.datagram_bytes);
+    CHECK_EQUAL(host->received.datagram_bytes, network_host(&pair.near)->sent.datagram_bytes);
     host->traits.loss = 0.25;
-    CHECK_COMPARE(distance((double)model_exchange(&pair.near, &pair.far, 2000, NULL), 1500), <,
+    CHECK_COMPARE(distance((double)network_exchange(&pair.near, &pair.far, 2000, NULL), 1500), <,
                   100);
     host->traits.loss = 0;
     host->traits.reordering = 0.1;
-    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 2000, &out_of_order), 2000);
+    CHECK_EQUAL(network_exchange(&pair.near, &pair.far, 2000, &out_of_order), 2000);
     CHECK_COMPARE(out_of_order, >, 20);
     host->traits.duplication = 0.5;
-    CHECK_COMPARE(distance((double)model_exchange(&pair.near, &pair.far, 2000, NULL), 3000), <,
+    CHECK_COMPARE(distance((double)network_exchange(&pair.near, &pair.far, 2000, NULL), 3000), <,
                   100);
     backend_pair_close(&pair);
 }
 
 TEST(sim_links_are_shared_and_buffers_bound_a_long_path) {
-    backend_pair pair = model_pair(HIVEI_MILLISECOND);
+    backend_pair pair = network_pair(HIVEI_MILLISECOND);
     backend_side receivers[2] = {pair.far, backend_open(pair.swarm)};
-    sim_traits *sender = &model_host(&pair.near)->traits;
+    sim_traits *sender = &network_host(&pair.near)->traits;
     double rates[2];
     sender->up_bytes_per_second = 1e7;
-    model_flood(&pair.near, receivers, 2, HIVEI_SECOND, rates);
+    network_flood(&pair.near, receivers, 2, HIVEI_SECOND, rates);
     CHECK_COMPARE(distance(rates[0], 5e6), <, 1e5);
     CHECK_COMPARE(distance(rates[1], 5e6), <, 1e5);
     // What a slow receiver can't take is left for the other.
     sender->socket_buffer = 100000;
-    model_host(&pair.far)->traits.down_bytes_per_second = 2e6;
-    model_flood(&pair.near, receivers, 2, HIVEI_SECOND, rates);
+    network_host(&pair.far)->traits.down_bytes_per_second = 2e6;
+    network_flood(&pair.near, receivers, 2, HIVEI_SECOND, rates);
     CHECK_COMPARE(distance(rates[0], 2e6), <, 1e5);
     CHECK_COMPARE(distance(rates[1], 8e6), <, 2e5);
     *sender = pair.swarm->world->defaults;
     sender->delay = 99 * HIVEI_MILLISECOND;
-    model_flood(&pair.near, receivers + 1, 1, HIVEI_SECOND, rates);
+    network_flood(&pair.near, receivers + 1, 1, HIVEI_SECOND, rates);
     CHECK_COMPARE(distance(rates[0], 10.0 * 4 * HIVEI_MIB), <, 1e6);
     backend_close(&receivers[1]);
     backend_pair_close(&pair);
@@ -4864,13 +4862,13 @@ TEST(sim_links_are_shared_and_buffers_bound_a_long_path) {
 
 TEST(sim_reader_that_stops_holds_the_writer_back) {
     static uint8_t bytes[1 << 20];
-    backend_pair pair = model_pair(HIVEI_MILLISECOND);
+    backend_pair pair = network_pair(HIVEI_MILLISECOND);
     hivei_request send;
     do {
         backend_start(pair.near.io, &send, HIVEI_SEND, pair.stream.near, bytes, sizeof bytes);
     } while (backend_await(pair.near.io, &send, HIVEI_SECOND) > 0 &&
-             model_host(&pair.near)->sent.stream_bytes < 20 * HIVEI_MIB);
-    CHECK_EQUAL(model_host(&pair.near)->sent.stream_bytes, 8 * HIVEI_MIB);
+             network_host(&pair.near)->sent.stream_bytes < 20 * HIVEI_MIB);
+    CHECK_EQUAL(network_host(&pair.near)->sent.stream_bytes, 8 * HIVEI_MIB);
     CHECK_COMPARE(backend_do(pair.far.io, HIVEI_RECEIVE, pair.stream.far, bytes, sizeof bytes), >,
                   0);
     CHECK_COMPARE(backend_finish(pair.near.io, &send), >, 0);
@@ -4878,43 +4876,43 @@ TEST(sim_reader_that_stops_holds_the_writer_back) {
 }
 
 TEST(sim_partition_stalls_streams_until_it_heals) {
-    backend_pair pair = model_pair(25 * HIVEI_MILLISECOND);
+    backend_pair pair = network_pair(25 * HIVEI_MILLISECOND);
     sim_world *world = pair.swarm->world;
     CHECK_COMPARE(distance((double)sim_now(world), 50 * HIVEI_MILLISECOND), <, 10);
-    model_host(&pair.far)->traits.side = 1;
+    network_host(&pair.far)->traits.side = 1;
     hivei_request connect;
     hivei_request receive;
     char byte = 0;
     CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
     backend_dial(pair.near.io, &connect, &pair.far.address);
     backend_start(pair.far.io, &receive, HIVEI_RECEIVE, pair.stream.far, &byte, 1);
-    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 1, NULL), 0);
+    CHECK_EQUAL(network_exchange(&pair.near, &pair.far, 1, NULL), 0);
     CHECK_EQUAL(backend_await(pair.near.io, &connect, 60 * HIVEI_SECOND), -EINPROGRESS);
     CHECK_EQUAL(backend_await(pair.far.io, &receive, 1), -EINPROGRESS);
-    model_host(&pair.far)->traits.side = 0;
+    network_host(&pair.far)->traits.side = 0;
     CHECK_EQUAL(backend_finish(pair.far.io, &receive), 1);
     CHECK_EQUAL(byte, 'a');
     CHECK_EQUAL(backend_finish(pair.near.io, &connect), 0);
     backend_hang_up(pair.near.io, &connect.socket);
-    sim_cut(model_host(&pair.near), model_host(&pair.far), true);
-    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 1, NULL), 0);
-    CHECK_EQUAL(model_exchange(&pair.far, &pair.near, 1, NULL), 1);
-    sim_cut(model_host(&pair.near), model_host(&pair.far), false);
-    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 1, NULL), 1);
+    sim_cut(network_host(&pair.near), network_host(&pair.far), true);
+    CHECK_EQUAL(network_exchange(&pair.near, &pair.far, 1, NULL), 0);
+    CHECK_EQUAL(network_exchange(&pair.far, &pair.near, 1, NULL), 1);
+    sim_cut(network_host(&pair.near), network_host(&pair.far), false);
+    CHECK_EQUAL(network_exchange(&pair.near, &pair.far, 1, NULL), 1);
     backend_pair_close(&pair);
 }
 
 TEST(sim_nat_admits_only_answers) {
-    backend_pair pair = model_pair(HIVEI_MILLISECOND);
+    backend_pair pair = network_pair(HIVEI_MILLISECOND);
     sim_host *host = sim_host_add(pair.swarm->world);
     host->traits.nat = true;
     backend_side hidden = backend_listen(sim_io_open(host), address_of("0.0.0.0:4000"));
     backend_post(&hidden, &pair.near.address, "1");
-    CHECK_EQUAL(model_collect(&pair.near, NULL, &hidden.address), 1);
+    CHECK_EQUAL(network_collect(&pair.near, NULL, &hidden.address), 1);
     CHECK_EQUAL(sim_host_at(host->world, &hidden.address), host);
     CHECK_COMPARE(hidden.address.port, !=, 4000);
-    CHECK_EQUAL(model_exchange(&pair.near, &hidden, 1, NULL), 1);
-    CHECK_EQUAL(model_exchange(&pair.far, &hidden, 1, NULL), 0);
+    CHECK_EQUAL(network_exchange(&pair.near, &hidden, 1, NULL), 1);
+    CHECK_EQUAL(network_exchange(&pair.far, &hidden, 1, NULL), 0);
     backend_stream stream = backend_connect(&hidden, &pair.near);
     backend_hang_up(hidden.io, &stream.near);
     backend_hang_up(pair.near.io, &stream.far);
@@ -4922,15 +4920,15 @@ TEST(sim_nat_admits_only_answers) {
     backend_dial(pair.near.io, &connect, &hidden.address);
     CHECK_EQUAL(backend_await(pair.near.io, &connect, 200 * HIVEI_SECOND), -ETIMEDOUT);
     backend_hang_up(pair.near.io, &connect.socket);
-    CHECK_EQUAL(model_exchange(&pair.near, &hidden, 1, NULL), 0);
+    CHECK_EQUAL(network_exchange(&pair.near, &hidden, 1, NULL), 0);
     backend_close(&hidden);
     backend_pair_close(&pair);
 }
 
 TEST(sim_dead_process_closes_and_dead_machine_is_silent) {
     for (int machine = 0; machine < 2; machine++) {
-        backend_pair pair = model_pair(HIVEI_MILLISECOND);
-        sim_host *host = model_host(&pair.far);
+        backend_pair pair = network_pair(HIVEI_MILLISECOND);
+        sim_host *host = network_host(&pair.far);
         int64_t uptime = pair.far.io->now(pair.far.io) - sim_now(host->world);
         if (machine) {
             sim_power_off(host);
@@ -4942,7 +4940,7 @@ TEST(sim_dead_process_closes_and_dead_machine_is_silent) {
         backend_start(pair.far.io, &request, HIVEI_SEND, pair.stream.far, "a", 1);
         pair.far.io->flush(pair.far.io);
         pair.far.io->cancel(pair.far.io, &request);
-        CHECK_EQUAL(model_exchange(&pair.far, &pair.near, 1, NULL), 0);
+        CHECK_EQUAL(network_exchange(&pair.far, &pair.near, 1, NULL), 0);
         CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
         backend_start(pair.near.io, &request, HIVEI_RECEIVE, pair.stream.near, &byte, 1);
         CHECK_EQUAL(backend_await(pair.near.io, &request, HIVEI_SECOND),
@@ -4950,7 +4948,7 @@ TEST(sim_dead_process_closes_and_dead_machine_is_silent) {
         backend_side again = backend_listen(sim_io_open(host), pair.far.address);
         CHECK_EQUAL(backend_finish(pair.near.io, &request), machine ? -ECONNRESET : 0);
         CHECK_EQUAL(again.io->now(again.io) - sim_now(host->world) != uptime, machine);
-        CHECK_EQUAL(model_exchange(&pair.near, &again, 1, NULL), 1);
+        CHECK_EQUAL(network_exchange(&pair.near, &again, 1, NULL), 1);
         host->traits.wall_offset = 3600 * HIVEI_SECOND;
         CHECK_EQUAL(again.io->wall_clock(again.io) - pair.near.io->wall_clock(pair.near.io),
                     3600 * HIVEI_SECOND);
@@ -4959,7 +4957,7 @@ TEST(sim_dead_process_closes_and_dead_machine_is_silent) {
     }
 }
 
-static bool model_meddle(sim_traffic *traffic, void *user) {
+static bool network_alter(sim_traffic *traffic, void *user) {
     if (traffic->stream && traffic->offset == 0) {
         traffic->data = user;
         traffic->size = 3;
@@ -4972,10 +4970,10 @@ static bool model_meddle(sim_traffic *traffic, void *user) {
 }
 
 TEST(sim_hook_drops_alters_and_injects) {
-    backend_pair pair = model_pair(HIVEI_MILLISECOND);
-    pair.swarm->world->hook = model_meddle;
+    backend_pair pair = network_pair(HIVEI_MILLISECOND);
+    pair.swarm->world->hook = network_alter;
     pair.swarm->world->hook_user = "xyz";
-    CHECK_EQUAL(model_exchange(&pair.near, &pair.far, 5, NULL), 1);
+    CHECK_EQUAL(network_exchange(&pair.near, &pair.far, 5, NULL), 1);
     CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
     CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "b", 1), 1);
     for (const char *expected = "xyz!"; *expected; expected++) {
@@ -4986,7 +4984,7 @@ TEST(sim_hook_drops_alters_and_injects) {
     backend_pair_close(&pair);
 }
 
-// >>identity: key files as tools and people save them
+// >>identity_file: key files as tools and people save them
 
 // The example key of RFC 8410, and its seed.
 #define IDENTITY_BASE64 "MC4CAQAwBQYDK2VwBCIEINTuctv5E1hK1bbY8fdp+K06/nwoy/HU++CXqI9EdVhC"
@@ -4998,33 +4996,33 @@ TEST(sim_hook_drops_alters_and_injects) {
 typedef struct {
     char folder[32];
     char path[64];
-} identity_place;
+} identity_temp;
 
-static identity_place identity_place_open(void) {
-    identity_place place = {.folder = "/tmp/hive-identity-XXXXXX"};
-    CHECK(mkdtemp(place.folder));
-    snprintf(place.path, sizeof place.path, "%s/key.pem", place.folder);
-    return place;
+static identity_temp identity_temp_open(void) {
+    identity_temp temp = {.folder = "/tmp/hive-identity-XXXXXX"};
+    CHECK(mkdtemp(temp.folder));
+    snprintf(temp.path, sizeof temp.path, "%s/key.pem", temp.folder);
+    return temp;
 }
 
-static void identity_place_close(const identity_place *place) {
-    unlink(place->path);
-    CHECK_EQUAL(rmdir(place->folder), 0);
+static void identity_temp_close(const identity_temp *temp) {
+    unlink(temp->path);
+    CHECK_EQUAL(rmdir(temp->folder), 0);
 }
 
 static hive_status identity_load_bytes(hive_identity *identity, hive_bytes text,
                                        hive_error *error) {
-    identity_place place = identity_place_open();
-    FILE *file = fopen(place.path, "wb");
+    identity_temp temp = identity_temp_open();
+    FILE *file = fopen(temp.path, "wb");
     CHECK(file);
     CHECK_EQUAL(fwrite(text.data, 1, text.size, file), text.size);
     CHECK_EQUAL(fclose(file), 0);
-    hive_status status = hive_identity_load(identity, place.path, error);
+    hive_status status = hive_identity_load(identity, temp.path, error);
     if (status != HIVE_OK) {
         // A file that can't be used is never replaced.
-        CHECK_EQUAL(hivei_identity_load_or_create(identity, place.path, NULL), status);
+        CHECK_EQUAL(hivei_identity_load_or_create(identity, temp.path, NULL), status);
     }
-    identity_place_close(&place);
+    identity_temp_close(&temp);
     return status;
 }
 
@@ -5036,7 +5034,7 @@ static void identity_check_loads(hive_bytes text) {
                      "19bf44096984cdfe8541bac167dc3b96c85086aa30b6b6cb0c5c38ad703166e1"));
 }
 
-TEST(identity_base64_maps_exactly_the_alphabet) {
+TEST(identity_file_base64_maps_exactly_the_alphabet) {
     const char *alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     for (unsigned symbol = 0; symbol < 256; symbol++) {
         const char *found = symbol ? strchr(alphabet, (int)symbol) : NULL;
@@ -5045,7 +5043,7 @@ TEST(identity_base64_maps_exactly_the_alphabet) {
     }
 }
 
-TEST(identity_loads_files_however_they_were_saved) {
+TEST(identity_file_loads_however_it_was_saved) {
     const char *plain = IDENTITY_KEY(IDENTITY_BASE64);
     // The last two are of version 1, which adds the public key, and the last has an attribute too.
     const char *others[] = {
@@ -5070,7 +5068,7 @@ TEST(identity_loads_files_however_they_were_saved) {
     identity_check_loads(hivei_bytes(utf16, 2 + 2 * strlen(plain)));
 }
 
-TEST(identity_says_what_a_wrong_file_holds) {
+TEST(identity_file_says_what_a_wrong_file_holds) {
     static const char *const cases[][2] = {
         {"", "holds nothing"},
         {"hello", "no PEM block"},
@@ -5102,7 +5100,7 @@ TEST(identity_says_what_a_wrong_file_holds) {
     }
 }
 
-TEST(identity_parser_survives_damage) {
+TEST(identity_file_parser_survives_damage) {
     FOR_SEEDS(2000, 200000) {
         uint64_t random = test_seed;
         char text[] = IDENTITY_KEY(IDENTITY_BASE64);
@@ -5120,7 +5118,7 @@ TEST(identity_parser_survives_damage) {
     }
 }
 
-TEST(identity_files_have_a_size_limit) {
+TEST(identity_file_has_a_size_limit) {
     static char text[HIVEI_IDENTITY_MAX_FILE + 1] = IDENTITY_KEY(IDENTITY_BASE64);
     memset(text + strlen(IDENTITY_KEY(IDENTITY_BASE64)), '#',
            sizeof text - strlen(IDENTITY_KEY(IDENTITY_BASE64)));
@@ -5132,32 +5130,32 @@ TEST(identity_files_have_a_size_limit) {
     CHECK_CONTAINS(error.message, "32 KiB");
 }
 
-TEST(identity_saves_as_openssl_does_and_never_overwrites) {
-    identity_place place = identity_place_open();
+TEST(identity_file_saves_as_openssl_does_and_never_overwrites) {
+    identity_temp temp = identity_temp_open();
     hive_identity identity;
     hive_identity other;
     hive_error error = {0};
-    CHECK_EQUAL(hive_identity_load(&identity, place.path, &error), HIVE_E_NOT_FOUND);
-    CHECK_CONTAINS(error.message, place.path);
-    CHECK_EQUAL(hive_identity_load(&identity, place.folder, NULL), HIVE_E_SYSTEM);
+    CHECK_EQUAL(hive_identity_load(&identity, temp.path, &error), HIVE_E_NOT_FOUND);
+    CHECK_CONTAINS(error.message, temp.path);
+    CHECK_EQUAL(hive_identity_load(&identity, temp.folder, NULL), HIVE_E_SYSTEM);
     CHECK_EQUAL(hive_identity_load(&identity, NULL, NULL), HIVE_E_INVALID);
     from_hex(identity.seed, 32, IDENTITY_SEED);
     hive_identity_from_seed(&identity, identity.seed);
     CHECK_EQUAL(hive_identity_save(&identity, "", NULL), HIVE_E_INVALID);
-    CHECK_EQUAL(hive_identity_save(&identity, place.path, NULL), HIVE_OK);
+    CHECK_EQUAL(hive_identity_save(&identity, temp.path, NULL), HIVE_OK);
     CHECK_EQUAL(hive_identity_generate(&other, NULL), HIVE_OK);
-    CHECK_EQUAL(hive_identity_save(&other, place.path, &error), HIVE_E_SYSTEM);
+    CHECK_EQUAL(hive_identity_save(&other, temp.path, &error), HIVE_E_SYSTEM);
     CHECK_CONTAINS(error.message, "exists");
 
     char text[200] = "";
     size_t size = 0;
     struct stat facts;
-    CHECK_EQUAL(hivei_file_read(place.path, text, sizeof text - 1, &size), 0);
+    CHECK_EQUAL(hivei_file_read(temp.path, text, sizeof text - 1, &size), 0);
     CHECK_TEXT(text, IDENTITY_KEY(IDENTITY_BASE64));
-    CHECK_EQUAL(stat(place.path, &facts), 0);
+    CHECK_EQUAL(stat(temp.path, &facts), 0);
     CHECK_EQUAL(facts.st_mode & 0777, 0600);
-    identity_place_close(&place);
-    CHECK_EQUAL(hivei_identity_load_or_create(&other, place.path, &error), HIVE_E_SYSTEM);
+    identity_temp_close(&temp);
+    CHECK_EQUAL(hivei_identity_load_or_create(&other, temp.path, &error), HIVE_E_SYSTEM);
     CHECK_CONTAINS(error.message, "can't create");
 }
 
@@ -5173,20 +5171,20 @@ static void *identity_race(void *argument) {
     return NULL;
 }
 
-TEST(identity_racing_creators_end_with_one_key) {
+TEST(identity_file_racing_creators_end_with_one_key) {
     hive_id previous = {{0}};
     FOR_SEEDS(5, 100) {
-        identity_place place = identity_place_open();
+        identity_temp temp = identity_temp_open();
         identity_racer racers[6];
         pthread_t threads[HIVEI_COUNT(racers)];
         for (size_t i = 0; i < HIVEI_COUNT(racers); i++) {
-            racers[i].path = place.path;
+            racers[i].path = temp.path;
             CHECK_EQUAL(pthread_create(&threads[i], NULL, identity_race, &racers[i]), 0);
         }
         for (size_t i = 0; i < HIVEI_COUNT(racers); i++) {
             pthread_join(threads[i], NULL);
         }
-        identity_place_close(&place);
+        identity_temp_close(&temp);
         for (size_t i = 0; i < HIVEI_COUNT(racers); i++) {
             CHECK_EQUAL(racers[i].status, HIVE_OK);
             CHECK(hivei_id_equal(&racers[i].identity.id, &racers[0].identity.id));
@@ -5196,7 +5194,7 @@ TEST(identity_racing_creators_end_with_one_key) {
     }
 }
 
-// >>checkpoint: files that are replaced whole, whatever goes wrong
+// >>checkpoint_file: files that are replaced whole, whatever goes wrong
 
 #include <glob.h>
 
@@ -5204,25 +5202,25 @@ TEST(identity_racing_creators_end_with_one_key) {
 typedef struct {
     char folder[32];
     char path[64];
-} checkpoint_place;
+} checkpoint_temp;
 
-static checkpoint_place checkpoint_place_open(void) {
-    checkpoint_place place = {.folder = "/tmp/hive-checkpoint-XXXXXX"};
-    CHECK(mkdtemp(place.folder));
-    snprintf(place.path, sizeof place.path, "%s/model", place.folder);
-    CHECK_EQUAL(hive_checkpoint_save(place.path, safetensors_sample(), NULL), HIVE_OK);
-    return place;
+static checkpoint_temp checkpoint_temp_open(void) {
+    checkpoint_temp temp = {.folder = "/tmp/hive-checkpoint-XXXXXX"};
+    CHECK(mkdtemp(temp.folder));
+    snprintf(temp.path, sizeof temp.path, "%s/model", temp.folder);
+    CHECK_EQUAL(hive_checkpoint_save(temp.path, safetensors_sample(), NULL), HIVE_OK);
+    return temp;
 }
 
 // Fails if anything else was left there.
-static void checkpoint_place_close(const checkpoint_place *place) {
-    CHECK_EQUAL(unlink(place->path), 0);
-    CHECK_EQUAL(rmdir(place->folder), 0);
+static void checkpoint_temp_close(const checkpoint_temp *temp) {
+    CHECK_EQUAL(unlink(temp->path), 0);
+    CHECK_EQUAL(rmdir(temp->folder), 0);
 }
 
-static hivei_text checkpoint_beside(const checkpoint_place *place, const char *name) {
+static hivei_text checkpoint_beside(const checkpoint_temp *temp, const char *name) {
     hivei_text path;
-    snprintf(path.text, sizeof path.text, "%s/%s", place->folder, name);
+    snprintf(path.text, sizeof path.text, "%s/%s", temp->folder, name);
     return path;
 }
 
@@ -5247,40 +5245,40 @@ static const hive_bundle *checkpoint_larger(void) {
     return &bundle;
 }
 
-TEST(checkpoint_replaces_a_file_and_keeps_its_mode) {
+TEST(checkpoint_file_replaces_a_file_and_keeps_its_mode) {
     mode_t mask = umask(027);
-    checkpoint_place place = checkpoint_place_open();
-    CHECK(checkpoint_holds_sample(place.path));
-    CHECK_EQUAL(checkpoint_mode(place.path) & 0777, 0640);
-    CHECK_EQUAL(chmod(place.path, 0606), 0);
-    CHECK_EQUAL(hive_checkpoint_probe(place.path, checkpoint_larger(), NULL), HIVE_OK);
-    hive_bundle *loaded = hive_checkpoint_load(place.path, NULL);
+    checkpoint_temp temp = checkpoint_temp_open();
+    CHECK(checkpoint_holds_sample(temp.path));
+    CHECK_EQUAL(checkpoint_mode(temp.path) & 0777, 0640);
+    CHECK_EQUAL(chmod(temp.path, 0606), 0);
+    CHECK_EQUAL(hive_checkpoint_probe(temp.path, checkpoint_larger(), NULL), HIVE_OK);
+    hive_bundle *loaded = hive_checkpoint_load(temp.path, NULL);
     CHECK(loaded);
     CHECK_EQUAL(*(int64_t *)hive_bundle_find(loaded, "step")->data, 7);
     hive_checkpoint_free(loaded);
-    CHECK_EQUAL(hive_checkpoint_save(place.path, NULL, NULL), HIVE_OK);
+    CHECK_EQUAL(hive_checkpoint_save(temp.path, NULL, NULL), HIVE_OK);
     umask(mask);
-    CHECK_EQUAL(checkpoint_mode(place.path) & 0777, 0606);
-    loaded = hive_checkpoint_load(place.path, NULL);
+    CHECK_EQUAL(checkpoint_mode(temp.path) & 0777, 0606);
+    loaded = hive_checkpoint_load(temp.path, NULL);
     CHECK(loaded);
     CHECK_EQUAL(loaded->tensor_count, 0);
     CHECK_EQUAL(loaded->metadata.size, 0);
     hive_checkpoint_free(loaded);
     hive_checkpoint_free(NULL);
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
-TEST(checkpoint_writes_through_symbolic_links) {
-    checkpoint_place place = checkpoint_place_open();
-    hivei_text relative = checkpoint_beside(&place, "relative");
-    hivei_text absolute = checkpoint_beside(&place, "absolute");
+TEST(checkpoint_file_writes_through_symbolic_links) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    hivei_text relative = checkpoint_beside(&temp, "relative");
+    hivei_text absolute = checkpoint_beside(&temp, "absolute");
     CHECK_EQUAL(symlink("model", relative.text), 0);
     CHECK_EQUAL(symlink(relative.text, absolute.text), 0);
     CHECK_EQUAL(hive_checkpoint_save(absolute.text, NULL, NULL), HIVE_OK);
-    CHECK(!checkpoint_holds_sample(place.path));
-    CHECK_EQUAL(unlink(place.path), 0);
+    CHECK(!checkpoint_holds_sample(temp.path));
+    CHECK_EQUAL(unlink(temp.path), 0);
     CHECK_EQUAL(hive_checkpoint_save(absolute.text, safetensors_sample(), NULL), HIVE_OK);
-    CHECK(checkpoint_holds_sample(place.path));
+    CHECK(checkpoint_holds_sample(temp.path));
     CHECK(S_ISLNK(checkpoint_mode(absolute.text)));
     CHECK(S_ISLNK(checkpoint_mode(relative.text)));
     CHECK_EQUAL(unlink(relative.text), 0);
@@ -5288,7 +5286,7 @@ TEST(checkpoint_writes_through_symbolic_links) {
     CHECK_EQUAL(hive_checkpoint_save(absolute.text, NULL, NULL), HIVE_E_SYSTEM);
     CHECK_EQUAL(unlink(relative.text), 0);
     CHECK_EQUAL(unlink(absolute.text), 0);
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
 static void checkpoint_check_refused(const char *path, hive_status status, const char *on_load,
@@ -5302,24 +5300,24 @@ static void checkpoint_check_refused(const char *path, hive_status status, const
     CHECK_EQUAL(hive_checkpoint_probe(path, NULL, NULL), status);
 }
 
-TEST(checkpoint_says_what_is_wrong_with_a_path) {
-    checkpoint_place place = checkpoint_place_open();
+TEST(checkpoint_file_says_what_is_wrong_with_a_path) {
+    checkpoint_temp temp = checkpoint_temp_open();
     checkpoint_check_refused(NULL, HIVE_E_INVALID, "needs a path", "needs a path");
-    checkpoint_check_refused(place.folder, HIVE_E_SYSTEM, "a folder", "a folder");
-    checkpoint_check_refused(checkpoint_beside(&place, "absent/model").text, HIVE_E_NOT_FOUND,
+    checkpoint_check_refused(temp.folder, HIVE_E_SYSTEM, "a folder", "a folder");
+    checkpoint_check_refused(checkpoint_beside(&temp, "absent/model").text, HIVE_E_NOT_FOUND,
                              "absent/model: No such file", "no such folder");
-    hivei_text named_pipe = checkpoint_beside(&place, "pipe");
+    hivei_text named_pipe = checkpoint_beside(&temp, "pipe");
     CHECK_EQUAL(mkfifo(named_pipe.text, 0600), 0);
     checkpoint_check_refused(named_pipe.text, HIVE_E_SYSTEM, "a pipe", "a pipe");
     CHECK_EQUAL(unlink(named_pipe.text), 0);
 
     char path[2 * HIVEI_MAX_PATH];
-    snprintf(path, sizeof path, "%s/%0*d", place.folder, HIVEI_MAX_PATH, 0);
+    snprintf(path, sizeof path, "%s/%0*d", temp.folder, HIVEI_MAX_PATH, 0);
     checkpoint_check_refused(path, HIVE_E_SYSTEM, "too long", "too long");
-    path[strlen(place.folder) + 1 + NAME_MAX] = '\0';
+    path[strlen(temp.folder) + 1 + NAME_MAX] = '\0';
     CHECK_EQUAL(hive_checkpoint_save(path, NULL, NULL), HIVE_OK);
     CHECK_EQUAL(unlink(path), 0);
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
 static void checkpoint_die(int signal_number) {
@@ -5329,7 +5327,7 @@ static void checkpoint_die(int signal_number) {
 
 // A child saves with room for only `room` bytes, and meets the end of it in `handler`. Returns what
 // waitpid says of it.
-static int checkpoint_save_cramped(const char *path, rlim_t room, void (*handler)(int)) {
+static int checkpoint_save_limited(const char *path, rlim_t room, void (*handler)(int)) {
     pid_t child = fork();
     if (child == 0) {
         struct rlimit limit = {room, room};
@@ -5346,50 +5344,50 @@ static int checkpoint_save_cramped(const char *path, rlim_t room, void (*handler
 
 static const rlim_t checkpoint_cuts[] = {0, 5, 40, 4096, 1 << 20};
 
-TEST(checkpoint_stays_whole_when_killed_in_mid_save) {
-    checkpoint_place place = checkpoint_place_open();
+TEST(checkpoint_file_stays_whole_when_killed_in_mid_save) {
+    checkpoint_temp temp = checkpoint_temp_open();
     for (size_t i = 0; i < HIVEI_COUNT(checkpoint_cuts); i++) {
-        int status = checkpoint_save_cramped(place.path, checkpoint_cuts[i], checkpoint_die);
+        int status = checkpoint_save_limited(temp.path, checkpoint_cuts[i], checkpoint_die);
         CHECK(WIFSIGNALED(status));
         CHECK_EQUAL(WTERMSIG(status), SIGKILL);
-        CHECK(checkpoint_holds_sample(place.path));
-        glob_t drafts;
-        struct stat draft;
-        CHECK_EQUAL(glob(checkpoint_beside(&place, "model.*.tmp").text, 0, NULL, &drafts), 0);
-        CHECK_EQUAL(stat(drafts.gl_pathv[0], &draft), 0);
-        CHECK_EQUAL(unlink(drafts.gl_pathv[0]), 0);
-        CHECK_EQUAL(draft.st_size, checkpoint_cuts[i]);
-        globfree(&drafts);
+        CHECK(checkpoint_holds_sample(temp.path));
+        glob_t left_files;
+        struct stat left_file;
+        CHECK_EQUAL(glob(checkpoint_beside(&temp, "model.*.tmp").text, 0, NULL, &left_files), 0);
+        CHECK_EQUAL(stat(left_files.gl_pathv[0], &left_file), 0);
+        CHECK_EQUAL(unlink(left_files.gl_pathv[0]), 0);
+        CHECK_EQUAL(left_file.st_size, checkpoint_cuts[i]);
+        globfree(&left_files);
     }
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
-TEST(checkpoint_stays_whole_and_alone_when_there_is_no_room) {
-    checkpoint_place place = checkpoint_place_open();
+TEST(checkpoint_file_stays_whole_and_alone_when_there_is_no_room) {
+    checkpoint_temp temp = checkpoint_temp_open();
     for (size_t i = 0; i < HIVEI_COUNT(checkpoint_cuts); i++) {
-        CHECK_EQUAL(checkpoint_save_cramped(place.path, checkpoint_cuts[i], SIG_IGN), 0);
-        CHECK(checkpoint_holds_sample(place.path));
+        CHECK_EQUAL(checkpoint_save_limited(temp.path, checkpoint_cuts[i], SIG_IGN), 0);
+        CHECK(checkpoint_holds_sample(temp.path));
     }
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
-TEST(checkpoint_makes_no_second_copy) {
-    checkpoint_place place = checkpoint_place_open();
+TEST(checkpoint_file_makes_no_second_copy) {
+    checkpoint_temp temp = checkpoint_temp_open();
     test_memory memory = {0};
     hive_allocator allocator = memory_allocator(&memory);
-    hivei_parcel parcel = {0};
-    CHECK_EQUAL(hivei_checkpoint_draft(&allocator, place.path, checkpoint_larger(),
-                                       hivei_checkpoint_replace, NULL, NULL),
+    hivei_owned_bundle owned = {0};
+    CHECK_EQUAL(hivei_checkpoint_with_temp(&allocator, temp.path, checkpoint_larger(),
+                                           hivei_checkpoint_replace, NULL, NULL),
                 HIVE_OK);
     CHECK_COMPARE(memory.peak_bytes, <, 4096);
-    CHECK_EQUAL(hivei_checkpoint_load(&allocator, &parcel, place.path, NULL), HIVE_OK);
+    CHECK_EQUAL(hivei_checkpoint_load(&allocator, &owned, temp.path, NULL), HIVE_OK);
     CHECK_COMPARE(memory.peak_bytes, <, HIVEI_MIB + 4096);
-    hivei_parcel_free(&allocator, &parcel);
-    checkpoint_place_close(&place);
+    hivei_owned_free(&allocator, &owned);
+    checkpoint_temp_close(&temp);
 }
 
-TEST(checkpoint_survives_each_failed_allocation) {
-    checkpoint_place place = checkpoint_place_open();
+TEST(checkpoint_file_survives_each_failed_allocation) {
+    checkpoint_temp temp = checkpoint_temp_open();
     hive_bundle bundle = *safetensors_sample();
     const hive_bytes metadata[] = {bundle.metadata, hivei_bytes("\x81\xa1k\xa1v", 5)};
     for (size_t i = 0; i < HIVEI_COUNT(metadata); i++) {
@@ -5398,27 +5396,27 @@ TEST(checkpoint_survives_each_failed_allocation) {
         for (size_t number = 1; status != HIVE_OK; number++) {
             test_memory memory = {.failing = number};
             hive_allocator allocator = memory_allocator(&memory);
-            hivei_parcel parcel = {0};
-            status = hivei_checkpoint_draft(&allocator, place.path, &bundle,
-                                            hivei_checkpoint_replace, NULL, NULL);
+            hivei_owned_bundle owned = {0};
+            status = hivei_checkpoint_with_temp(&allocator, temp.path, &bundle,
+                                                hivei_checkpoint_replace, NULL, NULL);
             if (status == HIVE_OK) {
-                status = hivei_checkpoint_load(&allocator, &parcel, place.path, NULL);
+                status = hivei_checkpoint_load(&allocator, &owned, temp.path, NULL);
             }
             CHECK_EQUAL(status, memory_has_failed(&memory) ? HIVE_E_MEMORY : HIVE_OK);
             CHECK_EQUAL(memory.live_blocks > 0, status == HIVE_OK);
-            hivei_parcel_free(&allocator, &parcel);
+            hivei_owned_free(&allocator, &owned);
             CHECK_EQUAL(memory.live_blocks, 0);
         }
     }
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
 // A sparse file stands for a large one, and only its last tensor is read.
-TEST(checkpoint_has_offsets_beyond_4_gib) {
+TEST(checkpoint_file_has_offsets_beyond_4_gib) {
     if (sizeof(size_t) < 8) {
         SKIP("a 32-bit process can't hold such a checkpoint");
     }
-    checkpoint_place place = checkpoint_place_open();
+    checkpoint_temp temp = checkpoint_temp_open();
     uint8_t last[4] = {0};
     uint64_t large = (uint64_t)5 << 30;
     hive_tensor tensors[] = {{.data = last, .count = (size_t)large, .dtype = HIVE_U8},
@@ -5426,18 +5424,18 @@ TEST(checkpoint_has_offsets_beyond_4_gib) {
     hive_bundle bundle = {.tensors = tensors, .tensor_count = 2};
     hivei_buffer head = {0};
     CHECK_EQUAL(hivei_safetensors_make_head(&sim_allocator, &head, &bundle, NULL), HIVE_OK);
-    int file = open(place.path, O_RDWR | O_TRUNC);
+    int file = open(temp.path, O_RDWR | O_TRUNC);
     CHECK_EQUAL(hivei_file_write(file, head.data, head.size), 0);
     CHECK_EQUAL(pwrite(file, "end", 3, (off_t)(head.size + large)), 3);
     hive_error error;
-    CHECK(!hive_checkpoint_load(place.path, &error));
+    CHECK(!hive_checkpoint_load(temp.path, &error));
     CHECK_CONTAINS(error.message, "1 of its 5368709124 bytes of data are missing");
     CHECK_EQUAL(hivei_checkpoint_read(&file, head.size + large, last, 4, &error), HIVE_E_FORMAT);
     CHECK_CONTAINS(error.message, "while it was being read");
     CHECK_BYTES(last, "end", 4);
     close(file);
     hivei_buffer_free(&sim_allocator, &head);
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
 // >>timers: the heap against a plain array of deadlines
@@ -5539,60 +5537,61 @@ TEST(timers_by_the_hundred_thousand) {
     }
 }
 
-// >>loop: clocks, tasks, polling and the thread, through an op that only waits
+// >>event_loop: clocks, tasks, polling and the thread, through an op that only waits
 
 typedef struct {
     int starts;
     int stops;
     int destroys;
-} nap_counts;
+} delay_counts;
 
 typedef struct {
     hive_op op;
     hivei_timer timer;
     hivei_clock *clock;
     int64_t duration;
-    nap_counts *counts;
-} nap_op;
+    delay_counts *counts;
+} delay_op;
 
-static void nap_expired(hivei_timer *timer) {
-    hivei_op_succeed(&HIVEI_OWNER(timer, nap_op, timer)->op);
+static void delay_expired(hivei_timer *timer) {
+    hivei_op_succeed(&HIVEI_OWNER(timer, delay_op, timer)->op);
 }
 
-static void nap_start(hive_op *op) {
-    nap_op *nap = (nap_op *)op;
-    nap->counts->starts++;
-    hivei_timer_start(nap->clock, &nap->timer, nap->duration, nap_expired);
+static void delay_start(hive_op *op) {
+    delay_op *delay = (delay_op *)op;
+    delay->counts->starts++;
+    hivei_timer_start(delay->clock, &delay->timer, delay->duration, delay_expired);
 }
 
-static void nap_stop(hive_op *op) {
-    ((nap_op *)op)->counts->stops++;
-    hivei_timer_stop(&((nap_op *)op)->timer);
+static void delay_stop(hive_op *op) {
+    ((delay_op *)op)->counts->stops++;
+    hivei_timer_stop(&((delay_op *)op)->timer);
 }
 
-static void nap_destroy(hive_op *op) {
-    ((nap_op *)op)->counts->destroys++;
+static void delay_destroy(hive_op *op) {
+    ((delay_op *)op)->counts->destroys++;
 }
 
-#define NAP_FOREVER (1000000 * HIVEI_SECOND)
+#define DELAY_FOREVER (1000000 * HIVEI_SECOND)
 
 // An op that succeeds after a while on one of the node's clocks.
-static hive_op *nap_on(hive_node *node, hivei_clock *clock, int64_t duration, nap_counts *counts) {
-    static const hivei_op_kind kind = {sizeof(nap_op), nap_start, nap_stop, nap_destroy};
+static hive_op *delay_on(hive_node *node, hivei_clock *clock, int64_t duration,
+                         delay_counts *counts) {
+    static const hivei_op_kind kind = {sizeof(delay_op), delay_start, delay_stop, delay_destroy};
     hivei_enter(node);
-    nap_op *nap = (nap_op *)hivei_op_new(node, &kind);
-    if (nap) {
-        nap->clock = clock;
-        nap->duration = duration;
-        nap->counts = counts;
-        hivei_op_begin(&nap->op);
+    delay_op *delay = (delay_op *)hivei_op_new(node, &kind);
+    if (delay) {
+        delay->clock = clock;
+        delay->duration = duration;
+        delay->counts = counts;
+        hivei_op_begin(&delay->op);
     }
     hivei_leave(node);
-    return (hive_op *)nap;
+    return (hive_op *)delay;
 }
 
-static hive_op *nap_for(hive_node *node, int64_t duration, nap_counts *counts) {
-    return nap_on(node, &node->clock, duration, counts);
+static hive_op *delay_for(hive_node *node, int64_t duration, delay_counts *counts) {
+    return delay_on(node, &node->clock, duration, counts);
 }
 
 static void loop_set_joined(hive_node *node) {
@@ -5615,74 +5614,75 @@ typedef struct {
     hivei_address address;
     hive_op *op;
     char byte;
-} loop_doorbell;
+} loop_trigger;
 
-static void loop_doorbell_rang(hivei_request *request) {
-    hivei_op_succeed(HIVEI_OWNER(request, loop_doorbell, request)->op);
+static void loop_trigger_fired(hivei_request *request) {
+    hivei_op_succeed(HIVEI_OWNER(request, loop_trigger, request)->op);
 }
 
 // Ends the op when a datagram comes to a port of its own.
-static void loop_doorbell_open(loop_doorbell *bell, hive_op *op) {
+static void loop_trigger_open(loop_trigger *trigger, hive_op *op) {
     hive_node *node = op->node;
-    *bell = (loop_doorbell){.address = address_of("127.0.0.1:0"), .op = op};
+    *trigger = (loop_trigger){.address = address_of("127.0.0.1:0"), .op = op};
     hivei_enter(node);
-    CHECK_EQUAL(node->io->listen(node->io, &bell->address, &bell->listener, &bell->datagrams), 0);
-    bell->request = (hivei_request){.kind = HIVEI_RECEIVE_FROM,
-                                    .socket = bell->datagrams,
-                                    .parts = {{&bell->byte, 1}},
-                                    .part_count = 1};
-    hivei_submit(node, &bell->request, loop_doorbell_rang);
+    CHECK_EQUAL(
+        node->io->listen(node->io, &trigger->address, &trigger->listener, &trigger->datagrams), 0);
+    trigger->request = (hivei_request){.kind = HIVEI_RECEIVE_FROM,
+                                       .socket = trigger->datagrams,
+                                       .parts = {{&trigger->byte, 1}},
+                                       .part_count = 1};
+    hivei_submit(node, &trigger->request, loop_trigger_fired);
     hivei_leave(node);
 }
 
-static void loop_doorbell_close(loop_doorbell *bell, hive_node *node) {
+static void loop_trigger_close(loop_trigger *trigger, hive_node *node) {
     hivei_enter(node);
-    hivei_retract(node, &bell->request);
-    node->io->close(node->io, bell->listener);
-    node->io->close(node->io, bell->datagrams);
+    hivei_retract(node, &trigger->request);
+    node->io->close(node->io, trigger->listener);
+    node->io->close(node->io, trigger->datagrams);
     hivei_leave(node);
 }
 
-static void loop_ring(test_swarm *swarm, const loop_doorbell *bell) {
+static void loop_trigger_send(test_swarm *swarm, const loop_trigger *trigger) {
     backend_side side = backend_open(swarm);
-    backend_post(&side, &bell->address, "a");
+    backend_post(&side, &trigger->address, "a");
     backend_close(&side);
 }
 
-TEST(loop_runs_inside_the_callers_own_poll) {
+TEST(event_loop_runs_inside_the_callers_own_poll) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = loop_open(kind, false);
         hive_node *node = swarm->nodes[0];
-        nap_counts counts = {0};
-        hive_op *timed = nap_for(node, HIVEI_MILLISECOND, &counts);
+        delay_counts counts = {0};
+        hive_op *timed = delay_for(node, HIVEI_MILLISECOND, &counts);
         CHECK_EQUAL(hive_timeout_ms(node), 0);
         CHECK_OP(swarm, timed, HIVE_OK);
-        loop_doorbell bell;
-        loop_doorbell_open(&bell, nap_for(node, NAP_FOREVER, &counts));
+        loop_trigger trigger;
+        loop_trigger_open(&trigger, delay_for(node, DELAY_FOREVER, &counts));
         SWARM_UNTIL(swarm, hive_timeout_ms(node) > 0);
         CHECK(!hivei_wait_readable(hive_fd(node), -1, 0));
-        loop_ring(swarm, &bell);
+        loop_trigger_send(swarm, &trigger);
         // Level-triggered: it stays ready until the node is polled.
         for (int looks = 0, tries = 0; looks < 2; tries++) {
             looks += hivei_wait_readable(hive_fd(node), -1, HIVEI_SECOND);
             CHECK_COMPARE(tries, <, 10);
         }
         CHECK_EQUAL(hive_poll(node, 0), HIVE_OK);
-        CHECK_EQUAL(hive_op_status(bell.op), HIVE_OK);
+        CHECK_EQUAL(hive_op_status(trigger.op), HIVE_OK);
         CHECK_EQUAL(hive_poll(node, -1), HIVE_E_INVALID);
-        loop_doorbell_close(&bell, node);
-        hive_op_free(bell.op);
+        loop_trigger_close(&trigger, node);
+        hive_op_free(trigger.op);
         hive_op_free(timed);
         swarm_close(swarm);
     }
 }
 
-TEST(loop_patience_stands_still_over_a_pause) {
+TEST(event_loop_polled_clock_stands_still_over_a_pause) {
     test_swarm *swarm = loop_open(SWARM_SIM, false);
     hive_node *node = swarm->nodes[0];
-    nap_counts counts = {0};
-    hive_op *real = nap_for(node, 5 * HIVEI_SECOND, &counts);
-    hive_op *patient = nap_on(node, &node->patience, 5 * HIVEI_SECOND, &counts);
+    delay_counts counts = {0};
+    hive_op *real = delay_for(node, 5 * HIVEI_SECOND, &counts);
+    hive_op *polled = delay_on(node, &node->polled, 5 * HIVEI_SECOND, &counts);
     swarm_run(swarm, HIVEI_SECOND);
     swarm_pause(swarm, 0, true);
     swarm_run(swarm, 60 * HIVEI_SECOND);
@@ -5690,11 +5690,11 @@ TEST(loop_patience_stands_still_over_a_pause) {
     swarm_pause(swarm, 0, false);
     swarm_run(swarm, 3 * HIVEI_SECOND);
     CHECK_EQUAL(hive_op_status(real), HIVE_OK);
-    CHECK_EQUAL(hive_op_status(patient), HIVE_PENDING);
+    CHECK_EQUAL(hive_op_status(polled), HIVE_PENDING);
     swarm_run(swarm, HIVEI_SECOND);
-    CHECK_EQUAL(hive_op_status(patient), HIVE_OK);
+    CHECK_EQUAL(hive_op_status(polled), HIVE_OK);
     hive_op_free(real);
-    hive_op_free(patient);
+    hive_op_free(polled);
     swarm_close(swarm);
 }
 
@@ -5702,14 +5702,14 @@ static void loop_cancel(void *op) {
     hive_op_cancel(op);
 }
 
-TEST(loop_wait_on_a_simulated_node_runs_the_world) {
+TEST(event_loop_wait_on_a_simulated_node_runs_the_world) {
     test_swarm *swarm = loop_open(SWARM_SIM, false);
     hive_node *other = swarm_add(swarm, NULL);
     loop_set_joined(other);
-    nap_counts counts = {0};
-    hive_op *ops[] = {nap_for(other, HIVEI_SECOND, &counts),
-                      nap_for(swarm->nodes[0], 2 * HIVEI_SECOND, &counts),
-                      nap_for(swarm->nodes[0], NAP_FOREVER, &counts)};
+    delay_counts counts = {0};
+    hive_op *ops[] = {delay_for(other, HIVEI_SECOND, &counts),
+                      delay_for(swarm->nodes[0], 2 * HIVEI_SECOND, &counts),
+                      delay_for(swarm->nodes[0], DELAY_FOREVER, &counts)};
     sim_after(swarm->world, 3 * HIVEI_SECOND, loop_cancel, ops[2]);
     CHECK_EQUAL(hive_wait(ops[1]), HIVE_OK);
     CHECK_EQUAL(hive_op_status(ops[0]), HIVE_OK);
@@ -5735,16 +5735,16 @@ static void loop_spin(hivei_task *task) {
     hivei_defer(spinner->node, task, loop_spin);
 }
 
-TEST(loop_task_that_never_ends_starves_nothing) {
+TEST(event_loop_task_that_never_ends_starves_nothing) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = loop_open(kind, false);
         loop_spinner spinner = {.node = swarm->nodes[0]};
-        nap_counts counts = {0};
+        delay_counts counts = {0};
         loop_spin(&spinner.task);
         hive_poll(spinner.node, INT_MAX);
         CHECK_COMPARE(spinner.runs, <=, 1 + 2 * HIVEI_TASKS_PER_PASS);
         CHECK_EQUAL(hive_timeout_ms(spinner.node), 0);
-        hive_op *op = nap_for(spinner.node, 10, &counts);
+        hive_op *op = delay_for(spinner.node, 10, &counts);
         CHECK_EQUAL(hive_wait(op), HIVE_OK);
         hivei_task_cancel(&spinner.task);
         hive_op_free(op);
@@ -5752,33 +5752,33 @@ TEST(loop_task_that_never_ends_starves_nothing) {
     }
 }
 
-TEST(loop_background_works_unpolled_and_signals_finished_ops) {
+TEST(event_loop_background_works_unpolled_and_signals_finished_ops) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = loop_open(kind, true);
         hive_node *node = swarm->nodes[0];
-        nap_counts counts = {0};
-        loop_doorbell bells[2];
-        loop_doorbell_open(&bells[0], nap_for(node, NAP_FOREVER, &counts));
-        loop_doorbell_open(&bells[1], nap_for(node, NAP_FOREVER, &counts));
+        delay_counts counts = {0};
+        loop_trigger triggers[2];
+        loop_trigger_open(&triggers[0], delay_for(node, DELAY_FOREVER, &counts));
+        loop_trigger_open(&triggers[1], delay_for(node, DELAY_FOREVER, &counts));
         CHECK(!hivei_wait_readable(hive_fd(node), -1, 0));
-        loop_ring(swarm, &bells[0]);
+        loop_trigger_send(swarm, &triggers[0]);
         CHECK(hivei_wait_readable(hive_fd(node), -1, 10 * HIVEI_SECOND));
-        CHECK_EQUAL(hive_next_done(node), bells[0].op);
+        CHECK_EQUAL(hive_next_done(node), triggers[0].op);
         CHECK(!hive_next_done(node));
         CHECK(!hivei_wait_readable(hive_fd(node), -1, 0));
         for (size_t i = 0; i < 2; i++) {
-            loop_doorbell_close(&bells[i], node);
-            hive_op_free(bells[i].op);
+            loop_trigger_close(&triggers[i], node);
+            hive_op_free(triggers[i].op);
         }
         swarm_close(swarm);
     }
 }
 
 static void *loop_call_from_a_thread(void *node) {
-    nap_counts counts = {0};
+    delay_counts counts = {0};
     bool right = true;
     for (int i = 0; i < 100; i++) {
-        hive_op *op = nap_for(node, i % 4 == 0 ? 1 : NAP_FOREVER, &counts);
+        hive_op *op = delay_for(node, i % 4 == 0 ? 1 : DELAY_FOREVER, &counts);
         if (i % 4 == 1) {
             hive_op_cancel(op);
         }
@@ -5791,7 +5791,7 @@ static void *loop_call_from_a_thread(void *node) {
     return right && counts.stops == 100 && counts.destroys == 100 ? node : NULL;
 }
 
-TEST(loop_background_takes_calls_from_many_threads) {
+TEST(event_loop_background_takes_calls_from_many_threads) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = loop_open(kind, true);
         pthread_t threads[4];
@@ -5811,11 +5811,11 @@ static void *loop_wait_from_a_thread(void *op) {
     return hive_wait(op) == HIVE_E_CLOSED ? op : NULL;
 }
 
-TEST(loop_background_close_wakes_a_waiter) {
+TEST(event_loop_background_close_wakes_a_waiter) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = loop_open(kind, true);
-        nap_counts counts = {0};
-        hive_op *op = nap_for(swarm->nodes[0], NAP_FOREVER, &counts);
+        delay_counts counts = {0};
+        hive_op *op = delay_for(swarm->nodes[0], DELAY_FOREVER, &counts);
         pthread_t thread;
         void *result = NULL;
         CHECK(!pthread_create(&thread, NULL, loop_wait_from_a_thread, op));
@@ -5849,10 +5849,10 @@ TEST(ops_null_reads_as_out_of_memory) {
 TEST(ops_next_done_gives_each_unwaited_op_once_in_order) {
     test_swarm *swarm = loop_open(SWARM_SIM, false);
     hive_node *node = swarm->nodes[0];
-    nap_counts counts = {0};
+    delay_counts counts = {0};
     hive_op *ops[5];
     for (int i = 0; i < 5; i++) {
-        ops[i] = nap_for(node, (5 - i) * HIVEI_SECOND, &counts);
+        ops[i] = delay_for(node, (5 - i) * HIVEI_SECOND, &counts);
         hive_op_set_user(ops[i], &ops[i]);
     }
     CHECK(!hive_next_done(node));
@@ -5875,13 +5875,13 @@ TEST(ops_wait_for_the_join_but_not_forever) {
     hive_config config = swarm_config(swarm);
     config.peers = "10.9.9.9:4000";
     hive_node *node = swarm_add(swarm, &config);
-    nap_counts counts = {0};
-    hive_op *early = nap_for(node, 1, &counts);
+    delay_counts counts = {0};
+    hive_op *early = delay_for(node, 1, &counts);
     CHECK_COMPARE(hive_wait(early), <, 0);
     CHECK_EQUAL(counts.starts, 0);
     CHECK_EQUAL(counts.stops, 1);
     CHECK_COMPARE(distance((double)swarm_now(swarm), 3 * HIVEI_SECOND), <, 10);
-    hive_op *late = nap_for(node, 1, &counts);
+    hive_op *late = delay_for(node, 1, &counts);
     swarm_run(swarm, HIVEI_SECOND);
     CHECK_EQUAL(counts.starts, 0);
     loop_set_joined(node);
@@ -5893,8 +5893,8 @@ TEST(ops_wait_for_the_join_but_not_forever) {
 
 TEST(ops_past_stopping_ignore_cancel_and_finish_on_close) {
     test_swarm *swarm = loop_open(SWARM_SIM, false);
-    nap_counts counts = {0};
-    hive_op *op = nap_for(swarm->nodes[0], NAP_FOREVER, &counts);
+    delay_counts counts = {0};
+    hive_op *op = delay_for(swarm->nodes[0], DELAY_FOREVER, &counts);
     op->finish = hivei_op_succeed;
     hive_op_cancel(op);
     CHECK_EQUAL(hive_op_status(op), HIVE_PENDING);
@@ -5912,12 +5912,12 @@ static void ops_count_and_free(hive_op *op) {
 
 TEST(ops_of_the_library_never_reach_the_user) {
     test_swarm *swarm = loop_open(SWARM_SIM, false);
-    nap_counts counts = {0};
+    delay_counts counts = {0};
     int followed = 0;
-    hive_op *ended = nap_for(swarm->nodes[0], NAP_FOREVER, &counts);
+    hive_op *ended = delay_for(swarm->nodes[0], DELAY_FOREVER, &counts);
     hive_op_cancel(ended);
     hivei_op_then(ended, ops_count_and_free, &followed);
-    hivei_op_then(nap_for(swarm->nodes[0], 1, &counts), ops_count_and_free, &followed);
+    hivei_op_then(delay_for(swarm->nodes[0], 1, &counts), ops_count_and_free, &followed);
     CHECK_EQUAL(followed, 0);
     CHECK(!hive_next_done(swarm->nodes[0]));
     swarm_run(swarm, HIVEI_SECOND);
@@ -5934,11 +5934,11 @@ static void ops_shuffle(swarm_kind kind, bool background) {
     };
     uint64_t random = test_seed;
     test_swarm *swarm = loop_open(kind, background);
-    nap_counts counts = {0};
+    delay_counts counts = {0};
     hive_op *ops[COUNT];
     hive_status seen[COUNT];
     for (size_t i = 0; i < COUNT; i++) {
-        ops[i] = nap_for(swarm->nodes[0], i % 2 ? 1 : NAP_FOREVER, &counts);
+        ops[i] = delay_for(swarm->nodes[0], i % 2 ? 1 : DELAY_FOREVER, &counts);
         seen[i] = HIVE_PENDING;
     }
     for (int step = 0; step < 40; step++) {
@@ -5987,7 +5987,7 @@ TEST(ops_end_once_in_any_order_in_the_background) {
     }
 }
 
-// >>noise: the cacophony vector, and what a handshake refuses
+// >>noise_handshake: the cacophony vector, and what a handshake refuses
 
 // Reads the hex string of the next field called `name`, and moves past the name.
 static size_t noise_field(const char **cursor, const char *name, uint8_t *out, size_t capacity) {
@@ -6095,7 +6095,7 @@ TEST(noise_survives_damaged_messages_and_then_agrees) {
     CHECK_BYTES(&sides[1], &only_hash, sizeof only_hash);
 }
 
-TEST(noise_refuses_strangers_wrong_turns_and_oversized_payloads) {
+TEST(noise_refuses_outsiders_wrong_turns_and_oversized_payloads) {
     hive_bytes empty = {NULL, 0};
     uint8_t wire[HIVEI_NOISE_OVERHEAD];
     hivei_noise initiator = noise_side(true, 1, "hive");
@@ -6149,27 +6149,27 @@ typedef struct {
         size_t size;
         uint8_t data[HIVEI_DATAGRAM_BYTES];
     } items[512];
-} datagram_tape;
+} datagram_capture;
 
 static bool datagram_record(sim_traffic *traffic, void *user) {
-    datagram_tape *tape = user;
-    if (!traffic->stream && tape->count < HIVEI_COUNT(tape->items)) {
+    datagram_capture *capture = user;
+    if (!traffic->stream && capture->count < HIVEI_COUNT(capture->items)) {
         CHECK_COMPARE(traffic->size, <=, HIVEI_DATAGRAM_BYTES);
-        tape->items[tape->count].from = traffic->from;
-        tape->items[tape->count].to = traffic->to;
-        tape->items[tape->count].size = traffic->size;
-        memcpy(tape->items[tape->count++].data, traffic->data, traffic->size);
+        capture->items[capture->count].from = traffic->from;
+        capture->items[capture->count].to = traffic->to;
+        capture->items[capture->count].size = traffic->size;
+        memcpy(capture->items[capture->count++].data, traffic->data, traffic->size);
     }
     return true;
 }
 
 // Two nodes, of which the second has joined and put a value, and all that they sent.
-static test_swarm *datagram_taped_swarm(datagram_tape *tape) {
+static test_swarm *datagram_captured_swarm(datagram_capture *capture) {
     static const char value[] = "\xb0the taped value.";
     test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
-    tape->count = 0;
+    capture->count = 0;
     swarm->world->hook = datagram_record;
-    swarm->world->hook_user = tape;
+    swarm->world->hook_user = capture;
     swarm_grow(swarm, 2);
     CHECK_ENDS(swarm, hive_dht_put(swarm->nodes[1], "key", value, sizeof value - 1, NULL), HIVE_OK,
                "");
@@ -6177,35 +6177,35 @@ static test_swarm *datagram_taped_swarm(datagram_tape *tape) {
     return swarm;
 }
 
-static datagram_tape test_tape;
+static datagram_capture test_capture;
 
 TEST(datagram_hides_values_and_repeats_no_nonce) {
-    test_swarm *swarm = datagram_taped_swarm(&test_tape);
-    for (size_t i = 0; i < test_tape.count; i++) {
-        const uint8_t *data = test_tape.items[i].data;
-        for (size_t at = 0; at + 5 <= test_tape.items[i].size; at++) {
+    test_swarm *swarm = datagram_captured_swarm(&test_capture);
+    for (size_t i = 0; i < test_capture.count; i++) {
+        const uint8_t *data = test_capture.items[i].data;
+        for (size_t at = 0; at + 5 <= test_capture.items[i].size; at++) {
             CHECK_COMPARE(memcmp(data + at, "taped", 5), !=, 0);
         }
         for (size_t j = 0; j < i && data[1] >= HIVEI_DATAGRAM_HELLO; j++) {
-            CHECK_COMPARE(memcmp(data, test_tape.items[j].data, sizeof(hivei_datagram_header)), !=,
-                          0);
+            CHECK_COMPARE(memcmp(data, test_capture.items[j].data, sizeof(hivei_datagram_header)),
+                          !=, 0);
         }
     }
     swarm_close(swarm);
 }
 
 TEST(datagram_replays_change_nothing) {
-    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    test_swarm *swarm = datagram_captured_swarm(&test_capture);
     hive_node *first = swarm->nodes[0];
-    hivei_store_expired(&((hivei_stored *)stock_of(first, "key")->shelf.plain)->timer);
+    hivei_store_expired(&((hivei_stored *)stored_key_of(first, "key")->slots.plain)->timer);
     // The second round comes after the node has forgotten the session.
     for (int round = 0; round < 2; round++) {
-        for (size_t i = 0; i < test_tape.count; i++) {
-            sim_inject(swarm->world, &test_tape.items[i].from, &test_tape.items[i].to,
-                       hivei_bytes(test_tape.items[i].data, test_tape.items[i].size));
+        for (size_t i = 0; i < test_capture.count; i++) {
+            sim_inject(swarm->world, &test_capture.items[i].from, &test_capture.items[i].to,
+                       hivei_bytes(test_capture.items[i].data, test_capture.items[i].size));
         }
         swarm_run(swarm, 10 * HIVEI_MILLISECOND);
-        CHECK(!stock_of(first, "key"));
+        CHECK(!stored_key_of(first, "key"));
         if (round == 0) {
             hivei_routing_remove(first, hivei_routes(hivei_dht_of(first), &(size_t){0}));
             hivei_peer_forget(first, hivei_peer_find(first, &swarm->nodes[1]->identity.id));
@@ -6218,7 +6218,7 @@ TEST(datagram_replays_change_nothing) {
 }
 
 TEST(datagram_never_amplifies) {
-    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    test_swarm *swarm = datagram_captured_swarm(&test_capture);
     sim_host *victim = sim_host_add(swarm->world);
     hivei_io *io = sim_io_open(victim);
     hivei_address bound = sim_address(victim, 4000);
@@ -6226,12 +6226,12 @@ TEST(datagram_never_amplifies) {
     hivei_socket *datagram = NULL;
     CHECK_EQUAL(io->listen(io, &bound, &stream, &datagram), 0);
     uint64_t answered = 0;
-    for (size_t i = 0; i < 2 * test_tape.count; i++) {
-        size_t size = test_tape.items[i / 2].size;
+    for (size_t i = 0; i < 2 * test_capture.count; i++) {
+        size_t size = test_capture.items[i / 2].size;
         size = i % 2 ? size : HIVEI_MIN(size, 200);
         uint64_t before = victim->received.datagram_bytes;
-        sim_inject(swarm->world, &bound, &test_tape.items[i / 2].to,
-                   hivei_bytes(test_tape.items[i / 2].data, size));
+        sim_inject(swarm->world, &bound, &test_capture.items[i / 2].to,
+                   hivei_bytes(test_capture.items[i / 2].data, size));
         swarm_run(swarm, 3 * HIVEI_SECOND);
         CHECK_COMPARE(victim->received.datagram_bytes - before, <=, size);
         answered += victim->received.datagram_bytes > before;
@@ -6248,15 +6248,15 @@ TEST(datagram_hello_can_not_write) {
     test_swarm *swarm = swarm_settled(1, NULL);
     hive_config config = swarm_config(swarm);
     config.peers = "";
-    hive_node *stranger = swarm_add(swarm, &config);
+    hive_node *outsider = swarm_add(swarm, &config);
     hivei_digest key = hivei_record_key(hivei_bytes_of_text("key"));
-    hivei_ballot ballot = {.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}};
-    hive_writer store = hivei_put_compose(stranger, &key, &ballot, 1);
+    hivei_put_attempt attempt = {.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}};
+    hive_writer store = hivei_put_compose(outsider, &key, &attempt, 1);
     hivei_contact contact = {swarm->nodes[0]->identity.id, swarm->nodes[0]->address};
-    hivei_peer *peer = hivei_peer_obtain(stranger, &contact);
-    hivei_datagram_ask(stranger, peer, &contact.address, hivei_written(&store));
-    hivei_peer_release(stranger, peer);
-    hivei_release(&stranger->allocator, store.data);
+    hivei_peer *peer = hivei_peer_obtain(outsider, &contact);
+    hivei_datagram_ask(outsider, peer, &contact.address, hivei_written(&store));
+    hivei_peer_release(outsider, peer);
+    hivei_release(&outsider->allocator, store.data);
     swarm_pause(swarm, 1, true);
     swarm_run(swarm, HIVEI_SECOND);
     CHECK_EQUAL(swarm->hosts[1]->received.datagrams, 1);
@@ -6266,16 +6266,16 @@ TEST(datagram_hello_can_not_write) {
 }
 
 TEST(datagram_limits_the_rate_of_one_host) {
-    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    test_swarm *swarm = datagram_captured_swarm(&test_capture);
     hivei_address flooder = sim_address(sim_host_add(swarm->world), 1);
     uint64_t before = stat_of(swarm->nodes[0], "datagrams_sent");
-    for (int i = 0; i < 4 * HIVEI_DATAGRAM_STRANGER_RATE; i++) {
+    for (int i = 0; i < 4 * HIVEI_DATAGRAM_UNPROVED_RATE; i++) {
         flooder.port++;
         sim_inject(swarm->world, &flooder, &swarm->nodes[0]->address,
-                   hivei_bytes(test_tape.items[0].data, test_tape.items[0].size));
+                   hivei_bytes(test_capture.items[0].data, test_capture.items[0].size));
         swarm_run(swarm, 5);
     }
-    uint64_t allowance = 2 * (uint64_t)HIVEI_DATAGRAM_STRANGER_RATE;
+    uint64_t allowance = 2 * (uint64_t)HIVEI_DATAGRAM_UNPROVED_RATE;
     CHECK_COMPARE(stat_of(swarm->nodes[0], "datagrams_sent") - before, <, allowance);
     CHECK_COMPARE(stat_of(swarm->nodes[0], "datagrams_over_rate"), >, allowance);
     CHECK_EQUAL(put_number(swarm, 1, "other", 1, NULL), 2);
@@ -6309,7 +6309,7 @@ TEST(datagram_survives_damage_loss_and_reordering) {
     }
 }
 
-static void datagram_step_aside(test_swarm *swarm, size_t index) {
+static void datagram_settle_and_pause(test_swarm *swarm, size_t index) {
     swarm_run(swarm, HIVEI_SECOND);
     swarm_pause(swarm, index, true);
 }
@@ -6322,7 +6322,7 @@ static bool datagram_hello_is_answered(test_swarm *swarm, size_t size, bool genu
     hivei_datagram hello = {0};
     hello.header = hivei_datagram_begin(node, HIVEI_DATAGRAM_HELLO, &peer->ticket, ++peer->sent);
     hivei_datagram_body(node, &hello, 2, hivei_bytes(NULL, 0));
-    hivei_fresh run = genuine ? node->datagrams->run : peer->salt;
+    hivei_token run = genuine ? node->datagrams->boot_id : peer->salt;
     hivei_datagram_seal(node, peer, &hello, size, &run, &contact.address);
     hivei_peer_release(node, peer);
     uint64_t before = swarm->hosts[1]->received.datagrams;
@@ -6332,7 +6332,7 @@ static bool datagram_hello_is_answered(test_swarm *swarm, size_t size, bool genu
 
 TEST(datagram_hello_that_is_short_or_false_leaves_no_trace) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 2, &(hive_config){.peers = ""});
-    datagram_step_aside(swarm, 1);
+    datagram_settle_and_pause(swarm, 1);
     size_t padded = HIVEI_DATAGRAM_BYTES - sizeof(hivei_datagram_header) - HIVEI_TAG_SIZE;
     CHECK(!datagram_hello_is_answered(swarm, padded - 1, true));
     CHECK(!datagram_hello_is_answered(swarm, padded, false));
@@ -6343,18 +6343,18 @@ TEST(datagram_hello_that_is_short_or_false_leaves_no_trace) {
 }
 
 TEST(datagram_replayed_whos_do_not_crowd_out_hellos) {
-    test_swarm *swarm = datagram_taped_swarm(&test_tape);
-    datagram_step_aside(swarm, 1);
-    CHECK_EQUAL(test_tape.items[0].data[1], HIVEI_DATAGRAM_WHO);
-    const hivei_address *from = &test_tape.items[0].from;
-    for (int i = 0; i < 2 * HIVEI_DATAGRAM_STRANGER_RATE; i++) {
-        sim_inject(swarm->world, from, &test_tape.items[0].to,
-                   hivei_bytes(test_tape.items[0].data, test_tape.items[0].size));
+    test_swarm *swarm = datagram_captured_swarm(&test_capture);
+    datagram_settle_and_pause(swarm, 1);
+    CHECK_EQUAL(test_capture.items[0].data[1], HIVEI_DATAGRAM_WHO);
+    const hivei_address *from = &test_capture.items[0].from;
+    for (int i = 0; i < 2 * HIVEI_DATAGRAM_UNPROVED_RATE; i++) {
+        sim_inject(swarm->world, from, &test_capture.items[0].to,
+                   hivei_bytes(test_capture.items[0].data, test_capture.items[0].size));
         swarm_run(swarm, 5);
     }
     CHECK_COMPARE(stat_of(swarm->nodes[0], "datagrams_over_rate"), >, 0);
     for (int i = 0; i < 100; i++) {
-        CHECK(hivei_datagram_admit(swarm->nodes[0], from, HIVEI_SENDER_STRANGER));
+        CHECK(hivei_datagram_admit(swarm->nodes[0], from, HIVEI_SENDER_UNPROVED));
     }
     swarm_close(swarm);
 }
@@ -6363,14 +6363,14 @@ TEST(datagram_replayed_whos_do_not_crowd_out_hellos) {
 static void datagram_send_reply(test_swarm *swarm, uint64_t answers, bool reset) {
     hive_node *node = swarm->nodes[1];
     const hive_node *asker = swarm->nodes[0];
-    hivei_fresh ticket = hivei_peer_find(asker, &node->identity.id)->ticket;
+    hivei_token ticket = hivei_peer_find(asker, &node->identity.id)->ticket;
     hivei_datagram reply;
     reply.header = hivei_datagram_begin(node, HIVEI_DATAGRAM_REPLY, &ticket, node->datagrams->sent);
     hive_writer body = hivei_datagram_body(node, &reply, 4, hivei_bytes(NULL, 0));
     hive_write_uint(&body, answers);
     hive_write_bool(&body, true);
     hivei_datagram_seal(node, hivei_peer_find(node, &asker->identity.id), &reply, body.size,
-                        &asker->datagrams->run, &asker->address);
+                        &asker->datagrams->boot_id, &asker->address);
     swarm_run(swarm, 2 * swarm->world->defaults.delay + 100);
     if (reset) {
         hivei_datagram_signal(node, &asker->address, HIVEI_DATAGRAM_RESET, &ticket, 0);
@@ -6381,7 +6381,7 @@ static void datagram_send_reply(test_swarm *swarm, uint64_t answers, bool reset)
 TEST(datagram_exchange_ends_whatever_the_peer_repeats) {
     for (int reset = 0; reset < 2; reset++) {
         test_swarm *swarm = swarm_settled(2, NULL);
-        datagram_step_aside(swarm, 1);
+        datagram_settle_and_pause(swarm, 1);
         hivei_peer *peer = hivei_peer_find(swarm->nodes[0], &swarm->nodes[1]->identity.id);
         hivei_contact contact = hivei_peer_contact(peer);
         peer->has_ticket = false;
@@ -6403,7 +6403,7 @@ TEST(datagram_exchange_ends_whatever_the_peer_repeats) {
 
 TEST(datagram_reply_that_nobody_waits_for_causes_no_traffic) {
     test_swarm *swarm = swarm_settled(2, NULL);
-    datagram_step_aside(swarm, 1);
+    datagram_settle_and_pause(swarm, 1);
     hivei_peer *peer = hivei_peer_find(swarm->nodes[0], &swarm->nodes[1]->identity.id);
     hivei_address elsewhere = sim_address(sim_host_add(swarm->world), 4000);
     peer->address = elsewhere;
@@ -6422,8 +6422,8 @@ TEST(datagram_rate_bounds_the_checks_of_forgeries) {
     hive_node *node = swarm->nodes[1];
     put_number(swarm, 1, "other", 1, NULL);
     hivei_digest key = hivei_record_key(hivei_bytes_of_text("key"));
-    hivei_ballot ballot = {.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}};
-    hive_writer store = hivei_put_compose(node, &key, &ballot, 1);
+    hivei_put_attempt attempt = {.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}};
+    hive_writer store = hivei_put_compose(node, &key, &attempt, 1);
     store.data[8] ^= 1; // in the key
     hivei_peer *peer = hivei_peer_find(node, &swarm->nodes[0]->identity.id);
     for (int i = 0; i < 1500; i++) {
@@ -6437,7 +6437,7 @@ TEST(datagram_rate_bounds_the_checks_of_forgeries) {
     swarm_close(swarm);
 }
 
-// >>handshake: keys, ciphers and proofs, alone and between nodes
+// >>link_handshake: keys, ciphers and proofs, alone and between nodes
 
 // -- Nodes that call each other, for this section and the next three --
 
@@ -6457,40 +6457,41 @@ typedef struct {
     size_t echoes;
     hivei_channel *held;
     size_t callers_gone;
-} test_server;
+} echo_server;
 
-static void server_echo(hivei_method *method, hivei_channel *channel, hive_bytes request) {
-    HIVEI_OWNER(method, test_server, echo)->echoes++;
+static void echo_server_reply(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    HIVEI_OWNER(method, echo_server, echo)->echoes++;
     hivei_call_reply(channel, request);
 }
 
-static void server_lose_caller(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
+static void echo_server_lose_caller(hivei_channel *channel, const hive_error *failure,
+                                    hive_bytes last) {
     (void)failure, (void)last;
-    test_server *server = channel->owner;
+    echo_server *server = channel->owner;
     CHECK_COMPARE(channel->address.port, !=, 0);
     server->held = NULL;
     server->callers_gone++;
 }
 
-static void server_hold(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+static void echo_server_hold(hivei_method *method, hivei_channel *channel, hive_bytes request) {
     (void)request;
-    static const hivei_channel_handler handler = {.closed = server_lose_caller};
-    test_server *server = HIVEI_OWNER(method, test_server, hold);
+    static const hivei_channel_handler handler = {.closed = echo_server_lose_caller};
+    echo_server *server = HIVEI_OWNER(method, echo_server, hold);
     server->held = channel;
     hivei_channel_claim(channel, &handler, server);
 }
 
-static void server_start(test_server *server, hive_node *node) {
-    *server = (test_server){0};
-    hivei_method_register(node, &server->echo, "echo", server_echo);
-    hivei_method_register(node, &server->hold, "hold", server_hold);
+static void echo_server_start(echo_server *server, hive_node *node) {
+    *server = (echo_server){0};
+    hivei_method_register(node, &server->echo, "echo", echo_server_reply);
+    hivei_method_register(node, &server->hold, "hold", echo_server_hold);
 }
 
 // The nodes have no seeds, so the only links are those that the test causes.
-static test_swarm *servers_open(swarm_kind kind, test_server *servers, size_t count) {
+static test_swarm *echo_servers_open(swarm_kind kind, echo_server *servers, size_t count) {
     test_swarm *swarm = swarm_open(kind, count, &(hive_config){.peers = ""});
     for (size_t i = 0; i < count; i++) {
-        server_start(&servers[i], swarm->nodes[i]);
+        echo_server_start(&servers[i], swarm->nodes[i]);
     }
     return swarm;
 }
@@ -6541,7 +6542,7 @@ static hive_error caller_wait(test_swarm *swarm, const test_caller *caller) {
 static hive_error echo_contact(test_swarm *swarm, size_t from, hivei_contact peer,
                                hive_bytes request) {
     test_caller caller;
-    caller_start(&caller, swarm->nodes[from], peer, "echo", request, swarm->patience / 2);
+    caller_start(&caller, swarm->nodes[from], peer, "echo", request, swarm->timeout / 2);
     hive_error outcome = caller_wait(swarm, &caller);
     CHECK(outcome.status != HIVE_OK || caller.echoed);
     return outcome;
@@ -6646,8 +6647,8 @@ TEST(handshake_agrees_on_a_cipher_and_on_plaintext) {
     bool has_aes = (hivei_cpu_features() & HIVEI_CPU_AES) != 0;
     FOR_SWARM_KINDS(kind) {
         for (unsigned asks = 0; asks < 16; asks++) {
-            test_server servers[2];
-            test_swarm *swarm = servers_open(kind, servers, 2);
+            echo_server servers[2];
+            test_swarm *swarm = echo_servers_open(kind, servers, 2);
             for (size_t i = 0; i < 2; i++) {
                 swarm->nodes[i]->plaintext = asks >> i & 1;
                 swarm->nodes[i]->cpu_features &= asks >> i & 4 ? ~0U : ~(unsigned)HIVEI_CPU_AES;
@@ -6665,8 +6666,8 @@ TEST(handshake_agrees_on_a_cipher_and_on_plaintext) {
 
 TEST(handshake_refuses_a_wrong_secret_and_a_wrong_id) {
     FOR_SWARM_KINDS(kind) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         hive_config config = swarm_config(swarm);
         config.secret = "another secret";
         swarm_add(swarm, &config);
@@ -6684,12 +6685,12 @@ TEST(handshake_refuses_a_wrong_secret_and_a_wrong_id) {
 
 TEST(handshake_admits_only_allowed_ids) {
     FOR_SWARM_KINDS(kind) {
-        test_server servers[3];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[3];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         hive_config config = swarm_config(swarm);
         config.allowed_ids = &swarm->nodes[0]->identity.id;
         config.allowed_id_count = 1;
-        server_start(&servers[2], swarm_add(swarm, &config));
+        echo_server_start(&servers[2], swarm_add(swarm, &config));
         CHECK_OUTCOME(echo_between(swarm, 1, 2), HIVE_E_PEER_LOST, hive_address(swarm->nodes[2]));
         CHECK_OUTCOME(echo_between(swarm, 2, 1), HIVE_E_DENIED, "allowed_ids");
         CHECK_EQUAL(servers[1].echoes + servers[2].echoes, 0);
@@ -6702,8 +6703,8 @@ TEST(handshake_admits_only_allowed_ids) {
 TEST(handshake_rotates_keys_under_traffic) {
     static const uint8_t request[100000];
     FOR_SWARM_KINDS(kind) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
         channels_settle(swarm);
         hivei_frame_key *keys[4];
@@ -6789,8 +6790,8 @@ static void link_inject(hivei_link *link, hivei_frame frame, hive_bytes body) {
 
 TEST(link_shows_no_message_or_id_even_under_plaintext) {
     for (int plaintext = 0; plaintext < 2; plaintext++) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
         swarm->nodes[0]->plaintext = swarm->nodes[1]->plaintext = plaintext;
         test_tap tap;
         tap_start(&tap, swarm);
@@ -6806,8 +6807,8 @@ TEST(link_shows_no_message_or_id_even_under_plaintext) {
 }
 
 TEST(link_acts_on_nothing_that_was_altered) {
-    test_server servers[2];
-    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    echo_server servers[2];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
     test_tap tap;
     tap_start(&tap, swarm);
     CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
@@ -6837,14 +6838,14 @@ static void link_run_request(test_swarm *swarm, hivei_io *io, hivei_request *req
     hivei_list finished = {0};
     io->submit(io, request);
     while (!hivei_list_linked(&finished)) {
-        io->reap(io, swarm->patience, &finished);
+        io->reap(io, swarm->timeout, &finished);
     }
     hivei_list_remove(&request->item);
 }
 
 TEST(link_acts_on_nothing_that_is_replayed) {
-    test_server servers[2];
-    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    echo_server servers[2];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
     test_tap tap;
     tap_start(&tap, swarm);
     CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
@@ -6885,8 +6886,8 @@ TEST(link_skips_an_unknown_frame_and_ends_at_an_oversized_one) {
                   {HIVEI_FRAME_CHUNK, HIVEI_MAX_CHUNK + 1, 0},
                   {HIVEI_FRAME_CHUNK, 0, 0},
                   {HIVEI_FRAME_MESSAGE, HIVEI_MAX_SMALL_BODY + 1, 0}};
-    test_server servers[2];
-    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    echo_server servers[2];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
     for (size_t i = 0; i < HIVEI_COUNT(frames); i++) {
         CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
         link_inject(link_between(swarm, 0, 1), (hivei_frame){.type = frames[i].type},
@@ -6900,15 +6901,15 @@ TEST(link_skips_an_unknown_frame_and_ends_at_an_oversized_one) {
 TEST(link_serves_both_ends_dialling_at_once) {
     FOR_SEEDS(20, 1000) {
         FOR_SWARM_KINDS(kind) {
-            test_server servers[2];
-            test_swarm *swarm = servers_open(kind, servers, 2);
+            echo_server servers[2];
+            test_swarm *swarm = echo_servers_open(kind, servers, 2);
             test_caller callers[2];
             for (size_t i = 0; i < 2; i++) {
                 if (swarm->world) {
                     swarm->hosts[i]->traits.jitter = 5 * HIVEI_MILLISECOND;
                 }
                 caller_start(&callers[i], swarm->nodes[i], contact_of_node(swarm->nodes[1 - i]),
-                             "echo", hivei_bytes_of_text("hello"), swarm->patience);
+                             "echo", hivei_bytes_of_text("hello"), swarm->timeout);
             }
             for (size_t i = 0; i < 2; i++) {
                 CHECK_OUTCOME(caller_wait(swarm, &callers[i]), HIVE_OK, "ok");
@@ -6925,10 +6926,10 @@ TEST(link_serves_both_ends_dialling_at_once) {
 
 TEST(link_reaches_a_peer_behind_nat_once_it_dials) {
     for (int has_port = 0; has_port < 2; has_port++) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(SWARM_SIM, servers, 1);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 1);
         swarm->world->defaults.nat = true;
-        server_start(&servers[1], swarm_add(swarm, NULL));
+        echo_server_start(&servers[1], swarm_add(swarm, NULL));
         hivei_contact hidden = contact_of_node(swarm->nodes[1]);
         hidden.address.port = has_port ? hidden.address.port : 0;
         test_caller caller;
@@ -6949,8 +6950,8 @@ TEST(link_reaches_a_peer_behind_nat_once_it_dials) {
 }
 
 TEST(link_closes_when_idle_but_not_under_a_held_call) {
-    test_server servers[3];
-    test_swarm *swarm = servers_open(SWARM_SIM, servers, 3);
+    echo_server servers[3];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 3);
     test_caller caller;
     caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[2]), "hold",
                  hivei_bytes(NULL, 0), 3 * HIVEI_LINK_CLOSED_AFTER);
@@ -6970,11 +6971,11 @@ TEST(link_closes_when_idle_but_not_under_a_held_call) {
 }
 
 TEST(link_gives_up_on_a_silent_handshake) {
-    test_server servers[2];
-    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    echo_server servers[2];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
     swarm_pause(swarm, 1, true);
     CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_E_UNREACHABLE, "no answer");
-    // Also when no call is left to keep the patient clock going.
+    // Also when no call is left to keep the polled clock going.
     test_caller caller;
     caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "echo",
                  hivei_bytes(NULL, 0), HIVEI_SECOND);
@@ -6983,7 +6984,7 @@ TEST(link_gives_up_on_a_silent_handshake) {
     swarm_close(swarm);
 }
 
-static int link_connect_stranger(const hive_node *node) {
+static int link_connect_unproved(const hive_node *node) {
     hivei_endpoint endpoint;
     socklen_t size = hivei_endpoint_make(&endpoint, &node->address, false);
     int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
@@ -7002,27 +7003,27 @@ static void link_allow_descriptors(void) {
     }
 }
 
-TEST(link_lets_a_peer_through_a_thousand_strangers) {
-    int strangers[1000];
+TEST(link_lets_a_peer_through_a_thousand_unproved_links) {
+    int unproved[1000];
     link_allow_descriptors();
     FOR_REAL_KINDS(kind) {
-        test_server servers[3];
-        test_swarm *swarm = servers_open(kind, servers, 3);
+        echo_server servers[3];
+        test_swarm *swarm = echo_servers_open(kind, servers, 3);
         hive_node *node = swarm->nodes[0];
         CHECK_OUTCOME(echo_between(swarm, 1, 0), HIVE_OK, "ok");
         const hivei_link *older = link_between(swarm, 0, 1);
         size_t bytes_before = swarm->memory.live_bytes;
-        for (size_t i = 0; i < HIVEI_COUNT(strangers); i++) {
-            strangers[i] = link_connect_stranger(node);
+        for (size_t i = 0; i < HIVEI_COUNT(unproved); i++) {
+            unproved[i] = link_connect_unproved(node);
         }
-        SWARM_UNTIL(swarm, node->links->stranger_count >= HIVEI_MAX_STRANGERS - 1);
+        SWARM_UNTIL(swarm, node->links->unproved_count >= HIVEI_MAX_UNPROVED - 1);
         // Every other one trickles a long greeting. Their grace passes without a wait.
-        node->patience.now += HIVEI_STRANGER_GRACE;
+        node->polled.now += HIVEI_UNPROVED_GRACE;
         test_caller caller;
         caller_start(&caller, swarm->nodes[2], contact_of_node(node), "echo", hivei_bytes(NULL, 0),
                      HIVEI_HANDSHAKE_TIMEOUT / 3);
-        for (size_t i = 0; i < 4 * HIVEI_COUNT(strangers); i += 2) {
-            send(strangers[i % HIVEI_COUNT(strangers)], "\3", 1, MSG_NOSIGNAL);
+        for (size_t i = 0; i < 4 * HIVEI_COUNT(unproved); i += 2) {
+            send(unproved[i % HIVEI_COUNT(unproved)], "\3", 1, MSG_NOSIGNAL);
             swarm_poll(swarm, 0);
         }
         CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
@@ -7030,8 +7031,8 @@ TEST(link_lets_a_peer_through_a_thousand_strangers) {
         CHECK_EQUAL(link_between(swarm, 0, 1), older);
         CHECK_COMPARE(swarm->memory.peak_bytes - bytes_before, <, 7 * HIVEI_MIB);
         swarm_close(swarm);
-        for (size_t i = 0; i < HIVEI_COUNT(strangers); i++) {
-            close(strangers[i]);
+        for (size_t i = 0; i < HIVEI_COUNT(unproved); i++) {
+            close(unproved[i]);
         }
     }
 }
@@ -7242,7 +7243,7 @@ TEST(channel_sends_no_chunk_without_credit_and_takes_none) {
 // Closes one of two channels after each number of steps in turn.
 static void channel_close_at_every_step(test_swarm *swarm, size_t chunk_size, size_t side) {
     size_t mid_receive = 0;
-    size_t mid_loan = 0;
+    size_t mid_borrow = 0;
     bool whole = false;
     for (uint64_t steps = 0; !whole; steps++) {
         test_end_point closed[2];
@@ -7250,12 +7251,12 @@ static void channel_close_at_every_step(test_swarm *swarm, size_t chunk_size, si
         ends_open(closed, swarm, 2 * steps, chunk_size, 2);
         ends_open(kept, swarm, 2 * steps + 1, chunk_size, 2);
         for (uint64_t i = 0; i < steps && !ends_have_all(closed); i++) {
-            swarm_step(swarm, swarm_now(swarm) + swarm->patience);
+            swarm_step(swarm, swarm_now(swarm) + swarm->timeout);
         }
         whole = ends_have_all(closed);
         const hivei_link *in = closed[side].channel->in;
         mid_receive += in && hivei_link_in_chunk(in) && in->frame.channel == 2 * steps;
-        mid_loan += closed[side].channel->out->loan_count > 0;
+        mid_borrow += closed[side].channel->out->borrowed_count > 0;
         end_close(&closed[side]);
         ends_finish(swarm, kept);
         SWARM_UNTIL(swarm, !closed[1 - side].channel);
@@ -7264,7 +7265,7 @@ static void channel_close_at_every_step(test_swarm *swarm, size_t chunk_size, si
     }
     if (swarm->world) {
         CHECK_COMPARE(mid_receive, >, 0);
-        CHECK_EQUAL(mid_loan > 0, swarm->config.plaintext);
+        CHECK_EQUAL(mid_borrow > 0, swarm->config.plaintext);
     }
 }
 
@@ -7459,30 +7460,30 @@ TEST(channel_survives_each_allocation_failing) {
     }
 }
 
-// >>call: replies, refusals, timeouts, limits and probes
+// >>method_call: replies, refusals, timeouts, limits and probes
 
 // Node 0 calls node 1, which holds the call.
-static void call_until_held(test_swarm *swarm, test_server servers[2], test_caller *caller,
+static void call_until_held(test_swarm *swarm, echo_server servers[2], test_caller *caller,
                             int64_t timeout) {
     caller_start(caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "hold",
                  hivei_bytes_of_text("later"), timeout);
     SWARM_UNTIL(swarm, servers[1].held != NULL);
 }
 
-static hivei_channel *call_take_held(test_server *server) {
+static hivei_channel *call_take_held(echo_server *server) {
     hivei_channel *held = server->held;
     server->held = NULL;
     return held;
 }
 
-TEST(call_echoes_any_size_up_to_the_limit_and_refuses_more) {
+TEST(method_call_echoes_any_size_up_to_the_limit_and_refuses_more) {
     uint8_t *request = sim_allocate(HIVEI_MAX_MESSAGE + 8);
     for (size_t at = 0; at <= HIVEI_MAX_MESSAGE; at += 8) {
         hivei_store64(request + at, hivei_mix(at));
     }
     FOR_SWARM_KINDS(kind) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         hivei_contact peer = contact_of_node(swarm->nodes[1]);
         for (size_t i = 0; i < 48; i++) {
             size_t size = i < 16 ? i : i / 16 * HIVEI_MAX_SMALL_BODY - 12 + i % 16;
@@ -7493,7 +7494,7 @@ TEST(call_echoes_any_size_up_to_the_limit_and_refuses_more) {
         hive_bytes excess = hivei_bytes(request, HIVEI_MAX_MESSAGE + 1);
         CHECK_OUTCOME(echo_contact(swarm, 0, peer, excess), HIVE_E_LIMIT, "16777217 bytes");
         test_caller caller;
-        call_until_held(swarm, servers, &caller, swarm->patience);
+        call_until_held(swarm, servers, &caller, swarm->timeout);
         INSIDE(swarm->nodes[1]) {
             hivei_call_reply(call_take_held(&servers[1]), excess);
         }
@@ -7505,17 +7506,17 @@ TEST(call_echoes_any_size_up_to_the_limit_and_refuses_more) {
     free(request);
 }
 
-TEST(call_outlasts_a_slow_link_and_holds_up_no_other) {
-    test_server servers[2];
-    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
-    swarm->patience = 3600 * HIVEI_SECOND;
+TEST(method_call_outlasts_a_slow_link_and_holds_up_no_other) {
+    echo_server servers[2];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
+    swarm->timeout = 3600 * HIVEI_SECOND;
     swarm->hosts[1]->traits.up_bytes_per_second = 2000;
     swarm->hosts[1]->traits.down_bytes_per_second = 2000;
     swarm->hosts[0]->traits.socket_buffer = swarm->hosts[1]->traits.socket_buffer = 20000;
     uint8_t *request = sim_allocate(HIVEI_MIB);
     test_caller caller;
     caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "echo",
-                 hivei_bytes(request, HIVEI_MIB), swarm->patience);
+                 hivei_bytes(request, HIVEI_MIB), swarm->timeout);
     CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
     CHECK_EQUAL(servers[1].echoes, 1);
     CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_OK, "ok");
@@ -7524,23 +7525,23 @@ TEST(call_outlasts_a_slow_link_and_holds_up_no_other) {
     swarm_close(swarm);
 }
 
-TEST(call_reports_refusals_and_unknown_methods) {
+TEST(method_call_reports_refusals_and_unknown_methods) {
     static const hive_status statuses[][2] = {{HIVE_E_DENIED, HIVE_E_DENIED},
                                               {HIVE_E_MEMORY, HIVE_E_PEER_LOST},
                                               {HIVE_E_CLOSED, HIVE_E_PEER_LOST}};
     FOR_SWARM_KINDS(kind) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         test_caller caller;
         for (size_t i = 0; i < HIVEI_COUNT(statuses); i++) {
-            call_until_held(swarm, servers, &caller, swarm->patience);
+            call_until_held(swarm, servers, &caller, swarm->timeout);
             INSIDE(swarm->nodes[1]) {
                 hivei_call_refuse(call_take_held(&servers[1]), statuses[i][0], "not %s", "today");
             }
             CHECK_OUTCOME(caller_wait(swarm, &caller), statuses[i][1], "not today");
         }
         caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "ec\nho",
-                     hivei_bytes(NULL, 0), swarm->patience);
+                     hivei_bytes(NULL, 0), swarm->timeout);
         CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_NOT_FOUND, "no method \"ec\\x0aho\"");
         hivei_list_remove(&servers[1].echo.item);
         CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_E_NOT_FOUND, "no method \"echo\"");
@@ -7560,10 +7561,10 @@ static void call_count_note(hivei_call *call, hive_bytes message) {
     hivei_call_extend(call, 20 * HIVEI_SECOND);
 }
 
-TEST(call_that_is_held_gets_notes_and_then_its_reply) {
+TEST(method_call_that_is_held_gets_notes_and_then_its_reply) {
     FOR_SWARM_KINDS(kind) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         test_caller caller;
         call_until_held(swarm, servers, &caller, 20 * HIVEI_SECOND);
         caller.call.noted = call_count_note;
@@ -7586,19 +7587,19 @@ TEST(call_that_is_held_gets_notes_and_then_its_reply) {
     }
 }
 
-TEST(call_ends_on_the_server_after_a_timeout_a_cancel_or_a_crash) {
+TEST(method_call_ends_on_the_server_after_a_timeout_a_cancel_or_a_crash) {
     FOR_SWARM_KINDS(kind) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         test_caller caller;
-        call_until_held(swarm, servers, &caller, swarm->patience);
+        call_until_held(swarm, servers, &caller, swarm->timeout);
         INSIDE(swarm->nodes[0]) {
             hivei_call_extend(&caller.call, HIVEI_MILLISECOND);
         }
         CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_TIMEOUT, "did not answer");
         SWARM_UNTIL(swarm, servers[1].callers_gone == 1);
 
-        call_until_held(swarm, servers, &caller, swarm->patience);
+        call_until_held(swarm, servers, &caller, swarm->timeout);
         INSIDE(swarm->nodes[0]) {
             hivei_call_cancel(&caller.call);
             hivei_call_cancel(&caller.call);
@@ -7607,7 +7608,7 @@ TEST(call_ends_on_the_server_after_a_timeout_a_cancel_or_a_crash) {
         CHECK_EQUAL(servers[1].callers_gone, 2);
         CHECK_EQUAL(caller.outcome.status, HIVE_PENDING);
 
-        call_until_held(swarm, servers, &caller, swarm->patience);
+        call_until_held(swarm, servers, &caller, swarm->timeout);
         hivei_call_cancel(&caller.call);
         hivei_contact gone = contact_of_node(swarm->nodes[0]);
         swarm_kill(swarm, 0);
@@ -7618,15 +7619,15 @@ TEST(call_ends_on_the_server_after_a_timeout_a_cancel_or_a_crash) {
     }
 }
 
-TEST(call_past_the_limit_of_open_calls_fails_alone) {
+TEST(method_call_past_the_limit_of_open_calls_fails_alone) {
     size_t count = HIVEI_MAX_LINK_CHANNELS + 100;
     test_caller *callers = sim_allocate(count * sizeof *callers);
     FOR_SWARM_KINDS(kind) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         for (size_t i = 0; i < count; i++) {
             caller_start(&callers[i], swarm->nodes[0], contact_of_node(swarm->nodes[1]), "echo",
-                         hivei_bytes(&callers[i].request, sizeof(hive_bytes)), swarm->patience);
+                         hivei_bytes(&callers[i].request, sizeof(hive_bytes)), swarm->timeout);
         }
         for (size_t i = 0; i < count; i++) {
             bool fits = i < HIVEI_MAX_LINK_CHANNELS;
@@ -7662,15 +7663,15 @@ static void prober_start(test_prober *prober, const test_swarm *swarm, int64_t t
     }
 }
 
-TEST(call_probe_learns_who_is_there_and_disturbs_no_link) {
+TEST(method_call_probe_learns_who_is_there_and_disturbs_no_link) {
     FOR_SWARM_KINDS(kind) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         CHECK_OUTCOME(echo_between(swarm, 1, 0), HIVE_OK, "ok");
         const hivei_link *link = link_between(swarm, 1, 0);
         test_prober prober;
         for (int i = 0; i < 30; i++) {
-            prober_start(&prober, swarm, swarm->patience);
+            prober_start(&prober, swarm, swarm->timeout);
             SWARM_UNTIL(swarm, prober.outcome.status != HIVE_PENDING);
             CHECK(hivei_id_equal(&prober.who, &swarm->nodes[1]->identity.id));
             SWARM_UNTIL(swarm, swarm->nodes[1]->links->count == 1);
@@ -7680,7 +7681,7 @@ TEST(call_probe_learns_who_is_there_and_disturbs_no_link) {
         prober_start(&prober, swarm, HIVEI_MILLISECOND);
         SWARM_UNTIL(swarm, prober.outcome.status != HIVE_PENDING);
         CHECK_OUTCOME(prober.outcome, HIVE_E_TIMEOUT, "no answer");
-        prober_start(&prober, swarm, swarm->patience);
+        prober_start(&prober, swarm, swarm->timeout);
         hivei_probe_cancel(&prober.probe);
         CHECK_EQUAL(swarm->nodes[0]->links->count, 1);
         swarm_close(swarm);
@@ -7688,16 +7689,16 @@ TEST(call_probe_learns_who_is_there_and_disturbs_no_link) {
     }
 }
 
-TEST(call_survives_each_allocation_failing) {
+TEST(method_call_survives_each_allocation_failing) {
     static const uint8_t request[20000];
     FOR_SWARM_KINDS(kind) {
         bool failed = true;
         for (size_t number = 1; failed; number++) {
-            test_server servers[2];
-            test_swarm *swarm = servers_open(kind, servers, 2);
+            echo_server servers[2];
+            test_swarm *swarm = echo_servers_open(kind, servers, 2);
             memory_fail_at(&swarm->memory, number);
             test_prober prober;
-            prober_start(&prober, swarm, swarm->patience / 2);
+            prober_start(&prober, swarm, swarm->timeout / 2);
             SWARM_UNTIL(swarm, prober.outcome.status != HIVE_PENDING);
             hive_error outcome = echo_contact(swarm, 0, contact_of_node(swarm->nodes[1]),
                                               hivei_bytes(request, sizeof request));
@@ -7714,9 +7715,9 @@ TEST(call_survives_each_allocation_failing) {
     }
 }
 
-// >>records: signatures, order, and records that are forged, altered or old
+// >>dht_records: signatures, order, and records that are forged, altered or old
 
-TEST(records_sign_every_field) {
+TEST(dht_records_sign_every_field) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
     hive_node *node = swarm->nodes[0];
     hivei_digest key = hivei_record_key(hivei_bytes_of_text("key"));
@@ -7741,7 +7742,7 @@ TEST(records_sign_every_field) {
     swarm_close(swarm);
 }
 
-TEST(records_have_one_order) {
+TEST(dht_records_have_one_order) {
     uint64_t state = 1;
     for (int i = 0; i < 1000; i++) {
         hivei_record pair[2] = {0};
@@ -7757,13 +7758,13 @@ TEST(records_have_one_order) {
     }
 }
 
-TEST(records_of_others_can_not_be_forged_altered_or_rolled_back) {
+TEST(dht_records_of_others_can_not_be_forged_altered_or_rolled_back) {
     test_swarm *swarm = swarm_settled(5, NULL);
     hive_node *owner = swarm->nodes[1];
     hive_node *liar = swarm->nodes[2];
     put_number(swarm, 1, "progress", 1, &owned_slot);
     hivei_record old =
-        HIVEI_FIRST(&stock_of(owner, "progress")->shelf.records, hivei_held, item)->record;
+        HIVEI_FIRST(&stored_key_of(owner, "progress")->slots.records, hivei_held, item)->record;
     old.value = hivei_bytes("\x01", 1);
     old.subkey = hivei_bytes(NULL, 0);
     put_number(swarm, 1, "progress", 2, &owned_slot);
@@ -7774,12 +7775,12 @@ TEST(records_of_others_can_not_be_forged_altered_or_rolled_back) {
     forged.writer = owner->identity.id;
     hivei_record altered = old;
     altered.version = forged.version;
-    CHECK_EQUAL(plant_record(swarm->nodes[0], "progress", forged, false), HIVEI_VERDICT_INVALID);
-    CHECK_EQUAL(plant_record(swarm->nodes[0], "progress", altered, false), HIVEI_VERDICT_INVALID);
-    CHECK_EQUAL(plant_record(swarm->nodes[0], "progress", old, false), HIVEI_VERDICT_OUTRANKED);
+    CHECK_EQUAL(plant_record(swarm->nodes[0], "progress", forged, false), HIVEI_RESULT_INVALID);
+    CHECK_EQUAL(plant_record(swarm->nodes[0], "progress", altered, false), HIVEI_RESULT_INVALID);
+    CHECK_EQUAL(plant_record(swarm->nodes[0], "progress", old, false), HIVEI_RESULT_OUTRANKED);
 
     // A replica that serves the forgery hides nothing, and can't push the owner's version on.
-    CHECK_EQUAL(plant_record(liar, "progress", forged, true), HIVEI_VERDICT_TAKEN);
+    CHECK_EQUAL(plant_record(liar, "progress", forged, true), HIVEI_RESULT_TAKEN);
     CHECK_EQUAL(get_sum(swarm, 4, "progress"), 12);
     CHECK_EQUAL(stat_of(swarm->nodes[4], "records_invalid"), 1);
     CHECK_EQUAL(put_number(swarm, 1, "progress", 3, &owned_slot), 4);
@@ -7788,7 +7789,7 @@ TEST(records_of_others_can_not_be_forged_altered_or_rolled_back) {
     swarm_close(swarm);
 }
 
-TEST(records_can_not_be_locked_by_any_version) {
+TEST(dht_records_can_not_be_locked_by_any_version) {
     static const uint64_t versions[] = {UINT64_MAX, INT64_MAX, (uint64_t)1 << 63};
     FOR_SEEDS(8, 200) {
         uint64_t state = test_seed;
@@ -7809,9 +7810,9 @@ TEST(records_can_not_be_locked_by_any_version) {
     }
 }
 
-// >>store: lifetimes, tombstones and quotas
+// >>dht_store: lifetimes, tombstones and quotas
 
-TEST(store_expires_subkeys_one_by_one) {
+TEST(dht_store_expires_subkeys_one_by_one) {
     test_swarm *swarm = swarm_settled(3, NULL);
     put_number(swarm, 0, "key", 1, &(hive_put_options){.subkey = "a", .lifetime_ms = 1000});
     put_number(swarm, 1, "key", 2, &(hive_put_options){.subkey = "b", .lifetime_ms = 3000});
@@ -7824,7 +7825,7 @@ TEST(store_expires_subkeys_one_by_one) {
     swarm_close(swarm);
 }
 
-TEST(store_lets_nothing_come_back_that_was_replaced) {
+TEST(dht_store_lets_nothing_come_back_that_was_replaced) {
     for (int deletes = 0; deletes < 2; deletes++) {
         test_swarm *swarm = swarm_settled(4, NULL);
         hive_put_options brief = {.lifetime_ms = 1000};
@@ -7847,7 +7848,7 @@ TEST(store_lets_nothing_come_back_that_was_replaced) {
     }
 }
 
-TEST(store_keeps_a_flood_within_its_quota) {
+TEST(dht_store_keeps_a_flood_within_its_quota) {
     hive_config config = {.storage_bytes = 256 * HIVEI_KIB};
     test_swarm *swarm = swarm_settled(4, &config);
     for (size_t i = 0; i < 10; i++) {
@@ -7874,7 +7875,7 @@ TEST(store_keeps_a_flood_within_its_quota) {
     swarm_close(swarm);
 }
 
-TEST(store_refuses_past_its_total) {
+TEST(dht_store_refuses_past_its_total) {
     hive_config config = {.storage_bytes = 2000, .writer_storage_bytes = 9000};
     test_swarm *swarm = swarm_settled(1, &config);
     for (size_t i = 0; i < 3; i++) {
@@ -7885,7 +7886,7 @@ TEST(store_refuses_past_its_total) {
     swarm_close(swarm);
 }
 
-TEST(store_charges_no_writer_for_time_that_it_did_not_sign) {
+TEST(dht_store_charges_no_writer_for_time_that_it_did_not_sign) {
     test_swarm *swarm = swarm_settled(2, &(hive_config){.writer_storage_bytes = 2000});
     hive_node *node = swarm->nodes[0];
     hive_put_options brief = {.lifetime_ms = 1000};
@@ -7901,7 +7902,7 @@ TEST(store_charges_no_writer_for_time_that_it_did_not_sign) {
             replayed.expires = node->clock.now;
             replayed.kept = node->clock.now + 3600 * HIVEI_SECOND;
             CHECK_EQUAL(hivei_store_offer(&hivei_dht_of(node)->store, &key, &replayed, false),
-                        HIVEI_VERDICT_TAKEN);
+                        HIVEI_RESULT_TAKEN);
         }
         swarm_run(swarm, 2 * HIVEI_SECOND);
         CHECK(!hivei_store_account(&hivei_dht_of(node)->store, &node->identity.id));
@@ -7917,9 +7918,9 @@ TEST(store_charges_no_writer_for_time_that_it_did_not_sign) {
     swarm_close(swarm);
 }
 
-// >>routing: who is in the table, and what a silent peer costs
+// >>dht_routing: who is in the table, and what a silent peer costs
 
-TEST(routing_keeps_clients_out) {
+TEST(dht_routing_keeps_clients_out) {
     test_swarm *swarm = swarm_settled(3, NULL);
     hive_config config = swarm_config(swarm);
     config.client = true;
@@ -7943,7 +7944,7 @@ TEST(routing_keeps_clients_out) {
     swarm_close(swarm);
 }
 
-TEST(routing_passes_on_the_announced_address) {
+TEST(dht_routing_passes_on_the_announced_address) {
     test_swarm *swarm = swarm_settled(1, NULL);
     hive_config config = swarm_config(swarm);
     config.announce = "10.9.9.9:77";
@@ -7955,7 +7956,7 @@ TEST(routing_passes_on_the_announced_address) {
     swarm_close(swarm);
 }
 
-TEST(routing_counts_a_restarted_peer_once) {
+TEST(dht_routing_counts_a_restarted_peer_once) {
     char path[64];
     snprintf(path, sizeof path, "/tmp/hive-test-routing-%ld.pem", (long)getpid());
     FOR_SEEDS(3, 50) {
@@ -7982,7 +7983,7 @@ TEST(routing_counts_a_restarted_peer_once) {
     }
 }
 
-TEST(routing_backs_off_from_a_dead_peer_and_then_drops_it) {
+TEST(dht_routing_backs_off_from_a_dead_peer_and_then_drops_it) {
     test_swarm *swarm = swarm_settled(3, NULL);
     swarm_pause(swarm, 2, true);
     swarm_run(swarm, 200 * HIVEI_SECOND);
@@ -7997,17 +7998,18 @@ TEST(routing_backs_off_from_a_dead_peer_and_then_drops_it) {
     swarm_close(swarm);
 }
 
-// >>answers: messages that are cut, garbled or too many
+// >>dht_wire: messages that are cut, garbled or too many
 
-TEST(answers_take_any_bytes) {
+TEST(dht_wire_takes_any_bytes) {
     test_swarm *swarm = swarm_settled(3, NULL);
     hive_node *node = swarm->nodes[0];
     put_number(swarm, 1, "key", 1, &owned_slot);
     hivei_digest key = hivei_record_key(hivei_bytes_of_text("key"));
-    hivei_ballot ballots[2] = {{.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}},
-                               {.record = {HIVEI_SLOT_SHARED, hivei_bytes("a", 1),
-                                           hivei_bytes("\x02", 1), .lifetime_ms = 9000}}};
-    hive_writer store = hivei_put_compose(swarm->nodes[1], &key, ballots, 2);
+    hivei_put_attempt attempts[2] = {
+        {.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}},
+        {.record = {HIVEI_SLOT_SHARED, hivei_bytes("a", 1), hivei_bytes("\x02", 1),
+                    .lifetime_ms = 9000}}};
+    hive_writer store = hivei_put_compose(swarm->nodes[1], &key, attempts, 2);
     uint8_t find[HIVEI_MESSAGE_HEAD_BYTES];
     hive_bytes messages[] = {hivei_written(&store), hivei_message_find(find, &key, true)};
     uint64_t state = 1;
@@ -8022,9 +8024,9 @@ TEST(answers_take_any_bytes) {
         hive_writer writer = hive_writer_make(reply, sizeof reply);
         hivei_answer_datagram(node, NULL, true, hivei_bytes(message, size), &writer);
         CHECK(writer.size == 0 || hivei_is_one_value(hivei_written(&writer)));
-        hivei_finding finding;
+        hivei_find_reply found;
         reply[random_next(&state) % (writer.size + 1)] = (uint8_t)random_next(&state);
-        hivei_finding_read(hivei_written(&writer), &finding);
+        hivei_find_reply_read(hivei_written(&writer), &found);
     }
     hivei_release(&node->allocator, store.data);
     // One bad record of the two was dropped alone, and nothing false was taken.
@@ -8033,7 +8035,7 @@ TEST(answers_take_any_bytes) {
     swarm_close(swarm);
 }
 
-TEST(answers_hold_calls_within_a_limit) {
+TEST(dht_wire_holds_calls_within_a_limit) {
     test_swarm *swarm = swarm_settled(2, NULL);
     hivei_dht *dht = hivei_dht_of(swarm->nodes[0]);
     uint8_t *blob = make_blob(5000, 1);
@@ -8050,9 +8052,9 @@ TEST(answers_hold_calls_within_a_limit) {
     swarm_close(swarm);
 }
 
-// >>lookup: silent peers in small swarms, and the cost and the success of gets in large ones
+// >>dht_lookup: silent peers in small swarms, and the cost and the success of gets in large ones
 
-TEST(lookup_waits_briefly_for_silent_peers_and_takes_them_back) {
+TEST(dht_lookup_waits_briefly_for_silent_peers_and_takes_them_back) {
     for (size_t size = 2; size <= 16; size *= 2) {
         test_swarm *swarm = swarm_settled(size, NULL);
         for (int pause = 0; pause < 5; pause++) {
@@ -8073,7 +8075,7 @@ TEST(lookup_waits_briefly_for_silent_peers_and_takes_them_back) {
     }
 }
 
-TEST(lookup_serves_a_node_whose_peers_all_pause) {
+TEST(dht_lookup_serves_a_node_whose_peers_all_pause) {
     test_swarm *swarm = swarm_settled(4, NULL);
     for (size_t i = 1; i < 4; i++) {
         swarm_pause(swarm, i, true);
@@ -8090,7 +8092,7 @@ TEST(lookup_serves_a_node_whose_peers_all_pause) {
     swarm_close(swarm);
 }
 
-TEST(lookup_of_a_client_outlasts_a_pause_of_its_only_peer) {
+TEST(dht_lookup_of_a_client_outlasts_a_pause_of_its_only_peer) {
     test_swarm *swarm = swarm_settled(1, NULL);
     hive_config config = swarm_config(swarm);
     config.client = true;
@@ -8228,7 +8230,7 @@ static wide_figures wide_run(size_t size, size_t keys) {
     return figures;
 }
 
-TEST(lookup_finds_the_newest_in_a_lossy_swarm_and_after_deaths) {
+TEST(dht_lookup_finds_the_newest_in_a_lossy_swarm_and_after_deaths) {
     wide_figures small = wide_run(100, test_soak ? 2000 : 100);
     if (test_soak) {
         wide_run(1000, 2000);
@@ -8237,7 +8239,7 @@ TEST(lookup_finds_the_newest_in_a_lossy_swarm_and_after_deaths) {
     }
 }
 
-TEST(lookup_loses_nothing_on_real_sockets) {
+TEST(dht_lookup_loses_nothing_on_real_sockets) {
     size_t size = test_soak ? 1024 : 24;
     size_t keys = 16 * size;
     struct rlimit files;
@@ -8281,9 +8283,9 @@ TEST(lookup_loses_nothing_on_real_sockets) {
     swarm_close(swarm);
 }
 
-// >>batches: bulk ops, cancelling, and running out of memory
+// >>dht_batches: bulk ops, cancelling, and running out of memory
 
-TEST(batches_put_and_get_many) {
+TEST(dht_batches_put_and_get_many) {
     FOR_SWARM_KINDS(kind) {
         enum {
             COUNT = 60
@@ -8344,7 +8346,7 @@ static test_swarm *batches_swarm(void) {
     return swarm;
 }
 
-TEST(batches_can_be_dropped_at_any_moment) {
+TEST(dht_batches_can_be_dropped_at_any_moment) {
     bool finished = false;
     for (int steps = 0; !finished; steps++) {
         test_swarm *swarm = batches_swarm();
@@ -8366,7 +8368,7 @@ TEST(batches_can_be_dropped_at_any_moment) {
     }
 }
 
-TEST(batches_survive_any_failed_allocation) {
+TEST(dht_batches_survive_any_failed_allocation) {
     bool failed = true;
     for (size_t number = 1; failed; number++) {
         test_swarm *swarm = batches_swarm();
@@ -8385,7 +8387,7 @@ TEST(batches_survive_any_failed_allocation) {
     }
 }
 
-TEST(batches_let_a_get_but_no_put_overtake_a_list_of_puts) {
+TEST(dht_batches_let_a_get_but_no_put_overtake_a_list_of_puts) {
     enum {
         COUNT = 60
     };
@@ -8406,7 +8408,7 @@ TEST(batches_let_a_get_but_no_put_overtake_a_list_of_puts) {
     swarm_close(swarm);
 }
 
-// >>schemas: puts that break one, and others' records that do
+// >>dht_schemas: puts that break one, and others' records that do
 
 static const hive_field progress_fields[] = {
     {"step", HIVE_FIELD_INTEGER, .minimum = 0, .maximum = 1000},
@@ -8418,7 +8420,7 @@ static hive_op *schemas_put(hive_node *node, const char *key, const char *hex) {
     return hive_dht_put(node, key, value, from_hex(value, sizeof value, hex), &owned_slot);
 }
 
-TEST(schemas_name_the_field_that_a_put_breaks) {
+TEST(dht_schemas_name_the_field_that_a_put_breaks) {
     static const char *const cases[][2] = {
         {"81-a473746570-05", NULL},
         {"83-a473746570-cd03e8-a46c6f7373-c0-01-02", NULL},
@@ -8456,7 +8458,7 @@ TEST(schemas_name_the_field_that_a_put_breaks) {
     swarm_close(swarm);
 }
 
-TEST(schemas_leave_out_and_count_others_records) {
+TEST(dht_schemas_leave_out_and_count_others_records) {
     test_swarm *swarm = swarm_settled(3, NULL);
     CHECK_EQUAL(hive_dht_schema(swarm->nodes[0], "run/", progress_fields, 3, NULL), HIVE_OK);
     CHECK_ENDS(swarm, schemas_put(swarm->nodes[1], "run/a", "80"), HIVE_OK, "");
@@ -8474,9 +8476,9 @@ TEST(schemas_leave_out_and_count_others_records) {
     swarm_close(swarm);
 }
 
-// >>get: every slot on the first try, large values and large dictionaries
+// >>dht_get: every slot on the first try, large values and large dictionaries
 
-TEST(get_reads_four_peers_progress_on_the_first_try) {
+TEST(dht_get_reads_four_peers_progress_on_the_first_try) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 4, NULL);
         hive_op *puts[4];
@@ -8493,7 +8495,7 @@ TEST(get_reads_four_peers_progress_on_the_first_try) {
     }
 }
 
-TEST(get_keeps_the_kinds_of_slot_apart) {
+TEST(dht_get_keeps_the_kinds_of_slot_apart) {
     test_swarm *swarm = swarm_settled(12, NULL);
     put_number(swarm, 1, "key", 8, &owned_slot);
     put_number(swarm, 2, "key", 4, &(hive_put_options){.subkey = "b"});
@@ -8522,7 +8524,7 @@ TEST(get_keeps_the_kinds_of_slot_apart) {
     swarm_close(swarm);
 }
 
-TEST(get_of_the_first_hit_is_sooner) {
+TEST(dht_get_of_the_first_hit_is_sooner) {
     test_swarm *swarm = swarm_settled(30, NULL);
     put_number(swarm, 0, "key", 5, NULL);
     int64_t spent[2] = {0};
@@ -8537,7 +8539,7 @@ TEST(get_of_the_first_hit_is_sooner) {
     swarm_close(swarm);
 }
 
-TEST(get_returns_values_of_every_size) {
+TEST(dht_get_returns_values_of_every_size) {
     static const size_t sizes[] = {5, 700, 850, 900, 930, 960, 1000, 1300, HIVE_MAX_VALUE_BYTES};
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 3, NULL);
@@ -8564,7 +8566,7 @@ static bool get_block_streams(sim_traffic *traffic, void *user) {
     return !traffic->stream || (user && traffic->sender != user);
 }
 
-TEST(get_does_without_a_replica_whose_stream_stalls) {
+TEST(dht_get_does_without_a_replica_whose_stream_stalls) {
     test_swarm *swarm = swarm_settled(3, NULL);
     uint8_t *blob = make_blob(5000, 1);
     CHECK_ENDS(swarm, hive_dht_put(swarm->nodes[0], "key", blob, 5000, NULL), HIVE_OK, "");
@@ -8584,13 +8586,13 @@ TEST(get_does_without_a_replica_whose_stream_stalls) {
     swarm_close(swarm);
 }
 
-TEST(get_is_not_fooled_by_a_replica_that_garbles_what_the_others_hold) {
+TEST(dht_get_is_not_fooled_by_a_replica_that_garbles_what_the_others_hold) {
     for (size_t liar = 0; liar < 3; liar++) {
         test_swarm *swarm = swarm_settled(3, NULL);
         uint8_t *blob = make_blob(5000, 1);
         CHECK_ENDS(swarm, hive_dht_put(swarm->nodes[0], "key", blob, 5000, NULL), HIVE_OK, "");
         free(blob);
-        stock_of(swarm->nodes[liar], "key")->shelf.plain->record.version++;
+        stored_key_of(swarm->nodes[liar], "key")->slots.plain->record.version++;
         hive_config config = swarm_config(swarm);
         config.client = true;
         CHECK_ENDS(swarm, hive_dht_get(swarm_add(swarm, &config), "key", NULL), HIVE_OK, "");
@@ -8612,18 +8614,18 @@ static hive_op *start_dictionary(hive_node *node, const char *key, size_t count)
     return op;
 }
 
-TEST(get_pages_through_a_large_dictionary_in_slices) {
+TEST(dht_get_pages_through_a_large_dictionary_in_slices) {
     size_t count = test_soak ? HIVE_MAX_SUBKEYS : 2100;
     test_swarm *swarm = swarm_settled(2, NULL);
     CHECK_ENDS(swarm, start_dictionary(swarm->nodes[0], "key", count), HIVE_OK, "");
     hive_config config = swarm_config(swarm);
     config.client = true;
     hive_op *get = hive_dht_get(swarm_add(swarm, &config), "key", NULL);
-    const hivei_shelf *shelf = &((hivei_get *)get)->items->shelf;
+    const hivei_slots *slots = &((hivei_get *)get)->items->slots;
     for (size_t merged = 0; hive_op_status(get) == HIVE_PENDING;
-         merged = hivei_shelf_count(shelf)) {
+         merged = hivei_slots_count(slots)) {
         swarm_step(swarm, INT64_MAX);
-        CHECK_COMPARE(hivei_shelf_count(shelf) - merged, <=, 25);
+        CHECK_COMPARE(hivei_slots_count(slots) - merged, <=, 25);
     }
     CHECK_EQUAL(take_sum(get), count);
     // The replicas hold the same, so only one was read, and neither reads the other.
@@ -8634,7 +8636,7 @@ TEST(get_pages_through_a_large_dictionary_in_slices) {
     swarm_close(swarm);
 }
 
-TEST(get_lets_other_nodes_only_fill_what_the_replicas_left_empty) {
+TEST(dht_get_lets_other_nodes_only_fill_what_the_replicas_left_empty) {
     test_swarm *swarm = swarm_settled(20, NULL);
     put_number(swarm, 0, "key", 1, NULL);
     hive_node *liar = swarm->nodes[1];
@@ -8642,10 +8644,10 @@ TEST(get_lets_other_nodes_only_fill_what_the_replicas_left_empty) {
         signed_record(liar, "key", HIVEI_SLOT_PLAIN, (uint64_t)1 << 62, hivei_bytes("\x63", 1));
     size_t outsider = 0;
     for (size_t i = 0; i < swarm->count; i++) {
-        if (!stock_of(swarm->nodes[i], "key")) {
+        if (!stored_key_of(swarm->nodes[i], "key")) {
             plant_record(swarm->nodes[i], "key", huge, false);
             // It has had its one hand-over, and a later put has gone above that.
-            ((hivei_stock *)stock_of(swarm->nodes[i], "key"))->displaced = true;
+            ((hivei_stored_key *)stored_key_of(swarm->nodes[i], "key"))->displaced = true;
             outsider = i;
         }
     }
@@ -8659,12 +8661,12 @@ TEST(get_lets_other_nodes_only_fill_what_the_replicas_left_empty) {
 }
 
 static void get_shift_expiry(const hive_node *node, int64_t shift) {
-    HIVEI_EACH (held, &stock_of(node, "key")->shelf.records, hivei_held, item) {
+    HIVEI_EACH (held, &stored_key_of(node, "key")->slots.records, hivei_held, item) {
         held->record.expires += shift;
     }
 }
 
-TEST(get_is_not_fooled_by_a_replica_that_says_time_is_up) {
+TEST(dht_get_is_not_fooled_by_a_replica_that_says_time_is_up) {
     test_swarm *swarm = swarm_settled(3, NULL);
     CHECK_ENDS(swarm, start_dictionary(swarm->nodes[0], "key", 30), HIVE_OK, "");
     hive_config config = swarm_config(swarm);
@@ -8679,7 +8681,7 @@ TEST(get_is_not_fooled_by_a_replica_that_says_time_is_up) {
     swarm_close(swarm);
 }
 
-TEST(get_gives_up_on_a_lone_peer_that_sends_junk_or_nothing) {
+TEST(dht_get_gives_up_on_a_lone_peer_that_sends_junk_or_nothing) {
     test_swarm *swarm = swarm_settled(4, NULL);
     hive_node *liar = swarm->nodes[0];
     uint8_t *blob = make_blob(60000, 1);
@@ -8709,7 +8711,7 @@ static test_swarm *get_lose_the_seed(int64_t later) {
     return swarm;
 }
 
-TEST(get_takes_no_key_for_empty_on_a_node_that_was_never_handed_its_records) {
+TEST(dht_get_takes_no_key_for_empty_on_a_node_that_was_never_handed_its_records) {
     test_swarm *swarm = get_lose_the_seed(0);
     hive_op *get = hive_dht_get(swarm->nodes[1], "key", NULL);
     swarm_run(swarm, 5 * HIVEI_SECOND);
@@ -8732,9 +8734,9 @@ TEST(get_takes_no_key_for_empty_on_a_node_that_was_never_handed_its_records) {
     swarm_close(swarm);
 }
 
-// >>put: which put wins, and what is refused
+// >>dht_put: which put wins, and what is refused
 
-TEST(put_that_is_later_wins_whatever_the_clocks_say) {
+TEST(dht_put_that_is_later_wins_whatever_the_clocks_say) {
     FOR_SEEDS(2, 50) {
         uint64_t state = test_seed;
         test_swarm *swarm = swarm_settled(12, NULL);
@@ -8752,7 +8754,7 @@ TEST(put_that_is_later_wins_whatever_the_clocks_say) {
     }
 }
 
-TEST(put_keeps_the_order_of_one_node_and_settles_a_race) {
+TEST(dht_put_keeps_the_order_of_one_node_and_settles_a_race) {
     FOR_SEEDS(3, 100) {
         test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
         swarm->world->defaults.reordering = 0.5;
@@ -8773,7 +8775,7 @@ TEST(put_keeps_the_order_of_one_node_and_settles_a_race) {
     }
 }
 
-TEST(put_of_large_values_is_whole_on_a_slow_link_and_brief_with_a_paused_peer) {
+TEST(dht_put_of_large_values_is_whole_on_a_slow_link_and_brief_with_a_paused_peer) {
     enum {
         COUNT = 40
     };
@@ -8811,7 +8813,7 @@ static void check_refused_at_once(hive_op *op, hive_status status, const char *p
     hive_op_free(op);
 }
 
-TEST(put_over_a_limit_is_refused_at_once) {
+TEST(dht_put_over_a_limit_is_refused_at_once) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     hive_node *node = swarm->nodes[0];
     uint8_t *blob = make_blob(HIVE_MAX_VALUE_BYTES + 1, 1);
@@ -8840,14 +8842,14 @@ TEST(put_over_a_limit_is_refused_at_once) {
     swarm_close(swarm);
 }
 
-TEST(put_into_a_full_dictionary_is_refused) {
+TEST(dht_put_into_a_full_dictionary_is_refused) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     hive_node *node = swarm->nodes[0];
     hivei_record record = signed_record(node, "key", HIVEI_SLOT_SHARED, 1, hivei_bytes("\x01", 1));
     for (size_t i = 0; i < HIVE_MAX_SUBKEYS; i++) {
         hivei_text subkey = numbered("", i);
         record.subkey = hivei_bytes_of_text(subkey.text);
-        CHECK_EQUAL(plant_record(node, "key", record, true), HIVEI_VERDICT_TAKEN);
+        CHECK_EQUAL(plant_record(node, "key", record, true), HIVEI_RESULT_TAKEN);
     }
     hive_put_options one_more = {.subkey = "one more"};
     CHECK_ENDS(swarm, start_put(node, "key", 1, &one_more), HIVE_E_LIMIT, "10000 subkeys");
@@ -8858,7 +8860,7 @@ TEST(put_into_a_full_dictionary_is_refused) {
     swarm_close(swarm);
 }
 
-// >>handover: records follow the nearest nodes
+// >>dht_handover: records follow the nearest nodes
 
 // How many of the nodes that should hold a key do.
 static size_t count_nearest_holders(const test_swarm *swarm, const char *name) {
@@ -8871,12 +8873,12 @@ static size_t count_nearest_holders(const test_swarm *swarm, const char *name) {
             nearer += swarm->nodes[j] && (hivei_dht_of(swarm->nodes[j])->position ^ target) <
                                              (hivei_dht_of(swarm->nodes[i])->position ^ target);
         }
-        holders += nearer < HIVEI_REPLICAS && stock_of(swarm->nodes[i], name);
+        holders += nearer < HIVEI_REPLICAS && stored_key_of(swarm->nodes[i], name);
     }
     return holders;
 }
 
-TEST(handover_takes_records_from_one_node_to_fifty) {
+TEST(dht_handover_takes_records_from_one_node_to_fifty) {
     FOR_SEEDS(2, 100) {
         test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
         hive_put_options options = {.lifetime_ms = 100000};
@@ -8902,13 +8904,13 @@ TEST(handover_takes_records_from_one_node_to_fifty) {
     }
 }
 
-TEST(handover_repairs_after_losses) {
+TEST(dht_handover_repairs_after_losses) {
     FOR_SEEDS(1, 30) {
         test_swarm *swarm = swarm_settled(40, NULL);
         put_number(swarm, 0, "key", 1, NULL);
         for (int wave = 0; wave < 3; wave++) {
             for (size_t i = 0, killed = 0; killed < 6; i++) {
-                if (stock_of(swarm->nodes[i], "key")) {
+                if (stored_key_of(swarm->nodes[i], "key")) {
                     swarm_kill(swarm, i);
                     killed++;
                 }
@@ -8920,9 +8922,9 @@ TEST(handover_repairs_after_losses) {
     }
 }
 
-// >>upkeep: joining, why it fails, splits, and the cost of idling
+// >>dht_upkeep: joining, why it fails, splits, and the cost of idling
 
-TEST(upkeep_joins_past_a_dead_seed) {
+TEST(dht_upkeep_joins_past_a_dead_seed) {
     test_swarm *swarm = swarm_settled(2, NULL);
     char peers[128];
     snprintf(peers, sizeof peers, "10.9.9.9:9, %s,", hive_address(swarm->nodes[1]));
@@ -8952,7 +8954,7 @@ static void check_join_fails(test_swarm *swarm, const hive_config *config, hive_
     hive_op_free(get);
 }
 
-TEST(upkeep_says_why_a_join_fails) {
+TEST(dht_upkeep_says_why_a_join_fails) {
     test_swarm *swarm = swarm_settled(1, NULL);
     hive_config config = swarm_config(swarm);
     config.secret = "another secret";
@@ -8976,7 +8978,7 @@ TEST(upkeep_says_why_a_join_fails) {
     swarm_close(swarm);
 }
 
-TEST(upkeep_counts_a_node_among_its_own_seeds_as_joined) {
+TEST(dht_upkeep_counts_a_node_among_its_own_seeds_as_joined) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
     hive_config config = swarm_config(swarm);
     config.listen = "0.0.0.0:5000";
@@ -8999,7 +9001,7 @@ static void check_one_swarm(test_swarm *swarm, const char *stem) {
     }
 }
 
-TEST(upkeep_makes_one_swarm_of_peers_that_start_together) {
+TEST(dht_upkeep_makes_one_swarm_of_peers_that_start_together) {
     FOR_SEEDS(6, 200) {
         uint64_t state = test_seed;
         size_t count = 2 + random_next(&state) % (test_soak ? 100 : 30);
@@ -9022,7 +9024,7 @@ TEST(upkeep_makes_one_swarm_of_peers_that_start_together) {
     }
 }
 
-TEST(upkeep_mends_a_split) {
+TEST(dht_upkeep_mends_a_split) {
     FOR_SEEDS(2, 40) {
         test_swarm *swarm = swarm_settled(24, NULL);
         for (size_t i = 0; i < swarm->count; i++) {
@@ -9042,7 +9044,7 @@ TEST(upkeep_mends_a_split) {
     }
 }
 
-TEST(upkeep_finds_a_seed_that_restarted_with_a_new_key) {
+TEST(dht_upkeep_finds_a_seed_that_restarted_with_a_new_key) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
     hive_config config = swarm_config(swarm);
     config.listen = "0.0.0.0:5000";
@@ -9058,7 +9060,7 @@ TEST(upkeep_finds_a_seed_that_restarted_with_a_new_key) {
     swarm_close(swarm);
 }
 
-TEST(upkeep_of_an_idle_swarm_sends_little) {
+TEST(dht_upkeep_of_an_idle_swarm_sends_little) {
     test_swarm *swarm = swarm_settled(16, NULL);
     put_number(swarm, 1, "key", 1, NULL);
     swarm_run(swarm, 100 * HIVEI_SECOND);
@@ -9068,7 +9070,7 @@ TEST(upkeep_of_an_idle_swarm_sends_little) {
     swarm_close(swarm);
 }
 
-TEST(upkeep_recovers_from_the_reflection_of_its_own_question) {
+TEST(dht_upkeep_recovers_from_the_reflection_of_its_own_question) {
     test_swarm *swarm = swarm_settled(1, NULL);
     swarm->hosts[0]->traits.side = 1;
     hive_node *node = swarm_add(swarm, NULL);
@@ -9078,7 +9080,7 @@ TEST(upkeep_recovers_from_the_reflection_of_its_own_question) {
     sim_inject(swarm->world, &reflector, &node->address, hivei_bytes(&here, sizeof here));
     swarm_run(swarm, 100 * HIVEI_MILLISECOND);
     CHECK(seed->is_self);
-    CHECK(!hivei_fresh_equal(&seed->token, &here.ticket));
+    CHECK(!hivei_token_equal(&seed->token, &here.ticket));
     swarm->hosts[0]->traits.side = 0;
     swarm_run(swarm, HIVEI_SECOND);
     CHECK(!seed->is_self);
@@ -9209,7 +9211,7 @@ TEST(presence_of_a_new_client_loses_its_address_and_of_the_dead_expires) {
     swarm_close(swarm);
 }
 
-// >>reach: dial-backs, and nodes that become clients by themselves
+// >>reachability: dial-backs, and nodes that become clients by themselves
 
 typedef struct {
     int count;
@@ -9254,7 +9256,7 @@ static void reach_check_probe(test_swarm *swarm, hive_node *node, const char *ad
     hive_op_free(op);
 }
 
-TEST(reach_is_settled_at_once_where_there_is_nothing_to_ask) {
+TEST(reachability_is_settled_at_once_where_there_is_nothing_to_ask) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 2, NULL);
         hive_config config = swarm_config(swarm);
@@ -9266,7 +9268,7 @@ TEST(reach_is_settled_at_once_where_there_is_nothing_to_ask) {
     }
 }
 
-TEST(reach_only_nodes_behind_a_nat_become_clients) {
+TEST(reachability_only_nodes_behind_a_nat_become_clients) {
     FOR_SEEDS(3, 50) {
         test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
         swarm->world->defaults.delay = 25 * HIVEI_MILLISECOND;
@@ -9288,7 +9290,7 @@ TEST(reach_only_nodes_behind_a_nat_become_clients) {
     }
 }
 
-TEST(reach_another_key_at_the_address_is_a_no) {
+TEST(reachability_another_key_at_the_address_is_a_no) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
     hive_config config = swarm_config(swarm);
     config.announce = hive_address(swarm->nodes[1]);
@@ -9300,7 +9302,7 @@ TEST(reach_another_key_at_the_address_is_a_no) {
     swarm_close(swarm);
 }
 
-TEST(reach_never_dials_another_host) {
+TEST(reachability_never_dials_another_host) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     hive_config config = swarm->config;
     const char *bystander = hive_address(swarm_add(swarm, &config));
@@ -9312,7 +9314,7 @@ TEST(reach_never_dials_another_host) {
     swarm_close(swarm);
 }
 
-TEST(reach_a_silent_peer_proves_nothing_and_is_asked_again) {
+TEST(reachability_a_silent_peer_proves_nothing_and_is_asked_again) {
     for (int nat = 0; nat < 2; nat++) {
         test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
         hive_node *node = reach_add(swarm, nat, NULL, NULL);
@@ -9327,7 +9329,7 @@ TEST(reach_a_silent_peer_proves_nothing_and_is_asked_again) {
     }
 }
 
-TEST(reach_its_own_pause_proves_nothing) {
+TEST(reachability_its_own_pause_proves_nothing) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
     SWARM_UNTIL(swarm, hivei_list_linked(&hivei_reach_of(swarm->nodes[0])->dials));
     swarm_pause(swarm, 1, true);
@@ -9338,7 +9340,7 @@ TEST(reach_its_own_pause_proves_nothing) {
     swarm_close(swarm);
 }
 
-TEST(reach_waits_for_a_late_join) {
+TEST(reachability_waits_for_a_late_join) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     swarm_pause(swarm, 0, true);
     hive_node *node = reach_add(swarm, true, NULL, NULL);
@@ -9351,29 +9353,29 @@ TEST(reach_waits_for_a_late_join) {
     swarm_close(swarm);
 }
 
-TEST(reach_dial_backs_are_limited) {
+TEST(reachability_dial_backs_are_limited) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     hive_node *hidden = reach_add(swarm, true, NULL, NULL);
     hive_node *open = reach_add(swarm, false, NULL, NULL);
     swarm_run(swarm, 10 * HIVEI_SECOND);
-    const sim_counters *witness = &swarm->hosts[0]->sent;
-    uint64_t before = witness->connections;
+    const sim_counters *tester = &swarm->hosts[0]->sent;
+    uint64_t before = tester->connections;
     for (int64_t end = swarm_now(swarm) + 2 * HIVEI_SECOND; swarm_now(swarm) < end;) {
         hive_op *op = hive_probe(open, NULL);
         swarm_run(swarm, 2 * HIVEI_MILLISECOND);
         hive_op_free(op);
     }
-    CHECK_COMPARE(witness->connections - before, >=, HIVEI_REACH_DIAL_RATE);
-    CHECK_COMPARE(witness->connections - before, <=, 3 * HIVEI_REACH_DIAL_RATE + 1);
+    CHECK_COMPARE(tester->connections - before, >=, HIVEI_REACH_DIAL_RATE);
+    CHECK_COMPARE(tester->connections - before, <=, 3 * HIVEI_REACH_DIAL_RATE + 1);
 
     swarm_run(swarm, 10 * HIVEI_SECOND);
-    before = witness->connections;
+    before = tester->connections;
     hive_op *ops[3 * HIVEI_REACH_MAX_HOST_DIALS];
     for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
         ops[i] = hive_probe(hidden, NULL);
     }
     swarm_run(swarm, HIVEI_SECOND);
-    CHECK_EQUAL(witness->connections - before, HIVEI_REACH_MAX_HOST_DIALS);
+    CHECK_EQUAL(tester->connections - before, HIVEI_REACH_MAX_HOST_DIALS);
     swarm_stop(swarm, 0);
     for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
         hive_op_free(ops[i]);
@@ -9381,7 +9383,7 @@ TEST(reach_dial_backs_are_limited) {
     swarm_close(swarm);
 }
 
-TEST(reach_probes_say_what_they_found) {
+TEST(reachability_probes_say_what_they_found) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 3, NULL);
         hive_node *node = swarm->nodes[1];
@@ -9400,14 +9402,14 @@ TEST(reach_probes_say_what_they_found) {
                           "open that port");
         config = swarm->config;
         config.secret = "another";
-        hive_node *stranger = swarm_add(swarm, &config);
-        reach_check_probe(swarm, node, hive_address(stranger), HIVE_E_DENIED, "secret");
-        reach_check_probe(swarm, stranger, NULL, HIVE_E_TIMEOUT, "knows no peer");
+        hive_node *outsider = swarm_add(swarm, &config);
+        reach_check_probe(swarm, node, hive_address(outsider), HIVE_E_DENIED, "secret");
+        reach_check_probe(swarm, outsider, NULL, HIVE_E_TIMEOUT, "knows no peer");
         swarm_close(swarm);
     }
 }
 
-TEST(reach_survives_each_failed_allocation) {
+TEST(reachability_survives_each_failed_allocation) {
     bool failed = true;
     for (size_t number = 1; failed; number++) {
         test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
@@ -9436,7 +9438,7 @@ static void reach_deny(hivei_method *method, hivei_channel *channel, hive_bytes 
     hivei_call_reply(channel, hivei_written(&writer));
 }
 
-TEST(reach_takes_two_noes_or_that_of_a_seed) {
+TEST(reachability_takes_a_no_from_two_peers_or_from_a_seed) {
     // Bit n: node n says no. The others refuse to dial, and node 0 is the seed.
     static const int deniers[] = {2, 6, 1};
     for (size_t turn = 0; turn < HIVEI_COUNT(deniers); turn++) {
@@ -9453,10 +9455,10 @@ TEST(reach_takes_two_noes_or_that_of_a_seed) {
     }
 }
 
-// >>crew: the fixture for averaging, a swarm in which each node has an averager and a tensor
+// >>averaging_fixture: a swarm in which each node has an averager and a tensor
 
 enum {
-    CREW_MAX_MEMBERS = 1024
+    AVERAGING_MAX_MEMBERS = 1024
 };
 
 typedef struct {
@@ -9465,10 +9467,10 @@ typedef struct {
     double weight;
     hive_codec codec;
     bool in_place;
-    float *values; // averaged in place, or into `out` and then copied back by crew_check
+    float *values; // averaged in place, or into `out` and then copied back by averaging_check
     float *out;
     float *before;
-} test_member;
+} averaging_member;
 
 typedef struct {
     test_swarm *swarm;
@@ -9477,47 +9479,47 @@ typedef struct {
     uint64_t random;
     uint64_t tag;
     size_t count;
-    test_member members[CREW_MAX_MEMBERS];
-} test_crew;
+    averaging_member members[AVERAGING_MAX_MEMBERS];
+} test_averaging;
 
-static void crew_refill(test_crew *crew, size_t index) {
-    for (size_t i = 0; i < crew->length; i++) {
-        crew->members[index].values[i] = (float)(2 * random_unit(&crew->random) - 1);
+static void averaging_refill(test_averaging *run, size_t index) {
+    for (size_t i = 0; i < run->length; i++) {
+        run->members[index].values[i] = (float)(2 * random_unit(&run->random) - 1);
     }
 }
 
-// Gives the next node, which is opened unless it is there, an averager with the crew's config.
-static test_member *crew_add(test_crew *crew) {
-    size_t index = crew->count++;
-    test_member *member = &crew->members[index];
-    swarm_grow(crew->swarm, index == crew->swarm->count);
+// Gives the next node, which is opened unless it is there, an averager with the run's config.
+static averaging_member *averaging_add(test_averaging *run) {
+    size_t index = run->count++;
+    averaging_member *member = &run->members[index];
+    swarm_grow(run->swarm, index == run->swarm->count);
     hive_error error;
-    member->averager = hive_averager_open(crew->swarm->nodes[index], &crew->config, &error);
+    member->averager = hive_averager_open(run->swarm->nodes[index], &run->config, &error);
     if (!member->averager) {
         FAIL("%s", error.message);
     }
     member->weight = 1;
     member->in_place = index % 2 == 0;
-    member->values = sim_allocate((3 * crew->length + 1) * sizeof(float));
-    member->out = member->values + crew->length;
-    member->before = member->out + crew->length;
-    crew_refill(crew, index);
+    member->values = sim_allocate((3 * run->length + 1) * sizeof(float));
+    member->out = member->values + run->length;
+    member->before = member->out + run->length;
+    averaging_refill(run, index);
     return member;
 }
 
-// The crew takes over the swarm. The name defaults to "crew".
-static test_crew *crew_open(test_swarm *swarm, size_t count, size_t length,
-                            hive_averager_config config) {
-    test_crew *crew = sim_allocate(sizeof *crew);
-    crew->swarm = swarm;
-    crew->config = config;
-    crew->config.name = config.name ? config.name : "crew";
-    crew->length = length;
-    crew->random = test_seed;
+// The run takes over the swarm. The name defaults to "averaging".
+static test_averaging *averaging_open(test_swarm *swarm, size_t count, size_t length,
+                                      hive_averager_config config) {
+    test_averaging *run = sim_allocate(sizeof *run);
+    run->swarm = swarm;
+    run->config = config;
+    run->config.name = config.name ? config.name : "averaging";
+    run->length = length;
+    run->random = test_seed;
     for (size_t i = 0; i < count; i++) {
-        crew_add(crew);
+        averaging_add(run);
     }
-    return crew;
+    return run;
 }
 
 // A simulated swarm with no nodes yet, and some distance between its hosts.
@@ -9529,90 +9531,90 @@ static test_swarm *swarm_open_wide(int64_t delay) {
 }
 
 // Leaves the swarm open.
-static void crew_disband(test_crew *crew) {
-    for (size_t i = 0; i < crew->count; i++) {
-        hive_op_free(crew->members[i].op);
-        hive_averager_close(crew->members[i].averager);
-        free(crew->members[i].values);
+static void averaging_close_members(test_averaging *run) {
+    for (size_t i = 0; i < run->count; i++) {
+        hive_op_free(run->members[i].op);
+        hive_averager_close(run->members[i].averager);
+        free(run->members[i].values);
     }
-    free(crew);
+    free(run);
 }
 
-static void crew_close(test_crew *crew) {
-    test_swarm *swarm = crew->swarm;
-    crew_disband(crew);
+static void averaging_close(test_averaging *run) {
+    test_swarm *swarm = run->swarm;
+    averaging_close_members(run);
     swarm_close(swarm);
 }
 
 // Starts an op on tensors of the test's own.
-static void crew_start_with(test_crew *crew, size_t index, const hive_tensor *tensors, size_t count,
-                            hive_bytes gather) {
-    test_member *member = &crew->members[index];
-    hive_round_options options = {.tag = crew->tag, .gather = gather};
+static void averaging_start_with(test_averaging *run, size_t index, const hive_tensor *tensors,
+                                 size_t count, hive_bytes gather) {
+    averaging_member *member = &run->members[index];
+    hive_round_options options = {.tag = run->tag, .gather = gather};
     hive_op_free(member->op);
     member->op = hive_average(member->averager, tensors, count, member->weight, &options);
 }
 
 // The member gathers its index, by which the checks find it.
-static void crew_start(test_crew *crew, size_t index) {
-    test_member *member = &crew->members[index];
+static void averaging_start(test_averaging *run, size_t index) {
+    averaging_member *member = &run->members[index];
     uint8_t gather[9];
     hive_writer writer = hive_writer_make(gather, sizeof gather);
     hive_write_uint(&writer, index);
-    memcpy(member->before, member->values, crew->length * sizeof(float));
-    hive_tensor tensor = {.data = member->values, .count = crew->length, .name = "weights"};
+    memcpy(member->before, member->values, run->length * sizeof(float));
+    hive_tensor tensor = {.data = member->values, .count = run->length, .name = "weights"};
     tensor.out = member->in_place ? NULL : member->out;
     tensor.codec = member->codec;
-    crew_start_with(crew, index, &tensor, 1, hivei_written(&writer));
+    averaging_start_with(run, index, &tensor, 1, hivei_written(&writer));
 }
 
 // Under a new tag, on every node that is open.
-static void crew_start_all(test_crew *crew) {
-    crew->tag++;
-    for (size_t i = 0; i < crew->count; i++) {
-        hive_op_free(crew->members[i].op);
-        crew->members[i].op = NULL;
-        if (crew->swarm->nodes[i]) {
-            crew_start(crew, i);
+static void averaging_start_all(test_averaging *run) {
+    run->tag++;
+    for (size_t i = 0; i < run->count; i++) {
+        hive_op_free(run->members[i].op);
+        run->members[i].op = NULL;
+        if (run->swarm->nodes[i]) {
+            averaging_start(run, i);
         }
     }
 }
 
-static const hive_round *crew_round(const test_crew *crew, size_t index) {
-    return hive_op_round(crew->members[index].op);
+static const hive_round *averaging_round(const test_averaging *run, size_t index) {
+    return hive_op_round(run->members[index].op);
 }
 
-static size_t crew_index_of(const hive_member *member) {
+static size_t averaging_index_of(const hive_member *member) {
     hive_reader reader = hive_reader_make(member->gather.data, member->gather.size);
     return (size_t)hive_read_uint(&reader);
 }
 
-static const float *crew_result(const test_crew *crew, size_t index) {
-    const test_member *member = &crew->members[index];
+static const float *averaging_result(const test_averaging *run, size_t index) {
+    const averaging_member *member = &run->members[index];
     return member->in_place ? member->values : member->out;
 }
 
-static bool crew_floats_equal(const test_crew *crew, const void *left, const void *right) {
-    return memcmp(left, right, crew->length * sizeof(float)) == 0;
+static bool averaging_floats_equal(const test_averaging *run, const void *left, const void *right) {
+    return memcmp(left, right, run->length * sizeof(float)) == 0;
 }
 
 // The worst distance from the weighted mean of its round, worked out in double precision.
-static double crew_error(const test_crew *crew, size_t index) {
-    const hive_round *round = crew_round(crew, index);
+static double averaging_error(const test_averaging *run, size_t index) {
+    const hive_round *round = averaging_round(run, index);
     const float *inputs[HIVE_MAX_GROUP_SIZE];
     double total = 0;
     for (size_t i = 0; i < round->member_count; i++) {
-        inputs[i] = crew->members[crew_index_of(&round->members[i])].before;
+        inputs[i] = run->members[averaging_index_of(&round->members[i])].before;
         total += round->members[i].weight;
     }
     bool keeps = total == 0 || round->members[round->own_index].role == HIVE_ROLE_AUX;
     double worst = 0;
-    for (size_t element = 0; element < crew->length; element++) {
-        double mean = keeps ? crew->members[index].before[element] : 0;
+    for (size_t element = 0; element < run->length; element++) {
+        double mean = keeps ? run->members[index].before[element] : 0;
         for (size_t i = 0; i < round->member_count && !keeps; i++) {
             mean += round->members[i].weight / total * inputs[i][element];
         }
-        double error = distance(crew_result(crew, index)[element], mean);
+        double error = distance(averaging_result(run, index)[element], mean);
         CHECK(hivei_is_finite(error));
         worst = HIVEI_MAX(worst, error);
     }
@@ -9620,8 +9622,8 @@ static double crew_error(const test_crew *crew, size_t index) {
 }
 
 // Whoever is in this member's round and succeeded did so in the same round, with the same bits.
-static void crew_check_agreement(const test_crew *crew, size_t index) {
-    const hive_round *round = crew_round(crew, index);
+static void averaging_check_agreement(const test_averaging *run, size_t index) {
+    const hive_round *round = averaging_round(run, index);
     bool receives = round->members[round->own_index].role != HIVE_ROLE_AUX;
     double total = 0;
     for (size_t i = 0; i < round->member_count; i++) {
@@ -9629,100 +9631,101 @@ static void crew_check_agreement(const test_crew *crew, size_t index) {
     }
     for (size_t i = 0; i < round->member_count; i++) {
         const hive_member *member = &round->members[i];
-        size_t other = crew_index_of(member);
-        if (member->gather.size > 0 && crew_round(crew, other)) {
-            CHECK_EQUAL(crew_round(crew, other)->id, round->id);
+        size_t other = averaging_index_of(member);
+        if (member->gather.size > 0 && averaging_round(run, other)) {
+            CHECK_EQUAL(averaging_round(run, other)->id, round->id);
             CHECK(!receives || total == 0 || member->role == HIVE_ROLE_AUX ||
-                  crew_floats_equal(crew, crew_result(crew, index), crew_result(crew, other)));
+                  averaging_floats_equal(run, averaging_result(run, index),
+                                         averaging_result(run, other)));
             if (member->role != HIVE_ROLE_AUX) {
-                CHECK_EQUAL(member->weight, crew->members[other].weight);
+                CHECK_EQUAL(member->weight, run->members[other].weight);
             }
         }
     }
 }
 
 // Waits for the ops that were started, checks the promises, and counts those that succeeded.
-static size_t crew_check(test_crew *crew) {
+static size_t averaging_check(test_averaging *run) {
     size_t succeeded = 0;
-    for (size_t i = 0; i < crew->count; i++) {
-        succeeded +=
-            crew->members[i].op && swarm_finish(crew->swarm, crew->members[i].op) == HIVE_OK;
+    for (size_t i = 0; i < run->count; i++) {
+        succeeded += run->members[i].op && swarm_finish(run->swarm, run->members[i].op) == HIVE_OK;
     }
-    for (size_t i = 0; i < crew->count; i++) {
-        test_member *member = &crew->members[i];
-        if (crew_round(crew, i)) {
-            crew_check_agreement(crew, i);
+    for (size_t i = 0; i < run->count; i++) {
+        averaging_member *member = &run->members[i];
+        if (averaging_round(run, i)) {
+            averaging_check_agreement(run, i);
             // A 4-bit step over [-1, 1] is 0.13, a round rounds twice, and feedback adds as much.
-            CHECK_COMPARE(crew_error(crew, i), <=, member->codec == HIVE_CODEC_NONE ? 1e-6 : 0.3);
+            CHECK_COMPARE(averaging_error(run, i), <=,
+                          member->codec == HIVE_CODEC_NONE ? 1e-6 : 0.3);
         }
-        if (member->op && !(crew_round(crew, i) && member->in_place)) {
-            CHECK(crew_floats_equal(crew, member->values, member->before));
+        if (member->op && !(averaging_round(run, i) && member->in_place)) {
+            CHECK(averaging_floats_equal(run, member->values, member->before));
         }
     }
-    for (size_t i = 0; i < crew->count; i++) {
-        if (crew_round(crew, i)) {
-            memmove(crew->members[i].values, crew_result(crew, i), crew->length * sizeof(float));
+    for (size_t i = 0; i < run->count; i++) {
+        if (averaging_round(run, i)) {
+            memmove(run->members[i].values, averaging_result(run, i), run->length * sizeof(float));
         }
     }
     return succeeded;
 }
 
 // Every op that was started succeeds, in a group of `size`.
-static void crew_expect(test_crew *crew, size_t size) {
-    for (size_t i = 0; i < crew->count; i++) {
-        if (crew->members[i].op) {
-            CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
-            CHECK_EQUAL(crew_round(crew, i)->member_count, size);
+static void averaging_expect(test_averaging *run, size_t size) {
+    for (size_t i = 0; i < run->count; i++) {
+        if (run->members[i].op) {
+            CHECK_OP(run->swarm, run->members[i].op, HIVE_OK);
+            CHECK_EQUAL(averaging_round(run, i)->member_count, size);
         }
     }
-    crew_check(crew);
+    averaging_check(run);
 }
 
 // One round of every open node. Returns how long it took.
-static int64_t crew_average(test_crew *crew, size_t size) {
-    int64_t start = swarm_now(crew->swarm);
-    crew_start_all(crew);
-    crew_expect(crew, size);
-    return swarm_now(crew->swarm) - start;
+static int64_t averaging_average(test_averaging *run, size_t size) {
+    int64_t start = swarm_now(run->swarm);
+    averaging_start_all(run);
+    averaging_expect(run, size);
+    return swarm_now(run->swarm) - start;
 }
 
 // The member that is no longer open fails as it must, and is left out of later checks.
-static void crew_kill(test_crew *crew, size_t index) {
-    swarm_kill(crew->swarm, index);
-    hive_op_free(crew->members[index].op);
-    crew->members[index].op = NULL;
+static void averaging_kill(test_averaging *run, size_t index) {
+    swarm_kill(run->swarm, index);
+    hive_op_free(run->members[index].op);
+    run->members[index].op = NULL;
 }
 
 // Of the first element, over the nodes that are open.
-static double crew_mean(const test_crew *crew) {
+static double averaging_mean(const test_averaging *run) {
     double sum = 0;
     double count = 0;
-    for (size_t i = 0; i < crew->count; i++) {
-        sum += crew->swarm->nodes[i] ? crew->members[i].values[0] : 0;
-        count += crew->swarm->nodes[i] != NULL;
+    for (size_t i = 0; i < run->count; i++) {
+        sum += run->swarm->nodes[i] ? run->members[i].values[0] : 0;
+        count += run->swarm->nodes[i] != NULL;
     }
     return sum / count;
 }
 
 // Between the nodes that are open, summed over the elements.
-static double crew_variance(const test_crew *crew) {
+static double averaging_variance(const test_averaging *run) {
     double variance = 0;
-    for (size_t element = 0; element < crew->length; element++) {
+    for (size_t element = 0; element < run->length; element++) {
         double sum = 0;
         double squares = 0;
         double count = 0;
-        for (size_t i = 0; i < crew->count; i++) {
-            double value = crew->swarm->nodes[i] ? crew->members[i].values[element] : 0;
+        for (size_t i = 0; i < run->count; i++) {
+            double value = run->swarm->nodes[i] ? run->members[i].values[element] : 0;
             sum += value;
             squares += value * value;
-            count += crew->swarm->nodes[i] != NULL;
+            count += run->swarm->nodes[i] != NULL;
         }
         variance += squares / count - sum / count * (sum / count);
     }
     return variance;
 }
 
-// >>layout: what users may pass, and how a difference is named
+// >>tensor_layout: what users may pass, and how a difference is named
 
 static hive_error layout_refusal(hive_tensor tensor) {
     hivei_layout layout = {0};
@@ -9778,9 +9781,9 @@ TEST(layout_from_a_peer_is_refused_when_cut_short) {
     hivei_layout_free(&sim_allocator, &own);
 }
 
-// >>stream: chunks cover every element once
+// >>tensor_chunks: they cover every element once
 
-TEST(stream_chunks_cover_any_layout_once) {
+TEST(chunks_cover_any_layout_once) {
     FOR_SEEDS(200, 5000) {
         uint64_t random = test_seed;
         hive_tensor tensors[40] = {{0}};
@@ -9795,7 +9798,7 @@ TEST(stream_chunks_cover_any_layout_once) {
         CHECK_EQUAL(hivei_layout_describe(&sim_allocator, &layout, tensors, 40, NULL), HIVE_OK);
         size_t most = HIVEI_LEAST_CHUNK + (size_t)(random_next(&random) % 50000);
         for (hivei_range rest = {0, layout.wire_size}; rest.start < rest.end;) {
-            hivei_range chunk = hivei_stream_chunk(&layout, rest, most);
+            hivei_range chunk = hivei_chunks_first(&layout, rest, most);
             CHECK_COMPARE(chunk.end, >, chunk.start);
             CHECK_COMPARE(hivei_range_size(chunk), <=, most);
             HIVEI_EACH_PIECE (piece, &layout, chunk) {
@@ -9814,7 +9817,7 @@ TEST(stream_chunks_cover_any_layout_once) {
     }
 }
 
-// >>conduit: bundles of every dtype and codec, of any size, both ways
+// >>bundle_stream: bundles of every dtype and codec, of any size, both ways
 
 // Node 1 serves "work". Node 0 is the first caller.
 static hive_service *work_open(test_swarm *swarm, size_t index, hive_service_config config) {
@@ -9875,8 +9878,8 @@ static bool payload_came(const hive_op *op, hive_bundle payload) {
 }
 
 // With no codec the bits are random, so some floats are NaNs.
-static hive_tensor conduit_tensor(uint64_t *random, hive_dtype dtype, hive_codec codec,
-                                  size_t count) {
+static hive_tensor bundle_stream_tensor(uint64_t *random, hive_dtype dtype, hive_codec codec,
+                                        size_t count) {
     hive_tensor tensor = {.count = count, .dtype = dtype, .codec = codec};
     tensor.data = sim_allocate(hivei_data_size(&tensor) + 1);
     random_fill(random, tensor.data, codec ? 0 : hivei_data_size(&tensor));
@@ -9889,7 +9892,7 @@ static hive_tensor conduit_tensor(uint64_t *random, hive_dtype dtype, hive_codec
 }
 
 // `got` must be what the codec alone makes of `sent`.
-static void conduit_check_bundle(const hive_bundle *got, const hive_bundle *sent) {
+static void bundle_stream_check_bundle(const hive_bundle *got, const hive_bundle *sent) {
     CHECK(got);
     CHECK(hivei_bytes_equal(got->metadata, sent->metadata));
     CHECK_EQUAL(got->tensor_count, sent->tensor_count);
@@ -9915,15 +9918,16 @@ static void conduit_check_bundle(const hive_bundle *got, const hive_bundle *sent
     }
 }
 
-static void conduit_exchange(test_swarm *swarm, hive_service *service, const hive_bundle *bundle) {
+static void bundle_stream_exchange(test_swarm *swarm, hive_service *service,
+                                   const hive_bundle *bundle) {
     hive_op *call = work_call(swarm, 0, bundle);
     hive_op *request = work_pull(swarm, service);
-    conduit_check_bundle(hive_op_bundle(request), bundle);
+    bundle_stream_check_bundle(hive_op_bundle(request), bundle);
     CHECK(hivei_id_equal(hive_op_peer(request), &swarm->nodes[0]->identity.id));
     hive_op *reply = hive_reply(request, bundle);
     hive_op_free(request);
     CHECK_OP(swarm, call, HIVE_OK);
-    conduit_check_bundle(hive_op_bundle(call), bundle);
+    bundle_stream_check_bundle(hive_op_bundle(call), bundle);
     CHECK(hivei_id_equal(hive_op_peer(call), &swarm->nodes[1]->identity.id));
     CHECK_OP(swarm, reply, HIVE_OK);
     CHECK_EQUAL(hive_op_progress(reply).done_bytes, hive_op_progress(reply).total_bytes);
@@ -9933,7 +9937,8 @@ static void conduit_exchange(test_swarm *swarm, hive_service *service, const hiv
     hive_op_free(call);
 }
 
-static void conduit_exchange_every_kind(test_swarm *swarm, hive_service *service, size_t most) {
+static void bundle_stream_exchange_every_kind(test_swarm *swarm, hive_service *service,
+                                              size_t most) {
     uint64_t random = most + test_seed;
     hive_tensor tensors[32];
     int64_t shapes[32][2];
@@ -9943,7 +9948,7 @@ static void conduit_exchange_every_kind(test_swarm *swarm, hive_service *service
         hive_codec last = hivei_dtype_is_float(dtype) ? HIVE_CODEC_4BIT : HIVE_CODEC_NONE;
         for (hive_codec codec = HIVE_CODEC_NONE; codec <= last; codec++) {
             size_t i = bundle.tensor_count++;
-            tensors[i] = conduit_tensor(&random, dtype, codec, random_next(&random) % most);
+            tensors[i] = bundle_stream_tensor(&random, dtype, codec, random_next(&random) % most);
             shapes[i][0] = 1;
             shapes[i][1] = (int64_t)tensors[i].count;
             tensors[i].shape = shapes[i];
@@ -9951,22 +9956,22 @@ static void conduit_exchange_every_kind(test_swarm *swarm, hive_service *service
             tensors[i].name = i % 3 ? hive_dtype_name(dtype) : NULL;
         }
     }
-    conduit_exchange(swarm, service, &bundle);
+    bundle_stream_exchange(swarm, service, &bundle);
     for (size_t i = 0; i < bundle.tensor_count; i++) {
         free(tensors[i].data);
     }
 }
 
-TEST(conduit_carries_every_dtype_and_codec_both_ways) {
+TEST(bundle_stream_carries_every_dtype_and_codec_both_ways) {
     static const size_t sizes[] = {1, 4, 700, 9000, 100000};
     FOR_SEEDS(1, 20) {
         FOR_SWARM_KINDS(kind) {
             for (int plaintext = 0; plaintext < 2; plaintext++) {
                 test_swarm *swarm = work_swarm(kind, 2, plaintext);
                 hive_service *service = work_open(swarm, 1, (hive_service_config){0});
-                conduit_exchange(swarm, service, &(hive_bundle){0});
+                bundle_stream_exchange(swarm, service, &(hive_bundle){0});
                 for (size_t i = 0; i < HIVEI_COUNT(sizes); i++) {
-                    conduit_exchange_every_kind(swarm, service, sizes[i]);
+                    bundle_stream_exchange_every_kind(swarm, service, sizes[i]);
                 }
                 channels_settle(swarm);
                 hive_service_close(service);
@@ -9976,7 +9981,7 @@ TEST(conduit_carries_every_dtype_and_codec_both_ways) {
     }
 }
 
-TEST(conduit_refuses_a_nan_under_a_codec_by_name) {
+TEST(bundle_stream_refuses_a_nan_under_a_codec_by_name) {
     static float values[300000];
     static const size_t counts[] = {10, HIVEI_COUNT(values)};
     FOR_SWARM_KINDS(kind) {
@@ -10001,7 +10006,7 @@ TEST(conduit_refuses_a_nan_under_a_codec_by_name) {
     }
 }
 
-TEST(conduit_takes_the_most_tensors_and_metadata) {
+TEST(bundle_stream_takes_the_most_tensors_and_metadata) {
     test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
     hive_service *service = work_open(swarm, 1, (hive_service_config){0});
     size_t count = test_soak ? HIVEI_MAX_TENSORS : 5000;
@@ -10011,7 +10016,7 @@ TEST(conduit_takes_the_most_tensors_and_metadata) {
         tensors[i] = (hive_tensor){blob + i, i % 7, HIVE_U8, .name = "a layer's name"};
     }
     hive_bundle bundle = {hivei_bytes(blob, HIVEI_MAX_METADATA), tensors, count};
-    conduit_exchange(swarm, service, &bundle);
+    bundle_stream_exchange(swarm, service, &bundle);
     bundle.metadata.size++;
     CHECK_ENDS(swarm, work_call(swarm, 0, &bundle), HIVE_E_LIMIT, "8388609 bytes");
     free(blob);
@@ -10021,7 +10026,7 @@ TEST(conduit_takes_the_most_tensors_and_metadata) {
 }
 
 // The round trips that an echo takes over a link that is open.
-static double conduit_round_trips(size_t size, double bytes_per_second) {
+static double bundle_stream_round_trips(size_t size, double bytes_per_second) {
     test_swarm *swarm = work_swarm(SWARM_SIM, 2, true);
     for (size_t i = 0; i < 2; i++) {
         swarm->hosts[i]->traits = (sim_traits){.delay = 50 * HIVEI_MILLISECOND,
@@ -10029,7 +10034,7 @@ static double conduit_round_trips(size_t size, double bytes_per_second) {
                                                .socket_buffer = 32 * HIVEI_MIB};
     }
     hive_service *service = work_open(swarm, 1, (hive_service_config){0});
-    conduit_exchange(swarm, service, &(hive_bundle){0});
+    bundle_stream_exchange(swarm, service, &(hive_bundle){0});
     hive_bundle payload = payload_of(size);
     int64_t start = swarm_now(swarm);
     hive_op *call = work_call(swarm, 0, &payload);
@@ -10047,16 +10052,16 @@ static double conduit_round_trips(size_t size, double bytes_per_second) {
     return trips;
 }
 
-TEST(conduit_takes_one_round_trip_when_small_and_fills_a_long_fat_link) {
-    CHECK_COMPARE(conduit_round_trips(HIVEI_SMALL_REQUEST - 300, 0), <, 1.05);
-    CHECK_COMPARE(distance(conduit_round_trips(HIVEI_SMALL_REQUEST, 0), 2), <, 0.05);
+TEST(bundle_stream_takes_one_round_trip_when_small_and_fills_a_long_fat_link) {
+    CHECK_COMPARE(bundle_stream_round_trips(HIVEI_SMALL_REQUEST - 300, 0), <, 1.05);
+    CHECK_COMPARE(distance(bundle_stream_round_trips(HIVEI_SMALL_REQUEST, 0), 2), <, 0.05);
     // 25 MB each way at a gigabit take four round trips' time.
-    CHECK_COMPARE(distance(conduit_round_trips(25000000, 125e6), 2 + 4), <, 0.1);
+    CHECK_COMPARE(distance(bundle_stream_round_trips(25000000, 125e6), 2 + 4), <, 0.1);
 }
 
-TEST(conduit_outlasts_a_slow_link_in_little_memory_and_reports_progress) {
+TEST(bundle_stream_outlasts_a_slow_link_in_little_memory_and_reports_progress) {
     test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
-    swarm->patience = 3600 * HIVEI_SECOND;
+    swarm->timeout = 3600 * HIVEI_SECOND;
     swarm->hosts[0]->traits.up_bytes_per_second = 3000;
     swarm->hosts[0]->traits.socket_buffer = swarm->hosts[1]->traits.socket_buffer = 64000;
     hive_service *service = work_open(swarm, 1, (hive_service_config){0});
@@ -10082,16 +10087,16 @@ TEST(conduit_outlasts_a_slow_link_in_little_memory_and_reports_progress) {
     swarm_close(swarm);
 }
 
-// -- Manifests that no honest peer sends --
+// -- BUNDLE messages that no honest peer sends --
 
 typedef struct {
     const char *metadata; // in hex, as is the layout
     const char *layout;
     size_t value_size;
     hive_status status;
-} conduit_forgery;
+} bundle_stream_forgery;
 
-static const conduit_forgery conduit_forgeries[] = {
+static const bundle_stream_forgery bundle_stream_forgeries[] = {
     {"c1", "90", 0, HIVE_E_FORMAT},                             // metadata that is no msgpack
     {"0101", "90", 0, HIVE_E_FORMAT},                           // two values
     {"", "", 0, HIVE_E_FORMAT},                                 // no layout
@@ -10111,31 +10116,32 @@ static const conduit_forgery conduit_forgeries[] = {
     {"", "9195010003a090", 12, HIVE_E_FORMAT},                  // a step that is a NaN
     {"01", "9196010000a090c0", 4, HIVE_OK}};                    // a field from a later version
 
-static hive_bytes conduit_forge(uint8_t out[128], const conduit_forgery *forgery) {
+static hive_bytes bundle_stream_forge(uint8_t out[128], const bundle_stream_forgery *forgery) {
     uint8_t field[32];
     hive_writer writer = hive_writer_make(out, 128);
     hive_write_array(&writer, 4);
-    hive_write_uint(&writer, HIVEI_CONDUIT_NOTE_BUNDLE);
+    hive_write_uint(&writer, HIVEI_STREAM_NOTE_BUNDLE);
     hive_write_binary(&writer, field, from_hex(field, sizeof field, forgery->metadata));
     hive_write_binary(&writer, field, from_hex(field, sizeof field, forgery->layout));
     hive_write_binary(&writer, memset(field, 0xff, sizeof field), forgery->value_size);
     return hivei_written(&writer);
 }
 
-TEST(conduit_refuses_forged_replies_before_it_allocates) {
-    test_server servers[2];
-    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+TEST(bundle_stream_refuses_forged_replies_before_it_allocates) {
+    echo_server servers[2];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
     hive_call_options options = work_options(swarm);
-    for (size_t i = 0; i < HIVEI_COUNT(conduit_forgeries) + 2; i++) {
+    for (size_t i = 0; i < HIVEI_COUNT(bundle_stream_forgeries) + 2; i++) {
         hive_op *call = hive_call(swarm->nodes[0], "hold", NULL, &options);
         SWARM_UNTIL(swarm, servers[1].held != NULL);
-        uint8_t manifest[128];
-        bool forged = i < HIVEI_COUNT(conduit_forgeries);
+        uint8_t described[128];
+        bool forged = i < HIVEI_COUNT(bundle_stream_forgeries);
         INSIDE(swarm->nodes[1]) {
             hivei_channel *channel = servers[1].held;
             if (forged) {
-                hivei_channel_send(channel, conduit_forge(manifest, &conduit_forgeries[i]));
-            } else if (i == HIVEI_COUNT(conduit_forgeries)) {
+                hivei_channel_send(channel,
+                                   bundle_stream_forge(described, &bundle_stream_forgeries[i]));
+            } else if (i == HIVEI_COUNT(bundle_stream_forgeries)) {
                 link_inject(channel->out, hivei_channel_frame(channel, HIVEI_FRAME_CHUNK, 0),
                             hivei_bytes_of_text("values with no manifest"));
             } else {
@@ -10143,19 +10149,19 @@ TEST(conduit_refuses_forged_replies_before_it_allocates) {
                 hivei_call_reply(channel, hivei_bytes_of_text("no bundle"));
             }
         }
-        CHECK_ENDS(swarm, call, forged ? conduit_forgeries[i].status : HIVE_E_FORMAT, "");
+        CHECK_ENDS(swarm, call, forged ? bundle_stream_forgeries[i].status : HIVE_E_FORMAT, "");
         channels_settle(swarm);
     }
     CHECK_COMPARE(swarm->memory.peak_bytes, <, 4 * HIVEI_MIB);
     swarm_close(swarm);
 }
 
-static void conduit_ignore(hivei_conduit *conduit) {
-    (void)conduit;
+static void bundle_stream_ignore(hivei_bundle_stream *stream) {
+    (void)stream;
 }
 
-TEST(conduit_reads_a_damaged_manifest_as_a_valid_bundle_or_not_at_all) {
-    static const hivei_conduit_handler handler = {.moved = conduit_ignore};
+TEST(bundle_stream_reads_a_damaged_message_as_a_valid_bundle_or_not_at_all) {
+    static const hivei_bundle_stream_handler handler = {.moved = bundle_stream_ignore};
     test_swarm *swarm = work_swarm(SWARM_SIM, 1, false);
     float values[6] = {1, 2, 3, 4, 5, 6};
     const int64_t shape[] = {2, 3};
@@ -10167,27 +10173,28 @@ TEST(conduit_reads_a_damaged_manifest_as_a_valid_bundle_or_not_at_all) {
     size_t accepted = 0;
     FOR_SEEDS(5000, 500000) {
         uint64_t random = test_seed;
-        hivei_conduit conduit = {swarm->nodes[0], &handler, .expecting = true, .most_size = 4096};
-        CHECK_EQUAL(hivei_conduit_load(&conduit, &bundle, 4096, NULL), HIVE_OK);
+        hivei_bundle_stream stream = {swarm->nodes[0], &handler, .expecting = true,
+                                      .most_size = 4096};
+        CHECK_EQUAL(hivei_bundle_stream_load(&stream, &bundle, 4096, NULL), HIVE_OK);
         for (size_t i = 0; i <= test_seed % 3; i++) {
-            uint8_t *byte = &conduit.manifest.data[random_next(&random) % conduit.manifest.size];
+            uint8_t *byte = &stream.message.data[random_next(&random) % stream.message.size];
             *byte ^= (uint8_t)(1U << random_next(&random) % 8);
         }
-        hive_bytes manifest = hivei_buffer_bytes(&conduit.manifest);
-        if (hivei_conduit_read_manifest(&conduit, manifest, NULL) == HIVE_OK) {
-            CHECK_EQUAL(hivei_bundle_check(&conduit.parcel.bundle, NULL), HIVE_OK);
-            CHECK_COMPARE(conduit.parcel.data_size, <=, 4096);
+        hive_bytes described = hivei_buffer_bytes(&stream.message);
+        if (hivei_bundle_stream_read_bundle(&stream, described, NULL) == HIVE_OK) {
+            CHECK_EQUAL(hivei_bundle_check(&stream.owned.bundle, NULL), HIVE_OK);
+            CHECK_COMPARE(stream.owned.data_size, <=, 4096);
             accepted++;
         }
-        hivei_conduit_free(&conduit);
+        hivei_bundle_stream_free(&stream);
     }
     CHECK(accepted > 0 || test_only_seed());
     swarm_close(swarm);
 }
 
-// >>request: options, deadlines, silence, and finding the server
+// >>service_request: options, deadlines, silence, and finding the server
 
-TEST(request_says_what_is_wrong_with_its_arguments) {
+TEST(service_request_says_what_is_wrong_with_its_arguments) {
     test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
     hive_node *node = swarm->nodes[0];
     const hive_id *peer = &swarm->nodes[1]->identity.id;
@@ -10222,7 +10229,7 @@ TEST(request_says_what_is_wrong_with_its_arguments) {
     swarm_close(swarm);
 }
 
-TEST(request_tells_the_server_its_deadline_and_its_cancellation) {
+TEST(service_request_tells_the_server_its_deadline_and_its_cancellation) {
     test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
     swarm->hosts[1]->traits.wall_offset = 3600 * HIVEI_SECOND;
     hive_service *service = work_open(swarm, 1, (hive_service_config){0});
@@ -10260,9 +10267,9 @@ TEST(request_tells_the_server_its_deadline_and_its_cancellation) {
     swarm_close(swarm);
 }
 
-TEST(request_waits_for_a_server_that_computes_but_not_for_one_that_is_silent) {
+TEST(service_request_waits_for_a_server_that_computes_but_not_for_one_that_is_silent) {
     test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
-    swarm->patience = 3600 * HIVEI_SECOND;
+    swarm->timeout = 3600 * HIVEI_SECOND;
     hive_service *service = work_open(swarm, 1, (hive_service_config){0});
     hive_op *call = work_call(swarm, 0, NULL);
     swarm_run(swarm, 60 * HIVEI_SECOND);
@@ -10294,7 +10301,7 @@ TEST(request_waits_for_a_server_that_computes_but_not_for_one_that_is_silent) {
     swarm_close(swarm);
 }
 
-TEST(request_with_no_peer_spreads_over_the_announcers_and_skips_those_that_are_gone) {
+TEST(service_request_with_no_peer_spreads_over_the_announcers_and_skips_those_that_are_gone) {
     test_swarm *swarm = swarm_settled(7, NULL);
     CHECK_ENDS(swarm, hive_call(swarm->nodes[0], "work", NULL, NULL), HIVE_E_NOT_FOUND,
                "no other peer has announced \"work\"");
@@ -10368,15 +10375,15 @@ static void request_moves_on(bool in_mid_upload) {
     swarm_close(swarm);
 }
 
-TEST(request_that_is_large_moves_on_from_an_announcer_that_dies_before_it_pulls) {
+TEST(service_request_that_is_large_moves_on_from_an_announcer_that_dies_before_it_pulls) {
     request_moves_on(false);
 }
 
-TEST(request_that_is_large_moves_on_from_a_service_that_closes_in_mid_upload) {
+TEST(service_request_that_is_large_moves_on_from_a_service_that_closes_in_mid_upload) {
     request_moves_on(true);
 }
 
-TEST(request_that_was_given_up_before_it_left_is_never_pulled) {
+TEST(service_request_that_was_given_up_before_it_left_is_never_pulled) {
     test_swarm *swarm = swarm_settled(3, NULL);
     hive_service *slow = work_open(swarm, 1, (hive_service_config){.announce = true});
     hive_service *quick = work_open(swarm, 2, (hive_service_config){.announce = true});
@@ -10393,7 +10400,7 @@ TEST(request_that_was_given_up_before_it_left_is_never_pulled) {
         work_echo(swarm, quick);
     }
     CHECK_COMPARE(swarm_now(swarm) - start, >=,
-                  HIVEI_CONDUIT_BEAT); // so some tried the slow one first
+                  HIVEI_STREAM_HEARTBEAT); // so some tried the slow one first
     for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
         CHECK_ENDS(swarm, calls[i], HIVE_OK, "ok");
     }
@@ -10409,7 +10416,7 @@ TEST(request_that_was_given_up_before_it_left_is_never_pulled) {
     swarm_close(swarm);
 }
 
-TEST(request_keeps_nothing_of_a_malformed_reply_for_the_next_announcer) {
+TEST(service_request_keeps_nothing_of_a_malformed_reply_for_the_next_announcer) {
     test_swarm *swarm = swarm_settled(3, NULL);
     hive_service *services[3] = {NULL};
     for (size_t i = 1; i < 3; i++) {
@@ -10422,10 +10429,11 @@ TEST(request_keeps_nothing_of_a_malformed_reply_for_the_next_announcer) {
     swarm_run(swarm, HIVEI_SECOND);
     size_t first = hivei_list_linked(&services[1]->queue) ? 1 : 2;
     INSIDE(swarm->nodes[first]) {
-        hivei_conduit *conduit = &HIVEI_FIRST(&services[first]->queue, hivei_visit, item)->conduit;
-        hivei_conduit_load(conduit, &other, 0, NULL);
-        hivei_conduit_write_manifest(conduit, other.metadata, hivei_bytes_of_text("few"), NULL);
-        hivei_conduit_send(conduit);
+        hivei_bundle_stream *stream =
+            &HIVEI_FIRST(&services[first]->queue, hivei_incoming, item)->stream;
+        hivei_bundle_stream_load(stream, &other, 0, NULL);
+        hivei_bundle_stream_write_bundle(stream, other.metadata, hivei_bytes_of_text("few"), NULL);
+        hivei_bundle_stream_send(stream);
     }
     work_echo(swarm, services[3 - first]);
     CHECK(payload_came(call, payload));
@@ -10437,7 +10445,7 @@ TEST(request_keeps_nothing_of_a_malformed_reply_for_the_next_announcer) {
     swarm_close(swarm);
 }
 
-TEST(request_with_no_address_takes_the_routing_table_or_a_clients_link) {
+TEST(service_request_with_no_address_takes_the_routing_table_or_a_clients_link) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = work_swarm(kind, 1, false);
         hive_config config = swarm_config(swarm);
@@ -10461,7 +10469,7 @@ TEST(request_with_no_address_takes_the_routing_table_or_a_clients_link) {
     }
 }
 
-TEST(request_lands_its_reply_in_the_callers_tensors_if_it_fits) {
+TEST(service_request_lands_its_reply_in_the_callers_tensors_if_it_fits) {
     test_swarm *swarm = work_swarm(SWARM_SIM, 2, true);
     hive_service *service = work_open(swarm, 1, (hive_service_config){0});
     hive_bundle payload = payload_of(4 * HIVEI_MIB);
@@ -10644,8 +10652,8 @@ TEST(service_serves_others_past_a_trickle_and_then_drops_it) {
     swarm_close(swarm);
 }
 
-// Calls with a header of the test's own making, and then sends `manifest` unless it was in there.
-static hive_error service_forge(test_swarm *swarm, uint64_t size, hive_bytes manifest, bool small,
+// Calls with a header of the test's own making, and then sends `described` unless it was in there.
+static hive_error service_forge(test_swarm *swarm, uint64_t size, hive_bytes described, bool small,
                                 uint64_t timeout_ms) {
     uint8_t header[256];
     hive_writer writer = hive_writer_make(header, sizeof header);
@@ -10654,13 +10662,13 @@ static hive_error service_forge(test_swarm *swarm, uint64_t size, hive_bytes man
     hive_write_uint(&writer, timeout_ms);
     hive_write_uint(&writer, UINT32_MAX);
     hive_write_uint(&writer, UINT64_MAX);
-    hive_write_binary(&writer, manifest.data, small ? manifest.size : 0);
+    hive_write_binary(&writer, described.data, small ? described.size : 0);
     test_caller caller;
     caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "work",
-                 hivei_written(&writer), swarm->patience);
+                 hivei_written(&writer), swarm->timeout);
     if (!small) {
         INSIDE(swarm->nodes[0]) {
-            hivei_channel_send(caller.call.channel, manifest);
+            hivei_channel_send(caller.call.channel, described);
         }
     }
     return caller_wait(swarm, &caller);
@@ -10670,21 +10678,22 @@ TEST(service_passes_over_forged_requests) {
     test_swarm *swarm = work_swarm(SWARM_SIM, 2, false);
     hive_service *service = work_open(swarm, 1, (hive_service_config){0});
     uint8_t buffer[128];
-    hive_bytes honest = conduit_forge(buffer, &(conduit_forgery){"", "90", 0, HIVE_OK});
+    hive_bytes honest = bundle_stream_forge(buffer, &(bundle_stream_forgery){"", "90", 0, HIVE_OK});
     CHECK_OUTCOME(service_forge(swarm, 1000, honest, false, 0), HIVE_E_FORMAT, "malformed");
     hive_op *pull = hive_service_next(service, 0);
     CHECK_OUTCOME(service_forge(swarm, UINT64_MAX, honest, false, 0), HIVE_E_LIMIT, "takes");
     CHECK_OUTCOME(service_forge(swarm, HIVEI_MIB, honest, true, 0), HIVE_E_FORMAT, "malformed");
     CHECK_OUTCOME(service_forge(swarm, 1000, honest, true, UINT64_MAX), HIVE_E_FORMAT, "malformed");
     CHECK_OUTCOME(service_forge(swarm, 0, honest, true, 0), HIVE_E_LIMIT, "the limit is 0");
-    hive_bytes empty = conduit_forge(buffer, &(conduit_forgery){"", "9195010000a090", 0, HIVE_OK});
+    hive_bytes empty =
+        bundle_stream_forge(buffer, &(bundle_stream_forgery){"", "9195010000a090", 0, HIVE_OK});
     CHECK_OUTCOME(service_forge(swarm, 1000, empty, true, 0), HIVE_E_FORMAT, "malformed");
     CHECK_OUTCOME(service_forge(swarm, 1000, empty, false, 0), HIVE_E_TIMEOUT, "no word");
-    for (size_t i = 0; conduit_forgeries[i].status != HIVE_OK; i++) {
-        hive_bytes manifest = conduit_forge(buffer, &conduit_forgeries[i]);
+    for (size_t i = 0; bundle_stream_forgeries[i].status != HIVE_OK; i++) {
+        hive_bytes described = bundle_stream_forge(buffer, &bundle_stream_forgeries[i]);
         for (int small = 0; small < 2; small++) {
-            CHECK_OUTCOME(service_forge(swarm, 1000, manifest, small, 0),
-                          conduit_forgeries[i].status, "");
+            CHECK_OUTCOME(service_forge(swarm, 1000, described, small, 0),
+                          bundle_stream_forgeries[i].status, "");
         }
     }
     CHECK_COMPARE(swarm->memory.peak_bytes, <, 2 * HIVEI_MIB);
@@ -10705,100 +10714,101 @@ typedef struct {
     hive_op *request;
     hive_op *reply;
     bool replied;
-} test_errand;
+} test_exchange;
 
-static void errand_start(test_errand *errand, test_swarm *swarm, size_t size, bool announce) {
-    *errand = (test_errand){.swarm = swarm, .payloads = {payload_of(size), payload_of(size)}};
+static void exchange_start(test_exchange *exchange, test_swarm *swarm, size_t size, bool announce) {
+    *exchange = (test_exchange){.swarm = swarm, .payloads = {payload_of(size), payload_of(size)}};
     hive_service_config config = {.method = "work", .announce = announce};
-    errand->service = hive_service_open(swarm->nodes[1], &config, NULL);
+    exchange->service = hive_service_open(swarm->nodes[1], &config, NULL);
     swarm_run(swarm, announce ? HIVEI_SECOND : 0);
-    errand->request = hive_service_next(errand->service, 0);
-    errand->call = announce ? hive_call(swarm->nodes[0], "work", &errand->payloads[0], NULL)
-                            : work_call(swarm, 0, &errand->payloads[0]);
+    exchange->request = hive_service_next(exchange->service, 0);
+    exchange->call = announce ? hive_call(swarm->nodes[0], "work", &exchange->payloads[0], NULL)
+                              : work_call(swarm, 0, &exchange->payloads[0]);
 }
 
 // Returns whether the call or its reply is still under way.
-static bool errand_advance(test_errand *errand) {
-    if (!errand->replied && hive_op_status(errand->request) == HIVE_OK) {
-        CHECK(payload_came(errand->request, errand->payloads[1]));
-        errand->reply = hive_reply(errand->request, &errand->payloads[1]);
-        errand->replied = true;
-        hive_op_free(errand->request);
-        errand->request = NULL;
+static bool exchange_advance(test_exchange *exchange) {
+    if (!exchange->replied && hive_op_status(exchange->request) == HIVE_OK) {
+        CHECK(payload_came(exchange->request, exchange->payloads[1]));
+        exchange->reply = hive_reply(exchange->request, &exchange->payloads[1]);
+        exchange->replied = true;
+        hive_op_free(exchange->request);
+        exchange->request = NULL;
     }
-    return hive_op_status(errand->call) == HIVE_PENDING ||
-           hive_op_status(errand->reply) == HIVE_PENDING;
+    return hive_op_status(exchange->call) == HIVE_PENDING ||
+           hive_op_status(exchange->reply) == HIVE_PENDING;
 }
 
-static void errand_drop(test_errand *errand, size_t side) {
-    hive_op **op = side == 0 ? &errand->call : &errand->reply;
+static void exchange_drop(test_exchange *exchange, size_t side) {
+    hive_op **op = side == 0 ? &exchange->call : &exchange->reply;
     hive_op_free(*op);
     *op = NULL;
-    payload_free(errand->payloads[side]);
-    errand->payloads[side].tensors = NULL;
+    payload_free(exchange->payloads[side]);
+    exchange->payloads[side].tensors = NULL;
     if (side == 1) {
-        hive_op_free(errand->request);
-        errand->request = NULL;
-        hive_service_close(errand->service);
-        errand->service = NULL;
+        hive_op_free(exchange->request);
+        exchange->request = NULL;
+        hive_service_close(exchange->service);
+        exchange->service = NULL;
     }
 }
 
 // Returns whether the call succeeded.
-static bool errand_finish(test_errand *errand, size_t size) {
-    SWARM_UNTIL(errand->swarm, !errand_advance(errand));
+static bool exchange_finish(test_exchange *exchange, size_t size) {
+    SWARM_UNTIL(exchange->swarm, !exchange_advance(exchange));
     hive_bundle expected = payload_of(size);
-    bool succeeded = hive_op_status(errand->call) == HIVE_OK;
-    CHECK(!succeeded || payload_came(errand->call, expected));
+    bool succeeded = hive_op_status(exchange->call) == HIVE_OK;
+    CHECK(!succeeded || payload_came(exchange->call, expected));
     payload_free(expected);
-    errand_drop(errand, 0);
-    errand_drop(errand, 1);
+    exchange_drop(exchange, 0);
+    exchange_drop(exchange, 1);
     return succeeded;
 }
 
 typedef enum {
-    ERRAND_FREE_CALL,
-    ERRAND_FREE_REPLY,
-    ERRAND_CLOSE_SERVICE,
-    ERRAND_CLOSE_CALLER,
-    ERRAND_CLOSE_SERVER,
-    ERRAND_KILL_SERVER,
-    ERRAND_ENDINGS
-} errand_ending;
+    EXCHANGE_FREE_CALL,
+    EXCHANGE_FREE_REPLY,
+    EXCHANGE_CLOSE_SERVICE,
+    EXCHANGE_CLOSE_CALLER,
+    EXCHANGE_CLOSE_SERVER,
+    EXCHANGE_KILL_SERVER,
+    EXCHANGE_ENDINGS
+} exchange_ending;
 
 // Returns whether the call was still under way after that many steps.
-static bool errand_end_after(test_swarm *swarm, size_t size, errand_ending ending, size_t steps) {
-    test_errand errand;
-    errand_start(&errand, swarm, size, false);
-    for (size_t i = 0; i < steps && errand_advance(&errand); i++) {
-        swarm_step(swarm, swarm_now(swarm) + swarm->patience);
+static bool exchange_end_after(test_swarm *swarm, size_t size, exchange_ending ending,
+                               size_t steps) {
+    test_exchange exchange;
+    exchange_start(&exchange, swarm, size, false);
+    for (size_t i = 0; i < steps && exchange_advance(&exchange); i++) {
+        swarm_step(swarm, swarm_now(swarm) + swarm->timeout);
     }
-    bool under_way =
-        hive_op_status(errand.call) == HIVE_PENDING || hive_op_status(errand.reply) == HIVE_PENDING;
-    if (ending <= ERRAND_FREE_REPLY) {
-        errand_drop(&errand, ending);
-    } else if (ending == ERRAND_CLOSE_SERVICE) {
-        hive_service_close(errand.service);
-        errand.service = NULL;
-    } else if (ending == ERRAND_KILL_SERVER) {
+    bool under_way = hive_op_status(exchange.call) == HIVE_PENDING ||
+                     hive_op_status(exchange.reply) == HIVE_PENDING;
+    if (ending <= EXCHANGE_FREE_REPLY) {
+        exchange_drop(&exchange, ending);
+    } else if (ending == EXCHANGE_CLOSE_SERVICE) {
+        hive_service_close(exchange.service);
+        exchange.service = NULL;
+    } else if (ending == EXCHANGE_KILL_SERVER) {
         swarm_kill(swarm, 1);
     } else {
-        swarm_stop(swarm, ending == ERRAND_CLOSE_SERVER);
+        swarm_stop(swarm, ending == EXCHANGE_CLOSE_SERVER);
     }
-    if (!errand_finish(&errand, size) && !under_way) {
-        CHECK_EQUAL(ending, ERRAND_FREE_CALL);
+    if (!exchange_finish(&exchange, size) && !under_way) {
+        CHECK_EQUAL(ending, EXCHANGE_FREE_CALL);
     }
     return under_way;
 }
 
 TEST(service_and_call_can_end_at_every_step) {
     FOR_SWARM_KINDS(kind) {
-        for (errand_ending ending = 0; ending < ERRAND_ENDINGS; ending++) {
+        for (exchange_ending ending = 0; ending < EXCHANGE_ENDINGS; ending++) {
             for (int large = 0; large < 2; large++) {
                 bool more = true;
                 for (size_t steps = 0; more; steps += test_soak ? 1 : 1 + steps / 12) {
                     test_swarm *swarm = work_swarm(kind, 2, steps % 2);
-                    more = errand_end_after(swarm, large ? 300000 : 100, ending, steps);
+                    more = exchange_end_after(swarm, large ? 300000 : 100, ending, steps);
                     channels_settle(swarm);
                     swarm_close(swarm);
                 }
@@ -10807,15 +10817,16 @@ TEST(service_and_call_can_end_at_every_step) {
     }
 }
 
-static bool errand_survives_allocation(swarm_kind kind, size_t size, bool announce, size_t number) {
+static bool exchange_survives_allocation(swarm_kind kind, size_t size, bool announce,
+                                         size_t number) {
     test_swarm *swarm = work_swarm(kind, 2, false);
     memory_fail_at(&swarm->memory, number);
-    test_errand errand;
-    errand_start(&errand, swarm, size, announce);
-    if (!errand.request) {
-        errand_drop(&errand, 1);
+    test_exchange exchange;
+    exchange_start(&exchange, swarm, size, announce);
+    if (!exchange.request) {
+        exchange_drop(&exchange, 1);
     }
-    bool succeeded = errand_finish(&errand, size);
+    bool succeeded = exchange_finish(&exchange, size);
     bool failed = memory_has_failed(&swarm->memory);
     CHECK(succeeded || failed);
     swarm_close(swarm);
@@ -10827,7 +10838,7 @@ TEST(service_and_call_survive_each_allocation_failing) {
         for (int large = 0; large < 2; large++) {
             bool announce = kind == SWARM_SIM && !large;
             for (size_t number = 1;
-                 errand_survives_allocation(kind, large ? 140000 : 100, announce, number);) {
+                 exchange_survives_allocation(kind, large ? 140000 : 100, announce, number);) {
                 number++;
             }
         }
@@ -10898,9 +10909,9 @@ static bool relayed_is_announced(const hivei_presence *presence) {
     return presence && presence->was_put && !presence->put && !presence->changed;
 }
 
-static void relayed_await_berths(test_swarm *swarm, size_t count) {
-    const hivei_relay *relay = hivei_relay_of(swarm->nodes[RELAYED_CLIENT]);
-    SWARM_UNTIL(swarm, hivei_relay_count_accepted(relay) == count &&
+static void relayed_await_registrations(test_swarm *swarm, size_t count) {
+    const hivei_relay_client *relay = hivei_relay_client_of(swarm->nodes[RELAYED_CLIENT]);
+    SWARM_UNTIL(swarm, hivei_relay_client_count_accepted(relay) == count &&
                            relayed_is_announced(relay->presence));
 }
 
@@ -10912,36 +10923,36 @@ static test_relayed relayed_open(swarm_kind kind, size_t relays, const hive_conf
     for (size_t i = 0; i < relays; i++) {
         relayed_add_relay(swarm);
         SWARM_UNTIL(swarm, relayed_is_announced(
-                               hivei_splices_of(swarm->nodes[swarm->count - 1])->presence));
+                               hivei_relay_server_of(swarm->nodes[swarm->count - 1])->presence));
     }
     swarm_join(swarm);
     SWARM_UNTIL(swarm,
                 swarm->nodes[RELAYED_CLIENT]->client && swarm->nodes[RELAYED_CALLER]->client);
     hive_service *service = work_open(swarm, RELAYED_CLIENT, (hive_service_config){0});
     if (relays > 0) {
-        relayed_await_berths(swarm, HIVEI_MIN(relays, 2));
+        relayed_await_registrations(swarm, HIVEI_MIN(relays, 2));
     }
     return (test_relayed){swarm, service, swarm->nodes[RELAYED_CLIENT]->identity.id};
 }
 
-static void relayed_close(test_relayed *scene) {
-    hive_service_close(scene->service);
-    swarm_close(scene->swarm);
+static void relayed_close(test_relayed *fixture) {
+    hive_service_close(fixture->service);
+    swarm_close(fixture->swarm);
 }
 
-static hive_op *relayed_call(test_relayed *scene, size_t from, const hive_bundle *request) {
-    hive_call_options options = {.peer = &scene->client};
-    return hive_call(scene->swarm->nodes[from], "work", request, &options);
+static hive_op *relayed_call(test_relayed *fixture, size_t from, const hive_bundle *request) {
+    hive_call_options options = {.peer = &fixture->client};
+    return hive_call(fixture->swarm->nodes[from], "work", request, &options);
 }
 
 // Echoes until the call has ended, and frees it. A call that succeeds has brought the payload back.
-static hive_error relayed_serve(test_relayed *scene, hive_op *call, hive_bundle payload) {
+static hive_error relayed_serve(test_relayed *fixture, hive_op *call, hive_bundle payload) {
     while (hive_op_status(call) == HIVE_PENDING) {
-        hive_op *request = hive_service_next(scene->service, 0);
-        SWARM_UNTIL(scene->swarm, hive_op_status(request) != HIVE_PENDING ||
-                                      hive_op_status(call) != HIVE_PENDING);
+        hive_op *request = hive_service_next(fixture->service, 0);
+        SWARM_UNTIL(fixture->swarm, hive_op_status(request) != HIVE_PENDING ||
+                                        hive_op_status(call) != HIVE_PENDING);
         hive_op *reply = hive_reply(request, hive_op_bundle(request));
-        SWARM_UNTIL(scene->swarm,
+        SWARM_UNTIL(fixture->swarm,
                     hive_op_status(reply) != HIVE_PENDING || hive_op_status(call) != HIVE_PENDING);
         hive_op_free(reply);
         hive_op_free(request);
@@ -10953,9 +10964,9 @@ static hive_error relayed_serve(test_relayed *scene, hive_op *call, hive_bundle 
     return outcome;
 }
 
-static hive_error relayed_echo(test_relayed *scene, size_t from, size_t size) {
+static hive_error relayed_echo(test_relayed *fixture, size_t from, size_t size) {
     hive_bundle payload = payload_of(size);
-    hive_error outcome = relayed_serve(scene, relayed_call(scene, from, &payload), payload);
+    hive_error outcome = relayed_serve(fixture, relayed_call(fixture, from, &payload), payload);
     payload_free(payload);
     return outcome;
 }
@@ -10972,19 +10983,19 @@ static size_t relayed_tunnels(const test_swarm *swarm, size_t index) {
 
 TEST(relay_carries_calls_of_any_size_from_clients_and_from_reachable_nodes) {
     FOR_SWARM_KINDS(kind) {
-        test_relayed scene = relayed_open(kind, 1, NULL);
-        test_swarm *swarm = scene.swarm;
+        test_relayed fixture = relayed_open(kind, 1, NULL);
+        test_swarm *swarm = fixture.swarm;
         size_t reachable = swarm->count;
         swarm_add(swarm, NULL);
         for (size_t size = 3 * HIVEI_MIB; size > 0; size /= 11) {
-            CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, size), HIVE_OK, "ok");
-            CHECK_OUTCOME(relayed_echo(&scene, reachable, size / 2), HIVE_OK, "ok");
-            CHECK_OUTCOME(relayed_echo(&scene, RELAYED_RELAY, size / 4), HIVE_OK, "ok");
+            CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, size), HIVE_OK, "ok");
+            CHECK_OUTCOME(relayed_echo(&fixture, reachable, size / 2), HIVE_OK, "ok");
+            CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_RELAY, size / 4), HIVE_OK, "ok");
         }
         CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_CLIENT), 2);
         CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_RELAY), 0);
-        CHECK_EQUAL(hivei_splices_of(swarm->nodes[RELAYED_RELAY])->count, 2);
-        relayed_close(&scene);
+        CHECK_EQUAL(hivei_relay_server_of(swarm->nodes[RELAYED_RELAY])->count, 2);
+        relayed_close(&fixture);
     }
 }
 
@@ -10993,16 +11004,16 @@ TEST(relay_serves_a_call_that_starts_with_the_swarm) {
         test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
         swarm->world->defaults.delay = (int64_t)(test_seed % 5) * 20 * HIVEI_MILLISECOND;
         relayed_add_relay(swarm);
-        test_relayed scene = {swarm, NULL, relayed_add_client(swarm)->identity.id};
+        test_relayed fixture = {swarm, NULL, relayed_add_client(swarm)->identity.id};
         relayed_add_client(swarm);
         swarm_grow(swarm, test_seed % 4);
-        scene.service = work_open(swarm, RELAYED_CLIENT, (hive_service_config){.announce = true});
-        CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 100), HIVE_OK, "ok");
+        fixture.service = work_open(swarm, RELAYED_CLIENT, (hive_service_config){.announce = true});
+        CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 100), HIVE_OK, "ok");
         hive_bundle payload = payload_of(100);
         hive_op *call = hive_call(swarm->nodes[swarm->count - 1], "work", &payload, NULL);
-        CHECK_OUTCOME(relayed_serve(&scene, call, payload), HIVE_OK, "ok");
+        CHECK_OUTCOME(relayed_serve(&fixture, call, payload), HIVE_OK, "ok");
         payload_free(payload);
-        relayed_close(&scene);
+        relayed_close(&fixture);
     }
 }
 
@@ -11010,11 +11021,11 @@ TEST(relay_works_between_background_threads) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 0, &(hive_config){.background = true});
         relayed_add_relay(swarm);
-        test_relayed scene = {swarm, NULL, hive_info(relayed_add_client(swarm)).id};
+        test_relayed fixture = {swarm, NULL, hive_info(relayed_add_client(swarm)).id};
         relayed_add_client(swarm);
-        scene.service = work_open(swarm, RELAYED_CLIENT, (hive_service_config){0});
-        CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 2 * HIVEI_MIB), HIVE_OK, "ok");
-        relayed_close(&scene);
+        fixture.service = work_open(swarm, RELAYED_CLIENT, (hive_service_config){0});
+        CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 2 * HIVEI_MIB), HIVE_OK, "ok");
+        relayed_close(&fixture);
     }
 }
 
@@ -11062,25 +11073,25 @@ TEST(relay_carries_calls_among_many_clients_at_once) {
 }
 
 TEST(relay_is_missed_by_name_and_found_when_it_comes) {
-    test_relayed scene = relayed_open(SWARM_SIM, 0, NULL);
-    test_swarm *swarm = scene.swarm;
+    test_relayed fixture = relayed_open(SWARM_SIM, 0, NULL);
+    test_swarm *swarm = fixture.swarm;
     swarm_run(swarm, 200 * HIVEI_SECOND);
     size_t late = swarm->count;
     swarm_add(swarm, NULL);
     // This one still knows the address that the client had before it found its NAT.
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_UNREACHABLE, "--assist");
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1), HIVE_E_UNREACHABLE, "--assist");
     int64_t start = swarm_now(swarm);
-    CHECK_OUTCOME(relayed_echo(&scene, late, 1), HIVE_E_UNREACHABLE, "no relay");
+    CHECK_OUTCOME(relayed_echo(&fixture, late, 1), HIVE_E_UNREACHABLE, "no relay");
     CHECK_COMPARE(swarm_now(swarm) - start, <, 6 * HIVEI_SECOND);
     relayed_add_relay(swarm);
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
-    relayed_close(&scene);
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1), HIVE_OK, "ok");
+    relayed_close(&fixture);
 }
 
 TEST(relay_is_asked_when_an_address_that_was_known_leads_nowhere) {
     for (int refuses = 0; refuses < 2; refuses++) {
-        test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
-        test_swarm *swarm = scene.swarm;
+        test_relayed fixture = relayed_open(SWARM_SIM, 1, NULL);
+        test_swarm *swarm = fixture.swarm;
         size_t late = swarm->count;
         swarm_add(swarm, NULL);
         swarm_join(swarm);
@@ -11091,20 +11102,20 @@ TEST(relay_is_asked_when_an_address_that_was_known_leads_nowhere) {
         hivei_peer_release(swarm->nodes[late], known);
         for (size_t i = 0; i < 3; i++) {
             int64_t start = swarm_now(swarm);
-            CHECK_OUTCOME(relayed_echo(&scene, late, 1), HIVE_OK, "ok");
+            CHECK_OUTCOME(relayed_echo(&fixture, late, 1), HIVE_OK, "ok");
             CHECK_COMPARE(swarm_now(swarm) - start, <, 2 * HIVEI_SECOND);
         }
         CHECK_EQUAL(relayed_tunnels(swarm, late), 1);
-        relayed_close(&scene);
+        relayed_close(&fixture);
     }
 }
 
 TEST(relay_is_passed_by_when_the_peer_can_be_dialled) {
-    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
-    test_swarm *swarm = scene.swarm;
+    test_relayed fixture = relayed_open(SWARM_SIM, 1, NULL);
+    test_swarm *swarm = fixture.swarm;
     size_t reachable = swarm->count;
     hive_node *node = swarm_add(swarm, NULL);
-    CHECK_OUTCOME(relayed_echo(&scene, reachable, 1), HIVE_OK, "ok");
+    CHECK_OUTCOME(relayed_echo(&fixture, reachable, 1), HIVE_OK, "ok");
     CHECK_EQUAL(relayed_tunnels(swarm, reachable), 1);
     uint64_t relayed = swarm->hosts[RELAYED_RELAY]->received.stream_bytes;
     test_relayed back = {swarm, work_open(swarm, reachable, (hive_service_config){0}),
@@ -11113,35 +11124,35 @@ TEST(relay_is_passed_by_when_the_peer_can_be_dialled) {
     hive_call_options options = {.peer = &back.client, .address = hive_address(node)};
     hive_op *call = hive_call(swarm->nodes[RELAYED_CLIENT], "work", &payload, &options);
     CHECK_OUTCOME(relayed_serve(&back, call, payload), HIVE_OK, "ok");
-    CHECK_OUTCOME(relayed_echo(&scene, reachable, HIVEI_MIB), HIVE_OK, "ok");
+    CHECK_OUTCOME(relayed_echo(&fixture, reachable, HIVEI_MIB), HIVE_OK, "ok");
     CHECK_COMPARE(swarm->hosts[RELAYED_RELAY]->received.stream_bytes - relayed, <, 10000);
     payload_free(payload);
     hive_service_close(back.service);
-    relayed_close(&scene);
+    relayed_close(&fixture);
 }
 
 TEST(relay_brings_state_from_one_client_to_another) {
     FOR_SWARM_KINDS(kind) {
-        test_relayed scene = relayed_open(kind, 1, NULL);
-        hive_node **nodes = scene.swarm->nodes;
+        test_relayed fixture = relayed_open(kind, 1, NULL);
+        hive_node **nodes = fixture.swarm->nodes;
         hive_donor *donor = hive_donor_open(nodes[RELAYED_CLIENT], "state", NULL);
         hive_donor_set(donor, true, 1);
-        hive_service_close(scene.service);
-        scene.service = NULL;
-        SWARM_UNTIL(scene.swarm, relayed_is_announced(donor->presence));
+        hive_service_close(fixture.service);
+        fixture.service = NULL;
+        SWARM_UNTIL(fixture.swarm, relayed_is_announced(donor->presence));
         hive_op *download = hive_download(nodes[RELAYED_CALLER], "state", NULL);
         hive_bundle payload = payload_of(2 * HIVEI_MIB);
         hive_op *asked = hive_donor_next(donor);
-        SWARM_UNTIL(scene.swarm, hive_op_status(asked) != HIVE_PENDING ||
-                                     hive_op_status(download) != HIVE_PENDING);
+        SWARM_UNTIL(fixture.swarm, hive_op_status(asked) != HIVE_PENDING ||
+                                       hive_op_status(download) != HIVE_PENDING);
         hive_op_free(asked);
         CHECK_EQUAL(hive_donor_give(donor, &payload, NULL), HIVE_OK);
-        CHECK_OP(scene.swarm, download, HIVE_OK);
+        CHECK_OP(fixture.swarm, download, HIVE_OK);
         CHECK(payload_came(download, payload));
         hive_op_free(download);
         payload_free(payload);
         hive_donor_close(donor);
-        relayed_close(&scene);
+        relayed_close(&fixture);
     }
 }
 
@@ -11149,52 +11160,52 @@ TEST(relay_brings_state_from_one_client_to_another) {
 
 TEST(relay_and_clients_keep_their_links_through_a_nats_timeout) {
     for (size_t relays = 0; relays < 2; relays++) {
-        test_relayed scene = relayed_open(SWARM_SIM, relays, NULL);
-        test_swarm *swarm = scene.swarm;
+        test_relayed fixture = relayed_open(SWARM_SIM, relays, NULL);
+        test_swarm *swarm = fixture.swarm;
         // With no relay, the seed has the link over which it was asked to dial back.
         size_t from = relays ? RELAYED_CALLER : RELAYED_SEED;
         for (int64_t idle = 0; idle < 1000; idle = 3 * idle + 35) {
             uint64_t connections = swarm->hosts[RELAYED_CLIENT]->sent.connections;
             swarm_run(swarm, idle * 2 * HIVEI_SECOND);
             int64_t start = swarm_now(swarm);
-            CHECK_OUTCOME(relayed_echo(&scene, from, 1000), HIVE_OK, "ok");
+            CHECK_OUTCOME(relayed_echo(&fixture, from, 1000), HIVE_OK, "ok");
             CHECK_COMPARE(swarm_now(swarm) - start, <, 2 * HIVEI_SECOND);
             CHECK_EQUAL(swarm->hosts[RELAYED_CLIENT]->sent.connections, connections);
         }
-        hive_service_close(scene.service);
-        scene.service = NULL;
+        hive_service_close(fixture.service);
+        fixture.service = NULL;
         swarm_run(swarm, 2 * HIVEI_LINK_CLOSED_AFTER + 60 * HIVEI_SECOND);
         CHECK_EQUAL(swarm->nodes[RELAYED_CLIENT]->links->count, 0);
         CHECK_EQUAL(swarm->nodes[RELAYED_CALLER]->links->count, 0);
-        relayed_close(&scene);
+        relayed_close(&fixture);
     }
 }
 
 TEST(relay_is_found_again_after_a_nat_has_forgotten_everything) {
-    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
-    test_swarm *swarm = scene.swarm;
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
+    test_relayed fixture = relayed_open(SWARM_SIM, 1, NULL);
+    test_swarm *swarm = fixture.swarm;
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1), HIVE_OK, "ok");
     swarm->hosts[RELAYED_CLIENT]->traits.side = 1;
     swarm_run(swarm, 2 * RELAYED_NAT_TIMEOUT);
     swarm->hosts[RELAYED_CLIENT]->traits.side = 0;
-    relayed_await_berths(swarm, 1);
+    relayed_await_registrations(swarm, 1);
     int64_t start = swarm_now(swarm);
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_RELAY, 1), HIVE_OK, "ok");
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1), HIVE_OK, "ok");
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_RELAY, 1), HIVE_OK, "ok");
     CHECK_COMPARE(swarm_now(swarm) - start, <, 2 * HIVEI_SECOND);
-    relayed_close(&scene);
+    relayed_close(&fixture);
 }
 
 TEST(relay_waits_for_a_client_that_computes) {
-    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
-    swarm_pause(scene.swarm, RELAYED_CLIENT, true);
+    test_relayed fixture = relayed_open(SWARM_SIM, 1, NULL);
+    swarm_pause(fixture.swarm, RELAYED_CLIENT, true);
     hive_bundle payload = payload_of(10);
-    hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
-    swarm_run(scene.swarm, 25 * HIVEI_SECOND);
-    swarm_pause(scene.swarm, RELAYED_CLIENT, false);
-    CHECK_OUTCOME(relayed_serve(&scene, call, payload), HIVE_OK, "ok");
+    hive_op *call = relayed_call(&fixture, RELAYED_CALLER, &payload);
+    swarm_run(fixture.swarm, 25 * HIVEI_SECOND);
+    swarm_pause(fixture.swarm, RELAYED_CLIENT, false);
+    CHECK_OUTCOME(relayed_serve(&fixture, call, payload), HIVE_OK, "ok");
     payload_free(payload);
-    relayed_close(&scene);
+    relayed_close(&fixture);
 }
 
 // -- A relay that is curious, or dishonest --
@@ -11204,7 +11215,7 @@ static struct {
     uint64_t seen;
     uint64_t flip_at; // the byte of all that pass, counted from 1, that it alters; 0 for none
     bool saw_secret;
-    const hive_id *detour; // where it sends a tunnel instead
+    const hive_id *redirect; // where it sends a tunnel instead
 } relayed_spy;
 
 static const char relayed_secret[] = "only for you";
@@ -11221,27 +11232,27 @@ static void relayed_spy_on_piece(hivei_channel *channel, size_t lane, hive_bytes
     hivei_hop_arrived(channel, lane, chunk);
 }
 
-static void relayed_spy_on_splice(hivei_method *method, hivei_channel *channel,
-                                  hive_bytes request) {
-    static const hivei_channel_handler handler = {NULL, hivei_hop_closed, hivei_splice_produce,
+static void relayed_spy_on_circuit(hivei_method *method, hivei_channel *channel,
+                                   hive_bytes request) {
+    static const hivei_channel_handler handler = {NULL, hivei_hop_closed, hivei_circuit_produce,
                                                   hivei_hop_place, relayed_spy_on_piece};
-    if (relayed_spy.detour) {
-        memcpy((uint8_t *)request.data + request.size - sizeof(hive_id), relayed_spy.detour,
+    if (relayed_spy.redirect) {
+        memcpy((uint8_t *)request.data + request.size - sizeof(hive_id), relayed_spy.redirect,
                sizeof(hive_id));
     }
-    hivei_splice_serve(method, channel, request);
+    hivei_circuit_serve(method, channel, request);
     CHECK(channel->handler);
     channel->handler = &handler;
-    HIVEI_OWNER(channel->owner, hivei_splice_side, hop)->other->hop.channel->handler = &handler;
+    HIVEI_OWNER(channel->owner, hivei_circuit_side, hop)->other->hop.channel->handler = &handler;
 }
 
 // Under `plaintext`, where the relay's own links hide no chunk.
 static test_relayed relayed_open_spied(swarm_kind kind) {
-    test_relayed scene = relayed_open(kind, 1, &(hive_config){.plaintext = true});
+    test_relayed fixture = relayed_open(kind, 1, &(hive_config){.plaintext = true});
     memset(&relayed_spy, 0, sizeof relayed_spy);
-    hivei_splices_of(scene.swarm->nodes[RELAYED_RELAY])->splice_method.serve =
-        relayed_spy_on_splice;
-    return scene;
+    hivei_relay_server_of(fixture.swarm->nodes[RELAYED_RELAY])->circuit_method.serve =
+        relayed_spy_on_circuit;
+    return fixture;
 }
 
 TEST(relay_sees_no_plaintext) {
@@ -11250,12 +11261,12 @@ TEST(relay_sees_no_plaintext) {
         memcpy((uint8_t *)payload.tensors->data + at, relayed_secret, sizeof relayed_secret);
     }
     FOR_SWARM_KINDS(kind) {
-        test_relayed scene = relayed_open_spied(kind);
-        hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
-        CHECK_OUTCOME(relayed_serve(&scene, call, payload), HIVE_OK, "ok");
+        test_relayed fixture = relayed_open_spied(kind);
+        hive_op *call = relayed_call(&fixture, RELAYED_CALLER, &payload);
+        CHECK_OUTCOME(relayed_serve(&fixture, call, payload), HIVE_OK, "ok");
         CHECK_COMPARE(relayed_spy.seen, >, 2 * payload.tensors->count);
         CHECK(!relayed_spy.saw_secret);
-        relayed_close(&scene);
+        relayed_close(&fixture);
     }
     payload_free(payload);
 }
@@ -11267,9 +11278,9 @@ TEST(relay_can_alter_no_byte_unnoticed) {
     for (size_t i = 0; i < HIVEI_COUNT(sizes); i++) {
         size_t stride = test_soak ? 1 + sizes[i] / 200 : 37 + sizes[i] / 4;
         for (size_t at = 1; at < 2 * sizes[i] + 600; at += stride) {
-            test_relayed scene = relayed_open_spied(SWARM_SIM);
+            test_relayed fixture = relayed_open_spied(SWARM_SIM);
             relayed_spy.flip_at = at;
-            hive_error outcome = relayed_echo(&scene, RELAYED_CALLER, sizes[i]);
+            hive_error outcome = relayed_echo(&fixture, RELAYED_CALLER, sizes[i]);
             CHECK_COMPARE(relayed_spy.seen, >=, at);
             if (outcome.status == HIVE_OK) {
                 CHECK_COMPARE(at, <, 600);
@@ -11277,30 +11288,30 @@ TEST(relay_can_alter_no_byte_unnoticed) {
                 CHECK_CONTAINS(outcome.message, "through a relay");
                 failures++;
             }
-            CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 10), HIVE_OK, "ok");
-            relayed_close(&scene);
+            CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 10), HIVE_OK, "ok");
+            relayed_close(&fixture);
         }
     }
     CHECK_COMPARE(failures, >, 15);
 }
 
 TEST(relay_can_stand_in_for_neither_end) {
-    test_relayed scene = relayed_open_spied(SWARM_SIM);
-    test_swarm *swarm = scene.swarm;
+    test_relayed fixture = relayed_open_spied(SWARM_SIM);
+    test_swarm *swarm = fixture.swarm;
     size_t other = swarm->count;
-    const hivei_relay *registered = hivei_relay_of(relayed_add_client(swarm));
+    const hivei_relay_client *registered = hivei_relay_client_of(relayed_add_client(swarm));
     hive_service *service = work_open(swarm, other, (hive_service_config){0});
-    SWARM_UNTIL(swarm, hivei_relay_count_accepted(registered) == 1);
-    relayed_spy.detour = &swarm->nodes[other]->identity.id;
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_UNREACHABLE, "another peer");
+    SWARM_UNTIL(swarm, hivei_relay_client_count_accepted(registered) == 1);
+    relayed_spy.redirect = &swarm->nodes[other]->identity.id;
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1), HIVE_E_UNREACHABLE, "another peer");
     CHECK(!hivei_list_linked(&service->queue));
 
     // The relay ends a tunnel itself, and tells the client that it leads to the caller.
     hive_node *relay = swarm->nodes[RELAYED_RELAY];
     const hive_id *caller = &swarm->nodes[RELAYED_CALLER]->identity.id;
     INSIDE(relay) {
-        hivei_tunnel *tunnel = hivei_tunnel_new(relay, &scene.client, true, NULL);
-        tunnel->hop.channel = hivei_hop_call(&tunnel->hop, &(hivei_contact){.id = scene.client},
+        hivei_tunnel *tunnel = hivei_tunnel_new(relay, &fixture.client, true, NULL);
+        tunnel->hop.channel = hivei_hop_call(&tunnel->hop, &(hivei_contact){.id = fixture.client},
                                              HIVEI_TUNNEL_METHOD, caller, &hivei_tunnel_handler);
         hivei_hop_grant(&tunnel->hop);
         hivei_link_greet(tunnel->link);
@@ -11309,21 +11320,21 @@ TEST(relay_can_stand_in_for_neither_end) {
     swarm_run(swarm, HIVEI_SECOND);
     CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_CLIENT) + relayed_tunnels(swarm, RELAYED_RELAY), 0);
     hive_service_close(service);
-    relayed_close(&scene);
+    relayed_close(&fixture);
 }
 
 TEST(relay_can_forge_no_refusal) {
-    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
-    hive_op *call = relayed_call(&scene, RELAYED_CALLER, NULL);
-    hive_op *request = work_pull(scene.swarm, scene.service);
-    hive_node *relay = scene.swarm->nodes[RELAYED_RELAY];
+    test_relayed fixture = relayed_open(SWARM_SIM, 1, NULL);
+    hive_op *call = relayed_call(&fixture, RELAYED_CALLER, NULL);
+    hive_op *request = work_pull(fixture.swarm, fixture.service);
+    hive_node *relay = fixture.swarm->nodes[RELAYED_RELAY];
     INSIDE(relay) {
-        hivei_splice_free(HIVEI_FIRST(&hivei_splices_of(relay)->all, hivei_splice, item),
-                          HIVE_E_NOT_FOUND, "it has no such method");
+        hivei_circuit_free(HIVEI_FIRST(&hivei_relay_server_of(relay)->all, hivei_circuit, item),
+                           HIVE_E_NOT_FOUND, "it has no such method");
     }
-    CHECK_ENDS(scene.swarm, call, HIVE_E_PEER_LOST, "through a relay");
+    CHECK_ENDS(fixture.swarm, call, HIVE_E_PEER_LOST, "through a relay");
     hive_op_free(request);
-    relayed_close(&scene);
+    relayed_close(&fixture);
 }
 
 // -- Quota and limits --
@@ -11333,23 +11344,24 @@ TEST(relay_keeps_to_its_quota_and_shares_it) {
         RATE = 200000,
         SIZE = 15 * RATE
     };
-    test_relayed scene = relayed_open(SWARM_SIM, 1, &(hive_config){.relay_bytes_per_second = RATE});
-    test_swarm *swarm = scene.swarm;
+    test_relayed fixture =
+        relayed_open(SWARM_SIM, 1, &(hive_config){.relay_bytes_per_second = RATE});
+    test_swarm *swarm = fixture.swarm;
     size_t other = swarm->count;
     swarm_add(swarm, NULL);
     swarm_run(swarm, 100 * HIVEI_SECOND);
     hive_bundle payload = payload_of(SIZE);
     int64_t start = swarm_now(swarm);
     size_t memory = swarm->memory.live_bytes;
-    hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
-    hive_op *request = hive_service_next(scene.service, 0);
+    hive_op *call = relayed_call(&fixture, RELAYED_CALLER, &payload);
+    hive_op *request = hive_service_next(fixture.service, 0);
     swarm_run(swarm, 5 * HIVEI_SECOND);
-    const hivei_splices *splices = hivei_splices_of(swarm->nodes[RELAYED_RELAY]);
-    const hivei_hop *hop = &HIVEI_FIRST(&splices->all, hivei_splice, item)->sides[0].hop;
+    const hivei_relay_server *server = hivei_relay_server_of(swarm->nodes[RELAYED_RELAY]);
+    const hivei_hop *hop = &HIVEI_FIRST(&server->all, hivei_circuit, item)->sides[0].hop;
     CHECK_COMPARE(hop->arrived - hop->released, <=, HIVEI_HOP_WINDOW);
     CHECK_COMPARE(swarm->memory.live_bytes - memory, <, SIZE + 3 * HIVEI_MIB);
 
-    hive_call_options options = {.peer = &scene.client};
+    hive_call_options options = {.peer = &fixture.client};
     CHECK_ENDS(swarm, hive_call(swarm->nodes[other], "other", NULL, &options), HIVE_E_NOT_FOUND,
                "no method");
     CHECK_COMPARE(swarm_now(swarm) - start, <, 8 * HIVEI_SECOND);
@@ -11362,14 +11374,14 @@ TEST(relay_keeps_to_its_quota_and_shares_it) {
     hive_op_free(request);
     hive_op_free(call);
     payload_free(payload);
-    relayed_close(&scene);
+    relayed_close(&fixture);
 }
 
 TEST(relay_works_at_the_least_quota_and_refuses_a_lower_one) {
-    hive_config config = {.relay_bytes_per_second = HIVEI_LEAST_SPLICE_RATE};
-    test_relayed scene = relayed_open(SWARM_SIM, 1, &config);
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1500000), HIVE_OK, "ok");
-    relayed_close(&scene);
+    hive_config config = {.relay_bytes_per_second = HIVEI_LEAST_RELAY_RATE};
+    test_relayed fixture = relayed_open(SWARM_SIM, 1, &config);
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1500000), HIVE_OK, "ok");
+    relayed_close(&fixture);
     config.relay_bytes_per_second--;
     hive_error error;
     CHECK(!hive_open(&config, &error));
@@ -11387,74 +11399,74 @@ static void relayed_note_refusal(hive_log_level level, const char *line, void *u
 
 TEST(relay_refuses_at_once_past_its_limits) {
     bool refused = false;
-    test_relayed scene = relayed_open(
+    test_relayed fixture = relayed_open(
         SWARM_SIM, 1, &(hive_config){.log = relayed_note_refusal, .log_user = &refused});
-    test_swarm *swarm = scene.swarm;
-    hivei_splices *splices = hivei_splices_of(swarm->nodes[RELAYED_RELAY]);
+    test_swarm *swarm = fixture.swarm;
+    hivei_relay_server *server = hivei_relay_server_of(swarm->nodes[RELAYED_RELAY]);
     int64_t start = swarm_now(swarm);
-    splices->count += HIVEI_MAX_SPLICES;
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_LIMIT, "limit of 1024 tunnels");
-    splices->count -= HIVEI_MAX_SPLICES;
+    server->count += HIVEI_MAX_CIRCUITS;
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1), HIVE_E_LIMIT, "limit of 1024 tunnels");
+    server->count -= HIVEI_MAX_CIRCUITS;
     CHECK_COMPARE(swarm_now(swarm) - start, <, 2 * HIVEI_SECOND);
 
     hivei_contact relay = contact_of_node(swarm->nodes[RELAYED_RELAY]);
-    for (size_t i = 0; i < HIVEI_MAX_PEER_SPLICES; i++) {
+    for (size_t i = 0; i < HIVEI_MAX_PEER_CIRCUITS; i++) {
         hivei_tunnel_attempt attempt = {NULL, relayed_ignore_attempt};
         INSIDE(swarm->nodes[RELAYED_SEED]) {
-            hivei_tunnel_dial(swarm->nodes[RELAYED_SEED], &relay, HIVEI_SPLICE_METHOD,
-                              &scene.client, &attempt);
+            hivei_tunnel_dial(swarm->nodes[RELAYED_SEED], &relay, HIVEI_CIRCUIT_METHOD,
+                              &fixture.client, &attempt);
         }
         SWARM_UNTIL(swarm, !attempt.tunnel);
     }
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_E_LIMIT, "256 tunnels for peer");
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1), HIVE_E_LIMIT, "256 tunnels for peer");
     swarm_stop(swarm, RELAYED_SEED);
-    SWARM_UNTIL(swarm, splices->count == 0);
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 1), HIVE_OK, "ok");
+    SWARM_UNTIL(swarm, server->count == 0);
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1), HIVE_OK, "ok");
 
-    splices->registration_count += HIVEI_MAX_REGISTRATIONS - 1;
+    server->registration_count += HIVEI_MAX_REGISTRATIONS - 1;
     hive_service *service = work_open(swarm, RELAYED_CALLER, (hive_service_config){0});
     SWARM_UNTIL(swarm, refused);
-    splices->registration_count -= HIVEI_MAX_REGISTRATIONS - 1;
-    SWARM_UNTIL(swarm, splices->registration_count == 2);
+    server->registration_count -= HIVEI_MAX_REGISTRATIONS - 1;
+    SWARM_UNTIL(swarm, server->registration_count == 2);
     hive_service_close(service);
-    SWARM_UNTIL(swarm, splices->registration_count == 1);
-    relayed_close(&scene);
+    SWARM_UNTIL(swarm, server->registration_count == 1);
+    relayed_close(&fixture);
 }
 
 TEST(relay_and_client_refuse_requests_that_are_out_of_place) {
-    test_relayed scene = relayed_open(SWARM_SIM, 1, NULL);
-    test_swarm *swarm = scene.swarm;
+    test_relayed fixture = relayed_open(SWARM_SIM, 1, NULL);
+    test_swarm *swarm = fixture.swarm;
     hive_node *node = swarm->nodes[RELAYED_CALLER];
     hivei_contact relay = contact_of_node(swarm->nodes[RELAYED_RELAY]);
     uint8_t nobody[3 + sizeof(hive_id)] = {0x91, 0xc4, sizeof(hive_id)};
     test_caller caller;
     for (size_t size = 0; size <= sizeof nobody; size++) {
-        caller_start(&caller, node, relay, HIVEI_SPLICE_METHOD, hivei_bytes(nobody, size),
-                     swarm->patience);
+        caller_start(&caller, node, relay, HIVEI_CIRCUIT_METHOD, hivei_bytes(nobody, size),
+                     swarm->timeout);
         bool whole = size == sizeof nobody;
         CHECK_OUTCOME(caller_wait(swarm, &caller), whole ? HIVE_E_UNREACHABLE : HIVE_E_FORMAT,
                       whole ? "not registered" : "names no peer");
     }
-    hivei_contact client = {.id = scene.client};
+    hivei_contact client = {.id = fixture.client};
     caller_start(&caller, swarm->nodes[RELAYED_SEED], client, HIVEI_TUNNEL_METHOD,
-                 hivei_bytes(nobody, sizeof nobody), swarm->patience);
+                 hivei_bytes(nobody, sizeof nobody), swarm->timeout);
     CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_UNREACHABLE, "not registered");
 
-    caller_start(&caller, node, client, HIVEI_REACH_METHOD, hivei_bytes(NULL, 0), swarm->patience);
+    caller_start(&caller, node, client, HIVEI_REACH_METHOD, hivei_bytes(NULL, 0), swarm->timeout);
     INSIDE(node) {
-        hivei_seek_start(caller.call.channel, 0);
+        hivei_relay_dial_start(caller.call.channel, 0);
     }
     CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_DENIED, "no host to dial back");
 
     hive_id allowed[] = {swarm->nodes[RELAYED_RELAY]->identity.id};
-    size_t stranger = swarm->count;
+    size_t outsider = swarm->count;
     swarm_add(swarm, NULL);
     swarm->nodes[RELAYED_CLIENT]->allowed_ids = allowed;
     swarm->nodes[RELAYED_CLIENT]->allowed_id_count = 1;
-    CHECK_OUTCOME(relayed_echo(&scene, stranger, 1), HIVE_E_DENIED, "allowed_ids");
+    CHECK_OUTCOME(relayed_echo(&fixture, outsider, 1), HIVE_E_DENIED, "allowed_ids");
     swarm->nodes[RELAYED_CLIENT]->allowed_ids = NULL;
     swarm->nodes[RELAYED_CLIENT]->allowed_id_count = 0;
-    relayed_close(&scene);
+    relayed_close(&fixture);
 }
 
 // -- Deaths, closes and failed allocations --
@@ -11474,7 +11486,7 @@ static void relayed_end(test_swarm *swarm, size_t index, relayed_ending ending) 
 
 static size_t relayed_busy_relay(const test_swarm *swarm) {
     size_t index = RELAYED_RELAY;
-    while (!swarm->nodes[index] || hivei_splices_of(swarm->nodes[index])->count == 0) {
+    while (!swarm->nodes[index] || hivei_relay_server_of(swarm->nodes[index])->count == 0) {
         CHECK_COMPARE(++index, <, swarm->count);
     }
     return index;
@@ -11486,26 +11498,26 @@ TEST(relay_that_dies_fails_its_calls_and_the_next_takes_another) {
             relayed_ending last = kind == SWARM_SIM ? RELAYED_LOSES_POWER : RELAYED_CRASHES;
             size_t relays = kind == SWARM_SIM ? 4 : 2;
             for (relayed_ending way = RELAYED_CLOSES; way <= last; way++) {
-                test_relayed scene = relayed_open(kind, relays, NULL);
-                test_swarm *swarm = scene.swarm;
+                test_relayed fixture = relayed_open(kind, relays, NULL);
+                test_swarm *swarm = fixture.swarm;
                 for (size_t left = relays - 1; left > 0; left--) {
-                    hive_op *call = relayed_call(&scene, RELAYED_CALLER, NULL);
-                    hive_op *request = work_pull(swarm, scene.service);
+                    hive_op *call = relayed_call(&fixture, RELAYED_CALLER, NULL);
+                    hive_op *request = work_pull(swarm, fixture.service);
                     int64_t start = swarm_now(swarm);
                     relayed_end(swarm, relayed_busy_relay(swarm), way);
                     CHECK_ENDS(swarm, call, HIVE_E_PEER_LOST, "through a relay");
                     SWARM_UNTIL(swarm, hivei_request_time_left(request) == 0);
                     hive_op_free(request);
-                    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 200000), HIVE_OK, "ok");
+                    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 200000), HIVE_OK, "ok");
                     if (swarm->world) {
                         CHECK_COMPARE(swarm_now(swarm) - start, <,
                                       (way == last ? 30 : 3) * HIVEI_SECOND);
                     }
                     if (left > 1) {
-                        relayed_await_berths(swarm, 2);
+                        relayed_await_registrations(swarm, 2);
                     }
                 }
-                relayed_close(&scene);
+                relayed_close(&fixture);
             }
         }
     }
@@ -11514,11 +11526,11 @@ TEST(relay_that_dies_fails_its_calls_and_the_next_takes_another) {
 // Ends one of the three, or with no node the call, after so many steps. Returns whether the call
 // was still under way then.
 static bool relayed_end_after(swarm_kind kind, size_t victim, relayed_ending ending, size_t steps) {
-    test_relayed scene = relayed_open(kind, 1, NULL);
-    test_swarm *swarm = scene.swarm;
+    test_relayed fixture = relayed_open(kind, 1, NULL);
+    test_swarm *swarm = fixture.swarm;
     hive_bundle payload = payload_of(150000);
-    hive_op *call = relayed_call(&scene, RELAYED_CALLER, &payload);
-    hive_op *request = hive_service_next(scene.service, 0);
+    hive_op *call = relayed_call(&fixture, RELAYED_CALLER, &payload);
+    hive_op *request = hive_service_next(fixture.service, 0);
     hive_op *reply = NULL;
     for (size_t i = 0; i < steps && hive_op_status(call) == HIVE_PENDING; i++) {
         swarm_step(swarm, swarm_now(swarm) + HIVEI_SECOND);
@@ -11531,18 +11543,18 @@ static bool relayed_end_after(swarm_kind kind, size_t victim, relayed_ending end
         hive_op_cancel(call);
         swarm_finish(swarm, call);
         hive_op_free(call);
-        CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 10), HIVE_OK, "ok");
+        CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 10), HIVE_OK, "ok");
     } else {
         relayed_end(swarm, victim, ending);
         if (swarm->world) {
             CHECK(swarm_finish(swarm, call) != HIVE_OK || payload_came(call, payload));
             const hive_node *relay = swarm->nodes[RELAYED_RELAY];
-            SWARM_UNTIL(swarm, !relay || hivei_splices_of(relay)->count == 0);
+            SWARM_UNTIL(swarm, !relay || hivei_relay_server_of(relay)->count == 0);
         }
         hive_op_free(call);
     }
     payload_free(payload);
-    relayed_close(&scene);
+    relayed_close(&fixture);
     return early;
 }
 
@@ -11561,7 +11573,7 @@ TEST(relay_client_caller_or_call_may_end_at_any_step) {
 // From the first offer to relay, through registering, to the end of a call.
 static bool relayed_survives_allocation(size_t number) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
-    test_relayed scene = {swarm, NULL, relayed_add_client(swarm)->identity.id};
+    test_relayed fixture = {swarm, NULL, relayed_add_client(swarm)->identity.id};
     relayed_add_client(swarm);
     SWARM_UNTIL(swarm,
                 swarm->nodes[RELAYED_CLIENT]->client && swarm->nodes[RELAYED_CALLER]->client);
@@ -11569,17 +11581,17 @@ static bool relayed_survives_allocation(size_t number) {
     hive_service_config config = {.method = "work"};
     for (int tries = 0; tries < 2; tries++) {
         hive_assist(swarm->nodes[RELAYED_SEED], "run", NULL);
-        scene.service = scene.service
-                            ? scene.service
-                            : hive_service_open(swarm->nodes[RELAYED_CLIENT], &config, NULL);
+        fixture.service = fixture.service
+                              ? fixture.service
+                              : hive_service_open(swarm->nodes[RELAYED_CLIENT], &config, NULL);
     }
-    hive_error outcome = relayed_echo(&scene, RELAYED_CALLER, 140000);
+    hive_error outcome = relayed_echo(&fixture, RELAYED_CALLER, 140000);
     bool failed = memory_has_failed(&swarm->memory);
     CHECK(outcome.status == HIVE_OK || failed);
     swarm->memory.failing = 0;
     swarm_run(swarm, 10 * HIVEI_SECOND);
-    CHECK_OUTCOME(relayed_echo(&scene, RELAYED_CALLER, 10), HIVE_OK, "ok");
-    relayed_close(&scene);
+    CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 10), HIVE_OK, "ok");
+    relayed_close(&fixture);
     return failed;
 }
 
@@ -11596,28 +11608,29 @@ TEST(allreduce_gives_the_weighted_mean_at_any_size) {
     FOR_SWARM_KINDS(kind) {
         for (size_t i = 0; i < 2 * HIVEI_COUNT(lengths); i++) {
             hive_config config = {.plaintext = i % 2};
-            test_crew *crew = crew_open(swarm_open(kind, 0, &config), 3, lengths[i / 2],
-                                        (hive_averager_config){.group_size = 3});
-            crew->members[1].weight = 2.5;
-            crew_average(crew, 3);
-            crew_refill(crew, 2);
-            crew_average(crew, 3);
-            hive_op_bytes progress = hive_op_progress(crew->members[0].op);
-            CHECK_EQUAL(progress.done_bytes, crew->length * sizeof(float));
+            test_averaging *run = averaging_open(swarm_open(kind, 0, &config), 3, lengths[i / 2],
+                                                 (hive_averager_config){.group_size = 3});
+            run->members[1].weight = 2.5;
+            averaging_average(run, 3);
+            averaging_refill(run, 2);
+            averaging_average(run, 3);
+            hive_op_bytes progress = hive_op_progress(run->members[0].op);
+            CHECK_EQUAL(progress.done_bytes, run->length * sizeof(float));
             CHECK_EQUAL(progress.total_bytes, progress.done_bytes);
-            crew_close(crew);
+            averaging_close(run);
         }
     }
 }
 
-static test_crew *crew_open_mixed(test_swarm *swarm, size_t clients, size_t aux, size_t length) {
-    test_crew *crew = crew_open(swarm, 0, length, (hive_averager_config){.group_size = 4});
+static test_averaging *averaging_open_mixed(test_swarm *swarm, size_t clients, size_t aux,
+                                            size_t length) {
+    test_averaging *run = averaging_open(swarm, 0, length, (hive_averager_config){.group_size = 4});
     for (size_t i = 0; i < 4; i++) {
         bool is_client = i >= 4 - clients;
-        crew->config.role = is_client ? HIVE_ROLE_CLIENT : i < aux ? HIVE_ROLE_AUX : HIVE_ROLE_NODE;
-        crew_add(crew);
+        run->config.role = is_client ? HIVE_ROLE_CLIENT : i < aux ? HIVE_ROLE_AUX : HIVE_ROLE_NODE;
+        averaging_add(run);
     }
-    return crew;
+    return run;
 }
 
 TEST(allreduce_takes_every_mix_of_roles) {
@@ -11625,12 +11638,12 @@ TEST(allreduce_takes_every_mix_of_roles) {
                                       {2, 1}, {2, 2}, {0, 4}, {1, 3}, {0, 3}, {3, 1}};
     FOR_SWARM_KINDS(kind) {
         for (size_t i = 0; i < HIVEI_COUNT(mixes); i++) {
-            test_crew *crew =
-                crew_open_mixed(swarm_open(kind, 0, NULL), mixes[i][0], mixes[i][1], 100000);
-            crew_average(crew, 4);
+            test_averaging *run =
+                averaging_open_mixed(swarm_open(kind, 0, NULL), mixes[i][0], mixes[i][1], 100000);
+            averaging_average(run, 4);
             size_t counts[3] = {0};
             for (size_t member = 0; member < 4; member++) {
-                const hive_member *seen = &crew_round(crew, 0)->members[member];
+                const hive_member *seen = &averaging_round(run, 0)->members[member];
                 counts[seen->role]++;
                 if (seen->role == HIVE_ROLE_CLIENT) {
                     CHECK_EQUAL(seen->share, 0);
@@ -11638,41 +11651,41 @@ TEST(allreduce_takes_every_mix_of_roles) {
             }
             CHECK_EQUAL(counts[HIVE_ROLE_CLIENT], mixes[i][0]);
             CHECK_EQUAL(counts[HIVE_ROLE_AUX], mixes[i][1]);
-            crew_close(crew);
+            averaging_close(run);
         }
     }
 }
 
 TEST(allreduce_weighs_members_and_lets_weight_zero_receive) {
     FOR_SWARM_KINDS(kind) {
-        test_crew *crew = crew_open_mixed(swarm_open(kind, 0, NULL), 2, 0, 100000);
+        test_averaging *run = averaging_open_mixed(swarm_open(kind, 0, NULL), 2, 0, 100000);
         const double weights[][4] = {
             {0.3, 7, 1e-3, 42}, {0, 1, 0, 3}, {0, 0, 0, 5}, {0, 0, 0, 0}, {1e308, 1e308, 1, 1e308}};
         for (size_t row = 0; row < HIVEI_COUNT(weights) - 1; row++) {
             for (size_t i = 0; i < 4; i++) {
-                crew_refill(crew, i);
-                crew->members[i].weight = weights[row][i];
+                averaging_refill(run, i);
+                run->members[i].weight = weights[row][i];
             }
-            crew_average(crew, 4);
+            averaging_average(run, 4);
         }
         for (size_t i = 0; i < 4; i++) {
-            crew->members[i].values[0] = (float)i;
-            crew->members[i].weight = weights[4][i];
-            crew_start(crew, i);
+            run->members[i].values[0] = (float)i;
+            run->members[i].weight = weights[4][i];
+            averaging_start(run, i);
         }
-        CHECK_OP(crew->swarm, crew->members[0].op, HIVE_OK);
-        CHECK_COMPARE(distance(crew->members[0].values[0], 4.0 / 3), <, 1e-6);
-        crew_close(crew);
+        CHECK_OP(run->swarm, run->members[0].op, HIVE_OK);
+        CHECK_COMPARE(distance(run->members[0].values[0], 4.0 / 3), <, 1e-6);
+        averaging_close(run);
     }
 }
 
 // Averages a ramp and a normal tensor between a node and a client, and gives the squared errors.
-static void allreduce_codec_errors(test_crew *crew, const hive_codec codecs[2], double errors[2],
-                                   float results[2][1000]) {
+static void allreduce_codec_errors(test_averaging *run, const hive_codec codecs[2],
+                                   double errors[2], float results[2][1000]) {
     static float inputs[2][2][1000];
     static float others[2][1000];
     uint64_t random = 7;
-    crew->tag++;
+    run->tag++;
     for (size_t member = 0; member < 2; member++) {
         hive_tensor tensors[2];
         for (size_t i = 0; i < 1000; i++) {
@@ -11689,10 +11702,10 @@ static void allreduce_codec_errors(test_crew *crew, const hive_codec codecs[2], 
                 (hive_tensor){.data = inputs[member][i], .count = 1000, .codec = codecs[i]};
             tensors[i].out = member ? others[i] : results[i];
         }
-        crew_start_with(crew, member, tensors, 2, hivei_bytes(NULL, 0));
+        averaging_start_with(run, member, tensors, 2, hivei_bytes(NULL, 0));
     }
-    CHECK_OP(crew->swarm, crew->members[0].op, HIVE_OK);
-    CHECK_OP(crew->swarm, crew->members[1].op, HIVE_OK);
+    CHECK_OP(run->swarm, run->members[0].op, HIVE_OK);
+    CHECK_OP(run->swarm, run->members[1].op, HIVE_OK);
     CHECK(hivei_secrets_equal(results, others, sizeof others));
     for (size_t tensor = 0; tensor < 2; tensor++) {
         errors[tensor] = 0;
@@ -11705,54 +11718,54 @@ static void allreduce_codec_errors(test_crew *crew, const hive_codec codecs[2], 
 
 TEST(allreduce_codecs_keep_their_error_bounds_and_to_themselves) {
     FOR_SWARM_KINDS(kind) {
-        test_crew *crew =
-            crew_open(swarm_open(kind, 0, NULL), 1, 0, (hive_averager_config){.group_size = 2});
-        crew->config.role = HIVE_ROLE_CLIENT;
-        crew_add(crew);
+        test_averaging *run = averaging_open(swarm_open(kind, 0, NULL), 1, 0,
+                                             (hive_averager_config){.group_size = 2});
+        run->config.role = HIVE_ROLE_CLIENT;
+        averaging_add(run);
         float fine[2][1000];
         float coarse[2][1000];
         float mixed[2][1000];
         double errors[2];
-        allreduce_codec_errors(crew, (hive_codec[]){HIVE_CODEC_16BIT, HIVE_CODEC_16BIT}, errors,
+        allreduce_codec_errors(run, (hive_codec[]){HIVE_CODEC_16BIT, HIVE_CODEC_16BIT}, errors,
                                fine);
         CHECK_COMPARE(errors[0], >, 0);
         CHECK_COMPARE(errors[0], <=, 1e-5);
         CHECK_COMPARE(errors[1], >, 0);
         CHECK_COMPARE(errors[1], <=, 1e-5);
-        allreduce_codec_errors(crew, (hive_codec[]){HIVE_CODEC_8BIT, HIVE_CODEC_8BIT}, errors,
+        allreduce_codec_errors(run, (hive_codec[]){HIVE_CODEC_8BIT, HIVE_CODEC_8BIT}, errors,
                                coarse);
         CHECK_COMPARE(errors[0], >, 1e-5);
         CHECK_COMPARE(errors[0], <=, 1e-2);
         CHECK_COMPARE(errors[1], >, 1e-5);
         CHECK_COMPARE(errors[1], <=, 1e-2);
-        allreduce_codec_errors(crew, (hive_codec[]){HIVE_CODEC_16BIT, HIVE_CODEC_8BIT}, errors,
+        allreduce_codec_errors(run, (hive_codec[]){HIVE_CODEC_16BIT, HIVE_CODEC_8BIT}, errors,
                                mixed);
         CHECK(hivei_secrets_equal(mixed[0], fine[0], sizeof fine[0]));
         CHECK(hivei_secrets_equal(mixed[1], coarse[1], sizeof coarse[1]));
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
 TEST(allreduce_of_large_halves_does_not_overflow) {
     const uint16_t sixty_thousand = 0x7b53;
     FOR_SWARM_KINDS(kind) {
-        test_crew *crew =
-            crew_open(swarm_open(kind, 0, NULL), 8, 0, (hive_averager_config){.group_size = 8});
+        test_averaging *run = averaging_open(swarm_open(kind, 0, NULL), 8, 0,
+                                             (hive_averager_config){.group_size = 8});
         uint16_t halves[8][300];
         for (size_t i = 0; i < 8; i++) {
             for (size_t element = 0; element < 300; element++) {
                 halves[i][element] = sixty_thousand;
             }
             hive_tensor tensor = {.data = halves[i], .count = 300, .dtype = HIVE_F16};
-            crew_start_with(crew, i, &tensor, 1, hivei_bytes(NULL, 0));
+            averaging_start_with(run, i, &tensor, 1, hivei_bytes(NULL, 0));
         }
         for (size_t i = 0; i < 8; i++) {
-            CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
-            CHECK_EQUAL(crew_round(crew, i)->member_count, 8);
+            CHECK_OP(run->swarm, run->members[i].op, HIVE_OK);
+            CHECK_EQUAL(averaging_round(run, i)->member_count, 8);
             CHECK_EQUAL(halves[i][0], sixty_thousand);
             CHECK_EQUAL(halves[i][299], sixty_thousand);
         }
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
@@ -11806,19 +11819,19 @@ TEST(allreduce_of_thousands_of_tensors_gives_the_same_bits_on_every_simd_path) {
             swarm->config.simd = simd;
             swarm_grow(swarm, hivei_simd_available(simd));
         }
-        test_crew *crew = crew_open(swarm, 4, 0, (hive_averager_config){.group_size = 4});
+        test_averaging *run = averaging_open(swarm, 4, 0, (hive_averager_config){.group_size = 4});
         bool with_codecs = test_seed % 2 == 0;
         uint8_t *mean = memory + (size_t)4 * BYTES;
         size_t used = allreduce_lay_tensors(tensors, COUNT, mean, 3, with_codecs);
         for (size_t i = 0; i < 4; i++) {
             allreduce_lay_tensors(tensors, COUNT, memory + i * BYTES, 2 * (unsigned)i, with_codecs);
-            crew_start_with(crew, i, tensors, COUNT, hivei_bytes(NULL, 0));
+            averaging_start_with(run, i, tensors, COUNT, hivei_bytes(NULL, 0));
         }
         for (size_t i = 0; i < 4; i++) {
-            CHECK_OP(swarm, crew->members[i].op, HIVE_OK);
+            CHECK_OP(swarm, run->members[i].op, HIVE_OK);
             CHECK_BYTES(memory + i * BYTES, with_codecs ? memory : mean, used);
         }
-        crew_close(crew);
+        averaging_close(run);
     }
     free(memory);
 }
@@ -11831,15 +11844,15 @@ static double allreduce_bias(bool error_feedback) {
         SAMPLES = 1000
     };
     hive_averager_config config = {.group_size = 2, .error_feedback = error_feedback};
-    test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 2, LENGTH, config);
-    test_member *members = crew->members;
+    test_averaging *run = averaging_open(swarm_open(SWARM_SIM, 0, NULL), 2, LENGTH, config);
+    averaging_member *members = run->members;
     members[0].in_place = false;
     members[0].codec = members[1].codec = HIVE_CODEC_4BIT;
     double sums[SAMPLES] = {0};
     for (int round = 0; round < ROUNDS; round++) {
-        crew_start_all(crew);
-        CHECK_OP(crew->swarm, members[1].op, HIVE_OK);
-        CHECK_OP(crew->swarm, members[0].op, HIVE_OK);
+        averaging_start_all(run);
+        CHECK_OP(run->swarm, members[1].op, HIVE_OK);
+        CHECK_OP(run->swarm, members[0].op, HIVE_OK);
         for (size_t i = 0; i < SAMPLES; i++) {
             sums[i] += members[0].out[i * (LENGTH / SAMPLES)];
         }
@@ -11849,7 +11862,7 @@ static double allreduce_bias(bool error_feedback) {
         size_t at = i * (LENGTH / SAMPLES);
         bias += distance(sums[i] / ROUNDS, (members[0].values[at] + members[1].values[at]) / 2.0);
     }
-    crew_close(crew);
+    averaging_close(run);
     return bias / SAMPLES;
 }
 
@@ -11861,54 +11874,54 @@ TEST(allreduce_error_feedback_is_kept_by_a_failed_round) {
     float last_results[2];
     for (int fails = 0; fails < 2; fails++) {
         hive_averager_config config = {.group_size = 2, .error_feedback = true};
-        test_crew *crew = crew_open(swarm_open_wide(1000), 2, 300000, config);
-        crew->members[0].codec = crew->members[1].codec = HIVE_CODEC_4BIT;
-        crew_average(crew, 2);
-        crew_refill(crew, 0);
+        test_averaging *run = averaging_open(swarm_open_wide(1000), 2, 300000, config);
+        run->members[0].codec = run->members[1].codec = HIVE_CODEC_4BIT;
+        averaging_average(run, 2);
+        averaging_refill(run, 0);
         if (fails) {
-            crew_start_all(crew);
-            SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
-            hive_op_cancel(crew->members[0].op);
-            CHECK_EQUAL(crew_check(crew), 0);
+            averaging_start_all(run);
+            SWARM_UNTIL(run->swarm, hive_op_progress(run->members[0].op).done_bytes > 0);
+            hive_op_cancel(run->members[0].op);
+            CHECK_EQUAL(averaging_check(run), 0);
         }
-        crew_average(crew, 2);
+        averaging_average(run, 2);
         uint8_t digest[32];
-        hive_sha256(digest, crew->members[0].values, crew->length * sizeof(float));
+        hive_sha256(digest, run->members[0].values, run->length * sizeof(float));
         memcpy(&last_results[fails], digest, sizeof(float));
-        crew_close(crew);
+        averaging_close(run);
     }
     CHECK_EQUAL(hivei_load32(&last_results[0]), hivei_load32(&last_results[1]));
 }
 
-static double crew_share(const test_crew *crew, size_t index) {
-    const hive_round *round = crew_round(crew, index);
+static double averaging_share(const test_averaging *run, size_t index) {
+    const hive_round *round = averaging_round(run, index);
     return round->members[round->own_index].share;
 }
 
 TEST(allreduce_spares_a_slow_link_whether_declared_or_measured) {
     for (int declared = 0; declared < 2; declared++) {
-        test_crew *crew =
-            crew_open(swarm_open_wide(1000), 0, 1000000, (hive_averager_config){.group_size = 4});
+        test_averaging *run = averaging_open(swarm_open_wide(1000), 0, 1000000,
+                                             (hive_averager_config){.group_size = 4});
         for (size_t i = 0; i < 4; i++) {
             double megabits = i == 2 ? 50 : 200;
-            crew->config.bandwidth_mbps = declared ? megabits : 0;
-            crew_add(crew);
-            crew->swarm->hosts[i]->traits.up_bytes_per_second = megabits * 125000;
-            crew->swarm->hosts[i]->traits.down_bytes_per_second =
+            run->config.bandwidth_mbps = declared ? megabits : 0;
+            averaging_add(run);
+            run->swarm->hosts[i]->traits.up_bytes_per_second = megabits * 125000;
+            run->swarm->hosts[i]->traits.down_bytes_per_second =
                 (declared ? megabits : 200) * 125000;
         }
-        crew_average(crew, 4);
+        averaging_average(run, 4);
         if (declared) {
-            CHECK_EQUAL(crew_share(crew, 2), 0);
+            CHECK_EQUAL(averaging_share(run, 2), 0);
         } else {
-            CHECK_COMPARE(crew_share(crew, 2), >, 0.24);
+            CHECK_COMPARE(averaging_share(run, 2), >, 0.24);
         }
         for (int round = 0; round < 4; round++) {
             // All of its tensor must leave through 50 Mbit/s, which takes 640 ms.
-            CHECK_COMPARE(crew_average(crew, 4), <, 750 * HIVEI_MILLISECOND);
-            CHECK_COMPARE(crew_share(crew, 2), <, 0.05);
+            CHECK_COMPARE(averaging_average(run, 4), <, 750 * HIVEI_MILLISECOND);
+            CHECK_COMPARE(averaging_share(run, 2), <, 0.05);
         }
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
@@ -11916,26 +11929,27 @@ TEST(allreduce_windows_grow_to_fill_a_long_link) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 0, &(hive_config){.plaintext = true});
     swarm->world->defaults.delay = 50 * HIVEI_MILLISECOND;
     swarm->world->defaults.up_bytes_per_second = 12.5e6;
-    test_crew *crew = crew_open(swarm, 2, 6250000, (hive_averager_config){.group_size = 2});
-    crew_average(crew, 2);
+    test_averaging *run =
+        averaging_open(swarm, 2, 6250000, (hive_averager_config){.group_size = 2});
+    averaging_average(run, 2);
     // The link needs 2 s. With the least window it would take about 5.
-    CHECK_COMPARE(crew_average(crew, 2), <, 2500 * HIVEI_MILLISECOND);
-    crew_close(crew);
+    CHECK_COMPARE(averaging_average(run, 2), <, 2500 * HIVEI_MILLISECOND);
+    averaging_close(run);
 }
 
 TEST(allreduce_memory_does_not_grow_with_the_tensor) {
     FOR_SWARM_KINDS(kind) {
-        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 4, 4 << 20,
-                                    (hive_averager_config){.group_size = 4});
+        test_averaging *run = averaging_open(swarm_open(kind, 0, NULL), 4, 4 << 20,
+                                             (hive_averager_config){.group_size = 4});
         for (hive_codec codec = HIVE_CODEC_NONE; codec <= HIVE_CODEC_BF16; codec++) {
             for (size_t i = 0; i < 4; i++) {
-                crew->members[i].in_place = false;
-                crew->members[i].codec = codec;
+                run->members[i].in_place = false;
+                run->members[i].codec = codec;
             }
-            crew_average(crew, 4);
+            averaging_average(run, 4);
         }
-        CHECK_COMPARE(crew->swarm->memory.peak_bytes / 4, <, (8 + 4) * HIVEI_MIB / 2);
-        crew_close(crew);
+        CHECK_COMPARE(run->swarm->memory.peak_bytes / 4, <, (8 + 4) * HIVEI_MIB / 2);
+        averaging_close(run);
     }
 }
 
@@ -11944,60 +11958,60 @@ TEST(allreduce_takes_more_than_four_gibibytes_in_one_tensor) {
         SKIP("it needs --soak, and 13 GiB of memory");
     }
     size_t count = (size_t)((1ULL << 30) + 1000);
-    test_crew *crew =
-        crew_open(swarm_open(SWARM_EPOLL, 0, NULL), 2, 0, (hive_averager_config){.group_size = 2});
+    test_averaging *run = averaging_open(swarm_open(SWARM_EPOLL, 0, NULL), 2, 0,
+                                         (hive_averager_config){.group_size = 2});
     float *values = sim_allocate(count * sizeof *values);
     float *out = sim_allocate(count * sizeof *out);
     for (size_t i = 0; i < count; i += 1000) {
         values[i] = (float)i;
     }
-    crew->members[1].weight = 0;
-    crew->swarm->patience = 300 * HIVEI_SECOND;
+    run->members[1].weight = 0;
+    run->swarm->timeout = 300 * HIVEI_SECOND;
     hive_tensor tensor = {.data = values, .count = count, .out = out};
-    crew_start_with(crew, 1, &tensor, 1, hivei_bytes(NULL, 0));
+    averaging_start_with(run, 1, &tensor, 1, hivei_bytes(NULL, 0));
     tensor.out = sim_allocate(count * sizeof *out);
-    crew_start_with(crew, 0, &tensor, 1, hivei_bytes(NULL, 0));
-    CHECK_OP(crew->swarm, crew->members[0].op, HIVE_OK);
-    CHECK_OP(crew->swarm, crew->members[1].op, HIVE_OK);
+    averaging_start_with(run, 0, &tensor, 1, hivei_bytes(NULL, 0));
+    CHECK_OP(run->swarm, run->members[0].op, HIVE_OK);
+    CHECK_OP(run->swarm, run->members[1].op, HIVE_OK);
     CHECK(hivei_bytes_equal(hivei_bytes(values, count * 4), hivei_bytes(out, count * 4)));
     CHECK(hivei_bytes_equal(hivei_bytes(values, count * 4), hivei_bytes(tensor.out, count * 4)));
-    crew_close(crew);
+    averaging_close(run);
     free(values);
     free(out);
     free(tensor.out);
 }
 
-// >>round: the promises under crashes, freezes, partitions and poison
+// >>round_commit: the promises under crashes, freezes, partitions and poison
 
 typedef enum {
-    MISHAP_KILL,
-    MISHAP_POWER_OFF,
-    MISHAP_FREEZE,
-    MISHAP_CUT_OFF,
-    MISHAP_DEAF,
-    MISHAP_CANCEL,
-    MISHAP_CUT_ONE_LINK,
-    MISHAP_SPLIT,
-    MISHAP_COUNT
-} test_mishap;
+    ROUND_FAULT_KILL,
+    ROUND_FAULT_POWER_OFF,
+    ROUND_FAULT_FREEZE,
+    ROUND_FAULT_CUT_OFF,
+    ROUND_FAULT_DEAF,
+    ROUND_FAULT_CANCEL,
+    ROUND_FAULT_CUT_ONE_LINK,
+    ROUND_FAULT_SPLIT,
+    ROUND_FAULT_COUNT
+} round_fault;
 
 typedef enum {
     PHASE_LOOKING,
-    PHASE_SEATED,
+    PHASE_IN_ROUND,
     PHASE_EXCHANGING,
     PHASE_WHOLE,
     PHASE_COMMITTED,
     PHASE_COUNT
 } test_phase;
 
-static bool member_has_reached(const test_member *member, test_phase phase) {
+static bool member_has_reached(const averaging_member *member, test_phase phase) {
     const hive_averager *averager = member->averager;
     const hivei_round *round = &averager->round;
     switch (hive_op_status(member->op) == HIVE_PENDING ? phase : PHASE_LOOKING) {
     case PHASE_LOOKING:
         return true;
-    case PHASE_SEATED:
-        return averager->match.state == HIVEI_MATCH_SEATED;
+    case PHASE_IN_ROUND:
+        return averager->match.state == HIVEI_MATCH_IN_ROUND;
     case PHASE_EXCHANGING:
         return round->allreduce.received_bytes > 0;
     case PHASE_WHOLE:
@@ -12008,51 +12022,53 @@ static bool member_has_reached(const test_member *member, test_phase phase) {
     }
 }
 
-static size_t crew_leader(const test_crew *crew, size_t otherwise) {
-    for (size_t i = 0; i < crew->count; i++) {
-        if (crew->members[i].averager->match.desk.generation > 0) {
+static size_t averaging_leader(const test_averaging *run, size_t otherwise) {
+    for (size_t i = 0; i < run->count; i++) {
+        if (run->members[i].averager->match.leading.generation > 0) {
             return i;
         }
     }
     return otherwise;
 }
 
-static void mishap_cut(test_crew *crew, size_t victim, test_mishap mishap, bool cut) {
-    sim_host **hosts = crew->swarm->hosts;
-    size_t next = (victim + 1) % crew->count;
-    hosts[victim]->traits.side = cut && (mishap == MISHAP_CUT_OFF || mishap == MISHAP_SPLIT);
-    hosts[next]->traits.side = cut && mishap == MISHAP_SPLIT;
-    for (size_t i = 0; i < crew->count; i++) {
+static void round_fault_cut(test_averaging *run, size_t victim, round_fault fault, bool cut) {
+    sim_host **hosts = run->swarm->hosts;
+    size_t next = (victim + 1) % run->count;
+    hosts[victim]->traits.side =
+        cut && (fault == ROUND_FAULT_CUT_OFF || fault == ROUND_FAULT_SPLIT);
+    hosts[next]->traits.side = cut && fault == ROUND_FAULT_SPLIT;
+    for (size_t i = 0; i < run->count; i++) {
         if (i != victim &&
-            (mishap == MISHAP_DEAF || (mishap == MISHAP_CUT_ONE_LINK && i == next))) {
+            (fault == ROUND_FAULT_DEAF || (fault == ROUND_FAULT_CUT_ONE_LINK && i == next))) {
             sim_cut(hosts[i], hosts[victim], cut);
         }
     }
 }
 
-// Strikes, and after `length` mends what can be mended.
-static void mishap_strike(test_crew *crew, size_t victim, test_mishap mishap, int64_t length) {
-    test_swarm *swarm = crew->swarm;
-    if (mishap == MISHAP_POWER_OFF) {
+// Injects the fault, and after `length` mends what can be mended.
+static void round_fault_inject(test_averaging *run, size_t victim, round_fault fault,
+                               int64_t length) {
+    test_swarm *swarm = run->swarm;
+    if (fault == ROUND_FAULT_POWER_OFF) {
         sim_power_off(swarm->hosts[victim]);
     }
-    if (mishap == MISHAP_KILL || mishap == MISHAP_POWER_OFF) {
+    if (fault == ROUND_FAULT_KILL || fault == ROUND_FAULT_POWER_OFF) {
         swarm_kill(swarm, victim);
-    } else if (mishap == MISHAP_CANCEL) {
-        hive_op_cancel(crew->members[victim].op);
-    } else if (mishap == MISHAP_FREEZE) {
+    } else if (fault == ROUND_FAULT_CANCEL) {
+        hive_op_cancel(run->members[victim].op);
+    } else if (fault == ROUND_FAULT_FREEZE) {
         swarm_pause(swarm, victim, true);
         swarm_run(swarm, length);
         swarm_pause(swarm, victim, false);
     } else {
-        mishap_cut(crew, victim, mishap, true);
+        round_fault_cut(run, victim, fault, true);
         swarm_run(swarm, length);
-        mishap_cut(crew, victim, mishap, false);
+        round_fault_cut(run, victim, fault, false);
     }
 }
 
 // Two members can be dialled, and any others may be clients.
-static test_crew *crew_open_at_random(uint64_t *random) {
+static test_averaging *averaging_open_at_random(uint64_t *random) {
     test_swarm *swarm = swarm_open_wide((int64_t)(random_next(random) % 20000));
     swarm->config.plaintext = random_next(random) % 2;
     swarm->world->defaults.up_bytes_per_second = 5e6;
@@ -12060,32 +12076,33 @@ static test_crew *crew_open_at_random(uint64_t *random) {
     size_t count = 4 + (size_t)(random_next(random) % 3);
     hive_averager_config config = {.group_size = (int)count, .stall_timeout_ms = 2000};
     config.min_group_size = 3; // a pair can't outlive one of its two
-    test_crew *crew = crew_open(swarm, 2, random_next(random) % 2 ? 100 : 70000, config);
-    while (crew->count < count) {
-        crew->config.role = random_next(random) % 3 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
-        crew_add(crew)->weight = 1 + random_unit(random);
+    test_averaging *run = averaging_open(swarm, 2, random_next(random) % 2 ? 100 : 70000, config);
+    while (run->count < count) {
+        run->config.role = random_next(random) % 3 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
+        averaging_add(run)->weight = 1 + random_unit(random);
     }
     // Until they know each other, the seed is all that holds them together.
     swarm_run(swarm, HIVEI_SECOND);
-    return crew;
+    return run;
 }
 
-static void crew_run_to_phase(test_crew *crew, uint64_t *random) {
-    const test_member *watched = &crew->members[random_next(random) % crew->count];
+static void averaging_run_to_phase(test_averaging *run, uint64_t *random) {
+    const averaging_member *watched = &run->members[random_next(random) % run->count];
     test_phase phase = (test_phase)(random_next(random) % PHASE_COUNT);
-    SWARM_UNTIL(crew->swarm, member_has_reached(watched, phase));
-    int64_t deadline = swarm_now(crew->swarm) + HIVEI_SECOND / 10;
+    SWARM_UNTIL(run->swarm, member_has_reached(watched, phase));
+    int64_t deadline = swarm_now(run->swarm) + HIVEI_SECOND / 10;
     for (uint64_t events = random_next(random) % (phase ? 40 : 400); events > 0; events--) {
-        swarm_step(crew->swarm, deadline);
+        swarm_step(run->swarm, deadline);
     }
 }
 
 // Whether this member has sent plans that have not all arrived.
-static bool crew_is_being_dealt_by(const test_crew *crew, size_t leader) {
-    const hivei_match *dealer = &crew->members[leader].averager->match;
-    for (size_t i = 0; i < crew->count && dealer->state == HIVEI_MATCH_SEATED; i++) {
-        const hivei_match *match = &crew->members[i].averager->match;
-        if (match->call.channel && hivei_id_equal(&match->leader, &dealer->node->identity.id)) {
+static bool averaging_is_sending_plans(const test_averaging *run, size_t leader) {
+    const hivei_match *leader_match = &run->members[leader].averager->match;
+    for (size_t i = 0; i < run->count && leader_match->state == HIVEI_MATCH_IN_ROUND; i++) {
+        const hivei_match *match = &run->members[i].averager->match;
+        if (match->call.channel &&
+            hivei_id_equal(&match->leader_id, &leader_match->node->identity.id)) {
             return true;
         }
     }
@@ -12093,63 +12110,67 @@ static bool crew_is_being_dealt_by(const test_crew *crew, size_t leader) {
 }
 
 // Otherwise the rest may have no majority, and then have only to fail untouched. A leader can take
-// others with it, by plans that never arrive, or by dealing tickets whose withdrawal it can't hear.
-static bool mishap_has_one_victim(const test_crew *crew, size_t victim, test_mishap mishap) {
-    const hivei_match *match = &crew->members[victim].averager->match;
-    bool deals_deaf =
-        mishap == MISHAP_DEAF && (match->desk.generation > 0 || match->desk.count > 0);
-    return mishap < MISHAP_CUT_ONE_LINK && !deals_deaf && !crew_is_being_dealt_by(crew, victim);
+// others with it, by plans that never arrive, or by grouping tickets whose withdrawal it can't
+// hear.
+static bool round_fault_has_one_victim(const test_averaging *run, size_t victim,
+                                       round_fault fault) {
+    const hivei_match *match = &run->members[victim].averager->match;
+    bool leader_is_deaf =
+        fault == ROUND_FAULT_DEAF && (match->leading.generation > 0 || match->leading.count > 0);
+    return fault < ROUND_FAULT_CUT_ONE_LINK && !leader_is_deaf &&
+           !averaging_is_sending_plans(run, victim);
 }
 
-TEST(round_keeps_its_promises_whatever_strikes_in_any_phase) {
+TEST(round_keeps_its_promises_whatever_fails_in_any_phase) {
     size_t retried = 0;
     FOR_SEEDS(400, 10000) {
         uint64_t random = test_seed;
-        test_crew *crew = crew_open_at_random(&random);
+        test_averaging *run = averaging_open_at_random(&random);
         if (random_next(&random) % 4 > 0) {
-            crew_average(crew, crew->count);
-            crew_refill(crew, 1);
+            averaging_average(run, run->count);
+            averaging_refill(run, 1);
         }
-        size_t victim = (size_t)(random_next(&random) % crew->count);
-        victim = random_next(&random) % 3 ? victim : crew_leader(crew, victim);
-        test_mishap mishap = (test_mishap)(test_seed % MISHAP_COUNT);
-        crew_start_all(crew);
-        crew_run_to_phase(crew, &random);
-        bool must_survive = mishap_has_one_victim(crew, victim, mishap);
-        mishap_strike(crew, victim, mishap, (int64_t)(random_next(&random) % (20 * HIVEI_SECOND)));
-        crew_check(crew);
-        for (size_t i = 0; i < crew->count && must_survive; i++) {
+        size_t victim = (size_t)(random_next(&random) % run->count);
+        victim = random_next(&random) % 3 ? victim : averaging_leader(run, victim);
+        round_fault fault = (round_fault)(test_seed % ROUND_FAULT_COUNT);
+        averaging_start_all(run);
+        averaging_run_to_phase(run, &random);
+        bool must_survive = round_fault_has_one_victim(run, victim, fault);
+        round_fault_inject(run, victim, fault,
+                           (int64_t)(random_next(&random) % (20 * HIVEI_SECOND)));
+        averaging_check(run);
+        for (size_t i = 0; i < run->count && must_survive; i++) {
             if (i != victim) {
-                CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
-                retried += crew_round(crew, i)->retries > 0;
+                CHECK_OP(run->swarm, run->members[i].op, HIVE_OK);
+                retried += averaging_round(run, i)->retries > 0;
             }
         }
-        crew_close(crew);
+        averaging_close(run);
     }
     CHECK(retried > 0 || test_only_seed());
 }
 
 // -- Links that open late, or are reset --
 
-static void crew_cut_pair(test_crew *crew, size_t left, size_t right, bool cut) {
-    sim_cut(crew->swarm->hosts[left], crew->swarm->hosts[right], cut);
-    sim_cut(crew->swarm->hosts[right], crew->swarm->hosts[left], cut);
+static void averaging_cut_pair(test_averaging *run, size_t left, size_t right, bool cut) {
+    sim_cut(run->swarm->hosts[left], run->swarm->hosts[right], cut);
+    sim_cut(run->swarm->hosts[right], run->swarm->hosts[left], cut);
 }
 
-static void crew_mend(test_crew *crew) {
-    for (size_t i = 0; i < crew->count; i++) {
-        swarm_pause(crew->swarm, i, false);
+static void averaging_mend(test_averaging *run) {
+    for (size_t i = 0; i < run->count; i++) {
+        swarm_pause(run->swarm, i, false);
         for (size_t other = 0; other < i; other++) {
-            crew_cut_pair(crew, i, other, false);
+            averaging_cut_pair(run, i, other, false);
         }
     }
 }
 
-// crew_check lets members that have no round in common differ. Those of one plan may not.
-static void crew_check_one_result(const test_crew *crew) {
-    for (size_t pair = 0; pair < crew->count * crew->count; pair++) {
-        const hive_op *left = crew->members[pair / crew->count].op;
-        const hive_op *right = crew->members[pair % crew->count].op;
+// averaging_check lets members that have no round in common differ. Those of one plan may not.
+static void averaging_check_one_result(const test_averaging *run) {
+    for (size_t pair = 0; pair < run->count * run->count; pair++) {
+        const hive_op *left = run->members[pair / run->count].op;
+        const hive_op *right = run->members[pair % run->count].op;
         if (hive_op_round(left) && hive_op_round(right) &&
             hivei_bytes_equal(hivei_buffer_bytes(&((const hivei_average *)left)->plan.encoded),
                               hivei_buffer_bytes(&((const hivei_average *)right)->plan.encoded))) {
@@ -12158,14 +12179,16 @@ static void crew_check_one_result(const test_crew *crew) {
     }
 }
 
-// A bit for each member. Later seats dial earlier ones, so half of the draws split by seat.
+// A bit for each member. Later members dial earlier ones, so half of the draws split by place in
+// the plan.
 static uint64_t sides_draw(const hivei_plan *plan, uint64_t *random) {
     if (random_next(random) % 2 || plan->count == 0) {
         return random_next(random);
     }
     uint64_t sides = 0;
     for (size_t i = plan->count / 2 + random_next(random) % 2; i < plan->count; i++) {
-        sides |= (uint64_t)1 << crew_index_of(&(hive_member){.gather = plan->seats[i].gather});
+        sides |=
+            (uint64_t)1 << averaging_index_of(&(hive_member){.gather = plan->members[i].gather});
     }
     return sides;
 }
@@ -12175,106 +12198,106 @@ static bool sides_differ(uint64_t sides, size_t left, size_t right) {
 }
 
 // Closes the links between the sides, but for the leader's, and holds back new ones.
-static void mishap_make_links_late(test_crew *crew, size_t leader, uint64_t sides) {
-    for (size_t pair = 0; pair < crew->count * crew->count; pair++) {
-        size_t left = pair / crew->count;
-        size_t right = pair % crew->count;
+static void round_fault_make_links_late(test_averaging *run, size_t leader, uint64_t sides) {
+    for (size_t pair = 0; pair < run->count * run->count; pair++) {
+        size_t left = pair / run->count;
+        size_t right = pair % run->count;
         if (left != leader && right != leader && sides_differ(sides, left, right)) {
-            sim_reset(crew->swarm->hosts[left], crew->swarm->hosts[right]);
-            crew_cut_pair(crew, left, right, true);
+            sim_reset(run->swarm->hosts[left], run->swarm->hosts[right]);
+            averaging_cut_pair(run, left, right, true);
         }
     }
 }
 
 // Freezes or cancels one member, or resets or cuts its links to the other side. Or it mends all.
-static void mishap_strike_links(test_crew *crew, size_t victim, uint64_t sides, uint64_t *random) {
+static void round_fault_inject_links(test_averaging *run, size_t victim, uint64_t sides,
+                                     uint64_t *random) {
     uint64_t choice = random_next(random) % 10;
-    for (size_t i = 0; i < crew->count && choice < 6; i++) {
+    for (size_t i = 0; i < run->count && choice < 6; i++) {
         if (sides_differ(sides, victim, i) && choice < 4) {
-            sim_reset(crew->swarm->hosts[victim], crew->swarm->hosts[i]);
+            sim_reset(run->swarm->hosts[victim], run->swarm->hosts[i]);
         } else if (sides_differ(sides, victim, i)) {
-            crew_cut_pair(crew, victim, i, true);
+            averaging_cut_pair(run, victim, i, true);
         }
     }
     if (choice == 6) {
-        swarm_pause(crew->swarm, victim, true);
+        swarm_pause(run->swarm, victim, true);
     } else if (choice == 7) {
-        hive_op_cancel(crew->members[victim].op);
+        hive_op_cancel(run->members[victim].op);
     } else if (choice > 7) {
-        crew_mend(crew);
+        averaging_mend(run);
     }
 }
 
-static size_t crew_count_pending(const test_crew *crew) {
+static size_t averaging_count_pending(const test_averaging *run) {
     size_t count = 0;
-    for (size_t i = 0; i < crew->count; i++) {
-        count += hive_op_status(crew->members[i].op) == HIVE_PENDING;
+    for (size_t i = 0; i < run->count; i++) {
+        count += hive_op_status(run->members[i].op) == HIVE_PENDING;
     }
     return count;
 }
 
-// A leader is seated first, while its plans are on their way.
-static size_t crew_run_until_dealt(test_crew *crew) {
+// A leader is in the round first, while its plans are on their way.
+static size_t averaging_run_until_planned(test_averaging *run) {
     size_t leader = 0;
-    crew_start_all(crew);
-    while (!member_has_reached(&crew->members[leader], PHASE_SEATED)) {
-        leader = (leader + 1) % crew->count;
-        CHECK(leader > 0 ||
-              swarm_step(crew->swarm, swarm_now(crew->swarm) + crew->swarm->patience));
+    averaging_start_all(run);
+    while (!member_has_reached(&run->members[leader], PHASE_IN_ROUND)) {
+        leader = (leader + 1) % run->count;
+        CHECK(leader > 0 || swarm_step(run->swarm, swarm_now(run->swarm) + run->swarm->timeout));
     }
     return leader;
 }
 
-static void crew_refill_and_poison(test_crew *crew, uint64_t *random) {
+static void averaging_refill_and_poison(test_averaging *run, uint64_t *random) {
     bool poisons = random_next(random) % 4 == 0;
-    for (size_t i = 0; i < crew->count; i++) {
-        crew_refill(crew, i);
+    for (size_t i = 0; i < run->count; i++) {
+        averaging_refill(run, i);
         if (poisons && random_next(random) % 3 == 0) {
-            hivei_store32(crew->members[i].values, 0x7fc00000);
+            hivei_store32(run->members[i].values, 0x7fc00000);
         }
     }
 }
 
 // Otherwise those who were lost in one round would be left out of the next.
-static void crew_forget_losses(test_crew *crew) {
-    swarm_run(crew->swarm, 2 * SIM_RETRANSMIT);
-    for (size_t i = 0; i < crew->count; i++) {
-        HIVEI_EACH (peer, &crew->members[i].averager->match.desk.roster.all, hivei_acquaintance,
+static void averaging_forget_losses(test_averaging *run) {
+    swarm_run(run->swarm, 2 * SIM_RETRANSMIT);
+    for (size_t i = 0; i < run->count; i++) {
+        HIVEI_EACH (peer, &run->members[i].averager->match.leading.peers.all, hivei_match_peer,
                     item) {
-            hivei_acquaintance_revive(peer);
-            peer->partner = false;
+            hivei_match_peer_reset(peer);
+            peer->in_touch = false;
         }
     }
 }
 
 // Returns how many members succeeded.
-static size_t crew_run_fault_schedule(test_crew *crew, uint64_t *random) {
-    test_swarm *swarm = crew->swarm;
-    crew_forget_losses(crew);
-    crew_refill_and_poison(crew, random);
-    size_t leader = crew_run_until_dealt(crew);
-    uint64_t sides = sides_draw(&crew->members[leader].averager->round.plan, random);
+static size_t averaging_run_fault_schedule(test_averaging *run, uint64_t *random) {
+    test_swarm *swarm = run->swarm;
+    averaging_forget_losses(run);
+    averaging_refill_and_poison(run, random);
+    size_t leader = averaging_run_until_planned(run);
+    uint64_t sides = sides_draw(&run->members[leader].averager->round.plan, random);
     if (random_next(random) % 4 > 0) {
-        mishap_make_links_late(crew, leader, sides);
+        round_fault_make_links_late(run, leader, sides);
     }
     // With no faults, a round takes about four one-way delays.
     swarm_run(swarm, (int64_t)(5 * random_unit(random) * (double)swarm->world->defaults.delay));
     for (uint64_t strikes = 1 + random_next(random) % 4; strikes > 0; strikes--) {
         size_t victim =
-            random_next(random) % 2 ? leader : (size_t)(random_next(random) % crew->count);
-        mishap_strike_links(crew, victim, sides, random);
+            random_next(random) % 2 ? leader : (size_t)(random_next(random) % run->count);
+        round_fault_inject_links(run, victim, sides, random);
         sides = random_next(random) % 4 ? sides : random_next(random);
         int64_t deadline = swarm_now(swarm) + (8 * HIVEI_SECOND >> random_next(random) % 12);
-        while (crew_count_pending(crew) > 0 && swarm_step(swarm, deadline)) {
+        while (averaging_count_pending(run) > 0 && swarm_step(swarm, deadline)) {
         }
     }
-    crew_mend(crew);
-    size_t succeeded = crew_check(crew);
-    crew_check_one_result(crew);
+    averaging_mend(run);
+    size_t succeeded = averaging_check(run);
+    averaging_check_one_result(run);
     return succeeded;
 }
 
-// Each seed is a crew that goes through many schedules, since to open one costs more than a round.
+// Each seed is a swarm that goes through many schedules, since to open one costs more than a round.
 TEST(round_has_one_result_though_links_open_late_or_are_reset) {
     size_t schedules = 0;
     size_t partial = 0;
@@ -12285,17 +12308,17 @@ TEST(round_has_one_result_though_links_open_late_or_are_reset) {
         hive_averager_config config = {
             .group_size = (int)count, .stall_timeout_ms = 5000, .match_timeout_ms = 1000};
         int64_t delay = HIVEI_MILLISECOND + (int64_t)(random_next(&random) % 20000);
-        test_crew *crew = crew_open(swarm_open_wide(delay), 2, 4, config);
-        while (crew->count < count) {
-            crew->config.role = random_next(&random) % 4 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
-            crew_add(crew);
+        test_averaging *run = averaging_open(swarm_open_wide(delay), 2, 4, config);
+        while (run->count < count) {
+            run->config.role = random_next(&random) % 4 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
+            averaging_add(run);
         }
-        swarm_run(crew->swarm, HIVEI_SECOND);
+        swarm_run(run->swarm, HIVEI_SECOND);
         for (int i = 0; i < 100; i++, schedules++) {
-            size_t succeeded = crew_run_fault_schedule(crew, &random);
+            size_t succeeded = averaging_run_fault_schedule(run, &random);
             partial += succeeded > 0 && succeeded < count;
         }
-        crew_close(crew);
+        averaging_close(run);
     }
     printf("     %zu schedules, of which %zu ended well for only some\n", schedules, partial);
     CHECK_COMPARE(partial, >, 0);
@@ -12303,118 +12326,118 @@ TEST(round_has_one_result_though_links_open_late_or_are_reset) {
 
 // Five members have their first round, so only the leader has links. It is the one reducer, and
 // this returns its index once it has everybody's values, before its result has arrived anywhere.
-static size_t crew_run_until_reduced(test_crew *crew) {
-    swarm_run(crew->swarm, 1000 * HIVEI_SECOND); // the links of the join close
-    size_t reducer = crew_run_until_dealt(crew);
-    SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[reducer].op).done_bytes > 0);
-    swarm_run(crew->swarm, HIVEI_MILLISECOND);
+static size_t averaging_run_until_reduced(test_averaging *run) {
+    swarm_run(run->swarm, 1000 * HIVEI_SECOND); // the links of the join close
+    size_t reducer = averaging_run_until_planned(run);
+    SWARM_UNTIL(run->swarm, hive_op_progress(run->members[reducer].op).done_bytes > 0);
+    swarm_run(run->swarm, HIVEI_MILLISECOND);
     return reducer;
 }
 
-static test_crew *crew_open_five(hive_role last_role) {
+static test_averaging *averaging_open_five(hive_role last_role) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
     swarm->world->defaults.delay = 20 * HIVEI_MILLISECOND;
-    test_crew *crew = crew_open(swarm, 4, 1, (hive_averager_config){.group_size = 5});
-    crew->config.role = last_role;
-    crew_add(crew);
-    return crew;
+    test_averaging *run = averaging_open(swarm, 4, 1, (hive_averager_config){.group_size = 5});
+    run->config.role = last_role;
+    averaging_add(run);
+    return run;
 }
 
 TEST(round_does_not_let_a_minority_go_again_while_the_rest_commit) {
-    test_crew *crew = crew_open_five(HIVE_ROLE_NODE);
-    size_t reducer = crew_run_until_reduced(crew);
+    test_averaging *run = averaging_open_five(HIVE_ROLE_NODE);
+    size_t reducer = averaging_run_until_reduced(run);
     for (size_t i = 0; i < 5; i++) {
-        if (crew->members[i].averager->round.plan.own >= 3) {
-            sim_reset(crew->swarm->hosts[reducer], crew->swarm->hosts[i]);
+        if (run->members[i].averager->round.plan.own >= 3) {
+            sim_reset(run->swarm->hosts[reducer], run->swarm->hosts[i]);
         }
     }
-    CHECK_EQUAL(crew_check(crew), 3);
-    CHECK_EQUAL(crew_round(crew, reducer)->member_count, 5);
-    crew_close(crew);
+    CHECK_EQUAL(averaging_check(run), 3);
+    CHECK_EQUAL(averaging_round(run, reducer)->member_count, 5);
+    averaging_close(run);
 }
 
 TEST(round_does_not_let_a_minority_commit_while_the_rest_go_again) {
-    test_crew *crew = crew_open_five(HIVE_ROLE_CLIENT);
-    size_t reducer = crew_run_until_reduced(crew);
+    test_averaging *run = averaging_open_five(HIVE_ROLE_CLIENT);
+    size_t reducer = averaging_run_until_reduced(run);
     for (size_t i = 0; i < 4; i++) {
-        crew_cut_pair(crew, reducer, i, i != reducer);
-        crew_cut_pair(crew, 4, i, i != reducer);
+        averaging_cut_pair(run, reducer, i, i != reducer);
+        averaging_cut_pair(run, 4, i, i != reducer);
     }
-    swarm_pause(crew->swarm, reducer, true);
-    swarm_pause(crew->swarm, 4, true);
-    swarm_run(crew->swarm, 15 * HIVEI_SECOND);
+    swarm_pause(run->swarm, reducer, true);
+    swarm_pause(run->swarm, 4, true);
+    swarm_run(run->swarm, 15 * HIVEI_SECOND);
     for (size_t i = 0; i < 4; i++) {
-        crew_cut_pair(crew, 4, i, false);
+        averaging_cut_pair(run, 4, i, false);
     }
-    swarm_pause(crew->swarm, reducer, false);
-    swarm_pause(crew->swarm, 4, false);
-    CHECK_EQUAL(crew_check(crew), 3);
-    CHECK_OP(crew->swarm, crew->members[reducer].op, HIVE_E_PEER_LOST);
-    crew_close(crew);
+    swarm_pause(run->swarm, reducer, false);
+    swarm_pause(run->swarm, 4, false);
+    CHECK_EQUAL(averaging_check(run), 3);
+    CHECK_OP(run->swarm, run->members[reducer].op, HIVE_E_PEER_LOST);
+    averaging_close(run);
 }
 
 TEST(round_fails_untouched_without_a_majority) {
-    test_crew *crew =
-        crew_open(swarm_open_wide(1000), 4, 200000, (hive_averager_config){.group_size = 4});
-    crew_start_all(crew);
-    SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
-    mishap_cut(crew, 0, MISHAP_SPLIT, true);
-    CHECK_EQUAL(crew_check(crew), 0);
-    CHECK_EQUAL(hive_op_status(crew->members[2].op), HIVE_E_PEER_LOST);
-    CHECK_CONTAINS(hive_op_message(crew->members[2].op), "no majority");
-    CHECK_CONTAINS(hive_op_message(crew->members[2].op), "fell silent");
-    crew_close(crew);
+    test_averaging *run =
+        averaging_open(swarm_open_wide(1000), 4, 200000, (hive_averager_config){.group_size = 4});
+    averaging_start_all(run);
+    SWARM_UNTIL(run->swarm, hive_op_progress(run->members[0].op).done_bytes > 0);
+    round_fault_cut(run, 0, ROUND_FAULT_SPLIT, true);
+    CHECK_EQUAL(averaging_check(run), 0);
+    CHECK_EQUAL(hive_op_status(run->members[2].op), HIVE_E_PEER_LOST);
+    CHECK_CONTAINS(hive_op_message(run->members[2].op), "no majority");
+    CHECK_CONTAINS(hive_op_message(run->members[2].op), "fell silent");
+    averaging_close(run);
 }
 
 TEST(round_loses_only_one_member_to_one_broken_link) {
     FOR_SEEDS(30, 500) {
-        test_crew *crew =
-            crew_open(swarm_open_wide(4000), 4, 200000, (hive_averager_config){.group_size = 4});
-        crew_start_all(crew);
-        SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
-        crew_cut_pair(crew, 1, 2, true);
-        CHECK_COMPARE(crew_check(crew), >=, 3);
-        crew_close(crew);
+        test_averaging *run = averaging_open(swarm_open_wide(4000), 4, 200000,
+                                             (hive_averager_config){.group_size = 4});
+        averaging_start_all(run);
+        SWARM_UNTIL(run->swarm, hive_op_progress(run->members[0].op).done_bytes > 0);
+        averaging_cut_pair(run, 1, 2, true);
+        CHECK_COMPARE(averaging_check(run), >=, 3);
+        averaging_close(run);
     }
 }
 
-static size_t crew_count_naming(const test_crew *crew) {
+static size_t averaging_count_naming(const test_averaging *run) {
     size_t count = 0;
-    for (size_t i = 0; i < crew->count; i++) {
-        const hivei_round *round = &crew->members[i].averager->round;
-        count += round->voters && hivei_round_own(round)->named_count > 0;
+    for (size_t i = 0; i < run->count; i++) {
+        const hivei_round *round = &run->members[i].averager->round;
+        count += round->voters && hivei_round_own(round)->blamed_count > 0;
     }
     return count;
 }
 
 TEST(round_does_not_count_a_poisoner_on_both_sides_of_a_split) {
-    test_crew *crew =
-        crew_open(swarm_open_wide(4000), 5, 200000, (hive_averager_config){.group_size = 5});
-    crew_average(crew, 5);
+    test_averaging *run =
+        averaging_open(swarm_open_wide(4000), 5, 200000, (hive_averager_config){.group_size = 5});
+    averaging_average(run, 5);
     for (size_t i = 0; i < 5; i++) {
-        crew->members[i].codec = HIVE_CODEC_8BIT;
+        run->members[i].codec = HIVE_CODEC_8BIT;
     }
-    hivei_store32(crew->members[4].values, 0x7fc00000);
-    crew_start_all(crew);
-    SWARM_UNTIL(crew->swarm, crew_count_naming(crew) >= 4);
-    mishap_cut(crew, 0, MISHAP_SPLIT, true);
-    CHECK_EQUAL(crew_check(crew), 0);
-    crew_close(crew);
+    hivei_store32(run->members[4].values, 0x7fc00000);
+    averaging_start_all(run);
+    SWARM_UNTIL(run->swarm, averaging_count_naming(run) >= 4);
+    round_fault_cut(run, 0, ROUND_FAULT_SPLIT, true);
+    CHECK_EQUAL(averaging_check(run), 0);
+    averaging_close(run);
 }
 
 TEST(round_commits_everywhere_though_the_first_to_finish_closes_at_once) {
     FOR_SWARM_KINDS(kind) {
         FOR_SEEDS(10, 200) {
             size_t count = 2 + test_seed % 2;
-            test_crew *crew =
-                crew_open(swarm_open(kind, 0, NULL), count, test_seed % 3 * 100000 + 1,
-                          (hive_averager_config){.group_size = (int)count});
-            crew_start_all(crew);
+            test_averaging *run =
+                averaging_open(swarm_open(kind, 0, NULL), count, test_seed % 3 * 100000 + 1,
+                               (hive_averager_config){.group_size = (int)count});
+            averaging_start_all(run);
             size_t first = test_seed / 2 % count;
-            swarm_finish(crew->swarm, crew->members[first].op);
-            swarm_stop(crew->swarm, first);
-            crew_expect(crew, count);
-            crew_close(crew);
+            swarm_finish(run->swarm, run->members[first].op);
+            swarm_stop(run->swarm, first);
+            averaging_expect(run, count);
+            averaging_close(run);
         }
     }
 }
@@ -12423,59 +12446,59 @@ TEST(round_refuses_a_nan_by_name_and_the_rest_go_on) {
     const uint32_t poisons[] = {0x7fc00000, 0xff800000};
     FOR_SWARM_KINDS(kind) {
         FOR_SEEDS(8, 100) {
-            test_crew *crew =
-                crew_open_mixed(swarm_open(kind, 0, NULL), 1, 0, test_seed % 2 ? 9 : 200000);
+            test_averaging *run =
+                averaging_open_mixed(swarm_open(kind, 0, NULL), 1, 0, test_seed % 2 ? 9 : 200000);
             size_t culprits[2] = {test_seed % 4, test_seed / 4 % 4};
             for (size_t i = 0; i < 4; i++) {
-                crew->members[i].codec = test_seed % 3 ? HIVE_CODEC_NONE : HIVE_CODEC_8BIT;
+                run->members[i].codec = test_seed % 3 ? HIVE_CODEC_NONE : HIVE_CODEC_8BIT;
                 if (i == culprits[0] || i == culprits[1]) {
-                    hivei_store32(&crew->members[i].values[crew->length - 1], poisons[i % 2]);
+                    hivei_store32(&run->members[i].values[run->length - 1], poisons[i % 2]);
                 }
             }
-            crew_start_all(crew);
+            averaging_start_all(run);
             for (size_t i = 0; i < 4; i++) {
-                bool guilty = i == culprits[0] || i == culprits[1];
-                CHECK_OP(crew->swarm, crew->members[i].op, guilty ? HIVE_E_NOT_FINITE : HIVE_OK);
-                CHECK_CONTAINS(hive_op_message(crew->members[i].op),
-                               guilty ? "(\"weights\")" : "ok");
+                bool is_culprit = i == culprits[0] || i == culprits[1];
+                CHECK_OP(run->swarm, run->members[i].op, is_culprit ? HIVE_E_NOT_FINITE : HIVE_OK);
+                CHECK_CONTAINS(hive_op_message(run->members[i].op),
+                               is_culprit ? "(\"weights\")" : "ok");
             }
-            crew_check(crew);
-            crew_close(crew);
+            averaging_check(run);
+            averaging_close(run);
         }
     }
 }
 
 TEST(round_goes_on_though_most_members_hold_a_nan) {
     FOR_SEEDS(20, 400) {
-        test_crew *crew = crew_open(swarm_open_wide(4000), 5, test_seed % 2 ? 9 : 200000,
-                                    (hive_averager_config){.group_size = 5});
+        test_averaging *run = averaging_open(swarm_open_wide(4000), 5, test_seed % 2 ? 9 : 200000,
+                                             (hive_averager_config){.group_size = 5});
         for (size_t i = 0; i < 5; i++) {
-            crew->members[i].codec = test_seed % 3 ? HIVE_CODEC_NONE : HIVE_CODEC_8BIT;
+            run->members[i].codec = test_seed % 3 ? HIVE_CODEC_NONE : HIVE_CODEC_8BIT;
             if (i < 3) {
-                size_t element = (size_t)(random_next(&crew->random) % crew->length);
-                hivei_store32(&crew->members[i].values[element], 0x7fc00000);
+                size_t element = (size_t)(random_next(&run->random) % run->length);
+                hivei_store32(&run->members[i].values[element], 0x7fc00000);
             }
         }
-        crew_start_all(crew);
+        averaging_start_all(run);
         for (size_t i = 0; i < 5; i++) {
-            CHECK_OP(crew->swarm, crew->members[i].op, i < 3 ? HIVE_E_NOT_FINITE : HIVE_OK);
+            CHECK_OP(run->swarm, run->members[i].op, i < 3 ? HIVE_E_NOT_FINITE : HIVE_OK);
         }
-        crew_check(crew);
-        crew_close(crew);
+        averaging_check(run);
+        averaging_close(run);
     }
 }
 
 TEST(round_goes_on_without_a_member_that_ignores_its_refusal) {
-    test_crew *crew =
-        crew_open(swarm_open_wide(4000), 3, 9, (hive_averager_config){.group_size = 3});
-    crew_average(crew, 3);
-    size_t culprit = (crew_leader(crew, 0) + 1) % 3;
-    hivei_store32(crew->members[culprit].values, 0x7fc00000);
-    crew_start_all(crew);
-    SWARM_UNTIL(crew->swarm, member_has_reached(&crew->members[culprit], PHASE_SEATED));
-    hivei_round_own(&crew->members[culprit].averager->round)->vote = HIVEI_VOTE_WHOLE;
-    CHECK_EQUAL(crew_check(crew), 2);
-    crew_close(crew);
+    test_averaging *run =
+        averaging_open(swarm_open_wide(4000), 3, 9, (hive_averager_config){.group_size = 3});
+    averaging_average(run, 3);
+    size_t culprit = (averaging_leader(run, 0) + 1) % 3;
+    hivei_store32(run->members[culprit].values, 0x7fc00000);
+    averaging_start_all(run);
+    SWARM_UNTIL(run->swarm, member_has_reached(&run->members[culprit], PHASE_IN_ROUND));
+    hivei_round_own(&run->members[culprit].averager->round)->vote = HIVEI_VOTE_WHOLE;
+    CHECK_EQUAL(averaging_check(run), 2);
+    averaging_close(run);
 }
 
 static size_t count_descriptors(void) {
@@ -12488,25 +12511,25 @@ static size_t count_descriptors(void) {
 
 TEST(round_leaks_nothing_over_a_thousand_aborts) {
     FOR_SWARM_KINDS(kind) {
-        test_crew *crew =
-            crew_open(swarm_open(kind, 0, &(hive_config){.plaintext = true}), 3, 50000,
-                      (hive_averager_config){.group_size = 3, .min_group_size = 3});
+        test_averaging *run =
+            averaging_open(swarm_open(kind, 0, &(hive_config){.plaintext = true}), 3, 50000,
+                           (hive_averager_config){.group_size = 3, .min_group_size = 3});
         size_t blocks = 0;
         size_t descriptors = 0;
         for (size_t round = 0; round < 1100; round++) {
-            crew_start_all(crew);
-            test_phase phase = round % 2 ? PHASE_SEATED : PHASE_EXCHANGING;
-            SWARM_UNTIL(crew->swarm, member_has_reached(&crew->members[round % 3], phase));
+            averaging_start_all(run);
+            test_phase phase = round % 2 ? PHASE_IN_ROUND : PHASE_EXCHANGING;
+            SWARM_UNTIL(run->swarm, member_has_reached(&run->members[round % 3], phase));
             for (size_t i = 0; i < 3; i++) {
-                hive_op_cancel(crew->members[i].op);
+                hive_op_cancel(run->members[i].op);
             }
-            blocks = round == 99 ? crew->swarm->memory.live_blocks : blocks;
+            blocks = round == 99 ? run->swarm->memory.live_blocks : blocks;
             descriptors = round == 99 ? count_descriptors() : descriptors;
         }
-        crew_average(crew, 3);
-        SWARM_UNTIL(crew->swarm, crew->swarm->memory.live_blocks <= blocks + 20);
+        averaging_average(run, 3);
+        SWARM_UNTIL(run->swarm, run->swarm->memory.live_blocks <= blocks + 20);
         CHECK_COMPARE(count_descriptors(), <=, descriptors + 2);
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
@@ -12578,7 +12601,7 @@ TEST(round_survives_a_sigkill_among_real_processes) {
     close(pipe_ends[1]);
 }
 
-// >>match: who ends up in a group with whom, and how soon
+// >>matchmaking: who ends up in a group with whom, and how soon
 
 static uint64_t swarm_datagrams(const test_swarm *swarm) {
     uint64_t count = 0;
@@ -12593,46 +12616,46 @@ TEST(match_of_a_steady_group_needs_no_lookup_and_no_window) {
     for (size_t length = 1000; length <= 1000000; length *= 1000) {
         test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
         swarm->world->defaults.delay = round_trip / 2;
-        test_crew *crew = crew_open(swarm, 4, length, (hive_averager_config){0});
-        CHECK_COMPARE(crew_average(crew, 4), >, 3 * HIVEI_SECOND);
+        test_averaging *run = averaging_open(swarm, 4, length, (hive_averager_config){0});
+        CHECK_COMPARE(averaging_average(run, 4), >, 3 * HIVEI_SECOND);
         swarm_run(swarm, HIVEI_SECOND);
         for (size_t i = 0; i < 4; i++) {
             swarm->hosts[i]->traits.loss = 1;
         }
         for (int round = 0; round < 5; round++) {
-            CHECK_COMPARE(crew_average(crew, 4), <, (length == 1000 ? 3 : 5) * round_trip);
+            CHECK_COMPARE(averaging_average(run, 4), <, (length == 1000 ? 3 : 5) * round_trip);
         }
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
 TEST(match_of_a_steady_group_sends_few_datagrams) {
-    test_crew *crew =
-        crew_open(swarm_open_wide(1000), 4, 10, (hive_averager_config){.group_size = 4});
-    crew_average(crew, 4);
-    swarm_run(crew->swarm, 5 * HIVEI_SECOND);
-    uint64_t before = swarm_datagrams(crew->swarm);
+    test_averaging *run =
+        averaging_open(swarm_open_wide(1000), 4, 10, (hive_averager_config){.group_size = 4});
+    averaging_average(run, 4);
+    swarm_run(run->swarm, 5 * HIVEI_SECOND);
+    uint64_t before = swarm_datagrams(run->swarm);
     for (int round = 0; round < 200; round++) {
-        crew_average(crew, 4);
+        averaging_average(run, 4);
     }
-    CHECK_COMPARE(swarm_datagrams(crew->swarm) - before, <, 200);
-    crew_close(crew);
+    CHECK_COMPARE(swarm_datagrams(run->swarm) - before, <, 200);
+    averaging_close(run);
 }
 
 // Each member starts its next op `pause` after its last, under one tag, until all are in one round.
-static void crew_free_run_until_all_meet(test_crew *crew, int64_t pause, int64_t most) {
-    int64_t deadline = swarm_now(crew->swarm) + most;
+static void averaging_free_run_until_all_meet(test_averaging *run, int64_t pause, int64_t most) {
+    int64_t deadline = swarm_now(run->swarm) + most;
     int64_t ended_at[8] = {0};
     for (bool met = false; !met;) {
-        swarm_run(crew->swarm, HIVEI_MILLISECOND);
-        int64_t now = swarm_now(crew->swarm);
+        swarm_run(run->swarm, HIVEI_MILLISECOND);
+        int64_t now = swarm_now(run->swarm);
         CHECK_COMPARE(now, <, deadline);
-        for (size_t i = 0; i < crew->count; i++) {
-            met |= crew_round(crew, i) && crew_round(crew, i)->member_count == crew->count;
-            if (hive_op_status(crew->members[i].op) == HIVE_PENDING) {
+        for (size_t i = 0; i < run->count; i++) {
+            met |= averaging_round(run, i) && averaging_round(run, i)->member_count == run->count;
+            if (hive_op_status(run->members[i].op) == HIVE_PENDING) {
                 ended_at[i] = now;
-            } else if (!crew->members[i].op || now - ended_at[i] > pause) {
-                crew_start(crew, i);
+            } else if (!run->members[i].op || now - ended_at[i] > pause) {
+                averaging_start(run, i);
             }
         }
     }
@@ -12642,163 +12665,166 @@ TEST(match_lets_a_newcomer_into_a_steady_group) {
     FOR_SEEDS(30, 1000) {
         int64_t pause =
             test_seed % 3 == 0 ? 8 * HIVEI_SECOND : (int64_t)(test_seed % 3 - 1) * HIVEI_SECOND;
-        test_crew *crew = crew_open(swarm_open_wide(5000), 3, 10, (hive_averager_config){0});
-        crew_average(crew, 3);
-        crew->config.role = test_seed % 2 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
-        crew_add(crew);
-        crew_free_run_until_all_meet(crew, pause, 2 * pause + 2 * HIVEI_SECOND);
-        crew_close(crew);
+        test_averaging *run =
+            averaging_open(swarm_open_wide(5000), 3, 10, (hive_averager_config){0});
+        averaging_average(run, 3);
+        run->config.role = test_seed % 2 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
+        averaging_add(run);
+        averaging_free_run_until_all_meet(run, pause, 2 * pause + 2 * HIVEI_SECOND);
+        averaging_close(run);
     }
 }
 
 TEST(match_merges_two_steady_groups_after_a_partition) {
     FOR_SEEDS(10, 300) {
-        test_crew *crew = crew_open(swarm_open_wide(5000), 4, 10, (hive_averager_config){0});
-        crew_average(crew, 4);
-        mishap_cut(crew, test_seed % 4, MISHAP_SPLIT, true);
-        crew_average(crew, 2);
-        crew_average(crew, 2);
-        mishap_cut(crew, test_seed % 4, MISHAP_SPLIT, false);
-        crew_free_run_until_all_meet(crew, HIVEI_SECOND / 10, 60 * HIVEI_SECOND);
-        crew_close(crew);
+        test_averaging *run =
+            averaging_open(swarm_open_wide(5000), 4, 10, (hive_averager_config){0});
+        averaging_average(run, 4);
+        round_fault_cut(run, test_seed % 4, ROUND_FAULT_SPLIT, true);
+        averaging_average(run, 2);
+        averaging_average(run, 2);
+        round_fault_cut(run, test_seed % 4, ROUND_FAULT_SPLIT, false);
+        averaging_free_run_until_all_meet(run, HIVEI_SECOND / 10, 60 * HIVEI_SECOND);
+        averaging_close(run);
     }
 }
 
 TEST(match_does_not_wait_for_a_member_that_has_exited) {
     FOR_SEEDS(16, 400) {
-        test_crew *crew =
-            crew_open(swarm_open_wide(2000), 4, 10, (hive_averager_config){.group_size = 4});
-        crew_average(crew, 4);
-        crew_kill(crew, test_seed % 2 ? crew_leader(crew, 0) : test_seed / 2 % 4);
-        CHECK_COMPARE(crew_average(crew, 3), <, 2 * HIVEI_SECOND);
-        CHECK_COMPARE(crew_average(crew, 3), <, HIVEI_SECOND / 20);
-        crew_close(crew);
+        test_averaging *run =
+            averaging_open(swarm_open_wide(2000), 4, 10, (hive_averager_config){.group_size = 4});
+        averaging_average(run, 4);
+        averaging_kill(run, test_seed % 2 ? averaging_leader(run, 0) : test_seed / 2 % 4);
+        CHECK_COMPARE(averaging_average(run, 3), <, 2 * HIVEI_SECOND);
+        CHECK_COMPARE(averaging_average(run, 3), <, HIVEI_SECOND / 20);
+        averaging_close(run);
     }
 }
 
 TEST(match_waits_for_a_member_that_computes_without_polling) {
     FOR_SEEDS(24, 600) {
         hive_averager_config config = {.group_size = 4, .min_group_size = 4};
-        test_crew *crew = crew_open(swarm_open_wide(2000), 4, 10, config);
-        crew_average(crew, 4);
+        test_averaging *run = averaging_open(swarm_open_wide(2000), 4, 10, config);
+        averaging_average(run, 4);
         for (size_t i = 0; i < 4; i++) {
-            swarm_pause(crew->swarm, i, true);
+            swarm_pause(run->swarm, i, true);
         }
-        swarm_run(crew->swarm, (int64_t)(test_seed % 3) * 400 * HIVEI_SECOND);
+        swarm_run(run->swarm, (int64_t)(test_seed % 3) * 400 * HIVEI_SECOND);
         for (size_t turn = 0; turn < 4; turn++) {
-            swarm_run(crew->swarm, (int64_t)(random_next(&crew->random) % (7 * HIVEI_SECOND)));
-            swarm_pause(crew->swarm, (turn + test_seed) % 4, false);
-            crew_start(crew, (turn + test_seed) % 4);
+            swarm_run(run->swarm, (int64_t)(random_next(&run->random) % (7 * HIVEI_SECOND)));
+            swarm_pause(run->swarm, (turn + test_seed) % 4, false);
+            averaging_start(run, (turn + test_seed) % 4);
         }
-        int64_t last_start = swarm_now(crew->swarm);
-        crew_expect(crew, 4);
-        CHECK_COMPARE(swarm_now(crew->swarm) - last_start, <, 4 * HIVEI_SECOND);
-        crew_close(crew);
+        int64_t last_start = swarm_now(run->swarm);
+        averaging_expect(run, 4);
+        CHECK_COMPARE(swarm_now(run->swarm) - last_start, <, 4 * HIVEI_SECOND);
+        averaging_close(run);
     }
 }
 
-TEST(match_does_not_deal_tickets_that_were_withdrawn_during_a_pause) {
+TEST(match_does_not_group_tickets_that_were_withdrawn_during_a_pause) {
     FOR_SEEDS(8, 200) {
         hive_averager_config config = {.group_size = 4, .min_group_size = 4};
-        test_crew *crew = crew_open(swarm_open_wide(2000), 4, 10, config);
-        crew_average(crew, 4);
-        size_t host = crew_leader(crew, 0);
-        crew_start(crew, (host + 1) % 4);
-        crew_start(crew, (host + 2) % 4);
-        swarm_run(crew->swarm, 2 * HIVEI_SECOND);
-        crew_start(crew, (host + 3) % 4);
-        swarm_run(crew->swarm, HIVEI_SECOND / 10);
-        swarm_pause(crew->swarm, host, true);
-        swarm_run(crew->swarm, 2 * HIVEI_SECOND);
-        swarm_pause(crew->swarm, host, false);
-        crew_start(crew, host);
-        crew_expect(crew, 4);
-        CHECK_EQUAL(crew_round(crew, host)->retries, 0);
-        crew_close(crew);
+        test_averaging *run = averaging_open(swarm_open_wide(2000), 4, 10, config);
+        averaging_average(run, 4);
+        size_t host = averaging_leader(run, 0);
+        averaging_start(run, (host + 1) % 4);
+        averaging_start(run, (host + 2) % 4);
+        swarm_run(run->swarm, 2 * HIVEI_SECOND);
+        averaging_start(run, (host + 3) % 4);
+        swarm_run(run->swarm, HIVEI_SECOND / 10);
+        swarm_pause(run->swarm, host, true);
+        swarm_run(run->swarm, 2 * HIVEI_SECOND);
+        swarm_pause(run->swarm, host, false);
+        averaging_start(run, host);
+        averaging_expect(run, 4);
+        CHECK_EQUAL(averaging_round(run, host)->retries, 0);
+        averaging_close(run);
     }
 }
 
 TEST(match_goes_on_when_a_plan_crosses_half_of_the_withdrawals) {
     hive_averager_config config = {.group_size = 4, .min_group_size = 4};
-    test_crew *crew = crew_open(swarm_open_wide(20000), 4, 10, config);
-    crew_average(crew, 4);
-    size_t host = crew_leader(crew, 0);
-    crew_start_all(crew);
-    SWARM_UNTIL(crew->swarm, member_has_reached(&crew->members[host], PHASE_SEATED));
-    crew_start(crew, (host + 1) % 4);
-    crew_start(crew, (host + 2) % 4);
-    crew_expect(crew, 4);
-    CHECK_EQUAL(crew_round(crew, host)->retries, 1);
-    crew_close(crew);
+    test_averaging *run = averaging_open(swarm_open_wide(20000), 4, 10, config);
+    averaging_average(run, 4);
+    size_t host = averaging_leader(run, 0);
+    averaging_start_all(run);
+    SWARM_UNTIL(run->swarm, member_has_reached(&run->members[host], PHASE_IN_ROUND));
+    averaging_start(run, (host + 1) % 4);
+    averaging_start(run, (host + 2) % 4);
+    averaging_expect(run, 4);
+    CHECK_EQUAL(averaging_round(run, host)->retries, 1);
+    averaging_close(run);
 }
 
 TEST(match_tells_a_peer_left_alone_that_the_other_had_other_tensors) {
-    test_crew *crew =
-        crew_open(swarm_open_wide(1000), 2, 10, (hive_averager_config){.group_size = 2});
+    test_averaging *run =
+        averaging_open(swarm_open_wide(1000), 2, 10, (hive_averager_config){.group_size = 2});
     for (size_t i = 0; i < 2; i++) {
-        hive_tensor tensor = {.data = crew->members[i].values, .count = 9 + i};
-        crew_start_with(crew, i, &tensor, 1, hivei_bytes(NULL, 0));
+        hive_tensor tensor = {.data = run->members[i].values, .count = 9 + i};
+        averaging_start_with(run, i, &tensor, 1, hivei_bytes(NULL, 0));
     }
-    swarm_run(crew->swarm, 5 * HIVEI_SECOND);
-    size_t odd = hive_op_status(crew->members[0].op) == HIVE_PENDING;
-    CHECK_OP(crew->swarm, crew->members[odd].op, HIVE_E_LAYOUT);
-    swarm_stop(crew->swarm, odd);
-    CHECK_OP(crew->swarm, crew->members[1 - odd].op, HIVE_E_NO_GROUP);
-    CHECK_CONTAINS(hive_op_message(crew->members[1 - odd].op), "1 with other tensors");
-    crew_close(crew);
+    swarm_run(run->swarm, 5 * HIVEI_SECOND);
+    size_t odd = hive_op_status(run->members[0].op) == HIVE_PENDING;
+    CHECK_OP(run->swarm, run->members[odd].op, HIVE_E_LAYOUT);
+    swarm_stop(run->swarm, odd);
+    CHECK_OP(run->swarm, run->members[1 - odd].op, HIVE_E_NO_GROUP);
+    CHECK_CONTAINS(hive_op_message(run->members[1 - odd].op), "1 with other tensors");
+    averaging_close(run);
 }
 
 TEST(match_that_sees_nobody_says_what_to_check) {
     for (size_t nodes = 1; nodes <= 2; nodes++) {
-        test_crew *crew =
-            crew_open(swarm_open(SWARM_SIM, nodes, NULL), 1, 10, (hive_averager_config){0});
-        crew_start(crew, 0);
-        CHECK_OP(crew->swarm, crew->members[0].op, HIVE_E_NO_GROUP);
-        CHECK_CONTAINS(hive_op_message(crew->members[0].op), nodes == 1 ? "`secret`" : "same name");
-        crew_close(crew);
+        test_averaging *run =
+            averaging_open(swarm_open(SWARM_SIM, nodes, NULL), 1, 10, (hive_averager_config){0});
+        averaging_start(run, 0);
+        CHECK_OP(run->swarm, run->members[0].op, HIVE_E_NO_GROUP);
+        CHECK_CONTAINS(hive_op_message(run->members[0].op), nodes == 1 ? "`secret`" : "same name");
+        averaging_close(run);
     }
 }
 
-TEST(match_pairs_newcomers_while_the_host_waits_on_another_tag) {
+TEST(match_pairs_newcomers_while_the_steady_leader_waits_on_another_tag) {
     FOR_SEEDS(4, 200) {
-        test_crew *crew = crew_open(swarm_open_wide(2000), 2, 10, (hive_averager_config){0});
-        crew_average(crew, 2);
-        crew_start(crew, crew_leader(crew, 0));
-        crew->tag++;
+        test_averaging *run =
+            averaging_open(swarm_open_wide(2000), 2, 10, (hive_averager_config){0});
+        averaging_average(run, 2);
+        averaging_start(run, averaging_leader(run, 0));
+        run->tag++;
         for (size_t i = 2; i < 4; i++) {
-            crew_add(crew);
-            crew_start(crew, i);
+            averaging_add(run);
+            averaging_start(run, i);
         }
-        CHECK_OP(crew->swarm, crew->members[2].op, HIVE_OK);
-        CHECK_EQUAL(crew_round(crew, 2)->member_count, 2);
-        crew_close(crew);
+        CHECK_OP(run->swarm, run->members[2].op, HIVE_OK);
+        CHECK_EQUAL(averaging_round(run, 2)->member_count, 2);
+        averaging_close(run);
     }
 }
 
-static void crew_set_bits(test_crew *crew, size_t index, size_t number, size_t width) {
+static void averaging_set_bits(test_averaging *run, size_t index, size_t number, size_t width) {
     char bits[HIVE_MAX_GROUP_BITS + 1] = {0};
     for (size_t i = 0; i < width; i++) {
         bits[i] = number >> (width - 1 - i) & 1 ? '1' : '0';
     }
-    CHECK_EQUAL(hive_averager_set_bits(crew->members[index].averager, bits, NULL), HIVE_OK);
+    CHECK_EQUAL(hive_averager_set_bits(run->members[index].averager, bits, NULL), HIVE_OK);
 }
 
 TEST(match_by_bits_mixes_pairs_to_the_global_mean) {
     FOR_SWARM_KINDS(kind) {
-        test_crew *crew =
-            crew_open(swarm_open(kind, 0, NULL), 8, 1, (hive_averager_config){.group_size = 2});
+        test_averaging *run = averaging_open(swarm_open(kind, 0, NULL), 8, 1,
+                                             (hive_averager_config){.group_size = 2});
         for (size_t i = 0; i < 8; i++) {
-            crew_set_bits(crew, i, i / 2, 2);
+            averaging_set_bits(run, i, i / 2, 2);
         }
-        double mean = crew_mean(crew);
+        double mean = averaging_mean(run);
         for (int round = 1; round <= 6; round++) {
-            crew_average(crew, 2);
-            CHECK_COMPARE(distance(crew_mean(crew), mean), <, 1e-6);
+            averaging_average(run, 2);
+            CHECK_COMPARE(distance(averaging_mean(run), mean), <, 1e-6);
             for (size_t i = 0; i < 8 && round >= 3; i++) {
-                CHECK_COMPARE(distance(crew->members[i].values[0], mean), <, 1e-6);
+                CHECK_COMPARE(distance(run->members[i].values[0], mean), <, 1e-6);
             }
         }
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
@@ -12816,46 +12842,46 @@ TEST(match_splits_a_crowd_and_each_group_gathers_its_own) {
     uint8_t buffer[64];
     FOR_SWARM_KINDS(kind) {
         hive_averager_config config = {.group_size = 4, .group_bits = " 000\r\n"};
-        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 8, 0, config);
+        test_averaging *run = averaging_open(swarm_open(kind, 0, NULL), 8, 0, config);
         for (size_t i = 0; i < 8; i++) {
-            crew_start_with(crew, i, NULL, 0, gather_of(i, buffer));
+            averaging_start_with(run, i, NULL, 0, gather_of(i, buffer));
         }
         size_t with_first = 0;
         for (size_t i = 0; i < 8; i++) {
-            CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
-            CHECK_EQUAL(crew_round(crew, i)->member_count, 4);
-            with_first += crew_round(crew, i)->id == crew_round(crew, 0)->id;
+            CHECK_OP(run->swarm, run->members[i].op, HIVE_OK);
+            CHECK_EQUAL(averaging_round(run, i)->member_count, 4);
+            with_first += averaging_round(run, i)->id == averaging_round(run, 0)->id;
         }
         CHECK_EQUAL(with_first, 4);
         for (size_t pair = 0; pair < 64; pair++) {
-            const hive_round *round = crew_round(crew, pair / 8);
-            const hive_round *other = crew_round(crew, pair % 8);
+            const hive_round *round = averaging_round(run, pair / 8);
+            const hive_round *other = averaging_round(run, pair % 8);
             const hive_member *member = &round->members[other->own_index];
-            hive_id id = hive_info(crew->swarm->nodes[pair % 8]).id;
+            hive_id id = hive_info(run->swarm->nodes[pair % 8]).id;
             CHECK_EQUAL(hivei_id_equal(&member->id, &id), round->id == other->id);
             CHECK_EQUAL(hivei_bytes_equal(member->gather, gather_of(pair % 8, buffer)),
                         round->id == other->id);
         }
         char bits[HIVE_MAX_GROUP_BITS + 1];
-        hive_averager *averager = crew->members[0].averager;
+        hive_averager *averager = run->members[0].averager;
         CHECK_EQUAL(hive_averager_set_bits(averager, "00101011101010", NULL), HIVE_OK);
         CHECK_EQUAL(hive_averager_set_bits(averager, "012", NULL), HIVE_E_INVALID);
         hive_averager_bits(averager, bits);
         CHECK_TEXT(bits, "00101011101010");
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
 TEST(match_drops_bits_until_lone_peers_meet) {
     FOR_SWARM_KINDS(kind) {
         hive_averager_config config = {.group_size = 2, .window_ms = 400};
-        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 4, 10, config);
-        swarm_join(crew->swarm);
+        test_averaging *run = averaging_open(swarm_open(kind, 0, NULL), 4, 10, config);
+        swarm_join(run->swarm);
         for (size_t i = 0; i < 4; i++) {
-            crew_set_bits(crew, i, i, 3);
+            averaging_set_bits(run, i, i, 3);
         }
-        crew_average(crew, 2);
-        crew_close(crew);
+        averaging_average(run, 2);
+        averaging_close(run);
     }
 }
 
@@ -12864,23 +12890,24 @@ TEST(match_pairs_a_crowd_with_no_bits_round_after_round) {
         FOR_SEEDS(kind == SWARM_SIM ? 10U : 1U, kind == SWARM_SIM ? 100U : 5U) {
             test_swarm *swarm =
                 kind == SWARM_SIM ? swarm_open_wide(10000) : swarm_open(kind, 0, NULL);
-            test_crew *crew = crew_open(swarm, 16, 50, (hive_averager_config){.group_size = 2});
-            double variance = crew_variance(crew);
+            test_averaging *run =
+                averaging_open(swarm, 16, 50, (hive_averager_config){.group_size = 2});
+            double variance = averaging_variance(run);
             for (int round = 0; round < 5; round++) {
-                int64_t duration = crew_average(crew, 2);
+                int64_t duration = averaging_average(run, 2);
                 if (kind == SWARM_SIM) {
                     CHECK_COMPARE(duration, <, 5 * HIVEI_SECOND);
                 }
             }
             if (kind == SWARM_SIM) {
-                CHECK_COMPARE(crew_variance(crew), <, variance / 8);
+                CHECK_COMPARE(averaging_variance(run), <, variance / 8);
             }
-            crew_close(crew);
+            averaging_close(run);
         }
     }
 }
 
-// Every peer has a delay of its own, so some come after a leader has dealt its groups.
+// Every peer has a delay of its own, so some come after a leader has formed its groups.
 TEST(match_brings_together_those_who_are_left_over) {
     int64_t longest = 0;
     FOR_SEEDS(24, 10000) {
@@ -12888,23 +12915,23 @@ TEST(match_brings_together_those_who_are_left_over) {
         int64_t most_delay = 200 * HIVEI_MILLISECOND >> random_next(&random) % 4;
         size_t count = 5 + (size_t)(random_next(&random) % 16);
         hive_averager_config config = {.group_size = 2 + (int)(random_next(&random) % 3)};
-        test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 0, 1, config);
-        while (crew->count < count) {
-            crew->swarm->world->defaults.delay =
+        test_averaging *run = averaging_open(swarm_open(SWARM_SIM, 0, NULL), 0, 1, config);
+        while (run->count < count) {
+            run->swarm->world->defaults.delay =
                 1 + (int64_t)(random_next(&random) % (uint64_t)most_delay);
-            crew_add(crew);
+            averaging_add(run);
         }
-        swarm_run(crew->swarm, 3 * HIVEI_SECOND);
+        swarm_run(run->swarm, 3 * HIVEI_SECOND);
         for (int round = 0; round < 3; round++) {
-            int64_t start = swarm_now(crew->swarm);
-            crew_start_all(crew);
-            SWARM_UNTIL(crew->swarm, crew_count_pending(crew) < 2);
-            longest = HIVEI_MAX(longest, swarm_now(crew->swarm) - start);
+            int64_t start = swarm_now(run->swarm);
+            averaging_start_all(run);
+            SWARM_UNTIL(run->swarm, averaging_count_pending(run) < 2);
+            longest = HIVEI_MAX(longest, swarm_now(run->swarm) - start);
             for (size_t i = 0; i < count; i++) {
-                CHECK_COMPARE(hive_op_status(crew->members[i].op), >=, HIVE_OK);
+                CHECK_COMPARE(hive_op_status(run->members[i].op), >=, HIVE_OK);
             }
         }
-        crew_close(crew);
+        averaging_close(run);
     }
     printf("     the slowest match took %.1f s\n", (double)longest / HIVEI_SECOND);
 }
@@ -12912,61 +12939,61 @@ TEST(match_brings_together_those_who_are_left_over) {
 TEST(match_by_bits_reaches_the_exact_mean_of_a_grid_in_two_rounds) {
     size_t width = test_soak ? 5 : 3;
     size_t size = (size_t)1 << width;
-    test_crew *crew = crew_open(swarm_open_wide(10000), size * size, 1,
-                                (hive_averager_config){.group_size = (int)size});
-    for (size_t i = 0; i < crew->count; i++) {
-        crew_set_bits(crew, i, i / size, width);
+    test_averaging *run = averaging_open(swarm_open_wide(10000), size * size, 1,
+                                         (hive_averager_config){.group_size = (int)size});
+    for (size_t i = 0; i < run->count; i++) {
+        averaging_set_bits(run, i, i / size, width);
     }
-    swarm_join(crew->swarm);
-    double mean = crew_mean(crew);
-    crew_average(crew, size);
-    crew_average(crew, size);
-    for (size_t i = 0; i < crew->count; i++) {
-        CHECK_COMPARE(distance(crew->members[i].values[0], mean), <, 1e-6);
+    swarm_join(run->swarm);
+    double mean = averaging_mean(run);
+    averaging_average(run, size);
+    averaging_average(run, size);
+    for (size_t i = 0; i < run->count; i++) {
+        CHECK_COMPARE(distance(run->members[i].values[0], mean), <, 1e-6);
     }
-    crew_close(crew);
+    averaging_close(run);
 }
 
 TEST(match_mixes_a_large_swarm_by_itself_even_as_peers_crash) {
     size_t count = test_soak ? 256 : 64;
     for (int crashing = 0; crashing < 2; crashing++) {
-        test_crew *crew =
-            crew_open(swarm_open_wide(10000), count, 20, (hive_averager_config){.group_size = 16});
-        swarm_join(crew->swarm);
-        double variance = crew_variance(crew);
+        test_averaging *run = averaging_open(swarm_open_wide(10000), count, 20,
+                                             (hive_averager_config){.group_size = 16});
+        swarm_join(run->swarm);
+        double variance = averaging_variance(run);
         int rounds = crashing ? 9 : 6;
         for (int round = 0; round < rounds; round++) {
-            crew_start_all(crew);
+            averaging_start_all(run);
             for (size_t turn = 0; crashing && turn < (count + 10) / 20; turn++) {
-                swarm_run(crew->swarm, (int64_t)(random_next(&crew->random) % (HIVEI_SECOND / 10)));
-                size_t victim = (size_t)(random_next(&crew->random) % count);
-                while (!crew->swarm->nodes[victim]) {
+                swarm_run(run->swarm, (int64_t)(random_next(&run->random) % (HIVEI_SECOND / 10)));
+                size_t victim = (size_t)(random_next(&run->random) % count);
+                while (!run->swarm->nodes[victim]) {
                     victim = (victim + 1) % count;
                 }
-                crew_kill(crew, victim);
+                averaging_kill(run, victim);
             }
-            crew_check(crew);
+            averaging_check(run);
         }
-        double left = crew_variance(crew) / variance;
+        double left = averaging_variance(run) / variance;
         printf("     %zu peers%s: %.1e of the variance is left after %d rounds\n", count,
                crashing ? ", 5% crashing" : "", left, rounds);
         CHECK_COMPARE(left, <, 1e-6);
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
 TEST(match_takes_a_vector_and_a_tensor_with_no_shape_for_the_same) {
     const int64_t shape[] = {12};
-    test_crew *crew =
-        crew_open(swarm_open_wide(1000), 2, 12, (hive_averager_config){.group_size = 2});
+    test_averaging *run =
+        averaging_open(swarm_open_wide(1000), 2, 12, (hive_averager_config){.group_size = 2});
     for (size_t i = 0; i < 2; i++) {
-        hive_tensor tensor = {crew->members[i].values, 12, .shape = shape, .dimensions = (int)i};
-        crew_start_with(crew, i, &tensor, 1, hivei_bytes(NULL, 0));
+        hive_tensor tensor = {run->members[i].values, 12, .shape = shape, .dimensions = (int)i};
+        averaging_start_with(run, i, &tensor, 1, hivei_bytes(NULL, 0));
     }
-    CHECK_OP(crew->swarm, crew->members[0].op, HIVE_OK);
-    CHECK_OP(crew->swarm, crew->members[1].op, HIVE_OK);
-    CHECK(crew_floats_equal(crew, crew->members[0].values, crew->members[1].values));
-    crew_close(crew);
+    CHECK_OP(run->swarm, run->members[0].op, HIVE_OK);
+    CHECK_OP(run->swarm, run->members[1].op, HIVE_OK);
+    CHECK(averaging_floats_equal(run, run->members[0].values, run->members[1].values));
+    averaging_close(run);
 }
 
 TEST(match_turns_away_another_layout_by_name_even_the_leaders) {
@@ -12978,13 +13005,13 @@ TEST(match_turns_away_another_layout_by_name_even_the_leaders) {
                                          "(\"other\") here",
                                          "1 tensors here and 2 in the group"};
     FOR_SEEDS(24, 240) {
-        test_crew *crew =
-            crew_open(swarm_open_wide(1000), 4, 12, (hive_averager_config){.group_size = 4});
-        crew_average(crew, 4);
-        size_t odd = test_seed / 6 % 2 ? crew_leader(crew, 0) : test_seed % 4;
+        test_averaging *run =
+            averaging_open(swarm_open_wide(1000), 4, 12, (hive_averager_config){.group_size = 4});
+        averaging_average(run, 4);
+        size_t odd = test_seed / 6 % 2 ? averaging_leader(run, 0) : test_seed % 4;
         size_t change = test_seed % 6;
         for (size_t i = 0; i < 4; i++) {
-            float *values = crew->members[i].values;
+            float *values = run->members[i].values;
             hive_tensor tensors[2] = {{.data = values, .count = 6},
                                       {.data = values + 6, .count = 6}};
             bool differs = i == odd;
@@ -12994,17 +13021,18 @@ TEST(match_turns_away_another_layout_by_name_even_the_leaders) {
             tensors[1].count -= differs && change == 3;
             tensors[1].dimensions = differs && change == 3 ? 0 : 2;
             tensors[1].name = differs && change == 4 ? "other" : "bias";
-            crew_start_with(crew, i, tensors, differs && change == 5 ? 1 : 2, hivei_bytes(NULL, 0));
+            averaging_start_with(run, i, tensors, differs && change == 5 ? 1 : 2,
+                                 hivei_bytes(NULL, 0));
         }
         for (size_t i = 0; i < 4; i++) {
-            CHECK_OP(crew->swarm, crew->members[i].op, i == odd ? HIVE_E_LAYOUT : HIVE_OK);
+            CHECK_OP(run->swarm, run->members[i].op, i == odd ? HIVE_E_LAYOUT : HIVE_OK);
             if (i != odd) {
-                CHECK_EQUAL(crew_round(crew, i)->member_count, 3);
+                CHECK_EQUAL(averaging_round(run, i)->member_count, 3);
             }
         }
-        CHECK_CONTAINS(hive_op_message(crew->members[odd].op), causes[change]);
-        CHECK_CONTAINS(hive_op_message(crew->members[odd].op), "tensor 1 (\"");
-        crew_close(crew);
+        CHECK_CONTAINS(hive_op_message(run->members[odd].op), causes[change]);
+        CHECK_CONTAINS(hive_op_message(run->members[odd].op), "tensor 1 (\"");
+        averaging_close(run);
     }
 }
 
@@ -13012,46 +13040,47 @@ TEST(match_that_fails_says_whom_it_saw_and_why) {
     FOR_SEEDS(8, 200) {
         hive_averager_config config = {
             .group_size = 4, .min_group_size = 4, .match_timeout_ms = 20000};
-        test_crew *crew = crew_open(swarm_open_wide(1000), 4, 10, config);
-        crew_average(crew, 4);
-        size_t asker = crew_leader(crew, 0);
-        crew_start(crew, asker);
-        swarm_run(crew->swarm, HIVEI_SECOND);
-        crew_start(crew, (asker + 1) % 4);
-        crew->tag++;
-        crew_start(crew, (asker + 2) % 4);
-        CHECK_OP(crew->swarm, crew->members[asker].op, HIVE_E_NO_GROUP);
-        const char *message = hive_op_message(crew->members[asker].op);
-        CHECK_CONTAINS(message, "no group of 4 for \"crew\", tag 1: saw 3 other peers");
+        test_averaging *run = averaging_open(swarm_open_wide(1000), 4, 10, config);
+        averaging_average(run, 4);
+        size_t asker = averaging_leader(run, 0);
+        averaging_start(run, asker);
+        swarm_run(run->swarm, HIVEI_SECOND);
+        averaging_start(run, (asker + 1) % 4);
+        run->tag++;
+        averaging_start(run, (asker + 2) % 4);
+        CHECK_OP(run->swarm, run->members[asker].op, HIVE_E_NO_GROUP);
+        const char *message = hive_op_message(run->members[asker].op);
+        CHECK_CONTAINS(message, "no group of 4 for \"averaging\", tag 1: saw 3 other peers");
         CHECK_CONTAINS(message, "1 not averaging");
         CHECK_CONTAINS(message, "1 with another tag");
         CHECK_CONTAINS(message, " has 2)");
         CHECK_CONTAINS(message, "1 waiting too");
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
 TEST(match_of_clients_alone_says_that_nobody_can_be_dialled) {
-    test_crew *crew =
-        crew_open(swarm_open_wide(1000), 2, 10, (hive_averager_config){.role = HIVE_ROLE_CLIENT});
-    crew_start_all(crew);
-    CHECK_OP(crew->swarm, crew->members[0].op, HIVE_E_NO_GROUP);
-    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "1 not to be dialled either");
-    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "hive_assist");
-    crew_close(crew);
+    test_averaging *run = averaging_open(swarm_open_wide(1000), 2, 10,
+                                         (hive_averager_config){.role = HIVE_ROLE_CLIENT});
+    averaging_start_all(run);
+    CHECK_OP(run->swarm, run->members[0].op, HIVE_E_NO_GROUP);
+    CHECK_CONTAINS(hive_op_message(run->members[0].op), "1 not to be dialled either");
+    CHECK_CONTAINS(hive_op_message(run->members[0].op), "hive_assist");
+    averaging_close(run);
 }
 
 // >>averager: ops, their order and their ends
 
 TEST(averager_refuses_bad_settings_and_weights) {
-    test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 1, 4, (hive_averager_config){0});
+    test_averaging *run =
+        averaging_open(swarm_open(SWARM_SIM, 0, NULL), 1, 4, (hive_averager_config){0});
     const struct {
         hive_averager_config config;
         const char *cause;
     } cases[] = {
         {{.name = NULL}, "needs a name"},
         {{.name = "a#1"}, "'#'"},
-        {{.name = " crew\n"}, "already has"},
+        {{.name = " averaging\n"}, "already has"},
         {{.name = "a", .group_size = 257}, "256"},
         {{.name = "a", .group_size = 2, .min_group_size = 3},
          "`min_group_size` is 3; it can be from 0 to 2"},
@@ -13061,39 +13090,39 @@ TEST(averager_refuses_bad_settings_and_weights) {
     };
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hive_error error;
-        CHECK(!hive_averager_open(crew->swarm->nodes[0], &cases[i].config, &error));
+        CHECK(!hive_averager_open(run->swarm->nodes[0], &cases[i].config, &error));
         CHECK_CONTAINS(error.message, cases[i].cause);
     }
     const uint64_t weights[] = {0xbff0000000000000, 0x7ff0000000000000, 0x7ff8000000000000};
     for (size_t i = 0; i < HIVEI_COUNT(weights); i++) {
-        hivei_store64(&crew->members[0].weight, weights[i]);
-        crew_start(crew, 0);
-        CHECK_EQUAL(hive_op_status(crew->members[0].op), HIVE_E_INVALID);
-        CHECK_CONTAINS(hive_op_message(crew->members[0].op), "weight");
+        hivei_store64(&run->members[0].weight, weights[i]);
+        averaging_start(run, 0);
+        CHECK_EQUAL(hive_op_status(run->members[0].op), HIVE_E_INVALID);
+        CHECK_CONTAINS(hive_op_message(run->members[0].op), "weight");
     }
     int64_t counter = 0;
     hive_tensor integers = {.data = &counter, .count = 1, .dtype = HIVE_I64, .name = "steps"};
-    hive_op *op = hive_average(crew->members[0].averager, &integers, 1, 1, NULL);
+    hive_op *op = hive_average(run->members[0].averager, &integers, 1, 1, NULL);
     CHECK_CONTAINS(hive_op_message(op), "(\"steps\") is i64, which can't be averaged");
     hive_op_free(op);
     static const uint8_t zeros[HIVE_MAX_GATHER_BYTES + 1];
-    crew->members[0].weight = 1;
-    crew_start_with(crew, 0, NULL, 0, hivei_bytes(zeros, 2));
-    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "one msgpack value");
-    crew_start_with(crew, 0, NULL, 0, hivei_bytes(zeros, sizeof zeros));
-    CHECK_CONTAINS(hive_op_message(crew->members[0].op), "the limit is 1024");
-    crew_close(crew);
+    run->members[0].weight = 1;
+    averaging_start_with(run, 0, NULL, 0, hivei_bytes(zeros, 2));
+    CHECK_CONTAINS(hive_op_message(run->members[0].op), "one msgpack value");
+    averaging_start_with(run, 0, NULL, 0, hivei_bytes(zeros, sizeof zeros));
+    CHECK_CONTAINS(hive_op_message(run->members[0].op), "the limit is 1024");
+    averaging_close(run);
 }
 
 TEST(averager_alone_keeps_its_values_exactly) {
     for (hive_role role = HIVE_ROLE_NODE; role <= HIVE_ROLE_AUX; role++) {
         hive_averager_config config = {.group_size = 1, .role = role};
-        test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 1, 1000, config);
-        crew->members[0].codec = HIVE_CODEC_4BIT;
-        crew->members[0].in_place = false;
-        CHECK_COMPARE(crew_average(crew, 1), <, HIVEI_SECOND / 10);
-        CHECK(crew_floats_equal(crew, crew->members[0].out, crew->members[0].before));
-        crew_close(crew);
+        test_averaging *run = averaging_open(swarm_open(SWARM_SIM, 0, NULL), 1, 1000, config);
+        run->members[0].codec = HIVE_CODEC_4BIT;
+        run->members[0].in_place = false;
+        CHECK_COMPARE(averaging_average(run, 1), <, HIVEI_SECOND / 10);
+        CHECK(averaging_floats_equal(run, run->members[0].out, run->members[0].before));
+        averaging_close(run);
     }
 }
 
@@ -13102,38 +13131,38 @@ TEST(averager_runs_queued_ops_in_order_with_changing_layouts) {
         BUCKETS = 6
     };
     FOR_SWARM_KINDS(kind) {
-        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 3, 1 << BUCKETS,
-                                    (hive_averager_config){.group_size = 3});
+        test_averaging *run = averaging_open(swarm_open(kind, 0, NULL), 3, 1 << BUCKETS,
+                                             (hive_averager_config){.group_size = 3});
         hive_op *ops[3 * BUCKETS];
         for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
             size_t bucket = i % BUCKETS;
-            hive_tensor tensor = {.data = crew->members[i / BUCKETS].values + (1 << bucket)};
+            hive_tensor tensor = {.data = run->members[i / BUCKETS].values + (1 << bucket)};
             tensor.count = (size_t)1 << bucket;
-            ops[i] = hive_average(crew->members[i / BUCKETS].averager, &tensor, 1, 1,
+            ops[i] = hive_average(run->members[i / BUCKETS].averager, &tensor, 1, 1,
                                   &(hive_round_options){.tag = bucket});
         }
-        CHECK_EQUAL(swarm_finish_all(crew->swarm, ops, HIVEI_COUNT(ops)), HIVEI_COUNT(ops));
+        CHECK_EQUAL(swarm_finish_all(run->swarm, ops, HIVEI_COUNT(ops)), HIVEI_COUNT(ops));
         for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
-            CHECK_EQUAL(hive_next_done(crew->swarm->nodes[i / BUCKETS]), ops[i]);
+            CHECK_EQUAL(hive_next_done(run->swarm->nodes[i / BUCKETS]), ops[i]);
             CHECK_EQUAL(hive_op_round(ops[i])->member_count, 3);
             hive_op_free(ops[i]);
         }
-        CHECK(hivei_secrets_equal(crew->members[0].values + 1, crew->members[2].values + 1,
-                                  (crew->length - 1) * sizeof(float)));
-        crew_close(crew);
+        CHECK(hivei_secrets_equal(run->members[0].values + 1, run->members[2].values + 1,
+                                  (run->length - 1) * sizeof(float)));
+        averaging_close(run);
     }
 }
 
 TEST(averager_shares_its_node_with_another_and_with_the_dht) {
     test_swarm *swarm = swarm_open_wide(1000);
     swarm->world->defaults.up_bytes_per_second = 10e6;
-    test_crew *large =
-        crew_open(swarm, 3, 4000000, (hive_averager_config){.name = "large", .group_size = 3});
-    test_crew *small =
-        crew_open(swarm, 3, 100000, (hive_averager_config){.name = "small", .group_size = 3});
-    crew_start_all(large);
+    test_averaging *large =
+        averaging_open(swarm, 3, 4000000, (hive_averager_config){.name = "large", .group_size = 3});
+    test_averaging *small =
+        averaging_open(swarm, 3, 100000, (hive_averager_config){.name = "small", .group_size = 3});
+    averaging_start_all(large);
     SWARM_UNTIL(swarm, hive_op_progress(large->members[0].op).done_bytes > 0);
-    crew_average(small, 3);
+    averaging_average(small, 3);
     hive_op *list = hive_list(swarm->nodes[0], "large#", false);
     CHECK_OP(swarm, list, HIVE_OK);
     size_t count = 0;
@@ -13142,9 +13171,9 @@ TEST(averager_shares_its_node_with_another_and_with_the_dht) {
     hive_op_free(list);
     hive_op_bytes progress = hive_op_progress(large->members[0].op);
     CHECK_COMPARE(progress.done_bytes, <, progress.total_bytes / 2);
-    crew_expect(large, 3);
-    crew_disband(small);
-    crew_close(large);
+    averaging_expect(large, 3);
+    averaging_close_members(small);
+    averaging_close(large);
 }
 
 TEST(averager_timeout_bounds_the_whole_op_and_zero_lets_a_slow_link_work) {
@@ -13152,32 +13181,32 @@ TEST(averager_timeout_bounds_the_whole_op_and_zero_lets_a_slow_link_work) {
         test_swarm *swarm = swarm_open_wide(1000);
         swarm->world->defaults.up_bytes_per_second = 10e3;
         hive_averager_config config = {.group_size = 2, .timeout_ms = timeout_ms};
-        test_crew *crew = crew_open(swarm, 2, 300000, config);
-        crew_start_all(crew);
-        CHECK_EQUAL(crew_check(crew), timeout_ms ? 0 : 2);
+        test_averaging *run = averaging_open(swarm, 2, 300000, config);
+        averaging_start_all(run);
+        CHECK_EQUAL(averaging_check(run), timeout_ms ? 0 : 2);
         if (timeout_ms) {
             CHECK_COMPARE(swarm_now(swarm), <, 21 * HIVEI_SECOND);
         } else {
             CHECK_COMPARE(swarm_now(swarm), >, 100 * HIVEI_SECOND);
         }
         if (timeout_ms) {
-            CHECK_EQUAL(hive_op_status(crew->members[0].op), HIVE_E_TIMEOUT);
+            CHECK_EQUAL(hive_op_status(run->members[0].op), HIVE_E_TIMEOUT);
         }
-        crew_close(crew);
+        averaging_close(run);
     }
 }
 
 TEST(averager_commit_is_finished_by_cancel_free_and_close) {
     for (int way = 0; way < 4; way++) {
-        test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 2, 3 << 20,
-                                    (hive_averager_config){.group_size = 2});
-        test_member *member = &crew->members[0];
-        crew_start_all(crew);
-        SWARM_UNTIL(crew->swarm, member->op->finish);
+        test_averaging *run = averaging_open(swarm_open(SWARM_SIM, 0, NULL), 2, 3 << 20,
+                                             (hive_averager_config){.group_size = 2});
+        averaging_member *member = &run->members[0];
+        averaging_start_all(run);
+        SWARM_UNTIL(run->swarm, member->op->finish);
         CHECK_EQUAL(hive_op_status(member->op), HIVE_PENDING);
         if (way == 0) {
             hive_op_cancel(member->op);
-            CHECK_OP(crew->swarm, member->op, HIVE_OK);
+            CHECK_OP(run->swarm, member->op, HIVE_OK);
         } else if (way == 1) {
             hive_op_free(member->op);
             member->op = NULL;
@@ -13185,14 +13214,14 @@ TEST(averager_commit_is_finished_by_cancel_free_and_close) {
             hive_averager_close(member->averager);
             member->averager = NULL;
         } else {
-            swarm_stop(crew->swarm, 0);
+            swarm_stop(run->swarm, 0);
         }
         if (member->op) {
             CHECK_EQUAL(hive_op_status(member->op), HIVE_OK);
         }
-        CHECK_OP(crew->swarm, crew->members[1].op, HIVE_OK);
-        CHECK(crew_floats_equal(crew, member->values, crew->members[1].out));
-        crew_close(crew);
+        CHECK_OP(run->swarm, run->members[1].op, HIVE_OK);
+        CHECK(averaging_floats_equal(run, member->values, run->members[1].out));
+        averaging_close(run);
     }
 }
 
@@ -13201,46 +13230,49 @@ TEST(averager_never_touches_a_tensor_after_its_op_is_freed) {
     FOR_SWARM_KINDS(kind) {
         FOR_SEEDS(12, 300) {
             test_swarm *swarm = swarm_open(kind, 0, &(hive_config){.plaintext = test_seed % 2});
-            test_crew *crew = crew_open(swarm, 3, 1 << 20, (hive_averager_config){.group_size = 3});
-            test_member *leaver = &crew->members[1];
-            crew_start_all(crew);
+            test_averaging *run =
+                averaging_open(swarm, 3, 1 << 20, (hive_averager_config){.group_size = 3});
+            averaging_member *leaver = &run->members[1];
+            averaging_start_all(run);
             uint64_t bytes = test_seed % 6 * 400000;
             SWARM_UNTIL(swarm, hive_op_progress(leaver->op).done_bytes > bytes);
             hive_op_free(leaver->op);
             leaver->op = NULL;
-            float *kept = sim_allocate(crew->length * sizeof *kept);
-            memcpy(kept, leaver->before, crew->length * sizeof *kept);
+            float *kept = sim_allocate(run->length * sizeof *kept);
+            memcpy(kept, leaver->before, run->length * sizeof *kept);
             free(leaver->values);
             leaver->values = leaver->before = kept;
-            CHECK_EQUAL(crew_check(crew), 2);
-            crew_close(crew);
+            CHECK_EQUAL(averaging_check(run), 2);
+            averaging_close(run);
         }
     }
 }
 
 TEST(averager_and_its_ops_outlive_their_node) {
-    test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 1, 10, (hive_averager_config){0});
-    crew_start_all(crew);
-    swarm_run(crew->swarm, HIVEI_SECOND);
-    swarm_stop(crew->swarm, 0);
-    CHECK_EQUAL(hive_op_status(crew->members[0].op), HIVE_E_CLOSED);
-    crew_start(crew, 0);
-    CHECK_EQUAL(hive_op_status(crew->members[0].op), HIVE_E_CLOSED);
-    crew_close(crew);
+    test_averaging *run =
+        averaging_open(swarm_open(SWARM_SIM, 0, NULL), 1, 10, (hive_averager_config){0});
+    averaging_start_all(run);
+    swarm_run(run->swarm, HIVEI_SECOND);
+    swarm_stop(run->swarm, 0);
+    CHECK_EQUAL(hive_op_status(run->members[0].op), HIVE_E_CLOSED);
+    averaging_start(run, 0);
+    CHECK_EQUAL(hive_op_status(run->members[0].op), HIVE_E_CLOSED);
+    averaging_close(run);
 }
 
 TEST(averager_works_from_the_background_thread) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 0, &(hive_config){.background = true});
-        test_crew *crew = crew_open(swarm, 3, 300000, (hive_averager_config){.group_size = 3});
+        test_averaging *run =
+            averaging_open(swarm, 3, 300000, (hive_averager_config){.group_size = 3});
         for (int round = 0; round < 5; round++) {
-            crew_refill(crew, 0);
-            crew_start_all(crew);
-            CHECK_EQUAL(hive_wait(crew->members[round % 3].op), HIVE_OK);
-            crew_expect(crew, 3);
+            averaging_refill(run, 0);
+            averaging_start_all(run);
+            CHECK_EQUAL(hive_wait(run->members[round % 3].op), HIVE_OK);
+            averaging_expect(run, 3);
         }
-        crew_start_all(crew);
-        crew_close(crew);
+        averaging_start_all(run);
+        averaging_close(run);
     }
 }
 
@@ -13250,27 +13282,28 @@ TEST(averager_survives_each_failed_allocation_of_a_join_and_a_round) {
     bool reached = true;
     for (size_t number = 1; reached; number++) {
         hive_averager_config config = {.group_size = 2, .error_feedback = true};
-        test_crew *crew = crew_open(swarm_open_wide(1000), 2, 40000, config);
-        crew->members[0].codec = crew->members[1].codec = HIVE_CODEC_BF16;
-        memory_fail_at(&crew->swarm->memory, number);
-        crew_start_all(crew);
-        size_t succeeded = crew_check(crew);
-        reached = memory_has_failed(&crew->swarm->memory);
-        crew->swarm->memory.failing = 0;
+        test_averaging *run = averaging_open(swarm_open_wide(1000), 2, 40000, config);
+        run->members[0].codec = run->members[1].codec = HIVE_CODEC_BF16;
+        memory_fail_at(&run->swarm->memory, number);
+        averaging_start_all(run);
+        size_t succeeded = averaging_check(run);
+        reached = memory_has_failed(&run->swarm->memory);
+        run->swarm->memory.failing = 0;
         if (!reached) {
             CHECK_EQUAL(succeeded, 2);
         }
-        refused += hive_op_status(crew->members[0].op) == HIVE_E_MEMORY;
-        crew_average(crew, 2);
-        crew_close(crew);
+        refused += hive_op_status(run->members[0].op) == HIVE_E_MEMORY;
+        averaging_average(run, 2);
+        averaging_close(run);
     }
     CHECK_COMPARE(refused, >, 5);
 }
 
-// >>assist: peers behind NAT, and one public host
+// >>assistant: peers behind NAT, and one public host
 
-// The assistant is the seed, and the last node of the swarm, so that the crew leaves it alone.
-static test_crew *crew_open_assisted(size_t count, size_t length, hive_averager_config config) {
+// The assistant is the seed, and the last node of the swarm, so that the fixture leaves it alone.
+static test_averaging *averaging_open_assisted(size_t count, size_t length,
+                                               hive_averager_config config) {
     test_swarm *swarm = swarm_open_wide(5000);
     swarm_grow(swarm, 1);
     CHECK_EQUAL(hive_assist(swarm->nodes[0], "run", NULL), HIVE_OK);
@@ -13282,62 +13315,63 @@ static test_crew *crew_open_assisted(size_t count, size_t length, hive_averager_
     swarm->hosts[0] = swarm->hosts[count];
     swarm->nodes[count] = assistant;
     swarm->hosts[count] = host;
-    return crew_open(swarm, count, length, config);
+    return averaging_open(swarm, count, length, config);
 }
 
 TEST(assist_lets_peers_behind_nat_average) {
     FOR_SEEDS(4, 100) {
         hive_averager_config config = {.name = "run/gradients", .group_size = 3};
-        test_crew *crew = crew_open_assisted(3, 300000, config);
-        crew_average(crew, 3 + 1);
-        const hive_member *members = crew_round(crew, 0)->members;
+        test_averaging *run = averaging_open_assisted(3, 300000, config);
+        averaging_average(run, 3 + 1);
+        const hive_member *members = averaging_round(run, 0)->members;
         CHECK_EQUAL(members[0].role, HIVE_ROLE_CLIENT);
         CHECK_EQUAL(members[3].role, HIVE_ROLE_AUX);
         CHECK_EQUAL(members[3].share, 1);
         for (size_t i = 0; i < 3; i++) {
-            crew_refill(crew, i);
-            crew->members[i].codec = HIVE_CODEC_8BIT;
+            averaging_refill(run, i);
+            run->members[i].codec = HIVE_CODEC_8BIT;
         }
-        CHECK_COMPARE(crew_average(crew, 3 + 1), <, HIVEI_SECOND / 5);
-        crew_start_all(crew);
-        SWARM_UNTIL(crew->swarm, member_has_reached(&crew->members[0], PHASE_SEATED));
-        crew_kill(crew, 2);
-        CHECK_EQUAL(crew_check(crew), 2);
-        crew_close(crew);
+        CHECK_COMPARE(averaging_average(run, 3 + 1), <, HIVEI_SECOND / 5);
+        averaging_start_all(run);
+        SWARM_UNTIL(run->swarm, member_has_reached(&run->members[0], PHASE_IN_ROUND));
+        averaging_kill(run, 2);
+        CHECK_EQUAL(averaging_check(run), 2);
+        averaging_close(run);
     }
 }
 
 TEST(assist_holds_no_model_sized_buffer) {
-    test_crew *crew =
-        crew_open_assisted(2, 8 << 20, (hive_averager_config){.name = "run", .group_size = 2});
-    crew->members[0].in_place = false;
-    crew->swarm->world->defaults.delay = 0;
+    test_averaging *run =
+        averaging_open_assisted(2, 8 << 20, (hive_averager_config){.name = "run", .group_size = 2});
+    run->members[0].in_place = false;
+    run->swarm->world->defaults.delay = 0;
     for (size_t i = 0; i < 3; i++) {
-        crew->swarm->hosts[i]->traits.delay = 100;
-        crew->swarm->hosts[i]->traits.jitter = 0;
+        run->swarm->hosts[i]->traits.delay = 100;
+        run->swarm->hosts[i]->traits.jitter = 0;
     }
-    crew_average(crew, 2 + 1);
-    CHECK_COMPARE(crew->swarm->memory.peak_bytes, <, 8 * HIVEI_MIB);
-    crew_close(crew);
+    averaging_average(run, 2 + 1);
+    CHECK_COMPARE(run->swarm->memory.peak_bytes, <, 8 * HIVEI_MIB);
+    averaging_close(run);
 }
 
 TEST(assist_serves_several_groups_and_only_its_own_run) {
-    test_crew *crew =
-        crew_open_assisted(6, 1000, (hive_averager_config){.name = "run", .group_size = 2});
+    test_averaging *run =
+        averaging_open_assisted(6, 1000, (hive_averager_config){.name = "run", .group_size = 2});
     for (int round = 0; round < 3; round++) {
-        crew_average(crew, 2 + 1);
+        averaging_average(run, 2 + 1);
     }
-    test_crew *strangers = crew_open(crew->swarm, 2, 10, (hive_averager_config){.name = "runway"});
-    crew_start_all(strangers);
-    CHECK_EQUAL(crew_check(strangers), 0);
-    crew_disband(strangers);
+    test_averaging *outsiders =
+        averaging_open(run->swarm, 2, 10, (hive_averager_config){.name = "runway"});
+    averaging_start_all(outsiders);
+    CHECK_EQUAL(averaging_check(outsiders), 0);
+    averaging_close_members(outsiders);
     hive_error error;
-    CHECK_EQUAL(hive_assist(crew->swarm->nodes[0], "run", &error), HIVE_E_INVALID);
+    CHECK_EQUAL(hive_assist(run->swarm->nodes[0], "run", &error), HIVE_E_INVALID);
     CHECK_CONTAINS(error.message, "client");
-    crew_close(crew);
+    averaging_close(run);
 }
 
-// >>robust: the median and the trimmed mean in an averager's rounds
+// >>robust_averaging: the median and the trimmed mean in an averager's rounds
 
 enum {
     ROBUST_MEMBERS = 7,
@@ -13348,24 +13382,24 @@ static double robust_inputs[ROBUST_MEMBERS][ROBUST_LENGTH];
 static double robust_results[ROBUST_MEMBERS][ROBUST_LENGTH];
 
 // Member 0 sends values a thousand times too large.
-static void robust_start(test_crew *crew, hive_dtype dtype, hive_codec codec, size_t length) {
-    crew->tag++;
-    for (size_t i = 0; i < crew->count; i++) {
+static void robust_start(test_averaging *run, hive_dtype dtype, hive_codec codec, size_t length) {
+    run->tag++;
+    for (size_t i = 0; i < run->count; i++) {
         for (size_t element = 0; element < length; element++) {
-            double value = (8 * random_unit(&crew->random) - 4) * (i == 0 ? 1000 : 1);
+            double value = (8 * random_unit(&run->random) - 4) * (i == 0 ? 1000 : 1);
             kernels_set(dtype, robust_inputs[i], element, value);
         }
         hive_tensor tensor = {robust_inputs[i],  length,        dtype, robust_results[i],
                               .name = "weights", .codec = codec};
-        crew_start_with(crew, i, &tensor, 1, hivei_bytes(NULL, 0));
+        averaging_start_with(run, i, &tensor, 1, hivei_bytes(NULL, 0));
     }
 }
 
 // The first `voters` members vote, and the first `receivers` hold the same bits.
-static void robust_check(test_crew *crew, hive_dtype dtype, size_t length, size_t voters,
+static void robust_check(test_averaging *run, hive_dtype dtype, size_t length, size_t voters,
                          size_t receivers, size_t dropped, double tolerance) {
     for (size_t i = 0; i < receivers; i++) {
-        CHECK_OP(crew->swarm, crew->members[i].op, HIVE_OK);
+        CHECK_OP(run->swarm, run->members[i].op, HIVE_OK);
         CHECK_BYTES(robust_results[i], robust_results[0], length * hive_dtype_size(dtype));
     }
     for (size_t element = 0; element < length; element++) {
@@ -13385,14 +13419,14 @@ TEST(robust_rounds_give_one_vote_to_each_member_with_a_weight) {
         hive_averager_config config = {.group_size = 7};
         config.aggregator =
             (hive_aggregator){is_median ? HIVE_RULE_MEDIAN : HIVE_RULE_TRIMMED_MEAN, 1};
-        test_crew *crew = crew_open(swarm_open(kind, 0, NULL), 6, 0, config);
-        crew->config.role = HIVE_ROLE_AUX;
-        crew_add(crew);
-        crew->members[0].weight = 1e9;
-        crew->members[5].weight = 0;
-        robust_start(crew, HIVE_F32, HIVE_CODEC_NONE, ROBUST_LENGTH);
-        robust_check(crew, HIVE_F32, ROBUST_LENGTH, 5, 6, is_median ? 2 : 1, is_median ? 0 : 1e-6);
-        crew_close(crew);
+        test_averaging *run = averaging_open(swarm_open(kind, 0, NULL), 6, 0, config);
+        run->config.role = HIVE_ROLE_AUX;
+        averaging_add(run);
+        run->members[0].weight = 1e9;
+        run->members[5].weight = 0;
+        robust_start(run, HIVE_F32, HIVE_CODEC_NONE, ROBUST_LENGTH);
+        robust_check(run, HIVE_F32, ROBUST_LENGTH, 5, 6, is_median ? 2 : 1, is_median ? 0 : 1e-6);
+        averaging_close(run);
     }
 }
 
@@ -13405,53 +13439,53 @@ TEST(robust_rounds_keep_the_same_bits_under_every_codec_and_dtype) {
         swarm->config.simd = hivei_simd_available(simd) ? simd : HIVE_SIMD_AUTO;
         swarm_grow(swarm, 1);
     }
-    test_crew *crew = crew_open(swarm, 4, 0, config);
+    test_averaging *run = averaging_open(swarm, 4, 0, config);
     for (hive_codec codec = HIVE_CODEC_NONE; codec <= HIVE_CODEC_4BIT; codec++) {
         FOR_DTYPES(dtype) {
-            robust_start(crew, dtype, codec, 777);
+            robust_start(run, dtype, codec, 777);
             static const double coarseness[] = {0, 0.04, 0.04, 4, 4};
-            robust_check(crew, dtype, 777, 4, 4, 1, trim_tolerance(dtype) + coarseness[codec]);
+            robust_check(run, dtype, 777, 4, 4, 1, trim_tolerance(dtype) + coarseness[codec]);
         }
     }
-    crew_close(crew);
+    averaging_close(run);
 }
 
 TEST(robust_rounds_are_reduced_by_assistants_too) {
     hive_averager_config config = {.name = "run", .group_size = 5};
     config.aggregator = (hive_aggregator){HIVE_RULE_TRIMMED_MEAN, 1};
-    test_crew *crew = crew_open_assisted(5, 0, config);
-    robust_start(crew, HIVE_F32, HIVE_CODEC_NONE, 1000);
-    robust_check(crew, HIVE_F32, 1000, 5, 5, 1, 1e-6);
-    CHECK_EQUAL(crew_round(crew, 0)->members[5].share, 1);
-    crew_close(crew);
+    test_averaging *run = averaging_open_assisted(5, 0, config);
+    robust_start(run, HIVE_F32, HIVE_CODEC_NONE, 1000);
+    robust_check(run, HIVE_F32, 1000, 5, 5, 1, 1e-6);
+    CHECK_EQUAL(averaging_round(run, 0)->members[5].share, 1);
+    averaging_close(run);
 }
 
 TEST(robust_rounds_refuse_another_rule_and_an_infinity_by_name) {
     hive_averager_config config = {.group_size = 5};
     config.aggregator = (hive_aggregator){HIVE_RULE_TRIMMED_MEAN, 2};
-    test_crew *crew = crew_open(swarm_open(SWARM_SIM, 0, NULL), 4, 0, config);
-    crew->config.aggregator.rule = HIVE_RULE_MEAN;
-    crew_add(crew);
-    robust_start(crew, HIVE_F32, HIVE_CODEC_NONE, 1000);
+    test_averaging *run = averaging_open(swarm_open(SWARM_SIM, 0, NULL), 4, 0, config);
+    run->config.aggregator.rule = HIVE_RULE_MEAN;
+    averaging_add(run);
+    robust_start(run, HIVE_F32, HIVE_CODEC_NONE, 1000);
     kernels_set_bits(HIVE_F32, robust_inputs[3], 9, kernels_infinity[HIVE_F32]);
-    robust_check(crew, HIVE_F32, 1000, 3, 3, 1, 0);
-    CHECK_OP(crew->swarm, crew->members[3].op, HIVE_E_NOT_FINITE);
-    CHECK_CONTAINS(hive_op_message(crew->members[3].op), "(\"weights\")");
-    CHECK_OP(crew->swarm, crew->members[4].op, HIVE_E_LAYOUT);
-    CHECK_CONTAINS(hive_op_message(crew->members[4].op),
+    robust_check(run, HIVE_F32, 1000, 3, 3, 1, 0);
+    CHECK_OP(run->swarm, run->members[3].op, HIVE_E_NOT_FINITE);
+    CHECK_CONTAINS(hive_op_message(run->members[3].op), "(\"weights\")");
+    CHECK_OP(run->swarm, run->members[4].op, HIVE_E_LAYOUT);
+    CHECK_CONTAINS(hive_op_message(run->members[4].op),
                    "the mean here, but the trimmed mean with `faulty` 2 in the group");
     hive_error error;
     config.name = "other";
     config.aggregator.rule = HIVE_RULE_KRUM;
-    CHECK(!hive_averager_open(crew->swarm->nodes[0], &config, &error));
+    CHECK(!hive_averager_open(run->swarm->nodes[0], &config, &error));
     CHECK_CONTAINS(error.message, "whole models");
-    crew_close(crew);
+    averaging_close(run);
 }
 
-// >>bank: the fixture for state sharing, a swarm in which some nodes are donors of "state"
+// >>donors_fixture: a swarm in which some nodes are donors of "state"
 
 enum {
-    BANK_MAX_DONORS = 32
+    DONORS_MAX = 32
 };
 
 // A donor's user. Its state is {x: version}, f32 "weights" that follow from that, and an i64.
@@ -13462,8 +13496,8 @@ typedef struct {
     int64_t version;
     int64_t delay; // from being asked to giving; negative for never
     int64_t asked_at;
-    int gifts;
-} test_donor;
+    int copies;
+} donor_user;
 
 typedef struct {
     test_swarm *swarm;
@@ -13471,60 +13505,61 @@ typedef struct {
     float *weights;
     int64_t weights_version;
     size_t count;
-    test_donor donors[BANK_MAX_DONORS]; // on the first nodes
-} test_bank;
+    donor_user donors[DONORS_MAX]; // on the first nodes
+} test_donors;
 
-static const float *bank_weights(test_bank *bank, int64_t version) {
-    for (size_t i = 0; bank->weights_version != version && i < bank->length; i++) {
-        bank->weights[i] = (float)(i % 1000003) + (float)version / 2;
+static const float *donors_weights(test_donors *fixture, int64_t version) {
+    for (size_t i = 0; fixture->weights_version != version && i < fixture->length; i++) {
+        fixture->weights[i] = (float)(i % 1000003) + (float)version / 2;
     }
-    bank->weights_version = version;
-    return bank->weights;
+    fixture->weights_version = version;
+    return fixture->weights;
 }
 
-static hive_status bank_give(test_bank *bank, size_t index) {
-    test_donor *user = &bank->donors[index];
+static hive_status donors_give(test_donors *fixture, size_t index) {
+    donor_user *user = &fixture->donors[index];
     uint8_t metadata[16];
     hive_writer writer = hive_writer_make(metadata, sizeof metadata);
     hive_write_map(&writer, 1);
     hive_write_text(&writer, "x");
     hive_write_int(&writer, user->version);
     int64_t steps[] = {user->version, INT64_MIN, INT64_MAX};
-    hive_tensor tensors[] = {{.data = (void *)bank_weights(bank, user->version),
-                              .count = bank->length,
+    hive_tensor tensors[] = {{.data = (void *)donors_weights(fixture, user->version),
+                              .count = fixture->length,
                               .name = "weights"},
                              {.data = steps, .count = 3, .dtype = HIVE_I64, .name = "steps"}};
-    user->gifts++;
+    user->copies++;
     return hive_donor_give(user->donor, &(hive_bundle){hivei_written(&writer), tensors, 2}, NULL);
 }
 
 // What each donor's user does between polls.
-static void bank_tend(test_bank *bank) {
-    for (size_t i = 0; i < bank->count; i++) {
-        test_donor *user = &bank->donors[i];
-        if (!user->donor || !bank->swarm->nodes[i] || user->delay < 0) {
+static void donors_step(test_donors *fixture) {
+    for (size_t i = 0; i < fixture->count; i++) {
+        donor_user *user = &fixture->donors[i];
+        if (!user->donor || !fixture->swarm->nodes[i] || user->delay < 0) {
             continue;
         }
         user->next = user->next ? user->next : hive_donor_next(user->donor);
         if (hive_op_status(user->next) != HIVE_OK) {
-            user->asked_at = swarm_now(bank->swarm);
-        } else if (swarm_now(bank->swarm) - user->asked_at >= user->delay) {
-            bank_give(bank, i);
+            user->asked_at = swarm_now(fixture->swarm);
+        } else if (swarm_now(fixture->swarm) - user->asked_at >= user->delay) {
+            donors_give(fixture, i);
             hive_op_free(user->next);
             user->next = NULL;
         }
     }
 }
 
-#define BANK_UNTIL(bank, condition) SWARM_UNTIL((bank)->swarm, (bank_tend(bank), (condition)))
+#define DONORS_UNTIL(fixture, condition)                                                           \
+    SWARM_UNTIL((fixture)->swarm, (donors_step(fixture), (condition)))
 
-#define CHECK_DOWNLOAD(bank, op, expected)                                                         \
+#define CHECK_DOWNLOAD(fixture, op, expected)                                                      \
     do {                                                                                           \
-        BANK_UNTIL(bank, hive_op_status(op) != HIVE_PENDING);                                      \
-        CHECK_OP((bank)->swarm, op, expected);                                                     \
+        DONORS_UNTIL(fixture, hive_op_status(op) != HIVE_PENDING);                                 \
+        CHECK_OP((fixture)->swarm, op, expected);                                                  \
     } while (0)
 
-static bool bank_is_announced(const hive_donor *donor) {
+static bool donors_is_announced(const hive_donor *donor) {
     hivei_lock(donor->base.node);
     bool announced = !donor->presence->changed && !donor->presence->put;
     hivei_unlock(donor->base.node);
@@ -13532,68 +13567,68 @@ static bool bank_is_announced(const hive_donor *donor) {
 }
 
 // Runs until what the donors have set is in the DHT.
-static void bank_settle(test_bank *bank) {
-    swarm_join(bank->swarm);
-    for (size_t i = 0; i < bank->count; i++) {
-        SWARM_UNTIL(bank->swarm, bank_is_announced(bank->donors[i].donor));
+static void donors_settle(test_donors *fixture) {
+    swarm_join(fixture->swarm);
+    for (size_t i = 0; i < fixture->count; i++) {
+        SWARM_UNTIL(fixture->swarm, donors_is_announced(fixture->donors[i].donor));
     }
 }
 
 // Takes over the swarm. Every donor starts at version 123 and priority 0.
-static test_bank *bank_open(test_swarm *swarm, size_t donor_count, size_t length) {
-    test_bank *bank = sim_allocate(sizeof *bank);
-    bank->swarm = swarm;
-    bank->length = length;
-    bank->weights = sim_allocate(length * sizeof(float) + 1);
-    bank->weights_version = INT64_MIN;
-    bank->count = donor_count;
+static test_donors *donors_open(test_swarm *swarm, size_t donor_count, size_t length) {
+    test_donors *fixture = sim_allocate(sizeof *fixture);
+    fixture->swarm = swarm;
+    fixture->length = length;
+    fixture->weights = sim_allocate(length * sizeof(float) + 1);
+    fixture->weights_version = INT64_MIN;
+    fixture->count = donor_count;
     swarm_join(swarm);
     for (size_t i = 0; i < donor_count; i++) {
-        bank->donors[i].donor = hive_donor_open(swarm->nodes[i], "state", NULL);
-        bank->donors[i].id = swarm->nodes[i]->identity.id;
-        bank->donors[i].version = 123;
-        CHECK(bank->donors[i].donor);
+        fixture->donors[i].donor = hive_donor_open(swarm->nodes[i], "state", NULL);
+        fixture->donors[i].id = swarm->nodes[i]->identity.id;
+        fixture->donors[i].version = 123;
+        CHECK(fixture->donors[i].donor);
     }
-    bank_settle(bank);
-    return bank;
+    donors_settle(fixture);
+    return fixture;
 }
 
 // Simulated, 10 ms apart, at 10 MB/s.
-static test_bank *bank_open_wide(size_t donor_count, size_t other_count, size_t length) {
+static test_donors *donors_open_wide(size_t donor_count, size_t other_count, size_t length) {
     test_swarm *swarm = swarm_open_wide(10 * HIVEI_MILLISECOND);
     swarm->world->defaults.up_bytes_per_second = 10e6;
     swarm_grow(swarm, donor_count + other_count);
-    return bank_open(swarm, donor_count, length);
+    return donors_open(swarm, donor_count, length);
 }
 
 // Gives a donor a state of its own, whose version is its priority.
-static void bank_rank(test_bank *bank, size_t index, int64_t version) {
-    bank->donors[index].version = version;
-    CHECK_EQUAL(hive_donor_set(bank->donors[index].donor, true, (double)version), HIVE_OK);
+static void donors_set_version(test_donors *fixture, size_t index, int64_t version) {
+    fixture->donors[index].version = version;
+    CHECK_EQUAL(hive_donor_set(fixture->donors[index].donor, true, (double)version), HIVE_OK);
 }
 
 // Downloads will try the donors in order, whatever their versions.
-static void bank_line_up(test_bank *bank) {
-    for (size_t i = 0; i < bank->count; i++) {
-        hive_donor_set(bank->donors[i].donor, true, -(double)i);
+static void donors_set_order(test_donors *fixture) {
+    for (size_t i = 0; i < fixture->count; i++) {
+        hive_donor_set(fixture->donors[i].donor, true, -(double)i);
     }
-    bank_settle(bank);
+    donors_settle(fixture);
 }
 
-static void bank_run(test_bank *bank, int64_t duration) {
-    int64_t deadline = swarm_now(bank->swarm) + duration;
+static void donors_run(test_donors *fixture, int64_t duration) {
+    int64_t deadline = swarm_now(fixture->swarm) + duration;
     do {
-        bank_tend(bank);
-    } while (swarm_step(bank->swarm, deadline));
+        donors_step(fixture);
+    } while (swarm_step(fixture->swarm, deadline));
 }
 
 // Runs until no donor holds anything for a download.
-static void bank_drain(test_bank *bank) {
-    for (size_t i = 0; i < bank->count; i++) {
-        const hive_donor *donor = bank->donors[i].donor;
+static void donors_drain(test_donors *fixture) {
+    for (size_t i = 0; i < fixture->count; i++) {
+        const hive_donor *donor = fixture->donors[i].donor;
         if (donor) {
-            BANK_UNTIL(bank, !hivei_list_linked(&donor->leases));
-            CHECK_EQUAL(donor->gift_count, 0);
+            DONORS_UNTIL(fixture, !hivei_list_linked(&donor->leases));
+            CHECK_EQUAL(donor->copy_count, 0);
             CHECK_EQUAL(donor->load, 0);
             CHECK_EQUAL(donor->waiting_count, 0);
         }
@@ -13601,37 +13636,37 @@ static void bank_drain(test_bank *bank) {
 }
 
 // The donor's user gives now, and no more by itself. Returns the snapshot, not yet hashed.
-static hivei_snapshot *bank_give_by_hand(test_bank *bank, size_t index) {
-    hive_donor *donor = bank->donors[index].donor;
-    bank->donors[index].delay = -1;
-    BANK_UNTIL(bank, hivei_donor_wanted(donor));
-    CHECK_EQUAL(bank_give(bank, index), HIVE_OK);
-    return &HIVEI_OWNER(donor->gifts.previous, hivei_gift, item)->snapshot;
+static hivei_snapshot *donors_give_by_hand(test_donors *fixture, size_t index) {
+    hive_donor *donor = fixture->donors[index].donor;
+    fixture->donors[index].delay = -1;
+    DONORS_UNTIL(fixture, hivei_donor_wanted(donor));
+    CHECK_EQUAL(donors_give(fixture, index), HIVE_OK);
+    return &HIVEI_OWNER(donor->copies.previous, hivei_donor_copy, item)->snapshot;
 }
 
-static void bank_await_bytes(test_bank *bank, const hive_op *op, uint64_t bytes) {
-    BANK_UNTIL(bank, hive_op_progress(op).done_bytes >= bytes);
+static void donors_await_bytes(test_donors *fixture, const hive_op *op, uint64_t bytes) {
+    DONORS_UNTIL(fixture, hive_op_progress(op).done_bytes >= bytes);
     CHECK_EQUAL(hive_op_status(op), HIVE_PENDING);
 }
 
-static void bank_close(test_bank *bank) {
-    for (size_t i = 0; i < bank->count; i++) {
-        hive_op_free(bank->donors[i].next);
-        hive_donor_close(bank->donors[i].donor);
+static void donors_close(test_donors *fixture) {
+    for (size_t i = 0; i < fixture->count; i++) {
+        hive_op_free(fixture->donors[i].next);
+        hive_donor_close(fixture->donors[i].donor);
     }
-    swarm_close(bank->swarm);
-    free(bank->weights);
-    free(bank);
+    swarm_close(fixture->swarm);
+    free(fixture->weights);
+    free(fixture);
 }
 
 // From the last node.
-static hive_op *bank_download(test_bank *bank, const hive_download_options *options) {
-    return hive_download(bank->swarm->nodes[bank->swarm->count - 1], "state", options);
+static hive_op *donors_download(test_donors *fixture, const hive_download_options *options) {
+    return hive_download(fixture->swarm->nodes[fixture->swarm->count - 1], "state", options);
 }
 
-static size_t bank_donor_of(const test_bank *bank, const hive_op *op) {
-    for (size_t i = 0; i < bank->count; i++) {
-        if (hivei_id_equal(hive_op_peer(op), &bank->donors[i].id)) {
+static size_t donors_index_of(const test_donors *fixture, const hive_op *op) {
+    for (size_t i = 0; i < fixture->count; i++) {
+        if (hivei_id_equal(hive_op_peer(op), &fixture->donors[i].id)) {
             return i;
         }
     }
@@ -13639,8 +13674,8 @@ static size_t bank_donor_of(const test_bank *bank, const hive_op *op) {
 }
 
 // Finishes a download, checks all that it brought, and frees it. Returns whose it was.
-static size_t bank_expect(test_bank *bank, hive_op *op, int64_t version) {
-    CHECK_DOWNLOAD(bank, op, HIVE_OK);
+static size_t donors_expect(test_donors *fixture, hive_op *op, int64_t version) {
+    CHECK_DOWNLOAD(fixture, op, HIVE_OK);
     const hive_bundle *state = hive_op_bundle(op);
     hive_reader reader = hive_reader_make(state->metadata.data, state->metadata.size);
     CHECK_EQUAL(hive_read_map(&reader), 1);
@@ -13652,62 +13687,64 @@ static size_t bank_expect(test_bank *bank, hive_op *op, int64_t version) {
     CHECK(weights);
     CHECK(steps);
     CHECK_EQUAL(weights->dtype, HIVE_F32);
-    CHECK_EQUAL(weights->count, bank->length);
-    CHECK_BYTES(weights->data, bank_weights(bank, version), hivei_data_size(weights));
+    CHECK_EQUAL(weights->count, fixture->length);
+    CHECK_BYTES(weights->data, donors_weights(fixture, version), hivei_data_size(weights));
     CHECK_EQUAL(steps->dtype, HIVE_I64);
     CHECK_EQUAL(steps->count, 3);
     CHECK_BYTES(steps->data, (int64_t[]){version, INT64_MIN, INT64_MAX}, 24);
-    size_t donor = bank_donor_of(bank, op);
+    size_t donor = donors_index_of(fixture, op);
     hive_op_free(op);
     return donor;
 }
 
-static void bank_expect_failure(test_bank *bank, hive_op *op, hive_status status,
-                                const char *words) {
-    CHECK_DOWNLOAD(bank, op, status);
+static void donors_expect_failure(test_donors *fixture, hive_op *op, hive_status status,
+                                  const char *words) {
+    CHECK_DOWNLOAD(fixture, op, status);
     CHECK_CONTAINS(hive_op_message(op), words);
     CHECK(!hive_op_bundle(op));
     hive_op_free(op);
 }
 
-// >>donor: snapshots, switching, and what a donor refuses
+// >>state_donor: snapshots, switching, and what a donor refuses
 
-TEST(state_arrives_whole_is_fresh_and_can_be_switched_off) {
+TEST(state_donor_gives_a_whole_fresh_state_and_can_be_switched_off) {
     FOR_SWARM_KINDS(kind) {
-        test_bank *bank = bank_open(swarm_open(kind, 3, NULL), 1, 100001);
-        test_donor *user = &bank->donors[0];
-        bank_expect(bank, bank_download(bank, NULL), 123);
+        test_donors *fixture = donors_open(swarm_open(kind, 3, NULL), 1, 100001);
+        donor_user *user = &fixture->donors[0];
+        donors_expect(fixture, donors_download(fixture, NULL), 123);
         user->version = 124;
-        bank_expect(bank, bank_download(bank, NULL), 124);
+        donors_expect(fixture, donors_download(fixture, NULL), 124);
         hive_donor_set(user->donor, false, 0);
-        bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
-        bank_settle(bank);
+        donors_expect_failure(fixture, donors_download(fixture, NULL), HIVE_E_NOT_FOUND,
+                              "none available");
+        donors_settle(fixture);
         hive_donor_set(user->donor, true, 0);
-        bank_expect(bank, bank_download(bank, NULL), 124);
-        CHECK_EQUAL(user->gifts, 3);
-        bank_close(bank);
+        donors_expect(fixture, donors_download(fixture, NULL), 124);
+        CHECK_EQUAL(user->copies, 3);
+        donors_close(fixture);
     }
 }
 
-TEST(state_is_none_available_without_another_donor) {
-    test_bank *bank = bank_open_wide(1, 2, 10);
-    hive_node **nodes = bank->swarm->nodes;
-    int64_t start = swarm_now(bank->swarm);
-    bank_expect_failure(bank, hive_download(nodes[1], "other", NULL), HIVE_E_NOT_FOUND,
-                        "\"other\"");
-    bank_expect_failure(bank, hive_download(nodes[0], "state", NULL), HIVE_E_NOT_FOUND,
-                        "none available");
-    hive_donor_close(bank->donors[0].donor);
-    bank->donors[0].donor = NULL;
-    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
-    CHECK_COMPARE(swarm_now(bank->swarm) - start, <, 2 * HIVEI_SECOND);
-    bank_close(bank);
+TEST(state_donor_that_is_absent_closed_or_local_is_not_found) {
+    test_donors *fixture = donors_open_wide(1, 2, 10);
+    hive_node **nodes = fixture->swarm->nodes;
+    int64_t start = swarm_now(fixture->swarm);
+    donors_expect_failure(fixture, hive_download(nodes[1], "other", NULL), HIVE_E_NOT_FOUND,
+                          "\"other\"");
+    donors_expect_failure(fixture, hive_download(nodes[0], "state", NULL), HIVE_E_NOT_FOUND,
+                          "none available");
+    hive_donor_close(fixture->donors[0].donor);
+    fixture->donors[0].donor = NULL;
+    donors_expect_failure(fixture, donors_download(fixture, NULL), HIVE_E_NOT_FOUND,
+                          "none available");
+    CHECK_COMPARE(swarm_now(fixture->swarm) - start, <, 2 * HIVEI_SECOND);
+    donors_close(fixture);
 }
 
-TEST(state_calls_check_their_arguments) {
-    test_bank *bank = bank_open_wide(1, 1, 10);
-    hive_node *node = bank->swarm->nodes[0];
-    hive_donor *donor = bank->donors[0].donor;
+TEST(state_donor_calls_check_their_arguments) {
+    test_donors *fixture = donors_open_wide(1, 1, 10);
+    hive_node *node = fixture->swarm->nodes[0];
+    hive_donor *donor = fixture->donors[0].donor;
     char name[HIVEI_MAX_STATE_NAME + 2] = {0};
     memset(name, 'n', sizeof name - 1);
     const char *const bad_names[] = {NULL, "", name};
@@ -13715,7 +13752,8 @@ TEST(state_calls_check_their_arguments) {
     for (size_t i = 0; i < HIVEI_COUNT(bad_names); i++) {
         CHECK(!hive_donor_open(node, bad_names[i], &error));
         CHECK_CONTAINS(error.message, bad_names[i] == name ? "240" : "needs a name");
-        bank_expect_failure(bank, hive_download(node, bad_names[i], NULL), HIVE_E_INVALID, "240");
+        donors_expect_failure(fixture, hive_download(node, bad_names[i], NULL), HIVE_E_INVALID,
+                              "240");
     }
     CHECK(!hive_donor_open(node, "state", &error));
     CHECK_CONTAINS(error.message, "already");
@@ -13729,19 +13767,23 @@ TEST(state_calls_check_their_arguments) {
     CHECK(!hive_donor_next(NULL));
     hive_download_options options[] = {
         {.timeout_ms = -1}, {.patience_ms = 600001}, {.max_bytes = 9}};
-    bank_expect_failure(bank, bank_download(bank, &options[0]), HIVE_E_INVALID, "timeout_ms");
-    bank_expect_failure(bank, bank_download(bank, &options[1]), HIVE_E_INVALID, "patience_ms");
-    bank_expect_failure(bank, bank_download(bank, &options[2]), HIVE_E_LIMIT, "max_bytes");
-    bank_expect(bank, bank_download(bank, NULL), 123);
-    bank_close(bank);
+    donors_expect_failure(fixture, donors_download(fixture, &options[0]), HIVE_E_INVALID,
+                          "timeout_ms");
+    donors_expect_failure(fixture, donors_download(fixture, &options[1]), HIVE_E_INVALID,
+                          "patience_ms");
+    donors_expect_failure(fixture, donors_download(fixture, &options[2]), HIVE_E_LIMIT,
+                          "max_bytes");
+    donors_expect(fixture, donors_download(fixture, NULL), 123);
+    donors_close(fixture);
 }
 
 // Returns the download, once it has ended.
-static hive_op *bank_pass(test_bank *bank, const hive_bundle *state, hive_status given) {
-    hive_op *op = bank_download(bank, NULL);
+static hive_op *donors_transfer(test_donors *fixture, const hive_bundle *state, hive_status given) {
+    hive_op *op = donors_download(fixture, NULL);
     while (hive_op_status(op) == HIVE_PENDING) {
-        hive_donor *donor = bank->donors[0].donor;
-        SWARM_UNTIL(bank->swarm, hivei_donor_wanted(donor) || hive_op_status(op) != HIVE_PENDING);
+        hive_donor *donor = fixture->donors[0].donor;
+        SWARM_UNTIL(fixture->swarm,
+                    hivei_donor_wanted(donor) || hive_op_status(op) != HIVE_PENDING);
         if (hivei_donor_wanted(donor)) {
             CHECK_EQUAL(hive_donor_give(donor, state, NULL), given);
         }
@@ -13749,7 +13791,7 @@ static hive_op *bank_pass(test_bank *bank, const hive_bundle *state, hive_status
     return op;
 }
 
-TEST(state_keeps_any_dtype_shape_and_bits) {
+TEST(state_donor_keeps_any_dtype_shape_and_bits) {
     static const int64_t shapes[][3] = {{1}, {0, 5}, {7}, {3, 100, 41}};
     static const int dimensions[] = {0, 2, 1, 3};
     static const size_t counts[] = {1, 0, 7, 12300};
@@ -13769,10 +13811,10 @@ TEST(state_keeps_any_dtype_shape_and_bits) {
         }
     }
     tensors[0].name = "größe";
-    test_bank *bank = bank_open_wide(1, 1, 0);
-    hive_op *op =
-        bank_pass(bank, &(hive_bundle){.tensors = tensors, .tensor_count = count}, HIVE_OK);
-    CHECK_OP(bank->swarm, op, HIVE_OK);
+    test_donors *fixture = donors_open_wide(1, 1, 0);
+    hive_op *op = donors_transfer(
+        fixture, &(hive_bundle){.tensors = tensors, .tensor_count = count}, HIVE_OK);
+    CHECK_OP(fixture->swarm, op, HIVE_OK);
     const hive_bundle *state = hive_op_bundle(op);
     CHECK_EQUAL(state->tensor_count, count);
     CHECK_EQUAL(hive_bundle_find(state, "größe"), state->tensors);
@@ -13785,130 +13827,132 @@ TEST(state_keeps_any_dtype_shape_and_bits) {
         CHECK_BYTES(came->data, bytes, hivei_data_size(came));
     }
     hive_op_free(op);
-    op = bank_pass(bank, NULL, HIVE_OK);
+    op = donors_transfer(fixture, NULL, HIVE_OK);
     CHECK(hive_op_bundle(op));
     CHECK_EQUAL(hive_op_bundle(op)->tensor_count, 0);
     hive_op_free(op);
-    op = bank_pass(bank, &(hive_bundle){.metadata = hivei_bytes("\xc1", 1)}, HIVE_E_INVALID);
-    bank_expect_failure(bank, op, HIVE_E_PEER_LOST, "could not copy its state");
-    bank_close(bank);
+    op = donors_transfer(fixture, &(hive_bundle){.metadata = hivei_bytes("\xc1", 1)},
+                         HIVE_E_INVALID);
+    donors_expect_failure(fixture, op, HIVE_E_PEER_LOST, "could not copy its state");
+    donors_close(fixture);
 }
 
-TEST(state_is_found_under_an_untidy_name) {
-    test_bank *bank = bank_open_wide(1, 1, 10);
-    bank_expect(bank, hive_download(bank->swarm->nodes[1], " state\r\n", NULL), 123);
-    bank_expect_failure(bank, hive_download(bank->swarm->nodes[1], " \n", NULL), HIVE_E_INVALID,
-                        "from 1 to 240");
-    bank_close(bank);
+TEST(state_donor_is_found_under_an_untidy_name) {
+    test_donors *fixture = donors_open_wide(1, 1, 10);
+    donors_expect(fixture, hive_download(fixture->swarm->nodes[1], " state\r\n", NULL), 123);
+    donors_expect_failure(fixture, hive_download(fixture->swarm->nodes[1], " \n", NULL),
+                          HIVE_E_INVALID, "from 1 to 240");
+    donors_close(fixture);
 }
 
-TEST(state_whose_metadata_takes_minutes_to_move_arrives) {
+TEST(state_donor_sends_metadata_that_takes_minutes_to_move) {
     static uint8_t metadata[HIVEI_MIB] = {0xc6, 0x00, 0x0f, 0xff, 0xfb}; // one binary value
     test_swarm *swarm = swarm_open_wide(10 * HIVEI_MILLISECOND);
     swarm->world->defaults.up_bytes_per_second = 5e3;
-    swarm->patience = 600 * HIVEI_SECOND;
+    swarm->timeout = 600 * HIVEI_SECOND;
     swarm_grow(swarm, 2);
-    test_bank *bank = bank_open(swarm, 1, 10);
-    hive_tensor tensor = {.data = bank->weights, .count = 10};
+    test_donors *fixture = donors_open(swarm, 1, 10);
+    hive_tensor tensor = {.data = fixture->weights, .count = 10};
     hive_bundle state = {hivei_bytes(metadata, sizeof metadata), &tensor, 1};
-    hive_op *op = bank_pass(bank, &state, HIVE_OK);
+    hive_op *op = donors_transfer(fixture, &state, HIVE_OK);
     CHECK_OP(swarm, op, HIVE_OK);
     CHECK(hivei_bytes_equal(hive_op_bundle(op)->metadata, state.metadata));
     hive_op_free(op);
-    bank_close(bank);
+    donors_close(fixture);
 }
 
-TEST(state_is_copied_only_when_asked_for_and_stays_as_it_was) {
-    test_bank *bank = bank_open_wide(1, 1, 500000);
-    test_memory *memory = &bank->swarm->memory;
+TEST(state_donor_copies_only_when_asked_and_keeps_the_copy_as_it_was) {
+    test_donors *fixture = donors_open_wide(1, 1, 500000);
+    test_memory *memory = &fixture->swarm->memory;
     size_t allocations = memory->allocations;
-    CHECK_EQUAL(bank_give(bank, 0), HIVE_OK);
+    CHECK_EQUAL(donors_give(fixture, 0), HIVE_OK);
     CHECK_EQUAL(memory->allocations, allocations);
-    hive_op *op = bank_download(bank, NULL);
-    bank_give_by_hand(bank, 0);
-    bank_weights(bank, 5);
-    bank_expect(bank, op, 123);
-    bank_drain(bank);
-    CHECK_COMPARE(memory->live_bytes, <, bank->length * sizeof(float));
-    bank_close(bank);
+    hive_op *op = donors_download(fixture, NULL);
+    donors_give_by_hand(fixture, 0);
+    donors_weights(fixture, 5);
+    donors_expect(fixture, op, 123);
+    donors_drain(fixture);
+    CHECK_COMPARE(memory->live_bytes, <, fixture->length * sizeof(float));
+    donors_close(fixture);
 }
 
-TEST(state_switched_off_in_mid_download_stops_at_once) {
-    test_bank *bank = bank_open_wide(1, 1, 1000000);
-    hive_op *op = bank_download(bank, NULL);
-    bank_await_bytes(bank, op, 1);
-    hive_donor_set(bank->donors[0].donor, false, 0);
-    CHECK_EQUAL(bank->donors[0].donor->gift_count, 0);
-    bank_expect_failure(bank, op, HIVE_E_NOT_FOUND, "switched sharing off");
-    bank_close(bank);
+TEST(state_donor_switched_off_in_mid_download_stops_at_once) {
+    test_donors *fixture = donors_open_wide(1, 1, 1000000);
+    hive_op *op = donors_download(fixture, NULL);
+    donors_await_bytes(fixture, op, 1);
+    hive_donor_set(fixture->donors[0].donor, false, 0);
+    CHECK_EQUAL(fixture->donors[0].donor->copy_count, 0);
+    donors_expect_failure(fixture, op, HIVE_E_NOT_FOUND, "switched sharing off");
+    donors_close(fixture);
 }
 
 TEST(state_donor_holds_few_snapshots_and_one_of_a_state_that_stays) {
     for (int changes = 0; changes < 2; changes++) {
-        test_bank *bank = bank_open_wide(1, 6, 100000);
-        test_donor *user = &bank->donors[0];
-        bank->swarm->hosts[0]->traits.up_bytes_per_second = 100e3;
+        test_donors *fixture = donors_open_wide(1, 6, 100000);
+        donor_user *user = &fixture->donors[0];
+        fixture->swarm->hosts[0]->traits.up_bytes_per_second = 100e3;
         hive_op *ops[6];
         for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
             user->version = changes ? (int64_t)i : 0;
-            ops[i] = hive_download(bank->swarm->nodes[1 + i], "state", NULL);
-            BANK_UNTIL(bank, user->donor->load == i + 1);
-            bank_run(bank, 10 * HIVEI_MILLISECOND);
+            ops[i] = hive_download(fixture->swarm->nodes[1 + i], "state", NULL);
+            DONORS_UNTIL(fixture, user->donor->load == i + 1);
+            donors_run(fixture, 10 * HIVEI_MILLISECOND);
         }
-        CHECK_EQUAL(user->donor->gift_count, changes ? HIVEI_MAX_SNAPSHOTS : 1);
+        CHECK_EQUAL(user->donor->copy_count, changes ? HIVEI_MAX_SNAPSHOTS : 1);
         for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
-            bank_expect(bank, ops[i],
-                        changes && i < HIVEI_MAX_SNAPSHOTS ? (int64_t)i : user->version);
+            donors_expect(fixture, ops[i],
+                          changes && i < HIVEI_MAX_SNAPSHOTS ? (int64_t)i : user->version);
         }
-        bank_drain(bank);
-        bank_close(bank);
+        donors_drain(fixture);
+        donors_close(fixture);
     }
 }
 
 TEST(state_donor_limits_one_peer_and_forgets_one_that_is_gone) {
-    test_bank *bank = bank_open_wide(1, 2, 500000);
+    test_donors *fixture = donors_open_wide(1, 2, 500000);
     hive_op *ops[HIVEI_MAX_PEER_LEASES];
-    bank->donors[0].delay = -1;
+    fixture->donors[0].delay = -1;
     for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
-        ops[i] = bank_download(bank, NULL);
+        ops[i] = donors_download(fixture, NULL);
     }
-    BANK_UNTIL(bank, bank->donors[0].donor->load == HIVEI_COUNT(ops));
-    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_LIMIT, "too many downloads");
-    sim_power_off(bank->swarm->hosts[2]);
-    bank->donors[0].delay = 0;
-    bank_expect(bank, hive_download(bank->swarm->nodes[1], "state", NULL), 123);
-    bank_drain(bank);
+    DONORS_UNTIL(fixture, fixture->donors[0].donor->load == HIVEI_COUNT(ops));
+    donors_expect_failure(fixture, donors_download(fixture, NULL), HIVE_E_LIMIT,
+                          "too many downloads");
+    sim_power_off(fixture->swarm->hosts[2]);
+    fixture->donors[0].delay = 0;
+    donors_expect(fixture, hive_download(fixture->swarm->nodes[1], "state", NULL), 123);
+    donors_drain(fixture);
     for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
         hive_op_free(ops[i]);
     }
-    bank_close(bank);
+    donors_close(fixture);
 }
 
 TEST(state_donor_takes_back_a_snapshot_that_is_not_used) {
-    test_bank *bank = bank_open_wide(1, 1, 10);
-    hive_donor *donor = bank->donors[0].donor;
-    hive_op *op = bank_download(bank, NULL);
-    bank_give_by_hand(bank, 0);
-    // The download goes on beating, but no longer acts.
-    hivei_tender *tender = &((hivei_download *)op)->tender;
-    tender->changed = hivei_task_cancel;
-    hivei_task_cancel(&tender->task);
-    bank_run(bank, HIVEI_LEASE_QUIET - HIVEI_SECOND);
-    CHECK_EQUAL(donor->gift_count, 1);
-    bank_run(bank, 2 * HIVEI_CONDUIT_BEAT);
-    CHECK_EQUAL(donor->gift_count, 0);
+    test_donors *fixture = donors_open_wide(1, 1, 10);
+    hive_donor *donor = fixture->donors[0].donor;
+    hive_op *op = donors_download(fixture, NULL);
+    donors_give_by_hand(fixture, 0);
+    // The download still sends heartbeats, but no longer acts.
+    hivei_download_sources *sources = &((hivei_download *)op)->sources;
+    sources->changed = hivei_task_cancel;
+    hivei_task_cancel(&sources->task);
+    donors_run(fixture, HIVEI_LEASE_QUIET - HIVEI_SECOND);
+    CHECK_EQUAL(donor->copy_count, 1);
+    donors_run(fixture, 2 * HIVEI_STREAM_HEARTBEAT);
+    CHECK_EQUAL(donor->copy_count, 0);
     hive_op_free(op);
-    bank_close(bank);
+    donors_close(fixture);
 }
 
 TEST(state_donor_serves_pieces_only_to_their_lease) {
-    test_bank *bank = bank_open_wide(1, 2, 100000);
-    hive_donor *donor = bank->donors[0].donor;
-    hive_op *op = bank_download(bank, NULL);
-    bank_give_by_hand(bank, 0);
+    test_donors *fixture = donors_open_wide(1, 2, 100000);
+    hive_donor *donor = fixture->donors[0].donor;
+    hive_op *op = donors_download(fixture, NULL);
+    donors_give_by_hand(fixture, 0);
     hivei_lease *lease = HIVEI_FIRST(&donor->leases, hivei_lease, item);
-    uint64_t id = lease->conduit.channel->name.id;
-    bank->swarm->hosts[0]->traits.up_bytes_per_second = 20e3;
+    uint64_t id = lease->stream.channel->name.id;
+    fixture->swarm->hosts[0]->traits.up_bytes_per_second = 20e3;
     const struct {
         size_t caller;
         uint64_t lease;
@@ -13920,7 +13964,7 @@ TEST(state_donor_serves_pieces_only_to_their_lease) {
                  {1, id, 0, "no snapshot"},
                  {2, id, 0, "too many pieces"}};
     hive_op *calls[HIVEI_COUNT(cases)];
-    BANK_UNTIL(bank, lease->state == HIVEI_LEASE_SERVED && lease->pieces_left == 0);
+    DONORS_UNTIL(fixture, lease->state == HIVEI_LEASE_SERVED && lease->pieces_left == 0);
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         uint8_t metadata[24];
         hive_writer writer = hive_writer_make(metadata, sizeof metadata);
@@ -13929,217 +13973,222 @@ TEST(state_donor_serves_pieces_only_to_their_lease) {
         hive_write_uint(&writer, cases[i].index);
         hivei_request_terms terms = {.peer.id = donor->base.node->identity.id};
         calls[i] =
-            hivei_request_start(bank->swarm->nodes[cases[i].caller], donor->service->base.name,
+            hivei_request_start(fixture->swarm->nodes[cases[i].caller], donor->service->base.name,
                                 &(hive_bundle){.metadata = hivei_written(&writer)}, &terms);
     }
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
-        CHECK_COMPARE(swarm_finish(bank->swarm, calls[i]), <, HIVE_OK);
+        CHECK_COMPARE(swarm_finish(fixture->swarm, calls[i]), <, HIVE_OK);
         CHECK_CONTAINS(hive_op_message(calls[i]), cases[i].words);
         hive_op_free(calls[i]);
     }
-    bank_expect(bank, op, 123);
-    bank_close(bank);
+    donors_expect(fixture, op, 123);
+    donors_close(fixture);
 }
 
-TEST(state_is_served_in_the_middle_of_a_round) {
-    test_bank *bank = bank_open_wide(1, 3, 50000);
-    test_crew *crew = crew_open(bank->swarm, 3, 300000, (hive_averager_config){.group_size = 3});
-    bank->swarm->hosts[2]->traits.up_bytes_per_second = 500e3;
-    for (size_t i = 0; i < crew->count; i++) {
-        crew_start(crew, i);
+TEST(state_donor_serves_in_the_middle_of_a_round) {
+    test_donors *fixture = donors_open_wide(1, 3, 50000);
+    test_averaging *run =
+        averaging_open(fixture->swarm, 3, 300000, (hive_averager_config){.group_size = 3});
+    fixture->swarm->hosts[2]->traits.up_bytes_per_second = 500e3;
+    for (size_t i = 0; i < run->count; i++) {
+        averaging_start(run, i);
     }
-    const hive_op *round = crew->members[0].op;
-    bank_await_bytes(bank, round, 1);
-    bank_expect(bank, hive_download(bank->swarm->nodes[1], "state", NULL), 123);
-    bank_expect(bank, bank_download(bank, NULL), 123);
+    const hive_op *round = run->members[0].op;
+    donors_await_bytes(fixture, round, 1);
+    donors_expect(fixture, hive_download(fixture->swarm->nodes[1], "state", NULL), 123);
+    donors_expect(fixture, donors_download(fixture, NULL), 123);
     CHECK_EQUAL(hive_op_status(round), HIVE_PENDING);
-    crew_expect(crew, 3);
-    crew_disband(crew);
-    bank_close(bank);
+    averaging_expect(run, 3);
+    averaging_close_members(run);
+    donors_close(fixture);
 }
 
-TEST(state_is_served_by_the_background_thread) {
+TEST(state_donor_serves_from_the_background_thread) {
     FOR_REAL_KINDS(kind) {
         hive_config config = {.background = true, .plaintext = kind == SWARM_URING};
-        test_bank *bank = bank_open(swarm_open(kind, 2, &config), 1, 1000000);
-        hive_op *op = bank_download(bank, NULL);
-        hive_op *next = hive_donor_next(bank->donors[0].donor);
+        test_donors *fixture = donors_open(swarm_open(kind, 2, &config), 1, 1000000);
+        hive_op *op = donors_download(fixture, NULL);
+        hive_op *next = hive_donor_next(fixture->donors[0].donor);
         CHECK_EQUAL(hive_wait(next), HIVE_OK);
-        CHECK_EQUAL(bank_give(bank, 0), HIVE_OK);
-        bank_weights(bank, 5);
+        CHECK_EQUAL(donors_give(fixture, 0), HIVE_OK);
+        donors_weights(fixture, 5);
         CHECK_EQUAL(hive_wait(op), HIVE_OK);
-        bank_expect(bank, op, 123);
+        donors_expect(fixture, op, 123);
         hive_op_free(next);
-        bank_close(bank);
+        donors_close(fixture);
     }
 }
 
 TEST(state_donor_outlives_its_node) {
-    test_bank *bank = bank_open_wide(1, 1, 10);
-    hive_donor *donor = bank->donors[0].donor;
+    test_donors *fixture = donors_open_wide(1, 1, 10);
+    hive_donor *donor = fixture->donors[0].donor;
     hive_op *before = hive_donor_next(donor);
-    swarm_stop(bank->swarm, 0);
-    bank_expect_failure(bank, before, HIVE_E_CLOSED, "closed");
-    bank_expect_failure(bank, hive_donor_next(donor), HIVE_E_CLOSED, "closed");
+    swarm_stop(fixture->swarm, 0);
+    donors_expect_failure(fixture, before, HIVE_E_CLOSED, "closed");
+    donors_expect_failure(fixture, hive_donor_next(donor), HIVE_E_CLOSED, "closed");
     CHECK_EQUAL(hive_donor_set(donor, true, 1), HIVE_E_CLOSED);
-    CHECK_EQUAL(bank_give(bank, 0), HIVE_E_CLOSED);
-    bank_close(bank);
+    CHECK_EQUAL(donors_give(fixture, 0), HIVE_E_CLOSED);
+    donors_close(fixture);
 }
 
-// >>tender: which donor a download takes
+// >>download_sources: which donor a download takes
 
-TEST(state_comes_from_the_highest_priority) {
+TEST(download_sources_prefer_the_highest_priority) {
     FOR_SEEDS(1, 20) {
-        test_bank *bank = bank_open_wide(12, 1, 10);
-        size_t best = test_seed % bank->count;
-        for (size_t i = 0; i < bank->count; i++) {
-            bank_rank(bank, i, i == best ? 100 : (int64_t)i);
+        test_donors *fixture = donors_open_wide(12, 1, 10);
+        size_t best = test_seed % fixture->count;
+        for (size_t i = 0; i < fixture->count; i++) {
+            donors_set_version(fixture, i, i == best ? 100 : (int64_t)i);
         }
-        bank_settle(bank);
-        CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 100), best);
-        for (size_t i = 0; i < bank->count; i++) {
-            CHECK_EQUAL(bank->donors[i].gifts, i == best);
+        donors_settle(fixture);
+        CHECK_EQUAL(donors_expect(fixture, donors_download(fixture, NULL), 100), best);
+        for (size_t i = 0; i < fixture->count; i++) {
+            CHECK_EQUAL(fixture->donors[i].copies, i == best);
         }
-        size_t next = best + 1 < bank->count ? best + 1 : 0;
-        bank_rank(bank, next, 101);
-        bank_settle(bank);
-        CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 101), next);
-        hive_donor_set(bank->donors[next].donor, false, 101);
-        CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 100), best);
-        bank_close(bank);
+        size_t next = best + 1 < fixture->count ? best + 1 : 0;
+        donors_set_version(fixture, next, 101);
+        donors_settle(fixture);
+        CHECK_EQUAL(donors_expect(fixture, donors_download(fixture, NULL), 101), next);
+        hive_donor_set(fixture->donors[next].donor, false, 101);
+        CHECK_EQUAL(donors_expect(fixture, donors_download(fixture, NULL), 100), best);
+        donors_close(fixture);
     }
 }
 
-// With `racing`, every donor's priority rises 100 times a second, so no two offers are equal.
-static void tender_check_spread(bool racing) {
-    test_bank *bank = bank_open_wide(5, 16, 100000);
+// With `fast`, every donor's priority rises 100 times a second, so no two offers are equal.
+static void download_sources_check_spread(bool fast) {
+    test_donors *fixture = donors_open_wide(5, 16, 100000);
     hive_op *ops[16] = {0};
-    bank_rank(bank, 4, -1000);
+    donors_set_version(fixture, 4, -1000);
     for (size_t i = 0; i < 4; i++) {
         // So that none is done, which lightens its donor, before all have chosen.
-        bank->swarm->hosts[i]->traits.up_bytes_per_second = 1e6;
+        fixture->swarm->hosts[i]->traits.up_bytes_per_second = 1e6;
     }
     for (int step = 0; step < 400; step++) {
-        for (size_t i = 0; i < 4 && racing; i++) {
-            hive_donor_set(bank->donors[i].donor, true, step - (double)i);
+        for (size_t i = 0; i < 4 && fast; i++) {
+            hive_donor_set(fixture->donors[i].donor, true, step - (double)i);
         }
         for (size_t i = 0; i < HIVEI_COUNT(ops) && step == 250; i++) {
-            ops[i] = hive_download(bank->swarm->nodes[5 + i], "state", NULL);
+            ops[i] = hive_download(fixture->swarm->nodes[5 + i], "state", NULL);
         }
-        bank_run(bank, 10 * HIVEI_MILLISECOND);
+        donors_run(fixture, 10 * HIVEI_MILLISECOND);
     }
     size_t served[5] = {0};
     for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
-        served[bank_expect(bank, ops[i], 123)]++;
+        served[donors_expect(fixture, ops[i], 123)]++;
     }
     for (size_t i = 0; i < 4; i++) {
         CHECK_EQUAL(served[i], 4);
     }
-    bank_drain(bank);
-    bank_close(bank);
+    donors_drain(fixture);
+    donors_close(fixture);
 }
 
-TEST(state_16_joiners_spread_over_4_donors) {
+TEST(download_sources_spread_16_joiners_over_4_donors) {
     FOR_SEEDS(1, 30) {
-        tender_check_spread(false);
-        tender_check_spread(true);
+        download_sources_check_spread(false);
+        download_sources_check_spread(true);
     }
 }
 
-TEST(state_passes_over_a_donor_that_never_gives) {
+TEST(download_sources_pass_over_a_donor_that_never_gives) {
     for (int equal = 0; equal < 2; equal++) {
-        test_bank *bank = bank_open_wide(2, 1, 10);
-        bank_line_up(bank);
-        bank->donors[0].delay = -1;
-        hive_donor_set(bank->donors[1].donor, !equal, -1);
-        int64_t start = swarm_now(bank->swarm);
-        hive_op *op = bank_download(bank, &(hive_download_options){.patience_ms = 8000});
-        BANK_UNTIL(bank, bank->donors[0].donor->load == 1);
-        hive_donor_set(bank->donors[1].donor, true, equal ? 0 : -1);
-        CHECK_EQUAL(bank_expect(bank, op, 123), 1);
-        CHECK_EQUAL((swarm_now(bank->swarm) - start) / HIVEI_SECOND, equal ? 1 : 8);
-        bank_drain(bank);
-        bank_close(bank);
+        test_donors *fixture = donors_open_wide(2, 1, 10);
+        donors_set_order(fixture);
+        fixture->donors[0].delay = -1;
+        hive_donor_set(fixture->donors[1].donor, !equal, -1);
+        int64_t start = swarm_now(fixture->swarm);
+        hive_op *op = donors_download(fixture, &(hive_download_options){.patience_ms = 8000});
+        DONORS_UNTIL(fixture, fixture->donors[0].donor->load == 1);
+        hive_donor_set(fixture->donors[1].donor, true, equal ? 0 : -1);
+        CHECK_EQUAL(donors_expect(fixture, op, 123), 1);
+        CHECK_EQUAL((swarm_now(fixture->swarm) - start) / HIVEI_SECOND, equal ? 1 : 8);
+        donors_drain(fixture);
+        donors_close(fixture);
     }
 }
 
-TEST(state_waits_for_a_slow_giver_but_not_for_ever) {
-    test_bank *bank = bank_open_wide(1, 1, 10);
-    bank->swarm->patience *= 2;
-    bank->donors[0].delay = 120 * HIVEI_SECOND;
-    bank_expect(bank, bank_download(bank, NULL), 123);
-    bank->donors[0].delay = -1;
-    bank_expect_failure(bank, bank_download(bank, &(hive_download_options){.timeout_ms = 500}),
-                        HIVE_E_TIMEOUT, "had not given");
-    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_TIMEOUT, "hive_donor_give");
-    bank_close(bank);
+TEST(download_sources_wait_for_a_slow_donor_but_not_for_ever) {
+    test_donors *fixture = donors_open_wide(1, 1, 10);
+    fixture->swarm->timeout *= 2;
+    fixture->donors[0].delay = 120 * HIVEI_SECOND;
+    donors_expect(fixture, donors_download(fixture, NULL), 123);
+    fixture->donors[0].delay = -1;
+    donors_expect_failure(fixture,
+                          donors_download(fixture, &(hive_download_options){.timeout_ms = 500}),
+                          HIVE_E_TIMEOUT, "had not given");
+    donors_expect_failure(fixture, donors_download(fixture, NULL), HIVE_E_TIMEOUT,
+                          "hive_donor_give");
+    donors_close(fixture);
 }
 
-TEST(state_is_not_held_up_by_announcements_of_the_dead) {
-    test_bank *bank = bank_open_wide(4, 6, 10);
-    bank_line_up(bank);
-    bank_run(bank, 3 * HIVEI_SECOND); // so that the joiner knows more peers than the seed
-    sim_power_off(bank->swarm->hosts[0]);
-    swarm_kill(bank->swarm, 1);
-    swarm_pause(bank->swarm, 2, true);
-    int64_t start = swarm_now(bank->swarm);
-    CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 123), 3);
-    CHECK_COMPARE(swarm_now(bank->swarm) - start, <, 8 * HIVEI_SECOND);
-    swarm_kill(bank->swarm, 3);
-    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
-    bank_close(bank);
+TEST(download_sources_are_not_held_up_by_announcements_of_the_dead) {
+    test_donors *fixture = donors_open_wide(4, 6, 10);
+    donors_set_order(fixture);
+    donors_run(fixture, 3 * HIVEI_SECOND); // so that the joiner knows more peers than the seed
+    sim_power_off(fixture->swarm->hosts[0]);
+    swarm_kill(fixture->swarm, 1);
+    swarm_pause(fixture->swarm, 2, true);
+    int64_t start = swarm_now(fixture->swarm);
+    CHECK_EQUAL(donors_expect(fixture, donors_download(fixture, NULL), 123), 3);
+    CHECK_COMPARE(swarm_now(fixture->swarm) - start, <, 8 * HIVEI_SECOND);
+    swarm_kill(fixture->swarm, 3);
+    donors_expect_failure(fixture, donors_download(fixture, NULL), HIVE_E_NOT_FOUND,
+                          "none available");
+    donors_close(fixture);
 }
 
 // They are asked in two batches, so one batch is always pending when the other has failed.
-TEST(state_gives_up_on_many_clients_that_are_gone) {
+TEST(download_sources_give_up_on_many_clients_that_are_gone) {
     test_swarm *swarm = swarm_open_wide(10 * HIVEI_MILLISECOND);
     swarm_grow(swarm, 1);
     hive_config client = swarm_config(swarm);
     client.client = true;
-    while (swarm->count < HIVEI_TENDER_BATCH + 4) {
+    while (swarm->count < HIVEI_SOURCES_BATCH + 4) {
         swarm_add(swarm, &client);
     }
     swarm_grow(swarm, 1);
-    test_bank *bank = bank_open(swarm, swarm->count - 1, 10);
-    hive_donor_set(bank->donors[0].donor, false, 0);
-    for (size_t i = 1; i < bank->count; i++) {
+    test_donors *fixture = donors_open(swarm, swarm->count - 1, 10);
+    hive_donor_set(fixture->donors[0].donor, false, 0);
+    for (size_t i = 1; i < fixture->count; i++) {
         swarm_kill(swarm, i);
     }
-    swarm->patience = 30 * HIVEI_SECOND;
-    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_NOT_FOUND, "none available");
-    bank_close(bank);
+    swarm->timeout = 30 * HIVEI_SECOND;
+    donors_expect_failure(fixture, donors_download(fixture, NULL), HIVE_E_NOT_FOUND,
+                          "none available");
+    donors_close(fixture);
 }
 
-TEST(state_is_not_called_absent_by_a_joiner_that_has_lost_its_only_peer) {
-    test_bank *bank = bank_open_wide(1, 0, 10);
-    swarm_grow(bank->swarm, 1);
-    swarm_join(bank->swarm);
-    sim_power_off(bank->swarm->hosts[0]);
-    bank_expect_failure(bank, bank_download(bank, NULL), HIVE_E_UNREACHABLE,
-                        hive_address(bank->swarm->nodes[0]));
-    bank_close(bank);
+TEST(download_sources_are_not_called_absent_by_a_joiner_that_has_lost_its_only_peer) {
+    test_donors *fixture = donors_open_wide(1, 0, 10);
+    swarm_grow(fixture->swarm, 1);
+    swarm_join(fixture->swarm);
+    sim_power_off(fixture->swarm->hosts[0]);
+    donors_expect_failure(fixture, donors_download(fixture, NULL), HIVE_E_UNREACHABLE,
+                          hive_address(fixture->swarm->nodes[0]));
+    donors_close(fixture);
 }
 
-TEST(state_terms_narrow_the_donors) {
-    test_bank *bank = bank_open_wide(3, 1, 10);
-    hive_node **nodes = bank->swarm->nodes;
-    bank_line_up(bank);
+TEST(download_sources_are_narrowed_by_the_terms) {
+    test_donors *fixture = donors_open_wide(3, 1, 10);
+    hive_node **nodes = fixture->swarm->nodes;
+    donors_set_order(fixture);
     hivei_contact donors[] = {hivei_own_contact(nodes[2]), hivei_own_contact(nodes[1])};
     hivei_download_terms terms = {.donors = donors, .donor_count = 2};
     hivei_enter(nodes[3]);
     hive_op *some = hivei_download_start(nodes[3], "state", &terms);
     hivei_leave(nodes[3]);
-    CHECK_EQUAL(bank_expect(bank, some, 123), 1);
-    bank_close(bank);
+    CHECK_EQUAL(donors_expect(fixture, some, 123), 1);
+    donors_close(fixture);
 }
 
-TEST(state_gives_up_on_a_donor_that_is_always_busy) {
-    test_bank *bank = bank_open_wide(1, 1, 10);
-    hive_donor *donor = bank->donors[0].donor;
-    bank->donors[0].delay = -1;
-    hive_op *op = bank_download(bank, NULL);
+TEST(download_sources_give_up_on_a_donor_that_is_always_busy) {
+    test_donors *fixture = donors_open_wide(1, 1, 10);
+    hive_donor *donor = fixture->donors[0].donor;
+    fixture->donors[0].delay = -1;
+    hive_op *op = donors_download(fixture, NULL);
     while (hive_op_status(op) == HIVE_PENDING) {
-        BANK_UNTIL(bank, donor->load > 0 || hive_op_status(op) != HIVE_PENDING);
+        DONORS_UNTIL(fixture, donor->load > 0 || hive_op_status(op) != HIVE_PENDING);
         hivei_enter(donor->base.node);
         HIVEI_EACH (lease, &donor->leases, hivei_lease, item) {
             lease->state = HIVEI_LEASE_OFFERED;
@@ -14148,66 +14197,66 @@ TEST(state_gives_up_on_a_donor_that_is_always_busy) {
         }
         hivei_leave(donor->base.node);
     }
-    bank_expect_failure(bank, op, HIVE_E_FORMAT, "offer is not valid");
-    bank_close(bank);
+    donors_expect_failure(fixture, op, HIVE_E_FORMAT, "offer is not valid");
+    donors_close(fixture);
 }
 
-// >>download: donors that die, stall and lie, and ending at any moment
+// >>state_download: donors that die, stall and lie, and ending at any moment
 
 // Kills the first donor once it has sent so many bytes over TCP.
 typedef struct {
     test_swarm *swarm;
     uint64_t bytes_left;
     bool silently;
-    bool burnt;
-} test_fuse;
+    bool fired;
+} kill_point;
 
-static void fuse_blow(void *user) {
-    test_fuse *fuse = user;
-    if (fuse->silently) {
-        sim_power_off(fuse->swarm->hosts[0]);
+static void kill_point_fire(void *user) {
+    kill_point *point = user;
+    if (point->silently) {
+        sim_power_off(point->swarm->hosts[0]);
     } else {
-        sim_crash(fuse->swarm->nodes[0]);
+        sim_crash(point->swarm->nodes[0]);
     }
 }
 
-static bool fuse_burn(sim_traffic *traffic, void *user) {
-    test_fuse *fuse = user;
-    if (!traffic->stream || traffic->sender != fuse->swarm->hosts[0]) {
+static bool kill_point_count(sim_traffic *traffic, void *user) {
+    kill_point *point = user;
+    if (!traffic->stream || traffic->sender != point->swarm->hosts[0]) {
         return true;
     }
-    if (traffic->size > fuse->bytes_left && !fuse->burnt) {
-        fuse->burnt = true;
-        sim_after(fuse->swarm->world, 0, fuse_blow, fuse);
+    if (traffic->size > point->bytes_left && !point->fired) {
+        point->fired = true;
+        sim_after(point->swarm->world, 0, kill_point_fire, point);
     }
-    traffic->size = (size_t)HIVEI_MIN(traffic->size, fuse->bytes_left);
-    fuse->bytes_left -= traffic->size;
+    traffic->size = (size_t)HIVEI_MIN(traffic->size, point->bytes_left);
+    point->bytes_left -= traffic->size;
     return traffic->size > 0;
 }
 
 // The other donor's state is the same or not, and the death is silent or not, as `byte` has it.
 // False if the first donor was done before that byte.
 static bool download_survives_death(size_t length, uint64_t byte) {
-    test_bank *bank = bank_open_wide(2, 0, length);
-    bank->donors[1].version += (int64_t)(byte & 1);
-    bank_line_up(bank);
-    hive_config config = swarm_config(bank->swarm);
+    test_donors *fixture = donors_open_wide(2, 0, length);
+    fixture->donors[1].version += (int64_t)(byte & 1);
+    donors_set_order(fixture);
+    hive_config config = swarm_config(fixture->swarm);
     config.client = true; // so that it has no link yet, and the handshake counts too
-    swarm_add(bank->swarm, &config);
-    bank_run(bank, HIVEI_SECOND);
-    test_fuse fuse = {bank->swarm, byte, (byte & 2) != 0, false};
-    bank->swarm->world->hook = fuse_burn;
-    bank->swarm->world->hook_user = &fuse;
-    hive_op *op = bank_download(bank, NULL);
-    CHECK_DOWNLOAD(bank, op, HIVE_OK);
-    size_t donor = bank_donor_of(bank, op);
-    bank_expect(bank, op, bank->donors[donor].version);
-    CHECK_EQUAL(donor, fuse.burnt);
-    bank_close(bank);
+    swarm_add(fixture->swarm, &config);
+    donors_run(fixture, HIVEI_SECOND);
+    kill_point point = {fixture->swarm, byte, (byte & 2) != 0, false};
+    fixture->swarm->world->hook = kill_point_count;
+    fixture->swarm->world->hook_user = &point;
+    hive_op *op = donors_download(fixture, NULL);
+    CHECK_DOWNLOAD(fixture, op, HIVE_OK);
+    size_t donor = donors_index_of(fixture, op);
+    donors_expect(fixture, op, fixture->donors[donor].version);
+    CHECK_EQUAL(donor, point.fired);
+    donors_close(fixture);
     return donor == 1;
 }
 
-TEST(state_survives_a_donors_death_at_any_byte) {
+TEST(download_survives_a_donors_death_at_any_byte) {
     uint64_t byte = 0;
     while (download_survives_death(25, byte)) {
         byte += test_soak ? 1 : 37;
@@ -14218,81 +14267,82 @@ TEST(state_survives_a_donors_death_at_any_byte) {
     }
 }
 
-TEST(state_resumes_from_a_donor_of_the_same_state) {
+TEST(download_resumes_from_a_donor_of_the_same_state) {
     FOR_SWARM_KINDS(kind) {
         for (int same = 0; same < 2; same++) {
-            test_bank *bank = kind == SWARM_SIM ? bank_open_wide(2, 1, 250000)
-                                                : bank_open(swarm_open(kind, 3, NULL), 2, 250000);
-            bank->donors[1].version += !same;
-            bank_line_up(bank);
-            hive_op *op = bank_download(bank, NULL);
-            bank_await_bytes(bank, op, kind == SWARM_SIM ? 500000 : 1);
-            swarm_kill(bank->swarm, 0);
-            CHECK_EQUAL(bank_expect(bank, op, 124 - same), 1);
+            test_donors *fixture = kind == SWARM_SIM
+                                       ? donors_open_wide(2, 1, 250000)
+                                       : donors_open(swarm_open(kind, 3, NULL), 2, 250000);
+            fixture->donors[1].version += !same;
+            donors_set_order(fixture);
+            hive_op *op = donors_download(fixture, NULL);
+            donors_await_bytes(fixture, op, kind == SWARM_SIM ? 500000 : 1);
+            swarm_kill(fixture->swarm, 0);
+            CHECK_EQUAL(donors_expect(fixture, op, 124 - same), 1);
             if (kind == SWARM_SIM) {
-                uint64_t sent = bank->swarm->hosts[1]->sent.stream_bytes;
+                uint64_t sent = fixture->swarm->hosts[1]->sent.stream_bytes;
                 if (same) {
                     CHECK_COMPARE(sent, <, 510000);
                 } else {
                     CHECK_COMPARE(sent, >, 1000000);
                 }
             }
-            bank_close(bank);
+            donors_close(fixture);
         }
     }
 }
 
-TEST(state_says_how_its_only_donor_was_lost) {
+TEST(download_says_how_its_only_donor_was_lost) {
     for (int silently = 0; silently < 2; silently++) {
-        test_bank *bank = bank_open_wide(1, 2, 250000);
-        hive_op *op = bank_download(bank, NULL);
-        bank_await_bytes(bank, op, 1);
-        fuse_blow(&(test_fuse){.swarm = bank->swarm, .silently = silently});
-        bank_expect_failure(bank, op, silently ? HIVE_E_TIMEOUT : HIVE_E_PEER_LOST,
-                            "no donor could give");
-        bank_close(bank);
+        test_donors *fixture = donors_open_wide(1, 2, 250000);
+        hive_op *op = donors_download(fixture, NULL);
+        donors_await_bytes(fixture, op, 1);
+        kill_point_fire(&(kill_point){.swarm = fixture->swarm, .silently = silently});
+        donors_expect_failure(fixture, op, silently ? HIVE_E_TIMEOUT : HIVE_E_PEER_LOST,
+                              "no donor could give");
+        donors_close(fixture);
     }
 }
 
 // How long 24 MB take from three donors of one state, of which two send 10 MB a second.
 static int64_t download_time_striped(double third_rate) {
-    test_bank *bank = bank_open_wide(3, 1, 6000000);
-    bank->swarm->hosts[2]->traits.up_bytes_per_second = third_rate;
-    int64_t start = swarm_now(bank->swarm);
-    bank_expect(bank, bank_download(bank, NULL), 123);
-    int64_t time = swarm_now(bank->swarm) - start;
-    bank_close(bank);
+    test_donors *fixture = donors_open_wide(3, 1, 6000000);
+    fixture->swarm->hosts[2]->traits.up_bytes_per_second = third_rate;
+    int64_t start = swarm_now(fixture->swarm);
+    donors_expect(fixture, donors_download(fixture, NULL), 123);
+    int64_t time = swarm_now(fixture->swarm) - start;
+    donors_close(fixture);
     return time;
 }
 
-TEST(state_that_is_large_comes_from_several_donors_at_once) {
+TEST(download_that_is_large_comes_from_several_donors_at_once) {
     CHECK_COMPARE(download_time_striped(10e6), <, 1300 * HIVEI_MILLISECOND);
     CHECK_COMPARE(download_time_striped(50e3), <, 5 * HIVEI_SECOND);
 }
 
-TEST(state_leaves_a_stalled_donor_only_for_another) {
+TEST(download_leaves_a_stalled_donor_only_for_another) {
     for (size_t donors = 1; donors <= 2; donors++) {
-        test_bank *bank = bank_open_wide(donors, 1, 50000);
-        bank_line_up(bank);
-        bank->swarm->hosts[0]->traits.up_bytes_per_second = 2000;
-        CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 123), donors - 1);
-        bank_close(bank);
+        test_donors *fixture = donors_open_wide(donors, 1, 50000);
+        donors_set_order(fixture);
+        fixture->swarm->hosts[0]->traits.up_bytes_per_second = 2000;
+        CHECK_EQUAL(donors_expect(fixture, donors_download(fixture, NULL), 123), donors - 1);
+        donors_close(fixture);
     }
 }
 
-TEST(state_does_not_start_over_for_ever) {
-    test_bank *bank = bank_open_wide(1, 1, 250000);
-    test_donor *user = &bank->donors[0];
-    hive_op *op = bank_download(bank, NULL);
+TEST(download_does_not_start_over_for_ever) {
+    test_donors *fixture = donors_open_wide(1, 1, 250000);
+    donor_user *user = &fixture->donors[0];
+    hive_op *op = donors_download(fixture, NULL);
     for (int i = 1; i <= HIVEI_DOWNLOAD_STATES; i++) {
-        BANK_UNTIL(bank, user->gifts == i && hive_op_progress(op).done_bytes == 0);
-        bank_await_bytes(bank, op, 1);
+        DONORS_UNTIL(fixture, user->copies == i && hive_op_progress(op).done_bytes == 0);
+        donors_await_bytes(fixture, op, 1);
         hive_donor_set(user->donor, false, 0);
         hive_donor_set(user->donor, true, 0);
         user->version++;
     }
-    bank_expect_failure(bank, op, HIVE_E_LIMIT, "32 states");
-    bank_close(bank);
+    donors_expect_failure(fixture, op, HIVE_E_LIMIT, "32 states");
+    donors_close(fixture);
 }
 
 // -- Lies --
@@ -14309,13 +14359,13 @@ typedef enum {
 } test_lie;
 
 // Has the first donor tell it to the download that is under way.
-static void lie_tell(test_bank *bank, test_lie lie) {
-    hive_donor *donor = bank->donors[0].donor;
+static void lie_tell(test_donors *fixture, test_lie lie) {
+    hive_donor *donor = fixture->donors[0].donor;
     if (lie == LIE_OFFER) {
         donor->claim.priority = __builtin_inf();
         return;
     }
-    hivei_snapshot *snapshot = bank_give_by_hand(bank, 0);
+    hivei_snapshot *snapshot = donors_give_by_hand(fixture, 0);
     while (!hivei_snapshot_hash(snapshot)) {
     }
     snapshot->state.data[snapshot->state.data_size - 70000] ^= lie == LIE_PIECE;
@@ -14332,28 +14382,28 @@ static void lie_tell(test_bank *bank, test_lie lie) {
     }
 }
 
-TEST(state_is_never_taken_from_a_lying_donor) {
+TEST(download_is_never_taken_from_a_lying_donor) {
     static const char *const words[] = {"wrong SHA-256",     "wrong SHA-256",     "malformed",
                                         "wrong SHA-256",     "one hash for each", "wrong size",
                                         "offer is not valid"};
     for (test_lie lie = 0; lie < LIE_KINDS; lie++) {
         for (size_t donors = 1; donors <= 2; donors++) {
-            test_bank *bank = bank_open_wide(donors, 1, 70000);
-            bank_line_up(bank);
-            hive_op *op = bank_download(bank, NULL);
-            lie_tell(bank, lie);
+            test_donors *fixture = donors_open_wide(donors, 1, 70000);
+            donors_set_order(fixture);
+            hive_op *op = donors_download(fixture, NULL);
+            lie_tell(fixture, lie);
             if (donors == 1) {
-                bank_expect_failure(bank, op, HIVE_E_FORMAT, words[lie]);
+                donors_expect_failure(fixture, op, HIVE_E_FORMAT, words[lie]);
             } else {
-                CHECK_EQUAL(bank_expect(bank, op, 123), 1);
+                CHECK_EQUAL(donors_expect(fixture, op, 123), 1);
             }
-            CHECK_COMPARE(bank->donors[0].gifts, <=, 1);
-            bank_close(bank);
+            CHECK_COMPARE(fixture->donors[0].copies, <=, 1);
+            donors_close(fixture);
         }
     }
 }
 
-TEST(state_manifest_is_refused_or_consistent_whatever_its_layout) {
+TEST(download_manifest_is_refused_or_consistent_whatever_its_layout) {
     static const int64_t shape[] = {2, 3};
     int64_t values[6] = {0};
     hive_tensor tensors[] = {{.data = values, .count = 6, .shape = shape, .dimensions = 2},
@@ -14368,15 +14418,15 @@ TEST(state_manifest_is_refused_or_consistent_whatever_its_layout) {
     hivei_manifest manifest = hivei_snapshot_manifest(&snapshot);
     size_t accepted = 0;
     for (size_t i = 0; i < manifest.layout.size * 256; i++) {
-        hivei_parcel state = {0};
+        hivei_owned_bundle state = {0};
         snapshot.layout.encoded.data[i / 256] ^= (uint8_t)i;
-        if (hivei_manifest_outline(&allocator, &manifest, 1000, &state, NULL) == HIVE_OK) {
+        if (hivei_manifest_describe(&allocator, &manifest, 1000, &state, NULL) == HIVE_OK) {
             CHECK_COMPARE(state.data_size, <=, 1000);
             CHECK_EQUAL(hivei_manifest_piece_count(&state), 1);
             accepted++;
         }
         snapshot.layout.encoded.data[i / 256] ^= (uint8_t)i;
-        hivei_parcel_free(&allocator, &state);
+        hivei_owned_free(&allocator, &state);
     }
     CHECK_COMPARE(accepted, >=, manifest.layout.size);
     hivei_snapshot_free(&allocator, &snapshot);
@@ -14386,8 +14436,8 @@ TEST(state_manifest_is_refused_or_consistent_whatever_its_layout) {
 // -- Ending at any moment --
 
 // Both ends share the allocator, so either may be hit. False if the allocation never came.
-static bool download_survives_allocation(test_bank *bank, size_t number) {
-    test_swarm *swarm = bank->swarm;
+static bool download_survives_allocation(test_donors *fixture, size_t number) {
+    test_swarm *swarm = fixture->swarm;
     hive_error error;
     memory_fail_at(&swarm->memory, number);
     hive_donor *other = hive_donor_open(swarm->nodes[0], "other", &error);
@@ -14395,26 +14445,26 @@ static bool download_survives_allocation(test_bank *bank, size_t number) {
         CHECK_EQUAL(error.status, HIVE_E_MEMORY);
     }
     hive_donor_close(other);
-    hive_op *op = bank_download(bank, NULL);
-    BANK_UNTIL(bank, hive_op_status(op) != HIVE_PENDING);
+    hive_op *op = donors_download(fixture, NULL);
+    DONORS_UNTIL(fixture, hive_op_status(op) != HIVE_PENDING);
     bool failed = memory_has_failed(&swarm->memory);
     swarm->memory.failing = 0;
     if (hive_op_status(op) != HIVE_OK) {
         CHECK(failed);
-        bank_expect_failure(bank, op, HIVE_E_MEMORY, "memory");
-        op = bank_download(bank, NULL);
+        donors_expect_failure(fixture, op, HIVE_E_MEMORY, "memory");
+        op = donors_download(fixture, NULL);
     }
-    bank_expect(bank, op, 123);
-    bank_drain(bank);
+    donors_expect(fixture, op, 123);
+    donors_drain(fixture);
     return failed;
 }
 
-TEST(state_survives_each_allocation_failing) {
+TEST(download_survives_each_allocation_failing) {
     size_t number = 1;
     for (bool failed = true; failed; number++) {
-        test_bank *bank = bank_open_wide(1, 1, 20000);
-        failed = download_survives_allocation(bank, number);
-        bank_close(bank);
+        test_donors *fixture = donors_open_wide(1, 1, 20000);
+        failed = download_survives_allocation(fixture, number);
+        donors_close(fixture);
     }
     CHECK_COMPARE(number, >, 100);
 }
@@ -14429,12 +14479,12 @@ typedef enum {
 } test_exit_kind;
 
 // False if the download was over before that many events.
-static bool download_survives_exit(test_bank *bank, test_exit_kind kind, int events) {
-    test_swarm *swarm = bank->swarm;
-    bank_line_up(bank);
-    hive_op *op = bank_download(bank, NULL);
+static bool download_survives_exit(test_donors *fixture, test_exit_kind kind, int events) {
+    test_swarm *swarm = fixture->swarm;
+    donors_set_order(fixture);
+    hive_op *op = donors_download(fixture, NULL);
     for (int i = 0; i < events && hive_op_status(op) == HIVE_PENDING; i++) {
-        bank_tend(bank);
+        donors_step(fixture);
         swarm_step(swarm, swarm_now(swarm) + HIVEI_SECOND);
     }
     bool pending = hive_op_status(op) == HIVE_PENDING;
@@ -14442,27 +14492,27 @@ static bool download_survives_exit(test_bank *bank, test_exit_kind kind, int eve
         swarm_stop(swarm, 2);
         CHECK_EQUAL(hive_op_status(op), pending ? HIVE_E_CLOSED : HIVE_OK);
     } else if (kind == EXIT_SWITCH_OFF) {
-        hive_donor_set(bank->donors[0].donor, false, 0);
+        hive_donor_set(fixture->donors[0].donor, false, 0);
     } else if (kind == EXIT_CLOSE_DONOR) {
-        hive_donor_close(bank->donors[0].donor);
-        bank->donors[0].donor = NULL;
+        hive_donor_close(fixture->donors[0].donor);
+        fixture->donors[0].donor = NULL;
     } else if (kind == EXIT_CLOSE_DONORS_NODE) {
         swarm_stop(swarm, 0);
     }
     if (kind <= EXIT_CLOSE_JOINER) {
         hive_op_free(op);
     } else {
-        bank_expect(bank, op, 123);
+        donors_expect(fixture, op, 123);
     }
-    bank_drain(bank);
-    bank_close(bank);
+    donors_drain(fixture);
+    donors_close(fixture);
     return pending;
 }
 
-TEST(state_can_be_closed_or_freed_at_any_step) {
+TEST(download_can_be_closed_or_freed_at_any_step) {
     for (test_exit_kind kind = 0; kind < EXIT_KINDS; kind++) {
         int events = test_soak ? 0 : (int)kind;
-        while (download_survives_exit(bank_open_wide(2, 1, 20000), kind, events)) {
+        while (download_survives_exit(donors_open_wide(2, 1, 20000), kind, events)) {
             events += test_soak ? 1 : 13;
         }
         CHECK_COMPARE(events, >, 50);
@@ -14473,7 +14523,7 @@ TEST(state_can_be_closed_or_freed_at_any_step) {
 
 // A seed whose donor is off, two donors and a joiner that are clients, and the relays. Behind a
 // simulated NAT, the donors have announced themselves before they know that.
-static test_bank *bank_open_hidden(swarm_kind kind, size_t relays) {
+static test_donors *donors_open_as_clients(swarm_kind kind, size_t relays) {
     test_swarm *swarm = swarm_open(kind, 1, NULL);
     for (size_t i = 0; i < 3; i++) {
         relayed_add_client(swarm);
@@ -14481,60 +14531,60 @@ static test_bank *bank_open_hidden(swarm_kind kind, size_t relays) {
     for (size_t i = 0; i < relays; i++) {
         relayed_add_relay(swarm);
     }
-    test_bank *bank = bank_open(swarm, 3, 250000);
-    hive_donor_set(bank->donors[0].donor, false, 0);
-    return bank;
+    test_donors *fixture = donors_open(swarm, 3, 250000);
+    hive_donor_set(fixture->donors[0].donor, false, 0);
+    return fixture;
 }
 
-TEST(state_passes_between_clients_through_a_relay) {
+TEST(download_passes_between_clients_through_a_relay) {
     FOR_SWARM_KINDS(kind) {
-        test_bank *bank = bank_open_hidden(kind, 1);
-        hive_node **nodes = bank->swarm->nodes;
-        hive_donor_set(bank->donors[2].donor, false, 0);
-        CHECK_EQUAL(bank_expect(bank, hive_download(nodes[3], "state", NULL), 123), 1);
+        test_donors *fixture = donors_open_as_clients(kind, 1);
+        hive_node **nodes = fixture->swarm->nodes;
+        hive_donor_set(fixture->donors[2].donor, false, 0);
+        CHECK_EQUAL(donors_expect(fixture, hive_download(nodes[3], "state", NULL), 123), 1);
         CHECK(hive_info(nodes[1]).client);
-        CHECK(hivei_link_find(nodes[3], &bank->donors[1].id)->tunnelled);
-        CHECK_EQUAL(bank_expect(bank, hive_download(nodes[0], "state", NULL), 123), 1);
-        bank_close(bank);
+        CHECK(hivei_link_find(nodes[3], &fixture->donors[1].id)->tunnelled);
+        CHECK_EQUAL(donors_expect(fixture, hive_download(nodes[0], "state", NULL), 123), 1);
+        donors_close(fixture);
     }
 }
 
-TEST(state_between_clients_survives_the_loss_of_a_donor_or_a_relay) {
+TEST(download_between_clients_survives_the_loss_of_a_donor_or_a_relay) {
     FOR_SEEDS(1, 20) {
         for (int of_relay = 0; of_relay < 2; of_relay++) {
-            test_bank *bank = bank_open_hidden(SWARM_SIM, 2);
-            test_swarm *swarm = bank->swarm;
-            hive_donor_set(bank->donors[1].donor, true, 1);
-            hive_donor_set(bank->donors[2].donor, !of_relay, 0);
-            bank_run(bank, 20 * HIVEI_SECOND);
+            test_donors *fixture = donors_open_as_clients(SWARM_SIM, 2);
+            test_swarm *swarm = fixture->swarm;
+            hive_donor_set(fixture->donors[1].donor, true, 1);
+            hive_donor_set(fixture->donors[2].donor, !of_relay, 0);
+            donors_run(fixture, 20 * HIVEI_SECOND);
             swarm->hosts[1]->traits.up_bytes_per_second = 1e6;
             hive_op *op = hive_download(swarm->nodes[3], "state", NULL);
-            bank_await_bytes(bank, op, 300000);
+            donors_await_bytes(fixture, op, 300000);
             size_t relay = swarm->hosts[4]->sent.stream_bytes > 300000 ? 4 : 5;
             swarm_kill(swarm, of_relay ? relay : 1);
-            CHECK_EQUAL(bank_expect(bank, op, 123), of_relay ? 1 : 2);
-            bank_close(bank);
+            CHECK_EQUAL(donors_expect(fixture, op, 123), of_relay ? 1 : 2);
+            donors_close(fixture);
         }
     }
 }
 
-TEST(state_of_a_client_with_no_relay_is_out_of_reach) {
-    test_bank *bank = bank_open_hidden(SWARM_SIM, 0);
-    bank_run(bank, 20 * HIVEI_SECOND);
-    hive_op *op = bank_download(bank, NULL);
-    bank_expect_failure(bank, op, HIVE_E_NOT_FOUND, "relay");
-    hive_donor_set(bank->donors[0].donor, true, 0);
-    CHECK_EQUAL(bank_expect(bank, bank_download(bank, NULL), 123), 0);
-    bank_close(bank);
+TEST(download_from_a_client_with_no_relay_is_out_of_reach) {
+    test_donors *fixture = donors_open_as_clients(SWARM_SIM, 0);
+    donors_run(fixture, 20 * HIVEI_SECOND);
+    hive_op *op = donors_download(fixture, NULL);
+    donors_expect_failure(fixture, op, HIVE_E_NOT_FOUND, "relay");
+    hive_donor_set(fixture->donors[0].donor, true, 0);
+    CHECK_EQUAL(donors_expect(fixture, donors_download(fixture, NULL), 123), 0);
+    donors_close(fixture);
 }
 
-// >>guard: sizes of updates, and what they are measured against
+// >>update_guard: sizes of updates, and what they are measured against
 
 static hivei_guard_entry guard_entry(double norm, double peak) {
     return (hivei_guard_entry){{norm, 8, 1}, {peak, 8, 1}, 0};
 }
 
-TEST(guard_reference_is_no_bad_minoritys_to_choose) {
+TEST(update_guard_reference_is_no_bad_minoritys_to_choose) {
     FOR_SEEDS(200, 20000) {
         uint64_t random = test_seed;
         size_t count = 3 + random_next(&random) % 30;
@@ -14550,7 +14600,7 @@ TEST(guard_reference_is_no_bad_minoritys_to_choose) {
     }
 }
 
-TEST(guard_of_a_pair_goes_by_the_past) {
+TEST(update_guard_of_a_pair_goes_by_the_past) {
     hivei_guard_entry learned[] = {guard_entry(1e-6, 1e-6), guard_entry(2, 3)};
     CHECK_EQUAL(hivei_guard_reference(learned, 2).norm, 3);
     hivei_guard_entry spoilt[] = {guard_entry(1e25, 3), guard_entry(2, 2)};
@@ -14559,7 +14609,7 @@ TEST(guard_of_a_pair_goes_by_the_past) {
     CHECK_EQUAL(hivei_guard_reference(first, 2).norm, 2);
 }
 
-TEST(guard_allows_for_fewer_samples_and_more_steps) {
+TEST(update_guard_allows_for_fewer_samples_and_more_steps) {
     hivei_update_size reference = {2, 100, 4};
     CHECK_EQUAL(hivei_update_excess((hivei_update_size){20, 100, 4}, reference), 10);
     CHECK_EQUAL(hivei_update_excess((hivei_update_size){20, 1, 4}, reference), 1);
@@ -14569,9 +14619,9 @@ TEST(guard_allows_for_fewer_samples_and_more_steps) {
                 0);
 }
 
-// >>sketch: rounding passes, and a changed value doesn't
+// >>drift_sketch: rounding passes, and a changed value doesn't
 
-TEST(sketch_tells_one_changed_value_from_the_rounding_of_all) {
+TEST(drift_sketch_tells_one_changed_value_from_the_rounding_of_all) {
     enum {
         COUNT = 5000
     };
@@ -14588,24 +14638,24 @@ TEST(sketch_tells_one_changed_value_from_the_rounding_of_all) {
                                        {.data = copies[1], .count = count}};
         hive_tensors first = {tensors, 1};
         hivei_sketch sketches[2] = {0};
-        hivei_sketches_draw(simd, sketches, (hive_tensors){tensors, 2});
+        hivei_sketches_make(simd, sketches, (hive_tensors){tensors, 2});
         CHECK_EQUAL(hivei_sketches_compare(&sketches[0], &sketches[1], first, 1), 1);
         copies[1][random_next(&random) % count] += 0.01F;
-        hivei_sketches_draw(simd, sketches, (hive_tensors){tensors, 2});
+        hivei_sketches_make(simd, sketches, (hive_tensors){tensors, 2});
         CHECK_EQUAL(hivei_sketches_compare(&sketches[0], &sketches[1], first, 1), 0);
     }
 }
 
-// >>history: forks, work, and which of two sides goes on
+// >>model_history: forks, work, and which of two models goes on
 
-static void history_step(hivei_history *history, uint64_t company, size_t steps) {
+static void history_step(hivei_history *history, uint64_t membership, size_t steps) {
     for (size_t i = 0; i < steps; i++) {
         hivei_step_time time = {HIVEI_SECOND, HIVEI_SECOND};
-        hivei_history_take_step(history, company, company + history->step, 1, time);
+        hivei_history_take_step(history, membership, membership + history->step, 1, time);
     }
 }
 
-TEST(history_counts_the_steps_since_a_fork) {
+TEST(model_history_counts_the_steps_since_a_fork) {
     FOR_SEEDS(200, 20000) {
         uint64_t random = test_seed;
         hivei_history lines[2] = {0};
@@ -14614,9 +14664,9 @@ TEST(history_counts_the_steps_since_a_fork) {
             history_step(&lines[0], random_next(&random), 1 + random_next(&random) % 5);
         }
         lines[1] = lines[0];
-        // One of them may go on in the same company.
+        // One of them may go on in the same membership.
         own[0] = random_next(&random) % 3;
-        history_step(&lines[0], lines[0].company, own[0]);
+        history_step(&lines[0], lines[0].membership, own[0]);
         for (size_t i = random_next(&random) % 20; i > 0; i--) {
             size_t line = random_next(&random) % 2;
             own[line] += 3;
@@ -14627,51 +14677,67 @@ TEST(history_counts_the_steps_since_a_fork) {
     }
 }
 
-TEST(history_does_not_take_a_forgotten_branch_to_be_shared) {
+TEST(model_history_does_not_take_a_forgotten_branch_to_be_shared) {
     hivei_history model = {0};
     history_step(&model, 1, 10);
     hivei_history other = model;
     history_step(&other, 2, 7);
-    for (uint64_t company = 3; company < 3 + 2 * HIVEI_BRANCHES; company++) {
-        history_step(&model, company, 1);
+    for (uint64_t membership = 3; membership < 3 + 2 * HIVEI_BRANCHES; membership++) {
+        history_step(&model, membership, 1);
     }
     CHECK_EQUAL(hivei_history_lacks(&model, &other), 7);
 }
 
 // Its work is in seconds.
-static hivei_side history_side(uint64_t origin, bool from_file, size_t work, bool stepping,
-                               int64_t came_at) {
-    hivei_side side = {{.origin = origin, .from_file = from_file}, stepping, came_at};
-    side.history.hash = (uint64_t)came_at;
-    history_step(&side.history, (uint64_t)came_at, work);
-    return side;
+static hivei_model_claim history_claim(uint64_t origin, bool from_file, size_t work, bool stepping,
+                                       int64_t joined_at) {
+    hivei_model_claim claim = {{.origin = origin, .from_file = from_file}, stepping, joined_at};
+    claim.history.hash = (uint64_t)joined_at;
+    history_step(&claim.history, (uint64_t)joined_at, work);
+    return claim;
 }
 
-TEST(history_settles_each_meeting_as_the_manual_says) {
+TEST(model_history_settles_each_meeting_as_the_manual_says) {
     const uint64_t nothing[] = {4 | HIVEI_ORIGIN_NOTHING, 8 | HIVEI_ORIGIN_NOTHING};
     const uint64_t file[] = {4 | HIVEI_ORIGIN_FILE, 8 | HIVEI_ORIGIN_FILE};
-    const hivei_side young = history_side(nothing[0], false, 59, true, 1);
-    const hivei_side old = history_side(nothing[0], false, 61, true, 1);
-    const hivei_side tuned = history_side(file[0], true, 10, true, 1);
+    const hivei_model_claim young = history_claim(nothing[0], false, 59, true, 1);
+    const hivei_model_claim old = history_claim(nothing[0], false, 61, true, 1);
+    const hivei_model_claim tuned = history_claim(file[0], true, 10, true, 1);
     const struct {
-        hivei_side run;
-        hivei_side newcomer;
-        hivei_fate fates[2];
+        hivei_model_claim run;
+        hivei_model_claim newcomer;
+        hivei_resolution resolutions[2];
     } meetings[] = {
-        {young, history_side(0, false, 0, false, 2), {HIVEI_FATE_GOES_ON, HIVEI_FATE_LOADS}},
-        {young, history_side(file[1], true, 0, false, 2), {HIVEI_FATE_LOADS, HIVEI_FATE_GOES_ON}},
-        {old, history_side(file[1], true, 0, false, 2), {HIVEI_FATE_GOES_ON, HIVEI_FATE_LOADS}},
+        {young, history_claim(0, false, 0, false, 2), {HIVEI_RESOLVED_KEEP, HIVEI_RESOLVED_LOAD}},
         {young,
-         history_side(nothing[1], true, 9, false, 2),
-         {HIVEI_FATE_GOES_ON, HIVEI_FATE_LOADS}},
-        {old, history_side(nothing[1], true, 99, false, 2), {HIVEI_FATE_LOADS, HIVEI_FATE_GOES_ON}},
-        {tuned, history_side(file[1], true, 9, false, 2), {HIVEI_FATE_GOES_ON, HIVEI_FATE_LOADS}},
-        {tuned, history_side(file[1], true, 11, false, 2), {HIVEI_FATE_GOES_ON, HIVEI_FATE_LEAVES}},
-        {tuned, history_side(file[0], true, 11, false, 2), {HIVEI_FATE_LOADS, HIVEI_FATE_GOES_ON}},
-        {tuned, history_side(file[1], true, 11, true, 2), {HIVEI_FATE_APART, HIVEI_FATE_APART}}};
+         history_claim(file[1], true, 0, false, 2),
+         {HIVEI_RESOLVED_LOAD, HIVEI_RESOLVED_KEEP}},
+        {old,
+         history_claim(file[1], true, 0, false, 2),
+         {HIVEI_RESOLVED_KEEP, HIVEI_RESOLVED_LOAD}},
+        {young,
+         history_claim(nothing[1], true, 9, false, 2),
+         {HIVEI_RESOLVED_KEEP, HIVEI_RESOLVED_LOAD}},
+        {old,
+         history_claim(nothing[1], true, 99, false, 2),
+         {HIVEI_RESOLVED_LOAD, HIVEI_RESOLVED_KEEP}},
+        {tuned,
+         history_claim(file[1], true, 9, false, 2),
+         {HIVEI_RESOLVED_KEEP, HIVEI_RESOLVED_LOAD}},
+        {tuned,
+         history_claim(file[1], true, 11, false, 2),
+         {HIVEI_RESOLVED_KEEP, HIVEI_RESOLVED_LEAVE}},
+        {tuned,
+         history_claim(file[0], true, 11, false, 2),
+         {HIVEI_RESOLVED_LOAD, HIVEI_RESOLVED_KEEP}},
+        {tuned,
+         history_claim(file[1], true, 11, true, 2),
+         {HIVEI_RESOLVED_APART, HIVEI_RESOLVED_APART}}};
     for (size_t i = 0; i < HIVEI_COUNT(meetings); i++) {
-        CHECK_EQUAL(hivei_side_fate(&meetings[i].run, &meetings[i].newcomer), meetings[i].fates[0]);
-        CHECK_EQUAL(hivei_side_fate(&meetings[i].newcomer, &meetings[i].run), meetings[i].fates[1]);
+        CHECK_EQUAL(hivei_resolve_claims(&meetings[i].run, &meetings[i].newcomer),
+                    meetings[i].resolutions[0]);
+        CHECK_EQUAL(hivei_resolve_claims(&meetings[i].newcomer, &meetings[i].run),
+                    meetings[i].resolutions[1]);
     }
 }
 
@@ -14679,12 +14745,12 @@ static hivei_history history_of_longest_encoding(void) {
     hivei_history history = {INT64_MAX, UINT64_MAX, UINT64_MAX, INT64_MAX, .from_file = true};
     history.work = HIVEI_MAX_WORK;
     history.age = HIVEI_MAX_WORK;
-    history.company = UINT64_MAX;
+    history.membership = UINT64_MAX;
     history.branch_count = HIVEI_BRANCHES;
     return history;
 }
 
-// >>warnings: a fixture that keeps what nodes warn of
+// >>warnings_fixture: keeps what nodes warn of
 
 typedef struct {
     char text[16384];
@@ -14704,195 +14770,195 @@ static void warnings_listen(test_warnings *warnings, test_swarm *swarm) {
     swarm->config.log_user = warnings;
 }
 
-// >>label: what a run's checkpoint records, and what a save does to the file that is there
+// >>run_checkpoint: what a run's checkpoint records, and what a save does to the file that is there
 
 typedef struct {
-    checkpoint_place place;
+    checkpoint_temp temp;
     test_swarm *swarm;
     test_warnings warnings;
-} label_desk;
+} save_fixture;
 
-static void label_open(label_desk *desk) {
-    *desk = (label_desk){checkpoint_place_open(), .swarm = swarm_open(SWARM_SIM, 0, NULL)};
-    warnings_listen(&desk->warnings, desk->swarm);
-    swarm_add(desk->swarm, NULL);
+static void save_fixture_open(save_fixture *fixture) {
+    *fixture = (save_fixture){checkpoint_temp_open(), .swarm = swarm_open(SWARM_SIM, 0, NULL)};
+    warnings_listen(&fixture->warnings, fixture->swarm);
+    swarm_add(fixture->swarm, NULL);
 }
 
-static void label_close(label_desk *desk) {
-    swarm_close(desk->swarm);
-    checkpoint_place_close(&desk->place);
+static void save_fixture_close(save_fixture *fixture) {
+    swarm_close(fixture->swarm);
+    checkpoint_temp_close(&fixture->temp);
 }
 
 // Its one weight is its step.
-static void label_save(label_desk *desk, const hivei_history *history) {
+static void save_history(save_fixture *fixture, const hivei_history *history) {
     float weight = (float)history->step;
     const hive_tensor tensor = {.data = &weight, .count = 1, .name = "weight"};
-    hivei_label label = {hivei_bytes_of_text("run"), .history = *history};
-    CHECK_EQUAL(hivei_label_save(desk->swarm->nodes[0], desk->place.path, &label,
-                                 (hive_tensors){&tensor, 1}, NULL),
+    hivei_run_info label = {hivei_bytes_of_text("run"), .history = *history};
+    CHECK_EQUAL(hivei_run_checkpoint_save(fixture->swarm->nodes[0], fixture->temp.path, &label,
+                                          (hive_tensors){&tensor, 1}, NULL),
                 HIVE_OK);
 }
 
-static hive_status label_load(label_desk *desk, const char *path, const char *name,
-                              hivei_history *history, hive_error *error) {
-    hive_node *node = desk->swarm->nodes[0];
-    hivei_parcel file = {0};
-    hivei_label label = {0};
+static hive_status load_history(save_fixture *fixture, const char *path, const char *name,
+                                hivei_history *history, hive_error *error) {
+    hive_node *node = fixture->swarm->nodes[0];
+    hivei_owned_bundle file = {0};
+    hivei_run_info label = {0};
     hive_status status =
-        hivei_label_load(node, path, hivei_bytes_of_text(name), &file, &label, error);
-    hivei_parcel_free(&node->allocator, &file);
+        hivei_run_checkpoint_load(node, path, hivei_bytes_of_text(name), &file, &label, error);
+    hivei_owned_free(&node->allocator, &file);
     *history = label.history;
     return status;
 }
 
 // The steps of the file at the path, and of the one beside it or 0. Removes that one.
-static void label_expect(label_desk *desk, uint64_t at_path, uint64_t beside) {
+static void expect_saved_steps(save_fixture *fixture, uint64_t at_path, uint64_t beside) {
     hivei_history history;
     glob_t kept;
-    CHECK_EQUAL(label_load(desk, desk->place.path, "run", &history, NULL), HIVE_OK);
+    CHECK_EQUAL(load_history(fixture, fixture->temp.path, "run", &history, NULL), HIVE_OK);
     CHECK_EQUAL(history.step, at_path);
-    glob(checkpoint_beside(&desk->place, "model.kept-*").text, 0, NULL, &kept);
+    glob(checkpoint_beside(&fixture->temp, "model.kept-*").text, 0, NULL, &kept);
     CHECK_EQUAL(kept.gl_pathc, beside > 0);
-    CHECK_EQUAL(strstr(desk->warnings.text, "both are kept") != NULL, beside > 0);
+    CHECK_EQUAL(strstr(fixture->warnings.text, "both are kept") != NULL, beside > 0);
     if (beside > 0) {
-        CHECK_EQUAL(label_load(desk, kept.gl_pathv[0], "run", &history, NULL), HIVE_OK);
+        CHECK_EQUAL(load_history(fixture, kept.gl_pathv[0], "run", &history, NULL), HIVE_OK);
         CHECK_EQUAL(history.step, beside);
         CHECK_EQUAL(unlink(kept.gl_pathv[0]), 0);
     }
     globfree(&kept);
-    desk->warnings = (test_warnings){0};
+    fixture->warnings = (test_warnings){0};
 }
 
-TEST(label_save_keeps_a_file_with_work_that_the_model_lacks) {
-    label_desk desk;
-    label_open(&desk);
+TEST(run_checkpoint_save_keeps_a_file_with_work_that_the_model_lacks) {
+    save_fixture fixture;
+    save_fixture_open(&fixture);
     hivei_history run = {0};
-    hivei_history stranger = {0};
+    hivei_history foreign = {0};
     history_step(&run, 1, 10);
-    history_step(&stranger, 2, 3);
+    history_step(&foreign, 2, 3);
     hivei_history straggler = run;
-    label_save(&desk, &run);
+    save_history(&fixture, &run);
     history_step(&run, 3, 20);
-    label_save(&desk, &run);
-    label_expect(&desk, 30, 0);
+    save_history(&fixture, &run);
+    expect_saved_steps(&fixture, 30, 0);
     history_step(&straggler, 4, 5);
-    label_save(&desk, &straggler);
+    save_history(&fixture, &straggler);
     history_step(&straggler, 4, 1);
-    label_save(&desk, &straggler);
-    label_expect(&desk, 30, 16);
+    save_history(&fixture, &straggler);
+    expect_saved_steps(&fixture, 30, 16);
     history_step(&straggler, 4, 24);
-    label_save(&desk, &straggler);
-    label_expect(&desk, 40, 30);
-    label_save(&desk, &stranger);
-    label_expect(&desk, 3, 40);
-    label_close(&desk);
+    save_history(&fixture, &straggler);
+    expect_saved_steps(&fixture, 40, 30);
+    save_history(&fixture, &foreign);
+    expect_saved_steps(&fixture, 3, 40);
+    save_fixture_close(&fixture);
 }
 
-// As in a federation, whose company stays the same through a partition.
-TEST(label_save_keeps_a_file_with_more_work_and_fewer_steps) {
-    label_desk desk;
-    label_open(&desk);
-    hivei_history loner = {0};
-    history_step(&loner, 1, 10);
-    hivei_history rest = loner;
+// As in a federation, whose membership stays the same through a partition.
+TEST(run_checkpoint_save_keeps_a_file_with_more_work_and_fewer_steps) {
+    save_fixture fixture;
+    save_fixture_open(&fixture);
+    hivei_history lone_peer = {0};
+    history_step(&lone_peer, 1, 10);
+    hivei_history rest = lone_peer;
     hivei_history_take_step(&rest, 1, 1, 100, (hivei_step_time){HIVEI_SECOND, HIVEI_SECOND});
-    history_step(&loner, 1, 5);
-    label_save(&desk, &rest);
-    label_save(&desk, &loner);
-    label_expect(&desk, 11, 15);
-    label_close(&desk);
+    history_step(&lone_peer, 1, 5);
+    save_history(&fixture, &rest);
+    save_history(&fixture, &lone_peer);
+    expect_saved_steps(&fixture, 11, 15);
+    save_fixture_close(&fixture);
 }
 
-TEST(label_save_beside_a_file_replaces_no_later_one_there) {
-    label_desk desk;
-    label_open(&desk);
+TEST(run_checkpoint_save_beside_a_file_replaces_no_later_one_there) {
+    save_fixture fixture;
+    save_fixture_open(&fixture);
     hivei_history steps[3] = {0};
     glob_t kept;
     for (size_t i = 0; i < HIVEI_COUNT(steps); i++) {
         history_step(&steps[i], 1, 30 - 10 * i);
-        label_save(&desk, &steps[i]);
+        save_history(&fixture, &steps[i]);
     }
-    glob(checkpoint_beside(&desk.place, "model.kept-*").text, 0, NULL, &kept);
+    glob(checkpoint_beside(&fixture.temp, "model.kept-*").text, 0, NULL, &kept);
     CHECK_EQUAL(kept.gl_pathc, 2);
     CHECK_EQUAL(unlink(kept.gl_pathv[0]), 0);
     CHECK_EQUAL(unlink(kept.gl_pathv[1]), 0);
     globfree(&kept);
-    label_close(&desk);
+    save_fixture_close(&fixture);
 }
 
-// The draft takes the last descriptor.
-TEST(label_save_replaces_no_file_that_it_cannot_look_at) {
-    label_desk desk;
-    label_open(&desk);
+// The temporary file takes the last descriptor.
+TEST(run_checkpoint_save_replaces_no_file_that_it_cannot_look_at) {
+    save_fixture fixture;
+    save_fixture_open(&fixture);
     hivei_history run = {0};
     history_step(&run, 1, 10);
-    label_save(&desk, &run);
+    save_history(&fixture, &run);
     struct rlimit usual;
     CHECK_EQUAL(getrlimit(RLIMIT_NOFILE, &usual), 0);
     int last = dup(0);
     close(last);
     CHECK_EQUAL(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)last + 1, usual.rlim_max}), 0);
-    hivei_label blank = {.name = hivei_bytes_of_text("run")};
-    hive_status status = hivei_label_save(desk.swarm->nodes[0], desk.place.path, &blank,
-                                          (hive_tensors){NULL, 0}, NULL);
+    hivei_run_info blank = {.name = hivei_bytes_of_text("run")};
+    hive_status status = hivei_run_checkpoint_save(fixture.swarm->nodes[0], fixture.temp.path,
+                                                   &blank, (hive_tensors){NULL, 0}, NULL);
     CHECK_EQUAL(setrlimit(RLIMIT_NOFILE, &usual), 0);
     CHECK_EQUAL(status, HIVE_E_SYSTEM);
-    label_expect(&desk, 10, 0);
-    label_close(&desk);
+    expect_saved_steps(&fixture, 10, 0);
+    save_fixture_close(&fixture);
 }
 
-TEST(label_save_replaces_its_own_last_file_after_any_churn) {
-    label_desk desk;
-    label_open(&desk);
+TEST(run_checkpoint_save_replaces_its_own_last_file_after_any_churn) {
+    save_fixture fixture;
+    save_fixture_open(&fixture);
     hivei_history run = {0};
     history_step(&run, 1, 10);
-    label_save(&desk, &run);
-    for (uint64_t company = 2; company < 102; company++) {
-        history_step(&run, company, 1);
+    save_history(&fixture, &run);
+    for (uint64_t membership = 2; membership < 102; membership++) {
+        history_step(&run, membership, 1);
     }
-    label_save(&desk, &run);
-    label_expect(&desk, 110, 0);
-    label_close(&desk);
+    save_history(&fixture, &run);
+    expect_saved_steps(&fixture, 110, 0);
+    save_fixture_close(&fixture);
 }
 
-TEST(label_under_another_name_begins_an_origin_with_the_step_and_no_work) {
-    label_desk desk;
-    label_open(&desk);
+TEST(run_checkpoint_under_another_name_begins_an_origin_with_the_step_and_no_work) {
+    save_fixture fixture;
+    save_fixture_open(&fixture);
     hivei_history run = {0};
     hivei_history loaded[3];
     history_step(&run, 1, 10);
-    label_save(&desk, &run);
+    save_history(&fixture, &run);
     const char *names[] = {"run", "second", "third"};
     for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
-        CHECK_EQUAL(label_load(&desk, desk.place.path, names[i], &loaded[i], NULL), HIVE_OK);
+        CHECK_EQUAL(load_history(&fixture, fixture.temp.path, names[i], &loaded[i], NULL), HIVE_OK);
         CHECK_EQUAL(loaded[i].step, 10);
         CHECK(loaded[i].from_file);
         CHECK_EQUAL(loaded[i].work, i == 0 ? run.work : 0);
         CHECK_EQUAL(loaded[i].origin == run.origin, i == 0);
     }
     CHECK_COMPARE(loaded[1].origin, !=, loaded[2].origin);
-    label_close(&desk);
+    save_fixture_close(&fixture);
 }
 
 // A change may leave the file as good as it was, or make plain weights of it. It never gives the
 // run's origin with another weight or history.
-TEST(label_with_any_byte_changed_is_not_taken_for_the_run) {
-    label_desk desk;
-    label_open(&desk);
+TEST(run_checkpoint_with_any_byte_changed_is_not_taken_for_the_run) {
+    save_fixture fixture;
+    save_fixture_open(&fixture);
     hivei_history run = {0};
     history_step(&run, 1, 10);
-    label_save(&desk, &run);
+    save_history(&fixture, &run);
     uint8_t bytes[2048];
     size_t size = 0;
     size_t told = 0;
-    CHECK_EQUAL(hivei_file_read(desk.place.path, bytes, sizeof bytes, &size), 0);
-    int file = open(desk.place.path, O_WRONLY);
+    CHECK_EQUAL(hivei_file_read(fixture.temp.path, bytes, sizeof bytes, &size), 0);
+    int file = open(fixture.temp.path, O_WRONLY);
     for (size_t at = 0; at < size; at++) {
         uint8_t changed = bytes[at] ^ 1;
         hivei_history loaded;
         hive_error error;
         CHECK_EQUAL(pwrite(file, &changed, 1, (off_t)at), 1);
-        if (label_load(&desk, desk.place.path, "run", &loaded, &error) == HIVE_OK) {
+        if (load_history(&fixture, fixture.temp.path, "run", &loaded, &error) == HIVE_OK) {
             CHECK_COMPARE(at, <, size - sizeof(float));
             if (loaded.origin == run.origin) {
                 CHECK_EQUAL(loaded.work, run.work);
@@ -14905,27 +14971,27 @@ TEST(label_with_any_byte_changed_is_not_taken_for_the_run) {
     }
     close(file);
     CHECK_COMPARE(told, >, 100);
-    label_close(&desk);
+    save_fixture_close(&fixture);
 }
 
-TEST(label_save_removes_the_drafts_of_dead_writers_and_no_other_file) {
-    checkpoint_place place = checkpoint_place_open();
+TEST(run_checkpoint_save_removes_the_temporary_files_of_dead_writers_and_no_other_file) {
+    checkpoint_temp temp = checkpoint_temp_open();
     const char *names[] = {"model.0123456789abcdef.tmp", "model.0123456789abcdee.tmp",
                            "model.my-own-old-notes.tmp", "other.0123456789abcdef.tmp"};
     int files[HIVEI_COUNT(names)];
     for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
-        files[i] = open(checkpoint_beside(&place, names[i]).text, O_CREAT | O_WRONLY, 0600);
+        files[i] = open(checkpoint_beside(&temp, names[i]).text, O_CREAT | O_WRONLY, 0600);
     }
     CHECK_EQUAL(flock(files[1], LOCK_EX), 0);
-    CHECK_EQUAL(hive_checkpoint_save(place.path, safetensors_sample(), NULL), HIVE_OK);
+    CHECK_EQUAL(hive_checkpoint_save(temp.path, safetensors_sample(), NULL), HIVE_OK);
     for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
-        CHECK_EQUAL(unlink(checkpoint_beside(&place, names[i]).text) == 0, i > 0);
+        CHECK_EQUAL(unlink(checkpoint_beside(&temp, names[i]).text) == 0, i > 0);
         close(files[i]);
     }
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
-// >>progress: records under a run, and their totals
+// >>train_progress: records under a run, and their totals
 
 static hivei_presence *progress_write(test_swarm *swarm, size_t index, uint64_t step,
                                       uint64_t samples, double rate) {
@@ -14946,7 +15012,7 @@ static hive_op *progress_fetch(test_swarm *swarm, size_t peer_count) {
     return op;
 }
 
-TEST(progress_adds_up_the_peers_at_the_swarms_step) {
+TEST(train_progress_adds_up_the_peers_at_the_swarms_step) {
     FOR_SWARM_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 5, NULL);
         hive_op *op = progress_fetch(swarm, 0);
@@ -14970,7 +15036,7 @@ TEST(progress_adds_up_the_peers_at_the_swarms_step) {
     }
 }
 
-TEST(progress_is_not_moved_by_an_absurd_or_malformed_record) {
+TEST(train_progress_is_not_moved_by_an_absurd_or_malformed_record) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 4, NULL);
     progress_write(swarm, 1, 7, 100, 1);
     progress_write(swarm, 2, 1000000000, 999999, 1e9);
@@ -14989,7 +15055,7 @@ TEST(progress_is_not_moved_by_an_absurd_or_malformed_record) {
     swarm_close(swarm);
 }
 
-TEST(progress_refuses_a_bad_name) {
+TEST(train_progress_refuses_a_bad_name) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     char name[HIVE_MAX_RUN_BYTES + 2] = "";
     memset(name, 'x', sizeof name - 1);
@@ -15004,14 +15070,14 @@ TEST(progress_refuses_a_bad_name) {
     swarm_close(swarm);
 }
 
-// >>school: the fixture for training, a swarm in which each node has a trainer and a small model
+// >>training_fixture: a swarm in which each node has a trainer and a small model
 //
 // The loss is half the squared distance from a goal, and each sample adds noise to the gradient.
 // A batch takes time on the swarm's clock, during which the node is polled only if `threaded`.
 
 enum {
-    SCHOOL_MAX_PUPILS = 32,
-    SCHOOL_LOG_BATCHES = 4096,
+    TRAINING_MAX_PEERS = 32,
+    TRAINING_LOG_BATCHES = 4096,
     MODEL_SIZE = 300,
     MODEL_BIASES = 20
 };
@@ -15031,13 +15097,13 @@ typedef struct {
     size_t batch;
     int64_t batch_time;
     bool threaded;
-    bool poisoned;       // its batches are not finite
-    float drift;         // added by each update, as another compiler's rounding would be
-    float excess;        // its gradients are 1 + this times what they should be
-    hive_tensor ballast; // more optimizer state, which the test owns
+    bool poisoned;           // its batches are not finite
+    float drift;             // added by each update, as another compiler's rounding would be
+    float excess;            // its gradients are 1 + this times what they should be
+    hive_tensor extra_state; // more optimizer state, which the test owns
 
     bool computing;
-    bool held; // the school makes no call for it
+    bool held; // the fixture makes no call for it
     int64_t ready_at;
     hive_status status;
     hive_error error;
@@ -15046,7 +15112,7 @@ typedef struct {
     size_t batches;
     size_t skips;
     size_t refusals;
-} test_pupil;
+} training_peer;
 
 typedef struct {
     uint64_t step;
@@ -15054,20 +15120,20 @@ typedef struct {
     size_t samples;
 } test_batch;
 
-typedef struct test_school {
+typedef struct test_training {
     test_swarm *swarm;
     hive_trainer_config config;
-    test_pupil pattern; // for those that start later
+    training_peer pattern; // for those that start later
     bool adam;
     bool same_start;
-    bool hasty; // pupils go from an APPLY straight to a batch
+    bool eager; // peers go from an APPLY straight to a batch
     uint64_t random;
-    void (*answered)(struct test_school *school, size_t index); // before the pupil acts on it
+    void (*answered)(struct test_training *run, size_t index); // before the peer acts on it
     void *user;
-    test_pupil pupils[SCHOOL_MAX_PUPILS];
-    test_batch log[SCHOOL_LOG_BATCHES];
+    training_peer peers[TRAINING_MAX_PEERS];
+    test_batch log[TRAINING_LOG_BATCHES];
     size_t logged;
-} test_school;
+} test_training;
 
 // -- The model --
 
@@ -15128,202 +15194,203 @@ static bool same_bytes(const void *left, const void *right, size_t size) {
     return memcmp(left, right, size) == 0;
 }
 
-// -- Pupils --
+// -- Peers --
 
 // On a node that is open. NULL on failure.
-static hive_trainer *pupil_open(test_pupil *pupil, hive_node *node, hive_trainer_config config) {
-    test_model *model = &pupil->model;
+static hive_trainer *training_open_peer(training_peer *peer, hive_node *node,
+                                        hive_trainer_config config) {
+    test_model *model = &peer->model;
     const size_t count = MODEL_SIZE - MODEL_BIASES;
     const int64_t shape[] = {(int64_t)count / 10, 10};
     const hive_tensor parameters[] = {
         {.data = model->weights, .count = count, .name = "w", .shape = shape, .dimensions = 2},
         {.data = model->weights + count, .count = MODEL_BIASES}};
-    const hive_tensor gradients[] = {{.data = pupil->gradients, .count = count},
-                                     {.data = pupil->gradients + count, .count = MODEL_BIASES}};
+    const hive_tensor gradients[] = {{.data = peer->gradients, .count = count},
+                                     {.data = peer->gradients + count, .count = MODEL_BIASES}};
     const hive_tensor state[] = {{.data = model->first_moment, .count = MODEL_SIZE, .name = "w"},
                                  {.data = &model->updates, .count = 1, .dtype = HIVE_I64},
-                                 pupil->ballast};
+                                 peer->extra_state};
     const hive_tensor statistic = {.data = model->second_moment, .count = MODEL_SIZE, .name = "w"};
     const hive_tensor buffer = {.data = model->variance, .count = 4, .name = "variance"};
     config.parameters = (hive_tensors){parameters, 2};
     config.gradients = (hive_tensors){gradients, 2};
-    config.optimizer_state = (hive_tensors){state, pupil->ballast.count ? 3 : 2};
+    config.optimizer_state = (hive_tensors){state, peer->extra_state.count ? 3 : 2};
     config.statistics = (hive_tensors){&statistic, 1};
     config.buffers = (hive_tensors){&buffer, 1};
-    pupil->trainer = hive_trainer_open(node, &config, &pupil->error);
-    pupil->status = pupil->trainer ? HIVE_OK : pupil->error.status;
-    return pupil->trainer;
+    peer->trainer = hive_trainer_open(node, &config, &peer->error);
+    peer->status = peer->trainer ? HIVE_OK : peer->error.status;
+    return peer->trainer;
 }
 
 // Opens the node too, unless it is there. Its trainer is NULL on failure.
-static test_pupil *school_try_start(test_school *school, size_t index) {
-    test_swarm *swarm = school->swarm;
-    test_pupil *pupil = &school->pupils[index];
-    *pupil = school->pattern;
-    model_start(&pupil->model, school->same_start ? 1 : random_next(&school->random));
-    pupil_open(pupil, swarm->nodes[index] ? swarm->nodes[index] : swarm_start(swarm, index, NULL),
-               school->config);
-    return pupil;
+static training_peer *training_try_start(test_training *run, size_t index) {
+    test_swarm *swarm = run->swarm;
+    training_peer *peer = &run->peers[index];
+    *peer = run->pattern;
+    model_start(&peer->model, run->same_start ? 1 : random_next(&run->random));
+    training_open_peer(peer,
+                       swarm->nodes[index] ? swarm->nodes[index] : swarm_start(swarm, index, NULL),
+                       run->config);
+    return peer;
 }
 
-static test_pupil *school_start(test_school *school, size_t index) {
-    test_pupil *pupil = school_try_start(school, index);
-    if (!pupil->trainer) {
-        FAIL("%s", pupil->error.message);
+static training_peer *training_start(test_training *run, size_t index) {
+    training_peer *peer = training_try_start(run, index);
+    if (!peer->trainer) {
+        FAIL("%s", peer->error.message);
     }
-    return pupil;
+    return peer;
 }
 
-// The school takes over the swarm, and has no pupils yet.
-static test_school *school_open(test_swarm *swarm, hive_trainer_config config) {
-    test_school *school = sim_allocate(sizeof *school);
-    school->swarm = swarm;
-    swarm->patience = 100 * HIVEI_SECOND;
-    school->config = config;
-    school->config.run = "school";
-    school->config.nonblocking = true;
-    school->random = test_seed;
-    school->pattern.batch = 8;
-    school->pattern.batch_time = swarm->world ? 10 * HIVEI_MILLISECOND : 0;
-    school->pattern.threaded = true;
-    return school;
+// The run takes over the swarm, and has no peers yet.
+static test_training *training_open(test_swarm *swarm, hive_trainer_config config) {
+    test_training *run = sim_allocate(sizeof *run);
+    run->swarm = swarm;
+    swarm->timeout = 100 * HIVEI_SECOND;
+    run->config = config;
+    run->config.run = "training";
+    run->config.nonblocking = true;
+    run->random = test_seed;
+    run->pattern.batch = 8;
+    run->pattern.batch_time = swarm->world ? 10 * HIVEI_MILLISECOND : 0;
+    run->pattern.threaded = true;
+    return run;
 }
 
-// Starts pupils on the next nodes.
-static void school_grow(test_school *school, size_t count) {
+// Starts peers on the next nodes.
+static void training_grow(test_training *run, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        school_start(school, school->swarm->count);
+        training_start(run, run->swarm->count);
     }
 }
 
 // Closes the trainer and its node in good order.
-static void school_stop(test_school *school, size_t index) {
-    hive_trainer_close(school->pupils[index].trainer);
-    school->pupils[index].trainer = NULL;
-    swarm_stop(school->swarm, index);
+static void training_stop(test_training *run, size_t index) {
+    hive_trainer_close(run->peers[index].trainer);
+    run->peers[index].trainer = NULL;
+    swarm_stop(run->swarm, index);
 }
 
-static void school_kill(test_school *school, size_t index) {
-    swarm_kill(school->swarm, index);
-    school_stop(school, index);
+static void training_kill(test_training *run, size_t index) {
+    swarm_kill(run->swarm, index);
+    training_stop(run, index);
 }
 
-static void school_close(test_school *school) {
-    for (size_t i = 0; i < school->swarm->count; i++) {
-        school_stop(school, i);
+static void training_close(test_training *run) {
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        training_stop(run, i);
     }
-    swarm_close(school->swarm);
-    free(school);
+    swarm_close(run->swarm);
+    free(run);
 }
 
 // -- Running --
 
-static void school_compute(test_school *school, size_t index) {
-    test_pupil *pupil = &school->pupils[index];
-    model_compute(&pupil->model, pupil->gradients, pupil->advice.seed);
+static void training_compute(test_training *run, size_t index) {
+    training_peer *peer = &run->peers[index];
+    model_compute(&peer->model, peer->gradients, peer->advice.seed);
     for (size_t i = 0; i < MODEL_SIZE; i++) {
-        pupil->gradients[i] *= 1 + pupil->excess;
+        peer->gradients[i] *= 1 + peer->excess;
     }
-    if (pupil->poisoned) {
-        hivei_store32(&pupil->gradients[MODEL_SIZE - 1], 0x7fc00000);
-        hivei_store32(&pupil->model.variance[0], 0x7f800000);
-    } else if (school->logged < SCHOOL_LOG_BATCHES) {
-        school->log[school->logged++] =
-            (test_batch){pupil->advice.step, pupil->advice.seed, pupil->batch};
+    if (peer->poisoned) {
+        hivei_store32(&peer->gradients[MODEL_SIZE - 1], 0x7fc00000);
+        hivei_store32(&peer->model.variance[0], 0x7f800000);
+    } else if (run->logged < TRAINING_LOG_BATCHES) {
+        run->log[run->logged++] = (test_batch){peer->advice.step, peer->advice.seed, peer->batch};
     }
-    pupil->batches++;
-    pupil->computing = true;
-    pupil->ready_at = swarm_now(school->swarm) + pupil->batch_time;
-    swarm_pause(school->swarm, index, !pupil->threaded);
+    peer->batches++;
+    peer->computing = true;
+    peer->ready_at = swarm_now(run->swarm) + peer->batch_time;
+    swarm_pause(run->swarm, index, !peer->threaded);
 }
 
 // One turn of a user's loop.
-static void school_call(test_school *school, size_t index) {
-    test_pupil *pupil = &school->pupils[index];
-    size_t samples = pupil->computing ? pupil->batch : 0;
-    pupil->computing = false;
-    swarm_pause(school->swarm, index, false);
-    pupil->status = hive_trainer_next(pupil->trainer, samples, &pupil->advice, &pupil->error);
-    if (pupil->status != HIVE_OK) {
+static void training_call(test_training *run, size_t index) {
+    training_peer *peer = &run->peers[index];
+    size_t samples = peer->computing ? peer->batch : 0;
+    peer->computing = false;
+    swarm_pause(run->swarm, index, false);
+    peer->status = hive_trainer_next(peer->trainer, samples, &peer->advice, &peer->error);
+    if (peer->status != HIVE_OK) {
         return;
     }
-    hive_action action = pupil->advice.action;
-    pupil->loads += action == HIVE_LOADED;
-    pupil->skips += pupil->advice.skipped;
-    pupil->refusals += pupil->advice.refused;
-    if (school->answered) {
-        school->answered(school, index);
+    hive_action action = peer->advice.action;
+    peer->loads += action == HIVE_LOADED;
+    peer->skips += peer->advice.skipped;
+    peer->refusals += peer->advice.refused;
+    if (run->answered) {
+        run->answered(run, index);
     }
     if (action == HIVE_APPLY) {
-        model_update(&pupil->model, pupil->gradients, school->adam);
-        pupil->model.weights[0] += pupil->drift;
+        model_update(&peer->model, peer->gradients, run->adam);
+        peer->model.weights[0] += peer->drift;
     }
-    if (action != HIVE_DONE && (action != HIVE_APPLY || school->hasty)) {
-        school_compute(school, index);
+    if (action != HIVE_DONE && (action != HIVE_APPLY || run->eager)) {
+        training_compute(run, index);
     }
 }
 
-static bool pupil_is_done(const test_pupil *pupil) {
-    return pupil->status == HIVE_OK && pupil->advice.action == HIVE_DONE;
+static bool training_peer_is_done(const training_peer *peer) {
+    return peer->status == HIVE_OK && peer->advice.action == HIVE_DONE;
 }
 
 // Makes the calls that are due, or else runs the swarm a little. False once the deadline has come.
-static bool school_step(test_school *school, int64_t deadline) {
+static bool training_step(test_training *run, int64_t deadline) {
     int64_t until = deadline;
     bool called = false;
-    for (size_t i = 0; i < school->swarm->count; i++) {
-        test_pupil *pupil = &school->pupils[i];
-        if (!pupil->trainer || pupil->held || pupil->status < 0) {
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        training_peer *peer = &run->peers[i];
+        if (!peer->trainer || peer->held || peer->status < 0) {
             continue;
         }
-        bool waits = pupil->status == HIVE_PENDING || pupil_is_done(pupil);
-        if (waits ? pupil->trainer->learner.stirred : pupil->ready_at <= swarm_now(school->swarm)) {
-            school_call(school, i);
+        bool waits = peer->status == HIVE_PENDING || training_peer_is_done(peer);
+        if (waits ? peer->trainer->peer.woken : peer->ready_at <= swarm_now(run->swarm)) {
+            training_call(run, i);
             called = true;
         } else if (!waits) {
-            until = HIVEI_MIN(until, pupil->ready_at);
+            until = HIVEI_MIN(until, peer->ready_at);
         }
     }
     if (!called) {
-        swarm_step(school->swarm, until);
+        swarm_step(run->swarm, until);
     }
-    return swarm_now(school->swarm) < deadline;
+    return swarm_now(run->swarm) < deadline;
 }
 
-static void school_run(test_school *school, int64_t duration) {
-    int64_t deadline = swarm_now(school->swarm) + duration;
-    while (school_step(school, deadline)) {
+static void training_run(test_training *run, int64_t duration) {
+    int64_t deadline = swarm_now(run->swarm) + duration;
+    while (training_step(run, deadline)) {
     }
 }
 
-static void school_give_up(const test_school *school, const char *condition, int line) {
-    for (size_t i = 0; i < school->swarm->count; i++) {
-        const test_pupil *pupil = &school->pupils[i];
-        if (pupil->trainer) {
-            const hivei_learner *learner = &pupil->trainer->learner;
-            printf("     pupil %zu: step %llu, phase %d, hindrance %d, %s\n", i,
-                   (unsigned long long)learner->history.step, learner->phase, learner->hindrance,
-                   pupil->status < 0 ? pupil->error.message : learner->setback.message);
+static void training_fail(const test_training *run, const char *condition, int line) {
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        const training_peer *peer = &run->peers[i];
+        if (peer->trainer) {
+            const hivei_train_peer *inner = &peer->trainer->peer;
+            printf("     peer %zu: step %llu, phase %d, blocker %d, %s\n", i,
+                   (unsigned long long)inner->history.step, inner->phase, inner->blocker,
+                   peer->status < 0 ? peer->error.message : inner->round_error.message);
         }
     }
     FAIL("gave up at line %d waiting for %s", line, condition);
 }
 
-#define SCHOOL_UNTIL(school, condition)                                                            \
-    for (int64_t school_deadline = swarm_now((school)->swarm) + (school)->swarm->patience;         \
+#define TRAINING_UNTIL(run, condition)                                                             \
+    for (int64_t training_deadline = swarm_now((run)->swarm) + (run)->swarm->timeout;              \
          swarm_is_waiting(condition);)                                                             \
-    (school_step(school, school_deadline) || (condition)                                           \
+    (training_step(run, training_deadline) || (condition)                                          \
          ? (void)0                                                                                 \
-         : school_give_up(school, #condition, __LINE__))
+         : training_fail(run, #condition, __LINE__))
 
-// Whether every pupil that is open has been told of this step, or that it is done.
-static bool school_has_reached(const test_school *school, uint64_t step) {
-    for (size_t i = 0; i < school->swarm->count; i++) {
-        const test_pupil *pupil = &school->pupils[i];
-        if (pupil->trainer && pupil->status < 0) {
-            FAIL("pupil %zu: %s", i, pupil->error.message);
+// Whether every peer that is open has been told of this step, or that it is done.
+static bool training_has_reached(const test_training *run, uint64_t step) {
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        const training_peer *peer = &run->peers[i];
+        if (peer->trainer && peer->status < 0) {
+            FAIL("peer %zu: %s", i, peer->error.message);
         }
-        if (pupil->trainer && pupil->advice.step < step && !pupil_is_done(pupil)) {
+        if (peer->trainer && peer->advice.step < step && !training_peer_is_done(peer)) {
             return false;
         }
     }
@@ -15331,32 +15398,32 @@ static bool school_has_reached(const test_school *school, uint64_t step) {
 }
 
 // Runs to the end, checks that all hold one model, and returns that.
-static const test_model *school_finish(test_school *school) {
-    SCHOOL_UNTIL(school, school_has_reached(school, UINT64_MAX));
+static const test_model *training_finish(test_training *run) {
+    TRAINING_UNTIL(run, training_has_reached(run, UINT64_MAX));
     const test_model *first = NULL;
-    for (size_t i = 0; i < school->swarm->count; i++) {
-        const test_pupil *pupil = &school->pupils[i];
-        if (pupil->trainer) {
-            first = first ? first : &pupil->model;
-            CHECK_EQUAL(pupil->advice.step, school->config.steps);
-            CHECK(same_bytes(pupil->model.weights, first->weights, sizeof first->weights));
-            CHECK(same_bytes(pupil->model.variance, first->variance, sizeof first->variance));
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        const training_peer *peer = &run->peers[i];
+        if (peer->trainer) {
+            first = first ? first : &peer->model;
+            CHECK_EQUAL(peer->advice.step, run->config.steps);
+            CHECK(same_bytes(peer->model.weights, first->weights, sizeof first->weights));
+            CHECK(same_bytes(peer->model.variance, first->variance, sizeof first->variance));
         }
     }
     CHECK(first);
     return first;
 }
 
-static size_t school_loads(const test_school *school) {
+static size_t training_loads(const test_training *run) {
     size_t loads = 0;
-    for (size_t i = 0; i < school->swarm->count; i++) {
-        loads += school->pupils[i].loads;
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        loads += run->peers[i].loads;
     }
     return loads;
 }
 
 // Every mode, plain and then with overlap.
-static hive_trainer_config school_mode(uint64_t number, uint64_t steps) {
+static hive_trainer_config training_mode(uint64_t number, uint64_t steps) {
     hive_trainer_config config = {.mode = (hive_mode)(number % 3), .overlap = number / 3 % 2};
     config.target_batch_size = 64;
     config.local_steps = 3;
@@ -15365,26 +15432,26 @@ static hive_trainer_config school_mode(uint64_t number, uint64_t steps) {
 }
 
 enum {
-    SCHOOL_MODES = 6
+    TRAINING_MODES = 6
 };
 
-// A simulated school whose pupils start from the same weights, and wait for each other.
-static test_school *school_open_equal(size_t count, hive_trainer_config config) {
+// A simulated run whose peers start from the same weights, and wait for each other.
+static test_training *training_open_equal(size_t count, hive_trainer_config config) {
     config.min_peers = (int)count;
-    test_school *school = school_open(swarm_open_wide(2000), config);
-    school->same_start = true;
-    school_grow(school, count);
-    return school;
+    test_training *run = training_open(swarm_open_wide(2000), config);
+    run->same_start = true;
+    training_grow(run, count);
+    return run;
 }
 
 // -- What one process would have done --
 
 // One process's SGD step, in double precision, on all the batches that the log has for the step.
-static size_t reference_step(const test_school *school, uint64_t step, double *weights) {
+static size_t reference_step(const test_training *run, uint64_t step, double *weights) {
     double sums[MODEL_SIZE] = {0};
     size_t samples = 0;
-    for (size_t batch = 0; batch < school->logged; batch++) {
-        test_batch logged = school->log[batch];
+    for (size_t batch = 0; batch < run->logged; batch++) {
+        test_batch logged = run->log[batch];
         for (size_t i = 0; i < MODEL_SIZE && logged.step == step; i++) {
             sums[i] += (double)logged.samples * model_gradient(weights[i], i, &logged.seed);
         }
@@ -15396,17 +15463,17 @@ static size_t reference_step(const test_school *school, uint64_t step, double *w
     return samples;
 }
 
-// The worst distance of the school's last model from one process's.
-static double reference_distance(test_school *school) {
-    const test_model *trained = school_finish(school);
+// The worst distance of the run's last model from one process's.
+static double reference_distance(test_training *run) {
+    const test_model *trained = training_finish(run);
     test_model start;
     double weights[MODEL_SIZE];
     model_start(&start, 1);
     for (size_t i = 0; i < MODEL_SIZE; i++) {
         weights[i] = start.weights[i];
     }
-    for (uint64_t step = 0; step < school->config.steps; step++) {
-        CHECK_COMPARE(reference_step(school, step, weights), >=, school->config.target_batch_size);
+    for (uint64_t step = 0; step < run->config.steps; step++) {
+        CHECK_COMPARE(reference_step(run, step, weights), >=, run->config.target_batch_size);
     }
     double worst = 0;
     for (size_t i = 0; i < MODEL_SIZE; i++) {
@@ -15415,9 +15482,9 @@ static double reference_distance(test_school *school) {
     return worst;
 }
 
-// >>pace: quotas that reach the target, and no more
+// >>train_pace: quotas that reach the target, and no more
 
-TEST(pace_quotas_reach_the_target_together_and_waste_no_batch) {
+TEST(train_pace_quotas_reach_the_target_together_and_waste_no_batch) {
     FOR_SEEDS(300, 100000) {
         uint64_t random = test_seed;
         hivei_pace paces[8];
@@ -15445,45 +15512,45 @@ TEST(pace_quotas_reach_the_target_together_and_waste_no_batch) {
     }
 }
 
-// >>captain: whose model is the run's, and who is waited for
+// >>train_leader: whose model is the run's, and who is waited for
 
-static test_school *school_open_mixed(size_t count, hive_trainer_config config) {
-    test_school *school = school_open(swarm_open_wide(2000), config);
-    school_grow(school, count);
-    return school;
+static test_training *training_open_mixed(size_t count, hive_trainer_config config) {
+    test_training *run = training_open(swarm_open_wide(2000), config);
+    training_grow(run, count);
+    return run;
 }
 
-TEST(trainer_peers_with_different_weights_agree_on_one_model) {
-    FOR_SEEDS(SCHOOL_MODES, 20 * SCHOOL_MODES) {
-        hive_trainer_config config = school_mode(test_seed, 30);
+TEST(train_leader_peers_with_different_weights_agree_on_one_model) {
+    FOR_SEEDS(TRAINING_MODES, 20 * TRAINING_MODES) {
+        hive_trainer_config config = training_mode(test_seed, 30);
         config.min_peers = test_seed % 4 ? 4 : 1;
-        test_school *school = school_open_mixed(4, config);
-        CHECK_COMPARE(model_error(school_finish(school)), <, 0.3);
+        test_training *run = training_open_mixed(4, config);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.3);
         if (config.min_peers != 1) {
-            CHECK_EQUAL(school_loads(school), 3);
+            CHECK_EQUAL(training_loads(run), 3);
         }
-        school_close(school);
+        training_close(run);
     }
 }
 
-// What each pupil held when it was last asked for a step's first batch.
+// What each peer held when it was last asked for a step's first batch.
 typedef struct {
-    test_model models[SCHOOL_MAX_PUPILS][2];
-    uint64_t steps[SCHOOL_MAX_PUPILS];
+    test_model models[TRAINING_MAX_PEERS][2];
+    uint64_t steps[TRAINING_MAX_PEERS];
     uint64_t loaded_at;
     size_t compared;
 } test_joining;
 
-static void compare_with_joiner(test_school *school, size_t index) {
-    test_joining *joining = school->user;
-    const test_pupil *pupil = &school->pupils[index];
-    uint64_t step = pupil->advice.step;
-    if (pupil->advice.action == HIVE_APPLY || step == joining->steps[index]) {
+static void compare_with_joiner(test_training *run, size_t index) {
+    test_joining *joining = run->user;
+    const training_peer *peer = &run->peers[index];
+    uint64_t step = peer->advice.step;
+    if (peer->advice.action == HIVE_APPLY || step == joining->steps[index]) {
         return;
     }
     joining->steps[index] = step;
-    joining->models[index][step % 2] = pupil->model;
-    joining->loaded_at = pupil->advice.action == HIVE_LOADED ? step : joining->loaded_at;
+    joining->models[index][step % 2] = peer->model;
+    joining->loaded_at = peer->advice.action == HIVE_LOADED ? step : joining->loaded_at;
     if (joining->loaded_at > 0 && joining->steps[0] == step && joining->steps[2] == step) {
         test_model joiner = joining->models[2][step % 2];
         // A donor's running variance has moved on with its batches.
@@ -15496,281 +15563,281 @@ static void compare_with_joiner(test_school *school, size_t index) {
     }
 }
 
-TEST(trainer_joiner_has_the_swarms_weights_moments_and_step) {
+TEST(train_leader_joiner_has_the_swarms_weights_moments_and_step) {
     static test_joining joining;
     FOR_SEEDS(3, 100) {
         memset(&joining, 0, sizeof joining);
-        test_school *school = school_open_equal(2, school_mode(0, 0));
-        school->adam = true;
-        school->same_start = false;
-        school->answered = compare_with_joiner;
-        school->user = &joining;
+        test_training *run = training_open_equal(2, training_mode(0, 0));
+        run->adam = true;
+        run->same_start = false;
+        run->answered = compare_with_joiner;
+        run->user = &joining;
         for (size_t i = 0; i < 2; i++) {
-            CHECK_EQUAL(hive_trainer_set_metadata(school->pupils[i].trainer, "\x7b", 1, NULL), 0);
+            CHECK_EQUAL(hive_trainer_set_metadata(run->peers[i].trainer, "\x7b", 1, NULL), 0);
         }
-        SCHOOL_UNTIL(school, school_has_reached(school, 10));
-        const test_pupil *joiner = school_start(school, 2);
-        SCHOOL_UNTIL(school, joining.compared & 4);
+        TRAINING_UNTIL(run, training_has_reached(run, 10));
+        const training_peer *joiner = training_start(run, 2);
+        TRAINING_UNTIL(run, joining.compared & 4);
         CHECK_EQUAL(joining.compared, 7); // as it loaded, one step later, and after that
         CHECK_COMPARE(joining.loaded_at, >=, 10);
         CHECK_EQUAL(joiner->advice.peers, 3);
-        CHECK_EQUAL(school_loads(school), 1);
+        CHECK_EQUAL(training_loads(run), 1);
         CHECK(hivei_bytes_equal(hive_trainer_metadata(joiner->trainer), hivei_bytes("\x7b", 1)));
-        school_close(school);
+        training_close(run);
     }
 }
 
-TEST(trainer_veteran_prevails_over_a_crowd_of_joiners_in_every_mode) {
-    FOR_SEEDS(3, 20 * SCHOOL_MODES) {
-        test_school *school = school_open_mixed(1, school_mode(test_seed, 60));
-        SCHOOL_UNTIL(school, school_has_reached(school, 20));
-        school_grow(school, 5);
-        school_finish(school);
-        CHECK_EQUAL(school->pupils[0].loads, 0);
-        CHECK_EQUAL(school_loads(school), 5);
-        const hivei_replica *veteran = &school->pupils[0].trainer->replica;
-        const hivei_replica *joiner = &school->pupils[5].trainer->replica;
-        for (size_t i = veteran->starts[HIVEI_USE_MOMENTUM];
-             i < veteran->starts[HIVEI_USE_GRADIENT]; i++) {
-            CHECK(same_bytes(veteran->state[i].data, joiner->state[i].data,
-                             hivei_data_size(&veteran->state[i])));
+TEST(train_leader_trained_peer_prevails_over_a_crowd_of_joiners_in_every_mode) {
+    FOR_SEEDS(3, 20 * TRAINING_MODES) {
+        test_training *run = training_open_mixed(1, training_mode(test_seed, 60));
+        TRAINING_UNTIL(run, training_has_reached(run, 20));
+        training_grow(run, 5);
+        training_finish(run);
+        CHECK_EQUAL(run->peers[0].loads, 0);
+        CHECK_EQUAL(training_loads(run), 5);
+        const hivei_replica *trained_peer = &run->peers[0].trainer->replica;
+        const hivei_replica *joiner = &run->peers[5].trainer->replica;
+        for (size_t i = trained_peer->starts[HIVEI_USE_MOMENTUM];
+             i < trained_peer->starts[HIVEI_USE_GRADIENT]; i++) {
+            CHECK(same_bytes(trained_peer->state[i].data, joiner->state[i].data,
+                             hivei_data_size(&trained_peer->state[i])));
         }
-        CHECK_EQUAL(school->pupils[0].advice.peers, 6);
-        school_close(school);
+        CHECK_EQUAL(run->peers[0].advice.peers, 6);
+        training_close(run);
     }
 }
 
-TEST(trainer_joiner_needs_no_announcement_of_a_donor) {
-    test_school *school = school_open_equal(1, school_mode(0, 30));
-    hivei_presence *presence = school->pupils[0].trainer->donor->presence;
+TEST(train_leader_joiner_needs_no_announcement_of_a_donor) {
+    test_training *run = training_open_equal(1, training_mode(0, 30));
+    hivei_presence *presence = run->peers[0].trainer->donor->presence;
     presence->key.size--;
-    SCHOOL_UNTIL(school, school_has_reached(school, 5));
-    const test_pupil *joiner = school_start(school, 1);
-    school_finish(school);
+    TRAINING_UNTIL(run, training_has_reached(run, 5));
+    const training_peer *joiner = training_start(run, 1);
+    training_finish(run);
     CHECK_EQUAL(joiner->loads, 1);
-    school_close(school);
+    training_close(run);
 }
 
-TEST(trainer_crowd_that_starts_together_has_one_captain_and_one_model) {
-    hive_trainer_config config = {.steps = 5, .min_peers = test_soak ? SCHOOL_MAX_PUPILS : 12};
-    test_school *school = school_open_mixed((size_t)config.min_peers, config);
-    school_finish(school);
-    CHECK_EQUAL(school->pupils[0].advice.peers, config.min_peers);
-    CHECK_COMPARE(swarm_now(school->swarm), <, 5 * HIVEI_SECOND);
-    school_close(school);
+TEST(train_leader_crowd_that_starts_together_has_one_leader_and_one_model) {
+    hive_trainer_config config = {.steps = 5, .min_peers = test_soak ? TRAINING_MAX_PEERS : 12};
+    test_training *run = training_open_mixed((size_t)config.min_peers, config);
+    training_finish(run);
+    CHECK_EQUAL(run->peers[0].advice.peers, config.min_peers);
+    CHECK_COMPARE(swarm_now(run->swarm), <, 5 * HIVEI_SECOND);
+    training_close(run);
 }
 
-TEST(trainer_rounding_drift_causes_no_reload_and_is_repaired) {
+TEST(train_leader_rounding_drift_causes_no_reload_and_is_repaired) {
     hive_trainer_config config = {.repair_steps = 10, .steps = 25};
-    test_school *school = school_open_equal(3, config);
-    const test_pupil *pupils = school->pupils;
-    school->pupils[1].drift = 1e-4F;
-    SCHOOL_UNTIL(school, school_has_reached(school, 8));
-    CHECK_COMPARE(distance(pupils[0].model.weights[0], pupils[1].model.weights[0]), >, 5e-4);
-    SCHOOL_UNTIL(school, school_has_reached(school, 10));
-    CHECK_COMPARE(distance(pupils[0].model.weights[0], pupils[1].model.weights[0]), <, 2e-4);
-    school_finish(school);
-    CHECK_EQUAL(school_loads(school), 0);
-    school_close(school);
+    test_training *run = training_open_equal(3, config);
+    const training_peer *peers = run->peers;
+    run->peers[1].drift = 1e-4F;
+    TRAINING_UNTIL(run, training_has_reached(run, 8));
+    CHECK_COMPARE(distance(peers[0].model.weights[0], peers[1].model.weights[0]), >, 5e-4);
+    TRAINING_UNTIL(run, training_has_reached(run, 10));
+    CHECK_COMPARE(distance(peers[0].model.weights[0], peers[1].model.weights[0]), <, 2e-4);
+    training_finish(run);
+    CHECK_EQUAL(training_loads(run), 0);
+    training_close(run);
 }
 
 // How long the others wait at most, for one answer, once the paces are known.
 typedef struct {
     int64_t longest;
-    int64_t answered_at[SCHOOL_MAX_PUPILS];
+    int64_t answered_at[TRAINING_MAX_PEERS];
 } test_waits;
 
-static void note_wait(test_school *school, size_t index) {
-    test_waits *waits = school->user;
-    const test_pupil *pupil = &school->pupils[index];
-    int64_t asked_at = HIVEI_MAX(pupil->ready_at, waits->answered_at[index]);
-    waits->answered_at[index] = swarm_now(school->swarm);
+static void note_wait(test_training *run, size_t index) {
+    test_waits *waits = run->user;
+    const training_peer *peer = &run->peers[index];
+    int64_t asked_at = HIVEI_MAX(peer->ready_at, waits->answered_at[index]);
+    waits->answered_at[index] = swarm_now(run->swarm);
     // With overlap the others may be a whole step ahead, which they wait out at the end.
-    bool drains = school->config.overlap && pupil->advice.action == HIVE_DONE;
-    if (pupil->batch_time == school->pattern.batch_time && pupil->advice.step > 1 && !drains) {
-        waits->longest = HIVEI_MAX(waits->longest, swarm_now(school->swarm) - asked_at);
+    bool drains = run->config.overlap && peer->advice.action == HIVE_DONE;
+    if (peer->batch_time == run->pattern.batch_time && peer->advice.step > 1 && !drains) {
+        waits->longest = HIVEI_MAX(waits->longest, swarm_now(run->swarm) - asked_at);
     }
 }
 
-TEST(trainer_slow_peer_holds_nobody_up_for_more_than_one_batch) {
+TEST(train_leader_slow_peer_holds_nobody_up_for_more_than_one_batch) {
     FOR_SEEDS(8, 200) {
         test_waits waits = {0};
-        hive_trainer_config config = school_mode(test_seed % 2, 8);
+        hive_trainer_config config = training_mode(test_seed % 2, 8);
         config.overlap = test_seed / 2 % 2 && test_seed % 3 == 0;
         config.target_batch_size = 8 * (4 + test_seed * 17 % 100);
         config.local_steps = 1 + (int)(test_seed * 7 % 30);
         config.min_peers = 4;
-        test_school *school = school_open(swarm_open_wide(1000), config);
-        school->pattern.batch_time = 100 * HIVEI_MILLISECOND;
-        school->pattern.threaded = test_seed / 2 % 2;
-        school_grow(school, 4);
-        school->pupils[test_seed / 4 % 4].batch_time = HIVEI_SECOND;
-        school->answered = note_wait;
-        school->user = &waits;
-        school_finish(school);
+        test_training *run = training_open(swarm_open_wide(1000), config);
+        run->pattern.batch_time = 100 * HIVEI_MILLISECOND;
+        run->pattern.threaded = test_seed / 2 % 2;
+        training_grow(run, 4);
+        run->peers[test_seed / 4 % 4].batch_time = HIVEI_SECOND;
+        run->answered = note_wait;
+        run->user = &waits;
+        training_finish(run);
         // The round itself takes a few milliseconds, with or without a slow peer.
         CHECK_COMPARE(waits.longest, >, 0);
         CHECK_COMPARE(waits.longest, <=, HIVEI_SECOND + 15 * HIVEI_MILLISECOND);
-        CHECK_EQUAL(school->pupils[0].advice.peers, 4);
-        school_close(school);
+        CHECK_EQUAL(run->peers[0].advice.peers, 4);
+        training_close(run);
     }
 }
 
-TEST(trainer_peers_that_stop_at_different_times_all_exit) {
-    FOR_SEEDS(SCHOOL_MODES, 20 * SCHOOL_MODES) {
-        test_school *school = school_open(swarm_open_wide(2000), school_mode(test_seed, 0));
+TEST(train_leader_peers_that_stop_at_different_times_all_exit) {
+    FOR_SEEDS(TRAINING_MODES, 20 * TRAINING_MODES) {
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(test_seed, 0));
         for (size_t i = 0; i < 4; i++) {
-            school->config.steps = 20 + 7 * ((i + test_seed) % 4);
-            school_start(school, i);
+            run->config.steps = 20 + 7 * ((i + test_seed) % 4);
+            training_start(run, i);
         }
         for (size_t left = 0; left < 4; left++) {
             size_t index = (4 + left - test_seed % 4) % 4;
-            int64_t start = swarm_now(school->swarm);
-            // Two may take the captain's place at once, and then have to merge.
-            int64_t limit = 2 * HIVEI_SECOND + HIVEI_MERGE_PATIENCE;
-            SCHOOL_UNTIL(school, pupil_is_done(&school->pupils[index]));
-            CHECK_COMPARE(school->pupils[index].advice.step, >=, 20 + 7 * left);
+            int64_t start = swarm_now(run->swarm);
+            // Two may take the leader's place at once, and then have to merge.
+            int64_t limit = 2 * HIVEI_SECOND + HIVEI_MERGE_WAIT;
+            TRAINING_UNTIL(run, training_peer_is_done(&run->peers[index]));
+            CHECK_COMPARE(run->peers[index].advice.step, >=, 20 + 7 * left);
             if (left != 0) {
-                CHECK_COMPARE(swarm_now(school->swarm) - start, <, limit);
+                CHECK_COMPARE(swarm_now(run->swarm) - start, <, limit);
             }
-            school_stop(school, index);
+            training_stop(run, index);
         }
-        school_close(school);
+        training_close(run);
     }
 }
 
-TEST(trainer_that_is_done_serves_a_latecomer) {
-    test_school *school = school_open_equal(2, school_mode(2, 5));
-    school_finish(school);
-    const test_pupil *latecomer = school_start(school, 2);
-    school_finish(school);
+TEST(train_leader_peer_that_is_done_serves_a_latecomer) {
+    test_training *run = training_open_equal(2, training_mode(2, 5));
+    training_finish(run);
+    const training_peer *latecomer = training_start(run, 2);
+    training_finish(run);
     CHECK_EQUAL(latecomer->batches, 0);
-    school_close(school);
+    training_close(run);
 }
 
-TEST(trainer_hung_peer_is_left_behind_after_the_timeout_and_comes_back) {
-    hive_trainer_config config = school_mode(0, 0);
+TEST(train_leader_hung_peer_is_left_behind_after_the_timeout_and_comes_back) {
+    hive_trainer_config config = training_mode(0, 0);
     config.timeout_ms = 3000;
-    test_school *school = school_open_mixed(3, config);
-    SCHOOL_UNTIL(school, school_has_reached(school, 5) && school->pupils[2].computing);
-    size_t loads = school->pupils[2].loads;
-    uint64_t step = school->pupils[0].advice.step;
-    school->pupils[2].held = true;
-    school_run(school, 6 * HIVEI_SECOND);
-    CHECK_COMPARE(school->pupils[0].advice.step, >, step + 10);
-    CHECK_EQUAL(school->pupils[0].advice.peers, 2);
-    school->pupils[2].held = false;
-    SCHOOL_UNTIL(school, school->pupils[0].advice.peers == 3);
-    CHECK_EQUAL(school->pupils[2].loads, loads + 1);
-    school_close(school);
+    test_training *run = training_open_mixed(3, config);
+    TRAINING_UNTIL(run, training_has_reached(run, 5) && run->peers[2].computing);
+    size_t loads = run->peers[2].loads;
+    uint64_t step = run->peers[0].advice.step;
+    run->peers[2].held = true;
+    training_run(run, 6 * HIVEI_SECOND);
+    CHECK_COMPARE(run->peers[0].advice.step, >, step + 10);
+    CHECK_EQUAL(run->peers[0].advice.peers, 2);
+    run->peers[2].held = false;
+    TRAINING_UNTIL(run, run->peers[0].advice.peers == 3);
+    CHECK_EQUAL(run->peers[2].loads, loads + 1);
+    training_close(run);
 }
 
-TEST(trainer_absurd_epoch_in_a_progress_record_changes_nothing) {
+TEST(train_leader_absurd_epoch_in_a_progress_record_changes_nothing) {
     test_swarm *swarm = swarm_open_wide(2000);
     swarm_grow(swarm, 1);
     hivei_enter(swarm->nodes[0]);
-    hivei_presence *record = hivei_progress_open(swarm->nodes[0], hivei_bytes("school", 6), NULL);
+    hivei_presence *record = hivei_progress_open(swarm->nodes[0], hivei_bytes("training", 6), NULL);
     hivei_progress_publish(record->node, record, 1000000000, 1000000000, 1e9, 64);
     hivei_leave(swarm->nodes[0]);
-    test_school *school = school_open(swarm, school_mode(0, 20));
-    school->config.min_peers = 2;
-    school->same_start = true;
-    school_grow(school, 2);
-    CHECK_COMPARE(reference_distance(school), <, 1e-5);
-    school_close(school);
+    test_training *run = training_open(swarm, training_mode(0, 20));
+    run->config.min_peers = 2;
+    run->same_start = true;
+    training_grow(run, 2);
+    CHECK_COMPARE(reference_distance(run), <, 1e-5);
+    training_close(run);
 }
 
-TEST(trainer_absurd_epoch_with_no_state_behind_it_does_not_derail_the_run) {
+TEST(train_leader_absurd_epoch_with_no_state_behind_it_does_not_derail_the_run) {
     FOR_SEEDS(2, 40) {
         size_t honest = test_seed % 2 ? 3 : 1;
-        hive_trainer_config config = school_mode(0, 0);
+        hive_trainer_config config = training_mode(0, 0);
         config.stall_timeout_ms = 2000;
-        test_school *school = school_open_equal(honest, config);
-        SCHOOL_UNTIL(school, school_has_reached(school, 5));
-        test_pupil *boaster = school_start(school, honest);
-        hivei_history *claim = &boaster->trainer->learner.history;
+        test_training *run = training_open_equal(honest, config);
+        TRAINING_UNTIL(run, training_has_reached(run, 5));
+        training_peer *liar = training_start(run, honest);
+        hivei_history *claim = &liar->trainer->peer.history;
         claim->step = 1000000000;
         claim->origin = 1;
         claim->work = HIVEI_MAX_WORK;
-        SCHOOL_UNTIL(school, boaster->status < 0);
-        CHECK_CONTAINS(boaster->error.message, "could not load this peer's state");
-        school_stop(school, honest);
-        uint64_t step = school->pupils[0].advice.step;
-        SCHOOL_UNTIL(school, school_has_reached(school, step + 10));
+        TRAINING_UNTIL(run, liar->status < 0);
+        CHECK_CONTAINS(liar->error.message, "could not load this peer's state");
+        training_stop(run, honest);
+        uint64_t step = run->peers[0].advice.step;
+        TRAINING_UNTIL(run, training_has_reached(run, step + 10));
         CHECK_COMPARE(step, <, 1000);
-        CHECK_EQUAL(school_loads(school), 0);
-        CHECK_EQUAL(school->pupils[0].advice.peers, honest);
-        school_close(school);
+        CHECK_EQUAL(training_loads(run), 0);
+        CHECK_EQUAL(run->peers[0].advice.peers, honest);
+        training_close(run);
     }
 }
 
-TEST(trainer_joiner_that_cannot_load_leaves_and_the_veteran_keeps_its_model) {
-    hive_trainer_config config = school_mode(0, 0);
+TEST(train_leader_joiner_that_cannot_load_leaves_and_the_trained_peer_keeps_its_model) {
+    hive_trainer_config config = training_mode(0, 0);
     config.stall_timeout_ms = 2000;
-    test_school *school = school_open_equal(1, config);
-    test_pupil *veteran = &school->pupils[0];
-    SCHOOL_UNTIL(school, veteran->advice.step == 5);
-    hivei_list_remove(&veteran->trainer->donor->method.item);
-    const test_pupil *joiner = school_start(school, 1);
-    SCHOOL_UNTIL(school, joiner->status < 0);
+    test_training *run = training_open_equal(1, config);
+    training_peer *trained_peer = &run->peers[0];
+    TRAINING_UNTIL(run, trained_peer->advice.step == 5);
+    hivei_list_remove(&trained_peer->trainer->donor->method.item);
+    const training_peer *joiner = training_start(run, 1);
+    TRAINING_UNTIL(run, joiner->status < 0);
     CHECK_CONTAINS(joiner->error.message, "can't load the run's state");
-    uint64_t step = veteran->advice.step;
-    SCHOOL_UNTIL(school, veteran->advice.step > step + 5);
-    CHECK_EQUAL(veteran->loads, 0);
-    school_close(school);
+    uint64_t step = trained_peer->advice.step;
+    TRAINING_UNTIL(run, trained_peer->advice.step > step + 5);
+    CHECK_EQUAL(trained_peer->loads, 0);
+    training_close(run);
 }
 
-// Having failed to load the claim says nothing about the veteran's state.
-TEST(trainer_joiners_that_met_a_false_claim_load_the_veterans_state_after_it) {
-    hive_trainer_config config = school_mode(0, 0);
+// Having failed to load the claim says nothing about the trained peer's state.
+TEST(train_leader_joiners_that_met_a_false_claim_load_the_trained_peers_state_after_it) {
+    hive_trainer_config config = training_mode(0, 0);
     config.stall_timeout_ms = 2000;
-    test_school *school = school_open_equal(1, config);
-    const test_pupil *veteran = &school->pupils[0];
-    SCHOOL_UNTIL(school, veteran->advice.step == 5);
-    test_pupil *boaster = school_start(school, 1);
-    boaster->trainer->learner.history.step = 1000000000;
-    boaster->trainer->learner.history.origin = 1;
-    boaster->trainer->learner.history.work = HIVEI_MAX_WORK;
-    SCHOOL_UNTIL(school, veteran->trainer->learner.phase == HIVEI_PHASE_LOADING);
-    school_grow(school, 2);
-    SCHOOL_UNTIL(school, boaster->status < 0);
-    school_stop(school, 1);
-    SCHOOL_UNTIL(school, school_has_reached(school, 50));
-    CHECK_EQUAL(veteran->loads, 0);
-    CHECK_EQUAL(veteran->advice.peers, 3);
-    school_close(school);
+    test_training *run = training_open_equal(1, config);
+    const training_peer *trained_peer = &run->peers[0];
+    TRAINING_UNTIL(run, trained_peer->advice.step == 5);
+    training_peer *liar = training_start(run, 1);
+    liar->trainer->peer.history.step = 1000000000;
+    liar->trainer->peer.history.origin = 1;
+    liar->trainer->peer.history.work = HIVEI_MAX_WORK;
+    TRAINING_UNTIL(run, trained_peer->trainer->peer.phase == HIVEI_PHASE_LOADING);
+    training_grow(run, 2);
+    TRAINING_UNTIL(run, liar->status < 0);
+    training_stop(run, 1);
+    TRAINING_UNTIL(run, training_has_reached(run, 50));
+    CHECK_EQUAL(trained_peer->loads, 0);
+    CHECK_EQUAL(trained_peer->advice.peers, 3);
+    training_close(run);
 }
 
 // As when a laptop has slept through a batch, and then sleeps again.
-TEST(trainer_peer_whose_batch_took_hours_is_not_awaited_past_the_timeout) {
+TEST(train_leader_peer_whose_batch_took_hours_is_not_awaited_past_the_timeout) {
     for (size_t index = 0; index < 3; index++) {
-        hive_trainer_config config = school_mode(0, 0);
+        hive_trainer_config config = training_mode(0, 0);
         config.timeout_ms = 3000;
         config.stall_timeout_ms = 1000;
-        test_school *school = school_open_mixed(3, config);
-        test_pupil *sleeper = &school->pupils[index];
-        test_pupil *other = &school->pupils[(index + 1) % 3];
-        SCHOOL_UNTIL(school, school_has_reached(school, 5) && other->advice.peers == 3);
-        sleeper->trainer->learner.pace.batch_time = 100000 * HIVEI_SECOND;
-        SCHOOL_UNTIL(school, school_has_reached(school, 8) && sleeper->computing);
-        SCHOOL_UNTIL(school, sleeper->trainer->learner.phase == HIVEI_PHASE_SEATED);
+        test_training *run = training_open_mixed(3, config);
+        training_peer *sleeper = &run->peers[index];
+        training_peer *other = &run->peers[(index + 1) % 3];
+        TRAINING_UNTIL(run, training_has_reached(run, 5) && other->advice.peers == 3);
+        sleeper->trainer->peer.pace.batch_time = 100000 * HIVEI_SECOND;
+        TRAINING_UNTIL(run, training_has_reached(run, 8) && sleeper->computing);
+        TRAINING_UNTIL(run, sleeper->trainer->peer.phase == HIVEI_PHASE_IN_ROUND);
         sleeper->held = true;
-        swarm_pause(school->swarm, index, true);
+        swarm_pause(run->swarm, index, true);
         uint64_t step = other->advice.step;
-        int64_t deadline = swarm_now(school->swarm) + 15 * HIVEI_SECOND;
+        int64_t deadline = swarm_now(run->swarm) + 15 * HIVEI_SECOND;
         while (other->advice.step < step + 5) {
-            CHECK(school_step(school, deadline));
+            CHECK(training_step(run, deadline));
             for (size_t i = 0; i < 3; i++) {
-                hive_status *status = &school->pupils[i].status;
+                hive_status *status = &run->peers[i].status;
                 *status = *status == HIVE_E_NO_GROUP ? HIVE_PENDING : *status;
             }
         }
-        swarm_pause(school->swarm, index, false);
-        school_close(school);
+        swarm_pause(run->swarm, index, false);
+        training_close(run);
     }
 }
 
-// >>choice: work that must outlive partitions, files and joiners
+// >>train_model_choice: work that must outlive partitions, files and joiners
 
 // Starting weights that no run has made.
 static void choice_write_plain_file(const char *path) {
@@ -15789,90 +15856,91 @@ static void choice_write_plain_file(const char *path) {
 // Whether a pair that has run for so long goes on when a third brings plain weights.
 static bool choice_run_outlives_a_file(bool overlap, int64_t batch_time, int64_t delay,
                                        int64_t age) {
-    checkpoint_place place = checkpoint_place_open();
+    checkpoint_temp temp = checkpoint_temp_open();
     hive_trainer_config config = {.min_peers = 2, .overlap = overlap};
-    test_school *school = school_open(swarm_open_wide(delay), config);
-    choice_write_plain_file(place.path);
-    school->pattern.batch_time = batch_time;
-    school->same_start = true;
-    school_grow(school, 2);
-    school_run(school, age);
-    school->config.checkpoint = place.path;
-    const test_pupil *newcomer = school_start(school, 2);
-    SCHOOL_UNTIL(school, newcomer->advice.peers == 3);
-    bool outlives = school->pupils[0].loads == 0;
+    test_training *run = training_open(swarm_open_wide(delay), config);
+    choice_write_plain_file(temp.path);
+    run->pattern.batch_time = batch_time;
+    run->same_start = true;
+    training_grow(run, 2);
+    training_run(run, age);
+    run->config.checkpoint = temp.path;
+    const training_peer *newcomer = training_start(run, 2);
+    TRAINING_UNTIL(run, newcomer->advice.peers == 3);
+    bool outlives = run->peers[0].loads == 0;
     CHECK_EQUAL(newcomer->loads > 0, outlives);
-    school_close(school);
-    checkpoint_place_close(&place);
+    training_close(run);
+    checkpoint_temp_close(&temp);
     return outlives;
 }
 
-TEST(trainer_run_of_very_short_steps_grows_old_by_the_clock) {
+TEST(train_model_choice_run_of_very_short_steps_grows_old_by_the_clock) {
     CHECK(choice_run_outlives_a_file(false, 900, 2000, 62 * HIVEI_SECOND));
     CHECK(!choice_run_outlives_a_file(false, 900, 2000, 2 * HIVEI_SECOND));
 }
 
-TEST(trainer_run_with_overlap_grows_old_by_the_clock) {
+TEST(train_model_choice_run_with_overlap_grows_old_by_the_clock) {
     int64_t batch_time = 50 * HIVEI_MILLISECOND;
     CHECK(choice_run_outlives_a_file(true, batch_time, batch_time / 2, 63 * HIVEI_SECOND));
     CHECK(!choice_run_outlives_a_file(true, batch_time, batch_time / 2, 55 * HIVEI_SECOND));
 }
 
 // Alone, it exchanges nothing, and takes many more steps.
-TEST(trainer_lone_peer_never_outworks_a_larger_side_on_a_slow_link) {
-    FOR_SEEDS(SCHOOL_MODES, 20 * SCHOOL_MODES) {
+TEST(train_model_choice_lone_peer_never_outworks_a_larger_side_on_a_slow_link) {
+    FOR_SEEDS(TRAINING_MODES, 20 * TRAINING_MODES) {
         test_warnings warnings = {0};
         size_t count = 3 + test_seed % 4;
-        test_school *school =
-            school_open(swarm_open_wide(100 * HIVEI_MILLISECOND), school_mode(test_seed, 0));
-        warnings_listen(&warnings, school->swarm);
-        school->pattern.batch_time = 20 * HIVEI_MILLISECOND;
-        school_grow(school, count);
-        const test_pupil *stayer = &school->pupils[0];
-        const test_pupil *loner = &school->pupils[count - 1];
-        SCHOOL_UNTIL(school, stayer->advice.peers == count);
-        size_t loads = stayer->loads;
-        school->swarm->hosts[count - 1]->traits.side = 1;
-        school_run(school, 40 * HIVEI_SECOND);
-        CHECK_COMPARE(loner->advice.step, >, stayer->advice.step);
-        school->swarm->hosts[count - 1]->traits.side = 0;
-        SCHOOL_UNTIL(school, stayer->advice.peers == count);
-        CHECK_EQUAL(stayer->loads, loads);
+        test_training *run =
+            training_open(swarm_open_wide(100 * HIVEI_MILLISECOND), training_mode(test_seed, 0));
+        warnings_listen(&warnings, run->swarm);
+        run->pattern.batch_time = 20 * HIVEI_MILLISECOND;
+        training_grow(run, count);
+        const training_peer *remaining = &run->peers[0];
+        const training_peer *lone_peer = &run->peers[count - 1];
+        TRAINING_UNTIL(run, remaining->advice.peers == count);
+        size_t loads = remaining->loads;
+        run->swarm->hosts[count - 1]->traits.side = 1;
+        training_run(run, 40 * HIVEI_SECOND);
+        CHECK_COMPARE(lone_peer->advice.step, >, remaining->advice.step);
+        run->swarm->hosts[count - 1]->traits.side = 0;
+        TRAINING_UNTIL(run, remaining->advice.peers == count);
+        CHECK_EQUAL(remaining->loads, loads);
         CHECK_CONTAINS(warnings.text, "of this peer's steps are discarded");
-        school_close(school);
+        training_close(run);
     }
 }
 
 // Each download takes 8 s, and the timeout is 5 s.
-TEST(trainer_slow_joiners_put_no_veteran_out_and_hold_up_only_gradients) {
-    static float ballast[100000];
+TEST(train_model_choice_slow_joiners_expel_no_trained_peer_and_hold_up_only_gradients) {
+    static float extra_state[100000];
     for (size_t mode = 0; mode < 2; mode++) {
         hive_trainer_config config = {.mode = (hive_mode)mode, .timeout_ms = 5000};
-        test_school *school = school_open(swarm_open_wide(2000), config);
-        school->pattern.ballast = (hive_tensor){.data = ballast, .count = HIVEI_COUNT(ballast)};
-        school->pattern.batch_time = 100 * HIVEI_MILLISECOND;
-        school_grow(school, 2);
-        const test_pupil *veteran = &school->pupils[0];
-        SCHOOL_UNTIL(school, veteran->advice.peers == 2);
-        uint64_t step = veteran->advice.step;
-        size_t loads = veteran->loads;
-        school_grow(school, 3);
+        test_training *run = training_open(swarm_open_wide(2000), config);
+        run->pattern.extra_state =
+            (hive_tensor){.data = extra_state, .count = HIVEI_COUNT(extra_state)};
+        run->pattern.batch_time = 100 * HIVEI_MILLISECOND;
+        training_grow(run, 2);
+        const training_peer *trained_peer = &run->peers[0];
+        TRAINING_UNTIL(run, trained_peer->advice.peers == 2);
+        uint64_t step = trained_peer->advice.step;
+        size_t loads = trained_peer->loads;
+        training_grow(run, 3);
         for (size_t i = 2; i < 5; i++) {
-            school->swarm->hosts[i]->traits.down_bytes_per_second = sizeof ballast / 8.0;
+            run->swarm->hosts[i]->traits.down_bytes_per_second = sizeof extra_state / 8.0;
         }
-        school_run(school, 7 * HIVEI_SECOND);
-        CHECK_COMPARE(veteran->advice.step, >, step + (mode == HIVE_MODE_GRADIENTS ? 15 : 60));
-        school_run(school, 13 * HIVEI_SECOND);
-        CHECK_COMPARE(veteran->status, >=, 0);
-        CHECK_COMPARE(school->pupils[1].status, >=, 0);
-        CHECK_EQUAL(veteran->loads, loads);
-        CHECK_EQUAL(veteran->advice.peers, mode == HIVE_MODE_GRADIENTS ? 2 : 5);
+        training_run(run, 7 * HIVEI_SECOND);
+        CHECK_COMPARE(trained_peer->advice.step, >, step + (mode == HIVE_MODE_GRADIENTS ? 15 : 60));
+        training_run(run, 13 * HIVEI_SECOND);
+        CHECK_COMPARE(trained_peer->status, >=, 0);
+        CHECK_COMPARE(run->peers[1].status, >=, 0);
+        CHECK_EQUAL(trained_peer->loads, loads);
+        CHECK_EQUAL(trained_peer->advice.peers, mode == HIVE_MODE_GRADIENTS ? 2 : 5);
         for (size_t i = 2; i < 5 && mode == HIVE_MODE_GRADIENTS; i++) {
-            CHECK_EQUAL(school->pupils[i].loads, 1);
-            CHECK_EQUAL(school->pupils[i].status, HIVE_E_TIMEOUT);
-            CHECK_CONTAINS(school->pupils[i].error.message, "can't catch up");
+            CHECK_EQUAL(run->peers[i].loads, 1);
+            CHECK_EQUAL(run->peers[i].status, HIVE_E_TIMEOUT);
+            CHECK_CONTAINS(run->peers[i].error.message, "can't catch up");
         }
-        school_close(school);
+        training_close(run);
     }
 }
 
@@ -15884,34 +15952,35 @@ static bool choice_damage_tensors(sim_traffic *traffic, void *host) {
 }
 
 // They have yet to take a step, and its download fails the pieces' hashes.
-TEST(trainer_newcomer_with_a_faulty_link_puts_no_resumed_peer_out) {
-    static float ballast[100000];
-    checkpoint_place place = checkpoint_place_open();
-    test_school *school = school_open(swarm_open_wide(2000), (hive_trainer_config){.steps = 5});
-    school->swarm->config.plaintext = true;
-    school->pattern.ballast = (hive_tensor){.data = ballast, .count = HIVEI_COUNT(ballast)};
-    school_grow(school, 1);
-    school_finish(school);
-    CHECK_EQUAL(hive_trainer_save(school->pupils[0].trainer, place.path, NULL), HIVE_OK);
-    school_stop(school, 0);
-    school->config.steps = 0;
-    school->config.min_peers = 2;
-    school->config.checkpoint = place.path;
-    const test_pupil *holder = school_start(school, 0);
-    school->config.checkpoint = NULL;
-    const test_pupil *newcomer = school_start(school, 1);
-    school->swarm->world->hook = choice_damage_tensors;
-    school->swarm->world->hook_user = school->swarm->hosts[1];
-    SCHOOL_UNTIL(school, holder->status < 0 || newcomer->status < 0);
+TEST(train_model_choice_newcomer_with_a_faulty_link_expels_no_resumed_peer) {
+    static float extra_state[100000];
+    checkpoint_temp temp = checkpoint_temp_open();
+    test_training *run = training_open(swarm_open_wide(2000), (hive_trainer_config){.steps = 5});
+    run->swarm->config.plaintext = true;
+    run->pattern.extra_state =
+        (hive_tensor){.data = extra_state, .count = HIVEI_COUNT(extra_state)};
+    training_grow(run, 1);
+    training_finish(run);
+    CHECK_EQUAL(hive_trainer_save(run->peers[0].trainer, temp.path, NULL), HIVE_OK);
+    training_stop(run, 0);
+    run->config.steps = 0;
+    run->config.min_peers = 2;
+    run->config.checkpoint = temp.path;
+    const training_peer *holder = training_start(run, 0);
+    run->config.checkpoint = NULL;
+    const training_peer *newcomer = training_start(run, 1);
+    run->swarm->world->hook = choice_damage_tensors;
+    run->swarm->world->hook_user = run->swarm->hosts[1];
+    TRAINING_UNTIL(run, holder->status < 0 || newcomer->status < 0);
     CHECK_COMPARE(holder->status, >=, 0);
     CHECK_CONTAINS(newcomer->error.message, "SHA-256");
-    school_close(school);
-    checkpoint_place_close(&place);
+    training_close(run);
+    checkpoint_temp_close(&temp);
 }
 
-TEST(trainer_that_comes_to_a_full_run_is_told_of_the_limit) {
+TEST(train_model_choice_peer_that_comes_to_a_full_run_is_told_of_the_limit) {
     enum {
-        COUNT = HIVEI_MAX_MATES + 1
+        COUNT = HIVEI_MAX_FOLLOWERS + 1
     };
     float weight = 0;
     hive_trainer *trainers[COUNT];
@@ -15923,10 +15992,11 @@ TEST(trainer_that_comes_to_a_full_run_is_told_of_the_limit) {
         hive_config node = swarm_config(swarm);
         node.client = i > 0;
         trainers[i] = hive_trainer_open(swarm_add(swarm, &node), &config, NULL);
-        SWARM_UNTIL(swarm, i == HIVEI_MAX_MATES ? trainers[i]->learner.failure.status != HIVE_OK
-                                                : trainers[0]->learner.team.captain.established);
-        if (i + 1 == HIVEI_MAX_MATES) {
-            SWARM_UNTIL(swarm, trainers[0]->learner.team.captain.count == HIVEI_MAX_MATES);
+        SWARM_UNTIL(swarm, i == HIVEI_MAX_FOLLOWERS
+                               ? trainers[i]->peer.failure.status != HIVE_OK
+                               : trainers[0]->peer.election.leader.established);
+        if (i + 1 == HIVEI_MAX_FOLLOWERS) {
+            SWARM_UNTIL(swarm, trainers[0]->peer.election.leader.count == HIVEI_MAX_FOLLOWERS);
         }
     }
     hive_advice advice;
@@ -15939,290 +16009,290 @@ TEST(trainer_that_comes_to_a_full_run_is_told_of_the_limit) {
     swarm_close(swarm);
 }
 
-// >>muster: peers whose updates are absurd, or whose parameters drift
+// >>train_ready_peers: peers whose updates are absurd, or whose parameters drift
 
-TEST(trainer_absurd_gradient_ruins_no_model_and_its_peer_steps_on) {
-    FOR_SEEDS(2 * SCHOOL_MODES, 40 * SCHOOL_MODES) {
+TEST(train_ready_peers_absurd_gradient_ruins_no_model_and_its_peer_steps_on) {
+    FOR_SEEDS(2 * TRAINING_MODES, 40 * TRAINING_MODES) {
         test_warnings warnings = {0};
-        size_t count = 2 + test_seed / SCHOOL_MODES % 3;
-        hive_trainer_config config = school_mode(test_seed, 40);
+        size_t count = 2 + test_seed / TRAINING_MODES % 3;
+        hive_trainer_config config = training_mode(test_seed, 40);
         config.min_peers = (int)count;
-        test_school *school = school_open(swarm_open_wide(2000), config);
-        warnings_listen(&warnings, school->swarm);
-        school->adam = config.mode == HIVE_MODE_GRADIENTS;
-        school_grow(school, count);
-        test_pupil *bad = &school->pupils[count - 1];
-        SCHOOL_UNTIL(school, school_has_reached(school, 5));
+        test_training *run = training_open(swarm_open_wide(2000), config);
+        warnings_listen(&warnings, run->swarm);
+        run->adam = config.mode == HIVE_MODE_GRADIENTS;
+        training_grow(run, count);
+        training_peer *bad = &run->peers[count - 1];
+        TRAINING_UNTIL(run, training_has_reached(run, 5));
         bad->excess = 1e4F;
-        SCHOOL_UNTIL(school, bad->refusals > 0);
+        TRAINING_UNTIL(run, bad->refusals > 0);
         bad->excess = 0;
-        CHECK_COMPARE(model_error(school_finish(school)), <, 1);
-        CHECK_EQUAL(school->pupils[0].refusals, 0);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 1);
+        CHECK_EQUAL(run->peers[0].refusals, 0);
         CHECK_CONTAINS(warnings.text,
-                       hivei_id_text(&school->swarm->nodes[count - 1]->identity.id).text);
+                       hivei_id_text(&run->swarm->nodes[count - 1]->identity.id).text);
         CHECK_CONTAINS(warnings.text, "times too large");
-        school_close(school);
+        training_close(run);
     }
 }
 
 // All gradients shrink, as they do when a rate falls.
-TEST(trainer_peer_that_is_always_too_large_stays_refused_as_updates_shrink) {
-    test_school *school = school_open_equal(4, (hive_trainer_config){0});
+TEST(train_ready_peers_one_that_is_always_too_large_stays_refused_as_updates_shrink) {
+    test_training *run = training_open_equal(4, (hive_trainer_config){0});
     for (uint64_t step = 1; step <= 40; step++) {
         for (size_t i = 0; i < 4; i++) {
-            school->pupils[i].excess = (i == 3 ? 100.0F : 1.0F) / (step > 20 ? 64.0F : 1.0F) - 1;
+            run->peers[i].excess = (i == 3 ? 100.0F : 1.0F) / (step > 20 ? 64.0F : 1.0F) - 1;
         }
-        SCHOOL_UNTIL(school, school_has_reached(school, step));
+        TRAINING_UNTIL(run, training_has_reached(run, step));
     }
-    CHECK_COMPARE(school->pupils[3].refusals, >=, 40);
-    school_close(school);
+    CHECK_COMPARE(run->peers[3].refusals, >=, 40);
+    training_close(run);
 }
 
-TEST(trainer_that_is_being_refused_takes_no_step_alone) {
-    FOR_SEEDS(2 * SCHOOL_MODES, 10 * SCHOOL_MODES) {
-        hive_trainer_config config = school_mode(test_seed, 0);
+TEST(train_ready_peers_one_that_is_being_refused_takes_no_step_alone) {
+    FOR_SEEDS(2 * TRAINING_MODES, 10 * TRAINING_MODES) {
+        hive_trainer_config config = training_mode(test_seed, 0);
         config.timeout_ms = 5000;
-        test_school *school = school_open(swarm_open_wide(2000), config);
-        school_grow(school, 2);
-        test_pupil *bad = &school->pupils[1];
-        SCHOOL_UNTIL(school, bad->advice.peers == 2);
+        test_training *run = training_open(swarm_open_wide(2000), config);
+        training_grow(run, 2);
+        training_peer *bad = &run->peers[1];
+        TRAINING_UNTIL(run, bad->advice.peers == 2);
         bad->excess = 1e4F;
-        SCHOOL_UNTIL(school, bad->refusals > test_seed % 5);
-        school_kill(school, 0);
-        SCHOOL_UNTIL(school, bad->status < 0);
+        TRAINING_UNTIL(run, bad->refusals > test_seed % 5);
+        training_kill(run, 0);
+        TRAINING_UNTIL(run, bad->status < 0);
         CHECK_EQUAL(bad->status, HIVE_E_NO_GROUP);
         CHECK_CONTAINS(bad->error.message, "too large");
-        school_close(school);
+        training_close(run);
     }
 }
 
 // Its optimizer has seen its own gradients, and a joiner with that state would be as bad.
-TEST(trainer_joiner_gets_no_optimizer_state_from_a_peer_that_is_being_refused) {
+TEST(train_ready_peers_joiner_gets_no_optimizer_state_from_a_peer_that_is_being_refused) {
     FOR_SEEDS(6, 100) {
         size_t count = 2 + test_seed % 3;
-        test_school *school =
-            school_open(swarm_open_wide(2000), (hive_trainer_config){.mode = HIVE_MODE_DILOCO});
-        school_grow(school, count);
-        test_pupil *bad = &school->pupils[count - 1];
-        const test_pupil *joiner = &school->pupils[0];
-        SCHOOL_UNTIL(school, bad->advice.peers == count);
+        test_training *run =
+            training_open(swarm_open_wide(2000), (hive_trainer_config){.mode = HIVE_MODE_DILOCO});
+        training_grow(run, count);
+        training_peer *bad = &run->peers[count - 1];
+        const training_peer *joiner = &run->peers[0];
+        TRAINING_UNTIL(run, bad->advice.peers == count);
         bad->excess = 1e4F;
-        SCHOOL_UNTIL(school, bad->refusals > 2);
-        school_kill(school, 0);
-        school_start(school, 0);
-        SCHOOL_UNTIL(school, joiner->loads > 0);
+        TRAINING_UNTIL(run, bad->refusals > 2);
+        training_kill(run, 0);
+        training_start(run, 0);
+        TRAINING_UNTIL(run, joiner->loads > 0);
         CHECK_COMPARE(joiner->model.second_moment[0], <, 100);
-        SCHOOL_UNTIL(school, joiner->advice.peers == count);
-        school_run(school, HIVEI_SECOND);
+        TRAINING_UNTIL(run, joiner->advice.peers == count);
+        training_run(run, HIVEI_SECOND);
         CHECK_COMPARE(model_error(&joiner->model), <, 2);
-        school_close(school);
+        training_close(run);
     }
 }
 
-TEST(trainer_guard_never_refuses_both_of_a_pair) {
-    test_school *school = school_open_equal(2, (hive_trainer_config){0});
-    test_pupil *bad = &school->pupils[1];
-    SCHOOL_UNTIL(school, school_has_reached(school, 5));
-    for (int64_t end = swarm_now(school->swarm) + HIVEI_SECOND; school_step(school, end);) {
+TEST(train_ready_peers_guard_never_refuses_both_of_a_pair) {
+    test_training *run = training_open_equal(2, (hive_trainer_config){0});
+    training_peer *bad = &run->peers[1];
+    TRAINING_UNTIL(run, training_has_reached(run, 5));
+    for (int64_t end = swarm_now(run->swarm) + HIVEI_SECOND; training_step(run, end);) {
         for (size_t i = 0; i < HIVEI_COUNT(bad->model.variance) && bad->computing; i++) {
             bad->gradients[i] = 1e6F;
             bad->model.variance[i] = 1e-9F;
         }
     }
     CHECK_COMPARE(bad->refusals, >, 20);
-    CHECK_EQUAL(school->pupils[0].refusals, 0);
-    school_close(school);
+    CHECK_EQUAL(run->peers[0].refusals, 0);
+    training_close(run);
 }
 
-TEST(trainer_median_withstands_a_peer_that_the_guard_lets_pass) {
+TEST(train_ready_peers_median_withstands_a_peer_that_the_guard_lets_pass) {
     double errors[2];
     for (size_t robust = 0; robust < 2; robust++) {
         hive_trainer_config config = {.steps = 60};
         config.aggregator.rule = robust ? HIVE_RULE_MEDIAN : HIVE_RULE_MEAN;
-        test_school *school = school_open_equal(3, config);
-        school->pupils[2].excess = -4;
-        errors[robust] = model_error(school_finish(school));
-        CHECK_EQUAL(school->pupils[2].refusals, 0);
-        school_close(school);
+        test_training *run = training_open_equal(3, config);
+        run->peers[2].excess = -4;
+        errors[robust] = model_error(training_finish(run));
+        CHECK_EQUAL(run->peers[2].refusals, 0);
+        training_close(run);
     }
     CHECK_COMPARE(errors[0], >, 2);
     CHECK_COMPARE(errors[1], <, 0.3);
 }
 
-TEST(trainer_that_keeps_drifting_is_never_blended_and_leaves) {
-    test_school *school = school_open_equal(3, (hive_trainer_config){.repair_steps = 1});
-    test_pupil *drifter = &school->pupils[1];
+TEST(train_ready_peers_one_that_keeps_drifting_is_never_blended_and_leaves) {
+    test_training *run = training_open_equal(3, (hive_trainer_config){.repair_steps = 1});
+    training_peer *drifter = &run->peers[1];
     drifter->drift = 100;
-    SCHOOL_UNTIL(school, drifter->status < 0);
+    TRAINING_UNTIL(run, drifter->status < 0);
     CHECK_EQUAL(drifter->status, HIVE_E_INVALID);
     CHECK_EQUAL(drifter->loads, HIVEI_DRIFT_RELOADS);
     CHECK_CONTAINS(drifter->error.message, "(\"w\") keeps drifting");
-    CHECK_EQUAL(school->pupils[0].loads, 0);
-    CHECK_COMPARE(distance(school->pupils[0].model.weights[0], 0), <, 3);
-    school_close(school);
+    CHECK_EQUAL(run->peers[0].loads, 0);
+    CHECK_COMPARE(distance(run->peers[0].model.weights[0], 0), <, 3);
+    training_close(run);
 }
 
-// >>team: runs that lose their captain, split, churn, or lie behind NAT
+// >>train_election: runs that lose their leader, split, churn, or lie behind NAT
 
-static size_t school_captain(const test_school *school) {
-    for (size_t i = 0; i < school->swarm->count; i++) {
-        const hive_trainer *trainer = school->pupils[i].trainer;
-        if (trainer && trainer->learner.team.captain.count > 1) {
+static size_t training_leader(const test_training *run) {
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        const hive_trainer *trainer = run->peers[i].trainer;
+        if (trainer && trainer->peer.election.leader.count > 1) {
             return i;
         }
     }
     FAIL("%s", "nobody leads");
 }
 
-TEST(trainer_run_outlives_each_captain) {
+TEST(train_election_run_outlives_each_leader) {
     FOR_SEEDS(3, 200) {
-        test_school *school = school_open_mixed(4, school_mode(test_seed, 0));
-        SCHOOL_UNTIL(school, school_has_reached(school, 10));
+        test_training *run = training_open_mixed(4, training_mode(test_seed, 0));
+        TRAINING_UNTIL(run, training_has_reached(run, 10));
         for (uint64_t left = 3; left > 0; left--) {
-            size_t captain = school_captain(school);
-            uint64_t step = school->pupils[captain].advice.step;
-            int64_t start = swarm_now(school->swarm);
-            school_run(school, (int64_t)(random_next(&school->random) % 50000));
-            (left == 2 ? school_stop : school_kill)(school, captain);
-            SCHOOL_UNTIL(school, school_has_reached(school, step + 10));
-            CHECK_COMPARE(swarm_now(school->swarm) - start, <, 5 * HIVEI_SECOND);
+            size_t leader = training_leader(run);
+            uint64_t step = run->peers[leader].advice.step;
+            int64_t start = swarm_now(run->swarm);
+            training_run(run, (int64_t)(random_next(&run->random) % 50000));
+            (left == 2 ? training_stop : training_kill)(run, leader);
+            TRAINING_UNTIL(run, training_has_reached(run, step + 10));
+            CHECK_COMPARE(swarm_now(run->swarm) - start, <, 5 * HIVEI_SECOND);
         }
-        school_close(school);
+        training_close(run);
     }
 }
 
-TEST(trainer_failed_round_is_no_step_on_local_gradients) {
+TEST(train_election_failed_round_is_no_step_on_local_gradients) {
     FOR_SEEDS(4, 100) {
         hive_trainer_config config = {.target_batch_size = 64, .timeout_ms = 5000};
-        test_school *school = school_open_equal(2, config);
-        test_pupil *survivor = &school->pupils[test_seed % 2];
-        SCHOOL_UNTIL(school, school_has_reached(school, 3));
-        SCHOOL_UNTIL(school, survivor->trainer->learner.phase == HIVEI_PHASE_SEATED);
+        test_training *run = training_open_equal(2, config);
+        training_peer *survivor = &run->peers[test_seed % 2];
+        TRAINING_UNTIL(run, training_has_reached(run, 3));
+        TRAINING_UNTIL(run, survivor->trainer->peer.phase == HIVEI_PHASE_IN_ROUND);
         test_model before = survivor->model;
-        school_kill(school, 1 - test_seed % 2);
-        SCHOOL_UNTIL(school, survivor->status < 0);
+        training_kill(run, 1 - test_seed % 2);
+        TRAINING_UNTIL(run, survivor->status < 0);
         CHECK_EQUAL(survivor->status, HIVE_E_NO_GROUP);
         CHECK_CONTAINS(survivor->error.message, "1 so far, and min_peers is 2");
         // The round may have been far enough on to commit.
         CHECK_EQUAL(survivor->advice.peers, 2);
         CHECK_COMPARE(survivor->model.updates, <=, before.updates + 1);
         survivor->status = HIVE_PENDING;
-        school_call(school, test_seed % 2);
-        school_start(school, 1 - test_seed % 2);
-        SCHOOL_UNTIL(school, school_has_reached(school, 10));
+        training_call(run, test_seed % 2);
+        training_start(run, 1 - test_seed % 2);
+        TRAINING_UNTIL(run, training_has_reached(run, 10));
         CHECK_EQUAL(survivor->loads, 0);
-        school_close(school);
+        training_close(run);
     }
 }
 
-static void check_step_is_full(test_school *school, size_t index) {
-    const hive_advice *advice = &school->pupils[index].advice;
-    if (advice->action == HIVE_APPLY && school->config.mode == HIVE_MODE_GRADIENTS) {
-        CHECK_COMPARE(advice->samples, >=, school->config.target_batch_size);
+static void check_step_is_full(test_training *run, size_t index) {
+    const hive_advice *advice = &run->peers[index].advice;
+    if (advice->action == HIVE_APPLY && run->config.mode == HIVE_MODE_GRADIENTS) {
+        CHECK_COMPARE(advice->samples, >=, run->config.target_batch_size);
     }
 }
 
-TEST(trainer_round_that_loses_a_member_makes_up_its_samples) {
+TEST(train_election_round_that_loses_a_member_makes_up_its_samples) {
     for (size_t victim = 0; victim < 3; victim++) {
-        test_school *school = school_open_mixed(3, school_mode(0, 20));
-        const hivei_learner *learner = &school->pupils[victim].trainer->learner;
-        school->answered = check_step_is_full;
-        SCHOOL_UNTIL(school, school_has_reached(school, 5));
-        SCHOOL_UNTIL(school, learner->phase == HIVEI_PHASE_SEATED);
-        school_kill(school, victim);
-        school_finish(school);
-        CHECK_EQUAL(school->pupils[(victim + 1) % 3].advice.peers, 2);
-        school_close(school);
+        test_training *run = training_open_mixed(3, training_mode(0, 20));
+        const hivei_train_peer *inner = &run->peers[victim].trainer->peer;
+        run->answered = check_step_is_full;
+        TRAINING_UNTIL(run, training_has_reached(run, 5));
+        TRAINING_UNTIL(run, inner->phase == HIVEI_PHASE_IN_ROUND);
+        training_kill(run, victim);
+        training_finish(run);
+        CHECK_EQUAL(run->peers[(victim + 1) % 3].advice.peers, 2);
+        training_close(run);
     }
 }
 
-TEST(trainer_minority_that_was_cut_off_reloads_however_far_it_raced) {
+TEST(train_election_minority_that_was_cut_off_reloads_however_far_it_raced) {
     FOR_SEEDS(2, 100) {
-        hive_trainer_config config = school_mode(test_seed, 0);
+        hive_trainer_config config = training_mode(test_seed, 0);
         config.stall_timeout_ms = 1000;
-        test_school *school = school_open_mixed(4, config);
-        test_pupil *loner = &school->pupils[test_seed % 4];
-        const test_pupil *other = &school->pupils[(test_seed + 1) % 4];
-        SCHOOL_UNTIL(school, school_has_reached(school, 10));
-        size_t loads = school_loads(school);
-        size_t own_loads = loner->loads;
-        loner->batch_time /= 5;
-        school->swarm->hosts[test_seed % 4]->traits.side = 1;
-        school_run(school, 6 * HIVEI_SECOND);
-        CHECK_COMPARE(loner->advice.step, >, other->advice.step);
-        CHECK_EQUAL(loner->advice.peers, 1);
-        school->swarm->hosts[test_seed % 4]->traits.side = 0;
-        SCHOOL_UNTIL(school, other->advice.peers == 4);
-        CHECK_COMPARE(loner->loads, >, own_loads);
-        CHECK_EQUAL(school_loads(school) - loads, loner->loads - own_loads);
-        school_close(school);
+        test_training *run = training_open_mixed(4, config);
+        training_peer *lone_peer = &run->peers[test_seed % 4];
+        const training_peer *other = &run->peers[(test_seed + 1) % 4];
+        TRAINING_UNTIL(run, training_has_reached(run, 10));
+        size_t loads = training_loads(run);
+        size_t own_loads = lone_peer->loads;
+        lone_peer->batch_time /= 5;
+        run->swarm->hosts[test_seed % 4]->traits.side = 1;
+        training_run(run, 6 * HIVEI_SECOND);
+        CHECK_COMPARE(lone_peer->advice.step, >, other->advice.step);
+        CHECK_EQUAL(lone_peer->advice.peers, 1);
+        run->swarm->hosts[test_seed % 4]->traits.side = 0;
+        TRAINING_UNTIL(run, other->advice.peers == 4);
+        CHECK_COMPARE(lone_peer->loads, >, own_loads);
+        CHECK_EQUAL(training_loads(run) - loads, lone_peer->loads - own_loads);
+        training_close(run);
     }
 }
 
-// Kills, stops, unplugs or pauses one pupil, and has it come back.
-static void school_upset(test_school *school, size_t index) {
-    uint64_t fate = random_next(&school->random) % 5;
-    test_pupil *pupil = &school->pupils[index];
-    if (fate == 0) {
-        sim_power_off(school->swarm->hosts[index]);
+// Kills, stops, unplugs or pauses one peer, and has it come back.
+static void training_disrupt(test_training *run, size_t index) {
+    uint64_t fault = random_next(&run->random) % 5;
+    training_peer *peer = &run->peers[index];
+    if (fault == 0) {
+        sim_power_off(run->swarm->hosts[index]);
     }
-    if (fate == 4) {
-        pupil->held = true;
-        swarm_pause(school->swarm, index, true);
+    if (fault == 4) {
+        peer->held = true;
+        swarm_pause(run->swarm, index, true);
     } else {
-        (fate == 1 ? school_stop : school_kill)(school, index);
+        (fault == 1 ? training_stop : training_kill)(run, index);
     }
-    school_run(school, (int64_t)(random_next(&school->random) % (2 * HIVEI_SECOND)));
-    if (fate == 4) {
-        pupil->held = false;
-        swarm_pause(school->swarm, index, false);
+    training_run(run, (int64_t)(random_next(&run->random) % (2 * HIVEI_SECOND)));
+    if (fault == 4) {
+        peer->held = false;
+        swarm_pause(run->swarm, index, false);
     } else {
-        school->pattern.threaded = random_next(&school->random) % 2;
-        school->pattern.batch_time = 20000 + (int64_t)(random_next(&school->random) % 60000);
-        school_start(school, index);
+        run->pattern.threaded = random_next(&run->random) % 2;
+        run->pattern.batch_time = 20000 + (int64_t)(random_next(&run->random) % 60000);
+        training_start(run, index);
     }
 }
 
-static void check_nothing_is_lost(test_school *school, size_t index) {
-    check_step_is_full(school, index);
-    if (school->pupils[index].advice.action == HIVE_LOADED) {
-        CHECK_COMPARE(school->pupils[index].advice.step, >=, 10);
+static void check_nothing_is_lost(test_training *run, size_t index) {
+    check_step_is_full(run, index);
+    if (run->peers[index].advice.action == HIVE_LOADED) {
+        CHECK_COMPARE(run->peers[index].advice.step, >=, 10);
     }
 }
 
-TEST(trainer_churn_ends_in_equal_models) {
-    FOR_SEEDS(SCHOOL_MODES, 50 * SCHOOL_MODES) {
-        hive_trainer_config config = school_mode(test_seed, 80);
+TEST(train_election_churn_ends_in_equal_models) {
+    FOR_SEEDS(TRAINING_MODES, 50 * TRAINING_MODES) {
+        hive_trainer_config config = training_mode(test_seed, 80);
         config.stall_timeout_ms = 1000;
         config.repair_steps = 7;
         config.codec = test_seed % 5 == 0 ? HIVE_CODEC_8BIT : HIVE_CODEC_NONE;
         config.error_feedback = true;
         test_swarm *swarm = swarm_open_wide(5000);
         swarm_grow(swarm, 1); // a seed, which stays
-        CHECK_EQUAL(hive_assist(swarm->nodes[0], "school", NULL), HIVE_OK);
+        CHECK_EQUAL(hive_assist(swarm->nodes[0], "training", NULL), HIVE_OK);
         swarm->world->defaults.nat = test_seed % 11 % 3 == 0;
-        test_school *school = school_open(swarm, config);
-        school->hasty = test_seed % 7 == 0;
-        school->pattern.batch_time = 40 * HIVEI_MILLISECOND;
-        school_grow(school, 4);
-        SCHOOL_UNTIL(school, school_has_reached(school, 12));
-        school->answered = check_nothing_is_lost;
-        for (int upsets = 0; upsets < 5; upsets++) {
-            size_t index = 1 + random_next(&school->random) % 4;
-            school_run(school, (int64_t)(random_next(&school->random) % HIVEI_SECOND));
+        test_training *run = training_open(swarm, config);
+        run->eager = test_seed % 7 == 0;
+        run->pattern.batch_time = 40 * HIVEI_MILLISECOND;
+        training_grow(run, 4);
+        TRAINING_UNTIL(run, training_has_reached(run, 12));
+        run->answered = check_nothing_is_lost;
+        for (int disruptions = 0; disruptions < 5; disruptions++) {
+            size_t index = 1 + random_next(&run->random) % 4;
+            training_run(run, (int64_t)(random_next(&run->random) % HIVEI_SECOND));
             // Two at least hold the model, so that it outlives the next one.
-            SCHOOL_UNTIL(school, school->pupils[1 + index % 4].advice.step >= 10);
-            school_upset(school, index);
+            TRAINING_UNTIL(run, run->peers[1 + index % 4].advice.step >= 10);
+            training_disrupt(run, index);
         }
-        CHECK_COMPARE(model_error(school_finish(school)), <, 0.15);
-        school_close(school);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.15);
+        training_close(run);
     }
 }
 
-static uint64_t school_connections(const test_school *school) {
+static uint64_t training_connections(const test_training *run) {
     uint64_t connections = 0;
-    for (size_t i = 0; i < school->swarm->count; i++) {
-        connections += school->swarm->hosts[i]->sent.connections;
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        connections += run->swarm->hosts[i]->sent.connections;
     }
     return connections;
 }
@@ -16232,152 +16302,152 @@ static void count_departures(hive_log_level level, const char *line, void *user)
         level > HIVE_LOG_INFO || strstr(line, "has left") || strstr(line, "has gone");
 }
 
-// The simulator polls a node while its pupil computes, as the background thread does.
-TEST(trainer_step_of_a_minute_loses_no_member_and_no_link) {
+// The simulator polls a node while its peer computes, as the background thread does.
+TEST(train_election_step_of_a_minute_loses_no_member_and_no_link) {
     for (int threaded = 0; threaded <= 1; threaded++) {
         size_t departures = 0;
         hive_config template = {.log = count_departures, .log_user = &departures};
         hive_trainer_config config = {.steps = 3, .min_peers = 3};
-        test_school *school = school_open(swarm_open(SWARM_SIM, 0, &template), config);
-        school->swarm->patience = 600 * HIVEI_SECOND;
-        school->same_start = true;
-        school_grow(school, 3);
-        school->pupils[1].batch_time = threaded ? school->pattern.batch_time : 60 * HIVEI_SECOND;
-        school->pupils[1].threaded = threaded;
-        SCHOOL_UNTIL(school, school_has_reached(school, 1));
-        uint64_t connections = school_connections(school);
+        test_training *run = training_open(swarm_open(SWARM_SIM, 0, &template), config);
+        run->swarm->timeout = 600 * HIVEI_SECOND;
+        run->same_start = true;
+        training_grow(run, 3);
+        run->peers[1].batch_time = threaded ? run->pattern.batch_time : 60 * HIVEI_SECOND;
+        run->peers[1].threaded = threaded;
+        TRAINING_UNTIL(run, training_has_reached(run, 1));
+        uint64_t connections = training_connections(run);
         departures = 0;
-        school->pupils[1].batch_time = 60 * HIVEI_SECOND;
-        school_finish(school);
-        CHECK_COMPARE(swarm_now(school->swarm), >, 60 * HIVEI_SECOND);
+        run->peers[1].batch_time = 60 * HIVEI_SECOND;
+        training_finish(run);
+        CHECK_COMPARE(swarm_now(run->swarm), >, 60 * HIVEI_SECOND);
         CHECK_EQUAL(departures, 0);
-        CHECK_EQUAL(school_loads(school), 0);
+        CHECK_EQUAL(training_loads(run), 0);
         if (threaded) {
-            CHECK_EQUAL(school_connections(school), connections);
+            CHECK_EQUAL(training_connections(run), connections);
         }
-        CHECK_EQUAL(school->pupils[0].advice.peers, 3);
-        school_close(school);
+        CHECK_EQUAL(run->peers[0].advice.peers, 3);
+        training_close(run);
     }
 }
 
-TEST(trainers_behind_nat_train_with_an_assistant_and_a_joiner_gets_the_state) {
-    FOR_SEEDS(2, 20 * SCHOOL_MODES) {
+TEST(train_election_peers_behind_nat_train_with_an_assistant_and_a_joiner_gets_the_state) {
+    FOR_SEEDS(2, 20 * TRAINING_MODES) {
         test_swarm *swarm = swarm_open_wide(5000);
         swarm_grow(swarm, 1);
-        CHECK_EQUAL(hive_assist(swarm->nodes[0], "school", NULL), HIVE_OK);
+        CHECK_EQUAL(hive_assist(swarm->nodes[0], "training", NULL), HIVE_OK);
         swarm->world->defaults.nat = true;
-        test_school *school = school_open(swarm, school_mode(test_seed - 1, 100));
-        school->config.min_peers = 3;
-        school->pattern.batch_time = 50 * HIVEI_MILLISECOND;
-        school_grow(school, 3);
-        SCHOOL_UNTIL(school, school_has_reached(school, 10));
-        CHECK_EQUAL(school->pupils[1].advice.peers, 3);
-        const test_pupil *joiner = school_start(school, 4);
-        SCHOOL_UNTIL(school, joiner->loads == 1);
+        test_training *run = training_open(swarm, training_mode(test_seed - 1, 100));
+        run->config.min_peers = 3;
+        run->pattern.batch_time = 50 * HIVEI_MILLISECOND;
+        training_grow(run, 3);
+        TRAINING_UNTIL(run, training_has_reached(run, 10));
+        CHECK_EQUAL(run->peers[1].advice.peers, 3);
+        const training_peer *joiner = training_start(run, 4);
+        TRAINING_UNTIL(run, joiner->loads == 1);
         CHECK_COMPARE(joiner->advice.step, >=, 10);
         CHECK(hive_info(swarm->nodes[4]).client);
-        CHECK_COMPARE(model_error(school_finish(school)), <, 0.1);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.1);
         CHECK_EQUAL(joiner->advice.peers, 4);
-        school_close(school);
+        training_close(run);
     }
 }
 
-TEST(trainers_behind_nat_need_no_assistant_if_one_is_public) {
+TEST(train_election_peers_behind_nat_need_no_assistant_if_one_is_public) {
     FOR_SEEDS(2, 60) {
-        test_school *school = school_open(swarm_open_wide(5000), school_mode(test_seed, 20));
-        school->config.min_peers = 3;
-        school_grow(school, 1);
-        school->swarm->world->defaults.nat = true;
-        school_grow(school, 2);
-        school_finish(school);
-        school_close(school);
+        test_training *run = training_open(swarm_open_wide(5000), training_mode(test_seed, 20));
+        run->config.min_peers = 3;
+        training_grow(run, 1);
+        run->swarm->world->defaults.nat = true;
+        training_grow(run, 2);
+        training_finish(run);
+        training_close(run);
     }
 }
 
-// Damages the next report or order of one pupil's call to its captain, as a faulty peer might.
-static void school_garble(test_school *school, size_t index, bool as_captain) {
-    hivei_team *team = &school->pupils[index].trainer->learner.team;
-    hivei_captain *captain = &school->pupils[school_captain(school)].trainer->learner.team.captain;
+// Damages the next report or order of one peer's call to its leader, as a faulty peer might.
+static void training_garble(test_training *run, size_t index, bool as_leader) {
+    hivei_train_election *election = &run->peers[index].trainer->peer.election;
+    hivei_train_leader *leader = &run->peers[training_leader(run)].trainer->peer.election.leader;
     uint8_t buffer[HIVEI_REPORT_BYTES + 2 * sizeof(hivei_sketch)];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-    hivei_channel *channel = team->leader->call.channel;
-    HIVEI_EACH (mate, &captain->mates, hivei_mate, item) {
-        if (as_captain && hivei_id_equal(&mate->id, &team->node->identity.id)) {
-            hivei_order order = {.kind = random_next(&school->random) % HIVEI_ORDER_FINISH};
-            order.serial = mate->serial;
+    hivei_channel *channel = election->followed->call.channel;
+    HIVEI_EACH (follower, &leader->followers, hivei_follower, item) {
+        if (as_leader && hivei_id_equal(&follower->id, &election->node->identity.id)) {
+            hivei_order order = {.kind = random_next(&run->random) % HIVEI_ORDER_FINISH};
+            order.serial = follower->serial;
             order.body = hivei_bytes("\x95\x01\x02\x03\x04\x91\x00", 7);
             hivei_order_wire(hivei_writing(&writer), &order);
-            channel = mate->channel;
+            channel = follower->channel;
         }
     }
-    if (!as_captain) {
-        hivei_report report = {.serial = team->serial};
-        team->describe(team, &report);
-        hivei_report_wire(hivei_writing(&writer), &report, team->node->clock.now);
+    if (!as_leader) {
+        hivei_report report = {.serial = election->serial};
+        election->describe(election, &report);
+        hivei_report_wire(hivei_writing(&writer), &report, election->node->clock.now);
     }
-    size_t size = writer.size - (random_next(&school->random) % 2 ? 0 : writer.size / 2);
-    buffer[size - 1] ^= (uint8_t)random_next(&school->random);
+    size_t size = writer.size - (random_next(&run->random) % 2 ? 0 : writer.size / 2);
+    buffer[size - 1] ^= (uint8_t)random_next(&run->random);
     hivei_enter(channel->node);
     hivei_channel_send(channel, hivei_bytes(buffer, size));
     hivei_leave(channel->node);
 }
 
-TEST(trainer_malformed_reports_and_orders_do_not_stop_the_run) {
+TEST(train_election_malformed_reports_and_orders_do_not_stop_the_run) {
     FOR_SEEDS(6, 200) {
-        test_school *school = school_open_equal(3, school_mode(test_seed, 20));
-        SCHOOL_UNTIL(school, school_has_reached(school, 3));
-        school_run(school, (int64_t)(random_next(&school->random) % 50000));
-        school_garble(school, (school_captain(school) + 1) % 3, random_next(&school->random) % 2);
-        CHECK_COMPARE(model_error(school_finish(school)), <, 0.6);
-        school_close(school);
+        test_training *run = training_open_equal(3, training_mode(test_seed, 20));
+        TRAINING_UNTIL(run, training_has_reached(run, 3));
+        training_run(run, (int64_t)(random_next(&run->random) % 50000));
+        training_garble(run, (training_leader(run) + 1) % 3, random_next(&run->random) % 2);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.6);
+        training_close(run);
     }
 }
 
-TEST(trainer_with_other_settings_or_tensors_is_told_which) {
-    test_school *school = school_open_equal(2, school_mode(0, 0));
-    SCHOOL_UNTIL(school, school_has_reached(school, 3));
-    school->config.target_batch_size = 65;
-    const test_pupil *stranger = school_start(school, 2);
-    SCHOOL_UNTIL(school, stranger->status < 0);
-    CHECK_CONTAINS(stranger->error.message,
+TEST(train_election_peer_with_other_settings_or_tensors_is_told_which) {
+    test_training *run = training_open_equal(2, training_mode(0, 0));
+    TRAINING_UNTIL(run, training_has_reached(run, 3));
+    run->config.target_batch_size = 65;
+    const training_peer *outsider = training_start(run, 2);
+    TRAINING_UNTIL(run, outsider->status < 0);
+    CHECK_CONTAINS(outsider->error.message,
                    "this peer has target_batch_size 65, but the run has target_batch_size 64");
-    school_stop(school, 2);
+    training_stop(run, 2);
     float values[2] = {0};
     hive_tensor tensor = {.data = values, .count = 2, .name = "w"};
-    hive_trainer_config config = school_mode(0, 0);
-    config.run = "school";
+    hive_trainer_config config = training_mode(0, 0);
+    config.run = "training";
     config.nonblocking = true;
     config.parameters = config.gradients = (hive_tensors){&tensor, 1};
-    school->pupils[3].trainer = hive_trainer_open(swarm_add(school->swarm, NULL), &config, NULL);
-    SCHOOL_UNTIL(school, school->pupils[3].status < 0);
-    CHECK_EQUAL(school->pupils[3].status, HIVE_E_LAYOUT);
-    CHECK_CONTAINS(school->pupils[3].error.message, "tensor 0 (\"w\") is 2 f32");
-    school_stop(school, 3);
-    uint64_t step = school->pupils[0].advice.step;
-    SCHOOL_UNTIL(school, school_has_reached(school, step + 3));
-    CHECK_EQUAL(school_loads(school), 0);
-    school_close(school);
+    run->peers[3].trainer = hive_trainer_open(swarm_add(run->swarm, NULL), &config, NULL);
+    TRAINING_UNTIL(run, run->peers[3].status < 0);
+    CHECK_EQUAL(run->peers[3].status, HIVE_E_LAYOUT);
+    CHECK_CONTAINS(run->peers[3].error.message, "tensor 0 (\"w\") is 2 f32");
+    training_stop(run, 3);
+    uint64_t step = run->peers[0].advice.step;
+    TRAINING_UNTIL(run, training_has_reached(run, step + 3));
+    CHECK_EQUAL(training_loads(run), 0);
+    training_close(run);
 }
 
-TEST(trainer_that_has_steps_is_not_turned_away_by_other_settings_that_have_none) {
-    hive_trainer_config config = school_mode(0, 0);
+TEST(train_election_peer_with_steps_is_not_turned_away_by_other_settings_that_have_none) {
+    hive_trainer_config config = training_mode(0, 0);
     config.min_peers = 2;
-    test_school *school = school_open_mixed(1, config);
-    const test_pupil *stranger = &school->pupils[0];
-    SCHOOL_UNTIL(school, stranger->trainer->learner.team.seasoned);
-    school->config.target_batch_size = 65;
-    const test_pupil *veteran = school_start(school, 1);
-    veteran->trainer->learner.history.step = 5;
-    veteran->trainer->learner.history.origin = 1;
-    SCHOOL_UNTIL(school, stranger->status < 0 || veteran->status < 0);
-    CHECK_EQUAL(veteran->status, HIVE_PENDING);
-    CHECK_CONTAINS(stranger->error.message, "but the run has target_batch_size 65");
-    school_close(school);
+    test_training *run = training_open_mixed(1, config);
+    const training_peer *outsider = &run->peers[0];
+    TRAINING_UNTIL(run, outsider->trainer->peer.election.has_led);
+    run->config.target_batch_size = 65;
+    const training_peer *trained_peer = training_start(run, 1);
+    trained_peer->trainer->peer.history.step = 5;
+    trained_peer->trainer->peer.history.origin = 1;
+    TRAINING_UNTIL(run, outsider->status < 0 || trained_peer->status < 0);
+    CHECK_EQUAL(trained_peer->status, HIVE_PENDING);
+    CHECK_CONTAINS(outsider->error.message, "but the run has target_batch_size 65");
+    training_close(run);
 }
 
-// >>freight: what each mode computes
+// >>train_buffers: what each mode computes
 
-TEST(trainer_alone_equals_plain_training_bit_for_bit) {
+TEST(train_buffers_lone_peer_equals_plain_training_bit_for_bit) {
     const hive_trainer_config configs[] = {
         {.steps = 30, .repair_steps = 7},
         {.steps = 30, .target_batch_size = 8, .codec = HIVE_CODEC_4BIT, .error_feedback = true},
@@ -16385,48 +16455,48 @@ TEST(trainer_alone_equals_plain_training_bit_for_bit) {
         {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3, .overlap = true},
         {.steps = 10, .mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 3, .codec = HIVE_CODEC_8BIT}};
     for (size_t i = 0; i < HIVEI_COUNT(configs); i++) {
-        test_school *school = school_open_equal(1, configs[i]);
-        school->adam = true;
-        const test_model *trained = school_finish(school);
+        test_training *run = training_open_equal(1, configs[i]);
+        run->adam = true;
+        const test_model *trained = training_finish(run);
         test_model plain;
         float gradients[MODEL_SIZE];
         model_start(&plain, 1);
-        CHECK_EQUAL(school->logged, 30);
-        for (size_t batch = 0; batch < school->logged; batch++) {
-            model_compute(&plain, gradients, school->log[batch].seed);
+        CHECK_EQUAL(run->logged, 30);
+        for (size_t batch = 0; batch < run->logged; batch++) {
+            model_compute(&plain, gradients, run->log[batch].seed);
             model_update(&plain, gradients, true);
         }
         CHECK(same_bytes(trained, &plain, sizeof plain));
-        CHECK_EQUAL(school->pupils[0].advice.sent_bytes, 0);
-        school_close(school);
+        CHECK_EQUAL(run->peers[0].advice.sent_bytes, 0);
+        training_close(run);
     }
 }
 
-TEST(trainer_four_peers_match_one_process_on_the_same_samples) {
+TEST(train_buffers_four_peers_match_one_process_on_the_same_samples) {
     FOR_SEEDS(2, 100) {
         hive_trainer_config config = {.target_batch_size = 200, .steps = 20};
-        test_school *school = school_open_equal(4, config);
+        test_training *run = training_open_equal(4, config);
         for (size_t i = 0; i < 4; i++) {
-            school->pupils[i].batch = 3 + 5 * i;
-            school->pupils[i].batch_time = (int64_t)(20 - 5 * i) * HIVEI_MILLISECOND;
-            school->pupils[i].threaded = test_seed % 2;
+            run->peers[i].batch = 3 + 5 * i;
+            run->peers[i].batch_time = (int64_t)(20 - 5 * i) * HIVEI_MILLISECOND;
+            run->peers[i].threaded = test_seed % 2;
         }
-        double worst = reference_distance(school);
+        double worst = reference_distance(run);
         CHECK_COMPARE(worst, <, 1e-5);
-        CHECK_EQUAL(school_loads(school), 0);
-        CHECK_EQUAL(school->pupils[0].advice.peers, 4);
-        CHECK_COMPARE(school->pupils[0].advice.samples, <, 200 + 18);
-        CHECK_COMPARE(school->pupils[3].batches, >, 2 * school->pupils[0].batches);
-        for (size_t i = 1; i < school->logged; i++) {
-            CHECK_COMPARE(school->log[i].seed, !=, school->log[i - 1].seed);
+        CHECK_EQUAL(training_loads(run), 0);
+        CHECK_EQUAL(run->peers[0].advice.peers, 4);
+        CHECK_COMPARE(run->peers[0].advice.samples, <, 200 + 18);
+        CHECK_COMPARE(run->peers[3].batches, >, 2 * run->peers[0].batches);
+        for (size_t i = 1; i < run->logged; i++) {
+            CHECK_COMPARE(run->log[i].seed, !=, run->log[i - 1].seed);
         }
-        school_close(school);
+        training_close(run);
     }
 }
 
-// What two pupils held as they went into a round, and how many means they have checked.
+// What two peers held as they went into a round, and how many means they have checked.
 typedef struct {
-    test_pupil before[2][2];
+    training_peer before[2][2];
     size_t checked;
 } test_means;
 
@@ -16439,45 +16509,45 @@ static void check_mean(const float *mean, const float *first, const float *secon
     CHECK(same_bytes(mean, expected, sizeof expected));
 }
 
-static void check_means(test_school *school, size_t index) {
-    test_means *means = school->user;
-    const test_pupil *pupil = &school->pupils[index];
-    uint64_t step = pupil->advice.step;
-    if (pupil->advice.action == HIVE_APPLY) {
-        test_pupil *next = &means->before[step % 2][index];
-        *next = *pupil;
+static void check_means(test_training *run, size_t index) {
+    test_means *means = run->user;
+    const training_peer *peer = &run->peers[index];
+    uint64_t step = peer->advice.step;
+    if (peer->advice.action == HIVE_APPLY) {
+        training_peer *next = &means->before[step % 2][index];
+        *next = *peer;
         model_update(&next->model, next->gradients, true);
     } else if (step > 0) {
-        const test_pupil *pair = means->before[(step - 1) % 2];
+        const training_peer *pair = means->before[(step - 1) % 2];
         CHECK_COMPARE(pair[0].gradients[0], !=, pair[1].gradients[0]);
-        check_mean(pupil->model.weights, pair[0].model.weights, pair[1].model.weights);
-        check_mean(pupil->gradients, pair[0].gradients, pair[1].gradients);
-        check_mean(pupil->model.second_moment, pair[0].model.second_moment,
+        check_mean(peer->model.weights, pair[0].model.weights, pair[1].model.weights);
+        check_mean(peer->gradients, pair[0].gradients, pair[1].gradients);
+        check_mean(peer->model.second_moment, pair[0].model.second_moment,
                    pair[1].model.second_moment);
-        CHECK(same_bytes(pupil->model.first_moment, pair[index].model.first_moment,
-                         sizeof pupil->model.first_moment));
+        CHECK(same_bytes(peer->model.first_moment, pair[index].model.first_moment,
+                         sizeof peer->model.first_moment));
         means->checked++;
-        school->pupils[index].held = pupil->advice.action == HIVE_DONE;
+        run->peers[index].held = peer->advice.action == HIVE_DONE;
     }
 }
 
-TEST(trainer_two_adam_peers_hold_the_exact_means) {
+TEST(train_buffers_two_adam_peers_hold_the_exact_means) {
     static test_means means;
     hive_trainer_config config = {.mode = HIVE_MODE_LOCAL_STEPS, .steps = 10};
     config.average_gradients = true;
-    test_school *school = school_open_equal(2, config);
-    school->adam = true;
-    school->answered = check_means;
-    school->user = &means;
-    school_finish(school);
+    test_training *run = training_open_equal(2, config);
+    run->adam = true;
+    run->answered = check_means;
+    run->user = &means;
+    training_finish(run);
     CHECK_EQUAL(means.checked, 2 * 10);
-    school_close(school);
+    training_close(run);
 }
 
-TEST(trainer_diloco_takes_a_nesterov_step_on_the_mean_change) {
+TEST(train_buffers_diloco_takes_a_nesterov_step_on_the_mean_change) {
     hive_trainer_config config = {.mode = HIVE_MODE_DILOCO, .local_steps = 1, .steps = 8};
-    test_school *school = school_open_equal(3, config);
-    const test_model *trained = school_finish(school);
+    test_training *run = training_open_equal(3, config);
+    const test_model *trained = training_finish(run);
     test_model start;
     double anchor[MODEL_SIZE];
     double moved[MODEL_SIZE];
@@ -16488,7 +16558,7 @@ TEST(trainer_diloco_takes_a_nesterov_step_on_the_mean_change) {
     }
     for (uint64_t step = 0; step < config.steps; step++) {
         memcpy(moved, anchor, sizeof moved);
-        reference_step(school, step, moved);
+        reference_step(run, step, moved);
         for (size_t i = 0; i < MODEL_SIZE; i++) {
             double change = moved[i] - anchor[i];
             momentum[i] = 0.9 * momentum[i] + change;
@@ -16501,46 +16571,46 @@ TEST(trainer_diloco_takes_a_nesterov_step_on_the_mean_change) {
     // An outer step would have carried a variance that falls so fast below zero.
     CHECK_COMPARE(trained->variance[0], >, 0);
     CHECK_COMPARE(trained->variance[1], >, 0);
-    school_close(school);
+    training_close(run);
 }
 
-TEST(trainer_learns_in_every_mode_and_codec) {
-    FOR_SEEDS(2 * SCHOOL_MODES, 40 * SCHOOL_MODES) {
-        hive_trainer_config config = school_mode(test_seed, 60);
-        config.codec = (hive_codec)(test_seed / SCHOOL_MODES * 3 % 5);
+TEST(train_buffers_model_learns_in_every_mode_and_codec) {
+    FOR_SEEDS(2 * TRAINING_MODES, 40 * TRAINING_MODES) {
+        hive_trainer_config config = training_mode(test_seed, 60);
+        config.codec = (hive_codec)(test_seed / TRAINING_MODES * 3 % 5);
         config.error_feedback = true;
-        test_school *school = school_open_equal(3, config);
-        school->hasty = test_seed % 5 == 0;
-        CHECK_COMPARE(model_error(school_finish(school)), <, 0.1);
-        CHECK_EQUAL(school_loads(school), 0);
-        school_close(school);
+        test_training *run = training_open_equal(3, config);
+        run->eager = test_seed % 5 == 0;
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.1);
+        CHECK_EQUAL(training_loads(run), 0);
+        training_close(run);
     }
 }
 
 // Whatever the model, each batch pulls the first weight down by 1. One batch is an outlier, whose
 // variance decays while its round is under way.
-static void pull_steadily(test_school *school, size_t index) {
-    test_pupil *pupil = &school->pupils[index];
-    CHECK_COMPARE(pupil->model.variance[1], >=, 0);
-    pupil->gradients[0] = 10;
-    if (index == 0 && pupil->batches == 4 && pupil->advice.action == HIVE_APPLY) {
-        pupil->model.variance[1] = 1e6F;
+static void pull_steadily(test_training *run, size_t index) {
+    training_peer *peer = &run->peers[index];
+    CHECK_COMPARE(peer->model.variance[1], >=, 0);
+    peer->gradients[0] = 10;
+    if (index == 0 && peer->batches == 4 && peer->advice.action == HIVE_APPLY) {
+        peer->model.variance[1] = 1e6F;
     }
 }
 
-TEST(trainer_overlap_keeps_the_change_made_meanwhile) {
+TEST(train_buffers_overlap_keeps_the_change_made_meanwhile) {
     for (hive_codec codec = HIVE_CODEC_NONE; codec <= HIVE_CODEC_BF16; codec++) {
         hive_trainer_config config = {.mode = HIVE_MODE_LOCAL_STEPS, .local_steps = 4, .steps = 10};
         config.overlap = true;
         config.codec = codec;
-        test_school *school = school_open_equal(2, config);
-        float start = school->pupils[0].model.weights[0];
-        school->answered = pull_steadily;
-        school->swarm->hosts[0]->traits.delay = 30 * HIVEI_MILLISECOND;
-        const test_model *trained = school_finish(school);
-        CHECK_EQUAL(school->logged, 2 * 4 * 10);
+        test_training *run = training_open_equal(2, config);
+        float start = run->peers[0].model.weights[0];
+        run->answered = pull_steadily;
+        run->swarm->hosts[0]->traits.delay = 30 * HIVEI_MILLISECOND;
+        const test_model *trained = training_finish(run);
+        CHECK_EQUAL(run->logged, 2 * 4 * 10);
         CHECK_COMPARE(distance(trained->weights[0], start - 4 * 10), <, 1e-3);
-        school_close(school);
+        training_close(run);
     }
 }
 
@@ -16549,20 +16619,20 @@ static int64_t time_twenty_steps(hive_trainer_config config) {
     config.target_batch_size = 3 * 10 * 8;
     config.local_steps = 10;
     config.min_peers = 3;
-    test_school *school = school_open(swarm_open_wide(20 * HIVEI_MILLISECOND), config);
-    school_grow(school, 3);
-    SCHOOL_UNTIL(school, school_has_reached(school, 3));
-    int64_t start = swarm_now(school->swarm);
-    SCHOOL_UNTIL(school, school_has_reached(school, 23));
-    int64_t duration = swarm_now(school->swarm) - start;
-    school_close(school);
+    test_training *run = training_open(swarm_open_wide(20 * HIVEI_MILLISECOND), config);
+    training_grow(run, 3);
+    TRAINING_UNTIL(run, training_has_reached(run, 3));
+    int64_t start = swarm_now(run->swarm);
+    TRAINING_UNTIL(run, training_has_reached(run, 23));
+    int64_t duration = swarm_now(run->swarm) - start;
+    training_close(run);
     return duration;
 }
 
-TEST(trainer_overlap_hides_the_exchange) {
+TEST(train_buffers_overlap_hides_the_exchange) {
     for (uint64_t mode = 0; mode < 3; mode++) {
-        int64_t plain = time_twenty_steps(school_mode(mode, 0));
-        int64_t overlapped = time_twenty_steps(school_mode(mode + 3, 0));
+        int64_t plain = time_twenty_steps(training_mode(mode, 0));
+        int64_t overlapped = time_twenty_steps(training_mode(mode + 3, 0));
         CHECK_COMPARE(overlapped, <, plain * 6 / 10);
     }
 }
@@ -16571,38 +16641,38 @@ TEST(trainer_overlap_hides_the_exchange) {
 static double lose_small_gradients(bool error_feedback) {
     hive_trainer_config config = {.codec = HIVE_CODEC_4BIT, .steps = 50, .repair_steps = -1};
     config.error_feedback = error_feedback;
-    test_school *school = school_open_equal(2, config);
-    float start = school->pupils[0].model.weights[1];
-    while (!school_has_reached(school, UINT64_MAX)) {
+    test_training *run = training_open_equal(2, config);
+    float start = run->peers[0].model.weights[1];
+    while (!training_has_reached(run, UINT64_MAX)) {
         for (size_t i = 0; i < 2; i++) {
-            test_pupil *pupil = &school->pupils[i];
-            if (pupil->computing) {
-                memset(pupil->gradients, 0, sizeof pupil->gradients);
-                pupil->gradients[0] = 15;
-                pupil->gradients[1] = 0.2F;
+            training_peer *peer = &run->peers[i];
+            if (peer->computing) {
+                memset(peer->gradients, 0, sizeof peer->gradients);
+                peer->gradients[0] = 15;
+                peer->gradients[1] = 0.2F;
             }
         }
-        CHECK(school_step(school, school->swarm->patience));
+        CHECK(training_step(run, run->swarm->timeout));
     }
-    double error = distance(school_finish(school)->weights[1], start - 50 * 0.1 * 0.2);
-    school_close(school);
+    double error = distance(training_finish(run)->weights[1], start - 50 * 0.1 * 0.2);
+    training_close(run);
     return error;
 }
 
-TEST(trainer_error_feedback_carries_what_the_codec_lost) {
+TEST(train_buffers_error_feedback_carries_what_the_codec_lost) {
     CHECK_COMPARE(lose_small_gradients(false), >, 0.9);
     CHECK_COMPARE(lose_small_gradients(true), <, 0.15);
 }
 
-TEST(trainer_takes_halves_and_doubles) {
+TEST(train_buffers_take_halves_and_doubles) {
     const hive_dtype dtypes[] = {HIVE_F16, HIVE_BF16, HIVE_F64};
-    for (size_t number = 0; number < 3 * SCHOOL_MODES; number++) {
+    for (size_t number = 0; number < 3 * TRAINING_MODES; number++) {
         test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
-        hive_dtype dtype = dtypes[number / SCHOOL_MODES];
+        hive_dtype dtype = dtypes[number / TRAINING_MODES];
         double storage[2][MODEL_SIZE] = {{0}};
         const hive_tensor tensors[] = {{.data = storage[0], .count = MODEL_SIZE, .dtype = dtype},
                                        {.data = storage[1], .count = MODEL_SIZE, .dtype = dtype}};
-        hive_trainer_config config = school_mode(number, 40);
+        hive_trainer_config config = training_mode(number, 40);
         config.run = "dtypes";
         config.parameters = (hive_tensors){&tensors[0], 1};
         config.gradients = (hive_tensors){&tensors[1], 1};
@@ -16633,78 +16703,78 @@ TEST(trainer_takes_halves_and_doubles) {
 // >>trainer: checkpoints, bad batches, bad arguments, threads and failed allocations
 
 TEST(trainer_checkpoint_is_adopted_by_empty_peers) {
-    FOR_SEEDS(SCHOOL_MODES, 30 * SCHOOL_MODES) {
-        checkpoint_place place = checkpoint_place_open();
-        test_school *school = school_open_mixed(2, school_mode(test_seed, 120));
-        school->adam = true;
-        school_finish(school);
-        test_model saved = school->pupils[0].model;
-        hive_trainer *trainer = school->pupils[0].trainer;
+    FOR_SEEDS(TRAINING_MODES, 30 * TRAINING_MODES) {
+        checkpoint_temp temp = checkpoint_temp_open();
+        test_training *run = training_open_mixed(2, training_mode(test_seed, 120));
+        run->adam = true;
+        training_finish(run);
+        test_model saved = run->peers[0].model;
+        hive_trainer *trainer = run->peers[0].trainer;
         CHECK_EQUAL(hive_trainer_set_metadata(trainer, "\xa2hi", 3, NULL), HIVE_OK);
-        CHECK_EQUAL(hive_trainer_save(trainer, place.path, NULL), HIVE_OK);
-        school_close(school);
+        CHECK_EQUAL(hive_trainer_save(trainer, temp.path, NULL), HIVE_OK);
+        training_close(run);
 
         // The empty ones may have a head start.
-        school = school_open_mixed(3, school_mode(test_seed, 0));
-        school_run(school, (int64_t)(test_seed % 4) * 400 * HIVEI_MILLISECOND);
-        school->config.checkpoint = place.path;
-        const test_pupil *restored = school_start(school, 3);
+        run = training_open_mixed(3, training_mode(test_seed, 0));
+        training_run(run, (int64_t)(test_seed % 4) * 400 * HIVEI_MILLISECOND);
+        run->config.checkpoint = temp.path;
+        const training_peer *restored = training_start(run, 3);
         CHECK(same_bytes(&restored->model, &saved, sizeof saved));
-        SCHOOL_UNTIL(school, restored->advice.peers == 4);
+        TRAINING_UNTIL(run, restored->advice.peers == 4);
         CHECK_EQUAL(restored->loads, 0);
         CHECK_COMPARE(restored->advice.step, >=, 120);
         for (size_t i = 0; i < 3; i++) {
-            hive_bytes metadata = hive_trainer_metadata(school->pupils[i].trainer);
+            hive_bytes metadata = hive_trainer_metadata(run->peers[i].trainer);
             CHECK(hivei_bytes_equal(metadata, hivei_bytes("\xa2hi", 3)));
         }
-        school_close(school);
-        checkpoint_place_close(&place);
+        training_close(run);
+        checkpoint_temp_close(&temp);
     }
 }
 
 TEST(trainer_resumes_from_its_checkpoint_as_if_it_had_never_stopped) {
-    checkpoint_place place = checkpoint_place_open();
-    test_school *school = school_open_equal(1, school_mode(2, 5));
-    school->adam = true;
-    school_finish(school);
-    CHECK_EQUAL(hive_trainer_save(school->pupils[0].trainer, place.path, NULL), HIVE_OK);
-    hive_bundle *file = hive_checkpoint_load(place.path, NULL);
+    checkpoint_temp temp = checkpoint_temp_open();
+    test_training *run = training_open_equal(1, training_mode(2, 5));
+    run->adam = true;
+    training_finish(run);
+    CHECK_EQUAL(hive_trainer_save(run->peers[0].trainer, temp.path, NULL), HIVE_OK);
+    hive_bundle *file = hive_checkpoint_load(temp.path, NULL);
     CHECK_EQUAL(hive_bundle_find(file, "w")->dimensions, 2);
     CHECK(hive_bundle_find(file, "parameter.1"));
     CHECK_COMPARE(((const float *)hive_bundle_find(file, "hive.outer_momentum.0.w")->data)[0], !=,
                   0);
     hive_checkpoint_free(file);
-    school_stop(school, 0);
-    school->config.checkpoint = place.path;
-    school->config.steps = 10;
-    school_start(school, 0);
-    test_model resumed = *school_finish(school);
+    training_stop(run, 0);
+    run->config.checkpoint = temp.path;
+    run->config.steps = 10;
+    training_start(run, 0);
+    test_model resumed = *training_finish(run);
 
-    test_school *straight = school_open_equal(1, school_mode(2, 10));
-    test_pupil *pupil = &straight->pupils[0];
+    test_training *straight = training_open_equal(1, training_mode(2, 10));
+    training_peer *peer = &straight->peers[0];
     straight->adam = true;
-    while (!pupil_is_done(pupil)) {
-        size_t batches = pupil->batches;
-        test_model before = pupil->model;
-        CHECK(school_step(straight, straight->swarm->patience));
-        if (pupil->batches > batches) {
-            memcpy(pupil->model.variance, before.variance, sizeof before.variance);
-            model_compute(&pupil->model, pupil->gradients, school->log[batches].seed);
+    while (!training_peer_is_done(peer)) {
+        size_t batches = peer->batches;
+        test_model before = peer->model;
+        CHECK(training_step(straight, straight->swarm->timeout));
+        if (peer->batches > batches) {
+            memcpy(peer->model.variance, before.variance, sizeof before.variance);
+            model_compute(&peer->model, peer->gradients, run->log[batches].seed);
         }
     }
-    CHECK(same_bytes(&pupil->model, &resumed, sizeof resumed));
-    school_close(straight);
-    school_close(school);
-    checkpoint_place_close(&place);
+    CHECK(same_bytes(&peer->model, &resumed, sizeof resumed));
+    training_close(straight);
+    training_close(run);
+    checkpoint_temp_close(&temp);
 }
 
 TEST(trainer_takes_starting_values_from_a_plain_file_and_refuses_a_wrong_one) {
-    checkpoint_place place = checkpoint_place_open();
-    test_school *school = school_open(swarm_open(SWARM_SIM, 1, NULL), school_mode(1, 30));
-    school->config.checkpoint = place.path;
-    const test_pupil *pupil = school_try_start(school, 0);
-    CHECK_EQUAL(pupil->status, HIVE_E_LAYOUT);
-    CHECK_CONTAINS(pupil->error.message, "/model: tensor 0 (\"w\") is missing");
+    checkpoint_temp temp = checkpoint_temp_open();
+    test_training *run = training_open(swarm_open(SWARM_SIM, 1, NULL), training_mode(1, 30));
+    run->config.checkpoint = temp.path;
+    const training_peer *peer = training_try_start(run, 0);
+    CHECK_EQUAL(peer->status, HIVE_E_LAYOUT);
+    CHECK_CONTAINS(peer->error.message, "/model: tensor 0 (\"w\") is missing");
     test_model model;
     model_start(&model, 77);
     const int64_t shape[] = {28, 10};
@@ -16713,112 +16783,112 @@ TEST(trainer_takes_starting_values_from_a_plain_file_and_refuses_a_wrong_one) {
         {.data = model.weights + 280, .count = 20, .name = "parameter.1"},
         {.data = model.weights, .count = 280, .name = "w", .shape = shape, .dimensions = 2}};
     hive_bundle bundle = {.tensors = tensors, .tensor_count = 3};
-    CHECK_EQUAL(hive_checkpoint_save(place.path, &bundle, NULL), HIVE_OK);
-    school->config.checkpoint = NULL;
-    const test_pupil *empty = school_start(school, 1);
-    SCHOOL_UNTIL(school, empty->advice.step == 2);
-    school->config.checkpoint = place.path;
-    CHECK(same_bytes(&school_start(school, 0)->model, &model, sizeof model));
-    school_finish(school);
+    CHECK_EQUAL(hive_checkpoint_save(temp.path, &bundle, NULL), HIVE_OK);
+    run->config.checkpoint = NULL;
+    const training_peer *empty = training_start(run, 1);
+    TRAINING_UNTIL(run, empty->advice.step == 2);
+    run->config.checkpoint = temp.path;
+    CHECK(same_bytes(&training_start(run, 0)->model, &model, sizeof model));
+    training_finish(run);
     CHECK_EQUAL(empty->loads, 1);
-    CHECK_EQUAL(pupil->loads, 0);
-    school_stop(school, 0);
+    CHECK_EQUAL(peer->loads, 0);
+    training_stop(run, 0);
     hivei_store32(&model.weights[290], 0x7fc00000);
-    CHECK_EQUAL(hive_checkpoint_save(place.path, &bundle, NULL), HIVE_OK);
-    CHECK_EQUAL(school_try_start(school, 0)->status, HIVE_E_NOT_FINITE);
-    CHECK_EQUAL(truncate(place.path, 100), 0);
-    CHECK_EQUAL(school_try_start(school, 0)->status, HIVE_E_FORMAT);
-    school->config.checkpoint = "/no/such/file";
-    school_start(school, 0);
-    school_close(school);
-    checkpoint_place_close(&place);
+    CHECK_EQUAL(hive_checkpoint_save(temp.path, &bundle, NULL), HIVE_OK);
+    CHECK_EQUAL(training_try_start(run, 0)->status, HIVE_E_NOT_FINITE);
+    CHECK_EQUAL(truncate(temp.path, 100), 0);
+    CHECK_EQUAL(training_try_start(run, 0)->status, HIVE_E_FORMAT);
+    run->config.checkpoint = "/no/such/file";
+    training_start(run, 0);
+    training_close(run);
+    checkpoint_temp_close(&temp);
 }
 
 TEST(trainer_skips_a_batch_that_is_not_finite_and_does_not_count_it) {
-    for (uint64_t mode = 0; mode < SCHOOL_MODES; mode++) {
-        test_school *school = school_open_equal(3, school_mode(mode, 20));
-        test_pupil *pupil = &school->pupils[1];
-        SCHOOL_UNTIL(school, school_has_reached(school, 3));
-        pupil->poisoned = true;
-        SCHOOL_UNTIL(school, school_has_reached(school, 10));
-        pupil->poisoned = false;
-        CHECK_COMPARE(model_error(school_finish(school)), <, 0.6);
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        test_training *run = training_open_equal(3, training_mode(mode, 20));
+        training_peer *peer = &run->peers[1];
+        TRAINING_UNTIL(run, training_has_reached(run, 3));
+        peer->poisoned = true;
+        TRAINING_UNTIL(run, training_has_reached(run, 10));
+        peer->poisoned = false;
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.6);
         if (mode == 0) {
-            CHECK_COMPARE(reference_distance(school), <, 1e-5);
+            CHECK_COMPARE(reference_distance(run), <, 1e-5);
         }
-        CHECK_COMPARE(pupil->skips, >=, 5);
-        CHECK_EQUAL(school->pupils[0].skips, 0);
-        CHECK_EQUAL(school_loads(school), 0);
-        school_close(school);
+        CHECK_COMPARE(peer->skips, >=, 5);
+        CHECK_EQUAL(run->peers[0].skips, 0);
+        CHECK_EQUAL(training_loads(run), 0);
+        training_close(run);
     }
 }
 
 TEST(trainer_whose_parameters_are_not_finite_leaves_and_poisons_nobody) {
     for (uint64_t mode = 0; mode < 3; mode++) {
-        checkpoint_place place = checkpoint_place_open();
-        test_school *school = school_open_mixed(3, school_mode(mode, 20));
-        test_pupil *pupil = &school->pupils[1];
-        SCHOOL_UNTIL(school, school_has_reached(school, 5));
-        hivei_store32(&pupil->drift, 0x7fc00000);
-        SCHOOL_UNTIL(school, pupil->status < 0);
-        CHECK_EQUAL(pupil->status, HIVE_E_NOT_FINITE);
-        CHECK_CONTAINS(pupil->error.message, "\"w\"");
-        CHECK_EQUAL(hive_trainer_save(pupil->trainer, place.path, NULL),
+        checkpoint_temp temp = checkpoint_temp_open();
+        test_training *run = training_open_mixed(3, training_mode(mode, 20));
+        training_peer *peer = &run->peers[1];
+        TRAINING_UNTIL(run, training_has_reached(run, 5));
+        hivei_store32(&peer->drift, 0x7fc00000);
+        TRAINING_UNTIL(run, peer->status < 0);
+        CHECK_EQUAL(peer->status, HIVE_E_NOT_FINITE);
+        CHECK_CONTAINS(peer->error.message, "\"w\"");
+        CHECK_EQUAL(hive_trainer_save(peer->trainer, temp.path, NULL),
                     mode == 0 ? HIVE_E_NOT_FINITE : HIVE_OK);
-        school_stop(school, 1);
-        CHECK_COMPARE(model_error(school_finish(school)), <, 0.6);
-        school_close(school);
-        checkpoint_place_close(&place);
+        training_stop(run, 1);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.6);
+        training_close(run);
+        checkpoint_temp_close(&temp);
     }
 }
 
 TEST(trainer_publishes_its_progress_and_shares_its_state) {
     hive_trainer_config config = {.target_batch_size = 4000};
-    test_school *school = school_open_equal(2, config);
-    hive_node *watcher = swarm_add(school->swarm, NULL);
-    SCHOOL_UNTIL(school, school_has_reached(school, 2));
-    school_run(school, 1200 * HIVEI_MILLISECOND);
-    hive_op *op = hive_progress(watcher, "school");
-    SCHOOL_UNTIL(school, hive_op_status(op) != HIVE_PENDING);
+    test_training *run = training_open_equal(2, config);
+    hive_node *watcher = swarm_add(run->swarm, NULL);
+    TRAINING_UNTIL(run, training_has_reached(run, 2));
+    training_run(run, 1200 * HIVEI_MILLISECOND);
+    hive_op *op = hive_progress(watcher, "training");
+    TRAINING_UNTIL(run, hive_op_status(op) != HIVE_PENDING);
     const hive_run_progress *totals = hive_op_run_progress(op);
-    int64_t due = swarm_now(school->swarm) + (int64_t)(totals->next_step_ms * HIVEI_MILLISECOND);
+    int64_t due = swarm_now(run->swarm) + (int64_t)(totals->next_step_ms * HIVEI_MILLISECOND);
     CHECK_EQUAL(totals->peer_count, 2);
     CHECK_EQUAL(totals->step, 2);
     CHECK_EQUAL(totals->target_batch_size, 4000);
     CHECK_COMPARE(totals->samples, >, 0);
     CHECK_COMPARE(distance(totals->samples_per_second, 1600), <, 100);
-    SCHOOL_UNTIL(school, school_has_reached(school, 3));
-    CHECK_COMPARE(distance((double)swarm_now(school->swarm), (double)due), <,
-                  200 * HIVEI_MILLISECOND);
+    TRAINING_UNTIL(run, training_has_reached(run, 3));
+    CHECK_COMPARE(distance((double)swarm_now(run->swarm), (double)due), <, 200 * HIVEI_MILLISECOND);
     hive_op_free(op);
-    op = hive_download(watcher, "school", NULL);
-    SCHOOL_UNTIL(school, hive_op_status(op) != HIVE_PENDING);
+    op = hive_download(watcher, "training", NULL);
+    TRAINING_UNTIL(run, hive_op_status(op) != HIVE_PENDING);
     const hive_tensor *weights = hive_bundle_find(hive_op_bundle(op), "w");
     CHECK(weights);
-    CHECK(same_bytes(weights->data, school->pupils[0].model.weights, 280 * 4));
+    CHECK(same_bytes(weights->data, run->peers[0].model.weights, 280 * 4));
     hive_op_free(op);
-    school_close(school);
+    training_close(run);
 }
 
 // A node that is polled between trainer calls must neither read nor write the user's tensors.
 TEST(trainer_touches_the_tensors_only_inside_its_calls) {
-    for (uint64_t mode = 0; mode < SCHOOL_MODES; mode++) {
-        test_school *school = school_open_mixed(2, school_mode(mode, 15));
-        test_pupil *pupil = &school->pupils[1];
-        test_pupil scrambled;
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        test_training *run = training_open_mixed(2, training_mode(mode, 15));
+        training_peer *peer = &run->peers[1];
+        training_peer scrambled;
         memset(&scrambled, 0xff, sizeof scrambled);
-        while (!school_has_reached(school, UINT64_MAX)) {
-            test_pupil kept = *pupil;
-            pupil->model = scrambled.model;
-            memcpy(pupil->gradients, scrambled.gradients, sizeof pupil->gradients);
-            pupil->held = true;
-            school_run(school, 3 * HIVEI_MILLISECOND);
-            CHECK(same_bytes(pupil, &scrambled, offsetof(test_pupil, gradients) + 4 * MODEL_SIZE));
-            *pupil = kept;
-            CHECK(school_step(school, school->swarm->patience));
+        while (!training_has_reached(run, UINT64_MAX)) {
+            training_peer kept = *peer;
+            peer->model = scrambled.model;
+            memcpy(peer->gradients, scrambled.gradients, sizeof peer->gradients);
+            peer->held = true;
+            training_run(run, 3 * HIVEI_MILLISECOND);
+            CHECK(
+                same_bytes(peer, &scrambled, offsetof(training_peer, gradients) + 4 * MODEL_SIZE));
+            *peer = kept;
+            CHECK(training_step(run, run->swarm->timeout));
         }
-        CHECK_COMPARE(model_error(school_finish(school)), <, 0.8);
-        school_close(school);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.8);
+        training_close(run);
     }
 }
 
@@ -16859,9 +16929,9 @@ TEST(trainer_refuses_bad_arguments_by_name) {
     bad[12].buffers = (hive_tensors){NULL, 1};
     bad[13].mode = HIVE_MODE_DILOCO;
     bad[13].overlap = bad[13].average_gradients = true;
-    const hive_tensor twins[] = {{.data = values, .count = 1, .name = "twin"},
-                                 {.data = values + 1, .count = 1, .name = "twin"}};
-    bad[14].buffers = (hive_tensors){twins, 2};
+    const hive_tensor same_names[] = {{.data = values, .count = 1, .name = "same"},
+                                      {.data = values + 1, .count = 1, .name = "same"}};
+    bad[14].buffers = (hive_tensors){same_names, 2};
     const char *causes[] = {"needs a name",
                             "no `parameters`",
                             "one tensor for each",
@@ -16876,7 +16946,7 @@ TEST(trainer_refuses_bad_arguments_by_name) {
                             "2^48",
                             "`buffers`",
                             "overlap",
-                            "twin"};
+                            "same"};
     for (size_t i = 0; i < HIVEI_COUNT(bad); i++) {
         check_refused(node, bad[i], causes[i]);
     }
@@ -16901,155 +16971,156 @@ TEST(trainer_says_why_it_could_not_join) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     hive_config config = swarm_config(swarm);
     config.secret = "another secret";
-    test_school *school = school_open(swarm, school_mode(0, 0));
+    test_training *run = training_open(swarm, training_mode(0, 0));
     swarm_add(swarm, &config);
-    const test_pupil *pupil = school_start(school, 1);
-    SCHOOL_UNTIL(school, pupil->status < 0);
-    CHECK_CONTAINS(pupil->error.message, "secret");
-    CHECK_EQUAL(pupil->batches, 0);
-    school_close(school);
+    const training_peer *peer = training_start(run, 1);
+    TRAINING_UNTIL(run, peer->status < 0);
+    CHECK_CONTAINS(peer->error.message, "secret");
+    CHECK_EQUAL(peer->batches, 0);
+    training_close(run);
 }
 
 // -- On real sockets --
 
 typedef struct {
-    test_pupil pupil;
+    training_peer peer;
     hive_node *node;
     int pause_ms; // of its third batch
     bool kept_links;
-} test_worker;
+} trainer_thread;
 
-// A digest of which links the node has to its colleagues.
-static uint64_t worker_links(const test_worker *worker) {
+// A digest of which links the node has to the run's other peers.
+static uint64_t thread_links(const trainer_thread *user) {
     uint64_t digest = 0;
-    hivei_lock(worker->node);
-    HIVEI_EACH (colleague, &worker->pupil.trainer->learner.team.colleagues, hivei_colleague, item) {
-        digest += hivei_mix((uintptr_t)hivei_link_find(worker->node, &colleague->contact.id));
+    hivei_lock(user->node);
+    HIVEI_EACH (colleague, &user->peer.trainer->peer.election.peers, hivei_known_peer, item) {
+        digest += hivei_mix((uintptr_t)hivei_link_find(user->node, &colleague->contact.id));
     }
-    hivei_unlock(worker->node);
+    hivei_unlock(user->node);
     return digest;
 }
 
 // The manual's loop. A nonblocking one sleeps on hive_fd alone, so a lost wake-up shows.
-static void *worker_train(void *argument) {
-    test_worker *worker = argument;
-    test_pupil *pupil = &worker->pupil;
+static void *thread_train(void *argument) {
+    trainer_thread *user = argument;
+    training_peer *peer = &user->peer;
     size_t samples = 0;
-    while (!pupil_is_done(pupil) && pupil->status >= 0) {
-        pupil->status = hive_trainer_next(pupil->trainer, samples, &pupil->advice, &pupil->error);
+    while (!training_peer_is_done(peer) && peer->status >= 0) {
+        peer->status = hive_trainer_next(peer->trainer, samples, &peer->advice, &peer->error);
         samples = 0;
-        if (pupil->status == HIVE_PENDING) {
-            struct pollfd watched = {hive_fd(worker->node), POLLIN, 0};
-            pupil->status = poll(&watched, 1, 90000) == 0 ? HIVE_E_TIMEOUT : HIVE_PENDING;
-        } else if (pupil->advice.action == HIVE_APPLY) {
-            model_update(&pupil->model, pupil->gradients, false);
-        } else if (pupil->advice.action != HIVE_DONE) {
-            model_compute(&pupil->model, pupil->gradients, pupil->advice.seed);
+        if (peer->status == HIVE_PENDING) {
+            struct pollfd watched = {hive_fd(user->node), POLLIN, 0};
+            peer->status = poll(&watched, 1, 90000) == 0 ? HIVE_E_TIMEOUT : HIVE_PENDING;
+        } else if (peer->advice.action == HIVE_APPLY) {
+            model_update(&peer->model, peer->gradients, false);
+        } else if (peer->advice.action != HIVE_DONE) {
+            model_compute(&peer->model, peer->gradients, peer->advice.seed);
             samples = 8;
-            pupil->loads += pupil->advice.action == HIVE_LOADED;
+            peer->loads += peer->advice.action == HIVE_LOADED;
         }
-        if (samples > 0 && ++pupil->batches == 3 && worker->pause_ms > 0) {
-            uint64_t links = worker_links(worker);
-            poll(NULL, 0, worker->pause_ms);
-            worker->kept_links = links == worker_links(worker);
+        if (samples > 0 && ++peer->batches == 3 && user->pause_ms > 0) {
+            uint64_t links = thread_links(user);
+            poll(NULL, 0, user->pause_ms);
+            user->kept_links = links == thread_links(user);
         }
     }
-    hive_trainer_close(pupil->trainer);
+    hive_trainer_close(peer->trainer);
     return NULL;
 }
 
 // Each of three nodes trains on a thread of its own, the second without blocking. Closes the swarm.
-static void workers_train(test_swarm *swarm, test_worker workers[3], hive_trainer_config config) {
+static void train_on_threads(test_swarm *swarm, trainer_thread users[3],
+                             hive_trainer_config config) {
     pthread_t threads[3];
     config.run = "threads";
     config.min_peers = 3;
     config.timeout_ms = 100000;
     for (size_t i = 0; i < 3; i++) {
         config.nonblocking = i == 1;
-        workers[i].node = swarm->nodes[i];
-        model_start(&workers[i].pupil.model, i);
-        CHECK(pupil_open(&workers[i].pupil, swarm->nodes[i], config));
-        CHECK_EQUAL(pthread_create(&threads[i], NULL, worker_train, &workers[i]), 0);
+        users[i].node = swarm->nodes[i];
+        model_start(&users[i].peer.model, i);
+        CHECK(training_open_peer(&users[i].peer, swarm->nodes[i], config));
+        CHECK_EQUAL(pthread_create(&threads[i], NULL, thread_train, &users[i]), 0);
     }
     for (size_t i = 0; i < 3; i++) {
         pthread_join(threads[i], NULL);
     }
     for (size_t i = 0; i < 3; i++) {
-        const test_pupil *pupil = &workers[i].pupil;
-        if (!pupil_is_done(pupil)) {
-            FAIL("worker %zu: %d, %s", i, pupil->status, pupil->error.message);
+        const training_peer *peer = &users[i].peer;
+        if (!training_peer_is_done(peer)) {
+            FAIL("worker %zu: %d, %s", i, peer->status, peer->error.message);
         }
-        CHECK(same_bytes(pupil->model.weights, workers[0].pupil.model.weights,
-                         sizeof pupil->model.weights));
-        CHECK_COMPARE(model_error(&pupil->model), <, 0.15);
+        CHECK(same_bytes(peer->model.weights, users[0].peer.model.weights,
+                         sizeof peer->model.weights));
+        CHECK_COMPARE(model_error(&peer->model), <, 0.15);
     }
     swarm_close(swarm);
 }
 
 TEST(trainer_blocks_or_signals_on_real_sockets_with_and_without_the_thread) {
     FOR_REAL_KINDS(kind) {
-        FOR_SEEDS(2, 5 * SCHOOL_MODES) {
-            test_worker workers[3] = {0};
+        FOR_SEEDS(2, 5 * TRAINING_MODES) {
+            trainer_thread users[3] = {0};
             test_swarm *swarm = swarm_open(kind, 2, &(hive_config){.background = true});
             swarm->config.background = false;
             swarm_grow(swarm, 1);
-            workers_train(swarm, workers, school_mode(test_seed + 1, 40));
+            train_on_threads(swarm, users, training_mode(test_seed + 1, 40));
         }
     }
 }
 
 // Under --soak the batch takes a real minute.
 TEST(trainer_long_batch_beside_the_thread_loses_no_member_and_no_link) {
-    test_worker workers[3] = {{.pause_ms = test_soak ? 60000 : 50}};
+    trainer_thread users[3] = {{.pause_ms = test_soak ? 60000 : 50}};
     test_swarm *swarm = swarm_open(SWARM_EPOLL, 3, &(hive_config){.background = true});
-    workers_train(swarm, workers, (hive_trainer_config){.steps = 40});
-    CHECK(workers[0].kept_links);
-    CHECK_EQUAL(workers[0].pupil.loads + workers[1].pupil.loads + workers[2].pupil.loads, 2);
-    CHECK_EQUAL(workers[1].pupil.batches, 40);
+    train_on_threads(swarm, users, (hive_trainer_config){.steps = 40});
+    CHECK(users[0].kept_links);
+    CHECK_EQUAL(users[0].peer.loads + users[1].peer.loads + users[2].peer.loads, 2);
+    CHECK_EQUAL(users[1].peer.batches, 40);
 }
 
 // -- Failed allocations --
 
 // False once the allocation of that number no longer comes.
 static bool train_short_of_memory(size_t number) {
-    hive_trainer_config config = school_mode(number, 4);
+    hive_trainer_config config = training_mode(number, 4);
     config.codec = HIVE_CODEC_8BIT;
     config.error_feedback = true;
     config.stall_timeout_ms = 1000;
     config.min_peers = 2; // or a connection that is lost near the end lets each finish alone
     test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
-    test_school *school = school_open(swarm, config);
-    school->pattern.batch_time = 30 * HIVEI_MILLISECOND;
+    test_training *run = training_open(swarm, config);
+    run->pattern.batch_time = 30 * HIVEI_MILLISECOND;
     swarm_join(swarm);
     memory_fail_at(&swarm->memory, number);
     size_t failures = 0;
     for (size_t i = 0; i < 2; i++) {
-        school_try_start(school, i);
+        training_try_start(run, i);
     }
     for (bool running = true; running;) {
-        CHECK(school_step(school, swarm->patience));
+        CHECK(training_step(run, swarm->timeout));
         running = false;
         for (size_t i = 0; i < 2; i++) {
-            test_pupil *pupil = &school->pupils[i];
-            if (pupil->status < 0) {
-                CHECK_EQUAL(pupil->status, HIVE_E_MEMORY);
+            training_peer *peer = &run->peers[i];
+            if (peer->status < 0) {
+                CHECK_EQUAL(peer->status, HIVE_E_MEMORY);
                 CHECK_EQUAL(++failures, 1);
-                hive_trainer_close(pupil->trainer);
-                school_start(school, i);
+                hive_trainer_close(peer->trainer);
+                training_start(run, i);
             }
-            running |= !pupil_is_done(pupil);
+            running |= !training_peer_is_done(peer);
         }
     }
     bool failed = memory_has_failed(&swarm->memory);
     swarm->memory.failing = 0;
-    school_finish(school);
-    school_close(school);
+    training_finish(run);
+    training_close(run);
     return failed;
 }
 
 TEST(trainer_survives_or_reports_any_failed_allocation) {
     size_t number = 1;
-    for (size_t misses = 0; misses < SCHOOL_MODES; number += test_soak ? 1 : 13) {
+    for (size_t misses = 0; misses < TRAINING_MODES; number += test_soak ? 1 : 13) {
         test_seed = number;
         misses = train_short_of_memory(number) ? 0 : misses + 1;
     }
@@ -17058,33 +17129,94 @@ TEST(trainer_survives_or_reports_any_failed_allocation) {
 
 TEST(trainer_neither_saves_nor_serves_a_state_that_is_not_finite) {
     for (hivei_use use = HIVEI_USE_OPTIMIZER; use <= HIVEI_USE_MOMENTUM; use++) {
-        checkpoint_place place = checkpoint_place_open();
-        hive_trainer_config config = school_mode(2, 2);
+        checkpoint_temp temp = checkpoint_temp_open();
+        hive_trainer_config config = training_mode(2, 2);
         config.stall_timeout_ms = 1000;
-        test_school *school = school_open_equal(1, config);
-        school_finish(school);
-        hive_trainer *trainer = school->pupils[0].trainer;
+        test_training *run = training_open_equal(1, config);
+        training_finish(run);
+        hive_trainer *trainer = run->peers[0].trainer;
         const hive_tensor *tensor = &trainer->replica.state[trainer->replica.starts[use]];
         hive_error error;
-        CHECK_EQUAL(hive_trainer_save(trainer, place.path, NULL), HIVE_OK);
+        CHECK_EQUAL(hive_trainer_save(trainer, temp.path, NULL), HIVE_OK);
         hivei_store32(tensor->data, 0x7f800000);
-        CHECK_EQUAL(hive_trainer_save(trainer, place.path, &error), HIVE_E_NOT_FINITE);
+        CHECK_EQUAL(hive_trainer_save(trainer, temp.path, &error), HIVE_E_NOT_FINITE);
         CHECK_CONTAINS(error.message, tensor->name);
-        const test_pupil *joiner = school_start(school, 1);
-        SCHOOL_UNTIL(school, joiner->status < 0);
+        const training_peer *joiner = training_start(run, 1);
+        TRAINING_UNTIL(run, joiner->status < 0);
         CHECK_CONTAINS(joiner->error.message, "can't load the run's state");
         CHECK_EQUAL(joiner->loads, 0);
-        school_stop(school, 1);
-        school->config.checkpoint = place.path;
-        school_start(school, 1);
-        school_close(school);
-        checkpoint_place_close(&place);
+        training_stop(run, 1);
+        run->config.checkpoint = temp.path;
+        training_start(run, 1);
+        training_close(run);
+        checkpoint_temp_close(&temp);
     }
 }
 
-// >>model: checks of a model, and sweeps
+// >>duplicate_identity: nodes that share an identity, and nodes that only start again
 
-TEST(model_must_be_named_f32_and_not_empty) {
+static hive_node *duplicate_start(test_swarm *swarm, size_t index, const char *identity_file) {
+    hive_config config = swarm_config(swarm);
+    config.identity_file = identity_file;
+    return swarm_start(swarm, index, &config);
+}
+
+TEST(duplicate_identity_is_reported_in_the_dht_alone_and_the_older_goes_on) {
+    FOR_SEEDS(30, 1000) {
+        checkpoint_temp temp = checkpoint_temp_open();
+        test_warnings warnings = {0};
+        test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
+        CHECK_EQUAL(unlink(temp.path), 0);
+        warnings_listen(&warnings, swarm);
+        hive_node *duplicates[2] = {duplicate_start(swarm, 2, temp.path)};
+        swarm_run(swarm, (int64_t)(test_seed % 3) * HIVEI_SECOND);
+        duplicates[1] = duplicate_start(swarm, 3, temp.path);
+        SWARM_UNTIL(swarm, duplicates[0]->fatal.status || duplicates[1]->fatal.status);
+        swarm_run(swarm, 5 * HIVEI_SECOND);
+        size_t younger = duplicates[1]->fatal.status != HIVE_OK;
+        CHECK(younger == 1 || test_seed % 3 < 2);
+        CHECK_CONTAINS(warnings.text, "has met another node with this node's identity");
+        for (size_t i = 0; i < 2; i++) {
+            hive_op *get = hive_dht_get(duplicates[i], "key", NULL);
+            CHECK_OP(swarm, get, i == younger ? HIVE_E_DENIED : HIVE_E_NOT_FOUND);
+            CHECK_EQUAL(strstr(hive_op_message(get), "identity_file") != NULL, i == younger);
+            hive_op_free(get);
+        }
+        swarm_close(swarm);
+        checkpoint_temp_close(&temp);
+    }
+}
+
+// The peer asks the node itself to sign, and sends back whatever it can make of that.
+TEST(duplicate_identity_proof_needs_the_nodes_own_key) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
+    hive_node *victim = swarm->nodes[1];
+    swarm_join(swarm);
+    hivei_link *link = hivei_link_dial(swarm->nodes[0], &victim->address, &victim->identity.id);
+    SWARM_UNTIL(swarm, link->state == HIVEI_LINK_OPEN);
+    hivei_duplicate_proof proof = {.signer = {1}};
+    memcpy(proof.number, &victim->instance.number, sizeof proof.number);
+    hivei_digest statement = hivei_duplicate_statement(victim, &proof);
+    hivei_duplicate_send(link, HIVEI_FRAME_CHALLENGE, proof.number, sizeof proof.number);
+    const hive_identity *signers[] = {&swarm->nodes[0]->identity, &victim->identity};
+    for (size_t i = 0; i < 2; i++) {
+        hive_sign(proof.signature, signers[i], &statement, sizeof statement);
+        hivei_duplicate_send(link, HIVEI_FRAME_DUPLICATE, &proof, sizeof proof);
+        hivei_link_wake(link);
+        swarm_run(swarm, HIVEI_SECOND);
+        CHECK_EQUAL(victim->fatal.status, i == 0 ? HIVE_OK : HIVE_E_DENIED);
+        if (i != 1) {
+            CHECK_EQUAL(victim->links->next_response_at, 0);
+        }
+    }
+    swarm_close(swarm);
+}
+
+#ifndef HIVE_NO_FEDERATED
+
+// >>model_sweep: checks of a model, and sweeps
+
+TEST(model_sweep_needs_named_f32_tensors_that_are_not_empty) {
     float values[4] = {0};
     hive_tensor tensors[] = {{.data = values, .count = 3},
                              {.data = values, .count = 1, .name = "b"}};
@@ -17102,7 +17234,7 @@ TEST(model_must_be_named_f32_and_not_empty) {
     CHECK_CONTAINS(error.message, "tensor 1 (\"b\") is bf16");
 }
 
-TEST(model_names_the_tensor_that_does_not_fit) {
+TEST(model_sweep_names_the_tensor_that_does_not_fit) {
     hive_tensor own[] = {{.count = 3, .name = "a"}, {.count = 3, .name = "b"}};
     hive_tensor other[] = {{.count = 3}, {.count = 3, .name = "b"}, {.count = 1, .name = "c"}};
     hive_bundle model = {.tensors = own, .tensor_count = 2};
@@ -17207,42 +17339,44 @@ TEST(fedavg_extra_work_matches_hand_worked_values) {
     CHECK_EQUAL(hivei_extra_work(1e9, 1), HIVEI_MAX_EXTRA_WORK);
 }
 
-// >>duty: a parameter server's messages, whole, cut short and out of range
+// >>server_wire: a parameter server's messages, whole, cut short and out of range
 
-static hive_status duty_read_any(size_t kind, hive_bytes message, hive_error *error) {
-    hivei_duty_ask ask;
-    hivei_duty duty;
+static hive_status server_wire_read_any(size_t kind, hive_bytes message, hive_error *error) {
+    hivei_worker_ask ask;
+    hivei_worker_job job;
     hivei_upload upload;
-    return kind == 0   ? hivei_duty_ask_read(message, &ask, 0, error)
-           : kind == 1 ? hivei_duty_read(message, &duty, error)
+    return kind == 0   ? hivei_worker_ask_read(message, &ask, 0, error)
+           : kind == 1 ? hivei_worker_job_read(message, &job, error)
                        : hivei_upload_read(message, &upload, error);
 }
 
-TEST(duty_messages_fit_their_buffer_and_must_be_whole) {
-    uint8_t buffers[3][HIVEI_DUTY_BYTES];
+TEST(server_wire_messages_fit_their_buffer_and_must_be_whole) {
+    uint8_t buffers[3][HIVEI_SERVER_MESSAGE_BYTES];
     hive_writer writers[3];
     for (size_t kind = 0; kind < 3; kind++) {
-        writers[kind] = hive_writer_make(buffers[kind], HIVEI_DUTY_BYTES);
+        writers[kind] = hive_writer_make(buffers[kind], HIVEI_SERVER_MESSAGE_BYTES);
     }
-    hivei_duty_ask ask = {UINT64_MAX, true, HIVEI_MAX_DUTY_TIME,
-                          .problem = {HIVE_E_NOT_FINITE, ""}};
-    ask.side = (hivei_side){history_of_longest_encoding(), true, -(int64_t)HIVEI_MAX_WORK};
+    hivei_worker_ask ask = {UINT64_MAX, true, HIVEI_MAX_ASK_HOLD,
+                            .problem = {HIVE_E_NOT_FINITE, ""}};
+    ask.claim = (hivei_model_claim){history_of_longest_encoding(), true, -(int64_t)HIVEI_MAX_WORK};
     memset(ask.problem.message, 'x', sizeof ask.problem.message - 1);
-    hivei_duty_ask_wire(hivei_writing(&writers[0]), &ask, 0);
-    hivei_duty duty = {UINT64_MAX, true, {INT64_MAX, 0.1, true, true, true}, 0.1, ask.side.history};
-    hivei_duty_wire(hivei_writing(&writers[1]), &duty);
+    hivei_worker_ask_wire(hivei_writing(&writers[0]), &ask, 0);
+    hivei_worker_job job = {
+        UINT64_MAX, true, {INT64_MAX, 0.1, true, true, true}, 0.1, ask.claim.history};
+    hivei_worker_job_wire(hivei_writing(&writers[1]), &job);
     hivei_upload_wire(hivei_writing(&writers[2]),
                       &(hivei_upload){1, 2, 3, HIVEI_MAX_UPLOAD_SAMPLES, 0.1, 4});
     for (size_t kind = 0; kind < 3; kind++) {
         hive_bytes message = hivei_written(&writers[kind]);
-        CHECK_EQUAL(duty_read_any(kind, message, NULL), HIVE_OK);
+        CHECK_EQUAL(server_wire_read_any(kind, message, NULL), HIVE_OK);
         for (size_t size = 0; size < message.size; size++) {
-            CHECK_EQUAL(duty_read_any(kind, hivei_bytes(message.data, size), NULL), HIVE_E_FORMAT);
+            CHECK_EQUAL(server_wire_read_any(kind, hivei_bytes(message.data, size), NULL),
+                        HIVE_E_FORMAT);
         }
     }
 }
 
-TEST(duty_uploads_with_numbers_out_of_range_are_refused) {
+TEST(server_wire_uploads_with_numbers_out_of_range_are_refused) {
     hivei_upload uploads[] = {{.samples = 0, .epochs = 1},
                               {.samples = HIVEI_MAX_UPLOAD_SAMPLES + 1, .epochs = 1},
                               {.samples = 1, .epochs = 0},
@@ -17250,23 +17384,23 @@ TEST(duty_uploads_with_numbers_out_of_range_are_refused) {
                               {.samples = 1, .epochs = hivei_f32_of_bits(0x7fc00000)},
                               {.samples = 1, .epochs = 1, .training_time = -1}};
     for (size_t i = 0; i < HIVEI_COUNT(uploads); i++) {
-        uint8_t buffer[HIVEI_DUTY_BYTES];
+        uint8_t buffer[HIVEI_SERVER_MESSAGE_BYTES];
         hive_writer writer = hive_writer_make(buffer, sizeof buffer);
         hivei_upload_wire(hivei_writing(&writer), &uploads[i]);
         hive_error error;
-        CHECK_EQUAL(duty_read_any(2, hivei_written(&writer), &error), HIVE_E_FORMAT);
+        CHECK_EQUAL(server_wire_read_any(2, hivei_written(&writer), &error), HIVE_E_FORMAT);
         CHECK_CONTAINS(error.message, "the upload is malformed");
     }
 }
 
-// >>farm: a fixture of a parameter server on node 0, and workers that train by themselves
+// >>server_fixture: a parameter server on node 0, and workers that train by themselves
 //
 // Worker i is on node i, and has 10 i samples. Its training takes `epoch_time` for an epoch, and
 // moves each element half way to a target of its own.
 
 enum {
-    FARM_MAX_NODES = 34,
-    FARM_BIAS = 3 // elements in the second tensor
+    SERVER_MAX_NODES = 34,
+    SERVER_BIAS = 3 // elements in the second tensor
 };
 
 typedef struct {
@@ -17281,82 +17415,82 @@ typedef struct {
     int64_t epoch_time;
     int64_t busy_until;
     int64_t training_time; // in all
-} farm_peer;
+} server_worker;
 
 typedef struct {
     test_swarm *swarm;
     size_t elements;
     hive_server *server;
     hive_worker_config worker_config;
-    farm_peer peers[FARM_MAX_NODES];
-} test_farm;
+    server_worker peers[SERVER_MAX_NODES];
+} test_server;
 
-static double farm_train(double value, size_t worker, size_t at) {
+static double server_train(double value, size_t worker, size_t at) {
     return (value + (double)worker * (double)((int)(at % 7) - 3)) / 2;
 }
 
-static double farm_first_value(size_t at) {
+static double server_first_value(size_t at) {
     return (double)(at % 5) / 4;
 }
 
-static hive_tensors farm_model(test_farm *farm, size_t index) {
-    farm_peer *peer = &farm->peers[index];
-    size_t weights = farm->elements - FARM_BIAS;
-    peer->values = peer->values ? peer->values : sim_allocate(farm->elements * sizeof(float));
+static hive_tensors server_model(test_server *run, size_t index) {
+    server_worker *peer = &run->peers[index];
+    size_t weights = run->elements - SERVER_BIAS;
+    peer->values = peer->values ? peer->values : sim_allocate(run->elements * sizeof(float));
     peer->tensors[0] = (hive_tensor){.data = peer->values, .count = weights, .name = "weight"};
     peer->tensors[1] =
-        (hive_tensor){.data = peer->values + weights, .count = FARM_BIAS, .name = "bias"};
+        (hive_tensor){.data = peer->values + weights, .count = SERVER_BIAS, .name = "bias"};
     return (hive_tensors){peer->tensors, 2};
 }
 
 // The nodes have joined. Those of even workers are clients.
-static test_farm *farm_open(swarm_kind kind, size_t workers, size_t elements) {
-    test_farm *farm = sim_allocate(sizeof *farm);
-    farm->swarm = swarm_open(kind, 0, NULL);
-    farm->elements = elements;
-    farm->worker_config.name = "farm";
+static test_server *server_open_swarm(swarm_kind kind, size_t workers, size_t elements) {
+    test_server *run = sim_allocate(sizeof *run);
+    run->swarm = swarm_open(kind, 0, NULL);
+    run->elements = elements;
+    run->worker_config.name = "server";
     for (size_t i = 0; i <= workers; i++) {
-        hive_config config = swarm_config(farm->swarm);
+        hive_config config = swarm_config(run->swarm);
         config.client = i > 0 && i % 2 == 0;
-        swarm_add(farm->swarm, &config);
-        farm_model(farm, i);
-        farm->peers[i].epoch_time = kind == SWARM_SIM ? HIVEI_SECOND : 0;
+        swarm_add(run->swarm, &config);
+        server_model(run, i);
+        run->peers[i].epoch_time = kind == SWARM_SIM ? HIVEI_SECOND : 0;
     }
     for (size_t at = 0; at < elements; at++) {
-        farm->peers[0].values[at] = (float)farm_first_value(at);
+        run->peers[0].values[at] = (float)server_first_value(at);
     }
-    swarm_join(farm->swarm);
-    return farm;
+    swarm_join(run->swarm);
+    return run;
 }
 
 // Unless the config says otherwise, the first round waits for a worker on each other node.
-static void farm_serve(test_farm *farm, hive_server_config config) {
+static void server_open(test_server *run, hive_server_config config) {
     hive_error error;
-    config.name = "farm";
-    config.model = farm_model(farm, 0);
-    config.workers = config.workers ? config.workers : (int)farm->swarm->count - 1;
-    farm->server = hive_server_open(farm->swarm->nodes[0], &config, &error);
+    config.name = "server";
+    config.model = server_model(run, 0);
+    config.workers = config.workers ? config.workers : (int)run->swarm->count - 1;
+    run->server = hive_server_open(run->swarm->nodes[0], &config, &error);
     CHECK_CONTAINS(error.message, "ok");
 }
 
-static void farm_hire(test_farm *farm, size_t index) {
-    farm_peer *peer = &farm->peers[index];
-    hive_worker_config config = farm->worker_config;
+static void server_add_worker(test_server *run, size_t index) {
+    server_worker *peer = &run->peers[index];
+    hive_worker_config config = run->worker_config;
     config.model = (hive_tensors){peer->tensors, 2};
-    peer->worker = hive_worker_open(farm->swarm->nodes[index], &config, NULL);
+    peer->worker = hive_worker_open(run->swarm->nodes[index], &config, NULL);
     CHECK(peer->worker);
     peer->op = hive_worker_next(peer->worker, 0);
 }
 
-static void farm_start(test_farm *farm, hive_server_config config) {
-    for (size_t i = 1; i < farm->swarm->count; i++) {
-        farm_hire(farm, i);
+static void server_start(test_server *run, hive_server_config config) {
+    for (size_t i = 1; i < run->swarm->count; i++) {
+        server_add_worker(run, i);
     }
-    farm_serve(farm, config);
+    server_open(run, config);
 }
 
-static void farm_dismiss(test_farm *farm, size_t index) {
-    farm_peer *peer = &farm->peers[index];
+static void server_close_worker(test_server *run, size_t index) {
+    server_worker *peer = &run->peers[index];
     hive_worker_close(peer->worker);
     hive_op_free(peer->op);
     peer->worker = NULL;
@@ -17364,29 +17498,29 @@ static void farm_dismiss(test_farm *farm, size_t index) {
     peer->training = false;
 }
 
-static void farm_close(test_farm *farm) {
-    hive_server_close(farm->server);
-    for (size_t i = 0; i < FARM_MAX_NODES; i++) {
-        farm_dismiss(farm, i);
-        free(farm->peers[i].values);
+static void server_close(test_server *run) {
+    hive_server_close(run->server);
+    for (size_t i = 0; i < SERVER_MAX_NODES; i++) {
+        server_close_worker(run, i);
+        free(run->peers[i].values);
     }
-    swarm_close(farm->swarm);
-    free(farm);
+    swarm_close(run->swarm);
+    free(run);
 }
 
 // -- Running --
 
-static void farm_hand_in(test_farm *farm, size_t index) {
-    farm_peer *peer = &farm->peers[index];
-    for (size_t at = 0; at < farm->elements; at++) {
-        peer->values[at] = (float)farm_train(peer->values[at], index, at);
+static void server_upload(test_server *run, size_t index) {
+    server_worker *peer = &run->peers[index];
+    for (size_t at = 0; at < run->elements; at++) {
+        peer->values[at] = (float)server_train(peer->values[at], index, at);
     }
     peer->training = false;
     hive_op_free(peer->op);
     peer->op = hive_worker_next(peer->worker, 10 * index);
 }
 
-static void farm_take_instruction(farm_peer *peer, int64_t now) {
+static void server_take_instruction(server_worker *peer, int64_t now) {
     const hive_instruction *instruction = hive_op_instruction(peer->op);
     hivei_fail(&peer->failure, hive_op_status(peer->op), "%s", hive_op_message(peer->op));
     if (instruction) {
@@ -17401,145 +17535,145 @@ static void farm_take_instruction(farm_peer *peer, int64_t now) {
 }
 
 // One event of the swarm's, or of a worker's. False once the deadline has come.
-static bool farm_step(test_farm *farm, int64_t deadline) {
-    int64_t now = swarm_now(farm->swarm);
+static bool server_step(test_server *run, int64_t deadline) {
+    int64_t now = swarm_now(run->swarm);
     int64_t until = deadline;
-    for (size_t i = 1; i < farm->swarm->count; i++) {
-        farm_peer *peer = &farm->peers[i];
-        if (peer->manual || farm->swarm->paused[i]) {
+    for (size_t i = 1; i < run->swarm->count; i++) {
+        server_worker *peer = &run->peers[i];
+        if (peer->manual || run->swarm->paused[i]) {
             continue;
         }
         if (peer->op && hive_op_status(peer->op) != HIVE_PENDING) {
-            farm_take_instruction(peer, now);
+            server_take_instruction(peer, now);
             until = now;
         }
         if (peer->training && peer->busy_until <= now) {
-            farm_hand_in(farm, i);
+            server_upload(run, i);
         }
         until = peer->training ? HIVEI_MIN(until, peer->busy_until) : until;
     }
-    swarm_step(farm->swarm, until);
+    swarm_step(run->swarm, until);
     return now < deadline;
 }
 
-#define FARM_UNTIL(farm, condition)                                                                \
-    for (int64_t farm_deadline = swarm_now((farm)->swarm) + (farm)->swarm->patience;               \
+#define SERVER_UNTIL(run, condition)                                                               \
+    for (int64_t server_deadline = swarm_now((run)->swarm) + (run)->swarm->timeout;                \
          swarm_is_waiting(condition);)                                                             \
-    (farm_step(farm, farm_deadline) ? (void)0 : FAIL("gave up waiting for %s", #condition))
+    (server_step(run, server_deadline) ? (void)0 : FAIL("gave up waiting for %s", #condition))
 
-static void farm_run(test_farm *farm, int64_t duration) {
-    int64_t deadline = swarm_now(farm->swarm) + duration;
-    while (farm_step(farm, deadline)) {
+static void server_run(test_server *run, int64_t duration) {
+    int64_t deadline = swarm_now(run->swarm) + duration;
+    while (server_step(run, deadline)) {
     }
 }
 
 // Runs until the server's op has succeeded, and frees it.
-static hive_server_report farm_report(test_farm *farm, hive_op *op) {
-    FARM_UNTIL(farm, hive_op_status(op) != HIVE_PENDING);
-    CHECK_OP(farm->swarm, op, HIVE_OK);
+static hive_server_report server_report(test_server *run, hive_op *op) {
+    SERVER_UNTIL(run, hive_op_status(op) != HIVE_PENDING);
+    CHECK_OP(run->swarm, op, HIVE_OK);
     hive_server_report report = *hive_op_server_report(op);
     hive_op_free(op);
     return report;
 }
 
-static hive_server_report farm_round(test_farm *farm) {
-    return farm_report(farm, hive_server_round(farm->server));
+static hive_server_report server_round(test_server *run) {
+    return server_report(run, hive_server_round(run->server));
 }
 
 // How long that many rounds take, each with that many workers.
-static int64_t farm_rounds(test_farm *farm, size_t rounds, size_t workers) {
-    int64_t began = swarm_now(farm->swarm);
+static int64_t server_rounds(test_server *run, size_t rounds, size_t workers) {
+    int64_t began = swarm_now(run->swarm);
     for (size_t i = 0; i < rounds; i++) {
-        CHECK_EQUAL(farm_round(farm).workers, workers);
+        CHECK_EQUAL(server_round(run).workers, workers);
     }
-    return swarm_now(farm->swarm) - began;
+    return swarm_now(run->swarm) - began;
 }
 
-// Every worker that is hired ends with the server's very bytes.
-static hive_server_report farm_finish(test_farm *farm) {
-    hive_server_report report = farm_report(farm, hive_server_finish(farm->server));
-    for (size_t i = 1; i < farm->swarm->count; i++) {
-        farm_peer *peer = &farm->peers[i];
+// Every worker that was added ends with the server's very bytes.
+static hive_server_report server_finish(test_server *run) {
+    hive_server_report report = server_report(run, hive_server_finish(run->server));
+    for (size_t i = 1; i < run->swarm->count; i++) {
+        server_worker *peer = &run->peers[i];
         if (peer->worker) {
-            FARM_UNTIL(farm, peer->instruction.finished);
+            SERVER_UNTIL(run, peer->instruction.finished);
             CHECK_EQUAL(peer->instruction.round, report.round);
-            CHECK_BYTES(peer->values, farm->peers[0].values, farm->elements * sizeof(float));
+            CHECK_BYTES(peer->values, run->peers[0].values, run->elements * sizeof(float));
         }
     }
     return report;
 }
 
-static float *farm_snapshot(const test_farm *farm, size_t index) {
-    size_t size = farm->elements * sizeof(float);
-    return memcpy(sim_allocate(size), farm->peers[index].values, size);
+static float *server_snapshot(const test_server *run, size_t index) {
+    size_t size = run->elements * sizeof(float);
+    return memcpy(sim_allocate(size), run->peers[index].values, size);
 }
 
 // Frees the snapshot.
-static void farm_check_untouched(const test_farm *farm, size_t index, float *snapshot) {
-    CHECK_BYTES(snapshot, farm->peers[index].values, farm->elements * sizeof(float));
+static void server_check_untouched(const test_server *run, size_t index, float *snapshot) {
+    CHECK_BYTES(snapshot, run->peers[index].values, run->elements * sizeof(float));
     free(snapshot);
 }
 
 // Checks that the server's model is one synchronous step of those workers, a bit for each, from the
 // snapshot, which it frees.
-static void farm_check_step(const test_farm *farm, float *snapshot, uint64_t workers) {
-    for (size_t at = 0; at < farm->elements; at++) {
+static void server_check_step(const test_server *run, float *snapshot, uint64_t workers) {
+    for (size_t at = 0; at < run->elements; at++) {
         double sum = 0;
         double samples = 0;
         for (size_t i = 1; workers >> i; i++) {
             double weight = (double)((workers >> i & 1) * 10 * i);
-            sum += weight * farm_train(snapshot[at], i, at);
+            sum += weight * server_train(snapshot[at], i, at);
             samples += weight;
         }
-        CHECK_COMPARE(distance(farm->peers[0].values[at], sum / samples), <, 1e-5);
+        CHECK_COMPARE(distance(run->peers[0].values[at], sum / samples), <, 1e-5);
     }
     free(snapshot);
 }
 
-static void farm_limit_link(test_farm *farm, size_t index, double bytes_per_second) {
-    farm->swarm->hosts[index]->traits.up_bytes_per_second = bytes_per_second;
-    farm->swarm->hosts[index]->traits.down_bytes_per_second = bytes_per_second;
+static void server_limit_link(test_server *run, size_t index, double bytes_per_second) {
+    run->swarm->hosts[index]->traits.up_bytes_per_second = bytes_per_second;
+    run->swarm->hosts[index]->traits.down_bytes_per_second = bytes_per_second;
 }
 
-// >>server: what rounds compute, and how long they take
+// >>parameter_server: what rounds compute, and how long they take
 
 enum {
-    FARM_LARGE = 40000 // elements, so that an upload is streamed rather than sent at once
+    SERVER_LARGE = 40000 // elements, so that an upload is streamed rather than sent at once
 };
 
 TEST(server_averages_by_samples_and_finishes) {
     FOR_SWARM_KINDS(kind) {
-        test_farm *farm = farm_open(kind, 3, HIVEI_SWEEP_ELEMENTS + 100);
-        farm_start(farm, (hive_server_config){.epochs = 2.5, .round = 7});
+        test_server *run = server_open_swarm(kind, 3, HIVEI_SWEEP_ELEMENTS + 100);
+        server_start(run, (hive_server_config){.epochs = 2.5, .round = 7});
         for (uint64_t round = 7; round < 10; round++) {
-            float *before = farm_snapshot(farm, 0);
-            hive_server_report report = farm_round(farm);
-            farm_check_step(farm, before, 0xe);
+            float *before = server_snapshot(run, 0);
+            hive_server_report report = server_round(run);
+            server_check_step(run, before, 0xe);
             CHECK_EQUAL(report.round, round);
             CHECK_EQUAL(report.workers, 3);
             CHECK_EQUAL(report.samples, 60);
             CHECK_EQUAL(report.missing + report.dropped + report.refused, 0);
-            CHECK_EQUAL(farm->peers[2].instruction.round, round);
-            CHECK_EQUAL(farm->peers[2].instruction.epochs, 2.5);
+            CHECK_EQUAL(run->peers[2].instruction.round, round);
+            CHECK_EQUAL(run->peers[2].instruction.epochs, 2.5);
         }
-        hive_server_report report = farm_finish(farm);
+        hive_server_report report = server_finish(run);
         CHECK_EQUAL(report.round, 9);
         CHECK_EQUAL(report.workers, 3);
         CHECK_EQUAL(report.missing, 0);
-        farm_close(farm);
+        server_close(run);
     }
 }
 
 TEST(server_codecs_shrink_the_traffic_but_not_the_final_model) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, FARM_LARGE);
-    farm->worker_config.codec = HIVE_CODEC_8BIT;
-    farm_start(farm, (hive_server_config){.codec = HIVE_CODEC_BF16, .overlap = true});
-    farm_rounds(farm, 4, 2);
-    const sim_host *host = farm->swarm->hosts[1];
-    CHECK_COMPARE(host->sent.stream_bytes, <, 4 * FARM_LARGE * 1.2);
-    CHECK_COMPARE(host->received.stream_bytes, <, 4 * FARM_LARGE * 2.2);
-    farm_finish(farm);
-    farm_close(farm);
+    test_server *run = server_open_swarm(SWARM_SIM, 2, SERVER_LARGE);
+    run->worker_config.codec = HIVE_CODEC_8BIT;
+    server_start(run, (hive_server_config){.codec = HIVE_CODEC_BF16, .overlap = true});
+    server_rounds(run, 4, 2);
+    const sim_host *host = run->swarm->hosts[1];
+    CHECK_COMPARE(host->sent.stream_bytes, <, 4 * SERVER_LARGE * 1.2);
+    CHECK_COMPARE(host->received.stream_bytes, <, 4 * SERVER_LARGE * 2.2);
+    server_finish(run);
+    server_close(run);
 }
 
 // -- The whole scheme, in doubles --
@@ -17570,7 +17704,7 @@ static void scheme_begin(server_scheme *scheme) {
     for (size_t k = 1; k <= SCHEME_WORKERS; k++) {
         scheme->base[k] = scheme->newest[k] = 1;
         for (size_t at = 0; at < SCHEME_ELEMENTS; at++) {
-            scheme->w[0][at] = scheme->w[1][at] = scheme->start[k][at] = farm_first_value(at);
+            scheme->w[0][at] = scheme->w[1][at] = scheme->start[k][at] = server_first_value(at);
         }
     }
 }
@@ -17580,7 +17714,7 @@ static bool scheme_upload(server_scheme *scheme, size_t k, size_t t) {
     bool counts = t - scheme->base[k] <= scheme->max_age;
     scheme->samples[k] = counts ? 10.0 * (double)k : 0;
     for (size_t at = 0; at < SCHEME_ELEMENTS; at++) {
-        scheme->d[k][at] = scheme->start[k][at] - farm_train(scheme->start[k][at], k, at);
+        scheme->d[k][at] = scheme->start[k][at] - server_train(scheme->start[k][at], k, at);
     }
     scheme->base[k] = scheme->overlap ? scheme->newest[k] : t + 1;
     scheme->newest[k] = t + 1;
@@ -17618,32 +17752,32 @@ static void scheme_compare(const float *values, const double *expected) {
 
 // Worker 3 hands in only in the rounds that `attends` marks. Returns how many uploads were dropped.
 static size_t scheme_check(hive_server_config config, server_scheme scheme, const char *attends) {
-    test_farm *farm = farm_open(SWARM_SIM, SCHEME_WORKERS, SCHEME_ELEMENTS);
+    test_server *run = server_open_swarm(SWARM_SIM, SCHEME_WORKERS, SCHEME_ELEMENTS);
     size_t dropped = 0;
     size_t reported = 0;
     size_t told = 0;
     config.deadline_ms = 5000;
-    farm_start(farm, config);
+    server_start(run, config);
     scheme_begin(&scheme);
     for (size_t t = 1; t <= SCHEME_ROUNDS; t++) {
-        hive_op *round = hive_server_round(farm->server);
+        hive_op *round = hive_server_round(run->server);
         for (size_t k = attends[t - 1] == 'x' ? 3 : 2; k > 0; k--) {
-            farm_peer *peer = &farm->peers[k];
-            CHECK_OP(farm->swarm, peer->op, HIVE_OK);
+            server_worker *peer = &run->peers[k];
+            CHECK_OP(run->swarm, peer->op, HIVE_OK);
             scheme_compare(peer->values, scheme.start[k]);
             told += hive_op_instruction(peer->op)->dropped;
             dropped += !scheme_upload(&scheme, k, t);
-            farm_hand_in(farm, k);
-            swarm_run(farm->swarm, 100 * HIVEI_MILLISECOND);
+            server_upload(run, k);
+            swarm_run(run->swarm, 100 * HIVEI_MILLISECOND);
         }
-        CHECK_OP(farm->swarm, round, HIVE_OK);
-        reported += farm_report(farm, round).dropped;
+        CHECK_OP(run->swarm, round, HIVE_OK);
+        reported += server_report(run, round).dropped;
         scheme_step(&scheme, t);
-        scheme_compare(farm->peers[0].values, scheme.w[t + 1]);
+        scheme_compare(run->peers[0].values, scheme.w[t + 1]);
     }
     CHECK_EQUAL(reported, dropped);
     CHECK_EQUAL(told, dropped);
-    farm_close(farm);
+    server_close(run);
     return dropped;
 }
 
@@ -17664,7 +17798,7 @@ TEST(server_matches_an_independent_model_of_each_scheme) {
     scheme_check(config, scheme, always);
 }
 
-TEST(server_keeps_the_books_when_uploads_are_late_or_dropped) {
+TEST(server_counts_right_when_uploads_are_late_or_dropped) {
     hive_server_config config = {.overlap = true};
     server_scheme scheme = {.overlap = true, .max_age = 2, .lambda = 0.04};
     CHECK_EQUAL(scheme_check(config, scheme, "xx.xxxxxxx"), 0);
@@ -17679,19 +17813,19 @@ TEST(server_keeps_the_books_when_uploads_are_late_or_dropped) {
 
 // Four workers, whose model takes half an epoch each way, over links with a round trip of 20 ms.
 static int64_t server_time_twenty_rounds(bool overlap, hive_server_report *report) {
-    test_farm *farm = farm_open(SWARM_SIM, 4, FARM_LARGE);
+    test_server *run = server_open_swarm(SWARM_SIM, 4, SERVER_LARGE);
     for (size_t i = 0; i <= 4; i++) {
-        farm->swarm->hosts[i]->traits.delay = 10 * HIVEI_MILLISECOND;
-        farm_limit_link(farm, i, i == 0 ? 0 : sizeof(float) * FARM_LARGE / 0.47);
+        run->swarm->hosts[i]->traits.delay = 10 * HIVEI_MILLISECOND;
+        server_limit_link(run, i, i == 0 ? 0 : sizeof(float) * SERVER_LARGE / 0.47);
     }
     // The fixture's changes are far too large for the default compensation.
-    farm_start(farm, (hive_server_config){.overlap = overlap, .compensation = 1e-6});
-    int64_t began = swarm_now(farm->swarm);
-    farm_rounds(farm, 19, 4);
-    *report = farm_round(farm);
-    farm_finish(farm);
-    int64_t elapsed = swarm_now(farm->swarm) - began;
-    farm_close(farm);
+    server_start(run, (hive_server_config){.overlap = overlap, .compensation = 1e-6});
+    int64_t began = swarm_now(run->swarm);
+    server_rounds(run, 19, 4);
+    *report = server_round(run);
+    server_finish(run);
+    int64_t elapsed = swarm_now(run->swarm) - began;
+    server_close(run);
     return elapsed;
 }
 
@@ -17713,23 +17847,23 @@ TEST(server_timing_overlap_hides_the_transfers) {
 // The seconds in which worker 1 doesn't train, over 20 rounds in which transfers take no time and
 // worker 3 is three times slower.
 static double server_idle_seconds(bool extra_work, bool overlap) {
-    test_farm *farm = farm_open(SWARM_SIM, 3, 10);
-    farm->peers[3].epoch_time = 3 * HIVEI_SECOND;
-    farm_start(farm, (hive_server_config){.extra_work = extra_work, .overlap = overlap});
-    int64_t elapsed = farm_rounds(farm, 19, 3);
-    int64_t began = swarm_now(farm->swarm);
-    hive_server_report report = farm_round(farm);
-    elapsed += swarm_now(farm->swarm) - began;
-    const farm_peer *fast = &farm->peers[1];
-    int64_t ahead = fast->training ? fast->busy_until - swarm_now(farm->swarm) : 0;
+    test_server *run = server_open_swarm(SWARM_SIM, 3, 10);
+    run->peers[3].epoch_time = 3 * HIVEI_SECOND;
+    server_start(run, (hive_server_config){.extra_work = extra_work, .overlap = overlap});
+    int64_t elapsed = server_rounds(run, 19, 3);
+    int64_t began = swarm_now(run->swarm);
+    hive_server_report report = server_round(run);
+    elapsed += swarm_now(run->swarm) - began;
+    const server_worker *fast = &run->peers[1];
+    int64_t ahead = fast->training ? fast->busy_until - swarm_now(run->swarm) : 0;
     double idle = (double)(elapsed - fast->training_time + ahead) / HIVEI_SECOND;
     CHECK_COMPARE(elapsed, <, 61 * HIVEI_SECOND);
     CHECK_COMPARE(distance(fast->instruction.epochs, extra_work ? 2.8 : 1), <, 1e-3);
-    CHECK_EQUAL(farm->peers[3].instruction.epochs, 1);
+    CHECK_EQUAL(run->peers[3].instruction.epochs, 1);
     if (!overlap) {
         CHECK_COMPARE(distance(report.idle_ms, (extra_work ? 200 : 2000) * 2 / 3.0), <, 5);
     }
-    farm_close(farm);
+    server_close(run);
     return idle;
 }
 
@@ -17748,17 +17882,17 @@ TEST(server_timing_extra_work_fills_the_idle_time) {
 
 // Its training time would have the others train for longer than the deadline.
 TEST(server_takes_no_pace_from_a_worker_that_is_too_slow) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm->peers[2].epoch_time = 12 * HIVEI_SECOND;
-    farm_start(farm, (hive_server_config){.extra_work = true, .deadline_ms = 5000, .max_age = 99});
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    run->peers[2].epoch_time = 12 * HIVEI_SECOND;
+    server_start(run, (hive_server_config){.extra_work = true, .deadline_ms = 5000, .max_age = 99});
     size_t most_workers = 0;
     for (int i = 0; i < 12; i++) {
-        size_t workers = farm_round(farm).workers;
+        size_t workers = server_round(run).workers;
         most_workers = HIVEI_MAX(most_workers, workers);
-        CHECK_EQUAL(farm->peers[1].instruction.epochs, 1);
+        CHECK_EQUAL(run->peers[1].instruction.epochs, 1);
     }
     CHECK_EQUAL(most_workers, 2);
-    farm_close(farm);
+    server_close(run);
 }
 
 // -- Memory --
@@ -17766,18 +17900,18 @@ TEST(server_takes_no_pace_from_a_worker_that_is_too_slow) {
 // Of the server's node alone, beyond what it held before the server opened.
 static size_t server_peak_bytes(size_t workers, size_t elements) {
     test_memory memory = {0};
-    test_farm *farm = farm_open(SWARM_SIM, 0, elements);
-    hive_config config = farm->swarm->config;
+    test_server *run = server_open_swarm(SWARM_SIM, 0, elements);
+    hive_config config = run->swarm->config;
     config.allocator = memory_allocator(&memory);
-    swarm_stop(farm->swarm, 0);
-    swarm_start(farm->swarm, 0, &config);
+    swarm_stop(run->swarm, 0);
+    swarm_start(run->swarm, 0, &config);
     for (size_t i = 1; i <= workers; i++) {
-        swarm_add(farm->swarm, NULL);
-        farm_model(farm, i);
+        swarm_add(run->swarm, NULL);
+        server_model(run, i);
     }
-    farm_start(farm, (hive_server_config){.max_uploads = 2});
-    farm_rounds(farm, 1, workers);
-    farm_close(farm);
+    server_start(run, (hive_server_config){.max_uploads = 2});
+    server_rounds(run, 1, workers);
+    server_close(run);
     CHECK_EQUAL(memory.live_blocks, 0);
     return memory.peak_bytes;
 }
@@ -17794,590 +17928,532 @@ TEST(server_memory_holds_no_model_for_each_worker) {
     }
     // A copy, sums of twice the size, two uploads, and those that the guard judges the first by.
     // What a worker adds is its connection.
-    CHECK_COMPARE(few, <, (5 + HIVEI_MOST_DOUBTED) * model + 4 * HIVEI_MIB);
+    CHECK_COMPARE(few, <, (5 + HIVEI_MOST_UNJUDGED) * model + 4 * HIVEI_MIB);
     CHECK_COMPARE(each, <, 400 * HIVEI_KIB);
 }
 
 // >>worker: workers and servers that come late, die, freeze, or bring bad tensors
 
-#define FARM_DEADLINE (10 * HIVEI_SECOND)
+#define SERVER_DEADLINE (10 * HIVEI_SECOND)
 
-static const hive_server_config farm_hurried = {.deadline_ms = 10000};
+static const hive_server_config server_short_deadline = {.deadline_ms = 10000};
 
 typedef enum {
-    FARM_KILLED,
-    FARM_POWERED_OFF,
-    FARM_FROZEN,
-    FARM_MISHAPS
-} farm_mishap;
+    SERVER_KILLED,
+    SERVER_POWERED_OFF,
+    SERVER_FROZEN,
+    SERVER_FAULTS
+} server_fault;
 
-static void farm_strike(test_farm *farm, size_t index, farm_mishap mishap) {
-    if (mishap == FARM_FROZEN) {
-        swarm_pause(farm->swarm, index, true);
+static void server_inject_fault(test_server *run, size_t index, server_fault fault) {
+    if (fault == SERVER_FROZEN) {
+        swarm_pause(run->swarm, index, true);
         return;
     }
-    if (mishap == FARM_POWERED_OFF) {
-        sim_power_off(farm->swarm->hosts[index]);
-        swarm_stop(farm->swarm, index);
+    if (fault == SERVER_POWERED_OFF) {
+        sim_power_off(run->swarm->hosts[index]);
+        swarm_stop(run->swarm, index);
     } else {
-        swarm_kill(farm->swarm, index);
+        swarm_kill(run->swarm, index);
     }
-    farm_dismiss(farm, index);
+    server_close_worker(run, index);
 }
 
 // -- Workers that come and go --
 
-// The mishap comes at any point of a round: in the download, the training, the upload or the wait.
+// The fault comes at any point of a round: in the download, the training, the upload or the wait.
 TEST(worker_that_is_lost_costs_one_deadline) {
     FOR_SEEDS(18, 300) {
         uint64_t random = test_seed;
-        hive_server_config config = farm_hurried;
+        hive_server_config config = server_short_deadline;
         config.overlap = test_seed % 2;
         config.max_uploads = 1;
-        test_farm *farm = farm_open(SWARM_SIM, 3, FARM_LARGE);
-        farm_limit_link(farm, 3, 400e3);
-        farm->peers[1].epoch_time = 2 * HIVEI_SECOND;
-        farm_start(farm, config);
-        farm_rounds(farm, 1, 3);
-        int64_t began = swarm_now(farm->swarm);
-        hive_op *op = hive_server_round(farm->server);
-        farm_run(farm, (int64_t)(random_unit(&random) * 2 * HIVEI_SECOND));
-        farm_mishap mishap = (farm_mishap)(test_seed % FARM_MISHAPS);
-        farm_strike(farm, 3, mishap);
-        size_t missing = farm_report(farm, op).missing;
+        test_server *run = server_open_swarm(SWARM_SIM, 3, SERVER_LARGE);
+        server_limit_link(run, 3, 400e3);
+        run->peers[1].epoch_time = 2 * HIVEI_SECOND;
+        server_start(run, config);
+        server_rounds(run, 1, 3);
+        int64_t began = swarm_now(run->swarm);
+        hive_op *op = hive_server_round(run->server);
+        server_run(run, (int64_t)(random_unit(&random) * 2 * HIVEI_SECOND));
+        server_fault fault = (server_fault)(test_seed % SERVER_FAULTS);
+        server_inject_fault(run, 3, fault);
+        size_t missing = server_report(run, op).missing;
         for (int i = 0; i < 3; i++) {
-            hive_server_report report = farm_round(farm);
+            hive_server_report report = server_round(run);
             CHECK_EQUAL(report.samples, 30);
             missing += report.missing;
         }
         CHECK_EQUAL(missing, 1);
-        CHECK_COMPARE(swarm_now(farm->swarm) - began, <,
-                      FARM_DEADLINE + 3 * 2100 * HIVEI_MILLISECOND);
-        if (mishap == FARM_FROZEN) {
-            swarm_pause(farm->swarm, 3, false);
+        CHECK_COMPARE(swarm_now(run->swarm) - began, <,
+                      SERVER_DEADLINE + 3 * 2100 * HIVEI_MILLISECOND);
+        if (fault == SERVER_FROZEN) {
+            swarm_pause(run->swarm, 3, false);
         } else {
-            swarm_start(farm->swarm, 3, NULL);
-            farm_hire(farm, 3);
+            swarm_start(run->swarm, 3, NULL);
+            server_add_worker(run, 3);
         }
         for (int i = 0; i < 4; i++) {
-            farm_round(farm);
+            server_round(run);
         }
-        farm_rounds(farm, 1, 3);
-        farm_finish(farm);
-        farm_close(farm);
+        server_rounds(run, 1, 3);
+        server_finish(run);
+        server_close(run);
     }
 }
 
 TEST(worker_whose_upload_breaks_off_leaves_no_trace) {
-    for (farm_mishap mishap = 0; mishap < FARM_MISHAPS; mishap++) {
-        test_farm *farm = farm_open(SWARM_SIM, 3, 4 * FARM_LARGE);
-        farm->swarm->hosts[3]->traits.up_bytes_per_second = 200e3;
-        farm->swarm->hosts[3]->traits.socket_buffer = 64 * HIVEI_KIB;
-        farm->peers[3].epoch_time = 0;
-        farm_start(farm, (hive_server_config){.deadline_ms = 10000, .quorum = 2, .max_uploads = 1});
-        float *before = farm_snapshot(farm, 0);
-        hive_op *op = hive_server_round(farm->server);
-        FARM_UNTIL(farm, farm->swarm->hosts[3]->sent.stream_bytes > 400e3);
-        farm_strike(farm, 3, mishap);
-        CHECK_EQUAL(farm_report(farm, op).workers, 2);
-        farm_check_step(farm, before, 0x6);
-        farm_close(farm);
+    for (server_fault fault = 0; fault < SERVER_FAULTS; fault++) {
+        test_server *run = server_open_swarm(SWARM_SIM, 3, 4 * SERVER_LARGE);
+        run->swarm->hosts[3]->traits.up_bytes_per_second = 200e3;
+        run->swarm->hosts[3]->traits.socket_buffer = 64 * HIVEI_KIB;
+        run->peers[3].epoch_time = 0;
+        server_start(run,
+                     (hive_server_config){.deadline_ms = 10000, .quorum = 2, .max_uploads = 1});
+        float *before = server_snapshot(run, 0);
+        hive_op *op = hive_server_round(run->server);
+        SERVER_UNTIL(run, run->swarm->hosts[3]->sent.stream_bytes > 400e3);
+        server_inject_fault(run, 3, fault);
+        CHECK_EQUAL(server_report(run, op).workers, 2);
+        server_check_step(run, before, 0x6);
+        server_close(run);
     }
 }
 
 // The service lets uploads pass one slow peer by itself, but not two.
-TEST(workers_frozen_in_mid_upload_do_not_keep_the_others_out) {
-    test_farm *farm = farm_open(SWARM_SIM, 3, 4 * FARM_LARGE);
+TEST(worker_frozen_in_mid_upload_does_not_keep_the_others_out) {
+    test_server *run = server_open_swarm(SWARM_SIM, 3, 4 * SERVER_LARGE);
     for (size_t i = 2; i <= 3; i++) {
-        farm->swarm->hosts[i]->traits.up_bytes_per_second = 50e3;
-        farm->swarm->hosts[i]->traits.socket_buffer = 64 * HIVEI_KIB;
-        farm->peers[i].epoch_time = 0;
+        run->swarm->hosts[i]->traits.up_bytes_per_second = 50e3;
+        run->swarm->hosts[i]->traits.socket_buffer = 64 * HIVEI_KIB;
+        run->peers[i].epoch_time = 0;
     }
-    farm->peers[1].epoch_time = 10 * HIVEI_SECOND;
-    farm_start(farm, (hive_server_config){.deadline_ms = 20000, .max_uploads = 1});
-    float *before = farm_snapshot(farm, 0);
-    hive_op *op = hive_server_round(farm->server);
-    sim_host *const *hosts = farm->swarm->hosts;
-    FARM_UNTIL(farm, hosts[2]->sent.stream_bytes > 50e3 && hosts[3]->sent.stream_bytes > 50e3);
-    farm_strike(farm, 2, FARM_FROZEN);
-    farm_strike(farm, 3, FARM_FROZEN);
-    CHECK_EQUAL(farm_report(farm, op).missing, 2);
-    farm_check_step(farm, before, 0x2);
-    farm_close(farm);
+    run->peers[1].epoch_time = 10 * HIVEI_SECOND;
+    server_start(run, (hive_server_config){.deadline_ms = 20000, .max_uploads = 1});
+    float *before = server_snapshot(run, 0);
+    hive_op *op = hive_server_round(run->server);
+    sim_host *const *hosts = run->swarm->hosts;
+    SERVER_UNTIL(run, hosts[2]->sent.stream_bytes > 50e3 && hosts[3]->sent.stream_bytes > 50e3);
+    server_inject_fault(run, 2, SERVER_FROZEN);
+    server_inject_fault(run, 3, SERVER_FROZEN);
+    CHECK_EQUAL(server_report(run, op).missing, 2);
+    server_check_step(run, before, 0x2);
+    server_close(run);
 }
 
 TEST(worker_that_comes_late_joins_the_next_round) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm_serve(farm, (hive_server_config){.workers = 1});
-    farm_hire(farm, 1);
-    hive_op *op = hive_server_round(farm->server);
-    FARM_UNTIL(farm, farm->peers[1].training);
-    farm_hire(farm, 2);
-    CHECK_EQUAL(farm_report(farm, op).workers, 1);
-    float *before = farm_snapshot(farm, 0);
-    farm_rounds(farm, 1, 2);
-    farm_check_step(farm, before, 0x6);
-    farm_finish(farm);
-    farm_dismiss(farm, 2);
-    farm_hire(farm, 2);
-    CHECK_OP(farm->swarm, farm->peers[2].op, HIVE_OK);
-    CHECK(hive_op_instruction(farm->peers[2].op)->finished);
-    farm_close(farm);
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    server_open(run, (hive_server_config){.workers = 1});
+    server_add_worker(run, 1);
+    hive_op *op = hive_server_round(run->server);
+    SERVER_UNTIL(run, run->peers[1].training);
+    server_add_worker(run, 2);
+    CHECK_EQUAL(server_report(run, op).workers, 1);
+    float *before = server_snapshot(run, 0);
+    server_rounds(run, 1, 2);
+    server_check_step(run, before, 0x6);
+    server_finish(run);
+    server_close_worker(run, 2);
+    server_add_worker(run, 2);
+    CHECK_OP(run->swarm, run->peers[2].op, HIVE_OK);
+    CHECK(hive_op_instruction(run->peers[2].op)->finished);
+    server_close(run);
 }
 
 TEST(worker_that_restarts_on_its_node_does_the_round_again) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm_start(farm, farm_hurried);
-    farm_rounds(farm, 1, 2);
-    hive_op *op = hive_server_round(farm->server);
-    FARM_UNTIL(farm, farm->peers[2].training);
-    farm_dismiss(farm, 2);
-    farm_hire(farm, 2);
-    CHECK_EQUAL(farm_report(farm, op).workers, 2);
-    farm_close(farm);
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    server_start(run, server_short_deadline);
+    server_rounds(run, 1, 2);
+    hive_op *op = hive_server_round(run->server);
+    SERVER_UNTIL(run, run->peers[2].training);
+    server_close_worker(run, 2);
+    server_add_worker(run, 2);
+    CHECK_EQUAL(server_report(run, op).workers, 2);
+    server_close(run);
 }
 
 TEST(worker_finds_its_server_under_an_untidy_name) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm->worker_config.name = " farm\r\n";
-    farm_start(farm, farm_hurried);
-    farm_rounds(farm, 1, 2);
-    hive_worker_config again = {.name = "farm\t", .model = farm_model(farm, 1)};
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    run->worker_config.name = " server\r\n";
+    server_start(run, server_short_deadline);
+    server_rounds(run, 1, 2);
+    hive_worker_config again = {.name = "server\t", .model = server_model(run, 1)};
     hive_error error;
-    CHECK(!hive_worker_open(farm->swarm->nodes[1], &again, &error));
-    CHECK_OUTCOME(error, HIVE_E_INVALID, "already has a worker \"farm\"");
-    farm_close(farm);
+    CHECK(!hive_worker_open(run->swarm->nodes[1], &again, &error));
+    CHECK_OUTCOME(error, HIVE_E_INVALID, "already has a worker \"server\"");
+    server_close(run);
 }
 
-TEST(worker_with_no_samples_sits_the_round_out) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm_start(farm, farm_hurried);
-    float *before = farm_snapshot(farm, 0);
-    hive_op *op = hive_server_round(farm->server);
-    FARM_UNTIL(farm, farm->peers[2].training);
-    farm->peers[2].training = false;
-    farm->peers[2].op = hive_worker_next(farm->peers[2].worker, 0);
-    CHECK_EQUAL(farm_report(farm, op).missing, 0);
-    farm_check_step(farm, before, 0x2);
-    farm_rounds(farm, 1, 2);
-    farm_close(farm);
+TEST(worker_with_no_samples_skips_the_round) {
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    server_start(run, server_short_deadline);
+    float *before = server_snapshot(run, 0);
+    hive_op *op = hive_server_round(run->server);
+    SERVER_UNTIL(run, run->peers[2].training);
+    run->peers[2].training = false;
+    run->peers[2].op = hive_worker_next(run->peers[2].worker, 0);
+    CHECK_EQUAL(server_report(run, op).missing, 0);
+    server_check_step(run, before, 0x2);
+    server_rounds(run, 1, 2);
+    server_close(run);
 }
 
-TEST(server_short_of_its_quorum_keeps_the_round) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm->worker_config.timeout_ms = 2000;
-    farm->peers[2].epoch_time = 25 * HIVEI_SECOND;
-    farm_serve(farm, (hive_server_config){.deadline_ms = 10000, .quorum = 2});
-    farm_hire(farm, 1);
+TEST(worker_count_under_the_quorum_keeps_the_round_open) {
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    run->worker_config.timeout_ms = 2000;
+    run->peers[2].epoch_time = 25 * HIVEI_SECOND;
+    server_open(run, (hive_server_config){.deadline_ms = 10000, .quorum = 2});
+    server_add_worker(run, 1);
     const char *const messages[] = {"had 1 workers", "had 1 uploads", "had 1 uploads"};
     for (size_t i = 0; i < HIVEI_COUNT(messages); i++) {
-        float *before = farm_snapshot(farm, 0);
-        hive_op *op = hive_server_round(farm->server);
-        FARM_UNTIL(farm, hive_op_status(op) != HIVE_PENDING);
-        CHECK_OP(farm->swarm, op, HIVE_E_NO_GROUP);
+        float *before = server_snapshot(run, 0);
+        hive_op *op = hive_server_round(run->server);
+        SERVER_UNTIL(run, hive_op_status(op) != HIVE_PENDING);
+        CHECK_OP(run->swarm, op, HIVE_E_NO_GROUP);
         CHECK_CONTAINS(hive_op_message(op), messages[i]);
         CHECK(!hive_op_server_report(op));
         hive_op_free(op);
-        farm_check_untouched(farm, 0, before);
+        server_check_untouched(run, 0, before);
         if (i == 0) {
-            farm_hire(farm, 2);
+            server_add_worker(run, 2);
         }
     }
-    float *before = farm_snapshot(farm, 0);
-    CHECK_EQUAL(farm_round(farm).round, 1);
-    farm_check_step(farm, before, 0x6);
-    farm_close(farm);
+    float *before = server_snapshot(run, 0);
+    CHECK_EQUAL(server_round(run).round, 1);
+    server_check_step(run, before, 0x6);
+    server_close(run);
 }
 
 // -- Servers and connections that go --
 
 TEST(worker_gives_up_on_a_lost_server_in_time) {
-    for (farm_mishap mishap = 0; mishap < FARM_MISHAPS; mishap++) {
-        test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-        farm->worker_config.timeout_ms = 8000;
-        farm_start(farm, farm_hurried);
-        farm_rounds(farm, 1, 2);
-        float *before = farm_snapshot(farm, 1);
-        int64_t began = swarm_now(farm->swarm);
-        farm_strike(farm, 0, mishap);
-        FARM_UNTIL(farm, farm->peers[1].failure.status && farm->peers[2].failure.status);
-        CHECK_COMPARE(swarm_now(farm->swarm) - began, <=, 8001 * HIVEI_MILLISECOND);
-        CHECK_EQUAL(farm->peers[1].failure.status, HIVE_E_UNREACHABLE);
-        CHECK_CONTAINS(farm->peers[1].failure.message, "no word from the server \"farm\"");
-        farm_check_untouched(farm, 1, before);
-        farm_close(farm);
+    for (server_fault fault = 0; fault < SERVER_FAULTS; fault++) {
+        test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+        run->worker_config.timeout_ms = 8000;
+        server_start(run, server_short_deadline);
+        server_rounds(run, 1, 2);
+        float *before = server_snapshot(run, 1);
+        int64_t began = swarm_now(run->swarm);
+        server_inject_fault(run, 0, fault);
+        SERVER_UNTIL(run, run->peers[1].failure.status && run->peers[2].failure.status);
+        CHECK_COMPARE(swarm_now(run->swarm) - began, <=, 8001 * HIVEI_MILLISECOND);
+        CHECK_EQUAL(run->peers[1].failure.status, HIVE_E_UNREACHABLE);
+        CHECK_CONTAINS(run->peers[1].failure.message, "no word from the server \"server\"");
+        server_check_untouched(run, 1, before);
+        server_close(run);
     }
 }
 
 TEST(worker_that_gave_up_can_still_hand_in) {
-    test_farm *farm = farm_open(SWARM_SIM, 1, FARM_LARGE);
-    farm->worker_config.timeout_ms = 2000;
-    farm_start(farm, (hive_server_config){0});
-    float *before = farm_snapshot(farm, 0);
-    hive_op *op = hive_server_round(farm->server);
-    FARM_UNTIL(farm, farm->peers[1].training);
-    swarm_pause(farm->swarm, 0, true);
-    FARM_UNTIL(farm, farm->peers[1].failure.status == HIVE_E_UNREACHABLE);
-    swarm_pause(farm->swarm, 0, false);
-    farm->peers[1].op = hive_worker_next(farm->peers[1].worker, 0);
-    CHECK_EQUAL(farm_report(farm, op).samples, 10);
-    farm_check_step(farm, before, 0x2);
-    farm_close(farm);
+    test_server *run = server_open_swarm(SWARM_SIM, 1, SERVER_LARGE);
+    run->worker_config.timeout_ms = 2000;
+    server_start(run, (hive_server_config){0});
+    float *before = server_snapshot(run, 0);
+    hive_op *op = hive_server_round(run->server);
+    SERVER_UNTIL(run, run->peers[1].training);
+    swarm_pause(run->swarm, 0, true);
+    SERVER_UNTIL(run, run->peers[1].failure.status == HIVE_E_UNREACHABLE);
+    swarm_pause(run->swarm, 0, false);
+    run->peers[1].op = hive_worker_next(run->peers[1].worker, 0);
+    CHECK_EQUAL(server_report(run, op).samples, 10);
+    server_check_step(run, before, 0x2);
+    server_close(run);
 }
 
 TEST(worker_follows_a_restarted_server_which_drops_its_old_work) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm_start(farm, farm_hurried);
-    hive_op *op = hive_server_round(farm->server);
-    FARM_UNTIL(farm, farm->peers[1].training && farm->peers[2].training);
-    swarm_kill(farm->swarm, 0);
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    server_start(run, server_short_deadline);
+    hive_op *op = hive_server_round(run->server);
+    SERVER_UNTIL(run, run->peers[1].training && run->peers[2].training);
+    swarm_kill(run->swarm, 0);
     CHECK_EQUAL(hive_op_status(op), HIVE_E_CLOSED);
     hive_op_free(op);
-    hive_server_close(farm->server);
-    farm->peers[0].values[0] = 100;
-    swarm_start(farm->swarm, 0, NULL);
-    farm_serve(farm, farm_hurried);
-    float *before = farm_snapshot(farm, 0);
-    CHECK_EQUAL(farm_round(farm).dropped, 2);
-    farm_check_step(farm, before, 0x6);
-    farm_close(farm);
+    hive_server_close(run->server);
+    run->peers[0].values[0] = 100;
+    swarm_start(run->swarm, 0, NULL);
+    server_open(run, server_short_deadline);
+    float *before = server_snapshot(run, 0);
+    CHECK_EQUAL(server_round(run).dropped, 2);
+    server_check_step(run, before, 0x6);
+    server_close(run);
 }
 
 // With a quorum of all, each step must hold each worker's upload exactly once.
 TEST(worker_mends_broken_connections_and_counts_once) {
     FOR_SEEDS(6, 200) {
         uint64_t random = test_seed;
-        test_farm *farm = farm_open(SWARM_SIM, 2, test_seed % 2 ? FARM_LARGE : 10);
+        test_server *run = server_open_swarm(SWARM_SIM, 2, test_seed % 2 ? SERVER_LARGE : 10);
         for (size_t i = 0; i <= 2; i++) {
-            farm->swarm->hosts[i]->traits.delay = 20 * HIVEI_MILLISECOND;
-            farm->peers[i].epoch_time = 50 * HIVEI_MILLISECOND;
+            run->swarm->hosts[i]->traits.delay = 20 * HIVEI_MILLISECOND;
+            run->peers[i].epoch_time = 50 * HIVEI_MILLISECOND;
         }
-        farm_start(farm, (hive_server_config){.quorum = 2, .max_age = 5});
+        server_start(run, (hive_server_config){.quorum = 2, .max_age = 5});
         for (int round = 0; round < 6; round++) {
-            float *before = farm_snapshot(farm, 0);
-            hive_op *op = hive_server_round(farm->server);
-            farm_run(farm, (int64_t)(random_unit(&random) * 200 * HIVEI_MILLISECOND));
-            hive_node *node = farm->swarm->nodes[1];
-            hivei_link *link = hivei_link_find(node, &farm->swarm->nodes[0]->identity.id);
+            float *before = server_snapshot(run, 0);
+            hive_op *op = hive_server_round(run->server);
+            server_run(run, (int64_t)(random_unit(&random) * 200 * HIVEI_MILLISECOND));
+            hive_node *node = run->swarm->nodes[1];
+            hivei_link *link = hivei_link_find(node, &run->swarm->nodes[0]->identity.id);
             if (link) {
                 hivei_enter(node);
                 hivei_link_fail(link, HIVE_E_PEER_LOST, "cut");
                 hivei_leave(node);
             }
-            hive_server_report report = farm_report(farm, op);
+            hive_server_report report = server_report(run, op);
             CHECK_EQUAL(report.samples, 30);
             CHECK_EQUAL(report.dropped, 0);
-            farm_check_step(farm, before, 0x6);
+            server_check_step(run, before, 0x6);
         }
-        farm_close(farm);
+        server_close(run);
     }
 }
 
 TEST(worker_outwaits_a_download_that_is_longer_than_its_timeout) {
-    test_farm *farm = farm_open(SWARM_SIM, 1, 1 << 19);
-    farm->worker_config.timeout_ms = 2000;
-    farm_limit_link(farm, 1, 400e3);
-    farm_start(farm, (hive_server_config){0});
-    CHECK_COMPARE(farm_rounds(farm, 1, 1), >, 10 * HIVEI_SECOND);
-    farm_close(farm);
+    test_server *run = server_open_swarm(SWARM_SIM, 1, 1 << 19);
+    run->worker_config.timeout_ms = 2000;
+    server_limit_link(run, 1, 400e3);
+    server_start(run, (hive_server_config){0});
+    CHECK_COMPARE(server_rounds(run, 1, 1), >, 10 * HIVEI_SECOND);
+    server_close(run);
 }
 
 // -- Bad tensors --
 
 TEST(worker_with_another_shape_is_refused_by_name) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm->peers[2].tensors[1].count--;
-    farm_start(farm, farm_hurried);
-    float *before = farm_snapshot(farm, 0);
-    float *own = farm_snapshot(farm, 2);
-    int64_t began = swarm_now(farm->swarm);
-    hive_server_report report = farm_round(farm);
-    CHECK_COMPARE(swarm_now(farm->swarm) - began, <, FARM_DEADLINE / 2);
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    run->peers[2].tensors[1].count--;
+    server_start(run, server_short_deadline);
+    float *before = server_snapshot(run, 0);
+    float *own = server_snapshot(run, 2);
+    int64_t began = swarm_now(run->swarm);
+    hive_server_report report = server_round(run);
+    CHECK_COMPARE(swarm_now(run->swarm) - began, <, SERVER_DEADLINE / 2);
     CHECK_EQUAL(report.refused, 1);
     CHECK_EQUAL(report.refusal.status, HIVE_E_LAYOUT);
     CHECK_EQUAL(report.missing, 0);
     CHECK_CONTAINS(report.refusal.message, "(\"bias\")");
-    CHECK_EQUAL(farm->peers[2].failure.status, HIVE_E_LAYOUT);
-    CHECK_CONTAINS(farm->peers[2].failure.message, "(\"bias\") should be 2 f32, but is 3 f32");
-    farm_check_step(farm, before, 0x2);
-    farm_check_untouched(farm, 2, own);
-    farm_close(farm);
+    CHECK_EQUAL(run->peers[2].failure.status, HIVE_E_LAYOUT);
+    CHECK_CONTAINS(run->peers[2].failure.message, "(\"bias\") should be 2 f32, but is 3 f32");
+    server_check_step(run, before, 0x2);
+    server_check_untouched(run, 2, own);
+    server_close(run);
 }
 
 TEST(worker_with_a_nan_is_refused_by_name_and_can_go_on) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm_peer *peer = &farm->peers[2];
-    farm_start(farm, farm_hurried);
-    float *before = farm_snapshot(farm, 0);
-    hive_op *op = hive_server_round(farm->server);
-    FARM_UNTIL(farm, peer->training);
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    server_worker *peer = &run->peers[2];
+    server_start(run, server_short_deadline);
+    float *before = server_snapshot(run, 0);
+    hive_op *op = hive_server_round(run->server);
+    SERVER_UNTIL(run, peer->training);
     peer->values[9] = hivei_f32_of_bits(0x7fc00000);
-    hive_server_report report = farm_report(farm, op);
+    hive_server_report report = server_report(run, op);
     CHECK_EQUAL(report.refused, 1);
     CHECK_EQUAL(report.refusal.status, HIVE_E_NOT_FINITE);
     CHECK_EQUAL(report.missing, 0);
     CHECK_CONTAINS(report.refusal.message, "(\"bias\") holds a NaN");
     CHECK_EQUAL(peer->failure.status, HIVE_E_NOT_FINITE);
     CHECK_CONTAINS(peer->failure.message, "(\"bias\") holds a NaN");
-    farm_check_step(farm, before, 0x2);
+    server_check_step(run, before, 0x2);
     peer->op = hive_worker_next(peer->worker, 20);
-    before = farm_snapshot(farm, 0);
-    farm_rounds(farm, 1, 2);
-    farm_check_step(farm, before, 0x6);
-    farm_close(farm);
+    before = server_snapshot(run, 0);
+    server_rounds(run, 1, 2);
+    server_check_step(run, before, 0x6);
+    server_close(run);
 }
 
 // An upload for the first round from node 2, which has no worker to check it.
-static hive_op *farm_upload_unchecked(test_farm *farm, uint64_t samples) {
-    hivei_upload upload = {1, farm->server->staff.duty.run, 1, samples, 1, 1};
-    uint8_t buffer[HIVEI_DUTY_BYTES];
+static hive_op *server_upload_unchecked(test_server *run, uint64_t samples) {
+    hivei_upload upload = {1, run->server->workers.job.run, 1, samples, 1, 1};
+    uint8_t buffer[HIVEI_SERVER_MESSAGE_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     hivei_upload_wire(hivei_writing(&writer), &upload);
-    hive_bundle bundle = {hivei_written(&writer), farm->peers[2].tensors, 2};
-    hive_node *server = farm->swarm->nodes[0];
+    hive_bundle bundle = {hivei_written(&writer), run->peers[2].tensors, 2};
+    hive_node *server = run->swarm->nodes[0];
     hivei_request_terms terms = {.peer = {.id = server->identity.id, .address = server->address}};
-    hivei_enter(farm->swarm->nodes[2]);
-    hive_op *op = hivei_request_start(farm->swarm->nodes[2], "hive.upload/farm", &bundle, &terms);
-    hivei_leave(farm->swarm->nodes[2]);
+    hivei_enter(run->swarm->nodes[2]);
+    hive_op *op = hivei_request_start(run->swarm->nodes[2], "hive.upload/server", &bundle, &terms);
+    hivei_leave(run->swarm->nodes[2]);
     return op;
 }
 
-TEST(server_keeps_bad_uploads_out_of_its_sums) {
+TEST(worker_bad_uploads_stay_out_of_the_servers_sums) {
     const hive_status statuses[] = {HIVE_E_NOT_FINITE, HIVE_E_LAYOUT, HIVE_E_FORMAT};
     const char *const messages[] = {"(\"bias\") holds a NaN", "(\"bias\") should be 3",
                                     "no samples"};
     for (size_t i = 0; i < HIVEI_COUNT(statuses); i++) {
-        test_farm *farm = farm_open(SWARM_SIM, 2, HIVEI_SWEEP_ELEMENTS + 100);
-        farm_serve(farm, (hive_server_config){.workers = 1});
-        farm_hire(farm, 1);
-        float *before = farm_snapshot(farm, 0);
-        hive_op *op = hive_server_round(farm->server);
-        farm->peers[2].values[0] = 1e6F;
-        farm->peers[2].values[farm->elements - 1] = i == 0 ? hivei_f32_of_bits(0x7f800000) : 0;
-        farm->peers[2].tensors[1].count -= i == 1;
-        hive_op *upload = farm_upload_unchecked(farm, i == 2 ? 0 : 5);
-        CHECK_OP(farm->swarm, upload, statuses[i]);
+        test_server *run = server_open_swarm(SWARM_SIM, 2, HIVEI_SWEEP_ELEMENTS + 100);
+        server_open(run, (hive_server_config){.workers = 1});
+        server_add_worker(run, 1);
+        float *before = server_snapshot(run, 0);
+        hive_op *op = hive_server_round(run->server);
+        run->peers[2].values[0] = 1e6F;
+        run->peers[2].values[run->elements - 1] = i == 0 ? hivei_f32_of_bits(0x7f800000) : 0;
+        run->peers[2].tensors[1].count -= i == 1;
+        hive_op *upload = server_upload_unchecked(run, i == 2 ? 0 : 5);
+        CHECK_OP(run->swarm, upload, statuses[i]);
         CHECK_CONTAINS(hive_op_message(upload), messages[i]);
         hive_op_free(upload);
-        hive_server_report report = farm_report(farm, op);
+        hive_server_report report = server_report(run, op);
         CHECK_CONTAINS(report.refusal.message, messages[i]);
-        farm_check_step(farm, before, 0x2);
-        farm_close(farm);
+        server_check_step(run, before, 0x2);
+        server_close(run);
     }
 }
 
-TEST(server_neither_sends_nor_makes_a_model_that_is_not_finite) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 10);
-    farm_serve(farm, (hive_server_config){.workers = 1, .deadline_ms = 10000});
-    farm_hire(farm, 1);
-    farm->peers[0].values[9] = hivei_f32_of_bits(0x7f800000);
-    hive_op *op = hive_server_round(farm->server);
-    CHECK_OP(farm->swarm, op, HIVE_E_NOT_FINITE);
+TEST(worker_gets_no_model_and_the_server_makes_none_that_is_not_finite) {
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 10);
+    server_open(run, (hive_server_config){.workers = 1, .deadline_ms = 10000});
+    server_add_worker(run, 1);
+    run->peers[0].values[9] = hivei_f32_of_bits(0x7f800000);
+    hive_op *op = hive_server_round(run->server);
+    CHECK_OP(run->swarm, op, HIVE_E_NOT_FINITE);
     CHECK_CONTAINS(hive_op_message(op), "(\"bias\")");
     hive_op_free(op);
-    farm->peers[0].values[9] = 3e38F;
-    farm->peers[2].values[9] = -3e38F;
-    float *before = farm_snapshot(farm, 0);
-    op = hive_server_round(farm->server);
-    hive_op *upload = farm_upload_unchecked(farm, 1000);
-    FARM_UNTIL(farm, hive_op_status(op) != HIVE_PENDING);
-    CHECK_OP(farm->swarm, op, HIVE_E_NOT_FINITE);
+    run->peers[0].values[9] = 3e38F;
+    run->peers[2].values[9] = -3e38F;
+    float *before = server_snapshot(run, 0);
+    op = hive_server_round(run->server);
+    hive_op *upload = server_upload_unchecked(run, 1000);
+    SERVER_UNTIL(run, hive_op_status(op) != HIVE_PENDING);
+    CHECK_OP(run->swarm, op, HIVE_E_NOT_FINITE);
     CHECK_CONTAINS(hive_op_message(op), "after it tensor 1 (\"bias\")");
-    farm_check_untouched(farm, 0, before);
+    server_check_untouched(run, 0, before);
     hive_op_free(op);
     hive_op_free(upload);
-    farm_dismiss(farm, 2);
-    farm->peers[0].values[9] = 0;
-    before = farm_snapshot(farm, 0);
-    CHECK_EQUAL(farm_round(farm).round, 2);
-    farm_check_step(farm, before, 0x2);
-    farm_close(farm);
+    server_close_worker(run, 2);
+    run->peers[0].values[9] = 0;
+    before = server_snapshot(run, 0);
+    CHECK_EQUAL(server_round(run).round, 2);
+    server_check_step(run, before, 0x2);
+    server_close(run);
 }
 
-// >>resume: a parameter server that starts again, and the guard over its uploads
+// >>federated_resume: a parameter server that starts again, and the guard over its uploads
 
-static void resume_restart_server(test_farm *farm, hive_server_config config) {
-    hive_server_close(farm->server);
-    memset(farm->peers[0].values, 0, farm->elements * sizeof(float));
-    farm_serve(farm, config);
+static void resume_restart_server(test_server *run, hive_server_config config) {
+    hive_server_close(run->server);
+    memset(run->peers[0].values, 0, run->elements * sizeof(float));
+    server_open(run, config);
 }
 
-TEST(server_that_starts_again_gets_the_model_and_the_round_from_a_worker) {
-    test_farm *farm = farm_open(SWARM_SIM, 3, 100);
-    farm_start(farm, (hive_server_config){0});
-    farm_rounds(farm, 4, 3);
-    float *sent = farm_snapshot(farm, 0);
-    farm_rounds(farm, 1, 3);
-    resume_restart_server(farm, (hive_server_config){0});
-    hive_server_report report = farm_round(farm);
+TEST(server_resume_gets_the_model_and_the_round_from_a_worker) {
+    test_server *run = server_open_swarm(SWARM_SIM, 3, 100);
+    server_start(run, (hive_server_config){0});
+    server_rounds(run, 4, 3);
+    float *sent = server_snapshot(run, 0);
+    server_rounds(run, 1, 3);
+    resume_restart_server(run, (hive_server_config){0});
+    hive_server_report report = server_round(run);
     CHECK(report.loaded);
     CHECK_EQUAL(report.round, 4);
-    CHECK_EQUAL(hive_server_rounds(farm->server), 4);
-    farm_check_untouched(farm, 0, sent);
-    report = farm_round(farm);
+    CHECK_EQUAL(hive_server_rounds(run->server), 4);
+    server_check_untouched(run, 0, sent);
+    report = server_round(run);
     CHECK(!report.loaded);
     CHECK_EQUAL(report.round, 5);
-    farm_finish(farm);
-    farm_close(farm);
+    server_finish(run);
+    server_close(run);
 }
 
-TEST(server_resumes_from_its_checkpoint_as_if_it_had_never_stopped) {
-    checkpoint_place place = checkpoint_place_open();
+TEST(server_resume_from_a_checkpoint_as_if_it_had_never_stopped) {
+    checkpoint_temp temp = checkpoint_temp_open();
     hive_server_config config = {.momentum = 0.5};
-    test_farm *farm = farm_open(SWARM_SIM, 2, 100);
-    farm_start(farm, config);
-    farm_rounds(farm, 3, 2);
-    CHECK_EQUAL(hive_server_save(farm->server, place.path, NULL), HIVE_OK);
-    hive_op *round = hive_server_round(farm->server);
-    CHECK_EQUAL(hive_server_save(farm->server, place.path, NULL), HIVE_E_INVALID);
-    farm_report(farm, round);
-    float *expected = farm_snapshot(farm, 0);
-    farm_close(farm);
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 100);
+    server_start(run, config);
+    server_rounds(run, 3, 2);
+    CHECK_EQUAL(hive_server_save(run->server, temp.path, NULL), HIVE_OK);
+    hive_op *round = hive_server_round(run->server);
+    CHECK_EQUAL(hive_server_save(run->server, temp.path, NULL), HIVE_E_INVALID);
+    server_report(run, round);
+    float *expected = server_snapshot(run, 0);
+    server_close(run);
 
-    config.checkpoint = place.path;
-    farm = farm_open(SWARM_SIM, 2, 100);
-    farm_start(farm, config);
-    CHECK_EQUAL(hive_server_rounds(farm->server), 3);
-    CHECK_EQUAL(farm_round(farm).round, 4);
-    farm_check_untouched(farm, 0, expected);
-    farm_close(farm);
-    checkpoint_place_close(&place);
+    config.checkpoint = temp.path;
+    run = server_open_swarm(SWARM_SIM, 2, 100);
+    server_start(run, config);
+    CHECK_EQUAL(hive_server_rounds(run->server), 3);
+    CHECK_EQUAL(server_round(run).round, 4);
+    server_check_untouched(run, 0, expected);
+    server_close(run);
+    checkpoint_temp_close(&temp);
 }
 
-TEST(server_that_has_resumed_is_not_stopped_by_a_worker_with_other_weights) {
-    checkpoint_place place = checkpoint_place_open();
-    hivei_text plain = checkpoint_beside(&place, "plain");
-    test_farm *farm = farm_open(SWARM_SIM, 2, 100);
-    farm_start(farm, (hive_server_config){0});
-    farm_rounds(farm, 3, 2);
-    CHECK_EQUAL(hive_server_save(farm->server, place.path, NULL), HIVE_OK);
-    const hive_bundle weights = {.tensors = farm->peers[0].tensors, .tensor_count = 2};
+TEST(server_resume_is_not_stopped_by_a_worker_with_other_weights) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    hivei_text plain = checkpoint_beside(&temp, "plain");
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 100);
+    server_start(run, (hive_server_config){0});
+    server_rounds(run, 3, 2);
+    CHECK_EQUAL(hive_server_save(run->server, temp.path, NULL), HIVE_OK);
+    const hive_bundle weights = {.tensors = run->peers[0].tensors, .tensor_count = 2};
     CHECK_EQUAL(hive_checkpoint_save(plain.text, &weights, NULL), HIVE_OK);
-    farm_dismiss(farm, 2);
-    farm->worker_config.checkpoint = plain.text;
-    farm_hire(farm, 2);
-    farm_run(farm, 2 * HIVEI_SECOND);
-    resume_restart_server(farm, (hive_server_config){.checkpoint = place.path});
-    CHECK_EQUAL(farm_round(farm).round, 4);
-    farm_finish(farm);
-    farm_close(farm);
+    server_close_worker(run, 2);
+    run->worker_config.checkpoint = plain.text;
+    server_add_worker(run, 2);
+    server_run(run, 2 * HIVEI_SECOND);
+    resume_restart_server(run, (hive_server_config){.checkpoint = temp.path});
+    CHECK_EQUAL(server_round(run).round, 4);
+    server_finish(run);
+    server_close(run);
     CHECK_EQUAL(unlink(plain.text), 0);
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
-TEST(server_leaves_out_an_absurd_change_from_the_first_round_on) {
-    test_farm *farm = farm_open(SWARM_SIM, 3, 100);
-    farm_peer *bad = &farm->peers[3];
-    farm_start(farm, (hive_server_config){0});
+TEST(server_resume_leaves_out_an_absurd_change_from_the_first_round_on) {
+    test_server *run = server_open_swarm(SWARM_SIM, 3, 100);
+    server_worker *bad = &run->peers[3];
+    server_start(run, (hive_server_config){0});
     for (size_t i = 0; i < 2; i++) {
-        float *snapshot = farm_snapshot(farm, 0);
-        hive_op *round = hive_server_round(farm->server);
-        FARM_UNTIL(farm, bad->training);
+        float *snapshot = server_snapshot(run, 0);
+        hive_op *round = hive_server_round(run->server);
+        SERVER_UNTIL(run, bad->training);
         CHECK_EQUAL(bad->instruction.refused, i > 0);
         bad->values[7] = 1e25F;
-        hive_server_report report = farm_report(farm, round);
+        hive_server_report report = server_report(run, round);
         CHECK_EQUAL(report.workers, 2);
         CHECK_EQUAL(report.refused, 1);
         CHECK_CONTAINS(report.refusal.message, "times too large");
-        farm_check_step(farm, snapshot, 1 << 1 | 1 << 2);
+        server_check_step(run, snapshot, 1 << 1 | 1 << 2);
     }
-    farm_rounds(farm, 2, 3);
-    farm_finish(farm);
-    farm_close(farm);
+    server_rounds(run, 2, 3);
+    server_finish(run);
+    server_close(run);
 }
 
-TEST(server_goes_on_refusing_a_worker_that_is_left_alone) {
-    test_farm *farm = farm_open(SWARM_SIM, 2, 100);
-    farm_peer *bad = &farm->peers[2];
-    farm_start(farm, (hive_server_config){.deadline_ms = 5000});
+TEST(server_resume_goes_on_refusing_a_worker_that_is_left_alone) {
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 100);
+    server_worker *bad = &run->peers[2];
+    server_start(run, (hive_server_config){.deadline_ms = 5000});
     for (size_t i = 0; i < 2; i++) {
-        float *snapshot = farm_snapshot(farm, 0);
-        hive_op *round = hive_server_round(farm->server);
+        float *snapshot = server_snapshot(run, 0);
+        hive_op *round = hive_server_round(run->server);
         while (hive_op_status(round) == HIVE_PENDING) {
             bad->values[7] = bad->training ? 1e9F : bad->values[7];
-            farm_step(farm, INT64_MAX);
+            server_step(run, INT64_MAX);
         }
-        CHECK_OP(farm->swarm, round, i == 0 ? HIVE_OK : HIVE_E_NO_GROUP);
-        CHECK_COMPARE(distance(farm->peers[0].values[7], snapshot[7]), <, 10);
+        CHECK_OP(run->swarm, round, i == 0 ? HIVE_OK : HIVE_E_NO_GROUP);
+        CHECK_COMPARE(distance(run->peers[0].values[7], snapshot[7]), <, 10);
         hive_op_free(round);
         free(snapshot);
-        farm_dismiss(farm, 1);
+        server_close_worker(run, 1);
     }
-    farm_close(farm);
+    server_close(run);
 }
 
-TEST(server_takes_the_median_whatever_the_samples) {
-    test_farm *farm = farm_open(SWARM_SIM, 3, 5000);
-    farm_start(farm, (hive_server_config){.aggregator.rule = HIVE_RULE_MEDIAN});
-    float *snapshot = farm_snapshot(farm, 0);
-    farm_rounds(farm, 1, 3);
-    farm_check_step(farm, snapshot, 1 << 2);
-    farm_close(farm);
+TEST(server_resume_takes_the_median_whatever_the_samples) {
+    test_server *run = server_open_swarm(SWARM_SIM, 3, 5000);
+    server_start(run, (hive_server_config){.aggregator.rule = HIVE_RULE_MEDIAN});
+    float *snapshot = server_snapshot(run, 0);
+    server_rounds(run, 1, 3);
+    server_check_step(run, snapshot, 1 << 2);
+    server_close(run);
 }
 
-// >>twins: nodes that share an identity, and nodes that only start again
-
-static hive_node *twins_start(test_swarm *swarm, size_t index, const char *identity_file) {
-    hive_config config = swarm_config(swarm);
-    config.identity_file = identity_file;
-    return swarm_start(swarm, index, &config);
-}
-
-TEST(twins_are_told_so_in_the_dht_alone_and_the_older_goes_on) {
-    FOR_SEEDS(30, 1000) {
-        checkpoint_place place = checkpoint_place_open();
-        test_warnings warnings = {0};
-        test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
-        CHECK_EQUAL(unlink(place.path), 0);
-        warnings_listen(&warnings, swarm);
-        hive_node *twins[2] = {twins_start(swarm, 2, place.path)};
-        swarm_run(swarm, (int64_t)(test_seed % 3) * HIVEI_SECOND);
-        twins[1] = twins_start(swarm, 3, place.path);
-        SWARM_UNTIL(swarm, twins[0]->dismissal.status || twins[1]->dismissal.status);
-        swarm_run(swarm, 5 * HIVEI_SECOND);
-        size_t younger = twins[1]->dismissal.status != HIVE_OK;
-        CHECK(younger == 1 || test_seed % 3 < 2);
-        CHECK_CONTAINS(warnings.text, "has met another node with this node's identity");
-        for (size_t i = 0; i < 2; i++) {
-            hive_op *get = hive_dht_get(twins[i], "key", NULL);
-            CHECK_OP(swarm, get, i == younger ? HIVE_E_DENIED : HIVE_E_NOT_FOUND);
-            CHECK_EQUAL(strstr(hive_op_message(get), "identity_file") != NULL, i == younger);
-            hive_op_free(get);
-        }
-        swarm_close(swarm);
-        checkpoint_place_close(&place);
-    }
-}
-
-// The peer asks the node itself to sign, and sends back whatever it can make of that.
-TEST(twins_verdict_needs_the_nodes_own_key) {
-    test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
-    hive_node *victim = swarm->nodes[1];
-    swarm_join(swarm);
-    hivei_link *link = hivei_link_dial(swarm->nodes[0], &victim->address, &victim->identity.id);
-    SWARM_UNTIL(swarm, link->state == HIVEI_LINK_OPEN);
-    hivei_witness witness = {.signer = {1}};
-    memcpy(witness.number, &victim->instance.number, sizeof witness.number);
-    hivei_digest statement = hivei_twins_statement(victim, &witness);
-    hivei_twins_send(link, HIVEI_FRAME_CHALLENGE, witness.number, sizeof witness.number);
-    const hive_identity *signers[] = {&swarm->nodes[0]->identity, &victim->identity};
-    for (size_t i = 0; i < 2; i++) {
-        hive_sign(witness.signature, signers[i], &statement, sizeof statement);
-        hivei_twins_send(link, HIVEI_FRAME_TWIN, &witness, sizeof witness);
-        hivei_link_wake(link);
-        swarm_run(swarm, HIVEI_SECOND);
-        CHECK_EQUAL(victim->dismissal.status, i == 0 ? HIVE_OK : HIVE_E_DENIED);
-        if (i != 1) {
-            CHECK_EQUAL(victim->links->next_witness_at, 0);
-        }
-    }
-    swarm_close(swarm);
-}
-
-// >>roles: a parameter server's and a worker's settings, cancels, closes and allocations
+// >>server_and_worker: settings, cancels, closes and failed allocations
 
 TEST(server_and_worker_refuse_bad_settings_by_name) {
-    test_farm *farm = farm_open(SWARM_SIM, 1, 10);
+    test_server *run = server_open_swarm(SWARM_SIM, 1, 10);
     const struct {
         hive_server_config config;
         const char *message;
@@ -18392,27 +18468,27 @@ TEST(server_and_worker_refuse_bad_settings_by_name) {
                  {{.compensation = hivei_f32_of_bits(0x7fc00000)}, "compensation"},
                  {{.quorum = 257, .aggregator.rule = HIVE_RULE_MEDIAN}, "to 256"},
                  {{.quorum = 1}, "model"}};
-    farm_start(farm, farm_hurried);
+    server_start(run, server_short_deadline);
     hive_error error;
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hive_server_config bad = cases[i].config;
         bad.name = "other";
-        CHECK(!hive_server_open(farm->swarm->nodes[0], &bad, &error));
+        CHECK(!hive_server_open(run->swarm->nodes[0], &bad, &error));
         CHECK_CONTAINS(error.message, cases[i].message);
     }
-    hive_worker_config config = {.name = "farm", .model = farm_model(farm, 1)};
-    CHECK(!hive_worker_open(farm->swarm->nodes[1], &config, &error));
+    hive_worker_config config = {.name = "server", .model = server_model(run, 1)};
+    CHECK(!hive_worker_open(run->swarm->nodes[1], &config, &error));
     CHECK_CONTAINS(error.message, "already");
     config.timeout_ms = -1;
     config.name = "other";
-    CHECK(!hive_worker_open(farm->swarm->nodes[1], &config, &error));
+    CHECK(!hive_worker_open(run->swarm->nodes[1], &config, &error));
     CHECK_CONTAINS(error.message, "timeout_ms");
     CHECK(!hive_server_open(NULL, NULL, NULL));
     CHECK(!hive_worker_open(NULL, NULL, NULL));
-    farm_close(farm);
+    server_close(run);
 }
 
-static void farm_check_fails(hive_op *op, hive_status status) {
+static void server_check_fails(hive_op *op, hive_status status) {
     CHECK_EQUAL(hive_op_status(op), status);
     CHECK(!hive_op_server_report(op));
     CHECK(!hive_op_instruction(op));
@@ -18420,110 +18496,110 @@ static void farm_check_fails(hive_op *op, hive_status status) {
 }
 
 TEST(server_and_worker_have_one_op_and_outlive_their_nodes) {
-    test_farm *farm = farm_open(SWARM_SIM, 1, 10);
+    test_server *run = server_open_swarm(SWARM_SIM, 1, 10);
     hive_op *op = NULL;
-    farm_start(farm, farm_hurried);
-    farm_check_fails(hive_worker_next(farm->peers[1].worker, 1), HIVE_E_INVALID);
-    op = hive_server_round(farm->server);
-    farm_check_fails(hive_server_finish(farm->server), HIVE_E_INVALID);
-    farm_report(farm, op);
-    farm_finish(farm);
-    farm_check_fails(hive_server_round(farm->server), HIVE_E_INVALID);
-    farm_check_fails(hive_worker_next(farm->peers[1].worker, UINT64_MAX), HIVE_E_LIMIT);
-    swarm_stop(farm->swarm, 0);
-    swarm_stop(farm->swarm, 1);
-    farm_check_fails(hive_server_finish(farm->server), HIVE_E_CLOSED);
-    farm_check_fails(hive_worker_next(farm->peers[1].worker, 1), HIVE_E_CLOSED);
-    farm_close(farm);
+    server_start(run, server_short_deadline);
+    server_check_fails(hive_worker_next(run->peers[1].worker, 1), HIVE_E_INVALID);
+    op = hive_server_round(run->server);
+    server_check_fails(hive_server_finish(run->server), HIVE_E_INVALID);
+    server_report(run, op);
+    server_finish(run);
+    server_check_fails(hive_server_round(run->server), HIVE_E_INVALID);
+    server_check_fails(hive_worker_next(run->peers[1].worker, UINT64_MAX), HIVE_E_LIMIT);
+    swarm_stop(run->swarm, 0);
+    swarm_stop(run->swarm, 1);
+    server_check_fails(hive_server_finish(run->server), HIVE_E_CLOSED);
+    server_check_fails(hive_worker_next(run->peers[1].worker, 1), HIVE_E_CLOSED);
+    server_close(run);
 }
 
 // Cancels an op after that many steps. One that has not succeeded must not have changed the model.
-static bool farm_survives_cancel(test_farm *farm, size_t index, hive_op *op, uint64_t steps) {
-    float *before = farm_snapshot(farm, index);
+static bool server_survives_cancel(test_server *run, size_t index, hive_op *op, uint64_t steps) {
+    float *before = server_snapshot(run, index);
     for (uint64_t i = 0; i < steps && hive_op_status(op) == HIVE_PENDING; i++) {
-        farm_step(farm, swarm_now(farm->swarm) + HIVEI_SECOND);
+        server_step(run, swarm_now(run->swarm) + HIVEI_SECOND);
     }
     hive_op_cancel(op);
-    bool survives = swarm_finish(farm->swarm, op) == HIVE_OK;
+    bool survives = swarm_finish(run->swarm, op) == HIVE_OK;
     if (survives) {
         free(before);
     } else {
-        farm_check_untouched(farm, index, before);
+        server_check_untouched(run, index, before);
     }
     hive_op_free(op);
     return survives;
 }
 
-TEST(server_ops_that_are_cancelled_change_and_lose_nothing) {
+TEST(server_and_worker_cancelled_server_ops_change_and_lose_nothing) {
     FOR_SEEDS(1, 40) {
         uint64_t random = test_seed;
-        test_farm *farm = farm_open(SWARM_SIM, 1, 2 * HIVEI_SWEEP_ELEMENTS + 9);
-        farm->peers[1].epoch_time = 0;
-        farm_start(farm, farm_hurried);
+        test_server *run = server_open_swarm(SWARM_SIM, 1, 2 * HIVEI_SWEEP_ELEMENTS + 9);
+        run->peers[1].epoch_time = 0;
+        server_start(run, server_short_deadline);
         for (int round = 0; round < 2; round++) {
-            float *before = farm_snapshot(farm, 0);
-            while (!farm_survives_cancel(farm, 0, hive_server_round(farm->server),
-                                         random_next(&random) % 24)) {
+            float *before = server_snapshot(run, 0);
+            while (!server_survives_cancel(run, 0, hive_server_round(run->server),
+                                           random_next(&random) % 24)) {
             }
-            farm_check_step(farm, before, 0x2);
+            server_check_step(run, before, 0x2);
         }
-        farm_close(farm);
+        server_close(run);
     }
 }
 
 // With one worker and no compensation, the overlapped run is plain training, one step behind.
-TEST(worker_ops_that_are_cancelled_change_and_lose_nothing) {
+TEST(server_and_worker_cancelled_worker_ops_change_and_lose_nothing) {
     FOR_SEEDS(2, 40) {
         uint64_t random = test_seed;
-        test_farm *farm = farm_open(SWARM_SIM, 1, 2 * HIVEI_SWEEP_ELEMENTS + 9);
-        farm_peer *peer = &farm->peers[1];
+        test_server *run = server_open_swarm(SWARM_SIM, 1, 2 * HIVEI_SWEEP_ELEMENTS + 9);
+        server_worker *peer = &run->peers[1];
         peer->manual = true;
-        farm_start(farm, (hive_server_config){.overlap = test_seed % 2, .compensation = -1});
+        server_start(run, (hive_server_config){.overlap = test_seed % 2, .compensation = -1});
         hive_op_cancel(peer->op);
         for (int round = 0; round < 3; round++) {
-            float *before = farm_snapshot(farm, 0);
-            hive_op *op = hive_server_round(farm->server);
+            float *before = server_snapshot(run, 0);
+            hive_op *op = hive_server_round(run->server);
             while ((round == 0 || test_seed % 2 == 0) &&
-                   !farm_survives_cancel(farm, 1, hive_worker_next(peer->worker, 10),
-                                         random_next(&random) % 24)) {
+                   !server_survives_cancel(run, 1, hive_worker_next(peer->worker, 10),
+                                           random_next(&random) % 24)) {
             }
-            farm_hand_in(farm, 1);
+            server_upload(run, 1);
             hive_op_cancel(peer->op);
             while (hive_op_status(op) == HIVE_PENDING &&
-                   !farm_survives_cancel(farm, 1, hive_worker_next(peer->worker, 10),
-                                         random_next(&random) % 24)) {
+                   !server_survives_cancel(run, 1, hive_worker_next(peer->worker, 10),
+                                           random_next(&random) % 24)) {
             }
-            CHECK_EQUAL(farm_report(farm, op).samples, 10);
-            farm_check_step(farm, before, 0x2);
+            CHECK_EQUAL(server_report(run, op).samples, 10);
+            server_check_step(run, before, 0x2);
         }
-        farm_close(farm);
+        server_close(run);
     }
 }
 
 TEST(server_and_worker_close_at_any_point) {
     FOR_SEEDS(12, 400) {
         uint64_t random = test_seed;
-        test_farm *farm = farm_open(SWARM_SIM, 1, HIVEI_SWEEP_ELEMENTS + 9);
-        farm->peers[1].epoch_time = 0;
-        farm_serve(farm, (hive_server_config){.overlap = test_seed % 2});
-        swarm_run(farm->swarm, HIVEI_SECOND);
-        farm_hire(farm, 1);
-        float *before = farm_snapshot(farm, 0);
-        hive_op *op = hive_server_round(farm->server);
+        test_server *run = server_open_swarm(SWARM_SIM, 1, HIVEI_SWEEP_ELEMENTS + 9);
+        run->peers[1].epoch_time = 0;
+        server_open(run, (hive_server_config){.overlap = test_seed % 2});
+        swarm_run(run->swarm, HIVEI_SECOND);
+        server_add_worker(run, 1);
+        float *before = server_snapshot(run, 0);
+        hive_op *op = hive_server_round(run->server);
         for (uint64_t steps = random_next(&random) % 200; steps > 0; steps--) {
-            farm_step(farm, swarm_now(farm->swarm) + HIVEI_SECOND);
+            server_step(run, swarm_now(run->swarm) + HIVEI_SECOND);
         }
-        swarm_stop(farm->swarm, test_seed / 2 % 2);
-        hive_server_close(farm->server);
-        farm->server = NULL;
+        swarm_stop(run->swarm, test_seed / 2 % 2);
+        hive_server_close(run->server);
+        run->server = NULL;
         if (hive_op_status(op) == HIVE_OK) {
-            farm_check_step(farm, before, 0x2);
+            server_check_step(run, before, 0x2);
         } else {
             CHECK_EQUAL(hive_op_status(op), HIVE_E_CLOSED);
-            farm_check_untouched(farm, 0, before);
+            server_check_untouched(run, 0, before);
         }
         hive_op_free(op);
-        farm_close(farm);
+        server_close(run);
     }
 }
 
@@ -18531,56 +18607,57 @@ TEST(server_and_worker_close_at_any_point) {
 TEST(server_and_worker_survive_each_failed_allocation) {
     bool failed = true;
     for (size_t number = 1; failed; number += test_soak ? 1 : 3) {
-        test_farm *farm = farm_open(SWARM_SIM, 1, 10);
-        farm_peer *peer = &farm->peers[1];
-        hive_server_config config = {.name = "farm", .model = farm_model(farm, 0), .overlap = true};
-        farm->worker_config.model = farm_model(farm, 1);
-        float *before = farm_snapshot(farm, 0);
-        memory_fail_at(&farm->swarm->memory, number);
+        test_server *run = server_open_swarm(SWARM_SIM, 1, 10);
+        server_worker *peer = &run->peers[1];
+        hive_server_config config = {
+            .name = "server", .model = server_model(run, 0), .overlap = true};
+        run->worker_config.model = server_model(run, 1);
+        float *before = server_snapshot(run, 0);
+        memory_fail_at(&run->swarm->memory, number);
         hive_op *op = NULL;
         for (int tries = 0; tries < 2; tries++) {
-            hive_node *const *nodes = farm->swarm->nodes;
-            farm->server = farm->server ? farm->server : hive_server_open(nodes[0], &config, NULL);
-            peer->worker = peer->worker ? peer->worker
-                                        : hive_worker_open(nodes[1], &farm->worker_config, NULL);
-            op = op ? op : hive_server_round(farm->server);
+            hive_node *const *nodes = run->swarm->nodes;
+            run->server = run->server ? run->server : hive_server_open(nodes[0], &config, NULL);
+            peer->worker =
+                peer->worker ? peer->worker : hive_worker_open(nodes[1], &run->worker_config, NULL);
+            op = op ? op : hive_server_round(run->server);
         }
         while (hive_op_status(op) == HIVE_PENDING) {
             peer->op = peer->op || peer->training ? peer->op : hive_worker_next(peer->worker, 10);
-            farm_step(farm, swarm_now(farm->swarm) + HIVEI_SECOND);
+            server_step(run, swarm_now(run->swarm) + HIVEI_SECOND);
         }
-        farm_report(farm, op);
-        farm_check_step(farm, before, 0x2);
-        failed = memory_has_failed(&farm->swarm->memory);
-        farm_close(farm);
+        server_report(run, op);
+        server_check_step(run, before, 0x2);
+        failed = memory_has_failed(&run->swarm->memory);
+        server_close(run);
     }
 }
 
 TEST(worker_uploads_in_the_background_while_it_trains) {
     FOR_REAL_KINDS(kind) {
-        test_farm *farm = farm_open(kind, 0, FARM_LARGE);
-        hive_config config = swarm_config(farm->swarm);
+        test_server *run = server_open_swarm(kind, 0, SERVER_LARGE);
+        hive_config config = swarm_config(run->swarm);
         config.background = true;
-        swarm_add(farm->swarm, &config);
-        farm_model(farm, 1);
-        farm->peers[1].manual = true;
-        farm_start(farm, (hive_server_config){.overlap = true, .compensation = -1});
-        hive_op *op = hive_server_round(farm->server);
-        CHECK_OP(farm->swarm, farm->peers[1].op, HIVE_OK);
+        swarm_add(run->swarm, &config);
+        server_model(run, 1);
+        run->peers[1].manual = true;
+        server_start(run, (hive_server_config){.overlap = true, .compensation = -1});
+        hive_op *op = hive_server_round(run->server);
+        CHECK_OP(run->swarm, run->peers[1].op, HIVE_OK);
         for (uint64_t round = 1; round <= 3; round++) {
-            float *before = farm_snapshot(farm, 0);
-            op = round == 1 ? op : hive_server_round(farm->server);
-            farm_hand_in(farm, 1);
-            CHECK_OP(farm->swarm, farm->peers[1].op, HIVE_OK);
-            CHECK_EQUAL(hive_op_instruction(farm->peers[1].op)->round, round + 1);
-            farm_report(farm, op);
-            farm_check_step(farm, before, 0x2);
+            float *before = server_snapshot(run, 0);
+            op = round == 1 ? op : hive_server_round(run->server);
+            server_upload(run, 1);
+            CHECK_OP(run->swarm, run->peers[1].op, HIVE_OK);
+            CHECK_EQUAL(hive_op_instruction(run->peers[1].op)->round, round + 1);
+            server_report(run, op);
+            server_check_step(run, before, 0x2);
         }
-        farm_close(farm);
+        server_close(run);
     }
 }
 
-// >>topology: the graphs that peers work out, each for itself
+// >>federation_topology: the graphs that peers work out, each for itself
 
 static bool graph_edges[HIVEI_MAX_MEMBERS][HIVEI_MAX_MEMBERS];
 
@@ -18609,7 +18686,7 @@ static int graph_reach(int size, int rank, bool *seen) {
     return reached;
 }
 
-TEST(topology_gives_the_named_shapes) {
+TEST(federation_topology_gives_the_named_shapes) {
     static const struct {
         hive_topology kind;
         int size;
@@ -18652,7 +18729,7 @@ static void graph_check_random(const char *name, int size, int degree) {
     CHECK_EQUAL(graph_reach(size, 0, seen), size);
 }
 
-TEST(topology_at_random_is_connected_and_has_the_degree) {
+TEST(federation_topology_at_random_is_connected_and_has_the_degree) {
     for (int size = 1; size <= (test_soak ? 40 : 12); size++) {
         for (int degree = 2; degree <= size + 1; degree++) {
             graph_check_random("run", size, degree);
@@ -18662,7 +18739,7 @@ TEST(topology_at_random_is_connected_and_has_the_degree) {
 }
 
 // The pattern that it starts from has as many triangles as ranks, and a random graph about four.
-TEST(topology_at_random_is_no_lattice_and_follows_the_name) {
+TEST(federation_topology_at_random_is_no_lattice_and_follows_the_name) {
     static bool first[HIVEI_MAX_MEMBERS][HIVEI_MAX_MEMBERS];
     graph_check_random("one", 48, 4);
     memcpy(first, graph_edges, sizeof first);
@@ -18681,18 +18758,18 @@ TEST(topology_at_random_is_no_lattice_and_follows_the_name) {
     CHECK_COMPARE(shared, <, 24);
 }
 
-// >>league: the fixture for federations, whose peers join, train for a while, and run rounds
+// >>federation_fixture: peers that join, train for a while, and run rounds
 //
 // Each peer starts from a model of its own, and training adds a known change. Node 0 is no peer.
 
 enum {
-    LEAGUE_MAX_PEERS = 8,
-    LEAGUE_MAX_ROUNDS = 32,
-    LEAGUE_MAX_LENGTH = 150000,
-    LEAGUE_BIASES = 3
+    FEDERATION_MAX_PEERS = 8,
+    FEDERATION_MAX_ROUNDS = 32,
+    FEDERATION_MAX_LENGTH = 150000,
+    FEDERATION_BIASES = 3
 };
 
-#define LEAGUE_DEADLINE (10 * HIVEI_SECOND)
+#define FEDERATION_DEADLINE (10 * HIVEI_SECOND)
 
 typedef struct {
     size_t node;
@@ -18704,41 +18781,41 @@ typedef struct {
     int64_t longest_op;
     uint64_t samples;
     size_t ops; // that have succeeded; the first is the join
-    hive_federation_report reports[LEAGUE_MAX_ROUNDS + 1];
-    float models[3][LEAGUE_MAX_LENGTH]; // its own, the global and the historical
+    hive_federation_report reports[FEDERATION_MAX_ROUNDS + 1];
+    float models[3][FEDERATION_MAX_LENGTH]; // its own, the global and the historical
     hive_tensor tensors[3][2];
-} league_peer;
+} federation_peer;
 
 typedef struct {
     test_swarm *swarm;
     hive_federation_config config;
     size_t length;
     int64_t training;
-    league_peer *peers;
+    federation_peer *peers;
     bool leaves; // a peer closes its federation after the last round of a run
-} test_league;
+} test_federation;
 
-static float league_first_value(size_t rank, size_t element) {
+static float federation_first_value(size_t rank, size_t element) {
     return (float)(hivei_mix((uint64_t)rank << 32 | element) % 256) / 128 - 1;
 }
 
-static float league_change(size_t rank, size_t round, size_t element) {
-    return league_first_value(rank + round * LEAGUE_MAX_PEERS, element) / 4;
+static float federation_change(size_t rank, size_t round, size_t element) {
+    return federation_first_value(rank + round * FEDERATION_MAX_PEERS, element) / 4;
 }
 
-// The config for a peer, whose model is as new. To be changed and passed to league_seat.
-static hive_federation_config league_config(test_league *league, size_t rank) {
-    league_peer *peer = &league->peers[rank];
-    size_t edge = league->length - LEAGUE_BIASES;
+// The config for a peer, whose model is as new. To be changed and passed to federation_open_peer.
+static hive_federation_config federation_config(test_federation *run, size_t rank) {
+    federation_peer *peer = &run->peers[rank];
+    size_t edge = run->length - FEDERATION_BIASES;
     for (size_t i = 0; i < 3; i++) {
         float *data = peer->models[i];
         peer->tensors[i][0] = (hive_tensor){data, edge, .name = "weights"};
-        peer->tensors[i][1] = (hive_tensor){data + edge, LEAGUE_BIASES, .name = "bias"};
+        peer->tensors[i][1] = (hive_tensor){data + edge, FEDERATION_BIASES, .name = "bias"};
     }
-    for (size_t i = 0; i < league->length; i++) {
-        peer->models[0][i] = league_first_value(rank, i);
+    for (size_t i = 0; i < run->length; i++) {
+        peer->models[0][i] = federation_first_value(rank, i);
     }
-    hive_federation_config config = league->config;
+    hive_federation_config config = run->config;
     bool two_stage = config.aggregator.rule == HIVE_RULE_TWO_STAGE;
     config.rank = (int)rank;
     config.model = (hive_tensors){peer->tensors[0], 2};
@@ -18748,86 +18825,88 @@ static hive_federation_config league_config(test_league *league, size_t rank) {
 }
 
 // On a new node.
-static league_peer *league_seat(test_league *league, size_t rank, hive_federation_config config) {
-    league_peer *peer = &league->peers[rank];
+static federation_peer *federation_open_peer(test_federation *run, size_t rank,
+                                             hive_federation_config config) {
+    federation_peer *peer = &run->peers[rank];
     hive_error error;
-    memset(peer, 0, offsetof(league_peer, models));
-    peer->node = league->swarm->count;
-    peer->training = league->training;
+    memset(peer, 0, offsetof(federation_peer, models));
+    peer->node = run->swarm->count;
+    peer->training = run->training;
     peer->samples = 10 + 7 * rank;
-    peer->federation = hive_federation_open(swarm_add(league->swarm, NULL), &config, &error);
+    peer->federation = hive_federation_open(swarm_add(run->swarm, NULL), &config, &error);
     if (!peer->federation) {
         FAIL("%s", error.message);
     }
     return peer;
 }
 
-static league_peer *league_add(test_league *league, size_t rank) {
-    return league_seat(league, rank, league_config(league, rank));
+static federation_peer *federation_add_peer(test_federation *run, size_t rank) {
+    return federation_open_peer(run, rank, federation_config(run, rank));
 }
 
 // With no peers yet.
-static test_league league_open(swarm_kind kind, size_t length, hive_federation_config config) {
-    test_league league = {swarm_open(kind, 0, NULL), config, length,
-                          .peers = sim_allocate(LEAGUE_MAX_PEERS * sizeof(league_peer))};
-    league.config.name = "run";
-    league.config.deadline_ms =
-        config.deadline_ms ? config.deadline_ms : (int)(LEAGUE_DEADLINE / HIVEI_MILLISECOND);
-    if (league.swarm->world) {
-        league.swarm->world->defaults.delay = 5 * HIVEI_MILLISECOND;
-        league.swarm->world->defaults.jitter = 3 * HIVEI_MILLISECOND;
-        league.training = HIVEI_SECOND;
+static test_federation federation_open(swarm_kind kind, size_t length,
+                                       hive_federation_config config) {
+    test_federation run = {swarm_open(kind, 0, NULL), config, length,
+                           .peers = sim_allocate(FEDERATION_MAX_PEERS * sizeof(federation_peer))};
+    run.config.name = "run";
+    run.config.deadline_ms =
+        config.deadline_ms ? config.deadline_ms : (int)(FEDERATION_DEADLINE / HIVEI_MILLISECOND);
+    if (run.swarm->world) {
+        run.swarm->world->defaults.delay = 5 * HIVEI_MILLISECOND;
+        run.swarm->world->defaults.jitter = 3 * HIVEI_MILLISECOND;
+        run.training = HIVEI_SECOND;
     }
-    swarm_grow(league.swarm, 1);
-    return league;
+    swarm_grow(run.swarm, 1);
+    return run;
 }
 
-static void league_fill(test_league *league) {
-    for (size_t rank = 0; rank < (size_t)league->config.size; rank++) {
-        if (!league->peers[rank].federation) {
-            league_add(league, rank);
+static void federation_fill(test_federation *run) {
+    for (size_t rank = 0; rank < (size_t)run->config.size; rank++) {
+        if (!run->peers[rank].federation) {
+            federation_add_peer(run, rank);
         }
     }
 }
 
-static void league_dismiss(league_peer *peer) {
+static void federation_close_peer(federation_peer *peer) {
     hive_federation_close(peer->federation);
     hive_op_free(peer->op);
     peer->federation = NULL;
     peer->op = NULL;
 }
 
-static void league_kill(test_league *league, size_t rank) {
-    swarm_kill(league->swarm, league->peers[rank].node);
-    league_dismiss(&league->peers[rank]);
+static void federation_kill(test_federation *run, size_t rank) {
+    swarm_kill(run->swarm, run->peers[rank].node);
+    federation_close_peer(&run->peers[rank]);
 }
 
-static void league_freeze(test_league *league, size_t rank, bool frozen) {
-    league->peers[rank].halted = frozen;
-    swarm_pause(league->swarm, league->peers[rank].node, frozen);
+static void federation_freeze(test_federation *run, size_t rank, bool frozen) {
+    run->peers[rank].halted = frozen;
+    swarm_pause(run->swarm, run->peers[rank].node, frozen);
 }
 
-static void league_close(test_league *league) {
-    for (size_t rank = 0; rank < LEAGUE_MAX_PEERS; rank++) {
-        league_dismiss(&league->peers[rank]);
+static void federation_close(test_federation *run) {
+    for (size_t rank = 0; rank < FEDERATION_MAX_PEERS; rank++) {
+        federation_close_peer(&run->peers[rank]);
     }
-    swarm_close(league->swarm);
-    free(league->peers);
+    swarm_close(run->swarm);
+    free(run->peers);
 }
 
-static void league_start_op(test_league *league, size_t rank) {
-    league_peer *peer = &league->peers[rank];
-    for (size_t i = 0; i < league->length && peer->ops > 0; i++) {
-        peer->models[0][i] += league_change(rank, peer->ops, i);
+static void federation_start_op(test_federation *run, size_t rank) {
+    federation_peer *peer = &run->peers[rank];
+    for (size_t i = 0; i < run->length && peer->ops > 0; i++) {
+        peer->models[0][i] += federation_change(rank, peer->ops, i);
     }
-    peer->wakes_at = swarm_now(league->swarm);
+    peer->wakes_at = swarm_now(run->swarm);
     peer->op = peer->ops == 0 ? hive_federation_join(peer->federation)
                               : hive_federation_round(peer->federation, peer->samples);
 }
 
-static void league_end_op(test_league *league, league_peer *peer) {
-    int64_t now = swarm_now(league->swarm);
-    CHECK_OP(league->swarm, peer->op, HIVE_OK);
+static void federation_end_op(test_federation *run, federation_peer *peer) {
+    int64_t now = swarm_now(run->swarm);
+    CHECK_OP(run->swarm, peer->op, HIVE_OK);
     peer->reports[peer->ops++] = *hive_op_federation_report(peer->op);
     peer->longest_op = HIVEI_MAX(peer->longest_op, now - peer->wakes_at);
     peer->wakes_at = now + peer->training;
@@ -18836,55 +18915,55 @@ static void league_end_op(test_league *league, league_peer *peer) {
 }
 
 // Runs until each peer has finished that round, or until `until`. Returns the time.
-static int64_t league_run_until(test_league *league, uint64_t round, int64_t until) {
-    for (bool busy = true; busy && swarm_now(league->swarm) < until;) {
+static int64_t federation_run_until(test_federation *run, uint64_t round, int64_t until) {
+    for (bool busy = true; busy && swarm_now(run->swarm) < until;) {
         int64_t next = until;
         busy = false;
-        for (size_t rank = 0; rank < LEAGUE_MAX_PEERS; rank++) {
-            league_peer *peer = &league->peers[rank];
+        for (size_t rank = 0; rank < FEDERATION_MAX_PEERS; rank++) {
+            federation_peer *peer = &run->peers[rank];
             if (peer->op && !peer->halted && hive_op_status(peer->op) != HIVE_PENDING) {
-                league_end_op(league, peer);
+                federation_end_op(run, peer);
             }
             bool done = peer->ops > 0 && peer->reports[peer->ops - 1].round >= round;
-            if (done && league->leaves) {
-                league_dismiss(peer);
+            if (done && run->leaves) {
+                federation_close_peer(peer);
             }
             if (done || !peer->federation || peer->halted) {
                 continue;
             }
-            if (!peer->op && peer->wakes_at <= swarm_now(league->swarm)) {
-                league_start_op(league, rank);
+            if (!peer->op && peer->wakes_at <= swarm_now(run->swarm)) {
+                federation_start_op(run, rank);
             }
             next = peer->op ? next : HIVEI_MIN(next, peer->wakes_at);
             busy = true;
         }
         if (busy) {
-            swarm_step(league->swarm, next);
+            swarm_step(run->swarm, next);
         }
     }
-    return swarm_now(league->swarm);
+    return swarm_now(run->swarm);
 }
 
-static int64_t league_run(test_league *league, uint64_t round) {
-    int64_t until = swarm_now(league->swarm) + league->swarm->patience;
-    int64_t now = league_run_until(league, round, until);
+static int64_t federation_run(test_federation *run, uint64_t round) {
+    int64_t until = swarm_now(run->swarm) + run->swarm->timeout;
+    int64_t now = federation_run_until(run, round, until);
     CHECK_COMPARE(now, <, until);
     return now;
 }
 
-static const hive_federation_report *league_report(const test_league *league, size_t rank) {
-    return &league->peers[rank].reports[league->peers[rank].ops - 1];
+static const hive_federation_report *federation_report(const test_federation *run, size_t rank) {
+    return &run->peers[rank].reports[run->peers[rank].ops - 1];
 }
 
-static bool league_equal(const test_league *league, size_t one, size_t other) {
-    return hivei_secrets_equal(league->peers[one].models[0], league->peers[other].models[0],
-                               league->length * sizeof(float));
+static bool federation_equal(const test_federation *run, size_t one, size_t other) {
+    return hivei_secrets_equal(run->peers[one].models[0], run->peers[other].models[0],
+                               run->length * sizeof(float));
 }
 
-static bool league_has_first_model(const test_league *league, size_t rank, size_t source) {
+static bool federation_has_first_model(const test_federation *run, size_t rank, size_t source) {
     bool same = true;
-    for (size_t i = 0; i < league->length; i++) {
-        same = same && league->peers[rank].models[0][i] == league_first_value(source, i);
+    for (size_t i = 0; i < run->length; i++) {
+        same = same && run->peers[rank].models[0][i] == federation_first_value(source, i);
     }
     return same;
 }
@@ -18896,23 +18975,23 @@ enum {
 };
 
 // One round of every peer, in double precision.
-static void federation_plain_round(const test_league *league, size_t round,
+static void federation_plain_round(const test_federation *run, size_t round,
                                    double models[][FEDERATION_LENGTH]) {
-    size_t size = (size_t)league->config.size;
-    hive_rule rule = league->config.aggregator.rule;
-    double trained[LEAGUE_MAX_PEERS][FEDERATION_LENGTH];
+    size_t size = (size_t)run->config.size;
+    hive_rule rule = run->config.aggregator.rule;
+    double trained[FEDERATION_MAX_PEERS][FEDERATION_LENGTH];
     for (size_t rank = 0; rank < size; rank++) {
         for (size_t i = 0; i < FEDERATION_LENGTH; i++) {
-            trained[rank][i] = models[rank][i] + league_change(rank, round, i);
+            trained[rank][i] = models[rank][i] + federation_change(rank, round, i);
         }
     }
     for (size_t rank = 0; rank < size; rank++) {
         model_pool *pool =
-            pool_lay(HIVE_F64, 0, FEDERATION_LENGTH - LEAGUE_BIASES, FEDERATION_LENGTH);
-        double weights[LEAGUE_MAX_PEERS];
+            pool_init(HIVE_F64, 0, FEDERATION_LENGTH - FEDERATION_BIASES, FEDERATION_LENGTH);
+        double weights[FEDERATION_MAX_PEERS];
         for (size_t other = 0; other < size; other++) {
-            if ((other == rank || graph_edges[rank][other]) && league->peers[other].samples > 0) {
-                weights[pool->count] = (double)league->peers[other].samples;
+            if ((other == rank || graph_edges[rank][other]) && run->peers[other].samples > 0) {
+                weights[pool->count] = (double)run->peers[other].samples;
                 memcpy(pool->data[pool->count++], trained[other], sizeof trained[other]);
             }
         }
@@ -18922,22 +19001,22 @@ static void federation_plain_round(const test_league *league, size_t round,
 }
 
 // `graph_edges` holds the topology.
-static void federation_check_rounds(test_league *league, size_t rounds) {
-    size_t size = (size_t)league->config.size;
-    double models[LEAGUE_MAX_PEERS][FEDERATION_LENGTH] = {{0}};
+static void federation_check_rounds(test_federation *run, size_t rounds) {
+    size_t size = (size_t)run->config.size;
+    double models[FEDERATION_MAX_PEERS][FEDERATION_LENGTH] = {{0}};
     for (size_t i = 0; i < size * FEDERATION_LENGTH; i++) {
         models[i / FEDERATION_LENGTH][i % FEDERATION_LENGTH] =
-            league_first_value(0, i % FEDERATION_LENGTH);
+            federation_first_value(0, i % FEDERATION_LENGTH);
     }
-    league_run(league, rounds);
+    federation_run(run, rounds);
     for (size_t round = 1; round <= rounds; round++) {
-        federation_plain_round(league, round, models);
+        federation_plain_round(run, round, models);
     }
     for (size_t rank = 0; rank < size; rank++) {
-        CHECK_EQUAL(league_report(league, rank)->round, rounds);
-        CHECK_EQUAL(league_report(league, rank)->missing, 0);
+        CHECK_EQUAL(federation_report(run, rank)->round, rounds);
+        CHECK_EQUAL(federation_report(run, rank)->missing, 0);
         for (size_t i = 0; i < FEDERATION_LENGTH; i++) {
-            CHECK_COMPARE(distance(league->peers[rank].models[0][i], models[rank][i]), <, 2e-6);
+            CHECK_COMPARE(distance(run->peers[rank].models[0][i], models[rank][i]), <, 2e-6);
         }
     }
 }
@@ -18946,71 +19025,71 @@ TEST(federation_matches_plain_arithmetic_on_every_topology) {
     FOR_SEEDS(1, 20) {
         for (hive_topology kind = HIVE_TOPOLOGY_FULL; kind <= HIVE_TOPOLOGY_STAR; kind++) {
             uint64_t random = test_seed;
-            test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH,
-                                             (hive_federation_config){.size = 7, .topology = kind});
-            graph_work_out(league.config);
+            test_federation run =
+                federation_open(SWARM_SIM, FEDERATION_LENGTH,
+                                (hive_federation_config){.size = 7, .topology = kind});
+            graph_work_out(run.config);
             for (size_t rank = 0; rank < 7; rank++) {
-                league_peer *peer = league_add(&league, rank);
+                federation_peer *peer = federation_add_peer(&run, rank);
                 peer->training = (int64_t)(random_next(&random) % 3) * 20 * HIVEI_MILLISECOND;
-                peer->wakes_at =
-                    swarm_now(league.swarm) + (int64_t)(random_next(&random) % 2000000);
+                peer->wakes_at = swarm_now(run.swarm) + (int64_t)(random_next(&random) % 2000000);
             }
-            league.peers[4].samples = 0;
-            federation_check_rounds(&league, 5);
-            league_close(&league);
+            run.peers[4].samples = 0;
+            federation_check_rounds(&run, 5);
+            federation_close(&run);
         }
     }
 }
 
 TEST(federation_and_its_random_graph_are_the_same_under_an_untidy_name) {
     hive_federation_config common = {.size = 7, .topology = HIVE_TOPOLOGY_RANDOM, .degree = 3};
-    test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH, common);
-    graph_work_out(league.config);
+    test_federation run = federation_open(SWARM_SIM, FEDERATION_LENGTH, common);
+    graph_work_out(run.config);
     for (size_t rank = 0; rank < 7; rank++) {
-        hive_federation_config config = league_config(&league, rank);
+        hive_federation_config config = federation_config(&run, rank);
         config.name = rank % 2 ? " run\r\n" : "run";
-        league_seat(&league, rank, config);
+        federation_open_peer(&run, rank, config);
     }
-    federation_check_rounds(&league, 2);
-    league_close(&league);
+    federation_check_rounds(&run, 2);
+    federation_close(&run);
 }
 
 TEST(federation_takes_lists_and_names_one_that_is_one_sided) {
     static const int lists[4][2] = {{2, 2}, {2, 3}, {0, 1}, {1, 0}};
     for (size_t last_count = 1; last_count <= 2; last_count++) {
-        test_league league =
-            league_open(SWARM_SIM, FEDERATION_LENGTH,
-                        (hive_federation_config){.size = 4, .topology = HIVE_TOPOLOGY_LIST});
+        test_federation run =
+            federation_open(SWARM_SIM, FEDERATION_LENGTH,
+                            (hive_federation_config){.size = 4, .topology = HIVE_TOPOLOGY_LIST});
         memset(graph_edges, 0, sizeof graph_edges);
         for (size_t rank = 0; rank < 4; rank++) {
-            hive_federation_config config = league_config(&league, rank);
+            hive_federation_config config = federation_config(&run, rank);
             config.neighbours = lists[rank];
             config.neighbour_count = rank == 3 ? last_count : 2;
-            league_seat(&league, rank, config);
+            federation_open_peer(&run, rank, config);
             graph_edges[rank][lists[rank][0]] = true;
             graph_edges[rank][lists[rank][1]] = rank != 3;
         }
-        federation_check_rounds(&league, 3);
-        CHECK_EQUAL(league_report(&league, 3)->refused, last_count - 1);
-        CHECK_CONTAINS(league_report(&league, 3)->refusal.message,
+        federation_check_rounds(&run, 3);
+        CHECK_EQUAL(federation_report(&run, 3)->refused, last_count - 1);
+        CHECK_CONTAINS(federation_report(&run, 3)->refusal.message,
                        last_count == 2 ? "rank 3 is not among its neighbours" : "");
-        CHECK_COMPARE(league.peers[3].longest_op, <, HIVEI_SECOND);
-        league_close(&league);
+        CHECK_COMPARE(run.peers[3].longest_op, <, HIVEI_SECOND);
+        federation_close(&run);
     }
 }
 
 TEST(federation_applies_each_rule_with_the_same_bits_on_all) {
     for (hive_rule rule = HIVE_RULE_MEDIAN; rule <= HIVE_RULE_TWO_STAGE; rule++) {
-        test_league league =
-            league_open(SWARM_SIM, FEDERATION_LENGTH,
-                        (hive_federation_config){.size = 5, .aggregator = {rule, 1}});
-        graph_work_out(league.config);
-        league_fill(&league);
-        federation_check_rounds(&league, 3);
+        test_federation run =
+            federation_open(SWARM_SIM, FEDERATION_LENGTH,
+                            (hive_federation_config){.size = 5, .aggregator = {rule, 1}});
+        graph_work_out(run.config);
+        federation_fill(&run);
+        federation_check_rounds(&run, 3);
         for (size_t rank = 1; rank < 5; rank++) {
-            CHECK(league_equal(&league, 0, rank));
+            CHECK(federation_equal(&run, 0, rank));
         }
-        league_close(&league);
+        federation_close(&run);
     }
 }
 
@@ -19018,44 +19097,45 @@ TEST(federation_keeps_the_global_and_the_historical_model) {
     FOR_SWARM_KINDS(kind) {
         hive_federation_config config = {.size = 3, .deadline_ms = 25000};
         config.aggregator.rule = HIVE_RULE_TWO_STAGE;
-        test_league league = league_open(kind, LEAGUE_MAX_LENGTH, config);
-        const league_peer *peer = &league.peers[2];
-        league_fill(&league);
-        league_run(&league, 0);
-        CHECK(league_has_first_model(&league, 2, 0));
+        test_federation run = federation_open(kind, FEDERATION_MAX_LENGTH, config);
+        const federation_peer *peer = &run.peers[2];
+        federation_fill(&run);
+        federation_run(&run, 0);
+        CHECK(federation_has_first_model(&run, 2, 0));
         CHECK(hivei_secrets_equal(peer->models[0], peer->models[1], sizeof peer->models[0]));
         CHECK(hivei_secrets_equal(peer->models[0], peer->models[2], sizeof peer->models[0]));
-        league_run(&league, 1);
-        CHECK(league_equal(&league, 0, 1));
-        CHECK(league_equal(&league, 0, 2));
-        for (size_t i = 0; i < LEAGUE_MAX_LENGTH; i++) {
-            double change =
-                league_change(0, 1, i) + league_change(1, 1, i) + league_change(2, 1, i);
-            CHECK_COMPARE(distance(peer->models[1][i], league_first_value(0, i) + change / 3), <,
-                          1e-6);
-            CHECK_EQUAL(peer->models[2][i], league_first_value(0, i) + league_change(2, 1, i));
+        federation_run(&run, 1);
+        CHECK(federation_equal(&run, 0, 1));
+        CHECK(federation_equal(&run, 0, 2));
+        for (size_t i = 0; i < FEDERATION_MAX_LENGTH; i++) {
+            double change = federation_change(0, 1, i) + federation_change(1, 1, i) +
+                            federation_change(2, 1, i);
+            CHECK_COMPARE(distance(peer->models[1][i], federation_first_value(0, i) + change / 3),
+                          <, 1e-6);
+            CHECK_EQUAL(peer->models[2][i],
+                        federation_first_value(0, i) + federation_change(2, 1, i));
         }
-        league_close(&league);
+        federation_close(&run);
     }
 }
 
 TEST(federation_runs_alone_with_no_samples_and_behind_nat) {
     for (int size = 1; size <= 3; size += 2) {
-        test_league league =
-            league_open(SWARM_SIM, FEDERATION_LENGTH,
-                        (hive_federation_config){.size = size, .topology = HIVE_TOPOLOGY_STAR});
-        league_add(&league, 0)->samples = 0;
-        league.swarm->world->defaults.nat = true;
-        league_fill(&league);
-        league_run(&league, 1);
-        CHECK_EQUAL(league_report(&league, 0)->received, size - 1);
+        test_federation run =
+            federation_open(SWARM_SIM, FEDERATION_LENGTH,
+                            (hive_federation_config){.size = size, .topology = HIVE_TOPOLOGY_STAR});
+        federation_add_peer(&run, 0)->samples = 0;
+        run.swarm->world->defaults.nat = true;
+        federation_fill(&run);
+        federation_run(&run, 1);
+        CHECK_EQUAL(federation_report(&run, 0)->received, size - 1);
         if (size == 1) {
-            CHECK_EQUAL(league.peers[0].models[0][0],
-                        league_first_value(0, 0) + league_change(0, 1, 0));
+            CHECK_EQUAL(run.peers[0].models[0][0],
+                        federation_first_value(0, 0) + federation_change(0, 1, 0));
         }
-        league_run(&league, 20);
-        CHECK_EQUAL(league_report(&league, 0)->received, size - 1);
-        league_close(&league);
+        federation_run(&run, 20);
+        CHECK_EQUAL(federation_report(&run, 0)->received, size - 1);
+        federation_close(&run);
     }
 }
 
@@ -19071,30 +19151,30 @@ typedef enum {
 // How long 8 rounds of 6 peers take, on links where a model needs about 0.1 s.
 static int64_t federation_time_with(hive_topology kind, federation_fault fault, size_t victim,
                                     int64_t moment) {
-    test_league league =
-        league_open(SWARM_SIM, 2500, (hive_federation_config){.size = 6, .topology = kind});
-    league.swarm->world->defaults.up_bytes_per_second = 100e3;
-    league_fill(&league);
-    int64_t began = swarm_now(league.swarm);
-    league_run_until(&league, 8, began + moment);
+    test_federation run =
+        federation_open(SWARM_SIM, 2500, (hive_federation_config){.size = 6, .topology = kind});
+    run.swarm->world->defaults.up_bytes_per_second = 100e3;
+    federation_fill(&run);
+    int64_t began = swarm_now(run.swarm);
+    federation_run_until(&run, 8, began + moment);
     if (fault == FEDERATION_KILL) {
-        league_kill(&league, victim);
+        federation_kill(&run, victim);
     } else if (fault == FEDERATION_FREEZE) {
-        league_freeze(&league, victim, true);
+        federation_freeze(&run, victim, true);
     }
-    league.peers[victim].halted = fault != FEDERATION_NO_FAULT;
+    run.peers[victim].halted = fault != FEDERATION_NO_FAULT;
     // The first peer also waits for up to half a deadline to hear of a rank that has not joined.
-    began += fault && league.peers[victim].ops == 0 ? LEAGUE_DEADLINE / 2 : 0;
-    league.leaves = true;
-    int64_t taken = league_run(&league, 8) - began;
-    graph_work_out(league.config);
+    began += fault && run.peers[victim].ops == 0 ? FEDERATION_DEADLINE / 2 : 0;
+    run.leaves = true;
+    int64_t taken = federation_run(&run, 8) - began;
+    graph_work_out(run.config);
     for (size_t rank = 0; rank < 6; rank++) {
-        const league_peer *peer = &league.peers[rank];
+        const federation_peer *peer = &run.peers[rank];
         if (rank != victim && peer->ops > 3) {
             CHECK_EQUAL(peer->reports[peer->ops - 3].missing, fault && graph_edges[rank][victim]);
         }
     }
-    league_close(&league);
+    federation_close(&run);
     return taken;
 }
 
@@ -19110,7 +19190,7 @@ TEST(federation_loses_one_deadline_to_a_peer_that_dies_freezes_or_hangs) {
                 int64_t moment = (int64_t)(random_next(&random) % (uint64_t)(clean / 3));
                 int64_t cost = federation_time_with(kind, fault, victim, moment) - clean;
                 worst[fault] = HIVEI_MAX(worst[fault], cost);
-                if (cost > LEAGUE_DEADLINE + HIVEI_SECOND / 2) {
+                if (cost > FEDERATION_DEADLINE + HIVEI_SECOND / 2) {
                     FAIL("fault %d of rank %zu in topology %d at %lld cost %lld", fault, victim,
                          kind, (long long)moment, (long long)cost);
                 }
@@ -19119,53 +19199,54 @@ TEST(federation_loses_one_deadline_to_a_peer_that_dies_freezes_or_hangs) {
     }
     if (test_soak) {
         printf("     in deadlines, a death cost at most %.3f, a freeze %.3f and a hang %.3f\n",
-               (double)worst[1] / LEAGUE_DEADLINE, (double)worst[2] / LEAGUE_DEADLINE,
-               (double)worst[3] / LEAGUE_DEADLINE);
+               (double)worst[1] / FEDERATION_DEADLINE, (double)worst[2] / FEDERATION_DEADLINE,
+               (double)worst[3] / FEDERATION_DEADLINE);
     }
 }
 
 TEST(federation_starts_from_the_lowest_rank_that_comes) {
     for (federation_fault fault = FEDERATION_NO_FAULT; fault <= FEDERATION_FREEZE; fault++) {
         const int64_t deadline = 40 * HIVEI_SECOND; // longer than a call bears silence
-        test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH,
-                                         (hive_federation_config){.size = 4, .deadline_ms = 40000});
+        test_federation run =
+            federation_open(SWARM_SIM, FEDERATION_LENGTH,
+                            (hive_federation_config){.size = 4, .deadline_ms = 40000});
         if (fault != FEDERATION_NO_FAULT) {
-            league_add(&league, 0);
-            league_run_until(&league, 0, swarm_now(league.swarm) + HIVEI_SECOND);
-            fault == FEDERATION_KILL ? league_kill(&league, 0) : league_freeze(&league, 0, true);
+            federation_add_peer(&run, 0);
+            federation_run_until(&run, 0, swarm_now(run.swarm) + HIVEI_SECOND);
+            fault == FEDERATION_KILL ? federation_kill(&run, 0) : federation_freeze(&run, 0, true);
         }
-        int64_t began = swarm_now(league.swarm);
+        int64_t began = swarm_now(run.swarm);
         for (size_t rank = 1; rank < 4; rank++) {
-            league_add(&league, rank)->wakes_at = began + (int64_t)(rank % 3) * HIVEI_SECOND;
+            federation_add_peer(&run, rank)->wakes_at = began + (int64_t)(rank % 3) * HIVEI_SECOND;
         }
-        league_run(&league, 0);
+        federation_run(&run, 0);
         for (size_t rank = 1; rank < 4; rank++) {
-            CHECK(league_has_first_model(&league, rank, 1));
-            CHECK_EQUAL(league_report(&league, rank)->source, 1);
+            CHECK(federation_has_first_model(&run, rank, 1));
+            CHECK_EQUAL(federation_report(&run, rank)->source, 1);
         }
-        CHECK_COMPARE(league_run(&league, 2) - began, <, deadline + 5 * HIVEI_SECOND);
-        CHECK_EQUAL(league_report(&league, 3)->received, 2);
-        league_close(&league);
+        CHECK_COMPARE(federation_run(&run, 2) - began, <, deadline + 5 * HIVEI_SECOND);
+        CHECK_EQUAL(federation_report(&run, 3)->received, 2);
+        federation_close(&run);
     }
 }
 
 // Whether all have swapped with all in their last rounds.
-static bool federation_is_whole(const test_league *league) {
+static bool federation_is_whole(const test_federation *run) {
     bool whole = true;
-    for (size_t rank = 0; rank < (size_t)league->config.size; rank++) {
-        whole = whole && league_report(league, rank)->missing == 0 &&
-                league_report(league, rank)->refused == 0;
+    for (size_t rank = 0; rank < (size_t)run->config.size; rank++) {
+        whole = whole && federation_report(run, rank)->missing == 0 &&
+                federation_report(run, rank)->refused == 0;
     }
     return whole;
 }
 
 // Peers may differ in their counts of rounds, so each runs for the same time, at the full pace.
-static void federation_check_recovery(test_league *league) {
-    league_run_until(league, LEAGUE_MAX_ROUNDS, swarm_now(league->swarm) + 4 * HIVEI_SECOND);
-    size_t before = league->peers[0].ops;
-    league_run_until(league, LEAGUE_MAX_ROUNDS, swarm_now(league->swarm) + 5 * HIVEI_SECOND);
-    CHECK(federation_is_whole(league));
-    CHECK_COMPARE(league->peers[0].ops - before, >=, 4);
+static void federation_check_recovery(test_federation *run) {
+    federation_run_until(run, FEDERATION_MAX_ROUNDS, swarm_now(run->swarm) + 4 * HIVEI_SECOND);
+    size_t before = run->peers[0].ops;
+    federation_run_until(run, FEDERATION_MAX_ROUNDS, swarm_now(run->swarm) + 5 * HIVEI_SECOND);
+    CHECK(federation_is_whole(run));
+    CHECK_COMPARE(run->peers[0].ops - before, >=, 4);
 }
 
 TEST(federation_takes_back_a_peer_that_thaws_or_starts_again) {
@@ -19174,182 +19255,183 @@ TEST(federation_takes_back_a_peer_that_thaws_or_starts_again) {
         size_t victim = test_seed / 2 % 4;
         hive_federation_config config = {.size = 4, .deadline_ms = 3000};
         config.topology = (hive_topology)(random_next(&random) % 2);
-        test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH, config);
-        league_fill(&league);
-        int64_t now = league_run(&league, 2);
-        now = league_run_until(&league, 30, now + (int64_t)(random_next(&random) % 1100000));
-        test_seed % 2 ? league_kill(&league, victim) : league_freeze(&league, victim, true);
-        league_run_until(&league, 30, now + (int64_t)(random_next(&random) % 8000000));
-        test_seed % 2 ? (void)league_add(&league, victim) : league_freeze(&league, victim, false);
-        federation_check_recovery(&league);
+        test_federation run = federation_open(SWARM_SIM, FEDERATION_LENGTH, config);
+        federation_fill(&run);
+        int64_t now = federation_run(&run, 2);
+        now = federation_run_until(&run, 30, now + (int64_t)(random_next(&random) % 1100000));
+        test_seed % 2 ? federation_kill(&run, victim) : federation_freeze(&run, victim, true);
+        federation_run_until(&run, 30, now + (int64_t)(random_next(&random) % 8000000));
+        test_seed % 2 ? (void)federation_add_peer(&run, victim)
+                      : federation_freeze(&run, victim, false);
+        federation_check_recovery(&run);
         if (test_seed % 2 != 0) {
-            CHECK_COMPARE(league.peers[victim].reports[0].round, >=, 2);
+            CHECK_COMPARE(run.peers[victim].reports[0].round, >=, 2);
         }
         if (test_seed % 2 != 0) {
-            CHECK_EQUAL(league.peers[victim].reports[0].source, victim == 0);
+            CHECK_EQUAL(run.peers[victim].reports[0].source, victim == 0);
         }
-        league_close(&league);
+        federation_close(&run);
     }
 }
 
 TEST(federation_mends_after_a_partition) {
     FOR_SEEDS(2, 30) {
-        test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH,
-                                         (hive_federation_config){.size = 4, .deadline_ms = 3000});
-        league_fill(&league);
-        league_run(&league, 2);
+        test_federation run = federation_open(
+            SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 4, .deadline_ms = 3000});
+        federation_fill(&run);
+        federation_run(&run, 2);
         for (int side = 1; side >= 0; side--) {
-            league.swarm->hosts[league.peers[2].node]->traits.side = side;
-            league.swarm->hosts[league.peers[3].node]->traits.side = side;
-            league_run_until(&league, 30,
-                             swarm_now(league.swarm) + 5 * HIVEI_SECOND +
-                                 (int64_t)(hivei_mix(test_seed) % 3000000));
+            run.swarm->hosts[run.peers[2].node]->traits.side = side;
+            run.swarm->hosts[run.peers[3].node]->traits.side = side;
+            federation_run_until(&run, 30,
+                                 swarm_now(run.swarm) + 5 * HIVEI_SECOND +
+                                     (int64_t)(hivei_mix(test_seed) % 3000000));
             if (side != 0) {
-                CHECK_EQUAL(league_report(&league, 0)->missing, 2);
+                CHECK_EQUAL(federation_report(&run, 0)->missing, 2);
             }
         }
-        federation_check_recovery(&league);
-        league_close(&league);
+        federation_check_recovery(&run);
+        federation_close(&run);
     }
 }
 
 TEST(federation_lets_no_neighbour_move_the_count_of_rounds) {
-    test_league league =
-        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 3});
-    league_fill(&league);
-    league_run(&league, 1);
-    league.peers[2].federation->circle.turn = HIVEI_CIRCLE_LAST_TURN;
-    league.peers[2].federation->circle.side.history.step = 1000;
-    league_start_op(&league, 2);
-    league_run(&league, 2);
-    league_kill(&league, 2);
-    league_run(&league, 5);
-    CHECK_EQUAL(league.peers[0].ops, 6);
-    CHECK_EQUAL(league_report(&league, 0)->received, 1);
-    CHECK(league_equal(&league, 0, 1));
-    league_close(&league);
+    test_federation run =
+        federation_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 3});
+    federation_fill(&run);
+    federation_run(&run, 1);
+    run.peers[2].federation->peers.turn = HIVEI_FEDERATION_LAST_TURN;
+    run.peers[2].federation->peers.claim.history.step = 1000;
+    federation_start_op(&run, 2);
+    federation_run(&run, 2);
+    federation_kill(&run, 2);
+    federation_run(&run, 5);
+    CHECK_EQUAL(run.peers[0].ops, 6);
+    CHECK_EQUAL(federation_report(&run, 0)->received, 1);
+    CHECK(federation_equal(&run, 0, 1));
+    federation_close(&run);
 }
 
 // -- Refusals --
 
-static void federation_check_join_fails(test_league *league, hive_federation_config config,
+static void federation_check_join_fails(test_federation *run, hive_federation_config config,
                                         hive_status status, const char *part) {
-    league_peer *peer = league_seat(league, 1, config);
+    federation_peer *peer = federation_open_peer(run, 1, config);
     peer->op = hive_federation_join(peer->federation);
-    CHECK_OP(league->swarm, peer->op, status);
+    CHECK_OP(run->swarm, peer->op, status);
     CHECK_CONTAINS(hive_op_message(peer->op), part);
     CHECK(!hive_op_federation_report(peer->op));
-    CHECK(league_has_first_model(league, 1, 1));
-    league_dismiss(peer);
+    CHECK(federation_has_first_model(run, 1, 1));
+    federation_close_peer(peer);
 }
 
 TEST(federation_refuses_a_join_with_other_tensors_or_settings) {
-    test_league league =
-        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 3});
-    league_add(&league, 0);
-    league_start_op(&league, 0);
-    hive_federation_config config = league_config(&league, 1);
+    test_federation run =
+        federation_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 3});
+    federation_add_peer(&run, 0);
+    federation_start_op(&run, 0);
+    hive_federation_config config = federation_config(&run, 1);
     config.historical.count = 0;
-    league.peers[1].tensors[0][1].count = 2;
-    federation_check_join_fails(&league, config, HIVE_E_LAYOUT,
+    run.peers[1].tensors[0][1].count = 2;
+    federation_check_join_fails(&run, config, HIVE_E_LAYOUT,
                                 "tensor 1 (\"bias\") should be 2 f32, but is 3 f32");
-    config = league_config(&league, 1);
+    config = federation_config(&run, 1);
     config.topology = HIVE_TOPOLOGY_RANDOM;
-    federation_check_join_fails(&league, config, HIVE_E_INVALID,
+    federation_check_join_fails(&run, config, HIVE_E_INVALID,
                                 "has 3 peers all joined, not 3 peers at random, of degree 2");
-    config = league_config(&league, 1);
-    hivei_edition *edition = league.peers[0].federation->circle.edition;
-    kernels_set_bits(HIVE_F32, edition->parcel.tensors[0].data, 5, kernels_infinity[HIVE_F32]);
-    federation_check_join_fails(&league, config, HIVE_E_NOT_FINITE,
+    config = federation_config(&run, 1);
+    hivei_model_snapshot *snapshot = run.peers[0].federation->peers.snapshot;
+    kernels_set_bits(HIVE_F32, snapshot->owned.tensors[0].data, 5, kernels_infinity[HIVE_F32]);
+    federation_check_join_fails(&run, config, HIVE_E_NOT_FINITE,
                                 "rank 0: tensor 0 (\"weights\") holds");
-    league_close(&league);
+    federation_close(&run);
 }
 
-// Rank 2 runs first, and has its edition spoilt before the others ask for it.
+// Rank 2 runs first, and has its snapshot damaged before the others ask for it.
 TEST(federation_refuses_a_bad_model_by_name_and_goes_on) {
     static const char *const causes[] = {"tensor 1 (\"bias\") holds a NaN or an infinity",
                                          "tensor 1 (\"bias\") should be 3 f32, but is 2 f32",
                                          "tensor 1 (\"gain\") stands where", "is malformed"};
-    test_league league =
-        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 3});
-    league_fill(&league);
-    league_run(&league, 0);
+    test_federation run =
+        federation_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 3});
+    federation_fill(&run);
+    federation_run(&run, 0);
     for (size_t i = 0; i < HIVEI_COUNT(causes); i++) {
-        hivei_circle *circle = &league.peers[2].federation->circle;
-        float expected = league.peers[0].models[0][0] +
-                         (10 * league_change(0, i + 1, 0) + 17 * league_change(1, i + 1, 0)) / 27;
-        league_start_op(&league, 2);
-        SWARM_UNTIL(league.swarm, circle->collecting);
-        hive_tensor *bias = &circle->edition->parcel.tensors[1];
+        hivei_federation_peers *peers = &run.peers[2].federation->peers;
+        float expected =
+            run.peers[0].models[0][0] +
+            (10 * federation_change(0, i + 1, 0) + 17 * federation_change(1, i + 1, 0)) / 27;
+        federation_start_op(&run, 2);
+        SWARM_UNTIL(run.swarm, peers->collecting);
+        hive_tensor *bias = &peers->snapshot->owned.tensors[1];
         kernels_set_bits(HIVE_F32, bias->data, 2, i == 0 ? kernels_infinity[HIVE_F32] + 1 : 0);
         bias->count -= i == 1;
         bias->name = i == 2 ? "gain" : bias->name;
-        circle->edition->note.round += i == 3 ? INT64_MAX : 0;
-        league_run(&league, i + 1);
-        const hive_federation_report *report = league_report(&league, 0);
+        peers->snapshot->note.round += i == 3 ? INT64_MAX : 0;
+        federation_run(&run, i + 1);
+        const hive_federation_report *report = federation_report(&run, 0);
         CHECK_EQUAL(report->received, 1);
         CHECK_EQUAL(report->refused, 1);
         CHECK_EQUAL(report->missing, 0);
         CHECK_CONTAINS(report->refusal.message, "rank 2: ");
         CHECK_CONTAINS(report->refusal.message, causes[i]);
-        CHECK_COMPARE(distance(league.peers[0].models[0][0], expected), <, 1e-6);
-        CHECK(league_equal(&league, 0, 1));
-        CHECK_COMPARE(league.peers[0].longest_op, <, 2 * HIVEI_SECOND);
+        CHECK_COMPARE(distance(run.peers[0].models[0][0], expected), <, 1e-6);
+        CHECK(federation_equal(&run, 0, 1));
+        CHECK_COMPARE(run.peers[0].longest_op, <, 2 * HIVEI_SECOND);
     }
-    league_close(&league);
+    federation_close(&run);
 }
 
 TEST(federation_keeps_a_rank_for_its_holder) {
-    test_league league =
-        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 2});
-    league_fill(&league);
-    league_run(&league, 1);
-    hive_federation_config config = league_config(&league, 2);
+    test_federation run =
+        federation_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 2});
+    federation_fill(&run);
+    federation_run(&run, 1);
+    hive_federation_config config = federation_config(&run, 2);
     config.rank = 1;
-    league_seat(&league, 2, config);
-    league_run(&league, 4);
-    CHECK(federation_is_whole(&league));
-    CHECK(league_equal(&league, 0, 1));
-    CHECK_CONTAINS(league_report(&league, 2)->refusal.message, "it knows rank 1 as peer");
-    league_close(&league);
+    federation_open_peer(&run, 2, config);
+    federation_run(&run, 4);
+    CHECK(federation_is_whole(&run));
+    CHECK(federation_equal(&run, 0, 1));
+    CHECK_CONTAINS(federation_report(&run, 2)->refusal.message, "it knows rank 1 as peer");
+    federation_close(&run);
 }
 
-static void federation_check_op(test_league *league, hive_op *op, hive_status status,
+static void federation_check_op(test_federation *run, hive_op *op, hive_status status,
                                 const char *part) {
-    CHECK_OP(league->swarm, op, status);
+    CHECK_OP(run->swarm, op, status);
     CHECK_CONTAINS(hive_op_message(op), part);
     hive_op_free(op);
 }
 
 TEST(federation_refuses_ops_out_of_turn_and_an_own_nan) {
-    test_league league =
-        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 2});
-    league_fill(&league);
-    league_peer *peer = &league.peers[1];
-    federation_check_op(&league, hive_federation_round(peer->federation, 1), HIVE_E_INVALID,
+    test_federation run =
+        federation_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 2});
+    federation_fill(&run);
+    federation_peer *peer = &run.peers[1];
+    federation_check_op(&run, hive_federation_round(peer->federation, 1), HIVE_E_INVALID,
                         "must succeed before");
-    league_run(&league, 0);
-    federation_check_op(&league, hive_federation_join(peer->federation), HIVE_E_INVALID, "already");
+    federation_run(&run, 0);
+    federation_check_op(&run, hive_federation_join(peer->federation), HIVE_E_INVALID, "already");
     kernels_set_bits(HIVE_F32, peer->models[0], 0, kernels_infinity[HIVE_F32] + 1);
-    federation_check_op(&league, hive_federation_round(peer->federation, 1), HIVE_E_NOT_FINITE,
+    federation_check_op(&run, hive_federation_round(peer->federation, 1), HIVE_E_NOT_FINITE,
                         "(\"weights\")");
-    peer->models[0][0] = league_first_value(0, 0);
+    peer->models[0][0] = federation_first_value(0, 0);
     hive_op *op = hive_federation_round(peer->federation, 1);
-    federation_check_op(&league, hive_federation_round(peer->federation, 1), HIVE_E_INVALID,
+    federation_check_op(&run, hive_federation_round(peer->federation, 1), HIVE_E_INVALID,
                         "has not ended");
-    swarm_run(league.swarm, HIVEI_SECOND);
+    swarm_run(run.swarm, HIVEI_SECOND);
     hive_op_cancel(op);
-    federation_check_op(&league, op, HIVE_E_CANCELLED, "");
-    CHECK(league_has_first_model(&league, 1, 0));
-    league_run(&league, 2);
-    CHECK(federation_is_whole(&league));
-    CHECK(league_equal(&league, 0, 1));
+    federation_check_op(&run, op, HIVE_E_CANCELLED, "");
+    CHECK(federation_has_first_model(&run, 1, 0));
+    federation_run(&run, 2);
+    CHECK(federation_is_whole(&run));
+    CHECK(federation_equal(&run, 0, 1));
     op = hive_federation_round(peer->federation, 1);
-    swarm_stop(league.swarm, peer->node);
-    federation_check_op(&league, op, HIVE_E_CLOSED, "closed");
-    federation_check_op(&league, hive_federation_round(peer->federation, 1), HIVE_E_CLOSED,
-                        "closed");
-    league_close(&league);
+    swarm_stop(run.swarm, peer->node);
+    federation_check_op(&run, op, HIVE_E_CLOSED, "closed");
+    federation_check_op(&run, hive_federation_round(peer->federation, 1), HIVE_E_CLOSED, "closed");
+    federation_close(&run);
 }
 
 TEST(federation_refuses_bad_settings_by_name) {
@@ -19373,20 +19455,20 @@ TEST(federation_refuses_bad_settings_by_name) {
         {{.size = 4, .global = {NULL, 2}}, "`global` needs"},
         {{.size = 4, .historical = {NULL, 2}}, "`historical`: "},
     };
-    test_league league =
-        league_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 4});
-    const league_peer *peer = league_add(&league, 0);
+    test_federation run =
+        federation_open(SWARM_SIM, FEDERATION_LENGTH, (hive_federation_config){.size = 4});
+    const federation_peer *peer = federation_add_peer(&run, 0);
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         hive_federation_config config = cases[i].config;
         hive_error error;
         config.name = "other";
         config.model = (hive_tensors){peer->tensors[0], 2};
-        CHECK(!hive_federation_open(league.swarm->nodes[peer->node], &config, &error));
+        CHECK(!hive_federation_open(run.swarm->nodes[peer->node], &config, &error));
         CHECK_CONTAINS(error.message, cases[i].part);
     }
     CHECK(!hive_federation_open(NULL, NULL, NULL));
     CHECK(!hive_federation_join(NULL));
-    league_close(&league);
+    federation_close(&run);
 }
 
 // -- Stopping --
@@ -19394,29 +19476,29 @@ TEST(federation_refuses_bad_settings_by_name) {
 TEST(federation_completes_a_round_that_has_begun_to_write) {
     for (int steps = 0; steps < 3; steps++) {
         hive_federation_config config = {.size = 2, .aggregator = {HIVE_RULE_TWO_STAGE, 0}};
-        test_league league = league_open(SWARM_SIM, LEAGUE_MAX_LENGTH, config);
-        league_peer *peer = &league.peers[1];
-        league_fill(&league);
-        league_run(&league, 0);
-        league_start_op(&league, 0);
-        league_start_op(&league, 1);
-        SWARM_UNTIL(league.swarm, peer->op->finish != NULL);
-        SWARM_UNTIL(league.swarm, steps < 1 || !peer->federation->aggregation.measuring);
-        SWARM_UNTIL(league.swarm, steps < 2 || hivei_sweep_running(&peer->federation->sweep));
+        test_federation run = federation_open(SWARM_SIM, FEDERATION_MAX_LENGTH, config);
+        federation_peer *peer = &run.peers[1];
+        federation_fill(&run);
+        federation_run(&run, 0);
+        federation_start_op(&run, 0);
+        federation_start_op(&run, 1);
+        SWARM_UNTIL(run.swarm, peer->op->finish != NULL);
+        SWARM_UNTIL(run.swarm, steps < 1 || !peer->federation->aggregation.measuring);
+        SWARM_UNTIL(run.swarm, steps < 2 || hivei_sweep_running(&peer->federation->sweep));
         hive_op_cancel(peer->op);
         CHECK_EQUAL(hive_op_status(peer->op), HIVE_PENDING);
         hive_federation_close(peer->federation);
         peer->federation = NULL;
         CHECK_EQUAL(hive_op_status(peer->op), HIVE_OK);
-        CHECK_OP(league.swarm, league.peers[0].op, HIVE_OK);
-        CHECK(league_equal(&league, 0, 1));
-        CHECK_COMPARE(peer->models[2][LEAGUE_MAX_LENGTH - 1], !=, 0);
-        league_close(&league);
+        CHECK_OP(run.swarm, run.peers[0].op, HIVE_OK);
+        CHECK(federation_equal(&run, 0, 1));
+        CHECK_COMPARE(peer->models[2][FEDERATION_MAX_LENGTH - 1], !=, 0);
+        federation_close(&run);
     }
 }
 
 // An op that has failed is started again.
-static void federation_insist(test_league *league, hive_federation *federations[2], bool joins) {
+static void federation_retry(test_federation *run, hive_federation *federations[2], bool joins) {
     hive_op *ops[2] = {0};
     for (size_t done = 0; done < 2;) {
         done = 0;
@@ -19429,7 +19511,7 @@ static void federation_insist(test_league *league, hive_federation *federations[
             }
             done += hive_op_status(ops[i]) == HIVE_OK;
         }
-        CHECK(swarm_step(league->swarm, 100 * LEAGUE_DEADLINE));
+        CHECK(swarm_step(run->swarm, 100 * FEDERATION_DEADLINE));
     }
     hive_op_free(ops[0]);
     hive_op_free(ops[1]);
@@ -19439,26 +19521,25 @@ TEST(federation_survives_any_failed_allocation) {
     bool failed = true;
     for (size_t number = 1; failed; number += test_soak || number < 40 ? 1 : 7) {
         hive_federation_config config = {.size = 2, .aggregator = {HIVE_RULE_TWO_STAGE, 0}};
-        test_league league = league_open(SWARM_SIM, FEDERATION_LENGTH, config);
+        test_federation run = federation_open(SWARM_SIM, FEDERATION_LENGTH, config);
         hive_federation *federations[2] = {0};
-        swarm_grow(league.swarm, 1);
-        swarm_join(league.swarm);
-        memory_fail_at(&league.swarm->memory, number);
+        swarm_grow(run.swarm, 1);
+        swarm_join(run.swarm);
+        memory_fail_at(&run.swarm->memory, number);
         for (size_t rank = 0; rank < 2; rank++) {
-            config = league_config(&league, rank);
+            config = federation_config(&run, rank);
             while (!federations[rank]) {
                 hive_error error;
-                federations[rank] =
-                    hive_federation_open(league.swarm->nodes[rank], &config, &error);
+                federations[rank] = hive_federation_open(run.swarm->nodes[rank], &config, &error);
                 CHECK_EQUAL(error.status, federations[rank] ? HIVE_OK : HIVE_E_MEMORY);
             }
-            league.peers[rank].federation = federations[rank];
+            run.peers[rank].federation = federations[rank];
         }
-        federation_insist(&league, federations, true);
-        CHECK(league_has_first_model(&league, 1, 0));
-        federation_insist(&league, federations, false);
-        failed = memory_has_failed(&league.swarm->memory);
-        league_close(&league);
+        federation_retry(&run, federations, true);
+        CHECK(federation_has_first_model(&run, 1, 0));
+        federation_retry(&run, federations, false);
+        failed = memory_has_failed(&run.swarm->memory);
+        federation_close(&run);
     }
 }
 
@@ -19506,55 +19587,55 @@ TEST(contrast_gradient_matches_central_differences) {
     }
 }
 
-// >>troupe: a fixture of split learners that do their tasks by themselves, and the unsplit model
+// >>split_fixture: split learners that do their tasks by themselves, and the unsplit model
 //
 // Peer i is on node i, and peer 0 serves first. The front is a layer with x / (1 + |x|) after it,
 // the back is linear, and the loss is the squared error. Both step with momentum, at a rate that
 // falls with the round. Peer i's batches have 2 + 3 i rows.
 
 enum {
-    TROUPE_MAX_PEERS = 6,
-    TROUPE_MAX_ROWS = 2 + 3 * TROUPE_MAX_PEERS,
-    TROUPE_MAX_ROUNDS = 256,
-    TROUPE_INPUTS = 5,
-    TROUPE_WIDTH = 4,
-    TROUPE_FRONT = TROUPE_INPUTS * TROUPE_WIDTH
+    SPLIT_MAX_PEERS = 6,
+    SPLIT_MAX_ROWS = 2 + 3 * SPLIT_MAX_PEERS,
+    SPLIT_MAX_ROUNDS = 256,
+    SPLIT_INPUTS = 5,
+    SPLIT_WIDTH = 4,
+    SPLIT_FRONT = SPLIT_INPUTS * SPLIT_WIDTH
 };
 
-#define TROUPE_DEADLINE (2 * HIVEI_SECOND)
-#define TROUPE_MOMENTUM 0.5
+#define SPLIT_DEADLINE (2 * HIVEI_SECOND)
+#define SPLIT_MOMENTUM 0.5
 
-static float troupe_value(uint64_t place) {
+static float split_value(uint64_t place) {
     return (float)(2 * random_unit(&place) - 1);
 }
 
 // The data is a function of where it stands. The input past the last is the label.
-static float troupe_datum(size_t peer, hive_split_pass pass, uint64_t batch, size_t row,
-                          size_t input) {
+static float split_datum(size_t peer, hive_split_pass pass, uint64_t batch, size_t row,
+                         size_t input) {
     uint64_t first = (((peer * 3 + pass) * 1000 + batch) * 100 + row) * 10;
-    return input == TROUPE_INPUTS ? troupe_value(first) - troupe_value(first + 1)
-                                  : troupe_value(first + input);
+    return input == SPLIT_INPUTS ? split_value(first) - split_value(first + 1)
+                                 : split_value(first + input);
 }
 
-static double troupe_rate(uint64_t round) {
+static double split_rate(uint64_t round) {
     return 0.2 / (double)(1 + round);
 }
 
-static float troupe_first_weight(size_t at) {
+static float split_first_weight(size_t at) {
     return (float)((int)(at * 7 % 11) - 5) / 8;
 }
 
 // -- The unsplit model, in double precision --
 
 typedef struct {
-    double weights[TROUPE_FRONT + TROUPE_WIDTH]; // the front's, and then the back's
-    double velocities[TROUPE_FRONT + TROUPE_WIDTH];
+    double weights[SPLIT_FRONT + SPLIT_WIDTH]; // the front's, and then the back's
+    double velocities[SPLIT_FRONT + SPLIT_WIDTH];
 } unsplit_model;
 
 static unsplit_model unsplit_open(void) {
     unsplit_model model = {0};
     for (size_t at = 0; at < HIVEI_COUNT(model.weights); at++) {
-        model.weights[at] = troupe_first_weight(at);
+        model.weights[at] = split_first_weight(at);
     }
     return model;
 }
@@ -19566,14 +19647,14 @@ static double unsplit_loss(const unsplit_model *model, unsigned peers, hive_spli
     double rows = 0;
     for (size_t peer = 0; peers >> peer; peer++) {
         for (size_t row = 0; peers >> peer & 1 && row < 2 + 3 * peer; row++) {
-            double error = -troupe_datum(peer, pass, batch, row, TROUPE_INPUTS);
-            for (size_t unit = 0; unit < TROUPE_WIDTH; unit++) {
+            double error = -split_datum(peer, pass, batch, row, SPLIT_INPUTS);
+            for (size_t unit = 0; unit < SPLIT_WIDTH; unit++) {
                 double x = 0;
-                for (size_t i = 0; i < TROUPE_INPUTS; i++) {
-                    x += model->weights[unit * TROUPE_INPUTS + i] *
-                         troupe_datum(peer, pass, batch, row, i);
+                for (size_t i = 0; i < SPLIT_INPUTS; i++) {
+                    x += model->weights[unit * SPLIT_INPUTS + i] *
+                         split_datum(peer, pass, batch, row, i);
                 }
-                error += model->weights[TROUPE_FRONT + unit] * x / (1 + distance(x, 0));
+                error += model->weights[SPLIT_FRONT + unit] * x / (1 + distance(x, 0));
             }
             sum += error * error;
             rows++;
@@ -19587,15 +19668,15 @@ static double unsplit_loss(const unsplit_model *model, unsigned peers, hive_spli
 static void unsplit_step_apart(unsplit_model *model, unsigned back_peers, unsigned front_peers,
                                uint64_t round, uint64_t batch) {
     const unsplit_model before = *model;
-    for (size_t at = front_peers ? 0 : TROUPE_FRONT; at < HIVEI_COUNT(model->weights); at++) {
-        unsigned peers = at < TROUPE_FRONT ? front_peers : back_peers;
+    for (size_t at = front_peers ? 0 : SPLIT_FRONT; at < HIVEI_COUNT(model->weights); at++) {
+        unsigned peers = at < SPLIT_FRONT ? front_peers : back_peers;
         unsplit_model nudged = before;
         nudged.weights[at] += 1e-6;
         double above = unsplit_loss(&nudged, peers, HIVE_SPLIT_TRAINING, batch);
         nudged.weights[at] -= 2e-6;
         double slope = (above - unsplit_loss(&nudged, peers, HIVE_SPLIT_TRAINING, batch)) / 2e-6;
-        model->velocities[at] = TROUPE_MOMENTUM * model->velocities[at] + slope;
-        model->weights[at] -= troupe_rate(round) * model->velocities[at];
+        model->velocities[at] = SPLIT_MOMENTUM * model->velocities[at] + slope;
+        model->weights[at] -= split_rate(round) * model->velocities[at];
     }
 }
 
@@ -19627,12 +19708,12 @@ typedef struct {
     double battery;
     double threshold;
 
-    float front[2][TROUPE_FRONT]; // the weights, and their velocities
-    float back[2][TROUPE_WIDTH];
-    float gradients[TROUPE_FRONT];
+    float front[2][SPLIT_FRONT]; // the weights, and their velocities
+    float back[2][SPLIT_WIDTH];
+    float gradients[SPLIT_FRONT];
     hive_tensor tensors[5];
-    float activations[TROUPE_MAX_ROWS][TROUPE_WIDTH];
-    float labels[TROUPE_MAX_ROWS];
+    float activations[SPLIT_MAX_ROWS][SPLIT_WIDTH];
+    float labels[SPLIT_MAX_ROWS];
     uint64_t batch;
 
     bool busy; // with `task`
@@ -19644,28 +19725,28 @@ typedef struct {
     hive_error failure;
     uint64_t reported; // the last round
     hive_split_report report;
-    hive_split_client clients[TROUPE_MAX_PEERS];
-} troupe_peer;
+    hive_split_client clients[SPLIT_MAX_PEERS];
+} split_peer;
 
-static void troupe_step_half(float *weights, float *velocities, const float *gradients,
-                             size_t count, uint64_t round) {
+static void split_step_half(float *weights, float *velocities, const float *gradients, size_t count,
+                            uint64_t round) {
     for (size_t at = 0; at < count; at++) {
-        velocities[at] = (float)TROUPE_MOMENTUM * velocities[at] + gradients[at];
-        weights[at] -= (float)troupe_rate(round) * velocities[at];
+        velocities[at] = (float)SPLIT_MOMENTUM * velocities[at] + gradients[at];
+        weights[at] -= (float)split_rate(round) * velocities[at];
     }
 }
 
-static size_t troupe_forward(troupe_peer *peer, const hive_split_task *task) {
+static size_t split_forward(split_peer *peer, const hive_split_task *task) {
     uint64_t batches = task->pass == HIVE_SPLIT_TRAINING || !peer->batches ? peer->batches : 2;
     size_t rows = task->batch < batches ? 2 + 3 * peer->index : 0;
     peer->batch = task->batch;
     for (size_t row = 0; row < rows; row++) {
-        peer->labels[row] = troupe_datum(peer->index, task->pass, task->batch, row, TROUPE_INPUTS);
-        for (size_t unit = 0; unit < TROUPE_WIDTH; unit++) {
+        peer->labels[row] = split_datum(peer->index, task->pass, task->batch, row, SPLIT_INPUTS);
+        for (size_t unit = 0; unit < SPLIT_WIDTH; unit++) {
             float x = 0;
-            for (size_t i = 0; i < TROUPE_INPUTS; i++) {
-                x += peer->front[0][unit * TROUPE_INPUTS + i] *
-                     troupe_datum(peer->index, task->pass, task->batch, row, i);
+            for (size_t i = 0; i < SPLIT_INPUTS; i++) {
+                x += peer->front[0][unit * SPLIT_INPUTS + i] *
+                     split_datum(peer->index, task->pass, task->batch, row, i);
             }
             peer->activations[row][unit] = x / (1 + (float)distance(x, 0));
         }
@@ -19674,62 +19755,61 @@ static size_t troupe_forward(troupe_peer *peer, const hive_split_task *task) {
 }
 
 // A row's score is its label, so that a mix-up of rows shows.
-static void troupe_serve(troupe_peer *peer, const hive_split_task *task) {
-    float gradients[TROUPE_WIDTH] = {0};
+static void split_serve(split_peer *peer, const hive_split_task *task) {
+    float gradients[SPLIT_WIDTH] = {0};
     for (size_t row = 0; row < task->rows; row++) {
-        const float *activations = task->activations + row * TROUPE_WIDTH;
+        const float *activations = task->activations + row * SPLIT_WIDTH;
         task->scores[row] = ((const float *)task->labels)[row];
         float error = -task->scores[row];
-        for (size_t unit = 0; unit < TROUPE_WIDTH; unit++) {
+        for (size_t unit = 0; unit < SPLIT_WIDTH; unit++) {
             error += peer->back[0][unit] * activations[unit];
         }
         task->losses[row] = error * error;
         float slope = 2 * error / (float)task->rows;
-        for (size_t unit = 0; unit < TROUPE_WIDTH; unit++) {
-            task->gradient[row * TROUPE_WIDTH + unit] = slope * peer->back[0][unit];
+        for (size_t unit = 0; unit < SPLIT_WIDTH; unit++) {
+            task->gradient[row * SPLIT_WIDTH + unit] = slope * peer->back[0][unit];
             gradients[unit] += slope * activations[unit];
         }
     }
     if (task->pass == HIVE_SPLIT_TRAINING) {
-        troupe_step_half(peer->back[0], peer->back[1], gradients, TROUPE_WIDTH, task->round);
+        split_step_half(peer->back[0], peer->back[1], gradients, SPLIT_WIDTH, task->round);
     }
 }
 
-static void troupe_backward(troupe_peer *peer, const hive_split_task *task) {
+static void split_backward(split_peer *peer, const hive_split_task *task) {
     CHECK_EQUAL(task->rows, 2 + 3 * peer->index);
     memset(peer->gradients, 0, sizeof peer->gradients);
     for (size_t row = 0; row < task->rows; row++) {
-        for (size_t at = 0; at < TROUPE_FRONT; at++) {
-            size_t unit = at / TROUPE_INPUTS;
+        for (size_t at = 0; at < SPLIT_FRONT; at++) {
+            size_t unit = at / SPLIT_INPUTS;
             float gap = 1 - (float)distance(peer->activations[row][unit], 0);
             peer->gradients[at] +=
-                task->gradient[row * TROUPE_WIDTH + unit] * gap * gap *
-                troupe_datum(peer->index, task->pass, peer->batch, row, at % TROUPE_INPUTS);
+                task->gradient[row * SPLIT_WIDTH + unit] * gap * gap *
+                split_datum(peer->index, task->pass, peer->batch, row, at % SPLIT_INPUTS);
         }
     }
 }
 
 // Does its task, and asks for the next. A row costs it one unit of battery, forward or served.
-static void troupe_perform(troupe_peer *peer) {
+static void split_do_task(split_peer *peer) {
     const hive_split_task *task = &peer->task;
     hive_split_result result = {0, peer->activations[0], peer->labels, peer->threshold, 0};
     peer->busy = false;
     peer->tasks[task->action]++;
     if (task->action == HIVE_SPLIT_FORWARD) {
-        result.rows = troupe_forward(peer, task);
+        result.rows = split_forward(peer, task);
         peer->battery -= (double)result.rows;
     } else if (task->action == HIVE_SPLIT_SERVE) {
-        troupe_serve(peer, task);
+        split_serve(peer, task);
         peer->battery -= (double)task->rows;
     } else if (task->action == HIVE_SPLIT_BACKWARD) {
-        troupe_backward(peer, task);
+        split_backward(peer, task);
     } else if (task->action == HIVE_SPLIT_UPDATE) {
-        troupe_step_half(peer->front[0], peer->front[1], peer->gradients, TROUPE_FRONT,
-                         task->round);
+        split_step_half(peer->front[0], peer->front[1], peer->gradients, SPLIT_FRONT, task->round);
     } else {
         peer->reported = task->round;
         peer->report = *task->report;
-        CHECK_COMPARE(peer->report.client_count, <=, TROUPE_MAX_PEERS);
+        CHECK_COMPARE(peer->report.client_count, <=, SPLIT_MAX_PEERS);
         memcpy(peer->clients, task->report->clients,
                peer->report.client_count * sizeof *peer->clients);
     }
@@ -19741,33 +19821,33 @@ static void troupe_perform(troupe_peer *peer) {
     peer->busy = !peer->op && !peer->report.finished; // memory is out
 }
 
-// -- The troupe --
+// -- The run --
 
 typedef struct {
     test_swarm *swarm;
-    troupe_peer peers[TROUPE_MAX_PEERS];
-    hive_id ids[TROUPE_MAX_PEERS];
-    size_t servers[TROUPE_MAX_ROUNDS]; // who last served a batch in each round
-} test_troupe;
+    split_peer peers[SPLIT_MAX_PEERS];
+    hive_id ids[SPLIT_MAX_PEERS];
+    size_t servers[SPLIT_MAX_ROUNDS]; // who last served a batch in each round
+} test_split;
 
 // Only the first server has the first model. It has data only if the role rotates.
-static void troupe_equip(troupe_peer *peer, size_t index, hive_split_config config) {
+static void split_init_peer(split_peer *peer, size_t index, hive_split_config config) {
     static const char *const names[] = {"weight", "velocity", "head", "head velocity", "slope"};
     float *data[] = {peer->front[0], peer->front[1], peer->back[0], peer->back[1], peer->gradients};
     for (size_t i = 0; i < HIVEI_COUNT(data); i++) {
-        size_t count = i / 2 == 1 ? TROUPE_WIDTH : TROUPE_FRONT;
+        size_t count = i / 2 == 1 ? SPLIT_WIDTH : SPLIT_FRONT;
         peer->tensors[i] = (hive_tensor){.data = data[i], .count = count, .name = names[i]};
     }
-    for (size_t at = 0; index == 0 && at < TROUPE_FRONT; at++) {
-        peer->front[0][at] = troupe_first_weight(at);
-        peer->back[0][at % TROUPE_WIDTH] = troupe_first_weight(TROUPE_FRONT + at % TROUPE_WIDTH);
+    for (size_t at = 0; index == 0 && at < SPLIT_FRONT; at++) {
+        peer->front[0][at] = split_first_weight(at);
+        peer->back[0][at % SPLIT_WIDTH] = split_first_weight(SPLIT_FRONT + at % SPLIT_WIDTH);
     }
-    config.name = "troupe";
+    config.name = "split";
     config.server = index == 0;
     config.front = (hive_tensors){peer->tensors, 2};
     config.back = (hive_tensors){peer->tensors + 2, 2};
     config.gradients = (hive_tensors){peer->tensors + 4, 1};
-    config.width = TROUPE_WIDTH;
+    config.width = SPLIT_WIDTH;
     peer->config = config;
     peer->index = index;
     peer->batches = index > 0 || config.rotate ? 3 : 0;
@@ -19775,24 +19855,24 @@ static void troupe_equip(troupe_peer *peer, size_t index, hive_split_config conf
 }
 
 // Unless the role rotates, the nodes of even clients can't be dialled.
-static test_troupe *troupe_open(swarm_kind kind, size_t count, hive_split_config config) {
-    test_troupe *troupe = sim_allocate(sizeof *troupe);
-    troupe->swarm = swarm_open(kind, 0, NULL);
+static test_split *split_open(swarm_kind kind, size_t count, hive_split_config config) {
+    test_split *run = sim_allocate(sizeof *run);
+    run->swarm = swarm_open(kind, 0, NULL);
     config.clients = config.clients ? config.clients : (int)count - 1;
-    config.deadline_ms = kind == SWARM_SIM ? TROUPE_DEADLINE / HIVEI_MILLISECOND : 20000;
+    config.deadline_ms = kind == SWARM_SIM ? SPLIT_DEADLINE / HIVEI_MILLISECOND : 20000;
     for (size_t i = 0; i < count; i++) {
-        hive_config node_config = swarm_config(troupe->swarm);
+        hive_config node_config = swarm_config(run->swarm);
         node_config.client = !config.rotate && i > 0 && i % 2 == 0;
-        troupe->ids[i] = hive_info(swarm_add(troupe->swarm, &node_config)).id;
-        troupe_equip(&troupe->peers[i], i, config);
-        troupe->peers[i].task_time = kind == SWARM_SIM ? 5 * HIVEI_MILLISECOND : 0;
+        run->ids[i] = hive_info(swarm_add(run->swarm, &node_config)).id;
+        split_init_peer(&run->peers[i], i, config);
+        run->peers[i].task_time = kind == SWARM_SIM ? 5 * HIVEI_MILLISECOND : 0;
     }
-    swarm_join(troupe->swarm);
-    return troupe;
+    swarm_join(run->swarm);
+    return run;
 }
 
-static void troupe_dismiss(test_troupe *troupe, size_t index) {
-    troupe_peer *peer = &troupe->peers[index];
+static void split_close_peer(test_split *run, size_t index) {
+    split_peer *peer = &run->peers[index];
     hive_split_close(peer->split);
     hive_op_free(peer->op);
     peer->split = NULL;
@@ -19800,15 +19880,15 @@ static void troupe_dismiss(test_troupe *troupe, size_t index) {
     peer->busy = false;
 }
 
-static void troupe_close(test_troupe *troupe) {
-    for (size_t i = 0; i < TROUPE_MAX_PEERS; i++) {
-        troupe_dismiss(troupe, i);
+static void split_close(test_split *run) {
+    for (size_t i = 0; i < SPLIT_MAX_PEERS; i++) {
+        split_close_peer(run, i);
     }
-    swarm_close(troupe->swarm);
-    free(troupe);
+    swarm_close(run->swarm);
+    free(run);
 }
 
-static void troupe_collect(test_troupe *troupe, troupe_peer *peer, int64_t now) {
+static void split_collect(test_split *run, split_peer *peer, int64_t now) {
     const hive_split_task *task = hive_op_split_task(peer->op);
     if (task) {
         peer->task = *task;
@@ -19817,97 +19897,97 @@ static void troupe_collect(test_troupe *troupe, troupe_peer *peer, int64_t now) 
     } else {
         hivei_fail(&peer->failure, hive_op_status(peer->op), "%s", hive_op_message(peer->op));
     }
-    if (task && task->action == HIVE_SPLIT_SERVE && task->round < TROUPE_MAX_ROUNDS) {
-        troupe->servers[task->round] = peer->index;
+    if (task && task->action == HIVE_SPLIT_SERVE && task->round < SPLIT_MAX_ROUNDS) {
+        run->servers[task->round] = peer->index;
     }
     hive_op_free(peer->op);
     peer->op = !task && peer->persists ? hive_split_next(peer->split, NULL) : NULL;
 }
 
 // One event of the swarm's, or of a peer's. False once the deadline has come.
-static bool troupe_step(test_troupe *troupe, int64_t deadline) {
-    int64_t now = swarm_now(troupe->swarm);
+static bool split_step(test_split *run, int64_t deadline) {
+    int64_t now = swarm_now(run->swarm);
     int64_t until = deadline;
-    for (size_t i = 0; i < troupe->swarm->count; i++) {
-        troupe_peer *peer = &troupe->peers[i];
-        if (troupe->swarm->paused[i]) {
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        split_peer *peer = &run->peers[i];
+        if (run->swarm->paused[i]) {
             continue;
         }
         if (peer->busy && peer->busy_until <= now) {
-            troupe_perform(peer);
+            split_do_task(peer);
             until = now;
         } else if (peer->op && hive_op_status(peer->op) != HIVE_PENDING) {
-            troupe_collect(troupe, peer, now);
+            split_collect(run, peer, now);
             until = now;
         }
         until = peer->busy ? HIVEI_MIN(until, peer->busy_until) : until;
     }
-    swarm_step(troupe->swarm, until);
+    swarm_step(run->swarm, until);
     return now < deadline;
 }
 
-#define TROUPE_UNTIL(troupe, condition)                                                            \
-    for (int64_t troupe_deadline = swarm_now((troupe)->swarm) + (troupe)->swarm->patience;         \
+#define SPLIT_UNTIL(run, condition)                                                                \
+    for (int64_t split_deadline = swarm_now((run)->swarm) + (run)->swarm->timeout;                 \
          swarm_is_waiting(condition);)                                                             \
-    (troupe_step(troupe, troupe_deadline) ? (void)0 : FAIL("gave up waiting for %s", #condition))
+    (split_step(run, split_deadline) ? (void)0 : FAIL("gave up waiting for %s", #condition))
 
-static void troupe_hire(test_troupe *troupe, size_t index) {
-    troupe_peer *peer = &troupe->peers[index];
+static void split_open_peer(test_split *run, size_t index) {
+    split_peer *peer = &run->peers[index];
     hive_error error;
-    peer->split = hive_split_open(troupe->swarm->nodes[index], &peer->config, &error);
+    peer->split = hive_split_open(run->swarm->nodes[index], &peer->config, &error);
     CHECK_CONTAINS(error.message, "ok");
     peer->op = hive_split_next(peer->split, &(hive_split_result){.battery = peer->battery});
 }
 
-// Hires the first peers one by one, so that their turns come in that order.
-static void troupe_start(test_troupe *troupe, size_t count) {
+// Opens the first peers one by one, so that their turns come in that order.
+static void split_start(test_split *run, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        troupe_hire(troupe, i);
-        TROUPE_UNTIL(troupe, troupe->peers[0].split->director.cast.count > i);
+        split_open_peer(run, i);
+        SPLIT_UNTIL(run, run->peers[0].split->server.clients.count > i);
     }
 }
 
-static void troupe_kill(test_troupe *troupe, size_t index) {
-    swarm_kill(troupe->swarm, index);
-    troupe_dismiss(troupe, index);
+static void split_kill(test_split *run, size_t index) {
+    swarm_kill(run->swarm, index);
+    split_close_peer(run, index);
 }
 
 // Runs until the peer has been given that task of training, and has not done it.
-static void troupe_await_task(test_troupe *troupe, size_t index, hive_split_action action,
-                              uint64_t round, uint64_t batch) {
-    const troupe_peer *peer = &troupe->peers[index];
+static void split_await_task(test_split *run, size_t index, hive_split_action action,
+                             uint64_t round, uint64_t batch) {
+    const split_peer *peer = &run->peers[index];
     const hive_split_task *task = &peer->task;
-    TROUPE_UNTIL(troupe, peer->busy && task->action == action && task->round == round &&
-                             task->pass == HIVE_SPLIT_TRAINING &&
-                             (action == HIVE_SPLIT_BACKWARD ? peer->batch : task->batch) == batch);
+    SPLIT_UNTIL(run, peer->busy && task->action == action && task->round == round &&
+                         task->pass == HIVE_SPLIT_TRAINING &&
+                         (action == HIVE_SPLIT_BACKWARD ? peer->batch : task->batch) == batch);
 }
 
 // Those peers, a bit for each, must finish with the very same front. Gives the server's index.
-static size_t troupe_finish(test_troupe *troupe, unsigned peers) {
+static size_t split_finish(test_split *run, unsigned peers) {
     size_t server = 0;
-    const troupe_peer *first = &troupe->peers[__builtin_ctz(peers)];
+    const split_peer *first = &run->peers[__builtin_ctz(peers)];
     for (size_t i = 0; peers >> i; i++) {
-        const troupe_peer *peer = &troupe->peers[i];
+        const split_peer *peer = &run->peers[i];
         if (peers >> i & 1) {
-            TROUPE_UNTIL(troupe, peer->report.finished || (!peer->op && !peer->busy));
+            SPLIT_UNTIL(run, peer->report.finished || (!peer->op && !peer->busy));
             CHECK_CONTAINS(peer->report.finished ? "finished" : peer->failure.message, "finished");
             CHECK(hivei_bytes_equal(hivei_bytes(peer->front, sizeof peer->front),
                                     hivei_bytes(first->front, sizeof first->front)));
-            server = hivei_id_equal(&first->report.server, &troupe->ids[i]) ? i : server;
+            server = hivei_id_equal(&first->report.server, &run->ids[i]) ? i : server;
         }
     }
     return server;
 }
 
 // How far the peer's front and back are from the model's, with their velocities.
-static double troupe_gap(const test_troupe *troupe, size_t index, const unsplit_model *model) {
-    const troupe_peer *peer = &troupe->peers[index];
+static double split_distance(const test_split *run, size_t index, const unsplit_model *model) {
+    const split_peer *peer = &run->peers[index];
     const double *wanted[] = {model->weights, model->velocities};
     double gap = 0;
     for (size_t kind = 0; kind < 2; kind++) {
-        for (size_t at = 0; at < TROUPE_FRONT + TROUPE_WIDTH; at++) {
+        for (size_t at = 0; at < SPLIT_FRONT + SPLIT_WIDTH; at++) {
             float value =
-                at < TROUPE_FRONT ? peer->front[kind][at] : peer->back[kind][at - TROUPE_FRONT];
+                at < SPLIT_FRONT ? peer->front[kind][at] : peer->back[kind][at - SPLIT_FRONT];
             CHECK(hivei_is_finite(value));
             gap = HIVEI_MAX(gap, distance(value, wanted[kind][at]));
         }
@@ -19915,78 +19995,77 @@ static double troupe_gap(const test_troupe *troupe, size_t index, const unsplit_
     return gap;
 }
 
-static void troupe_check_result(test_troupe *troupe, unsigned peers, const unsplit_model *model) {
-    double gap = troupe_gap(troupe, troupe_finish(troupe, peers), model);
+static void split_check_result(test_split *run, unsigned peers, const unsplit_model *model) {
+    double gap = split_distance(run, split_finish(run, peers), model);
     if (gap > 1e-5) {
         FAIL("the model is %g from the unsplit one", gap);
     }
 }
 
 // What the last report that the viewer had says of a peer.
-static const hive_split_client *troupe_client(const test_troupe *troupe, size_t viewer,
-                                              size_t index) {
-    const troupe_peer *peer = &troupe->peers[viewer];
+static const hive_split_client *split_client(const test_split *run, size_t viewer, size_t index) {
+    const split_peer *peer = &run->peers[viewer];
     size_t at = 0;
     while (at < peer->report.client_count &&
-           !hivei_id_equal(&peer->clients[at].id, &troupe->ids[index])) {
+           !hivei_id_equal(&peer->clients[at].id, &run->ids[index])) {
         at++;
     }
     CHECK_COMPARE(at, <, peer->report.client_count);
     return &peer->clients[at];
 }
 
-static int64_t troupe_undisturbed_time(size_t count, hive_split_config config) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, count, config);
-    troupe_start(troupe, count);
-    int64_t began = swarm_now(troupe->swarm);
-    troupe_finish(troupe, (1U << count) - 1);
-    int64_t time = swarm_now(troupe->swarm) - began;
-    troupe_close(troupe);
+static int64_t split_undisturbed_time(size_t count, hive_split_config config) {
+    test_split *run = split_open(SWARM_SIM, count, config);
+    split_start(run, count);
+    int64_t began = swarm_now(run->swarm);
+    split_finish(run, (1U << count) - 1);
+    int64_t time = swarm_now(run->swarm) - began;
+    split_close(run);
     return time;
 }
 
 typedef enum {
-    TROUPE_KILLED,
-    TROUPE_FROZEN,
-    TROUPE_HUNG, // its node goes on, but its program does not
-    TROUPE_FATES
-} troupe_fate;
+    SPLIT_KILLED,
+    SPLIT_FROZEN,
+    SPLIT_HUNG, // its node goes on, but its program does not
+    SPLIT_FAULTS
+} split_fault;
 
-static void troupe_strike(test_troupe *troupe, size_t index, troupe_fate fate) {
-    if (fate == TROUPE_KILLED) {
-        troupe_kill(troupe, index);
-    } else if (fate == TROUPE_FROZEN) {
-        swarm_pause(troupe->swarm, index, true);
+static void split_inject_fault(test_split *run, size_t index, split_fault fault) {
+    if (fault == SPLIT_KILLED) {
+        split_kill(run, index);
+    } else if (fault == SPLIT_FROZEN) {
+        swarm_pause(run->swarm, index, true);
     } else {
-        troupe->peers[index].busy_until = INT64_MAX;
-        troupe->peers[index].task_time = HIVEI_MAX_CUE_TIME;
+        run->peers[index].busy_until = INT64_MAX;
+        run->peers[index].task_time = HIVEI_MAX_COMMAND_TIME;
     }
 }
 
-// >>director: turns and parallel steps against the unsplit model, with clients that fail
+// >>split_server: turns and parallel steps against the unsplit model, with clients that fail
 
-TEST(split_with_one_client_equals_the_unsplit_model) {
+TEST(split_server_with_one_client_equals_the_unsplit_model) {
     FOR_SWARM_KINDS(kind) {
         for (int parallel = 0; parallel < 2; parallel++) {
-            test_troupe *troupe =
-                troupe_open(kind, 2, (hive_split_config){.rounds = 2, .parallel = parallel});
-            troupe->peers[1].batches = 25;
-            troupe_start(troupe, 2);
+            test_split *run =
+                split_open(kind, 2, (hive_split_config){.rounds = 2, .parallel = parallel});
+            run->peers[1].batches = 25;
+            split_start(run, 2);
             unsplit_model model = unsplit_open();
-            CHECK_EQUAL(troupe_gap(troupe, 0, &model), 0);
+            CHECK_EQUAL(split_distance(run, 0, &model), 0);
             unsplit_steps(&model, 2, 1, 0, 25);
             unsplit_steps(&model, 2, 2, 0, 25);
-            CHECK_COMPARE(troupe_gap(troupe, 0, &model), >, 0.1);
-            troupe_check_result(troupe, 3, &model);
-            CHECK_EQUAL(troupe->peers[1].tasks[HIVE_SPLIT_BACKWARD], 50);
-            troupe_close(troupe);
+            CHECK_COMPARE(split_distance(run, 0, &model), >, 0.1);
+            split_check_result(run, 3, &model);
+            CHECK_EQUAL(run->peers[1].tasks[HIVE_SPLIT_BACKWARD], 50);
+            split_close(run);
         }
     }
 }
 
-TEST(split_turns_start_from_the_last_clients_weights) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 4, (hive_split_config){.round = 7, .rounds = 8});
-    troupe_start(troupe, 4);
+TEST(split_server_turns_start_from_the_last_clients_weights) {
+    test_split *run = split_open(SWARM_SIM, 4, (hive_split_config){.round = 7, .rounds = 8});
+    split_start(run, 4);
     unsplit_model model = unsplit_open();
     unsplit_round(&model, false, 14, 7, 3);
     double validated[4];
@@ -19995,50 +20074,50 @@ TEST(split_turns_start_from_the_last_clients_weights) {
         validated[i] = unsplit_loss(&model, 1U << i, HIVE_SPLIT_VALIDATION, 0) / 2 +
                        unsplit_loss(&model, 1U << i, HIVE_SPLIT_VALIDATION, 1) / 2;
     }
-    troupe_check_result(troupe, 15, &model);
+    split_check_result(run, 15, &model);
     for (size_t i = 1; i < 4; i++) {
-        const hive_split_metrics *passes = troupe_client(troupe, 3, i)->passes;
+        const hive_split_metrics *passes = split_client(run, 3, i)->passes;
         CHECK_COMPARE(distance(passes[HIVE_SPLIT_VALIDATION].loss, validated[i]), <, 1e-5);
     }
-    troupe_close(troupe);
+    split_close(run);
 }
 
 // Peer 2 runs out of batches first, and must still apply every update.
-TEST(split_parallel_clients_with_unequal_batches_equal_the_joined_batch) {
+TEST(split_server_parallel_clients_with_unequal_batches_equal_the_joined_batch) {
     FOR_SWARM_KINDS(kind) {
-        test_troupe *troupe = troupe_open(kind, 4, (hive_split_config){.rounds = 2, .parallel = 1});
+        test_split *run = split_open(kind, 4, (hive_split_config){.rounds = 2, .parallel = 1});
         const uint64_t batches[] = {25, 25, 10, 25};
         for (size_t i = 0; i < 4; i++) {
-            troupe->peers[i].batches = batches[i];
+            run->peers[i].batches = batches[i];
         }
-        troupe_start(troupe, 4);
+        split_start(run, 4);
         unsplit_model model = unsplit_open();
         for (uint64_t round = 1; round <= 2; round++) {
             unsplit_steps(&model, 15, round, 0, 10);
             unsplit_steps(&model, 11, round, 10, 25);
         }
-        troupe_check_result(troupe, 15, &model);
-        CHECK_EQUAL(troupe->peers[2].tasks[HIVE_SPLIT_BACKWARD], 20);
-        CHECK_EQUAL(troupe->peers[2].tasks[HIVE_SPLIT_UPDATE], 50);
-        troupe_close(troupe);
+        split_check_result(run, 15, &model);
+        CHECK_EQUAL(run->peers[2].tasks[HIVE_SPLIT_BACKWARD], 20);
+        CHECK_EQUAL(run->peers[2].tasks[HIVE_SPLIT_UPDATE], 50);
+        split_close(run);
     }
 }
 
-TEST(split_reports_each_clients_metrics_and_timings) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = true});
-    troupe->peers[2].task_time = 40 * HIVEI_MILLISECOND;
-    troupe_start(troupe, 3);
+TEST(split_server_reports_each_clients_metrics_and_timings) {
+    test_split *run = split_open(SWARM_SIM, 3, (hive_split_config){.parallel = true});
+    run->peers[2].task_time = 40 * HIVEI_MILLISECOND;
+    split_start(run, 3);
     unsplit_model model = unsplit_open();
-    troupe_await_task(troupe, 2, HIVE_SPLIT_BACKWARD, 1, 0);
-    CHECK_COMPARE(distance(troupe->peers[2].task.loss, unsplit_loss(&model, 4, 0, 0)), <, 1e-5);
-    CHECK_EQUAL(troupe->peers[2].task.sent_bytes, 8 * (TROUPE_WIDTH + 1) * sizeof(float));
+    split_await_task(run, 2, HIVE_SPLIT_BACKWARD, 1, 0);
+    CHECK_COMPARE(distance(run->peers[2].task.loss, unsplit_loss(&model, 4, 0, 0)), <, 1e-5);
+    CHECK_EQUAL(run->peers[2].task.sent_bytes, 8 * (SPLIT_WIDTH + 1) * sizeof(float));
     unsplit_round(&model, true, 6, 1, 3);
-    troupe_check_result(troupe, 7, &model);
+    split_check_result(run, 7, &model);
     for (size_t i = 1; i < 3; i++) {
-        const hive_split_client *client = troupe_client(troupe, 1, i);
+        const hive_split_client *client = split_client(run, 1, i);
         size_t rows = 2 + 3 * i;
         CHECK_EQUAL(client->passes[HIVE_SPLIT_TRAINING].rows, 3 * rows);
-        CHECK_EQUAL(client->battery, troupe->peers[i].battery);
+        CHECK_EQUAL(client->battery, run->peers[i].battery);
         CHECK_EQUAL(client->failures, 0);
         for (hive_split_pass pass = HIVE_SPLIT_VALIDATION; pass <= HIVE_SPLIT_TEST; pass++) {
             const hive_split_metrics *metrics = &client->passes[pass];
@@ -20046,7 +20125,7 @@ TEST(split_reports_each_clients_metrics_and_timings) {
                 unsplit_loss(&model, 1U << i, pass, 0) + unsplit_loss(&model, 1U << i, pass, 1);
             double score = 0;
             for (size_t at = 0; at < 2 * rows; at++) {
-                score += troupe_datum(i, pass, at / rows, at % rows, TROUPE_INPUTS);
+                score += split_datum(i, pass, at / rows, at % rows, SPLIT_INPUTS);
             }
             CHECK_EQUAL(metrics->rows, 2 * rows);
             CHECK_COMPARE(distance(metrics->loss, loss / 2), <, 1e-5);
@@ -20055,16 +20134,16 @@ TEST(split_reports_each_clients_metrics_and_timings) {
             CHECK_COMPARE(metrics->waiting_ms, >, metrics->computing_ms);
         }
     }
-    CHECK_COMPARE(distance(troupe->peers[1].report.serving_ms, (3 + 2 + 2) * 5), <, 1);
-    troupe_close(troupe);
+    CHECK_COMPARE(distance(run->peers[1].report.serving_ms, (3 + 2 + 2) * 5), <, 1);
+    split_close(run);
 }
 
-TEST(split_threshold_skips_the_backward_pass_and_counts_it) {
+TEST(split_server_threshold_skips_the_backward_pass_and_counts_it) {
     for (int parallel = 0; parallel < 2; parallel++) {
-        test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){.parallel = parallel});
-        troupe->peers[1].batches = 30;
-        troupe->peers[0].threshold = 0.2;
-        troupe_start(troupe, 2);
+        test_split *run = split_open(SWARM_SIM, 2, (hive_split_config){.parallel = parallel});
+        run->peers[1].batches = 30;
+        run->peers[0].threshold = 0.2;
+        split_start(run, 2);
         unsplit_model model = unsplit_open();
         uint64_t skipped = 0;
         for (uint64_t batch = 0; batch < 30; batch++) {
@@ -20074,11 +20153,11 @@ TEST(split_threshold_skips_the_backward_pass_and_counts_it) {
         }
         CHECK_COMPARE(skipped, >, 3);
         CHECK_COMPARE(skipped, <, 27);
-        troupe_check_result(troupe, 3, &model);
-        CHECK_EQUAL(troupe->peers[1].report.batches, 30);
-        CHECK_EQUAL(troupe->peers[1].report.skipped, skipped);
-        CHECK_EQUAL(troupe->peers[1].tasks[HIVE_SPLIT_BACKWARD], 30 - skipped);
-        troupe_close(troupe);
+        split_check_result(run, 3, &model);
+        CHECK_EQUAL(run->peers[1].report.batches, 30);
+        CHECK_EQUAL(run->peers[1].report.skipped, skipped);
+        CHECK_EQUAL(run->peers[1].tasks[HIVE_SPLIT_BACKWARD], 30 - skipped);
+        split_close(run);
     }
 }
 
@@ -20086,38 +20165,38 @@ TEST(split_threshold_skips_the_backward_pass_and_counts_it) {
 static void unsplit_fail_turn(unsplit_model *model, unsigned peer, uint64_t batches) {
     unsplit_model last_good = *model;
     unsplit_steps(model, peer, 1, 0, batches);
-    memcpy(model->weights, last_good.weights, TROUPE_FRONT * sizeof(double));
-    memcpy(model->velocities, last_good.velocities, TROUPE_FRONT * sizeof(double));
+    memcpy(model->weights, last_good.weights, SPLIT_FRONT * sizeof(double));
+    memcpy(model->velocities, last_good.velocities, SPLIT_FRONT * sizeof(double));
 }
 
-TEST(split_client_that_failed_its_turn_comes_back_to_the_adopted_front) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){0});
-    const troupe_peer *server = &troupe->peers[0];
-    troupe->peers[0].task_time = 200 * HIVEI_MILLISECOND;
-    troupe_start(troupe, 3);
-    troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 1, 2);
-    troupe->peers[2].busy_until = INT64_MAX;
-    TROUPE_UNTIL(troupe, server->task.pass == HIVE_SPLIT_TEST);
-    troupe->peers[2].busy_until = 0;
+TEST(split_server_client_that_failed_its_turn_comes_back_to_the_adopted_front) {
+    test_split *run = split_open(SWARM_SIM, 3, (hive_split_config){0});
+    const split_peer *server = &run->peers[0];
+    run->peers[0].task_time = 200 * HIVEI_MILLISECOND;
+    split_start(run, 3);
+    split_await_task(run, 2, HIVE_SPLIT_FORWARD, 1, 2);
+    run->peers[2].busy_until = INT64_MAX;
+    SPLIT_UNTIL(run, server->task.pass == HIVE_SPLIT_TEST);
+    run->peers[2].busy_until = 0;
     unsplit_model model = unsplit_open();
     unsplit_steps(&model, 2, 1, 0, 3);
     unsplit_fail_turn(&model, 4, 2);
-    troupe_check_result(troupe, 7, &model);
-    double tested = troupe_client(troupe, 0, 2)->passes[HIVE_SPLIT_TEST].loss;
+    split_check_result(run, 7, &model);
+    double tested = split_client(run, 0, 2)->passes[HIVE_SPLIT_TEST].loss;
     CHECK_COMPARE(distance(tested, unsplit_loss(&model, 4, HIVE_SPLIT_TEST, 1)), <, 1e-5);
-    troupe_close(troupe);
+    split_close(run);
 }
 
-// Peer 2 is struck in its second backward pass, so the back has learned from that batch.
-TEST(split_lost_client_costs_one_deadline) {
-    for (int trial = 0; trial < 2 * TROUPE_FATES; trial++) {
+// Peer 2 fails in its second backward pass, so the back has learned from that batch.
+TEST(split_server_lost_client_costs_one_deadline) {
+    for (int trial = 0; trial < 2 * SPLIT_FAULTS; trial++) {
         hive_split_config config = {.rounds = 3, .parallel = trial % 2};
-        int64_t undisturbed = troupe_undisturbed_time(4, config);
-        test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
-        troupe_start(troupe, 4);
-        int64_t began = swarm_now(troupe->swarm);
-        troupe_await_task(troupe, 2, HIVE_SPLIT_BACKWARD, 1, 1);
-        troupe_strike(troupe, 2, trial / 2);
+        int64_t undisturbed = split_undisturbed_time(4, config);
+        test_split *run = split_open(SWARM_SIM, 4, config);
+        split_start(run, 4);
+        int64_t began = swarm_now(run->swarm);
+        split_await_task(run, 2, HIVE_SPLIT_BACKWARD, 1, 1);
+        split_inject_fault(run, 2, trial / 2);
         unsplit_model model = unsplit_open();
         if (config.parallel) {
             unsplit_steps(&model, 14, 1, 0, 1);
@@ -20128,46 +20207,46 @@ TEST(split_lost_client_costs_one_deadline) {
             unsplit_fail_turn(&model, 4, 2);
             unsplit_steps(&model, 8, 1, 0, 3);
         }
-        TROUPE_UNTIL(troupe, troupe->peers[1].reported == 1);
-        CHECK_EQUAL(troupe_client(troupe, 1, 2)->failures, 1);
+        SPLIT_UNTIL(run, run->peers[1].reported == 1);
+        CHECK_EQUAL(split_client(run, 1, 2)->failures, 1);
         unsplit_round(&model, config.parallel, 10, 2, 3);
         unsplit_round(&model, config.parallel, 10, 3, 3);
-        troupe_check_result(troupe, 11, &model);
-        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <=, undisturbed + TROUPE_DEADLINE);
-        troupe_close(troupe);
+        split_check_result(run, 11, &model);
+        CHECK_COMPARE(swarm_now(run->swarm) - began, <=, undisturbed + SPLIT_DEADLINE);
+        split_close(run);
     }
 }
 
 // It comes back while the server computes, and either lacks one update or needs the whole front.
-TEST(split_client_that_missed_batches_catches_up) {
+TEST(split_server_client_that_missed_batches_catches_up) {
     for (uint64_t missed = 1; missed <= 3; missed += 2) {
-        test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = true});
-        troupe->peers[1].batches = 8;
-        troupe->peers[2].batches = 8;
-        troupe->peers[0].task_time = 200 * HIVEI_MILLISECOND;
-        troupe_start(troupe, 3);
-        troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 1, 2);
-        troupe->peers[2].busy_until = INT64_MAX;
-        troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1 + missed);
-        troupe->peers[2].busy_until = 0;
+        test_split *run = split_open(SWARM_SIM, 3, (hive_split_config){.parallel = true});
+        run->peers[1].batches = 8;
+        run->peers[2].batches = 8;
+        run->peers[0].task_time = 200 * HIVEI_MILLISECOND;
+        split_start(run, 3);
+        split_await_task(run, 2, HIVE_SPLIT_FORWARD, 1, 2);
+        run->peers[2].busy_until = INT64_MAX;
+        split_await_task(run, 0, HIVE_SPLIT_SERVE, 1, 1 + missed);
+        run->peers[2].busy_until = 0;
         unsplit_model model = unsplit_open();
         unsplit_steps(&model, 6, 1, 0, 2);
         unsplit_steps(&model, 2, 1, 2, 2 + missed);
         unsplit_steps(&model, 6, 1, 2 + missed, 8);
-        troupe_check_result(troupe, 7, &model);
-        CHECK_EQUAL(troupe->peers[2].tasks[HIVE_SPLIT_UPDATE], missed == 1 ? 8 : 5);
-        troupe_close(troupe);
+        split_check_result(run, 7, &model);
+        CHECK_EQUAL(run->peers[2].tasks[HIVE_SPLIT_UPDATE], missed == 1 ? 8 : 5);
+        split_close(run);
     }
 }
 
-static void troupe_spoil(troupe_peer *peer, size_t flaw) {
+static void split_add_flaw(split_peer *peer, size_t flaw) {
     peer->config.width -= flaw == 0;
     peer->config.label_dtype = flaw == 1 ? HIVE_I32 : HIVE_F32;
     peer->tensors[1].count -= flaw == 2;
     peer->poisoned = flaw == 3 ? &peer->activations[1][2] : flaw == 4 ? &peer->labels[0] : NULL;
 }
 
-TEST(split_refuses_bad_batches_and_fronts_by_name) {
+TEST(split_server_refuses_bad_batches_and_fronts_by_name) {
     static const char *const causes[] = {
         "tensor 0 (\"activations\") should be 32 f32 [8,4], but is 24 f32 [8,3]",
         "tensor 1 (\"labels\") should be 8 f32 [8,1], but is 8 i32 [8,1]",
@@ -20175,139 +20254,138 @@ TEST(split_refuses_bad_batches_and_fronts_by_name) {
         "(\"activations\") holds a NaN", "(\"labels\") holds a NaN"};
     for (size_t trial = 0; trial < 2 * HIVEI_COUNT(causes); trial++) {
         size_t flaw = trial / 2;
-        test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = trial % 2});
-        troupe_spoil(&troupe->peers[2], flaw);
-        troupe_start(troupe, 3);
-        int64_t began = swarm_now(troupe->swarm);
+        test_split *run = split_open(SWARM_SIM, 3, (hive_split_config){.parallel = trial % 2});
+        split_add_flaw(&run->peers[2], flaw);
+        split_start(run, 3);
+        int64_t began = swarm_now(run->swarm);
         unsplit_model model = unsplit_open();
         unsplit_steps(&model, 2, 1, 0, 3);
-        troupe_check_result(troupe, 3, &model);
-        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <, TROUPE_DEADLINE);
-        const hive_error *errors[] = {&troupe->peers[2].failure, &troupe->peers[1].report.refusal};
+        split_check_result(run, 3, &model);
+        CHECK_COMPARE(swarm_now(run->swarm) - began, <, SPLIT_DEADLINE);
+        const hive_error *errors[] = {&run->peers[2].failure, &run->peers[1].report.refusal};
         for (size_t i = 0; i < HIVEI_COUNT(errors); i++) {
             CHECK_EQUAL(errors[i]->status, flaw < 3 ? HIVE_E_LAYOUT : HIVE_E_NOT_FINITE);
             CHECK_CONTAINS(errors[i]->message, causes[flaw]);
         }
-        CHECK_CONTAINS(errors[1]->message, hivei_id_text(&troupe->ids[2]).text);
-        troupe_close(troupe);
+        CHECK_CONTAINS(errors[1]->message, hivei_id_text(&run->ids[2]).text);
+        split_close(run);
     }
 }
 
 // The client comes back after each refusal, and its NaN reaches nobody.
-TEST(split_refuses_poisoned_gradients_and_weights_by_name) {
+TEST(split_server_refuses_poisoned_gradients_and_weights_by_name) {
     for (int parallel = 0; parallel < 2; parallel++) {
-        test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = parallel});
-        troupe_peer *sick = &troupe->peers[2];
-        sick->persists = true;
-        troupe_start(troupe, 3);
-        troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 1, parallel ? 0 : 3);
-        sick->poisoned = parallel ? &sick->gradients[3] : &sick->front[1][3];
-        TROUPE_UNTIL(troupe, sick->failure.status != HIVE_OK);
-        sick->poisoned = NULL;
-        CHECK_CONTAINS(sick->failure.message, parallel ? "in `gradients`, tensor 0 (\"slope\")"
-                                                       : "in `front`, tensor 1 (\"velocity\")");
+        test_split *run = split_open(SWARM_SIM, 3, (hive_split_config){.parallel = parallel});
+        split_peer *faulty = &run->peers[2];
+        faulty->persists = true;
+        split_start(run, 3);
+        split_await_task(run, 2, HIVE_SPLIT_FORWARD, 1, parallel ? 0 : 3);
+        faulty->poisoned = parallel ? &faulty->gradients[3] : &faulty->front[1][3];
+        SPLIT_UNTIL(run, faulty->failure.status != HIVE_OK);
+        faulty->poisoned = NULL;
+        CHECK_CONTAINS(faulty->failure.message, parallel ? "in `gradients`, tensor 0 (\"slope\")"
+                                                         : "in `front`, tensor 1 (\"velocity\")");
         unsplit_model model = unsplit_open();
-        CHECK_COMPARE(troupe_gap(troupe, troupe_finish(troupe, 7), &model), <, 10);
-        CHECK_EQUAL(troupe->peers[0].report.refusal.status, HIVE_E_NOT_FINITE);
-        troupe_close(troupe);
+        CHECK_COMPARE(split_distance(run, split_finish(run, 7), &model), <, 10);
+        CHECK_EQUAL(run->peers[0].report.refusal.status, HIVE_E_NOT_FINITE);
+        split_close(run);
     }
 }
 
 // Past the client's own check, as another implementation might send it.
 TEST(split_server_checks_values_itself) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.parallel = true});
-    troupe_start(troupe, 3);
-    troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 1, 0);
-    troupe_perform(&troupe->peers[2]);
-    *(float *)troupe->peers[2].split->player.answer.tensors[0].data = hivei_f32_of_bits(0x7f800000);
+    test_split *run = split_open(SWARM_SIM, 3, (hive_split_config){.parallel = true});
+    split_start(run, 3);
+    split_await_task(run, 2, HIVE_SPLIT_FORWARD, 1, 0);
+    split_do_task(&run->peers[2]);
+    *(float *)run->peers[2].split->client.answer.tensors[0].data = hivei_f32_of_bits(0x7f800000);
     unsplit_model model = unsplit_open();
     unsplit_steps(&model, 2, 1, 0, 3);
-    troupe_check_result(troupe, 3, &model);
-    CHECK_CONTAINS(troupe->peers[2].failure.message,
-                   "(\"activations\") holds a NaN or an infinity");
-    troupe_close(troupe);
+    split_check_result(run, 3, &model);
+    CHECK_CONTAINS(run->peers[2].failure.message, "(\"activations\") holds a NaN or an infinity");
+    split_close(run);
 }
 
 TEST(split_server_keeps_its_own_nan_from_the_clients) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
-    troupe_peer *server = &troupe->peers[0];
+    test_split *run = split_open(SWARM_SIM, 2, (hive_split_config){0});
+    split_peer *server = &run->peers[0];
     server->persists = true;
-    troupe_start(troupe, 2);
-    troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 2);
+    split_start(run, 2);
+    split_await_task(run, 0, HIVE_SPLIT_SERVE, 1, 2);
     server->poisoned = server->task.gradient;
-    troupe_perform(server);
+    split_do_task(server);
     server->poisoned = NULL;
     unsplit_model model = unsplit_open();
     unsplit_steps(&model, 2, 1, 0, 2);
     unsplit_step_apart(&model, 2, 0, 1, 2);
-    troupe_check_result(troupe, 3, &model);
+    split_check_result(run, 3, &model);
     CHECK_CONTAINS(server->failure.message, "(\"gradient\") holds a NaN");
     CHECK_EQUAL(server->report.skipped, 1);
-    troupe_close(troupe);
+    split_close(run);
 }
 
-TEST(split_round_with_no_batch_fails_and_can_be_tried_again) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
-    troupe_peer *server = &troupe->peers[0];
+TEST(split_server_round_with_no_batch_fails_and_can_be_tried_again) {
+    test_split *run = split_open(SWARM_SIM, 2, (hive_split_config){0});
+    split_peer *server = &run->peers[0];
     server->persists = true;
-    troupe_start(troupe, 1);
-    TROUPE_UNTIL(troupe, server->failure.status == HIVE_E_NO_GROUP);
+    split_start(run, 1);
+    SPLIT_UNTIL(run, server->failure.status == HIVE_E_NO_GROUP);
     CHECK_CONTAINS(server->failure.message, "no client had a batch for round 1");
-    troupe_hire(troupe, 1);
+    split_open_peer(run, 1);
     unsplit_model model = unsplit_open();
     unsplit_steps(&model, 2, 1, 0, 3);
-    troupe_check_result(troupe, 3, &model);
-    troupe_close(troupe);
+    split_check_result(run, 3, &model);
+    split_close(run);
 }
 
 // Only the file holds the back that was trained.
-TEST(split_server_that_starts_again_without_its_file_gets_the_front_and_keeps_that_file) {
-    checkpoint_place place = checkpoint_place_open();
-    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){.rounds = 100});
-    troupe_peer *server = &troupe->peers[0];
-    troupe->peers[1].persists = true;
-    troupe_start(troupe, 2);
+TEST(split_server_that_restarts_without_its_file_gets_the_front_and_keeps_that_file) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    test_split *run = split_open(SWARM_SIM, 2, (hive_split_config){.rounds = 100});
+    split_peer *server = &run->peers[0];
+    run->peers[1].persists = true;
+    split_start(run, 2);
     for (uint64_t round = 3; round <= 9; round += 3) {
-        TROUPE_UNTIL(troupe, server->busy && server->task.report && server->task.round >= round);
+        SPLIT_UNTIL(run, server->busy && server->task.report && server->task.round >= round);
         CHECK_EQUAL(server->task.round, round);
-        CHECK_EQUAL(hive_split_save(server->split, place.path, NULL), HIVE_OK);
+        CHECK_EQUAL(hive_split_save(server->split, temp.path, NULL), HIVE_OK);
         if (round == 3) {
-            TROUPE_UNTIL(troupe, troupe->peers[1].task.round == 4);
-            troupe_dismiss(troupe, 0);
-            troupe_hire(troupe, 0);
-            TROUPE_UNTIL(troupe, server->busy);
+            SPLIT_UNTIL(run, run->peers[1].task.round == 4);
+            split_close_peer(run, 0);
+            split_open_peer(run, 0);
+            SPLIT_UNTIL(run, server->busy);
             CHECK_EQUAL(server->task.round, 4);
         }
     }
     glob_t kept;
-    glob(checkpoint_beside(&place, "model.kept-*").text, 0, NULL, &kept);
+    glob(checkpoint_beside(&temp, "model.kept-*").text, 0, NULL, &kept);
     CHECK_EQUAL(kept.gl_pathc, 1);
     CHECK_EQUAL(unlink(kept.gl_pathv[0]), 0);
     globfree(&kept);
-    troupe_close(troupe);
-    checkpoint_place_close(&place);
+    split_close(run);
+    checkpoint_temp_close(&temp);
 }
 
-// >>usher: the server's role as it rotates, is lost, and is held twice
+// >>split_failover: the server's role as it rotates, is lost, and is held twice
 
-TEST(split_role_moves_to_the_most_battery_with_its_state) {
+TEST(split_failover_role_moves_to_the_most_battery_with_its_state) {
     FOR_SWARM_KINDS(kind) {
         hive_split_config config = {.rounds = 6, .parallel = true, .rotate = true};
-        test_troupe *troupe = troupe_open(kind, 3, config);
+        test_split *run = split_open(kind, 3, config);
         double batteries[] = {1000, 990, 1040};
         for (size_t i = 0; i < 3; i++) {
-            troupe->peers[i].battery = batteries[i];
+            run->peers[i].battery = batteries[i];
         }
-        troupe_start(troupe, 3);
+        split_start(run, 3);
         unsplit_model model = unsplit_open();
         for (uint64_t round = 1; round <= config.rounds; round++) {
             unsplit_round(&model, true, 7, round, 3);
         }
-        troupe_check_result(troupe, 7, &model);
+        split_check_result(run, 7, &model);
         size_t server = 0;
         unsigned servers = 0;
         for (uint64_t round = 1; round <= config.rounds; round++) {
-            CHECK_EQUAL(troupe->servers[round], server);
+            CHECK_EQUAL(run->servers[round], server);
             servers |= 1U << server;
             batteries[server] -= 5 * (2 + 5 + 8);
             for (size_t i = 0; i < 3; i++) {
@@ -20318,262 +20396,261 @@ TEST(split_role_moves_to_the_most_battery_with_its_state) {
             }
         }
         CHECK_EQUAL(servers, 7);
-        troupe_close(troupe);
+        split_close(run);
     }
 }
 
-TEST(split_role_passes_over_peers_that_cannot_serve) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){.rounds = 4, .rotate = 1});
-    troupe->peers[1].config.back.count = 0;
-    troupe->peers[1].battery *= 2;
-    troupe_start(troupe, 3);
-    troupe_finish(troupe, 7);
-    CHECK_EQUAL(troupe->peers[1].tasks[HIVE_SPLIT_SERVE], 0);
-    CHECK_COMPARE(troupe->peers[2].tasks[HIVE_SPLIT_SERVE], >, 0);
-    troupe_close(troupe);
+TEST(split_failover_role_passes_over_peers_that_cannot_serve) {
+    test_split *run = split_open(SWARM_SIM, 3, (hive_split_config){.rounds = 4, .rotate = 1});
+    run->peers[1].config.back.count = 0;
+    run->peers[1].battery *= 2;
+    split_start(run, 3);
+    split_finish(run, 7);
+    CHECK_EQUAL(run->peers[1].tasks[HIVE_SPLIT_SERVE], 0);
+    CHECK_COMPARE(run->peers[2].tasks[HIVE_SPLIT_SERVE], >, 0);
+    split_close(run);
 }
 
-static uint64_t troupe_rounds_of_battery(bool rotate) {
+static uint64_t split_rounds_of_battery(bool rotate) {
     hive_split_config config = {.rounds = 200, .parallel = true, .rotate = rotate};
-    test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
-    troupe_peer *peers = troupe->peers;
+    test_split *run = split_open(SWARM_SIM, 4, config);
+    split_peer *peers = run->peers;
     for (size_t i = 0; i < 4; i++) {
         peers[i].battery = 1500;
         peers[i].batches = 3;
     }
-    troupe_start(troupe, 4);
-    TROUPE_UNTIL(troupe, HIVEI_MIN(HIVEI_MIN(peers[0].battery, peers[1].battery),
-                                   HIVEI_MIN(peers[2].battery, peers[3].battery)) <= 0);
+    split_start(run, 4);
+    SPLIT_UNTIL(run, HIVEI_MIN(HIVEI_MIN(peers[0].battery, peers[1].battery),
+                               HIVEI_MIN(peers[2].battery, peers[3].battery)) <= 0);
     uint64_t rounds = peers[0].reported;
-    troupe_close(troupe);
+    split_close(run);
     return rounds;
 }
 
 // A round has 130 rows, of which the fixed server forwards 10: 1500 / 140 rounds.
-TEST(split_rotation_outlasts_a_fixed_server) {
-    CHECK_EQUAL(troupe_rounds_of_battery(false), 10);
-    CHECK_COMPARE(troupe_rounds_of_battery(true), >=, 20);
+TEST(split_failover_rotation_outlasts_a_fixed_server) {
+    CHECK_EQUAL(split_rounds_of_battery(false), 10);
+    CHECK_COMPARE(split_rounds_of_battery(true), >=, 20);
 }
 
-// The server is struck as it is given its last batch of a round, which is then done again.
-TEST(split_lost_server_costs_one_deadline_and_its_round) {
-    for (int trial = 0; trial < 2 * TROUPE_FATES; trial++) {
+// The server fails as it is given its last batch of a round, which is then done again.
+TEST(split_failover_lost_server_costs_one_deadline_and_its_round) {
+    for (int trial = 0; trial < 2 * SPLIT_FAULTS; trial++) {
         uint64_t lost_round = trial % 2 ? 3 : 1;
         hive_split_config config = {.rounds = 4, .parallel = true, .rotate = true};
-        int64_t undisturbed = troupe_undisturbed_time(4, config);
-        test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
-        troupe_start(troupe, 4);
-        int64_t began = swarm_now(troupe->swarm);
-        troupe_await_task(troupe, 0, HIVE_SPLIT_FORWARD, lost_round, 2);
-        size_t server = troupe->servers[lost_round];
-        troupe_await_task(troupe, server, HIVE_SPLIT_SERVE, lost_round, 2);
-        troupe_strike(troupe, server, trial / 2);
+        int64_t undisturbed = split_undisturbed_time(4, config);
+        test_split *run = split_open(SWARM_SIM, 4, config);
+        split_start(run, 4);
+        int64_t began = swarm_now(run->swarm);
+        split_await_task(run, 0, HIVE_SPLIT_FORWARD, lost_round, 2);
+        size_t server = run->servers[lost_round];
+        split_await_task(run, server, HIVE_SPLIT_SERVE, lost_round, 2);
+        split_inject_fault(run, server, trial / 2);
         unsigned survivors = 15 & ~(1U << server);
         for (size_t i = 0; i < 4; i++) {
-            troupe->peers[i].back[0][0] = 9; // a successor must go by its own copy
+            run->peers[i].back[0][0] = 9; // a successor must go by its own copy
         }
         unsplit_model model = unsplit_open();
         for (uint64_t round = 1; round <= config.rounds; round++) {
             unsplit_round(&model, true, round < lost_round ? 15 : survivors, round, 3);
         }
-        troupe_check_result(troupe, survivors, &model);
-        int64_t allowed = undisturbed / 4 + (trial / 2 == TROUPE_KILLED ? 0 : TROUPE_DEADLINE);
-        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <=, undisturbed + allowed);
-        troupe_close(troupe);
+        split_check_result(run, survivors, &model);
+        int64_t allowed = undisturbed / 4 + (trial / 2 == SPLIT_KILLED ? 0 : SPLIT_DEADLINE);
+        CHECK_COMPARE(swarm_now(run->swarm) - began, <=, undisturbed + allowed);
+        split_close(run);
     }
 }
 
-TEST(split_server_that_thaws_yields_to_its_successor) {
+TEST(split_failover_server_that_thaws_yields_to_its_successor) {
     FOR_SEEDS(3, 100) {
         hive_split_config config = {.rounds = 40, .parallel = test_seed % 2, .rotate = true};
-        test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
-        troupe_start(troupe, 4);
-        troupe_await_task(troupe, 0, HIVE_SPLIT_FORWARD, 1, 1);
-        swarm_pause(troupe->swarm, 0, true);
-        TROUPE_UNTIL(troupe, troupe->peers[1].reported == 2);
-        swarm_pause(troupe->swarm, 0, false);
-        hivei_cast *thawed = &troupe->peers[0].split->director.cast;
-        swarm_run(troupe->swarm, HIVEI_MILLISECOND);
-        CHECK_EQUAL(hivei_cast_company(thawed), 1);
-        troupe_finish(troupe, 15);
-        CHECK_EQUAL(troupe->peers[0].report.client_count, 4);
-        troupe_close(troupe);
+        test_split *run = split_open(SWARM_SIM, 4, config);
+        split_start(run, 4);
+        split_await_task(run, 0, HIVE_SPLIT_FORWARD, 1, 1);
+        swarm_pause(run->swarm, 0, true);
+        SPLIT_UNTIL(run, run->peers[1].reported == 2);
+        swarm_pause(run->swarm, 0, false);
+        hivei_split_clients *thawed = &run->peers[0].split->server.clients;
+        swarm_run(run->swarm, HIVEI_MILLISECOND);
+        CHECK_EQUAL(hivei_split_clients_peer_count(thawed), 1);
+        split_finish(run, 15);
+        CHECK_EQUAL(run->peers[0].report.client_count, 4);
+        split_close(run);
     }
 }
 
-// Whoever is struck, and whenever, the rest finish with one model.
-TEST(split_swarm_survives_a_loss_at_any_moment) {
+// Whoever fails, and whenever, the rest finish with one model.
+TEST(split_failover_swarm_survives_a_loss_at_any_moment) {
     FOR_SEEDS(24, 3000) {
         uint64_t random = test_seed;
         hive_split_config config = {.rounds = 20, .parallel = test_seed % 2, .rotate = true};
-        test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
+        test_split *run = split_open(SWARM_SIM, 4, config);
         for (size_t i = 0; i < 4; i++) {
-            troupe->peers[i].batches = 1;
-            troupe->swarm->hosts[i]->traits.jitter = 4 * HIVEI_MILLISECOND;
+            run->peers[i].batches = 1;
+            run->swarm->hosts[i]->traits.jitter = 4 * HIVEI_MILLISECOND;
         }
-        troupe_start(troupe, 4);
-        TROUPE_UNTIL(troupe, troupe->peers[3].reported == 1);
-        int64_t moment = swarm_now(troupe->swarm) + (int64_t)(random_unit(&random) * 5e5);
-        while (troupe_step(troupe, moment)) {
+        split_start(run, 4);
+        SPLIT_UNTIL(run, run->peers[3].reported == 1);
+        int64_t moment = swarm_now(run->swarm) + (int64_t)(random_unit(&random) * 5e5);
+        while (split_step(run, moment)) {
         }
         size_t victim = random_next(&random) % 4;
-        troupe_strike(troupe, victim, random_next(&random) % TROUPE_FATES);
-        troupe_finish(troupe, 15 & ~(1U << victim));
-        troupe_close(troupe);
+        split_inject_fault(run, victim, random_next(&random) % SPLIT_FAULTS);
+        split_finish(run, 15 & ~(1U << victim));
+        split_close(run);
     }
 }
 
 // The successor looks for a rival at once, and finds one that its clients have yet to leave.
-TEST(split_successor_does_not_yield_to_a_server_that_hangs) {
+TEST(split_failover_successor_does_not_yield_to_a_server_that_hangs) {
     FOR_SEEDS(4, 40) {
         hive_split_config config = {.rounds = 3, .parallel = true, .rotate = true};
-        test_troupe *troupe = troupe_open(SWARM_SIM, 5, config);
-        troupe->peers[1].battery *= 2;
+        test_split *run = split_open(SWARM_SIM, 5, config);
+        run->peers[1].battery *= 2;
         for (size_t i = 2; i < 5; i++) {
-            troupe->peers[i].config.deadline_ms += 500;
+            run->peers[i].config.deadline_ms += 500;
         }
-        troupe_start(troupe, 5);
-        troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
-        troupe_strike(troupe, 0, TROUPE_HUNG);
-        int64_t began = swarm_now(troupe->swarm);
-        troupe_finish(troupe, 30);
-        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <, 2 * TROUPE_DEADLINE);
-        CHECK_EQUAL(troupe->servers[1], 1);
-        troupe_close(troupe);
+        split_start(run, 5);
+        split_await_task(run, 0, HIVE_SPLIT_SERVE, 1, 1);
+        split_inject_fault(run, 0, SPLIT_HUNG);
+        int64_t began = swarm_now(run->swarm);
+        split_finish(run, 30);
+        CHECK_COMPARE(swarm_now(run->swarm) - began, <, 2 * SPLIT_DEADLINE);
+        CHECK_EQUAL(run->servers[1], 1);
+        split_close(run);
     }
 }
 
 // Both sides go on, and the smaller one gives way when they meet again.
-TEST(split_swarm_that_was_partitioned_ends_with_one_model) {
+TEST(split_failover_swarm_that_was_partitioned_ends_with_one_model) {
     FOR_SEEDS(2, 200) {
         hive_split_config config = {.rounds = 250, .parallel = true, .rotate = true};
-        test_troupe *troupe = troupe_open(SWARM_SIM, 5, config);
-        troupe_start(troupe, 5);
-        TROUPE_UNTIL(troupe, troupe->peers[0].reported == 2);
+        test_split *run = split_open(SWARM_SIM, 5, config);
+        split_start(run, 5);
+        SPLIT_UNTIL(run, run->peers[0].reported == 2);
         for (size_t i = 0; i < 5; i++) {
-            troupe->peers[i].batches = 1;
-            troupe->peers[i].task_time = 40 * HIVEI_MILLISECOND;
-            troupe->swarm->hosts[i]->traits.side = (i + test_seed) % 5 < 2;
+            run->peers[i].batches = 1;
+            run->peers[i].task_time = 40 * HIVEI_MILLISECOND;
+            run->swarm->hosts[i]->traits.side = (i + test_seed) % 5 < 2;
         }
-        TROUPE_UNTIL(troupe, troupe->peers[0].reported > 4 && troupe->peers[2].reported > 4 &&
-                                 troupe->peers[3].reported > 4);
+        SPLIT_UNTIL(run, run->peers[0].reported > 4 && run->peers[2].reported > 4 &&
+                             run->peers[3].reported > 4);
         for (size_t i = 0; i < 5; i++) {
-            troupe->swarm->hosts[i]->traits.side = 0;
+            run->swarm->hosts[i]->traits.side = 0;
         }
-        troupe_finish(troupe, 31);
-        troupe_close(troupe);
+        split_finish(run, 31);
+        split_close(run);
     }
 }
 
-TEST(split_latecomer_joins_a_rotating_swarm) {
+TEST(split_failover_latecomer_joins_a_rotating_swarm) {
     hive_split_config config = {.rounds = 12, .clients = 2, .parallel = true, .rotate = true};
-    test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
-    troupe_start(troupe, 3);
-    TROUPE_UNTIL(troupe, troupe->peers[0].reported == 3);
-    troupe_hire(troupe, 3);
-    troupe_finish(troupe, 15);
-    CHECK_COMPARE(troupe->peers[3].tasks[HIVE_SPLIT_SERVE], >, 0);
-    troupe_close(troupe);
+    test_split *run = split_open(SWARM_SIM, 4, config);
+    split_start(run, 3);
+    SPLIT_UNTIL(run, run->peers[0].reported == 3);
+    split_open_peer(run, 3);
+    split_finish(run, 15);
+    CHECK_COMPARE(run->peers[3].tasks[HIVE_SPLIT_SERVE], >, 0);
+    split_close(run);
 }
 
-TEST(split_client_gives_up_after_one_deadline_and_finds_a_new_server) {
-    for (troupe_fate fate = 0; fate < TROUPE_FATES; fate++) {
-        test_troupe *troupe = troupe_open(SWARM_SIM, 4, (hive_split_config){.clients = 1});
-        troupe_peer *client = &troupe->peers[1];
+TEST(split_failover_client_gives_up_after_one_deadline_and_finds_a_new_server) {
+    for (split_fault fault = 0; fault < SPLIT_FAULTS; fault++) {
+        test_split *run = split_open(SWARM_SIM, 4, (hive_split_config){.clients = 1});
+        split_peer *client = &run->peers[1];
         client->persists = true;
-        troupe_start(troupe, 2);
-        troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
-        troupe_strike(troupe, 0, fate);
-        int64_t began = swarm_now(troupe->swarm);
-        TROUPE_UNTIL(troupe, client->failure.status != HIVE_OK);
-        CHECK_CONTAINS(client->failure.message, "no word from the server \"troupe\"");
-        CHECK_COMPARE(swarm_now(troupe->swarm) - began, <=,
-                      TROUPE_DEADLINE + 20 * HIVEI_MILLISECOND);
-        troupe_dismiss(troupe, 0);
-        troupe_equip(&troupe->peers[3], 0, client->config);
-        troupe->peers[3].persists = true;
-        troupe_hire(troupe, 3);
+        split_start(run, 2);
+        split_await_task(run, 0, HIVE_SPLIT_SERVE, 1, 1);
+        split_inject_fault(run, 0, fault);
+        int64_t began = swarm_now(run->swarm);
+        SPLIT_UNTIL(run, client->failure.status != HIVE_OK);
+        CHECK_CONTAINS(client->failure.message, "no word from the server \"split\"");
+        CHECK_COMPARE(swarm_now(run->swarm) - began, <=, SPLIT_DEADLINE + 20 * HIVEI_MILLISECOND);
+        split_close_peer(run, 0);
+        split_init_peer(&run->peers[3], 0, client->config);
+        run->peers[3].persists = true;
+        split_open_peer(run, 3);
         unsplit_model model = unsplit_open();
         unsplit_steps(&model, 2, 1, 0, 3);
-        troupe_check_result(troupe, 10, &model);
-        troupe_close(troupe);
+        split_check_result(run, 10, &model);
+        split_close(run);
     }
 }
 
-TEST(split_client_waits_out_turns_that_are_longer_than_the_deadline) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 3, (hive_split_config){0});
-    troupe->peers[0].task_time = TROUPE_DEADLINE / 2;
-    troupe->peers[1].task_time = TROUPE_DEADLINE / 4;
-    troupe_start(troupe, 3);
+TEST(split_failover_client_waits_out_turns_that_are_longer_than_the_deadline) {
+    test_split *run = split_open(SWARM_SIM, 3, (hive_split_config){0});
+    run->peers[0].task_time = SPLIT_DEADLINE / 2;
+    run->peers[1].task_time = SPLIT_DEADLINE / 4;
+    split_start(run, 3);
     unsplit_model model = unsplit_open();
     unsplit_round(&model, false, 6, 1, 3);
-    troupe_check_result(troupe, 7, &model);
-    troupe_close(troupe);
+    split_check_result(run, 7, &model);
+    split_close(run);
 }
 
-static void troupe_check_restart(bool serves) {
+static void split_check_restart(bool serves) {
     hive_split_config config = {.rounds = 60, .parallel = true, .rotate = true};
-    test_troupe *troupe = troupe_open(SWARM_SIM, 4, config);
-    troupe_peer *peers = troupe->peers;
+    test_split *run = split_open(SWARM_SIM, 4, config);
+    split_peer *peers = run->peers;
     peers[serves ? 0 : 1].battery *= 2;
-    troupe_start(troupe, 4);
-    troupe_await_task(troupe, 0, HIVE_SPLIT_FORWARD, 6, 1);
-    troupe_dismiss(troupe, 0);
-    troupe_hire(troupe, 0);
-    TROUPE_UNTIL(troupe, peers[2].reported < 5 || peers[2].report.finished);
+    split_start(run, 4);
+    split_await_task(run, 0, HIVE_SPLIT_FORWARD, 6, 1);
+    split_close_peer(run, 0);
+    split_open_peer(run, 0);
+    SPLIT_UNTIL(run, peers[2].reported < 5 || peers[2].report.finished);
     CHECK_EQUAL(peers[2].reported, 60);
-    troupe_finish(troupe, 15);
-    troupe_close(troupe);
+    split_finish(run, 15);
+    split_close(run);
 }
 
-TEST(split_first_server_that_starts_again_as_a_rival_loses_no_round) {
+TEST(split_failover_first_server_that_restarts_as_a_rival_loses_no_round) {
     FOR_SEEDS(1, 50) {
-        troupe_check_restart(false);
+        split_check_restart(false);
     }
 }
 
-TEST(split_first_server_that_starts_again_before_it_is_missed_loses_no_round) {
+TEST(split_failover_first_server_that_restarts_before_it_is_missed_loses_no_round) {
     FOR_SEEDS(1, 50) {
-        troupe_check_restart(true);
+        split_check_restart(true);
     }
 }
 
 // On a 32-bit machine, so many rows times the width would wrap to 0 elements.
-TEST(split_server_refuses_a_claim_of_rows_that_is_over_the_limit) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 1, (hive_split_config){0});
-    troupe->peers[0].config.width = 4096;
-    troupe_hire(troupe, 0);
-    hivei_actor actor = {.cast = &troupe->peers[0].split->director.cast};
-    actor.steps = HIVEI_CUE_FORWARD;
+TEST(split_failover_server_refuses_a_claim_of_rows_that_is_over_the_limit) {
+    test_split *run = split_open(SWARM_SIM, 1, (hive_split_config){0});
+    run->peers[0].config.width = 4096;
+    split_open_peer(run, 0);
+    hivei_split_peer client = {.clients = &run->peers[0].split->server.clients};
+    client.steps = HIVEI_COMMAND_FORWARD;
     hive_error error;
-    CHECK_EQUAL(hivei_actor_check(&actor, 1 << 20, hivei_bundle_or_empty(NULL), &error),
+    CHECK_EQUAL(hivei_split_peer_check(&client, 1 << 20, hivei_bundle_or_empty(NULL), &error),
                 HIVE_E_LIMIT);
-    troupe_close(troupe);
+    split_close(run);
 }
 
 // Otherwise it would take over, and finish alone with another model.
-TEST(split_client_that_missed_the_end_gets_the_result_from_the_finished_server) {
+TEST(split_failover_client_that_missed_the_end_gets_the_result_from_the_finished_server) {
     for (int rotate = 0; rotate <= 1; rotate++) {
         hive_split_config config = {.rounds = 2, .parallel = true, .rotate = rotate};
-        test_troupe *troupe = troupe_open(SWARM_SIM, 3, config);
-        troupe->peers[0].battery *= 2;
-        troupe_start(troupe, 3);
-        troupe_await_task(troupe, 2, HIVE_SPLIT_FORWARD, 2, 1);
-        swarm_pause(troupe->swarm, 2, true);
-        troupe_finish(troupe, 3);
-        swarm_pause(troupe->swarm, 2, false);
-        CHECK_EQUAL(troupe_finish(troupe, 7), 0);
-        troupe_close(troupe);
+        test_split *run = split_open(SWARM_SIM, 3, config);
+        run->peers[0].battery *= 2;
+        split_start(run, 3);
+        split_await_task(run, 2, HIVE_SPLIT_FORWARD, 2, 1);
+        swarm_pause(run->swarm, 2, true);
+        split_finish(run, 3);
+        swarm_pause(run->swarm, 2, false);
+        CHECK_EQUAL(split_finish(run, 7), 0);
+        split_close(run);
     }
 }
 
-// >>split: configs, results, cancels, closing, memory, and messages that are not sound
+// >>split_learner: configs, results, cancels, closing, memory, and messages that are not sound
 
 TEST(split_refuses_bad_configs) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 1, (hive_split_config){.rotate = true});
-    hive_node *node = troupe->swarm->nodes[0];
-    hive_tensor halves = {.data = troupe, .count = 1, .dtype = HIVE_F16};
-    hive_tensor hollow = {.count = 1};
+    test_split *run = split_open(SWARM_SIM, 1, (hive_split_config){.rotate = true});
+    hive_node *node = run->swarm->nodes[0];
+    hive_tensor halves = {.data = run, .count = 1, .dtype = HIVE_F16};
+    hive_tensor no_data = {.count = 1};
     static const char *const causes[] = {"needs a name",
                                          "`front` is empty",
                                          "`rotate` needs `back`",
@@ -20588,7 +20665,7 @@ TEST(split_refuses_bad_configs) {
                                          "`gradients` is empty"};
     hive_split_config configs[HIVEI_COUNT(causes)];
     for (size_t i = 0; i < HIVEI_COUNT(causes); i++) {
-        configs[i] = troupe->peers[0].config;
+        configs[i] = run->peers[0].config;
     }
     configs[0].name = NULL;
     configs[1].front.count = 0;
@@ -20599,7 +20676,7 @@ TEST(split_refuses_bad_configs) {
     configs[6].clients = 256;
     configs[7].round = 2;
     configs[8].gradients = (hive_tensors){&halves, 1};
-    configs[9].back = (hive_tensors){&hollow, 1};
+    configs[9].back = (hive_tensors){&no_data, 1};
     configs[10].codec = (hive_codec)99;
     configs[11].gradients.count = 0;
     hive_error error;
@@ -20610,30 +20687,30 @@ TEST(split_refuses_bad_configs) {
     }
     CHECK(!hive_split_open(node, NULL, NULL));
     CHECK(!hive_split_next(NULL, NULL));
-    troupe_hire(troupe, 0);
-    CHECK(!hive_split_open(node, &troupe->peers[0].config, &error));
+    split_open_peer(run, 0);
+    CHECK(!hive_split_open(node, &run->peers[0].config, &error));
     CHECK_CONTAINS(error.message, "already");
-    troupe_finish(troupe, 1);
-    troupe_close(troupe);
+    split_finish(run, 1);
+    split_close(run);
 }
 
 TEST(split_client_finds_its_server_under_an_untidy_name) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){.rounds = 1});
-    troupe->peers[1].config.name = " troupe\r\n";
-    troupe_start(troupe, 2);
+    test_split *run = split_open(SWARM_SIM, 2, (hive_split_config){.rounds = 1});
+    run->peers[1].config.name = " split\r\n";
+    split_start(run, 2);
     unsplit_model model = unsplit_open();
     unsplit_steps(&model, 2, 1, 0, 3);
-    troupe_check_result(troupe, 3, &model);
-    troupe_close(troupe);
+    split_check_result(run, 3, &model);
+    split_close(run);
 }
 
 TEST(split_keeps_the_task_after_a_bad_result) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
-    test_swarm *swarm = troupe->swarm;
-    troupe_start(troupe, 2);
-    hive_split *split = troupe->peers[1].split;
+    test_split *run = split_open(SWARM_SIM, 2, (hive_split_config){0});
+    test_swarm *swarm = run->swarm;
+    split_start(run, 2);
+    hive_split *split = run->peers[1].split;
     CHECK_ENDS(swarm, hive_split_next(split, NULL), HIVE_E_INVALID, "has not ended");
-    troupe_await_task(troupe, 1, HIVE_SPLIT_FORWARD, 1, 1);
+    split_await_task(run, 1, HIVE_SPLIT_FORWARD, 1, 1);
     hive_split_result result = {.rows = 1};
     CHECK_ENDS(swarm, hive_split_next(split, &result), HIVE_E_INVALID, "needs `activations`");
     result.rows = SIZE_MAX;
@@ -20642,94 +20719,95 @@ TEST(split_keeps_the_task_after_a_bad_result) {
     CHECK_ENDS(swarm, hive_split_next(split, &result), HIVE_E_INVALID, "`battery`");
     unsplit_model model = unsplit_open();
     unsplit_steps(&model, 2, 1, 0, 3);
-    troupe_check_result(troupe, 3, &model);
+    split_check_result(run, 3, &model);
     CHECK_ENDS(swarm, hive_split_next(split, NULL), HIVE_E_INVALID, "has finished");
-    troupe_close(troupe);
+    split_close(run);
 }
 
 TEST(split_loses_nothing_to_cancels) {
     FOR_SEEDS(4, 200) {
         uint64_t random = test_seed;
         hive_split_config config = {.rounds = 3, .parallel = true, .rotate = test_seed % 2};
-        test_troupe *troupe = troupe_open(SWARM_SIM, 3, config);
-        troupe_start(troupe, 3);
-        for (int i = 0; i < 3000 && troupe->peers[0].reported < 2; i++) {
-            troupe_peer *peer = &troupe->peers[random_next(&random) % 3];
+        test_split *run = split_open(SWARM_SIM, 3, config);
+        split_start(run, 3);
+        for (int i = 0; i < 3000 && run->peers[0].reported < 2; i++) {
+            split_peer *peer = &run->peers[random_next(&random) % 3];
             peer->persists = true;
             hive_op_cancel(i % 8 ? NULL : peer->op);
-            troupe_step(troupe, swarm_now(troupe->swarm) + HIVEI_MILLISECOND);
+            split_step(run, swarm_now(run->swarm) + HIVEI_MILLISECOND);
         }
         unsplit_model model = unsplit_open();
         for (uint64_t round = 1; round <= config.rounds; round++) {
             unsplit_round(&model, true, config.rotate ? 7 : 6, round, 3);
         }
-        troupe_check_result(troupe, 7, &model);
-        CHECK_EQUAL(troupe->peers[1].failure.status, HIVE_E_CANCELLED);
-        troupe_close(troupe);
+        split_check_result(run, 7, &model);
+        CHECK_EQUAL(run->peers[1].failure.status, HIVE_E_CANCELLED);
+        split_close(run);
     }
 }
 
 TEST(split_activations_travel_under_their_codec) {
     hive_split_config config = {.parallel = true, .codec = HIVE_CODEC_BF16};
-    test_troupe *troupe = troupe_open(SWARM_SIM, 2, config);
-    troupe_start(troupe, 2);
-    troupe_await_task(troupe, 1, HIVE_SPLIT_BACKWARD, 1, 0);
-    CHECK_EQUAL(troupe->peers[1].task.sent_bytes, 5 * (2 * TROUPE_WIDTH + sizeof(float)));
+    test_split *run = split_open(SWARM_SIM, 2, config);
+    split_start(run, 2);
+    split_await_task(run, 1, HIVE_SPLIT_BACKWARD, 1, 0);
+    CHECK_EQUAL(run->peers[1].task.sent_bytes, 5 * (2 * SPLIT_WIDTH + sizeof(float)));
     unsplit_model model = unsplit_open();
     unsplit_steps(&model, 2, 1, 0, 3);
-    double gap = troupe_gap(troupe, troupe_finish(troupe, 3), &model);
+    double gap = split_distance(run, split_finish(run, 3), &model);
     CHECK_COMPARE(gap, >, 1e-5);
     CHECK_COMPARE(gap, <, 1e-2);
-    troupe_close(troupe);
+    split_close(run);
 }
 
 TEST(split_outlives_its_node) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
-    troupe_start(troupe, 2);
-    troupe_await_task(troupe, 0, HIVE_SPLIT_SERVE, 1, 1);
-    swarm_stop(troupe->swarm, 0);
-    swarm_stop(troupe->swarm, 1);
-    troupe_perform(&troupe->peers[0]);
-    CHECK_EQUAL(hive_op_status(troupe->peers[0].op), HIVE_E_CLOSED);
-    CHECK_EQUAL(hive_op_status(troupe->peers[1].op), HIVE_E_CLOSED);
-    troupe_close(troupe);
+    test_split *run = split_open(SWARM_SIM, 2, (hive_split_config){0});
+    split_start(run, 2);
+    split_await_task(run, 0, HIVE_SPLIT_SERVE, 1, 1);
+    swarm_stop(run->swarm, 0);
+    swarm_stop(run->swarm, 1);
+    split_do_task(&run->peers[0]);
+    CHECK_EQUAL(hive_op_status(run->peers[0].op), HIVE_E_CLOSED);
+    CHECK_EQUAL(hive_op_status(run->peers[1].op), HIVE_E_CLOSED);
+    split_close(run);
 }
 
 TEST(split_survives_each_failed_allocation) {
     size_t stride = test_soak ? 1 : 37;
     for (size_t number = 1, failed = 1; failed; number += number < 30 ? 1 : stride) {
         hive_split_config config = {.rounds = 2, .parallel = number % 2, .rotate = true};
-        test_troupe *troupe = troupe_open(SWARM_SIM, 2, config);
-        memory_fail_at(&troupe->swarm->memory, number);
+        test_split *run = split_open(SWARM_SIM, 2, config);
+        memory_fail_at(&run->swarm->memory, number);
         for (size_t i = 0; i < 2; i++) {
-            troupe_peer *peer = &troupe->peers[i];
+            split_peer *peer = &run->peers[i];
             peer->batches = 1;
             peer->persists = true;
             while (!peer->op) {
                 hive_split_close(peer->split);
-                peer->split = hive_split_open(troupe->swarm->nodes[i], &peer->config, NULL);
+                peer->split = hive_split_open(run->swarm->nodes[i], &peer->config, NULL);
                 peer->op = hive_split_next(peer->split, NULL);
             }
         }
-        TROUPE_UNTIL(troupe, troupe->peers[0].report.finished || troupe->peers[1].report.finished);
-        failed = memory_has_failed(&troupe->swarm->memory);
-        troupe_close(troupe);
+        SPLIT_UNTIL(run, run->peers[0].report.finished || run->peers[1].report.finished);
+        failed = memory_has_failed(&run->swarm->memory);
+        split_close(run);
     }
 }
 
 TEST(split_refuses_a_malformed_ask) {
-    test_troupe *troupe = troupe_open(SWARM_SIM, 2, (hive_split_config){0});
-    troupe_start(troupe, 1);
-    hivei_request_terms terms = {.peer = {troupe->ids[0], troupe->swarm->nodes[0]->address}};
-    hive_op *call = hivei_request_start(troupe->swarm->nodes[1], "hive.split/troupe", NULL, &terms);
-    CHECK_ENDS(troupe->swarm, call, HIVE_E_FORMAT, "the ask is malformed");
-    troupe_close(troupe);
+    test_split *run = split_open(SWARM_SIM, 2, (hive_split_config){0});
+    split_start(run, 1);
+    hivei_request_terms terms = {.peer = {run->ids[0], run->swarm->nodes[0]->address}};
+    hive_op *call = hivei_request_start(run->swarm->nodes[1], "hive.split/split", NULL, &terms);
+    CHECK_ENDS(run->swarm, call, HIVE_E_FORMAT, "the ask is malformed");
+    split_close(run);
 }
 
 // The largest report fits its buffer, and one that is cut short or altered is read safely.
 TEST(split_messages_are_read_within_their_limits) {
-    static uint8_t bytes[HIVEI_CUE_BYTES + (HIVEI_MAX_SPLIT_PEERS + 1) * HIVEI_CUE_CLIENT_BYTES];
-    static hivei_cue_report read;
+    static uint8_t
+        bytes[HIVEI_COMMAND_BYTES + (HIVEI_MAX_SPLIT_PEERS + 1) * HIVEI_REPORT_CLIENT_BYTES];
+    static hivei_split_report read;
     hive_split_client client = {.failures = UINT64_MAX};
     for (size_t pass = 0; pass < HIVEI_SPLIT_PASSES; pass++) {
         client.passes[pass] = (hive_split_metrics){UINT64_MAX, 0.1, 0.1, 0.1, 0.1};
@@ -20737,24 +20815,26 @@ TEST(split_messages_are_read_within_their_limits) {
     hive_split_report report = {.batches = UINT64_MAX, .skipped = UINT64_MAX, .serving_ms = 0.1};
     memset(report.refusal.message, 'x', sizeof report.refusal.message - 1);
     const size_t counts[] = {HIVEI_MAX_SPLIT_PEERS + 1, HIVEI_MAX_SPLIT_PEERS, 2};
-    hivei_cue cue = {0};
+    hivei_split_command command = {0};
     for (size_t i = 0; i < HIVEI_COUNT(counts); i++) {
         hive_writer writer =
-            hive_writer_make(bytes, HIVEI_CUE_BYTES + counts[i] * HIVEI_CUE_CLIENT_BYTES);
+            hive_writer_make(bytes, HIVEI_COMMAND_BYTES + counts[i] * HIVEI_REPORT_CLIENT_BYTES);
         report.client_count = counts[i];
-        hivei_cue_report_wire(hivei_writing(&writer), &report);
+        hivei_split_report_wire(hivei_writing(&writer), &report);
         for (size_t at = 0; at < counts[i]; at++) {
-            hivei_cue_client_wire(hivei_writing(&writer), &client,
-                                  &(hivei_address){.host = {0xfd}, .port = 1});
+            hivei_split_command_client_wire(hivei_writing(&writer), &client,
+                                            &(hivei_address){.host = {0xfd}, .port = 1});
         }
         CHECK_EQUAL(writer.status, HIVE_OK);
-        cue.report = hivei_written(&writer);
-        CHECK_EQUAL(hivei_cue_report_read(&cue, &read, NULL), i ? HIVE_OK : HIVE_E_FORMAT);
+        command.report = hivei_written(&writer);
+        CHECK_EQUAL(hivei_split_report_read(&command, &read, NULL), i ? HIVE_OK : HIVE_E_FORMAT);
     }
-    while (cue.report.size-- > 0) {
-        CHECK_EQUAL(hivei_cue_report_read(&cue, &read, NULL), HIVE_E_FORMAT);
+    while (command.report.size-- > 0) {
+        CHECK_EQUAL(hivei_split_report_read(&command, &read, NULL), HIVE_E_FORMAT);
     }
 }
+
+#endif // HIVE_NO_FEDERATED
 
 // >>stats: each figure moves with its cause, and with no other
 
@@ -20783,11 +20863,11 @@ TEST(stats_keep_their_names_and_order_and_fill_only_what_fits) {
 }
 
 TEST(stats_agree_with_the_network_and_show_no_refusal_in_a_sound_swarm) {
-    test_crew *crew =
-        crew_open(swarm_open_wide(1000), 3, 50000, (hive_averager_config){.group_size = 3});
-    test_swarm *swarm = crew->swarm;
-    crew_average(crew, 3);
-    crew_average(crew, 3);
+    test_averaging *run =
+        averaging_open(swarm_open_wide(1000), 3, 50000, (hive_averager_config){.group_size = 3});
+    test_swarm *swarm = run->swarm;
+    averaging_average(run, 3);
+    averaging_average(run, 3);
     swarm_run(swarm, HIVEI_SECOND);
     for (size_t i = 0; i < 3; i++) {
         const hive_node *node = swarm->nodes[i];
@@ -20805,48 +20885,49 @@ TEST(stats_agree_with_the_network_and_show_no_refusal_in_a_sound_swarm) {
         CHECK_EQUAL(stat_of(node, "rounds_committed"), 2);
         hive_stat stats[26];
         hive_stats(node, stats, HIVEI_COUNT(stats));
-        for (size_t trouble = 11; trouble < HIVEI_COUNT(stats); trouble++) {
-            CHECK_EQUAL(stats[trouble].value, 0);
+        for (size_t failure = 11; failure < HIVEI_COUNT(stats); failure++) {
+            CHECK_EQUAL(stats[failure].value, 0);
         }
     }
-    crew_close(crew);
+    averaging_close(run);
 }
 
-static void stats_kill_in_a_round(test_crew *crew, size_t victim) {
-    crew_start_all(crew);
-    SWARM_UNTIL(crew->swarm, hive_op_progress(crew->members[0].op).done_bytes > 0);
-    crew_kill(crew, victim);
+static void stats_kill_in_a_round(test_averaging *run, size_t victim) {
+    averaging_start_all(run);
+    SWARM_UNTIL(run->swarm, hive_op_progress(run->members[0].op).done_bytes > 0);
+    averaging_kill(run, victim);
 }
 
 TEST(stats_count_retries_and_failures_as_peers_die) {
-    test_crew *crew = crew_open(swarm_open_wide(4000), 3, 50000, (hive_averager_config){0});
-    const hive_node *node = crew->swarm->nodes[0];
-    crew_average(crew, 3);
+    test_averaging *run =
+        averaging_open(swarm_open_wide(4000), 3, 50000, (hive_averager_config){0});
+    const hive_node *node = run->swarm->nodes[0];
+    averaging_average(run, 3);
     uint64_t resent = stat_of(node, "datagrams_resent");
-    stats_kill_in_a_round(crew, 2);
-    crew_expect(crew, 2);
+    stats_kill_in_a_round(run, 2);
+    averaging_expect(run, 2);
     CHECK_EQUAL(stat_of(node, "rounds_retried"), 1);
     CHECK_EQUAL(stat_of(node, "rounds_failed"), 0);
-    get_sum(crew->swarm, 0, "anything");
-    SWARM_UNTIL(crew->swarm, stat_of(node, "peers_silent") == 1);
+    get_sum(run->swarm, 0, "anything");
+    SWARM_UNTIL(run->swarm, stat_of(node, "peers_silent") == 1);
     CHECK_COMPARE(stat_of(node, "datagrams_resent"), >, resent);
-    stats_kill_in_a_round(crew, 1);
-    CHECK_EQUAL(crew_check(crew), 0);
+    stats_kill_in_a_round(run, 1);
+    CHECK_EQUAL(averaging_check(run), 0);
     CHECK_EQUAL(stat_of(node, "rounds_committed"), 2);
     CHECK_EQUAL(stat_of(node, "rounds_failed"), 1);
-    crew_close(crew);
+    averaging_close(run);
 }
 
 TEST(stats_tell_foreign_forged_and_replayed_datagrams_apart) {
-    test_swarm *swarm = datagram_taped_swarm(&test_tape);
+    test_swarm *swarm = datagram_captured_swarm(&test_capture);
     const hive_node *node = swarm->nodes[0];
-    size_t last = test_tape.count - 1;
-    while (test_tape.items[last].data[1] != HIVEI_DATAGRAM_REQUEST ||
-           !hivei_address_equal(&test_tape.items[last].to, &node->address)) {
+    size_t last = test_capture.count - 1;
+    while (test_capture.items[last].data[1] != HIVEI_DATAGRAM_REQUEST ||
+           !hivei_address_equal(&test_capture.items[last].to, &node->address)) {
         last--;
     }
-    uint8_t *data = test_tape.items[last].data;
-    size_t size = test_tape.items[last].size;
+    uint8_t *data = test_capture.items[last].data;
+    size_t size = test_capture.items[last].size;
     const struct {
         size_t size;
         size_t flipped;
@@ -20859,7 +20940,7 @@ TEST(stats_tell_foreign_forged_and_replayed_datagrams_apart) {
                  {5, size, "datagrams_foreign", 2}};
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         data[cases[i].flipped] ^= 1;
-        sim_inject(swarm->world, &test_tape.items[last].from, &node->address,
+        sim_inject(swarm->world, &test_capture.items[last].from, &node->address,
                    hivei_bytes(data, cases[i].size));
         data[cases[i].flipped] ^= 1;
         swarm_run(swarm, 10 * HIVEI_MILLISECOND);
@@ -20872,8 +20953,8 @@ TEST(stats_tell_foreign_forged_and_replayed_datagrams_apart) {
 
 TEST(stats_count_refused_links_and_calls_by_cause) {
     static const uint8_t oversized[HIVEI_MAX_SMALL_BODY + 1];
-    test_server servers[2];
-    test_swarm *swarm = servers_open(SWARM_SIM, servers, 2);
+    echo_server servers[2];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
     const hive_node *node = swarm->nodes[0];
     hive_config config = swarm_config(swarm);
     config.secret = "another secret";
@@ -20919,7 +21000,7 @@ TEST(stats_count_calls_past_a_queue_and_records_past_a_quota) {
     swarm_close(swarm);
 }
 
-// >>node: what hive_open accepts, and what it says when it doesn't
+// >>node_setup: what hive_open accepts, and what it says when it doesn't
 
 static void node_check_refused(test_swarm *swarm, const hive_config *config, hive_status status,
                                const char *part) {
@@ -21105,7 +21186,7 @@ TEST(node_refuses_to_listen_where_no_seed_can_be_reached) {
     CHECK_CONTAINS(error.message, "[::1]:1: one is IPv4 and the other IPv6");
 }
 
-// >>hardship: whole nodes with no descriptors or disk, under signals, and under floods
+// >>stress: whole nodes with no descriptors or disk, under signals, and under floods
 
 // Lets the process open `spare` more descriptors at most. Returns the limit to restore, which must
 // come before any check.
@@ -21119,14 +21200,14 @@ static struct rlimit descriptors_limit(int spare) {
     return before;
 }
 
-static void hardship_check_refusal(const hive_error *error, int cause) {
+static void stress_check_refusal(const hive_error *error, int cause) {
     CHECK_CONTAINS(error->message, strerror(cause));
     CHECK_EQUAL(error->status, HIVE_E_SYSTEM);
 }
 
-TEST(hardship_open_fails_cleanly_at_each_missing_descriptor) {
-    checkpoint_place place = checkpoint_place_open();
-    hivei_text key = checkpoint_beside(&place, "key.pem");
+TEST(stress_open_fails_cleanly_at_each_missing_descriptor) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    hivei_text key = checkpoint_beside(&temp, "key.pem");
     FOR_REAL_KINDS(kind) {
         int descriptors = node_count_descriptors();
         hive_config config = {.background = true, .identity_file = key.text};
@@ -21138,7 +21219,7 @@ TEST(hardship_open_fails_cleanly_at_each_missing_descriptor) {
             opened = swarm_try_start(swarm, 0, NULL, &error) != NULL;
             setrlimit(RLIMIT_NOFILE, &before);
             if (!opened) {
-                hardship_check_refusal(&error, EMFILE);
+                stress_check_refusal(&error, EMFILE);
                 CHECK(!strstr(error.message, "`listen`"));
             }
             swarm_close(swarm);
@@ -21147,24 +21228,24 @@ TEST(hardship_open_fails_cleanly_at_each_missing_descriptor) {
         CHECK_COMPARE(spare, >, 5);
         CHECK_EQUAL(unlink(key.text), 0);
     }
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
-TEST(hardship_files_stay_whole_with_no_descriptor_or_no_room) {
-    checkpoint_place place = checkpoint_place_open();
-    hivei_text key = checkpoint_beside(&place, "key.pem");
+TEST(stress_files_stay_whole_with_no_descriptor_or_no_room) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    hivei_text key = checkpoint_beside(&temp, "key.pem");
     hive_identity identity = {0};
     hive_error errors[4];
     struct rlimit before = descriptors_limit(0);
-    hive_checkpoint_save(place.path, checkpoint_larger(), &errors[0]);
-    hive_checkpoint_free(hive_checkpoint_load(place.path, &errors[1]));
+    hive_checkpoint_save(temp.path, checkpoint_larger(), &errors[0]);
+    hive_checkpoint_free(hive_checkpoint_load(temp.path, &errors[1]));
     hive_identity_save(&identity, key.text, &errors[2]);
-    hive_identity_load(&identity, place.path, &errors[3]);
+    hive_identity_load(&identity, temp.path, &errors[3]);
     setrlimit(RLIMIT_NOFILE, &before);
     for (size_t i = 0; i < HIVEI_COUNT(errors); i++) {
-        hardship_check_refusal(&errors[i], EMFILE);
+        stress_check_refusal(&errors[i], EMFILE);
     }
-    CHECK(checkpoint_holds_sample(place.path));
+    CHECK(checkpoint_holds_sample(temp.path));
 
     CHECK_EQUAL(getrlimit(RLIMIT_FSIZE, &before), 0);
     void (*handler)(int) = signal(SIGXFSZ, SIG_IGN);
@@ -21172,22 +21253,22 @@ TEST(hardship_files_stay_whole_with_no_descriptor_or_no_room) {
     hive_close(hive_open(&(hive_config){.identity_file = key.text}, &errors[0]));
     setrlimit(RLIMIT_FSIZE, &before);
     signal(SIGXFSZ, handler);
-    hardship_check_refusal(&errors[0], EFBIG);
-    checkpoint_place_close(&place); // fails if a key or a draft was left
+    stress_check_refusal(&errors[0], EFBIG);
+    checkpoint_temp_close(&temp); // fails if a key or a temporary file was left
 }
 
 // Runs until the status is known or the timer runs. Unlike SWARM_UNTIL, it never ends the test.
-static void hardship_run_while(test_swarm *swarm, const hive_status *status,
-                               const hivei_timer *timer) {
-    int64_t deadline = swarm_now(swarm) + swarm->patience;
+static void stress_run_while(test_swarm *swarm, const hive_status *status,
+                             const hivei_timer *timer) {
+    int64_t deadline = swarm_now(swarm) + swarm->timeout;
     while (*status == HIVE_PENDING && !hivei_timer_running(timer) && swarm_step(swarm, deadline)) {
     }
 }
 
-TEST(hardship_dial_fails_and_accept_waits_while_no_descriptor_is_left) {
+TEST(stress_dial_fails_and_accept_waits_while_no_descriptor_is_left) {
     FOR_REAL_KINDS(kind) {
-        test_server servers[2];
-        test_swarm *swarm = servers_open(kind, servers, 2);
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
         const hivei_timer *pause = &swarm->nodes[1]->links->accept_pause;
         test_caller caller;
         // With one to spare, the dial takes it and the accept has none.
@@ -21195,11 +21276,11 @@ TEST(hardship_dial_fails_and_accept_waits_while_no_descriptor_is_left) {
             struct rlimit before = descriptors_limit(spare);
             hive_poll(swarm->nodes[1], 0);
             caller_start(&caller, swarm->nodes[0], contact_of_node(swarm->nodes[1]), "echo",
-                         hivei_bytes(NULL, 0), swarm->patience);
-            hardship_run_while(swarm, &caller.outcome.status, spare ? pause : &(hivei_timer){0});
+                         hivei_bytes(NULL, 0), swarm->timeout);
+            stress_run_while(swarm, &caller.outcome.status, spare ? pause : &(hivei_timer){0});
             setrlimit(RLIMIT_NOFILE, &before);
             if (spare == 0) {
-                hardship_check_refusal(&caller.outcome, EMFILE);
+                stress_check_refusal(&caller.outcome, EMFILE);
             }
         }
         CHECK_EQUAL(caller.outcome.status, HIVE_PENDING);
@@ -21209,71 +21290,72 @@ TEST(hardship_dial_fails_and_accept_waits_while_no_descriptor_is_left) {
     }
 }
 
-static int hardship_open_no_stream(hivei_io *io, const hivei_address *peer, hivei_socket **stream) {
+static int stress_open_no_stream(hivei_io *io, const hivei_address *peer, hivei_socket **stream) {
     (void)io, (void)peer, (void)stream;
     return EMFILE;
 }
 
-TEST(hardship_round_with_no_descriptors_says_so_and_then_works) {
+TEST(stress_round_with_no_descriptors_says_so_and_then_works) {
     test_swarm *swarm = swarm_settled(2, NULL);
     hivei_io whole = *swarm->nodes[0]->io;
     for (size_t i = 0; i < 2; i++) {
         links_drop(swarm, i);
-        swarm->nodes[i]->io->open_stream = hardship_open_no_stream;
+        swarm->nodes[i]->io->open_stream = stress_open_no_stream;
     }
-    test_crew *crew = crew_open(swarm, 2, 1000, (hive_averager_config){.group_size = 2});
-    crew_start_all(crew);
-    CHECK_EQUAL(crew_check(crew), 0);
-    CHECK(strstr(hive_op_message(crew->members[0].op), "no descriptors left") ||
-          strstr(hive_op_message(crew->members[1].op), "no descriptors left"));
+    test_averaging *run = averaging_open(swarm, 2, 1000, (hive_averager_config){.group_size = 2});
+    averaging_start_all(run);
+    CHECK_EQUAL(averaging_check(run), 0);
+    CHECK(strstr(hive_op_message(run->members[0].op), "no descriptors left") ||
+          strstr(hive_op_message(run->members[1].op), "no descriptors left"));
     CHECK_EQUAL(put_number(swarm, 0, "small", 7, NULL), 2);
     for (size_t i = 0; i < 2; i++) {
         swarm->nodes[i]->io->open_stream = whole.open_stream;
     }
-    crew_average(crew, 2);
-    crew_close(crew);
+    averaging_average(run, 2);
+    averaging_close(run);
 }
 
-static volatile sig_atomic_t hardship_interruptions;
+static volatile sig_atomic_t stress_interruptions;
 
-static void hardship_count_interruption(int signal_number) {
+static void stress_count_interruption(int signal_number) {
     (void)signal_number;
-    hardship_interruptions++;
+    stress_interruptions++;
 }
 
 // The other nodes have threads, so this one can block in hive_wait, where the signals find it.
-TEST(hardship_signals_interrupt_no_join_put_round_or_save) {
-    struct sigaction count = {.sa_handler = hardship_count_interruption};
+TEST(stress_signals_interrupt_no_join_put_round_or_save) {
+    struct sigaction count = {.sa_handler = stress_count_interruption};
     struct sigaction before;
-    checkpoint_place place = checkpoint_place_open();
+    checkpoint_temp temp = checkpoint_temp_open();
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 2, &(hive_config){.background = true});
         swarm->config.background = false;
-        test_crew *crew = crew_open(swarm, 3, 20000, (hive_averager_config){.group_size = 3});
+        test_averaging *run =
+            averaging_open(swarm, 3, 20000, (hive_averager_config){.group_size = 3});
         hive_node *node = swarm->nodes[2];
-        hardship_interruptions = 0;
+        stress_interruptions = 0;
         CHECK_EQUAL(sigaction(SIGALRM, &count, &before), 0);
         setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
         hive_op *put = start_put(node, "key", 7, NULL);
         bool fine = hive_wait(put) == HIVE_OK;
-        while (fine && (crew->tag < 2 || hardship_interruptions < 50)) {
-            crew_start_all(crew);
+        while (fine && (run->tag < 2 || stress_interruptions < 50)) {
+            averaging_start_all(run);
             for (size_t i = 3; i-- > 0;) {
-                fine &= hive_wait(crew->members[i].op) == HIVE_OK;
+                fine &= hive_wait(run->members[i].op) == HIVE_OK;
                 hive_poll(node, 0);
             }
-            fine &= hive_checkpoint_save(place.path, safetensors_sample(), NULL) == HIVE_OK;
+            fine &= hive_checkpoint_save(temp.path, safetensors_sample(), NULL) == HIVE_OK;
         }
         setitimer(ITIMER_REAL, &(struct itimerval){{0, 0}, {0, 0}}, NULL);
         sigaction(SIGALRM, &before, NULL);
         CHECK_ENDS(swarm, put, HIVE_OK, "ok");
-        crew_expect(crew, 3);
+        averaging_expect(run, 3);
         CHECK(fine);
-        CHECK(checkpoint_holds_sample(place.path));
+        CHECK(checkpoint_holds_sample(temp.path));
         CHECK_EQUAL(stat_of(node, "rounds_retried"), 0);
-        crew_close(crew);
+        averaging_close(run);
     }
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }
 
 #ifdef HIVE_IO_URING
@@ -21285,11 +21367,11 @@ typedef struct {
     test_swarm *swarm;
     bool filtered;
     hive_error forced;
-} hardship_sandbox;
+} stress_sandbox;
 
 // Forbids io_uring as a container does, but for this thread alone, and opens two nodes.
-static void *hardship_open_in_sandbox(void *argument) {
-    hardship_sandbox *sandbox = argument;
+static void *stress_open_in_sandbox(void *argument) {
+    stress_sandbox *sandbox = argument;
     struct sock_filter steps[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
@@ -21307,35 +21389,36 @@ static void *hardship_open_in_sandbox(void *argument) {
     return NULL;
 }
 
-TEST(hardship_io_uring_that_is_refused_gives_way_to_epoll_unless_forced) {
-    hardship_sandbox sandbox = {.swarm = swarm_open(SWARM_URING, 0, NULL)};
+TEST(stress_io_uring_that_is_refused_gives_way_to_epoll_unless_forced) {
+    stress_sandbox sandbox = {.swarm = swarm_open(SWARM_URING, 0, NULL)};
     pthread_t thread;
-    CHECK_EQUAL(pthread_create(&thread, NULL, hardship_open_in_sandbox, &sandbox), 0);
+    CHECK_EQUAL(pthread_create(&thread, NULL, stress_open_in_sandbox, &sandbox), 0);
     pthread_join(thread, NULL);
     if (!sandbox.filtered) {
         swarm_close(sandbox.swarm);
         SKIP("it needs seccomp");
     }
-    hardship_check_refusal(&sandbox.forced, EPERM);
+    stress_check_refusal(&sandbox.forced, EPERM);
     CHECK_CONTAINS(sandbox.forced.message, "leave `backend` at 0");
     CHECK_EQUAL(sandbox.swarm->count, 2);
     CHECK_EQUAL(hive_info(sandbox.swarm->nodes[1]).backend, HIVE_BACKEND_EPOLL);
-    test_crew *crew = crew_open(sandbox.swarm, 2, 1000, (hive_averager_config){.group_size = 2});
-    crew_average(crew, 2);
-    crew_close(crew);
+    test_averaging *run =
+        averaging_open(sandbox.swarm, 2, 1000, (hive_averager_config){.group_size = 2});
+    averaging_average(run, 2);
+    averaging_close(run);
 }
 #endif
 
-TEST(hardship_links_stop_at_their_limit_and_only_idle_ones_make_room) {
-    test_server servers[4];
-    test_swarm *swarm = servers_open(SWARM_SIM, servers, 4);
+TEST(stress_links_stop_at_their_limit_and_only_idle_ones_make_room) {
+    echo_server servers[4];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 4);
     hive_node *node = swarm->nodes[0];
     test_caller held;
     caller_start(&held, node, contact_of_node(swarm->nodes[1]), "hold", hivei_bytes(NULL, 0),
-                 swarm->patience);
+                 swarm->timeout);
     CHECK_OUTCOME(echo_between(swarm, 0, 2), HIVE_OK, "ok");
     swarm_run(swarm, HIVEI_SECOND);
-    // Dials to a host that never answers are neither idle nor strangers.
+    // Dials to a host that never answers are neither idle nor unproved.
     hivei_address silent = sim_address(sim_host_add(swarm->world), 9);
     test_caller *dials = sim_allocate(HIVEI_MAX_LINKS * sizeof *dials);
     for (size_t i = 0; i < HIVEI_MAX_LINKS; i++) {
@@ -21359,16 +21442,16 @@ TEST(hardship_links_stop_at_their_limit_and_only_idle_ones_make_room) {
 }
 
 typedef struct {
-    int strangers[1000];
+    int unproved[1000];
     size_t turn;
     int junk_socket;
     hivei_endpoint target;
     socklen_t target_size;
     uint64_t random;
-} hardship_flood;
+} stress_flood;
 
-// Every other stranger trickles a long greeting. Half of the junk has a valid version and kind.
-static void hardship_flood_on(hardship_flood *flood) {
+// Every other connection trickles a long greeting. Half of the junk has a valid version and kind.
+static void stress_flood_on(stress_flood *flood) {
     for (int i = 0; i < 64; i++) {
         uint8_t junk[1500];
         size_t size = (size_t)(random_next(&flood->random) % sizeof junk);
@@ -21378,26 +21461,26 @@ static void hardship_flood_on(hardship_flood *flood) {
             junk[1] = (uint8_t)(random_next(&flood->random) % (HIVEI_DATAGRAM_REPLY + 1));
         }
         sendto(flood->junk_socket, junk, size, 0, &flood->target.any, flood->target_size);
-        flood->turn = (flood->turn + 2) % HIVEI_COUNT(flood->strangers);
-        send(flood->strangers[flood->turn], "\3", 1, MSG_NOSIGNAL);
+        flood->turn = (flood->turn + 2) % HIVEI_COUNT(flood->unproved);
+        send(flood->unproved[flood->turn], "\3", 1, MSG_NOSIGNAL);
     }
 }
 
-static void hardship_average_in_flood(test_crew *crew, hardship_flood *flood) {
-    crew_start_all(crew);
-    for (size_t i = 0; i < crew->count; i++) {
-        while (hive_op_status(crew->members[i].op) == HIVE_PENDING) {
-            hardship_flood_on(flood);
+static void stress_average_in_flood(test_averaging *run, stress_flood *flood) {
+    averaging_start_all(run);
+    for (size_t i = 0; i < run->count; i++) {
+        while (hive_op_status(run->members[i].op) == HIVE_PENDING) {
+            stress_flood_on(flood);
             for (int pass = 0; pass < 4; pass++) {
-                swarm_poll(crew->swarm, 1);
+                swarm_poll(run->swarm, 1);
             }
         }
     }
-    crew_expect(crew, crew->count);
+    averaging_expect(run, run->count);
 }
 
 // The flood comes first, so the members' own links have to get past it.
-TEST(hardship_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_memory) {
+TEST(stress_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_memory) {
     link_allow_descriptors();
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 0, NULL);
@@ -21405,31 +21488,34 @@ TEST(hardship_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_mem
         hive_config config = swarm_config(swarm);
         config.allocator = memory_allocator(&memory);
         hive_node *node = swarm_add(swarm, &config);
-        hardship_flood flood = {.junk_socket = socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, 0)};
+        stress_flood flood = {.junk_socket = socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, 0)};
         flood.target_size = hivei_endpoint_make(&flood.target, &node->address, false);
-        for (size_t i = 0; i < HIVEI_COUNT(flood.strangers); i++) {
-            flood.strangers[i] = link_connect_stranger(node);
+        for (size_t i = 0; i < HIVEI_COUNT(flood.unproved); i++) {
+            flood.unproved[i] = link_connect_unproved(node);
         }
-        SWARM_UNTIL(swarm, stat_of(node, "links") >= HIVEI_MAX_STRANGERS - 1);
-        node->patience.now += HIVEI_STRANGER_GRACE; // which saves waiting for it
-        test_crew *crew = crew_open(swarm, 3, 20000, (hive_averager_config){.group_size = 3});
-        while (crew->tag < 3 || stat_of(node, "datagrams_foreign") < (test_soak ? 100000 : 1000)) {
-            CHECK_COMPARE(crew->tag, <, 100000);
-            hardship_average_in_flood(crew, &flood);
+        SWARM_UNTIL(swarm, stat_of(node, "links") >= HIVEI_MAX_UNPROVED - 1);
+        node->polled.now += HIVEI_UNPROVED_GRACE; // which saves waiting for it
+        test_averaging *run =
+            averaging_open(swarm, 3, 20000, (hive_averager_config){.group_size = 3});
+        while (run->tag < 3 || stat_of(node, "datagrams_foreign") < (test_soak ? 100000 : 1000)) {
+            CHECK_COMPARE(run->tag, <, 100000);
+            stress_average_in_flood(run, &flood);
         }
-        CHECK_EQUAL(stat_of(node, "rounds_committed"), crew->tag);
+        CHECK_EQUAL(stat_of(node, "rounds_committed"), run->tag);
         CHECK_EQUAL(stat_of(node, "peers"), 2);
         CHECK_COMPARE(stat_of(node, "links_evicted"), >, 0);
         CHECK_COMPARE(memory.peak_bytes, <=,
                       8 * HIVEI_MIB); // the manual's limit, here with the rounds too
-        crew_close(crew);
+        averaging_close(run);
         CHECK_EQUAL(memory.live_blocks, 0);
         close(flood.junk_socket);
-        for (size_t i = 0; i < HIVEI_COUNT(flood.strangers); i++) {
-            close(flood.strangers[i]);
+        for (size_t i = 0; i < HIVEI_COUNT(flood.unproved); i++) {
+            close(flood.unproved[i]);
         }
     }
 }
+
+#ifndef HIVE_NO_FEDERATED
 
 // >>handles: all eight kinds open, refuse and close alike
 
@@ -21557,7 +21643,7 @@ TEST(handles_and_their_nodes_close_in_either_order) {
 // The first handle may have trained these very tensors for hours.
 TEST(handles_that_are_refused_their_name_load_no_checkpoint) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
-    checkpoint_place place = checkpoint_place_open();
+    checkpoint_temp place = checkpoint_temp_open();
     float saved = 5;
     hive_tensor tensors[] = {{.data = &saved, .count = 1, .name = "w"},
                              {.data = &saved, .count = 1, .name = "front.w"}};
@@ -21570,9 +21656,11 @@ TEST(handles_that_are_refused_their_name_load_no_checkpoint) {
         CHECK_EQUAL(handle_weight, 7);
         hivei_handle_close(handle);
     }
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&place);
     swarm_close(swarm);
 }
+
+#endif // HIVE_NO_FEDERATED
 
 // >>released: files that earlier releases wrote
 

@@ -12,7 +12,7 @@ API_USERS := $(EXAMPLES) $(wildcard examples/*.cpp .ci/*.c) fuzz/resave.c
 INSIDERS := $(filter-out $(API_USERS),$(SOURCES))
 
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
-CHECKS := $(addprefix check-,format shell toc sections asan tidy) $(CHECKS) \
+CHECKS := $(addprefix check-,format shell toc sections asan tidy omissions) $(CHECKS) \
 	$(addprefix check-,warnings compilers include macos bits neon tsan fuzz crypto examples \
 	command safetensors docs package compat)
 
@@ -25,21 +25,40 @@ check-format: ## All C code is formatted
 check-shell: ## shellcheck passes every script
 	shellcheck -x .ci/run $(wildcard .ci/*.sh examples/*/*.sh fuzz/*.sh)
 
-check-toc: ## The manual's table of contents matches the banners
+check-toc: ## The manual's map matches the banners
 	awk -v check=1 -f .ci/toc.awk hive.h
 
 # Unoptimized, so that it imports every libc function that the source calls, by that name.
-check-sections: build/check/gcc_c17_O0.o ## Sections call only earlier ones, and few call the system
+check-sections: build/check/gcc_c17_O0.o \
+		## Sections call only earlier ones, few call the system, and no part reaches into another
 	nm -uP $< >build/check/imports
 	awk -f .ci/sections.awk build/check/imports hive.h
+	clang -fsyntax-only -fno-color-diagnostics -Xclang -ast-dump $(URING_FLAGS) -x c $(LIBRARY) | \
+		awk -f .ci/parts.awk hive.h -
+
+# -- Leaving parts out --
+
+OMISSIONS := $(addprefix omit/HIVE_NO_,NODE AVERAGING TRAINING FEDERATED EXPERTS)
+
+check-omissions: $(OMISSIONS) build/check/no_federated \
+		## Each HIVE_NO_ macro builds and links, and the tests that remain pass under one
+	build/check/no_federated
+
+# With no main, only a shared object shows that nothing is left undefined.
+.PHONY: $(OMISSIONS)
+$(OMISSIONS): omit/%:
+	@mkdir -p build/check
+	gcc $(STRICT) -D$* -shared -fPIC -Wl,--no-undefined -x c $(LIBRARY) -o build/check/$*.so -pthread
+	clang++ $(STRICT) -D$* -DHIVE_STATIC -std=c++17 -fsyntax-only -x c++ $(LIBRARY)
 
 # -- The tests, built in other ways --
 
 build/check/asan: TEST_CC = clang $(SANITIZE) -gline-tables-only -fsanitize=address,undefined $(URING_FLAGS)
 build/check/tsan: TEST_CC = clang $(SANITIZE) -O0 -fsanitize=thread $(URING_FLAGS)
+build/check/no_federated: TEST_CC = gcc $(TEST_FLAGS) -DHIVE_NO_FEDERATED -Wno-unused-function
 build/check/asan build/check/tsan: TEST_LIBS = $(URING_LIBS)
 
-$(addprefix build/check/,asan tsan musl i686 neon): hive_tests.c $(FUZZ_HEADERS)
+$(addprefix build/check/,asan tsan musl i686 neon no_federated): hive_tests.c $(FUZZ_HEADERS)
 	@mkdir -p $(@D)
 	$(TEST_CC) $(STRICT) $< -o $@ -pthread $(TEST_LIBS)
 

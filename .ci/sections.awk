@@ -3,7 +3,7 @@
 # Every import counts as a system call unless it is known to be none.
 
 BEGIN {
-    outside = "^(platform|address|sockets|poller|readiness|uring|backend)$"
+    outside = "^(platform|address|sockets|poller|poller_backend|uring_backend|backend_choice)$"
     harmless = "^(mem[a-z]+|str[a-z]+|v?snprintf|qsort|bsearch|malloc|free|abs|[hn]to[hn][ls]|" \
         "getauxval|pthread_(mutex_[a-z]+|cond_[a-z]+|join))$" # the loop owns its lock and thread
 }

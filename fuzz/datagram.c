@@ -1,10 +1,10 @@
 // Fuzzes datagrams and the DHT. If the first byte is 128 or more, the rest is one datagram, which a
-// node gets as it is, and then with the check that only a member can make. Otherwise it is a scene
-// (see scene.h), in which datagrams are opened, edited and sealed again.
+// node gets as it is, and then with the check that only a member can make. Otherwise it is a
+// scenario (see scenario.h), in which datagrams are opened, edited and sealed again.
 
 #include "checked.h"
 
-#include "scene.h"
+#include "scenario.h"
 
 enum {
     RAW = 128,
@@ -16,18 +16,18 @@ enum {
 static void fuzz_raw(hive_bytes input) {
     sim_world *world = sim_world_open(1);
     hive_config config = {.listen = "0.0.0.0:0", .peers = "10.0.0.2:1", .secret = "fuzz"};
-    config.log = scene_log;
+    config.log = scenario_log;
     hive_node *node = sim_open(sim_host_add(world), &config, NULL);
     SIM_REQUIRE(node != NULL, "the node did not open");
     sim_host *seed = sim_host_add(world);
     sim_host *outsider = sim_host_add(world);
     hivei_address from = sim_address(outsider, 1);
-    sim_run(world, SCENE_TICK);
+    sim_run(world, SCENARIO_TICK);
 
     const sim_counters *sent = &world->hosts[0]->sent;
     uint64_t before = sent->datagram_bytes;
     sim_inject(world, &from, &node->address, input);
-    sim_run(world, SCENE_TICK);
+    sim_run(world, SCENARIO_TICK);
     SIM_REQUIRE(sent->datagram_bytes - before <= input.size, "it sent more than it got");
 
     hivei_datagram checked = {0};
@@ -37,7 +37,7 @@ static void fuzz_raw(hive_bytes input) {
     from = sim_address(seed, 1);
     sim_inject(world, &from, &node->address, hivei_bytes(&checked, size));
     sim_inject(world, &from, &node->address, hivei_bytes(&checked, sizeof checked));
-    sim_run(world, SCENE_TICK);
+    sim_run(world, SCENARIO_TICK);
     hive_close(node);
     sim_world_close(world);
 }
@@ -50,62 +50,63 @@ typedef struct {
     hive_node *receiver;
     hivei_datagram datagram;
     size_t size; // of the body, without the tag
-} letter;
+} open_datagram;
 
 // False if it is of a kind that has no seal, or the sender has no key for the receiver.
-static bool find_cipher(const letter *mail, hivei_aead *aead) {
-    const hivei_datagram_header *header = &mail->datagram.header;
-    const hivei_peer *peer = hivei_peer_find(mail->sender, &mail->receiver->identity.id);
+static bool find_cipher(const open_datagram *opened, hivei_aead *aead) {
+    const hivei_datagram_header *header = &opened->datagram.header;
+    const hivei_peer *peer = hivei_peer_find(opened->sender, &opened->receiver->identity.id);
     if (!peer || header->kind < HIVEI_DATAGRAM_HELLO) {
         return false;
     }
     bool is_reply = header->kind == HIVEI_DATAGRAM_REPLY;
-    hivei_datagram_cipher(mail->sender, peer, header,
-                          is_reply ? &mail->receiver->datagrams->run : &header->run, aead);
+    hivei_datagram_cipher(opened->sender, peer, header,
+                          is_reply ? &opened->receiver->datagrams->boot_id : &header->boot_id,
+                          aead);
     return true;
 }
 
-static void open_letter(letter *mail, hive_bytes sealed) {
-    hivei_datagram *datagram = &mail->datagram;
+static void unseal_datagram(open_datagram *opened, hive_bytes sealed) {
+    hivei_datagram *datagram = &opened->datagram;
     hivei_aead aead;
     memcpy(datagram, sealed.data, sealed.size);
-    if (find_cipher(mail, &aead)) {
-        mail->size = sealed.size - sizeof datagram->header - HIVEI_TAG_SIZE;
+    if (find_cipher(opened, &aead)) {
+        opened->size = sealed.size - sizeof datagram->header - HIVEI_TAG_SIZE;
         hivei_aead_open(&aead, hivei_load64(datagram->header.counter),
-                        hivei_bytes(datagram, sizeof datagram->header), datagram->body, mail->size,
-                        datagram->body, datagram->body + mail->size);
+                        hivei_bytes(datagram, sizeof datagram->header), datagram->body,
+                        opened->size, datagram->body, datagram->body + opened->size);
     }
 }
 
 // Returns the size of the whole.
-static size_t seal_letter(letter *mail) {
-    hivei_datagram *datagram = &mail->datagram;
+static size_t seal_datagram(open_datagram *opened) {
+    hivei_datagram *datagram = &opened->datagram;
     hivei_aead aead;
-    hivei_datagram_check(mail->sender->datagrams, &datagram->header, datagram->header.check);
-    if (!find_cipher(mail, &aead)) {
+    hivei_datagram_check(opened->sender->datagrams, &datagram->header, datagram->header.check);
+    if (!find_cipher(opened, &aead)) {
         return sizeof datagram->header;
     }
-    size_t size = datagram->header.kind == HIVEI_DATAGRAM_HELLO ? BODY_ROOM : mail->size;
+    size_t size = datagram->header.kind == HIVEI_DATAGRAM_HELLO ? BODY_ROOM : opened->size;
     hivei_aead_seal(&aead, hivei_load64(datagram->header.counter),
                     hivei_bytes(datagram, sizeof datagram->header), datagram->body, size,
                     datagram->body, datagram->body + size);
     return sizeof datagram->header + size + HIVEI_TAG_SIZE;
 }
 
-static void edit_letter(tamper *state, letter *mail, const edit *change) {
-    hivei_datagram *datagram = &mail->datagram;
+static void edit_datagram(tamper *state, open_datagram *opened, const edit *change) {
+    hivei_datagram *datagram = &opened->datagram;
     edit_kind kind = (edit_kind)(change->kind % EDIT_KINDS);
-    hivei_slice edited =
-        tamper_apply(state, change, hivei_bytes(datagram->body, mail->size), 2 * (size_t)BODY_ROOM);
-    mail->size = HIVEI_MIN(edited.size, BODY_ROOM);
-    hivei_copy(datagram->body, edited.data, mail->size);
+    hivei_slice edited = tamper_apply(state, change, hivei_bytes(datagram->body, opened->size),
+                                      2 * (size_t)BODY_ROOM);
+    opened->size = HIVEI_MIN(edited.size, BODY_ROOM);
+    hivei_copy(datagram->body, edited.data, opened->size);
     free(edited.data);
     if (kind == EDIT_HEADER) {
         edit_overwrite(change, (uint8_t *)datagram, offsetof(hivei_datagram_header, check));
     } else if (kind == EDIT_HANG_UP) {
         datagram->header.kind = change->choice % (HIVEI_DATAGRAM_REPLY + 2);
     } else if (kind == EDIT_PAUSE) {
-        tamper_pause(state, mail->receiver, change);
+        tamper_pause(state, opened->receiver, change);
     }
 }
 
@@ -116,23 +117,23 @@ static hive_node *node_at(const tamper *state, const sim_host *host) {
 // An edited datagram is injected in place of the real one.
 static bool intercept(sim_traffic *traffic, void *user) {
     tamper *state = user;
-    letter mail = {.sender = node_at(state, traffic->sender)};
-    mail.receiver = node_at(state, traffic->receiver);
-    if (traffic->stream || !mail.sender || !mail.receiver) {
+    open_datagram opened = {.sender = node_at(state, traffic->sender)};
+    opened.receiver = node_at(state, traffic->receiver);
+    if (traffic->stream || !opened.sender || !opened.receiver) {
         return true;
     }
-    const edit *change = tamper_count(state, mail.receiver, traffic->size);
+    const edit *change = tamper_count(state, opened.receiver, traffic->size);
     hive_bytes sealed = {traffic->data, traffic->size};
     tamper_remember(state, sealed);
     if (!change) {
         return true;
     }
     edit_kind kind = (edit_kind)(change->kind % EDIT_KINDS);
-    open_letter(&mail, sealed);
-    edit_letter(state, &mail, change);
-    sealed = hivei_bytes(&mail.datagram, seal_letter(&mail));
+    unseal_datagram(&opened, sealed);
+    edit_datagram(state, &opened, change);
+    sealed = hivei_bytes(&opened.datagram, seal_datagram(&opened));
     if (kind == EDIT_WIRE) {
-        edit_overwrite(change, (uint8_t *)&mail.datagram, sealed.size);
+        edit_overwrite(change, (uint8_t *)&opened.datagram, sealed.size);
     } else if (kind == EDIT_REPLAY) {
         sealed = tamper_recall(state, change);
     }
@@ -142,25 +143,25 @@ static bool intercept(sim_traffic *traffic, void *user) {
     return kind == EDIT_REPEAT || kind == EDIT_REPLAY;
 }
 
-// -- Scenes --
+// -- Scenarios --
 
 static void read_results(const hive_op *op) {
     size_t count = 0;
     const hive_record *records = hive_dht_records(op, 0, &count);
     for (size_t i = 0; i < count; i++) {
         SIM_REQUIRE(hivei_is_one_value(records[i].value), "a record holds no value");
-        scene_touch(records[i].subkey, hivei_bytes_of_text(records[i].subkey).size);
+        scenario_touch(records[i].subkey, hivei_bytes_of_text(records[i].subkey).size);
     }
     const hive_announcement *announcements = hive_announcements(op, &count);
     for (size_t i = 0; i < count; i++) {
         hive_bytes value = announcements[i].value;
         SIM_REQUIRE(value.size == 0 || hivei_is_one_value(value), "an announcement is malformed");
-        scene_check_text(announcements[i].address);
+        scenario_check_text(announcements[i].address);
     }
 }
 
 // In the last variants, a value is too large for a datagram.
-static hive_op *put_value(const scene_peer *peer, const char *key, hive_put_options options) {
+static hive_op *put_value(const scenario_peer *peer, const char *key, hive_put_options options) {
     uint8_t value[2048];
     hive_writer writer = hive_writer_make(value, sizeof value);
     hive_write_map(&writer, 2);
@@ -171,7 +172,7 @@ static hive_op *put_value(const scene_peer *peer, const char *key, hive_put_opti
     return hive_dht_put(peer->node, key, value, writer.size, &options);
 }
 
-static hive_op *use_records(scene_peer *peer) {
+static hive_op *use_records(scenario_peer *peer) {
     static const hive_field step = {.name = "step", .type = HIVE_FIELD_INTEGER, .maximum = 100};
     static const char *const keys[] = {"key", "absent"};
     read_results(peer->op);
@@ -193,7 +194,7 @@ static hive_op *use_records(scene_peer *peer) {
     }
 }
 
-static hive_op *use_presence(scene_peer *peer) {
+static hive_op *use_presence(scenario_peer *peer) {
     read_results(peer->op);
     switch (peer->turn) {
     case 0:
@@ -211,7 +212,7 @@ static hive_op *use_presence(scene_peer *peer) {
 }
 
 // There are more nodes than replicas, so records are handed over to the one that comes late.
-static hive_op *use_crowd(scene_peer *peer) {
+static hive_op *use_crowd(scenario_peer *peer) {
     read_results(peer->op);
     if (peer->index == 0 && peer->turn < 2) {
         return put_value(peer, peer->turn ? "other" : "key", (hive_put_options){.owned = true});
@@ -220,9 +221,9 @@ static hive_op *use_crowd(scene_peer *peer) {
     return !peer->done && peer->turn == 50 ? hive_dht_get(peer->node, "key", NULL) : NULL;
 }
 
-static const scene scenes[] = {{"records", "ncl", use_records, NULL, true},
-                               {"presence", "nnc", use_presence, NULL, true},
-                               {"crowd", "nnnnnnnnnl", use_crowd, NULL, false}};
+static const scenario scenarios[] = {{"records", "ncl", use_records, NULL, true},
+                                     {"presence", "nnc", use_presence, NULL, true},
+                                     {"crowd", "nnnnnnnnnl", use_crowd, NULL, false}};
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t most, unsigned seed) {
     if (size > 0 && data[0] >= RAW) {
@@ -230,14 +231,14 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t most, unsigned
         data[0] |= RAW;
         return size;
     }
-    return scene_mutate(HIVEI_COUNT(scenes), data, size, most, seed);
+    return scenario_mutate(HIVEI_COUNT(scenarios), data, size, most, seed);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size > 0 && data[0] >= RAW) {
         fuzz_raw(hivei_bytes(data + 1, size - 1));
     } else {
-        scene_fuzz(scenes, HIVEI_COUNT(scenes), intercept, hivei_bytes(data, size));
+        scenario_fuzz(scenarios, HIVEI_COUNT(scenarios), intercept, hivei_bytes(data, size));
     }
     return 0;
 }

@@ -29,10 +29,10 @@ typedef struct {
     hivei_handshake handshake;
     forgery kind;
     hive_bytes input;
-} duel;
+} handshake_run;
 
 // Runs the world until the request is done. Its result is negative if that takes too long.
-static int64_t perform(duel *run, hivei_request *request) {
+static int64_t perform(handshake_run *run, hivei_request *request) {
     hivei_list finished = {0};
     run->io->submit(run->io, request);
     for (int i = 0; i < 8 && !hivei_list_linked(&finished); i++) {
@@ -44,7 +44,7 @@ static int64_t perform(duel *run, hivei_request *request) {
     return request->result;
 }
 
-static void send_bytes(duel *run, const void *data, size_t size) {
+static void send_bytes(handshake_run *run, const void *data, size_t size) {
     hivei_request request = {.kind = HIVEI_SEND, .socket = run->socket, .part_count = 1};
     request.parts[0] = (hivei_slice){(void *)data, size};
     if (size > 0) {
@@ -52,7 +52,7 @@ static void send_bytes(duel *run, const void *data, size_t size) {
     }
 }
 
-static void connect_ends(duel *run, bool node_dials) {
+static void connect_ends(handshake_run *run, bool node_dials) {
     hivei_request request = {.kind = HIVEI_CONNECT, .address = run->node->address};
     if (node_dials) {
         hivei_socket *datagram = NULL;
@@ -73,7 +73,7 @@ static void connect_ends(duel *run, bool node_dials) {
     }
 }
 
-static bool take_greeting(duel *run) {
+static bool take_greeting(handshake_run *run) {
     uint8_t bytes[2 * HIVEI_MAX_HANDSHAKE] = {0};
     hivei_request request = {.kind = HIVEI_RECEIVE, .socket = run->socket, .part_count = 1};
     request.parts[0] = (hivei_slice){bytes, sizeof bytes};
@@ -81,7 +81,7 @@ static bool take_greeting(duel *run) {
            !hivei_handshake_read(&run->handshake, hivei_bytes(bytes + 2, bytes[0]));
 }
 
-static void greet(duel *run) {
+static void greet(handshake_run *run) {
     uint8_t message[2 * HIVEI_MAX_HANDSHAKE];
     if (run->kind == FORGE_GREETING) {
         hive_bytes payload = {run->input.data, HIVEI_MIN(run->input.size, HIVEI_MAX_HANDSHAKE)};
@@ -94,7 +94,7 @@ static void greet(duel *run) {
     }
 }
 
-static void send_sealed(duel *run, uint64_t nonce, const void *data, size_t size) {
+static void send_sealed(handshake_run *run, uint64_t nonce, const void *data, size_t size) {
     uint8_t *sealed = sim_allocate(size + HIVEI_TAG_SIZE);
     hivei_aead_seal(&run->handshake.send_key.aead, nonce, hivei_bytes(NULL, 0), data, size, sealed,
                     sealed + size);
@@ -102,7 +102,7 @@ static void send_sealed(duel *run, uint64_t nonce, const void *data, size_t size
     free(sealed);
 }
 
-static void prove(duel *run) {
+static void prove(handshake_run *run) {
     uint8_t honest[128];
     hivei_frame frame = {.type = HIVEI_FRAME_PROOF};
     hive_bytes body = run->input;
@@ -124,7 +124,7 @@ static void prove(duel *run) {
     send_sealed(run, nonce + 1, body.data, body.size);
 }
 
-static void shake_hands(duel *run, bool node_dials) {
+static void shake_hands(handshake_run *run, bool node_dials) {
     hivei_handshake_begin(&run->handshake, run->node, !node_dials);
     if (!node_dials) {
         greet(run);
@@ -137,7 +137,7 @@ static void shake_hands(duel *run, bool node_dials) {
     }
 }
 
-static bool link_opened(const duel *run) {
+static bool link_opened(const handshake_run *run) {
     sim_run(run->world, 10 * HIVEI_MILLISECOND);
     const hivei_link *link = HIVEI_FIRST(&run->node->links->all, hivei_link, item);
     return link && link->state == HIVEI_LINK_OPEN;
@@ -147,7 +147,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < 3) {
         return 0;
     }
-    duel run = {.world = sim_world_open(1), .input = {data + 1, size - 1}};
+    handshake_run run = {.world = sim_world_open(1), .input = {data + 1, size - 1}};
     run.kind = (forgery)(data[0] / 8 % FORGERIES);
     run.world->defaults.short_io = 0;
     hive_config config = {.listen = "0.0.0.0:0", .secret = "fuzz", .plaintext = data[0] & 2};

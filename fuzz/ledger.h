@@ -1,9 +1,9 @@
-// The ledger of a simulated run: every model that a step has made, and all that befell each peer.
-// It knows nothing of the library's own accounts, so that the oracles can check those.
+// The ledger of a simulated run: every model that a step has made, and all that happened to each
+// peer. It knows nothing of the library's own accounts, so that the oracles can check those.
 //
 // A version is a model between two steps. Versions form trees, with a root for each origin. A model
-// is recognised by its marks, a few of its own weights that training changes at random. A life is
-// one process, from its start to its end. Times and work are in microseconds.
+// is recognised by its marks, a few of its own weights that training changes at random. A process
+// is one peer, from its start to its end. Times and work are in microseconds.
 
 #ifndef LEDGER_H
 #define LEDGER_H
@@ -50,7 +50,7 @@ typedef struct {
     int64_t held_since;
     int64_t paused; // since then
     bool faulty;    // a fault has made it a bad peer, to which the promises owe less
-} ledger_life;
+} ledger_process;
 
 typedef enum {
     LEDGER_FAULT, // a note of what the world does, for the reader
@@ -70,8 +70,8 @@ typedef enum {
 typedef struct {
     ledger_event event;
     int64_t at;
-    ledger_life life; // as it was then
-    bool stormy;      // several faults were under way at once
+    ledger_process process; // as it was then
+    bool many_faults;       // several faults were under way at once
     const ledger_version *from;
     const ledger_version *to;
     const ledger_version *at_path; // after a save
@@ -87,12 +87,12 @@ typedef struct {
 typedef struct {
     const sim_world *clock;
     bool mixes; // a federation: each peer has a line of its own, and rounds mix the lines
-    bool stormy;
+    bool many_faults;
     ledger_version *newest;
     ledger_entry *entries;
     size_t count;
     size_t capacity;
-    size_t lives;
+    size_t processes;
 } test_ledger;
 
 static void ledger_free(test_ledger *ledger) {
@@ -220,8 +220,9 @@ static bool ledger_outweighs(const ledger_version *left, const ledger_version *r
 
 // -- Entries --
 
-// To be filled in before the next is added. `life` may be NULL.
-static ledger_entry *ledger_add(test_ledger *ledger, ledger_event event, const ledger_life *life) {
+// To be filled in before the next is added. `process` may be NULL.
+static ledger_entry *ledger_add(test_ledger *ledger, ledger_event event,
+                                const ledger_process *process) {
     if (ledger->count == ledger->capacity) {
         ledger->capacity = 2 * ledger->capacity + 256;
         ledger_entry *entries = realloc(ledger->entries, ledger->capacity * sizeof *entries);
@@ -229,26 +230,28 @@ static ledger_entry *ledger_add(test_ledger *ledger, ledger_event event, const l
         ledger->entries = entries;
     }
     ledger_entry *entry = &ledger->entries[ledger->count++];
-    *entry = (ledger_entry){.event = event, .at = sim_now(ledger->clock), .stormy = ledger->stormy};
-    if (life) {
-        entry->life = *life;
+    *entry = (ledger_entry){
+        .event = event, .at = sim_now(ledger->clock), .many_faults = ledger->many_faults};
+    if (process) {
+        entry->process = *process;
     }
     return entry;
 }
 
 static ledger_entry *ledger_add_text(test_ledger *ledger, ledger_event event,
-                                     const ledger_life *life, const char *text) {
-    ledger_entry *entry = ledger_add(ledger, event, life);
+                                     const ledger_process *process, const char *text) {
+    ledger_entry *entry = ledger_add(ledger, event, process);
     snprintf(entry->text, sizeof entry->text, "%s", text);
     return entry;
 }
 
-// The first such entry of a life, from index `first` on, whose text holds `words`. NULL if none.
-static const ledger_entry *ledger_search(const test_ledger *ledger, size_t first, size_t life,
+// The first such entry of a process, from index `first` on, whose text holds `words`. NULL if none.
+static const ledger_entry *ledger_search(const test_ledger *ledger, size_t first, size_t process,
                                          ledger_event event, const char *words) {
     for (size_t i = first; i < ledger->count; i++) {
         const ledger_entry *entry = &ledger->entries[i];
-        if (entry->life.number == life && entry->event == event && strstr(entry->text, words)) {
+        if (entry->process.number == process && entry->event == event &&
+            strstr(entry->text, words)) {
             return entry;
         }
     }
@@ -259,25 +262,26 @@ static size_t ledger_index(const test_ledger *ledger, const ledger_entry *entry)
     return (size_t)(entry - ledger->entries);
 }
 
-// The index at which the entry's life came to hold the model that it had before this entry.
+// The index at which the entry's process came to hold the model that it had before this entry.
 static size_t ledger_last_change(const test_ledger *ledger, const ledger_entry *entry) {
     size_t index = ledger_index(ledger, entry);
     while (index-- > 0) {
         const ledger_entry *earlier = &ledger->entries[index];
         bool changes = earlier->event >= LEDGER_OPEN && earlier->event <= LEDGER_LOAD;
-        if (changes && earlier->life.number == entry->life.number) {
+        if (changes && earlier->process.number == entry->process.number) {
             return index;
         }
     }
     return 0;
 }
 
-// How many of the steps behind `entry->from` that `entry->to` lacks were taken by the entry's life.
+// How many of the steps behind `entry->from` that `entry->to` lacks were taken by the entry's
+// process.
 static size_t ledger_own_steps_lost(const test_ledger *ledger, const ledger_entry *entry) {
     size_t lost = 0;
     for (size_t i = 0; i < ledger_index(ledger, entry); i++) {
         const ledger_entry *earlier = &ledger->entries[i];
-        lost += earlier->event == LEDGER_STEP && earlier->life.number == entry->life.number &&
+        lost += earlier->event == LEDGER_STEP && earlier->process.number == entry->process.number &&
                 ledger_fork(earlier->to, entry->from) == earlier->to &&
                 ledger_lacks(ledger, entry->to, earlier->to);
     }
@@ -304,7 +308,7 @@ static void ledger_print(const test_ledger *ledger) {
         const ledger_entry *entry = &ledger->entries[i];
         printf("%10.3f", ledger_seconds(entry->at));
         if (entry->event != LEDGER_FAULT) {
-            printf(" peer %zu %s", entry->life.peer, events[entry->event]);
+            printf(" peer %zu %s", entry->process.peer, events[entry->event]);
         }
         bool plain = entry->event == LEDGER_STEP && entry->to->parent == entry->from;
         ledger_print_version("from", plain ? NULL : entry->from);

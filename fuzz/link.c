@@ -1,9 +1,9 @@
-// Fuzzes all that links carry after the handshake. Each scene runs one protocol, and the input
-// edits its frames and records: see scene.h.
+// Fuzzes all that links carry after the handshake. Each scenario runs one protocol, and the input
+// edits its frames and records: see scenario.h.
 
 #include "checked.h"
 
-#include "scene.h"
+#include "scenario.h"
 
 #define METADATA ((hive_bytes){(const uint8_t *)"\x81\xa4step\x07", 7})
 
@@ -12,27 +12,27 @@ enum {
     ROUNDS = 2
 };
 
-static hive_codec codec_of(const scene_peer *peer) {
+static hive_codec codec_of(const scenario_peer *peer) {
     return (hive_codec)(peer->variant % (HIVE_CODEC_4BIT + 1));
 }
 
-static hive_tensors model_of(const scene_peer *peer) {
+static hive_tensors model_of(const scenario_peer *peer) {
     return (hive_tensors){peer->model, HIVEI_COUNT(peer->model)};
 }
 
-static hive_tensors spare_of(const scene_peer *peer) {
+static hive_tensors spare_of(const scenario_peer *peer) {
     return (hive_tensors){peer->spare, HIVEI_COUNT(peer->spare)};
 }
 
-static hive_bundle bundle_of(const scene_peer *peer) {
+static hive_bundle bundle_of(const scenario_peer *peer) {
     return (hive_bundle){METADATA, peer->model, HIVEI_COUNT(peer->model)};
 }
 
-static bool succeeded(const scene_peer *peer) {
+static bool succeeded(const scenario_peer *peer) {
     return peer->op && hive_op_status(peer->op) == HIVE_OK;
 }
 
-static void check_bundle(const scene_peer *peer) {
+static void check_bundle(const scenario_peer *peer) {
     const hive_bundle *bundle = hive_op_bundle(peer->op);
     if (!bundle) {
         return;
@@ -41,13 +41,13 @@ static void check_bundle(const scene_peer *peer) {
                 "metadata is malformed");
     for (size_t i = 0; i < bundle->tensor_count; i++) {
         const hive_tensor *tensor = &bundle->tensors[i];
-        scene_touch(tensor->data, tensor->count * hive_dtype_size(tensor->dtype));
-        scene_touch(tensor->name, strlen(tensor->name));
-        scene_touch(tensor->shape, (size_t)tensor->dimensions * sizeof *tensor->shape);
+        scenario_touch(tensor->data, tensor->count * hive_dtype_size(tensor->dtype));
+        scenario_touch(tensor->name, strlen(tensor->name));
+        scenario_touch(tensor->shape, (size_t)tensor->dimensions * sizeof *tensor->shape);
     }
     hive_error error = {0};
     hive_bundle_read(bundle, peer->spare, HIVEI_COUNT(peer->spare), &error);
-    scene_check_text(error.message);
+    scenario_check_text(error.message);
 }
 
 static void require_finite(const void *values, size_t count) {
@@ -55,7 +55,7 @@ static void require_finite(const void *values, size_t count) {
                 "a peer's NaN or infinity got through");
 }
 
-static void require_finite_model(const scene_peer *peer) {
+static void require_finite_model(const scenario_peer *peer) {
     for (size_t i = 0; i < HIVEI_COUNT(peer->model); i++) {
         require_finite(peer->model[i].data, peer->model[i].count);
     }
@@ -63,7 +63,7 @@ static void require_finite_model(const scene_peer *peer) {
 
 // -- Calls, services and relays --
 
-static hive_op *serve(scene_peer *peer) {
+static hive_op *serve(scenario_peer *peer) {
     if (peer->turn == 0) {
         hive_service_config config = {.method = "echo", .announce = true, .queue_length = 2};
         config.max_request_bytes = MAX_BUNDLE_BYTES;
@@ -76,42 +76,42 @@ static hive_op *serve(scene_peer *peer) {
 }
 
 // It gives the server time to announce itself, and then calls anyone, and the server by its id.
-static hive_op *call(scene_peer *peer, const hive_node *server) {
+static hive_op *call(scenario_peer *peer, const hive_node *server) {
     int turn = peer->turn - 10;
     check_bundle(peer);
     peer->done = turn >= ROUNDS;
     hive_bundle request = bundle_of(peer);
     hive_call_options options = {.peer = turn ? &server->identity.id : NULL};
     options.max_reply_bytes = MAX_BUNDLE_BYTES;
-    options.timeout_ms = SCENE_PATIENCE_MS;
+    options.timeout_ms = SCENARIO_TIMEOUT_MS;
     return turn < 0 || peer->done ? NULL : hive_call(peer->node, "echo", &request, &options);
 }
 
-static hive_op *use_calls(scene_peer *peer) {
+static hive_op *use_calls(scenario_peer *peer) {
     peer->model[1].codec = codec_of(peer);
     return peer->index == 0 ? serve(peer) : call(peer, peer->nodes[0]);
 }
 
-static hive_op *assist(scene_peer *peer) {
+static hive_op *assist(scenario_peer *peer) {
     hive_assist(peer->node, "run", NULL);
     peer->done = true;
     return NULL;
 }
 
-static hive_op *use_relay(scene_peer *peer) {
+static hive_op *use_relay(scenario_peer *peer) {
     if (peer->index == 0) {
         return assist(peer);
     }
     return peer->index == 1 ? serve(peer) : call(peer, peer->nodes[1]);
 }
 
-static void close_service(scene_peer *peer) {
+static void close_service(scenario_peer *peer) {
     hive_service_close(peer->handle);
 }
 
 // -- Matchmaking and the all-reduce --
 
-static void check_round(const scene_peer *peer) {
+static void check_round(const scenario_peer *peer) {
     const hive_round *round = hive_op_round(peer->op);
     require_finite_model(peer);
     SIM_REQUIRE(!round || round->own_index < round->member_count, "a peer is not in its round");
@@ -121,11 +121,11 @@ static void check_round(const scene_peer *peer) {
     }
 }
 
-static hive_op *average(scene_peer *peer, int group_size) {
+static hive_op *average(scenario_peer *peer, int group_size) {
     if (peer->turn == 0) {
         hive_averager_config config = {.name = "run", .group_size = group_size, .window_ms = 300};
-        config.match_timeout_ms = 2 * SCENE_PATIENCE_MS;
-        config.stall_timeout_ms = SCENE_PATIENCE_MS;
+        config.match_timeout_ms = 2 * SCENARIO_TIMEOUT_MS;
+        config.stall_timeout_ms = SCENARIO_TIMEOUT_MS;
         config.error_feedback = peer->variant == 3;
         config.aggregator.rule = peer->variant == 5 ? HIVE_RULE_MEDIAN : HIVE_RULE_MEAN;
         peer->model[1].codec = codec_of(peer);
@@ -137,26 +137,26 @@ static hive_op *average(scene_peer *peer, int group_size) {
     return peer->done ? NULL : hive_average(peer->handle, peer->model, 2, 1, &options);
 }
 
-static hive_op *use_averager(scene_peer *peer) {
+static hive_op *use_averager(scenario_peer *peer) {
     return average(peer, 3);
 }
 
-static hive_op *use_assistant(scene_peer *peer) {
+static hive_op *use_assistant(scenario_peer *peer) {
     return peer->index == 0 ? assist(peer) : average(peer, 2);
 }
 
-static void close_averager(scene_peer *peer) {
+static void close_averager(scenario_peer *peer) {
     hive_averager_close(peer->handle);
 }
 
 // -- State sharing --
 
-static hive_op *use_state(scene_peer *peer) {
+static hive_op *use_state(scenario_peer *peer) {
     if (peer->index == 2) {
         check_bundle(peer);
         peer->done = succeeded(peer);
         hive_download_options options = {.max_bytes = MAX_BUNDLE_BYTES};
-        options.patience_ms = SCENE_PATIENCE_MS;
+        options.patience_ms = SCENARIO_TIMEOUT_MS;
         return peer->done ? NULL : hive_download(peer->node, "run", &options);
     }
     if (peer->turn == 0) {
@@ -168,26 +168,26 @@ static hive_op *use_state(scene_peer *peer) {
     return hive_donor_next(peer->handle);
 }
 
-static void close_donor(scene_peer *peer) {
+static void close_donor(scenario_peer *peer) {
     hive_donor_close(peer->handle);
 }
 
 // -- The trainer --
 
-static hive_trainer *open_trainer(const scene_peer *peer) {
+static hive_trainer *open_trainer(const scenario_peer *peer) {
     hive_trainer_config config = {.run = "run", .steps = 5, .min_peers = 2, .nonblocking = true};
     config.parameters = model_of(peer);
     config.gradients = spare_of(peer);
     config.mode = (hive_mode)(peer->variant % 3);
     config.overlap = peer->variant / 3 == 1;
     config.codec = codec_of(peer);
-    config.stall_timeout_ms = SCENE_PATIENCE_MS;
-    config.timeout_ms = 3 * SCENE_PATIENCE_MS;
+    config.stall_timeout_ms = SCENARIO_TIMEOUT_MS;
+    config.timeout_ms = 3 * SCENARIO_TIMEOUT_MS;
     return hive_trainer_open(peer->node, &config, NULL);
 }
 
 // The third peer only watches the run's progress, and the fourth joins it under way.
-static hive_op *use_trainer(scene_peer *peer) {
+static hive_op *use_trainer(scenario_peer *peer) {
     if (peer->index == 2) {
         return peer->turn % 50 == 0 ? hive_progress(peer->node, "run") : NULL;
     }
@@ -198,21 +198,21 @@ static hive_op *use_trainer(scene_peer *peer) {
     hive_advice advice = {0};
     hive_error error = {0};
     hive_status status = hive_trainer_next(peer->handle, peer->turn ? 8 : 0, &advice, &error);
-    scene_note(peer, status, error.message);
+    scenario_note(peer, status, error.message);
     peer->done |= peer->index == 3 && status == HIVE_OK && advice.action == HIVE_DONE;
     return NULL;
 }
 
-static void close_trainer(scene_peer *peer) {
+static void close_trainer(scenario_peer *peer) {
     hive_trainer_close(peer->handle);
 }
 
 // -- The parameter server --
 
-static hive_op *run_server(scene_peer *peer) {
+static hive_op *run_server(scenario_peer *peer) {
     if (peer->turn == 0) {
         hive_server_config config = {.name = "run", .model = model_of(peer), .workers = 2};
-        config.deadline_ms = SCENE_PATIENCE_MS;
+        config.deadline_ms = SCENARIO_TIMEOUT_MS;
         config.codec = codec_of(peer);
         config.overlap = peer->variant & 1;
         config.extra_work = peer->variant & 2;
@@ -220,7 +220,7 @@ static hive_op *run_server(scene_peer *peer) {
         peer->handle = hive_server_open(peer->node, &config, NULL);
     }
     const hive_server_report *report = hive_op_server_report(peer->op);
-    scene_check_text(report ? report->refusal.message : "");
+    scenario_check_text(report ? report->refusal.message : "");
     peer->done = peer->turn > ROUNDS;
     if (peer->done) {
         return NULL;
@@ -228,11 +228,11 @@ static hive_op *run_server(scene_peer *peer) {
     return peer->turn < ROUNDS ? hive_server_round(peer->handle) : hive_server_finish(peer->handle);
 }
 
-static hive_op *run_worker(scene_peer *peer) {
+static hive_op *run_worker(scenario_peer *peer) {
     if (peer->turn == 0) {
         hive_worker_config config = {
             .name = "run", .model = model_of(peer), .codec = codec_of(peer)};
-        config.timeout_ms = 2 * SCENE_PATIENCE_MS;
+        config.timeout_ms = 2 * SCENARIO_TIMEOUT_MS;
         peer->handle = hive_worker_open(peer->node, &config, NULL);
     }
     const hive_instruction *instruction = hive_op_instruction(peer->op);
@@ -240,36 +240,36 @@ static hive_op *run_worker(scene_peer *peer) {
     return peer->done ? NULL : hive_worker_next(peer->handle, 8);
 }
 
-static hive_op *use_server(scene_peer *peer) {
+static hive_op *use_server(scenario_peer *peer) {
     require_finite_model(peer);
     return peer->index == 0 ? run_server(peer) : run_worker(peer);
 }
 
-static void close_server(scene_peer *peer) {
+static void close_server(scenario_peer *peer) {
     hive_server_close(peer->index == 0 ? peer->handle : NULL);
     hive_worker_close(peer->index == 0 ? NULL : peer->handle);
 }
 
 // -- Neighbours --
 
-static hive_op *use_federation(scene_peer *peer) {
+static hive_op *use_federation(scenario_peer *peer) {
     if (peer->turn == 0) {
         hive_federation_config config = {.name = "run", .model = model_of(peer), .size = 3};
         config.rank = (int)peer->index;
-        config.deadline_ms = 2 * SCENE_PATIENCE_MS;
+        config.deadline_ms = 2 * SCENARIO_TIMEOUT_MS;
         config.aggregator.rule = (hive_rule)(peer->variant % (HIVE_RULE_TWO_STAGE + 1));
         config.topology = (hive_topology)(peer->variant % HIVE_TOPOLOGY_LIST);
         peer->handle = hive_federation_open(peer->node, &config, NULL);
         return hive_federation_join(peer->handle);
     }
     const hive_federation_report *report = hive_op_federation_report(peer->op);
-    scene_check_text(report ? report->refusal.message : "");
+    scenario_check_text(report ? report->refusal.message : "");
     require_finite_model(peer);
     peer->done = peer->turn > ROUNDS;
     return peer->done ? NULL : hive_federation_round(peer->handle, 8);
 }
 
-static void close_federation(scene_peer *peer) {
+static void close_federation(scenario_peer *peer) {
     hive_federation_close(peer->handle);
 }
 
@@ -280,13 +280,13 @@ enum {
     WIDTH = 4
 };
 
-static hive_split *open_split(const scene_peer *peer) {
+static hive_split *open_split(const scenario_peer *peer) {
     hive_split_config config = {.name = "run", .server = peer->index == 0, .clients = 2};
     config.front = (hive_tensors){peer->model, 1};
     config.gradients = (hive_tensors){peer->spare, 1};
     config.width = WIDTH;
     config.codec = codec_of(peer);
-    config.deadline_ms = SCENE_PATIENCE_MS;
+    config.deadline_ms = SCENARIO_TIMEOUT_MS;
     config.parallel = peer->variant & 1;
     config.rotate = peer->variant & 2;
     config.rounds = config.rotate ? ROUNDS : 1;
@@ -297,7 +297,7 @@ static hive_split *open_split(const scene_peer *peer) {
 static void do_task(const hive_split_task *task) {
     if (task->action == HIVE_SPLIT_SERVE) {
         require_finite(task->activations, task->rows * WIDTH);
-        scene_touch(task->labels, task->rows * sizeof(float));
+        scenario_touch(task->labels, task->rows * sizeof(float));
         memset(task->losses, 0, task->rows * sizeof(float));
         if (task->pass == HIVE_SPLIT_TRAINING) {
             memset(task->gradient, 0, task->rows * WIDTH * sizeof(float));
@@ -306,12 +306,13 @@ static void do_task(const hive_split_task *task) {
         SIM_REQUIRE(task->rows == ROWS, "a gradient is for rows that were not handed in");
         require_finite(task->gradient, task->rows * WIDTH);
     } else if (task->action == HIVE_SPLIT_REPORT) {
-        scene_check_text(task->report->refusal.message);
-        scene_touch(task->report->clients, task->report->client_count * sizeof(hive_split_client));
+        scenario_check_text(task->report->refusal.message);
+        scenario_touch(task->report->clients,
+                       task->report->client_count * sizeof(hive_split_client));
     }
 }
 
-static hive_op *use_split(scene_peer *peer) {
+static hive_op *use_split(scenario_peer *peer) {
     static const float values[ROWS * WIDTH] = {1, 2, 3};
     peer->handle = peer->turn ? peer->handle : open_split(peer);
     const hive_split_task *task = hive_op_split_task(peer->op);
@@ -325,26 +326,26 @@ static hive_op *use_split(scene_peer *peer) {
     return peer->done ? NULL : hive_split_next(peer->handle, &result);
 }
 
-static void close_split(scene_peer *peer) {
+static void close_split(scenario_peer *peer) {
     hive_split_close(peer->handle);
 }
 
 // Inputs name these by their place, so a new one goes last.
-static const scene scenes[] = {{"calls", "Nnc", use_calls, close_service, false},
-                               {"relay", "NCl", use_relay, close_service, false},
-                               {"averager", "nnc", use_averager, close_averager, false},
-                               {"assistant", "Ncc", use_assistant, close_averager, false},
-                               {"state", "NNl", use_state, close_donor, false},
-                               {"trainer", "NNCl", use_trainer, close_trainer, false},
-                               {"server", "nnc", use_server, close_server, false},
-                               {"federation", "nnn", use_federation, close_federation, false},
-                               {"split", "nnc", use_split, close_split, false}};
+static const scenario scenarios[] = {{"calls", "Nnc", use_calls, close_service, false},
+                                     {"relay", "NCl", use_relay, close_service, false},
+                                     {"averager", "nnc", use_averager, close_averager, false},
+                                     {"assistant", "Ncc", use_assistant, close_averager, false},
+                                     {"state", "NNl", use_state, close_donor, false},
+                                     {"trainer", "NNCl", use_trainer, close_trainer, false},
+                                     {"server", "nnc", use_server, close_server, false},
+                                     {"federation", "nnn", use_federation, close_federation, false},
+                                     {"split", "nnc", use_split, close_split, false}};
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t most, unsigned seed) {
-    return scene_mutate(HIVEI_COUNT(scenes), data, size, most, seed);
+    return scenario_mutate(HIVEI_COUNT(scenarios), data, size, most, seed);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    scene_fuzz(scenes, HIVEI_COUNT(scenes), NULL, hivei_bytes(data, size));
+    scenario_fuzz(scenarios, HIVEI_COUNT(scenarios), NULL, hivei_bytes(data, size));
     return 0;
 }

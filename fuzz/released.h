@@ -106,7 +106,7 @@ static hive_advice released_ask(released_peer *peer, size_t samples) {
     hive_advice advice = {0};
     hive_error error;
     hive_status status = hive_trainer_next(peer->trainer, samples, &advice, &error);
-    while (status == HIVE_PENDING && swarm_now(peer->swarm) < peer->swarm->patience) {
+    while (status == HIVE_PENDING && swarm_now(peer->swarm) < peer->swarm->timeout) {
         swarm_run(peer->swarm, 10 * HIVEI_MILLISECOND);
         status = hive_trainer_next(peer->trainer, 0, &advice, &error);
     }
@@ -190,16 +190,16 @@ static bool released_holds(const hive_bundle *file, const char *name, const floa
 TEST(released_checkpoint_keeps_its_outer_momentum) {
     const float of_weights[] = {-0.857736647F, -1.28660512F, -1.71547329F, -2.14434147F};
     const float of_bias[] = {0.857736647F, 7.86189318F, 57.4313583F, 337.50177F};
-    checkpoint_place place = checkpoint_place_open();
+    checkpoint_temp temp = checkpoint_temp_open();
     released_peer peer;
     released_open(&peer, &released_runs[HIVE_MODE_DILOCO]);
-    CHECK_EQUAL(unlink(place.path), 0);
-    CHECK_EQUAL(hive_trainer_save(peer.trainer, place.path, NULL), HIVE_OK);
-    hive_bundle *file = hive_checkpoint_load(place.path, NULL);
+    CHECK_EQUAL(unlink(temp.path), 0);
+    CHECK_EQUAL(hive_trainer_save(peer.trainer, temp.path, NULL), HIVE_OK);
+    hive_bundle *file = hive_checkpoint_load(temp.path, NULL);
     CHECK(file);
     CHECK(released_holds(file, "hive.outer_momentum.0.weights", of_weights));
     CHECK(released_holds(file, "hive.outer_momentum.1", of_bias));
     hive_checkpoint_free(file);
     released_close(&peer);
-    checkpoint_place_close(&place);
+    checkpoint_temp_close(&temp);
 }

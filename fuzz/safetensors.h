@@ -21,10 +21,10 @@ static hive_status safetensors_fetch(void *file, uint64_t offset, void *out, siz
     return HIVE_OK;
 }
 
-static hive_status safetensors_load(const hive_allocator *allocator, hivei_parcel *parcel,
+static hive_status safetensors_load(const hive_allocator *allocator, hivei_owned_bundle *owned,
                                     hive_bytes file, hive_error *error) {
     hivei_safetensors_source source = {file.size, safetensors_fetch, &file, false};
-    return hivei_safetensors_read(allocator, parcel, &source, error);
+    return hivei_safetensors_read(allocator, owned, &source, error);
 }
 
 static int safetensors_append(void *file, hive_bytes piece) {
@@ -65,33 +65,33 @@ static bool safetensors_same(const hive_bundle *left, const hive_bundle *right) 
 static bool safetensors_survives(const hive_bundle *bundle) {
     const hive_allocator allocator = {0};
     hivei_buffer file = {0};
-    hivei_parcel again = {0};
+    hivei_owned_bundle again = {0};
     bool same = safetensors_save(&allocator, &file, bundle, NULL) == HIVE_OK &&
                 safetensors_load(&allocator, &again, hivei_buffer_bytes(&file), NULL) == HIVE_OK &&
                 safetensors_same(bundle, &again.bundle);
     hivei_buffer_free(&allocator, &file);
-    hivei_parcel_free(&allocator, &again);
+    hivei_owned_free(&allocator, &again);
     return same;
 }
 
 // The property that these bytes break, or NULL.
 static const char *safetensors_check(hive_bytes file) {
     const hive_allocator allocator = {0};
-    hivei_parcel parcel = {0};
+    hivei_owned_bundle owned = {0};
     hive_error error = {0};
-    hive_status status = safetensors_load(&allocator, &parcel, file, &error);
+    hive_status status = safetensors_load(&allocator, &owned, file, &error);
     if (status != HIVE_OK) {
         bool explained = (status == HIVE_E_FORMAT || status == HIVE_E_LIMIT) &&
                          error.status == status && error.message[0];
-        return explained && !parcel.tensors ? NULL : "a refusal is unexplained, or leaves a parcel";
+        return explained && !owned.tensors ? NULL : "a refusal is unexplained, or leaves a bundle";
     }
     const char *broken = NULL;
-    if (hivei_bundle_check(&parcel.bundle, NULL) != HIVE_OK) {
+    if (hivei_bundle_check(&owned.bundle, NULL) != HIVE_OK) {
         broken = "what loads is not a valid bundle";
-    } else if (!hive_bundle_find(&parcel.bundle, "") && !safetensors_survives(&parcel.bundle)) {
+    } else if (!hive_bundle_find(&owned.bundle, "") && !safetensors_survives(&owned.bundle)) {
         broken = "what loads does not save and load as the same"; // "" would be saved as an index
     }
-    hivei_parcel_free(&allocator, &parcel);
+    hivei_owned_free(&allocator, &owned);
     return broken;
 }
 

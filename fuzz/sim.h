@@ -12,7 +12,7 @@
 //   sim_world_close(world);
 //
 // The world polls each node whenever it has something to do, and a poll takes a microsecond.
-// A packet waits for the sender's uplink, flies, and waits for the receiver's downlink. A link
+// A packet waits for the sender's uplink, is delayed, and waits for the receiver's downlink. A link
 // serves datagrams first, and then its streams in turn. Streams have no slow start and lose
 // nothing. Nothing here touches a real socket. Times are in microseconds.
 
@@ -178,7 +178,7 @@ typedef struct {
     uint64_t random;
     bool polled;  // by the world, just now
     bool driving; // its own reap is running the world
-    bool stirred;
+    bool woken;
     bool paused;
     bool dead;
 } sim_process;
@@ -212,7 +212,7 @@ struct sim_end {
 
     sim_lane unsent;
     hivei_list flight;
-    sim_lane landed;
+    sim_lane arrived_packets;
     hivei_timer timer;
     uint64_t written;
     uint64_t sent;
@@ -428,7 +428,7 @@ static void sim_poll_process(hivei_timer *timer) {
 
 static void sim_wake(sim_process *process) {
     hivei_clock *clock = &process->host->world->clock;
-    process->stirred = true;
+    process->woken = true;
     bool soon = hivei_timer_running(&process->wake) && process->wake.due <= clock->now + 1;
     if (!soon && !process->polled) {
         hivei_timer_start(clock, &process->wake, 0, sim_poll_process);
@@ -436,7 +436,7 @@ static void sim_wake(sim_process *process) {
 }
 
 // Something has changed for the request that reads, or for the one that writes. Accepts NULL.
-static void sim_stir(sim_socket *socket, bool writes) {
+static void sim_mark_ready(sim_socket *socket, bool writes) {
     hivei_request *request = socket ? socket->requests[writes] : NULL;
     if (request && !hivei_list_linked(&request->item)) {
         hivei_list_append(&socket->process->ready, &request->item);
@@ -446,7 +446,7 @@ static void sim_stir(sim_socket *socket, bool writes) {
 
 // -- Packets and links --
 
-static void sim_fly(sim_packet *packet);
+static void sim_propagate(sim_packet *packet);
 static void sim_deliver(sim_packet *packet);
 
 static sim_packet *sim_packet_new(sim_packet_kind kind, const void *data, size_t size) {
@@ -483,7 +483,7 @@ static double sim_link_rate(const sim_link *link) {
 }
 
 static void sim_link_pass(sim_link *link, sim_packet *packet) {
-    (link == &link->host->up ? sim_fly : sim_deliver)(packet);
+    (link == &link->host->up ? sim_propagate : sim_deliver)(packet);
 }
 
 // Lets through each packet whose last byte the link has had the time for.
@@ -561,11 +561,11 @@ static void sim_datagram_deliver(sim_packet *packet) {
     host->received.datagram_bytes += packet->size;
     socket->queued_bytes += packet->size + SIM_DATAGRAM_OVERHEAD;
     hivei_list_append(&socket->queue, &packet->item);
-    sim_stir(socket, false);
+    sim_mark_ready(socket, false);
 }
 
 // One that was injected has no sender, and nothing stands in its way.
-static void sim_datagram_land(hivei_timer *timer) {
+static void sim_datagram_arrive(hivei_timer *timer) {
     sim_packet *packet = HIVEI_OWNER(timer, sim_packet, timer);
     hivei_list_remove(&packet->item);
     if (!packet->sender || sim_path_is_open(packet->sender, packet->receiver)) {
@@ -575,13 +575,13 @@ static void sim_datagram_land(hivei_timer *timer) {
     }
 }
 
-static void sim_datagram_launch(sim_packet *packet, int64_t delay) {
+static void sim_datagram_depart(sim_packet *packet, int64_t delay) {
     sim_world *world = packet->receiver->world;
     hivei_list_append(&world->owned, &packet->item);
-    hivei_timer_start(&world->clock, &packet->timer, delay, sim_datagram_land);
+    hivei_timer_start(&world->clock, &packet->timer, delay, sim_datagram_arrive);
 }
 
-static void sim_datagram_fly(sim_packet *packet) {
+static void sim_datagram_propagate(sim_packet *packet) {
     sim_host *sender = packet->sender;
     sim_world *world = sender->world;
     const sim_traits *near = &sender->traits;
@@ -599,11 +599,11 @@ static void sim_datagram_fly(sim_packet *packet) {
         delay += sim_up_to(world, 2 * delay);
     }
     if (remote && sim_chance(world, near->duplication, far->duplication)) {
-        sim_packet *twin = sim_packet_new(SIM_DATAGRAM, packet->data, packet->size);
-        *twin = *packet;
-        sim_datagram_launch(twin, delay + sim_up_to(world, delay));
+        sim_packet *duplicate = sim_packet_new(SIM_DATAGRAM, packet->data, packet->size);
+        *duplicate = *packet;
+        sim_datagram_depart(duplicate, delay + sim_up_to(world, delay));
     }
-    sim_datagram_launch(packet, delay);
+    sim_datagram_depart(packet, delay);
 }
 
 static int sim_send_datagram(hivei_io *io, hivei_socket *handle, const hivei_address *to,
@@ -670,8 +670,8 @@ static void sim_stream_reset(sim_end *end) {
 static void sim_stream_fail(sim_end *end, int failure) {
     end->failure = end->failure ? end->failure : failure;
     sim_lane_clear(&end->unsent);
-    sim_stir(end->socket, false);
-    sim_stir(end->socket, true);
+    sim_mark_ready(end->socket, false);
+    sim_mark_ready(end->socket, true);
 }
 
 // Acknowledges what has arrived, as far as it fits the buffer. That takes nothing of the link.
@@ -681,7 +681,7 @@ static void sim_stream_grant(sim_end *end) {
         sim_packet *packet = sim_segment_new(end, SIM_ACK, 0);
         packet->acknowledged = granted;
         end->granted = granted;
-        sim_fly(packet);
+        sim_propagate(packet);
     }
 }
 
@@ -695,7 +695,7 @@ static void sim_stream_answer(sim_end *end) {
     end->established = true;
     end->host->received.connections++;
     hivei_list_append(&listener->queue, &end->item);
-    sim_stir(listener, false);
+    sim_mark_ready(listener, false);
     sim_stream_signal(end, SIM_SYN_ACK);
 }
 
@@ -706,7 +706,7 @@ static void sim_stream_deliver(sim_packet *packet) {
         end->arrived += packet->size;
         hivei_list_append(&end->inbox, &packet->item);
         sim_stream_grant(end);
-        sim_stir(end->socket, false);
+        sim_mark_ready(end->socket, false);
         return;
     }
     if (packet->kind == SIM_DATA) {
@@ -717,11 +717,11 @@ static void sim_stream_deliver(sim_packet *packet) {
         sim_stream_fail(end, end->established ? ECONNRESET : ECONNREFUSED);
     } else if (packet->kind == SIM_FIN) {
         end->finished = true;
-        sim_stir(end->socket, false);
+        sim_mark_ready(end->socket, false);
     } else {
         end->established = true;
         end->acknowledged = HIVEI_MAX(end->acknowledged, packet->acknowledged);
-        sim_stir(end->socket, true);
+        sim_mark_ready(end->socket, true);
     }
     free(packet);
 }
@@ -739,20 +739,20 @@ static bool sim_stream_gets_through(const sim_packet *packet) {
              packet->receiver != packet->sender);
 }
 
-// Packets land in order, so one that can't get through holds up the rest until it times out.
-static void sim_stream_land(hivei_timer *timer) {
+// Packets arrive in order, so one that can't get through holds up the rest until it times out.
+static void sim_stream_arrive(hivei_timer *timer) {
     sim_end *end = HIVEI_OWNER(timer, sim_end, timer);
     hivei_clock *clock = &end->host->world->clock;
     while (hivei_list_linked(&end->flight)) {
         sim_packet *packet = HIVEI_FIRST(&end->flight, sim_packet, item);
         if (packet->due > clock->now) {
-            hivei_timer_start(clock, timer, packet->due - clock->now, sim_stream_land);
+            hivei_timer_start(clock, timer, packet->due - clock->now, sim_stream_arrive);
             return;
         }
         if (!sim_stream_gets_through(packet)) {
             int64_t limit = end->established ? SIM_STREAM_TIMEOUT : SIM_CONNECT_TIMEOUT;
             if (clock->now - packet->due < limit) {
-                hivei_timer_start(clock, timer, SIM_RETRANSMIT, sim_stream_land);
+                hivei_timer_start(clock, timer, SIM_RETRANSMIT, sim_stream_arrive);
             } else {
                 sim_free_all(&end->flight);
                 sim_stream_fail(end, ETIMEDOUT);
@@ -764,15 +764,15 @@ static void sim_stream_land(hivei_timer *timer) {
         if (packet->kind == SIM_ACK) {
             sim_deliver(packet);
         } else {
-            sim_link_enter(&packet->receiver->down, &end->landed, packet);
+            sim_link_enter(&packet->receiver->down, &end->arrived_packets, packet);
         }
     }
 }
 
-static void sim_fly(sim_packet *packet) {
+static void sim_propagate(sim_packet *packet) {
     sim_end *end = packet->end;
     if (!end) {
-        sim_datagram_fly(packet);
+        sim_datagram_propagate(packet);
         return;
     }
     hivei_clock *clock = &end->host->world->clock;
@@ -780,7 +780,7 @@ static void sim_fly(sim_packet *packet) {
     packet->due = clock->now + delay;
     hivei_list_append(&end->flight, &packet->item);
     if (!hivei_timer_running(&end->timer)) {
-        hivei_timer_start(clock, &end->timer, delay, sim_stream_land);
+        hivei_timer_start(clock, &end->timer, delay, sim_stream_arrive);
     }
 }
 
@@ -797,7 +797,7 @@ static void sim_connection_free(sim_connection *connection) {
     for (sim_end *end = connection->ends; end < connection->ends + 2; end++) {
         hivei_timer_stop(&end->timer);
         sim_lane_clear(&end->unsent);
-        sim_lane_clear(&end->landed);
+        sim_lane_clear(&end->arrived_packets);
         sim_free_all(&end->flight);
         sim_free_all(&end->inbox);
     }
@@ -1191,8 +1191,8 @@ static void sim_io_reap(hivei_io *io, int64_t wait, hivei_list *finished) {
     if (!process->polled) {
         int64_t deadline = sim_now(world) + (sim_io_busy(io) ? 1 : HIVEI_MAX(wait, 1));
         process->driving = true;
-        process->stirred = false;
-        while (!process->stirred && sim_step(world, deadline)) {
+        process->woken = false;
+        while (!process->woken && sim_step(world, deadline)) {
         }
         process->driving = false;
         sim_perform(process, false);
@@ -1370,7 +1370,7 @@ SIM_API void sim_inject(sim_world *world, const hivei_address *from, const hivei
         packet->receiver = receiver;
         packet->from = *from;
         packet->to = *to;
-        sim_datagram_launch(packet, 0);
+        sim_datagram_depart(packet, 0);
     }
 }
 

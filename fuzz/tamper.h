@@ -24,7 +24,7 @@ typedef struct {
 } tamper_mark;
 
 typedef struct {
-    hivei_link_user link_user; // first, so that a link leads here
+    hivei_link_handler link_user; // first, so that a link leads here
     sim_world *world;
     hive_node *nodes[TAMPER_MAX_NODES];
     uint64_t sequences[TAMPER_MAX_NODES]; // of their stores, when last looked at
@@ -214,8 +214,9 @@ static void tamper_record(tamper *state, const hive_node *writer, const hivei_di
 }
 
 static hivei_stored *tamper_newest_record(const hivei_store *store) {
-    HIVEI_EACH (stock, &store->stocks, hivei_stock, item) {
-        hivei_stored *last = HIVEI_OWNER(stock->shelf.records.previous, hivei_stored, held.item);
+    HIVEI_EACH (stored_key, &store->keys, hivei_stored_key, item) {
+        hivei_stored *last =
+            HIVEI_OWNER(stored_key->slots.records.previous, hivei_stored, held.item);
         if (last->sequence == store->sequence) {
             return last;
         }
@@ -234,7 +235,7 @@ static void tamper_records(tamper *state) {
         if (stored && hivei_id_equal(&stored->held.record.writer, &node->identity.id)) {
             const edit *change = tamper_count(state, node, stored->held.record.value.size);
             if (change) {
-                tamper_record(state, node, &stored->stock->key, stored->held.record, change);
+                tamper_record(state, node, &stored->stored_key->key, stored->held.record, change);
             }
         }
     }

@@ -26,21 +26,21 @@ enum {
 
 // What a world's kind and settings allow. A fault names those that it needs.
 typedef enum {
-    WORLD_LARGE = 1 << 0,     // a download can be made slow
-    WORLD_LONERS = 1 << 1,    // one peer can take the run's steps alone
-    WORLD_HALVES = 1 << 2,    // either half of the members can be a run
-    WORLD_GUARD = 1 << 3,     // absurd updates are refused
-    WORLD_COPIES = 1 << 4,    // each peer updates its own copy of one model, so copies can drift
-    WORLD_MIN_PEERS = 1 << 5, // a peer can ask for company
-    WORLD_CLIENTS = 1 << 6,   // a peer need not be dialled
-    WORLD_CROWD = 1 << 7      // there are more members than two
+    WORLD_LARGE = 1 << 0,      // a download can be made slow
+    WORLD_LONE_STEPS = 1 << 1, // one peer can take the run's steps alone
+    WORLD_HALVES = 1 << 2,     // either half of the members can be a run
+    WORLD_GUARD = 1 << 3,      // absurd updates are refused
+    WORLD_COPIES = 1 << 4,     // each peer updates its own copy of one model, so copies can drift
+    WORLD_MIN_PEERS = 1 << 5,  // a peer can ask for more peers
+    WORLD_CLIENTS = 1 << 6,    // a peer need not be dialled
+    WORLD_OVER_TWO = 1 << 7    // there are more members than two
 } world_feature;
 
 // The faults for which a warning blames a peer.
 typedef enum {
     WORLD_DRIFT = 1 << 0,
     WORLD_ABSURD_UPDATE = 1 << 1,
-    WORLD_TWIN = 1 << 2
+    WORLD_DUPLICATE = 1 << 2
 } world_blame;
 
 typedef struct {
@@ -81,7 +81,7 @@ typedef struct {
     bool has_identity_file;
 
     world_launch launch;
-    ledger_life life;
+    ledger_process process;
     world_state state;
     bool paused;
     int64_t paused_at;
@@ -92,7 +92,7 @@ typedef struct {
     world_path save_path; // where it saves once it is between steps
     float scale;          // of its updates
     bool refused;         // it has been told that the guard left its update out
-    size_t steps_before;  // that its life had taken when a fault began to count
+    size_t steps_before;  // that its process had taken when a fault began to count
     size_t missing;       // neighbours that its last round went without
 
     void *handle;
@@ -100,7 +100,9 @@ typedef struct {
     uint64_t samples; // that the next call hands in
     bool joined;      // a federation, or split learning with its first task
     uint64_t round;   // that its federation last reported
+#ifndef HIVE_NO_FEDERATED
     hive_split_result result;
+#endif
     world_model model;
     world_model gradients;
     float state_values[WORLD_LARGE_BULK]; // an optimizer's state, or the back of a split model
@@ -131,8 +133,8 @@ struct test_world {
     uint64_t random;
     char folder[40];
 
-    const char *fault;  // the one under way
-    unsigned inflicted; // the faults of world_blame that it has had so far
+    const char *fault; // the one under way
+    unsigned injected; // the faults of world_blame that it has had so far
     size_t renamings;
     int64_t least_batch_time;
 
@@ -150,10 +152,12 @@ struct test_world {
     bool late_links;
 
     hive_trainer_config trainer;
+#ifndef HIVE_NO_FEDERATED
     hive_server_config server;
     hive_worker_config worker;
     hive_federation_config federation;
     hive_split_config split;
+#endif
     world_peer peers[WORLD_MAX_MEMBERS + 1];
 };
 
@@ -341,10 +345,10 @@ static void world_save_if_asked(world_peer *peer) {
     hive_error error;
     hive_status status = world->kind->save(peer, path.text, &error);
     const char *text = status == HIVE_OK ? strrchr(path.text, '/') + 1 : error.message;
-    ledger_entry *entry = ledger_add_text(&world->ledger, LEDGER_SAVE, &peer->life, text);
+    ledger_entry *entry = ledger_add_text(&world->ledger, LEDGER_SAVE, &peer->process, text);
     entry->status = status;
     entry->from = before;
-    entry->to = peer->life.held;
+    entry->to = peer->process.held;
     entry->at_path = world_read_file(world, path.text);
     world_each_file(world, ".kept-", world_note_kept_file);
 }
@@ -356,7 +360,7 @@ static bool world_is_running(const world_peer *peer) {
 }
 
 static bool world_is_healthy(const world_peer *peer) {
-    return world_is_running(peer) && !peer->life.faulty;
+    return world_is_running(peer) && !peer->process.faulty;
 }
 
 // Of the versions that the other healthy peers have held since `since`, one with the most work.
@@ -364,7 +368,7 @@ static const ledger_version *world_best_of_others(const world_peer *peer, int64_
     const ledger_version *best = NULL;
     for (size_t i = 0; i <= peer->world->members; i++) {
         const world_peer *other = &peer->world->peers[i];
-        const ledger_version *held = other->life.held;
+        const ledger_version *held = other->process.held;
         if (other != peer && world_is_healthy(other) && other->opened_at <= since &&
             (!best || ledger_fork(held, best) == best || ledger_outweighs(held, best))) {
             best = held;
@@ -378,8 +382,8 @@ static int64_t world_work_under_way(const test_world *world, const ledger_versio
     int64_t work = 0;
     for (size_t i = 0; i <= world->members; i++) {
         const world_peer *peer = &world->peers[i];
-        if (world_is_running(peer) && !peer->paused && peer->life.held == version) {
-            work += world_now(world) - peer->life.held_since - peer->life.paused;
+        if (world_is_running(peer) && !peer->paused && peer->process.held == version) {
+            work += world_now(world) - peer->process.held_since - peer->process.paused;
         }
     }
     return work;
@@ -387,9 +391,9 @@ static int64_t world_work_under_way(const test_world *world, const ledger_versio
 
 // The peer's model has become `version`, through a step or a load.
 static void world_hold(world_peer *peer, ledger_event event, const ledger_version *version) {
-    ledger_life *life = &peer->life;
-    ledger_entry *entry = ledger_add(&peer->world->ledger, event, life);
-    entry->from = life->held;
+    ledger_process *process = &peer->process;
+    ledger_entry *entry = ledger_add(&peer->world->ledger, event, process);
+    entry->from = process->held;
     entry->to = version;
     entry->displacement = distance(peer->model.fixed[0], version->root->fixed);
     for (size_t i = 0; i < WORLD_SMALL_BULK - 1; i++) {
@@ -397,10 +401,10 @@ static void world_hold(world_peer *peer, ledger_event event, const ledger_versio
         entry->largest = size <= entry->largest ? entry->largest : size;
     }
     entry->credit = event == LEDGER_LOAD ? world_work_under_way(peer->world, version) : 0;
-    life->held = version;
-    life->held_since = entry->at;
-    life->steps += event == LEDGER_STEP;
-    life->paused = 0;
+    process->held = version;
+    process->held_since = entry->at;
+    process->steps += event == LEDGER_STEP;
+    process->paused = 0;
 }
 
 static ledger_version *world_add_step(world_peer *peer, uint64_t step, ledger_marks marks,
@@ -412,13 +416,13 @@ static ledger_version *world_add_step(world_peer *peer, uint64_t step, ledger_ma
             earliest = HIVEI_MIN(earliest, world->peers[i].opened_at);
         }
     }
-    return ledger_add_step(&world->ledger, peer->life.held, step, marks, least_peers, most_peers,
+    return ledger_add_step(&world->ledger, peer->process.held, step, marks, least_peers, most_peers,
                            earliest);
 }
 
 static void world_take_step(world_peer *peer, ledger_version *version) {
     if (version->parent) {
-        ledger_discount_pause(version, peer->life.paused);
+        ledger_discount_pause(version, peer->process.paused);
     }
     world_hold(peer, LEDGER_STEP, version);
 }
@@ -471,7 +475,7 @@ static void world_enter(world_peer *peer, world_state state, int64_t duration) {
     int64_t now = world_now(peer->world);
     if (peer->state == WORLD_WAITING && !peer->paused &&
         now - peer->waits_since > WORLD_LONG_WAIT) {
-        ledger_add(&peer->world->ledger, LEDGER_WAIT, &peer->life)->first = peer->answered;
+        ledger_add(&peer->world->ledger, LEDGER_WAIT, &peer->process)->first = peer->answered;
     }
     peer->state = state;
     peer->waits_since = now;
@@ -502,7 +506,7 @@ static void world_stop(world_peer *peer, world_ending ending) {
         return;
     }
     world_enter(peer, WORLD_STOPPED, 0);
-    ledger_add_text(&peer->world->ledger, LEDGER_STOP, &peer->life, texts[ending]);
+    ledger_add_text(&peer->world->ledger, LEDGER_STOP, &peer->process, texts[ending]);
     if (ending == WORLD_POWER_OFF) {
         sim_power_off(world_host(peer));
     } else if (ending == WORLD_CRASH) {
@@ -516,14 +520,14 @@ static void world_stop(world_peer *peer, world_ending ending) {
     swarm_stop(peer->world->swarm, peer->index);
 }
 
-// A patient user calls again where the contract allows it, and gives up on any other error.
+// The user calls again where the contract allows it, and gives up on any other error.
 static void world_fail(world_peer *peer, hive_status status, const char *message, bool again) {
     world_enter(peer, WORLD_COMPUTING, WORLD_RETRY_PAUSE);
     ledger_entry *entry = ledger_add_text(&peer->world->ledger, again ? LEDGER_ERROR : LEDGER_LEAVE,
-                                          &peer->life, message);
+                                          &peer->process, message);
     entry->status = status;
     if (!again) {
-        entry->from = peer->life.held;
+        entry->from = peer->process.held;
         entry->to = world_best_of_others(peer, INT64_MAX);
         world_stop(peer, WORLD_CLOSE);
     }
@@ -563,9 +567,9 @@ static void world_open_run(world_peer *peer) {
     }
     bool from_file = world_checkpoint(peer) && access(world_checkpoint(peer), F_OK) == 0;
     peer->opened_at = world_now(world);
-    peer->life.held_since = peer->opened_at;
-    peer->life.held = world_first_version(peer, from_file);
-    ledger_add(&world->ledger, LEDGER_OPEN, &peer->life)->to = peer->life.held;
+    peer->process.held_since = peer->opened_at;
+    peer->process.held = world_first_version(peer, from_file);
+    ledger_add(&world->ledger, LEDGER_OPEN, &peer->process)->to = peer->process.held;
     world_compute(peer, 0);
 }
 
@@ -620,7 +624,7 @@ static void world_log(hive_log_level level, const char *line, void *user) {
     world_peer *peer = user;
     if (level != HIVE_LOG_DEBUG) {
         ledger_add_text(&peer->world->ledger, level == HIVE_LOG_INFO ? LEDGER_INFO : LEDGER_WARNING,
-                        &peer->life, line);
+                        &peer->process, line);
     }
 }
 
@@ -677,7 +681,8 @@ static void world_launch_peer(world_peer *peer, world_launch launch) {
         identity = world_identity_file(world, launch.rank);
     }
     peer->launch = launch;
-    peer->life = (ledger_life){++world->ledger.lives, peer->index, .faulty = launch.faulty};
+    peer->process =
+        (ledger_process){++world->ledger.processes, peer->index, .faulty = launch.faulty};
     peer->save_path.text[0] = '\0';
     peer->scale = 1;
     peer->refused = false;
@@ -718,7 +723,7 @@ static void world_pause(world_peer *peer, bool paused) {
     world_note(peer->world, "peer %zu is %s", peer->index, paused ? "paused" : "resumed");
     int64_t left = peer->due_at - (paused ? now : peer->paused_at);
     world_enter(peer, peer->state, left);
-    peer->life.paused += paused ? 0 : now - peer->paused_at;
+    peer->process.paused += paused ? 0 : now - peer->paused_at;
     peer->paused = paused;
     peer->paused_at = now;
     world_enter(peer, peer->state, left);
@@ -732,7 +737,7 @@ static void world_draw_settings(test_world *world) {
     world->members = world_one_in(world, 12) ? 5 : least + world_below(world, 5 - least);
     world->features = world_one_in(world, 100) ? WORLD_LARGE : 0;
     world->bulk = world->features ? WORLD_LARGE_BULK : WORLD_SMALL_BULK;
-    world->features |= world->members > 2 ? WORLD_CROWD : 0;
+    world->features |= world->members > 2 ? WORLD_OVER_TWO : 0;
     world->timeout = timeouts[world_below(world, HIVEI_COUNT(timeouts))] * HIVEI_SECOND;
     world->stall_timeout = world->timeout / 2;
     world->start_seed = world_one_in(world, 2) ? random_next(&world->random) : 0;

@@ -1,5 +1,5 @@
-// What can befall a run. Each fault starts from members that train together, and ends when they do
-// again, so that any may follow any other.
+// What can happen to a run. Each fault starts from members that train together, and ends when they
+// do again, so that any may follow any other.
 
 #ifndef WORLD_FAULTS_H
 #define WORLD_FAULTS_H
@@ -8,7 +8,7 @@
 
 // Nothing promises how soon peers find each other again, so this only has to end a world that
 // hangs.
-#define FAULT_PATIENCE (180 * HIVEI_SECOND)
+#define FAULT_TIMEOUT (180 * HIVEI_SECOND)
 // A run that is younger is surely in its first minute, and one that is older surely isn't.
 #define FAULT_YOUNG (50 * HIVEI_SECOND)
 #define FAULT_OLD (65 * HIVEI_SECOND)
@@ -23,12 +23,12 @@ enum {
 
 static void fault_count_steps_from_here(test_world *world) {
     for (size_t i = 0; i <= world->members; i++) {
-        world->peers[i].steps_before = world->peers[i].life.steps;
+        world->peers[i].steps_before = world->peers[i].process.steps;
     }
 }
 
 static bool fault_has_stepped(const world_peer *peer, size_t steps) {
-    return world_is_running(peer) && peer->life.steps >= peer->steps_before + steps;
+    return world_is_running(peer) && peer->process.steps >= peer->steps_before + steps;
 }
 
 static bool fault_healthy_have_stepped(const test_world *world, size_t steps) {
@@ -40,21 +40,21 @@ static bool fault_healthy_have_stepped(const test_world *world, size_t steps) {
 }
 
 static bool fault_are_together(const world_peer *one, const world_peer *other) {
-    const ledger_version *fork = ledger_fork(one->life.held, other->life.held);
+    const ledger_version *fork = ledger_fork(one->process.held, other->process.held);
     if (one->world->kind->mixes) {
         return fork && other->missing == 0;
     }
-    return fork == one->life.held || fork == other->life.held;
+    return fork == one->process.held || fork == other->process.held;
 }
 
-// A storm can make a peer begin alone, save that, and resume from it. Then there are two runs.
+// Mixed faults can make a peer begin alone, save that, and resume from it. Then there are two runs.
 static bool fault_is_rightly_apart(const world_peer *peer) {
     const world_peer *first = &peer->world->peers[0];
-    if (!peer->world->ledger.stormy || !world_is_running(peer) || !world_is_running(first)) {
+    if (!peer->world->ledger.many_faults || !world_is_running(peer) || !world_is_running(first)) {
         return false;
     }
-    const ledger_version *own = peer->life.held->root;
-    const ledger_version *other = first->life.held->root;
+    const ledger_version *own = peer->process.held->root;
+    const ledger_version *other = first->process.held->root;
     return own != other && (own->resumed || other->resumed) &&
            oracle_search(peer, 0, LEDGER_WARNING, "go on apart");
 }
@@ -81,7 +81,7 @@ static bool fault_has_settled(test_world *world) {
 static void fault_settle_from(test_world *world, oracle_name oracle, const ledger_version *kept) {
     bool settled = false;
     fault_count_steps_from_here(world);
-    WORLD_UNTIL(world, FAULT_PATIENCE, settled = fault_has_settled(world));
+    WORLD_UNTIL(world, FAULT_TIMEOUT, settled = fault_has_settled(world));
     if (settled && kept) {
         oracle_no_reset(world, kept);
     }
@@ -89,7 +89,7 @@ static void fault_settle_from(test_world *world, oracle_name oracle, const ledge
     oracle_judge(world, oracle, settled, "the members don't come to train together");
     world->usual_step = 0;
     for (size_t i = 0; i < world->members; i++) {
-        const ledger_version *held = world->peers[i].life.held;
+        const ledger_version *held = world->peers[i].process.held;
         int64_t shorter = HIVEI_MIN(held->duration, held->parent->duration);
         world->usual_step = HIVEI_MAX(world->usual_step, shorter);
         world->usual_step = HIVEI_MAX(world->usual_step, world->peers[i].batch_time);
@@ -152,7 +152,7 @@ static world_path fault_new_file(test_world *world) {
 
 static world_path fault_save(world_peer *peer, world_path path) {
     peer->save_path = path;
-    WORLD_UNTIL(peer->world, FAULT_PATIENCE, !peer->save_path.text[0] || !world_is_running(peer));
+    WORLD_UNTIL(peer->world, FAULT_TIMEOUT, !peer->save_path.text[0] || !world_is_running(peer));
     return path;
 }
 
@@ -195,7 +195,7 @@ static world_peer *fault_replace_last(test_world *world, world_launch launch) {
 }
 
 // A healthy one takes the bad peer's place.
-static void fault_dismiss(world_peer *peer, oracle_name oracle) {
+static void fault_remove_bad_peer(world_peer *peer, oracle_name oracle) {
     world_stop(peer, WORLD_CLOSE);
     fault_settle(peer->world, oracle);
 }
@@ -226,7 +226,7 @@ static void fault_straggler(test_world *world) {
     world_pause(straggler, true);
     world_run(world, world->timeout + world->stall_timeout + HIVEI_SECOND);
     fault_count_steps_from_here(world);
-    WORLD_UNTIL(world, FAULT_PATIENCE, fault_has_stepped(other, FAULT_WATCHED_STEPS));
+    WORLD_UNTIL(world, FAULT_TIMEOUT, fault_has_stepped(other, FAULT_WATCHED_STEPS));
     fault_save(other, path);
     for (size_t i = 0; i < world->members; i++) {
         if (i != straggler->index) {
@@ -236,7 +236,7 @@ static void fault_straggler(test_world *world) {
     world_run(world, world_between(world, 1, 40) * HIVEI_SECOND);
     size_t first = world->ledger.count;
     world_pause(straggler, false);
-    WORLD_UNTIL(world, FAULT_PATIENCE, fault_has_stepped(straggler, FAULT_SETTLING_STEPS));
+    WORLD_UNTIL(world, FAULT_TIMEOUT, fault_has_stepped(straggler, FAULT_SETTLING_STEPS));
     oracle_review(world);
     oracle_no_step_alone(straggler, first);
     if (world_one_in(world, 2)) {
@@ -251,7 +251,7 @@ static void fault_straggler(test_world *world) {
 }
 
 // All but one die or leave, in a way that it can see. They come back with nothing.
-static void fault_desertion(test_world *world) {
+static void fault_one_survivor(test_world *world) {
     world_peer *survivor = fault_any_member(world);
     fault_let_age(world, WORLD_LATEST_LINK);
     for (size_t i = 0; i < world->members; i++) {
@@ -339,20 +339,20 @@ static void fault_slow_joiner(test_world *world) {
     int64_t began = world_now(world);
     fault_count_steps_from_here(world);
     WORLD_UNTIL(world, 2 * (world->timeout + world->stall_timeout) + 4 * world->usual_step,
-                fault_healthy_have_stepped(world, 3) || joiner->life.steps > 0);
+                fault_healthy_have_stepped(world, 3) || joiner->process.steps > 0);
     oracle_review(world);
     oracle_judge(world, ORACLE_HOLDER_STAYS,
-                 fault_healthy_have_stepped(world, 3) || joiner->life.steps > 0,
+                 fault_healthy_have_stepped(world, 3) || joiner->process.steps > 0,
                  "the run has stood still from %.3f s to %.3f s", ledger_seconds(began),
                  ledger_seconds(world_now(world)));
-    WORLD_UNTIL(world, FAULT_PATIENCE, fault_has_loaded(joiner) || joiner->state == WORLD_STOPPED);
+    WORLD_UNTIL(world, FAULT_TIMEOUT, fault_has_loaded(joiner) || joiner->state == WORLD_STOPPED);
     oracle_judge(world, ORACLE_SLOW_LOAD_ENDS, fault_has_loaded(joiner),
                  "peer %zu never got the model", joiner->index);
     world_host(joiner)->traits.down_bytes_per_second = 0;
-    fault_dismiss(joiner, ORACLE_HOLDER_STAYS);
+    fault_remove_bad_peer(joiner, ORACLE_HOLDER_STAYS);
 }
 
-// As a faulty router would: short talks pass, and no model does.
+// As a faulty router would: short streams pass, and no model does.
 static bool fault_damage_long_streams(sim_traffic *traffic, void *host) {
     bool passes_router = traffic->sender == host || traffic->receiver == host;
     if (traffic->stream && passes_router &&
@@ -369,26 +369,26 @@ static bool fault_has_complained(const world_peer *peer) {
 // One that has begun to step by itself may go on apart instead.
 static bool fault_knows_of_failed_load(const world_peer *peer) {
     return fault_has_complained(peer) ||
-           (peer->life.steps > 0 && oracle_search(peer, 0, LEDGER_WARNING, "go on apart"));
+           (peer->process.steps > 0 && oracle_search(peer, 0, LEDGER_WARNING, "go on apart"));
 }
 
 // No model gets to the newcomer or from it, and its file may hold more work than the run.
 static void fault_failed_load(test_world *world) {
     world_path path = world_no_file;
-    if (world_one_in(world, 2) && (world->members > 2 || world->features & WORLD_LONERS)) {
+    if (world_one_in(world, 2) && (world->members > 2 || world->features & WORLD_LONE_STEPS)) {
         path = fault_go_back(world);
-        WORLD_UNTIL(world, FAULT_PATIENCE, fault_healthy_have_stepped(world, FAULT_SETTLING_STEPS));
+        WORLD_UNTIL(world, FAULT_TIMEOUT, fault_healthy_have_stepped(world, FAULT_SETTLING_STEPS));
     }
     world_stop(fault_last_member(world), WORLD_CLOSE);
     world->swarm->world->hook = fault_damage_long_streams;
     world->swarm->world->hook_user = world_host(fault_last_member(world));
     world_peer *newcomer = fault_replace_last(world, (world_launch){.checkpoint = path});
     fault_expect_progress(world, ORACLE_HOLDER_STAYS, NULL);
-    WORLD_UNTIL(world, FAULT_PATIENCE, fault_knows_of_failed_load(newcomer));
+    WORLD_UNTIL(world, FAULT_TIMEOUT, fault_knows_of_failed_load(newcomer));
     oracle_judge(world, ORACLE_FAILED_LOAD_TOLD, fault_knows_of_failed_load(newcomer),
                  "peer %zu got no error", newcomer->index);
     world->swarm->world->hook = NULL;
-    fault_dismiss(newcomer, ORACLE_HOLDER_STAYS);
+    fault_remove_bad_peer(newcomer, ORACLE_HOLDER_STAYS);
 }
 
 // -- Files of other runs --
@@ -406,7 +406,7 @@ static void fault_damaged_file(test_world *world) {
     world_peer *peer = fault_replace_last(world, (world_launch){.checkpoint = path});
     world_run(world, 1);
     oracle_peer_is_refused(peer, ORACLE_DAMAGE_REFUSED, HIVE_E_FORMAT, "hive average");
-    fault_dismiss(peer, ORACLE_DAMAGE_REFUSED);
+    fault_remove_bad_peer(peer, ORACLE_DAMAGE_REFUSED);
 }
 
 // Ends the run, so that another can begin from new weights.
@@ -423,8 +423,8 @@ static void fault_end_run(test_world *world, bool renames) {
 // run's age is counted from somewhere between its first open and its first step.
 static const ledger_version *fault_rightful_origin(const world_peer *newcomer, bool run_had_file,
                                                    int64_t least_age, int64_t most_age) {
-    const ledger_version *run = newcomer->world->peers[0].life.held;
-    const ledger_version *file = newcomer->life.held;
+    const ledger_version *run = newcomer->world->peers[0].process.held;
+    const ledger_version *file = newcomer->process.held;
     // As the manual says, a checkpoint whose origin is a file beats a young run as that file would.
     bool is_pretrained = file->root->from_file;
     if (run_had_file) {
@@ -440,15 +440,15 @@ static const ledger_version *fault_rightful_origin(const world_peer *newcomer, b
 static void fault_judge_newcomer(world_peer *newcomer, bool run_had_file, int64_t least_age,
                                  int64_t most_age) {
     test_world *world = newcomer->world;
-    const ledger_version *run = world->peers[0].life.held;
-    const ledger_version *file = newcomer->life.held;
+    const ledger_version *run = world->peers[0].process.held;
+    const ledger_version *file = newcomer->process.held;
     const ledger_version *origin =
         fault_rightful_origin(newcomer, run_had_file, least_age, most_age);
     if (run_had_file && file->parent && !ledger_outweighs(run, file)) {
-        newcomer->life.faulty = true;
-        WORLD_UNTIL(world, FAULT_PATIENCE,
-                    newcomer->state == WORLD_STOPPED || newcomer->life.held != file);
-        if (ledger_outweighs(file, world->peers[0].life.held)) {
+        newcomer->process.faulty = true;
+        WORLD_UNTIL(world, FAULT_TIMEOUT,
+                    newcomer->state == WORLD_STOPPED || newcomer->process.held != file);
+        if (ledger_outweighs(file, world->peers[0].process.held)) {
             oracle_peer_is_refused(newcomer, ORACLE_ORIGIN_RULES, HIVE_E_DENIED, "origin");
         }
         world_stop(newcomer, WORLD_CLOSE);
@@ -473,7 +473,7 @@ static void fault_foreign_file(test_world *world) {
         beginning == 0 || world_one_in(world, 3) ? fault_plain_file(world) : earlier;
     int64_t opened_at = world_now(world);
     fault_start_members(world, world->members - 1, begun);
-    WORLD_UNTIL(world, FAULT_PATIENCE, fault_healthy_have_stepped(world, FAULT_SETTLING_STEPS));
+    WORLD_UNTIL(world, FAULT_TIMEOUT, fault_healthy_have_stepped(world, FAULT_SETTLING_STEPS));
     int64_t stepped_at = world_now(world);
     bool grows_old = !begun.text[0] && world_one_in(world, 6);
     world_run(world, grows_old ? FAULT_OLD : world_between(world, 0, 8 * HIVEI_SECOND));
@@ -513,11 +513,11 @@ static void fault_two_runs(test_world *world) {
     size_t half = world->members / 2;
     fault_end_run(world, false);
     fault_start_halves(world, half);
-    const ledger_version *origins[] = {world->peers[0].life.held->root,
-                                       world->peers[half].life.held->root};
-    WORLD_UNTIL(world, FAULT_PATIENCE, fault_healthy_have_stepped(world, FAULT_SETTLING_STEPS));
+    const ledger_version *origins[] = {world->peers[0].process.held->root,
+                                       world->peers[half].process.held->root};
+    WORLD_UNTIL(world, FAULT_TIMEOUT, fault_healthy_have_stepped(world, FAULT_SETTLING_STEPS));
     fault_set_sides(world, 0);
-    WORLD_UNTIL(world, FAULT_PATIENCE, fault_halves_have_warned(world, half));
+    WORLD_UNTIL(world, FAULT_TIMEOUT, fault_halves_have_warned(world, half));
     fault_expect_progress(world, ORACLE_RUNS_APART, NULL);
     oracle_origin_goes_on(world, ORACLE_RUNS_APART, 0, half, origins[0]);
     oracle_origin_goes_on(world, ORACLE_RUNS_APART, half, world->members, origins[1]);
@@ -534,43 +534,43 @@ static void fault_two_runs(test_world *world) {
 // For one batch or for all. Such warnings are rationed, so one about an earlier fault counts too.
 static void fault_absurd_update(test_world *world) {
     world_peer *peer = fault_last_member(world);
-    peer->life.faulty = true;
-    world->inflicted |= WORLD_ABSURD_UPDATE;
+    peer->process.faulty = true;
+    world->injected |= WORLD_ABSURD_UPDATE;
     peer->scale = world_one_in(world, 2) ? 1e6F : 1e25F;
     world_note(world, "peer %zu's updates are %g times too large", peer->index, peer->scale);
     fault_count_steps_from_here(world);
     if (world_one_in(world, 2)) {
-        WORLD_UNTIL(world, FAULT_PATIENCE, distance(peer->gradients.bulk[0], 0) > 1);
+        WORLD_UNTIL(world, FAULT_TIMEOUT, distance(peer->gradients.bulk[0], 0) > 1);
         peer->scale = 1;
     }
     fault_expect_progress(world, ORACLE_NOT_HALTED, NULL);
     oracle_judge(world, ORACLE_BAD_PEER_TOLD,
                  peer->refused && oracle_any_warned(world, 0, 1, "times too large"),
                  "peer %zu was not both told and named", peer->index);
-    fault_dismiss(peer, ORACLE_NOT_HALTED);
+    fault_remove_bad_peer(peer, ORACLE_NOT_HALTED);
 }
 
 // Nodes can tell which is the older only if it is so by some seconds.
-static void fault_twin(test_world *world) {
+static void fault_duplicate(test_world *world) {
     world_peer *older = fault_last_member(world);
     world_peer *younger = &world->peers[world->members];
     if (!older->has_identity_file) {
         older->has_identity_file = true;
-        fault_dismiss(older, ORACLE_NO_RESET);
+        fault_remove_bad_peer(older, ORACLE_NO_RESET);
     }
     fault_let_age(world, 2 * HIVEI_SECOND);
     world_launch launch = world_launch_of(older);
     launch.faulty = true;
-    world->inflicted |= WORLD_TWIN;
+    world->injected |= WORLD_DUPLICATE;
     world_launch_peer(younger, launch);
     fault_expect_progress(world, ORACLE_NOT_HALTED, NULL);
-    WORLD_UNTIL(world, FAULT_PATIENCE / 3,
+    WORLD_UNTIL(world, FAULT_TIMEOUT / 3,
                 younger->state == WORLD_STOPPED &&
                     oracle_search(older, 0, LEDGER_WARNING, "identity_file"));
     oracle_peer_is_refused(younger, ORACLE_BAD_PEER_TOLD, HIVE_E_DENIED, "identity_file");
     oracle_judge(world, ORACLE_BAD_PEER_TOLD,
                  oracle_search(older, 0, LEDGER_WARNING, "identity_file") != NULL,
-                 "the older twin gave no warning");
+                 "the older duplicate gave no warning");
     fault_settle(world, ORACLE_NOT_HALTED);
 }
 
@@ -581,21 +581,21 @@ static void fault_odd_peer(test_world *world) {
     world_peer *peer = fault_replace_last(world, launch);
     fault_expect_progress(world, ORACLE_NOT_HALTED, NULL);
     if (launch.odd_layout) {
-        WORLD_UNTIL(world, FAULT_PATIENCE, peer->state == WORLD_STOPPED);
+        WORLD_UNTIL(world, FAULT_TIMEOUT, peer->state == WORLD_STOPPED);
         oracle_peer_is_refused(peer, ORACLE_BAD_PEER_TOLD, HIVE_E_LAYOUT, "bulk");
     }
-    fault_dismiss(peer, ORACLE_NOT_HALTED);
+    fault_remove_bad_peer(peer, ORACLE_NOT_HALTED);
 }
 
 static void fault_large_min_peers(test_world *world) {
     world_peer *peer = fault_replace_last(world, (world_launch){.min_peers = 8});
-    WORLD_UNTIL(world, FAULT_PATIENCE, fault_has_complained(peer));
+    WORLD_UNTIL(world, FAULT_TIMEOUT, fault_has_complained(peer));
     fault_expect_progress(world, ORACLE_NOT_HALTED, NULL);
-    WORLD_UNTIL(world, FAULT_PATIENCE, oracle_search(peer, 0, LEDGER_ERROR, "min_peers"));
+    WORLD_UNTIL(world, FAULT_TIMEOUT, oracle_search(peer, 0, LEDGER_ERROR, "min_peers"));
     oracle_judge(world, ORACLE_BAD_PEER_TOLD,
                  oracle_search(peer, 0, LEDGER_ERROR, "min_peers") != NULL,
                  "peer %zu was not told of its min_peers", peer->index);
-    fault_dismiss(peer, ORACLE_NOT_HALTED);
+    fault_remove_bad_peer(peer, ORACLE_NOT_HALTED);
 }
 
 // It may cost either of its ends, but not both, and never a server. Who went on is known only
@@ -605,8 +605,8 @@ static void fault_dead_link(test_world *world) {
     world_peer *other = &world->peers[world_below(world, world->members - 1)];
     world_note(world, "the link between the peers %zu and %zu is dead", other->index, last->index);
     world_cut(last, other, true);
-    last->life.faulty = true;
-    other->life.faulty = true;
+    last->process.faulty = true;
+    other->process.faulty = true;
     fault_expect_progress(world, ORACLE_NOT_HALTED, NULL);
     WORLD_UNTIL(world, 2 * (world->timeout + world->stall_timeout),
                 fault_has_stepped(last, FAULT_WATCHED_STEPS / 2) ||
@@ -618,8 +618,8 @@ static void fault_dead_link(test_world *world) {
     world_note(world, "the link is mended");
     world_cut(last, other, false);
     fault_settle(world, ORACLE_NOT_HALTED);
-    last->life.faulty = false;
-    other->life.faulty = false;
+    last->process.faulty = false;
+    other->process.faulty = false;
 }
 
 // It lives for about a second at a time.
@@ -635,7 +635,7 @@ static void fault_crash_again(test_world *world) {
 static void fault_crash_loop(test_world *world) {
     world_peer *peer = fault_replace_last(world, (world_launch){0});
     fault_expect_progress(world, ORACLE_NOT_HALTED, fault_crash_again);
-    fault_dismiss(peer, ORACLE_NOT_HALTED);
+    fault_remove_bad_peer(peer, ORACLE_NOT_HALTED);
 }
 
 // One weight changes on one peer, as under a bad memory chip. In a tie whoever came last reloads,
@@ -644,7 +644,7 @@ static void fault_drift(test_world *world) {
     static const float sizes[] = {0.1F, 10, 1e6F};
     world_peer *peer = fault_last_member(world);
     if (world->members == 2) {
-        fault_dismiss(peer, ORACLE_NO_RESET);
+        fault_remove_bad_peer(peer, ORACLE_NO_RESET);
     } else if (world->features & WORLD_MIN_PEERS) {
         peer = fault_any_member(world);
     }
@@ -654,21 +654,21 @@ static void fault_drift(test_world *world) {
     size_t first = world->ledger.count;
     float size = sizes[world_below(world, HIVEI_COUNT(sizes))];
     world_note(world, "peer %zu drifts by %g", peer->index, size);
-    world->inflicted |= WORLD_DRIFT;
-    peer->life.faulty = true;
+    world->injected |= WORLD_DRIFT;
+    peer->process.faulty = true;
     peer->model.fixed[0] += size;
     fault_count_steps_from_here(world);
-    WORLD_UNTIL(world, FAULT_PATIENCE, fault_healthy_have_stepped(world, LEDGER_FEW_STEPS));
+    WORLD_UNTIL(world, FAULT_TIMEOUT, fault_healthy_have_stepped(world, LEDGER_FEW_STEPS));
     WORLD_UNTIL(world, world->timeout, peer->state == WORLD_COMPUTING);
     oracle_review(world);
     oracle_drift_is_mended(peer, first, LEDGER_FEW_STEPS);
-    peer->life.faulty = false;
+    peer->process.faulty = false;
     fault_settle(world, ORACLE_DRIFT_MENDED);
 }
 
 // -- All at once --
 
-static void fault_strike(test_world *world) {
+static void fault_inject_any(test_world *world) {
     world_peer *peer = fault_any_member(world);
     world_path own = world_file(world, world->name, peer->index);
     size_t choice = world_below(world, 6);
@@ -688,10 +688,10 @@ static void fault_strike(test_world *world) {
 }
 
 // Partitions, pauses, stops, saves and restarts from those files, in any order.
-static void fault_storm(test_world *world) {
-    world->ledger.stormy = true;
+static void fault_mixed(test_world *world) {
+    world->ledger.many_faults = true;
     for (size_t strikes = 4 + world_below(world, 10); strikes > 0; strikes--) {
-        fault_strike(world);
+        fault_inject_any(world);
         fault_run_up_to(world, world->timeout * 2 / 3);
     }
     fault_set_sides(world, 0);
@@ -699,7 +699,7 @@ static void fault_storm(test_world *world) {
         world_pause(&world->peers[i], false);
     }
     fault_settle(world, ORACLE_SIDES_MEET);
-    world->ledger.stormy = false;
+    world->ledger.many_faults = false;
     for (size_t i = 0; i < world->members; i++) {
         world_remove_file(world, world_file(world, world->name, i).text);
     }
@@ -715,8 +715,8 @@ typedef struct {
 static const world_fault world_faults[] = {
     {"a partition", fault_partition, 0, 2},
     {"a pause", fault_pause, 0, 1},
-    {"a straggler", fault_straggler, WORLD_LONERS, 1},
-    {"a desertion", fault_desertion, WORLD_LONERS, 1},
+    {"a straggler", fault_straggler, WORLD_LONE_STEPS, 1},
+    {"one survivor", fault_one_survivor, WORLD_LONE_STEPS, 1},
     {"a restart", fault_restart, 0, 2},
     {"a late return", fault_late_return, 0, 4},
     {"a slow joiner", fault_slow_joiner, WORLD_LARGE, 1},
@@ -725,12 +725,12 @@ static const world_fault world_faults[] = {
     {"a foreign file", fault_foreign_file, 0, 3},
     {"two runs", fault_two_runs, WORLD_HALVES, 1},
     {"an absurd update", fault_absurd_update, WORLD_GUARD, 1},
-    {"a twin", fault_twin, 0, 1},
+    {"a duplicate identity", fault_duplicate, 0, 1},
     {"an odd peer", fault_odd_peer, 0, 1},
     {"a large min_peers", fault_large_min_peers, WORLD_MIN_PEERS, 1},
-    {"a dead link", fault_dead_link, WORLD_CROWD, 1},
+    {"a dead link", fault_dead_link, WORLD_OVER_TWO, 1},
     {"a crash loop", fault_crash_loop, 0, 1},
     {"drift", fault_drift, WORLD_COPIES, 1},
-    {"a storm", fault_storm, 0, 3}};
+    {"mixed faults", fault_mixed, 0, 3}};
 
 #endif // WORLD_FAULTS_H

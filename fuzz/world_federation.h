@@ -47,15 +47,15 @@ static void world_federation_record_join(world_peer *peer) {
     const ledger_version *version = world_recognise(peer, LEDGER_ANY_STEP);
     int64_t since = HIVEI_MIN(peer->opened_at, world_now(world) - WORLD_FEDERATION_NOTICE);
     const ledger_version *best = world_best_of_others(peer, since);
-    // The run goes on while the model travels, and a giver offers what it began its round with.
+    // The run goes on while the model travels, and a source offers what it began its round with.
     while (best && best->made_at > peer->opened_at) {
         best = best->parent;
     }
     best = best ? best->parent : NULL;
-    ledger_entry *entry = ledger_add(&world->ledger, LEDGER_JOIN, &peer->life);
+    ledger_entry *entry = ledger_add(&world->ledger, LEDGER_JOIN, &peer->process);
     entry->from = best;
     entry->to = version;
-    if (version != peer->life.held) {
+    if (version != peer->process.held) {
         world_hold(peer, LEDGER_LOAD, version);
     }
     peer->joined = true;
@@ -65,7 +65,7 @@ static void world_federation_record_join(world_peer *peer) {
 // of a model that gives way. Only that changes the origin or the count of rounds.
 static void world_federation_record_round(world_peer *peer, const hive_federation_report *report) {
     test_world *world = peer->world;
-    const ledger_version *held = peer->life.held;
+    const ledger_version *held = peer->process.held;
     const ledger_version *given =
         ledger_find(&world->ledger, world_marks(&peer->model), LEDGER_ANY_STEP);
     bool counts_on = report->round == peer->round + 1;
@@ -73,8 +73,8 @@ static void world_federation_record_round(world_peer *peer, const hive_federatio
         world_hold(peer, LEDGER_LOAD, given);
     }
     peer->missing = report->missing + report->refused;
-    if (peer->life.held != held && report->round == given->step) {
-        return; // its giver had only just joined
+    if (peer->process.held != held && report->round == given->step) {
+        return; // its source had only just joined
     }
     world_draw_marks(&peer->model, &world->random);
     world_take_step(peer, world_add_step(peer, report->round, world_marks(&peer->model),
@@ -108,7 +108,7 @@ static void world_federation_close(world_peer *peer) {
 }
 
 static const world_kind world_federation = {.name = "federation",
-                                            .features = WORLD_LARGE | WORLD_HALVES | WORLD_CROWD,
+                                            .features = WORLD_LARGE | WORLD_HALVES | WORLD_OVER_TWO,
                                             .least_members = 3,
                                             .mixes = true,
                                             .choose = world_federation_choose,

@@ -1,7 +1,7 @@
 // The oracles: what a user was promised about a run, judged from the ledger.
 //
 //   1. More work wins.               5. Nothing is dropped in silence.
-//   2. A holder is never put out.    6. One bad peer costs one peer.
+//   2. A holder is never expelled.   6. One bad peer costs one peer.
 //   3. Other runs stay apart.        7. Drift is noticed.
 //   4. A restart is no reset.
 //
@@ -60,8 +60,8 @@ static const struct {
     [ORACLE_ROUNDS_GO_ON] = {"a model's steps are numbered on", 4, 0},
     [ORACLE_DISCARD_WARNED] = {"discarded steps are counted in a warning", 5, 0},
     [ORACLE_BOTH_KEPT] = {"a save loses no work", 5, 0},
-    [ORACLE_SURVIVOR_GOES_ON] = {"a survivor goes on at once", 5, WORLD_LONERS},
-    [ORACLE_NO_STEP_ALONE] = {"a straggler takes no step alone", 5, WORLD_LONERS},
+    [ORACLE_SURVIVOR_GOES_ON] = {"a survivor goes on at once", 5, WORLD_LONE_STEPS},
+    [ORACLE_NO_STEP_ALONE] = {"a straggler takes no step alone", 5, WORLD_LONE_STEPS},
     [ORACLE_NOT_RUINED] = {"no healthy model is ruined", 6, WORLD_GUARD},
     [ORACLE_NOT_HALTED] = {"a bad peer halts no other", 6, 0},
     [ORACLE_BAD_PEER_TOLD] = {"a bad peer is told", 6, 0},
@@ -93,12 +93,12 @@ static void oracle_judge(const test_world *world, oracle_name oracle, bool holds
 static void oracle_judge_entry(const test_world *world, oracle_name oracle, bool holds,
                                const ledger_entry *entry, const char *problem) {
     oracle_judge(world, oracle, holds, "at %.3f s, peer %zu %s %s", ledger_seconds(entry->at),
-                 entry->life.peer, problem, entry->text);
+                 entry->process.peer, problem, entry->text);
 }
 
 static const ledger_entry *oracle_search(const world_peer *peer, size_t first, ledger_event event,
                                          const char *words) {
-    return ledger_search(&peer->world->ledger, first, peer->life.number, event, words);
+    return ledger_search(&peer->world->ledger, first, peer->process.number, event, words);
 }
 
 // Whether any of the peers from `begin` up to `end` has warned so.
@@ -121,17 +121,17 @@ static void oracle_more_work_wins(const test_world *world, const ledger_entry *e
     bool by_work = lost->root == kept->root || (!lost->root->from_file && !kept->root->from_file);
     bool is_contest = ledger_lacks(&world->ledger, kept, lost) &&
                       (ledger_outweighs(lost, kept) || ledger_outweighs(kept, lost));
-    if (by_work && is_contest && !entry->life.faulty) {
+    if (by_work && is_contest && !entry->process.faulty) {
         oracle_judge_entry(world, ORACLE_MORE_WORK_WINS, !ledger_leads(lost, kept, entry->credit),
                            entry, "gave up its model for one with less work");
     }
 }
 
-// In a storm the best holder may be out of reach.
+// Under mixed faults the best holder may be out of reach.
 static void oracle_joiner_gets_most_work(const test_world *world, const ledger_entry *entry) {
-    if (entry->from && entry->from->parent && !entry->stormy && !entry->life.faulty &&
+    if (entry->from && entry->from->parent && !entry->many_faults && !entry->process.faulty &&
         !entry->from->root->from_file && !entry->to->root->from_file) {
-        bool has_own = entry->to == entry->life.held;
+        bool has_own = entry->to == entry->process.held;
         oracle_judge_entry(world, has_own ? ORACLE_NO_RESET : ORACLE_MORE_WORK_WINS,
                            !ledger_outweighs(entry->from, entry->to), entry,
                            "joined with less work than another peer holds");
@@ -139,14 +139,15 @@ static void oracle_joiner_gets_most_work(const test_world *world, const ledger_e
 }
 
 // A peer that has taken no step may find no seed, or fail to catch up within these short timeouts.
-// In a storm a peer may be the one that a dead link costs, but not if it holds the most work.
+// Under mixed faults a peer may be the one that a dead link costs, but not if it holds the most
+// work.
 static void oracle_holder_stays(const test_world *world, const ledger_entry *entry) {
-    bool stays_out = entry->life.steps == 0 &&
+    bool stays_out = entry->process.steps == 0 &&
                      (entry->status == HIVE_E_UNREACHABLE || strstr(entry->text, "catch up"));
     bool holds_most =
-        entry->life.steps > 0 && (!entry->to || ledger_outweighs(entry->from, entry->to));
-    bool excused = entry->life.faulty || stays_out || (entry->stormy && !holds_most);
-    oracle_judge_entry(world, ORACLE_HOLDER_STAYS, excused, entry, "was put out:");
+        entry->process.steps > 0 && (!entry->to || ledger_outweighs(entry->from, entry->to));
+    bool excused = entry->process.faulty || stays_out || (entry->many_faults && !holds_most);
+    oracle_judge_entry(world, ORACLE_HOLDER_STAYS, excused, entry, "was expelled:");
 }
 
 // The count may be of the steps that this process took, or of all since the fork. A step whose
@@ -161,7 +162,7 @@ static void oracle_discard_is_warned(const test_world *world, const ledger_entry
     uint64_t most = entry->from->step - (fork ? fork->step : 0);
     const char *words = " of this peer's steps are discarded";
     const ledger_entry *warning = ledger_search(ledger, ledger_last_change(ledger, entry),
-                                                entry->life.number, LEDGER_WARNING, words);
+                                                entry->process.number, LEDGER_WARNING, words);
     uint64_t count = 0;
     if (warning && warning->at <= entry->at + HIVEI_SECOND) {
         const char *digits = strstr(warning->text, words);
@@ -172,7 +173,7 @@ static void oracle_discard_is_warned(const test_world *world, const ledger_entry
     }
     oracle_judge(world, ORACLE_DISCARD_WARNED, count > 0 && count + 1 >= least && count <= most + 1,
                  "at %.3f s, peer %zu lost from %zu to %llu steps, and warned of %llu",
-                 ledger_seconds(entry->at), entry->life.peer, least, (unsigned long long)most,
+                 ledger_seconds(entry->at), entry->process.peer, least, (unsigned long long)most,
                  (unsigned long long)count);
 }
 
@@ -184,7 +185,7 @@ static void oracle_save_loses_nothing(const test_world *world, const ledger_entr
     bool moves = entry->at_path == model && entry->beside == file;
     if (!file || !ledger_lacks(ledger, model, file)) {
         // Where lines mix, the ledger can't tell that the file has no more work.
-        if (entry->at_path != model && !(stays && ledger->mixes) && !entry->life.faulty) {
+        if (entry->at_path != model && !(stays && ledger->mixes) && !entry->process.faulty) {
             oracle_judge_entry(world, ORACLE_BOTH_KEPT, false, entry, "did not save its model:");
         }
         return;
@@ -204,7 +205,7 @@ static void oracle_wait_is_explained(const test_world *world, const ledger_entry
     const test_ledger *ledger = &world->ledger;
     bool explained = false;
     for (const ledger_entry *line = &ledger->entries[entry->first]; line < entry; line++) {
-        explained |= line->life.number == entry->life.number &&
+        explained |= line->process.number == entry->process.number &&
                      (line->event == LEDGER_INFO || line->event == LEDGER_WARNING) &&
                      strncmp(line->text, "waiting for", strlen("waiting for")) == 0;
     }
@@ -216,19 +217,19 @@ static void oracle_wait_is_explained(const test_world *world, const ledger_entry
 static void oracle_blame_is_deserved(const test_world *world, const ledger_entry *entry) {
     unsigned blames = (strstr(entry->text, "has drifted") ? WORLD_DRIFT : 0) |
                       (strstr(entry->text, "times too large") ? WORLD_ABSURD_UPDATE : 0) |
-                      (strstr(entry->text, "identity_file") ? WORLD_TWIN : 0);
-    oracle_judge_entry(world, ORACLE_NO_FALSE_BLAME, !(blames & ~world->inflicted), entry,
+                      (strstr(entry->text, "identity_file") ? WORLD_DUPLICATE : 0);
+    oracle_judge_entry(world, ORACLE_NO_FALSE_BLAME, !(blames & ~world->injected), entry,
                        "warned without cause:");
 }
 
 static void oracle_model_is_sound(const test_world *world, const ledger_entry *entry) {
-    if (entry->life.faulty) {
+    if (entry->process.faulty) {
         return;
     }
     bool blended = !(entry->displacement < ORACLE_ROUNDING);
     oracle_judge_entry(world, ORACLE_NOT_RUINED, entry->largest < ORACLE_LARGEST_WEIGHT, entry,
                        "holds absurd weights");
-    if (!(world->inflicted & WORLD_DRIFT)) {
+    if (!(world->injected & WORLD_DRIFT)) {
         oracle_judge_entry(world, ORACLE_ORIGINS_UNMIXED, !blended, entry,
                            "holds weights of another origin");
     } else if (blended) {
@@ -276,7 +277,7 @@ static void oracle_review(test_world *world) {
 
 static void oracle_no_reset(const test_world *world, const ledger_version *best) {
     for (size_t i = 0; i < world->members; i++) {
-        const ledger_version *held = world->peers[i].life.held;
+        const ledger_version *held = world->peers[i].process.held;
         oracle_judge(world, ORACLE_NO_RESET, !ledger_lacks(&world->ledger, held, best),
                      "peer %zu went on without version #%zu", i, best->number);
     }
@@ -285,7 +286,7 @@ static void oracle_no_reset(const test_world *world, const ledger_version *best)
 static void oracle_origin_goes_on(const test_world *world, oracle_name oracle, size_t begin,
                                   size_t end, const ledger_version *origin) {
     for (size_t i = begin; i < end; i++) {
-        const ledger_version *root = world->peers[i].life.held->root;
+        const ledger_version *root = world->peers[i].process.held->root;
         oracle_judge(world, oracle, root == origin, "peer %zu holds origin #%zu, not #%zu", i,
                      root->number, origin->number);
     }
@@ -300,8 +301,8 @@ static void oracle_peer_is_refused(const world_peer *peer, oracle_name oracle, h
                  hive_status_text(status), words);
 }
 
-// The peer was resumed at the entry `first`, after its company had gone. A round that ended before
-// the pause had company, and the timer may have started just before the pause did.
+// The peer was resumed at the entry `first`, after the other peers had gone. A round that ended
+// before the pause had other peers, and the timer may have started just before the pause did.
 static void oracle_no_step_alone(const world_peer *peer, size_t first) {
     const test_world *world = peer->world;
     const ledger_entry *entries = world->ledger.entries;
@@ -321,7 +322,7 @@ static void oracle_no_step_alone(const world_peer *peer, size_t first) {
 // client gets the server's whole front with every round, so it has nothing to be warned of.
 static void oracle_drift_is_mended(const world_peer *peer, size_t first, size_t steps) {
     const test_world *world = peer->world;
-    double displacement = distance(peer->model.fixed[0], peer->life.held->root->fixed);
+    double displacement = distance(peer->model.fixed[0], peer->process.held->root->fixed);
     oracle_judge(world, ORACLE_DRIFT_MENDED, displacement < ORACLE_ROUNDING,
                  "peer %zu is still off by %g after %zu steps", peer->index, displacement, steps);
     if (world->features & WORLD_MIN_PEERS) {

@@ -72,7 +72,7 @@ static void world_server_take_instruction(world_peer *peer) {
         return;
     }
     ledger_version *version = world_recognise(peer, LEDGER_ANY_STEP);
-    const ledger_version *held = peer->life.held;
+    const ledger_version *held = peer->process.held;
     if (version != held) {
         bool follows = peer->samples > 0 && ledger_fork(version, held) == held;
         world_hold(peer, follows && !instruction.dropped ? LEDGER_STEP : LEDGER_LOAD, version);
@@ -104,7 +104,7 @@ static void world_server_close(world_peer *peer) {
 
 static const world_kind world_server = {.name = "parameter server",
                                         .features = WORLD_LARGE | WORLD_HALVES | WORLD_GUARD |
-                                                    WORLD_CLIENTS | WORLD_CROWD,
+                                                    WORLD_CLIENTS | WORLD_OVER_TWO,
                                         .least_members = 3,
                                         .choose = world_server_choose,
                                         .note = world_server_note,

@@ -20,7 +20,7 @@ static void world_split_choose(test_world *world) {
     config->deadline_ms = world_milliseconds(world->timeout);
     config->parallel = world_one_in(world, 2);
     config->rotate = world_one_in(world, 2);
-    world->features |= config->rotate ? WORLD_LONERS | WORLD_HALVES : WORLD_CLIENTS;
+    world->features |= config->rotate ? WORLD_LONE_STEPS | WORLD_HALVES : WORLD_CLIENTS;
     world->features |= config->parallel && !config->rotate ? WORLD_COPIES : 0;
     world->stall_timeout = world->timeout;
 }
@@ -62,7 +62,7 @@ static const ledger_version *world_split_base(world_peer *peer) {
 }
 
 static void world_split_follow(world_peer *peer, const ledger_version *version) {
-    if (version != peer->life.held) {
+    if (version != peer->process.held) {
         world_hold(peer, LEDGER_LOAD, version);
     }
 }
@@ -80,7 +80,7 @@ static void world_split_record_report(world_peer *peer, const hive_split_task *t
         world_split_follow(peer, world_split_base(peer));
         version = world_add_step(peer, task->round, marks, trained, task->report->client_count);
     }
-    if (version->parent != peer->life.held) {
+    if (version->parent != peer->process.held) {
         world_split_follow(peer, version);
         return;
     }
@@ -143,8 +143,8 @@ static void world_split_close(world_peer *peer) {
 }
 
 static const world_kind world_split = {.name = "split learning",
-                                       .features = WORLD_LARGE | WORLD_LONERS | WORLD_HALVES |
-                                                   WORLD_COPIES | WORLD_CLIENTS | WORLD_CROWD,
+                                       .features = WORLD_LARGE | WORLD_LONE_STEPS | WORLD_HALVES |
+                                                   WORLD_COPIES | WORLD_CLIENTS | WORLD_OVER_TWO,
                                        .least_members = 3,
                                        .file_prefix = "front.",
                                        .choose = world_split_choose,

@@ -36,7 +36,7 @@ static void world_trainer_choose(test_world *world) {
         config->aggregator.rule = HIVE_RULE_MEDIAN;
     }
     world->features |= WORLD_HALVES | WORLD_GUARD | WORLD_MIN_PEERS | WORLD_CLIENTS;
-    world->features |= config->min_peers == 1 ? WORLD_LONERS : 0;
+    world->features |= config->min_peers == 1 ? WORLD_LONE_STEPS : 0;
     world->features |= config->mode == HIVE_MODE_GRADIENTS ? WORLD_COPIES : 0;
 }
 
@@ -90,7 +90,7 @@ static void world_trainer_obey(world_peer *peer, const hive_advice *advice) {
     peer->refused |= advice->refused;
     if (advice->action == HIVE_LOADED) {
         world_hold(peer, LEDGER_LOAD, world_recognise(peer, advice->step));
-    } else if (local && advice->step != peer->life.held->step) {
+    } else if (local && advice->step != peer->process.held->step) {
         world_trainer_record_step(peer, advice->step, advice->peers);
     }
     if (advice->action == HIVE_APPLY) {
@@ -125,7 +125,7 @@ static void world_trainer_call(world_peer *peer) {
 
 // A user would call after every poll. Looking inside only saves those calls.
 static bool world_trainer_has_answer(const world_peer *peer) {
-    return ((const hive_trainer *)peer->handle)->learner.stirred;
+    return ((const hive_trainer *)peer->handle)->peer.woken;
 }
 
 static hive_status world_trainer_save(world_peer *peer, const char *path, hive_error *error) {
@@ -137,9 +137,9 @@ static void world_trainer_close(world_peer *peer) {
 }
 
 static const world_kind world_trainer = {.name = "trainer",
-                                         .features = WORLD_LARGE | WORLD_LONERS | WORLD_HALVES |
+                                         .features = WORLD_LARGE | WORLD_LONE_STEPS | WORLD_HALVES |
                                                      WORLD_GUARD | WORLD_COPIES | WORLD_MIN_PEERS |
-                                                     WORLD_CLIENTS | WORLD_CROWD,
+                                                     WORLD_CLIENTS | WORLD_OVER_TWO,
                                          .least_members = 2,
                                          .choose = world_trainer_choose,
                                          .note = world_trainer_note,

@@ -5,10 +5,13 @@
 #define WORLDS_H
 
 #include "world_faults.h"
+#include "world_trainer.h"
+
+#ifndef HIVE_NO_FEDERATED
 #include "world_federation.h"
 #include "world_server.h"
 #include "world_split.h"
-#include "world_trainer.h"
+#endif
 
 // The fault at that place, counting round and round those that the features allow.
 static const world_fault *worlds_fault(unsigned features, uint64_t place) {
@@ -21,7 +24,7 @@ static const world_fault *worlds_fault(unsigned features, uint64_t place) {
     }
 }
 
-static void worlds_inflict(test_world *world, const world_fault *fault) {
+static void worlds_inject(test_world *world, const world_fault *fault) {
     world->fault = fault->name;
     world_note(world, "-- %s --", fault->name);
     fault_count_steps_from_here(world);
@@ -37,9 +40,9 @@ static void worlds_run_one(const world_kind *kind) {
     world->fault = "the start";
     fault_start_members(world, world->members, world_no_file);
     fault_settle(world, ORACLE_SIDES_MEET);
-    worlds_inflict(world, first);
+    worlds_inject(world, first);
     for (size_t more = 0; more < 2 && world_one_in(world, 2); more++) {
-        worlds_inflict(world, worlds_fault(world->features, world_below(world, 1000)));
+        worlds_inject(world, worlds_fault(world->features, world_below(world, 1000)));
     }
     world_close(world);
 }
@@ -73,6 +76,8 @@ TEST(worlds_of_trainers_keep_the_promises) {
     worlds_run(&world_trainer);
 }
 
+#ifndef HIVE_NO_FEDERATED
+
 TEST(worlds_of_parameter_servers_keep_the_promises) {
     worlds_run(&world_server);
 }
@@ -84,5 +89,7 @@ TEST(worlds_of_federations_keep_the_promises) {
 TEST(worlds_of_split_learners_keep_the_promises) {
     worlds_run(&world_split);
 }
+
+#endif // HIVE_NO_FEDERATED
 
 #endif // WORLDS_H

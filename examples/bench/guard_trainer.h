@@ -61,7 +61,7 @@ static void follow_advice(trial *run, training_peer *each, const hive_advice *ad
 // One turn of a user's loop, if one is due. A bad peer may diverge, and then leaves.
 static bool poll_trainer(trial *run, training_peer *each) {
     bool is_idle = each->waiting || each->done;
-    if (is_idle ? !each->trainer->learner.stirred : is_busy(run, each->self)) {
+    if (is_idle ? !each->trainer->peer.woken : is_busy(run, each->self)) {
         return false;
     }
     hive_advice advice;
