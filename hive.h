@@ -4682,8 +4682,8 @@ static void hivei_point_encode(uint8_t bytes[32], const hivei_point *point) {
     bytes[31] |= (uint8_t)(hivei_field_parity(&x) << 7);
 }
 
-// Finds an x with v x^2 = u, if there is one. The candidate u (u v)^((p - 5) / 8)
-// is either right, or off by a factor of the square root of -1.
+// Finds an x with v x^2 = u, if there is one. The candidate u (u v)^((p - 5) / 8) is either right,
+// or off by a factor of the square root of -1.
 static bool hivei_field_root_of_ratio_vartime(hivei_field *x, const hivei_field *u,
                                               const hivei_field *v) {
     static const hivei_field root_of_minus_one = {
@@ -7212,6 +7212,10 @@ static hivei_text hivei_tensor_label(size_t index, hive_bytes name) {
     return label;
 }
 
+static hivei_text hivei_tensor_text(size_t index, const hive_tensor *tensor) {
+    return hivei_tensor_label(index, hivei_bytes_of_text(tensor->name));
+}
+
 // -- Checking --
 
 static bool hivei_tensor_shape_fits(const hive_tensor *tensor) {
@@ -7276,8 +7280,7 @@ static hive_status hivei_tensors_check(const hive_tensor *tensors, size_t count,
         const char *problem = hivei_tensor_problem(&tensors[i]);
         if (problem) {
             return hivei_fail(error, HIVE_E_INVALID, "%s %s",
-                              hivei_tensor_label(i, hivei_bytes_of_text(tensors[i].name)).text,
-                              problem);
+                              hivei_tensor_text(i, &tensors[i]).text, problem);
         }
     }
     return HIVE_OK;
@@ -7299,7 +7302,7 @@ static hive_status hivei_tensors_check_finite(hive_simd simd, const hive_tensor 
         if (hivei_dtype_is_float(tensor->dtype) &&
             !hivei_all_finite(simd, tensor->dtype, tensor->data, tensor->count)) {
             return hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
-                              hivei_tensor_label(i, hivei_bytes_of_text(tensor->name)).text);
+                              hivei_tensor_text(i, tensor).text);
         }
     }
     return HIVE_OK;
@@ -7323,7 +7326,7 @@ static hivei_text hivei_tensor_form(const hive_tensor *tensor) {
 // Whether `given`, which may be NULL, can fill `wanted`, the tensor at `index` of its list.
 static hive_status hivei_tensor_check_fits(const hive_tensor *wanted, size_t index,
                                            const hive_tensor *given, hive_error *error) {
-    hivei_text label = hivei_tensor_label(index, hivei_bytes_of_text(wanted->name));
+    hivei_text label = hivei_tensor_text(index, wanted);
     if (!given) {
         return hivei_fail(error, HIVE_E_LAYOUT, "%s is missing", label.text);
     }
@@ -8257,8 +8260,7 @@ static hive_status hivei_aggregate_check_result(hive_tensors result, hive_error 
         const hive_tensor *tensor = &result.tensors[i];
         if (!hivei_dtype_is_float(tensor->dtype)) {
             status = hivei_fail(error, HIVE_E_INVALID, "%s is %s, which can't be aggregated",
-                                hivei_tensor_label(i, hivei_bytes_of_text(tensor->name)).text,
-                                hive_dtype_name(tensor->dtype));
+                                hivei_tensor_text(i, tensor).text, hive_dtype_name(tensor->dtype));
         }
     }
     return status;
@@ -8886,12 +8888,21 @@ static hivei_update_size hivei_guard_reference(hivei_guard_entry *entries, size_
     return count == 2 ? hivei_update_size_larger(median, entries[1].peak) : median;
 }
 
-// The reference for a suspect. It forgets the entries' peaks.
-static hivei_update_size hivei_guard_strict_reference(hivei_guard_entry *entries, size_t count) {
+// What the updates of a round are judged by.
+typedef struct {
+    hivei_update_size usual;
+    hivei_update_size strict; // for a suspect: without the entries' peaks
+} hivei_guard_references;
+
+// Changes the entries, of which there is at least one.
+static hivei_guard_references hivei_guard_references_of(hivei_guard_entry *entries, size_t count) {
+    hivei_guard_references references;
+    references.usual = hivei_guard_reference(entries, count);
     for (size_t i = 0; i < count && count > 1; i++) {
         memset(&entries[i].peak, 0, sizeof entries[i].peak);
     }
-    return hivei_guard_reference(entries, count);
+    references.strict = hivei_guard_reference(entries, count);
+    return references;
 }
 
 // How many times as large as the reference it is, or 0 if there is none. Fewer samples are noisier
@@ -12468,6 +12479,18 @@ static void *hivei_extension_add(hive_node *node, const char *key, size_t size,
     hivei_list_append(&node->extensions, &extension->item);
     return extension + 1;
 }
+
+// Defines NAME_of and NAME_attach, which are those two for a state of `type`.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type
+#define HIVEI_EXTENSION(name, type)                                                                \
+    static const char name##_key[] = #name;                                                        \
+    static type *name##_of(const hive_node *node) {                                                \
+        return (type *)hivei_extension_find(node, name##_key);                                     \
+    }                                                                                              \
+    static type *name##_attach(hive_node *node, void (*close)(hive_node *)) {                      \
+        return (type *)hivei_extension_add(node, name##_key, sizeof(type), close);                 \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
 
 static void hivei_extensions_close(hive_node *node) {
     const hivei_list *head = &node->extensions;
@@ -17954,11 +17977,7 @@ typedef struct hivei_dht {
     void (*became_client)(hive_node *node);
 } hivei_dht;
 
-static const char hivei_dht_key[] = "dht";
-
-static hivei_dht *hivei_dht_of(const hive_node *node) {
-    return (hivei_dht *)hivei_extension_find(node, hivei_dht_key);
-}
+HIVEI_EXTENSION(hivei_dht, hivei_dht)
 
 // -- Queries --
 
@@ -21272,8 +21291,7 @@ static hive_status hivei_dht_open(hive_node *node, const hive_config *config,
     static const hivei_datagram_hooks hooks = {hivei_answer_datagram, hivei_routing_wants,
                                                hivei_routing_heard,   hivei_upkeep_peer_failed,
                                                hivei_seed_answered,   hivei_duplicate_check};
-    hivei_dht *dht =
-        (hivei_dht *)hivei_extension_add(node, hivei_dht_key, sizeof(hivei_dht), hivei_dht_close);
+    hivei_dht *dht = hivei_dht_attach(node, hivei_dht_close);
     if (!dht) {
         return hivei_fail_memory(error);
     }
@@ -21528,11 +21546,7 @@ typedef struct {
     hive_bytes key; // follows the struct
 } hivei_presence;
 
-static const char hivei_presences_key[] = "presences";
-
-static hivei_list *hivei_presences_of(const hive_node *node) {
-    return (hivei_list *)hivei_extension_find(node, hivei_presences_key);
-}
+HIVEI_EXTENSION(hivei_presences, hivei_list)
 
 static void hivei_presence_free(hivei_presence *presence) {
     hivei_op_free(presence->put);
@@ -21705,9 +21719,7 @@ static void hivei_presences_close(hive_node *node) {
 
 static hive_status hivei_presences_open(hive_node *node, hive_error *error) {
     hivei_dht_of(node)->became_client = hivei_presences_republish;
-    return hivei_extension_add(node, hivei_presences_key, sizeof(hivei_list), hivei_presences_close)
-               ? HIVE_OK
-               : hivei_fail_memory(error);
+    return hivei_presences_attach(node, hivei_presences_close) ? HIVE_OK : hivei_fail_memory(error);
 }
 
 // -- Public --
@@ -21863,11 +21875,7 @@ typedef struct hivei_reach {
     int64_t retry_period;
 } hivei_reach;
 
-static const char hivei_reach_key[] = "reach";
-
-static hivei_reach *hivei_reach_of(const hive_node *node) {
-    return (hivei_reach *)hivei_extension_find(node, hivei_reach_key);
-}
+HIVEI_EXTENSION(hivei_reach, hivei_reach)
 
 // -- Dialling back --
 
@@ -22203,8 +22211,7 @@ static void hivei_reach_close(hive_node *node) {
 }
 
 static hive_status hivei_reach_open(hive_node *node, hive_error *error) {
-    hivei_reach *reach = (hivei_reach *)hivei_extension_add(node, hivei_reach_key,
-                                                            sizeof(hivei_reach), hivei_reach_close);
+    hivei_reach *reach = hivei_reach_attach(node, hivei_reach_close);
     if (!reach) {
         return hivei_fail_memory(error);
     }
@@ -22303,11 +22310,7 @@ typedef struct hivei_relay_server {
     hivei_timer turn_timer;
 } hivei_relay_server;
 
-static const char hivei_relay_server_key[] = "relay server";
-
-static hivei_relay_server *hivei_relay_server_of(const hive_node *node) {
-    return (hivei_relay_server *)hivei_extension_find(node, hivei_relay_server_key);
-}
+HIVEI_EXTENSION(hivei_relay_server, hivei_relay_server)
 
 typedef struct {
     hivei_list item;
@@ -22605,8 +22608,7 @@ static hive_status hivei_relay_server_open(hive_node *node, const hive_config *c
                           "relay_bytes_per_second is %zu; calls need at least %d", rate,
                           HIVEI_LEAST_RELAY_RATE);
     }
-    hivei_relay_server *server = (hivei_relay_server *)hivei_extension_add(
-        node, hivei_relay_server_key, sizeof(hivei_relay_server), hivei_relay_server_close);
+    hivei_relay_server *server = hivei_relay_server_attach(node, hivei_relay_server_close);
     if (!server) {
         return hivei_fail_memory(error);
     }
@@ -22671,11 +22673,7 @@ typedef struct hivei_relay_client {
     int64_t listing_period;
 } hivei_relay_client;
 
-static const char hivei_relay_client_key[] = "relay client";
-
-static hivei_relay_client *hivei_relay_client_of(const hive_node *node) {
-    return (hivei_relay_client *)hivei_extension_find(node, hivei_relay_client_key);
-}
+HIVEI_EXTENSION(hivei_relay_client, hivei_relay_client)
 
 static hive_bytes hivei_relayed_key(uint8_t key[HIVEI_RELAYED_KEY_BYTES], const hive_id *client) {
     memcpy(key, HIVEI_RELAYED_KEY, sizeof HIVEI_RELAYED_KEY - 1);
@@ -22874,8 +22872,7 @@ static void hivei_relay_client_close(hive_node *node) {
 }
 
 static hive_status hivei_relay_client_open(hive_node *node, hive_error *error) {
-    hivei_relay_client *client = (hivei_relay_client *)hivei_extension_add(
-        node, hivei_relay_client_key, sizeof(hivei_relay_client), hivei_relay_client_close);
+    hivei_relay_client *client = hivei_relay_client_attach(node, hivei_relay_client_close);
     if (!client) {
         return hivei_fail_memory(error);
     }
@@ -22915,11 +22912,7 @@ typedef struct {
     hive_error failure;
 } hivei_relay_dial;
 
-static const char hivei_relay_dials_key[] = "relay dials";
-
-static hivei_list *hivei_relay_dials_of(const hive_node *node) {
-    return (hivei_list *)hivei_extension_find(node, hivei_relay_dials_key);
-}
+HIVEI_EXTENSION(hivei_relay_dials, hivei_list)
 
 static void hivei_relay_dial_free(hivei_relay_dial *dial) {
     hivei_tunnel_detach(&dial->attempt);
@@ -23083,10 +23076,8 @@ static void hivei_relay_dials_close(hive_node *node) {
 }
 
 static hive_status hivei_relay_dials_open(hive_node *node, hive_error *error) {
-    return hivei_extension_add(node, hivei_relay_dials_key, sizeof(hivei_list),
-                               hivei_relay_dials_close)
-               ? HIVE_OK
-               : hivei_fail_memory(error);
+    return hivei_relay_dials_attach(node, hivei_relay_dials_close) ? HIVE_OK
+                                                                   : hivei_fail_memory(error);
 }
 
 // >>bundle_stream: one end of a channel that streams a bundle each way, and watches the other end
@@ -24221,11 +24212,10 @@ static void hivei_incoming_refuse(hivei_incoming *call, hive_status status, cons
 }
 
 // The node lists them all, since one that has been pulled outlives its service.
-static const char hivei_all_incoming_key[] = "incoming calls";
+HIVEI_EXTENSION(hivei_all_incoming, hivei_list)
 
 static void hivei_all_incoming_close(hive_node *node) {
-    hivei_list *all = (hivei_list *)hivei_extension_find(node, hivei_all_incoming_key);
-    HIVEI_EACH (call, all, hivei_incoming, node_item) {
+    HIVEI_EACH (call, hivei_all_incoming_of(node), hivei_incoming, node_item) {
         hivei_incoming_refuse(call, HIVE_E_CLOSED, "the node was closed");
     }
 }
@@ -24434,8 +24424,7 @@ static void hivei_service_serve(hivei_method *method, hivei_channel *channel, hi
     call->wait_limit = wait_limit;
     call->max_reply_bytes = max_reply_bytes;
     hivei_bundle_stream_open(&call->stream, channel, &handler, HIVEI_WATCH_NOTHING);
-    hivei_list_append((hivei_list *)hivei_extension_find(node, hivei_all_incoming_key),
-                      &call->node_item);
+    hivei_list_append(hivei_all_incoming_of(node), &call->node_item);
     hivei_incoming_enter(call, HIVEI_INCOMING_ANNOUNCED);
     hive_error error;
     if (bundle.size > 0 && hivei_incoming_take_small(call, bundle, &error) != HIVE_OK) {
@@ -24638,8 +24627,7 @@ static hive_status hivei_service_start(hivei_handle *handle, const void *given, 
     const hive_service_config *config = (const hive_service_config *)given;
     hive_node *node = handle->node;
     hivei_relay_client_hold(node);
-    if (!hivei_extension_add(node, hivei_all_incoming_key, sizeof(hivei_list),
-                             hivei_all_incoming_close)) {
+    if (!hivei_all_incoming_attach(node, hivei_all_incoming_close)) {
         return hivei_fail_memory(error);
     }
     HIVEI_REQUIRE_RANGE(error, config, queue_length, 0, HIVEI_MAX_QUEUE_LENGTH);
@@ -26760,16 +26748,10 @@ typedef struct {
     size_t count;
 } hivei_own_files;
 
-static const char hivei_own_files_key[] = "own files";
-
-static hivei_own_files *hivei_own_files_of(const hive_node *node) {
-    return (hivei_own_files *)hivei_extension_find(node, hivei_own_files_key);
-}
+HIVEI_EXTENSION(hivei_own_files, hivei_own_files)
 
 static hive_status hivei_history_open(hive_node *node, hive_error *error) {
-    return hivei_extension_add(node, hivei_own_files_key, sizeof(hivei_own_files), NULL)
-               ? HIVE_OK
-               : hivei_fail_memory(error);
+    return hivei_own_files_attach(node, NULL) ? HIVE_OK : hivei_fail_memory(error);
 }
 
 // The node's own files may now hold work that its model lacks.
@@ -29947,11 +29929,7 @@ typedef struct hivei_matches {
     hivei_match *(*adopt)(hive_node *node, hive_bytes key);
 } hivei_matches;
 
-static const char hivei_matches_key[] = "matches";
-
-static hivei_matches *hivei_matches_of(const hive_node *node) {
-    return (hivei_matches *)hivei_extension_find(node, hivei_matches_key);
-}
+HIVEI_EXTENSION(hivei_matches, hivei_matches)
 
 static const char *hivei_match_bits(const hivei_match *match) {
     return match->key + match->name_size + 1;
@@ -30486,8 +30464,7 @@ static void hivei_match_close(hivei_match *match) {
 
 // Finds them or adds them, so a node that never averages has none. NULL if memory is out.
 static hivei_matches *hivei_matches_open(hive_node *node) {
-    hivei_matches *matches =
-        (hivei_matches *)hivei_extension_add(node, hivei_matches_key, sizeof(hivei_matches), NULL);
+    hivei_matches *matches = hivei_matches_attach(node, NULL);
     if (matches) {
         matches->node = node;
         hivei_method_register(node, &matches->method, HIVEI_MATCH_METHOD, hivei_match_serve);
@@ -31185,11 +31162,7 @@ typedef struct hivei_assistant {
     hivei_list rounds;
 } hivei_assistant;
 
-static const char hivei_assistant_key[] = "assistant";
-
-static hivei_assistant *hivei_assistant_of(const hive_node *node) {
-    return (hivei_assistant *)hivei_extension_find(node, hivei_assistant_key);
-}
+HIVEI_EXTENSION(hivei_assistant, hivei_assistant)
 
 typedef struct {
     hivei_list item;
@@ -31405,8 +31378,7 @@ static hive_status hivei_assist(hive_node *node, hive_bytes name, hive_error *er
     }
     name = hivei_run_of(name);
     if (!assistant && hivei_matches_open(node)) {
-        assistant = (hivei_assistant *)hivei_extension_add(
-            node, hivei_assistant_key, sizeof(hivei_assistant), hivei_assistant_close);
+        assistant = hivei_assistant_attach(node, hivei_assistant_close);
     }
     char key[HIVEI_GROUP_KEY_BYTES];
     hivei_assisted_run *run = HIVEI_NEW(&node->allocator, hivei_assisted_run, 1);
@@ -32281,8 +32253,8 @@ static void hivei_follower_take_report(hivei_follower *follower, const hivei_rep
         follower->reported ? follower->report.claim.joined_at : report->claim.joined_at;
     hivei_copy(follower->sketches.data, sketches.data, sketches.size);
     follower->report = *report;
-    follower->report.claim.joined_at =
-        joined_at; // so that the links' delays don't reorder the peers
+    // So that the links' delays don't reorder the peers.
+    follower->report.claim.joined_at = joined_at;
     follower->report.sketches = hivei_bytes(follower->sketches.data, sketches.size);
     follower->report.member.gather = hivei_bytes(NULL, 0);
     follower->report.quiet = HIVEI_MIN(report->quiet, leader->timeout);
@@ -32850,13 +32822,14 @@ static void hivei_ready_set_guard_updates(hivei_ready_set *ready) {
     if (count == 0) {
         return;
     }
-    ready->reference = hivei_guard_reference(entries, count);
-    hivei_update_size strict = hivei_guard_strict_reference(entries, count);
+    hivei_guard_references references = hivei_guard_references_of(entries, count);
+    ready->reference = references.usual;
     for (size_t i = ready->count; i-- > 0;) {
         const hivei_follower *follower = ready->followers[i];
         const hivei_guard_entry *entry = &follower->report.update.entry;
         bool suspect = entry->refusals >= HIVEI_GUARD_SUSPECT_AFTER;
-        double excess = hivei_update_excess(entry->size, suspect ? strict : ready->reference);
+        double excess =
+            hivei_update_excess(entry->size, suspect ? references.strict : references.usual);
         if (hivei_follower_contributes(follower) && excess > hivei_follower_limit(follower)) {
             hivei_ready_set_refuse(ready, i, excess);
         }
@@ -33409,8 +33382,8 @@ struct hivei_train_election {
     hivei_buffer terms;
     void (*describe)(hivei_train_election *election, hivei_report *report);
     void (*ordered)(hivei_train_election *election, const hivei_order *order);
-    void (*failed)(hivei_train_election *election,
-                   const hive_error *error); // must not close the election
+    // Must not close the election.
+    void (*failed)(hivei_train_election *election, const hive_error *error);
     void (*excluded)(hivei_train_election *election);
     void (*lost)(hivei_train_election *election, const hive_id *id); // a follower, or the leader
 
@@ -34200,7 +34173,7 @@ static hive_status hivei_replica_check_tensor(const hivei_replica *replica,
         return HIVE_OK;
     }
     return hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
-                      hivei_tensor_label(index, hivei_bytes_of_text(own->name)).text);
+                      hivei_tensor_text(index, own).text);
 }
 
 static void hivei_replica_copy_tensors(hivei_replica *replica, const hivei_replica_source *source) {
@@ -34290,7 +34263,7 @@ static hive_status hivei_config_check_list(const hive_trainer_config *config, hi
     bool floats = use != HIVEI_USE_BUFFER && use != HIVEI_USE_OPTIMIZER;
     for (size_t i = 0; i < list.count && status == HIVE_OK; i++) {
         const hive_tensor *tensor = &list.tensors[i];
-        hivei_text label = hivei_tensor_label(i, hivei_bytes_of_text(tensor->name));
+        hivei_text label = hivei_tensor_text(i, tensor);
         if (floats && !hivei_dtype_is_float(tensor->dtype)) {
             status = hivei_fail(&cause, HIVE_E_INVALID, "%s is %s, which can't be averaged",
                                 label.text, hive_dtype_name(tensor->dtype));
@@ -35452,8 +35425,7 @@ static void hivei_train_peer_reload(hivei_train_peer *peer, const hivei_other_mo
                                     uint64_t detail) {
     hive_tensors parameters = peer->election.leader.parameters;
     size_t index = (size_t)HIVEI_MIN(detail, parameters.count - 1);
-    hivei_text label =
-        hivei_tensor_label(index, hivei_bytes_of_text(parameters.tensors[index].name));
+    hivei_text label = hivei_tensor_text(index, &parameters.tensors[index]);
     bool again = peer->history.step - peer->drifted_at_step <= HIVEI_DRIFT_STEPS;
     peer->drifts = again ? peer->drifts + 1 : 1;
     peer->drifted_at_step = peer->history.step;
@@ -36440,8 +36412,7 @@ static hive_status hivei_model_check(hive_tensors model, hive_codec codec, size_
         total += tensor->count;
         if (tensor->dtype != HIVE_F32) {
             status = hivei_fail(error, HIVE_E_INVALID, "%s is %s, but a model must be f32",
-                                hivei_tensor_label(i, hivei_bytes_of_text(tensor->name)).text,
-                                hive_dtype_name(tensor->dtype));
+                                hivei_tensor_text(i, tensor).text, hive_dtype_name(tensor->dtype));
         }
     }
     if (status == HIVE_OK && total == 0) {
@@ -36532,7 +36503,7 @@ static bool hivei_sweep_go(hivei_sweep *sweep, size_t budget) {
         if (span->count > 0 && !sweep->visit(sweep, *span)) {
             hive_error failure;
             hivei_fail(&failure, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
-                       hivei_tensor_label(span->tensor, hivei_bytes_of_text(tensor->name)).text);
+                       hivei_tensor_text(span->tensor, tensor).text);
             sweep->done(sweep, &failure);
             return true;
         }
@@ -37038,6 +37009,7 @@ typedef struct {
     hive_id id;
     hivei_entry entry;
     hivei_list item;
+    hivei_list all_item;
     hivei_remote_worker_state state;
     hive_op *ask;
     hive_op *instruction;
@@ -37066,6 +37038,7 @@ struct hivei_server_workers {
     hive_node *node;
     hive_service *service;
     hivei_table table;
+    hivei_list all;
     hivei_list by_state[HIVEI_WORKER_STATES]; // each in the order of arrival
     size_t counts[HIVEI_WORKER_STATES];
     size_t capacity;
@@ -37117,6 +37090,7 @@ static void hivei_remote_worker_free(hivei_remote_worker *worker) {
     hivei_task_cancel(&worker->task);
     hivei_table_remove(&workers->table, &worker->entry);
     hivei_list_remove(&worker->item);
+    hivei_list_remove(&worker->all_item);
     workers->counts[worker->state]--;
     hivei_release(&workers->node->allocator, worker);
 }
@@ -37146,6 +37120,7 @@ static hivei_remote_worker *hivei_server_workers_obtain(hivei_server_workers *wo
     worker->workers = workers;
     hivei_recent_sizes_start(&worker->recent_sizes, &workers->guard);
     workers->counts[HIVEI_WORKER_ABSENT]++;
+    hivei_list_append(&workers->all, &worker->all_item);
     hivei_list_append(&workers->by_state[HIVEI_WORKER_ABSENT], &worker->item);
     return worker;
 }
@@ -37264,11 +37239,9 @@ static double hivei_server_workers_least_speed(hivei_server_workers *workers, in
 }
 
 static void hivei_server_workers_release_older_values(hivei_server_workers *workers) {
-    for (size_t state = 0; state < HIVEI_WORKER_STATES && workers->older_values; state++) {
-        HIVEI_EACH (worker, &workers->by_state[state], hivei_remote_worker, item) {
-            if (worker->instruction && worker->fetches_older) {
-                return;
-            }
+    HIVEI_EACH (worker, &workers->all, hivei_remote_worker, all_item) {
+        if (worker->instruction && worker->fetches_older) {
+            return;
         }
     }
     hivei_release(&workers->node->allocator, workers->older_values);
@@ -37293,17 +37266,16 @@ static void hivei_server_workers_pause(hivei_server_workers *workers) {
     bool kept = false;
     workers->serving = false;
     hivei_server_workers_release_older_values(workers);
-    for (size_t state = 0; state < HIVEI_WORKER_STATES; state++) {
-        HIVEI_EACH (worker, &workers->by_state[state], hivei_remote_worker, item) {
-            if (!worker->instruction || worker->fetches_older) {
-                continue;
-            }
-            bool is_late = state == HIVEI_WORKER_ABSENT && hivei_op_pending(worker->instruction);
-            kept = kept || (is_late && hivei_server_workers_keep_older_values(workers));
-            worker->fetches_older = is_late && kept;
-            if (!worker->fetches_older) {
-                hivei_op_clear(&worker->instruction);
-            }
+    HIVEI_EACH (worker, &workers->all, hivei_remote_worker, all_item) {
+        if (!worker->instruction || worker->fetches_older) {
+            continue;
+        }
+        bool is_late =
+            worker->state == HIVEI_WORKER_ABSENT && hivei_op_pending(worker->instruction);
+        kept = kept || (is_late && hivei_server_workers_keep_older_values(workers));
+        worker->fetches_older = is_late && kept;
+        if (!worker->fetches_older) {
+            hivei_op_clear(&worker->instruction);
         }
     }
 }
@@ -37352,10 +37324,8 @@ static void hivei_server_workers_serve(hivei_server_workers *workers) {
             hivei_remote_worker_move(worker, HIVEI_WORKER_EXPECTED);
         }
     }
-    for (size_t state = 0; state < HIVEI_WORKER_STATES; state++) {
-        HIVEI_EACH (worker, &workers->by_state[state], hivei_remote_worker, item) {
-            hivei_remote_worker_instruct_soon(worker);
-        }
+    HIVEI_EACH (worker, &workers->all, hivei_remote_worker, all_item) {
+        hivei_remote_worker_instruct_soon(worker);
     }
 }
 
@@ -37509,14 +37479,12 @@ static void hivei_server_workers_start_over(hivei_server_workers *workers) {
     workers->job.instruction.round = workers->claims.own.history.step + 1;
     hivei_server_workers_move_all(workers, HIVEI_WORKER_EXPECTED, HIVEI_WORKER_WAITING);
     hivei_server_workers_move_all(workers, HIVEI_WORKER_COUNTED, HIVEI_WORKER_WAITING);
-    for (size_t state = 0; state < HIVEI_WORKER_STATES; state++) {
-        HIVEI_EACH (worker, &workers->by_state[state], hivei_remote_worker, item) {
-            worker->counted_in = 0;
-            worker->measured_in = 0;
-            if (worker->ahead && worker->ask) {
-                hivei_timer_stop(&worker->hold_timer);
-                hivei_remote_worker_hold_expired(&worker->hold_timer);
-            }
+    HIVEI_EACH (worker, &workers->all, hivei_remote_worker, all_item) {
+        worker->counted_in = 0;
+        worker->measured_in = 0;
+        if (worker->ahead && worker->ask) {
+            hivei_timer_stop(&worker->hold_timer);
+            hivei_remote_worker_hold_expired(&worker->hold_timer);
         }
     }
 }
@@ -37556,10 +37524,8 @@ static hive_status hivei_server_workers_open(hivei_server_workers *workers,
 }
 
 static void hivei_server_workers_close(hivei_server_workers *workers) {
-    for (size_t state = 0; state < HIVEI_WORKER_STATES; state++) {
-        HIVEI_EACH (worker, &workers->by_state[state], hivei_remote_worker, item) {
-            hivei_remote_worker_free(worker);
-        }
+    HIVEI_EACH (worker, &workers->all, hivei_remote_worker, all_item) {
+        hivei_remote_worker_free(worker);
     }
     hivei_handle_free(workers->service);
     hivei_table_free(&workers->node->allocator, &workers->table);
@@ -37740,22 +37706,16 @@ static void hivei_updates_refuse(hivei_updates *updates, hivei_update *update, d
 }
 
 // By all who have uploaded in this round, whether they were refused or not.
-static hivei_update_size hivei_updates_reference(hivei_updates *updates, bool strict) {
+static hivei_guard_references hivei_updates_references(hivei_updates *updates) {
     const hivei_server_workers *workers = updates->workers;
     size_t count = 0;
-    for (size_t state = 0; state < HIVEI_WORKER_STATES; state++) {
-        HIVEI_EACH (worker, &workers->by_state[state], hivei_remote_worker, item) {
-            if (worker->measured_in == workers->job.instruction.round) {
-                updates->entries[count++] =
-                    hivei_guard_entry_of(&worker->recent_sizes, worker->size);
-            }
+    HIVEI_EACH (worker, &workers->all, hivei_remote_worker, all_item) {
+        if (worker->measured_in == workers->job.instruction.round) {
+            updates->entries[count++] = hivei_guard_entry_of(&worker->recent_sizes, worker->size);
         }
     }
-    if (count == 0) {
-        return workers->guard.reference;
-    }
-    return strict ? hivei_guard_strict_reference(updates->entries, count)
-                  : hivei_guard_reference(updates->entries, count);
+    hivei_guard_references last = {workers->guard.reference, workers->guard.reference};
+    return count > 0 ? hivei_guard_references_of(updates->entries, count) : last;
 }
 
 static bool hivei_update_is_suspect(const hivei_updates *updates, const hivei_update *update) {
@@ -37765,11 +37725,12 @@ static bool hivei_update_is_suspect(const hivei_updates *updates, const hivei_up
 
 static void hivei_updates_judge(hivei_updates *updates) {
     hivei_guard *guard = &updates->workers->guard;
-    guard->reference = hivei_updates_reference(updates, false);
-    hivei_update_size strict = hivei_updates_reference(updates, true);
+    hivei_guard_references references = hivei_updates_references(updates);
+    guard->reference = references.usual;
     HIVEI_EACH (update, &updates->unjudged, hivei_update, item) {
         bool suspect = hivei_update_is_suspect(updates, update);
-        double excess = hivei_update_excess(update->size, suspect ? strict : guard->reference);
+        double excess =
+            hivei_update_excess(update->size, suspect ? references.strict : references.usual);
         if (excess > hivei_guard_limit(guard, updates->guard_ratio)) {
             hivei_updates_refuse(updates, update, excess);
         } else {
@@ -38247,7 +38208,7 @@ static void hivei_server_record_step(hive_server *server) {
     hivei_history_take_step(&claim->history, server->membership, workers->job.run,
                             updates->totals.count, hivei_stopwatch_read(&server->stopwatch, false));
     hivei_stopwatch_lap(&server->stopwatch, server->base.node);
-    hivei_guard_end_round(&workers->guard, hivei_updates_reference(updates, false));
+    hivei_guard_end_round(&workers->guard, hivei_updates_references(updates).usual);
 }
 
 static void hivei_server_stepped(hivei_sweep *sweep, const hive_error *failure) {
@@ -38699,8 +38660,8 @@ typedef struct {
 
     hivei_contact server;
     bool knows_server;
-    hive_id
-        other_server; // a server of another run of this name, which the next listing passes over
+    // A server of another run of this name, which the next listing passes over.
+    hive_id other_server;
     bool met_other_server; // in this exchange
     hive_op *listing;
     hive_op *asking;
@@ -38744,8 +38705,8 @@ static void hivei_worker_exchange_retry(hivei_worker_exchange *exchange, const h
     exchange->gives = false;
     if (failed && hivei_is_bad_work(failed->outcome.status)) {
         if (gave) {
-            memset(&exchange->claim, 0,
-                   sizeof exchange->claim); // the model is of no use to the run
+            // The model is of no use to the run.
+            memset(&exchange->claim, 0, sizeof exchange->claim);
         }
         hivei_worker_exchange_end(exchange, &failed->outcome);
         return;
@@ -39566,8 +39527,8 @@ struct hivei_federation_peers {
     hive_op *listing;
     hivei_timer pause_timer;
     int64_t pause;
-    hive_status
-        listed; // how the last listing ended; HIVE_PENDING after hivei_federation_peers_forget
+    // How the last listing ended; HIVE_PENDING after hivei_federation_peers_forget.
+    hive_status listed;
 
     uint64_t turn;                  // of the round under way, or else of the next
     uint64_t latest_turn;           // that a neighbour's model was of
@@ -41040,9 +41001,9 @@ typedef struct {
     hivei_contact server; // a zero id if it is unknown
     uint64_t term;
     bool serving;
-    hivei_server_claims
-        claims;     // its own claim is that of the last completed round that this peer knows
-    bool has_front; // from a server or a file
+    // Its own claim is that of the last completed round that this peer knows.
+    hivei_server_claims claims;
+    bool has_front;           // from a server or a file
     uint64_t back_lost_until; // the round of a front that a client gave without its back
     hivei_stopwatch stopwatch;
 
@@ -41248,8 +41209,8 @@ typedef struct {
     hivei_sketch *sketches; // of the front
     hivei_split_report report;
 
-    hivei_contact
-        successors[HIVEI_MAX_SPLIT_PEERS]; // who serves if the server is lost, the first first
+    // Who serves if the server is lost, the first first.
+    hivei_contact successors[HIVEI_MAX_SPLIT_PEERS];
     size_t successor_count;
     size_t peer_count; // whom a successor waits for
 } hivei_split_client;
@@ -42328,8 +42289,8 @@ static void hivei_split_server_close_training(hivei_split_server *server) {
             (unsigned long long)clients->now.round,
             clients->report.refusal.status == HIVE_OK ? "" : "; ", clients->report.refusal.message);
         hivei_split_clients_await(clients, hivei_split_clients_present(clients) + 1);
-        hivei_stopwatch_start(&clients->shared->stopwatch,
-                              clients->shared->base.node); // that was no work
+        // That was no work.
+        hivei_stopwatch_start(&clients->shared->stopwatch, clients->shared->base.node);
         server->next = hivei_split_server_open_round;
     } else if (clients->now.round >= hivei_split_server_last_round(server)) {
         hivei_split_server_open_pass(server, HIVE_SPLIT_TEST);
@@ -42423,11 +42384,10 @@ static void hivei_split_server_check_drift(hivei_split_server *server) {
             hivei_split_peer_move(peer, HIVEI_CLIENT_READY);
         }
         if (drifted < front.count && hivei_should_log(++clients->drifts)) {
-            hivei_log(
-                shared->base.node, HIVE_LOG_WARNING,
-                "in the front of client %s, %s has drifted from the server's, which it loads",
-                hivei_id_text(&peer->client.id).text,
-                hivei_tensor_label(drifted, hivei_bytes_of_text(front.tensors[drifted].name)).text);
+            hivei_log(shared->base.node, HIVE_LOG_WARNING,
+                      "in the front of client %s, %s has drifted from the server's, which it loads",
+                      hivei_id_text(&peer->client.id).text,
+                      hivei_tensor_text(drifted, &front.tensors[drifted]).text);
         }
     }
 }

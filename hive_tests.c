@@ -10399,8 +10399,8 @@ TEST(service_request_that_was_given_up_before_it_left_is_never_pulled) {
     for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
         work_echo(swarm, quick);
     }
-    CHECK_COMPARE(swarm_now(swarm) - start, >=,
-                  HIVEI_STREAM_HEARTBEAT); // so some tried the slow one first
+    // So some tried the slow one first.
+    CHECK_COMPARE(swarm_now(swarm) - start, >=, HIVEI_STREAM_HEARTBEAT);
     for (size_t i = 0; i < HIVEI_COUNT(calls); i++) {
         CHECK_ENDS(swarm, calls[i], HIVE_OK, "ok");
     }
@@ -16943,7 +16943,7 @@ TEST(trainer_refuses_bad_arguments_by_name) {
                             "min_peers",
                             "outer_momentum",
                             "`timeout_ms` is -1",
-                            "2^48",
+                            "`steps` is",
                             "`buffers`",
                             "overlap",
                             "same"};
@@ -21504,8 +21504,8 @@ TEST(stress_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_memor
         CHECK_EQUAL(stat_of(node, "rounds_committed"), run->tag);
         CHECK_EQUAL(stat_of(node, "peers"), 2);
         CHECK_COMPARE(stat_of(node, "links_evicted"), >, 0);
-        CHECK_COMPARE(memory.peak_bytes, <=,
-                      8 * HIVEI_MIB); // the manual's limit, here with the rounds too
+        // The manual's limit, here with the rounds too.
+        CHECK_COMPARE(memory.peak_bytes, <=, 8 * HIVEI_MIB);
         averaging_close(run);
         CHECK_EQUAL(memory.live_blocks, 0);
         close(flood.junk_socket);
