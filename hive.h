@@ -52,32 +52,33 @@
 //   Crypto     Hashes, signatures and ciphers
 //                sha2 curve25519 ed25519 chacha aes aead
 //   Tensors    Kernels, codecs, layouts, aggregates and the safetensors format
-//                simd_kernels codecs tensors load_balance trimmed_mean aggregate tensor_layout
+//                simd_kernels codecs tensor_lists load_balance trimmed_mean aggregate tensor_layout
 //                tensor_chunks update_guard drift_sketch safetensors
 //   Node       The system, backends, files, the loop, handles and ops, datagrams and links
 //                io_table platform address sockets poller poller_backend uring_backend
-//                backend_choice identity_file checkpoint_file timers event_loop ops handles
-//                noise_handshake datagram link_handshake link duplicate_identity channel
-//                method_call relay_tunnel node_setup
+//                backend_choice identity_file checkpoint_file timers event_loop ops
+//                handle_lifecycle noise_handshake datagram link_handshake link duplicate_identity
+//                channel method_call relay_tunnel node_setup
 //   DHT        Signed records, routing, and presence
-//                dht_records dht_store dht_routing dht_wire dht_lookup dht_batches dht_schemas
+//                dht_records dht_store dht_routing dht_wire dht_lookup dht_bulk_jobs dht_schemas
 //                dht_get dht_put dht_handover dht_upkeep presence stats
 //   Calls      Reachability, relays, services, state sharing, and a model's history
 //                reachability relay_server relay_client relay_dial bundle_stream service_request
-//                service state_manifest state_donor download_sources state_download model_history
-//                peer_backoff run_checkpoint node_startup
+//                service state_manifest state_donor download_sources state_download
+//                model_work_history peer_backoff run_checkpoint node_startup
 //   Averaging  Rounds of all-reduce, and finding a group for them
 //                round_plan allreduce round_commit match_peers match_leader matchmaking averager
 //                assistant
 //   Training   The trainer, its leader, and its modes
-//                train_progress train_pace train_wire train_followers train_model_choice
-//                train_ready_peers train_leader train_election train_replica train_buffers
-//                train_download train_peer trainer
+//                train_progress train_quotas train_wire train_followers train_model_choice
+//                train_ready_peers train_leader train_election train_local_replica
+//                train_mode_buffers train_download train_peer trainer
 //   Federated  The parameter server, federations, and split learning
-//                model_sweep federated_resume fedavg server_wire server_workers server_updates
-//                server_uploads server_rivals parameter_server worker_exchange worker
-//                federation_topology federation_peers federation split_wire split_state
-//                split_client split_clients split_server split_failover split_learner
+//                model_sweep federated_resume fedavg_arithmetic server_wire server_workers
+//                server_update_checks server_uploads server_rival_warning parameter_server
+//                worker_exchange worker federation_topology federation_peers serverless_federation
+//                split_wire split_state split_client split_clients split_server split_failover
+//                split_learner
 //   Experts    Reserved for a mixture of experts, and empty
 //
 // A tensor's way: hive_average queues it in `averager`, and `tensor_layout` describes it.
@@ -89,10 +90,14 @@
 //
 //   To add           Go to
 //   A codec          `codecs`, and the enum hive_codec
-//   An aggregator    `aggregate`, and the enum hive_rule; `trimmed_mean` has those that rounds take
-//   A message field  the section whose banner lists the message, such as `train_wire`; it goes last
-//   A backend        a section beside `uring_backend` that fills `io_table`, and `backend_choice`
-//   A trainer mode   `train_buffers`, the enum hive_mode, and the config's check in `trainer`
+//   An aggregator    `aggregate`, the enum hive_rule, and hivei_rule_name. A rule that takes each
+//                    element by itself, as rounds need, goes in `trimmed_mean`
+//   A message field  the section whose banner lists the message, such as `server_wire`. It goes
+//   last A backend        a section beside `uring_backend` that fills `io_table`; then
+//   `backend_choice`
+//                    and the enum hive_backend. Another system needs `platform` and `sockets` too
+//   A trainer mode   `train_mode_buffers`, and the enum hive_mode. Then search for HIVE_MODE_, by
+//                    which the trainer's other sections tell the local modes from gradients
 //
 // THE LOOP
 //
@@ -6909,6 +6914,8 @@ typedef struct {
     size_t word_count;
 } hivei_grid;
 
+#define HIVEI_LAST_CODEC HIVE_CODEC_4BIT
+
 // NULL if it is not a codec.
 static const char *hivei_codec_name(hive_codec codec) {
     static const char *const names[] = {"none", "bf16", "16-bit", "8-bit", "4-bit"};
@@ -7189,7 +7196,7 @@ static bool hivei_codec_reduce(hive_simd simd, hive_codec codec, hive_dtype dtyp
     return true;
 }
 
-// >>tensors: checks, compares, hashes and copies lists of the user's tensors
+// >>tensor_lists: checks, compares, hashes and copies lists of the user's tensors
 
 #define HIVEI_MAX_ELEMENTS ((uint64_t)1 << 44) // in all
 
@@ -8379,7 +8386,8 @@ static void hivei_tensor_read(hive_reader *reader, hivei_tensor *tensor) {
     size_t extra = hivei_read_fields(reader, 5);
     tensor->count = hivei_read_bounded(reader, HIVEI_MAX_ELEMENTS);
     tensor->dtype = (hive_dtype)hivei_read_bounded(reader, HIVE_C64);
-    hive_codec last_codec = hivei_dtype_is_float(tensor->dtype) ? HIVE_CODEC_4BIT : HIVE_CODEC_NONE;
+    hive_codec last_codec =
+        hivei_dtype_is_float(tensor->dtype) ? HIVEI_LAST_CODEC : HIVE_CODEC_NONE;
     tensor->codec = (hive_codec)hivei_read_bounded(reader, last_codec);
     tensor->name = hive_read_string(reader);
     tensor->shape = hive_read_raw(reader);
@@ -11668,6 +11676,11 @@ static hivei_io *hivei_backend_open(hive_backend backend, const hive_allocator *
     return io;
 }
 
+const char *hive_backend_name(hive_backend backend) {
+    static const char *const names[] = {"auto", "epoll", "io_uring", "kqueue"};
+    return (size_t)backend < HIVEI_COUNT(names) ? names[backend] : "unknown";
+}
+
 // >>identity_file: a peer's key as a PKCS#8 PEM file (RFC 8410, RFC 7468)
 
 #define HIVEI_IDENTITY_MAX_FILE (32 * HIVEI_KIB)
@@ -12708,11 +12721,6 @@ hive_node_info hive_info(const hive_node *node) {
     return info;
 }
 
-const char *hive_backend_name(hive_backend backend) {
-    static const char *const names[] = {"auto", "epoll", "io_uring", "kqueue"};
-    return (size_t)backend < HIVEI_COUNT(names) ? names[backend] : "unknown";
-}
-
 int hive_fd(const hive_node *node) {
     return node->background ? node->background->done_signal : node->io->descriptor;
 }
@@ -13087,7 +13095,7 @@ void *hive_op_user(const hive_op *op) {
     return op ? __atomic_load_n(&op->user, __ATOMIC_ACQUIRE) : NULL;
 }
 
-// >>handles: the one way in which averagers, trainers and the other handles open and close
+// >>handle_lifecycle: the one way in which averagers, trainers and the other handles open and close
 //
 //   open --its close, or the node's--> stopped --its close--> freed
 //
@@ -18921,7 +18929,7 @@ static bool hivei_lookup_is_uninformed(const hivei_lookup *lookup) {
     return count > 0;
 }
 
-// >>dht_batches: runs the keys of puts and gets as jobs, a few at a time
+// >>dht_bulk_jobs: runs the keys of puts and gets as jobs, a few at a time
 //
 // A batch is an op over many items. A job is a lookup and what follows, for a run of items under
 // one key. The library's own batches go first. The user's gets take turns with each other and with
@@ -26570,7 +26578,7 @@ hive_op *hive_download(hive_node *node, const char *name, const hive_download_op
     return op;
 }
 
-// >>model_history: where a model comes from, the work behind it, and which of two models goes on
+// >>model_work_history: where a model comes from, the work behind it, and which of two goes on
 //
 //   history  [step, hash, origin, first step, from a file, work, age, membership, branches]
 //   claim    [history, stepping, for how long its peer has been there]
@@ -31671,7 +31679,7 @@ const hive_run_progress *hive_op_run_progress(const hive_op *op) {
     return known ? &((const hivei_progress *)op)->totals : NULL;
 }
 
-// >>train_pace: how much each peer should do toward a step, so that all are ready at the same time
+// >>train_quotas: how much each peer should do toward a step, so that all are ready at once
 
 #define HIVEI_LONGEST_PACE ((int64_t)HIVEI_MAX_TIMEOUT_MS * HIVEI_MILLISECOND)
 // A peer that would be late by less than this, and a quarter of its time, finishes its quota.
@@ -34008,7 +34016,7 @@ static void hivei_train_election_close(hivei_train_election *election) {
     election->node = NULL;
 }
 
-// >>train_replica: a trainer's model, as the user holds it and as joiners and files get it
+// >>train_local_replica: a trainer's model, as the user holds it and as joiners and files get it
 //
 // Only the thread that calls the trainer comes here, so nothing here needs the node's lock.
 
@@ -34376,7 +34384,7 @@ static void hivei_replica_free(hivei_replica *replica) {
     hivei_buffer_free(allocator, &replica->head);
 }
 
-// >>train_buffers: what each mode of training sends to a round, and how it applies the mean
+// >>train_mode_buffers: what each mode of training sends to a round, and how it applies the mean
 //
 // Batches are added, then packed; a round averages what was packed; its result is absorbed. A round
 // touches only the copies that are kept here, so it may run while the user computes. The sums go
@@ -34414,6 +34422,12 @@ typedef struct {
     hivei_layout layouts[HIVEI_PURPOSE_COUNT];
     size_t residual_half;
 } hivei_train_buffers;
+
+// NULL if it is unknown.
+static const char *hivei_mode_name(hive_mode mode) {
+    static const char *const names[] = {"gradients", "local steps", "DiLoCo"};
+    return (size_t)mode < HIVEI_COUNT(names) ? names[mode] : NULL;
+}
 
 static hivei_sends hivei_train_buffers_sends(const hivei_train_buffers *buffers,
                                              hivei_purpose purpose, size_t index) {
@@ -35541,10 +35555,9 @@ static void hivei_train_peer_election_failed(hivei_train_election *election,
 
 static void hivei_train_peer_write_terms(const hivei_train_peer *peer, hive_writer *writer,
                                          hive_bytes layout) {
-    static const char *const modes[] = {"gradients", "local steps", "DiLoCo"};
     const hive_trainer_config *config = peer->config;
     char lines[11][96];
-    snprintf(lines[0], sizeof *lines, "mode %s", modes[config->mode]);
+    snprintf(lines[0], sizeof *lines, "mode %s", hivei_mode_name(config->mode));
     snprintf(lines[1], sizeof *lines, "target_batch_size %llu",
              (unsigned long long)config->target_batch_size);
     snprintf(lines[2], sizeof *lines, "repair_steps %d", config->repair_steps);
@@ -36253,7 +36266,7 @@ hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_erro
 static hive_status hivei_trainer_check(const hive_trainer_config *config, hive_error *error) {
     bool local = config->mode != HIVE_MODE_GRADIENTS;
     bool needs_gradients = config->gradients.count > 0 || !local || config->average_gradients;
-    hivei_require(error, (unsigned)config->mode <= HIVE_MODE_DILOCO, "the mode is unknown");
+    hivei_require(error, hivei_mode_name(config->mode), "the mode is unknown");
     hivei_require(error, hivei_codec_name(config->codec), "`codec` is unknown");
     hivei_require(error, config->parameters.count > 0, "there are no `parameters`");
     hivei_require(error, config->gradients.count == config->parameters.count || !needs_gradients,
@@ -36723,7 +36736,7 @@ static void hivei_server_claims_take_offer(hivei_server_claims *claims, hive_nod
               (unsigned long long)claims->own.history.step);
 }
 
-// >>fedavg: a parameter server's arithmetic: sums of changes, the step, and extra work
+// >>fedavg_arithmetic: a parameter server's arithmetic: sums of changes, the step, and extra work
 //
 // An upload d_k is a worker's start less its result, and p_k is its share of the samples. For each
 // element:
@@ -37534,7 +37547,7 @@ static void hivei_server_workers_close(hivei_server_workers *workers) {
     hivei_release(&workers->node->allocator, workers->older_values);
 }
 
-// >>server_updates: a round's uploads, which the guard judges before they go into the sums
+// >>server_update_checks: a round's uploads, which the guard judges before they go into the sums
 //
 //   An update:  unjudged --the guard passes it--> accepted --it is added--> freed
 //
@@ -38002,7 +38015,7 @@ static void hivei_uploads_close(hive_node *node, hivei_uploads *uploads) {
     hivei_updates_close(node, &uploads->updates);
 }
 
-// >>server_rivals: tells any other parameter server of the same name that this one exists
+// >>server_rival_warning: tells any other parameter server of the same name that this one exists
 //
 //   idle -> listing -> calling one, with an ask whose hold is 0 (see `server_wire`) -> idle
 //
@@ -40085,7 +40098,7 @@ static void hivei_federation_peers_close(hivei_federation_peers *peers) {
     hivei_owned_free(allocator, &peers->forms);
 }
 
-// >>federation: a peer's join and rounds, with no server
+// >>serverless_federation: a peer's join and rounds, with no server
 //
 //   a join    seeking -> adopting -> checking ------------------> aggregating -> remembering
 //             seeking -> copying -> serving joins --------------> aggregating -> remembering

@@ -3154,7 +3154,7 @@ TEST(codecs_lose_nothing_with_error_feedback) {
     }
 }
 
-// >>tensors: bundles read by name, owned bundles, and the model's hash
+// >>tensor_lists: bundles read by name, owned bundles, and the model's hash
 
 TEST(tensors_are_read_by_name_and_all_or_nothing) {
     float weights[6] = {1, 2, 3, 4, 5, 6};
@@ -8283,7 +8283,7 @@ TEST(dht_lookup_loses_nothing_on_real_sockets) {
     swarm_close(swarm);
 }
 
-// >>dht_batches: bulk ops, cancelling, and running out of memory
+// >>dht_bulk_jobs: bulk ops, cancelling, and running out of memory
 
 TEST(dht_batches_put_and_get_many) {
     FOR_SWARM_KINDS(kind) {
@@ -14646,7 +14646,7 @@ TEST(drift_sketch_tells_one_changed_value_from_the_rounding_of_all) {
     }
 }
 
-// >>model_history: forks, work, and which of two models goes on
+// >>model_work_history: forks, work, and which of two models goes on
 
 static void history_step(hivei_history *history, uint64_t membership, size_t steps) {
     for (size_t i = 0; i < steps; i++) {
@@ -15482,7 +15482,7 @@ static double reference_distance(test_training *run) {
     return worst;
 }
 
-// >>train_pace: quotas that reach the target, and no more
+// >>train_quotas: quotas that reach the target, and no more
 
 TEST(train_pace_quotas_reach_the_target_together_and_waste_no_batch) {
     FOR_SEEDS(300, 100000) {
@@ -16445,7 +16445,7 @@ TEST(train_election_peer_with_steps_is_not_turned_away_by_other_settings_that_ha
     training_close(run);
 }
 
-// >>train_buffers: what each mode computes
+// >>train_mode_buffers: what each mode computes
 
 TEST(train_buffers_lone_peer_equals_plain_training_bit_for_bit) {
     const hive_trainer_config configs[] = {
@@ -17289,7 +17289,7 @@ TEST(model_sweep_takes_a_bounded_piece_in_each_pass) {
     swarm_close(swarm);
 }
 
-// >>fedavg: the server's rules, against values worked out by hand
+// >>fedavg_arithmetic: the server's rules, against values worked out by hand
 
 // From w = 10, two steps on one element, with shares of 1/4 and 3/4:
 //   d = 4, 0:  g = 1, and nothing precedes it, so w = 9
@@ -18968,7 +18968,7 @@ static bool federation_has_first_model(const test_federation *run, size_t rank, 
     return same;
 }
 
-// >>federation: joins and rounds, against plain arithmetic and with peers that fail
+// >>serverless_federation: joins and rounds, against plain arithmetic and with peers that fail
 
 enum {
     FEDERATION_LENGTH = 40
@@ -21517,7 +21517,7 @@ TEST(stress_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_memor
 
 #ifndef HIVE_NO_FEDERATED
 
-// >>handles: all eight kinds open, refuse and close alike
+// >>handle_lifecycle: all eight kinds open, refuse and close alike
 
 typedef enum {
     KIND_AVERAGER,

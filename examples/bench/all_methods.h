@@ -48,6 +48,7 @@ static method all_methods[] = {
     METHOD_HIVE("plaintext", SWARM_PLAINTEXT, false, 0),
     METHOD_HIVE("in-place", SWARM_PLAINTEXT, true, 0),
     METHOD_HIVE("encrypted", 0, false, 0),
+    METHOD_HIVE("default", 0, true, 0), // encrypted, and in place
     METHOD_HIVE("8-bit", SWARM_8BIT, false, METHOD_8BIT_ERROR),
     METHOD_HIVE("measured", SWARM_MEASURED, false, 0),
     METHOD_HIVE("measured-8-bit", SWARM_MEASURED | SWARM_8BIT, false, METHOD_8BIT_ERROR),

@@ -111,9 +111,9 @@ static void parse_options(settings *chosen, int argc, char **argv) {
                                             {"help", no_argument, NULL, 'h'},
                                             {0}};
 #ifdef BENCH_PEERS
-    char defaults[] = "bare,gloo,mpi,plaintext,in-place,encrypted";
+    char defaults[] = "bare,gloo,mpi,plaintext,in-place,encrypted,default";
 #else
-    char defaults[] = "bare,plaintext,in-place,encrypted";
+    char defaults[] = "bare,plaintext,in-place,encrypted,default";
 #endif
     char *names = defaults;
     list links = {0};

@@ -9,7 +9,7 @@ PEER_FLAGS = -DBENCH_PEERS $(MPI_FLAGS)
 PEER_TABLES := allreduce calls kernels primitives polling scaling
 LINK_TABLES := shaped distance
 
-.PHONY: bench bench-peers bench-links bench-training \
+.PHONY: bench bench-peers bench-links bench-training bench-sizes \
 	$(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
 
 # One after another, even under -j.
@@ -58,6 +58,9 @@ bench-distance: build/bench/distance ## On simulated links with a round trip of 
 
 bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode on Fashion-MNIST
 	@sh examples/bench/training.sh $< build/fashion
+
+bench-sizes: ## Size of the code and time to compile it, whole and with parts left out
+	@sh examples/bench/sizes.sh $(CC)
 
 build/bench/primitives: LDLIBS += -lsodium -lmsgpackc
 build/bench/distance: fuzz/sim.h
