@@ -254,9 +254,9 @@
 //   1. More work wins. When two sides meet, as after a partition, the model with more work behind
 //      it goes on. Work is peer-time: for each step, its peers times its duration, exchange
 //      included. A peer's own pause counts as four usual steps at most.
-//   2. A holder is never evicted. If a load fails, whoever came last leaves, untouched, and is told
-//      why. Two sides that were both stepping go on apart, warn, and try again later. A download is
-//      bounded by its stalls, and the others' wait for it by timeout_ms.
+//   2. A holder is never excluded. If a load fails, whoever came last leaves, untouched, and is
+//      told why. Two sides that were both stepping go on apart, warn, and try again later. A
+//      download is bounded by its stalls, and the others' wait for it by timeout_ms.
 //   3. Other runs stay apart. A checkpoint records its run's name, origin and work, with a hash
 //      over those and its tensors, and one that doesn't match is refused. Plain weights, or a
 //      checkpoint under another name, begin a new origin with no work. A run that began from
@@ -269,9 +269,9 @@
 //   5. Nothing is dropped in silence. A peer whose steps are discarded warns, and says how many. A
 //      save over a file with work that the model lacks keeps both, and warns. The model takes the
 //      path, and the file moves to PATH.kept-HEX; but if that is of the same origin and holds more
-//      work, the model goes there. A peer whose partners die goes on at once. One that was evicted,
-//      or finds nobody after a long pause of its own, takes no step alone until timeout_ms has
-//      passed: it warns, and then fails once with HIVE_E_NO_GROUP.
+//      work, the model goes there. A peer whose partners die goes on at once. One that was
+//      excluded, or finds nobody after a long pause of its own, takes no step alone until
+//      timeout_ms has passed: it warns, and then fails once with HIVE_E_NO_GROUP.
 //   6. One bad peer costs one peer. Neither an absurd update, odd settings, a dead link nor a crash
 //      loop halts the others. Of two nodes with one identity_file, the younger fails with
 //      HIVE_E_DENIED. A wait of over 10 s tells the log whom it is for, and why.

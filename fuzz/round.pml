@@ -6,17 +6,18 @@
 //
 //   view      [vote, blames]                   sent on every change
 //   refusal   a field of a view                from a reducer, to the member that sent it a NaN
-//   decision  [commit | again | out, blames]   the last words on a channel
+//   decision  [commit | again | out, blames]   carried by a channel's close
 //
-// Blames name the members that the author no longer listens to:
+// Blames list the members that the author no longer listens to:
 //
-//   GONE      its link failed or fell silent, or it left
-//   ABSENT    its node knows no such round: it hasn't begun, or has ended, or has restarted
-//   POISON    it has said itself that it was refused, and left before it voted
+//   GONE        its link failed or fell silent, or it left
+//   ABSENT      its node knows no such round: it hasn't begun, or has ended, or has restarted
+//   NOT_FINITE  it has said itself that it was refused, and left before it voted
 //
-// The members not named have a quorum when they outnumber the named, not counting those with
-// POISON. If one of the named is ABSENT, a tie goes to the side with the earliest seat. A quorum in
-// which all name the same others commits if all vote WHOLE, and goes again if all vote AGAIN.
+// The members not blamed have a quorum when they outnumber the blamed, not counting those with
+// NOT_FINITE. If one of the blamed is ABSENT, a tie goes to the side with the earliest member. A
+// quorum in which all blame the same others commits if all vote WHOLE, and goes again if all vote
+// AGAIN.
 //
 // Checked at every decision:
 //   1. Whoever commits has the whole result.
@@ -28,14 +29,15 @@
 //   5. While faults are fewer than half of the members not refused, each costs at most one member.
 //
 // The network is not a set of queues. What a member has said stays on offer, and another may hear
-// it at any time and in any order. That covers slow links, freezes, and views that a hub passes on.
-// A fault is a member that leaves (a crash, a cancel), or one that names another whatever state
-// that is in (a reset, a partition, a link that opens too late). Any member that has not voted may
-// be refused. Timers, tensor bytes and the choice of a hub are left to the simulator's tests.
+// it at any time and in any order. That covers slow links, freezes, and views that a forwarder
+// passes on. A fault is a member that leaves (a crash, a cancel), or one that blames another
+// whatever state that is in (a reset, a partition, a link that opens too late). Any member that has
+// not voted may be refused. Timers, tensor bytes and the choice of a forwarder are left to the
+// simulator's tests.
 //
 //   -DMEMBERS=3..5
 //   -DFAULTS=n          at most so many; without it there is no bound
-//   -DDISCOUNT_ABSENT   a wrong rule: a member that is ABSENT does not count, as with POISON
+//   -DDISCOUNT_ABSENT   a wrong rule: a member that is ABSENT does not count, as with NOT_FINITE
 //   -DDISCOUNT_VOTERS   another: a member that is refused does not count, though it has voted
 
 #define EVERYONE ((1 << MEMBERS) - 1)
@@ -56,15 +58,15 @@ mtype = { RUNNING, COMMITTED, GOING_AGAIN, FAILED };
 
 mtype state[MEMBERS] = RUNNING;
 byte vote[MEMBERS];
-byte named[MEMBERS];
+byte blamed[MEMBERS];
 byte faults;
 
-// Whoever names one of these is taken to know that it doesn't count. That can only add quorums:
+// Whoever blames one of these is taken to know that it doesn't count. That can only add quorums:
 // with less knowledge it would leave, as a fault lets it do anyway.
 byte discounted;
 
-// Names only grow, so a member has at most one view for each vote and number of names. A view is
-// kept as the set of members that it does not name; 0 is no view.
+// Blames only grow, so a member has at most one view for each vote and number of blames. A view is
+// kept as the set of members that it does not blame; 0 is no view.
 #define VIEWS_EACH (2 * MEMBERS)
 #define VIEW(author, count, its_vote) \
     views[(author) * VIEWS_EACH + 2 * (count) + (its_vote) - WHOLE]
@@ -73,9 +75,9 @@ byte views[MEMBERS * VIEWS_EACH];
 // Scratch, within one step.
 hidden byte i, j, view, side, rest, plan, matters, lost;
 
-#define PRESENT(member) (EVERYONE & ~named[member])
+#define PRESENT(member) (EVERYONE & ~blamed[member])
 #define LISTENS_TO(member, author) \
-    (state[member] == RUNNING && (author) != (member) && !HAS(named[member], author))
+    (state[member] == RUNNING && (author) != (member) && !HAS(blamed[member], author))
 #define IS_NEWS(member, view, its_vote) \
     ((PRESENT(member) & ~(view)) != 0 || ((its_vote) == AGAIN && vote[member] != AGAIN))
 
@@ -88,7 +90,7 @@ inline check_decisions() {
         side = 0;
         for (j : 0 .. MEMBERS - 1) {
             assert(state[i] != COMMITTED || state[j] != GOING_AGAIN);
-            side = side | (state[j] == GOING_AGAIN && named[j] == named[i]) << j
+            side = side | (state[j] == GOING_AGAIN && blamed[j] == blamed[i]) << j
         }
         rest = PRESENT(i) & ~side;
         if
@@ -134,24 +136,24 @@ inline forget_views() {
 // -- A member's steps --
 
 inline conclude(outcome) {
-    printf("member %d is %e, having named the set %d\n", me, outcome, named[me]);
+    printf("member %d is %e, having blamed the set %d\n", me, outcome, blamed[me]);
     state[me] = outcome;
     check_decisions();
     // Of a member that has failed, it only matters whether it helps to make everyone whole.
-    named[me] = (outcome == FAILED -> 0 : named[me]);
+    blamed[me] = (outcome == FAILED -> 0 : blamed[me]);
     vote[me] = (vote[me] == WHOLE -> WHOLE : NONE)
 }
 
 inline send_view() {
     assert(vote[me] != NONE);
-    VIEW(me, SIZE(named[me]), vote[me]) = PRESENT(me)
+    VIEW(me, SIZE(blamed[me]), vote[me]) = PRESENT(me)
 }
 
-// hivei_round_run. Here every tie goes to the earliest seat, so no check rests on an ABSENT being
+// hivei_round_run. Here every tie goes to the earliest member, so no check rests on an ABSENT being
 // true. To fail at a tie, as the code does when nobody is ABSENT, is one of the faults.
 inline run_round() {
     side = PRESENT(me);
-    rest = named[me] & ~discounted;
+    rest = blamed[me] & ~discounted;
     if
     :: OUTWEIGHS(side, rest) -> send_view()
     :: else -> conclude(FAILED)
@@ -159,12 +161,12 @@ inline run_round() {
 }
 
 // Only a member that lacks the result starts a vote to go again.
-inline name(members) {
-    named[me] = named[me] | (members);
+inline blame(members) {
+    blamed[me] = blamed[me] | (members);
     vote[me] = (vote[me] == NONE -> AGAIN : vote[me])
 }
 
-inline heed_allreduce() {
+inline check_allreduce() {
     printf("member %d is whole\n", me);
     vote[me] = WHOLE;
     run_round()
@@ -177,18 +179,18 @@ inline take_refusal() {
 }
 
 inline hear_view(author, count, its_vote) {
-    name(EVERYONE & ~VIEW(author, count, its_vote));
+    blame(EVERYONE & ~VIEW(author, count, its_vote));
     vote[me] = (its_vote == AGAIN -> AGAIN : vote[me]);
     run_round()
 }
 
-// A decision to go again brings its names along, so that those who follow it have the same plan.
+// A decision to go again brings its blames along, so that those who follow it have the same plan.
 inline hear_decision(author) {
     if
-    :: state[author] == FAILED -> name(ONLY(author)); run_round()
-    :: HAS(named[author], me) -> conclude(FAILED)
-    :: !HAS(named[author], me) && state[author] == COMMITTED -> conclude(COMMITTED)
-    :: else -> named[me] = named[author]; conclude(GOING_AGAIN)
+    :: state[author] == FAILED -> blame(ONLY(author)); run_round()
+    :: HAS(blamed[author], me) -> conclude(FAILED)
+    :: !HAS(blamed[author], me) && state[author] == COMMITTED -> conclude(COMMITTED)
+    :: else -> blamed[me] = blamed[author]; conclude(GOING_AGAIN)
     fi
 }
 
@@ -198,7 +200,7 @@ inline hear_close(other) {
 #ifdef DISCOUNT_ABSENT
     discounted = discounted | (state[other] != RUNNING) << other;
 #endif
-    name(ONLY(other));
+    blame(ONLY(other));
     run_round()
 }
 
@@ -212,13 +214,13 @@ inline hear_close(other) {
 #define GETS_RESULT (vote[me] == NONE)
 #endif
 
-// hivei_round_judge. Once every member is whole, no vote to go again can start.
+// hivei_round_decide. Once every member is whole, no vote to go again can start.
 #define FOR_ALL(TEST, value) \
     (TEST(0, value) && TEST(1, value) && TEST(2, value) && TEST(3 % MEMBERS, value) && \
      TEST(4 % MEMBERS, value))
 #define VOTES(member, value) (vote[member] == (value))
 #define IS_IN_STEP(member, value) \
-    (!LISTENS_TO(me, member) || VIEW(member, SIZE(named[me]), value) == PRESENT(me))
+    (!LISTENS_TO(me, member) || VIEW(member, SIZE(blamed[me]), value) == PRESENT(me))
 #define QUORUM_VOTES(value) (VOTES(me, value) && FOR_ALL(IS_IN_STEP, value))
 #define MAY_COMMIT (FOR_ALL(VOTES, WHOLE) || QUORUM_VOTES(WHOLE))
 #define MAY_GO_AGAIN QUORUM_VOTES(AGAIN)
@@ -238,7 +240,7 @@ inline hear_close(other) {
     STEP(HAS(VIEW(author, count, its_vote), me) && LISTENS_TO(me, author) && \
          IS_NEWS(me, VIEW(author, count, its_vote), its_vote), hear_view(author, count, its_vote))
 
-// A view with no names is no news, and one that reaches a member names neither it nor its author.
+// A view with no blames is no news, and one that reaches a member blames neither it nor its author.
 #define HEAR_EITHER(author, count) HEAR(author, count, WHOLE) HEAR(author, count, AGAIN)
 #if MEMBERS == 3
 #define HEAR_ANY(author) HEAR_EITHER(author, 1)
@@ -250,13 +252,13 @@ inline hear_close(other) {
 
 #define STEPS_WITH(other) \
     HEAR_ANY(other) \
-    STEP(LISTENS_TO(me, other) && (state[other] != RUNNING || HAS(named[other], me)), \
+    STEP(LISTENS_TO(me, other) && (state[other] != RUNNING || HAS(blamed[other], me)), \
          hear_decision(other)) \
     FAULT(LISTENS_TO(me, other), hear_close(other))
 
 active [MEMBERS] proctype member() {
     do
-    STEP(GETS_RESULT, heed_allreduce())
+    STEP(GETS_RESULT, check_allreduce())
     STEP(TAKES_REFUSAL, take_refusal())
     STEP(MAY_COMMIT, conclude(COMMITTED))
     STEP(MAY_GO_AGAIN, conclude(GOING_AGAIN))

@@ -1,7 +1,7 @@
 // The oracles: what a user was promised about a run, judged from the ledger.
 //
 //   1. More work wins.               5. Nothing is dropped in silence.
-//   2. A holder is never expelled.   6. One bad peer costs one peer.
+//   2. A holder is never excluded.   6. One bad peer costs one peer.
 //   3. Other runs stay apart.        7. Drift is noticed.
 //   4. A restart is no reset.
 //
@@ -147,7 +147,7 @@ static void oracle_holder_stays(const test_world *world, const ledger_entry *ent
     bool holds_most =
         entry->process.steps > 0 && (!entry->to || ledger_outweighs(entry->from, entry->to));
     bool excused = entry->process.faulty || stays_out || (entry->many_faults && !holds_most);
-    oracle_judge_entry(world, ORACLE_HOLDER_STAYS, excused, entry, "was expelled:");
+    oracle_judge_entry(world, ORACLE_HOLDER_STAYS, excused, entry, "was excluded:");
 }
 
 // The count may be of the steps that this process took, or of all since the fork. A step whose
