@@ -90,12 +90,11 @@
 //
 //   To add           Go to
 //   A codec          `codecs`, and the enum hive_codec
-//   An aggregator    `aggregate`, the enum hive_rule, and hivei_rule_name. A rule that takes each
-//                    element by itself, as rounds need, goes in `trimmed_mean`
-//   A message field  the section whose banner lists the message, such as `server_wire`. It goes
-//   last A backend        a section beside `uring_backend` that fills `io_table`; then
-//   `backend_choice`
-//                    and the enum hive_backend. Another system needs `platform` and `sockets` too
+//   An aggregator    `aggregate`, and the enum hive_rule. `trimmed_mean` has the rules' names, and
+//                    the rules that take each element by itself, as rounds need
+//   A message field  the section whose banner lists the message, such as `server_wire`
+//   A backend        a section beside `poller_backend` that fills `io_table`; `backend_choice`, and
+//                    the enum hive_backend. Another system needs `platform` and `sockets` too
 //   A trainer mode   `train_mode_buffers`, and the enum hive_mode. Then search for HIVE_MODE_, by
 //                    which the trainer's other sections tell the local modes from gradients
 //
@@ -471,9 +470,10 @@
 // adds a pkg-config file, hive, and a CMake package with the target hive::hive; one file must still
 // define HIVE_IMPLEMENTATION.
 //
-// To leave parts out, define these before the include. HIVE_NO_NODE leaves only Base, Crypto and
-// Tensors, with no files. HIVE_NO_AVERAGING drops Averaging and Training. HIVE_NO_TRAINING,
-// HIVE_NO_FEDERATED and HIVE_NO_EXPERTS each drop one part. Nodes of any such builds work together.
+// To leave parts out, with their declarations, define these before every include. HIVE_NO_NODE
+// leaves only Base, Crypto and Tensors, with no files. HIVE_NO_AVERAGING drops Averaging and
+// Training. HIVE_NO_TRAINING and HIVE_NO_FEDERATED each drop one part, and HIVE_NO_EXPERTS one that
+// is empty. Nodes of any such builds work together.
 //
 // The CPU must be little-endian. x86-64 and aarch64 have vector code; others run portable C. On a
 // 32-bit glibc, files over 2 GiB need -D_FILE_OFFSET_BITS=64.
@@ -30242,6 +30242,8 @@ static void hivei_match_answered(hivei_call *call, const hive_error *failure, hi
         hivei_match_take_answer(match, answer);
     } else if (failure->status == HIVE_E_MEMORY) {
         hivei_match_fail_memory(match);
+    } else if (failure->status == HIVE_E_NOT_FOUND) { // its node has had no averager yet
+        hivei_match_skip_leader(match, HIVEI_REASON_IDLE, HIVEI_RETRY_DECLINED);
     } else if (failure->status != HIVE_E_TIMEOUT) {
         hivei_log(match->node, HIVE_LOG_DEBUG, "can't follow a leader: %s", failure->message);
         hivei_match_skip_leader(match, HIVEI_REASON_UNREACHABLE, HIVEI_RETRY_FAILED);
@@ -31984,12 +31986,13 @@ static void hivei_awaited_wire(hivei_wire wire, hivei_awaited *awaited) {
 }
 
 static bool hivei_order_wire(hivei_wire wire, hivei_order *order) {
+    uint64_t blocker = wire.reader ? 0 : order->blocker;
     size_t extra = hivei_wire_begin(wire, 14);
     HIVEI_WIRE_NUMBER(wire, order->kind, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, order->serial, UINT64_MAX);
     hivei_wire_milliseconds(wire, &order->quiet);
     HIVEI_WIRE_NUMBER(wire, order->group, UINT64_MAX);
-    HIVEI_WIRE_NUMBER(wire, order->blocker, HIVEI_BLOCKER_NO_LEADER);
+    HIVEI_WIRE_NUMBER(wire, blocker, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, order->peers, HIVEI_MAX_MEMBERS);
     hivei_awaited_wire(wire, &order->awaited);
     HIVEI_WIRE_NUMBER(wire, order->quota.work, HIVEI_MAX_COUNT);
@@ -31999,6 +32002,8 @@ static bool hivei_order_wire(hivei_wire wire, hivei_order *order) {
     hivei_update_size_wire(wire, &order->reference);
     HIVEI_WIRE_NUMBER(wire, order->detail, UINT64_MAX);
     hivei_wire_bytes(wire, &order->body);
+    // One that isn't known reads as the last.
+    order->blocker = (hivei_blocker)HIVEI_MIN(blocker, (uint64_t)HIVEI_BLOCKER_NO_LEADER);
     return hivei_wire_end(wire, extra);
 }
 
@@ -36350,6 +36355,10 @@ static hive_status hivei_trainer_start(hivei_handle *handle, const void *config,
     trainer->peer.node = node;
     trainer->peer.config = &trainer->config;
     trainer->peer.buffers = &trainer->buffers;
+    if (hivei_handles_count(node, &hivei_donor_kind, handle->name) > 0) {
+        return hivei_fail(error, HIVE_E_INVALID, "this node already has a donor \"%s\"",
+                          handle->name);
+    }
     hivei_leave(node);
     hive_status status = hivei_trainer_prepare(trainer, (const hive_trainer_config *)config, error);
     hivei_enter(node);
@@ -36927,6 +36936,7 @@ static hive_status hivei_worker_ask_read(hive_bytes message, hivei_worker_ask *a
                                          hive_error *error) {
     hive_reader reader = hivei_reader_of(message);
     hivei_worker_ask_wire(hivei_reading(&reader), ask, now);
+    ask->problem.status = ask->problem.status == HIVE_E_NOT_FINITE ? HIVE_E_NOT_FINITE : HIVE_OK;
     return hivei_message_status(&reader, "ask", error);
 }
 
@@ -38511,9 +38521,10 @@ static hive_status hivei_server_check(const hive_server_config *config, size_t *
     HIVEI_REQUIRE_RANGE(error, config, deadline_ms, 0, INT_MAX);
     HIVEI_REQUIRE_RANGE(error, config, max_age, 0, INT_MAX);
     HIVEI_REQUIRE_RANGE(error, config, epochs, 0, HIVEI_MAX_EPOCHS);
-    HIVEI_REQUIRE_RANGE(error, config, momentum, 0, 1);
     HIVEI_REQUIRE_RANGE(error, config, compensation, -1e30, 1e30);
-    hivei_require(error, config->momentum < 1, "`momentum` must be below 1");
+    hivei_require(
+        error, hivei_is_finite(config->momentum) && config->momentum >= 0 && config->momentum < 1,
+        "`momentum` must be at least 0, and below 1");
     hivei_require(error, config->round <= INT64_MAX / 2, "`round` must be below 2^62");
     hivei_require_guard(error, config->aggregator, config->guard_ratio);
     return hivei_model_check(config->model, config->codec, elements, error);

@@ -16951,7 +16951,7 @@ TEST(trainer_refuses_bad_arguments_by_name) {
         check_refused(node, bad[i], causes[i]);
     }
     hive_trainer *trainer = hive_trainer_open(node, &good, NULL);
-    check_refused(node, good, "\"run\" already");
+    check_refused(node, good, "already has a trainer \"run\"");
     hive_advice advice;
     CHECK_EQUAL(hive_trainer_next(NULL, 0, &advice, NULL), HIVE_E_INVALID);
     CHECK_EQUAL(hive_trainer_next(trainer, (size_t)-1, &advice, NULL),
@@ -21656,6 +21656,11 @@ TEST(handles_that_are_refused_their_name_load_no_checkpoint) {
         CHECK_EQUAL(handle_weight, 7);
         hivei_handle_close(handle);
     }
+    // A trainer shares its state under its name.
+    void *donor = handle_open(KIND_DONOR, swarm->nodes[0], "x", NULL, NULL);
+    CHECK(!handle_open(KIND_TRAINER, swarm->nodes[0], "x", place.path, NULL));
+    CHECK_EQUAL(handle_weight, 7);
+    hive_donor_close(donor);
     checkpoint_temp_close(&place);
     swarm_close(swarm);
 }

@@ -486,7 +486,9 @@ static void fault_foreign_file(test_world *world) {
 }
 
 // The nodes meet first, so that they can find each other again, and open their runs while apart.
+// Two whose link came late meet only at the next refresh of their tables.
 static void fault_start_halves(test_world *world, size_t half) {
+    const int64_t meeting = world->late_links ? 12 * HIVEI_SECOND : 3 * HIVEI_SECOND;
     world_path files[2];
     files[0] = fault_plain_file(world);
     files[1] = fault_plain_file(world);
@@ -494,10 +496,10 @@ static void fault_start_halves(test_world *world, size_t half) {
         world_launch launch = world_launch_of(&world->peers[i]);
         launch.serves = i == 0 || i == half;
         launch.checkpoint = files[i >= half];
-        launch.delay = 4 * HIVEI_SECOND;
+        launch.delay = meeting + HIVEI_SECOND;
         world_launch_peer(&world->peers[i], launch);
     }
-    world_run(world, 3 * HIVEI_SECOND);
+    world_run(world, meeting);
     fault_set_sides(world, ((size_t)1 << world->members) - ((size_t)1 << half));
     world_run(world, 2 * HIVEI_SECOND);
     oracle_review(world);
