@@ -52,8 +52,8 @@
 //   Crypto     Hashes, signatures and ciphers
 //                sha2 curve25519 ed25519 chacha aes aead
 //   Tensors    Kernels, codecs, layouts, aggregates and the safetensors format
-//                simd_kernels codecs tensor_lists load_balance trimmed_mean aggregate tensor_layout
-//                tensor_chunks update_guard drift_sketch safetensors
+//                simd_kernels codecs device_memory tensor_lists load_balance trimmed_mean aggregate
+//                tensor_layout tensor_chunks update_guard drift_sketch safetensors
 //   Node       The system, backends, files, the loop, handles and ops, datagrams and links
 //                io_table platform address sockets poller poller_backend uring_backend
 //                backend_choice identity_file checkpoint_file timers event_loop ops
@@ -676,22 +676,23 @@ HIVE_API int hive_abi_version(void);
 typedef enum {
     HIVE_OK = 0,
     HIVE_PENDING = 1,
-    HIVE_E_INVALID = -1,     // an argument or a setting is wrong
-    HIVE_E_MEMORY = -2,      // the allocator returned NULL
-    HIVE_E_TIMEOUT = -3,     // a deadline passed
-    HIVE_E_CANCELLED = -4,   // hive_op_cancel ended the op
-    HIVE_E_CLOSED = -5,      // the node or the averager was closed first
-    HIVE_E_SYSTEM = -6,      // the operating system refused
-    HIVE_E_UNREACHABLE = -7, // nobody answered
-    HIVE_E_DENIED = -8,      // a secret, a key or a signature was not accepted
-    HIVE_E_FORMAT = -9,      // bytes from a peer or a file are malformed
-    HIVE_E_LIMIT = -10,      // a size, count or quota was passed
-    HIVE_E_NOT_FOUND = -11,  // no such record, file or method
-    HIVE_E_SCHEMA = -12,     // a value breaks the schema of its key
-    HIVE_E_NO_GROUP = -13,   // too few peers came to average
-    HIVE_E_LAYOUT = -14,     // this peer's tensors differ from the group's
-    HIVE_E_NOT_FINITE = -15, // this peer's tensors hold a NaN or an infinity
-    HIVE_E_PEER_LOST = -16   // a peer that was needed went away
+    HIVE_E_INVALID = -1,       // an argument or a setting is wrong
+    HIVE_E_MEMORY = -2,        // the allocator returned NULL
+    HIVE_E_TIMEOUT = -3,       // a deadline passed
+    HIVE_E_CANCELLED = -4,     // hive_op_cancel ended the op
+    HIVE_E_CLOSED = -5,        // the node or the averager was closed first
+    HIVE_E_SYSTEM = -6,        // the operating system refused
+    HIVE_E_UNREACHABLE = -7,   // nobody answered
+    HIVE_E_DENIED = -8,        // a secret, a key or a signature was not accepted
+    HIVE_E_FORMAT = -9,        // bytes from a peer or a file are malformed
+    HIVE_E_LIMIT = -10,        // a size, count or quota was passed
+    HIVE_E_NOT_FOUND = -11,    // no such record, file or method
+    HIVE_E_SCHEMA = -12,       // a value breaks the schema of its key
+    HIVE_E_NO_GROUP = -13,     // too few peers came to average
+    HIVE_E_LAYOUT = -14,       // this peer's tensors differ from the group's
+    HIVE_E_NOT_FINITE = -15,   // this peer's tensors hold a NaN or an infinity
+    HIVE_E_PEER_LOST = -16,    // a peer that was needed went away
+    HIVE_E_PARTIAL_WRITE = -17 // a copy to a device failed, so the tensors are unspecified
 } hive_status;
 
 // Wherever a call takes a hive_error, it may be NULL. The message is safe to print.
@@ -934,6 +935,16 @@ HIVE_API size_t hive_dtype_size(hive_dtype dtype);
 // A word such as "bf16". Never NULL.
 HIVE_API const char *hive_dtype_name(hive_dtype dtype);
 
+// Copies `size` bytes, which are whole elements, from or to `offset` bytes into a tensor that the
+// CPU can't touch. `data` is that tensor's `data` or `out`: any handle but NULL. A hook returns
+// when the copy is complete, with false if it failed. It must not call into the node. See DEVICES
+// above.
+typedef struct {
+    bool (*read)(void *user, const void *data, size_t offset, void *host, size_t size);
+    bool (*write)(void *user, void *data, size_t offset, const void *host, size_t size);
+    void *user;
+} hive_device;
+
 typedef struct {
     void *data;
     size_t count; // of elements; may be 0
@@ -943,6 +954,8 @@ typedef struct {
     const int64_t *shape; // optional: `dimensions` sizes whose product is `count`
     int dimensions;
     hive_codec codec; // only f32, f16, bf16 and f64 can have one
+    const hive_device
+        *device; // where `data` and `out` are, borrowed as they are; NULL: main memory
 } hive_tensor;
 
 typedef struct {
@@ -969,7 +982,7 @@ HIVE_API const hive_tensor *hive_bundle_find(const hive_bundle *bundle, const ch
 HIVE_API hive_status hive_bundle_read(const hive_bundle *bundle, const hive_tensor *tensors,
                                       size_t count, hive_error *error);
 
-// The SHA-256 of the tensors' bytes, end to end in this order.
+// The SHA-256 of the tensors' bytes, end to end in this order. All zeros if a device can't be read.
 HIVE_API void hive_model_hash(uint8_t digest[32], const hive_tensor *tensors, size_t count);
 
 // == Aggregators =================================================================================
@@ -1105,6 +1118,7 @@ typedef struct {
     // Gets one printable line, with no newline. It must not call into the node.
     void (*log)(hive_log_level level, const char *line, void *user);
     void *log_user;
+    hive_allocator staging; // for the memory that devices copy through, so that you can pin it
 } hive_config;
 
 // Binds the sockets and starts to join. Blocks only to resolve host names. NULL on failure.
@@ -1604,17 +1618,20 @@ typedef enum {
     HIVE_MODE_DILOCO = 2       // the same, but a step is a Nesterov step on the mean change
 } hive_mode;
 
-// Zero it, then assign. Peers must agree on the tensors, and on the fields from `mode` to `codec`
-// and the last two.
+// Zero it, then assign. Peers must agree on the tensors, but not on where those lie; on the fields
+// from `mode` to `codec`; and on `aggregator` and `guard_ratio`.
 typedef struct {
     const char *run;         // peers meet under it, and share their state under it
     hive_tensors parameters; // f32, f16, bf16 or f64
     // One for each parameter, in any of those dtypes: the mean over your last batch. The local
-    // modes only check them, so there they may be left out.
+    // modes only check them, so there they may be left out. With gradients more may follow, such as
+    // flags, which are averaged with no codec, and which the guard doesn't measure.
     hive_tensors gradients;
     hive_tensors optimizer_state; // any dtype; a joiner gets it
     hive_tensors statistics;      // optimizer state that is also averaged with the parameters
-    hive_tensors buffers; // such as running variances: each step averages those that are floats
+    // Such as running variances: each step averages those that are floats. One that all peers hold
+    // alike stays exact, and one that has infinities at the open, as a mask does, may keep some.
+    hive_tensors buffers;
 
     hive_mode mode;
     uint64_t target_batch_size; // gradients: the least samples in a step; 0: a batch from each peer
@@ -1637,6 +1654,13 @@ typedef struct {
 
     hive_aggregator aggregator; // the mean, the median or the trimmed mean
     double guard_ratio; // an update this many times the usual is left out; 0: 10; negative: never
+
+    hive_tensors frozen; // any dtype; never averaged, but given to joiners, saved and loaded
+    // Gradients, optional: one for each of `gradients`, where you keep the mean over your batches
+    // since advice.accumulated was 0. It is read when a round needs it, and `gradients` is only
+    // written. Without overlap they may be the same memory. Both or neither of a pair are f64.
+    hive_tensors gradient_means;
+    bool trained; // the starting values are not random, and so count as plain weights from a file
 } hive_trainer_config;
 
 typedef enum {
@@ -1650,13 +1674,14 @@ typedef enum {
 
 typedef struct {
     hive_action action;
-    uint64_t step;       // the global steps that your tensors hold; an APPLY is not yet among them
-    uint64_t seed;       // to draw the next batch with: it differs for each peer and answer
-    bool skipped;        // the batch was not finite, and doesn't count
-    size_t peers;        // in this peer's last round, itself included; 0 before the first
-    uint64_t samples;    // of all peers in that round
-    uint64_t sent_bytes; // of tensors, in all of this peer's rounds
-    bool refused;        // the guard left this peer's update out of the step that was just taken
+    uint64_t step;        // the global steps that your tensors hold; an APPLY is not yet among them
+    uint64_t seed;        // to draw the next batch with: it differs for each peer and answer
+    bool skipped;         // the batch was not finite, and doesn't count
+    size_t peers;         // in this peer's last round, itself included; 0 before the first
+    uint64_t samples;     // of all peers in that round
+    uint64_t sent_bytes;  // of tensors, in all of this peer's rounds
+    bool refused;         // the guard left this peer's update out of the step that was just taken
+    uint64_t accumulated; // the samples in `gradient_means`; at 0, your next batch replaces them
 } hive_advice;
 
 // The tensors hold their starting values. The descriptors are copied, and the bytes must stay
@@ -1679,9 +1704,19 @@ HIVE_API void hive_trainer_close(hive_trainer *trainer);
 // call again in the same way. After any other failure but a wrong argument, this peer has left the
 // run. HIVE_E_NOT_FINITE says that its parameters have diverged, HIVE_E_INVALID that they keep
 // drifting from the others', HIVE_E_DENIED that its checkpoint is of another run, HIVE_E_TIMEOUT
-// that it can't load the state or catch up, and HIVE_E_LIMIT that the run is full.
+// that it can't load the state or catch up, HIVE_E_LIMIT that the run is full, and
+// HIVE_E_PARTIAL_WRITE that a copy to a device failed and no reload could make up for it.
 HIVE_API hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice *advice,
                                        hive_error *error);
+
+// The batch that the next call reports is not finite, and is skipped. Call it where the trainer
+// can't see that for itself, as with `gradient_means`, which should then be left as it was.
+HIVE_API void hive_trainer_skip(hive_trainer *trainer);
+
+// Says that this peer has no more batches. Go on calling hive_trainer_next with 0 samples, and obey
+// each HIVE_APPLY. Once all peers have finished, what they have left makes a last step, however
+// small, and each gets HIVE_DONE with the same model.
+HIVE_API void hive_trainer_finish(hive_trainer *trainer);
 
 // Your own part of the state, such as a schedule: one msgpack value or nothing, which joiners and
 // checkpoints get too. The view lasts until the next trainer call.
@@ -1690,10 +1725,10 @@ HIVE_API hive_status hive_trainer_set_metadata(hive_trainer *trainer, const void
 HIVE_API hive_bytes hive_trainer_metadata(const hive_trainer *trainer);
 
 // Writes a checkpoint, which is also what hive_download gets under the run's name: the tensors,
-// the step, the outer momentum and your metadata. Parameters and buffers keep their own names, and
-// those of the rest start with "hive.". In the local modes the parameters are the last step's.
-// It works after a failure too, but refuses any tensor that is not finite. It keeps a file that
-// holds work which the model lacks, as RUNS describes.
+// the step, the outer momentum and your metadata. Parameters, buffers and frozen tensors keep their
+// own names, and those of the rest start with "hive.". In the local modes the parameters are the
+// last step's. It works after a failure too, but refuses tensors that have diverged or are partly
+// written. It keeps a file that holds work which the model lacks, as RUNS describes.
 HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_error *error);
 
 #endif // HIVE_NO_TRAINING
@@ -2206,7 +2241,8 @@ const char *hive_status_text(hive_status status) {
                                         "no group",
                                         "different tensor layout",
                                         "non-finite tensor",
-                                        "peer lost"};
+                                        "peer lost",
+                                        "tensors partly written"};
     size_t index = (size_t)((int64_t)HIVE_PENDING - (int64_t)status);
     return index < HIVEI_COUNT(texts) ? texts[index] : "unknown status";
 }
@@ -3381,7 +3417,7 @@ static hivei_wire hivei_reading(hive_reader *reader) {
 
 // Returns how many more than `count` fields have come, for hivei_wire_end.
 static size_t hivei_wire_begin(hivei_wire wire, size_t count) {
-    if (wire.reader) {
+    if (!wire.writer) {
         return hivei_read_fields(wire.reader, count);
     }
     hive_write_array(wire.writer, count);
@@ -6416,8 +6452,8 @@ static bool hivei_aead_open(const hivei_aead *aead, uint64_t nonce, hive_bytes a
 // =================================================================================================
 // PART Tensors: kernels, codecs, layouts, aggregates and the safetensors format
 // Open structs: hivei_aggregation hivei_guard hivei_guard_entry hivei_layout hivei_owned_bundle
-//   hivei_piece hivei_range hivei_recent_sizes hivei_safetensors_source hivei_sketch hivei_tensor
-//   hivei_update_size
+//   hivei_piece hivei_pool hivei_portion hivei_range hivei_recent_sizes hivei_safetensors_source
+//   hivei_sketch hivei_tensor hivei_update_size
 // =================================================================================================
 
 // >>simd_kernels: checks, converts and sums arrays of numbers, with the same bits on every CPU
@@ -7196,6 +7232,164 @@ static bool hivei_codec_reduce(hive_simd simd, hive_codec codec, hive_dtype dtyp
     return true;
 }
 
+// >>device_memory: reads and writes a user's tensor, in main memory or through a device's hooks
+//
+// Work on a tensor goes through it in portions. In main memory the one portion is the tensor
+// itself, and the copier is not used, so it may be NULL there. On a device each portion is a copy.
+
+#define HIVEI_PORTION_BYTES HIVEI_MIB
+
+// After a failure it copies nothing more to or from a device, until that has been collected.
+typedef struct {
+    const hive_allocator *allocator;
+    uint8_t *buffer; // for one portion
+    hive_status status;
+} hivei_copier;
+
+// Whole blocks of a tensor, but for its end.
+typedef struct {
+    uint8_t *data;
+    size_t first; // element
+    size_t count; // 0 past the end, or after a failure
+    size_t offset;
+    size_t size;
+} hivei_portion;
+
+static size_t hivei_data_size(const hive_tensor *tensor) {
+    return tensor->count * hive_dtype_size(tensor->dtype);
+}
+
+static hivei_copier hivei_copier_make(const hive_allocator *allocator) {
+    hivei_copier copier = {allocator, NULL, HIVE_OK};
+    return copier;
+}
+
+// Accepts one that is zeroed.
+static void hivei_copier_free(hivei_copier *copier) {
+    if (copier->buffer) {
+        hivei_release(copier->allocator, copier->buffer);
+        copier->buffer = NULL;
+    }
+}
+
+static bool hivei_copier_has_failed(const hivei_copier *copier) {
+    return copier->status != HIVE_OK;
+}
+
+// Reports the failure since the last call, if there was one.
+static hive_status hivei_copier_collect(hivei_copier *copier, hive_error *error) {
+    hive_status status = copier->status;
+    copier->status = HIVE_OK;
+    if (status == HIVE_E_PARTIAL_WRITE) {
+        return hivei_fail(error, status,
+                          "a copy to the device failed, so the tensors are unspecified");
+    }
+    if (status == HIVE_E_SYSTEM) {
+        return hivei_fail(error, status, "a copy from the device failed");
+    }
+    return status == HIVE_OK ? HIVE_OK : hivei_fail_memory(error);
+}
+
+// -- Ranges --
+
+static bool hivei_copier_read_range(hivei_copier *copier, const hive_tensor *tensor, size_t offset,
+                                    void *host, size_t size) {
+    const hive_device *device = tensor->device;
+    if (size == 0) {
+        return true;
+    }
+    if (!device) {
+        memcpy(host, (const uint8_t *)tensor->data + offset, size);
+        return true;
+    }
+    if (copier->status == HIVE_OK &&
+        !device->read(device->user, tensor->data, offset, host, size)) {
+        copier->status = HIVE_E_SYSTEM;
+    }
+    return copier->status == HIVE_OK;
+}
+
+// `host` may be the very range in main memory.
+static void hivei_copier_write_range(hivei_copier *copier, const hive_tensor *tensor, size_t offset,
+                                     const void *host, size_t size) {
+    const hive_device *device = tensor->device;
+    if (size == 0) {
+        return;
+    }
+    if (!device) {
+        uint8_t *range = (uint8_t *)tensor->data + offset;
+        hivei_copy(range, host, range == host ? 0 : size);
+    } else if (copier->status == HIVE_OK &&
+               !device->write(device->user, tensor->data, offset, host, size)) {
+        copier->status = HIVE_E_PARTIAL_WRITE;
+    }
+}
+
+static bool hivei_copier_read(hivei_copier *copier, const hive_tensor *tensor, void *host) {
+    return hivei_copier_read_range(copier, tensor, 0, host, hivei_data_size(tensor));
+}
+
+static void hivei_copier_write(hivei_copier *copier, const hive_tensor *tensor, const void *host) {
+    hivei_copier_write_range(copier, tensor, 0, host, hivei_data_size(tensor));
+}
+
+// -- Portions --
+
+// Lets later portions fail only by a hook, so that a lack of memory can't cut a write short.
+static bool hivei_copier_reserve(hivei_copier *copier) {
+    if (!copier->buffer) {
+        copier->buffer = (uint8_t *)hivei_allocate_raw(copier->allocator, HIVEI_PORTION_BYTES);
+    }
+    return copier->buffer != NULL;
+}
+
+// Unless it `reads`, the values of a device's portion are unspecified.
+static hivei_portion hivei_portion_at(hivei_copier *copier, const hive_tensor *tensor, size_t first,
+                                      bool reads) {
+    size_t element_size = hive_dtype_size(tensor->dtype);
+    hivei_portion portion = {NULL, first, tensor->count - first, first * element_size, 0};
+    if (portion.count == 0) {
+        return portion;
+    }
+    if (!tensor->device) {
+        portion.data = (uint8_t *)tensor->data + portion.offset;
+        portion.size = portion.count * element_size;
+        return portion;
+    }
+    if (copier->status == HIVE_OK && !hivei_copier_reserve(copier)) {
+        copier->status = HIVE_E_MEMORY;
+    }
+    portion.data = copier->buffer;
+    portion.count = HIVEI_MIN(portion.count, HIVEI_PORTION_BYTES / HIVEI_MAX(element_size, 1));
+    portion.size = portion.count * element_size;
+    if (reads) {
+        hivei_copier_read_range(copier, tensor, portion.offset, portion.data, portion.size);
+    }
+    portion.count = copier->status == HIVE_OK ? portion.count : 0;
+    return portion;
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared here
+#define HIVEI_EACH_PORTION_FROM(portion, copier, tensor, start, reads)                             \
+    for (hivei_portion portion = hivei_portion_at(copier, tensor, start, reads);                   \
+         portion.count > 0;                                                                        \
+         portion = hivei_portion_at(copier, tensor, portion.first + portion.count, reads))
+// NOLINTEND(bugprone-macro-parentheses)
+#define HIVEI_EACH_PORTION(portion, copier, tensor)                                                \
+    HIVEI_EACH_PORTION_FROM (portion, copier, tensor, 0, true)
+
+// Keeps what has been written to the portion.
+static void hivei_portion_store(hivei_copier *copier, const hive_tensor *tensor,
+                                const hivei_portion *portion) {
+    hivei_copier_write_range(copier, tensor, portion->offset, portion->data, portion->size);
+}
+
+static void hivei_copier_hash(hivei_copier *copier, hivei_sha256 *hash, const hive_tensor *tensor) {
+    HIVEI_EACH_PORTION (portion, copier, tensor) {
+        hivei_sha256_add(hash, portion.data, portion.size);
+    }
+}
+
 // >>tensor_lists: checks, compares, hashes and copies lists of the user's tensors
 
 #define HIVEI_MAX_ELEMENTS ((uint64_t)1 << 44) // in all
@@ -7204,10 +7398,6 @@ enum {
     HIVEI_MAX_TENSORS = 1 << 17,
     HIVEI_MAX_NAME = 255
 };
-
-static size_t hivei_data_size(const hive_tensor *tensor) {
-    return tensor->count * hive_dtype_size(tensor->dtype);
-}
 
 // Such as: tensor 3 ("bias").
 static hivei_text hivei_tensor_label(size_t index, hive_bytes name) {
@@ -7240,7 +7430,8 @@ static bool hivei_tensor_overlaps_out(const hive_tensor *tensor) {
     uintptr_t data = (uintptr_t)tensor->data;
     uintptr_t out = (uintptr_t)tensor->out;
     uint64_t gap = data > out ? data - out : out - data;
-    return out && gap > 0 && gap < (uint64_t)tensor->count * hive_dtype_size(tensor->dtype);
+    return !tensor->device && out && gap > 0 &&
+           gap < (uint64_t)tensor->count * hive_dtype_size(tensor->dtype);
 }
 
 // What is wrong with it, or NULL.
@@ -7261,6 +7452,9 @@ static const char *hivei_tensor_problem(const hive_tensor *tensor) {
     if (tensor->count > 0 && !tensor->data) {
         return "has no data";
     }
+    if (tensor->device && !(tensor->device->read && tensor->device->write)) {
+        return "has a `device` that lacks `read` or `write`";
+    }
     if (hivei_bytes_of_text(tensor->name).size > HIVEI_MAX_NAME) {
         return "has a name over the limit of 255 bytes";
     }
@@ -7274,8 +7468,9 @@ static const char *hivei_tensor_problem(const hive_tensor *tensor) {
     return hivei_tensor_overlaps_out(tensor) ? "has an `out` that overlaps its `data`" : NULL;
 }
 
-static hive_status hivei_tensors_check(const hive_tensor *tensors, size_t count,
-                                       hive_error *error) {
+// They may be on devices.
+static hive_status hivei_tensors_check_anywhere(const hive_tensor *tensors, size_t count,
+                                                hive_error *error) {
     if (count > HIVEI_MAX_TENSORS) {
         return hivei_fail(error, HIVE_E_LIMIT, "there are %zu tensors; the limit is %d", count,
                           HIVEI_MAX_TENSORS);
@@ -7293,12 +7488,25 @@ static hive_status hivei_tensors_check(const hive_tensor *tensors, size_t count,
     return HIVE_OK;
 }
 
+static hive_status hivei_tensors_check(const hive_tensor *tensors, size_t count,
+                                       hive_error *error) {
+    hive_status status = hivei_tensors_check_anywhere(tensors, count, error);
+    for (size_t i = 0; status == HIVE_OK && i < count; i++) {
+        if (tensors[i].device) {
+            status = hivei_fail(error, HIVE_E_INVALID,
+                                "%s is on a device, and must be in main memory here",
+                                hivei_tensor_text(i, &tensors[i]).text);
+        }
+    }
+    return status;
+}
+
 static hive_status hivei_bundle_check(const hive_bundle *bundle, hive_error *error) {
     if (bundle->metadata.size > 0 &&
         hivei_value_check("the metadata", bundle->metadata, error) != HIVE_OK) {
         return HIVE_E_INVALID;
     }
-    return hivei_tensors_check(bundle->tensors, bundle->tensor_count, error);
+    return hivei_tensors_check_anywhere(bundle->tensors, bundle->tensor_count, error);
 }
 
 // Tensors that are not floats count as finite.
@@ -7413,16 +7621,19 @@ static hive_status hivei_bundle_read(const hive_allocator *allocator, const hive
                                      const hive_tensor *tensors, size_t count, hive_error *error) {
     const hive_tensor **sorted =
         hivei_tensors_sort(allocator, bundle->tensors, bundle->tensor_count);
-    hive_status status = sorted ? HIVE_OK : hivei_fail_memory(error);
+    if (!sorted) {
+        return hivei_fail_memory(error);
+    }
+    hive_status status = HIVE_OK;
     for (size_t i = 0; i < count && status == HIVE_OK; i++) {
         const hive_tensor *source = hivei_bundle_source(bundle, sorted, &tensors[i], i);
         status = hivei_tensor_check_fits(&tensors[i], i, source, error);
     }
+    hivei_copier copier = hivei_copier_make(allocator);
     for (size_t i = 0; i < count && status == HIVE_OK; i++) {
-        const hive_tensor *source = hivei_bundle_source(bundle, sorted, &tensors[i], i);
-        if (source->data != tensors[i].data) {
-            hivei_copy(tensors[i].data, source->data, hivei_data_size(source));
-        }
+        hivei_copier_write(&copier, &tensors[i],
+                           hivei_bundle_source(bundle, sorted, &tensors[i], i)->data);
+        status = hivei_copier_collect(&copier, error);
     }
     hivei_release(allocator, sorted);
     return status;
@@ -7437,7 +7648,7 @@ hive_status hive_bundle_read(const hive_bundle *bundle, const hive_tensor *tenso
                              hive_error *error) {
     const hive_allocator allocator = HIVEI_ZERO;
     bundle = hivei_bundle_or_empty(bundle);
-    hive_status status = hivei_tensors_check(tensors, count, error);
+    hive_status status = hivei_tensors_check_anywhere(tensors, count, error);
     if (status == HIVE_OK) {
         status = hivei_tensors_check(bundle->tensors, bundle->tensor_count, error);
     }
@@ -7456,12 +7667,18 @@ const hive_tensor *hive_bundle_find(const hive_bundle *bundle, const char *name)
 }
 
 void hive_model_hash(uint8_t digest[32], const hive_tensor *tensors, size_t count) {
+    const hive_allocator allocator = HIVEI_ZERO;
+    hivei_copier copier = hivei_copier_make(&allocator);
     hivei_sha256 hash;
     hivei_sha256_begin(&hash);
     for (size_t i = 0; i < count; i++) {
-        hivei_sha256_add(&hash, tensors[i].data, hivei_data_size(&tensors[i]));
+        hivei_copier_hash(&copier, &hash, &tensors[i]);
     }
     hivei_sha256_end(&hash, digest);
+    if (hivei_copier_has_failed(&copier)) {
+        memset(digest, 0, 32);
+    }
+    hivei_copier_free(&copier);
 }
 
 // -- Owned bundles --
@@ -7526,6 +7743,7 @@ static void hivei_owned_describe(hivei_owned_bundle *owned, const hive_tensor *l
     *tensor = *like;
     tensor->data = NULL;
     tensor->out = NULL;
+    tensor->device = NULL;
     tensor->shape = shape;
     tensor->name = (const char *)owned->text + owned->text_size;
     owned->text_size += name.size + 1;
@@ -8353,6 +8571,7 @@ typedef struct {
     uint64_t wire_end;
 
     // Where it lies on this node. All are NULL for a layout that came from a peer.
+    const hive_device *device; // of `data` and `out`
     uint8_t *data;
     uint8_t *out;
     uint8_t *target; // where results go: `out`, or the staging copy
@@ -8378,6 +8597,16 @@ static void hivei_layout_free(const hive_allocator *allocator, hivei_layout *lay
 
 static uint64_t hivei_tensor_bytes(const hivei_tensor *tensor) {
     return tensor->count * hive_dtype_size(tensor->dtype);
+}
+
+// The first `count` elements of its `target`, or else of its `data`.
+static hive_tensor hivei_tensor_memory(const hivei_tensor *tensor, bool target, size_t count) {
+    hive_tensor memory = HIVEI_ZERO;
+    memory.data = target ? tensor->target : tensor->data;
+    memory.count = count;
+    memory.dtype = tensor->dtype;
+    memory.device = target && !tensor->out ? NULL : tensor->device;
+    return memory;
 }
 
 // -- From the wire --
@@ -8474,7 +8703,7 @@ static void hivei_layout_write(hive_writer *writer, const hive_tensor *tensors, 
 static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_layout *layout,
                                          const hive_tensor *tensors, size_t count,
                                          hive_error *error) {
-    hive_status status = hivei_tensors_check(tensors, count, error);
+    hive_status status = hivei_tensors_check_anywhere(tensors, count, error);
     if (status != HIVE_OK) {
         return status;
     }
@@ -8492,6 +8721,7 @@ static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_
     layout->aggregator.faulty = 0; // as for a peer's layout, only what was written counts
     status = hivei_layout_index(allocator, layout, error);
     for (size_t i = 0; i < HIVEI_MIN(count, layout->count); i++) {
+        layout->tensors[i].device = tensors[i].device;
         layout->tensors[i].data = (uint8_t *)tensors[i].data;
         layout->tensors[i].out =
             tensors[i].out == tensors[i].data ? NULL : (uint8_t *)tensors[i].out;
@@ -8572,7 +8802,7 @@ static void hivei_layout_explain(const hivei_layout *own, const hivei_layout *gr
 //
 // A chunk is a range of a layout's wire bytes that begins and ends on a block. Most chunks lie in
 // one tensor with no codec, and so travel straight from and to its memory. The others, which are
-// encoded or pack small tensors together, pass through a buffer from a pool.
+// encoded, on a device, or pack small tensors together, pass through a buffer from a pool.
 
 typedef struct {
     uint64_t start;
@@ -8674,43 +8904,73 @@ static hivei_piece hivei_chunks_piece(const hivei_layout *layout, hivei_range ch
 // The chunk's bytes within its tensor's `target`, or else `data`; NULL if it needs a buffer.
 static uint8_t *hivei_chunks_direct(const hivei_layout *layout, hivei_range chunk, bool target) {
     const hivei_tensor *tensor = hivei_chunks_tensor(layout, chunk.start);
-    uint8_t *memory = target ? tensor->target : tensor->data;
-    bool direct = memory && tensor->codec == HIVE_CODEC_NONE && chunk.end <= tensor->wire_end;
-    return direct ? memory + (chunk.start - tensor->wire_start) : NULL;
+    hive_tensor memory = hivei_tensor_memory(tensor, target, 0);
+    bool direct = memory.data && !memory.device && tensor->codec == HIVE_CODEC_NONE &&
+                  chunk.end <= tensor->wire_end;
+    return direct ? (uint8_t *)memory.data + (chunk.start - tensor->wire_start) : NULL;
+}
+
+// False if it is not finite.
+static bool hivei_piece_pack(hive_simd simd, hivei_copier *copier, const hivei_piece *piece,
+                             bool verbatim, uint8_t *wire) {
+    const hivei_tensor *tensor = piece->tensor;
+    hive_tensor memory = hivei_tensor_memory(tensor, false, piece->first + piece->count);
+    if (tensor->codec == HIVE_CODEC_NONE) {
+        bool read = hivei_copier_read_range(copier, &memory, piece->memory_offset, wire,
+                                            hivei_range_size(piece->range));
+        return !read || verbatim || hivei_all_finite(simd, tensor->dtype, wire, piece->count);
+    }
+    HIVEI_EACH_PORTION_FROM (portion, copier, &memory, piece->first, true) {
+        uint64_t at = hivei_codec_size(tensor->codec, tensor->dtype, portion.first - piece->first);
+        bool feeds_back = tensor->residual != NULL;
+        if (!hivei_codec_encode(simd, tensor->codec, tensor->dtype, wire + at, portion.data,
+                                portion.count, feeds_back ? tensor->residual + portion.first : NULL,
+                                feeds_back ? tensor->next_residual + portion.first : NULL)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 // Encodes the chunk from `data`. Returns a tensor that is not finite, or NULL.
-static const hivei_tensor *hivei_chunks_pack(hive_simd simd, const hivei_layout *layout,
-                                             hivei_range chunk, uint8_t *wire) {
+static const hivei_tensor *hivei_chunks_pack(hive_simd simd, hivei_copier *copier,
+                                             const hivei_layout *layout, hivei_range chunk,
+                                             uint8_t *wire) {
     HIVEI_EACH_PIECE (piece, layout, chunk) {
-        const hivei_tensor *tensor = piece.tensor;
-        bool feeds_back = tensor->residual != NULL;
-        if (layout->verbatim && tensor->codec == HIVE_CODEC_NONE) {
-            memcpy(wire + piece.chunk_offset, tensor->data + piece.memory_offset,
-                   hivei_range_size(piece.range));
-        } else if (!hivei_codec_encode(simd, tensor->codec, tensor->dtype,
-                                       wire + piece.chunk_offset,
-                                       tensor->data + piece.memory_offset, piece.count,
-                                       feeds_back ? tensor->residual + piece.first : NULL,
-                                       feeds_back ? tensor->next_residual + piece.first : NULL)) {
-            return tensor;
+        if (!hivei_piece_pack(simd, copier, &piece, layout->verbatim, wire + piece.chunk_offset)) {
+            return piece.tensor;
         }
     }
     return NULL;
 }
 
+// False if it is not finite.
+static bool hivei_piece_unpack(hive_simd simd, hivei_copier *copier, const hivei_piece *piece,
+                               bool verbatim, const uint8_t *wire) {
+    const hivei_tensor *tensor = piece->tensor;
+    hive_tensor memory = hivei_tensor_memory(tensor, true, piece->first + piece->count);
+    if (tensor->codec == HIVE_CODEC_NONE) {
+        hivei_copier_write_range(copier, &memory, piece->memory_offset, wire,
+                                 hivei_range_size(piece->range));
+        return verbatim || hivei_all_finite(simd, tensor->dtype, wire, piece->count);
+    }
+    HIVEI_EACH_PORTION_FROM (portion, copier, &memory, piece->first, false) {
+        uint64_t at = hivei_codec_size(tensor->codec, tensor->dtype, portion.first - piece->first);
+        if (!hivei_codec_decode(simd, tensor->codec, tensor->dtype, portion.data, wire + at,
+                                portion.count)) {
+            return false;
+        }
+        hivei_portion_store(copier, &memory, &portion);
+    }
+    return true;
+}
+
 // Decodes the chunk into `target`, unless it is there already. False if it is not finite.
-static bool hivei_chunks_unpack(hive_simd simd, const hivei_layout *layout, hivei_range chunk,
-                                const uint8_t *wire) {
+static bool hivei_chunks_unpack(hive_simd simd, hivei_copier *copier, const hivei_layout *layout,
+                                hivei_range chunk, const uint8_t *wire) {
     HIVEI_EACH_PIECE (piece, layout, chunk) {
-        const hivei_tensor *tensor = piece.tensor;
-        uint8_t *target = tensor->target + piece.memory_offset;
-        const uint8_t *source = wire + piece.chunk_offset;
-        if (layout->verbatim && tensor->codec == HIVE_CODEC_NONE) {
-            hivei_copy(target, source, source == target ? 0 : hivei_range_size(piece.range));
-        } else if (source == target ? !hivei_all_finite(simd, tensor->dtype, target, piece.count)
-                                    : !hivei_codec_decode(simd, tensor->codec, tensor->dtype,
-                                                          target, source, piece.count)) {
+        if (!hivei_piece_unpack(simd, copier, &piece, layout->verbatim,
+                                wire + piece.chunk_offset)) {
             return false;
         }
     }
@@ -8733,9 +8993,11 @@ typedef struct hivei_pooled {
 typedef struct {
     hivei_pooled *spare;
     size_t buffer_size;
+    hivei_copier copier;
 } hivei_pool;
 
 static void hivei_pool_free(const hive_allocator *allocator, hivei_pool *pool) {
+    hivei_copier_free(&pool->copier);
     while (pool->spare) {
         void *allocation = pool->spare->allocation;
         pool->spare = pool->spare->next;
@@ -8745,6 +9007,7 @@ static void hivei_pool_free(const hive_allocator *allocator, hivei_pool *pool) {
 
 // No buffer is out.
 static void hivei_pool_fit(const hive_allocator *allocator, hivei_pool *pool, size_t buffer_size) {
+    pool->copier.allocator = allocator;
     if (buffer_size > pool->buffer_size || buffer_size < pool->buffer_size / 2) {
         hivei_pool_free(allocator, pool);
         pool->buffer_size = buffer_size;
@@ -8995,38 +9258,51 @@ static float hivei_sketch_narrow(double value) {
     return fits ? (float)value : FLT_MAX;
 }
 
-static void hivei_sketch_make(hive_simd simd, hivei_sketch *sketch, const hive_tensor *tensor,
-                              const hivei_row *weights) {
-    double sums[HIVEI_SKETCH_SUMS] = HIVEI_ZERO;
-    double square = 0;
-    for (size_t at = 0; at < tensor->count; at += HIVEI_BLOCK) {
-        size_t length = HIVEI_MIN(tensor->count - at, (size_t)HIVEI_BLOCK);
-        const void *values = (const uint8_t *)tensor->data + at * hive_dtype_size(tensor->dtype);
+// Of the elements that have been added so far.
+typedef struct {
+    double sums[HIVEI_SKETCH_SUMS];
+    double square;
+} hivei_sketch_sums;
+
+static void hivei_sketch_add(hive_simd simd, hivei_sketch_sums *totals, hive_dtype dtype,
+                             const hivei_portion *portion, const hivei_row *weights) {
+    for (size_t at = 0; at < portion->count; at += HIVEI_BLOCK) {
+        size_t length = HIVEI_MIN(portion->count - at, (size_t)HIVEI_BLOCK);
         hivei_row row;
         hivei_products products = HIVEI_ZERO;
-        hivei_row_widen(simd, tensor->dtype, &row, values, length);
+        hivei_row_widen(simd, dtype, &row, portion->data + at * hive_dtype_size(dtype), length);
         hivei_kernel_products(simd, &products, &row, weights, length);
         for (size_t i = 0; i < HIVEI_PARTIAL_SUMS; i++) {
-            sums[i % HIVEI_SKETCH_SUMS] += products.sums[i] * hivei_sketch_weight(~(at + i));
+            double weight = hivei_sketch_weight(~(portion->first + at + i));
+            totals->sums[i % HIVEI_SKETCH_SUMS] += products.sums[i] * weight;
         }
-        square += hivei_rows_measure(simd, &row, &row, length, false);
+        totals->square += hivei_rows_measure(simd, &row, &row, length, false);
+    }
+}
+
+static void hivei_sketch_make(hive_simd simd, hivei_copier *copier, hivei_sketch *sketch,
+                              const hive_tensor *tensor, const hivei_row *weights) {
+    hivei_sketch_sums totals = HIVEI_ZERO;
+    HIVEI_EACH_PORTION (portion, copier, tensor) {
+        hivei_sketch_add(simd, &totals, tensor->dtype, &portion, weights);
     }
     for (size_t i = 0; i < HIVEI_SKETCH_SUMS; i++) {
-        sketch->sums[i] = hivei_sketch_narrow(sums[i]);
+        sketch->sums[i] = hivei_sketch_narrow(totals.sums[i]);
     }
-    float norm = hivei_sketch_narrow(hivei_root(square));
+    float norm = hivei_sketch_narrow(hivei_root(totals.square));
     sketch->scale = HIVEI_MAX(sketch->scale, norm);
 }
 
 // One for each tensor. They start zeroed, and those of tensors that hold no floats stay so.
-static void hivei_sketches_make(hive_simd simd, hivei_sketch *sketches, hive_tensors list) {
+static void hivei_sketches_make(hive_simd simd, hivei_copier *copier, hivei_sketch *sketches,
+                                hive_tensors list) {
     hivei_row weights;
     for (size_t i = 0; i < HIVEI_BLOCK; i++) {
         weights.elements[i] = hivei_sketch_weight(i);
     }
     for (size_t i = 0; i < list.count; i++) {
         if (hivei_dtype_is_float(list.tensors[i].dtype)) {
-            hivei_sketch_make(simd, &sketches[i], &list.tensors[i], &weights);
+            hivei_sketch_make(simd, copier, &sketches[i], &list.tensors[i], &weights);
         }
     }
 }
@@ -9765,15 +10041,28 @@ static hive_status hivei_safetensors_make_head(const hive_allocator *allocator, 
     return status;
 }
 
-// Gives `append` the whole file, piece by piece. Returns the first result of it that is not 0.
-static int hivei_safetensors_write(hive_bytes head, const hive_bundle *bundle,
-                                   int (*append)(void *file, hive_bytes piece), void *file) {
+typedef int hivei_safetensors_sink(void *file, hive_bytes piece);
+
+static int hivei_safetensors_write_tensor(hivei_copier *copier, const hive_tensor *tensor,
+                                          hivei_safetensors_sink *append, void *file) {
+    HIVEI_EACH_PORTION (portion, copier, tensor) {
+        int failure = append(file, hivei_bytes(portion.data, portion.size));
+        if (failure) {
+            return failure;
+        }
+    }
+    return tensor->device && hivei_copier_has_failed(copier) ? EIO : 0;
+}
+
+// Gives `append` the whole file, piece by piece. Returns the first result of it that is not 0, or
+// EIO if the copier has failed.
+static int hivei_safetensors_write(hivei_copier *copier, hive_bytes head, const hive_bundle *bundle,
+                                   hivei_safetensors_sink *append, void *file) {
     int failure = append(file, head);
     for (size_t width = HIVEI_SAFETENSORS_WIDEST; width > 0; width /= 2) {
         for (size_t i = 0; i < bundle->tensor_count && !failure; i++) {
-            const hive_tensor *tensor = &bundle->tensors[i];
-            if (hive_dtype_size(tensor->dtype) == width) {
-                failure = append(file, hivei_bytes(tensor->data, hivei_data_size(tensor)));
+            if (hive_dtype_size(bundle->tensors[i].dtype) == width) {
+                failure = hivei_safetensors_write_tensor(copier, &bundle->tensors[i], append, file);
             }
         }
     }
@@ -12008,31 +12297,38 @@ void hive_checkpoint_free(hive_bundle *checkpoint) {
 
 // -- Saving --
 
+typedef struct {
+    hivei_buffer head;
+    const hive_bundle *bundle;
+    hivei_copier copier;
+} hivei_checkpoint_content;
+
 // What is done with an open temporary file. Returns 0 or an errno.
-typedef int hivei_checkpoint_action(hivei_temp_file *temp, hive_bytes head,
-                                    const hive_bundle *bundle, void *user);
+typedef int hivei_checkpoint_action(hivei_temp_file *temp, hivei_checkpoint_content *content,
+                                    void *user);
 
 static int hivei_checkpoint_append(void *temp, hive_bytes piece) {
     return hivei_file_write(((hivei_temp_file *)temp)->descriptor, piece.data, piece.size);
 }
 
-static int hivei_checkpoint_write(hivei_temp_file *temp, hive_bytes head,
-                                  const hive_bundle *bundle) {
-    int failure = hivei_safetensors_write(head, bundle, hivei_checkpoint_append, temp);
+static int hivei_checkpoint_write(hivei_temp_file *temp, hivei_checkpoint_content *content) {
+    int failure = hivei_safetensors_write(&content->copier, hivei_buffer_bytes(&content->head),
+                                          content->bundle, hivei_checkpoint_append, temp);
     return failure ? failure : hivei_file_sync(temp->descriptor);
 }
 
-static int hivei_checkpoint_replace(hivei_temp_file *temp, hive_bytes head,
-                                    const hive_bundle *bundle, void *user) {
+static int hivei_checkpoint_replace(hivei_temp_file *temp, hivei_checkpoint_content *content,
+                                    void *user) {
     (void)user;
-    int failure = hivei_checkpoint_write(temp, head, bundle);
+    int failure = hivei_checkpoint_write(temp, content);
     return failure ? failure : hivei_temp_replace(temp);
 }
 
-static int hivei_checkpoint_reserve(hivei_temp_file *temp, hive_bytes head,
-                                    const hive_bundle *bundle, void *user) {
+static int hivei_checkpoint_reserve(hivei_temp_file *temp, hivei_checkpoint_content *content,
+                                    void *user) {
     (void)user;
-    uint64_t size = head.size;
+    const hive_bundle *bundle = content->bundle;
+    uint64_t size = content->head.size;
     for (size_t i = 0; i < bundle->tensor_count; i++) {
         size += hivei_data_size(&bundle->tensors[i]);
     }
@@ -12046,21 +12342,26 @@ static hive_status hivei_checkpoint_with_temp(const hive_allocator *allocator, c
     if (!path || !*path) {
         return hivei_fail(error, HIVE_E_INVALID, "saving a checkpoint needs a path");
     }
-    bundle = hivei_bundle_or_empty(bundle);
     hive_error cause;
-    hivei_buffer head = HIVEI_ZERO;
-    hive_status status = hivei_safetensors_make_head(allocator, &head, bundle, &cause);
+    hivei_checkpoint_content content = {HIVEI_ZERO, hivei_bundle_or_empty(bundle),
+                                        hivei_copier_make(allocator)};
+    hive_status status =
+        hivei_safetensors_make_head(allocator, &content.head, content.bundle, &cause);
     if (status == HIVE_OK) {
         hivei_temp_file temp;
         int failure = hivei_temp_open_over(&temp, path);
         if (!failure) {
-            failure = action(&temp, hivei_buffer_bytes(&head), bundle, user);
+            failure = action(&temp, &content, user);
             hivei_temp_close(&temp);
         }
         status = failure == ENOENT ? hivei_fail(&cause, HIVE_E_NOT_FOUND, "there is no such folder")
                                    : hivei_checkpoint_explain(failure, &cause);
     }
-    hivei_buffer_free(allocator, &head);
+    if (hivei_copier_has_failed(&content.copier)) {
+        status = hivei_copier_collect(&content.copier, &cause);
+    }
+    hivei_copier_free(&content.copier);
+    hivei_buffer_free(allocator, &content.head);
     return status == HIVE_OK ? HIVE_OK : hivei_checkpoint_fail(error, "save", path, &cause);
 }
 
@@ -12248,6 +12549,7 @@ typedef struct {
 
 struct hive_node {
     hive_allocator allocator;
+    hive_allocator staging; // for all that a device may be copied to or from
     hivei_io *io;
     hivei_background *background; // NULL without the thread
     size_t references;            // its own, its ops' and its handles'; the last frees it
@@ -23202,7 +23504,7 @@ static hive_status hivei_bundle_stream_pack(hivei_bundle_stream *stream, hivei_r
     }
     wire->data = packed_out;
     const hivei_tensor *bad_tensor =
-        hivei_chunks_pack(stream->node->simd, layout, range, packed_out);
+        hivei_chunks_pack(stream->node->simd, NULL, layout, range, packed_out);
     if (bad_tensor) {
         return hivei_fail(
             error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity, which a codec can't carry",
@@ -23250,6 +23552,8 @@ static hive_status hivei_bundle_stream_load(hivei_bundle_stream *stream, const h
     hivei_layout *layout = &stream->outgoing;
     hivei_layout_free(&stream->node->allocator, layout);
     hive_status status = hivei_layout_of_bundle(&stream->node->allocator, layout, bundle, error);
+    status = status == HIVE_OK ? hivei_tensors_check(bundle->tensors, bundle->tensor_count, error)
+                               : status;
     if (status != HIVE_OK) {
         return status;
     }
@@ -23410,7 +23714,7 @@ static hive_status hivei_bundle_stream_make_room(hivei_bundle_stream *stream, hi
 static hive_status hivei_bundle_stream_unpack(hivei_bundle_stream *stream, hive_bytes wire,
                                               hive_error *error) {
     hivei_range chunk = {stream->received, stream->received + wire.size};
-    if (!hivei_chunks_unpack(stream->node->simd, &stream->incoming, chunk, wire.data)) {
+    if (!hivei_chunks_unpack(stream->node->simd, NULL, &stream->incoming, chunk, wire.data)) {
         return hivei_fail(error, HIVE_E_FORMAT, "values came that their codec can't have made");
     }
     hivei_bundle_stream_count(stream, &stream->received, wire.size);
@@ -25467,11 +25771,21 @@ static hive_status hivei_donor_give(hive_donor *donor, const hive_bundle *state,
                                     hive_error *error) {
     hivei_donor_copy *copy = NULL;
     hive_status status = hivei_donor_copy_open(donor, state, &copy, error);
-    if (copy) {
-        hivei_leave(donor->base.node);
-        hivei_tensors_copy(copy->snapshot.state.tensors, state->tensors, state->tensor_count);
-        hivei_enter(donor->base.node);
+    if (!copy) {
+        return status;
+    }
+    hivei_copier copier = HIVEI_ZERO;
+    hivei_leave(donor->base.node);
+    for (size_t i = 0; i < state->tensor_count; i++) {
+        hivei_copier_read(&copier, &state->tensors[i], copy->snapshot.state.tensors[i].data);
+    }
+    hivei_enter(donor->base.node);
+    status = hivei_copier_collect(&copier, error);
+    if (status == HIVE_OK) {
         hivei_donor_copy_publish(copy);
+    } else {
+        hivei_donor_fail_waiting(donor);
+        hivei_donor_copy_free(copy);
     }
     return status;
 }
@@ -27089,7 +27403,8 @@ typedef struct {
 // -- Hashing --
 
 // Its name is the one that it has in a file.
-static hivei_digest hivei_run_info_hash_tensor(const hive_tensor *tensor, size_t index) {
+static hivei_digest hivei_run_info_hash_tensor(hivei_copier *copier, const hive_tensor *tensor,
+                                               size_t index) {
     char unnamed[24];
     snprintf(unnamed, sizeof unnamed, "%zu", index);
     const char *name = tensor->name && *tensor->name ? tensor->name : unnamed;
@@ -27099,19 +27414,19 @@ static hivei_digest hivei_run_info_hash_tensor(const hive_tensor *tensor, size_t
     hivei_sha256_begin(&hash);
     hivei_sha256_add(&hash, name, strlen(name) + 1);
     hivei_sha256_add(&hash, &dtype, 1);
-    hivei_sha256_add(&hash, tensor->data, hivei_data_size(tensor));
+    hivei_copier_hash(copier, &hash, tensor);
     hivei_sha256_end(&hash, digest.bytes);
     return digest;
 }
 
 // The tensors count in any order, since other tools write them in their own.
-static hivei_digest hivei_run_info_hash(hive_bytes encoded, hive_bytes metadata,
-                                        hive_tensors list) {
+static hivei_digest hivei_run_info_hash(hivei_copier *copier, hive_bytes encoded,
+                                        hive_bytes metadata, hive_tensors list) {
     hivei_digest parts[3] = HIVEI_ZERO;
     hive_sha256(parts[0].bytes, encoded.data, encoded.size);
     hive_sha256(parts[1].bytes, metadata.data, metadata.size);
     for (size_t i = 0; i < list.count; i++) {
-        hivei_digest digest = hivei_run_info_hash_tensor(&list.tensors[i], i);
+        hivei_digest digest = hivei_run_info_hash_tensor(copier, &list.tensors[i], i);
         for (size_t at = 0; at < sizeof digest.bytes; at++) {
             parts[2].bytes[at] ^= digest.bytes[at];
         }
@@ -27132,14 +27447,12 @@ static bool hivei_run_info_wire(hivei_wire wire, hivei_run_info *info) {
     return hivei_wire_end(wire, extra);
 }
 
-// Makes a state of the tensors, with its metadata in `head`. One that is not finite is refused, so
-// that it takes the place of nothing that is.
-static hive_status hivei_run_info_attach(const hive_node *node, const hivei_run_info *info,
-                                         hive_tensors list, hivei_buffer *head, hive_bundle *state,
+// Makes a state of the tensors, with its metadata in `head`. The caller has found them finite, so
+// that a state that has diverged takes the place of none that hasn't.
+static hive_status hivei_run_info_attach(const hive_node *node, hivei_copier *copier,
+                                         const hivei_run_info *info, hive_tensors list,
+                                         hivei_buffer *head, hive_bundle *state,
                                          hive_error *error) {
-    if (hivei_tensors_check_finite(node->simd, list.tensors, list.count, error) != HIVE_OK) {
-        return HIVE_E_NOT_FINITE;
-    }
     size_t capacity = HIVEI_RUN_INFO_BYTES + info->metadata.size;
     if (!hivei_buffer_reserve(&node->allocator, head, capacity)) {
         return hivei_fail_memory(error);
@@ -27148,7 +27461,7 @@ static hive_status hivei_run_info_attach(const hive_node *node, const hivei_run_
     hive_writer run = hive_writer_make(buffer, sizeof buffer);
     hivei_run_info copy = *info;
     hivei_run_info_wire(hivei_writing(&run), &copy);
-    hivei_digest hash = hivei_run_info_hash(hivei_written(&run), info->metadata, list);
+    hivei_digest hash = hivei_run_info_hash(copier, hivei_written(&run), info->metadata, list);
     hive_writer writer = hive_writer_make(head->data, capacity);
     hive_write_map(&writer, info->metadata.size > 0 ? 4 : 3);
     hive_write_text(&writer, "step");
@@ -27164,7 +27477,7 @@ static hive_status hivei_run_info_attach(const hive_node *node, const hivei_run_
     state->metadata = hivei_written(&writer);
     state->tensors = list.tensors;
     state->tensor_count = list.count;
-    return HIVE_OK;
+    return hivei_copier_collect(copier, error);
 }
 
 static void hivei_run_info_read_first_version(hive_reader *reader, hivei_run_info *info) {
@@ -27249,17 +27562,18 @@ static bool hivei_is_own_file(const hive_node *node, const hivei_history *histor
 // -- Loading --
 
 static bool hivei_run_info_matches(const hivei_run_info *info, hive_tensors list) {
-    hivei_digest hash = hivei_run_info_hash(info->encoded, info->metadata, list);
+    hivei_digest hash = hivei_run_info_hash(NULL, info->encoded, info->metadata, list);
     return hivei_bytes_equal(info->hash, hivei_bytes(hash.bytes, sizeof hash.bytes));
 }
 
 // A model is known by its history if it has one, so that peers' own copies of it begin one origin.
-static void hivei_run_info_begin_origin(hivei_run_info *info, hive_bytes name, hive_tensors list) {
+static void hivei_run_info_begin_origin(hivei_run_info *info, hivei_copier *copier, hive_bytes name,
+                                        hive_tensors list) {
     hivei_history *history = &info->history;
     uint64_t step = history->step;
     hive_bytes known_by = hivei_bytes(&history->hash, sizeof history->hash);
     list.count = info->kind == HIVEI_RUN_INFO_NONE ? list.count : 0;
-    hivei_digest digest = hivei_run_info_hash(name, known_by, list);
+    hivei_digest digest = hivei_run_info_hash(copier, name, known_by, list);
     memset(history, 0, sizeof *history);
     history->step = step;
     history->first_step = step;
@@ -27288,7 +27602,7 @@ static hive_status hivei_run_checkpoint_load(hive_node *node, const char *path, 
     }
     bool renamed = info->kind == HIVEI_RUN_INFO_HASHED && !hivei_bytes_equal(info->name, name);
     if (info->kind == HIVEI_RUN_INFO_NONE || renamed) {
-        hivei_run_info_begin_origin(info, name, list);
+        hivei_run_info_begin_origin(info, NULL, name, list);
     }
     // Starting values that came from nothing are worth no more for having been saved.
     info->history.from_file = !hivei_history_is_blank(&info->history);
@@ -27405,11 +27719,11 @@ static int hivei_run_save_keep_both(const hivei_run_save *save, hivei_temp_file 
 }
 
 // The file is looked at last, since others may save there while this one is being written.
-static int hivei_run_save_place(hivei_temp_file *temp, hive_bytes head, const hive_bundle *state,
+static int hivei_run_save_place(hivei_temp_file *temp, hivei_checkpoint_content *content,
                                 void *user) {
     const hivei_run_save *save = (const hivei_run_save *)user;
     hivei_file_summary file;
-    int failure = hivei_checkpoint_write(temp, head, state);
+    int failure = hivei_checkpoint_write(temp, content);
     failure = failure ? failure : hivei_run_save_peek(save, temp->target, &file);
     if (!failure && hivei_run_save_would_lose(save, &file)) {
         failure = hivei_run_save_keep_both(save, temp, &file);
@@ -27417,14 +27731,16 @@ static int hivei_run_save_place(hivei_temp_file *temp, hive_bytes head, const hi
     return failure ? failure : hivei_temp_replace(temp);
 }
 
-// Without the lock.
+// Without the lock. The caller has found the tensors finite.
 static hive_status hivei_run_checkpoint_save(hive_node *node, const char *path,
                                              const hivei_run_info *info, hive_tensors list,
                                              hive_error *error) {
     hivei_run_save save = {node, info, list.count};
     hivei_buffer head = HIVEI_ZERO;
     hive_bundle state = HIVEI_ZERO;
-    hive_status status = hivei_run_info_attach(node, info, list, &head, &state, error);
+    hivei_copier copier = hivei_copier_make(&node->staging);
+    hive_status status = hivei_run_info_attach(node, &copier, info, list, &head, &state, error);
+    hivei_copier_free(&copier);
     if (status == HIVE_OK) {
         status = hivei_checkpoint_with_temp(&node->allocator, path, &state, hivei_run_save_place,
                                             &save, error);
@@ -27460,6 +27776,7 @@ static hive_node *hivei_node_open(const hive_config *config, hivei_io *io, hive_
         return NULL;
     }
     node->allocator = config->allocator;
+    node->staging = config->staging.allocate ? config->staging : config->allocator;
     node->io = io;
     node->references = 1;
     hivei_fail(&node->join_error, HIVE_E_UNREACHABLE, "no peer has answered");
@@ -27474,7 +27791,8 @@ static hive_node *hivei_node_open(const hive_config *config, hivei_io *io, hive_
 hive_node *hive_open(const hive_config *config, hive_error *error) {
     hive_config defaults = HIVEI_ZERO;
     config = config ? config : &defaults;
-    if (!config->allocator.allocate != !config->allocator.release) {
+    if (!config->allocator.allocate != !config->allocator.release ||
+        !config->staging.allocate != !config->staging.release) {
         hivei_fail(error, HIVE_E_INVALID, "an allocator needs both `allocate` and `release`");
         return NULL;
     }
@@ -27798,8 +28116,8 @@ struct hivei_allreduce {
     uint64_t received_bytes;
 
     bool stopped;
-    hive_status fault;              // why it stopped by itself: memory, format or not finite
-    size_t culprit;                 // for the last two
+    hive_error fault;               // why it stopped by itself
+    size_t culprit;                 // if that is the format, or a value that is not finite
     const hivei_tensor *bad_tensor; // for the last
 };
 
@@ -27820,20 +28138,35 @@ static void hivei_allreduce_stop(hivei_allreduce *allreduce) {
 
 static void hivei_allreduce_fail(hivei_allreduce *allreduce, hive_status fault, size_t culprit,
                                  const hivei_tensor *bad_tensor) {
-    allreduce->fault = fault;
+    allreduce->fault.status = fault;
     allreduce->culprit = culprit;
     allreduce->bad_tensor = bad_tensor;
     hivei_allreduce_stop(allreduce);
     hivei_allreduce_notify(allreduce);
 }
 
+// For a cause that lies with this node, and is in `fault`.
+static void hivei_allreduce_fail_here(hivei_allreduce *allreduce) {
+    hivei_allreduce_fail(allreduce, allreduce->fault.status, allreduce->plan->own, NULL);
+}
+
+// False if a copy to or from a device has failed, as then has the all-reduce.
+static bool hivei_allreduce_check_copies(hivei_allreduce *allreduce) {
+    bool copied = hivei_copier_collect(&allreduce->pool->copier, &allreduce->fault) == HIVE_OK;
+    if (!copied) {
+        hivei_allreduce_fail_here(allreduce);
+    }
+    return copied;
+}
+
 // Gives *buffer one from the pool unless it has one. NULL if that failed, as has the all-reduce.
 static uint8_t *hivei_allreduce_borrow(hivei_allreduce *allreduce, uint8_t **buffer) {
     if (!*buffer) {
-        *buffer = hivei_pool_take(&allreduce->node->allocator, allreduce->pool);
+        *buffer = hivei_pool_take(&allreduce->node->staging, allreduce->pool);
     }
     if (!*buffer) {
-        hivei_allreduce_fail(allreduce, HIVE_E_MEMORY, allreduce->plan->own, NULL);
+        hivei_fail_memory(&allreduce->fault);
+        hivei_allreduce_fail_here(allreduce);
     }
     return *buffer;
 }
@@ -27849,11 +28182,23 @@ static const uint8_t *hivei_allreduce_own_chunk(hivei_allreduce *allreduce, hive
         return direct;
     }
     const hivei_tensor *bad_tensor =
-        hivei_chunks_pack(allreduce->node->simd, allreduce->layout, chunk, allreduce->scratch);
+        hivei_chunks_pack(allreduce->node->simd, &allreduce->pool->copier, allreduce->layout, chunk,
+                          allreduce->scratch);
     if (bad_tensor) {
         hivei_allreduce_fail(allreduce, HIVE_E_NOT_FINITE, allreduce->plan->own, bad_tensor);
     }
-    return bad_tensor ? NULL : allreduce->scratch;
+    return hivei_allreduce_check_copies(allreduce) && !bad_tensor ? allreduce->scratch : NULL;
+}
+
+// Puts a result in its place. False if the all-reduce has failed.
+static bool hivei_allreduce_unpack(hivei_allreduce *allreduce, hivei_range chunk,
+                                   const uint8_t *wire, size_t reducer) {
+    bool finite = hivei_chunks_unpack(allreduce->node->simd, &allreduce->pool->copier,
+                                      allreduce->layout, chunk, wire);
+    if (!finite) {
+        hivei_allreduce_fail(allreduce, HIVE_E_FORMAT, reducer, NULL);
+    }
+    return hivei_allreduce_check_copies(allreduce) && finite;
 }
 
 // -- Windows --
@@ -27962,10 +28307,25 @@ static void hivei_allreduce_find_culprit(hivei_allreduce *allreduce, const hivei
     hivei_allreduce_fail(allreduce, HIVE_E_NOT_FINITE, culprit, tensor);
 }
 
+static bool hivei_inputs_are_equal(const void *const *inputs, size_t count, size_t size) {
+    for (size_t i = 1; i < count; i++) {
+        if (memcmp(inputs[0], inputs[i], size) != 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool hivei_allreduce_piece(const hivei_allreduce *allreduce, const hivei_piece *piece,
                                   uint8_t *out, const void *const *inputs, size_t count) {
     const hivei_tensor *tensor = piece->tensor;
     hive_simd simd = allreduce->node->simd;
+    // A weighted sum would round a tensor that is the same everywhere, such as a constant table.
+    if (tensor->codec == HIVE_CODEC_NONE &&
+        hivei_inputs_are_equal(inputs, count, hivei_range_size(piece->range))) {
+        memcpy(out, inputs[0], hivei_range_size(piece->range));
+        return hivei_all_finite(simd, tensor->dtype, out, piece->count);
+    }
     if (allreduce->rows) {
         hivei_trimmer trimmer = {simd, allreduce->rows, count,
                                  hivei_aggregator_faulty(allreduce->layout->aggregator, count)};
@@ -28030,8 +28390,9 @@ static bool hivei_allreduce_step(hivei_allreduce *allreduce) {
     }
     // The reducer takes what the others will decode, not what it summed.
     if (hivei_member_receives(&allreduce->plan->members[allreduce->plan->own]) &&
-        !hivei_chunks_direct(allreduce->layout, chunk, true)) {
-        hivei_chunks_unpack(allreduce->node->simd, allreduce->layout, chunk, output);
+        !hivei_chunks_direct(allreduce->layout, chunk, true) &&
+        !hivei_allreduce_unpack(allreduce, chunk, output, allreduce->plan->own)) {
+        return false;
     }
     hivei_allreduce_publish(allreduce, chunk);
     if (hivei_allreduce_whole(allreduce)) {
@@ -28105,8 +28466,7 @@ static void hivei_allreduce_take_result(hivei_flow *flow, hive_bytes bytes) {
     hivei_allreduce *allreduce = flow->allreduce;
     hivei_range chunk = {flow->result_in.start, flow->result_in.start + bytes.size};
     HIVEI_ASSERT(chunk.end <= flow->result_in.end && bytes.size <= allreduce->missing_bytes);
-    if (!hivei_chunks_unpack(allreduce->node->simd, allreduce->layout, chunk, bytes.data)) {
-        hivei_allreduce_fail(allreduce, HIVE_E_FORMAT, flow->index, NULL);
+    if (!hivei_allreduce_unpack(allreduce, chunk, bytes.data, flow->index)) {
         return;
     }
     hivei_pool_give(allreduce->pool, &flow->result_buffer);
@@ -28196,7 +28556,7 @@ static bool hivei_allreduce_open(hivei_allreduce *allreduce) {
     if (!allreduce->flows) {
         return false;
     }
-    hivei_pool_fit(allocator, allreduce->pool,
+    hivei_pool_fit(&allreduce->node->staging, allreduce->pool,
                    (size_t)HIVEI_MIN(plan->chunk_size, allreduce->layout->wire_size));
     hivei_allreduce_set_weights(allreduce);
     for (size_t i = 0; i < plan->count; i++) {
@@ -28737,17 +29097,18 @@ static void hivei_round_heartbeat(hivei_timer *timer) {
 
 static void hivei_round_check_allreduce(hivei_round *round) {
     hivei_allreduce *allreduce = &round->allreduce;
-    if (allreduce->fault == HIVE_E_MEMORY) {
-        hivei_round_fail(round, HIVE_E_MEMORY, "out of memory");
-    } else if (allreduce->fault == HIVE_E_NOT_FINITE) {
+    hive_status fault = allreduce->fault.status;
+    allreduce->fault.status = HIVE_OK;
+    if (fault == HIVE_E_NOT_FINITE) {
         hivei_round_refuse(round, allreduce->culprit,
                            (size_t)(allreduce->bad_tensor - round->layout->tensors));
-    } else if (allreduce->fault != HIVE_OK) {
+    } else if (fault == HIVE_E_FORMAT) {
         hivei_round_blame(round, allreduce->culprit, HIVEI_BLAME_GONE, "sent a malformed chunk");
+    } else if (fault != HIVE_OK) {
+        hivei_round_fail(round, fault, allreduce->fault.message);
     } else if (hivei_allreduce_whole(allreduce)) {
         hivei_round_vote(round, HIVEI_VOTE_WHOLE);
     }
-    allreduce->fault = HIVE_OK;
 }
 
 static bool hivei_round_has_quorum(const hivei_round *round) {
@@ -30576,7 +30937,7 @@ static bool hivei_averager_stage(hive_averager *averager, hivei_layout *layout) 
     }
     if (size > averager->staging.capacity) {
         // It asks for no huge pages: their first touch can hold up a poll for many milliseconds.
-        const hive_allocator *allocator = &averager->base.node->allocator;
+        const hive_allocator *allocator = &averager->base.node->staging;
         hivei_buffer_free(allocator, &averager->staging);
         if (size > SIZE_MAX / 2 ||
             !hivei_buffer_reserve(allocator, &averager->staging, (size_t)size)) {
@@ -30651,36 +31012,54 @@ static bool hivei_averager_feed_back(hive_averager *averager, hivei_average *ave
 
 // -- Committing --
 
-static void hivei_tensor_commit(const hivei_tensor *tensor, size_t offset, size_t size) {
-    uint8_t *to = (tensor->out ? tensor->out : tensor->data) + offset;
-    const uint8_t *from = (tensor->out ? tensor->data : tensor->target) + offset;
-    if (hivei_tensor_bytes(tensor) > HIVEI_COMMIT_SLICE) {
-        hivei_copy_past_cache(to, from, size);
-    } else {
-        memcpy(to, from, size);
+// Copies `data` to `out` if it has one, and otherwise the staging copy to `data`.
+static void hivei_tensor_commit(hivei_copier *copier, const hivei_tensor *tensor, size_t offset,
+                                size_t size) {
+    size_t element_size = hive_dtype_size(tensor->dtype);
+    size_t end = (offset + size) / element_size;
+    hive_tensor to = hivei_tensor_memory(tensor, false, end);
+    hive_tensor from = hivei_tensor_memory(tensor, !tensor->out, end);
+    to.data = tensor->out ? tensor->out : tensor->data;
+    HIVEI_EACH_PORTION_FROM (portion, copier, &from, offset / element_size, true) {
+        if (!to.device && hivei_tensor_bytes(tensor) > HIVEI_COMMIT_SLICE) {
+            hivei_copy_past_cache((uint8_t *)to.data + portion.offset, portion.data, portion.size);
+        } else {
+            hivei_copier_write_range(copier, &to, portion.offset, portion.data, portion.size);
+        }
     }
 }
 
-// Copies about `budget` bytes, and ends the op if that was all.
-static void hivei_average_commit(hivei_average *average, size_t budget) {
-    HIVEI_ASSERT(average->op.finish && hivei_op_pending(&average->op));
+// Copies about `budget` bytes, and says whether that was all.
+static bool hivei_average_copy_results(hivei_average *average, hivei_copier *copier,
+                                       size_t budget) {
     for (; average->commit_tensor < average->layout.count; average->commit_tensor++) {
         const hivei_tensor *tensor = &average->layout.tensors[average->commit_tensor];
         bool copies = average->keeps_values == (tensor->out != NULL);
         size_t left = copies ? (size_t)hivei_tensor_bytes(tensor) - average->commit_offset : 0;
-        size_t size = HIVEI_MIN(left, budget);
-        if (size > 0) {
-            hivei_tensor_commit(tensor, average->commit_offset, size);
-        }
+        size_t size = HIVEI_MIN(left, budget - budget % hive_dtype_size(tensor->dtype));
+        hivei_tensor_commit(copier, tensor, average->commit_offset, size);
         budget -= size;
         average->commit_offset = size < left ? average->commit_offset + size : 0;
         if (size < left) {
-            return;
+            return false;
         }
     }
+    return true;
+}
+
+static void hivei_average_commit(hivei_average *average, size_t budget) {
+    HIVEI_ASSERT(average->op.finish && hivei_op_pending(&average->op));
     hive_node *node = average->op.node;
-    average->report.commit_ms = hivei_average_lap_ms(average, node->io->now(node->io));
-    hivei_op_succeed(&average->op);
+    hivei_copier *copier = &average->averager->pool.copier;
+    bool complete = hivei_average_copy_results(average, copier, budget);
+    hive_error error;
+    if (hivei_copier_collect(copier, &error) != HIVE_OK) {
+        average->op.finish = NULL;
+        hivei_op_fail(&average->op, &error);
+    } else if (complete) {
+        average->report.commit_ms = hivei_average_lap_ms(average, node->io->now(node->io));
+        hivei_op_succeed(&average->op);
+    }
 }
 
 static void hivei_average_finish(hive_op *op) {
@@ -31086,6 +31465,7 @@ static hive_status hivei_averager_start(hivei_handle *handle, const void *given,
         return hivei_fail(error, HIVE_E_INVALID, "a node that assists can't average; open another");
     }
     hivei_averager_configure(averager, config);
+    averager->pool.copier = hivei_copier_make(&handle->node->staging);
     handle->task.run = hivei_averager_take_next;
     averager->match.found_group = hivei_averager_found_group;
     averager->match.failed = hivei_averager_match_failed;
@@ -31096,7 +31476,7 @@ static hive_status hivei_averager_start(hivei_handle *handle, const void *given,
 
 static void hivei_averager_stop(hivei_handle *handle) {
     hive_averager *averager = (hive_averager *)handle;
-    const hive_allocator *allocator = &handle->node->allocator;
+    const hive_allocator *allocator = &handle->node->staging;
     HIVEI_EACH (average, &averager->queue, hivei_average, item) {
         hivei_handle_end_op(handle, &average->op);
     }
@@ -31193,7 +31573,7 @@ static void hivei_assisted_round_free(hivei_assisted_round *assisted) {
     hivei_list_remove(&assisted->item);
     hivei_round_close(&assisted->round);
     hivei_layout_free(&node->allocator, &assisted->layout);
-    hivei_pool_free(&node->allocator, &assisted->pool);
+    hivei_pool_free(&node->staging, &assisted->pool);
     hivei_release(&node->allocator, assisted);
 }
 
@@ -31802,8 +32182,8 @@ static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal
 // One trainer is the leader. It holds no power over the model: it only sees where each peer is,
 // and says who works, who loads and who is in a round. Any peer can take its place.
 //
-//   report  [serial, phase, claim, step time, was in the last step, done, batch, batch time,
-//            quiet ms, least peers, digest, load, update, sketches, member]
+//   report  [serial, phase, claim, step time, was in the last step, has finished, done, batch,
+//            batch time, quiet ms, least peers, digest, load, update, sketches, member]
 //   load    [outcome, percent, ms that are left, ms that the last one took]
 //   update  [size, peak, norm of the other values, the guard's lenient rounds, refusals]
 //   order   [kind, serial, quiet ms, group, blocker, peers, awaited, quota's work, quota's time,
@@ -31817,6 +32197,7 @@ static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal
 //                         ^                    |  ^---failure---+
 //                         +--------work--------+
 //   working --`steps` reached--> closing --finish--> done; or --plan--> in_round if models differ
+//   ready, once all have finished and no work is left --close--> working --> closing
 //   any but in_round and done --load--> loading --> new
 //   any but in_round and loading --leave--> done, with an error
 
@@ -31830,19 +32211,21 @@ typedef enum {
     HIVEI_PHASE_DONE = 6
 } hivei_phase;
 
-// The body of the last five is [the other model's history, [a holder's contact, ...]].
+// From LOAD to SEPARATE, the body is [the other model's history, [a holder's contact, ...]].
 typedef enum {
     HIVEI_ORDER_BEAT = 0,
     HIVEI_ORDER_WORK = 1,
     // The body is a plan, and the quota is for the step after it. A member that the guard has
-    // refused has no weight, and as its gather how many times too large its update is.
+    // refused has no weight, and as its gather how many times too large its update is. The detail
+    // is 1 if no more work is to come, so that the step may fall short of the goal.
     HIVEI_ORDER_PLAN = 2,
     HIVEI_ORDER_FINISH = 3,
     HIVEI_ORDER_LOAD = 4,
     HIVEI_ORDER_CATCH_UP = 5, // a load of all but the optimizer's state
     HIVEI_ORDER_RELOAD = 6,   // the detail is the parameter that has drifted
     HIVEI_ORDER_LEAVE = 7,    // the detail is the reason
-    HIVEI_ORDER_SEPARATE = 8  // from the other side: into the order's group, under another leader
+    HIVEI_ORDER_SEPARATE = 8, // from the other side: into the order's group, under another leader
+    HIVEI_ORDER_CLOSE = 9
 } hivei_order_kind;
 
 typedef enum {
@@ -31872,7 +32255,7 @@ typedef enum {
 
 enum {
     HIVEI_REPORT_BYTES =
-        240 + HIVEI_MODEL_CLAIM_BYTES + HIVEI_MEMBER_BYTES, // at most, without the sketches
+        248 + HIVEI_MODEL_CLAIM_BYTES + HIVEI_MEMBER_BYTES, // at most, without the sketches
     HIVEI_ORDER_BYTES = 192,                                // at most, without the body
     HIVEI_CONTACT_BYTES = 56
 };
@@ -31897,6 +32280,7 @@ typedef struct {
     hivei_model_claim claim;
     hivei_step_time time; // since the last round began
     bool in_last_step;
+    bool has_finished; // no more work is to come from it
     hivei_pace pace;
     int64_t quiet; // how long it may be silent while it computes
     size_t least_peers;
@@ -31952,12 +32336,13 @@ static void hivei_update_report_wire(hivei_wire wire, hivei_update_report *updat
 }
 
 static bool hivei_report_wire(hivei_wire wire, hivei_report *report, int64_t now) {
-    size_t extra = hivei_wire_begin(wire, 15);
+    size_t extra = hivei_wire_begin(wire, 16);
     HIVEI_WIRE_NUMBER(wire, report->serial, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, report->phase, HIVEI_PHASE_DONE);
     hivei_model_claim_wire(wire, &report->claim, now);
     hivei_step_time_wire(wire, &report->time);
     hivei_wire_bool(wire, &report->in_last_step);
+    hivei_wire_bool(wire, &report->has_finished);
     HIVEI_WIRE_NUMBER(wire, report->pace.done, HIVEI_MAX_COUNT);
     HIVEI_WIRE_NUMBER(wire, report->pace.batch, HIVEI_MAX_COUNT);
     HIVEI_WIRE_NUMBER(wire, report->pace.batch_time, HIVEI_LONGEST_PACE);
@@ -32919,6 +33304,24 @@ static bool hivei_ready_set_needs_assistant(const hivei_ready_set *ready) {
     return !reduces;
 }
 
+static bool hivei_ready_set_has_finished(const hivei_ready_set *ready) {
+    for (size_t i = 0; i < ready->accepted; i++) {
+        if (!ready->followers[i]->report.has_finished) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool hivei_ready_set_has_work(const hivei_ready_set *ready) {
+    for (size_t i = 0; i < ready->accepted; i++) {
+        if (hivei_follower_contributes(ready->followers[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 // >>train_leader: decides from its followers' reports when the run takes a step, and who is in it
 //
 // States: not established (it only sends beats) <-> established. The messages are in `train_wire`.
@@ -33044,6 +33447,7 @@ static void hivei_train_leader_start_round(hivei_train_leader *leader, hivei_rea
     order.time = hivei_ready_set_time(ready);
     order.membership = leader->membership;
     order.reference = ready->reference;
+    order.detail = hivei_ready_set_has_finished(ready);
     order.body = hivei_written(&plan);
     leader->round_start = leader->chosen.history;
     leader->round_began_at = hivei_train_leader_now(leader);
@@ -33082,6 +33486,18 @@ static void hivei_train_leader_close_run(hivei_train_leader *leader, bool others
     }
 }
 
+// Has those who are ready close, if they have all finished and their work is all in the model.
+static bool hivei_train_leader_begin_closing(hivei_train_leader *leader) {
+    hivei_ready_set ready;
+    hivei_ready_set_gather(&ready, leader, HIVEI_PHASE_READY, SIZE_MAX);
+    bool closes = hivei_ready_set_has_finished(&ready) && !hivei_ready_set_has_work(&ready);
+    for (size_t i = 0; closes && i < ready.count; i++) {
+        hivei_follower_order(ready.followers[i], hivei_order_of(HIVEI_ORDER_CLOSE),
+                             HIVEI_PHASE_WORKING);
+    }
+    return closes;
+}
+
 static bool hivei_follower_is_ready(const hivei_follower *follower) {
     return hivei_follower_is_chosen(follower) && follower->report.phase == HIVEI_PHASE_READY;
 }
@@ -33100,18 +33516,21 @@ static void hivei_train_leader_step(hivei_train_leader *leader) {
     }
     hivei_ready_set_guard_updates(&ready);
     hivei_ready_set_guard_values(&ready);
-    if (ready.accepted == 0) {
-        ready.followers[0]->blocker = HIVEI_BLOCKER_REFUSED; // only one that is alone can be
+    bool has_finished = hivei_ready_set_has_finished(&ready);
+    if (has_finished && !hivei_ready_set_has_work(&ready)) {
+        for (size_t i = ready.accepted; i < ready.count; i++) {
+            ready.followers[i]->blocker = HIVEI_BLOCKER_REFUSED;
+        }
         return;
     }
-    if (hivei_paces_meet_goal(ready.paces, ready.accepted, leader->goal)) {
+    if (has_finished || hivei_paces_meet_goal(ready.paces, ready.accepted, leader->goal)) {
         hivei_train_leader_start_round(leader, &ready);
         return;
     }
     hivei_train_leader_divide(leader, &ready, ready.accepted);
     for (size_t i = 0; i < ready.accepted; i++) {
         ready.followers[i]->unpaced = false;
-        if (ready.quotas[i].work > 0) {
+        if (ready.quotas[i].work > 0 && !ready.followers[i]->report.has_finished) {
             hivei_follower_put_to_work(ready.followers[i], ready.quotas[i]);
         }
     }
@@ -33247,7 +33666,8 @@ static void hivei_train_leader_give_orders(hivei_train_leader *leader) {
             ready |= hivei_follower_is_ready(follower);
         }
     }
-    if (hivei_train_leader_awaits_anyone(leader, closing, closing || ready)) {
+    if (hivei_train_leader_awaits_anyone(leader, closing, closing || ready) ||
+        (ready && hivei_train_leader_begin_closing(leader))) {
         return;
     }
     if (closing) {
@@ -34025,14 +34445,16 @@ static void hivei_train_election_close(hivei_train_election *election) {
 //
 // Only the thread that calls the trainer comes here, so nothing here needs the node's lock.
 
-// In the order in which a replica lists its tensors. All but the gradients are its state.
+// In the order in which a replica lists its tensors. Those before the gradients are its state.
 typedef enum {
     HIVEI_USE_PARAMETER,
     HIVEI_USE_BUFFER,
+    HIVEI_USE_FROZEN,
     HIVEI_USE_OPTIMIZER,
     HIVEI_USE_STATISTIC,
     HIVEI_USE_MOMENTUM,
     HIVEI_USE_GRADIENT,
+    HIVEI_USE_GRADIENT_MEAN,
     HIVEI_USE_COUNT
 } hivei_use;
 
@@ -34051,6 +34473,9 @@ typedef struct {
     // The last step's values of the float buffers, and in the local modes of the parameters.
     void **anchors;
     hive_tensor *state;    // has the parameters' anchors in their place
+    bool *may_be_infinite; // for each tensor
+    hivei_copier copier;
+    bool partly_written;   // after a copy to a device has failed, and until a load
     hivei_history history; // of what the tensors hold
     hivei_guard guard;
     hivei_buffer metadata;
@@ -34077,22 +34502,83 @@ static hivei_use hivei_replica_use(const hivei_replica *replica, size_t index) {
     return (hivei_use)use;
 }
 
-static hive_status hivei_replica_check_finite(const hivei_replica *replica, hivei_use first,
-                                              hivei_use last, hive_error *error) {
-    hive_tensors list = hivei_replica_list(replica, first, last);
-    return hivei_tensors_check_finite(replica->simd, list.tensors, list.count, error);
+// -- Values that are not finite --
+
+// Above zero for a NaN, zero for an infinity, and below zero for any other float.
+static int hivei_compare_to_infinity(hive_dtype dtype, const void *values, size_t index) {
+    static const uint64_t infinities[] = {0x7f800000U, 0x7c00U, 0x7f80U, HIVEI_F64_EXPONENT};
+    size_t size = hive_dtype_size(dtype);
+    uint64_t bits = 0;
+    memcpy(&bits, (const uint8_t *)values + index * size, size);
+    bits &= infinities[dtype] | (infinities[dtype] - 1); // without the sign
+    return (bits > infinities[dtype]) - (bits < infinities[dtype]);
 }
 
-// Of the parameters and the float buffers, or of the whole state.
-static uint64_t hivei_replica_digest(const hivei_replica *replica, bool whole) {
+static bool hivei_holds_nan(hive_dtype dtype, const void *values, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (hivei_compare_to_infinity(dtype, values, i) > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// Whether values of the tensor at `index`, in main memory, are such as it may hold.
+static bool hivei_replica_allows(const hivei_replica *replica, size_t index, const void *values,
+                                 size_t count) {
+    hive_dtype dtype = replica->forms.tensors[index].dtype;
+    return !hivei_dtype_is_float(dtype) || hivei_all_finite(replica->simd, dtype, values, count) ||
+           (replica->may_be_infinite[index] && !hivei_holds_nan(dtype, values, count));
+}
+
+static hive_status hivei_replica_fail_not_finite(const hivei_replica *replica, size_t index,
+                                                 hive_error *error) {
+    size_t first = replica->starts[hivei_replica_use(replica, index)];
+    return hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
+                      hivei_tensor_text(index - first, &replica->forms.tensors[index]).text);
+}
+
+// Of some uses in `list`, which is the user's tensors or the state.
+static hive_status hivei_replica_check_finite(hivei_replica *replica, const hive_tensor *list,
+                                              hivei_use first, hivei_use last, hive_error *error) {
+    for (size_t i = replica->starts[first]; i < replica->starts[last + 1]; i++) {
+        if (!hivei_dtype_is_float(list[i].dtype)) {
+            continue;
+        }
+        HIVEI_EACH_PORTION (portion, &replica->copier, &list[i]) {
+            if (!hivei_replica_allows(replica, i, portion.data, portion.count)) {
+                return hivei_replica_fail_not_finite(replica, i, error);
+            }
+        }
+    }
+    return hivei_copier_collect(&replica->copier, error);
+}
+
+// Of the user's tensors.
+static hive_status hivei_replica_check_use(hivei_replica *replica, hivei_use use,
+                                           hive_error *error) {
+    return hivei_replica_check_finite(replica, replica->forms.tensors, use, use, error);
+}
+
+// -- Whole tensors --
+
+// Reports a copy that has failed while the state was being written.
+static hive_status hivei_replica_end_writes(hivei_replica *replica, hive_error *error) {
+    replica->partly_written |= hivei_copier_has_failed(&replica->copier);
+    return hivei_copier_collect(&replica->copier, error);
+}
+
+// Of what a closing round makes equal, or of the whole state.
+static uint64_t hivei_replica_digest(hivei_replica *replica, bool whole) {
     hive_tensors list = hivei_replica_list(replica, HIVEI_USE_PARAMETER,
                                            whole ? HIVEI_USE_STATISTIC : HIVEI_USE_BUFFER);
     uint8_t digest[32];
     hivei_sha256 hash;
     hivei_sha256_begin(&hash);
     for (size_t i = 0; i < list.count; i++) {
-        if (whole || hivei_dtype_is_float(list.tensors[i].dtype)) {
-            hivei_sha256_add(&hash, list.tensors[i].data, hivei_data_size(&list.tensors[i]));
+        if (whole ||
+            (hivei_dtype_is_float(list.tensors[i].dtype) && !replica->may_be_infinite[i])) {
+            hivei_copier_hash(&replica->copier, &hash, &list.tensors[i]);
         }
     }
     hivei_sha256_end(&hash, digest);
@@ -34104,9 +34590,10 @@ static void hivei_replica_copy_anchors(hivei_replica *replica, hivei_use use, bo
     for (size_t i = replica->starts[use]; i < replica->starts[use + 1]; i++) {
         const hive_tensor *tensor = &replica->forms.tensors[i];
         void *anchor = replica->anchors[i];
-        if (anchor) {
-            hivei_copy(to_user ? tensor->data : anchor, to_user ? anchor : tensor->data,
-                       hivei_data_size(tensor));
+        if (anchor && to_user) {
+            hivei_copier_write(&replica->copier, tensor, anchor);
+        } else if (anchor) {
+            hivei_copier_read(&replica->copier, tensor, anchor);
         }
     }
 }
@@ -34133,23 +34620,63 @@ static hivei_run_info hivei_replica_run_info(const hivei_replica *replica) {
     return info;
 }
 
+// Whether the state is fit to be given or saved.
+static hive_status hivei_replica_check_state(hivei_replica *replica, hive_error *error) {
+    if (replica->partly_written) {
+        return hivei_fail(error, HIVE_E_PARTIAL_WRITE,
+                          "the tensors are unspecified, since a copy to the device failed");
+    }
+    return hivei_replica_check_finite(replica, replica->state, HIVEI_USE_PARAMETER,
+                                      HIVEI_USE_MOMENTUM, error);
+}
+
 // -- Taking a state --
+
+// With the index too, since a user may well name each moment after its parameter.
+static void hivei_replica_name(char text[HIVEI_MAX_NAME + 1], hivei_use use, size_t index,
+                               const char *own_name) {
+    static const char *const prefixes[] = {"parameter",      "buffer",
+                                           "frozen",         "hive.optimizer_state",
+                                           "hive.statistic", "hive.outer_momentum",
+                                           "hive.gradient",  "hive.gradient_mean"};
+    size_t size = hivei_bytes_of_text(own_name).size;
+    bool shown = size > 0 && size <= (size_t)HIVEI_MAX_NAME - HIVEI_REPLICA_NAME_BYTES;
+    snprintf(text, HIVEI_MAX_NAME + 1, "%s.%zu%s%s", prefixes[use], index, shown ? "." : "",
+             shown ? own_name : "");
+}
 
 // A bundle, of which the tensors of some uses are taken.
 typedef struct {
     const hive_bundle *bundle;
     const hive_tensor **sorted;
     const hivei_run_info *info;
-    bool keeps_optimizer; // the replica's own state and statistics of it
+    hivei_use first_kept; // the replica keeps its own from there up to the momentum
 } hivei_replica_source;
 
 static bool hivei_replica_takes(const hivei_replica *replica, const hivei_replica_source *source,
                                 size_t index) {
     hivei_use use = hivei_replica_use(replica, index);
     if (source->info->kind == HIVEI_RUN_INFO_NONE) {
-        return use <= HIVEI_USE_BUFFER;
+        return use <= HIVEI_USE_FROZEN;
     }
-    return (use != HIVEI_USE_OPTIMIZER && use != HIVEI_USE_STATISTIC) || !source->keeps_optimizer;
+    return use < source->first_kept || use == HIVEI_USE_MOMENTUM;
+}
+
+// The source's tensor for the one at `index`, or NULL. Version 0.1 had no `frozen`, and its files
+// have such tensors at the end of the optimizer's state.
+static const hive_tensor *hivei_replica_find(const hivei_replica *replica,
+                                             const hivei_replica_source *source, size_t index) {
+    hive_tensor own = replica->state[index];
+    const hive_tensor *given = hivei_bundle_source(source->bundle, source->sorted, &own, index);
+    if (given || hivei_replica_use(replica, index) != HIVEI_USE_FROZEN) {
+        return given;
+    }
+    char name[HIVEI_MAX_NAME + 1];
+    size_t place = hivei_replica_list(replica, HIVEI_USE_OPTIMIZER, HIVEI_USE_OPTIMIZER).count +
+                   index - replica->starts[HIVEI_USE_FROZEN];
+    hivei_replica_name(name, HIVEI_USE_OPTIMIZER, place, own.name);
+    own.name = name;
+    return hivei_bundle_source(source->bundle, source->sorted, &own, index);
 }
 
 // Version 0.1 saved optimizer state that had overflowed, which froze its parameters for good.
@@ -34166,18 +34693,19 @@ static void hivei_replica_zero_overflows(const hivei_replica *replica, const hiv
                         tensor->name);
 }
 
-// A file of gradient mode has no outer momentum, which then starts at zero.
+// A file of gradient mode has no outer momentum, which then starts at zero. One of adapters alone
+// has no frozen tensors, which then stay.
 static hive_status hivei_replica_check_tensor(const hivei_replica *replica,
                                               const hivei_replica_source *source, size_t index,
                                               hive_error *error) {
     const hive_tensor *own = &replica->state[index];
-    const hive_tensor *given = hivei_bundle_source(source->bundle, source->sorted, own, index);
+    const hive_tensor *given = hivei_replica_find(replica, source, index);
     hivei_use use = hivei_replica_use(replica, index);
-    if (!given && use == HIVEI_USE_MOMENTUM) {
+    if (!given && (use == HIVEI_USE_MOMENTUM || use == HIVEI_USE_FROZEN)) {
         return HIVE_OK;
     }
     hive_status status = hivei_tensor_check_fits(own, index, given, error);
-    if (status != HIVE_OK || hivei_tensors_check_finite(replica->simd, given, 1, NULL) == HIVE_OK) {
+    if (status != HIVE_OK || hivei_replica_allows(replica, index, given->data, given->count)) {
         return status;
     }
     if (source->info->kind == HIVEI_RUN_INFO_FIRST_VERSION &&
@@ -34185,29 +34713,39 @@ static hive_status hivei_replica_check_tensor(const hivei_replica *replica,
         hivei_replica_zero_overflows(replica, given);
         return HIVE_OK;
     }
-    return hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
-                      hivei_tensor_text(index, own).text);
+    return hivei_replica_fail_not_finite(replica, index, error);
 }
 
-static void hivei_replica_copy_tensors(hivei_replica *replica, const hivei_replica_source *source) {
+static hive_status hivei_replica_copy_tensors(hivei_replica *replica,
+                                              const hivei_replica_source *source,
+                                              hive_error *error) {
+    size_t missing = 0;
     for (size_t i = 0; i < replica->starts[HIVEI_USE_GRADIENT]; i++) {
         const hive_tensor *own = &replica->state[i];
-        const hive_tensor *given = hivei_bundle_source(source->bundle, source->sorted, own, i);
+        const hive_tensor *given = hivei_replica_find(replica, source, i);
+        hivei_use use = hivei_replica_use(replica, i);
         if (given && hivei_replica_takes(replica, source, i)) {
-            hivei_copy(own->data, given->data, hivei_data_size(own));
-        } else if (hivei_replica_use(replica, i) == HIVEI_USE_MOMENTUM) {
+            hivei_copier_write(&replica->copier, own, given->data);
+        } else if (use == HIVEI_USE_MOMENTUM) {
             memset(own->data, 0, hivei_data_size(own));
         }
+        missing += !given && use == HIVEI_USE_FROZEN;
+    }
+    if (missing > 0) {
+        hivei_warn_unlocked(replica->node,
+                            "the file lacks %zu frozen tensors, which keep their values", missing);
     }
     hivei_replica_copy_anchors(replica, HIVEI_USE_PARAMETER, true);
     hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, false);
+    replica->partly_written = false;
+    return hivei_replica_end_writes(replica, error);
 }
 
-// Takes all of it, or changes nothing.
+// Takes all of it, or changes nothing, unless a copy to a device fails.
 static hive_status hivei_replica_load(hivei_replica *replica, const hive_bundle *bundle,
-                                      const hivei_run_info *info, bool keeps_optimizer,
+                                      const hivei_run_info *info, hivei_use first_kept,
                                       hive_error *error) {
-    hivei_replica_source source = {bundle, NULL, info, keeps_optimizer};
+    hivei_replica_source source = {bundle, NULL, info, first_kept};
     hivei_buffer metadata = HIVEI_ZERO;
     source.sorted = hivei_tensors_sort(replica->allocator, bundle->tensors, bundle->tensor_count);
     hive_status status = source.sorted ? HIVE_OK : hivei_fail_memory(error);
@@ -34222,7 +34760,7 @@ static hive_status hivei_replica_load(hivei_replica *replica, const hive_bundle 
         status = hivei_fail_memory(error);
     }
     if (status == HIVE_OK) {
-        hivei_replica_copy_tensors(replica, &source);
+        status = hivei_replica_copy_tensors(replica, &source, error);
         hivei_buffer_free(replica->allocator, &replica->metadata);
         replica->metadata = metadata;
         replica->history = info->history;
@@ -34232,24 +34770,55 @@ static hive_status hivei_replica_load(hivei_replica *replica, const hive_bundle 
     return status;
 }
 
+static void hivei_replica_find_infinities(hivei_replica *replica) {
+    for (size_t i = replica->starts[HIVEI_USE_BUFFER]; i < replica->starts[HIVEI_USE_OPTIMIZER];
+         i++) {
+        const hive_tensor *tensor = &replica->forms.tensors[i];
+        const void *anchor = replica->anchors[i];
+        replica->may_be_infinite[i] =
+            !anchor || !hivei_all_finite(replica->simd, tensor->dtype, anchor, tensor->count);
+    }
+}
+
+static hive_status hivei_replica_start_as_it_is(hivei_replica *replica, bool trained,
+                                                hive_error *error) {
+    hive_status status = hivei_replica_check_finite(replica, replica->forms.tensors,
+                                                    HIVEI_USE_PARAMETER, HIVEI_USE_FROZEN, error);
+    hivei_replica_copy_anchors(replica, HIVEI_USE_PARAMETER, false);
+    if (trained) {
+        hivei_run_info info = HIVEI_ZERO;
+        hivei_run_info_begin_origin(
+            &info, &replica->copier, replica->run,
+            hivei_replica_list(replica, HIVEI_USE_PARAMETER, HIVEI_USE_FROZEN));
+        replica->history = info.history;
+        replica->history.from_file = true;
+        replica->guard = hivei_guard_for_trained_model();
+    }
+    return status;
+}
+
 // Takes the starting values from the file, or if there is none from the user's tensors.
-static hive_status hivei_replica_start(hivei_replica *replica, const char *path,
+static hive_status hivei_replica_start(hivei_replica *replica, const hive_trainer_config *config,
                                        hive_error *error) {
+    hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, false);
+    if (hivei_copier_collect(&replica->copier, error) != HIVE_OK) {
+        return HIVE_E_SYSTEM;
+    }
+    hivei_replica_find_infinities(replica);
     hivei_owned_bundle file = HIVEI_ZERO;
     hivei_run_info info = HIVEI_ZERO;
-    hive_status status =
-        hivei_run_checkpoint_load(replica->node, path, replica->run, &file, &info, error);
+    hive_status status = hivei_run_checkpoint_load(replica->node, config->checkpoint, replica->run,
+                                                   &file, &info, error);
     hive_error cause;
     if (status == HIVE_E_NOT_FOUND) {
-        status = hivei_replica_check_finite(replica, HIVEI_USE_PARAMETER, HIVEI_USE_BUFFER, error);
-        hivei_replica_copy_anchors(replica, HIVEI_USE_PARAMETER, false);
-        hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, false);
-    } else if (status == HIVE_OK &&
-               hivei_replica_load(replica, &file.bundle, &info, false, &cause) != HIVE_OK) {
-        status = hivei_checkpoint_fail(error, "load", path, &cause);
+        status = hivei_replica_start_as_it_is(replica, config->trained, error);
+    } else if (status == HIVE_OK && hivei_replica_load(replica, &file.bundle, &info,
+                                                       HIVEI_USE_MOMENTUM, &cause) != HIVE_OK) {
+        status = hivei_checkpoint_fail(error, "load", config->checkpoint, &cause);
     }
     if (status == HIVE_OK && info.kind == HIVEI_RUN_INFO_NONE) {
         replica->history.hash ^= hivei_replica_digest(replica, true);
+        status = hivei_copier_collect(&replica->copier, error);
     }
     hivei_owned_free(replica->allocator, &file);
     return status;
@@ -34261,56 +34830,66 @@ static hive_status hivei_replica_start(hivei_replica *replica, const char *path,
 static hive_tensors hivei_config_list(const hive_trainer_config *config, unsigned use) {
     hive_tensors momentum = {config->parameters.tensors,
                              config->mode == HIVE_MODE_DILOCO ? config->parameters.count : 0};
-    const hive_tensors lists[] = {config->parameters, config->buffers, config->optimizer_state,
-                                  config->statistics, momentum,        config->gradients};
+    const hive_tensors lists[] = {config->parameters,      config->buffers,       config->frozen,
+                                  config->optimizer_state, config->statistics,    momentum,
+                                  config->gradients,       config->gradient_means};
     return lists[use];
+}
+
+// The lists of the uses before it have been checked.
+static hive_status hivei_config_check_tensor(const hive_trainer_config *config, hivei_use use,
+                                             size_t index, hive_error *error) {
+    const hive_tensor *tensor = &hivei_config_list(config, use).tensors[index];
+    hivei_text label = hivei_tensor_text(index, tensor);
+    bool floats = use < HIVEI_USE_BUFFER || use > HIVEI_USE_OPTIMIZER;
+    if (floats && !hivei_dtype_is_float(tensor->dtype)) {
+        return hivei_fail(error, HIVE_E_INVALID, "%s is %s, which can't be averaged", label.text,
+                          hive_dtype_name(tensor->dtype));
+    }
+    if (use == HIVEI_USE_GRADIENT && index < config->parameters.count &&
+        tensor->count != config->parameters.tensors[index].count) {
+        return hivei_fail(error, HIVE_E_INVALID, "%s has %zu elements, and its parameter %zu",
+                          label.text, tensor->count, config->parameters.tensors[index].count);
+    }
+    if (use == HIVEI_USE_GRADIENT_MEAN) {
+        const hive_tensor *gradient = &config->gradients.tensors[index];
+        if (tensor->count != gradient->count ||
+            hivei_wide_dtype(tensor->dtype) != hivei_wide_dtype(gradient->dtype)) {
+            return hivei_fail(error, HIVE_E_INVALID, "%s is %s, and its gradient %s", label.text,
+                              hivei_tensor_form(tensor).text, hivei_tensor_form(gradient).text);
+        }
+    }
+    return HIVE_OK;
 }
 
 static hive_status hivei_config_check_list(const hive_trainer_config *config, hivei_use use,
                                            hive_error *error) {
-    static const char *const fields[] = {"parameters", "buffers",    "optimizer_state",
-                                         "statistics", "parameters", "gradients"};
+    static const char *const fields[] = {"parameters", "buffers",    "frozen",    "optimizer_state",
+                                         "statistics", "parameters", "gradients", "gradient_means"};
     hive_tensors list = hivei_config_list(config, use);
     hive_error cause;
-    hive_status status = hivei_tensors_check(list.tensors, list.count, &cause);
-    bool floats = use != HIVEI_USE_BUFFER && use != HIVEI_USE_OPTIMIZER;
+    hive_status status = hivei_tensors_check_anywhere(list.tensors, list.count, &cause);
     for (size_t i = 0; i < list.count && status == HIVE_OK; i++) {
-        const hive_tensor *tensor = &list.tensors[i];
-        hivei_text label = hivei_tensor_text(i, tensor);
-        if (floats && !hivei_dtype_is_float(tensor->dtype)) {
-            status = hivei_fail(&cause, HIVE_E_INVALID, "%s is %s, which can't be averaged",
-                                label.text, hive_dtype_name(tensor->dtype));
-        } else if (use == HIVEI_USE_GRADIENT &&
-                   tensor->count != config->parameters.tensors[i].count) {
-            status =
-                hivei_fail(&cause, HIVE_E_INVALID, "%s has %zu elements, and its parameter %zu",
-                           label.text, tensor->count, config->parameters.tensors[i].count);
-        }
+        status = hivei_config_check_tensor(config, use, i, &cause);
     }
     return status == HIVE_OK ? HIVE_OK
                              : hivei_fail(error, status, "`%s`: %s", fields[use], cause.message);
 }
 
-// The rest get their index too, since a user may well name each moment after its parameter.
 static void hivei_replica_describe(hivei_replica *replica, hivei_use use, size_t index,
                                    hive_tensor tensor) {
-    static const char *const prefixes[] = {
-        "parameter",           "buffer",       "hive.optimizer_state", "hive.statistic",
-        "hive.outer_momentum", "hive.gradient"};
     char text[HIVEI_MAX_NAME + 1];
     hive_bytes name = hivei_bytes_of_text(tensor.name);
-    if (name.size == 0 || use > HIVEI_USE_BUFFER) {
-        bool shown =
-            name.size > 0 && name.size <= (size_t)HIVEI_MAX_NAME - HIVEI_REPLICA_NAME_BYTES;
-        snprintf(text, sizeof text, "%s.%zu%s%s", prefixes[use], index, shown ? "." : "",
-                 shown ? tensor.name : "");
+    if (name.size == 0 || use > HIVEI_USE_FROZEN) {
+        hivei_replica_name(text, use, index, tensor.name);
         name = hivei_bytes_of_text(text);
     }
     tensor.codec = HIVE_CODEC_NONE;
     tensor.dtype = use == HIVEI_USE_MOMENTUM ? hivei_wide_dtype(tensor.dtype) : tensor.dtype;
     hivei_owned_describe(&replica->forms, &tensor, name);
-    replica->forms.tensors[replica->forms.bundle.tensor_count - 1].data =
-        use == HIVEI_USE_MOMENTUM ? NULL : tensor.data;
+    hive_tensor *described = &replica->forms.tensors[replica->forms.bundle.tensor_count - 1];
+    described->data = use == HIVEI_USE_MOMENTUM ? NULL : tensor.data;
+    described->device = use == HIVEI_USE_MOMENTUM ? NULL : tensor.device;
 }
 
 // False means out of memory.
@@ -34323,12 +34902,18 @@ static bool hivei_replica_add(hivei_replica *replica, const hive_trainer_config 
                         ? config->mode != HIVE_MODE_GRADIENTS
                         : use == HIVEI_USE_BUFFER && hivei_dtype_is_float(tensor->dtype);
     replica->state[place] = *tensor;
+    if (tensor->device && !hivei_copier_reserve(&replica->copier)) {
+        return false;
+    }
     if (!anchored && use != HIVEI_USE_MOMENTUM) {
         return true;
     }
     void *own = hivei_allocate(replica->allocator, tensor->count, hive_dtype_size(tensor->dtype));
     *(anchored ? &replica->anchors[place] : &tensor->data) = own;
-    replica->state[place].data = use == HIVEI_USE_BUFFER ? tensor->data : own;
+    if (use != HIVEI_USE_BUFFER) {
+        replica->state[place].data = own;
+        replica->state[place].device = NULL;
+    }
     return own != NULL;
 }
 
@@ -34342,7 +34927,7 @@ static hive_status hivei_replica_check_names(const hivei_replica *replica, hive_
 }
 
 // `replica` is zeroed but for its first four fields, and must be freed whatever the outcome.
-// There are as many gradients as parameters, or none.
+// There is a gradient for each parameter, or none; and a mean for each gradient, or none.
 static hive_status hivei_replica_open(hivei_replica *replica, const hive_trainer_config *config,
                                       hive_error *error) {
     size_t name_bytes = 0;
@@ -34364,7 +34949,9 @@ static hive_status hivei_replica_open(hivei_replica *replica, const hive_trainer
     }
     replica->anchors = HIVEI_NEW(replica->allocator, void *, count);
     replica->state = HIVEI_NEW(replica->allocator, hive_tensor, count);
-    bool made = replica->anchors && replica->state &&
+    replica->may_be_infinite = HIVEI_NEW(replica->allocator, bool, count);
+    replica->copier = hivei_copier_make(&replica->node->staging);
+    bool made = replica->anchors && replica->state && replica->may_be_infinite &&
                 hivei_owned_open(replica->allocator, &replica->forms, hivei_bytes(NULL, 0), count,
                                  name_bytes);
     for (size_t i = 0; i < count && made; i++) {
@@ -34373,7 +34960,7 @@ static hive_status hivei_replica_open(hivei_replica *replica, const hive_trainer
     }
     hive_status status =
         made ? hivei_replica_check_names(replica, error) : hivei_fail_memory(error);
-    return status == HIVE_OK ? hivei_replica_start(replica, config->checkpoint, error) : status;
+    return status == HIVE_OK ? hivei_replica_start(replica, config, error) : status;
 }
 
 static void hivei_replica_free(hivei_replica *replica) {
@@ -34384,6 +34971,8 @@ static void hivei_replica_free(hivei_replica *replica) {
     }
     hivei_release(allocator, replica->anchors);
     hivei_release(allocator, replica->state);
+    hivei_release(allocator, replica->may_be_infinite);
+    hivei_copier_free(&replica->copier);
     hivei_owned_free(allocator, &replica->forms);
     hivei_buffer_free(allocator, &replica->metadata);
     hivei_buffer_free(allocator, &replica->head);
@@ -34426,6 +35015,7 @@ typedef struct {
     hivei_tensor_copies *copies;       // for each of the replica's tensors
     hivei_layout layouts[HIVEI_PURPOSE_COUNT];
     size_t residual_half;
+    bool closes; // all peers have finished
 } hivei_train_buffers;
 
 // NULL if it is unknown.
@@ -34468,11 +35058,17 @@ static hivei_sends hivei_train_buffers_sends(const hivei_train_buffers *buffers,
 static hivei_purpose hivei_train_buffers_purpose(const hivei_train_buffers *buffers,
                                                  uint64_t step) {
     const hive_trainer_config *config = buffers->config;
-    if (config->steps > 0 && step >= config->steps) {
+    if (buffers->closes || (config->steps > 0 && step >= config->steps)) {
         return HIVEI_PURPOSE_CLOSING;
     }
     bool repairs = config->repair_steps > 0 && (step + 1) % (uint64_t)config->repair_steps == 0;
     return repairs ? HIVEI_PURPOSE_REPAIR : HIVEI_PURPOSE_STEP;
+}
+
+// Whether it is a gradient that has no parameter.
+static bool hivei_train_buffers_is_extra(const hivei_train_buffers *buffers, size_t index) {
+    const size_t *starts = buffers->replica->starts;
+    return index >= starts[HIVEI_USE_GRADIENT] + starts[HIVEI_USE_BUFFER];
 }
 
 // -- Sums --
@@ -34545,60 +35141,127 @@ static void hivei_mean_add(hive_simd simd, void *mean, size_t count, uint64_t sa
     hivei_blend(simd, mean, dtype, count, summands, samples > 0 ? 2 : 1);
 }
 
+// The same for one of the user's tensors, which is the mean of `more_samples`.
+static void hivei_mean_add_tensor(hivei_replica *replica, void *mean, uint64_t samples,
+                                  const hive_tensor *tensor, uint64_t more_samples) {
+    size_t element_size = hive_dtype_size(hivei_wide_dtype(tensor->dtype));
+    HIVEI_EACH_PORTION (portion, &replica->copier, tensor) {
+        hivei_summand more = {portion.data, tensor->dtype, (double)more_samples};
+        hivei_mean_add(replica->simd, (uint8_t *)mean + portion.first * element_size, portion.count,
+                       samples, more);
+    }
+}
+
 // -- Adding and packing --
 
 // Takes the user's gradients into the mean of `earlier` samples, which with overlap are only those
 // that are not packed.
 static void hivei_train_buffers_add(hivei_train_buffers *buffers, uint64_t earlier,
                                     uint64_t samples) {
-    const hivei_replica *replica = buffers->replica;
-    for (size_t i = replica->starts[HIVEI_USE_GRADIENT]; i < replica->starts[HIVEI_USE_COUNT];
-         i++) {
-        const hive_tensor *tensor = &replica->forms.tensors[i];
+    hivei_replica *replica = buffers->replica;
+    for (size_t i = replica->starts[HIVEI_USE_GRADIENT];
+         i < replica->starts[HIVEI_USE_GRADIENT_MEAN]; i++) {
         const hivei_tensor_copies *copies = &buffers->copies[i];
-        hivei_summand batch = {tensor->data, tensor->dtype, (double)samples};
-        hivei_mean_add(replica->simd, copies->interim ? copies->interim : copies->sent,
-                       tensor->count, earlier, batch);
+        hivei_mean_add_tensor(replica, copies->interim ? copies->interim : copies->sent, earlier,
+                              &replica->forms.tensors[i], samples);
     }
 }
 
-static void hivei_train_buffers_pack_change(hivei_train_buffers *buffers, size_t index) {
-    const hivei_replica *replica = buffers->replica;
+// Fetches the user's own means, to where hivei_train_buffers_pack_mean finds them. False if one is
+// not finite.
+static bool hivei_train_buffers_fetch_means(hivei_train_buffers *buffers, uint64_t packed) {
+    hivei_replica *replica = buffers->replica;
+    hive_tensors means =
+        hivei_replica_list(replica, HIVEI_USE_GRADIENT_MEAN, HIVEI_USE_GRADIENT_MEAN);
+    bool finite = true;
+    for (size_t i = 0; i < means.count && finite; i++) {
+        const hivei_tensor_copies *copies =
+            &buffers->copies[replica->starts[HIVEI_USE_GRADIENT] + i];
+        const hive_tensor *mean = &means.tensors[i];
+        void *fetched = packed > 0 ? copies->result : copies->sent;
+        hivei_mean_add_tensor(replica, fetched, 0, mean, 1);
+        finite =
+            !hivei_copier_has_failed(&replica->copier) &&
+            hivei_all_finite(replica->simd, hivei_wide_dtype(mean->dtype), fetched, mean->count);
+    }
+    return finite;
+}
+
+static void hivei_train_buffers_pack_mean(hivei_train_buffers *buffers, size_t index,
+                                          uint64_t packed, uint64_t unpacked) {
+    const hive_tensor *tensor = &buffers->replica->forms.tensors[index];
+    const hivei_tensor_copies *copies = &buffers->copies[index];
+    bool was_fetched = buffers->config->gradient_means.count > 0 && packed > 0;
+    hivei_summand later = {was_fetched ? copies->result : copies->interim,
+                           hivei_wide_dtype(tensor->dtype), (double)unpacked};
+    if (later.data && unpacked > 0) {
+        hivei_mean_add(buffers->replica->simd, copies->sent, tensor->count, packed, later);
+    }
+}
+
+// A buffer that a batch has spoiled goes back to the last step's values. Infinities travel as
+// zeros. False if the tensor is not finite.
+static bool hivei_train_buffers_pack_values(hivei_train_buffers *buffers, size_t index) {
+    hivei_replica *replica = buffers->replica;
+    const hive_tensor *tensor = &replica->forms.tensors[index];
+    uint8_t *sent = (uint8_t *)buffers->copies[index].sent;
+    if (!hivei_copier_read(&replica->copier, tensor, sent)) {
+        return true;
+    }
+    if (!hivei_replica_allows(replica, index, sent, tensor->count)) {
+        if (hivei_replica_use(replica, index) != HIVEI_USE_BUFFER) {
+            return false;
+        }
+        hivei_copy(sent, replica->anchors[index], hivei_data_size(tensor));
+        hivei_copier_write(&replica->copier, tensor, sent);
+        replica->partly_written |= hivei_copier_has_failed(&replica->copier);
+    }
+    size_t size = hive_dtype_size(tensor->dtype);
+    for (size_t i = 0; replica->may_be_infinite[index] && i < tensor->count; i++) {
+        if (hivei_compare_to_infinity(tensor->dtype, sent, i) == 0) {
+            memset(sent + i * size, 0, size);
+        }
+    }
+    return true;
+}
+
+// False if the parameter is not finite.
+static bool hivei_train_buffers_pack_change(hivei_train_buffers *buffers, size_t index) {
+    hivei_replica *replica = buffers->replica;
     const hive_tensor *tensor = &replica->forms.tensors[index];
     const hivei_tensor_copies *copies = &buffers->copies[index];
-    const hivei_summand change[] = {{tensor->data, tensor->dtype, 1},
-                                    {replica->anchors[index], tensor->dtype, -1}};
-    hivei_blend(replica->simd, copies->sent, hivei_wide_dtype(tensor->dtype), tensor->count, change,
-                2);
-    if (copies->interim) {
-        hivei_copy(copies->interim, tensor->data, hivei_data_size(tensor));
+    hive_dtype wide = hivei_wide_dtype(tensor->dtype);
+    HIVEI_EACH_PORTION (portion, &replica->copier, tensor) {
+        if (!hivei_replica_allows(replica, index, portion.data, portion.count)) {
+            return false;
+        }
+        const hivei_summand change[] = {
+            {portion.data, tensor->dtype, 1},
+            {(uint8_t *)replica->anchors[index] + portion.offset, tensor->dtype, -1}};
+        hivei_blend(replica->simd, (uint8_t *)copies->sent + portion.first * hive_dtype_size(wide),
+                    wide, portion.count, change, 2);
+        if (copies->interim) {
+            memcpy((uint8_t *)copies->interim + portion.offset, portion.data, portion.size);
+        }
     }
+    return true;
 }
 
 // Makes ready for a round. `packed` samples are in it from an earlier try, and `unpacked` are new.
 static hive_status hivei_train_buffers_pack(hivei_train_buffers *buffers, hivei_purpose purpose,
                                             uint64_t packed, uint64_t unpacked, hive_error *error) {
-    const hivei_replica *replica = buffers->replica;
+    hivei_replica *replica = buffers->replica;
     for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
-        const hive_tensor *tensor = &replica->forms.tensors[i];
-        const hivei_tensor_copies *copies = &buffers->copies[i];
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
-        bool reads = sends == HIVEI_SENDS_VALUES || sends == HIVEI_SENDS_CHANGE;
-        if (reads && !hivei_all_finite(replica->simd, tensor->dtype, tensor->data, tensor->count)) {
-            hivei_use use = hivei_replica_use(replica, i);
-            return hivei_replica_check_finite(replica, use, use, error);
+        if ((sends == HIVEI_SENDS_VALUES && !hivei_train_buffers_pack_values(buffers, i)) ||
+            (sends == HIVEI_SENDS_CHANGE && !hivei_train_buffers_pack_change(buffers, i))) {
+            return hivei_replica_fail_not_finite(replica, i, error);
         }
-        if (sends == HIVEI_SENDS_VALUES) {
-            hivei_copy(copies->sent, tensor->data, hivei_data_size(tensor));
-        } else if (sends == HIVEI_SENDS_CHANGE) {
-            hivei_train_buffers_pack_change(buffers, i);
-        } else if (sends == HIVEI_SENDS_MEAN && copies->interim && unpacked > 0) {
-            hivei_summand later = {copies->interim, hivei_wide_dtype(tensor->dtype),
-                                   (double)unpacked};
-            hivei_mean_add(replica->simd, copies->sent, tensor->count, packed, later);
+        if (sends == HIVEI_SENDS_MEAN) {
+            hivei_train_buffers_pack_mean(buffers, i, packed, unpacked);
         }
     }
-    return HIVE_OK;
+    return hivei_copier_collect(&replica->copier, error);
 }
 
 // The norms of what has been packed for a step.
@@ -34615,7 +35278,8 @@ static hivei_norms hivei_train_buffers_measure(const hivei_train_buffers *buffer
                                                hivei_purpose purpose) {
     const hivei_replica *replica = buffers->replica;
     hivei_norms squares = {0, 0};
-    for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
+    for (size_t i = 0;
+         i < replica->starts[HIVEI_USE_COUNT] && !hivei_train_buffers_is_extra(buffers, i); i++) {
         const hive_tensor *tensor = &replica->forms.tensors[i];
         const void *sent = buffers->copies[i].sent;
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
@@ -34671,14 +35335,15 @@ static void hivei_train_buffers_forget_residuals(hivei_train_buffers *buffers) {
 
 // Adds the change since `before` to `agreed`, unless that flips a sign on which the user's value
 // and `agreed` concur: a variance must not turn negative.
-static void hivei_keep_change_and_sign(hive_simd simd, const hive_tensor *tensor, void *before,
+static void hivei_keep_change_and_sign(hive_simd simd, hive_dtype dtype,
+                                       const hivei_portion *portion, void *before,
                                        const void *agreed) {
     const hivei_summand summands[] = {
-        {tensor->data, tensor->dtype, 1}, {before, tensor->dtype, -1}, {agreed, tensor->dtype, 1}};
-    hivei_blend(simd, before, tensor->dtype, tensor->count, summands, 3);
-    size_t size = hive_dtype_size(tensor->dtype);
-    for (size_t at = 0; at < tensor->count * size; at += size) {
-        uint8_t *own = (uint8_t *)tensor->data + at;
+        {portion->data, dtype, 1}, {before, dtype, -1}, {agreed, dtype, 1}};
+    hivei_blend(simd, before, dtype, portion->count, summands, 3);
+    size_t size = hive_dtype_size(dtype);
+    for (size_t at = 0; at < portion->size; at += size) {
+        uint8_t *own = portion->data + at;
         const uint8_t *moved = (const uint8_t *)before + at;
         const uint8_t *mean = (const uint8_t *)agreed + at;
         bool flips = (moved[size - 1] ^ own[size - 1]) & (moved[size - 1] ^ mean[size - 1]) & 0x80;
@@ -34686,28 +35351,85 @@ static void hivei_keep_change_and_sign(hive_simd simd, const hive_tensor *tensor
     }
 }
 
+// Puts the user's infinities back where the round has agreed on the zeros that stood for them.
+static void hivei_train_buffers_restore_infinities(const hivei_train_buffers *buffers, size_t index,
+                                                   uint8_t *agreed) {
+    const hive_tensor *tensor = &buffers->replica->forms.tensors[index];
+    size_t size = hive_dtype_size(tensor->dtype);
+    const uint64_t zero = 0;
+    HIVEI_EACH_PORTION (portion, &buffers->replica->copier, tensor) {
+        for (size_t i = 0; i < portion.count; i++) {
+            uint8_t *element = agreed + portion.offset + i * size;
+            if (hivei_compare_to_infinity(tensor->dtype, portion.data, i) == 0 &&
+                memcmp(element, &zero, size) == 0) {
+                memcpy(element, portion.data + i * size, size);
+            }
+        }
+    }
+}
+
 // Gives the user the values that the round has agreed on. `before` is NULL, or what the user's
 // tensor held when it was packed.
 static void hivei_train_buffers_hand_over(const hivei_train_buffers *buffers, size_t index,
                                           void *before, const void *agreed) {
-    const hivei_replica *replica = buffers->replica;
+    hivei_replica *replica = buffers->replica;
     const hive_tensor *tensor = &replica->forms.tensors[index];
-    if (!before) {
-        hivei_copy(tensor->data, agreed, hivei_data_size(tensor));
-    } else if (hivei_replica_use(replica, index) == HIVEI_USE_PARAMETER) {
-        const hivei_summand summands[] = {{tensor->data, tensor->dtype, 1},
-                                          {before, tensor->dtype, -1},
-                                          {agreed, tensor->dtype, 1}};
-        hivei_blend(replica->simd, tensor->data, tensor->dtype, tensor->count, summands, 3);
-    } else {
-        hivei_keep_change_and_sign(replica->simd, tensor, before, agreed);
+    hive_dtype dtype = tensor->dtype;
+    if (!before || replica->may_be_infinite[index]) {
+        hivei_copier_write(&replica->copier, tensor, agreed);
+        return;
+    }
+    HIVEI_EACH_PORTION (portion, &replica->copier, tensor) {
+        uint8_t *earlier = (uint8_t *)before + portion.offset;
+        const uint8_t *mean = (const uint8_t *)agreed + portion.offset;
+        if (hivei_replica_use(replica, index) == HIVEI_USE_PARAMETER) {
+            const hivei_summand summands[] = {
+                {portion.data, dtype, 1}, {earlier, dtype, -1}, {mean, dtype, 1}};
+            hivei_blend(replica->simd, portion.data, dtype, portion.count, summands, 3);
+        } else {
+            hivei_keep_change_and_sign(replica->simd, dtype, &portion, earlier, mean);
+        }
+        hivei_portion_store(&replica->copier, tensor, &portion);
+    }
+}
+
+static void hivei_train_buffers_absorb_mean(hivei_train_buffers *buffers, size_t index,
+                                            const void *mean) {
+    hivei_replica *replica = buffers->replica;
+    const hive_tensor *tensor = &replica->forms.tensors[index];
+    hive_dtype wide = hivei_wide_dtype(tensor->dtype);
+    if (tensor->dtype == wide) {
+        hivei_copier_write(&replica->copier, tensor, mean);
+        return;
+    }
+    HIVEI_EACH_PORTION_FROM (portion, &replica->copier, tensor, 0, false) {
+        hivei_from_f32(replica->simd, tensor->dtype, portion.data,
+                       (const float *)mean + portion.first, portion.count);
+        hivei_portion_store(&replica->copier, tensor, &portion);
+    }
+}
+
+static void hivei_train_buffers_absorb_values(hivei_train_buffers *buffers, size_t index,
+                                              bool alone, bool overlapped) {
+    hivei_replica *replica = buffers->replica;
+    const hivei_tensor_copies *copies = &buffers->copies[index];
+    void *agreed = alone ? copies->sent : copies->result;
+    if (replica->may_be_infinite[index]) {
+        hivei_train_buffers_restore_infinities(buffers, index, (uint8_t *)agreed);
+    }
+    if (replica->anchors[index]) {
+        hivei_copy(replica->anchors[index], agreed,
+                   hivei_data_size(&replica->forms.tensors[index]));
+    }
+    if (!alone) {
+        hivei_train_buffers_hand_over(buffers, index, overlapped ? copies->sent : NULL, agreed);
     }
 }
 
 static void hivei_train_buffers_absorb_change(hivei_train_buffers *buffers, size_t index,
                                               bool alone, bool overlapped) {
     const hive_trainer_config *config = buffers->config;
-    const hivei_replica *replica = buffers->replica;
+    hivei_replica *replica = buffers->replica;
     const hive_tensor *tensor = &replica->forms.tensors[index];
     const hivei_tensor_copies *copies = &buffers->copies[index];
     void *anchor = replica->anchors[index];
@@ -34723,9 +35445,11 @@ static void hivei_train_buffers_absorb_change(hivei_train_buffers *buffers, size
             {anchor, tensor->dtype, 1}};
         hivei_blend(replica->simd, momentum, wide, tensor->count, gathered, 2);
         hivei_blend(replica->simd, anchor, tensor->dtype, tensor->count, stepped, 3);
+    } else if (alone && copies->interim) {
+        hivei_copy(anchor, copies->interim, hivei_data_size(tensor));
+        return;
     } else if (alone) {
-        hivei_copy(anchor, copies->interim ? copies->interim : tensor->data,
-                   hivei_data_size(tensor));
+        hivei_copier_read(&replica->copier, tensor, anchor);
         return;
     } else {
         const hivei_summand moved[] = {{change, wide, 1}, {anchor, tensor->dtype, 1}};
@@ -34736,30 +35460,27 @@ static void hivei_train_buffers_absorb_change(hivei_train_buffers *buffers, size
 
 // Takes a round's result into the replica. A peer that was alone has none but what it packed.
 // What a peer has made meanwhile of values that were refused is no better, and goes with them.
-static void hivei_train_buffers_absorb(hivei_train_buffers *buffers, hivei_purpose purpose,
-                                       bool alone, bool refused) {
-    const hivei_replica *replica = buffers->replica;
+static hive_status hivei_train_buffers_absorb(hivei_train_buffers *buffers, hivei_purpose purpose,
+                                              bool alone, bool refused, hive_error *error) {
+    hivei_replica *replica = buffers->replica;
     bool overlapped = buffers->config->overlap && purpose != HIVEI_PURPOSE_CLOSING && !refused;
     if (refused) {
         hivei_train_buffers_forget_residuals(buffers);
     }
     for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
-        const hive_tensor *tensor = &replica->forms.tensors[i];
         const hivei_tensor_copies *copies = &buffers->copies[i];
-        const void *mean = alone ? copies->sent : copies->result;
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
         if (sends == HIVEI_SENDS_MEAN) {
-            hivei_summand gradient = {mean, hivei_wide_dtype(tensor->dtype), 1};
-            hivei_blend(replica->simd, tensor->data, tensor->dtype, tensor->count, &gradient, 1);
-        } else if (sends == HIVEI_SENDS_CHANGE) {
-            hivei_train_buffers_absorb_change(buffers, i, alone, overlapped);
-        } else if (sends == HIVEI_SENDS_VALUES && replica->anchors[i]) {
-            hivei_copy(replica->anchors[i], mean, hivei_data_size(tensor));
-        }
-        if (sends == HIVEI_SENDS_VALUES && !alone) {
-            hivei_train_buffers_hand_over(buffers, i, overlapped ? copies->sent : NULL, mean);
+            // The state is whole without it, as that of the step before.
+            hivei_train_buffers_absorb_mean(buffers, i, alone ? copies->sent : copies->result);
+        } else if (sends != HIVEI_SENDS_NOTHING) {
+            (sends == HIVEI_SENDS_CHANGE
+                 ? hivei_train_buffers_absorb_change
+                 : hivei_train_buffers_absorb_values)(buffers, i, alone, overlapped);
+            replica->partly_written |= hivei_copier_has_failed(&replica->copier);
         }
     }
+    return hivei_copier_collect(&replica->copier, error);
 }
 
 // -- Opening and closing --
@@ -34775,7 +35496,7 @@ static bool hivei_train_buffers_allocate(hivei_train_buffers *buffers, size_t in
         return true;
     }
     bool summed = sends != HIVEI_SENDS_VALUES;
-    bool overlaps = summed && config->overlap;
+    bool overlaps = summed && config->overlap && config->gradient_means.count == 0;
     bool feeds_back = summed && config->error_feedback && config->codec != HIVE_CODEC_NONE;
     size_t size = 0;
     if (__builtin_mul_overflow(
@@ -34783,8 +35504,8 @@ static bool hivei_train_buffers_allocate(hivei_train_buffers *buffers, size_t in
             hive_dtype_size(summed ? hivei_wide_dtype(tensor->dtype) : tensor->dtype), &size)) {
         return false;
     }
-    copies->sent = hivei_allocate_raw(allocator, size);
-    copies->result = hivei_allocate_raw(allocator, size);
+    copies->sent = hivei_allocate_raw(&buffers->replica->node->staging, size);
+    copies->result = hivei_allocate_raw(&buffers->replica->node->staging, size);
     copies->interim = overlaps ? hivei_allocate_raw(allocator, size) : NULL;
     copies->residual =
         feeds_back ? (float *)hivei_allocate(allocator, tensor->count, 2 * sizeof(float)) : NULL;
@@ -34802,11 +35523,13 @@ static hive_status hivei_train_buffers_lay_out(hivei_train_buffers *buffers, hiv
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
         hive_tensor *tensor = &tensors[count];
         *tensor = replica->forms.tensors[i];
+        tensor->device = NULL;
         tensor->data = buffers->copies[i].sent;
         tensor->out = buffers->copies[i].result;
         if (sends != HIVEI_SENDS_VALUES) {
             tensor->dtype = hivei_wide_dtype(tensor->dtype);
-            tensor->codec = buffers->config->codec;
+            tensor->codec =
+                hivei_train_buffers_is_extra(buffers, i) ? HIVE_CODEC_NONE : buffers->config->codec;
         }
         count += sends != HIVEI_SENDS_NOTHING;
     }
@@ -34842,8 +35565,8 @@ static void hivei_train_buffers_free(hivei_train_buffers *buffers) {
     }
     const hive_allocator *allocator = buffers->replica->allocator;
     for (size_t i = 0; i < buffers->replica->starts[HIVEI_USE_COUNT]; i++) {
-        hivei_release(allocator, buffers->copies[i].sent);
-        hivei_release(allocator, buffers->copies[i].result);
+        hivei_release(&buffers->replica->node->staging, buffers->copies[i].sent);
+        hivei_release(&buffers->replica->node->staging, buffers->copies[i].result);
         hivei_release(allocator, buffers->copies[i].interim);
         hivei_release(allocator, buffers->copies[i].residual);
     }
@@ -34874,7 +35597,7 @@ typedef struct hivei_loader {
     hive_op *download;
     bool has_arrived;
     hivei_history wanted;
-    bool keeps_optimizer;
+    hivei_use first_kept; // of the uses before the momentum, which are not fetched
     hivei_load_report report;
     hive_error failure; // of the last try
     unsigned failures;
@@ -34963,16 +35686,14 @@ static hive_op *hivei_loader_download(const hivei_loader *loader, const hivei_co
     terms.donor_count = count;
     terms.options.max_bytes =
         (size_t)HIVEI_MIN(replica->forms.data_size + HIVEI_MAX_MANIFEST, SIZE_MAX);
-    if (loader->keeps_optimizer) {
-        terms.unwanted.start = replica->starts[HIVEI_USE_OPTIMIZER];
-        terms.unwanted.end = replica->starts[HIVEI_USE_STATISTIC + 1];
-    }
+    terms.unwanted.start = replica->starts[loader->first_kept];
+    terms.unwanted.end = replica->starts[HIVEI_USE_MOMENTUM];
     return hivei_download_start(loader->node, loader->leader->config->run, &terms);
 }
 
 // False means out of memory.
 static bool hivei_loader_start(hivei_loader *loader, const hivei_other_model *run,
-                               bool keeps_optimizer) {
+                               hivei_use first_kept) {
     hivei_clock *clock = &loader->node->polled;
     if (run->history.origin != loader->wanted.origin ||
         loader->report.outcome >= HIVEI_LOAD_GIVEN_UP) {
@@ -34980,7 +35701,7 @@ static bool hivei_loader_start(hivei_loader *loader, const hivei_other_model *ru
         loader->failures = 0;
     }
     loader->wanted = run->history;
-    loader->keeps_optimizer = keeps_optimizer;
+    loader->first_kept = first_kept;
     loader->report.percent = 0;
     loader->report.time_left = 0;
     loader->began_at = clock->now;
@@ -35020,9 +35741,9 @@ static void hivei_loader_forget(hivei_loader *loader) {
 #define HIVEI_PROGRESS_PERIOD HIVEI_SECOND
 
 enum {
-    // A peer leaves that drifts after as many reloads in a row, each time within so many steps.
-    HIVEI_DRIFT_RELOADS = 3,
-    HIVEI_DRIFT_STEPS = 100
+    // A peer leaves that needs more reloads in a row than this, each within so many steps.
+    HIVEI_MAX_RELOADS = 3,
+    HIVEI_RELOAD_STEPS = 100
 };
 
 typedef struct {
@@ -35065,7 +35786,8 @@ typedef struct {
     hivei_pace pace;    // without `done`
     hivei_work_count packed;
     hivei_work_count unpacked;
-    int64_t busy; // computing, since the quota came
+    int64_t busy;      // computing, since the quota came
+    bool has_finished; // all of its work is packed
     uint64_t digest;
     hivei_update_size size; // of the update that is packed
     double values_norm;
@@ -35093,8 +35815,9 @@ typedef struct {
     hivei_step_result result;
 
     hivei_loader loader;
-    unsigned drifts; // in a row
-    uint64_t drifted_at_step;
+    unsigned reloads; // in a row
+    uint64_t reloaded_at_step;
+    hive_error failed_copy; // which only a load can make up for
 
     hivei_presence *record;
     hivei_timer publication;
@@ -35186,6 +35909,7 @@ static hivei_pace hivei_train_peer_pace(const hivei_train_peer *peer) {
     hivei_pace pace = peer->pace;
     bool packed = peer->phase == HIVEI_PHASE_READY || peer->phase == HIVEI_PHASE_IN_ROUND;
     pace.done = HIVEI_MIN(peer->packed.work + (packed ? 0 : peer->unpacked.work), HIVEI_MAX_COUNT);
+    pace.batch = peer->has_finished ? 0 : pace.batch;
     return pace;
 }
 
@@ -35212,6 +35936,7 @@ static void hivei_train_peer_describe(hivei_train_election *election, hivei_repo
         report->time = hivei_stopwatch_read(&peer->stopwatch, peer->peers <= 1);
     }
     report->in_last_step = peer->in_last_step;
+    report->has_finished = peer->has_finished;
     report->pace = hivei_train_peer_pace(peer);
     report->quiet = hivei_train_peer_quiet(peer);
     report->least_peers = hivei_train_peer_least_peers(peer);
@@ -35311,11 +36036,11 @@ static bool hivei_train_peer_take_result(hivei_train_peer *peer, const hivei_pla
         double weight = hivei_member_contributes(&plan->members[i]) ? plan->members[i].weight : 0;
         result.samples += (uint64_t)HIVEI_MIN(weight, (double)HIVEI_MAX_COUNT);
     }
+    uint64_t least_samples = peer->plan.detail ? 1 : HIVEI_MAX(peer->config->target_batch_size, 1);
     if (result.purpose == HIVEI_PURPOSE_CLOSING) {
         result.peers = peer->result.peers;
         result.samples = peer->result.samples;
-    } else if (result.samples < HIVEI_MAX(peer->config->target_batch_size, 1) ||
-               (peer->isolated && result.peers == 1)) {
+    } else if (result.samples < least_samples || (peer->isolated && result.peers == 1)) {
         return false;
     } else {
         hivei_train_peer_take_step(peer, plan, &result);
@@ -35422,13 +36147,21 @@ static void hivei_train_peer_loaded(hivei_train_peer *peer, const hivei_replica 
     peer->packed = none;
     peer->unpacked = none;
     peer->round_error.status = HIVE_OK;
+    peer->failed_copy.status = HIVE_OK;
     hivei_train_peer_enter(peer, HIVEI_PHASE_NEW);
 }
 
+// A peer that only catches up has the frozen tensors from its first load.
 static void hivei_train_peer_load(hivei_train_peer *peer, const hivei_other_model *run,
                                   bool keeps_optimizer) {
+    hivei_use first_kept = HIVEI_USE_MOMENTUM;
+    if (keeps_optimizer && peer->failed_copy.status == HIVE_OK) {
+        bool is_of_the_run =
+            !hivei_history_is_blank(&peer->history) && peer->history.origin == run->history.origin;
+        first_kept = is_of_the_run ? HIVEI_USE_FROZEN : HIVEI_USE_OPTIMIZER;
+    }
     hivei_stopwatch_stop(&peer->stopwatch); // or its wait for the load would count as work
-    if (!hivei_loader_start(&peer->loader, run, keeps_optimizer)) {
+    if (!hivei_loader_start(&peer->loader, run, first_kept)) {
         hivei_train_peer_fail_memory(peer);
     }
     hivei_train_peer_enter(peer, HIVEI_PHASE_LOADING);
@@ -35439,16 +36172,35 @@ static void hivei_train_peer_leave(hivei_train_peer *peer, const hive_error *err
     hivei_train_peer_enter(peer, HIVEI_PHASE_DONE);
 }
 
-// Each reload may hold up the run, so a peer that reloading doesn't cure leaves.
+// Counts one more. Each may hold up the run, so a peer that reloading doesn't cure is to leave.
+static bool hivei_train_peer_may_reload(hivei_train_peer *peer) {
+    bool again = peer->history.step - peer->reloaded_at_step <= HIVEI_RELOAD_STEPS;
+    peer->reloads = again ? peer->reloads + 1 : 1;
+    peer->reloaded_at_step = peer->history.step;
+    return peer->reloads <= HIVEI_MAX_RELOADS;
+}
+
+// After a copy to a device has failed. It now claims a model from nothing that nobody else holds,
+// and so is told to load the run's.
+static void hivei_train_peer_give_up_model(hivei_train_peer *peer, const hive_error *cause) {
+    hivei_log(peer->node, HIVE_LOG_WARNING, "%s, and this peer must load the run's state",
+              cause->message);
+    peer->failed_copy = *cause;
+    peer->stepping = false;
+    peer->in_last_step = false;
+    memset(&peer->history, 0, sizeof peer->history);
+    peer->history.hash = hivei_random64(peer->node);
+    if (peer->phase != HIVEI_PHASE_LOADING && peer->failure.status == HIVE_OK) {
+        hivei_train_peer_enter(peer, HIVEI_PHASE_NEW);
+    }
+}
+
 static void hivei_train_peer_reload(hivei_train_peer *peer, const hivei_other_model *run,
                                     uint64_t detail) {
     hive_tensors parameters = peer->election.leader.parameters;
     size_t index = (size_t)HIVEI_MIN(detail, parameters.count - 1);
     hivei_text label = hivei_tensor_text(index, &parameters.tensors[index]);
-    bool again = peer->history.step - peer->drifted_at_step <= HIVEI_DRIFT_STEPS;
-    peer->drifts = again ? peer->drifts + 1 : 1;
-    peer->drifted_at_step = peer->history.step;
-    if (peer->drifts > HIVEI_DRIFT_RELOADS) {
+    if (!hivei_train_peer_may_reload(peer)) {
         hive_error error;
         hivei_fail(&error, HIVE_E_INVALID,
                    "%s keeps drifting from the other peers' copies: give all of them the same "
@@ -35540,10 +36292,16 @@ static void hivei_train_peer_ordered(hivei_train_election *election, const hivei
     peer->peers = order->peers;
     peer->awaited_peer = order->awaited;
     hivei_train_peer_time_wait(peer);
-    if (order->kind == HIVEI_ORDER_WORK && idle) {
+    if (order->kind == HIVEI_ORDER_WORK && idle && peer->failed_copy.status != HIVE_OK) {
+        hivei_train_peer_leave(peer, &peer->failed_copy); // there is no other model to load
+    } else if (order->kind == HIVEI_ORDER_WORK && idle) {
         hivei_train_peer_work(peer, order->quota);
     } else if (order->kind == HIVEI_ORDER_PLAN && (phase == HIVEI_PHASE_READY || closing)) {
         hivei_train_peer_join_round(peer, order);
+    } else if (order->kind == HIVEI_ORDER_CLOSE && phase == HIVEI_PHASE_READY &&
+               peer->has_finished) {
+        peer->buffers->closes = true;
+        hivei_train_peer_enter(peer, HIVEI_PHASE_WORKING);
     } else if (order->kind == HIVEI_ORDER_FINISH && closing) {
         hivei_train_peer_enter(peer, HIVEI_PHASE_DONE);
     } else if (order->kind >= HIVEI_ORDER_LOAD && order->kind <= HIVEI_ORDER_SEPARATE) {
@@ -35664,7 +36422,7 @@ static void hivei_train_peer_shut(hivei_train_peer *peer) {
     hivei_timer_stop(&peer->publication);
     hivei_presence_close(peer->record);
     peer->record = NULL;
-    hivei_pool_free(allocator, &peer->pool);
+    hivei_pool_free(&peer->node->staging, &peer->pool);
     hivei_buffer_free(allocator, &peer->election.terms);
 }
 
@@ -35694,6 +36452,8 @@ struct hive_trainer {
     bool timed_out;
 
     uint64_t unapplied; // the samples of a batch that the local modes have yet to answer with APPLY
+    bool skips;         // the user has found the next batch not finite
+    bool finishes;      // the user has no more batches
     bool skipped;
     bool refused;
     bool loaded;
@@ -35748,32 +36508,48 @@ static void hivei_trainer_time_batch(hive_trainer *trainer, uint64_t samples) {
 static hive_status hivei_trainer_undo_batch(hive_trainer *trainer, hive_error *error) {
     hivei_replica *replica = &trainer->replica;
     hive_tensors gradients = hivei_replica_list(replica, HIVEI_USE_GRADIENT, HIVEI_USE_GRADIENT);
-    for (size_t i = 0; i < gradients.count && trainer->config.average_gradients; i++) {
-        if (gradients.tensors[i].count > 0) {
-            memset(gradients.tensors[i].data, 0, hivei_data_size(&gradients.tensors[i]));
-        }
-    }
-    if (hivei_replica_check_finite(replica, HIVEI_USE_BUFFER, HIVEI_USE_BUFFER, NULL) != HIVE_OK) {
+    if (hivei_replica_check_use(replica, HIVEI_USE_BUFFER, NULL) != HIVE_OK) {
         hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, true);
     }
-    return hivei_replica_check_finite(replica, HIVEI_USE_PARAMETER, HIVEI_USE_PARAMETER, error);
+    for (size_t i = 0; i < gradients.count && trainer->config.average_gradients; i++) {
+        HIVEI_EACH_PORTION_FROM (portion, &replica->copier, &gradients.tensors[i], 0, false) {
+            memset(portion.data, 0, portion.size);
+            hivei_portion_store(&replica->copier, &gradients.tensors[i], &portion);
+        }
+    }
+    hive_status status = hivei_replica_end_writes(replica, error);
+    return status == HIVE_OK ? hivei_replica_check_use(replica, HIVEI_USE_PARAMETER, error)
+                             : status;
+}
+
+// Buffers on a device are checked only as they are packed, so that a batch needn't cross the bus.
+static hive_status hivei_trainer_check_batch(hive_trainer *trainer, hive_error *error) {
+    hivei_replica *replica = &trainer->replica;
+    for (size_t i = replica->starts[HIVEI_USE_BUFFER]; i < replica->starts[HIVEI_USE_FROZEN]; i++) {
+        const hive_tensor *buffer = &replica->forms.tensors[i];
+        if (!buffer->device && !hivei_replica_allows(replica, i, buffer->data, buffer->count)) {
+            return HIVE_E_NOT_FINITE;
+        }
+    }
+    bool has_means = trainer->config.gradient_means.count > 0;
+    return has_means ? HIVE_OK : hivei_replica_check_use(replica, HIVEI_USE_GRADIENT, error);
 }
 
 static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
     hivei_train_peer *peer = &trainer->peer;
-    const hivei_replica *replica = &trainer->replica;
     bool accumulates = trainer->config.mode == HIVE_MODE_GRADIENTS;
     uint64_t earlier =
         peer->unpacked.samples + (trainer->config.overlap ? 0 : peer->packed.samples);
     hive_error error;
     hivei_leave(trainer->base.node);
-    bool finite =
-        hivei_replica_check_finite(replica, HIVEI_USE_GRADIENT, HIVEI_USE_GRADIENT, NULL) ==
-            HIVE_OK &&
-        hivei_replica_check_finite(replica, HIVEI_USE_BUFFER, HIVEI_USE_BUFFER, NULL) == HIVE_OK;
-    hive_status status = finite ? HIVE_OK : hivei_trainer_undo_batch(trainer, &error);
-    if (finite && accumulates) {
+    hive_status status =
+        trainer->skips ? HIVE_E_NOT_FINITE : hivei_trainer_check_batch(trainer, &error);
+    bool finite = status != HIVE_E_NOT_FINITE;
+    if (!finite) {
+        status = hivei_trainer_undo_batch(trainer, &error);
+    } else if (status == HIVE_OK && accumulates && trainer->config.gradient_means.count == 0) {
         hivei_train_buffers_add(&trainer->buffers, earlier, samples);
+        status = hivei_copier_collect(&trainer->replica.copier, &error);
     }
     hivei_enter(trainer->base.node);
     hivei_trainer_time_batch(trainer, finite ? samples : 0);
@@ -35790,14 +36566,19 @@ static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
 
 // -- What the loop has left --
 
+// The user's tensors hold no model of the run, so nobody is to be given them.
+static void hivei_trainer_give_up_model(hive_trainer *trainer, const hive_error *cause) {
+    hivei_donor_set(trainer->donor, false, 0);
+    hivei_train_peer_give_up_model(&trainer->peer, cause);
+}
+
 // True if the user has a gradient to apply.
 static bool hivei_trainer_absorb(hive_trainer *trainer) {
     hivei_train_peer *peer = &trainer->peer;
     hivei_step_result result = peer->result;
     bool local = trainer->config.mode != HIVE_MODE_GRADIENTS;
+    hive_error error;
     peer->result.waiting = false;
-    trainer->replica.history = peer->history;
-    trainer->replica.guard = peer->guard;
     trainer->refused |= result.refused;
     if (result.refused && local) {
         memset(&peer->unpacked, 0, sizeof peer->unpacked);
@@ -35805,9 +36586,18 @@ static bool hivei_trainer_absorb(hive_trainer *trainer) {
     }
     hivei_donor_set(trainer->donor, true, (double)peer->history.step);
     hivei_leave(trainer->base.node);
-    hivei_train_buffers_absorb(&trainer->buffers, result.purpose, result.alone, result.refused);
+    hive_status status = hivei_train_buffers_absorb(&trainer->buffers, result.purpose, result.alone,
+                                                    result.refused, &error);
     hivei_enter(trainer->base.node);
-    return !local && result.purpose != HIVEI_PURPOSE_CLOSING;
+    if (status == HIVE_OK) {
+        trainer->replica.history = peer->history;
+        trainer->replica.guard = peer->guard;
+    } else if (hivei_train_peer_may_reload(peer)) {
+        hivei_trainer_give_up_model(trainer, &error);
+    } else {
+        hivei_train_peer_fail(peer, &error);
+    }
+    return status == HIVE_OK && !local && result.purpose != HIVEI_PURPOSE_CLOSING;
 }
 
 static void hivei_trainer_watched(hive_op *watch) {
@@ -35824,8 +36614,12 @@ static void hivei_trainer_give(hive_trainer *trainer) {
     hive_bundle state;
     hive_error error;
     hivei_leave(trainer->base.node);
-    hive_status status = hivei_run_info_attach(
-        trainer->base.node, &info, hivei_replica_state(replica), &replica->head, &state, &error);
+    hive_status status = hivei_replica_check_state(replica, &error);
+    if (status == HIVE_OK) {
+        status =
+            hivei_run_info_attach(trainer->base.node, &replica->copier, &info,
+                                  hivei_replica_state(replica), &replica->head, &state, &error);
+    }
     hivei_enter(trainer->base.node);
     if (status != HIVE_OK) {
         hivei_log(trainer->base.node, HIVE_LOG_WARNING, "can't give the state: %s", error.message);
@@ -35851,7 +36645,7 @@ static hive_status hivei_trainer_take_state(hive_trainer *trainer, const hive_bu
     }
     info.history.from_file |= wanted->from_file;
     hive_status status =
-        hivei_replica_load(&trainer->replica, state, &info, loader->keeps_optimizer, error);
+        hivei_replica_load(&trainer->replica, state, &info, loader->first_kept, error);
     if (status == HIVE_OK) {
         hivei_train_buffers_forget_residuals(&trainer->buffers);
     }
@@ -35869,6 +36663,9 @@ static void hivei_trainer_adopt(hive_trainer *trainer) {
     if (hivei_trainer_has_failed(trainer)) {
         return;
     }
+    if (trainer->replica.partly_written && status != HIVE_OK) {
+        hivei_trainer_give_up_model(trainer, &error);
+    }
     if (status != HIVE_OK) {
         hivei_loader_fail(&peer->loader, &error);
         return;
@@ -35881,11 +36678,21 @@ static void hivei_trainer_adopt(hive_trainer *trainer) {
 
 // -- Getting ready for a round --
 
+static bool hivei_trainer_has_finished(const hive_trainer *trainer) {
+    return trainer->finishes && trainer->unapplied == 0;
+}
+
 static bool hivei_trainer_is_due(const hive_trainer *trainer) {
     const hivei_train_peer *peer = &trainer->peer;
     hivei_pace pace = hivei_train_peer_pace(peer);
+    if (peer->failed_copy.status != HIVE_OK) {
+        return false;
+    }
     if (hivei_train_peer_purpose(peer) == HIVEI_PURPOSE_CLOSING) {
         return peer->phase == HIVEI_PHASE_WORKING || peer->phase == HIVEI_PHASE_NEW;
+    }
+    if (hivei_trainer_has_finished(trainer)) {
+        return peer->phase == HIVEI_PHASE_WORKING && !trainer->loaded;
     }
     // A batch that is yet to be applied belongs to this step, if the step has room for it.
     return peer->phase == HIVEI_PHASE_WORKING &&
@@ -35894,19 +36701,17 @@ static bool hivei_trainer_is_due(const hive_trainer *trainer) {
 }
 
 // A sketch's scale fades with the rounding that it bounds, at each repair.
-static void hivei_trainer_sketch(hive_trainer *trainer) {
-    const hivei_replica *replica = &trainer->replica;
+static void hivei_trainer_sketch(hive_trainer *trainer, hivei_purpose purpose) {
+    hivei_replica *replica = &trainer->replica;
     hive_tensors parameters = hivei_replica_shared_parameters(replica);
     hivei_sketch *sketches = trainer->peer.sketches;
-    bool repairs = hivei_train_buffers_purpose(&trainer->buffers, replica->history.step) ==
-                   HIVEI_PURPOSE_REPAIR;
     if (trainer->config.mode != HIVE_MODE_GRADIENTS) {
         memset(sketches, 0, parameters.count * sizeof *sketches);
     }
-    for (size_t i = 0; i < parameters.count && repairs; i++) {
+    for (size_t i = 0; i < parameters.count && purpose == HIVEI_PURPOSE_REPAIR; i++) {
         sketches[i].scale /= 2;
     }
-    hivei_sketches_make(replica->simd, sketches, parameters);
+    hivei_sketches_make(replica->simd, &replica->copier, sketches, parameters);
 }
 
 static void hivei_trainer_pack(hive_trainer *trainer) {
@@ -35917,6 +36722,11 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
     hivei_work_count unpacked = peer->unpacked;
     hive_error error;
     hivei_leave(trainer->base.node);
+    if (!closing && unpacked.samples > 0 &&
+        !hivei_train_buffers_fetch_means(&trainer->buffers, packed.samples)) {
+        memset(&unpacked, 0, sizeof unpacked);
+        trainer->skipped = true;
+    }
     hive_status status = hivei_train_buffers_pack(&trainer->buffers, purpose, packed.samples,
                                                   unpacked.samples, &error);
     uint64_t digest = closing ? hivei_replica_digest(&trainer->replica, false) : 0;
@@ -35924,8 +36734,10 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
     if (status == HIVE_OK && !closing && packed.samples + unpacked.samples > 0) {
         norms = hivei_train_buffers_measure(&trainer->buffers, purpose);
     }
-    hivei_trainer_sketch(trainer);
+    hivei_trainer_sketch(trainer, purpose);
+    status = status == HIVE_OK ? hivei_copier_collect(&trainer->replica.copier, &error) : status;
     hivei_enter(trainer->base.node);
+    peer->has_finished = hivei_trainer_has_finished(trainer);
     peer->digest = digest;
     peer->packed.work += unpacked.work;
     peer->packed.samples += unpacked.samples;
@@ -35948,8 +36760,9 @@ static bool hivei_trainer_may_compute(const hive_trainer *trainer) {
     bool exchanging = peer->phase == HIVEI_PHASE_READY || peer->phase == HIVEI_PHASE_IN_ROUND;
     bool last = hivei_train_buffers_purpose(&trainer->buffers, peer->history.step + 1) ==
                 HIVEI_PURPOSE_CLOSING;
-    return peer->phase == HIVEI_PHASE_WORKING || (exchanging && trainer->config.overlap && !last &&
-                                                  peer->unpacked.work < peer->step_work);
+    return peer->phase == HIVEI_PHASE_WORKING ||
+           (exchanging && trainer->config.overlap && !last &&
+            !hivei_trainer_has_finished(trainer) && peer->unpacked.work < peer->step_work);
 }
 
 // -- Answering --
@@ -35999,6 +36812,7 @@ static void hivei_trainer_advise(hive_trainer *trainer, hive_action action, hive
     advice->samples = peer->result.samples;
     advice->sent_bytes = peer->sent_bytes;
     advice->refused = trainer->refused;
+    advice->accumulated = trainer->config.gradient_means.count > 0 ? peer->unpacked.samples : 0;
     trainer->unapplied = 0;
     trainer->refused = false;
     trainer->skipped = false;
@@ -36191,7 +37005,7 @@ static hive_status hivei_trainer_find_answer(hive_trainer *trainer, hive_advice 
     }
     hivei_trainer_quit(trainer);
     // The user is to know that the tensors were replaced, and hears of the failure next.
-    if (trainer->loaded && !trainer->base.node->closed) {
+    if (trainer->loaded && !trainer->base.node->closed && !trainer->replica.partly_written) {
         return hivei_trainer_answer(trainer, HIVE_LOADED, advice);
     }
     return hivei_fail(error, peer->failure.status, "%s", peer->failure.message);
@@ -36218,6 +37032,7 @@ hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice
         if (samples > 0) {
             hivei_trainer_take_batch(trainer, samples);
         }
+        trainer->skips = false;
     }
     if (!node->background && !node->closed) {
         hivei_pass(node, 0);
@@ -36226,6 +37041,18 @@ hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice
     hivei_op_flush_stopped(node, !node->closed);
     hivei_leave(node);
     return status;
+}
+
+void hive_trainer_skip(hive_trainer *trainer) {
+    if (trainer) {
+        trainer->skips = true;
+    }
+}
+
+void hive_trainer_finish(hive_trainer *trainer) {
+    if (trainer) {
+        trainer->finishes = true;
+    }
 }
 
 // -- Metadata and checkpoints --
@@ -36262,8 +37089,11 @@ hive_status hive_trainer_save(hive_trainer *trainer, const char *path, hive_erro
         return hivei_fail(error, HIVE_E_INVALID, "`trainer` is NULL");
     }
     hivei_run_info info = hivei_replica_run_info(&trainer->replica);
-    return hivei_run_checkpoint_save(trainer->base.node, path, &info,
-                                     hivei_replica_state(&trainer->replica), error);
+    hive_status status = hivei_replica_check_state(&trainer->replica, error);
+    return status != HIVE_OK
+               ? status
+               : hivei_run_checkpoint_save(trainer->base.node, path, &info,
+                                           hivei_replica_state(&trainer->replica), error);
 }
 
 // -- Opening and closing --
@@ -36274,8 +37104,15 @@ static hive_status hivei_trainer_check(const hive_trainer_config *config, hive_e
     hivei_require(error, hivei_mode_name(config->mode), "the mode is unknown");
     hivei_require(error, hivei_codec_name(config->codec), "`codec` is unknown");
     hivei_require(error, config->parameters.count > 0, "there are no `parameters`");
-    hivei_require(error, config->gradients.count == config->parameters.count || !needs_gradients,
+    hivei_require(error,
+                  !needs_gradients || config->gradients.count == config->parameters.count ||
+                      (!local && config->gradients.count > config->parameters.count),
                   "`gradients` needs one tensor for each parameter");
+    hivei_require(
+        error,
+        config->gradient_means.count == 0 ||
+            (!local && config->gradient_means.count == config->gradients.count),
+        "`gradient_means` is for gradient mode, and needs one tensor for each of `gradients`");
     hivei_require(error, !(config->average_gradients && local && config->overlap),
                   "average_gradients can't be combined with overlap");
     HIVEI_REQUIRE_RANGE(error, config, target_batch_size, 0, HIVEI_MAX_COUNT);
@@ -36651,6 +37488,10 @@ static hive_status hivei_resume_save(void *any, hivei_resume_describe *describe,
     hive_status status = hivei_handle_check_idle(handle, error);
     status = status == HIVE_OK ? describe(handle, &state, error) : status;
     hivei_unlock(handle->node);
+    if (status == HIVE_OK) {
+        status = hivei_tensors_check_finite(handle->node->simd, state.list.tensors,
+                                            state.list.count, error);
+    }
     if (status == HIVE_OK) {
         status = hivei_run_checkpoint_save(handle->node, path, &state.info, state.list, error);
     }
@@ -41352,7 +42193,7 @@ static bool hivei_split_client_give_gradients(hivei_split_client *client) {
     hivei_split_state *shared = client->shared;
     hive_tensor sketches = hivei_split_state_sketch_tensor(shared, client->sketches);
     hive_bundle last = {hivei_bytes(NULL, 0), &sketches, 1};
-    hivei_sketches_make(shared->base.node->simd, client->sketches,
+    hivei_sketches_make(shared->base.node->simd, NULL, client->sketches,
                         hivei_owned_list(&shared->front));
     shared->list_count = 0;
     hivei_split_state_append(shared, &shared->gradients.bundle);
@@ -42395,7 +43236,7 @@ static void hivei_split_server_check_drift(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
     const hivei_split_state *shared = clients->shared;
     hive_tensors front = hivei_owned_list(&clients->front);
-    hivei_sketches_make(shared->base.node->simd, clients->sketches, front);
+    hivei_sketches_make(shared->base.node->simd, NULL, clients->sketches, front);
     HIVEI_EACH_CLIENT(peer, clients) {
         if (!hivei_split_peer_has_rows(peer)) {
             continue;

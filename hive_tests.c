@@ -14638,10 +14638,10 @@ TEST(drift_sketch_tells_one_changed_value_from_the_rounding_of_all) {
                                        {.data = copies[1], .count = count}};
         hive_tensors first = {tensors, 1};
         hivei_sketch sketches[2] = {0};
-        hivei_sketches_make(simd, sketches, (hive_tensors){tensors, 2});
+        hivei_sketches_make(simd, NULL, sketches, (hive_tensors){tensors, 2});
         CHECK_EQUAL(hivei_sketches_compare(&sketches[0], &sketches[1], first, 1), 1);
         copies[1][random_next(&random) % count] += 0.01F;
-        hivei_sketches_make(simd, sketches, (hive_tensors){tensors, 2});
+        hivei_sketches_make(simd, NULL, sketches, (hive_tensors){tensors, 2});
         CHECK_EQUAL(hivei_sketches_compare(&sketches[0], &sketches[1], first, 1), 0);
     }
 }
@@ -16125,7 +16125,7 @@ TEST(train_ready_peers_one_that_keeps_drifting_is_never_blended_and_leaves) {
     drifter->drift = 100;
     TRAINING_UNTIL(run, drifter->status < 0);
     CHECK_EQUAL(drifter->status, HIVE_E_INVALID);
-    CHECK_EQUAL(drifter->loads, HIVEI_DRIFT_RELOADS);
+    CHECK_EQUAL(drifter->loads, HIVEI_MAX_RELOADS);
     CHECK_CONTAINS(drifter->error.message, "(\"w\") keeps drifting");
     CHECK_EQUAL(run->peers[0].loads, 0);
     CHECK_COMPARE(distance(run->peers[0].model.weights[0], 0), <, 3);
@@ -16903,7 +16903,7 @@ TEST(trainer_refuses_bad_arguments_by_name) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     hive_node *node = swarm->nodes[0];
     float values[4] = {0};
-    hivei_store32(&values[3], 0xff800000);
+    hivei_store32(&values[3], 0xffc00000);
     const hive_tensor tensors[] = {{.data = values, .count = 2},
                                    {.data = values, .count = 3},
                                    {.data = values, .count = 2, .dtype = HIVE_I32},

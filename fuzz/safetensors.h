@@ -38,8 +38,8 @@ static hive_status safetensors_save(const hive_allocator *allocator, hivei_buffe
     hivei_buffer head = {0};
     safetensors_sink sink = {allocator, file};
     hive_status status = hivei_safetensors_make_head(allocator, &head, bundle, error);
-    if (status == HIVE_OK &&
-        hivei_safetensors_write(hivei_buffer_bytes(&head), bundle, safetensors_append, &sink)) {
+    if (status == HIVE_OK && hivei_safetensors_write(NULL, hivei_buffer_bytes(&head), bundle,
+                                                     safetensors_append, &sink)) {
         status = hivei_fail_memory(error);
     }
     hivei_buffer_free(allocator, &head);
