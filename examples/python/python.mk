@@ -4,9 +4,10 @@
 CHECKS += check-python
 
 PYTHON_CONFIG := examples/python/pyproject.toml
+PYTHON_MODULES := $(wildcard examples/python/src/hive/*.py examples/python/src/hive/torch/*.py)
 PYTHON_PACKAGE := $(addprefix examples/python/,pyproject.toml setup.py library.c README.md) \
-	$(wildcard examples/python/src/hive/*.py)
-PYTHON_SOURCES := $(wildcard .ci/*.py fuzz/*.py examples/*/*.py examples/python/src/hive/*.py)
+	$(PYTHON_MODULES)
+PYTHON_SOURCES := $(wildcard .ci/*.py fuzz/*.py examples/*/*.py) $(PYTHON_MODULES)
 PYTHON_TESTS := $(wildcard examples/python/tests/*.py)
 RUFF_FLAGS := --no-cache --config $(PYTHON_CONFIG) $(PYTHON_SOURCES) $(PYTHON_TESTS)
 

@@ -1,4 +1,4 @@
-"""An optimizer wrapper, and a communication hook for DistributedDataParallel."""
+"""An optimizer that takes its steps together with the other peers of a run."""
 
 import copy
 import os
@@ -7,14 +7,10 @@ from dataclasses import replace
 from typing import Any, Self, Unpack
 
 import torch
-import torch.distributed
 
-from ._averager import Averager, Round
-from ._c import Action, Codec
-from ._node import Node, Op
-from ._trainer import Advice, Trainer, TrainerOptions
-
-__all__ = ["HookState", "Optimizer", "average_hook"]
+from .._c import Action
+from .._node import Node
+from .._trainer import Advice, Trainer, TrainerOptions
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -237,43 +233,3 @@ def _sort_tensors(
     frozen = {name: parameter for parameter, name in names.items() if name not in trained}
     buffers = {name: tensor for name, tensor in _tensors_of(model).items() if tensor not in names}
     return trained, frozen, buffers
-
-
-class HookState:
-    """The state for average_hook. All peers must start it at the same iteration."""
-
-    def __init__(self, averager: Averager, codec: Codec = Codec.NONE) -> None:
-        self._averager = averager
-        self._codec = codec
-        self._tag = 0
-        self._buckets: list[tuple[Op[Round], torch.futures.Future[torch.Tensor], torch.Tensor]] = []
-
-    def _start(self, index: int, gradients: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
-        # Error feedback tells buckets apart by their names.
-        op = self._averager.start({f"bucket {index}": gradients}, tag=self._tag, codec=self._codec)
-        future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-        self._tag += 1
-        self._buckets.append((op, future, gradients))
-        return future
-
-    def _finish(self) -> None:
-        buckets, self._buckets = self._buckets, []
-        try:
-            for op, future, gradients in buckets:
-                op.wait()
-                future.set_result(gradients)
-        finally:
-            for op, _, _ in buckets:
-                op.close()
-
-
-def average_hook(
-    state: HookState, bucket: torch.distributed.GradBucket
-) -> torch.futures.Future[torch.Tensor]:
-    """For register_comm_hook. Each bucket is averaged in place while backward() goes on."""
-    future = state._start(bucket.index(), bucket.buffer())
-    # DistributedDataParallel needs no result before it has handed over the last bucket. Waiting
-    # here, and not in its C++, lets errors and Ctrl-C come out of backward() as they are.
-    if bucket.is_last():
-        state._finish()
-    return future
