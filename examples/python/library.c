@@ -7,8 +7,12 @@
 
 // A node's log, for _log.py. `user` is a pipe that never blocks, and a line goes into it whole or
 // not at all: a digit for its level, and then its text.
+void hive_python_log_all(hive_log_level level, const char *line, void *user) {
+    dprintf((int)(intptr_t)user, "%d%.500s\n", (int)level, line);
+}
+
 void hive_python_log(hive_log_level level, const char *line, void *user) {
     if (level >= HIVE_LOG_INFO) {
-        dprintf((int)(intptr_t)user, "%d%.500s\n", (int)level, line);
+        hive_python_log_all(level, line, user);
     }
 }

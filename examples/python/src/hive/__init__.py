@@ -3,9 +3,14 @@
 Options have the names, units and defaults of the fields in hive.h, which documents them.
 """
 
+from ._aggregate import aggregate
 from ._averager import Averager, AveragerOptions, Member, Round
+from ._bundles import Bundle
 from ._c import Action, Aggregator, Codec, Error, Mode, Role, Rule, Status
-from ._node import Node, NodeOptions, Op, Record
+from ._donor import Donor
+from ._node import CallOptions, DownloadOptions, Node, NodeOptions, Op, Record
+from ._progress import OpProgress, PeerProgress, RunProgress
+from ._service import Request, Service, ServiceOptions
 from ._trainer import Advice, Trainer, TrainerOptions
 from ._values import Ext
 
@@ -15,7 +20,11 @@ __all__ = [
     "Aggregator",
     "Averager",
     "AveragerOptions",
+    "Bundle",
+    "CallOptions",
     "Codec",
+    "Donor",
+    "DownloadOptions",
     "Error",
     "Ext",
     "Member",
@@ -23,11 +32,18 @@ __all__ = [
     "Node",
     "NodeOptions",
     "Op",
+    "OpProgress",
+    "PeerProgress",
     "Record",
+    "Request",
     "Role",
     "Round",
     "Rule",
+    "RunProgress",
+    "Service",
+    "ServiceOptions",
     "Status",
     "Trainer",
     "TrainerOptions",
+    "aggregate",
 ]

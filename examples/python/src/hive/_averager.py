@@ -6,7 +6,8 @@ from typing import Any, TypedDict, Unpack
 
 from . import _c, _values
 from ._c import Aggregator, Codec, Role, lib
-from ._node import Handle, Node, Op
+from ._handles import Handle
+from ._node import Node, Op
 from ._tensors import Borrowed, Tensors, for_averaging
 
 
@@ -31,8 +32,8 @@ def _read_member(member: _c.hive_member) -> Member:
     return Member(bytes(member.id), member.weight, _values.decode(gather) if gather else None)
 
 
-def _read_round(op: int) -> Round:
-    found = lib.hive_op_round(op).contents
+def _read_round(op: Handle) -> Round:
+    found = lib.hive_op_round(op._pointer).contents
     members = [_read_member(member) for member in found.members[: found.member_count]]
     return Round(found.id, members, found.own_index, found.retries, found.sent_bytes)
 
@@ -61,13 +62,11 @@ class Averager(Handle):
         config = _c.fill(_c.hive_averager_config(), name=name, **options)
         error = _c.hive_error()
         self._node = node
-        # Ctrl-C may come between an op's start and its Op. Its tensors then stay here.
-        self._unclaimed: list[Borrowed] = []
         with node._use() as pointer:
             averager = lib.hive_averager_open(pointer, config, error)
             if not averager:
                 raise _c.failure(error)
-            super().__init__(node._lock, averager, lib.hive_averager_close, self._unclaimed)
+            super().__init__(node._lock, averager, lib.hive_averager_close)
 
     def average(
         self,
@@ -98,13 +97,9 @@ class Averager(Handle):
         """The same, in the background. Leave the tensors alone until the op is done or closed."""
         borrowed = Borrowed(for_averaging(tensors), codec)
         value = b"" if gather is None else _values.encode(gather)
-        view = _c.hive_bytes(ctypes.cast(ctypes.c_char_p(value), ctypes.c_void_p), len(value))
-        options = _c.fill(_c.hive_round_options(), tag=tag, gather=view)
-        count = len(borrowed.array)
+        options = _c.fill(_c.hive_round_options(), tag=tag, gather=_c.view_bytes(value))
+        arguments = (borrowed.array, len(borrowed.array), ctypes.c_double(weight), options)
         with self._node._use(), self._use() as averager:
-            c_weight = ctypes.c_double(weight)
-            self._unclaimed.append(borrowed)
-            pointer = lib.hive_average(averager, borrowed.array, count, c_weight, options)
-            op = Op(self._node, pointer, _read_round, (borrowed, self))
-            self._unclaimed.pop()
-        return op
+            return self._node._start(
+                lambda _: lib.hive_average(averager, *arguments), _read_round, (borrowed, self)
+            )

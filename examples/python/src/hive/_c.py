@@ -199,6 +199,14 @@ class hive_tensors(Structure):
     )
 
 
+class hive_bundle(Structure):
+    _fields_ = (
+        ("metadata", hive_bytes),
+        ("tensors", POINTER(hive_tensor)),
+        ("tensor_count", c_size_t),
+    )
+
+
 class hive_config(Structure):
     _fields_ = (
         ("listen", c_char_p),
@@ -234,6 +242,13 @@ class hive_node_info(Structure):
     )
 
 
+class hive_op_bytes(Structure):
+    _fields_ = (
+        ("done_bytes", c_uint64),
+        ("total_bytes", c_uint64),
+    )
+
+
 class hive_put_options(Structure):
     _fields_ = (
         ("subkey", c_char_p),
@@ -250,6 +265,24 @@ class hive_record(Structure):
         ("writer", hive_id),
         ("version", c_uint64),
         ("time_left_ms", c_int64),
+    )
+
+
+class hive_call_options(Structure):
+    _fields_ = (
+        ("peer", POINTER(hive_id)),
+        ("address", c_char_p),
+        ("timeout_ms", c_int),
+        ("max_reply_bytes", c_size_t),
+    )
+
+
+class hive_service_config(Structure):
+    _fields_ = (
+        ("method", c_char_p),
+        ("announce", c_bool),
+        ("queue_length", c_int),
+        ("max_request_bytes", c_size_t),
     )
 
 
@@ -309,6 +342,37 @@ class hive_round(Structure):
     )
 
 
+class hive_download_options(Structure):
+    _fields_ = (
+        ("timeout_ms", c_int),
+        ("max_bytes", c_size_t),
+        ("patience_ms", c_int),
+    )
+
+
+class hive_peer_progress(Structure):
+    _fields_ = (
+        ("id", hive_id),
+        ("step", c_uint64),
+        ("samples", c_uint64),
+        ("samples_per_second", c_double),
+        ("client", c_bool),
+        ("age_ms", c_int64),
+    )
+
+
+class hive_run_progress(Structure):
+    _fields_ = (
+        ("step", c_uint64),
+        ("samples", c_uint64),
+        ("target_batch_size", c_uint64),
+        ("samples_per_second", c_double),
+        ("next_step_ms", c_double),
+        ("peers", POINTER(hive_peer_progress)),
+        ("peer_count", c_size_t),
+    )
+
+
 class hive_trainer_config(Structure):
     _fields_ = (
         ("run", c_char_p),
@@ -355,6 +419,7 @@ class hive_advice(Structure):
 _WRITER = POINTER(hive_writer)
 _READER = POINTER(hive_reader)
 _ERROR = POINTER(hive_error)
+_BUNDLE = POINTER(hive_bundle)
 
 # The result's type, and then those of the arguments.
 _FUNCTIONS: dict[str, list[Any]] = {
@@ -381,6 +446,16 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "hive_read_ext": [hive_bytes, _READER, POINTER(c_int8)],
     "hive_read_array": [c_size_t, _READER],
     "hive_read_map": [c_size_t, _READER],
+    "hive_bundle_read": [c_int, _BUNDLE, POINTER(hive_tensor), c_size_t, _ERROR],
+    "hive_aggregate": [
+        c_int,
+        POINTER(hive_aggregator),
+        POINTER(hive_tensors),
+        POINTER(c_double),
+        c_size_t,
+        hive_tensors,
+        _ERROR,
+    ],
     "hive_open": [c_void_p, POINTER(hive_config), _ERROR],
     "hive_close": [None, c_void_p],
     "hive_address": [c_char_p, c_void_p],
@@ -391,10 +466,20 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "hive_op_status": [c_int, c_void_p],
     "hive_op_message": [c_char_p, c_void_p],
     "hive_op_free": [None, c_void_p],
+    "hive_op_progress": [hive_op_bytes, c_void_p],
     "hive_dht_put": [c_void_p, c_void_p, c_char_p, c_char_p, c_size_t, POINTER(hive_put_options)],
     "hive_dht_delete": [c_void_p, c_void_p, c_char_p, POINTER(hive_put_options)],
     "hive_dht_get_many": [c_void_p, c_void_p, POINTER(c_char_p), c_size_t, c_void_p],
     "hive_dht_records": [POINTER(hive_record), c_void_p, c_size_t, POINTER(c_size_t)],
+    "hive_call": [c_void_p, c_void_p, c_char_p, _BUNDLE, POINTER(hive_call_options)],
+    "hive_op_bundle": [_BUNDLE, c_void_p],
+    "hive_op_peer": [POINTER(hive_id), c_void_p],
+    "hive_service_open": [c_void_p, c_void_p, POINTER(hive_service_config), _ERROR],
+    "hive_service_close": [None, c_void_p],
+    "hive_service_next": [c_void_p, c_void_p, c_int],
+    "hive_request_time_left_ms": [c_int64, c_void_p],
+    "hive_reply": [c_void_p, c_void_p, _BUNDLE],
+    "hive_refuse": [None, c_void_p, c_int, c_char_p],
     "hive_averager_open": [c_void_p, c_void_p, POINTER(hive_averager_config), _ERROR],
     "hive_averager_close": [None, c_void_p],
     "hive_average": [
@@ -406,6 +491,14 @@ _FUNCTIONS: dict[str, list[Any]] = {
         POINTER(hive_round_options),
     ],
     "hive_op_round": [POINTER(hive_round), c_void_p],
+    "hive_donor_open": [c_void_p, c_void_p, c_char_p, _ERROR],
+    "hive_donor_close": [None, c_void_p],
+    "hive_donor_set": [c_int, c_void_p, c_bool, c_double],
+    "hive_donor_next": [c_void_p, c_void_p],
+    "hive_donor_give": [c_int, c_void_p, _BUNDLE, _ERROR],
+    "hive_download": [c_void_p, c_void_p, c_char_p, POINTER(hive_download_options)],
+    "hive_progress": [c_void_p, c_void_p, c_char_p],
+    "hive_op_run_progress": [POINTER(hive_run_progress), c_void_p],
     "hive_trainer_open": [c_void_p, c_void_p, POINTER(hive_trainer_config), _ERROR],
     "hive_trainer_close": [None, c_void_p],
     "hive_trainer_next": [c_int, c_void_p, c_size_t, POINTER(hive_advice), _ERROR],
@@ -470,9 +563,7 @@ def fill(struct: AnyStruct, **values: Any) -> AnyStruct:
             setattr(struct, name, c_string(name, value))
             continue
         if types[name] is hive_aggregator:
-            if not isinstance(value, Aggregator):
-                raise TypeError(f"{name} is such as hive.Aggregator(hive.Rule.MEDIAN)")
-            fill(getattr(struct, name), **value._asdict())
+            fill_aggregator(getattr(struct, name), value)
             continue
         if name in _CHOICES and not isinstance(value, int):
             choices = (f"hive.{type(each).__name__}.{each.name}" for each in _CHOICES[name])
@@ -486,8 +577,19 @@ def fill(struct: AnyStruct, **values: Any) -> AnyStruct:
     return struct
 
 
+def fill_aggregator(struct: hive_aggregator, value: object) -> hive_aggregator:
+    if not isinstance(value, Aggregator):
+        raise TypeError("aggregator is such as hive.Aggregator(hive.Rule.MEDIAN)")
+    return fill(struct, **value._asdict())
+
+
 def failure(error: hive_error) -> Error:
     return Error(error.status, error.message.decode(errors="replace"))
+
+
+def view_bytes(data: bytes) -> hive_bytes:
+    """The caller keeps `data` alive."""
+    return hive_bytes(ctypes.cast(c_char_p(data), c_void_p), len(data))
 
 
 def copy_bytes(view: hive_bytes) -> bytes:

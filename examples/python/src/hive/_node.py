@@ -8,15 +8,17 @@ import ctypes
 import os
 import select
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from . import _c, _log, _values
-from ._c import Error, Status, lib
+from ._bundles import Bundle, Outgoing
+from ._c import Codec, Error, Status, lib
+from ._handles import Handle as Handle
 from ._launch import launch_options
+from ._progress import OpProgress, RunProgress, read_run_progress
+from ._tensors import Tensors, on_host
 
 # Another thread may clear the descriptor just before this one sleeps on it.
 _LONGEST_SLEEP_MS = 20
@@ -24,64 +26,11 @@ _LONGEST_SLEEP_MS = 20
 Result = TypeVar("Result")
 
 
-class Handle:
-    """Owns a pointer of the library, until close(), its collection, or the interpreter's exit."""
-
-    def __init__(
-        self,
-        lock: "threading.RLock",
-        pointer: int,
-        free: Callable[[int], None],
-        borrowed: object = None,
-    ) -> None:
-        self._lock = lock
-        self._pointer = pointer
-        self._process = os.getpid()
-        self._finalizer = weakref.finalize(
-            self, _free, self._process, lock, free, pointer, borrowed
-        )
-
-    def close(self) -> None:
-        self._finalizer()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> str:
-        raise TypeError(f"a hive.{type(self).__name__} can't be copied or pickled")
-
-    @contextmanager
-    def _use(self) -> Iterator[int]:
-        """Keeps other threads from freeing the pointer meanwhile."""
-        if os.getpid() != self._process:
-            raise Error(Status.CLOSED, "a node doesn't survive fork: open one in this process")
-        try:
-            with self._lock:
-                if not self._finalizer.alive:
-                    raise Error(Status.CLOSED, f"the {type(self).__name__.lower()} was closed")
-                yield self._pointer
-        finally:
-            _log.flush()
-
-
-def _free(
-    process: int, lock: "threading.RLock", free: Callable[[int], None], pointer: int, _: object
-) -> None:
-    """The last argument is memory that must outlive the pointer."""
-    if os.getpid() == process:
-        with lock:
-            free(pointer)
-        _log.flush()
-
-
 class Op(Handle, Generic[Result]):
     """Something under way. Closing it, or dropping it, cancels it."""
 
     def __init__(
-        self, node: "Node", pointer: int, read: Callable[[int], Result], borrowed: object = None
+        self, node: "Node", pointer: int, read: Callable[[Handle], Result], borrowed: object = None
     ) -> None:
         super().__init__(node._lock, pointer, lib.hive_op_free, borrowed)
         self._node = node
@@ -92,6 +41,12 @@ class Op(Handle, Generic[Result]):
         with self._use() as op:
             return bool(lib.hive_op_status(op) != Status.PENDING)
 
+    @property
+    def progress(self) -> OpProgress:
+        with self._use() as op:
+            found = lib.hive_op_progress(op)
+        return OpProgress(found.done_bytes, found.total_bytes)
+
     def wait(self) -> Result:
         """Returns the result, or raises hive.Error. After Ctrl-C the op goes on."""
         while not self.done:
@@ -100,11 +55,19 @@ class Op(Handle, Generic[Result]):
             status = lib.hive_op_status(op)
             if status != Status.OK:
                 raise Error(status, lib.hive_op_message(op).decode(errors="replace"))
-            return self._read(op)
+            return self._read(self)
 
     def _finish(self) -> Result:
         with self:
             return self.wait()
+
+    def _finish_open(self) -> Result:
+        """For a result that lives in the op."""
+        try:
+            return self.wait()
+        except BaseException:
+            self.close()
+            raise
 
 
 @dataclass(frozen=True)
@@ -118,9 +81,9 @@ class Record:
     time_left_ms: int
 
 
-def _read_records(op: int) -> list[Record]:
+def _read_records(op: Handle) -> list[Record]:
     count = ctypes.c_size_t()
-    records = lib.hive_dht_records(op, 0, count)
+    records = lib.hive_dht_records(op._pointer, 0, count)
     return [
         Record(
             _values.decode(_c.copy_bytes(record.value)),
@@ -133,8 +96,24 @@ def _read_records(op: int) -> list[Record]:
     ]
 
 
-def _read_nothing(_op: int) -> None:
+def read_nothing(_op: Handle) -> None:
     return None
+
+
+def _c_id(name: str, value: bytes) -> _c.hive_id:
+    if not isinstance(value, bytes) or len(value) != ctypes.sizeof(_c.hive_id):
+        raise ValueError(f"{name} takes the 32 bytes of a node's `id`, not {value!r}")
+    return _c.hive_id.from_buffer_copy(value)
+
+
+def _allow_list(ids: Iterable[bytes] | None) -> dict[str, Any]:
+    """For a hive_config."""
+    if ids is None:
+        return {}
+    found = [_c_id("allowed_ids", each) for each in ids]
+    if not found:
+        raise ValueError("allowed_ids is empty: to allow everyone, leave it out")
+    return {"allowed_ids": (_c.hive_id * len(found))(*found), "allowed_id_count": len(found)}
 
 
 class NodeOptions(TypedDict, total=False):
@@ -149,6 +128,25 @@ class NodeOptions(TypedDict, total=False):
     announce: str | None
     identity_file: str | os.PathLike[str] | None
     join_timeout_ms: int
+    allowed_ids: Iterable[bytes] | None
+
+
+class CallOptions(TypedDict, total=False):
+    """Fields of hive_call_options, and a codec for the tensors."""
+
+    peer: bytes | None
+    address: str | None
+    timeout_ms: int
+    max_reply_bytes: int
+    codec: Codec
+
+
+class DownloadOptions(TypedDict, total=False):
+    """Fields of hive_download_options."""
+
+    timeout_ms: int
+    max_bytes: int
+    patience_ms: int
 
 
 class Node(Handle):
@@ -162,13 +160,17 @@ class Node(Handle):
     def __init__(self, **options: Unpack[NodeOptions]) -> None:
         _c.check_options(options, NodeOptions)
         error = _c.hive_error()
-        config = _c.fill(_c.hive_config(), background=True, **_log.config_fields(), **options)
+        fields = _allow_list(options.pop("allowed_ids", None)) | _log.config_fields()
+        config = _c.fill(_c.hive_config(), background=True, **fields, **options)
         node = lib.hive_open(config, error)
         if not node:
             raise _c.failure(error)
-        super().__init__(threading.RLock(), node, lib.hive_close)
+        unclaimed: list[object] = []
+        super().__init__(threading.RLock(), node, lib.hive_close, unclaimed)
         self.address = lib.hive_address(node).decode()
         self.id = bytes(lib.hive_info(node).id)
+        # Ctrl-C may come between an op's start and its Op. What it borrows then stays here.
+        self._unclaimed = unclaimed
         self._descriptor = lib.hive_fd(node)
         _log.flush()
 
@@ -180,9 +182,7 @@ class Node(Handle):
 
     def join(self) -> None:
         """Waits until the node has joined. Other calls don't need this first."""
-        with self._use() as node:
-            op = Op(self, lib.hive_join(node), _read_nothing)
-        op._finish()
+        self._start(lib.hive_join, read_nothing)._finish()
 
     def put(
         self,
@@ -198,13 +198,13 @@ class Node(Handle):
         slot = _c.fill(_c.hive_put_options(), subkey=subkey, owned=owned, lifetime_ms=lifetime_ms)
         with self._use() as node:
             pointer = lib.hive_dht_put(node, _c.c_string("key", key), data, len(data), slot)
-            op = Op(self, pointer, _read_nothing)
+            op = Op(self, pointer, read_nothing)
         op._finish()
 
     def delete(self, key: str, *, subkey: str | None = None, owned: bool = False) -> None:
         slot = _c.fill(_c.hive_put_options(), subkey=subkey, owned=owned)
         with self._use() as node:
-            op = Op(self, lib.hive_dht_delete(node, _c.c_string("key", key), slot), _read_nothing)
+            op = Op(self, lib.hive_dht_delete(node, _c.c_string("key", key), slot), read_nothing)
         op._finish()
 
     def get(self, key: str, default: Any = None, *, subkey: str | None = None) -> Any:
@@ -220,6 +220,63 @@ class Node(Handle):
         with self._use() as node:
             op = Op(self, lib.hive_dht_get_many(node, keys, 1, None), _read_records)
         return op._finish()
+
+    def call(
+        self,
+        method: str,
+        value: object = None,
+        tensors: Tensors = (),
+        **options: Unpack[CallOptions],
+    ) -> Bundle:
+        """Asks a Service of `peer`, or of any peer that announces it, and returns the reply."""
+        return self.start_call(method, value, tensors, **options)._finish_open()
+
+    def start_call(
+        self,
+        method: str,
+        value: object = None,
+        tensors: Tensors = (),
+        **options: Unpack[CallOptions],
+    ) -> Op[Bundle]:
+        """The same, in the background. Leave the tensors alone until the op is done or closed."""
+        _c.check_options(options, CallOptions)
+        name = _c.c_string("method", method)
+        request = Outgoing(value, on_host(tensors), options.pop("codec", Codec.NONE))
+        peer = options.pop("peer", None)
+        pointer = None if peer is None else ctypes.pointer(_c_id("peer", peer))
+        fields = _c.fill(_c.hive_call_options(), **{**options, "peer": pointer})
+        return self._start(
+            lambda node: lib.hive_call(node, name, request.bundle, fields), Bundle, request
+        )
+
+    def download(self, name: str, **options: Unpack[DownloadOptions]) -> Bundle:
+        """Fetches the state that a Donor shares under this name, or the model of this run."""
+        return self.start_download(name, **options)._finish_open()
+
+    def start_download(self, name: str, **options: Unpack[DownloadOptions]) -> Op[Bundle]:
+        """The same, in the background."""
+        _c.check_options(options, DownloadOptions)
+        c_name = _c.c_string("name", name)
+        fields = _c.fill(_c.hive_download_options(), **options)
+        return self._start(lambda node: lib.hive_download(node, c_name, fields), Bundle)
+
+    def progress(self, run: str) -> RunProgress:
+        """How far the run's trainers are. This node need not be one of them."""
+        name = _c.c_string("run", run)
+        return self._start(lambda node: lib.hive_progress(node, name), read_run_progress)._finish()
+
+    def _start(
+        self,
+        start: Callable[[int], int],
+        read: Callable[[Handle], Result],
+        borrowed: object = None,
+    ) -> Op[Result]:
+        """`start` gets the node's pointer, and returns the op's."""
+        with self._use() as node:
+            self._unclaimed.append(borrowed)
+            op = Op(self, start(node), read, borrowed)
+            self._unclaimed.pop()
+        return op
 
     def _sleep(self) -> None:
         """Returns when an op or a trainer may have something new."""

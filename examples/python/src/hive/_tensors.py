@@ -35,6 +35,7 @@ _DTYPES = {
     "float8_e5m2": Dtype.F8_E5M2,
     "complex64": Dtype.C64,
 }
+DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def is_from(package: str, kind: str, value: object) -> bool:
@@ -81,6 +82,21 @@ def for_averaging(tensors: Tensors) -> Tensors:
         return tensors
     floats = {name: tensors[name] for name in sorted(tensors) if not _is_whole(tensors[name])}
     return floats or tensors  # if nothing is left, the library says why
+
+
+def _host_copy(tensor: Any) -> Any:
+    if is_from("torch", "Tensor", tensor):
+        return tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+    if is_from("numpy", "ndarray", tensor) and not tensor.flags.carray:
+        return tensor.copy()
+    return tensor
+
+
+def on_host(tensors: Tensors) -> Tensors:
+    """For calls that only read, and take no device. It copies only the tensors that need it."""
+    if isinstance(tensors, Mapping):
+        return {name: _host_copy(tensor) for name, tensor in tensors.items()}
+    return [_host_copy(tensor) for _, tensor in _named(tensors)]
 
 
 class Borrowed:
