@@ -1,6 +1,7 @@
 """Averaging of tensors, in place."""
 
 import ctypes
+import weakref
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
@@ -16,6 +17,7 @@ class Member:
     id: bytes
     weight: float
     gather: Any
+    role: Role = Role.NODE
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Round:
 
 def _read_member(member: _c.hive_member) -> Member:
     gather = _c.copy_bytes(member.gather)
-    return Member(bytes(member.id), member.weight, _values.decode(gather) if gather else None)
+    value = _values.decode(gather) if gather else None
+    return Member(bytes(member.id), member.weight, value, Role(member.role))
 
 
 def _read_round(op: Handle) -> Round:
@@ -62,11 +65,19 @@ class Averager(Handle):
         config = _c.fill(_c.hive_averager_config(), name=name, **options)
         error = _c.hive_error()
         self._node = node
+        self._name = name
+        self._options = options
+        self._branches: dict[str, Averager] = {}
         with node._use() as pointer:
             averager = lib.hive_averager_open(pointer, config, error)
             if not averager:
                 raise _c.failure(error)
             super().__init__(node._lock, averager, lib.hive_averager_close)
+
+    def close(self) -> None:
+        for branch in self._branches.values():
+            branch.close()
+        super().close()
 
     def average(
         self,
@@ -100,6 +111,15 @@ class Averager(Handle):
         options = _c.fill(_c.hive_round_options(), tag=tag, gather=_c.view_bytes(value))
         arguments = (borrowed.array, len(borrowed.array), ctypes.c_double(weight), options)
         with self._node._use(), self._use() as averager:
-            return self._node._start(
+            op = self._node._start(
                 lambda _: lib.hive_average(averager, *arguments), _read_round, (borrowed, self)
             )
+        op._written = weakref.ref(borrowed)
+        return op
+
+    def _branch(self, job: str, options: AveragerOptions) -> "Averager":
+        """An averager of the same run with other options, which closes with this one."""
+        with self._use():
+            if job not in self._branches:
+                self._branches[job] = Averager(self._node, f"{self._name}/{job}", **options)
+            return self._branches[job]

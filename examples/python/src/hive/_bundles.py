@@ -46,7 +46,7 @@ class Bundle:
         with self._op._use():
             status = lib.hive_bundle_read(self._bundle, borrowed.array, len(borrowed.array), error)
         if status != Status.OK:
-            raise _c.failure(error)
+            raise _c.failure(error) from borrowed.take_failure()
 
     def numpy(self) -> dict[str | int, Any]:
         """Copies of the tensors, by name. One that has none is under its position."""

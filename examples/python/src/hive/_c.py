@@ -45,6 +45,7 @@ class Status(IntEnum):
     LAYOUT = -14
     NOT_FINITE = -15
     PEER_LOST = -16
+    PARTIAL_WRITE = -17
 
 
 class Dtype(IntEnum):
@@ -179,6 +180,14 @@ class hive_reader(Structure):
     )
 
 
+class hive_device(Structure):
+    _fields_ = (
+        ("read", c_void_p),
+        ("write", c_void_p),
+        ("user", c_void_p),
+    )
+
+
 class hive_tensor(Structure):
     _fields_ = (
         ("data", c_void_p),
@@ -189,6 +198,7 @@ class hive_tensor(Structure):
         ("shape", POINTER(c_int64)),
         ("dimensions", c_int),
         ("codec", c_int),
+        ("device", POINTER(hive_device)),
     )
 
 
@@ -229,6 +239,7 @@ class hive_config(Structure):
         ("allocator", hive_allocator),
         ("log", c_void_p),
         ("log_user", c_void_p),
+        ("staging", hive_allocator),
     )
 
 
@@ -400,6 +411,9 @@ class hive_trainer_config(Structure):
         ("nonblocking", c_bool),
         ("aggregator", hive_aggregator),
         ("guard_ratio", c_double),
+        ("frozen", hive_tensors),
+        ("gradient_means", hive_tensors),
+        ("trained", c_bool),
     )
 
 
@@ -413,6 +427,7 @@ class hive_advice(Structure):
         ("samples", c_uint64),
         ("sent_bytes", c_uint64),
         ("refused", c_bool),
+        ("accumulated", c_uint64),
     )
 
 
@@ -502,6 +517,10 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "hive_trainer_open": [c_void_p, c_void_p, POINTER(hive_trainer_config), _ERROR],
     "hive_trainer_close": [None, c_void_p],
     "hive_trainer_next": [c_int, c_void_p, c_size_t, POINTER(hive_advice), _ERROR],
+    "hive_trainer_skip": [None, c_void_p],
+    "hive_trainer_finish": [None, c_void_p],
+    "hive_trainer_set_metadata": [c_int, c_void_p, c_char_p, c_size_t, _ERROR],
+    "hive_trainer_metadata": [hive_bytes, c_void_p],
     "hive_trainer_save": [c_int, c_void_p, c_char_p, _ERROR],
 }
 

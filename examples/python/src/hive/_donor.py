@@ -39,4 +39,4 @@ class Donor(Handle):
         with self._node._use(), self._use() as donor:
             status = lib.hive_donor_give(donor, state.bundle, error)
         if status != Status.OK:
-            raise _c.failure(error)
+            raise _c.failure(error) from state.borrowed.take_failure()

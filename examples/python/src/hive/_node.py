@@ -8,17 +8,18 @@ import ctypes
 import os
 import select
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
-from . import _c, _log, _values
+from . import _c, _copier, _log, _values
 from ._bundles import Bundle, Outgoing
 from ._c import Codec, Error, Status, lib
 from ._handles import Handle as Handle
 from ._launch import launch_options
 from ._progress import OpProgress, RunProgress, read_run_progress
-from ._tensors import Tensors, on_host
+from ._tensors import Borrowed, Tensors, on_host
 
 # Another thread may clear the descriptor just before this one sleeps on it.
 _LONGEST_SLEEP_MS = 20
@@ -28,6 +29,9 @@ Result = TypeVar("Result")
 
 class Op(Handle, Generic[Result]):
     """Something under way. Closing it, or dropping it, cancels it."""
+
+    _written: "weakref.ref[Borrowed] | None" = None
+    """Tensors whose copies may fail the op."""
 
     def __init__(
         self, node: "Node", pointer: int, read: Callable[[Handle], Result], borrowed: object = None
@@ -54,7 +58,9 @@ class Op(Handle, Generic[Result]):
         with self._use() as op:
             status = lib.hive_op_status(op)
             if status != Status.OK:
-                raise Error(status, lib.hive_op_message(op).decode(errors="replace"))
+                message = lib.hive_op_message(op).decode(errors="replace")
+                borrowed = self._written() if self._written else None
+                raise Error(status, message) from borrowed.take_failure() if borrowed else None
             return self._read(self)
 
     def _finish(self) -> Result:
@@ -117,7 +123,7 @@ def _allow_list(ids: Iterable[bytes] | None) -> dict[str, Any]:
 
 
 class NodeOptions(TypedDict, total=False):
-    """Fields of hive_config."""
+    """Fields of hive_config. `pin_memory` pins the host's side of copies to and from CUDA."""
 
     listen: str | None
     peers: str | None
@@ -129,6 +135,7 @@ class NodeOptions(TypedDict, total=False):
     identity_file: str | os.PathLike[str] | None
     join_timeout_ms: int
     allowed_ids: Iterable[bytes] | None
+    pin_memory: bool
 
 
 class CallOptions(TypedDict, total=False):
@@ -161,6 +168,8 @@ class Node(Handle):
         _c.check_options(options, NodeOptions)
         error = _c.hive_error()
         fields = _allow_list(options.pop("allowed_ids", None)) | _log.config_fields()
+        if options.pop("pin_memory", False):
+            fields["staging"] = _copier.staging()
         config = _c.fill(_c.hive_config(), background=True, **fields, **options)
         node = lib.hive_open(config, error)
         if not node:

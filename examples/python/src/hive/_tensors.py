@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from . import _c
+from . import _c, _copier
 from ._c import Codec, Dtype
+from ._devices import DeviceTensor, Queue
 
 if TYPE_CHECKING:
     import numpy.typing
@@ -42,22 +43,40 @@ def is_from(package: str, kind: str, value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get(package), kind, ()))
 
 
-def _borrow(label: str, tensor: Any) -> tuple[int, object]:
-    """Returns the address of the elements, and an object that keeps them there."""
-    if is_from("numpy", "ndarray", tensor):
-        if not tensor.flags.writeable:
-            raise ValueError(f"{label} is read-only")
-        if not tensor.flags.c_contiguous or not tensor.flags.aligned:
-            raise ValueError(f"{label} is not contiguous and aligned; its copy() is")
-        return tensor.ctypes.data, tensor
+def _check_array(label: str, array: Any) -> None:
+    if not array.flags.writeable:
+        raise ValueError(f"{label} is read-only")
+    if not array.flags.c_contiguous or not array.flags.aligned:
+        raise ValueError(f"{label} is not contiguous and aligned; its copy() is")
+
+
+def _check_tensor(label: str, tensor: Any) -> None:
     if not is_from("torch", "Tensor", tensor):
         raise TypeError(f"{label} is a {type(tensor).__name__}, not a NumPy array or torch tensor")
-    if tensor.device.type != "cpu":
-        raise ValueError(f"{label} is on {tensor.device}, and must be on the CPU")
-    if str(tensor.layout) != "torch.strided" or not tensor.is_contiguous() or tensor.is_neg():
-        raise ValueError(f"{label} is not dense and contiguous; its to_dense().contiguous() is")
-    # The storage, since `tensor.data = other` would let go of it.
-    return tensor.data_ptr(), tensor.untyped_storage()
+    if tensor.is_meta:
+        raise ValueError(f"{label} is on meta, which holds no values: put it on the CPU or a GPU")
+    if is_from("torch.distributed.tensor", "DTensor", tensor):
+        raise TypeError(f"{label} is a DTensor, of which this process holds only its to_local()")
+    if str(tensor.layout) != "torch.strided" or tensor.is_nested:
+        raise ValueError(f"{label} is not dense; its to_dense() is")
+    if not tensor.is_contiguous() and _may_overlap(tensor):
+        raise ValueError(f"{label} has elements that share memory; its contiguous() has none")
+
+
+def _may_overlap(tensor: Any) -> bool:
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
+
+
+def _is_addressable(tensor: Any) -> bool:
+    """Whether its values lie in main memory, in order. A subclass may keep them anywhere."""
+    torch = sys.modules["torch"]
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
+    return plain and tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
 
 
 def _named(tensors: Any) -> list[tuple[str | None, Any]]:
@@ -86,7 +105,10 @@ def for_averaging(tensors: Tensors) -> Tensors:
 
 def _host_copy(tensor: Any) -> Any:
     if is_from("torch", "Tensor", tensor):
-        return tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+        if str(tensor.layout) == "torch.strided" and _is_addressable(tensor):
+            return tensor
+        copy = sys.modules["torch"].empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return copy.copy_(tensor.detach().to_dense())
     if is_from("numpy", "ndarray", tensor) and not tensor.flags.carray:
         return tensor.copy()
     return tensor
@@ -100,20 +122,36 @@ def on_host(tensors: Tensors) -> Tensors:
 
 
 class Borrowed:
-    """A list of hive_tensor. The memory that it points to lives at least as long."""
+    """A list of hive_tensor. The memory that it points to lives at least as long.
+
+    The library sees the work that the current streams hold when this is made, or at the last
+    follow_streams().
+    """
 
     def __init__(self, tensors: Tensors, codec: Codec = Codec.NONE) -> None:
         named = _named(tensors)
         self._owners: list[object] = []
+        self._hooked: list[DeviceTensor] = []
+        self._queues: dict[object, Queue] = {}
         self.array = (_c.hive_tensor * len(named))()
         self.list = _c.hive_tensors(self.array, len(named))
         for index, (name, tensor) in enumerate(named):
             label = f"tensor {index}" if name is None else f"tensor {name!r}"
             self._describe(_c.fill(self.array[index], name=name, codec=codec), label, tensor)
 
+    def follow_streams(self) -> None:
+        for queue in self._queues.values():
+            queue.follow()
+
+    def take_failure(self) -> BaseException | None:
+        """What a failed copy of one of the tensors has raised since the last call, if any."""
+        found = None
+        for tensor in self._hooked:
+            found, tensor.failure = found or tensor.failure, None
+        return found
+
     def _describe(self, described: _c.hive_tensor, label: str, tensor: Any) -> None:
-        described.data, owner = _borrow(label, tensor)
-        self._owners.append(owner)
+        self._borrow(described, label, tensor)
         dtype = _dtype_name(tensor)
         if dtype not in _DTYPES:
             raise TypeError(f"{label} has the dtype {dtype}, which hive.h lacks")
@@ -121,3 +159,21 @@ class Borrowed:
         described.count = math.prod(tensor.shape)
         described.shape = (ctypes.c_int64 * tensor.ndim)(*tensor.shape)
         described.dimensions = tensor.ndim
+
+    def _borrow(self, described: _c.hive_tensor, label: str, tensor: Any) -> None:
+        if is_from("numpy", "ndarray", tensor):
+            _check_array(label, tensor)
+            described.data = tensor.ctypes.data
+            self._owners.append(tensor)
+            return
+        _check_tensor(label, tensor)
+        if _is_addressable(tensor):
+            described.data = tensor.data_ptr()
+            # The storage, since `tensor.data = other` would let go of it.
+            self._owners.append(tensor.untyped_storage())
+            return
+        if tensor.device not in self._queues:
+            self._queues[tensor.device] = Queue(tensor.device)
+        self._hooked.append(DeviceTensor(label, tensor, self._queues[tensor.device]))
+        described.data = _copier.register(self._hooked[-1])
+        described.device = ctypes.pointer(_copier.device())
