@@ -98,7 +98,8 @@ class Tensor(torch.Tensor):
 
 
 def run(operation, arguments, options):
-    module.current_stream().synchronize()
+    if not operation.is_view:
+        module.current_stream().synchronize()
     tensors = [each for each in tree_leaves((arguments, options)) if isinstance(each, torch.Tensor)]
     if operation is not aten.copy_.default and any(t.is_cpu and t.ndim for t in tensors):
         raise RuntimeError(f"{operation} got tensors of both the CPU and {NAME}")
