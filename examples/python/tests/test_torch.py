@@ -82,7 +82,7 @@ class TensorTest(Case):
             op.wait()
             self.assertEqual(whole.tolist(), [[0, 0], [2, 2], [2, 2]])
         square = torch.zeros(2, 2)
-        self.assertRaisesRegex(ValueError, "contiguous", first.average, square.T)
+        self.assertRaisesRegex(ValueError, "contiguous", first.average, square[0].expand(2, 2))
         self.assertRaisesRegex(ValueError, "dense", first.average, square.to_sparse())
         self.assertRaisesRegex(ValueError, "CPU", first.average, square.to("meta"))
 
