@@ -1,5 +1,5 @@
-# Checks of the Python package. PYTHON needs pip, setuptools, numpy, torch, safetensors, ruff and
-# mypy.
+# Checks of the Python package. PYTHON needs pip, setuptools, numpy, torch, safetensors, accelerate,
+# transformers, ruff and mypy.
 
 CHECKS += check-python
 

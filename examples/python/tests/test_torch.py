@@ -1,7 +1,6 @@
 """The optimizer wrapper and the hook, against what torch computes alone."""
 
 import copy
-import os
 import tempfile
 from functools import partial
 
@@ -13,9 +12,7 @@ import hive
 import hive.torch
 from hive import Status
 from support import Case, together
-
-torch.set_num_threads(1)
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+from training import backward, make_model, train, train_alone
 
 
 class Counting(torch.optim.Optimizer):
@@ -43,33 +40,6 @@ OPTIMIZERS = [
     torch.optim.Rprop,
     Counting,
 ]
-
-
-def make_model(seed):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-
-
-def backward(model, *seeds):
-    batches = [torch.randn(8, 4, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
-    inputs = torch.cat(batches)
-    model.zero_grad()
-    nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True)).backward()
-
-
-def train_alone(model, optimizer, steps, seeds=(0,)):
-    for _ in range(steps):
-        backward(model, *seeds)
-        optimizer.step()
-    return model.state_dict()
-
-
-def train(node, model, inner, seed=0, stop=None, **options):
-    optimizer = hive.torch.Optimizer(node, "test", model, inner, **options)
-    while not optimizer.done and optimizer.advice.step != stop:
-        backward(model, seed)
-        optimizer.step(8)
-    return optimizer
 
 
 class TensorTest(Case):
@@ -199,6 +169,7 @@ class OptimizerTest(Case):
         with train(
             *self.swarm(1), model, torch.optim.Adam(model.parameters()), stop=0
         ) as optimizer:
+            backward(model, 0)
             model[0].bias.grad[0] = float("nan")
             self.assertTrue(optimizer.step(8).skipped)
             assert_close(model.state_dict(), before)

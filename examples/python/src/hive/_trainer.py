@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
-from . import _c
+from . import _c, _values
 from ._c import Action, Aggregator, Codec, Mode, Status, lib
 from ._node import Handle, Node
 from ._tensors import Borrowed, Tensors
@@ -22,6 +22,7 @@ class Advice:
     samples: int
     sent_bytes: int
     refused: bool
+    accumulated: int = 0
 
 
 class TrainerOptions(TypedDict, total=False):
@@ -45,6 +46,7 @@ class TrainerOptions(TypedDict, total=False):
     checkpoint: str | os.PathLike[str] | None
     aggregator: Aggregator
     guard_ratio: float
+    trained: bool
 
 
 class Trainer(Handle):
@@ -59,6 +61,8 @@ class Trainer(Handle):
         *,
         optimizer_state: Tensors = (),
         buffers: Tensors = (),
+        frozen: Tensors = (),
+        gradient_means: Tensors = (),
         **options: Unpack[TrainerOptions],
     ) -> None:
         _c.check_options(options, TrainerOptions)
@@ -67,6 +71,8 @@ class Trainer(Handle):
             "gradients": Borrowed(gradients),
             "optimizer_state": Borrowed(optimizer_state),
             "buffers": Borrowed(buffers),
+            "frozen": Borrowed(frozen),
+            "gradient_means": Borrowed(gradient_means),
         }
         lists = {name: tensors.list for name, tensors in borrowed.items()}
         config = _c.fill(_c.hive_trainer_config(), run=run, nonblocking=True, **lists, **options)
@@ -80,16 +86,36 @@ class Trainer(Handle):
 
     def next(self, samples: int = 0) -> Advice:
         """Call it first, after each batch with its size, and after each Action.APPLY."""
-        if not 0 <= samples <= 2**48:
-            raise ValueError(f"samples goes from 0 to 2**48, not {samples}")
+        while (advice := self._poll(samples)) is None:
+            self._node._sleep()
+        return advice
+
+    def skip(self) -> None:
+        """The batch that the next call reports counts as not finite."""
+        with self._use() as trainer:
+            lib.hive_trainer_skip(trainer)
+
+    def finish(self) -> None:
+        """This peer has no more batches. Go on calling next(), until Action.DONE."""
+        with self._use() as trainer:
+            lib.hive_trainer_finish(trainer)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file, which the option `checkpoint` resumes from."""
+        error = _c.hive_error()
+        with self._use() as trainer:
+            if lib.hive_trainer_save(trainer, _c.c_string("path", path), error) != Status.OK:
+                raise _c.failure(error)
+
+    def _poll(self, samples: int) -> Advice | None:
+        """None if there is no answer yet."""
+        check_samples(samples)
         found = _c.hive_advice()
         error = _c.hive_error()
-        while True:
-            with self._use() as trainer:
-                status = lib.hive_trainer_next(trainer, samples, found, error)
-            if status != Status.PENDING:
-                break
-            self._node._sleep()
+        with self._use() as trainer:
+            status = lib.hive_trainer_next(trainer, samples, found, error)
+        if status == Status.PENDING:
+            return None
         if status != Status.OK:
             raise _c.failure(error)
         return Advice(
@@ -101,11 +127,22 @@ class Trainer(Handle):
             found.samples,
             found.sent_bytes,
             found.refused,
+            found.accumulated,
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file, which the option `checkpoint` resumes from."""
+    def _get_metadata(self) -> object:
+        with self._use() as trainer:
+            data = _c.copy_bytes(lib.hive_trainer_metadata(trainer))
+        return _values.decode(data) if data else None
+
+    def _set_metadata(self, value: object) -> None:
+        data = _values.encode(value)
         error = _c.hive_error()
         with self._use() as trainer:
-            if lib.hive_trainer_save(trainer, _c.c_string("path", path), error) != Status.OK:
+            if lib.hive_trainer_set_metadata(trainer, data, len(data), error) != Status.OK:
                 raise _c.failure(error)
+
+
+def check_samples(samples: int) -> None:
+    if not 0 <= samples <= 2**48:
+        raise ValueError(f"samples goes from 0 to 2**48, not {samples}")

@@ -1,176 +1,145 @@
 """An optimizer that takes its steps together with the other peers of a run."""
 
-import copy
+import operator
 import os
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, Self, Unpack
+from collections import ChainMap
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any, NoReturn, Self, Unpack, overload
 
 import torch
 
+from .. import _c
 from .._c import Action
 from .._node import Node
-from .._trainer import Advice, Trainer, TrainerOptions
+from .._trainer import Advice, TrainerOptions, check_samples
+from ._inner import Inner
+from ._model import Model
+from ._peer import Peer
+from ._settings import Settings
+from ._site import Site
+from ._state import Objects, State
 
 
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    return [parameter for parameter in parameters if parameter.requires_grad]
+class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
+    """Makes torch optimizers take their steps together with the other peers of a run.
 
+    It returns once this peer has the run's model and may compute. Beside the trainer's options:
 
-def _state_after_step(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    """Each parameter's state as it is after a step, which a throwaway copy takes."""
-    probe = copy.deepcopy(optimizer)
-    # That copy leaves out a subclass's attributes. A scheduler's `step` would step the original.
-    for name in vars(optimizer).keys() - vars(probe).keys() - {"step"}:
-        setattr(probe, name, copy.copy(getattr(optimizer, name)))
-    parameters = _parameters_of(probe)
-    for parameter in parameters:
-        parameter.grad = torch.zeros_like(parameter)
-    probe.step()
-    return [probe.state[parameter] for parameter in parameters]
-
-
-class _PinnedState:
-    """An optimizer's state, in tensors that exist from the start and never move.
-
-    The trainer needs that, but torch creates the state in the first step, from values that only
-    the optimizer knows. So each entry has its place reserved, and a flag that says if it exists
-    yet. Once it does, the optimizer works on that very tensor.
+    batch_size     the samples that a bare step() reports
+    scheduler      makes a scheduler for each inner optimizer, which then follows the global step
+    schedule       or else, maps the global step to a factor for the learning rates
+    state          more objects with a state_dict, which joiners and files get
+    max_grad_norm  clips the gradient that the inner optimizers see
+    process_group  its ranks, under their own DistributedDataParallel, act as one peer. All make
+                   the same calls, and only the first needs a node
     """
-
-    def __init__(self, optimizer: torch.optim.Optimizer, parameters: dict[str, torch.Tensor]):
-        self._optimizer = optimizer
-        self._parameters = list(parameters.values())
-        self._places: dict[tuple[int, str], torch.Tensor] = {}
-        self._numbers: set[tuple[int, str]] = set()
-        self.tensors: dict[str, torch.Tensor] = {}
-        for index, (name, state) in enumerate(
-            zip(parameters, _state_after_step(optimizer), strict=True)
-        ):
-            for key in sorted(key for key in state if state[key] is not None):
-                self.tensors[f"{name}.{key}"] = self._reserve((index, key), state[key])
-        self._exists = torch.zeros(len(self._places), dtype=torch.bool)
-        self.tensors["exists"] = self._exists
-
-    def _reserve(self, entry: tuple[int, str], value: object) -> torch.Tensor:
-        if isinstance(value, torch.Tensor):
-            place = torch.zeros(value.shape, dtype=value.dtype)
-        elif isinstance(value, int | float):
-            dtype = torch.float64 if isinstance(value, float) else torch.int64
-            place = torch.zeros((), dtype=dtype)
-            self._numbers.add(entry)
-        else:
-            raise TypeError(f"the optimizer's state {entry[1]!r} is not a tensor or a number")
-        self._places[entry] = place
-        return place
-
-    def collect(self) -> None:
-        """Takes in whatever the optimizer has created or replaced."""
-        found = {
-            (index, key): value
-            for index, parameter in enumerate(self._parameters)
-            for key, value in self._optimizer.state.get(parameter, {}).items()
-            if value is not None
-        }
-        for entry, value in found.items():
-            place = self._places.get(entry)
-            if place is None:
-                raise RuntimeError(f"the optimizer's first step made no state {entry[1]!r}")
-            if value is not place:
-                place.copy_(torch.as_tensor(value, dtype=place.dtype).detach())
-        self._exists.copy_(torch.tensor([entry in found for entry in self._places]))
-
-    def install(self) -> None:
-        """Gives the optimizer what the tensors hold, which the trainer may have loaded."""
-        for (entry, place), exists in zip(self._places.items(), self._exists.tolist(), strict=True):
-            index, key = entry
-            state = self._optimizer.state[self._parameters[index]]
-            if exists:
-                state[key] = place.item() if entry in self._numbers else place
-            elif state.get(key) is not None:
-                del state[key]
-
-
-class Optimizer:
-    """Makes a torch optimizer take its steps together with the other peers of a run.
-
-    It returns once this peer has the run's model and may compute. `schedule` maps the global step
-    to a factor for the learning rates, so that a peer which joins late has the right ones.
-    """
-
-    advice: Advice
-    """The trainer's last answer, with the global `step` and a `seed` for the next batch."""
 
     def __init__(
         self,
-        node: Node,
+        node: Node | None,
         run: str,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Iterable[torch.optim.Optimizer],
         *,
+        batch_size: int | None = None,
+        scheduler: Callable[[Any], Any] | None = None,
         schedule: Callable[[int], float] | None = None,
+        state: Objects = (),
+        max_grad_norm: float | None = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
         **options: Unpack[TrainerOptions],
     ) -> None:
-        if schedule is not None and not callable(schedule):
-            raise TypeError("schedule is a function of the global step, and no torch scheduler")
-        self._model = model
-        self._optimizer = optimizer
-        self._schedule = schedule
-        parameters, frozen, buffers = _sort_tensors(model, optimizer)
-        self._gradients = {
-            parameter: torch.zeros(parameter.shape, dtype=parameter.dtype)
-            for parameter in parameters.values()
-        }
-        self._state = _PinnedState(optimizer, parameters)
-        self._state.collect()
-        self._trainer = Trainer(
+        _c.check_options(options, TrainerOptions)
+        if batch_size is not None and not 1 <= batch_size <= 2**48:
+            raise ValueError(f"batch_size goes from 1 to 2**48, not {batch_size}")
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm is above 0, not {max_grad_norm}")
+        self._batch_size = batch_size
+        self._held_samples = 0  # of batches that Accelerate is still adding up
+        self._inner = inner = Inner(optimizer)
+        if not inner.parameters:
+            raise ValueError("the optimizer has no parameter that requires a gradient")
+        # The base's __init__ would make groups of its own. This sets up only its hooks.
+        super().__setstate__({})
+        tensors = Model(model, inner.parameters, options.get("checkpoint"))
+        self._settings = Settings(inner, schedule, scheduler)
+        options.setdefault("trained", inner.has_stepped)
+        self._peer = Peer(
             node,
             run,
-            parameters,
-            self._gradients.values(),
-            optimizer_state=self._state.tensors | frozen,
-            buffers=buffers,
-            **options,
+            options,
+            model=tensors,
+            inner=inner,
+            settings=self._settings,
+            state=State(inner, tensors.trained, self._settings, state),
+            site=Site(process_group, inner.parameters[0].device),
+            max_grad_norm=max_grad_norm,
         )
-        self._addresses = self._find_addresses()
-        try:
-            self._advance(0)
-        except BaseException:
-            self.close()
-            raise
-        self.zero_grad()
+        self._clear_gradients(set_to_none=True)
+        self._peer.open()
+
+    # -- The run --
+
+    @property
+    def advice(self) -> Advice:
+        """The trainer's last answer, with the global `step` and a `seed` for the next batch."""
+        return self._peer.advice
 
     @property
     def done(self) -> bool:
-        """Whether the run has reached `steps`."""
+        """Whether the run has reached `steps`, or finish() has returned."""
         return self.advice.action == Action.DONE
 
-    def zero_grad(self, set_to_none: bool = False) -> None:
-        """Unlike torch's own, it keeps the gradients by default, which spares step() a copy."""
-        for parameter, gradient in self._gradients.items():
-            parameter.grad = None if set_to_none else gradient.zero_()
+    @property
+    def schedulers(self) -> list[Any]:
+        """What `scheduler` has made, one for each inner optimizer."""
+        return self._settings.schedulers
 
-    def step(self, samples: int) -> Advice:
-        """Reports the mean gradient of a batch, and runs the optimizer if a step is due."""
-        self._check_model()
-        for parameter, gradient in self._gradients.items():
-            if parameter.grad is None:
-                gradient.zero_()
-            elif parameter.grad is not gradient:
-                gradient.copy_(parameter.grad.detach().to_dense())
-            parameter.grad = gradient
-        self._state.collect()
-        self._advance(samples)
-        return self.advice
+    @overload
+    def step(self, samples: int | None = None) -> Advice: ...
+
+    @overload
+    def step(self, samples: Callable[[], Any], /) -> Any: ...
+
+    @overload
+    def step(self, samples: int | None = None, *, closure: Callable[[], Any] | None) -> Any: ...
+
+    def step(self, samples: Any = None, *, closure: Callable[[], Any] | None = None) -> Any:
+        """Reports the mean gradient of a batch, and runs the inner optimizers if a step is due.
+
+        Returns the advice; or, as in torch, the loss of a closure, which is called once.
+        """
+        if callable(samples):
+            samples, closure = None, samples
+        samples = self._batch_size if samples is None else samples
+        if samples is None:
+            raise TypeError("step() needs the batch's size, or the optimizer's option batch_size")
+        samples = operator.index(samples)
+        check_samples(samples)
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._held_samples += samples
+        if not self._inner.accumulating:
+            samples, self._held_samples = self._held_samples, 0
+            if samples > 0:
+                self._inner.unscale()
+            self._peer.step(samples)
+        return loss if closure else self.advice
+
+    def finish(self) -> None:
+        """Follows the others' steps until all have finished. Then all hold the same model."""
+        self._peer.finish()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file, which the option `checkpoint` resumes from."""
-        self._trainer.save(path)
+        """Writes a safetensors file, which the option `checkpoint` resumes from.
+
+        Of the ranks of a process_group, only the first writes.
+        """
+        self._peer.save(path)
 
     def close(self) -> None:
         """Leaves the run, and the others go on at once."""
-        self._trainer.close()
+        self._peer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -178,58 +147,57 @@ class Optimizer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _find_addresses(self) -> list[int]:
-        return [tensor.data_ptr() for tensor in _tensors_of(self._model).values()]
+    # -- What any torch optimizer has --
 
-    def _check_model(self) -> None:
-        if self._find_addresses() != self._addresses:
-            raise RuntimeError("a tensor of the model has moved: change them only in place")
-        if set(_parameters_of(self._optimizer)) != self._gradients.keys():
-            raise RuntimeError("a parameter was frozen, unfrozen or added: that needs a new run")
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The inner optimizers' own."""
+        return self._inner.groups
 
-    def _ask(self, samples: int) -> Advice:
-        try:
-            return self._trainer.next(samples)
-        finally:
-            self._state.install()
+    @property
+    def state(self) -> MutableMapping[Any, Any]:
+        """The inner optimizers' own."""
+        states = [each.state for each in self._inner.optimizers]
+        # A defaultdict would answer for the optimizers after it.
+        return states[0] if len(states) == 1 else ChainMap(*map(dict, states))
 
-    def _advance(self, samples: int) -> None:
-        advice = self._ask(samples)
-        skipped = advice.skipped
-        refused = advice.refused
-        while advice.action == Action.APPLY:
-            self._apply(advice.step)
-            advice = self._ask(0)
-            refused = refused or advice.refused
-        self.advice = replace(advice, skipped=skipped, refused=refused)
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Those of the first inner optimizer."""
+        return dict(self._inner.optimizers[0].defaults)
 
-    def _apply(self, step: int) -> None:
-        if self._schedule:
-            factor = self._schedule(step)
-            for group in self._optimizer.param_groups:
-                # Where torch's own schedulers keep the rate that they scale.
-                group["lr"] = group.setdefault("initial_lr", float(group["lr"])) * factor
-        self._optimizer.step()
-        self._state.collect()
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not self._inner.accumulating:
+            self._clear_gradients(set_to_none)
 
+    def _clear_gradients(self, set_to_none: bool) -> None:
+        super().zero_grad(set_to_none)
 
-def _tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Those of its state_dict, with tied ones once."""
-    saved = model.state_dict(keep_vars=True)
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
-    return dict(model.named_parameters()) | buffers
+    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        raise RuntimeError("a parameter can't be added during a run: that needs a new run")
 
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizers', as if they were one, with a key for the schedulers'."""
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        saved = self._inner.state_dict()
+        if self.schedulers:
+            saved["schedulers"] = [each.state_dict() for each in self.schedulers]
+        for hook in self._optimizer_state_dict_post_hooks.values():
+            saved = hook(self, saved) or saved
+        return saved
 
-def _sort_tensors(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer
-) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-    """The parameters that are trained, in the optimizer's order; the other ones; the buffers."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    trained = {}
-    for parameter in _parameters_of(optimizer):
-        if parameter not in names:
-            raise ValueError("the optimizer has a parameter that is not the model's")
-        trained[names[parameter]] = parameter
-    frozen = {name: parameter for parameter, name in names.items() if name not in trained}
-    buffers = {name: tensor for name, tensor in _tensors_of(model).items() if tensor not in names}
-    return trained, frozen, buffers
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Changes only this peer's state, and leaves the global step as it is."""
+        saved = dict(state_dict)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            saved = hook(self, saved) or saved
+        schedulers = saved.pop("schedulers", [])
+        self._inner.load_state_dict(saved)
+        for scheduler, state in zip(self.schedulers, schedulers, strict=False):
+            scheduler.load_state_dict(state)
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a hive.torch.Optimizer can't be copied or pickled, but its state_dict can")
