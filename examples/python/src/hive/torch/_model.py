@@ -53,7 +53,7 @@ class Model:
         # By identity, since a compiled module's state_dict may have other names than its buffers.
         saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
         self._buffer_paths = {path for path, each in module.named_buffers() if id(each) in saved}
-        names = self._name_tensors(_names_in(checkpoint))
+        names = self._name_tensors(trained, _names_in(checkpoint))
         parameters = dict.fromkeys(module.parameters())
         if any(parameter not in parameters for parameter in trained):
             raise ValueError("the optimizer has a parameter that is not the model's")
@@ -69,10 +69,12 @@ class Model:
         kept = {path: buffer for path, buffer in buffers.items() if path in self._buffer_paths}
         return dict(self._module.named_parameters()) | kept
 
-    def _name_tensors(self, in_file: set[str]) -> dict[torch.Tensor, str]:
+    def _name_tensors(
+        self, trained: list[torch.Tensor], in_file: set[str]
+    ) -> dict[torch.Tensor, str]:
         paths = {tensor: path for path, tensor in self._find_tensors().items()}
         # Version 0.1 saved the wrappers' names.
-        if in_file.issuperset(paths.values()):
+        if all(paths.get(parameter) in in_file for parameter in trained):
             return paths
         prefix = _wrapper_prefix(self._module)
         return {
