@@ -52,7 +52,7 @@ def find_loss(model, inputs):
 
 def backward(model, *seeds):
     model.zero_grad()
-    find_loss(model, make_batch(*seeds)).backward()
+    find_loss(model, make_batch(*seeds).to(next(model.parameters()).device)).backward()
 
 
 def snapshot(owner):

@@ -1,0 +1,80 @@
+"""The optimizer on the stand-in device, or on HIVE_TEST_DEVICE, such as cuda."""
+
+import math
+import unittest
+from functools import partial
+
+import torch
+from torch import nn
+from torch.optim import swa_utils
+from torch.optim.lr_scheduler import CosineAnnealingLR
+from torch.testing import assert_close
+
+import hive
+import hive.torch
+from device_cases import DEVICE, DeviceCase
+from training import TrainingCase, backward, go_on, make_model, train_alone
+
+
+def on_host(tensors):
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+
+class OptimizerTest(DeviceCase, TrainingCase):
+    def test_gradients_cross_once_a_step_and_the_state_never(self):
+        bus = self.count_bytes()
+        model = nn.Sequential(nn.Linear(4, 4096), nn.Linear(4096, 1)).to(DEVICE)
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        inner = torch.optim.AdamW(model.parameters())
+        optimizer = self.wrap(model, inner, batch_size=8, target_batch_size=32, max_grad_norm=1)
+        go_on(optimizer, model, stop=1)  # in which the run learns this peer's pace
+        crossed = []
+        for _ in range(8):
+            backward(model, 0)
+            bus.take()
+            with bus.watch():
+                optimizer.step()
+            crossed.append(bus.take())
+        self.assertEqual(optimizer.advice.step, 3)
+        self.assertEqual(crossed[:3] + crossed[4:7], [(1, 0)] * 6)  # whether it was finite
+        for up, down in (crossed[3], crossed[7]):
+            self.assertIn(up, range(size, 2 * size + 64))  # the drift check reads the parameters
+            self.assertIn(down, range(size, size + 64))
+        self.assertEqual(inner.state[model[0].bias]["exp_avg"].device, DEVICE)
+
+    def test_a_batch_that_is_not_finite_is_skipped(self):
+        for mode in (hive.Mode.GRADIENTS, hive.Mode.LOCAL_STEPS):
+            model = make_model(1).to(DEVICE)
+            optimizer = self.wrap(model, torch.optim.SGD(model.parameters()), mode=mode)
+            for value in (math.nan, -math.inf, 3e38):
+                backward(model, 0)
+                model[0].bias.grad[3:4].fill_(value)
+                self.assertEqual(optimizer.step(8).skipped, not math.isfinite(value))
+
+    def test_a_late_peer_on_the_device_or_on_the_host_matches_one_process(self):
+        scheduler = partial(CosineAnnealingLR, T_max=6)
+        expected = make_model(1)
+        inner = torch.optim.AdamW(expected.parameters(), 0.01)
+        train_alone(expected, inner, 6, scheduler=scheduler(inner))
+        for devices, mode in [
+            ((DEVICE, "cpu"), hive.Mode.GRADIENTS),
+            (("cpu", DEVICE), hive.Mode.GRADIENTS),
+            (("cpu", DEVICE), hive.Mode.LOCAL_STEPS),
+        ]:
+            models = [make_model(1 + index).to(device) for index, device in enumerate(devices)]
+            averages = [swa_utils.AveragedModel(model) for model in models]
+
+            def wrap(node, index, models=models, averages=averages, mode=mode, **options):
+                model, average = models[index], averages[index]
+                inner = torch.optim.AdamW(model.parameters(), 0.01)
+                inner.register_step_post_hook(lambda *_: average.update_parameters(model))
+                options |= {"scheduler": scheduler, "state": average, "mode": mode, "steps": 6}
+                return hive.torch.Optimizer(node, "r", model, inner, **options)
+
+            self.join_late(models, wrap)
+            assert_close(on_host(models[1].state_dict()), expected.state_dict())
+            assert_close(*[on_host(average.state_dict()) for average in averages])
+
+
+if __name__ == "__main__":
+    unittest.main()
