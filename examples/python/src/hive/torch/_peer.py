@@ -109,8 +109,7 @@ class Peer:
         if self._site.leads:
             with HeldSignals():
                 self._model.check_places()
-                if not self._unanswered:
-                    self._collect()
+                self._collect()
                 self._trainer.save(path)
 
     def close(self) -> None:
@@ -228,11 +227,18 @@ class Peer:
                 self._torn = answer[0].action == Action.APPLY
                 return answer[0]
             self._torn = False
-            if signals.waiting:
-                self._settle()
-                signals.deliver()
+            self._wait(signals)
+
+    def _wait(self, signals: HeldSignals) -> None:
+        try:
             if self._node and self._site.leads:
                 self._node._sleep()
+        except BaseException:  # such as a second Ctrl-C
+            self._settle()
+            raise
+        if signals.waiting:
+            self._settle()
+            signals.deliver()
 
     def _poll(self, samples: int) -> tuple[Advice, object] | None:
         advice = self._trainer._poll(samples)
