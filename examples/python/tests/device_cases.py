@@ -16,12 +16,13 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch.testing import assert_close
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hive
 import hive.torch
 from hive import Status, _copier, _devices
-from support import Case
+from support import Case, together
 
 STAND_IN = "HIVE_TEST_DEVICE" not in os.environ
 if STAND_IN:
@@ -295,6 +296,15 @@ class TrainerTest(DeviceCase):
         hive.Trainer(*self.swarm(1), "run", mine, gradients, checkpoint=path).close()
         assert_close(mine["w"].cpu(), values)
 
+    def test_a_copy_that_fails_a_save_is_logged_and_leaves_no_file(self):
+        folder = self.enterContext(tempfile.TemporaryDirectory())
+        trainer = self.enterContext(hive.Trainer(*self.swarm(1), "run", {"w": full(1)}, full(0)))
+        trainer.next()
+        with around_copies(lambda *_: 1 / 0), self.assertLogs("hive") as log:
+            self.assertRaises(hive.Error, trainer.save, f"{folder}/model.safetensors")
+        self.assertIn("ZeroDivisionError", "".join(log.output))
+        self.assertEqual(os.listdir(folder), [])
+
     def test_a_call_takes_tensors_from_a_device_and_fills_them(self):
         server, caller = self.swarm(2)
         service = hive.Service(server, "echo")
@@ -304,6 +314,123 @@ class TrainerTest(DeviceCase):
         service.next().read(received)
         assert_close(received.cpu(), values)
         op.close()
+
+
+class HookTest(DeviceCase):
+    def test_buckets_and_an_overflow_cross_between_the_device_and_the_host(self):
+        """The process group does nothing, so the ranks hear of each other only through the hook."""
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+        self.addCleanup(torch.distributed.destroy_process_group)
+
+        def rank(averager, device, inputs):
+            model = torch.nn.Linear(3, 1).to(device)
+            parallel = torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
+            parallel.register_comm_hook(hive.torch.HookState(averager), hive.torch.average_hook)
+            parallel(torch.tensor([inputs]).to(device)).sum().backward()
+            return model.weight.grad.tolist()
+
+        first, second = self.averagers(2)
+        gradients = together(
+            lambda: rank(first, DEVICE, [1.0, math.inf, 1.0]),
+            lambda: rank(second, "cpu", [3.0, 3.0, -math.inf]),
+        )
+        self.assertEqual(gradients, [[[2, math.inf, -math.inf]]] * 2)
+
+
+def make_model(seed, device="cpu", memory_format=torch.contiguous_format):
+    """In f64, since a GPU may compute f32 with fewer bits."""
+    torch.manual_seed(seed)
+    layers = torch.nn.Conv2d(3, 16, 3), torch.nn.Flatten(), torch.nn.Linear(16 * 4, 2000)
+    return torch.nn.Sequential(*layers).double().to(device, memory_format=memory_format)
+
+
+def backward(model, seed):
+    inputs = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(seed)).double()
+    model.zero_grad()
+    model(inputs.to(model[0].weight.device)).square().mean().backward()
+
+
+def wrap(node, model, **options):
+    inner = torch.optim.AdamW(model.parameters(), 0.01)
+    return hive.torch.Optimizer(node, "run", model, inner, batch_size=1, **options)
+
+
+def train(optimizer, model, stop=math.inf):
+    """Each peer takes the step's own batch, so that the mean is the same however many there are."""
+    while not optimizer.done and optimizer.advice.step < stop:
+        backward(model, optimizer.advice.step)
+        optimizer.step()
+
+
+def state_of(model):
+    return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+
+
+class OptimizerTest(DeviceCase):
+    def test_gradients_cross_once_a_step_and_not_once_a_batch(self):
+        bus = self.count_bytes()
+        model, other = make_model(1, DEVICE, torch.channels_last), make_model(1)
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        options = {"target_batch_size": 8, "min_peers": 2, "steps": 6}
+        first, second = self.swarm(2)
+
+        def watch():
+            with wrap(first, model, **options) as optimizer, bus.watch():
+                train(optimizer, model, stop=1)  # past any load of the other's state
+                bus.take()
+                train(optimizer, model, stop=5)  # short of the last step, which averages the model
+                crossed = bus.take()
+                train(optimizer, model)
+            return crossed
+
+        def follow():
+            with wrap(second, other, **options) as optimizer:
+                optimizer.finish()
+
+        up, down = (total / size / 4 for total in together(watch, follow)[0])
+        self.assertAlmostEqual(down, 1, delta=0.02)  # the batches go down too
+        # The check for drift may read the parameters, once a step too.
+        self.assertTrue(1 <= up < 2.05, f"{up} models go to the host in a step")
+
+    def test_a_late_peer_on_another_device_and_format_matches_one_process(self):
+        expected = make_model(1)
+        inner = torch.optim.AdamW(expected.parameters(), 0.01)
+        for step in range(6):
+            backward(expected, step)
+            inner.step()
+        moved = DEVICE, torch.channels_last
+        for early, late in [(moved, ()), ((), moved)]:
+            models = make_model(1, *early), make_model(2, *late)
+            self.train_with_a_latecomer(*models, steps=6)
+            for model in models:
+                assert_close(state_of(model), state_of(expected), rtol=0, atol=1e-5)
+
+    def test_the_local_modes_end_with_one_model(self):
+        for mode in (hive.Mode.LOCAL_STEPS, hive.Mode.DILOCO):
+            models = make_model(1, DEVICE, torch.channels_last), make_model(2)
+            self.train_with_a_latecomer(*models, steps=5, mode=mode, local_steps=2, overlap=True)
+            assert_close(state_of(models[0]), state_of(models[1]), rtol=0, atol=0)
+
+    def train_with_a_latecomer(self, early, late, **options):
+        first, second = self.swarm(2)
+        joined = threading.Event()
+
+        def lead(optimizer):
+            while not joined.is_set():
+                optimizer.step(0)
+            train(optimizer, early)
+
+        def join():
+            try:
+                optimizer = wrap(second, late, **options)
+            finally:
+                joined.set()
+            with optimizer:
+                train(optimizer, late)
+
+        with wrap(first, early, **options) as optimizer:
+            train(optimizer, early, stop=2)
+            together(lambda: lead(optimizer), join)
 
 
 if __name__ == "__main__":
