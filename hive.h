@@ -142,9 +142,10 @@
 // when it is full, or else `window_ms` after it has reached its minimum. For training in lockstep,
 // set min_group_size to group_size, and pass the step as the tag. The promises:
 //
-//   1. All or nothing. When the op ends, `data` holds the whole result or is untouched.
+//   1. All or nothing. When the op ends, `data` holds the whole result or is untouched, unless a
+//      device fails (see DEVICES).
 //   2. The same bits. Members that succeed in a round hold identical bytes, on any CPU and under
-//      any codec.
+//      any codec. A tensor that all hold alike, and that has no codec, comes back as it was.
 //   3. Survivors agree. If a member is lost, a majority of the round either commits without it or
 //      goes again without it, within the same op. Whoever is outside that majority fails,
 //      untouched. So a pair can't outlive one of its two. Only if a member never came does a tie go
@@ -167,6 +168,29 @@
 // most 8 MiB and 1 MiB a member. Only on links with a round trip of 5 ms or more do its windows
 // grow past that, to 128 MiB in all. Such links also need large socket buffers: Linux's default
 // net.ipv4.tcp_wmem of 4 MiB holds one connection to 4 MiB a round trip.
+//
+// DEVICES
+//
+// A tensor may lie where the CPU can't read it, as on a GPU. Give it a `device` with two hooks that
+// copy a range out and in, and the library touches it through those alone. For CUDA:
+//
+//     static bool read(void *user, const void *data, size_t offset, void *host, size_t size) {
+//         return cudaMemcpy(host, (const char *)data + offset, size, cudaMemcpyDefault) == 0;
+//     }
+//
+// That works in hive_average, the trainer, hive_donor_give, hive_checkpoint_save, hive_bundle_read
+// and hive_model_hash. All other calls refuse such a tensor. Peers need not agree on where theirs
+// lie. hive_average runs the hooks on the thread that polls, with the node's lock held; all other
+// calls run them on your thread, before they return.
+//
+// A round copies each chunk as it is sent or comes, while the sockets carry the others. With `out`
+// it takes no host memory beyond its windows and 1 MiB; in place it takes the staging copy. A
+// snapshot or a download is one copy in host memory, and a save takes 1 MiB. The config's `staging`
+// allocates what rounds and trainers copy through, so that you can pin it.
+//
+// A failed read is HIVE_E_SYSTEM, and changes nothing. A failed write is HIVE_E_PARTIAL_WRITE: the
+// one case in which tensors hold a part of a result. A trainer then loads the run's state. If it is
+// alone, or that keeps happening, it leaves with this error.
 //
 // CALLS
 //
@@ -344,6 +368,14 @@
 // Without `background`, a peer is heard only inside trainer calls, and the others allow for twice
 // its usual batch, up to timeout_ms, on top of stall_timeout_ms. Use `background` if batches are
 // long or uneven. If no trainer can be dialled, run hive_assist for the run on any public host.
+//
+// A loop that ends with its data, and not at `steps`, calls hive_trainer_finish. Its peer then
+// follows the steps of those who still have data, and all end with one model.
+//
+// On a device, keep the mean of your batches in `gradient_means`. A step then reads the gradients,
+// and the parameters for the drift check, and writes the gradients: once each, however many
+// batches it has. Buffers cross once each way. The local modes read the parameters once a step, and
+// write them; with overlap they read them twice.
 //
 // A trainer keeps two copies of each tensor that it averages, and one more each for overlap, for a
 // local mode's last step, for the outer momentum, and while it gives or loads the state. Error
@@ -611,7 +643,8 @@
 //   A step's wait for a peer     timeout_ms in all, for one that loads the state and computes
 //   Membership changes recalled  32; a file from before those is kept beside a save, unless this
 //                                node wrote or loaded it
-//   Reloads for drift            3 in a row, each within 100 steps; then the peer leaves
+//   Reloads                      3 in a row, for drift or a failed copy, each within 100 steps;
+//                                then the peer leaves
 //   Peers that a trainer knows   1,024, of which it calls 64 at a time
 //   outer_rate                   100
 //
@@ -6451,9 +6484,9 @@ static bool hivei_aead_open(const hivei_aead *aead, uint64_t nonce, hive_bytes a
 
 // =================================================================================================
 // PART Tensors: kernels, codecs, layouts, aggregates and the safetensors format
-// Open structs: hivei_aggregation hivei_guard hivei_guard_entry hivei_layout hivei_owned_bundle
-//   hivei_piece hivei_pool hivei_portion hivei_range hivei_recent_sizes hivei_safetensors_source
-//   hivei_sketch hivei_tensor hivei_update_size
+// Open structs: hivei_aggregation hivei_guard hivei_guard_entry hivei_guard_references hivei_layout
+//   hivei_owned_bundle hivei_piece hivei_pool hivei_portion hivei_range hivei_recent_sizes
+//   hivei_safetensors_source hivei_sketch hivei_tensor hivei_update_size
 // =================================================================================================
 
 // >>simd_kernels: checks, converts and sums arrays of numbers, with the same bits on every CPU
