@@ -172,11 +172,8 @@
 // DEVICES
 //
 // A tensor may lie where the CPU can't read it, as on a GPU. Give it a `device` with two hooks that
-// copy a range out and in, and the library touches it through those alone. For CUDA:
-//
-//     static bool read(void *user, const void *data, size_t offset, void *host, size_t size) {
-//         return cudaMemcpy(host, (const char *)data + offset, size, cudaMemcpyDefault) == 0;
-//     }
+// copy a range out and in, and the library touches it through those alone. With CUDA, each is
+// one cudaMemcpy.
 //
 // That works in hive_average, the trainer, hive_donor_give, hive_checkpoint_save, hive_bundle_read
 // and hive_model_hash. All other calls refuse such a tensor. Peers need not agree on where theirs

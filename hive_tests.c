@@ -12,6 +12,7 @@
 #include <locale.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/time.h>
@@ -9455,6 +9456,87 @@ TEST(reachability_takes_a_no_from_two_peers_or_from_a_seed) {
     }
 }
 
+// >>device_fixture: memory that only a device's hooks can touch, since any other touch crashes
+
+typedef struct {
+    hive_device hooks;
+    uint8_t *memory;
+    size_t size;
+    size_t read_bytes;
+    size_t written_bytes;
+    size_t reads;
+    size_t writes;
+    size_t failing_read;  // the number of the one that fails; 0 for none
+    size_t failing_write; // likewise, and it leaves rubbish
+    bool broken;          // every write fails
+} test_device;
+
+static void device_copy(const test_device *device, void *to, const void *from, size_t size) {
+    CHECK_EQUAL(mprotect(device->memory, device->size, PROT_READ | PROT_WRITE), 0);
+    memcpy(to, from, size);
+    CHECK_EQUAL(mprotect(device->memory, device->size, PROT_NONE), 0);
+}
+
+static size_t device_place(const test_device *device, const void *data, size_t offset,
+                           size_t size) {
+    size_t place = (size_t)((const uint8_t *)data - device->memory) + offset;
+    CHECK_COMPARE(size, >, 0);
+    CHECK_COMPARE(place + size, <=, device->size);
+    return place;
+}
+
+static bool device_read(void *user, const void *data, size_t offset, void *host, size_t size) {
+    test_device *device = user;
+    device->read_bytes += size;
+    if (++device->reads == device->failing_read) {
+        memset(host, 0xff, size);
+        return false;
+    }
+    device_copy(device, host, device->memory + device_place(device, data, offset, size), size);
+    return true;
+}
+
+static bool device_write(void *user, void *data, size_t offset, const void *host, size_t size) {
+    test_device *device = user;
+    uint8_t *range = device->memory + device_place(device, data, offset, size);
+    bool fails = ++device->writes == device->failing_write || device->broken;
+    device->written_bytes += size;
+    device_copy(device, range, fails ? "rubbish!" : host, fails ? HIVEI_MIN(size, 8) : size);
+    return !fails;
+}
+
+// Its first bytes are a copy of `values`, and `spare` more follow.
+static test_device *device_open(const void *values, size_t size, size_t spare) {
+    test_device *device = sim_allocate(sizeof *device);
+    device->hooks = (hive_device){device_read, device_write, device};
+    device->size = size + spare;
+    device->memory = mmap(NULL, device->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(device->memory != MAP_FAILED);
+    device_copy(device, device->memory, values, size);
+    return device;
+}
+
+// Accepts NULL.
+static void device_close(test_device *device) {
+    if (device) {
+        CHECK_EQUAL(munmap(device->memory, device->size), 0);
+        free(device);
+    }
+}
+
+// The tensor, which lies in the memory that the device is a copy of, as it lies on the device.
+static hive_tensor device_tensor(const test_device *device, const void *original,
+                                 hive_tensor tensor) {
+    if (device) {
+        tensor.data = device->memory + ((uint8_t *)tensor.data - (const uint8_t *)original);
+        tensor.out = tensor.out
+                         ? device->memory + ((uint8_t *)tensor.out - (const uint8_t *)original)
+                         : NULL;
+        tensor.device = &device->hooks;
+    }
+    return tensor;
+}
+
 // >>averaging_fixture: a swarm in which each node has an averager and a tensor
 
 enum {
@@ -15093,14 +15175,21 @@ typedef struct {
 typedef struct {
     test_model model;
     float gradients[MODEL_SIZE];
+    float means[MODEL_SIZE];
     hive_trainer *trainer;
+    bool keeps_means;
+    bool on_device;
+    test_device *device; // has a copy of all up to `trainer`, which is what the trainer is given
+    size_t epoch;        // it finishes after as many batches; 0 for never
     size_t batch;
     int64_t batch_time;
     bool threaded;
-    bool poisoned;           // its batches are not finite
-    float drift;             // added by each update, as another compiler's rounding would be
-    float excess;            // its gradients are 1 + this times what they should be
-    hive_tensor extra_state; // more optimizer state, which the test owns
+    bool poisoned;            // its batches are not finite
+    float drift;              // added by each update, as another compiler's rounding would be
+    float excess;             // its gradients are 1 + this times what they should be
+    hive_tensor extra_state;  // more optimizer state, which the test owns
+    hive_tensor extra_buffer; // likewise
+    hive_tensor extra_gradient;
 
     bool computing;
     bool held; // the fixture makes no call for it
@@ -15196,29 +15285,50 @@ static bool same_bytes(const void *left, const void *right, size_t size) {
 
 // -- Peers --
 
+// The fixture computes in main memory, so it copies to the device before a call, and back after it.
+static void training_copy_device(training_peer *peer, bool to_device) {
+    test_device *device = peer->device;
+    if (device) {
+        device_copy(device, to_device ? device->memory : (void *)peer,
+                    to_device ? (void *)peer : device->memory, device->size);
+    }
+}
+
 // On a node that is open. NULL on failure.
 static hive_trainer *training_open_peer(training_peer *peer, hive_node *node,
                                         hive_trainer_config config) {
     test_model *model = &peer->model;
     const size_t count = MODEL_SIZE - MODEL_BIASES;
     const int64_t shape[] = {(int64_t)count / 10, 10};
-    const hive_tensor parameters[] = {
+    hive_tensor parameters[] = {
         {.data = model->weights, .count = count, .name = "w", .shape = shape, .dimensions = 2},
         {.data = model->weights + count, .count = MODEL_BIASES}};
-    const hive_tensor gradients[] = {{.data = peer->gradients, .count = count},
-                                     {.data = peer->gradients + count, .count = MODEL_BIASES}};
-    const hive_tensor state[] = {{.data = model->first_moment, .count = MODEL_SIZE, .name = "w"},
-                                 {.data = &model->updates, .count = 1, .dtype = HIVE_I64},
-                                 peer->extra_state};
-    const hive_tensor statistic = {.data = model->second_moment, .count = MODEL_SIZE, .name = "w"};
-    const hive_tensor buffer = {.data = model->variance, .count = 4, .name = "variance"};
+    hive_tensor gradients[] = {{.data = peer->gradients, .count = count},
+                               {.data = peer->gradients + count, .count = MODEL_BIASES},
+                               peer->extra_gradient};
+    hive_tensor means[] = {{.data = peer->means, .count = count},
+                           {.data = peer->means + count, .count = MODEL_BIASES}};
+    hive_tensor state[] = {{.data = model->first_moment, .count = MODEL_SIZE, .name = "w"},
+                           {.data = &model->updates, .count = 1, .dtype = HIVE_I64},
+                           peer->extra_state};
+    hive_tensor statistic = {.data = model->second_moment, .count = MODEL_SIZE, .name = "w"};
+    hive_tensor buffers[] = {{.data = model->variance, .count = 4, .name = "variance"},
+                             peer->extra_buffer};
+    hive_tensor *movable[] = {parameters, parameters + 1, gradients, gradients + 1, means,
+                              means + 1,  state,          state + 1, &statistic,    buffers};
+    peer->device = peer->on_device ? device_open(peer, offsetof(training_peer, trainer), 0) : NULL;
+    for (size_t i = 0; i < HIVEI_COUNT(movable); i++) {
+        *movable[i] = device_tensor(peer->device, peer, *movable[i]);
+    }
     config.parameters = (hive_tensors){parameters, 2};
-    config.gradients = (hive_tensors){gradients, 2};
+    config.gradients = (hive_tensors){gradients, peer->extra_gradient.count ? 3 : 2};
+    config.gradient_means = (hive_tensors){means, peer->keeps_means ? 2 : 0};
     config.optimizer_state = (hive_tensors){state, peer->extra_state.count ? 3 : 2};
     config.statistics = (hive_tensors){&statistic, 1};
-    config.buffers = (hive_tensors){&buffer, 1};
+    config.buffers = (hive_tensors){buffers, peer->extra_buffer.count ? 2 : 1};
     peer->trainer = hive_trainer_open(node, &config, &peer->error);
     peer->status = peer->trainer ? HIVE_OK : peer->error.status;
+    training_copy_device(peer, false);
     return peer->trainer;
 }
 
@@ -15267,7 +15377,9 @@ static void training_grow(test_training *run, size_t count) {
 // Closes the trainer and its node in good order.
 static void training_stop(test_training *run, size_t index) {
     hive_trainer_close(run->peers[index].trainer);
+    device_close(run->peers[index].device);
     run->peers[index].trainer = NULL;
+    run->peers[index].device = NULL;
     swarm_stop(run->swarm, index);
 }
 
@@ -15298,6 +15410,11 @@ static void training_compute(test_training *run, size_t index) {
     } else if (run->logged < TRAINING_LOG_BATCHES) {
         run->log[run->logged++] = (test_batch){peer->advice.step, peer->advice.seed, peer->batch};
     }
+    double share = (double)peer->batch / (double)(peer->advice.accumulated + peer->batch);
+    for (size_t i = 0; i < MODEL_SIZE && peer->keeps_means; i++) {
+        double earlier = peer->advice.accumulated > 0 ? peer->means[i] : 0;
+        peer->means[i] = (float)(earlier + share * (peer->gradients[i] - earlier));
+    }
     peer->batches++;
     peer->computing = true;
     peer->ready_at = swarm_now(run->swarm) + peer->batch_time;
@@ -15310,7 +15427,9 @@ static void training_call(test_training *run, size_t index) {
     size_t samples = peer->computing ? peer->batch : 0;
     peer->computing = false;
     swarm_pause(run->swarm, index, false);
+    training_copy_device(peer, true);
     peer->status = hive_trainer_next(peer->trainer, samples, &peer->advice, &peer->error);
+    training_copy_device(peer, false);
     if (peer->status != HIVE_OK) {
         return;
     }
@@ -15325,7 +15444,10 @@ static void training_call(test_training *run, size_t index) {
         model_update(&peer->model, peer->gradients, run->adam);
         peer->model.weights[0] += peer->drift;
     }
-    if (action != HIVE_DONE && (action != HIVE_APPLY || run->eager)) {
+    training_copy_device(peer, true);
+    if (peer->epoch > 0 && peer->batches == peer->epoch) {
+        hive_trainer_finish(peer->trainer);
+    } else if (action != HIVE_DONE && (action != HIVE_APPLY || run->eager)) {
         training_compute(run, index);
     }
 }
@@ -15405,7 +15527,7 @@ static const test_model *training_finish(test_training *run) {
         const training_peer *peer = &run->peers[i];
         if (peer->trainer) {
             first = first ? first : &peer->model;
-            CHECK_EQUAL(peer->advice.step, run->config.steps);
+            CHECK(run->config.steps == 0 || peer->advice.step == run->config.steps);
             CHECK(same_bytes(peer->model.weights, first->weights, sizeof first->weights));
             CHECK(same_bytes(peer->model.variance, first->variance, sizeof first->variance));
         }
@@ -17150,6 +17272,685 @@ TEST(trainer_neither_saves_nor_serves_a_state_that_is_not_finite) {
         training_start(run, 1);
         training_close(run);
         checkpoint_temp_close(&temp);
+    }
+}
+
+// >>trainer_finish: runs that end when every peer's data has
+
+// Peers with epochs of 5, 17 and 38 batches, which is no whole number of steps in any mode.
+static test_training *epochs_open(hive_trainer_config config) {
+    static const size_t epochs[] = {5, 17, 38};
+    test_training *run = training_open_equal(3, config);
+    for (size_t i = 0; i < 3; i++) {
+        run->peers[i].epoch = epochs[(i + test_seed) % 3];
+    }
+    return run;
+}
+
+TEST(trainer_finish_leaves_all_peers_with_one_model) {
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        test_training *run = epochs_open(training_mode(mode, 0));
+        run->adam = true;
+        run->peers[1].drift = 1e-7F;
+        training_finish(run);
+        for (size_t i = 0; i < 3; i++) {
+            CHECK_EQUAL(run->peers[i].batches, run->peers[i].epoch);
+            CHECK_EQUAL(run->peers[i].advice.step, run->peers[0].advice.step);
+        }
+        CHECK_COMPARE(run->peers[0].advice.step, >, 4);
+        CHECK_EQUAL(training_loads(run), 0);
+        training_close(run);
+    }
+}
+
+TEST(trainer_finish_drops_no_batch) {
+    test_training *run = epochs_open(training_mode(0, 0));
+    const test_model *trained = training_finish(run);
+    test_model start;
+    double weights[MODEL_SIZE];
+    size_t samples = 0;
+    model_start(&start, 1);
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        weights[i] = start.weights[i];
+    }
+    for (uint64_t step = 0; step < run->peers[0].advice.step; step++) {
+        size_t taken = reference_step(run, step, weights);
+        CHECK(taken >= 64 || step + 1 == run->peers[0].advice.step);
+        samples += taken;
+    }
+    CHECK_EQUAL(samples, (5 + 17 + 38) * 8);
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        CHECK_COMPARE(distance(weights[i], trained->weights[i]), <, 1e-5);
+    }
+    training_close(run);
+}
+
+TEST(trainer_finish_ends_alone_and_after_the_loss_of_any_peer) {
+    for (uint64_t round = 0; round < 4 * (uint64_t)TRAINING_MODES; round++) {
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(round, 0));
+        size_t lost = (size_t)(round / TRAINING_MODES);
+        run->pattern.epoch = 40;
+        training_grow(run, lost < 3 ? 3 : 1);
+        run->peers[0].epoch = 7;
+        TRAINING_UNTIL(run, run->peers[0].batches == 7);
+        training_run(run, (int64_t)(random_next(&run->random) % 500) * HIVEI_MILLISECOND);
+        if (lost < 3) {
+            training_kill(run, lost);
+        }
+        CHECK_COMPARE(training_finish(run)->updates, >, 0);
+        training_close(run);
+    }
+}
+
+TEST(trainer_that_finishes_before_any_batch_ends_with_the_runs_model) {
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(mode, 0));
+        run->pattern.epoch = 400;
+        training_grow(run, 1);
+        TRAINING_UNTIL(run, training_has_reached(run, 2));
+        training_grow(run, 1);
+        run->peers[1].epoch = 1;
+        run->peers[1].batches = 1;
+        hive_trainer_finish(run->peers[1].trainer);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.5);
+        CHECK_EQUAL(run->peers[1].batches, 1);
+        training_close(run);
+    }
+}
+
+// >>trainer_lists: frozen tensors, constant buffers, the user's own means, and trained weights
+
+static const float lists_mask[] = {0.1F, -__builtin_inff(), 0.7F, __builtin_inff(), -0.0F, 1e-3F};
+
+TEST(trainer_keeps_constant_buffers_and_their_infinities_bit_for_bit) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        float masks[4][HIVEI_COUNT(lists_mask)];
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(mode, 60));
+        for (size_t i = 0; i < 4; i++) {
+            memcpy(masks[i], lists_mask, sizeof lists_mask);
+            run->pattern.extra_buffer = (hive_tensor){masks[i], 6, .name = "mask"};
+            run->pattern.batch = 3 + 2 * i;
+            run->config.checkpoint = i == 3 ? temp.path : NULL;
+            training_grow(run, 1);
+            TRAINING_UNTIL(run, training_has_reached(run, 10 * i + 1));
+            CHECK_EQUAL(unlink(temp.path), 0);
+            CHECK_EQUAL(hive_trainer_save(run->peers[i].trainer, temp.path, NULL), HIVE_OK);
+        }
+        training_finish(run);
+        for (size_t i = 0; i < 4; i++) {
+            CHECK(same_bytes(masks[i], lists_mask, sizeof lists_mask));
+            CHECK_EQUAL(run->peers[i].skips, 0);
+        }
+        training_close(run);
+    }
+    checkpoint_temp_close(&temp);
+}
+
+// As the least value that a quantizer has seen starts at infinity.
+TEST(trainer_averages_a_buffer_once_its_infinities_have_gone) {
+    float least[2] = {__builtin_inff(), __builtin_inff()};
+    hive_trainer_config config = {.min_peers = 2, .steps = 3};
+    test_training *run = training_open(swarm_open_wide(2000), config);
+    run->same_start = true;
+    for (size_t i = 0; i < 2; i++) {
+        run->pattern.extra_buffer = (hive_tensor){&least[i], 1, .name = "least"};
+        training_grow(run, 1);
+        least[i] = (float)(2 + 2 * i);
+    }
+    training_finish(run);
+    CHECK_EQUAL(least[0], 3);
+    CHECK_EQUAL(least[1], 3);
+    training_close(run);
+}
+
+static training_peer *lists_start_frozen(test_training *run, int32_t *values) {
+    const hive_tensor frozen = {values, 2, HIVE_I32, .name = "base.weight"};
+    run->config.frozen = (hive_tensors){&frozen, 1};
+    training_peer *peer = training_start(run, run->swarm->count);
+    run->config.frozen = (hive_tensors){NULL, 0};
+    return peer;
+}
+
+TEST(trainer_gives_saves_and_loads_frozen_tensors_under_their_own_names) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        int32_t values[3][2] = {{7, 8}};
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(mode, 60));
+        lists_start_frozen(run, values[0]);
+        TRAINING_UNTIL(run, training_has_reached(run, 2));
+        training_peer *joiner = lists_start_frozen(run, values[1]);
+        training_finish(run);
+        CHECK_EQUAL(values[1][1], 8);
+        CHECK_EQUAL(unlink(temp.path), 0);
+        CHECK_EQUAL(hive_trainer_save(joiner->trainer, temp.path, NULL), HIVE_OK);
+        hive_bundle *file = hive_checkpoint_load(temp.path, NULL);
+        CHECK(hive_bundle_find(file, "base.weight"));
+        file->metadata.size = mode % 2 ? 0 : file->metadata.size; // which makes plain weights
+        CHECK_EQUAL(hive_checkpoint_save(temp.path, file, NULL), HIVE_OK);
+        hive_checkpoint_free(file);
+        run->config.checkpoint = temp.path;
+        lists_start_frozen(run, values[2]);
+        CHECK_EQUAL(values[2][1], 8);
+        training_close(run);
+    }
+    checkpoint_temp_close(&temp);
+}
+
+TEST(trainer_finds_frozen_tensors_that_were_saved_as_optimizer_state_and_warns_of_others) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    for (size_t saved = 0; saved < 2; saved++) {
+        int32_t values[2][2] = {{7, 8}, {1, 2}};
+        test_warnings warnings = {0};
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(0, 2));
+        warnings_listen(&warnings, run->swarm);
+        run->pattern.extra_state =
+            (hive_tensor){values[0], 2 * saved, HIVE_I32, .name = "base.weight"};
+        training_grow(run, 1);
+        training_finish(run);
+        CHECK_EQUAL(unlink(temp.path), 0);
+        CHECK_EQUAL(hive_trainer_save(run->peers[0].trainer, temp.path, NULL), HIVE_OK);
+        run->pattern.extra_state.count = 0;
+        run->config.checkpoint = temp.path;
+        lists_start_frozen(run, values[1]);
+        CHECK_EQUAL(values[1][1], saved ? 8 : 2);
+        CHECK_EQUAL(strstr(warnings.text, "lacks 1 frozen") == NULL, saved);
+        training_close(run);
+    }
+    checkpoint_temp_close(&temp);
+}
+
+TEST(trainer_with_trained_weights_prevails_over_an_earlier_peers_random_ones) {
+    test_training *run =
+        training_open(swarm_open_wide(2000), (hive_trainer_config){.min_peers = 2});
+    training_grow(run, 1);
+    training_run(run, 2 * HIVEI_SECOND);
+    run->config.trained = true;
+    training_grow(run, 1);
+    TRAINING_UNTIL(run, training_has_reached(run, 1));
+    CHECK_EQUAL(run->peers[0].loads, 1);
+    CHECK_EQUAL(run->peers[1].loads, 0);
+    training_close(run);
+}
+
+TEST(trainer_on_the_users_own_means_matches_one_process) {
+    hive_trainer_config config = {.target_batch_size = 200, .steps = 12, .min_peers = 3};
+    test_training *run = training_open(swarm_open_wide(2000), config);
+    run->same_start = true;
+    run->pattern.keeps_means = true;
+    for (size_t i = 0; i < 3; i++) {
+        run->pattern.batch = 3 + 4 * i;
+        run->pattern.batch_time = (int64_t)(3 + 5 * i) * HIVEI_MILLISECOND;
+        training_grow(run, 1);
+    }
+    CHECK_COMPARE(reference_distance(run), <, 1e-5);
+    training_close(run);
+}
+
+TEST(trainer_leaves_out_skipped_batches_and_a_mean_that_is_not_finite) {
+    for (size_t told = 0; told < 2; told++) {
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(0, 20));
+        run->config.min_peers = 2;
+        run->pattern.keeps_means = true;
+        training_grow(run, 2);
+        training_peer *peer = &run->peers[1];
+        TRAINING_UNTIL(run, training_has_reached(run, 3) && peer->computing);
+        if (told) {
+            hive_trainer_skip(peer->trainer);
+        } else {
+            hivei_store32(&peer->means[5], 0x7fc00000);
+        }
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.5);
+        CHECK_EQUAL(peer->skips, 1);
+        training_close(run);
+    }
+}
+
+TEST(trainer_averages_extra_gradients_exactly_and_without_the_guard) {
+    float flags[2][3] = {{0, 1, 1e30F}, {0, 0, 0}};
+    hive_trainer_config config = {.steps = 1, .min_peers = 2, .codec = HIVE_CODEC_4BIT};
+    test_training *run = training_open(swarm_open_wide(2000), config);
+    run->same_start = true;
+    for (size_t i = 0; i < 2; i++) {
+        run->pattern.extra_gradient = (hive_tensor){.data = flags[i], .count = 3};
+        training_grow(run, 1);
+    }
+    training_finish(run);
+    CHECK_EQUAL(flags[1][0], 0);
+    CHECK_EQUAL(flags[1][1], 0.5);
+    CHECK_EQUAL(run->peers[0].refusals, 0);
+    training_close(run);
+}
+
+// >>device_memory: averaging, files, state sharing and training, with tensors that crash on a touch
+
+enum {
+    DEVICE_LENGTH = 1500000 // more than one portion, in any dtype
+};
+
+// Splits a member's values into a large tensor and two small ones, which share a chunk.
+static void device_start_average(test_averaging *run, size_t index, const test_device *device) {
+    averaging_member *member = &run->members[index];
+    const size_t ends[] = {0, 3, run->length - 700, run->length};
+    hive_tensor tensors[3];
+    uint8_t gather = (uint8_t)index;
+    for (size_t i = 0; i < 3; i++) {
+        hive_tensor tensor = {member->values + ends[i], ends[i + 1] - ends[i],
+                              .codec = member->codec};
+        tensor.out = member->in_place ? NULL : member->out + ends[i];
+        tensors[i] = device_tensor(device, member->values, tensor);
+    }
+    memcpy(member->before, member->values, run->length * sizeof(float));
+    averaging_start_with(run, index, tensors, 3, hivei_bytes(&gather, 1));
+}
+
+// The first two members are on devices, one in place and one with `out`.
+static void device_average(test_averaging *run, test_device **devices) {
+    for (size_t i = 0; i < run->count; i++) {
+        device_start_average(run, i, i < 2 ? devices[i] : NULL);
+    }
+    for (size_t i = 0; i < HIVEI_MIN(run->count, 2); i++) {
+        swarm_finish(run->swarm, run->members[i].op);
+        device_copy(devices[i], run->members[i].values, devices[i]->memory, devices[i]->size);
+    }
+}
+
+static void device_open_pair(const test_averaging *run, test_device **devices) {
+    size_t size = run->length * sizeof(float);
+    for (size_t i = 0; i < 2; i++) {
+        devices[i] = device_open(run->members[HIVEI_MIN(i, run->count - 1)].values, size, size);
+    }
+}
+
+static void device_close_averaging(test_averaging *run, test_device **devices) {
+    averaging_close(run);
+    device_close(devices[0]);
+    device_close(devices[1]);
+}
+
+TEST(device_tensors_average_to_the_same_bits_as_main_memory_and_cross_once) {
+    for (hive_codec codec = HIVE_CODEC_NONE; codec <= HIVEI_LAST_CODEC; codec++) {
+        hive_averager_config config = {.group_size = 3, .error_feedback = true};
+        test_averaging *run = averaging_open(swarm_open_wide(200), 3, DEVICE_LENGTH, config);
+        test_device *devices[2];
+        device_open_pair(run, devices);
+        for (size_t i = 0; i < 3; i++) {
+            run->members[i].codec = codec;
+            run->members[i].weight = (double)(i + 1);
+        }
+        device_average(run, devices);
+        CHECK_EQUAL(averaging_check(run), 3);
+        for (size_t i = 0; i < 2; i++) {
+            CHECK_EQUAL(devices[i]->read_bytes, DEVICE_LENGTH * sizeof(float));
+            CHECK_EQUAL(devices[i]->written_bytes, DEVICE_LENGTH * sizeof(float));
+        }
+        device_close_averaging(run, devices);
+    }
+}
+
+TEST(device_tensors_of_a_round_that_changes_nothing_reach_their_out) {
+    hive_averager_config config = {.group_size = 2};
+    test_averaging *run = averaging_open(swarm_open_wide(200), 2, DEVICE_LENGTH, config);
+    test_device *devices[2];
+    device_open_pair(run, devices);
+    run->members[0].weight = 0;
+    run->members[1].weight = 0;
+    device_average(run, devices);
+    CHECK_EQUAL(averaging_check(run), 2);
+    device_close_averaging(run, devices);
+}
+
+TEST(device_round_takes_its_windows_with_out_and_one_copy_more_in_place) {
+    const size_t length = 8 * HIVEI_MIB;
+    test_memory memories[2][2] = {0};
+    test_swarm *swarm = swarm_open_wide(200);
+    for (size_t i = 0; i < 2; i++) {
+        swarm->config.allocator = memory_allocator(&memories[i][0]);
+        swarm->config.staging = memory_allocator(&memories[i][1]);
+        swarm_grow(swarm, 1);
+    }
+    test_averaging *run = averaging_open(swarm, 2, length, (hive_averager_config){.group_size = 2});
+    test_device *devices[2];
+    device_open_pair(run, devices);
+    device_average(run, devices);
+    CHECK_EQUAL(averaging_check(run), 2);
+    for (size_t i = 0; i < 2; i++) {
+        size_t copy = run->members[i].in_place ? length * sizeof(float) : 0;
+        CHECK_COMPARE(memories[i][1].peak_bytes, >, copy);
+        CHECK_COMPARE(memories[i][0].peak_bytes + memories[i][1].peak_bytes, <,
+                      copy + 10 * HIVEI_MIB);
+    }
+    device_close_averaging(run, devices);
+    CHECK_EQUAL(memories[0][1].live_blocks + memories[1][1].live_blocks, 0);
+}
+
+TEST(device_failure_ends_only_its_own_op_and_says_what_became_of_the_tensors) {
+    for (size_t failure = 0; failure < 12; failure++) {
+        hive_averager_config config = {.group_size = 3, .min_group_size = 2};
+        test_averaging *run = averaging_open(swarm_open_wide(200), 3, DEVICE_LENGTH, config);
+        size_t index = failure % 2;
+        bool reads = failure / 2 % 2;
+        test_device *devices[2];
+        device_open_pair(run, devices);
+        *(reads ? &devices[index]->failing_read : &devices[index]->failing_write) = 1 + failure / 4;
+        device_average(run, devices);
+        averaging_member *failed = &run->members[index];
+        CHECK_EQUAL(hive_op_status(failed->op), reads ? HIVE_E_SYSTEM : HIVE_E_PARTIAL_WRITE);
+        CHECK_CONTAINS(hive_op_message(failed->op), reads ? "from the device" : "unspecified");
+        if (!reads && failed->in_place) {
+            memcpy(failed->values, failed->before, DEVICE_LENGTH * sizeof(float));
+        }
+        CHECK_EQUAL(averaging_check(run), 2);
+        device_close_averaging(run, devices);
+    }
+}
+
+typedef struct {
+    float *values;
+    test_device *device;
+    hive_tensor host;
+    hive_tensor tensor;
+    hive_bundle bundle;
+} device_state;
+
+static void device_state_open(device_state *state) {
+    uint64_t random = test_seed;
+    state->values = sim_allocate(DEVICE_LENGTH * sizeof(float));
+    for (size_t i = 0; i < DEVICE_LENGTH; i++) {
+        state->values[i] = (float)random_unit(&random);
+    }
+    state->device = device_open(state->values, DEVICE_LENGTH * sizeof(float), 0);
+    state->host = (hive_tensor){state->values, DEVICE_LENGTH, .name = "weights"};
+    state->tensor = device_tensor(state->device, state->values, state->host);
+    state->bundle = (hive_bundle){.tensors = &state->tensor, .tensor_count = 1};
+}
+
+static void device_state_close(device_state *state) {
+    device_close(state->device);
+    free(state->values);
+}
+
+TEST(device_tensors_are_saved_in_portions_and_a_failed_read_keeps_the_old_file) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    device_state state;
+    device_state_open(&state);
+    test_memory memory = {0};
+    hive_allocator allocator = memory_allocator(&memory);
+    hive_error error;
+    CHECK_EQUAL(hivei_checkpoint_with_temp(&allocator, temp.path, &state.bundle,
+                                           hivei_checkpoint_replace, NULL, NULL),
+                HIVE_OK);
+    CHECK_COMPARE(memory.peak_bytes, <, HIVEI_MIB + 4096);
+    state.device->failing_read = state.device->reads + 3;
+    CHECK_EQUAL(hive_checkpoint_save(temp.path, &state.bundle, &error), HIVE_E_SYSTEM);
+    CHECK_CONTAINS(error.message, "from the device");
+    hive_bundle *file = hive_checkpoint_load(temp.path, NULL);
+    CHECK(same_bytes(file->tensors[0].data, state.values, state.device->size));
+
+    uint8_t digests[2][32];
+    state.device->failing_write = 1;
+    CHECK_EQUAL(hive_bundle_read(file, &state.tensor, 1, NULL), HIVE_E_PARTIAL_WRITE);
+    CHECK_EQUAL(hive_bundle_read(file, &state.tensor, 1, NULL), HIVE_OK);
+    hive_model_hash(digests[0], &state.host, 1);
+    hive_model_hash(digests[1], &state.tensor, 1);
+    CHECK(same_bytes(digests[0], digests[1], 32));
+    hive_checkpoint_free(file);
+    device_state_close(&state);
+    checkpoint_temp_close(&temp);
+}
+
+TEST(device_state_is_given_from_one_host_copy_and_never_after_a_failed_read) {
+    test_memory memory = {0};
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    swarm->config.allocator = memory_allocator(&memory);
+    hive_donor *donor = hive_donor_open(swarm_add(swarm, NULL), "state", NULL);
+    device_state state;
+    device_state_open(&state);
+    state.device->failing_read = 1;
+    hive_donor_set(donor, true, 1);
+    swarm_run(swarm, 2 * HIVEI_SECOND);
+    hive_op *download = hive_download(swarm->nodes[0], "state", NULL);
+    for (size_t tries = 0; tries < 2; tries++) {
+        CHECK_ENDS(swarm, hive_donor_next(donor), HIVE_OK, "");
+        CHECK_EQUAL(hive_donor_give(donor, &state.bundle, NULL), tries ? HIVE_OK : HIVE_E_SYSTEM);
+    }
+    CHECK_OP(swarm, download, HIVE_OK);
+    CHECK(same_bytes(hive_op_bundle(download)->tensors[0].data, state.values, state.device->size));
+    hive_op_free(download);
+    CHECK_COMPARE(memory.peak_bytes, <, state.device->size + 2 * HIVEI_MIB);
+    hive_donor_close(donor);
+    swarm_close(swarm);
+    device_state_close(&state);
+}
+
+TEST(device_tensors_are_refused_by_name_where_they_would_be_touched) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    device_state state;
+    device_state_open(&state);
+    hive_error error;
+    CHECK_ENDS(swarm, hive_call(swarm->nodes[0], "method", &state.bundle, NULL), HIVE_E_INVALID,
+               "(\"weights\") is on a device");
+    CHECK_EQUAL(hive_bundle_read(&state.bundle, &state.host, 1, &error), HIVE_E_INVALID);
+    CHECK_CONTAINS(error.message, "is on a device");
+#ifndef HIVE_NO_FEDERATED
+    hive_server_config server = {.name = "server", .model = {&state.tensor, 1}};
+    CHECK(!hive_server_open(swarm->nodes[0], &server, &error));
+    CHECK_CONTAINS(error.message, "is on a device");
+#endif
+    state.device->hooks.write = NULL;
+    CHECK_EQUAL(hive_checkpoint_save("unwritten", &state.bundle, &error), HIVE_E_INVALID);
+    CHECK_CONTAINS(error.message, "lacks `read` or `write`");
+    swarm_close(swarm);
+    device_state_close(&state);
+}
+
+// -- Training --
+
+// A peer, a late joiner with a bad batch, and a save that a third resumes from.
+static test_model device_train(hive_trainer_config config, bool on_device, const char *path) {
+    test_training *run = training_open(swarm_open_wide(2000), config);
+    run->adam = true;
+    run->pattern.on_device = on_device;
+    training_grow(run, 1);
+    TRAINING_UNTIL(run, training_has_reached(run, 2));
+    training_grow(run, 1);
+    TRAINING_UNTIL(run, training_has_reached(run, 30));
+    run->peers[1].poisoned = true;
+    TRAINING_UNTIL(run, run->peers[1].skips > 0);
+    run->peers[1].poisoned = false;
+    test_model model = *training_finish(run);
+    CHECK_COMPARE(run->peers[1].loads, >, 0);
+    CHECK_EQUAL(unlink(path), 0);
+    CHECK_EQUAL(hive_trainer_save(run->peers[1].trainer, path, NULL), HIVE_OK);
+    run->config.checkpoint = path;
+    training_grow(run, 1);
+    CHECK(same_bytes(&run->peers[2].model, &run->peers[1].model, sizeof model));
+    training_close(run);
+    return model;
+}
+
+TEST(device_trainers_join_step_save_and_resume_bit_for_bit_as_in_main_memory) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    for (uint64_t mode = 0; mode < 2 * (uint64_t)TRAINING_MODES; mode++) {
+        hive_trainer_config config = training_mode(mode, 45);
+        config.codec = mode < TRAINING_MODES ? HIVE_CODEC_NONE : HIVE_CODEC_8BIT;
+        config.repair_steps = 7;
+        config.average_gradients = !config.overlap;
+        test_model on_host = device_train(config, false, temp.path);
+        test_model on_device = device_train(config, true, temp.path);
+        CHECK(same_bytes(&on_host, &on_device, sizeof on_host));
+    }
+    checkpoint_temp_close(&temp);
+}
+
+TEST(device_gradients_cross_once_a_step_however_many_batches_it_has) {
+    hive_trainer_config config = {.target_batch_size = 800, .min_peers = 2};
+    test_training *run = training_open(swarm_open_wide(2000), config);
+    run->pattern.on_device = true;
+    run->pattern.keeps_means = true;
+    training_grow(run, 2);
+    TRAINING_UNTIL(run, training_has_reached(run, 3));
+    test_device before = *run->peers[0].device;
+    TRAINING_UNTIL(run, training_has_reached(run, 13));
+    const test_device *after = run->peers[0].device;
+    CHECK_COMPARE(run->peers[0].batches, >, 500);
+    CHECK_EQUAL(after->read_bytes - before.read_bytes, 10 * (2 * MODEL_SIZE + 4) * sizeof(float));
+    CHECK_EQUAL(after->written_bytes - before.written_bytes, 10 * (MODEL_SIZE + 4) * sizeof(float));
+    training_close(run);
+}
+
+// Counted from the open, the failing write falls into a load or into a step.
+TEST(device_trainer_reloads_after_any_failed_write) {
+    for (uint64_t round = 0; round < 16 * (uint64_t)TRAINING_MODES; round++) {
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(round, 120));
+        run->adam = true;
+        training_grow(run, 1);
+        TRAINING_UNTIL(run, training_has_reached(run, 2));
+        run->pattern.on_device = true;
+        training_grow(run, 1);
+        training_peer *peer = &run->peers[1];
+        peer->device->failing_write = 1 + (size_t)(round / TRAINING_MODES);
+        training_finish(run);
+        CHECK_COMPARE(peer->device->writes, >, peer->device->failing_write);
+        CHECK_EQUAL(run->peers[0].loads, 0);
+        CHECK(same_bytes(peer->model.second_moment, run->peers[0].model.second_moment,
+                         MODEL_SIZE * sizeof(float)) ||
+              run->config.overlap);
+        training_close(run);
+    }
+}
+
+TEST(device_trainer_that_cannot_write_leaves_and_saves_no_part_of_a_step) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    for (uint64_t round = 0; round < 4; round++) {
+        bool alone = round % 2;
+        test_training *run =
+            training_open(swarm_open_wide(2000), training_mode(round < 2 ? 0 : 2, 400));
+        run->pattern.on_device = true;
+        training_grow(run, alone ? 1 : 2);
+        training_peer *peer = &run->peers[0];
+        TRAINING_UNTIL(run, training_has_reached(run, 30));
+        peer->device->broken = true;
+        TRAINING_UNTIL(run, peer->status < 0);
+        CHECK_EQUAL(peer->status, HIVE_E_PARTIAL_WRITE);
+        // Only the gradient was being written, so the last step's model is whole.
+        bool is_whole = alone && run->config.mode == HIVE_MODE_GRADIENTS;
+        CHECK_EQUAL(hive_trainer_save(peer->trainer, temp.path, NULL),
+                    is_whole ? HIVE_OK : HIVE_E_PARTIAL_WRITE);
+        training_stop(run, 0);
+        CHECK(alone || model_error(training_finish(run)) < 0.5);
+        training_close(run);
+    }
+    checkpoint_temp_close(&temp);
+}
+
+TEST(device_trainer_that_fails_to_read_leaves_with_its_model_and_spoils_no_other) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    for (uint64_t round = 0; round < 24; round++) {
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(round % 3, 60));
+        run->pattern.on_device = true;
+        training_grow(run, 2);
+        training_peer *peer = &run->peers[0];
+        TRAINING_UNTIL(run, training_has_reached(run, 20));
+        peer->device->failing_read = peer->device->reads + 1 + (size_t)round;
+        TRAINING_UNTIL(run, peer->status < 0);
+        CHECK_EQUAL(peer->status, HIVE_E_SYSTEM);
+        CHECK_EQUAL(unlink(temp.path), 0);
+        CHECK_EQUAL(hive_trainer_save(peer->trainer, temp.path, NULL), HIVE_OK);
+        training_stop(run, 0);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.8);
+        training_close(run);
+    }
+    checkpoint_temp_close(&temp);
+}
+
+// Two peers of a bf16 model of several portions. Each batch adds to its parameters and buffer.
+typedef struct {
+    uint16_t *values; // the parameters, the gradients and a buffer
+    test_device *device;
+    hive_trainer *trainer;
+    test_memory memory;
+    hive_advice advice;
+    hive_status status;
+} device_peer;
+
+enum {
+    DEVICE_MODEL = 600000,
+    DEVICE_MODEL_BYTES = 3 * DEVICE_MODEL * 2
+};
+
+static void device_peer_open(device_peer *peer, test_swarm *swarm, hive_trainer_config config,
+                             bool on_device) {
+    hive_tensor tensors[3];
+    peer->values = sim_allocate(DEVICE_MODEL_BYTES);
+    peer->device = on_device ? device_open(peer->values, DEVICE_MODEL_BYTES, 0) : NULL;
+    for (size_t i = 0; i < 3; i++) {
+        hive_tensor tensor = {peer->values + i * DEVICE_MODEL, DEVICE_MODEL, .dtype = HIVE_BF16};
+        tensors[i] = device_tensor(peer->device, peer->values, tensor);
+    }
+    config.run = "large";
+    config.nonblocking = true;
+    config.min_peers = 2;
+    config.parameters = (hive_tensors){&tensors[0], 1};
+    config.gradients = (hive_tensors){&tensors[1], 1};
+    config.buffers = (hive_tensors){&tensors[2], 1};
+    swarm->config.allocator = memory_allocator(&peer->memory);
+    peer->trainer = hive_trainer_open(swarm_add(swarm, NULL), &config, NULL);
+    CHECK(peer->trainer);
+}
+
+static void device_peer_call(device_peer *peer, bool local, uint64_t *random) {
+    test_device *device = peer->device;
+    bool computes =
+        peer->status == HIVE_OK && peer->advice.action != HIVE_APPLY && peer->advice.seed != 0;
+    for (size_t i = local ? 0 : DEVICE_MODEL; computes && i < 3 * (size_t)DEVICE_MODEL; i += 97) {
+        peer->values[i] = (uint16_t)(0x3f00 + random_next(random) % 256);
+    }
+    if (device) {
+        device_copy(device, device->memory, peer->values, device->size);
+    }
+    peer->status = hive_trainer_next(peer->trainer, computes ? 32 : 0, &peer->advice, NULL);
+    CHECK_COMPARE(peer->status, >=, 0);
+    if (device) {
+        device_copy(device, peer->values, device->memory, device->size);
+    }
+}
+
+// Returns the first peer's peak of memory.
+static size_t device_train_large(hive_trainer_config config, bool on_device, uint8_t digest[32]) {
+    test_swarm *swarm = swarm_open_wide(200);
+    device_peer peers[2] = {0};
+    uint64_t random = test_seed;
+    for (size_t i = 0; i < 2; i++) {
+        device_peer_open(&peers[i], swarm, config, on_device);
+    }
+    while (peers[0].advice.action != HIVE_DONE || peers[1].advice.action != HIVE_DONE) {
+        for (size_t i = 0; i < 2; i++) {
+            if (peers[i].advice.action != HIVE_DONE &&
+                (peers[i].status == HIVE_OK || peers[i].trainer->peer.woken)) {
+                device_peer_call(&peers[i], config.mode != HIVE_MODE_GRADIENTS, &random);
+            }
+        }
+        swarm_run(swarm, HIVEI_MILLISECOND);
+        CHECK_COMPARE(swarm_now(swarm), <, 100000 * HIVEI_SECOND);
+    }
+    hive_sha256(digest, peers[0].values, DEVICE_MODEL_BYTES);
+    for (size_t i = 0; i < 2; i++) {
+        hive_trainer_close(peers[i].trainer);
+        device_close(peers[i].device);
+        free(peers[i].values);
+    }
+    swarm_close(swarm);
+    return peers[0].memory.peak_bytes;
+}
+
+TEST(device_trainers_of_many_portions_match_main_memory_with_one_portion_more) {
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        uint8_t digests[2][32];
+        size_t on_host = device_train_large(training_mode(mode, 3), false, digests[0]);
+        size_t on_device = device_train_large(training_mode(mode, 3), true, digests[1]);
+        CHECK(same_bytes(digests[0], digests[1], 32));
+        CHECK_COMPARE(on_device, <=, on_host + HIVEI_MIB);
     }
 }
 
