@@ -35171,17 +35171,6 @@ static void hivei_mean_add(hive_simd simd, void *mean, size_t count, uint64_t sa
     hivei_blend(simd, mean, dtype, count, summands, samples > 0 ? 2 : 1);
 }
 
-// The same for one of the user's tensors, which is the mean of `more_samples`.
-static void hivei_mean_add_tensor(hivei_replica *replica, void *mean, uint64_t samples,
-                                  const hive_tensor *tensor, uint64_t more_samples) {
-    size_t element_size = hive_dtype_size(hivei_wide_dtype(tensor->dtype));
-    HIVEI_EACH_PORTION (portion, &replica->copier, tensor) {
-        hivei_summand more = {portion.data, tensor->dtype, (double)more_samples};
-        hivei_mean_add(replica->simd, (uint8_t *)mean + portion.first * element_size, portion.count,
-                       samples, more);
-    }
-}
-
 // -- Adding and packing --
 
 // Takes the user's gradients into the mean of `earlier` samples, which with overlap are only those
@@ -35191,10 +35180,30 @@ static void hivei_train_buffers_add(hivei_train_buffers *buffers, uint64_t earli
     hivei_replica *replica = buffers->replica;
     for (size_t i = replica->starts[HIVEI_USE_GRADIENT];
          i < replica->starts[HIVEI_USE_GRADIENT_MEAN]; i++) {
+        const hive_tensor *tensor = &replica->forms.tensors[i];
         const hivei_tensor_copies *copies = &buffers->copies[i];
-        hivei_mean_add_tensor(replica, copies->interim ? copies->interim : copies->sent, earlier,
-                              &replica->forms.tensors[i], samples);
+        uint8_t *mean = (uint8_t *)(copies->interim ? copies->interim : copies->sent);
+        size_t size = hive_dtype_size(hivei_wide_dtype(tensor->dtype));
+        HIVEI_EACH_PORTION (portion, &replica->copier, tensor) {
+            hivei_summand batch = {portion.data, tensor->dtype, (double)samples};
+            hivei_mean_add(replica->simd, mean + portion.first * size, portion.count, earlier,
+                           batch);
+        }
     }
+}
+
+// Copies a tensor in its wide dtype. False if it is not finite, or can't be read.
+static bool hivei_fetch_wide(hivei_replica *replica, const hive_tensor *tensor, void *wide) {
+    if (tensor->dtype == hivei_wide_dtype(tensor->dtype)) {
+        return hivei_copier_read(&replica->copier, tensor, wide) &&
+               hivei_all_finite(replica->simd, tensor->dtype, wide, tensor->count);
+    }
+    HIVEI_EACH_PORTION (portion, &replica->copier, tensor) {
+        hivei_to_f32(replica->simd, tensor->dtype, (float *)wide + portion.first, portion.data,
+                     portion.count);
+    }
+    return !hivei_copier_has_failed(&replica->copier) &&
+           hivei_all_finite(replica->simd, HIVE_F32, wide, tensor->count);
 }
 
 // Fetches the user's own means, to where hivei_train_buffers_pack_mean finds them. False if one is
@@ -35207,12 +35216,8 @@ static bool hivei_train_buffers_fetch_means(hivei_train_buffers *buffers, uint64
     for (size_t i = 0; i < means.count && finite; i++) {
         const hivei_tensor_copies *copies =
             &buffers->copies[replica->starts[HIVEI_USE_GRADIENT] + i];
-        const hive_tensor *mean = &means.tensors[i];
-        void *fetched = packed > 0 ? copies->result : copies->sent;
-        hivei_mean_add_tensor(replica, fetched, 0, mean, 1);
-        finite =
-            !hivei_copier_has_failed(&replica->copier) &&
-            hivei_all_finite(replica->simd, hivei_wide_dtype(mean->dtype), fetched, mean->count);
+        finite = hivei_fetch_wide(replica, &means.tensors[i],
+                                  packed > 0 ? copies->result : copies->sent);
     }
     return finite;
 }
