@@ -169,7 +169,6 @@ class OptimizerTest(Case):
         with train(
             *self.swarm(1), model, torch.optim.Adam(model.parameters()), stop=0
         ) as optimizer:
-            backward(model, 0)
             model[0].bias.grad[0] = float("nan")
             self.assertTrue(optimizer.step(8).skipped)
             assert_close(model.state_dict(), before)

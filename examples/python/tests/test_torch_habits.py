@@ -218,6 +218,17 @@ class MissingGradientsTest(TrainingCase):
         optimizer.step(8)
         self.assertEqual(inner.state[model.heads[0][0].bias]["step"], 1)
 
+    def test_the_zeros_of_zero_grad_count_once_they_are_written_and_not_if_they_are_clipped(self):
+        model = Heads()
+        inner = torch.optim.AdamW(model.parameters())
+        optimizer = self.wrap(model, inner)
+        optimizer.zero_grad(set_to_none=True)
+        optimizer.zero_grad()
+        model.heads[1][0].bias.grad += 1
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step(8)
+        self.assertEqual(set(inner.state), {model.heads[1][0].bias})
+
 
 class BuffersTest(TrainingCase):
     def test_constant_buffers_keep_their_bits_and_may_be_infinite(self):

@@ -7,9 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-
-def _dense_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor | None]:
-    return [None if each.grad is None else each.grad.detach().to_dense() for each in parameters]
+from ._batch import Batch
 
 
 def _are_finite(gradients: list[torch.Tensor | None]) -> bool:
@@ -44,8 +42,9 @@ class MeanGradients:
     gradient in any batch. An optimizer must leave the others alone.
     """
 
-    def __init__(self, parameters: list[torch.Tensor], overlap: bool) -> None:
-        self._parameters = parameters
+    def __init__(self, batch: Batch, overlap: bool) -> None:
+        self._batch = batch
+        self._parameters = parameters = batch.parameters
         self.results = [torch.zeros_like(parameter) for parameter in parameters]
         self.results.append(torch.zeros(len(parameters), dtype=torch.float32, device="cpu"))
         self.means = [self._make_mean(result, overlap) for result in self.results]
@@ -59,7 +58,7 @@ class MeanGradients:
 
     def add(self, samples: int, accumulated: int) -> bool:
         """Takes a batch into the means of `accumulated` samples. False if it is not finite."""
-        gradients = _dense_gradients(self._parameters)
+        gradients = self._batch.read()
         if not _are_finite(gradients):
             return False
         flags = [gradient is not None for gradient in gradients]
@@ -93,13 +92,14 @@ def _blend(
 class LocalGradients:
     """For the local modes, whose trainer sees the gradients only if it is to average them."""
 
-    def __init__(self, parameters: list[torch.Tensor], averaged: bool) -> None:
-        self._parameters = parameters
+    def __init__(self, batch: Batch, averaged: bool) -> None:
+        self._batch = batch
+        self._parameters = parameters = batch.parameters
         self.results = [torch.zeros_like(parameter) for parameter in parameters if averaged]
         self.means: list[torch.Tensor] = []
 
     def add(self, samples: int, accumulated: int) -> bool:
-        gradients = _dense_gradients(self._parameters)
+        gradients = self._batch.read()
         for parameter, gradient, result in zip(
             self._parameters, gradients, self.results, strict=False
         ):
@@ -111,5 +111,5 @@ class LocalGradients:
 
     @contextmanager
     def for_step(self) -> Iterator[None]:
-        with _replaced(self._parameters, _dense_gradients(self._parameters)):
+        with _replaced(self._parameters, self._batch.read()):
             yield

@@ -75,7 +75,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             site=Site(process_group, inner.parameters[0].device),
             max_grad_norm=max_grad_norm,
         )
-        self._clear_gradients(set_to_none=True)
+        super().zero_grad(set_to_none=True)
+        self._peer.batch.make_blank()
         self._peer.open()
 
     # -- The run --
@@ -166,12 +167,12 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Those of the first inner optimizer."""
         return dict(self._inner.optimizers[0].defaults)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """By default it leaves zeros, which count as no gradient, as torch's None does."""
         if not self._inner.accumulating:
-            self._clear_gradients(set_to_none)
-
-    def _clear_gradients(self, set_to_none: bool) -> None:
-        super().zero_grad(set_to_none)
+            super().zero_grad(bool(set_to_none))
+            if set_to_none is None:
+                self._peer.batch.make_blank()
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         raise RuntimeError("a parameter can't be added during a run: that needs a new run")

@@ -11,6 +11,7 @@ import torch
 from .._c import Action, Error, Mode
 from .._node import Node
 from .._trainer import Advice, Trainer, TrainerOptions
+from ._batch import Batch
 from ._gradients import LocalGradients, MeanGradients
 from ._inner import Inner
 from ._model import Model
@@ -48,11 +49,11 @@ class Peer:
         self._site = site
         self._max_grad_norm = max_grad_norm
         self._local = options.get("mode") not in (None, Mode.GRADIENTS)
-        parameters = list(model.trained.values())
+        self.batch = Batch(list(model.trained.values()))
         self._gradients = (
-            LocalGradients(parameters, bool(options.get("average_gradients")))
+            LocalGradients(self.batch, bool(options.get("average_gradients")))
             if self._local
-            else MeanGradients(parameters, bool(options.get("overlap")))
+            else MeanGradients(self.batch, bool(options.get("overlap")))
         )
         self._opened: Trainer | None = None
         self._metadata: object = None  # as this peer last gave it to the trainer
@@ -113,6 +114,10 @@ class Peer:
                 self._trainer.save(path)
 
     def close(self) -> None:
+        self.batch.close()
+        self._leave()
+
+    def _leave(self) -> None:
         if self._opened:
             self._opened.close()
 
@@ -142,7 +147,7 @@ class Peer:
 
     def _restart(self, signals: HeldSignals) -> bool:
         """Makes the weights that the user has loaded a start. False if the run's replace them."""
-        self.close()
+        self._leave()
         self._start(self._options | {"trained": True, "checkpoint": None}, signals)
         return self.advice.action == Action.GO_ON and self.advice.step == 0
 
