@@ -1660,7 +1660,8 @@ typedef struct {
     hive_tensors optimizer_state; // any dtype; a joiner gets it
     hive_tensors statistics;      // optimizer state that is also averaged with the parameters
     // Such as running variances: each step averages those that are floats. One that all peers hold
-    // alike stays exact, and one that has infinities at the open, as a mask does, may keep some.
+    // alike stays exact, and one that has infinities at the open, as a mask does, may keep some. An
+    // element that is infinite on only some of the peers counts as 0 from those.
     hive_tensors buffers;
 
     hive_mode mode;
@@ -32228,6 +32229,7 @@ static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal
 //                         +--------work--------+
 //   working --`steps` reached--> closing --finish--> done; or --plan--> in_round if models differ
 //   ready, once all have finished and no work is left --close--> working --> closing
+//   closing, for that reason --work--> working, if a newcomer has brought work
 //   any but in_round and done --load--> loading --> new
 //   any but in_round and loading --leave--> done, with an error
 
@@ -32244,7 +32246,7 @@ typedef enum {
 // From LOAD to SEPARATE, the body is [the other model's history, [a holder's contact, ...]].
 typedef enum {
     HIVEI_ORDER_BEAT = 0,
-    HIVEI_ORDER_WORK = 1,
+    HIVEI_ORDER_WORK = 1, // the detail is 1 if what is packed was refused, and no step will come
     // The body is a plan, and the quota is for the step after it. A member that the guard has
     // refused has no weight, and as its gather how many times too large its update is. The detail
     // is 1 if no more work is to come, so that the step may fall short of the goal.
@@ -33528,8 +33530,37 @@ static bool hivei_train_leader_begin_closing(hivei_train_leader *leader) {
     return closes;
 }
 
+// Work has come after all, so those who close only for lack of it follow its steps.
+static bool hivei_train_leader_reopen(hivei_train_leader *leader) {
+    hivei_ready_set closing;
+    hivei_quota none = {0, 0};
+    bool reopened = false;
+    hivei_ready_set_gather(&closing, leader, HIVEI_PHASE_CLOSING, SIZE_MAX);
+    for (size_t i = 0; i < closing.count; i++) {
+        if (closing.followers[i]->report.has_finished) {
+            hivei_follower_put_to_work(closing.followers[i], none);
+            reopened = true;
+        }
+    }
+    return reopened;
+}
+
 static bool hivei_follower_is_ready(const hivei_follower *follower) {
     return hivei_follower_is_chosen(follower) && follower->report.phase == HIVEI_PHASE_READY;
+}
+
+// Nobody else has work left, so no step would come to take the place of its update.
+static void hivei_follower_refuse_without_step(hivei_follower *follower, bool is_alone) {
+    uint64_t work = follower->leader->goal.work;
+    if (is_alone && !follower->report.has_finished) {
+        follower->blocker = HIVEI_BLOCKER_REFUSED;
+        return;
+    }
+    hivei_order order = hivei_order_of(HIVEI_ORDER_WORK);
+    order.quota.work = work;
+    order.quota.time = hivei_pace_time_for(&follower->report.pace, 2 * work);
+    order.detail = 1;
+    hivei_follower_order(follower, order, HIVEI_PHASE_WORKING);
 }
 
 static void hivei_train_leader_step(hivei_train_leader *leader) {
@@ -33549,7 +33580,7 @@ static void hivei_train_leader_step(hivei_train_leader *leader) {
     bool has_finished = hivei_ready_set_has_finished(&ready);
     if (has_finished && !hivei_ready_set_has_work(&ready)) {
         for (size_t i = ready.accepted; i < ready.count; i++) {
-            ready.followers[i]->blocker = HIVEI_BLOCKER_REFUSED;
+            hivei_follower_refuse_without_step(ready.followers[i], ready.accepted == 0);
         }
         return;
     }
@@ -33682,14 +33713,18 @@ static void hivei_train_leader_review_round(hivei_train_leader *leader) {
 static void hivei_train_leader_give_orders(hivei_train_leader *leader) {
     size_t quorum = hivei_train_leader_quorum(leader, hivei_follower_trains);
     bool closing = false;
+    bool ended = false;
     bool ready = false;
     HIVEI_EACH (follower, &leader->followers, hivei_follower, item) {
+        ended |= hivei_follower_is_chosen(follower) && follower->report.phase == HIVEI_PHASE_DONE &&
+                 follower->report.has_finished;
         closing |=
             hivei_follower_is_chosen(follower) && follower->report.phase == HIVEI_PHASE_CLOSING;
     }
     // Those who close no longer train, and the rest may be about to close too.
     HIVEI_EACH (follower, &leader->followers, hivei_follower, item) {
-        if (hivei_follower_trains(follower) && follower->report.least_peers > quorum && !closing) {
+        if (hivei_follower_trains(follower) && follower->report.least_peers > quorum && !closing &&
+            !ended) {
             follower->blocker = HIVEI_BLOCKER_TOO_FEW;
         } else if (hivei_follower_trains(follower)) {
             hivei_train_leader_assign_work(leader, follower);
@@ -33697,7 +33732,8 @@ static void hivei_train_leader_give_orders(hivei_train_leader *leader) {
         }
     }
     if (hivei_train_leader_awaits_anyone(leader, closing, closing || ready) ||
-        (ready && hivei_train_leader_begin_closing(leader))) {
+        (ready &&
+         (hivei_train_leader_begin_closing(leader) || hivei_train_leader_reopen(leader)))) {
         return;
     }
     if (closing) {
@@ -34572,7 +34608,7 @@ static hive_status hivei_replica_fail_not_finite(const hivei_replica *replica, s
 static hive_status hivei_replica_check_finite(hivei_replica *replica, const hive_tensor *list,
                                               hivei_use first, hivei_use last, hive_error *error) {
     for (size_t i = replica->starts[first]; i < replica->starts[last + 1]; i++) {
-        if (!hivei_dtype_is_float(list[i].dtype)) {
+        if (!hivei_dtype_is_float(list[i].dtype) || hivei_copier_has_failed(&replica->copier)) {
             continue;
         }
         HIVEI_EACH_PORTION (portion, &replica->copier, &list[i]) {
@@ -34598,18 +34634,14 @@ static hive_status hivei_replica_end_writes(hivei_replica *replica, hive_error *
     return hivei_copier_collect(&replica->copier, error);
 }
 
-// Of what a closing round makes equal, or of the whole state.
-static uint64_t hivei_replica_digest(hivei_replica *replica, bool whole) {
-    hive_tensors list = hivei_replica_list(replica, HIVEI_USE_PARAMETER,
-                                           whole ? HIVEI_USE_STATISTIC : HIVEI_USE_BUFFER);
+// Of all of the state that is the user's.
+static uint64_t hivei_replica_digest(hivei_replica *replica) {
+    hive_tensors list = hivei_replica_list(replica, HIVEI_USE_PARAMETER, HIVEI_USE_STATISTIC);
     uint8_t digest[32];
     hivei_sha256 hash;
     hivei_sha256_begin(&hash);
     for (size_t i = 0; i < list.count; i++) {
-        if (whole ||
-            (hivei_dtype_is_float(list.tensors[i].dtype) && !replica->may_be_infinite[i])) {
-            hivei_copier_hash(&replica->copier, &hash, &list.tensors[i]);
-        }
+        hivei_copier_hash(&replica->copier, &hash, &list.tensors[i]);
     }
     hivei_sha256_end(&hash, digest);
     return hivei_load64(digest);
@@ -34847,7 +34879,7 @@ static hive_status hivei_replica_start(hivei_replica *replica, const hive_traine
         status = hivei_checkpoint_fail(error, "load", config->checkpoint, &cause);
     }
     if (status == HIVE_OK && info.kind == HIVEI_RUN_INFO_NONE) {
-        replica->history.hash ^= hivei_replica_digest(replica, true);
+        replica->history.hash ^= hivei_replica_digest(replica);
         status = hivei_copier_collect(&replica->copier, error);
     }
     hivei_owned_free(replica->allocator, &file);
@@ -35290,6 +35322,7 @@ static hive_status hivei_train_buffers_pack(hivei_train_buffers *buffers, hivei_
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
         if ((sends == HIVEI_SENDS_VALUES && !hivei_train_buffers_pack_values(buffers, i)) ||
             (sends == HIVEI_SENDS_CHANGE && !hivei_train_buffers_pack_change(buffers, i))) {
+            hivei_copier_collect(&replica->copier, NULL);
             return hivei_replica_fail_not_finite(replica, i, error);
         }
         if (sends == HIVEI_SENDS_MEAN) {
@@ -35297,6 +35330,20 @@ static hive_status hivei_train_buffers_pack(hivei_train_buffers *buffers, hivei_
         }
     }
     return hivei_copier_collect(&replica->copier, error);
+}
+
+// Of what has been packed for a closing round, which is needless if all peers' are equal.
+static uint64_t hivei_train_buffers_digest(const hivei_train_buffers *buffers) {
+    const hivei_layout *layout = &buffers->layouts[HIVEI_PURPOSE_CLOSING];
+    uint8_t digest[32];
+    hivei_sha256 hash;
+    hivei_sha256_begin(&hash);
+    for (size_t i = 0; i < layout->count; i++) {
+        hivei_sha256_add(&hash, layout->tensors[i].data,
+                         (size_t)hivei_tensor_bytes(&layout->tensors[i]));
+    }
+    hivei_sha256_end(&hash, digest);
+    return hivei_load64(digest);
 }
 
 // The norms of what has been packed for a step.
@@ -35823,6 +35870,7 @@ typedef struct {
     hivei_work_count unpacked;
     int64_t busy;      // computing, since the quota came
     bool has_finished; // all of its work is packed
+    bool discards;     // its refused update, at the user's next call
     uint64_t digest;
     hivei_update_size size; // of the update that is packed
     double values_norm;
@@ -35971,7 +36019,8 @@ static void hivei_train_peer_describe(hivei_train_election *election, hivei_repo
         report->time = hivei_stopwatch_read(&peer->stopwatch, peer->peers <= 1);
     }
     report->in_last_step = peer->in_last_step;
-    report->has_finished = peer->has_finished;
+    report->has_finished =
+        peer->has_finished && (peer->phase != HIVEI_PHASE_CLOSING || peer->buffers->closes);
     report->pace = hivei_train_peer_pace(peer);
     report->quiet = hivei_train_peer_quiet(peer);
     report->least_peers = hivei_train_peer_least_peers(peer);
@@ -36179,6 +36228,7 @@ static void hivei_train_peer_loaded(hivei_train_peer *peer, const hivei_replica 
     hivei_recent_sizes_start(&peer->recent_sizes, &peer->guard);
     memset(peer->sketches, 0, peer->election.leader.parameters.count * sizeof(hivei_sketch));
     peer->in_last_step = false;
+    peer->discards = false;
     peer->packed = none;
     peer->unpacked = none;
     peer->round_error.status = HIVE_OK;
@@ -36293,7 +36343,10 @@ static void hivei_train_peer_hear_of_other(hivei_train_peer *peer, const hivei_o
         (loads && phase == HIVEI_PHASE_DONE) || !hivei_other_model_read(order->body, &other)) {
         return;
     }
-    if (order->kind == HIVEI_ORDER_RELOAD) {
+    if (loads && peer->failed_copy.status != HIVE_OK &&
+        hivei_history_lacks(&other.history, &peer->loader.replica->history) > 0) {
+        hivei_train_peer_leave(peer, &peer->failed_copy); // rather than set the run back
+    } else if (order->kind == HIVEI_ORDER_RELOAD) {
         hivei_train_peer_reload(peer, &other, order->detail);
     } else if (loads) {
         hivei_train_peer_load(peer, &other, order->kind == HIVEI_ORDER_CATCH_UP);
@@ -36329,7 +36382,9 @@ static void hivei_train_peer_ordered(hivei_train_election *election, const hivei
     hivei_train_peer_time_wait(peer);
     if (order->kind == HIVEI_ORDER_WORK && idle && peer->failed_copy.status != HIVE_OK) {
         hivei_train_peer_leave(peer, &peer->failed_copy); // there is no other model to load
-    } else if (order->kind == HIVEI_ORDER_WORK && idle) {
+    } else if (order->kind == HIVEI_ORDER_WORK && (idle || (closing && peer->buffers->closes))) {
+        peer->buffers->closes = false;
+        peer->discards |= order->detail == 1;
         hivei_train_peer_work(peer, order->quota);
     } else if (order->kind == HIVEI_ORDER_PLAN && (phase == HIVEI_PHASE_READY || closing)) {
         hivei_train_peer_join_round(peer, order);
@@ -36511,6 +36566,23 @@ static bool hivei_trainer_has_failed(const hive_trainer *trainer) {
     return trainer->peer.failure.status != HIVE_OK;
 }
 
+// The user's tensors hold no model of the run, so nobody is to be given them.
+static void hivei_trainer_give_up_model(hive_trainer *trainer, const hive_error *cause) {
+    hivei_donor_set(trainer->donor, false, 0);
+    hivei_train_peer_give_up_model(&trainer->peer, cause);
+}
+
+// A round that is under way, or whose result waits, needs the model that it began with.
+static void hivei_trainer_fail_or_reload(hive_trainer *trainer, const hive_error *cause) {
+    hivei_train_peer *peer = &trainer->peer;
+    if (cause->status == HIVE_E_PARTIAL_WRITE && peer->phase == HIVEI_PHASE_WORKING &&
+        !peer->result.waiting && hivei_train_peer_may_reload(peer)) {
+        hivei_trainer_give_up_model(trainer, cause);
+    } else {
+        hivei_train_peer_fail(peer, cause);
+    }
+}
+
 // -- Batches --
 
 static void hivei_trainer_count(hive_trainer *trainer, uint64_t samples) {
@@ -36543,8 +36615,11 @@ static void hivei_trainer_time_batch(hive_trainer *trainer, uint64_t samples) {
 static hive_status hivei_trainer_undo_batch(hive_trainer *trainer, hive_error *error) {
     hivei_replica *replica = &trainer->replica;
     hive_tensors gradients = hivei_replica_list(replica, HIVEI_USE_GRADIENT, HIVEI_USE_GRADIENT);
-    if (hivei_replica_check_use(replica, HIVEI_USE_BUFFER, NULL) != HIVE_OK) {
+    hive_status status = hivei_replica_check_use(replica, HIVEI_USE_BUFFER, error);
+    if (status == HIVE_E_NOT_FINITE) {
         hivei_replica_copy_anchors(replica, HIVEI_USE_BUFFER, true);
+    } else if (status != HIVE_OK) {
+        return status;
     }
     for (size_t i = 0; i < gradients.count && trainer->config.average_gradients; i++) {
         HIVEI_EACH_PORTION_FROM (portion, &replica->copier, &gradients.tensors[i], 0, false) {
@@ -36552,22 +36627,25 @@ static hive_status hivei_trainer_undo_batch(hive_trainer *trainer, hive_error *e
             hivei_portion_store(&replica->copier, &gradients.tensors[i], &portion);
         }
     }
-    hive_status status = hivei_replica_end_writes(replica, error);
+    status = hivei_replica_end_writes(replica, error);
     return status == HIVE_OK ? hivei_replica_check_use(replica, HIVEI_USE_PARAMETER, error)
                              : status;
 }
 
-// Buffers on a device are checked only as they are packed, so that a batch needn't cross the bus.
+// A batch that the user has added to a mean can't be taken out again. Then buffers are checked only
+// as they are packed, as are those on a device, so that a batch needn't cross the bus.
 static hive_status hivei_trainer_check_batch(hive_trainer *trainer, hive_error *error) {
     hivei_replica *replica = &trainer->replica;
+    if (trainer->config.gradient_means.count > 0) {
+        return HIVE_OK;
+    }
     for (size_t i = replica->starts[HIVEI_USE_BUFFER]; i < replica->starts[HIVEI_USE_FROZEN]; i++) {
         const hive_tensor *buffer = &replica->forms.tensors[i];
         if (!buffer->device && !hivei_replica_allows(replica, i, buffer->data, buffer->count)) {
             return HIVE_E_NOT_FINITE;
         }
     }
-    bool has_means = trainer->config.gradient_means.count > 0;
-    return has_means ? HIVE_OK : hivei_replica_check_use(replica, HIVEI_USE_GRADIENT, error);
+    return hivei_replica_check_use(replica, HIVEI_USE_GRADIENT, error);
 }
 
 static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
@@ -36591,7 +36669,7 @@ static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
     trainer->skipped = !finite;
     peer->pace.batch = finite ? peer->pace.batch : 0;
     if (status != HIVE_OK) {
-        hivei_train_peer_fail(peer, &error);
+        hivei_trainer_fail_or_reload(trainer, &error);
     } else if (finite && accumulates) {
         hivei_trainer_count(trainer, samples);
     } else if (finite) {
@@ -36600,12 +36678,6 @@ static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
 }
 
 // -- What the loop has left --
-
-// The user's tensors hold no model of the run, so nobody is to be given them.
-static void hivei_trainer_give_up_model(hive_trainer *trainer, const hive_error *cause) {
-    hivei_donor_set(trainer->donor, false, 0);
-    hivei_train_peer_give_up_model(&trainer->peer, cause);
-}
 
 // True if the user has a gradient to apply.
 static bool hivei_trainer_absorb(hive_trainer *trainer) {
@@ -36633,6 +36705,24 @@ static bool hivei_trainer_absorb(hive_trainer *trainer) {
         hivei_train_peer_fail(peer, &error);
     }
     return status == HIVE_OK && !local && result.purpose != HIVEI_PURPOSE_CLOSING;
+}
+
+static void hivei_trainer_discard(hive_trainer *trainer) {
+    hivei_train_peer *peer = &trainer->peer;
+    hive_error error;
+    peer->discards = false;
+    trainer->refused = true;
+    trainer->unapplied = 0;
+    memset(&peer->packed, 0, sizeof peer->packed);
+    memset(&peer->unpacked, 0, sizeof peer->unpacked);
+    hivei_leave(trainer->base.node);
+    hivei_replica_copy_anchors(&trainer->replica, HIVEI_USE_PARAMETER, true);
+    hivei_replica_copy_anchors(&trainer->replica, HIVEI_USE_BUFFER, true);
+    hive_status status = hivei_replica_end_writes(&trainer->replica, &error);
+    hivei_enter(trainer->base.node);
+    if (status != HIVE_OK) {
+        hivei_trainer_fail_or_reload(trainer, &error);
+    }
 }
 
 static void hivei_trainer_watched(hive_op *watch) {
@@ -36736,7 +36826,8 @@ static bool hivei_trainer_is_due(const hive_trainer *trainer) {
 }
 
 // A sketch's scale fades with the rounding that it bounds, at each repair.
-static void hivei_trainer_sketch(hive_trainer *trainer, hivei_purpose purpose) {
+static hive_status hivei_trainer_sketch(hive_trainer *trainer, hivei_purpose purpose,
+                                        hive_error *error) {
     hivei_replica *replica = &trainer->replica;
     hive_tensors parameters = hivei_replica_shared_parameters(replica);
     hivei_sketch *sketches = trainer->peer.sketches;
@@ -36747,6 +36838,7 @@ static void hivei_trainer_sketch(hive_trainer *trainer, hivei_purpose purpose) {
         sketches[i].scale /= 2;
     }
     hivei_sketches_make(replica->simd, &replica->copier, sketches, parameters);
+    return hivei_copier_collect(&replica->copier, error);
 }
 
 static void hivei_trainer_pack(hive_trainer *trainer) {
@@ -36764,13 +36856,13 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
     }
     hive_status status = hivei_train_buffers_pack(&trainer->buffers, purpose, packed.samples,
                                                   unpacked.samples, &error);
-    uint64_t digest = closing ? hivei_replica_digest(&trainer->replica, false) : 0;
+    bool is_packed = status == HIVE_OK;
+    uint64_t digest = is_packed && closing ? hivei_train_buffers_digest(&trainer->buffers) : 0;
     hivei_norms norms = {0, 0};
-    if (status == HIVE_OK && !closing && packed.samples + unpacked.samples > 0) {
+    if (is_packed && !closing && packed.samples + unpacked.samples > 0) {
         norms = hivei_train_buffers_measure(&trainer->buffers, purpose);
     }
-    hivei_trainer_sketch(trainer, purpose);
-    status = status == HIVE_OK ? hivei_copier_collect(&trainer->replica.copier, &error) : status;
+    status = is_packed ? hivei_trainer_sketch(trainer, purpose, &error) : status;
     hivei_enter(trainer->base.node);
     peer->has_finished = hivei_trainer_has_finished(trainer);
     peer->digest = digest;
@@ -36783,7 +36875,7 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
     peer->unpacked.work = 0;
     peer->unpacked.samples = 0;
     if (status != HIVE_OK) {
-        hivei_train_peer_fail(peer, &error);
+        hivei_trainer_fail_or_reload(trainer, &error);
     } else if (!hivei_trainer_has_failed(trainer) && peer->phase <= HIVEI_PHASE_WORKING) {
         hivei_train_peer_enter(peer, closing ? HIVEI_PHASE_CLOSING : HIVEI_PHASE_READY);
     }
@@ -36808,7 +36900,9 @@ static hivei_turn hivei_trainer_turn(hive_trainer *trainer, hive_action *action)
         *action = HIVE_APPLY;
         return hivei_trainer_absorb(trainer) ? HIVEI_TURN_ANSWER : HIVEI_TURN_AGAIN;
     }
-    if (hivei_donor_wanted(trainer->donor)) {
+    if (peer->discards) {
+        hivei_trainer_discard(trainer);
+    } else if (hivei_donor_wanted(trainer->donor)) {
         hivei_trainer_give(trainer);
     } else if (!trainer->watch) {
         trainer->watch =

@@ -17358,6 +17358,79 @@ TEST(trainer_that_finishes_before_any_batch_ends_with_the_runs_model) {
     }
 }
 
+TEST(trainer_finish_waits_for_no_peer_that_the_guard_keeps_refusing) {
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        hive_trainer_config config = training_mode(mode, 0);
+        config.timeout_ms = 5000;
+        test_training *run = training_open_equal(3, config);
+        for (size_t i = 0; i < 3; i++) {
+            run->peers[i].epoch = i == 2 ? 90 : 40;
+        }
+        TRAINING_UNTIL(run, training_has_reached(run, 5));
+        run->peers[2].excess = config.mode == HIVE_MODE_GRADIENTS ? 1000 : -60;
+        training_finish(run);
+        CHECK_COMPARE(run->peers[2].refusals, >, 0);
+        CHECK_COMPARE(model_error(&run->peers[0].model), <, 1.5);
+        training_close(run);
+    }
+}
+
+TEST(trainer_that_comes_after_the_finish_gets_the_model_whatever_its_min_peers) {
+    test_training *run = training_open(swarm_open_wide(2000), training_mode(0, 0));
+    run->config.min_peers = 2;
+    run->config.timeout_ms = 5000;
+    run->pattern.epoch = 20;
+    training_grow(run, 2);
+    training_finish(run);
+    training_grow(run, 1);
+    run->peers[2].batches = 20;
+    hive_trainer_finish(run->peers[2].trainer);
+    training_finish(run);
+    training_close(run);
+}
+
+TEST(trainer_finish_waits_through_the_last_peers_bad_batches) {
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        test_training *run = training_open_equal(3, training_mode(mode, 0));
+        for (size_t i = 0; i < 3; i++) {
+            run->peers[i].epoch = i == 2 ? 90 : 5;
+        }
+        TRAINING_UNTIL(run, run->peers[2].batches == 30);
+        run->peers[2].poisoned = true;
+        TRAINING_UNTIL(run, run->peers[2].batches == 60);
+        run->peers[2].poisoned = false;
+        training_finish(run);
+        training_close(run);
+    }
+}
+
+// The joiner comes at any moment before the others have been told that they are done.
+TEST(trainer_finish_ends_with_one_model_whenever_a_joiner_brings_work) {
+    size_t in_time = 0;
+    for (uint64_t round = 0; round < 30 * (uint64_t)TRAINING_MODES; round++) {
+        test_training *run = training_open_equal(2, training_mode(round, 0));
+        training_peer *peers = run->peers;
+        peers[0].epoch = 30;
+        peers[1].epoch = 30;
+        peers[1].drift = 1e-7F;
+        TRAINING_UNTIL(run, peers[0].batches >= 26);
+        training_run(run, (int64_t)(round / TRAINING_MODES) * 2 * HIVEI_MILLISECOND);
+        run->config.min_peers = 1;
+        run->pattern.epoch = 10;
+        training_grow(run, 1);
+        TRAINING_UNTIL(run, training_peer_is_done(&peers[0]) || training_peer_is_done(&peers[1]) ||
+                                peers[2].trainer->peer.phase == HIVEI_PHASE_LOADING);
+        bool is_in_time = !training_peer_is_done(&peers[0]) && !training_peer_is_done(&peers[1]);
+        TRAINING_UNTIL(run, training_has_reached(run, UINT64_MAX));
+        size_t size = sizeof peers[0].model.weights;
+        CHECK(same_bytes(peers[0].model.weights, peers[1].model.weights, size));
+        CHECK(!is_in_time || same_bytes(peers[0].model.weights, peers[2].model.weights, size));
+        in_time += is_in_time;
+        training_close(run);
+    }
+    CHECK_COMPARE(in_time, >, 10);
+}
+
 // >>trainer_lists: frozen tensors, constant buffers, the user's own means, and trained weights
 
 static const float lists_mask[] = {0.1F, -__builtin_inff(), 0.7F, __builtin_inff(), -0.0F, 1e-3F};
@@ -17402,6 +17475,23 @@ TEST(trainer_averages_a_buffer_once_its_infinities_have_gone) {
     CHECK_EQUAL(least[0], 3);
     CHECK_EQUAL(least[1], 3);
     training_close(run);
+}
+
+TEST(trainer_closes_though_only_one_peer_opened_with_an_infinity) {
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        float least[2] = {2, __builtin_inff()};
+        test_training *run = training_open(swarm_open_wide(2000), training_mode(mode, 3));
+        run->config.min_peers = 2;
+        run->swarm->timeout = 20 * HIVEI_SECOND;
+        for (size_t i = 0; i < 2; i++) {
+            run->config.trained = i == 0;
+            run->pattern.extra_buffer = (hive_tensor){&least[i], 1, .name = "least"};
+            training_grow(run, 1);
+        }
+        training_finish(run);
+        CHECK_EQUAL(least[1], 2);
+        training_close(run);
+    }
 }
 
 static training_peer *lists_start_frozen(test_training *run, int32_t *values) {
@@ -17818,6 +17908,40 @@ TEST(device_trainer_reloads_after_any_failed_write) {
               run->config.overlap);
         training_close(run);
     }
+}
+
+TEST(device_trainer_reloads_if_it_cannot_undo_a_bad_batch) {
+    test_training *run = training_open(swarm_open_wide(2000), training_mode(0, 60));
+    run->pattern.on_device = true;
+    training_grow(run, 2);
+    training_peer *peer = &run->peers[1];
+    TRAINING_UNTIL(run, training_has_reached(run, 20) && peer->computing);
+    hivei_store32(&peer->gradients[0], 0x7fc00000);
+    hivei_store32(&peer->model.variance[0], 0x7fc00000);
+    peer->device->failing_write = peer->device->writes + 1;
+    size_t loads = peer->loads;
+    training_finish(run);
+    CHECK_EQUAL(peer->loads, loads + 1);
+    training_close(run);
+}
+
+// The newcomer is kept from loading until the only holder has failed.
+TEST(device_trainer_that_has_failed_does_not_start_again_from_a_newcomers_random_weights) {
+    test_training *run = training_open(swarm_open_wide(2000), training_mode(0, 0));
+    run->pattern.on_device = true;
+    training_grow(run, 1);
+    training_peer *holder = &run->peers[0];
+    TRAINING_UNTIL(run, training_has_reached(run, 30));
+    run->pattern.held = true;
+    run->config.min_peers = 3;
+    training_grow(run, 1);
+    TRAINING_UNTIL(run, run->peers[1].trainer->peer.blocker == HIVEI_BLOCKER_TOO_FEW);
+    holder->device->failing_write = holder->device->writes + 1;
+    run->peers[1].held = false;
+    TRAINING_UNTIL(run, holder->status < 0 || holder->loads > 0);
+    CHECK_EQUAL(holder->status, HIVE_E_PARTIAL_WRITE);
+    CHECK_COMPARE(model_error(&holder->model), <, 0.5);
+    training_close(run);
 }
 
 TEST(device_trainer_that_cannot_write_leaves_and_saves_no_part_of_a_step) {
