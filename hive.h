@@ -23534,8 +23534,9 @@ static hive_status hivei_bundle_stream_pack(hivei_bundle_stream *stream, hivei_r
         return hivei_fail_memory(error);
     }
     wire->data = packed_out;
+    hivei_copier unused = HIVEI_ZERO; // a call's tensors are in main memory
     const hivei_tensor *bad_tensor =
-        hivei_chunks_pack(stream->node->simd, NULL, layout, range, packed_out);
+        hivei_chunks_pack(stream->node->simd, &unused, layout, range, packed_out);
     if (bad_tensor) {
         return hivei_fail(
             error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity, which a codec can't carry",
@@ -23745,7 +23746,8 @@ static hive_status hivei_bundle_stream_make_room(hivei_bundle_stream *stream, hi
 static hive_status hivei_bundle_stream_unpack(hivei_bundle_stream *stream, hive_bytes wire,
                                               hive_error *error) {
     hivei_range chunk = {stream->received, stream->received + wire.size};
-    if (!hivei_chunks_unpack(stream->node->simd, NULL, &stream->incoming, chunk, wire.data)) {
+    hivei_copier unused = HIVEI_ZERO;
+    if (!hivei_chunks_unpack(stream->node->simd, &unused, &stream->incoming, chunk, wire.data)) {
         return hivei_fail(error, HIVE_E_FORMAT, "values came that their codec can't have made");
     }
     hivei_bundle_stream_count(stream, &stream->received, wire.size);
@@ -31046,7 +31048,7 @@ static bool hivei_averager_feed_back(hive_averager *averager, hivei_average *ave
 // Copies `data` to `out` if it has one, and otherwise the staging copy to `data`.
 static void hivei_tensor_commit(hivei_copier *copier, const hivei_tensor *tensor, size_t offset,
                                 size_t size) {
-    size_t element_size = hive_dtype_size(tensor->dtype);
+    size_t element_size = HIVEI_MAX(hive_dtype_size(tensor->dtype), 1);
     size_t end = (offset + size) / element_size;
     hive_tensor to = hivei_tensor_memory(tensor, false, end);
     hive_tensor from = hivei_tensor_memory(tensor, !tensor->out, end);
@@ -31067,7 +31069,7 @@ static bool hivei_average_copy_results(hivei_average *average, hivei_copier *cop
         const hivei_tensor *tensor = &average->layout.tensors[average->commit_tensor];
         bool copies = average->keeps_values == (tensor->out != NULL);
         size_t left = copies ? (size_t)hivei_tensor_bytes(tensor) - average->commit_offset : 0;
-        size_t size = HIVEI_MIN(left, budget - budget % hive_dtype_size(tensor->dtype));
+        size_t size = HIVEI_MIN(left, budget - budget % sizeof(double)); // whole elements
         hivei_tensor_commit(copier, tensor, average->commit_offset, size);
         budget -= size;
         average->commit_offset = size < left ? average->commit_offset + size : 0;
@@ -34900,8 +34902,8 @@ static hive_tensors hivei_config_list(const hive_trainer_config *config, unsigne
 
 // The lists of the uses before it have been checked.
 static hive_status hivei_config_check_tensor(const hive_trainer_config *config, hivei_use use,
-                                             size_t index, hive_error *error) {
-    const hive_tensor *tensor = &hivei_config_list(config, use).tensors[index];
+                                             size_t index, const hive_tensor *tensor,
+                                             hive_error *error) {
     hivei_text label = hivei_tensor_text(index, tensor);
     bool floats = use < HIVEI_USE_BUFFER || use > HIVEI_USE_OPTIMIZER;
     if (floats && !hivei_dtype_is_float(tensor->dtype)) {
@@ -34931,8 +34933,8 @@ static hive_status hivei_config_check_list(const hive_trainer_config *config, hi
     hive_tensors list = hivei_config_list(config, use);
     hive_error cause;
     hive_status status = hivei_tensors_check_anywhere(list.tensors, list.count, &cause);
-    for (size_t i = 0; i < list.count && status == HIVE_OK; i++) {
-        status = hivei_config_check_tensor(config, use, i, &cause);
+    for (size_t i = 0; i < list.count && list.tensors && status == HIVE_OK; i++) {
+        status = hivei_config_check_tensor(config, use, i, &list.tensors[i], &cause);
     }
     return status == HIVE_OK ? HIVE_OK
                              : hivei_fail(error, status, "`%s`: %s", fields[use], cause.message);

@@ -17494,7 +17494,7 @@ TEST(trainer_closes_though_only_one_peer_opened_with_an_infinity) {
     }
 }
 
-static training_peer *lists_start_frozen(test_training *run, int32_t *values) {
+static training_peer *lists_start_frozen(test_training *run, void *values) {
     const hive_tensor frozen = {values, 2, HIVE_I32, .name = "base.weight"};
     run->config.frozen = (hive_tensors){&frozen, 1};
     training_peer *peer = training_start(run, run->swarm->count);
