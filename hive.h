@@ -371,8 +371,8 @@
 //
 // On a device, keep the mean of your batches in `gradient_means`. A step then reads the gradients,
 // and the parameters for the drift check, and writes the gradients: once each, however many
-// batches it has. Buffers cross once each way. The local modes read the parameters once a step, and
-// write them; with overlap they read them twice.
+// batches it has. The local modes read and write the parameters once a step, and every mode the
+// float buffers. With overlap those are read twice, as is a buffer that may hold infinities.
 //
 // A trainer keeps two copies of each tensor that it averages, and one more each for overlap, for a
 // local mode's last step, for the outer momentum, and while it gives or loads the state. Error
@@ -35984,8 +35984,10 @@ static void hivei_train_peer_notice_pause(hivei_train_peer *peer) {
         leader->stall_timeout + HIVEI_MIN(hivei_train_peer_quiet(peer), leader->timeout);
 }
 
+// One that has finished, and has no work left, needs nobody in order to end.
 static size_t hivei_train_peer_least_peers(const hivei_train_peer *peer) {
-    return (size_t)HIVEI_MAX(peer->config->min_peers, peer->isolated ? 2 : 1);
+    bool has_work = !peer->has_finished || peer->packed.samples + peer->unpacked.samples > 0;
+    return (size_t)HIVEI_MAX(has_work ? peer->config->min_peers : 1, peer->isolated ? 2 : 1);
 }
 
 // -- Reporting --

@@ -17342,6 +17342,17 @@ TEST(trainer_finish_ends_alone_and_after_the_loss_of_any_peer) {
     }
 }
 
+TEST(trainer_that_has_finished_ends_when_the_peer_that_its_min_peers_needs_leaves) {
+    for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
+        test_training *run = training_open_equal(2, training_mode(mode, 0));
+        run->peers[0].epoch = 5;
+        TRAINING_UNTIL(run, run->peers[1].batches == 50);
+        training_stop(run, 1);
+        CHECK_COMPARE(model_error(training_finish(run)), <, 1.5);
+        training_close(run);
+    }
+}
+
 TEST(trainer_that_finishes_before_any_batch_ends_with_the_runs_model) {
     for (uint64_t mode = 0; mode < TRAINING_MODES; mode++) {
         test_training *run = training_open(swarm_open_wide(2000), training_mode(mode, 0));

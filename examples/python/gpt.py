@@ -128,14 +128,18 @@ def train(node: hive.Node, model: nn.Module, text: torch.Tensor, flags: argparse
         checkpoint=flags.checkpoint,
     ) as optimizer:
         bar = ProgressBar(flags.steps, optimizer.advice.step)
-        while not optimizer.done:
-            optimizer.zero_grad()
-            loss = batch_loss(model, text, optimizer.advice.seed, flags)
-            loss.backward()
-            optimizer.step()
-            bar.show(optimizer.advice.step, optimizer.advice.peers, loss)
         if flags.checkpoint:
-            optimizer.save(flags.checkpoint)
+            optimizer.save(flags.checkpoint)  # so that a bad path costs no training
+        try:
+            while not optimizer.done:
+                optimizer.zero_grad()
+                loss = batch_loss(model, text, optimizer.advice.seed, flags)
+                loss.backward()
+                optimizer.step()
+                bar.show(optimizer.advice.step, optimizer.advice.peers, loss)
+        finally:
+            if flags.checkpoint:
+                optimizer.save(flags.checkpoint)
 
 
 def write(model: nn.Module, start: torch.Tensor, length: int, flags: argparse.Namespace) -> str:
@@ -204,7 +208,7 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
     add("--context", type=count, default=64, help="bytes in a window (%(default)s)")
     add("--min-peers", type=count, default=workers, help="workers that a step needs (%(default)s)")
     add("--threads", type=count, default=1, help="for torch (%(default)s)")
-    add("--checkpoint", type=Path, help="resumed if it exists, and written at the end")
+    add("--checkpoint", type=Path, help="resumed if it exists, and written at the end or on Ctrl-C")
     return parser.parse_args(arguments)
 
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
+from unittest import mock
 
 import hive
 from support import ROOT, Case, together
@@ -57,6 +58,18 @@ class GptTest(Case):
         self.assertEqual(
             re.findall(r"step (\d)", self.train(1, "--steps=7", checkpoint)), ["6", "7"]
         )
+
+    def test_ctrl_c_saves_and_a_bad_path_fails_before_any_step(self):
+        checkpoint = f"--checkpoint={self.folder}/model.safetensors"
+        with mock.patch.object(gpt.ProgressBar, "show") as show:
+            with self.assertRaisesRegex(SystemExit, "no such folder"):
+                self.train(1, f"--checkpoint={self.folder}/absent/model")
+            show.assert_not_called()
+            show.side_effect = [None, None, KeyboardInterrupt]
+            with self.assertRaises(SystemExit):
+                self.train(1, "--steps=5", "--target-batch-size=8", checkpoint)
+        resumed = self.train(1, "--steps=5", checkpoint)
+        self.assertEqual(re.findall(r"step (\d)", resumed), ["4", "5"])
 
     def test_bad_input_is_explained(self):
         self.assertRaisesRegex(SystemExit, "can't read", gpt.main, [self.folder])

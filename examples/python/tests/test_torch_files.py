@@ -180,6 +180,34 @@ class InterruptTest(TrainingCase):
         go_on(optimizer, self.model, stop=2)
         assert_same(self.read(), (2, snapshot(self.model)))
 
+    def test_the_advice_has_the_step_of_the_model_after_ctrl_c_in_finish(self):
+        first, second = self.swarm(2)
+        other = make_model(1)
+        stopped = threading.Event()
+
+        def keep_training():
+            inner = torch.optim.SGD(other.parameters(), 0.1)
+            with hive.torch.Optimizer(second, "test", other, inner, min_peers=2) as optimizer:
+                go_on(optimizer, other, stop=6)
+                stopped.wait()
+
+        steps = []
+
+        def count(*_):
+            steps.append(None)
+            if len(steps) == 6:
+                signal.raise_signal(signal.SIGINT)
+
+        thread = threading.Thread(target=keep_training)
+        thread.start()
+        self.addCleanup(thread.join)
+        self.addCleanup(stopped.set)
+        inner = torch.optim.SGD(self.model.parameters(), 0.1)
+        with hive.torch.Optimizer(first, "test", self.model, inner, min_peers=2) as optimizer:
+            inner.register_step_post_hook(count)
+            self.assertRaises(KeyboardInterrupt, optimizer.finish)
+            self.assertEqual(optimizer.advice.step, 6)
+
     def test_a_step_that_is_cut_short_is_never_saved(self):
         def run_out_of_memory(*_):
             raise MemoryError

@@ -175,6 +175,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 self._peer.batch.make_blank()
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        """Always raises, since all peers of a run train the same parameters."""
         raise RuntimeError("a parameter can't be added during a run: that needs a new run")
 
     def state_dict(self) -> dict[str, Any]:

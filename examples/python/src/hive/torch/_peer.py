@@ -206,6 +206,9 @@ class Peer:
                 if advice.action != Action.APPLY:
                     break
                 self._apply(advice.step)
+                # The next wait may end with an exception.
+                step = advice.step + (not self._local)
+                self.advice = replace(advice, action=Action.GO_ON, step=step)
         finally:
             self._model.note_versions()
             if self._torn:
