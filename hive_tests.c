@@ -17936,20 +17936,20 @@ TEST(device_trainer_reloads_if_it_cannot_undo_a_bad_batch) {
     training_close(run);
 }
 
-// The newcomer is kept from loading until the only holder has failed.
-TEST(device_trainer_that_has_failed_does_not_start_again_from_a_newcomers_random_weights) {
+// The peer with random weights leads, and its min_peers keeps it from loading the holder's model.
+TEST(device_trainer_that_has_failed_does_not_start_again_from_random_weights) {
     test_training *run = training_open(swarm_open_wide(2000), training_mode(0, 0));
-    run->pattern.on_device = true;
-    training_grow(run, 1);
-    training_peer *holder = &run->peers[0];
-    TRAINING_UNTIL(run, training_has_reached(run, 30));
-    run->pattern.held = true;
     run->config.min_peers = 3;
     training_grow(run, 1);
-    TRAINING_UNTIL(run, run->peers[1].trainer->peer.blocker == HIVEI_BLOCKER_TOO_FEW);
+    training_run(run, 2 * HIVEI_SECOND);
+    run->config.min_peers = 1;
+    run->pattern.on_device = true;
+    training_grow(run, 1);
+    training_peer *holder = &run->peers[1];
+    TRAINING_UNTIL(run, holder->advice.step >= 30);
+    size_t loads = holder->loads;
     holder->device->failing_write = holder->device->writes + 1;
-    run->peers[1].held = false;
-    TRAINING_UNTIL(run, holder->status < 0 || holder->loads > 0);
+    TRAINING_UNTIL(run, holder->status < 0 || holder->loads > loads);
     CHECK_EQUAL(holder->status, HIVE_E_PARTIAL_WRITE);
     CHECK_COMPARE(model_error(&holder->model), <, 0.5);
     training_close(run);
