@@ -371,8 +371,9 @@
 //
 // On a device, keep the mean of your batches in `gradient_means`. A step then reads the gradients,
 // and the parameters for the drift check, and writes the gradients: once each, however many
-// batches it has. The local modes read and write the parameters once a step, and every mode the
-// float buffers. With overlap those are read twice, as is a buffer that may hold infinities.
+// batches it has. It reads again only if it falls short and asks for more, as after a slow batch.
+// The local modes read and write the parameters once a step, and every mode the float buffers. With
+// overlap those are read twice, as is a buffer that may hold infinities.
 //
 // A trainer keeps two copies of each tensor that it averages, and one more each for overlap, for a
 // local mode's last step, for the outer momentum, and while it gives or loads the state. Error

@@ -371,15 +371,17 @@ class OptimizerTest(DeviceCase):
         bus = self.count_bytes()
         model, other = make_model(1, DEVICE, torch.channels_last), make_model(1)
         size = sum(parameter.nbytes for parameter in model.parameters())
-        options = {"target_batch_size": 8, "min_peers": 2, "steps": 6}
+        options = {"target_batch_size": 8, "min_peers": 2, "steps": 10}
         first, second = self.swarm(2)
 
         def watch():
             with wrap(first, model, **options) as optimizer, bus.watch():
                 train(optimizer, model, stop=1)  # past any load of the other's state
                 bus.take()
-                train(optimizer, model, stop=5)  # short of the last step, which averages the model
-                crossed = bus.take()
+                crossed = []
+                for step in range(2, 10):  # short of the last step, which averages the model
+                    train(optimizer, model, stop=step)
+                    crossed.append(bus.take())
                 train(optimizer, model)
             return crossed
 
@@ -387,7 +389,8 @@ class OptimizerTest(DeviceCase):
             with wrap(second, other, **options) as optimizer:
                 optimizer.finish()
 
-        up, down = (total / size / 4 for total in together(watch, follow)[0])
+        # A batch that a busy machine delays makes the peer report early, and be read once more.
+        up, down = (total / size for total in min(together(watch, follow)[0]))
         self.assertAlmostEqual(down, 1, delta=0.02)  # the batches go down too
         # The check for drift may read the parameters, once a step too.
         self.assertTrue(1 <= up < 2.05, f"{up} models go to the host in a step")
