@@ -42,7 +42,7 @@ class GptTest(Case):
         for flags in (
             ["--steps=40", "--target-batch-size=16", "--codec=bits-8"],
             ["--steps=30", "--mode=local-steps", "--local-steps=4", "--overlap"],
-            ["--steps=30", "--mode=diloco", "--local-steps=4"],
+            ["--steps=80", "--mode=diloco", "--local-steps=4", "--rate=0.002"],
         ):
             with self.subTest(flags):
                 output = self.train(2, *flags)
