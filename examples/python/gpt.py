@@ -186,6 +186,14 @@ def default_device() -> str:
     return f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % torch.cuda.device_count()}"
 
 
+def add_size_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--batch-size", type=count, default=16, help="windows in a batch (%(default)s)")
+    add("--heads", type=count, default=4, help=f"each {HEAD_WIDTH} wide (%(default)s)")
+    add("--layers", type=count, default=2, help="blocks (%(default)s)")
+    add("--context", type=count, default=64, help="bytes in a window (%(default)s)")
+
+
 def parse_flags(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -200,12 +208,9 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
     add("--codec", choices=CODECS, default="none", help="for the wire (%(default)s)")
     add("--steps", type=count, default=300, help="of the whole run (%(default)s)")
     add("--local-steps", type=count, default=8, help="in a step of a local mode (%(default)s)")
-    add("--batch-size", type=count, default=16, help="windows in a batch (%(default)s)")
     add("--target-batch-size", type=count, default=32, help="in a step of gradients (%(default)s)")
     add("--rate", type=rate, default=0.003, help="the first learning rate (%(default)s)")
-    add("--heads", type=count, default=4, help=f"each {HEAD_WIDTH} wide (%(default)s)")
-    add("--layers", type=count, default=2, help="blocks (%(default)s)")
-    add("--context", type=count, default=64, help="bytes in a window (%(default)s)")
+    add_size_flags(parser)
     add("--min-peers", type=count, default=workers, help="workers that a step needs (%(default)s)")
     add("--threads", type=count, default=1, help="for torch (%(default)s)")
     add("--checkpoint", type=Path, help="resumed if it exists, and written at the end or on Ctrl-C")

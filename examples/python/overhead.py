@@ -10,7 +10,16 @@ import time
 from collections.abc import Callable
 
 import torch
-from gpt import BYTES, HEAD_WIDTH, Transformer, batch_loss, count, default_device, device
+from gpt import (
+    BYTES,
+    HEAD_WIDTH,
+    Transformer,
+    add_size_flags,
+    batch_loss,
+    count,
+    default_device,
+    device,
+)
 from torch import nn
 
 import hive
@@ -73,10 +82,7 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
     add("--bf16", action="store_true", help="compute under autocast")
     add("--steps", type=count, default=15, help="that are timed (%(default)s)")
     add("--batches", type=count, default=4, help="in a step (%(default)s)")
-    add("--batch-size", type=count, default=16, help="windows in a batch (%(default)s)")
-    add("--heads", type=count, default=4, help=f"each {HEAD_WIDTH} wide (%(default)s)")
-    add("--layers", type=count, default=2, help="blocks (%(default)s)")
-    add("--context", type=count, default=64, help="bytes in a window (%(default)s)")
+    add_size_flags(parser)
     return parser.parse_args(arguments)
 
 
