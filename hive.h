@@ -40665,7 +40665,7 @@ static void hivei_federation_peers_read_listing(hivei_federation_peers *peers) {
             newest[rank] = listed;
         }
     }
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         const hivei_announcement *listed = newest[hivei_rank_peer_rank(peer)];
         if (listed && hivei_rank_peer_claim(peer, &listed->contact.id)) {
             peer->contact = listed->contact;
@@ -40965,7 +40965,7 @@ static void hivei_federation_peers_work(hivei_federation_peers *peers) {
     if (hivei_federation_peers_has_ended(peers->listing)) {
         hivei_federation_peers_end_listing(peers);
     }
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         if (hivei_federation_peers_has_ended(peer->call)) {
             hivei_rank_peer_take_reply(peer);
         }
@@ -40979,7 +40979,7 @@ static void hivei_federation_peers_work(hivei_federation_peers *peers) {
     if (!peers->pull) {
         peers->pull = hivei_federation_peers_watch(peers, hivei_service_next(peers->service, 0));
     }
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         bool wants = peers->collecting && !hivei_rank_peer_has_answered(peer);
         if (wants && peer->is_neighbour) {
             hivei_rank_peer_fetch(peer);
@@ -40992,7 +40992,7 @@ static void hivei_federation_peers_work(hivei_federation_peers *peers) {
 // Offers the snapshot to the neighbours, and asks for theirs until `collecting` is cleared.
 static void hivei_federation_peers_collect(hivei_federation_peers *peers) {
     peers->collecting = true;
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         peer->delivery.given = false;
         if (peer->state > HIVEI_FETCH_CHECKING) {
             peer->state = HIVEI_FETCH_DUE;
@@ -41028,7 +41028,7 @@ static bool hivei_federation_peers_allocate(hivei_federation_peers *peers,
         return false;
     }
     peers->topology = hivei_topology_of(config);
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         peer->peers = peers;
         peer->is_neighbour = is_neighbour[hivei_rank_peer_rank(peer)];
         if (peer->is_neighbour &&
@@ -41257,7 +41257,7 @@ static void hivei_federation_finish(hive_op *op) {
 // Of the neighbours of another membership whose models have come, the one that is furthest ahead.
 static const hivei_rank_peer *hivei_federation_find_replacement(const hive_federation *federation) {
     const hivei_rank_peer *best = NULL;
-    HIVEI_EACH_RANK(peer, &federation->peers) {
+    HIVEI_EACH_RANK (peer, &federation->peers) {
         if (peer->state == HIVEI_FETCH_RECEIVED && !hivei_rank_peer_is_related(peer) &&
             hivei_rank_peer_resolution(peer) == HIVEI_RESOLVED_LOAD &&
             (!best || hivei_model_claim_is_ahead(&peer->note.claim, &best->note.claim))) {
@@ -41273,7 +41273,7 @@ static void hivei_federation_add_models(hive_federation *federation) {
     hive_federation_report *report = hivei_federation_report(federation);
     const hivei_rank_peer *replacement = hivei_federation_find_replacement(federation);
     federation->replacement = replacement;
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         if (hivei_rank_peer_rank(peer) == peers->rank) {
             hivei_aggregation_add(&federation->aggregation, peers->snapshot->owned.tensors,
                                   replacement ? 0 : (double)peers->snapshot->note.samples);
@@ -41379,7 +41379,7 @@ static bool hivei_federation_awaits(const hive_federation *federation,
 
 // While it is serving joins or collecting.
 static void hivei_federation_wait(hive_federation *federation) {
-    HIVEI_EACH_RANK(peer, &federation->peers) {
+    HIVEI_EACH_RANK (peer, &federation->peers) {
         if (hivei_federation_awaits(federation, peer)) {
             if (!federation->expired) {
                 return;
@@ -41493,7 +41493,7 @@ static bool hivei_rank_peer_is_better(const hivei_rank_peer *peer, const hivei_r
 static const hivei_rank_peer *hivei_federation_choose(const hive_federation *federation) {
     const hivei_federation_peers *peers = &federation->peers;
     const hivei_rank_peer *best = NULL;
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         size_t rank = hivei_rank_peer_rank(peer);
         bool may_start =
             rank == 0 || federation->expired || !hivei_history_is_blank(&peer->history);
@@ -41513,7 +41513,7 @@ static bool hivei_federation_may_start(const hive_federation *federation) {
     const hivei_federation_peers *peers = &federation->peers;
     int64_t waited = federation->base.node->polled.now - federation->began_at;
     size_t known = 1;
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         known += peer->known;
     }
     bool has_looked = known == peers->topology.size ||
@@ -41531,7 +41531,7 @@ static void hivei_federation_seek(hive_federation *federation) {
         return;
     }
     hivei_federation_peers_forget(peers);
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         peer->absent |= federation->expired && !peer->known;
     }
     const hivei_rank_peer *source = hivei_federation_choose(federation);
@@ -41558,7 +41558,7 @@ static void hivei_federation_op_start(hive_op *op);
 // Whether a peer that took itself to be the first has since been asked by a run that is ahead.
 static bool hivei_federation_is_late(const hive_federation *federation) {
     const hivei_federation_peers *peers = &federation->peers;
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         hivei_model_claim run = {peer->history, true, INT64_MIN};
         if (peer->delivery.request &&
             run.history.membership != peers->snapshot->note.claim.history.membership &&
@@ -41595,7 +41595,7 @@ static void hivei_federation_remind(hivei_reminder *reminder) {
                   federation->source);
         return;
     }
-    HIVEI_EACH_RANK(peer, peers) {
+    HIVEI_EACH_RANK (peer, peers) {
         size_t rank = hivei_rank_peer_rank(peer);
         if (rank != peers->rank &&
             (seeks ? !peer->known || peer->absent : hivei_federation_awaits(federation, peer))) {
@@ -42533,7 +42533,7 @@ static bool hivei_split_peer_is_awaited(const hivei_split_peer *peer) {
 
 static size_t hivei_split_clients_present(hivei_split_clients *clients) {
     size_t present = 0;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         present += peer->state != HIVEI_CLIENT_ABSENT;
     }
     return present;
@@ -42543,7 +42543,7 @@ static size_t hivei_split_clients_present(hivei_split_clients *clients) {
 static size_t hivei_split_clients_peer_count(hivei_split_clients *clients) {
     const hivei_split_state *shared = clients->shared;
     size_t peer_count = 1;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         bool stays = peer->ask ? hivei_request_time_left(peer->ask) > 0
                                : shared->base.node->clock.now - peer->sent_at < shared->deadline;
         peer_count += stays && peer != clients->local && peer->state != HIVEI_CLIENT_ABSENT;
@@ -42590,7 +42590,7 @@ static void hivei_split_peer_free(hivei_split_peer *peer) {
 
 static void hivei_split_clients_prune(hivei_split_clients *clients) {
     size_t kept = 0;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (peer->state != HIVEI_CLIENT_ABSENT || peer->reply || peer->ask ||
             peer == clients->local) {
             clients->peers[kept++] = peer;
@@ -42604,7 +42604,7 @@ static void hivei_split_clients_prune(hivei_split_clients *clients) {
 // Finds it or makes it.
 static hivei_split_peer *hivei_split_clients_obtain(hivei_split_clients *clients, const hive_id *id,
                                                     hive_error *error) {
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (hivei_id_equal(&peer->client.id, id)) {
             return peer;
         }
@@ -42642,7 +42642,7 @@ static void hivei_split_peer_replied(hive_op *reply) {
 
 // One newcomer at a time, which bounds the memory.
 static bool hivei_split_peer_gets_copy(const hivei_split_peer *newcomer) {
-    HIVEI_EACH_CLIENT(peer, newcomer->clients) {
+    HIVEI_EACH_CLIENT (peer, newcomer->clients) {
         if (peer->own.tensors) {
             return false;
         }
@@ -42770,7 +42770,7 @@ static void hivei_split_peer_miss(hivei_split_peer *peer, const char *how) {
 static void hivei_split_clients_expired(hivei_timer *timer) {
     hivei_split_clients *clients = HIVEI_OWNER(timer, hivei_split_clients, deadline_timer);
     clients->expected = 0;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (hivei_split_peer_is_awaited(peer) && peer != clients->local) {
             hivei_split_peer_miss(peer, "has missed the deadline");
         }
@@ -42782,7 +42782,7 @@ static void hivei_split_clients_expired(hivei_timer *timer) {
 static void hivei_split_clients_watch(hivei_timer *timer) {
     hivei_split_clients *clients = HIVEI_OWNER(timer, hivei_split_clients, watch_timer);
     hive_node *node = clients->shared->base.node;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         int64_t away = node->clock.now - peer->sent_at;
         if (hivei_split_peer_is_awaited(peer) && peer != clients->local &&
             away > HIVEI_SPLIT_GRACE && hivei_link_is_lost(node, &peer->client.id, away)) {
@@ -42818,7 +42818,7 @@ static void hivei_split_peer_command(hivei_split_peer *peer, unsigned steps) {
 
 // The first, or NULL.
 static const hivei_split_peer *hivei_split_clients_awaited(hivei_split_clients *clients) {
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (hivei_split_peer_is_awaited(peer)) {
             return peer;
         }
@@ -42838,7 +42838,7 @@ static bool hivei_split_clients_settled(hivei_split_clients *clients) {
 
 // The answers have been used.
 static void hivei_split_clients_make_ready(hivei_split_clients *clients) {
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (peer->state == HIVEI_CLIENT_ANSWERED) {
             hivei_split_peer_move(peer, HIVEI_CLIENT_READY);
         }
@@ -42848,7 +42848,7 @@ static void hivei_split_clients_make_ready(hivei_split_clients *clients) {
 // Another peer serves from here on, or another model. Those who ask are told so, and ask again.
 static void hivei_split_clients_dismiss(hivei_split_clients *clients) {
     hivei_timer_stop(&clients->deadline_timer);
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         hivei_split_peer_drop(peer);
         if (peer->ask) {
             hivei_split_peer_send(peer, 0);
@@ -43052,7 +43052,7 @@ static bool hivei_split_clients_hear_local(hivei_split_clients *clients) {
 
 // Accepts one that has not been opened in full.
 static void hivei_split_clients_close(hivei_split_clients *clients) {
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         hivei_split_peer_free(peer);
     }
     hivei_timer_stop(&clients->deadline_timer);
@@ -43130,7 +43130,7 @@ static void hivei_split_server_step_down(hivei_split_server *server, const hivei
 static void hivei_split_server_hand_over(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
     hivei_split_peer *best = NULL;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         bool able = peer->state == HIVEI_CLIENT_ANSWERED && peer->address.port != 0;
         best = !best && able ? peer : best;
     }
@@ -43174,12 +43174,12 @@ static bool hivei_split_server_write_report(hivei_split_server *server) {
         return false;
     }
     clients->report.client_count = 0;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         clients->report.client_count += hivei_split_peer_took_part(peer);
     }
     hive_writer writer = hive_writer_make(buffer, capacity);
     hivei_split_report_wire(hivei_writing(&writer), &clients->report);
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         hivei_address address = peer->address;
         address.port = peer->state == HIVEI_CLIENT_ABSENT ? 0 : address.port;
         if (hivei_split_peer_took_part(peer)) {
@@ -43212,7 +43212,7 @@ static bool hivei_split_server_share(hivei_split_server *server, unsigned steps)
     clients->version++;
     clients->updated = false;
     memset(clients->sketches, 0, shared->front.bundle.tensor_count * sizeof *clients->sketches);
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (peer != clients->local || !(steps & HIVEI_COMMAND_FINISH)) {
             hivei_split_peer_command(peer, steps);
         }
@@ -43224,7 +43224,7 @@ static bool hivei_split_server_share(hivei_split_server *server, unsigned steps)
 static void hivei_split_server_finish(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
     clients->finished = true;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (peer == clients->local || peer->state == HIVEI_CLIENT_READY) {
             hivei_split_peer_command(peer, HIVEI_COMMAND_REPORT | HIVEI_COMMAND_FINISH);
         }
@@ -43265,7 +43265,7 @@ static void hivei_split_server_close_round(hivei_split_server *server) {
 
 static void hivei_split_server_forward(hivei_split_server *server) {
     hivei_split_peer *current = hivei_split_server_current(server);
-    HIVEI_EACH_CLIENT(peer, &server->clients) {
+    HIVEI_EACH_CLIENT (peer, &server->clients) {
         if (!current || peer == current) {
             hivei_split_peer_command(peer, HIVEI_COMMAND_FORWARD);
         }
@@ -43315,7 +43315,7 @@ static void hivei_split_server_open_round(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
     hivei_split_clients_prune(clients);
     memset(&clients->report, 0, sizeof clients->report);
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         peer->client.failures = 0;
         memset(peer->client.passes, 0, sizeof peer->client.passes);
     }
@@ -43371,7 +43371,7 @@ static void hivei_split_server_check_drift(hivei_split_server *server) {
     const hivei_split_state *shared = clients->shared;
     hive_tensors front = hivei_owned_list(&clients->front);
     hivei_sketches_make(shared->base.node->simd, NULL, clients->sketches, front);
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (!hivei_split_peer_has_rows(peer)) {
             continue;
         }
@@ -43399,7 +43399,7 @@ static void hivei_split_server_combine(hivei_split_server *server) {
     size_t count = 0;
     size_t rows = 0;
     hivei_split_server_check_drift(server);
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (hivei_split_peer_has_rows(peer)) {
             given[count++] = peer->answer.tensors;
             rows += peer->rows;
@@ -43465,7 +43465,7 @@ static bool hivei_split_server_judge(hivei_split_server *server) {
         hivei_op_fail(clients->shared->base.op, &error);
         return false;
     }
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (hivei_split_peer_has_rows(peer)) {
             hivei_split_server_score(server, peer);
         }
@@ -43490,7 +43490,7 @@ static void hivei_split_server_served(hivei_split_server *server) {
         }
         server->next = hivei_split_server_join;
     } else if (learns) {
-        HIVEI_EACH_CLIENT(peer, clients) {
+        HIVEI_EACH_CLIENT (peer, clients) {
             if (hivei_split_peer_has_rows(peer)) {
                 hivei_split_peer_command(peer,
                                          HIVEI_COMMAND_BACKWARD | HIVEI_COMMAND_GIVE_GRADIENTS);
@@ -43544,7 +43544,7 @@ static void hivei_split_server_serve(hivei_split_server *server) {
 static void hivei_split_server_join(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
     server->rows = 0;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         server->rows += hivei_split_peer_has_rows(peer) ? peer->rows : 0;
     }
     if (server->rows == 0) {
@@ -43556,7 +43556,7 @@ static void hivei_split_server_join(hivei_split_server *server) {
         return;
     }
     size_t first = 0;
-    HIVEI_EACH_CLIENT(peer, clients) {
+    HIVEI_EACH_CLIENT (peer, clients) {
         if (hivei_split_peer_has_rows(peer)) {
             for (size_t i = 0; i < HIVEI_JOINED_GRADIENT; i++) {
                 size_t size = hivei_data_size(&peer->answer.tensors[i]);
