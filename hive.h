@@ -1131,9 +1131,9 @@ typedef struct {
     bool background;    // a thread runs the loop, for callers that compute for long
     bool plaintext;     // trusted network: tensor bytes skip the cipher, if both ends ask
 
-    bool open_swarm;           // allows a node beyond loopback to have no secret
-    bool client;               // only dials out, and stores no records for others
-    const char *announce;      // "host:port" that others dial, if it differs from `listen`
+    bool open_swarm;      // with no secret, admits anyone; otherwise only this user, on loopback
+    bool client;          // only dials out, and stores no records for others
+    const char *announce; // "host:port" that others dial, if it differs from `listen`
     const char *identity_file; // loaded, or created if absent; the default is a fresh key
     int join_timeout_ms;       // how long an op waits for the join; the default is 10 s
     hive_backend backend;      // hive_open fails if a forced one is not to be had
@@ -1150,6 +1150,7 @@ typedef struct {
     void (*log)(hive_log_level level, const char *line, void *user);
     void *log_user;
     hive_allocator staging; // for the memory that devices copy through, so that you can pin it
+    bool map_port; // asks the router, by PCP or NAT-PMP, to forward the port until the close
 } hive_config;
 
 // Binds the sockets and starts to join. Blocks only to resolve host names. NULL on failure.
@@ -2450,8 +2451,10 @@ static hive_bytes hivei_trim(hive_bytes text) {
     return text;
 }
 
+// For a setting, which may come from a file that begins with a byte-order mark.
 static hive_bytes hivei_trim_text(const char *text) {
-    return hivei_trim(hivei_bytes_of_text(text));
+    bool marked = text && strncmp(text, "\xef\xbb\xbf", 3) == 0;
+    return hivei_trim(hivei_bytes_of_text(marked ? text + 3 : text));
 }
 
 static bool hivei_bytes_equal(hive_bytes left, hive_bytes right) {
@@ -10147,7 +10150,7 @@ typedef enum {
     HIVEI_CONNECT,     // to `address`
     HIVEI_SEND,        // some of `parts`, at least a byte
     HIVEI_RECEIVE,     // into `parts`; a result of 0 is the end of the stream
-    HIVEI_RECEIVE_FROM // one datagram into parts[0], cut to fit; sets `address`
+    HIVEI_RECEIVE_FROM // one datagram into parts[0], cut to fit; sets `address` and `local`
 } hivei_request_kind;
 
 enum {
@@ -10162,6 +10165,7 @@ typedef struct hivei_request {
     hivei_slice parts[HIVEI_MAX_PARTS];
     size_t part_count;
     hivei_address address;
+    hivei_address local; // the host that a datagram was sent to; zero where the system can't tell
     hivei_socket *accepted;
     int64_t result;  // bytes moved, or a negated errno
     hivei_list item; // the backend's, until reap puts it in the list of finished requests
@@ -10170,31 +10174,50 @@ typedef struct hivei_request {
     struct hivei_io *io; // the loop's: who serves it, if not the node's own table
 } hivei_request;
 
+// How a datagram is to travel. Zero is the default of the last two.
+typedef struct {
+    hivei_address to;
+    hivei_address from; // which of this machine's hosts; by default the route's
+    int hops;           // the most routers that an IPv4 datagram may reach
+} hivei_datagram_path;
+
 typedef struct hivei_io hivei_io;
 
 struct hivei_io {
     hive_backend backend;
-    int descriptor; // readable when reap would find something that `busy` doesn't report
+    int descriptor;          // readable when reap would find something that `busy` doesn't report
+    size_t most_descriptors; // that the process may have open; 0 if there is no limit
 
-    int64_t (*now)(hivei_io *io);        // monotonic
+    int64_t (*now)(hivei_io *io);        // monotonic, and goes on while the machine is suspended
     int64_t (*wall_clock)(hivei_io *io); // since 1970; may be wrong, and may jump
     int (*random)(hivei_io *io, void *out, size_t size);
+    // Random, the same for all of this user's processes on this machine, and hidden from others.
+    int (*user_secret)(hivei_io *io, uint8_t secret[32]);
 
     // Looks up a host name, and may block. Sets the hosts of up to *count addresses, and *count.
     int (*resolve)(hivei_io *io, const char *name, hivei_address *addresses, size_t *count);
-    // The host of this machine that others would best reach it by, for a socket bound to the
-    // wildcard `bound`: the one that leads to `peer`, if that isn't NULL. Sends nothing.
-    int (*own_host)(hivei_io *io, const hivei_address *bound, const hivei_address *peer,
-                    hivei_address *own);
+    // Starts `run` on a thread that nobody waits for. Of the table, that may use only `resolve`.
+    int (*run_aside)(hivei_io *io, void *(*run)(void *), void *argument);
+    // The host that packets for `peer` would leave from. Sends nothing.
+    int (*source_host)(hivei_io *io, const hivei_address *peer, hivei_address *source);
+    // Sets up to *count hosts of this machine's interfaces, loopback aside, and *count.
+    int (*own_hosts)(hivei_io *io, hivei_address *hosts, size_t *count);
+    int (*gateway)(hivei_io *io, hivei_address *host); // the default one, of IPv4
 
-    // Binds TCP and UDP to one port, and writes it back if it was 0. [::] takes IPv4 too.
+    // Binds TCP and UDP to one port, and writes it back if it was 0. Either wildcard takes all the
+    // families that the machine has.
     int (*listen)(hivei_io *io, hivei_address *address, hivei_socket **stream,
                   hivei_socket **datagram);
-    int (*open_stream)(hivei_io *io, const hivei_address *peer, hivei_socket **stream);
+    // With `from`, which is where the node listens, the stream leaves from that port.
+    int (*open_stream)(hivei_io *io, const hivei_address *peer, const hivei_address *from,
+                       hivei_socket **stream);
+    // Whether bytes were sent three times over and the peer's machine has not acknowledged them.
+    // A program that is only slow to read doesn't cause that.
+    bool (*is_stalled)(hivei_io *io, const hivei_socket *stream);
     // The socket has no request. Bytes that were sent are still delivered.
     void (*close)(hivei_io *io, hivei_socket *socket);
     // Never blocks: a datagram that doesn't fit is dropped.
-    int (*send_datagram)(hivei_io *io, hivei_socket *socket, const hivei_address *to,
+    int (*send_datagram)(hivei_io *io, hivei_socket *socket, const hivei_datagram_path *path,
                          hive_bytes datagram);
 
     // May only queue, and can't fail: an error is the request's result.
@@ -10226,6 +10249,7 @@ struct hivei_io {
 #include <sched.h>
 #include <signal.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -10233,8 +10257,10 @@ struct hivei_io {
 #ifdef __linux__
 #include <sys/eventfd.h>
 #include <sys/random.h>
+#define HIVEI_STEADY_CLOCK CLOCK_BOOTTIME // Linux's monotonic clock stops during a suspend
 #else
 #include <sys/event.h>
+#define HIVEI_STEADY_CLOCK CLOCK_MONOTONIC
 #endif
 
 enum {
@@ -10570,6 +10596,42 @@ static int hivei_file_create(const char *path, const void *data, size_t size) {
     return failure ? failure : hivei_temp_sync_folder(&temp);
 }
 
+// -- The user's secret --
+// It lies where no variable of the environment can move it, so that all of the user's programs find
+// it, with a home folder or none.
+
+static hivei_text hivei_user_secret_path(void) {
+    hivei_text path;
+    snprintf(path.text, sizeof path.text, "/tmp/hive-%lu.secret", (unsigned long)geteuid());
+    return path;
+}
+
+// EPERM if another user has made the file, or may read it.
+static int hivei_file_read_private(const char *path, void *out, size_t size) {
+    int descriptor = -1;
+    int failure = hivei_file_open_as(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK, 0, &descriptor);
+    if (failure) {
+        return failure;
+    }
+    struct stat status;
+    size_t filled = 0;
+    bool is_private = fstat(descriptor, &status) == 0 && status.st_uid == geteuid() &&
+                      (status.st_mode & 077) == 0 && status.st_size == (off_t)size;
+    failure = is_private ? hivei_file_fill(descriptor, out, size, &filled) : EPERM;
+    close(descriptor);
+    return failure || filled == size ? failure : EPERM;
+}
+
+// Reads such a file, which gets random bytes if there is none.
+static int hivei_file_load_secret(const char *path, uint8_t secret[32]) {
+    int failure = hivei_file_read_private(path, secret, 32);
+    if (failure == ENOENT) {
+        failure = hivei_system_random(secret, 32);
+        failure = failure ? failure : hivei_file_create(path, secret, 32);
+    }
+    return failure == EEXIST ? hivei_file_read_private(path, secret, 32) : failure;
+}
+
 // -- Signals: descriptors that are readable from a raise until a clear --
 
 #ifdef __linux__
@@ -10644,6 +10706,10 @@ static int hivei_thread_start(pthread_t *thread, void *(*run)(void *), void *arg
 
 static void hivei_thread_yield(void) {
     sched_yield();
+}
+
+static void hivei_thread_sleep(int64_t duration) {
+    poll(NULL, 0, hivei_wait_milliseconds(duration));
 }
 
 // >>address: classifies, prints, parses and encodes addresses
@@ -10984,6 +11050,7 @@ static hive_status hivei_address_resolve_list(hivei_io *io, const char *setting,
 // >>sockets: the part of the I/O table that every backend fills with the same system calls
 
 #include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #ifdef __linux__
@@ -10991,6 +11058,7 @@ static hive_status hivei_address_resolve_list(hivei_io *io, const char *setting,
 #endif
 
 #define HIVEI_BYTES_PER_REAP ((int64_t)(2 * HIVEI_MIB))
+#define HIVEI_BIND_PAUSE (10 * HIVEI_MILLISECOND)
 
 enum {
     HIVEI_LISTEN_BACKLOG = 4096,
@@ -11014,6 +11082,7 @@ typedef struct {
     hivei_socket socket;
     hivei_socket_role role;
     bool ipv6;
+    hivei_list item; // in the process's sockets
 } hivei_system_socket;
 
 // The start of a backend.
@@ -11062,10 +11131,6 @@ static hivei_address hivei_endpoint_address(const struct sockaddr *any) {
     return address;
 }
 
-static int hivei_socket_family(const hivei_address *address) {
-    return hivei_address_is_ipv4(address) ? AF_INET : AF_INET6;
-}
-
 static int hivei_socket_own_address(int descriptor, hivei_address *address) {
     hivei_endpoint endpoint = HIVEI_ZERO;
     socklen_t size = sizeof endpoint;
@@ -11104,6 +11169,151 @@ static int hivei_socket_flag(int descriptor) {
 }
 #endif
 
+#ifdef __linux__
+// Linux's in_pktinfo and in6_pktinfo, which libc hides.
+typedef struct {
+    int interface;
+    uint8_t source[4];
+    uint8_t destination[4];
+} hivei_ipv4_info;
+
+typedef struct {
+    uint8_t host[16];
+    unsigned interface;
+} hivei_ipv6_info;
+
+static void hivei_socket_ask_for_local_hosts(const hivei_system_socket *socket) {
+    hivei_socket_set(socket->socket.descriptor, socket->ipv6 ? IPPROTO_IPV6 : IPPROTO_IP,
+                     socket->ipv6 ? IPV6_RECVPKTINFO : IP_PKTINFO, 1);
+}
+
+// Of a datagram that has come, with the one control message that was asked for.
+static hivei_address hivei_socket_local_host(const struct msghdr *header) {
+    hivei_address local = HIVEI_ZERO;
+    const struct cmsghdr *control = CMSG_FIRSTHDR(header);
+    if (control && control->cmsg_level == IPPROTO_IP && control->cmsg_type == IP_PKTINFO) {
+        local = hivei_address_of_ipv4(CMSG_DATA(control) + offsetof(hivei_ipv4_info, source), 0);
+    } else if (control && control->cmsg_type == IPV6_PKTINFO) {
+        memcpy(local.host, CMSG_DATA(control), sizeof local.host);
+    }
+    return local;
+}
+
+// The header has room for one control message.
+static void hivei_socket_set_control(struct msghdr *header, int level, int type, const void *value,
+                                     unsigned size) {
+    struct cmsghdr *control = (struct cmsghdr *)header->msg_control;
+    header->msg_controllen = CMSG_SPACE(size);
+    control->cmsg_len = CMSG_LEN(size);
+    control->cmsg_level = level;
+    control->cmsg_type = type;
+    memcpy(CMSG_DATA(control), value, size);
+}
+
+static void hivei_socket_steer(struct msghdr *header, const hivei_datagram_path *path) {
+    bool ipv4 = hivei_address_is_ipv4(&path->to);
+    if (ipv4 && path->hops > 0) {
+        hivei_socket_set_control(header, IPPROTO_IP, IP_TTL, &path->hops, sizeof(int));
+    } else if (ipv4 && hivei_address_is_unicast(&path->from)) {
+        hivei_ipv4_info info = HIVEI_ZERO;
+        memcpy(info.source, path->from.host + HIVEI_IPV4_OFFSET, sizeof info.source);
+        hivei_socket_set_control(header, IPPROTO_IP, IP_PKTINFO, &info, sizeof info);
+    } else if (hivei_address_is_unicast(&path->from)) {
+        hivei_ipv6_info info = HIVEI_ZERO;
+        memcpy(info.host, path->from.host, sizeof info.host);
+        hivei_socket_set_control(header, IPPROTO_IPV6, IPV6_PKTINFO, &info, sizeof info);
+    }
+}
+
+// These are the first fields of tcp_info. Probes go out in place of bytes that have no room.
+static bool hivei_socket_is_stalled(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    struct {
+        uint8_t states[2];
+        uint8_t retransmits;
+        uint8_t probes;
+    } info = HIVEI_ZERO;
+    socklen_t size = sizeof info;
+    getsockopt(stream->descriptor, IPPROTO_TCP, TCP_INFO, &info, &size);
+    return info.retransmits >= 3 || info.probes >= 3;
+}
+
+// Each line has an interface, and then in hex its destination and its gateway as they lie in
+// memory. Routes to one destination come in the order of their metrics.
+static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
+    (void)io;
+    char table[8192];
+    size_t size = 0;
+    hivei_file_read("/proc/net/route", table, sizeof table - 1, &size);
+    table[size] = '\0';
+    for (const char *line = strchr(table, '\n'); line; line = strchr(line + 1, '\n')) {
+        char *rest = NULL;
+        unsigned long destination = strtoul(line + strcspn(line, "\t"), &rest, 16);
+        uint32_t gateway = (uint32_t)strtoul(rest, NULL, 16);
+        if (destination == 0 && gateway != 0) {
+            *host = hivei_address_of_ipv4(&gateway, 0);
+            return 0;
+        }
+    }
+    return ENETUNREACH;
+}
+#else
+static void hivei_socket_ask_for_local_hosts(const hivei_system_socket *socket) {
+    (void)socket;
+}
+
+static hivei_address hivei_socket_local_host(const struct msghdr *header) {
+    (void)header;
+    hivei_address unknown = HIVEI_ZERO;
+    return unknown;
+}
+
+static void hivei_socket_steer(struct msghdr *header, const hivei_datagram_path *path) {
+    (void)path;
+    header->msg_control = NULL;
+}
+
+static bool hivei_socket_is_stalled(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    (void)stream;
+    return false;
+}
+
+static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
+    (void)io;
+    (void)host;
+    return ENOSYS;
+}
+#endif
+
+// -- Forks --
+// A child would keep each link and port alive after its parent has closed them, or has died. So it
+// closes its copies at once. A fork copies the whole process, so this one list is the process's.
+
+static pthread_once_t hivei_sockets_once = PTHREAD_ONCE_INIT;
+static pthread_mutex_t hivei_sockets_mutex = PTHREAD_MUTEX_INITIALIZER;
+static hivei_list hivei_sockets_all;
+
+static void hivei_sockets_lock(void) {
+    pthread_mutex_lock(&hivei_sockets_mutex);
+}
+
+static void hivei_sockets_unlock(void) {
+    pthread_mutex_unlock(&hivei_sockets_mutex);
+}
+
+static void hivei_sockets_close_in_child(void) {
+    HIVEI_EACH (socket, &hivei_sockets_all, hivei_system_socket, item) {
+        close(socket->socket.descriptor);
+        socket->socket.descriptor = -1;
+    }
+    hivei_sockets_unlock();
+}
+
+static void hivei_sockets_watch_forks(void) {
+    pthread_atfork(hivei_sockets_lock, hivei_sockets_unlock, hivei_sockets_close_in_child);
+}
+
 // -- Opening and closing --
 
 // Accepted sockets inherit their listener's options.
@@ -11114,6 +11324,7 @@ static void hivei_socket_tune(const hivei_system_socket *socket) {
     }
     if (socket->role == HIVEI_SOCKET_DATAGRAM) {
         hivei_socket_set(descriptor, SOL_SOCKET, SO_RCVBUF, HIVEI_DATAGRAM_BUFFER);
+        hivei_socket_ask_for_local_hosts(socket);
         return;
     }
     // A restart may take a port that old connections linger on. UDP would share a live one.
@@ -11139,6 +11350,9 @@ static int hivei_socket_wrap(hivei_io *io, const hivei_system_socket *fresh, hiv
         close(fresh->socket.descriptor);
         return failure;
     }
+    hivei_sockets_lock();
+    hivei_list_append(&hivei_sockets_all, &socket->item);
+    hivei_sockets_unlock();
     *out = &socket->socket;
     return 0;
 }
@@ -11158,34 +11372,51 @@ static void hivei_socket_close(hivei_io *io, hivei_socket *socket) {
     if (role == HIVEI_SOCKET_DIALLED || role == HIVEI_SOCKET_ACCEPTED) {
         hivei_socket_drain(socket->descriptor);
     }
+    hivei_sockets_lock();
+    hivei_list_remove(&((hivei_system_socket *)socket)->item);
     close(socket->descriptor);
+    hivei_sockets_unlock();
     hivei_release(&((hivei_system *)io)->allocator, socket);
 }
 
-// Binds it, and then listens if that is its role.
+// Binds it, and then listens if that is its role. Sets the address's port.
 static int hivei_socket_bind(const hivei_system_socket *socket, hivei_address *address) {
     int descriptor = socket->socket.descriptor;
+    hivei_address bound = *address;
+    if (hivei_address_is_wildcard(address)) {
+        memset(bound.host, 0, sizeof bound.host);
+        bound = socket->ipv6 ? bound : hivei_address_of_ipv4(bound.host, bound.port);
+    }
     hivei_endpoint endpoint;
-    socklen_t size = hivei_endpoint_make(&endpoint, address, socket->ipv6);
+    socklen_t size = hivei_endpoint_make(&endpoint, &bound, socket->ipv6);
+    if (socket->role == HIVEI_SOCKET_DIALLED) {
+        hivei_socket_set(descriptor, SOL_SOCKET, SO_REUSEPORT, 1);
+    }
     if (bind(descriptor, &endpoint.any, size) < 0 ||
         (socket->role == HIVEI_SOCKET_LISTENER && listen(descriptor, HIVEI_LISTEN_BACKLOG) < 0)) {
         return errno;
     }
-    return hivei_socket_own_address(descriptor, address);
+    if (socket->role == HIVEI_SOCKET_LISTENER) {
+        // Only now, so that it shares the port with this node's dials and with no other listener.
+        hivei_socket_set(descriptor, SOL_SOCKET, SO_REUSEPORT, 1);
+    }
+    int failure = hivei_socket_own_address(descriptor, &bound);
+    address->port = bound.port;
+    return failure;
 }
 
-// `address` is the one to dial, or the one to bind, which gets its port.
-static int hivei_socket_open(hivei_io *io, hivei_socket_role role, hivei_address *address,
-                             hivei_socket **out) {
+// Binds it to `address`, unless that is NULL.
+static int hivei_socket_open(hivei_io *io, hivei_socket_role role, bool ipv6,
+                             hivei_address *address, hivei_socket **out) {
     int type = role == HIVEI_SOCKET_DATAGRAM ? SOCK_DGRAM : SOCK_STREAM;
-    hivei_system_socket fresh = {{-1}, role, !hivei_address_is_ipv4(address)};
+    hivei_system_socket fresh = {{-1}, role, ipv6, HIVEI_ZERO};
     fresh.socket.descriptor = hivei_socket_flag(
-        socket(hivei_socket_family(address), type | ((hivei_system *)io)->socket_flags, 0));
+        socket(ipv6 ? AF_INET6 : AF_INET, type | ((hivei_system *)io)->socket_flags, 0));
     if (fresh.socket.descriptor < 0) {
         return errno;
     }
     hivei_socket_tune(&fresh);
-    int failure = role == HIVEI_SOCKET_DIALLED ? 0 : hivei_socket_bind(&fresh, address);
+    int failure = address ? hivei_socket_bind(&fresh, address) : 0;
     if (failure) {
         close(fresh.socket.descriptor);
         return failure;
@@ -11194,29 +11425,43 @@ static int hivei_socket_open(hivei_io *io, hivei_socket_role role, hivei_address
 }
 
 static int hivei_socket_open_stream(hivei_io *io, const hivei_address *peer,
-                                    hivei_socket **stream) {
-    hivei_address address = *peer;
-    return hivei_socket_open(io, HIVEI_SOCKET_DIALLED, &address, stream);
+                                    const hivei_address *from, hivei_socket **stream) {
+    hivei_address source = from ? *from : *peer;
+    return hivei_socket_open(io, HIVEI_SOCKET_DIALLED, !hivei_address_is_ipv4(peer),
+                             from ? &source : NULL, stream);
 }
 
-// The port that the kernel picks for TCP may be taken for UDP, so it may take a few attempts.
+static int hivei_socket_open_pair(hivei_io *io, bool ipv6, hivei_address *address,
+                                  hivei_socket **stream, hivei_socket **datagram) {
+    hivei_address bound = *address;
+    hivei_socket *listener = NULL;
+    int failure = hivei_socket_open(io, HIVEI_SOCKET_LISTENER, ipv6, &bound, &listener);
+    if (!failure) {
+        failure = hivei_socket_open(io, HIVEI_SOCKET_DATAGRAM, ipv6, &bound, datagram);
+    }
+    if (!failure) {
+        *address = bound;
+        *stream = listener;
+    } else if (listener) {
+        io->close(io, listener);
+    }
+    return failure;
+}
+
+// The port that the kernel picks for TCP may be taken for UDP. And a process that was killed keeps
+// its port for a moment, until the kernel has taken its io_uring down.
 static int hivei_socket_listen(hivei_io *io, hivei_address *address, hivei_socket **stream,
                                hivei_socket **datagram) {
-    int attempts = address->port == 0 ? HIVEI_BIND_ATTEMPTS : 1;
-    int failure = EADDRINUSE;
-    for (int i = 0; i < attempts && failure == EADDRINUSE; i++) {
-        hivei_address bound = *address;
-        hivei_socket *listener = NULL;
-        failure = hivei_socket_open(io, HIVEI_SOCKET_LISTENER, &bound, &listener);
-        if (!failure) {
-            failure = hivei_socket_open(io, HIVEI_SOCKET_DATAGRAM, &bound, datagram);
-        }
-        if (!failure) {
-            *address = bound;
-            *stream = listener;
-        } else if (listener) {
-            io->close(io, listener);
-        }
+    bool wildcard = hivei_address_is_wildcard(address);
+    bool ipv6 = wildcard || !hivei_address_is_ipv4(address);
+    int failure = hivei_socket_open_pair(io, ipv6, address, stream, datagram);
+    if (failure == EAFNOSUPPORT && wildcard) {
+        ipv6 = false;
+        failure = hivei_socket_open_pair(io, ipv6, address, stream, datagram);
+    }
+    for (int i = 0; i < HIVEI_BIND_ATTEMPTS && failure == EADDRINUSE; i++) {
+        hivei_thread_sleep(address->port == 0 ? 0 : HIVEI_BIND_PAUSE);
+        failure = hivei_socket_open_pair(io, ipv6, address, stream, datagram);
     }
     return failure;
 }
@@ -11235,9 +11480,15 @@ static int64_t hivei_request_size(const hivei_request *request) {
     return (int64_t)size;
 }
 
+// Room for one control message, aligned as its header.
+typedef struct {
+    size_t words[48 / sizeof(size_t)];
+} hivei_socket_control;
+
 // What the kernel is shown of a request.
 typedef struct {
     struct msghdr header;
+    hivei_socket_control control;
     struct iovec parts[HIVEI_MAX_PARTS];
     hivei_endpoint peer;
     socklen_t peer_size;
@@ -11253,6 +11504,8 @@ static void hivei_socket_prepare(hivei_socket_call *call, const hivei_request *r
     } else if (request->kind == HIVEI_RECEIVE_FROM) {
         call->header.msg_name = &call->peer;
         call->header.msg_namelen = call->peer_size;
+        call->header.msg_control = &call->control;
+        call->header.msg_controllen = sizeof call->control;
         part_count = 1;
     }
     for (size_t i = 0; i < part_count; i++) {
@@ -11309,25 +11562,34 @@ static void hivei_socket_set_result(hivei_io *io, hivei_request *request,
                                     const hivei_socket_call *call, int64_t result) {
     if (result >= 0 && (request->kind == HIVEI_ACCEPT || request->kind == HIVEI_RECEIVE_FROM)) {
         request->address = hivei_endpoint_address(&call->peer.any);
+        request->local = hivei_socket_local_host(&call->header);
     }
     if (result >= 0 && request->kind == HIVEI_ACCEPT) {
-        hivei_system_socket fresh = {{(int)result}, HIVEI_SOCKET_ACCEPTED, false};
+        hivei_system_socket fresh = {{(int)result}, HIVEI_SOCKET_ACCEPTED, false, HIVEI_ZERO};
         result = -hivei_socket_wrap(io, &fresh, &request->accepted);
     }
     request->result = result;
 }
 
-static int hivei_socket_send_datagram(hivei_io *io, hivei_socket *socket, const hivei_address *to,
-                                      hive_bytes datagram) {
+static int hivei_socket_send_datagram(hivei_io *io, hivei_socket *socket,
+                                      const hivei_datagram_path *path, hive_bytes datagram) {
     (void)io;
     hivei_endpoint endpoint;
-    socklen_t size = hivei_endpoint_make(&endpoint, to, ((hivei_system_socket *)socket)->ipv6);
-    int failure = hivei_errno_of(sendto(socket->descriptor, datagram.data, datagram.size,
-                                        MSG_DONTWAIT | MSG_NOSIGNAL, &endpoint.any, size));
+    hivei_socket_control control = HIVEI_ZERO;
+    struct iovec part = {(void *)datagram.data, datagram.size};
+    struct msghdr header = HIVEI_ZERO;
+    header.msg_name = &endpoint;
+    header.msg_namelen =
+        hivei_endpoint_make(&endpoint, &path->to, ((hivei_system_socket *)socket)->ipv6);
+    header.msg_iov = &part;
+    header.msg_iovlen = 1;
+    header.msg_control = &control;
+    hivei_socket_steer(&header, path);
+    int failure = hivei_errno_of(sendmsg(socket->descriptor, &header, MSG_DONTWAIT | MSG_NOSIGNAL));
     return failure == EAGAIN || failure == ENOBUFS ? 0 : failure;
 }
 
-// -- Names, and this machine's own address --
+// -- Names, and this machine's own addresses --
 
 static int hivei_socket_resolve(hivei_io *io, const char *name, hivei_address *addresses,
                                 size_t *count) {
@@ -11349,61 +11611,46 @@ static int hivei_socket_resolve(hivei_io *io, const char *name, hivei_address *a
 }
 
 // Connecting a datagram socket only consults the routing table.
-static bool hivei_socket_route(const hivei_address *peer, hivei_address *own) {
-    int descriptor = hivei_socket_flag(
-        socket(hivei_socket_family(peer), SOCK_DGRAM | HIVEI_SOCKET_CLOSE_ON_EXEC, 0));
-    if (descriptor < 0) {
-        return false;
-    }
+static int hivei_socket_source_host(hivei_io *io, const hivei_address *peer,
+                                    hivei_address *source) {
+    (void)io;
     hivei_endpoint endpoint;
     socklen_t size = hivei_endpoint_make(&endpoint, peer, false);
-    bool routed = connect(descriptor, &endpoint.any, size) == 0 &&
-                  hivei_socket_own_address(descriptor, own) == 0 && hivei_address_is_unicast(own);
+    int descriptor = hivei_socket_flag(
+        socket(endpoint.any.sa_family, SOCK_DGRAM | HIVEI_SOCKET_CLOSE_ON_EXEC, 0));
+    if (descriptor < 0) {
+        return errno;
+    }
+    int failure = hivei_errno_of(connect(descriptor, &endpoint.any, size));
+    failure = failure ? failure : hivei_socket_own_address(descriptor, source);
     close(descriptor);
-    return routed;
+    return failure;
 }
 
-// For a network with no default route. Loopback is the last resort.
-static int hivei_socket_any_interface(bool ipv6, hivei_address *own) {
-    static const uint8_t loopback[4] = {127, 0, 0, 1};
+static int hivei_socket_own_hosts(hivei_io *io, hivei_address *hosts, size_t *count) {
+    (void)io;
     struct ifaddrs *interfaces = NULL;
+    size_t capacity = *count;
+    *count = 0;
     if (getifaddrs(&interfaces) < 0) {
         return errno;
     }
-    *own = hivei_address_of_ipv4(loopback, 0);
     for (const struct ifaddrs *entry = interfaces; entry; entry = entry->ifa_next) {
-        if (entry->ifa_addr && hivei_address_is_loopback(own)) {
-            hivei_address address = hivei_endpoint_address(entry->ifa_addr);
-            if (hivei_address_is_unicast(&address) && !hivei_address_is_loopback(&address) &&
-                (ipv6 || hivei_address_is_ipv4(&address))) {
-                *own = address;
-            }
+        if (entry->ifa_addr && (entry->ifa_flags & IFF_UP) && *count < capacity) {
+            hivei_address host = hivei_endpoint_address(entry->ifa_addr);
+            hosts[*count] = host;
+            *count += hivei_address_is_unicast(&host) && !hivei_address_is_loopback(&host);
         }
     }
     freeifaddrs(interfaces);
     return 0;
 }
 
-static int hivei_socket_own_host(hivei_io *io, const hivei_address *bound,
-                                 const hivei_address *peer, hivei_address *own) {
-    (void)io;
-    // Hosts reserved for documentation, which only a default route leads to.
-    static const uint8_t example[4] = {203, 0, 113, 1};
-    const hivei_address far_ipv4 = hivei_address_of_ipv4(example, 9);
-    const hivei_address far_ipv6 = {{0x20, 0x01, 0x0d, 0xb8, 1}, 9};
-    bool ipv6 = !hivei_address_is_ipv4(bound);
-    if ((peer && (ipv6 || hivei_address_is_ipv4(peer)) && hivei_socket_route(peer, own)) ||
-        hivei_socket_route(&far_ipv4, own) || (ipv6 && hivei_socket_route(&far_ipv6, own))) {
-        return 0;
-    }
-    return hivei_socket_any_interface(ipv6, own);
-}
-
 // -- The table --
 
 static int64_t hivei_system_now(hivei_io *io) {
     (void)io;
-    return hivei_system_time(CLOCK_MONOTONIC);
+    return hivei_system_time(HIVEI_STEADY_CLOCK);
 }
 
 static int64_t hivei_system_wall_clock(hivei_io *io) {
@@ -11416,16 +11663,41 @@ static int hivei_system_fill_random(hivei_io *io, void *out, size_t size) {
     return hivei_system_random(out, size);
 }
 
+static int hivei_system_user_secret(hivei_io *io, uint8_t secret[32]) {
+    (void)io;
+    return hivei_file_load_secret(hivei_user_secret_path().text, secret);
+}
+
+static int hivei_system_run_aside(hivei_io *io, void *(*run)(void *), void *argument) {
+    (void)io;
+    pthread_t thread;
+    int failure = hivei_thread_start(&thread, run, argument);
+    return failure ? failure : pthread_detach(thread);
+}
+
+static size_t hivei_system_most_descriptors(void) {
+    struct rlimit limit;
+    bool limited = getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < INT_MAX;
+    return limited ? (size_t)limit.rlim_cur : 0;
+}
+
 static void hivei_system_init(hivei_system *system, const hive_allocator *allocator) {
+    pthread_once(&hivei_sockets_once, hivei_sockets_watch_forks);
     system->allocator = *allocator;
     system->socket_flags = HIVEI_SOCKET_CLOSE_ON_EXEC;
+    system->io.most_descriptors = hivei_system_most_descriptors();
     system->io.now = hivei_system_now;
     system->io.wall_clock = hivei_system_wall_clock;
     system->io.random = hivei_system_fill_random;
+    system->io.user_secret = hivei_system_user_secret;
     system->io.resolve = hivei_socket_resolve;
-    system->io.own_host = hivei_socket_own_host;
+    system->io.run_aside = hivei_system_run_aside;
+    system->io.source_host = hivei_socket_source_host;
+    system->io.own_hosts = hivei_socket_own_hosts;
+    system->io.gateway = hivei_socket_gateway;
     system->io.listen = hivei_socket_listen;
     system->io.open_stream = hivei_socket_open_stream;
+    system->io.is_stalled = hivei_socket_is_stalled;
     system->io.close = hivei_socket_close;
     system->io.send_datagram = hivei_socket_send_datagram;
 }
@@ -11475,7 +11747,7 @@ static int hivei_poller_watch(int poller, hivei_socket *socket, bool writes) {
     return hivei_errno_of(epoll_ctl(poller, EPOLL_CTL_ADD, socket->descriptor, &event));
 }
 
-// Closing alone would leave it registered while a forked child still holds the descriptor.
+// Closing alone would leave it registered while a new child still holds the descriptor.
 static void hivei_poller_forget(int poller, const hivei_socket *socket) {
     epoll_ctl(poller, EPOLL_CTL_DEL, socket->descriptor, NULL);
 }
@@ -12592,6 +12864,7 @@ struct hive_node {
     hive_error fatal;      // why it has stopped talking to the swarm, though it is open
     hivei_task fatal_task; // fails the user's ops with that
     uint8_t swarm_key[32]; // a hash of the secret, from which each protocol derives its own key
+    bool admits_one_user;  // that secret is the user's own
     hive_id *allowed_ids;  // sorted
     size_t allowed_id_count;
     hivei_address bound;
@@ -14169,7 +14442,9 @@ static void hivei_datagram_emit(hive_node *node, const hivei_address *to, const 
         return;
     }
     node->stats.bytes_sent += size;
-    node->io->send_datagram(node->io, node->datagram_socket, to, hivei_bytes(data, size));
+    hivei_datagram_path path = HIVEI_ZERO;
+    path.to = *to;
+    node->io->send_datagram(node->io, node->datagram_socket, &path, hivei_bytes(data, size));
 }
 
 static void hivei_datagram_signal(hive_node *node, const hivei_address *to,
@@ -15620,7 +15895,12 @@ static bool hivei_links_evict(hivei_links *links, bool only_unproved) {
     return chosen != NULL;
 }
 
+// Idle links leave a quarter of the process's descriptors to the user, who must be able to save.
 static bool hivei_links_make_room(hivei_links *links, bool for_unproved) {
+    size_t descriptors = links->node->io->most_descriptors;
+    if (descriptors > 0 && links->count >= descriptors - descriptors / 4) {
+        hivei_links_evict(links, false);
+    }
     bool crowded = for_unproved && links->unproved_count >= HIVEI_MAX_UNPROVED;
     return (!crowded && links->count < HIVEI_MAX_LINKS) || hivei_links_evict(links, crowded);
 }
@@ -15684,7 +15964,7 @@ static hivei_link *hivei_link_dial(hive_node *node, const hivei_address *address
         return link;
     }
     hivei_socket *socket = NULL;
-    int failure = node->io->open_stream(node->io, address, &socket);
+    int failure = node->io->open_stream(node->io, address, NULL, &socket);
     node->links->no_descriptors = failure == EMFILE;
     if (failure) {
         hivei_link_fail(link, failure == ENOMEM ? HIVE_E_MEMORY : HIVE_E_SYSTEM,
@@ -15715,7 +15995,7 @@ static void hivei_links_accepted(hivei_request *request) {
     links->no_descriptors = request->result == -EMFILE;
     if (request->result < 0) {
         // Unless a descriptor can be freed, trying again at once would spin.
-        bool freed = links->no_descriptors && hivei_links_evict(links, true);
+        bool freed = links->no_descriptors && hivei_links_evict(links, false);
         hivei_timer_start(&node->clock, &links->accept_pause, freed ? 0 : HIVEI_ACCEPT_PAUSE,
                           hivei_links_accept);
         return;
@@ -17397,6 +17677,10 @@ typedef struct {
     size_t count;
 } hivei_seeds;
 
+static bool hivei_node_may_leave_loopback(const hive_config *config) {
+    return hivei_trim_text(config->secret).size > 0 || config->open_swarm;
+}
+
 static hive_status hivei_node_check(const hive_config *config, hive_error *error) {
     if (config->join_timeout_ms < 0) {
         return hivei_fail(error, HIVE_E_INVALID, "join_timeout_ms is negative");
@@ -17442,6 +17726,30 @@ static hive_status hivei_node_configure(hive_node *node, const hive_config *conf
     return HIVE_OK;
 }
 
+// With no secret, the user's own stands in for one, unless anyone may join.
+static hive_status hivei_node_make_swarm_key(hive_node *node, const hive_config *config,
+                                             hive_error *error) {
+    hive_bytes secret = hivei_trim_text(config->secret);
+    uint8_t own[32];
+    int failure = 0;
+    node->admits_one_user = !hivei_node_may_leave_loopback(config);
+    if (node->admits_one_user) {
+        failure = node->io->user_secret(node->io, own);
+        secret = hivei_bytes(own, failure ? 0 : sizeof own);
+    }
+    hivei_sha256_labelled(node->swarm_key, "hive swarm key", secret.data, secret.size);
+    hivei_wipe(own, sizeof own);
+    if (failure) {
+        return hivei_fail(error, HIVE_E_SYSTEM,
+                          "with no `secret`, the file %s keeps other users out, but it can't be "
+                          "used: %s; remove it, or set `secret`",
+                          hivei_user_secret_path().text,
+                          failure == EPERM ? "it is not 32 bytes that only this user can read"
+                                           : hivei_errno_text(failure).text);
+    }
+    return HIVE_OK;
+}
+
 static hive_status hivei_node_make_keys(hive_node *node, const hive_config *config,
                                         hive_error *error) {
     int failure = node->io->random(node->io, node->random_key, sizeof node->random_key);
@@ -17451,8 +17759,6 @@ static hive_status hivei_node_make_keys(hive_node *node, const hive_config *conf
     }
     node->instance.number = hivei_random64(node);
     node->instance.opened_at = node->clock.now;
-    hive_bytes secret = hivei_trim_text(config->secret);
-    hivei_sha256_labelled(node->swarm_key, "hive swarm key", secret.data, secret.size);
     if (config->identity_file) {
         return hivei_identity_load_or_create(&node->identity, config->identity_file, error);
     }
@@ -17527,8 +17833,7 @@ static hive_status hivei_node_bind(hive_node *node, const hive_config *config,
             "a node on %s can't reach %s: one is IPv4 and the other IPv6; change `listen`",
             hivei_address_text(&node->bound).text, hivei_address_text(seeds->addresses).text);
     }
-    bool has_secret = hivei_trim_text(config->secret).size > 0;
-    if (!hivei_address_is_loopback(&node->bound) && !has_secret && !config->open_swarm) {
+    if (!hivei_address_is_loopback(&node->bound) && !hivei_node_may_leave_loopback(config)) {
         return hivei_fail(error, HIVE_E_INVALID,
                           "a node on %s can be reached from other machines: set `secret`, or "
                           "`open_swarm` to let anyone join",
@@ -17561,8 +17866,10 @@ static hive_status hivei_node_pick_address(hive_node *node, const hive_config *c
                               hivei_address_text(&node->address).text);
         }
     } else if (hivei_address_is_wildcard(&node->bound)) {
-        int failure = node->io->own_host(node->io, &node->bound, hivei_node_remote_seed(seeds),
-                                         &node->address);
+        size_t count = 1;
+        const hivei_address *seed = hivei_node_remote_seed(seeds);
+        int failure = seed ? node->io->source_host(node->io, seed, &node->address) : EINVAL;
+        failure = failure ? node->io->own_hosts(node->io, &node->address, &count) : 0;
         if (failure) {
             return hivei_fail(error, HIVE_E_SYSTEM,
                               "can't tell this machine's address: %s; set `announce`",
@@ -17587,6 +17894,7 @@ static bool hivei_node_start(hive_node *node, const hive_config *config, hivei_s
                                       &seeds->count, error) == HIVE_OK &&
            hivei_node_bind(node, config, seeds, error) == HIVE_OK &&
            hivei_node_pick_address(node, config, seeds, error) == HIVE_OK &&
+           hivei_node_make_swarm_key(node, config, error) == HIVE_OK &&
            hivei_node_make_keys(node, config, error) == HIVE_OK &&
            hivei_channels_open(node, hivei_call_serve, error) == HIVE_OK;
 }
@@ -22358,7 +22666,7 @@ static void hivei_reach_stop(hive_op *op) {
 // the tester sees another, then a NAT lies between, and that host means nothing on the far side.
 static bool hivei_reach_sends_as_announced(hive_node *node, const hivei_address *tester) {
     hivei_address source;
-    return node->io->own_host(node->io, &node->bound, tester, &source) == 0 &&
+    return node->io->source_host(node->io, tester, &source) == 0 &&
            hivei_address_same_host(&source, &node->address);
 }
 

@@ -542,9 +542,9 @@ static void swarm_flush_nothing(hivei_io *io) {
     (void)io;
 }
 
-static int swarm_send_nothing(hivei_io *io, hivei_socket *socket, const hivei_address *to,
+static int swarm_send_nothing(hivei_io *io, hivei_socket *socket, const hivei_datagram_path *path,
                               hive_bytes datagram) {
-    (void)io, (void)socket, (void)to, (void)datagram;
+    (void)io, (void)socket, (void)path, (void)datagram;
     return 0;
 }
 
@@ -4350,7 +4350,7 @@ static int64_t backend_do(hivei_io *io, hivei_request_kind kind, hivei_socket *s
 
 static void backend_dial(hivei_io *io, hivei_request *request, const hivei_address *to) {
     *request = (hivei_request){.kind = HIVEI_CONNECT, .address = *to};
-    CHECK_EQUAL(io->open_stream(io, to, &request->socket), 0);
+    CHECK_EQUAL(io->open_stream(io, to, NULL, &request->socket), 0);
     backend_submit(io, request);
 }
 
@@ -4556,7 +4556,9 @@ TEST(io_table_port_is_exclusive_and_free_again_after_close) {
 }
 
 static void backend_post(const backend_side *from, const hivei_address *to, const char *text) {
-    CHECK_EQUAL(from->io->send_datagram(from->io, from->datagrams, to, hivei_bytes_of_text(text)),
+    CHECK_EQUAL(from->io->send_datagram(from->io, from->datagrams,
+                                        &(hivei_datagram_path){.to = *to},
+                                        hivei_bytes_of_text(text)),
                 0);
 }
 
@@ -6857,7 +6859,7 @@ TEST(link_acts_on_nothing_that_is_replayed) {
     hivei_io *io = sim_io_open(host);
     for (size_t i = 0; i < 2; i++) {
         hivei_request request = {.kind = HIVEI_CONNECT, .address = swarm->nodes[1]->address};
-        CHECK_EQUAL(io->open_stream(io, &request.address, &request.socket), 0);
+        CHECK_EQUAL(io->open_stream(io, &request.address, NULL, &request.socket), 0);
         link_run_request(swarm, io, &request);
         request.kind = HIVEI_SEND;
         request.parts[request.part_count++] = (hivei_slice){tap.sent[i].data, tap.sent[i].size};
@@ -22226,8 +22228,9 @@ TEST(stress_dial_fails_and_accept_waits_while_no_descriptor_is_left) {
     }
 }
 
-static int stress_open_no_stream(hivei_io *io, const hivei_address *peer, hivei_socket **stream) {
-    (void)io, (void)peer, (void)stream;
+static int stress_open_no_stream(hivei_io *io, const hivei_address *peer, const hivei_address *from,
+                                 hivei_socket **stream) {
+    (void)io, (void)peer, (void)from, (void)stream;
     return EMFILE;
 }
 

@@ -67,7 +67,7 @@ static void connect_ends(handshake_run *run, bool node_dials) {
         run->io->close(run->io, request.socket);
         run->io->close(run->io, datagram);
     } else {
-        run->io->open_stream(run->io, &request.address, &request.socket);
+        run->io->open_stream(run->io, &request.address, NULL, &request.socket);
         SIM_REQUIRE(perform(run, &request) == 0, "the node did not accept");
         run->socket = request.socket;
     }

@@ -606,8 +606,9 @@ static void sim_datagram_propagate(sim_packet *packet) {
     sim_datagram_depart(packet, delay);
 }
 
-static int sim_send_datagram(hivei_io *io, hivei_socket *handle, const hivei_address *to,
+static int sim_send_datagram(hivei_io *io, hivei_socket *handle, const hivei_datagram_path *path,
                              hive_bytes datagram) {
+    const hivei_address *to = &path->to;
     sim_process *process = (sim_process *)io;
     sim_host *host = process->host;
     const hivei_address *bound = &((sim_socket *)handle)->bound;
@@ -1075,12 +1076,38 @@ static int sim_io_resolve(hivei_io *io, const char *text, hivei_address *address
     return *count > 0 ? 0 : ENOENT;
 }
 
-static int sim_io_own_host(hivei_io *io, const hivei_address *bound, const hivei_address *peer,
-                           hivei_address *own) {
-    (void)bound;
-    (void)peer;
-    *own = sim_own_address(((sim_process *)io)->host, 0);
+// The simulator's lookups take no time, so they need no thread.
+static int sim_io_run_aside(hivei_io *io, void *(*run)(void *), void *argument) {
+    (void)io;
+    run(argument);
     return 0;
+}
+
+static int sim_io_user_secret(hivei_io *io, uint8_t secret[32]) {
+    memset(secret, 1, 32);
+    hivei_store64(secret, ((sim_process *)io)->host->index);
+    return 0;
+}
+
+static int sim_io_source_host(hivei_io *io, const hivei_address *peer, hivei_address *source) {
+    (void)peer;
+    *source = sim_own_address(((sim_process *)io)->host, 0);
+    return 0;
+}
+
+static int sim_io_own_hosts(hivei_io *io, hivei_address *hosts, size_t *count) {
+    *count = 1;
+    return sim_io_source_host(io, NULL, hosts);
+}
+
+static int sim_io_gateway(hivei_io *io, hivei_address *host) {
+    (void)io, (void)host;
+    return ENETUNREACH;
+}
+
+static bool sim_io_is_stalled(hivei_io *io, const hivei_socket *stream) {
+    (void)io, (void)stream;
+    return false;
 }
 
 static bool sim_port_is_taken(sim_host *host, const hivei_address *address) {
@@ -1121,8 +1148,9 @@ static int sim_io_listen(hivei_io *io, hivei_address *address, hivei_socket **st
     return 0;
 }
 
-static int sim_io_open_stream(hivei_io *io, const hivei_address *peer, hivei_socket **stream) {
-    (void)peer;
+static int sim_io_open_stream(hivei_io *io, const hivei_address *peer, const hivei_address *from,
+                              hivei_socket **stream) {
+    (void)peer, (void)from;
     *stream = &sim_socket_new((sim_process *)io, HIVEI_SOCKET_DIALLED)->socket;
     return 0;
 }
@@ -1284,7 +1312,12 @@ SIM_API hivei_io *sim_io_open(sim_host *host) {
                              .wall_clock = sim_io_wall_clock,
                              .random = sim_io_random,
                              .resolve = sim_io_resolve,
-                             .own_host = sim_io_own_host,
+                             .user_secret = sim_io_user_secret,
+                             .run_aside = sim_io_run_aside,
+                             .source_host = sim_io_source_host,
+                             .own_hosts = sim_io_own_hosts,
+                             .gateway = sim_io_gateway,
+                             .is_stalled = sim_io_is_stalled,
                              .listen = sim_io_listen,
                              .open_stream = sim_io_open_stream,
                              .close = sim_io_close,
