@@ -10129,10 +10129,21 @@ typedef struct {
     uint16_t port;
 } hivei_address;
 
-// A peer and where to dial it. Port 0 means that it can't be dialled.
+enum {
+    HIVEI_MAX_ADDRESSES = 8
+};
+
+// Distinct addresses that can be dialled, the most promising first.
+typedef struct {
+    hivei_address items[HIVEI_MAX_ADDRESSES];
+    uint16_t count;
+} hivei_addresses;
+
+// A peer and where to dial it. Port 0 marks a client, whose `others` serve only its own network.
 typedef struct {
     hive_id id;
     hivei_address address;
+    hivei_addresses others;
 } hivei_contact;
 
 // The start of a backend's own struct.
@@ -10714,16 +10725,22 @@ static void hivei_thread_sleep(int64_t duration) {
 
 // >>address: classifies, prints, parses and encodes addresses
 //
-// On the wire, an address is a binary: 4 or 16 bytes of host, then the port, big-endian.
+// On the wire, an address is a binary: 4 or 16 bytes of host, then the port, big-endian. A peer's
+// addresses are an array of those, with the main one first.
 
 #include <arpa/inet.h>
 #include <netinet/in.h>
+#include <strings.h>
 #include <sys/socket.h>
 
 enum {
     HIVEI_IPV4_OFFSET = 12,
     HIVEI_MAX_HOST_NAME = 253,
     HIVEI_ADDRESSES_PER_NAME = 64,
+    HIVEI_MAX_SEEDS = 256,
+    HIVEI_ADDRESS_BYTES = 20, // at most, on the wire, as are the next two
+    HIVEI_ADDRESSES_BYTES = 1 + HIVEI_MAX_ADDRESSES * HIVEI_ADDRESS_BYTES,
+    HIVEI_CONTACT_BYTES = 35 + HIVEI_ADDRESSES_BYTES,
     HIVEI_QUOTED_ENTRY = 80 // as much of an entry as an error repeats
 };
 
@@ -10770,6 +10787,16 @@ static bool hivei_address_is_unicast(const hivei_address *address) {
     return host[0] != 0xff && !link_local && !hivei_address_is_wildcard(address);
 }
 
+// Of the ranges that the internet doesn't route: RFC 1918, RFC 6598 and RFC 4193.
+static bool hivei_address_is_private(const hivei_address *address) {
+    if (!hivei_address_is_ipv4(address)) {
+        return (address->host[0] & 0xfe) == 0xfc;
+    }
+    const uint8_t *host = address->host + HIVEI_IPV4_OFFSET;
+    return host[0] == 10 || (host[0] == 172 && (host[1] & 0xf0) == 16) ||
+           (host[0] == 192 && host[1] == 168) || (host[0] == 100 && (host[1] & 0xc0) == 64);
+}
+
 static bool hivei_address_is_dialable(const hivei_address *address) {
     return address->port != 0 && hivei_address_is_unicast(address);
 }
@@ -10785,6 +10812,46 @@ static hivei_text hivei_address_text(const hivei_address *address) {
         snprintf(out.text, sizeof out.text, "[%s]:%d", host, address->port);
     }
     return out;
+}
+
+// -- Lists and contacts --
+
+static bool hivei_addresses_have(const hivei_addresses *list, const hivei_address *address) {
+    for (size_t i = 0; i < list->count; i++) {
+        if (hivei_address_equal(&list->items[i], address)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// Unless it can't be dialled, is there already, or doesn't fit.
+static void hivei_addresses_add(hivei_addresses *list, const hivei_address *address) {
+    if (list->count < HIVEI_MAX_ADDRESSES && hivei_address_is_dialable(address) &&
+        !hivei_addresses_have(list, address)) {
+        list->items[list->count++] = *address;
+    }
+}
+
+static void hivei_addresses_add_all(hivei_addresses *list, const hivei_addresses *more) {
+    for (size_t i = 0; i < more->count; i++) {
+        hivei_addresses_add(list, &more->items[i]);
+    }
+}
+
+// `address` may be NULL.
+static hivei_contact hivei_contact_make(const hive_id *id, const hivei_address *address) {
+    hivei_contact contact = HIVEI_ZERO;
+    contact.id = *id;
+    contact.address = address ? *address : contact.address;
+    return contact;
+}
+
+// For messages with little room: three addresses hold an outside one, a local one and both
+// families.
+static hivei_contact hivei_contact_shortened(hivei_contact contact) {
+    contact.others.count = HIVEI_MIN(contact.others.count, 2);
+    return contact;
 }
 
 // -- The wire --
@@ -10827,10 +10894,38 @@ static void hivei_wire_address(hivei_wire wire, hivei_address *address) {
     }
 }
 
+// A peer's loopback is of use only as its main address, which says that it has no other.
+static void hivei_read_addresses(hive_reader *reader, hivei_contact *contact) {
+    size_t count = 1 + hivei_read_fields(reader, 1);
+    hivei_read_dialable(reader, &contact->address);
+    memset(&contact->others, 0, sizeof contact->others);
+    for (size_t i = 1; i < count && i < HIVEI_MAX_ADDRESSES; i++) {
+        hivei_address other;
+        hivei_read_address(reader, &other);
+        if (!hivei_address_is_loopback(&other)) {
+            hivei_addresses_add(&contact->others, &other);
+        }
+    }
+    hivei_skip_fields(reader, count - HIVEI_MIN(count, (size_t)HIVEI_MAX_ADDRESSES));
+}
+
+static void hivei_write_addresses(hive_writer *writer, const hivei_contact *contact) {
+    size_t other_count = HIVEI_MIN(contact->others.count, HIVEI_MAX_ADDRESSES - 1);
+    hive_write_array(writer, 1 + other_count);
+    hivei_write_address(writer, &contact->address);
+    for (size_t i = 0; i < other_count; i++) {
+        hivei_write_address(writer, &contact->others.items[i]);
+    }
+}
+
 // Two fields.
 static void hivei_wire_contact(hivei_wire wire, hivei_contact *contact) {
     hivei_wire_exact(wire, &contact->id, sizeof contact->id);
-    hivei_wire_address(wire, &contact->address);
+    if (wire.reader) {
+        hivei_read_addresses(wire.reader, contact);
+    } else {
+        hivei_write_addresses(wire.writer, contact);
+    }
 }
 
 static void hivei_contact_wire(hivei_wire wire, hivei_contact *contact) {
@@ -10846,6 +10941,7 @@ typedef struct {
     const char *setting;
     hive_bytes text;
     char name[HIVEI_MAX_HOST_NAME + 1]; // empty if the host is numeric
+    uint16_t port;
     hivei_address addresses[HIVEI_ADDRESSES_PER_NAME];
     size_t count;
 } hivei_address_entry;
@@ -10898,9 +10994,6 @@ static const char *hivei_address_parse_host(hivei_address_entry *entry, hive_byt
         entry->addresses[0] = hivei_address_of_ipv4(ipv4, 0);
         return NULL;
     }
-    if (strstr(text, "://")) {
-        return "is a URL; write only host:port";
-    }
     if (strchr(text, ':')) {
         return "has several colons; write an IPv6 host in brackets, as [::1]:port";
     }
@@ -10908,31 +11001,77 @@ static const char *hivei_address_parse_host(hivei_address_entry *entry, hive_byt
     return hivei_address_is_name(text) ? NULL : "has neither an IP address nor a name as its host";
 }
 
-// Returns what is wrong with the entry, or NULL.
-static const char *hivei_address_parse(hivei_address_entry *entry, uint16_t *port) {
+// Names the forms of address that other programs take. NULL for any other text.
+static const char *hivei_address_foreign_form(hive_bytes text) {
+    const uint8_t *slash = text.size ? (const uint8_t *)memchr(text.data, '/', text.size) : NULL;
+    if (slash == NULL) {
+        bool has_semicolon = text.size > 0 && memchr(text.data, ';', text.size);
+        return has_semicolon ? "has a semicolon; put commas between addresses" : NULL;
+    }
+    return slash == text.data ? "is a libp2p multiaddr, which is for hivemind; write host:port"
+           : slash[-1] == ':' ? "is a URL; write only host:port"
+                              : "has a slash; write only host:port";
+}
+
+// Sets the entry's port, and its name or first address. Returns what is wrong with it, or NULL.
+static const char *hivei_address_parse(hivei_address_entry *entry) {
     hive_bytes text = entry->text;
     size_t digits = text.size;
     while (digits > 0 && text.data[digits - 1] != ':' && text.data[digits - 1] != ']') {
         digits--;
     }
-    if (digits == 0 || digits == text.size || text.data[digits - 1] != ':') {
+    entry->name[0] = '\0';
+    const char *problem = hivei_address_foreign_form(text);
+    if (!problem && (digits == 0 || digits == text.size || text.data[digits - 1] != ':')) {
         return "has no port; write host:port";
     }
-    const char *problem = hivei_address_parse_host(entry, hivei_bytes(text.data, digits - 1));
-    if (!problem &&
-        !hivei_address_parse_port(hivei_bytes(text.data + digits, text.size - digits), port)) {
+    problem =
+        problem ? problem : hivei_address_parse_host(entry, hivei_bytes(text.data, digits - 1));
+    if (!problem && !hivei_address_parse_port(hivei_bytes(text.data + digits, text.size - digits),
+                                              &entry->port)) {
         return "has a port that is not a number up to 65535";
     }
+    entry->addresses[0].port = entry->port;
     return problem;
+}
+
+static hivei_address_entry hivei_address_entry_of(const char *setting, hive_bytes text) {
+    hivei_address_entry entry = HIVEI_ZERO;
+    entry.setting = setting;
+    entry.text = text;
+    return entry;
+}
+
+// Whether it has a name that may come to mean something else, as "localhost" won't.
+static bool hivei_address_entry_may_move(const hivei_address_entry *entry) {
+    return entry->name[0] && strcasecmp(entry->name, "localhost") != 0;
+}
+
+// For an entry with a name, once the resolver has set its hosts.
+static void hivei_address_entry_set_ports(hivei_address_entry *entry) {
+    for (size_t i = 0; i < entry->count; i++) {
+        entry->addresses[i].port = entry->port;
+    }
+}
+
+// Of a name's addresses, IPv4 wins, since more peers can reach it, and loopback loses.
+static hivei_address hivei_address_entry_best(const hivei_address_entry *entry) {
+    size_t best = 0;
+    int best_rank = -1;
+    for (size_t i = 0; i < entry->count; i++) {
+        const hivei_address *address = &entry->addresses[i];
+        int rank = 2 * !hivei_address_is_loopback(address) + hivei_address_is_ipv4(address);
+        best = rank > best_rank ? i : best;
+        best_rank = HIVEI_MAX(best_rank, rank);
+    }
+    return entry->addresses[best];
 }
 
 // Finds the addresses of an entry whose setting and text are set. HIVE_E_UNREACHABLE means that it
 // is well formed, but that its name didn't resolve.
 static hive_status hivei_address_look_up(hivei_io *io, hivei_address_entry *entry,
                                          hive_error *error) {
-    uint16_t port = 0;
-    entry->name[0] = '\0';
-    const char *problem = hivei_address_parse(entry, &port);
+    const char *problem = hivei_address_parse(entry);
     if (problem) {
         return hivei_address_refuse(entry, HIVE_E_INVALID, problem, error);
     }
@@ -10941,41 +11080,29 @@ static hive_status hivei_address_look_up(hivei_io *io, hivei_address_entry *entr
         entry->name[0] ? io->resolve(io, entry->name, entry->addresses, &entry->count) : 0;
     if (failure || entry->count == 0) {
         char cause[128];
+        entry->count = 0;
         snprintf(cause, sizeof cause, "doesn't resolve: %s",
                  failure && failure != ENOENT ? hivei_errno_text(failure).text : "no such host");
         return hivei_address_refuse(entry, HIVE_E_UNREACHABLE, cause, error);
     }
-    for (size_t i = 0; i < entry->count; i++) {
-        entry->addresses[i].port = port;
-    }
+    hivei_address_entry_set_ports(entry);
     return HIVE_OK;
 }
 
-// One address, whose port may be 0. Of a name's addresses, IPv4 wins: more peers can reach it.
+// One address, whose port may be 0.
 static hive_status hivei_address_resolve(hivei_io *io, const char *setting, const char *text,
                                          hivei_address *address, hive_error *error) {
-    hivei_address_entry entry = HIVEI_ZERO;
-    entry.setting = setting;
-    entry.text = hivei_trim_text(text);
+    hivei_address_entry entry = hivei_address_entry_of(setting, hivei_trim_text(text));
     hive_status status = hivei_address_look_up(io, &entry, error);
-    if (status != HIVE_OK) {
-        return status;
-    }
-    size_t chosen = 0;
-    while (chosen < entry.count && !hivei_address_is_ipv4(&entry.addresses[chosen])) {
-        chosen++;
-    }
-    *address = entry.addresses[chosen < entry.count ? chosen : 0];
-    return HIVE_OK;
+    *address = hivei_address_entry_best(&entry);
+    return status;
 }
 
 // One address, for a call that must not wait for the resolver.
 static hive_status hivei_address_of_numbers(const char *setting, const char *text,
                                             hivei_address *address, hive_error *error) {
-    hivei_address_entry entry = HIVEI_ZERO;
-    entry.setting = setting;
-    entry.text = hivei_trim_text(text);
-    const char *problem = hivei_address_parse(&entry, &entry.addresses[0].port);
+    hivei_address_entry entry = hivei_address_entry_of(setting, hivei_trim_text(text));
+    const char *problem = hivei_address_parse(&entry);
     if (!problem && entry.name[0]) {
         problem = "has a name as its host; write the IP address";
     }
@@ -10991,60 +11118,75 @@ static hive_bytes hivei_address_next_entry(const char **list) {
     return hivei_bytes(start, (size_t)(*list - start));
 }
 
-// Adds those of the entry's addresses that are new and fit.
-static hive_status hivei_address_collect(const hivei_address_entry *entry, hivei_address *addresses,
-                                         size_t *count, size_t capacity, hive_error *error) {
-    if (entry->addresses[0].port == 0) {
-        return hivei_address_refuse(entry, HIVE_E_INVALID, "has port 0, which nobody can dial",
+// The distinct addresses of `peers`. A name that has none yet stands there with port 0.
+typedef struct {
+    hivei_address addresses[HIVEI_MAX_SEEDS];
+    hive_bytes names[HIVEI_MAX_SEEDS]; // the entry behind each, if its name may move
+    size_t count;
+} hivei_seeds;
+
+// Unless it is known, or doesn't fit.
+static void hivei_seeds_add(hivei_seeds *seeds, const hivei_address_entry *entry,
+                            const hivei_address *address) {
+    for (size_t i = 0; i < seeds->count && address->port != 0; i++) {
+        if (hivei_address_equal(&seeds->addresses[i], address)) {
+            return;
+        }
+    }
+    if (seeds->count < HIVEI_MAX_SEEDS) {
+        bool may_move = hivei_address_entry_may_move(entry);
+        seeds->names[seeds->count] = may_move ? entry->text : hivei_bytes(NULL, 0);
+        seeds->addresses[seeds->count++] = *address;
+    }
+}
+
+static hive_status hivei_seeds_collect(hivei_io *io, hivei_seeds *seeds, hive_bytes text,
+                                       hive_error *error) {
+    hivei_address_entry entry = hivei_address_entry_of("peers", text);
+    hive_error failure;
+    if (hivei_address_look_up(io, &entry, &failure) == HIVE_E_INVALID) {
+        return hivei_fail(error, failure.status, "%s", failure.message);
+    }
+    if (entry.port == 0) {
+        return hivei_address_refuse(&entry, HIVE_E_INVALID, "has port 0, which nobody can dial",
                                     error);
     }
     bool dialable = false;
-    for (size_t i = 0; i < entry->count; i++) {
-        const hivei_address *address = &entry->addresses[i];
-        bool wanted = hivei_address_is_dialable(address);
-        dialable = dialable || wanted;
-        for (size_t known = 0; wanted && known < *count; known++) {
-            wanted = !hivei_address_equal(&addresses[known], address);
-        }
-        if (wanted && *count < capacity) {
-            addresses[(*count)++] = *address;
+    for (size_t i = 0; i < entry.count; i++) {
+        if (hivei_address_is_dialable(&entry.addresses[i])) {
+            dialable = true;
+            hivei_seeds_add(seeds, &entry, &entry.addresses[i]);
         }
     }
-    return dialable
-               ? HIVE_OK
-               : hivei_address_refuse(entry, entry->name[0] ? HIVE_E_UNREACHABLE : HIVE_E_INVALID,
-                                      "is not one machine's address; use the peer's "
-                                      "hive_address",
-                                      error);
-}
-
-// The distinct addresses of a list, which may be NULL. *count comes in as the capacity. A name that
-// doesn't resolve is like a dead peer: an error only if there is no other.
-static hive_status hivei_address_resolve_list(hivei_io *io, const char *setting, const char *text,
-                                              hivei_address *addresses, size_t *count,
-                                              hive_error *error) {
-    size_t capacity = *count;
-    size_t entry_count = 0;
-    *count = 0;
-    for (const char *rest = text; rest && hivei_address_next_entry(&rest).size > 0;) {
-        if (++entry_count > capacity) {
-            return hivei_fail(error, HIVE_E_LIMIT, "`%s` is over the limit of %zu entries", setting,
-                              capacity);
-        }
+    if (!dialable && !hivei_address_entry_may_move(&entry)) {
+        return hivei_address_refuse(&entry, HIVE_E_INVALID,
+                                    "is not one machine's address; use the peer's hive_address",
+                                    error);
     }
-    hivei_address_entry entry = HIVEI_ZERO;
-    hive_error failure = HIVEI_ZERO;
-    entry.setting = setting;
-    for (size_t i = 0; i < entry_count && failure.status != HIVE_E_INVALID; i++) {
-        entry.text = hivei_address_next_entry(&text);
-        if (hivei_address_look_up(io, &entry, &failure) == HIVE_OK) {
-            hivei_address_collect(&entry, addresses, count, capacity, &failure);
-        }
-    }
-    if (failure.status == HIVE_E_INVALID || (failure.status != HIVE_OK && *count == 0)) {
-        return hivei_fail(error, failure.status, "%s", failure.message);
+    if (!dialable) {
+        hivei_address unknown = HIVEI_ZERO;
+        hivei_seeds_add(seeds, &entry, &unknown);
     }
     return HIVE_OK;
+}
+
+// `peers` may be NULL. The seeds' names point into it.
+static hive_status hivei_seeds_resolve(hivei_io *io, const char *peers, hivei_seeds *seeds,
+                                       hive_error *error) {
+    const char *text = (const char *)hivei_trim_text(peers).data;
+    size_t entry_count = 0;
+    seeds->count = 0;
+    for (const char *rest = text; rest && hivei_address_next_entry(&rest).size > 0;) {
+        if (++entry_count > HIVEI_MAX_SEEDS) {
+            return hivei_fail(error, HIVE_E_LIMIT, "`peers` is over the limit of %d entries",
+                              HIVEI_MAX_SEEDS);
+        }
+    }
+    hive_status status = HIVE_OK;
+    for (size_t i = 0; i < entry_count && status == HIVE_OK; i++) {
+        status = hivei_seeds_collect(io, seeds, hivei_address_next_entry(&text), error);
+    }
+    return status;
 }
 
 // >>sockets: the part of the I/O table that every backend fills with the same system calls
@@ -12868,13 +13010,16 @@ struct hive_node {
     hive_id *allowed_ids;  // sorted
     size_t allowed_id_count;
     hivei_address bound;
-    hivei_address address; // what others dial
-    hivei_text address_text;
+    hivei_address address;   // the main one that others dial
+    hivei_addresses others;  // the rest
+    bool has_moved;          // those, or `client`, have changed since the swarm was told
+    hivei_text address_text; // as it was when the node opened
     hivei_socket *stream_socket;
     hivei_socket *datagram_socket;
     bool plaintext;
-    bool client;
-    bool reach_known; // `client` is settled
+    bool only_dials;  // it is a client by its config
+    bool client;      // that, or no peer could dial it at the last test
+    bool reach_known; // the first test is over
     hive_simd simd;
     unsigned cpu_features;
     void (*log)(hive_log_level level, const char *line, void *user);
@@ -12900,8 +13045,10 @@ struct hive_node {
     size_t alerts;           // trainers that want a call, and so keep hive_fd ready
     bool joined;
     int64_t join_timeout;
-    hive_error join_error; // why the join has not succeeded so far
+    hive_error join_error;   // why the join has not succeeded so far
+    size_t name_query_count; // of host names that are being looked up
 
+    struct hivei_own_addresses *own_addresses;
     struct hivei_datagrams *datagrams;
     struct hivei_links *links;
     struct hivei_channels *channels;
@@ -12948,13 +13095,6 @@ static int hivei_id_compare(const void *left, const void *right) {
 static bool hivei_is_allowed(const hive_node *node, const hive_id *id) {
     return node->allowed_id_count == 0 || hivei_id_equal(id, &node->identity.id) ||
            bsearch(id, node->allowed_ids, node->allowed_id_count, sizeof *id, hivei_id_compare);
-}
-
-// As others are told it: a client's port is 0.
-static hivei_contact hivei_own_contact(const hive_node *node) {
-    hivei_contact contact = {node->identity.id, node->address};
-    contact.address.port = node->client ? 0 : contact.address.port;
-    return contact;
 }
 
 // Of a setting in milliseconds whose default is 0.
@@ -13914,6 +14054,421 @@ static hive_op *hivei_handle_begin_op(void *any, const hivei_op_kind *kind,
     return op;
 }
 
+// >>host_names: looks the user's host names up again, on a thread, since a resolver may block
+//
+//   A name:  waiting --its owner needs it--> resolving --> waiting, each time for longer
+
+#define HIVEI_NAME_FIRST_PAUSE HIVEI_SECOND
+#define HIVEI_NAME_JOINING_PAUSE (2 * HIVEI_SECOND) // the longest, before the node has joined
+#define HIVEI_NAME_LONGEST_PAUSE (30 * HIVEI_SECOND)
+#define HIVEI_NAME_CHECK_PERIOD (50 * HIVEI_MILLISECOND)
+
+enum {
+    HIVEI_MAX_NAME_QUERIES = 4 // at a time
+};
+
+// Its thread may outlive the node and its allocator, so it is libc's memory, and the last to leave
+// frees it.
+typedef struct {
+    int holders; // atomic
+    hivei_io *io;
+    int (*resolve)(hivei_io *io, const char *name, hivei_address *addresses, size_t *count);
+    hivei_address_entry entry;
+} hivei_name_query;
+
+// Zeroed, it is idle.
+typedef struct hivei_name {
+    hive_node *node;
+    char host[HIVEI_MAX_HOST_NAME + 1];
+    uint16_t port;
+    bool (*is_needed)(struct hivei_name *name);
+    void (*resolved)(struct hivei_name *name, const hivei_address_entry *entry);
+    hivei_name_query *query;
+    hivei_timer timer;
+    int64_t pause;
+} hivei_name;
+
+static void hivei_name_query_leave(hivei_name_query *query) {
+    if (__atomic_sub_fetch(&query->holders, 1, __ATOMIC_ACQ_REL) == 0) {
+        free(query);
+    }
+}
+
+static void *hivei_name_query_run(void *argument) {
+    hivei_name_query *query = (hivei_name_query *)argument;
+    hivei_address_entry *entry = &query->entry;
+    entry->count = HIVEI_COUNT(entry->addresses);
+    query->resolve(query->io, entry->name, entry->addresses, &entry->count);
+    hivei_address_entry_set_ports(entry);
+    hivei_name_query_leave(query);
+    return NULL;
+}
+
+// With no memory or no thread, it leaves that to the next time.
+static void hivei_name_begin_query(hivei_name *name) {
+    hivei_io *io = name->node->io;
+    hivei_name_query *query = (hivei_name_query *)malloc(sizeof *query);
+    if (!query) {
+        return;
+    }
+    memset(query, 0, sizeof *query);
+    query->holders = 2;
+    query->io = io;
+    query->resolve = io->resolve;
+    query->entry.port = name->port;
+    memcpy(query->entry.name, name->host, sizeof name->host);
+    if (io->run_aside(io, hivei_name_query_run, query) == 0) {
+        name->query = query;
+        name->node->name_query_count++;
+    } else {
+        free(query);
+    }
+}
+
+static void hivei_name_stop(hivei_name *name) {
+    hivei_timer_stop(&name->timer);
+    if (name->query) {
+        name->node->name_query_count--;
+        hivei_name_query_leave(name->query);
+        name->query = NULL;
+    }
+}
+
+static void hivei_name_tick(hivei_timer *timer) {
+    hivei_name *name = HIVEI_OWNER(timer, hivei_name, timer);
+    hive_node *node = name->node;
+    const hivei_name_query *query = name->query;
+    if (query && __atomic_load_n(&query->holders, __ATOMIC_ACQUIRE) == 1) {
+        if (query->entry.count > 0) {
+            name->resolved(name, &query->entry);
+        }
+        hivei_name_stop(name);
+        name->pause = hivei_next_pause(
+            name->pause, 0, node->joined ? HIVEI_NAME_LONGEST_PAUSE : HIVEI_NAME_JOINING_PAUSE);
+    } else if (!query && !name->is_needed(name)) {
+        name->pause = HIVEI_NAME_FIRST_PAUSE;
+    } else if (!query && node->name_query_count < HIVEI_MAX_NAME_QUERIES) {
+        hivei_name_begin_query(name);
+    }
+    hivei_timer_start(&node->clock, timer, name->query ? HIVEI_NAME_CHECK_PERIOD : name->pause,
+                      hivei_name_tick);
+}
+
+// `text` is a valid "name:port", and the owner's two functions are set.
+static void hivei_name_start(hive_node *node, hivei_name *name, hive_bytes text) {
+    hivei_address_entry entry = hivei_address_entry_of("", text);
+    hivei_address_parse(&entry);
+    name->node = node;
+    name->port = entry.port;
+    memcpy(name->host, entry.name, sizeof name->host);
+    name->pause = HIVEI_NAME_FIRST_PAUSE;
+    hivei_timer_start(&node->clock, &name->timer, name->pause, hivei_name_tick);
+}
+
+// >>own_addresses: gathers the addresses at which others may find this node
+//
+// They come from `announce`, from the interfaces, from the router's mapping, and from peers that
+// got through at an outside address. The main one is the announced, else the outside one if that is
+// how the swarm reaches this node, else the interface that leads to the seeds.
+
+#define HIVEI_INTERFACES_PERIOD (5 * HIVEI_SECOND)
+
+enum {
+    HIVEI_MAX_INTERFACE_HOSTS = 64,
+    HIVEI_MAX_OUTSIDE_ADDRESSES = 2
+};
+
+// How a peer beyond a NAT saw this node's datagrams.
+typedef struct {
+    hivei_address observer;
+    hivei_address seen;
+} hivei_sighting;
+
+typedef struct hivei_own_addresses {
+    hivei_address announced; // port 0 if there is none, as with `mapped`
+    hivei_name announced_name;
+    hivei_address mapped;
+    hivei_addresses local;
+    hivei_addresses outside;
+    bool outside_is_main;
+    bool is_tested;              // by dial-backs, which then say whether that is so
+    hivei_address seed;          // the first beyond loopback; port 0 if there is none
+    hivei_sighting sightings[2]; // from two hosts, the newer first
+    int64_t interfaces_read_at;
+    void (*retest)(hive_node *node); // optional: who can dial this node may have changed
+} hivei_own_addresses;
+
+// As others are told it.
+static hivei_contact hivei_own_contact(const hive_node *node) {
+    hivei_contact contact = {node->identity.id, node->address, node->others};
+    if (node->client) {
+        contact.address.port = 0;
+        contact.others = node->own_addresses->local;
+        contact.others.count = node->only_dials ? 0 : contact.others.count;
+    }
+    return contact;
+}
+
+static bool hivei_is_own_address(const hive_node *node, const hivei_address *address) {
+    return hivei_address_equal(address, &node->address) ||
+           hivei_addresses_have(&node->others, address);
+}
+
+// Whether no NAT lies between this node and whoever sees it at that host.
+static bool hivei_is_local_host(const hive_node *node, hivei_address host) {
+    host.port = node->bound.port;
+    return hivei_address_is_loopback(&host) ||
+           hivei_addresses_have(&node->own_addresses->local, &host);
+}
+
+// Adds a peer's further addresses, but not those that would lead back to this node. A machine on no
+// private network skips private ones too, since its provider would take the tries for a scan.
+static void hivei_addresses_add_promising(const hive_node *node, hivei_addresses *list,
+                                          const hivei_addresses *others) {
+    const hivei_addresses *local = &node->own_addresses->local;
+    bool is_inside = false;
+    for (size_t i = 0; i < local->count; i++) {
+        is_inside |= hivei_address_is_private(&local->items[i]);
+    }
+    for (size_t i = 0; i < others->count; i++) {
+        const hivei_address *address = &others->items[i];
+        if (!hivei_addresses_have(local, address) &&
+            (is_inside || !hivei_address_is_private(address))) {
+            hivei_addresses_add(list, address);
+        }
+    }
+}
+
+static void hivei_own_addresses_retest(hive_node *node) {
+    if (node->own_addresses->retest) {
+        node->own_addresses->retest(node);
+    }
+}
+
+// Sets the node's `address` and `others`.
+static void hivei_own_addresses_rank(hive_node *node) {
+    const hivei_own_addresses *own = node->own_addresses;
+    hivei_addresses all = HIVEI_ZERO;
+    hivei_addresses_add(&all, &own->announced);
+    if (own->outside_is_main) {
+        hivei_addresses_add(&all, own->outside.items);
+    }
+    for (size_t i = 0; i < own->local.count && i < 2; i++) {
+        hivei_addresses_add(&all, &own->local.items[i]);
+    }
+    hivei_addresses_add_all(&all, &own->outside);
+    hivei_addresses_add(&all, &own->mapped);
+    hivei_addresses_add_all(&all, &own->local);
+    hivei_addresses others = HIVEI_ZERO;
+    for (size_t i = 1; i < all.count; i++) {
+        hivei_addresses_add(&others, &all.items[i]);
+    }
+    node->has_moved |= !hivei_address_equal(all.items, &node->address) ||
+                       memcmp(&others, &node->others, sizeof others) != 0;
+    node->address = all.items[0];
+    node->others = others;
+}
+
+// -- Interfaces --
+
+static void hivei_own_addresses_add_source(const hive_node *node, const hivei_address *peer,
+                                           hivei_addresses *local) {
+    hivei_address source;
+    if (peer->port != 0 && node->io->source_host(node->io, peer, &source) == 0 &&
+        !hivei_address_is_loopback(&source)) {
+        source.port = node->bound.port;
+        hivei_addresses_add(local, &source);
+    }
+}
+
+// Those that lead to the seeds and to the internet come first. Loopback is the last resort.
+static hivei_addresses hivei_own_addresses_list_interfaces(const hive_node *node) {
+    static const uint8_t loopback[4] = {127, 0, 0, 1};
+    // Hosts reserved for documentation, which only a default route leads to.
+    static const uint8_t example[4] = {203, 0, 113, 1};
+    const hivei_address far_ipv4 = hivei_address_of_ipv4(example, 9);
+    const hivei_address far_ipv6 = {{0x20, 0x01, 0x0d, 0xb8, 1}, 9};
+    hivei_addresses local = HIVEI_ZERO;
+    hivei_own_addresses_add_source(node, &node->own_addresses->seed, &local);
+    hivei_own_addresses_add_source(node, &far_ipv4, &local);
+    hivei_own_addresses_add_source(node, &far_ipv6, &local);
+    hivei_address hosts[HIVEI_MAX_INTERFACE_HOSTS];
+    size_t count = HIVEI_COUNT(hosts);
+    if (node->io->own_hosts(node->io, hosts, &count) != 0 && node->own_addresses->local.count > 0) {
+        return node->own_addresses->local;
+    }
+    for (size_t i = 0; i < count; i++) {
+        hosts[i].port = node->bound.port;
+        hivei_addresses_add(&local, &hosts[i]);
+    }
+    if (local.count == 0) {
+        local.items[local.count++] = hivei_address_of_ipv4(loopback, node->bound.port);
+    }
+    return local;
+}
+
+// Cheap to call often.
+static void hivei_own_addresses_refresh(hive_node *node) {
+    hivei_own_addresses *own = node->own_addresses;
+    if (!hivei_address_is_wildcard(&node->bound) ||
+        node->clock.now - own->interfaces_read_at < HIVEI_INTERFACES_PERIOD) {
+        return;
+    }
+    own->interfaces_read_at = node->clock.now;
+    hivei_addresses local = hivei_own_addresses_list_interfaces(node);
+    if (memcmp(&local, &own->local, sizeof local) != 0) {
+        own->local = local;
+        node->has_moved = true;
+        hivei_own_addresses_rank(node);
+        hivei_own_addresses_retest(node);
+    }
+}
+
+// -- What peers say --
+
+// A dial-back has got through there.
+static void hivei_own_addresses_confirm(hive_node *node, const hivei_address *address) {
+    hivei_own_addresses *own = node->own_addresses;
+    own->outside_is_main = !hivei_is_local_host(node, *address);
+    if (own->outside_is_main) {
+        hivei_addresses outside = HIVEI_ZERO;
+        hivei_addresses_add(&outside, address);
+        hivei_addresses_add_all(&outside, &own->outside);
+        outside.count = HIVEI_MIN(outside.count, HIVEI_MAX_OUTSIDE_ADDRESSES);
+        own->outside = outside;
+    }
+    hivei_own_addresses_rank(node);
+}
+
+// A peer's request has come, which it says that it sent there. So a first peer on a cloud machine
+// learns its public address. Behind a NAT it may be no more than the way back to one peer.
+static void hivei_own_addresses_note_dialled(hive_node *node, const hivei_address *address) {
+    hivei_own_addresses *own = node->own_addresses;
+    if (node->client || (node->joined && !node->reach_known) ||
+        !hivei_address_is_dialable(address) || hivei_is_own_address(node, address) ||
+        hivei_is_local_host(node, *address)) {
+        return;
+    }
+    if (own->is_tested) {
+        own->outside.count = HIVEI_MIN(own->outside.count, HIVEI_MAX_OUTSIDE_ADDRESSES - 1);
+        hivei_addresses_add(&own->outside, address);
+        hivei_own_addresses_rank(node);
+    } else {
+        hivei_own_addresses_confirm(node, address);
+    }
+}
+
+static void hivei_own_addresses_note_sighting(hive_node *node, const hivei_sighting *sighting) {
+    hivei_sighting *known = node->own_addresses->sightings;
+    if (!hivei_address_is_dialable(&sighting->seen) || hivei_is_local_host(node, sighting->seen)) {
+        return;
+    }
+    bool same_observer = hivei_address_same_host(&known[0].observer, &sighting->observer);
+    bool has_moved = known[0].seen.port != 0 &&
+                     !hivei_address_same_host(&known[0].seen, &sighting->seen) &&
+                     !hivei_address_same_host(&known[1].seen, &sighting->seen);
+    known[1] = same_observer ? known[1] : known[0];
+    known[0] = *sighting;
+    if (has_moved) {
+        hivei_own_addresses_retest(node);
+    }
+}
+
+// -- `announce` --
+
+// Returns whether the entry has an address to tell others. A machine's own name often means
+// loopback to itself, and then has none.
+static bool hivei_own_addresses_announce(hive_node *node, const hivei_address_entry *entry) {
+    hivei_address best = hivei_address_entry_best(entry);
+    best.port = best.port ? best.port : node->bound.port;
+    bool misleads = hivei_address_entry_may_move(entry) && hivei_address_is_loopback(&best) &&
+                    !hivei_address_is_loopback(&node->bound);
+    bool usable = entry->count > 0 && !misleads && hivei_address_is_dialable(&best);
+    if (usable) {
+        node->own_addresses->announced = best;
+    }
+    return usable;
+}
+
+// A name that follows a home's changing address is never settled.
+static bool hivei_own_name_is_needed(hivei_name *name) {
+    (void)name;
+    return true;
+}
+
+static void hivei_own_name_resolved(hivei_name *name, const hivei_address_entry *entry) {
+    hive_node *node = name->node;
+    hivei_address before = node->own_addresses->announced;
+    for (size_t i = 0; i < entry->count; i++) {
+        if (hivei_address_same_host(&entry->addresses[i], &before)) {
+            return;
+        }
+    }
+    if (hivei_own_addresses_announce(node, entry)) {
+        hivei_own_addresses_rank(node);
+        hivei_own_addresses_retest(node);
+    }
+}
+
+static hive_status hivei_own_addresses_read_announce(hive_node *node, hive_bytes text,
+                                                     hive_error *error) {
+    hivei_address_entry entry = hivei_address_entry_of("announce", text);
+    hive_error failure;
+    if (hivei_address_look_up(node->io, &entry, &failure) == HIVE_E_INVALID) {
+        return hivei_fail(error, failure.status, "%s", failure.message);
+    }
+    bool usable = hivei_own_addresses_announce(node, &entry);
+    if (!hivei_address_entry_may_move(&entry)) {
+        return usable ? HIVE_OK
+                      : hivei_fail(error, HIVE_E_INVALID, "`announce` is %s, which nobody can dial",
+                                   hivei_address_text(entry.addresses).text);
+    }
+    if (!usable) {
+        hivei_log(node, HIVE_LOG_WARNING,
+                  "`announce`: \"%.80s\" %s, so others are told this machine's own addresses until "
+                  "that changes",
+                  entry.name, entry.count > 0 ? "means no other machine here" : "doesn't resolve");
+    }
+    hivei_name *name = &node->own_addresses->announced_name;
+    name->is_needed = hivei_own_name_is_needed;
+    name->resolved = hivei_own_name_resolved;
+    hivei_name_start(node, name, text);
+    return HIVE_OK;
+}
+
+// -- Opening and closing --
+
+// The node is bound. `seed` may be NULL.
+static hive_status hivei_own_addresses_open(hive_node *node, const hive_config *config,
+                                            const hivei_address *seed, hive_error *error) {
+    hivei_own_addresses *own = HIVEI_NEW(&node->allocator, hivei_own_addresses, 1);
+    if (!own) {
+        return hivei_fail_memory(error);
+    }
+    node->own_addresses = own;
+    own->seed = seed ? *seed : own->seed;
+    own->interfaces_read_at = node->clock.now;
+    if (hivei_address_is_wildcard(&node->bound)) {
+        own->local = hivei_own_addresses_list_interfaces(node);
+    } else {
+        own->local.items[own->local.count++] = node->bound;
+    }
+    hive_bytes announce = hivei_trim_text(config->announce);
+    hive_status status =
+        announce.size > 0 ? hivei_own_addresses_read_announce(node, announce, error) : HIVE_OK;
+    hivei_own_addresses_rank(node);
+    node->has_moved = false;
+    node->address_text = hivei_address_text(&node->address);
+    return status;
+}
+
+static void hivei_own_addresses_close(hive_node *node) {
+    if (node->own_addresses) {
+        hivei_name_stop(&node->own_addresses->announced_name);
+        hivei_release(&node->allocator, node->own_addresses);
+    }
+}
+
 // >>noise_handshake: the Noise_NNpsk0_25519_ChaChaPoly_SHA256 handshake, with no I/O
 //
 // States: the initiator writes, then reads. The responder reads, then writes. Then both split.
@@ -14088,19 +14643,24 @@ static void hivei_noise_split(hivei_noise *noise, uint8_t send_key[32], uint8_t 
 //   key       HMAC(pair key, kind | sender | the asker's boot id | ticket)
 //   ticket    HMAC(the answerer's salt for this peer, the asker's address | the asker's boot id).
 //             The salt is random, and changes when a ticket is first used, so no session recurs.
-//   request   [announced address, message]
-//   reply     [announced address, message, the request's counter, please prove your address]
+//   request   [the sender's addresses, message, where this is sent]
+//   reply     the same, and then [the request's counter, please prove your address]
 //
 // A message is a binary, empty for a ping. A client, and a node that is closing, announce port 0.
-// The announced address is the sender's word, since a forwarded port can't be told from a lie.
+// Addresses are the sender's word, since a forwarded port can't be told from a lie. Beside a long
+// message only the main one fits.
+//
+// Messages go to where the peer last answered. While it doesn't, each of its other addresses gets
+// an empty hello, and the first that is answered takes over. A reply leaves from the address that
+// its request was sent to, since a NAT would drop one from any other.
 
 enum {
     HIVEI_WIRE_VERSION = 2, // of links too
     HIVEI_DATAGRAM_BYTES = 1232,
-    HIVEI_DATAGRAM_MESSAGE_BYTES = 1100,
+    HIVEI_DATAGRAM_MESSAGE_BYTES = 1080,
     HIVEI_TOKEN_BYTES = 12,
     HIVEI_DATAGRAM_IDLE_PEERS = 2048, // past this, the least recently used is forgotten
-    HIVEI_DATAGRAM_SENDS = 8,         // of one exchange, with those for a new ticket
+    HIVEI_DATAGRAM_SENDS = 12,        // of one exchange, with those for a new ticket or address
     HIVEI_DATAGRAM_WINDOW = 64,
     HIVEI_DATAGRAM_PER_PASS = 64,
     HIVEI_DATAGRAM_BACKLOG_PASSES = 64,
@@ -14158,6 +14718,7 @@ typedef struct {
     uint8_t pair_key[32];
     hivei_address address;   // where it last answered
     hivei_address announced; // where it says that it is
+    hivei_addresses others;  // likewise
     uint32_t boot_id;        // enough of it to notice a restart
     uint32_t holds;
     int32_t round_trip; // 0 until it is measured
@@ -14174,8 +14735,9 @@ typedef struct {
     hivei_token salt;
     hivei_token proved_ticket;
     hivei_address proved_address;
-    uint64_t highest; // of the counters of its requests
-    uint64_t window;  // bit n: `highest` - n has been seen
+    hivei_address local; // the host of this machine that it sends to
+    uint64_t highest;    // of the counters of its requests
+    uint64_t window;     // bit n: `highest` - n has been seen
 } hivei_peer;
 
 // What an asker learns, in this order. It may stop waiting at any step.
@@ -14190,7 +14752,7 @@ typedef enum {
 // One request, sent until it is answered. Set the first five fields and zero the rest.
 typedef struct hivei_exchange {
     hivei_peer *peer;   // held by the owner
-    hivei_address hint; // where the peer is said to be; tried in turn with where it last answered
+    hivei_contact hint; // where the peer is said to be
     hive_bytes message; // borrowed
     bool writes;        // so it must wait for a ticket
     void (*notify)(struct hivei_exchange *exchange, hivei_reply_state state, hive_bytes reply);
@@ -14199,11 +14761,13 @@ typedef struct hivei_exchange {
     hivei_list item;
     hivei_timer timer;
     int64_t started;
+    int64_t polled_at; // the same, on the polled clock
     int timeouts;
     int postponed;
     int send_count;
     struct {
         uint64_t counter;
+        uint64_t count; // of the counters from that one on
         int64_t time;
         bool whole; // the message went with it
     } sends[HIVEI_DATAGRAM_SENDS];
@@ -14239,6 +14803,8 @@ typedef struct hivei_datagrams {
     int64_t received_at; // by the polled clock, which is read once a pass
     int received_in_pass;
     bool leaving;
+    hivei_address router; // whose datagrams are none of these, and go to the next
+    void (*router_answered)(hive_node *node, hive_bytes datagram);
     hivei_request request;
     uint8_t buffer[HIVEI_DATAGRAM_BYTES + 1]; // one more shows that a datagram was too long
 } hivei_datagrams;
@@ -14331,9 +14897,10 @@ static hivei_peer *hivei_peer_obtain(hive_node *node, const hivei_contact *conta
     if (!peer) {
         return NULL;
     }
-    if (peer->address.port == 0) {
+    if (peer->address.port == 0 && contact->address.port != 0) {
         peer->address = contact->address;
         peer->announced = contact->address;
+        peer->others = contact->others;
     }
     hivei_peer_hold(node, peer);
     return peer;
@@ -14348,6 +14915,16 @@ static void hivei_peer_release(hive_node *node, hivei_peer *peer) {
             hivei_peer_forget(node, HIVEI_FIRST(&datagrams->idle_peers, hivei_peer, item));
         }
     }
+}
+
+static hivei_contact hivei_peer_contact(const hivei_peer *peer) {
+    hivei_contact contact = {peer->id, peer->announced, peer->others};
+    return contact;
+}
+
+// Whether it has answered at its `address`, and not failed since. Accepts NULL.
+static bool hivei_peer_answers(const hivei_peer *peer) {
+    return peer && peer->round_trip > 0 && peer->failures == 0;
 }
 
 // Whether it has failed, and there is no word of a new address.
@@ -14434,7 +15011,7 @@ static hivei_datagram_header hivei_datagram_begin(const hive_node *node, hivei_d
 }
 
 // A datagram that the system refuses is as good as lost, and is sent again like one.
-static void hivei_datagram_emit(hive_node *node, const hivei_address *to, const void *data,
+static void hivei_datagram_emit(hive_node *node, const hivei_datagram_path *path, const void *data,
                                 size_t size) {
     node->datagrams->sent++;
     node->stats.datagrams_sent++;
@@ -14442,16 +15019,20 @@ static void hivei_datagram_emit(hive_node *node, const hivei_address *to, const 
         return;
     }
     node->stats.bytes_sent += size;
-    hivei_datagram_path path = HIVEI_ZERO;
-    path.to = *to;
-    node->io->send_datagram(node->io, node->datagram_socket, &path, hivei_bytes(data, size));
+    node->io->send_datagram(node->io, node->datagram_socket, path, hivei_bytes(data, size));
 }
 
-static void hivei_datagram_signal(hive_node *node, const hivei_address *to,
+static hivei_datagram_path hivei_datagram_path_to(const hivei_address *to) {
+    hivei_datagram_path path = HIVEI_ZERO;
+    path.to = *to;
+    return path;
+}
+
+static void hivei_datagram_signal(hive_node *node, hivei_datagram_path path,
                                   hivei_datagram_kind kind, const hivei_token *ticket,
                                   uint64_t counter) {
     hivei_datagram_header header = hivei_datagram_begin(node, kind, ticket, counter);
-    hivei_datagram_emit(node, to, &header, sizeof header);
+    hivei_datagram_emit(node, &path, &header, sizeof header);
 }
 
 static void hivei_datagram_cipher(const hive_node *node, const hivei_peer *peer,
@@ -14471,41 +15052,54 @@ static void hivei_datagram_cipher(const hive_node *node, const hivei_peer *peer,
 
 // Writes the fields that requests and replies share.
 static hive_writer hivei_datagram_body(const hive_node *node, hivei_datagram *datagram,
-                                       size_t field_count, hive_bytes message) {
+                                       size_t field_count, hive_bytes message,
+                                       const hivei_address *to) {
     hive_writer writer = hive_writer_make(datagram->body, sizeof datagram->body - HIVEI_TAG_SIZE);
-    hivei_address announced = node->address;
-    announced.port = node->client || node->datagrams->leaving ? 0 : announced.port;
+    hivei_contact own = hivei_own_contact(node);
+    own.address.port = node->datagrams->leaving ? 0 : own.address.port;
+    if (message.size + (size_t)own.others.count * HIVEI_ADDRESS_BYTES >
+        HIVEI_DATAGRAM_MESSAGE_BYTES) {
+        own.others.count = 0;
+    }
     hive_write_array(&writer, field_count);
-    hivei_write_address(&writer, &announced);
+    hivei_write_addresses(&writer, &own);
     hive_write_binary(&writer, message.data, message.size);
+    hivei_write_address(&writer, to);
     return writer;
 }
 
 static void hivei_datagram_seal(hive_node *node, const hivei_peer *peer, hivei_datagram *datagram,
                                 size_t size, const hivei_token *askers_boot_id,
-                                const hivei_address *to) {
+                                hivei_datagram_path path) {
     const hivei_datagram_header *header = &datagram->header;
     hivei_aead aead;
     hivei_datagram_cipher(node, peer, header, askers_boot_id, &aead);
     hivei_aead_seal(&aead, hivei_load64(header->counter), hivei_bytes(header, sizeof *header),
                     datagram->body, size, datagram->body, datagram->body + size);
     hivei_wipe(aead.key.chacha, sizeof aead.key.chacha);
-    hivei_datagram_emit(node, to, datagram, sizeof *header + size + HIVEI_TAG_SIZE);
+    hivei_datagram_emit(node, &path, datagram, sizeof *header + size + HIVEI_TAG_SIZE);
 }
 
-// One request, or a hello if there is no ticket.
+// One request, or a hello if there is no ticket or `to` is not where the peer answers.
 static void hivei_datagram_ask(hive_node *node, hivei_peer *peer, const hivei_address *to,
                                hive_bytes message) {
+    static const hivei_token no_ticket = HIVEI_ZERO;
     hivei_datagram datagram;
-    hivei_datagram_kind kind = peer->has_ticket ? HIVEI_DATAGRAM_REQUEST : HIVEI_DATAGRAM_HELLO;
-    datagram.header = hivei_datagram_begin(node, kind, &peer->ticket, ++peer->sent);
-    hive_writer body = hivei_datagram_body(node, &datagram, 2, message);
-    size_t size = peer->has_ticket ? body.size : body.capacity;
+    bool is_request = peer->has_ticket && hivei_address_equal(to, &peer->address);
+    datagram.header =
+        hivei_datagram_begin(node, is_request ? HIVEI_DATAGRAM_REQUEST : HIVEI_DATAGRAM_HELLO,
+                             is_request ? &peer->ticket : &no_ticket, ++peer->sent);
+    hive_writer body = hivei_datagram_body(node, &datagram, 3, message, to);
+    size_t size = is_request ? body.size : body.capacity;
     memset(datagram.body + body.size, 0, size - body.size);
-    hivei_datagram_seal(node, peer, &datagram, size, &node->datagrams->boot_id, to);
+    hivei_datagram_path path = hivei_datagram_path_to(to);
+    if (hivei_address_equal(to, &peer->proved_address) && hivei_is_local_host(node, peer->local)) {
+        path.from = peer->local;
+    }
+    hivei_datagram_seal(node, peer, &datagram, size, &node->datagrams->boot_id, path);
 }
 
-// Gives this node's announced address to every peer that one datagram can give it to.
+// Gives this node's addresses to every peer that one datagram can give them to.
 static void hivei_datagram_tell_all(hive_node *node) {
     for (hivei_peer *peer = hivei_peer_next(node, NULL); peer; peer = hivei_peer_next(node, peer)) {
         if (peer->has_ticket) {
@@ -14516,27 +15110,44 @@ static void hivei_datagram_tell_all(hive_node *node) {
 
 // -- Exchanges --
 
-static const hivei_address *hivei_exchange_destination(const hivei_exchange *exchange) {
-    const hivei_peer *peer = exchange->peer;
-    bool other_turn = (exchange->timeouts + peer->failures) % 2 == 1;
-    if (!other_turn) {
-        return &peer->address;
+// Notes the datagrams since counter `first` as one send.
+static void hivei_exchange_note_send(hivei_exchange *exchange, uint64_t first, bool whole) {
+    int send = exchange->send_count++;
+    exchange->sends[send].counter = first;
+    exchange->sends[send].count = exchange->peer->sent + 1 - first;
+    exchange->sends[send].time = exchange->node->polled.now;
+    exchange->sends[send].whole = whole;
+}
+
+static void hivei_exchange_try_other_addresses(hivei_exchange *exchange) {
+    hive_node *node = exchange->node;
+    hivei_peer *peer = exchange->peer;
+    hivei_addresses addresses = HIVEI_ZERO;
+    hivei_addresses_add(&addresses, &exchange->hint.address);
+    hivei_addresses_add(&addresses, &peer->proved_address);
+    hivei_addresses_add(&addresses, &peer->announced);
+    hivei_addresses_add_promising(node, &addresses, &exchange->hint.others);
+    hivei_addresses_add_promising(node, &addresses, &peer->others);
+    uint64_t first = peer->sent + 1;
+    for (size_t i = 0; i < addresses.count && exchange->send_count < HIVEI_DATAGRAM_SENDS; i++) {
+        if (!hivei_address_equal(&addresses.items[i], &peer->address)) {
+            hivei_datagram_ask(node, peer, &addresses.items[i], hivei_bytes(NULL, 0));
+        }
     }
-    bool hint_is_new = !hivei_address_equal(&exchange->hint, &peer->address);
-    return hint_is_new || peer->proved_address.port == 0 ? &exchange->hint : &peer->proved_address;
+    if (peer->sent >= first) {
+        hivei_exchange_note_send(exchange, first, exchange->message.size == 0 && !exchange->writes);
+    }
 }
 
 // False once the sends are used up.
 static bool hivei_exchange_send(hivei_exchange *exchange) {
     hivei_peer *peer = exchange->peer;
     bool may_send = exchange->send_count < HIVEI_DATAGRAM_SENDS;
-    if (may_send) {
+    if (may_send && peer->address.port != 0) {
         bool whole = peer->has_ticket || !exchange->writes;
-        hivei_datagram_ask(exchange->node, peer, hivei_exchange_destination(exchange),
+        hivei_datagram_ask(exchange->node, peer, &peer->address,
                            whole ? exchange->message : hivei_bytes(NULL, 0));
-        exchange->sends[exchange->send_count].counter = peer->sent;
-        exchange->sends[exchange->send_count].time = exchange->node->polled.now;
-        exchange->sends[exchange->send_count++].whole = whole;
+        hivei_exchange_note_send(exchange, peer->sent, whole);
     }
     return may_send;
 }
@@ -14552,7 +15163,7 @@ static void hivei_exchange_expired(hivei_timer *timer);
 static void hivei_exchange_wait(hivei_exchange *exchange) {
     hive_node *node = exchange->node;
     int64_t timeout = hivei_peer_timeout(node, exchange->peer);
-    int64_t left = exchange->sends[0].time + HIVEI_DATAGRAM_LEAST_WAIT - node->polled.now;
+    int64_t left = exchange->polled_at + HIVEI_DATAGRAM_LEAST_WAIT - node->polled.now;
     int64_t wait =
         exchange->timeouts < 3 ? timeout << exchange->timeouts : HIVEI_MAX(left, timeout);
     hivei_timer_start(&node->polled, &exchange->timer, wait, hivei_exchange_expired);
@@ -14576,8 +15187,9 @@ static void hivei_exchange_expired(hivei_timer *timer) {
         exchange->notify(exchange, HIVEI_LOST, hivei_bytes(NULL, 0));
         return;
     }
-    if (!hivei_peer_is_suspect(peer, &exchange->hint)) {
+    if (!hivei_peer_is_suspect(peer, &exchange->hint.address)) {
         node->stats.datagrams_resent += hivei_exchange_send(exchange);
+        hivei_exchange_try_other_addresses(exchange);
     }
     hivei_exchange_wait(exchange);
     if (exchange->timeouts <= 2) {
@@ -14590,8 +15202,12 @@ static void hivei_exchange_expired(hivei_timer *timer) {
 static void hivei_exchange_start(hive_node *node, hivei_exchange *exchange) {
     exchange->node = node;
     exchange->started = node->clock.now;
+    exchange->polled_at = node->polled.now;
     hivei_list_append(&exchange->peer->exchanges, &exchange->item);
     hivei_exchange_send(exchange);
+    if (exchange->peer->failures > 0 || exchange->peer->address.port == 0) {
+        hivei_exchange_try_other_addresses(exchange);
+    }
     hivei_exchange_wait(exchange);
 }
 
@@ -14599,7 +15215,7 @@ static void hivei_exchange_start(hive_node *node, hivei_exchange *exchange) {
 static hivei_exchange *hivei_exchange_find(hivei_peer *peer, uint64_t counter, int *send) {
     HIVEI_EACH (exchange, &peer->exchanges, hivei_exchange, item) {
         for (*send = 0; *send < exchange->send_count; ++*send) {
-            if (exchange->sends[*send].counter == counter) {
+            if (counter - exchange->sends[*send].counter < exchange->sends[*send].count) {
                 return exchange;
             }
         }
@@ -14615,11 +15231,26 @@ typedef struct {
     uint64_t counter;
     hivei_address from;
     size_t size;
-    hivei_address announced;
+    hivei_contact sender;
     hive_bytes message;
-    uint64_t answers; // of a reply, as is the next
+    hivei_address sent_to; // as its sender knows this node
+    uint64_t answers;      // of a reply, as is the next
     bool introduce;
 } hivei_arrival;
+
+static hivei_datagram_path hivei_datagram_way_back(const hive_node *node) {
+    const hivei_request *request = &node->datagrams->request;
+    hivei_datagram_path path = {request->address, request->local, 0};
+    return path;
+}
+
+// A list that is empty may have been left out for lack of room.
+static void hivei_peer_take_addresses(hivei_peer *peer, const hivei_contact *said) {
+    if (said->others.count > 0 || !hivei_address_equal(&said->address, &peer->announced)) {
+        peer->others = said->others;
+    }
+    peer->announced = said->address;
+}
 
 // A slot holds the time at which its senders will have earned what they have sent, which may be up
 // to a second ahead.
@@ -14661,9 +15292,10 @@ static bool hivei_datagram_open(hive_node *node, const hivei_peer *peer, hivei_a
                                    body, size, body, body + size);
     hivei_wipe(aead.key.chacha, sizeof aead.key.chacha);
     hive_reader reader =
-        hivei_read_message(hivei_bytes(body, genuine ? size : 0), is_reply ? 4 : 2);
-    hivei_read_dialable(&reader, &arrival->announced);
+        hivei_read_message(hivei_bytes(body, genuine ? size : 0), is_reply ? 5 : 3);
+    hivei_read_addresses(&reader, &arrival->sender);
     arrival->message = hive_read_binary(&reader);
+    hivei_read_dialable(&reader, &arrival->sent_to);
     if (is_reply) {
         arrival->answers = hive_read_uint(&reader);
         arrival->introduce = hive_read_bool(&reader);
@@ -14698,12 +15330,13 @@ static void hivei_datagram_reply(hive_node *node, hivei_peer *peer, const hivei_
     }
     hivei_datagram datagram;
     datagram.header = hivei_datagram_begin(node, HIVEI_DATAGRAM_REPLY, ticket, datagrams->sent);
-    hive_writer body = hivei_datagram_body(node, &datagram, 4, hivei_written(&reply));
+    hive_writer body =
+        hivei_datagram_body(node, &datagram, 5, hivei_written(&reply), &arrival->from);
     hive_write_uint(&body, arrival->counter);
-    hive_write_bool(&body,
-                    !proved && arrival->announced.port != 0 && datagrams->hooks->wants(node, peer));
+    hive_write_bool(&body, !proved && arrival->sender.address.port != 0 &&
+                               datagrams->hooks->wants(node, peer));
     hivei_datagram_seal(node, peer, &datagram, body.size, &arrival->header->boot_id,
-                        &arrival->from);
+                        hivei_datagram_way_back(node));
 }
 
 static void hivei_datagram_on_hello(hive_node *node, hivei_arrival *arrival) {
@@ -14747,9 +15380,28 @@ static bool hivei_datagram_is_first(hivei_peer *peer, uint64_t counter) {
 
 static void hivei_datagram_reset(hive_node *node, const hivei_arrival *arrival) {
     if (hivei_datagram_admit(node, &arrival->from, HIVEI_SENDER_UNPROVED)) {
-        hivei_datagram_signal(node, &arrival->from, HIVEI_DATAGRAM_RESET, &arrival->header->ticket,
-                              arrival->counter);
+        hivei_datagram_signal(node, hivei_datagram_way_back(node), HIVEI_DATAGRAM_RESET,
+                              &arrival->header->ticket, arrival->counter);
     }
+}
+
+// For a request. Where a peer has answered is better than its word, until it moves.
+static void hivei_peer_locate(hive_node *node, hivei_peer *peer, const hivei_arrival *arrival) {
+    const hivei_contact *said = &arrival->sender;
+    bool is_new = !hivei_address_equal(&said->address, &peer->announced);
+    if (said->address.port == 0 ||
+        (is_new && hivei_addresses_have(&said->others, &arrival->from))) {
+        peer->address = arrival->from;
+    } else if (is_new) {
+        peer->address = said->address;
+    }
+    bool has_moved = is_new && said->address.port != 0 && peer->announced.port != 0 &&
+                     !hivei_addresses_have(&said->others, &peer->announced);
+    if (has_moved) {
+        node->datagrams->hooks->moved(node, &peer->id, &peer->announced, &said->address);
+    }
+    peer->local = node->datagrams->request.local;
+    hivei_peer_take_addresses(peer, said);
 }
 
 static void hivei_datagram_on_request(hive_node *node, hivei_peer *peer, hivei_arrival *arrival) {
@@ -14778,14 +15430,8 @@ static void hivei_datagram_on_request(hive_node *node, hivei_peer *peer, hivei_a
     if (!hivei_datagram_admit(node, &arrival->from, HIVEI_SENDER_PROVED)) {
         return;
     }
-    if (arrival->announced.port != 0 &&
-        !hivei_address_equal(&arrival->announced, &peer->announced)) {
-        peer->address = arrival->announced;
-        if (peer->announced.port != 0) {
-            node->datagrams->hooks->moved(node, &peer->id, &peer->announced, &arrival->announced);
-        }
-    }
-    peer->announced = arrival->announced;
+    hivei_peer_locate(node, peer, arrival);
+    hivei_own_addresses_note_dialled(node, &arrival->sent_to);
     hivei_peer_hear(node, peer, header, false);
     hivei_datagram_reply(node, peer, arrival, &expected);
 }
@@ -14801,12 +15447,14 @@ static void hivei_datagram_on_reply(hive_node *node, hivei_peer *peer, hivei_arr
     int send = 0;
     hivei_exchange *exchange = hivei_exchange_find(peer, arrival->answers, &send);
     if (exchange) {
+        hivei_sighting sighting = {arrival->from, arrival->sent_to};
+        hivei_own_addresses_note_sighting(node, &sighting);
         hivei_peer_measure(node, peer, exchange->sends[send].time);
     }
     if (arrival->answers > peer->answered) {
         peer->answered = arrival->answers;
         peer->address = exchange ? arrival->from : peer->address;
-        peer->announced = arrival->announced;
+        hivei_peer_take_addresses(peer, &arrival->sender);
         if (!peer->has_ticket) {
             peer->has_ticket = true;
             peer->ticket = arrival->header->ticket;
@@ -14818,7 +15466,7 @@ static void hivei_datagram_on_reply(hive_node *node, hivei_peer *peer, hivei_arr
         hivei_exchange_stop(exchange);
         exchange->notify(exchange, HIVEI_ANSWERED, arrival->message);
     } else if (exchange) {
-        exchange->sends[send].counter = 0;
+        exchange->sends[send].count = 0;
         if (hivei_exchange_send(exchange)) {
             hivei_exchange_wait(exchange);
         }
@@ -14869,7 +15517,8 @@ static void hivei_datagram_on_who(hive_node *node, const hivei_arrival *arrival,
     }
     if (hivei_datagram_admit(node, &arrival->from,
                              is_member ? HIVEI_SENDER_WHO : HIVEI_SENDER_OUTSIDER)) {
-        hivei_datagram_signal(node, &arrival->from, answer, &header->ticket, arrival->counter);
+        hivei_datagram_signal(node, hivei_datagram_way_back(node), answer, &header->ticket,
+                              arrival->counter);
     }
 }
 
@@ -14904,8 +15553,11 @@ static void hivei_datagram_received(hivei_request *request) {
     datagrams->received_at = node->polled.now;
     node->stats.datagrams_received += request->result >= 0;
     node->stats.bytes_received += (uint64_t)HIVEI_MAX(request->result, 0);
-    if (request->result >= (int64_t)sizeof(hivei_datagram_header) &&
-        request->result <= HIVEI_DATAGRAM_BYTES) {
+    if (request->result >= 0 && datagrams->router_answered &&
+        hivei_address_equal(&request->address, &datagrams->router)) {
+        datagrams->router_answered(node, hivei_bytes(datagrams->buffer, (size_t)request->result));
+    } else if (request->result >= (int64_t)sizeof(hivei_datagram_header) &&
+               request->result <= HIVEI_DATAGRAM_BYTES) {
         hivei_datagram_dispatch(node, &request->address, (size_t)request->result);
     } else if (request->result >= 0) {
         node->stats.datagrams_foreign++;
@@ -14971,6 +15623,13 @@ static bool hivei_datagram_is_own(const hive_node *node, const hivei_datagram_he
     return hivei_token_equal(&header->boot_id, &node->datagrams->boot_id);
 }
 
+// `answered` gets all that comes from there.
+static void hivei_datagrams_listen_to_router(hive_node *node, const hivei_address *router,
+                                             void (*answered)(hive_node *, hive_bytes)) {
+    node->datagrams->router = *router;
+    node->datagrams->router_answered = answered;
+}
+
 // Does nothing once one has been measured.
 static void hivei_datagrams_guess_round_trip(hive_node *node, int64_t round_trip) {
     if (node->datagrams->round_trip == 0) {
@@ -14983,8 +15642,12 @@ static void hivei_datagrams_guess_round_trip(hive_node *node, int64_t round_trip
 //   dialler  -> Noise message 1 around [version, ciphers as a bit set, plaintext]
 //   listener -> Noise message 2 around [version, cipher, plaintext]
 //   listener -> a proof, as its first frame: [id, signature of its role and the handshake hash,
-//               the node's instance, for how many microseconds it has been open]
+//               the node's instance, for how many microseconds it has been open], and after it
+//               the address that it sees the other end at
 //   dialler  -> its own proof, once it has accepted the listener's
+//
+// In a hole punch two dials may become one connection. Each end then gets a message 1, and the one
+// with the lesser id goes on as the listener.
 //
 // A Noise message follows its size, a little-endian u16. The pre-shared key comes from the swarm's
 // secret. Frame keys are HMACs under Noise's two transport keys.
@@ -15144,6 +15807,8 @@ static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes 
 #define HIVEI_LINK_STALE_AFTER (600 * HIVEI_SECOND)
 #define HIVEI_LINK_CLOSED_AFTER (720 * HIVEI_SECOND)
 #define HIVEI_LINK_SWEEP_PERIOD (15 * HIVEI_SECOND)
+#define HIVEI_LINK_WATCH_PERIOD HIVEI_SECOND
+#define HIVEI_NAT_MEMORY (180 * HIVEI_SECOND)
 #define HIVEI_ACCEPT_PAUSE (100 * HIVEI_MILLISECOND)
 // Under pressure, an accepted link that is unproved for this long makes room for the next.
 #define HIVEI_UNPROVED_GRACE HIVEI_SECOND
@@ -15168,7 +15833,9 @@ typedef enum {
     HIVEI_FRAME_PING = 7,
     HIVEI_FRAME_CHALLENGE = 8,
     HIVEI_FRAME_RESPONSE = 9,
-    HIVEI_FRAME_DUPLICATE = 10
+    HIVEI_FRAME_DUPLICATE = 10,
+    HIVEI_FRAME_LEAVE = 11,
+    HIVEI_FRAME_LEFT = 12
 } hivei_frame_type;
 
 // Laid out as on the wire.
@@ -15226,13 +15893,22 @@ struct hivei_link {
     bool challenged; // its instance has been asked whether it lives
     bool tunnelled;
     bool expects_id;
-    bool listed;   // it is the link to use for this peer
-    bool unproved; // accepted, and its peer has yet to prove who it is
+    bool shares_port; // it was dialled from the port that the node listens on
+    bool may_cross;   // so the other end's first message may be a dialler's
+    bool refused;     // by the machine that was dialled
+    bool has_opened;
+    hivei_address seen; // where the peer sees this end
+    int64_t round_trip; // of the handshake's last step, at the listener
+    bool listed;        // it is the link to use for this peer
+    bool unproved;      // accepted, and its peer has yet to prove who it is
     hivei_entry entry;
     hivei_list item;
     hivei_task task;
     hivei_handshake handshake;
-    int64_t used_at;  // on the real clock, as is the next
+    int64_t used_at; // on the real clock, as are the next four
+    int64_t opened_at;
+    int64_t sent_at;
+    int64_t received_at;
     int64_t put_at;   // of the last frame that was no ping
     int64_t heard_at; // on the polled clock, as are the next two
     int64_t chunk_heard_at;
@@ -15255,8 +15931,14 @@ struct hivei_link {
     size_t inbox_end;
 
     // For the layers above.
+    struct hivei_dial *dial; // that it is an attempt of
     hivei_list senders;
     size_t channel_count;
+    bool leaving;      // its channels are moving to a direct link
+    bool stalled;      // so it is in doubt
+    int64_t redial_at; // while it is, on the real clock, as is the next
+    int64_t meet_at;
+    int meetings;
     hivei_link_window window;
 
     uint8_t inbox[HIVEI_INBOX_SIZE];
@@ -15274,6 +15956,10 @@ typedef struct hivei_links {
     hivei_request accept;
     hivei_timer accept_pause;
     hivei_timer sweep;
+    hivei_timer watch; // runs for a while after each send to another machine
+    void (*watch_links)(hivei_timer *timer);
+    hivei_list dials;
+    int64_t port_unshared_at; // when a NAT will have forgotten the dials from the node's own port
     int64_t next_response_at; // for finding duplicate identities, as are the next two
     int64_t next_check_at;
     uint64_t last_duplicate;
@@ -15322,19 +16008,33 @@ static bool hivei_link_is_open(const hivei_link *link) {
     return link && link->state == HIVEI_LINK_OPEN;
 }
 
-// Whether the peer need not be dialled. A tunnel that it asked for doesn't show that it can't be.
-static bool hivei_link_spares_dial(hive_node *node, const hive_id *id) {
-    const hivei_link *link = hivei_link_find(node, id);
-    return hivei_link_is_open(link) && (!link->tunnelled || link->handshake.dialler);
+// Accepts NULL.
+static bool hivei_link_is_direct(const hivei_link *link) {
+    return hivei_link_is_open(link) && !link->tunnelled;
+}
+
+// Whether a link to the peer has opened after that time, on the real clock, and is in use.
+static bool hivei_link_opened_since(const hive_node *node, const hive_id *id, int64_t time) {
+    const hivei_link *link = hivei_link_listed(node, id);
+    return hivei_link_is_open(link) && link->opened_at > time;
 }
 
 static size_t hivei_links_count(const hive_node *node) {
     return node->links->count;
 }
 
+static hivei_list *hivei_links_all(const hive_node *node) {
+    return &node->links->all;
+}
+
 // Whether the process has run out of descriptors.
 static bool hivei_links_are_starved(const hive_node *node) {
     return node->links->no_descriptors;
+}
+
+// Whether a NAT may still let strangers in at the node's port, since it has dialled from there.
+static bool hivei_links_have_opened_port(const hive_node *node) {
+    return node->clock.now < node->links->port_unshared_at;
 }
 
 // A client that expects calls keeps its links alive.
@@ -15508,6 +16208,7 @@ static void hivei_link_count_sent(hivei_link *link) {
     link->batch_sent += (size_t)result;
     HIVEI_ASSERT(link->batch_sent <= link->batch_size);
     link->used_at = link->node->clock.now;
+    link->sent_at = link->used_at;
     if (link->batch_sent == link->batch_size) {
         link->outbox.size = 0;
         link->borrowed_count = 0;
@@ -15522,6 +16223,11 @@ static void hivei_link_sent(hivei_request *request) {
     hivei_link_wake(link);
 }
 
+// Whether a router on the way may lose it.
+static bool hivei_link_is_remote(const hivei_link *link) {
+    return hivei_link_is_direct(link) && !hivei_address_is_loopback(&link->peer.address);
+}
+
 static void hivei_link_send_more(hivei_link *link) {
     if (link->send.active) {
         return;
@@ -15533,6 +16239,11 @@ static void hivei_link_send_more(hivei_link *link) {
         link->send.kind = HIVEI_SEND;
         hivei_link_prepare_send(link);
         hivei_submit(link->node, &link->send, hivei_link_sent);
+    }
+    hivei_links *links = link->node->links;
+    if (!hivei_timer_running(&links->watch) && hivei_link_is_remote(link)) {
+        hivei_timer_start(&link->node->clock, &links->watch, HIVEI_LINK_WATCH_PERIOD,
+                          links->watch_links);
     }
 }
 
@@ -15571,6 +16282,16 @@ static void hivei_link_copy_borrowed(hivei_link *link) {
     link->batch_sent = 0;
 }
 
+// A frame of no channel, which waits for no turn.
+static void hivei_link_signal(hivei_link *link, hivei_frame_type type, const void *body,
+                              size_t size) {
+    hivei_frame frame = {(uint8_t)type, 0, 0, 0, 0};
+    if (link->state == HIVEI_LINK_OPEN && link->outbox.size < 2 * HIVEI_MAX_CHUNK) {
+        hivei_link_pause_send(link);
+        hivei_link_put(link, frame, hivei_bytes(body, size), false);
+    }
+}
+
 // Shows the peer, and each NAT on the way, that the link is in use. A batch under way does too.
 static void hivei_link_ping(hivei_link *link) {
     if (link && link->state == HIVEI_LINK_OPEN && link->batch_size == 0) {
@@ -15585,6 +16306,7 @@ static void hivei_link_ping(hivei_link *link) {
 static void hivei_link_greet(hivei_link *link) {
     uint8_t message[HIVEI_MAX_HANDSHAKE];
     size_t size = hivei_handshake_write(&link->handshake, message);
+    hivei_link_pause_send(link);
     if (size == 0) {
         hivei_link_fail(link, HIVE_E_DENIED, "its handshake key is not valid");
     } else if (!hivei_buffer_append(&link->node->allocator, &link->outbox, message, size)) {
@@ -15594,17 +16316,37 @@ static void hivei_link_greet(hivei_link *link) {
 }
 
 static void hivei_link_prove(hivei_link *link) {
-    uint8_t proof[128];
+    uint8_t proof[128 + HIVEI_ADDRESS_BYTES];
     hive_writer writer = hive_writer_make(proof, sizeof proof);
     hivei_instance instance = link->node->instance;
     instance.opened_at -= link->node->clock.now;
     hivei_handshake_prove(&link->handshake, &link->node->identity, instance, &writer);
+    hivei_write_address(&writer, &link->peer.address);
+    link->opened_at = link->node->clock.now;
     hivei_frame frame = {HIVEI_FRAME_PROOF, 0, 0, 0, 0};
     hivei_link_pause_send(link);
     hivei_link_put(link, frame, hivei_written(&writer), false);
 }
 
+// Returns whether the message is to be passed over, since the other end will answer this end's.
+static bool hivei_link_resolve_crossing(hivei_link *link, hive_bytes message) {
+    hivei_handshake trial = HIVEI_ZERO;
+    hivei_handshake_begin(&trial, link->node, false);
+    bool crossed = hivei_handshake_read(&trial, message) == NULL;
+    hivei_wipe(&trial, sizeof trial);
+    link->may_cross = false;
+    if (crossed && hivei_id_compare(&link->node->identity.id, &link->peer.id) < 0) {
+        hivei_wipe(&link->handshake, sizeof link->handshake);
+        hivei_handshake_begin(&link->handshake, link->node, false);
+        return false;
+    }
+    return crossed;
+}
+
 static void hivei_link_take_greeting(hivei_link *link, hive_bytes message) {
+    if (link->may_cross && hivei_link_resolve_crossing(link, message)) {
+        return;
+    }
     const char *problem = hivei_handshake_read(&link->handshake, message);
     if (problem) {
         hivei_link_fail(link, HIVE_E_DENIED, problem);
@@ -15641,6 +16383,12 @@ static void hivei_link_take_proof(hivei_link *link, hive_bytes proof) {
     if (link->state != HIVEI_LINK_DEAD) {
         link->peer.id = id;
         link->instance.opened_at += link->node->clock.now;
+        hive_reader reader = hivei_reader_of(proof);
+        hive_read_raw(&reader);
+        hivei_read_dialable(&reader, &link->seen);
+        link->round_trip = link->node->clock.now - link->opened_at;
+        link->opened_at = link->node->clock.now;
+        link->has_opened = true;
         link->state = HIVEI_LINK_OPEN;
         hivei_link_clear_unproved(link);
         link->user->opened(link);
@@ -15786,6 +16534,7 @@ static void hivei_link_count_received(hivei_link *link) {
     link->inbox_end += (size_t)link->receive.result - direct;
     HIVEI_ASSERT(link->inbox_end <= HIVEI_INBOX_SIZE);
     link->used_at = link->node->clock.now;
+    link->received_at = link->used_at;
     link->heard_at = link->node->polled.now;
     if (hivei_link_in_chunk(link)) {
         link->chunk_heard_at = link->heard_at;
@@ -15854,10 +16603,13 @@ static void hivei_links_sweep(hivei_timer *timer) {
         bool pings = node->client && !link->tunnelled;
         bool kept = links->expects_calls && link->listed;
         int64_t idle = node->clock.now - (pings && !kept ? link->put_at : link->used_at);
+        bool replaced =
+            link->tunnelled && hivei_link_is_direct(hivei_link_listed(node, &link->peer.id));
+        int64_t most_idle = replaced ? 2 * HIVEI_LINK_SWEEP_PERIOD : HIVEI_LINK_CLOSED_AFTER;
         if (link->state != HIVEI_LINK_OPEN &&
             node->polled.now - link->created_at > HIVEI_HANDSHAKE_TIMEOUT) {
             hivei_link_fail(link, HIVE_E_UNREACHABLE, "no answer over TCP");
-        } else if (idle > HIVEI_LINK_CLOSED_AFTER && link->channel_count == 0) {
+        } else if (idle > most_idle && link->channel_count == 0) {
             hivei_link_fail(link, HIVE_E_PEER_LOST, "the link was idle");
         } else if (node->clock.now - link->put_at > HIVEI_LINK_SWEEP_PERIOD &&
                    link->batch_size == 0) {
@@ -15935,6 +16687,7 @@ static void hivei_link_attach(hivei_link *link, hivei_socket *socket) {
 static void hivei_link_connected(hivei_request *request) {
     hivei_link *link = HIVEI_OWNER(request, hivei_link, send);
     if (request->result < 0) {
+        link->refused = request->result == -ECONNREFUSED;
         hivei_link_fail_io(link, request->result);
         return;
     }
@@ -15943,9 +16696,32 @@ static void hivei_link_connected(hivei_request *request) {
     hivei_link_wake(link);
 }
 
+static void hivei_link_connect(hivei_link *link) {
+    hive_node *node = link->node;
+    const hivei_address *from = link->shares_port ? &node->bound : NULL;
+    hivei_socket *socket = NULL;
+    int failure = node->io->open_stream(node->io, &link->peer.address, from, &socket);
+    if (failure == EMFILE && hivei_links_evict(node->links, false)) {
+        failure = node->io->open_stream(node->io, &link->peer.address, from, &socket);
+    }
+    node->links->no_descriptors = failure == EMFILE;
+    if (failure) {
+        hivei_link_fail(link,
+                        failure == ENOMEM         ? HIVE_E_MEMORY
+                        : failure == EAFNOSUPPORT ? HIVE_E_UNREACHABLE
+                                                  : HIVE_E_SYSTEM,
+                        hivei_errno_text(failure).text);
+        return;
+    }
+    hivei_link_attach(link, socket);
+    link->send.kind = HIVEI_CONNECT;
+    link->send.address = link->peer.address;
+    hivei_submit(node, &link->send, hivei_link_connected);
+}
+
 // With an `id`, only that peer is accepted. NULL means out of memory; the link reports the rest.
-static hivei_link *hivei_link_dial(hive_node *node, const hivei_address *address,
-                                   const hive_id *id) {
+static hivei_link *hivei_link_dial(hive_node *node, const hivei_address *address, const hive_id *id,
+                                   bool shares_port) {
     bool has_room = hivei_links_make_room(node->links, false);
     hivei_link *link = hivei_link_new(node, address, true);
     if (!link) {
@@ -15954,27 +16730,20 @@ static hivei_link *hivei_link_dial(hive_node *node, const hivei_address *address
     if (id) {
         link->expects_id = true;
         link->peer.id = *id;
-        hivei_link_list(link);
     }
-    if (!has_room) {
+    if (shares_port) {
+        link->shares_port = true;
+        link->may_cross = id != NULL;
+        node->links->port_unshared_at = node->clock.now + HIVEI_NAT_MEMORY;
+    }
+    if (has_room) {
+        hivei_link_connect(link);
+    } else {
         hive_error problem;
         hivei_fail(&problem, HIVE_E_LIMIT, "this node is at its limit of %d links",
                    HIVEI_MAX_LINKS);
         hivei_link_fail(link, problem.status, problem.message);
-        return link;
     }
-    hivei_socket *socket = NULL;
-    int failure = node->io->open_stream(node->io, address, NULL, &socket);
-    node->links->no_descriptors = failure == EMFILE;
-    if (failure) {
-        hivei_link_fail(link, failure == ENOMEM ? HIVE_E_MEMORY : HIVE_E_SYSTEM,
-                        hivei_errno_text(failure).text);
-        return link;
-    }
-    hivei_link_attach(link, socket);
-    link->send.kind = HIVEI_CONNECT;
-    link->send.address = *address;
-    hivei_submit(node, &link->send, hivei_link_connected);
     return link;
 }
 
@@ -16064,9 +16833,230 @@ static void hivei_links_close(hive_node *node) {
     HIVEI_ASSERT(links->count == 0 && links->unproved_count == 0);
     hivei_timer_stop(&links->accept_pause);
     hivei_timer_stop(&links->sweep);
+    hivei_timer_stop(&links->watch);
     hivei_table_free(&node->allocator, &links->by_peer);
     hivei_release(&node->allocator, links);
     node->links = NULL;
+}
+
+// >>dial: tries several addresses of a peer, each with a link of its own, until one opens
+//
+// A race starts the next attempt when one has failed, or has had its head start. A punch starts
+// all at once from the node's own port, as the peer does towards this node, so that each NAT takes
+// the other's dial for an answer. It repeats those that are refused, for having come too early.
+//
+// Before the dialler's proof a peer learns nothing but a handshake's first message, so an address
+// that isn't its peer's gets no more than that.
+
+#define HIVEI_DIAL_HEAD_START (100 * HIVEI_MILLISECOND)
+#define HIVEI_PUNCH_PERIOD (50 * HIVEI_MILLISECOND)
+#define HIVEI_PUNCH_DURATION (2500 * HIVEI_MILLISECOND) // outlasts one lost SYN
+#define HIVEI_PUNCH_LEAST_GAP (500 * HIVEI_MILLISECOND) // between two for one peer
+
+enum {
+    HIVEI_MAX_PUNCHES = 64
+};
+
+typedef struct hivei_dial {
+    hivei_list item;
+    hive_node *node;
+    hive_id peer;
+    hivei_addresses addresses;
+    hivei_link *attempts[HIVEI_MAX_ADDRESSES];
+    bool tried[HIVEI_MAX_ADDRESSES];
+    hivei_timer timer;
+    bool knows_first;   // the peer has answered datagrams at the first address
+    hive_error failure; // of the first address
+    bool punches;
+    int64_t began_at; // on the real clock
+    int64_t ends_at;  // of a punch, on the polled clock
+} hivei_dial;
+
+// An attempt goes on by itself if the peer may have taken it up already, or if `spares_connected`.
+static void hivei_dial_end(hivei_dial *dial, bool spares_connected) {
+    for (size_t i = 0; i < dial->addresses.count; i++) {
+        hivei_link *link = dial->attempts[i];
+        if (!link) {
+            continue;
+        }
+        link->dial = NULL;
+        bool spared = link->state == HIVEI_LINK_OPEN || !link->handshake.dialler ||
+                      (spares_connected && link->state != HIVEI_LINK_CONNECTING);
+        if (!spared) {
+            hivei_link_fail(link, HIVE_E_UNREACHABLE, "no answer over TCP");
+        }
+    }
+    hivei_timer_stop(&dial->timer);
+    hivei_list_remove(&dial->item);
+    hivei_release(&dial->node->allocator, dial);
+}
+
+static hivei_dial *hivei_dial_new(hive_node *node, const hive_id *peer,
+                                  const hivei_addresses *addresses) {
+    hivei_dial *dial = HIVEI_NEW(&node->allocator, hivei_dial, 1);
+    if (dial) {
+        dial->node = node;
+        dial->peer = *peer;
+        dial->addresses = *addresses;
+        dial->began_at = node->clock.now;
+        hivei_list_append(&node->links->dials, &dial->item);
+    }
+    return dial;
+}
+
+// NULL if all have been tried, or memory is out.
+static hivei_link *hivei_dial_try_next(hivei_dial *dial) {
+    for (size_t i = 0; i < dial->addresses.count; i++) {
+        if (!dial->tried[i]) {
+            dial->tried[i] = true;
+            dial->attempts[i] =
+                hivei_link_dial(dial->node, &dial->addresses.items[i], &dial->peer, dial->punches);
+            if (dial->attempts[i]) {
+                dial->attempts[i]->dial = dial;
+            }
+            return dial->attempts[i];
+        }
+    }
+    return NULL;
+}
+
+// -- Races --
+
+static void hivei_dial_race_on(hivei_timer *timer) {
+    hivei_dial *dial = HIVEI_OWNER(timer, hivei_dial, timer);
+    hivei_dial_try_next(dial);
+    if (!dial->tried[dial->addresses.count - 1]) {
+        hivei_timer_start(&dial->node->polled, timer, HIVEI_DIAL_HEAD_START, hivei_dial_race_on);
+    }
+}
+
+// The contact, or what the peer's datagrams have said if that has no address.
+static hivei_contact hivei_dial_locate(const hive_node *node, const hivei_contact *contact) {
+    const hivei_peer *known = hivei_peer_find(node, &contact->id);
+    bool knows_more = contact->address.port == 0 && known && known->announced.port != 0;
+    return knows_more ? hivei_peer_contact(known) : *contact;
+}
+
+// Whether its datagrams come from the very process that the contact describes.
+static bool hivei_dial_knows(const hivei_peer *known, const hivei_contact *contact) {
+    return known && known->round_trip > 0 && contact->address.port != 0 &&
+           (hivei_address_equal(&known->announced, &contact->address) ||
+            hivei_address_equal(&known->address, &contact->address) ||
+            hivei_addresses_have(&contact->others, &known->address));
+}
+
+// Returns its first attempt. NULL if there is no address to try, or memory is out.
+static hivei_link *hivei_dial_race(hive_node *node, const hivei_contact *contact) {
+    const hivei_peer *known = hivei_peer_find(node, &contact->id);
+    bool knows = hivei_dial_knows(known, contact);
+    hivei_addresses addresses = HIVEI_ZERO;
+    hivei_addresses_add(&addresses, knows ? &known->address : &contact->address);
+    hivei_addresses_add(&addresses, &contact->address);
+    if (hivei_peer_answers(known) && known->announced.port != 0) {
+        hivei_addresses_add(&addresses, &known->address);
+    }
+    hivei_addresses_add_promising(node, &addresses, &contact->others);
+    hivei_dial *dial = addresses.count > 0 ? hivei_dial_new(node, &contact->id, &addresses) : NULL;
+    if (!dial) {
+        return NULL;
+    }
+    dial->knows_first = knows;
+    hivei_dial_race_on(&dial->timer);
+    hivei_link *first = dial->attempts[0];
+    if (!first) {
+        hivei_dial_end(dial, false);
+    }
+    return first;
+}
+
+// Whether the link is open, or is on its way to that address among others.
+static bool hivei_dial_covers(const hivei_link *link, const hivei_address *address) {
+    return link->state == HIVEI_LINK_OPEN ||
+           (link->dial && hivei_addresses_have(&link->dial->addresses, address));
+}
+
+// -- Punches --
+
+static void hivei_dial_punch_on(hivei_timer *timer) {
+    hivei_dial *dial = HIVEI_OWNER(timer, hivei_dial, timer);
+    hive_node *node = dial->node;
+    const hivei_link *listed = hivei_link_listed(node, &dial->peer);
+    if (node->polled.now >= dial->ends_at ||
+        (hivei_link_is_direct(listed) && listed->opened_at >= dial->began_at)) {
+        hivei_dial_end(dial, true);
+        return;
+    }
+    while (hivei_dial_try_next(dial)) {
+    }
+    hivei_timer_start(&node->polled, timer, HIVEI_PUNCH_PERIOD, hivei_dial_punch_on);
+}
+
+// Takes the place of an earlier one for the peer. False if that is too recent, or there is no room.
+static bool hivei_dial_punch(hive_node *node, const hive_id *peer, const hivei_addresses *addresses,
+                             int64_t delay) {
+    size_t count = 0;
+    HIVEI_EACH (other, &node->links->dials, hivei_dial, item) {
+        if (!other->punches || !hivei_id_equal(&other->peer, peer)) {
+            count += other->punches;
+        } else if (node->clock.now - other->began_at < HIVEI_PUNCH_LEAST_GAP) {
+            return false;
+        } else {
+            hivei_dial_end(other, true);
+        }
+    }
+    hivei_dial *dial = count < HIVEI_MAX_PUNCHES ? hivei_dial_new(node, peer, addresses) : NULL;
+    if (dial) {
+        dial->punches = true;
+        dial->ends_at = node->polled.now + delay + HIVEI_PUNCH_DURATION;
+        hivei_timer_start(&node->polled, &dial->timer, delay, hivei_dial_punch_on);
+    }
+    return dial != NULL;
+}
+
+// -- Outcomes --
+
+// For any link that has opened.
+static void hivei_dial_note_opened(hivei_link *link) {
+    if (link->dial) {
+        hivei_dial_end(link->dial, false);
+    }
+}
+
+// For any link that has died. Returns the attempt that takes its place, or NULL. The last of a race
+// gets the first one's error, and stays `refused` only if that shows its peer to be gone.
+static hivei_link *hivei_dial_note_death(hivei_link *link) {
+    hivei_dial *dial = link->dial;
+    size_t index = 0;
+    if (!dial) {
+        return NULL;
+    }
+    while (dial->attempts[index] != link) {
+        index++;
+    }
+    dial->attempts[index] = NULL;
+    if (dial->punches) {
+        dial->tried[index] = !link->refused;
+        return NULL;
+    }
+    dial->failure = index == 0 ? link->error : dial->failure;
+    link->refused = link->refused && index == 0 && dial->knows_first;
+    hivei_link *successor = link->refused ? NULL : hivei_dial_try_next(dial);
+    for (size_t i = 0; i < dial->addresses.count && !successor && !link->refused; i++) {
+        successor = dial->attempts[i];
+    }
+    if (!successor) {
+        link->error = dial->failure;
+        hivei_dial_end(dial, false);
+    }
+    return successor;
+}
+
+static void hivei_dials_close(hive_node *node) {
+    if (node->links) {
+        HIVEI_EACH (dial, &node->links->dials, hivei_dial, item) {
+            hivei_dial_end(dial, false);
+        }
+    }
 }
 
 // >>duplicate_identity: finds two nodes that share one identity, and stops the younger
@@ -16100,15 +17090,6 @@ static bool hivei_instance_is_younger(hivei_instance instance, hivei_instance ot
     return same_age ? instance.number > other.number : later_by > 0;
 }
 
-static void hivei_duplicate_send(hivei_link *link, hivei_frame_type type, const void *body,
-                                 size_t size) {
-    hivei_frame frame = {(uint8_t)type, 0, 0, 0, 0};
-    if (link->state == HIVEI_LINK_OPEN && link->outbox.size < 2 * HIVEI_MAX_CHUNK) {
-        hivei_link_pause_send(link);
-        hivei_link_put(link, frame, hivei_bytes(body, size), false);
-    }
-}
-
 static bool hivei_links_share_id(const hivei_link *link, const hivei_link *other) {
     return other->state == HIVEI_LINK_OPEN && other->instance.number != link->instance.number &&
            hivei_id_equal(&other->peer.id, &link->peer.id);
@@ -16121,7 +17102,7 @@ static void hivei_duplicate_challenge(hivei_link *link) {
             bool is_younger = hivei_instance_is_younger(link->instance, other->instance);
             const uint64_t *number = is_younger ? &link->instance.number : &other->instance.number;
             other->challenged |= !is_younger;
-            hivei_duplicate_send(other, HIVEI_FRAME_CHALLENGE, number, sizeof *number);
+            hivei_link_signal(other, HIVEI_FRAME_CHALLENGE, number, sizeof *number);
         }
     }
 }
@@ -16132,13 +17113,8 @@ static void hivei_duplicate_check(hive_node *node, const hive_id *id, const hive
     hivei_links *links = node->links;
     if (links->next_check_at == 0 || node->clock.now >= links->next_check_at) {
         links->next_check_at = node->clock.now + HIVEI_DUPLICATE_PAUSE;
-        for (size_t i = 0; i < 2; i++) {
-            hivei_link *link = hivei_link_dial(node, i == 0 ? old : address, NULL);
-            if (link) {
-                link->expects_id = true;
-                link->peer.id = *id;
-            }
-        }
+        hivei_link_dial(node, old, id, false);
+        hivei_link_dial(node, address, id, false);
     }
 }
 
@@ -16159,7 +17135,7 @@ static void hivei_duplicate_respond(hivei_link *link, const uint8_t number[8]) {
     hivei_links *links = node->links;
     bool too_soon = links->next_response_at != 0 && node->clock.now < links->next_response_at;
     if (hivei_load64(number) == node->instance.number) {
-        hivei_duplicate_send(link, HIVEI_FRAME_RESPONSE, NULL, 0);
+        hivei_link_signal(link, HIVEI_FRAME_RESPONSE, NULL, 0);
         return;
     }
     if (too_soon || node->fatal.status != HIVE_OK) {
@@ -16170,7 +17146,7 @@ static void hivei_duplicate_respond(hivei_link *link, const uint8_t number[8]) {
     memcpy(proof.signer, &node->instance.number, sizeof proof.signer);
     hivei_digest statement = hivei_duplicate_statement(node, &proof);
     hive_sign(proof.signature, &node->identity, &statement, sizeof statement);
-    hivei_duplicate_send(link, HIVEI_FRAME_RESPONSE, &proof, sizeof proof);
+    hivei_link_signal(link, HIVEI_FRAME_RESPONSE, &proof, sizeof proof);
     links->next_response_at = node->clock.now + HIVEI_DUPLICATE_PAUSE;
     if (links->last_duplicate != hivei_load64(number)) {
         links->last_duplicate = hivei_load64(number);
@@ -16185,7 +17161,7 @@ static void hivei_duplicate_pass_on(hivei_link *older, hive_bytes proof) {
     HIVEI_EACH (link, &older->node->links->all, hivei_link, item) {
         if (hivei_links_share_id(older, link) &&
             link->instance.number == hivei_load64(proof.data)) {
-            hivei_duplicate_send(link, HIVEI_FRAME_DUPLICATE, proof.data, proof.size);
+            hivei_link_signal(link, HIVEI_FRAME_DUPLICATE, proof.data, proof.size);
             hivei_link_unlist(link);
         }
     }
@@ -16256,9 +17232,15 @@ static void hivei_duplicate_hear(hivei_link *link, hive_bytes body) {
 //
 // A chunk is sent only against credit, so a receiver never has to stop reading the link. Messages
 // keep their order and overtake chunks, and channels take turns at sending chunks.
+//
+// When a direct link opens beside a tunnel, each end moves what it sends, with no frame lost:
+//
+//   LEAVE    on the tunnel: no frame of a channel follows until the answer
+//   LEFT     the answer: all before it has been read, so the next may come on any link
 
 #define HIVEI_MAX_MESSAGE (16 * HIVEI_MIB)
 #define HIVEI_MAX_QUEUED_BYTES (128 * HIVEI_MIB) // of messages, in and out, on one node
+#define HIVEI_CLIENT_WAIT (5 * HIVEI_SECOND) // for one that is only now registering with a relay
 #define HIVEI_UNCLAIMED_TIMEOUT (3 * HIVEI_SECOND)
 // How long a request that is arriving, or a close, may get no further.
 #define HIVEI_CHANNEL_STALL_TIMEOUT (120 * HIVEI_SECOND)
@@ -16270,6 +17252,13 @@ enum {
     HIVEI_MAX_LINK_CHANNELS = 4096, // to open one; a peer that brings twice as many loses its link
     HIVEI_MAX_CHANNELS = 65536
 };
+
+// How a channel comes by its link.
+typedef enum {
+    HIVEI_WAY_AWAIT,  // any that is there, or that the peer makes
+    HIVEI_WAY_SOCKET, // never a tunnel. It dials, or waits if the contact's port is 0
+    HIVEI_WAY_ANY     // it dials, and if that doesn't do, `paths` looks for another way
+} hivei_way;
 
 typedef struct hivei_channel hivei_channel;
 
@@ -16318,8 +17307,8 @@ struct hivei_channel {
     hivei_link *out; // NULL while waiting for the peer to dial
     hivei_link *in;
     hivei_address address; // of `in`, which it outlives
-    bool may_tunnel;       // it has asked for a relay, or came through one
-    int64_t waits_until;   // for a relay, on the polled clock
+    hivei_way way;
+    int64_t waits_until; // for a path, on the polled clock
     hivei_lane lanes[HIVEI_LANES];
 
     // Both hold frames as a hivei_frame followed by its body.
@@ -16336,7 +17325,17 @@ struct hivei_channel {
     hive_error failure; // to tell the owner, unless the status is HIVE_OK
 };
 
+// A later part's ways to a peer that can't be dialled.
+typedef struct {
+    // With no channel, for a link that is in doubt.
+    void (*seek)(hive_node *node, const hivei_contact *peer, hivei_channel *channel);
+    // Every address has failed. Returns whether the link's channels should wait on.
+    bool (*dial_failed)(const hivei_link *link);
+    void (*tunnel_opened)(hivei_link *link);
+} hivei_paths;
+
 typedef struct hivei_channels {
+    const hivei_paths *paths;
     hivei_table by_name;
     hivei_list all;
     size_t queued_bytes;
@@ -16554,6 +17553,9 @@ static bool hivei_channel_put_chunk(hivei_channel *channel, hivei_link *link) {
 }
 
 static void hivei_channel_fill_link(hivei_link *link) {
+    if (link->leaving) {
+        return;
+    }
     HIVEI_EACH (channel, &link->senders, hivei_channel, sender_item) {
         if (!hivei_link_has_room(link)) {
             return;
@@ -16600,7 +17602,7 @@ static void hivei_channel_set_links(hivei_channel *channel, hivei_link *out, hiv
 
 // Nothing has gone out on a link that isn't open yet, and it may never be: another is as good.
 static void hivei_channel_take_link(hivei_channel *channel, hivei_link *link) {
-    bool suits = !link->tunnelled || channel->may_tunnel;
+    bool suits = !link->tunnelled || channel->way != HIVEI_WAY_SOCKET;
     if (suits && (!channel->out || channel->out->state < HIVEI_LINK_OPEN)) {
         hivei_channel_set_links(channel, link, channel->in);
         hivei_channel_want_turn(channel);
@@ -16713,10 +17715,37 @@ static void hivei_channel_ask_link(hivei_channel *channel, hivei_link *link) {
     }
 }
 
-// Takes the direct link to the peer. With none, it dials, or if the contact's port is 0 it waits
-// for the peer to. NULL means that memory ran out, or that the channel is open here already.
+static bool hivei_channel_needs_path(const hivei_channel *channel) {
+    return channel->way == HIVEI_WAY_ANY && hivei_channel_in_use(channel) &&
+           !hivei_link_is_open(channel->out);
+}
+
+// Takes the link that there is, or dials. False if memory is out.
+static bool hivei_channel_connect(hivei_channel *channel, const hivei_contact *peer) {
+    hive_node *node = channel->node;
+    bool dials = channel->way != HIVEI_WAY_AWAIT && peer->address.port != 0;
+    hivei_link *link =
+        dials ? hivei_link_find(node, &peer->id) : hivei_link_listed(node, &peer->id);
+    bool spurns = link && link->tunnelled && channel->way == HIVEI_WAY_SOCKET;
+    if (dials && (!link || spurns || !hivei_dial_covers(link, &peer->address))) {
+        link = hivei_dial_race(node, peer);
+        if (!link) {
+            return false;
+        }
+        if (!spurns && link->state != HIVEI_LINK_DEAD) {
+            hivei_link_list(link);
+        }
+    }
+    if (link && (dials || link->state == HIVEI_LINK_OPEN)) {
+        hivei_channel_ask_link(channel, link);
+    }
+    return true;
+}
+
+// NULL means that memory ran out, or that the channel is open here already.
 static hivei_channel *hivei_channel_open(hive_node *node, const hivei_contact *peer, uint64_t id,
-                                         const hivei_channel_handler *handler, void *owner) {
+                                         hivei_way way, const hivei_channel_handler *handler,
+                                         void *owner) {
     hivei_channel *channel = hivei_channel_find(node, &peer->id, id);
     if (channel && channel->handler) {
         return NULL;
@@ -16734,21 +17763,17 @@ static hivei_channel *hivei_channel_open(hive_node *node, const hivei_contact *p
         return NULL;
     }
     hivei_channel_claim(channel, handler, owner);
-    bool can_dial = peer->address.port != 0;
-    hivei_link *link =
-        can_dial ? hivei_link_find(node, &peer->id) : hivei_link_listed(node, &peer->id);
-    link = link && link->tunnelled ? NULL : link;
-    bool moved = link && link->state != HIVEI_LINK_OPEN &&
-                 !hivei_address_equal(&link->peer.address, &peer->address);
-    if (can_dial && (!link || moved)) {
-        link = hivei_link_dial(node, &peer->address, &peer->id);
-        if (!link) {
-            hivei_channel_free(channel);
-            return NULL;
-        }
+    hivei_contact located = way == HIVEI_WAY_ANY ? hivei_dial_locate(node, peer) : *peer;
+    channel->way = way;
+    channel->waits_until = node->polled.now + (peer->address.port == 0 ? HIVEI_CLIENT_WAIT : 0);
+    if (!hivei_channel_connect(channel, &located)) {
+        hivei_channel_free(channel);
+        return NULL;
     }
-    if (link && (can_dial || link->state == HIVEI_LINK_OPEN)) {
-        hivei_channel_ask_link(channel, link);
+    // Nothing stands between two nodes on one machine.
+    bool is_here = peer->address.port != 0 && hivei_address_is_loopback(&peer->address);
+    if (hivei_channel_needs_path(channel) && !is_here) {
+        node->channels->paths->seek(node, &located, channel);
     }
     return channel;
 }
@@ -16869,7 +17894,6 @@ static hivei_channel *hivei_channel_admit(hivei_link *link) {
     }
     hivei_channel *channel = hivei_channel_new(node, &link->peer.id, link->frame.channel);
     if (channel) {
-        channel->may_tunnel = link->tunnelled;
         hivei_channel_await_claim(channel);
     } else {
         hivei_link_fail_memory(link);
@@ -16907,11 +17931,51 @@ static uint8_t *hivei_channel_place(hivei_link *link) {
     return channel->closed_here ? NULL : place;
 }
 
+// Sends nothing more on a tunnel that a direct link to the same node can replace.
+static void hivei_channels_leave_tunnel(hivei_link *tunnel) {
+    const hivei_link *direct = hivei_link_listed(tunnel->node, &tunnel->peer.id);
+    if (tunnel->leaving || !hivei_link_is_direct(direct) || direct->opened_at < tunnel->opened_at ||
+        direct->instance.number != tunnel->instance.number) {
+        return;
+    }
+    HIVEI_EACH (channel, &tunnel->node->channels->all, hivei_channel, item) {
+        tunnel->leaving |= channel->out == tunnel;
+    }
+    if (tunnel->leaving) {
+        hivei_link_signal(tunnel, HIVEI_FRAME_LEAVE, NULL, 0);
+    }
+}
+
+static void hivei_channels_hear_leave(hivei_link *tunnel) {
+    HIVEI_EACH (channel, &tunnel->node->channels->all, hivei_channel, item) {
+        if (channel->in == tunnel) {
+            hivei_channel_set_links(channel, channel->out, NULL);
+        }
+    }
+    hivei_link_signal(tunnel, HIVEI_FRAME_LEFT, NULL, 0);
+    hivei_channels_leave_tunnel(tunnel);
+}
+
+// If the direct link has gone meanwhile, they stay.
+static void hivei_channels_hear_left(hivei_link *tunnel) {
+    hivei_link *direct = hivei_link_listed(tunnel->node, &tunnel->peer.id);
+    bool moves = tunnel->leaving && hivei_link_is_direct(direct) &&
+                 direct->instance.number == tunnel->instance.number;
+    tunnel->leaving = false;
+    hivei_link_wake(tunnel);
+    HIVEI_EACH (channel, &tunnel->node->channels->all, hivei_channel, item) {
+        if (moves && channel->out == tunnel) {
+            hivei_channel_set_links(channel, direct, channel->in);
+            hivei_channel_want_turn(channel);
+        }
+    }
+}
+
 // Makes it the link to its peer, also for the channels that wait for one. A tunnel gives way to a
 // direct link.
 static void hivei_channel_adopt_link(hivei_link *link) {
     const hivei_link *listed = hivei_link_listed(link->node, &link->peer.id);
-    if (!link->tunnelled || !listed || listed->tunnelled || listed->state != HIVEI_LINK_OPEN) {
+    if (!link->tunnelled || !hivei_link_is_direct(listed)) {
         hivei_link_list(link);
     }
     HIVEI_EACH (channel, &link->node->channels->all, hivei_channel, item) {
@@ -16923,8 +17987,23 @@ static void hivei_channel_adopt_link(hivei_link *link) {
 }
 
 static void hivei_channel_link_opened(hivei_link *link) {
+    hive_node *node = link->node;
     hivei_duplicate_challenge(link);
     hivei_channel_adopt_link(link);
+    hivei_dial_note_opened(link);
+    HIVEI_EACH (other, &node->links->all, hivei_link, item) {
+        if (other == link || !hivei_id_equal(&other->peer.id, &link->peer.id)) {
+            continue;
+        }
+        if (hivei_link_is_remote(other)) {
+            hivei_link_ping(other); // the peer may have made the new one for losing that
+        } else if (other->tunnelled && hivei_link_is_open(other)) {
+            hivei_channels_leave_tunnel(other);
+        }
+    }
+    if (link->tunnelled) {
+        node->channels->paths->tunnel_opened(link);
+    }
 }
 
 static void hivei_channel_take_credit(hivei_channel *channel, size_t lane, hive_bytes body) {
@@ -16942,6 +18021,11 @@ static void hivei_channel_take_frame(hivei_link *link, hive_bytes body) {
         hivei_channel_adopt_link(link);
     }
     hivei_duplicate_hear(link, body);
+    if (link->tunnelled && frame.type == HIVEI_FRAME_LEAVE) {
+        hivei_channels_hear_leave(link);
+    } else if (link->tunnelled && frame.type == HIVEI_FRAME_LEFT) {
+        hivei_channels_hear_left(link);
+    }
     bool known = frame.type >= HIVEI_FRAME_CHUNK && frame.type <= HIVEI_FRAME_CLOSED;
     hivei_channel *channel = known ? hivei_channel_of_frame(link) : NULL;
     if (!channel || (frame.type == HIVEI_FRAME_CLOSED && !channel->close_sent)) {
@@ -16969,16 +18053,32 @@ static void hivei_channel_take_frame(hivei_link *link, hive_bytes body) {
 
 // -- The links below --
 
+static void hivei_channel_break(hivei_channel *channel, const hive_error *failure) {
+    hivei_channel_end_chunks(channel);
+    hivei_channel_set_links(channel, NULL, NULL);
+    channel->broken = true;
+    hivei_channel_fail(channel, failure->status, failure->message);
+}
+
+// Nothing has gone out on a link that never opened, so its channels can take another.
 static void hivei_channel_link_died(hivei_link *link) {
+    hive_node *node = link->node;
+    hivei_link *successor = hivei_dial_note_death(link);
     if (link->channel_count == 0) {
         return;
     }
-    HIVEI_EACH (channel, &link->node->channels->all, hivei_channel, item) {
-        if (channel->out == link || channel->in == link) {
-            hivei_channel_end_chunks(channel);
-            hivei_channel_set_links(channel, NULL, NULL);
-            channel->broken = true;
-            hivei_channel_fail(channel, link->error.status, link->error.message);
+    if (successor && successor->state != HIVEI_LINK_DEAD &&
+        !hivei_link_listed(node, &link->peer.id)) {
+        hivei_link_list(successor);
+    }
+    bool seeks = !successor && !link->has_opened && link->error.status == HIVE_E_UNREACHABLE &&
+                 !node->closed && node->channels->paths->dial_failed(link);
+    HIVEI_EACH (channel, &node->channels->all, hivei_channel, item) {
+        if (channel->out == link && (successor || (seeks && hivei_channel_needs_path(channel)))) {
+            hivei_channel_set_links(channel, successor, channel->in);
+            hivei_channel_want_turn(channel);
+        } else if (channel->out == link || channel->in == link) {
+            hivei_channel_break(channel, &link->error);
         }
     }
 }
@@ -16999,6 +18099,7 @@ static hive_status hivei_channels_open(hive_node *node, void (*serve)(hivei_chan
 
 // Every owner has closed its channels.
 static void hivei_channels_close(hive_node *node) {
+    hivei_dials_close(node);
     hivei_links_close(node);
     if (node->channels) {
         HIVEI_EACH (channel, &node->channels->all, hivei_channel, item) {
@@ -17029,33 +18130,95 @@ static uint64_t hivei_channel_instance(const hivei_channel *channel) {
     return channel->in ? channel->in->instance.number : 0;
 }
 
-// It takes a tunnel that is open already, or may wait this long for one.
-static void hivei_channel_allow_tunnel(hivei_channel *channel, int64_t wait) {
-    hivei_link *link = hivei_link_find(channel->node, hivei_channel_peer(channel));
-    channel->may_tunnel = true;
-    channel->waits_until = channel->node->polled.now + wait;
-    if (!channel->out && link && link->tunnelled) {
-        hivei_channel_ask_link(channel, link);
-    }
+static void hivei_channels_set_paths(hive_node *node, const hivei_paths *paths) {
+    node->channels->paths = paths;
 }
 
-static bool hivei_channel_needs_tunnel(const hivei_channel *channel) {
-    return channel->may_tunnel && hivei_channel_in_use(channel) &&
-           (!channel->out || channel->out->state < HIVEI_LINK_OPEN);
-}
-
-// A client's link that was doubted is better than none. From its relay, it is the only way.
-static void hivei_channels_fall_back(hive_node *node, const hive_id *client) {
+// A link that was given up for its peer's silence is better than none.
+static void hivei_channels_fall_back(hive_node *node, const hive_id *peer) {
     hivei_link *newest = NULL;
     HIVEI_EACH (link, &node->links->all, hivei_link, item) {
-        if (link->state == HIVEI_LINK_OPEN && !link->tunnelled && !link->handshake.dialler &&
-            hivei_id_equal(&link->peer.id, client)) {
+        if (hivei_link_is_direct(link) && !link->stalled && hivei_id_equal(&link->peer.id, peer)) {
             newest = link;
         }
     }
     if (newest) {
         hivei_channel_adopt_link(newest);
     }
+}
+
+// >>link_watch: doubts a link that the network has lost in silence, and replaces it
+//
+//   sound --stalled--> in doubt --acknowledged--> sound
+//                      in doubt --idle, or another link to the peer has opened--> ended
+//
+// A NAT that forgets a flow, or a machine that changes its address, tells neither end. Silence
+// alone may be a peer that computes, but that peer's kernel still acknowledges. So a link that is
+// in use and silent is pinged, and the kernel is asked what became of the bytes. The link is not
+// ended for a mere outage, since its calls and rounds would survive that.
+
+#define HIVEI_LINK_SILENCE (1500 * HIVEI_MILLISECOND)
+#define HIVEI_LINK_WATCHED_FOR (10 * HIVEI_SECOND)        // after a send
+#define HIVEI_LINK_LAST_CHANCE (1500 * HIVEI_MILLISECOND) // beside a new one, after an outage
+#define HIVEI_LINK_REDIAL_PERIOD (5 * HIVEI_SECOND)
+
+static void hivei_link_redial(const hivei_link *link) {
+    hive_node *node = link->node;
+    hivei_contact contact = hivei_contact_make(&link->peer.id, NULL);
+    contact = hivei_dial_locate(node, &contact);
+    if (contact.address.port == 0 && link->handshake.dialler && !link->shares_port) {
+        contact.address = link->peer.address;
+    }
+    if (contact.address.port != 0) {
+        hivei_dial_race(node, &contact);
+    }
+    node->channels->paths->seek(node, &contact, NULL);
+}
+
+static void hivei_link_doubt(hivei_link *link) {
+    hive_node *node = link->node;
+    hivei_link_unlist(link);
+    const hivei_link *other = hivei_link_listed(node, &link->peer.id);
+    bool replaced = hivei_link_is_open(other) && other->received_at > link->received_at;
+    if (link->channel_count == 0 ||
+        (replaced && node->clock.now - other->opened_at >= HIVEI_LINK_LAST_CHANCE)) {
+        hivei_link_fail(link, HIVE_E_PEER_LOST, "the network has lost the connection");
+    } else if (!replaced && node->clock.now >= link->redial_at) {
+        link->redial_at = node->clock.now + HIVEI_LINK_REDIAL_PERIOD;
+        hivei_link_redial(link);
+    }
+}
+
+// Returns whether it needs further watching.
+static bool hivei_link_watch(hivei_link *link) {
+    hive_node *node = link->node;
+    int64_t now = node->clock.now;
+    bool silent = now - link->received_at >= HIVEI_LINK_SILENCE;
+    bool watched = link->stalled || link->channel_count > 0 || link->batch_size > 0 ||
+                   now - link->sent_at < HIVEI_LINK_WATCHED_FOR;
+    link->stalled = watched && silent && node->io->is_stalled(node->io, link->socket);
+    if (link->stalled) {
+        hivei_link_doubt(link);
+    } else if (silent && link->channel_count > 0 && now - link->sent_at >= HIVEI_LINK_SILENCE) {
+        hivei_link_ping(link);
+    }
+    return watched;
+}
+
+static void hivei_links_watch(hivei_timer *timer) {
+    hivei_links *links = HIVEI_OWNER(timer, hivei_links, watch);
+    bool goes_on = false;
+    HIVEI_EACH (link, &links->all, hivei_link, item) {
+        goes_on |= hivei_link_is_remote(link) && hivei_link_watch(link);
+    }
+    if (goes_on) {
+        hivei_timer_start(&links->node->clock, timer, HIVEI_LINK_WATCH_PERIOD, hivei_links_watch);
+    }
+}
+
+static hive_status hivei_link_watch_open(hive_node *node) {
+    node->links->watch_links = hivei_links_watch;
+    return HIVE_OK;
 }
 
 // >>method_call: a request and its reply, by method name
@@ -17096,13 +18259,14 @@ static bool hivei_call_fits(hivei_channel *channel, size_t size) {
 // -- Calling --
 
 // Opens a call's channel and sends its request. NULL means out of memory.
-static hivei_channel *hivei_call_open(hive_node *node, const hivei_contact *peer,
+static hivei_channel *hivei_call_open(hive_node *node, const hivei_contact *peer, hivei_way way,
                                       const char *method, hive_bytes request,
                                       const hivei_channel_handler *handler, void *owner) {
     size_t capacity = HIVEI_MAX_METHOD_NAME + HIVEI_MIN(request.size, HIVEI_MAX_MESSAGE) + 16;
     void *message = hivei_allocate_raw(&node->allocator, capacity);
     uint64_t id = hivei_random64(node) | HIVEI_CHANNEL_SERVED;
-    hivei_channel *channel = message ? hivei_channel_open(node, peer, id, handler, owner) : NULL;
+    hivei_channel *channel =
+        message ? hivei_channel_open(node, peer, id, way, handler, owner) : NULL;
     if (channel && hivei_call_fits(channel, request.size)) {
         hive_writer writer = hivei_begin_message(message, capacity, 2);
         hive_write_text(&writer, method);
@@ -17117,6 +18281,7 @@ static hivei_channel *hivei_call_open(hive_node *node, const hivei_contact *peer
 typedef struct hivei_call {
     hivei_channel *channel;
     hivei_timer timer;
+    bool needs_socket; // optional: see HIVEI_WAY_SOCKET
     void (*done)(struct hivei_call *call, const hive_error *failure, hive_bytes reply);
     void (*noted)(struct hivei_call *call, hive_bytes message); // optional: before the reply
 } hivei_call;
@@ -17157,13 +18322,14 @@ static void hivei_call_extend(hivei_call *call, int64_t timeout) {
 }
 
 // `done`, if any, runs once, never in here and not after a cancel, with a NULL failure on success.
-// A contact whose port is 0 is reached only over a link that it opens. False means out of memory.
+// False means out of memory.
 static bool hivei_call_start(hive_node *node, hivei_call *call, const hivei_contact *peer,
                              const char *method, hive_bytes request, int64_t timeout,
                              void (*done)(hivei_call *, const hive_error *, hive_bytes)) {
     static const hivei_channel_handler handler = {hivei_call_noted, hivei_call_closed, NULL, NULL,
                                                   NULL};
-    call->channel = hivei_call_open(node, peer, method, request, &handler, call);
+    hivei_way way = call->needs_socket ? HIVEI_WAY_SOCKET : HIVEI_WAY_ANY;
+    call->channel = hivei_call_open(node, peer, way, method, request, &handler, call);
     if (call->channel) {
         call->done = done;
         hivei_call_extend(call, timeout);
@@ -17243,6 +18409,7 @@ static void hivei_call_serve(hivei_channel *channel, hive_bytes message) {
 typedef struct hivei_probe {
     hivei_link *link;
     hivei_timer timer;
+    hivei_address seen; // where the other end saw this one, after a success
     void (*done)(struct hivei_probe *probe, const hive_error *failure, const hive_id *who);
 } hivei_probe;
 
@@ -17264,6 +18431,7 @@ static void hivei_probe_report(hivei_link *link) {
     hivei_probe *probe = (hivei_probe *)link->owner;
     if (probe) {
         bool opened = link->state == HIVEI_LINK_OPEN;
+        probe->seen = link->seen;
         hivei_probe_cancel(probe);
         probe->done(probe, opened ? NULL : &link->error, opened ? &link->peer.id : NULL);
     }
@@ -17276,11 +18444,11 @@ static void hivei_probe_expired(hivei_timer *timer) {
 
 // As hivei_call_start.
 static bool hivei_probe_start(hive_node *node, hivei_probe *probe, const hivei_address *address,
-                              int64_t timeout,
+                              bool shares_port, int64_t timeout,
                               void (*done)(hivei_probe *, const hive_error *, const hive_id *)) {
     static const hivei_link_handler user = {hivei_probe_report, NULL, NULL, NULL,
                                             hivei_probe_report};
-    probe->link = hivei_link_dial(node, address, NULL);
+    probe->link = hivei_link_dial(node, address, NULL, shares_port);
     if (probe->link) {
         probe->link->user = &user;
         probe->link->owner = probe;
@@ -17296,7 +18464,8 @@ static bool hivei_probe_start(hive_node *node, hivei_probe *probe, const hivei_a
 // up to a limit. The link above is an ordinary one, with its own handshake, proofs and keys, and
 // never `plaintext`. So all that a relay can do to it is to stop it.
 //
-//   A hop:  called with [the other end's id] --the first credit--> accepted --a close--> ended
+//   A hop:  called with [the other end's id, its addresses] --the first credit--> accepted
+//           --a close--> ended
 //
 // The first credit tells an end that the relay has accepted. From then on the relay pings.
 
@@ -17394,13 +18563,14 @@ static void hivei_hop_close(hivei_hop *hop, hive_status status, const char *why)
     }
 }
 
-// A hop is opened by a call with [the id of the tunnel's other end]. NULL if memory is out.
+// A hop is opened by a call that names the tunnel's other end. NULL if memory is out.
 static hivei_channel *hivei_hop_call(hivei_hop *hop, const hivei_contact *peer, const char *method,
-                                     const hive_id *far_end, const hivei_channel_handler *handler) {
-    uint8_t request[64];
-    hive_writer writer = hivei_begin_message(request, sizeof request, 1);
-    hive_write_binary(&writer, far_end, sizeof *far_end);
-    return hivei_call_open(hop->node, peer, method, hivei_written(&writer), handler, hop);
+                                     hivei_contact far_end, const hivei_channel_handler *handler) {
+    uint8_t request[HIVEI_CONTACT_BYTES];
+    hive_writer writer = hive_writer_make(request, sizeof request);
+    hivei_contact_wire(hivei_writing(&writer), &far_end);
+    return hivei_call_open(hop->node, peer, HIVEI_WAY_SOCKET, method, hivei_written(&writer),
+                           handler, hop);
 }
 
 // Refuses the call unless it came over a socket. Returns whether it did.
@@ -17412,9 +18582,10 @@ static bool hivei_hop_require_socket(hivei_channel *channel) {
 }
 
 // Reads such a call, or refuses it.
-static bool hivei_hop_read_call(hivei_channel *channel, hive_bytes request, hive_id *far_end) {
-    hive_reader reader = hivei_read_message(request, 1);
-    hivei_read_exact(&reader, far_end, sizeof *far_end);
+static bool hivei_hop_read_call(hivei_channel *channel, hive_bytes request,
+                                hivei_contact *far_end) {
+    hive_reader reader = hivei_reader_of(request);
+    hivei_contact_wire(hivei_reading(&reader), far_end);
     if (reader.status != HIVE_OK) {
         hivei_call_refuse(channel, HIVE_E_FORMAT, "the request for a tunnel names no peer");
     }
@@ -17623,16 +18794,16 @@ static hivei_tunnel *hivei_tunnel_new(hive_node *node, const hive_id *peer, bool
 
 // Calls `method` of a relay for a tunnel to `peer`. The attempt's `done` may run in here.
 static void hivei_tunnel_dial(hive_node *node, const hivei_contact *relay, const char *method,
-                              const hive_id *peer, hivei_tunnel_attempt *attempt) {
+                              const hivei_contact *peer, hivei_tunnel_attempt *attempt) {
     hive_error error;
-    hivei_tunnel *tunnel = hivei_tunnel_new(node, peer, true, &error);
+    hivei_tunnel *tunnel = hivei_tunnel_new(node, &peer->id, true, &error);
     if (!tunnel) {
         attempt->done(attempt, &error);
         return;
     }
     tunnel->attempt = attempt;
     attempt->tunnel = tunnel;
-    tunnel->hop.channel = hivei_hop_call(&tunnel->hop, relay, method, peer, &hivei_tunnel_handler);
+    tunnel->hop.channel = hivei_hop_call(&tunnel->hop, relay, method, *peer, &hivei_tunnel_handler);
     if (tunnel->hop.channel) {
         hivei_hop_grant(&tunnel->hop);
         hivei_link_greet(tunnel->link);
@@ -17642,17 +18813,18 @@ static void hivei_tunnel_dial(hive_node *node, const hivei_contact *relay, const
 }
 
 // Serves a relay's call.
-static void hivei_tunnel_accept(hivei_channel *channel, hive_bytes request) {
-    hive_id peer;
+static void hivei_tunnel_accept(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    (void)method;
+    hivei_contact peer;
     if (!hivei_hop_read_call(channel, request, &peer)) {
         return;
     }
-    if (!hivei_is_allowed(channel->node, &peer)) {
+    if (!hivei_is_allowed(channel->node, &peer.id)) {
         hivei_call_refuse(channel, HIVE_E_DENIED, "this node's key is not in its allowed_ids");
         return;
     }
     hive_error error;
-    hivei_tunnel *tunnel = hivei_tunnel_new(channel->node, &peer, false, &error);
+    hivei_tunnel *tunnel = hivei_tunnel_new(channel->node, &peer.id, false, &error);
     if (!tunnel) {
         hivei_call_refuse(channel, error.status, "it refused: %s", error.message);
         return;
@@ -17667,15 +18839,9 @@ static void hivei_tunnel_accept(hivei_channel *channel, hive_bytes request) {
 #define HIVEI_JOIN_TIMEOUT (10 * HIVEI_SECOND)
 
 enum {
-    HIVEI_MAX_SEEDS = 256,
     HIVEI_MAX_SECRET_BYTES = 65536,
     HIVEI_MAX_ALLOWED_IDS = 1 << 20
 };
-
-typedef struct {
-    hivei_address addresses[HIVEI_MAX_SEEDS];
-    size_t count;
-} hivei_seeds;
 
 static bool hivei_node_may_leave_loopback(const hive_config *config) {
     return hivei_trim_text(config->secret).size > 0 || config->open_swarm;
@@ -17706,6 +18872,7 @@ static hive_status hivei_node_check(const hive_config *config, hive_error *error
 static hive_status hivei_node_configure(hive_node *node, const hive_config *config,
                                         hive_error *error) {
     node->plaintext = config->plaintext;
+    node->only_dials = config->client;
     node->client = config->client;
     node->simd = config->simd == HIVE_SIMD_AUTO ? hivei_simd_best() : config->simd;
     node->cpu_features = hivei_cpu_features();
@@ -17769,10 +18936,10 @@ static hive_status hivei_node_make_keys(hive_node *node, const hive_config *conf
     return HIVE_OK;
 }
 
-// The first seed that is not on this machine, or NULL.
+// The first seed that is known not to be on this machine, or NULL.
 static const hivei_address *hivei_node_remote_seed(const hivei_seeds *seeds) {
     for (size_t i = 0; i < seeds->count; i++) {
-        if (!hivei_address_is_loopback(&seeds->addresses[i])) {
+        if (seeds->addresses[i].port != 0 && !hivei_address_is_loopback(&seeds->addresses[i])) {
             return &seeds->addresses[i];
         }
     }
@@ -17780,28 +18947,44 @@ static const hivei_address *hivei_node_remote_seed(const hivei_seeds *seeds) {
 }
 
 // With no `listen`: an address that can talk to the seeds, and to no more of the world than that.
-static const char *hivei_node_default_listen(const hivei_seeds *seeds) {
-    bool remote = hivei_node_remote_seed(seeds) != NULL;
+// A name that doesn't resolve yet is most likely another machine's.
+static const char *hivei_node_default_listen(const hive_config *config, const hivei_seeds *seeds) {
+    bool remote = hivei_node_remote_seed(seeds) != NULL || config->map_port;
+    bool only_ipv6 = seeds->count > 0;
     for (size_t i = 0; i < seeds->count; i++) {
-        const hivei_address *seed = &seeds->addresses[i];
-        if (remote && !hivei_address_is_ipv4(seed)) {
-            return "[::]:0";
-        }
-        if (!remote && hivei_address_is_ipv4(seed)) {
-            return "127.0.0.1:0";
-        }
+        bool unresolved = seeds->addresses[i].port == 0;
+        remote |= unresolved && hivei_node_may_leave_loopback(config);
+        only_ipv6 &= !unresolved && !hivei_address_is_ipv4(&seeds->addresses[i]);
     }
-    return remote ? "0.0.0.0:0" : seeds->count > 0 ? "[::1]:0" : "127.0.0.1:0";
+    return remote ? "0.0.0.0:0" : only_ipv6 ? "[::1]:0" : "127.0.0.1:0";
 }
 
-// Only [::] speaks both IPv4 and IPv6.
+// Only a wildcard speaks both IPv4 and IPv6.
 static bool hivei_node_can_reach_a_seed(const hivei_address *bound, const hivei_seeds *seeds) {
-    bool is_ipv4 = hivei_address_is_ipv4(bound);
-    bool reaches = seeds->count == 0 || (!is_ipv4 && hivei_address_is_wildcard(bound));
+    bool reaches = seeds->count == 0 || hivei_address_is_wildcard(bound);
     for (size_t i = 0; i < seeds->count; i++) {
-        reaches |= hivei_address_is_ipv4(&seeds->addresses[i]) == is_ipv4;
+        const hivei_address *seed = &seeds->addresses[i];
+        reaches |= seed->port == 0 || hivei_address_is_ipv4(seed) == hivei_address_is_ipv4(bound);
     }
     return reaches;
+}
+
+// Whoever listens on the machine's name wants to be reached by it, though to the machine itself it
+// often means loopback.
+static hive_status hivei_node_choose_bound(hive_node *node, const hive_config *config,
+                                           const hivei_seeds *seeds, hive_error *error) {
+    static const uint8_t wildcard[4] = {0, 0, 0, 0};
+    hive_bytes text = hivei_trim_text(config->listen);
+    hivei_address_entry entry = hivei_address_entry_of(
+        "listen",
+        text.size > 0 ? text : hivei_bytes_of_text(hivei_node_default_listen(config, seeds)));
+    hive_status status = hivei_address_look_up(node->io, &entry, error);
+    node->bound = hivei_address_entry_best(&entry);
+    if (hivei_address_entry_may_move(&entry) && hivei_address_is_loopback(&node->bound) &&
+        hivei_node_may_leave_loopback(config)) {
+        node->bound = hivei_address_of_ipv4(wildcard, entry.port);
+    }
+    return status;
 }
 
 static const char *hivei_node_bind_advice(int failure) {
@@ -17809,7 +18992,7 @@ static const char *hivei_node_bind_advice(int failure) {
     case EADDRINUSE:
         return "another program has that port: stop it, or pick another port (0 picks a free one)";
     case EADDRNOTAVAIL:
-        return "that host is not this machine: listen on 0.0.0.0, and put the host in `announce`";
+        return "that host is not this machine: listen on 0.0.0.0, and give peers that host";
     case EACCES:
         return "ports under 1024 need privileges";
     case EMFILE:
@@ -17821,9 +19004,7 @@ static const char *hivei_node_bind_advice(int failure) {
 
 static hive_status hivei_node_bind(hive_node *node, const hive_config *config,
                                    const hivei_seeds *seeds, hive_error *error) {
-    bool chosen = hivei_trim_text(config->listen).size > 0;
-    const char *text = chosen ? config->listen : hivei_node_default_listen(seeds);
-    hive_status status = hivei_address_resolve(node->io, "listen", text, &node->bound, error);
+    hive_status status = hivei_node_choose_bound(node, config, seeds, error);
     if (status != HIVE_OK) {
         return status;
     }
@@ -17852,51 +19033,19 @@ static hive_status hivei_node_bind(hive_node *node, const hive_config *config,
     return HIVE_OK;
 }
 
-static hive_status hivei_node_pick_address(hive_node *node, const hive_config *config,
-                                           const hivei_seeds *seeds, hive_error *error) {
-    node->address = node->bound;
-    if (hivei_trim_text(config->announce).size > 0) {
-        hive_status status =
-            hivei_address_resolve(node->io, "announce", config->announce, &node->address, error);
-        if (status != HIVE_OK) {
-            return status;
-        }
-        if (hivei_address_is_wildcard(&node->address)) {
-            return hivei_fail(error, HIVE_E_INVALID, "`announce` is %s, which nobody can dial",
-                              hivei_address_text(&node->address).text);
-        }
-    } else if (hivei_address_is_wildcard(&node->bound)) {
-        size_t count = 1;
-        const hivei_address *seed = hivei_node_remote_seed(seeds);
-        int failure = seed ? node->io->source_host(node->io, seed, &node->address) : EINVAL;
-        failure = failure ? node->io->own_hosts(node->io, &node->address, &count) : 0;
-        if (failure) {
-            return hivei_fail(error, HIVE_E_SYSTEM,
-                              "can't tell this machine's address: %s; set `announce`",
-                              hivei_errno_text(failure).text);
-        }
-        node->address.port = 0;
-    }
-    if (node->address.port == 0) {
-        node->address.port = node->bound.port;
-    }
-    node->address_text = hivei_address_text(&node->address);
-    return HIVE_OK;
-}
-
 // Each step runs only if those before it succeeded. Close the node whatever the outcome.
 static bool hivei_node_start(hive_node *node, const hive_config *config, hivei_seeds *seeds,
                              hive_error *error) {
-    seeds->count = HIVEI_MAX_SEEDS;
     return hivei_node_check(config, error) == HIVE_OK &&
            hivei_node_configure(node, config, error) == HIVE_OK &&
-           hivei_address_resolve_list(node->io, "peers", config->peers, seeds->addresses,
-                                      &seeds->count, error) == HIVE_OK &&
+           hivei_seeds_resolve(node->io, config->peers, seeds, error) == HIVE_OK &&
            hivei_node_bind(node, config, seeds, error) == HIVE_OK &&
-           hivei_node_pick_address(node, config, seeds, error) == HIVE_OK &&
+           hivei_own_addresses_open(node, config, hivei_node_remote_seed(seeds), error) ==
+               HIVE_OK &&
            hivei_node_make_swarm_key(node, config, error) == HIVE_OK &&
            hivei_node_make_keys(node, config, error) == HIVE_OK &&
-           hivei_channels_open(node, hivei_call_serve, error) == HIVE_OK;
+           hivei_channels_open(node, hivei_call_serve, error) == HIVE_OK &&
+           hivei_link_watch_open(node) == HIVE_OK;
 }
 
 // Accepts a node that has not started in full.
@@ -17911,6 +19060,7 @@ static void hivei_node_stop(hive_node *node) {
     }
     hivei_extensions_close(node);
     hivei_channels_close(node);
+    hivei_own_addresses_close(node);
     if (node->stream_socket) {
         node->io->close(node->io, node->stream_socket);
         node->io->close(node->io, node->datagram_socket);
@@ -18624,7 +19774,8 @@ typedef struct hivei_dht {
     uint64_t last_version;
     struct hivei_handover *handover;
     struct hivei_upkeep *upkeep;
-    void (*became_client)(hive_node *node);
+    void (*moved)(hive_node *node); // this node's contact has changed
+    void (*meet)(hive_node *node, const hive_id *peer, hive_bytes request, hive_writer *reply);
 } hivei_dht;
 
 HIVEI_EXTENSION(hivei_dht, hivei_dht)
@@ -18702,8 +19853,7 @@ static void hivei_query_call_expired(hivei_timer *timer) {
         return;
     }
     if (!hivei_list_linked(&peer->exchanges)) {
-        hivei_contact contact = {peer->id, exchange->hint};
-        hivei_query_ping(exchange->node, &contact, HIVEI_QUERY_READS);
+        hivei_query_ping(exchange->node, &exchange->hint, HIVEI_QUERY_READS);
     }
     hivei_timer_start(&exchange->node->polled, timer, HIVEI_QUERY_CALL_CHECK,
                       hivei_query_call_expired);
@@ -18714,7 +19864,8 @@ static void hivei_query_call_expired(hivei_timer *timer) {
 
 static bool hivei_query_call(hive_node *node, hivei_query *query, hive_bytes message) {
     const hivei_peer *peer = query->exchange.peer;
-    hivei_contact contact = {peer->id, peer->address};
+    hivei_contact contact = {peer->id, peer->address, peer->others};
+    query->call.needs_socket = true;
     hivei_timer_start(&node->polled, &query->exchange.timer,
                       HIVEI_QUERY_CALL_LATENESS * hivei_peer_timeout(node, peer),
                       hivei_query_call_expired);
@@ -18741,7 +19892,7 @@ static hivei_query *hivei_query_start(hive_node *node, const hivei_contact *cont
     query->notify = notify;
     query->exchange.node = node;
     query->exchange.peer = peer;
-    query->exchange.hint = contact->address;
+    query->exchange.hint = *contact;
     if (!by_call) {
         hivei_copy(query + 1, message.data, message.size);
         query->exchange.message = hivei_bytes(query + 1, message.size);
@@ -18763,11 +19914,6 @@ static void hivei_query_ping(hive_node *node, const hivei_contact *contact, hive
 
 static uint64_t hivei_position(const uint8_t bytes[32]) {
     return __builtin_bswap64(hivei_load64(bytes));
-}
-
-static hivei_contact hivei_peer_contact(const hivei_peer *peer) {
-    hivei_contact contact = {peer->id, peer->announced};
-    return contact;
 }
 
 static hivei_route *hivei_routes(const hivei_dht *dht, size_t *count) {
@@ -18902,7 +20048,7 @@ static void hivei_routing_heard(hive_node *node, hivei_peer *peer, bool is_back,
     hivei_dht *dht = hivei_dht_of(node);
     hivei_route *route = hivei_routing_find(dht, peer);
     if (introduce) {
-        hivei_contact contact = {peer->id, peer->address};
+        hivei_contact contact = hivei_contact_make(&peer->id, &peer->address);
         hivei_query_ping(node, &contact, HIVEI_QUERY_WRITES);
     }
     if (peer->announced.port == 0) {
@@ -18969,13 +20115,14 @@ size_t hive_dht_peers(const hive_node *node, hive_peer *peers, size_t capacity) 
 // A node keeps no state between messages. One that doesn't fit a datagram goes by call.
 //
 //   FIND   [0, key, with records]
-//       -> [[[id, address]...], records held, their fingerprint, [record...] or nil]
+//       -> [[[id, addresses]...], records held, their fingerprint, [record...] or nil]
 //          The contacts are the nearest live ones. Records come only if all of them fit.
 //   STORE  [1, key, reason, [record...]]
 //       -> [[[result, detail]...]], one for each record. The detail is a proof for OUTRANKED, and
 //          otherwise the limit that was met, or 0. It needs a proved address.
 //   FETCH  [2, key, cursor]
 //       -> [next cursor or 0, [record...]], by call. The first cursor is 0.
+//   MEET   [3, and what a later section wants]. It needs a proved address.
 
 #define HIVEI_PAGE_BYTES (256 * HIVEI_KIB)
 #define HIVEI_HELD_CALL_BYTES (32 * HIVEI_MIB) // of all the calls that wait for their turn
@@ -18992,7 +20139,8 @@ enum {
 typedef enum {
     HIVEI_MESSAGE_FIND = 0,
     HIVEI_MESSAGE_STORE = 1,
-    HIVEI_MESSAGE_FETCH = 2
+    HIVEI_MESSAGE_FETCH = 2,
+    HIVEI_MESSAGE_MEET = 3
 } hivei_message_kind;
 
 typedef enum {
@@ -19072,7 +20220,7 @@ static void hivei_answer_contacts(const hive_node *node, const hivei_peer *asker
     }
     hive_write_array(reply, count);
     for (size_t i = 0; i < count; i++) {
-        hivei_contact contact = hivei_peer_contact(nearest[i]->peer);
+        hivei_contact contact = hivei_contact_shortened(hivei_peer_contact(nearest[i]->peer));
         hivei_contact_wire(hivei_writing(reply), &contact);
     }
 }
@@ -19182,6 +20330,11 @@ static int hivei_answer_datagram(hive_node *node, hivei_peer *peer, bool proved,
         hivei_answer_find(node, peer, &key, hive_read_bool(&reader), reply);
     } else if (kind == HIVEI_MESSAGE_STORE && proved) {
         hivei_answer_store(node, &key, &reader, false, reply);
+    } else if (proved) {
+        reader = hivei_read_message(message, 1);
+        if (hive_read_uint(&reader) == HIVEI_MESSAGE_MEET) {
+            hivei_dht_of(node)->meet(node, &peer->id, message, reply);
+        }
     }
     return (int)(hivei_dht_of(node)->store.invalid - invalid);
 }
@@ -19532,7 +20685,7 @@ static void hivei_lookup_start(hivei_lookup *lookup, const hivei_contact *only) 
     lookup->replies = 0;
     lookup->count = 0;
     if (!node->client) {
-        hivei_contact self = {node->identity.id, node->address};
+        hivei_contact self = hivei_own_contact(node);
         hivei_candidate *candidate = hivei_lookup_insert(lookup, &self);
         candidate->fresh = false;
         candidate->state = HIVEI_ANSWERED;
@@ -21420,6 +22573,8 @@ static void hivei_handover_close(hive_node *node) {
 //          seed alone. The first is the join, and a later one heals a split.
 //          A refresh is the same lookup from any peer, and then short ones into thin buckets.
 //   tick   pings the peers that have not been heard for long, or whose back-off has passed.
+//   name   While no other node answers at any of a name's addresses, it is looked up again. A new
+//          address takes the place of one that it no longer has, or becomes one more seed.
 
 #define HIVEI_SEED_FIRST_RETRY (50 * HIVEI_MILLISECOND)
 #define HIVEI_SEED_GRACE (250 * HIVEI_MILLISECOND) // for other seeds, once one is this node itself
@@ -21436,6 +22591,7 @@ static void hivei_handover_close(hive_node *node) {
 #define HIVEI_UPKEEP_COMPARE_PERIOD (3600 * HIVEI_SECOND)
 
 enum {
+    HIVEI_SEED_PROBE_AFTER = 4,                   // unanswered WHOs
     HIVEI_UPKEEP_NEIGHBOURS = 2 * HIVEI_REPLICAS, // those that share keys with this node
     HIVEI_UPKEEP_SMALL_TABLE = 32,
     HIVEI_UPKEEP_PINGS_PER_TICK = 16,
@@ -21446,7 +22602,10 @@ enum {
 
 typedef struct {
     hive_node *node;
-    hivei_contact contact;
+    hivei_contact contact;  // its port is 0 while its name doesn't resolve
+    const hivei_name *name; // NULL if it was given by number
+    hivei_probe probe;      // for a better message, when it is silent
+    bool answers_over_tcp;
     hivei_token token;
     hivei_timer timer;
     hive_status status;
@@ -21462,6 +22621,8 @@ typedef struct hivei_upkeep {
     hive_node *node;
     hivei_seed *seeds;
     size_t seed_count;
+    hivei_name *names; // with any, there is room for HIVEI_MAX_SEEDS
+    size_t name_count;
     hivei_timer grace_timer;
 
     hivei_lookup *walk; // NULL between walks
@@ -21662,30 +22823,68 @@ static void hivei_upkeep_next_walk(hivei_task *task) {
 
 // -- Seeds --
 
+static hivei_text hivei_seed_text(const hivei_seed *seed) {
+    hivei_text text = hivei_address_text(&seed->contact.address);
+    if (seed->contact.address.port == 0) {
+        snprintf(text.text, sizeof text.text, "%.57s:%d", seed->name->host, seed->name->port);
+    }
+    return text;
+}
+
+static const char *hivei_seed_silence(const hivei_seed *seed) {
+    const hivei_address *address = &seed->contact.address;
+    if (address->port == 0) {
+        return "has a name that doesn't resolve: check its spelling, or start that machine";
+    }
+    if (seed->answers_over_tcp) {
+        return "answers over TCP alone: a firewall, a tunnel or a container's port list blocks UDP "
+               "to that port, and a node needs both";
+    }
+    if (hivei_address_is_loopback(address)) {
+        return "does not answer, and that address means this machine: if the peer is on another, "
+               "start it with `listen` 0.0.0.0:PORT, and give that machine's address";
+    }
+    if (hivei_address_is_loopback(&seed->node->bound)) {
+        return "is on another machine, and this node is on loopback: set `secret`, and leave "
+               "`listen` out";
+    }
+    return "does not answer: check that a node runs there, with `listen` 0.0.0.0:PORT, and that no "
+           "firewall blocks UDP to that port";
+}
+
+static const char *hivei_seed_refusal(const hivei_seed *seed) {
+    static const char *const refusals[] = {
+        "is not in this node's `allowed_ids`", "speaks another version of the protocol",
+        "has a different secret: give every peer the same `secret`",
+        "does not have this node in its `allowed_ids`",
+        "has this node's identity: give each node an `identity_file` of its own"};
+    if (seed->refusal == HIVEI_DATAGRAM_OTHER_SECRET && seed->node->admits_one_user) {
+        return "has a different secret, or `open_swarm`, or is another user's: give every peer the "
+               "same `secret`";
+    }
+    return refusals[seed->refusal];
+}
+
 static void hivei_seed_describe(const hivei_seed *seed, hive_error *state) {
-    const char *cause = "does not answer: check that a node runs there, and that no firewall "
-                        "blocks UDP to that port";
+    const char *cause = hivei_seed_silence(seed);
     if (seed->status == HIVE_OK) {
         cause = seed->is_self ? "is this node" : "answers";
     } else if (seed->status == HIVE_PENDING) {
         cause = "has not answered yet";
     } else if (seed->status == HIVE_E_DENIED) {
-        static const char *const refusals[] = {
-            "is not in this node's `allowed_ids`", "speaks another version of the protocol",
-            "has a different secret: give every peer the same `secret`",
-            "does not have this node in its `allowed_ids`",
-            "has this node's identity: give each node an `identity_file` of its own"};
-        cause = refusals[seed->refusal];
+        cause = hivei_seed_refusal(seed);
     }
-    hivei_fail(state, seed->status, "the peer at %s %s",
-               hivei_address_text(&seed->contact.address).text, cause);
+    hivei_fail(state, seed->status, "the peer at %s %s", hivei_seed_text(seed).text, cause);
 }
 
 // A refusal says more than a silence, so it is the one that is named.
 static void hivei_upkeep_explain(hivei_upkeep *upkeep) {
     hivei_seed named = upkeep->seeds[0];
     for (size_t i = upkeep->seed_count; i-- > 0;) {
-        named = upkeep->seeds[i].status == HIVE_E_DENIED ? upkeep->seeds[i] : named;
+        const hivei_seed *seed = &upkeep->seeds[i];
+        bool says_more = seed->status == HIVE_E_DENIED ||
+                         (seed->answers_over_tcp && named.status != HIVE_E_DENIED);
+        named = says_more ? *seed : named;
     }
     named.status = named.status == HIVE_E_DENIED ? HIVE_E_DENIED : HIVE_E_UNREACHABLE;
     hive_error state;
@@ -21706,18 +22905,30 @@ static int64_t hivei_seed_period(const hive_node *node) {
                                               : HIVEI_SEED_LARGE_PERIOD;
 }
 
+static void hivei_seed_probed(hivei_probe *probe, const hive_error *failure, const hive_id *who) {
+    (void)who;
+    hivei_seed *seed = HIVEI_OWNER(probe, hivei_seed, probe);
+    // One that has only just started will answer the next WHO, long before this is read.
+    seed->answers_over_tcp = !failure || failure->status == HIVE_E_DENIED;
+    hivei_upkeep_explain(hivei_dht_of(seed->node)->upkeep);
+}
+
 static void hivei_seed_ask(hivei_timer *timer) {
     hivei_seed *seed = HIVEI_OWNER(timer, hivei_seed, timer);
     hive_node *node = seed->node;
+    int64_t silence = node->polled.now - seed->first_unanswered;
     if (seed->unanswered == 0) {
         seed->first_unanswered = node->polled.now;
-    } else if (node->polled.now - seed->first_unanswered >= HIVEI_DATAGRAM_LEAST_WAIT &&
-               seed->status != HIVE_E_UNREACHABLE) {
+    } else if (silence >= HIVEI_DATAGRAM_LEAST_WAIT && seed->status != HIVE_E_UNREACHABLE) {
         seed->status = HIVE_E_UNREACHABLE;
         hivei_upkeep_explain(hivei_dht_of(node)->upkeep);
     }
-    hivei_datagram_signal(node, &seed->contact.address, HIVEI_DATAGRAM_WHO, &seed->token,
-                          (uint64_t)node->polled.now);
+    if (seed->unanswered == HIVEI_SEED_PROBE_AFTER && !node->joined && !seed->probe.link) {
+        hivei_probe_start(node, &seed->probe, &seed->contact.address, false,
+                          HIVEI_SEED_SMALL_PERIOD, hivei_seed_probed);
+    }
+    hivei_datagram_signal(node, hivei_datagram_path_to(&seed->contact.address), HIVEI_DATAGRAM_WHO,
+                          &seed->token, (uint64_t)node->polled.now);
     int64_t delay = (HIVEI_SEED_FIRST_RETRY + seed->round_trip) << seed->unanswered;
     seed->unanswered += seed->unanswered < 16;
     hivei_timer_start(&node->clock, timer, HIVEI_MIN(delay, hivei_seed_period(node)),
@@ -21789,6 +23000,8 @@ static void hivei_seed_answered(hive_node *node, const hivei_datagram_header *he
         return;
     }
     seed->unanswered = 0;
+    seed->answers_over_tcp = false;
+    hivei_probe_cancel(&seed->probe);
     seed->status = seed->is_self ? HIVE_PENDING : seed->status;
     seed->is_self = false;
     hivei_random(node, &seed->token, sizeof seed->token);
@@ -21803,6 +23016,124 @@ static void hivei_seed_answered(hive_node *node, const hivei_datagram_header *he
     } else {
         hivei_seed_is_here(seed, header);
     }
+}
+
+// A node behind a router can't always send to its own outside address, and so find that it is.
+static void hivei_upkeep_find_self(hivei_upkeep *upkeep) {
+    for (size_t i = 0; i < upkeep->seed_count; i++) {
+        hivei_seed *seed = &upkeep->seeds[i];
+        if (seed->status != HIVE_OK && hivei_is_own_address(upkeep->node, &seed->contact.address) &&
+            !hivei_is_local_host(upkeep->node, seed->contact.address)) {
+            hivei_timer_stop(&seed->timer);
+            hivei_seed_is_self(seed);
+        }
+    }
+}
+
+// The seed is new, or its name has moved.
+static void hivei_seed_start(hive_node *node, hivei_seed *seed, const hivei_address *address) {
+    hivei_timer_stop(&seed->timer);
+    hivei_probe_cancel(&seed->probe);
+    const hivei_name *name = seed->name;
+    memset(seed, 0, sizeof *seed);
+    seed->node = node;
+    seed->name = name;
+    seed->contact.address = *address;
+    seed->status = address->port == 0 ? HIVE_E_UNREACHABLE : HIVE_PENDING;
+    hivei_random(node, &seed->token, sizeof seed->token);
+    if (hivei_address_equal(address, &node->address)) {
+        hivei_seed_is_self(seed);
+    } else if (address->port != 0) {
+        hivei_seed_ask(&seed->timer);
+    }
+}
+
+// -- Names --
+
+static bool hivei_seed_name_is_needed(hivei_name *name) {
+    const hivei_upkeep *upkeep = hivei_dht_of(name->node)->upkeep;
+    for (size_t i = 0; i < upkeep->seed_count; i++) {
+        const hivei_seed *seed = &upkeep->seeds[i];
+        if (seed->name == name && seed->status == HIVE_OK && !seed->is_self) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool hivei_seed_is_in(const hivei_seed *seed, const hivei_address *addresses, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (hivei_address_equal(&seed->contact.address, &addresses[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// The seed for one of a name's addresses. NULL if it has one already, or there is no room.
+static hivei_seed *hivei_upkeep_place(hivei_upkeep *upkeep, const hivei_name *name,
+                                      const hivei_address_entry *entry, size_t index) {
+    hivei_seed *outdated = NULL;
+    for (size_t i = 0; i < upkeep->seed_count; i++) {
+        hivei_seed *seed = &upkeep->seeds[i];
+        if (hivei_seed_is_in(seed, &entry->addresses[index], 1)) {
+            return NULL;
+        }
+        if (seed->name == name && !hivei_seed_is_in(seed, entry->addresses, entry->count)) {
+            outdated = seed;
+        }
+    }
+    bool adds = !outdated && upkeep->seed_count < HIVEI_MAX_SEEDS;
+    return adds ? &upkeep->seeds[upkeep->seed_count++] : outdated;
+}
+
+static void hivei_seed_name_resolved(hivei_name *name, const hivei_address_entry *entry) {
+    hivei_upkeep *upkeep = hivei_dht_of(name->node)->upkeep;
+    for (size_t i = 0; i < entry->count; i++) {
+        const hivei_address *address = &entry->addresses[i];
+        hivei_seed *seed =
+            hivei_address_is_dialable(address) ? hivei_upkeep_place(upkeep, name, entry, i) : NULL;
+        if (seed) {
+            hivei_log(name->node, HIVE_LOG_INFO, "%.80s is now at %s", name->host,
+                      hivei_address_text(address).text);
+            seed->name = name;
+            hivei_seed_start(name->node, seed, address);
+        }
+    }
+    hivei_upkeep_explain(upkeep);
+}
+
+// The addresses of one name are neighbours in the list.
+static bool hivei_seeds_begin_name(const hivei_seeds *seeds, size_t index) {
+    return seeds->names[index].size > 0 &&
+           (index == 0 || seeds->names[index].data != seeds->names[index - 1].data);
+}
+
+// False if memory is out.
+static bool hivei_upkeep_take_seeds(hivei_upkeep *upkeep, const hivei_seeds *seeds) {
+    hive_node *node = upkeep->node;
+    size_t name_count = 0;
+    for (size_t i = 0; i < seeds->count; i++) {
+        name_count += hivei_seeds_begin_name(seeds, i);
+    }
+    upkeep->names = HIVEI_NEW(&node->allocator, hivei_name, name_count);
+    upkeep->seeds = HIVEI_NEW(&node->allocator, hivei_seed,
+                              name_count > 0 ? (size_t)HIVEI_MAX_SEEDS : seeds->count);
+    if (!upkeep->names || !upkeep->seeds) {
+        return false;
+    }
+    upkeep->seed_count = seeds->count;
+    hivei_name *name = NULL;
+    for (size_t i = 0; i < seeds->count; i++) {
+        if (hivei_seeds_begin_name(seeds, i)) {
+            name = &upkeep->names[upkeep->name_count++];
+            name->is_needed = hivei_seed_name_is_needed;
+            name->resolved = hivei_seed_name_resolved;
+            hivei_name_start(node, name, seeds->names[i]);
+        }
+        upkeep->seeds[i].name = seeds->names[i].size > 0 ? name : NULL;
+    }
+    return true;
 }
 
 // -- Ticks --
@@ -21835,26 +23166,31 @@ static void hivei_upkeep_ping(hive_node *node, bool everyone) {
     }
 }
 
-// Leaves the others' tables, and hands over what is held here, if the node has become a client.
-// The next tick does this too, so calling it is only quicker.
-static void hivei_dht_notice_client(hive_node *node) {
-    hivei_upkeep *upkeep = hivei_dht_of(node)->upkeep;
-    if (node->client && !upkeep->was_client) {
-        upkeep->was_client = true;
-        hivei_datagram_tell_all(node);
-        hivei_upkeep_ping(node, true);
-        hivei_handover_compare_all(node);
-        if (hivei_dht_of(node)->became_client) {
-            hivei_dht_of(node)->became_client(node);
-        }
+// Tells the swarm if this node's addresses have changed. One that has become a client also leaves
+// the others' tables, and hands over what it holds. The next tick does this too, so calling it is
+// only quicker.
+static void hivei_dht_notice_move(hive_node *node) {
+    hivei_dht *dht = hivei_dht_of(node);
+    if (!node->has_moved) {
+        return;
     }
+    node->has_moved = false;
+    hivei_datagram_tell_all(node);
+    hivei_upkeep_ping(node, true);
+    if (node->client != dht->upkeep->was_client) {
+        dht->upkeep->was_client = node->client;
+        hivei_handover_compare_all(node);
+    }
+    hivei_upkeep_find_self(dht->upkeep);
+    dht->moved(node);
 }
 
 static void hivei_upkeep_tick(hivei_timer *timer) {
     hivei_upkeep *upkeep = HIVEI_OWNER(timer, hivei_upkeep, tick_timer);
     hive_node *node = upkeep->node;
     hivei_timer_start(&node->clock, timer, HIVEI_UPKEEP_TICK, hivei_upkeep_tick);
-    hivei_dht_notice_client(node);
+    hivei_own_addresses_refresh(node);
+    hivei_dht_notice_move(node);
     hivei_upkeep_ping(node, false);
     if (node->clock.now - upkeep->compared_at >= HIVEI_UPKEEP_COMPARE_PERIOD) {
         upkeep->compared_at = node->clock.now;
@@ -21885,16 +23221,7 @@ static void hivei_upkeep_start(hivei_upkeep *upkeep, const hivei_address *seeds)
     hivei_timer_start(&node->clock, &upkeep->tick_timer, HIVEI_UPKEEP_TICK, hivei_upkeep_tick);
     hivei_upkeep_refresh_within(upkeep, HIVEI_UPKEEP_REFRESH_AFTER_LOSS);
     for (size_t i = 0; i < upkeep->seed_count; i++) {
-        hivei_seed *seed = &upkeep->seeds[i];
-        seed->node = node;
-        seed->contact.address = seeds[i];
-        seed->status = HIVE_PENDING;
-        hivei_random(node, &seed->token, sizeof seed->token);
-        if (hivei_address_equal(&seeds[i], &node->address)) {
-            hivei_seed_is_self(seed);
-        } else {
-            hivei_seed_ask(&seed->timer);
-        }
+        hivei_seed_start(node, &upkeep->seeds[i], &seeds[i]);
     }
     if (upkeep->seed_count == 0) {
         hivei_upkeep_join(upkeep);
@@ -21910,6 +23237,10 @@ static void hivei_upkeep_close(hive_node *node) {
     }
     for (size_t i = 0; i < upkeep->seed_count; i++) {
         hivei_timer_stop(&upkeep->seeds[i].timer);
+        hivei_probe_cancel(&upkeep->seeds[i].probe);
+    }
+    for (size_t i = 0; i < upkeep->name_count; i++) {
+        hivei_name_stop(&upkeep->names[i]);
     }
     hivei_timer_stop(&upkeep->grace_timer);
     hivei_timer_stop(&upkeep->refresh_timer);
@@ -21917,6 +23248,7 @@ static void hivei_upkeep_close(hive_node *node) {
     hivei_task_cancel(&upkeep->walk_task);
     hivei_release(&node->allocator, upkeep->walk);
     hivei_release(&node->allocator, upkeep->seeds);
+    hivei_release(&node->allocator, upkeep->names);
     hivei_release(&node->allocator, upkeep);
 }
 
@@ -21936,8 +23268,7 @@ static void hivei_dht_close(hive_node *node) {
 }
 
 static hive_status hivei_dht_open(hive_node *node, const hive_config *config,
-                                  const hivei_address *seeds, size_t seed_count,
-                                  hive_error *error) {
+                                  const hivei_seeds *seeds, hive_error *error) {
     static const hivei_datagram_hooks hooks = {hivei_answer_datagram, hivei_routing_wants,
                                                hivei_routing_heard,   hivei_upkeep_peer_failed,
                                                hivei_seed_answered,   hivei_duplicate_check};
@@ -21957,13 +23288,11 @@ static hive_status hivei_dht_open(hive_node *node, const hive_config *config,
     dht->handover->node = node;
     dht->handover->stale_until = INT64_MIN;
     dht->upkeep->node = node;
-    dht->upkeep->seeds = HIVEI_NEW(&node->allocator, hivei_seed, seed_count);
-    if (!dht->upkeep->seeds) {
+    if (!hivei_upkeep_take_seeds(dht->upkeep, seeds)) {
         return hivei_fail_memory(error);
     }
-    dht->upkeep->seed_count = seed_count;
     hivei_method_register(node, &dht->method, HIVEI_DHT_METHOD, hivei_answer_hold_call);
-    hivei_upkeep_start(dht->upkeep, seeds);
+    hivei_upkeep_start(dht->upkeep, seeds->addresses);
     return HIVE_OK;
 }
 
@@ -21984,6 +23313,11 @@ static const hivei_contact *hivei_dht_seed(const hive_node *node, size_t index) 
     return seed && seed->status == HIVE_OK && !seed->is_self ? &seed->contact : NULL;
 }
 
+static void hivei_dht_serve_meetings(hive_node *node, void (*meet)(hive_node *, const hive_id *,
+                                                                   hive_bytes, hive_writer *)) {
+    hivei_dht_of(node)->meet = meet;
+}
+
 // -- Public --
 
 size_t hive_dht_seeds(const hive_node *node, hive_seed *seeds, size_t capacity) {
@@ -21991,7 +23325,7 @@ size_t hive_dht_seeds(const hive_node *node, hive_seed *seeds, size_t capacity) 
     const hivei_upkeep *upkeep = hivei_dht_of(node)->upkeep;
     for (size_t i = 0; i < upkeep->seed_count && i < capacity; i++) {
         const hivei_seed *seed = &upkeep->seeds[i];
-        hivei_copy_address_text(seeds[i].address, &seed->contact.address);
+        snprintf(seeds[i].address, sizeof seeds[i].address, "%.63s", hivei_seed_text(seed).text);
         hivei_seed_describe(seed, &seeds[i].state);
         seeds[i].id = seed->contact.id;
         seeds[i].round_trip_us = seed->round_trip;
@@ -22003,7 +23337,8 @@ size_t hive_dht_seeds(const hive_node *node, hive_seed *seeds, size_t capacity) 
 
 // >>presence: announcements, each in its peer's owned subkey, and keeping one alive
 //
-//   announcement  [address, active, value], where port 0 marks a client, and the value is a binary
+//   announcement  [addresses, active, value], where port 0 marks a client, and the value is a
+//   binary
 //                 that holds one msgpack value or nothing
 //
 //   A presence:   idle --set, or its timer--> putting --> idle
@@ -22015,7 +23350,7 @@ size_t hive_dht_seeds(const hive_node *node, hive_seed *seeds, size_t capacity) 
 #define HIVEI_PRESENCE_RETRY HIVEI_SECOND
 
 enum {
-    HIVEI_ANNOUNCEMENT_BYTES = HIVE_MAX_ANNOUNCEMENT_BYTES + 32,
+    HIVEI_ANNOUNCEMENT_BYTES = HIVE_MAX_ANNOUNCEMENT_BYTES + HIVEI_ADDRESSES_BYTES + 8,
     HIVEI_LIST_SLICE = 1000 // announcements
 };
 
@@ -22030,8 +23365,7 @@ static hive_op *hivei_announcement_put(hive_node *node, hive_bytes key, bool act
     }
     uint8_t buffer[HIVEI_ANNOUNCEMENT_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-    hivei_address address = node->address;
-    address.port = node->client ? 0 : address.port;
+    hivei_contact own = hivei_own_contact(node);
     if (value && value->size > HIVE_MAX_ANNOUNCEMENT_BYTES) {
         hivei_fail(&put->batch.failure, HIVE_E_LIMIT, "the value has %zu bytes; the limit is %d",
                    value->size, HIVE_MAX_ANNOUNCEMENT_BYTES);
@@ -22041,7 +23375,7 @@ static hive_op *hivei_announcement_put(hive_node *node, hive_bytes key, bool act
         hive_write_raw(&writer, value->data, value->size);
     } else if (value) {
         hive_write_array(&writer, 3);
-        hivei_write_address(&writer, &address);
+        hivei_write_addresses(&writer, &own);
         hive_write_bool(&writer, active);
         hive_write_binary(&writer, value->data, value->size);
     }
@@ -22077,7 +23411,7 @@ typedef struct {
 
 static bool hivei_announcement_read(const hive_record *record, hivei_announcement *out) {
     hive_reader reader = hivei_read_message(record->value, 3);
-    hivei_read_dialable(&reader, &out->contact.address);
+    hivei_read_addresses(&reader, &out->contact);
     out->contact.id = record->writer;
     out->active = hive_read_bool(&reader);
     out->value = hive_read_binary(&reader);
@@ -22368,7 +23702,7 @@ static void hivei_presences_close(hive_node *node) {
 }
 
 static hive_status hivei_presences_open(hive_node *node, hive_error *error) {
-    hivei_dht_of(node)->became_client = hivei_presences_republish;
+    hivei_dht_of(node)->moved = hivei_presences_republish;
     return hivei_presences_attach(node, hivei_presences_close) ? HIVE_OK : hivei_fail_memory(error);
 }
 
@@ -22491,7 +23825,7 @@ size_t hive_stats(const hive_node *node, hive_stat *stats, size_t capacity) {
 
 // >>reachability: finds out whether others can dial this node, and makes it a client if they can't
 //
-//   request  "hive.reach" [the port that the caller announces]
+//   request  "hive.reach" [the port that the caller expects to be dialled at]
 //   reply    [the address that was dialled, whether it connected, the key there or an empty binary]
 //
 //   A check:  asking one tester --no quick yes--> asking all --> reachable, unreachable or unknown
@@ -22499,13 +23833,15 @@ size_t hive_stats(const hive_node *node, hive_stat *stats, size_t capacity) {
 // A tester is a peer that dials back, and only to the host that it sees on the caller's socket. One
 // yes settles the matter. A no counts once the others have had their time, and it takes two, unless
 // the tester is the only one or a seed: all others may be behind firewalls themselves. Anything
-// less proves nothing, so the node asks again later.
+// less proves nothing. Whatever the outcome the node asks again later, and at once if its addresses
+// have changed. It is only the swarm's view: `path_search` deals with the pairs that differ.
 
 #define HIVEI_REACH_METHOD "hive.reach"
 #define HIVEI_REACH_TIMEOUT (5 * HIVEI_SECOND)
 #define HIVEI_REACH_HEAD_START (500 * HIVEI_MILLISECOND)
 #define HIVEI_REACH_DIAL_TIMEOUT (2500 * HIVEI_MILLISECOND) // outlasts one lost SYN
 #define HIVEI_REACH_FIRST_RETRY (5 * HIVEI_SECOND)
+#define HIVEI_REACH_CLIENT_RETRY (30 * HIVEI_SECOND) // the longest, while it is a client
 #define HIVEI_REACH_LONGEST_RETRY (600 * HIVEI_SECOND)
 
 enum {
@@ -22523,6 +23859,7 @@ typedef struct hivei_reach {
     hive_op *check;
     hivei_timer retry_timer;
     int64_t retry_period;
+    int64_t next_retest_at; // the earliest that a change of address may cause one
 } hivei_reach;
 
 HIVEI_EXTENSION(hivei_reach, hivei_reach)
@@ -22618,7 +23955,7 @@ static void hivei_reach_serve(hivei_method *method, hivei_channel *channel, hive
         return;
     }
     hivei_reach_dial *dial = HIVEI_NEW(&node->allocator, hivei_reach_dial, 1);
-    if (!dial || !hivei_probe_start(node, &dial->probe, &address, HIVEI_REACH_TIMEOUT,
+    if (!dial || !hivei_probe_start(node, &dial->probe, &address, false, HIVEI_REACH_TIMEOUT,
                                     hivei_reach_dialled)) {
         hivei_release(&node->allocator, dial);
         hivei_call_refuse(channel, HIVE_E_MEMORY, "it is out of memory");
@@ -22650,7 +23987,9 @@ typedef struct hivei_reach_op {
     size_t answered;
     size_t no_count; // a seed's counts twice
     hivei_timer timer;
-    hive_error result; // the outcome, unless somebody gets through
+    hive_error result;     // the outcome, unless somebody gets through
+    hivei_address reached; // where one did
+    bool is_routine;       // the node's own, as a client, so two testers that stay the same will do
 } hivei_reach_op;
 
 static void hivei_reach_stop(hive_op *op) {
@@ -22662,12 +24001,57 @@ static void hivei_reach_stop(hive_op *op) {
     }
 }
 
-// Whether packets for the tester leave from the host that this node announces. If they do, and
-// the tester sees another, then a NAT lies between, and that host means nothing on the far side.
-static bool hivei_reach_sends_as_announced(hive_node *node, const hivei_address *tester) {
+// Whether a dial-back to that address shows how the swarm reaches this node. It doesn't if the node
+// announces another, or listens on an interface other than the one that leads to the tester.
+static bool hivei_reach_is_telling(hive_node *node, const hivei_address *tester,
+                                   const hivei_address *dialled) {
+    const hivei_address *announced = &node->own_addresses->announced;
     hivei_address source;
-    return node->io->source_host(node->io, tester, &source) == 0 &&
-           hivei_address_same_host(&source, &node->address);
+    if (hivei_address_equal(dialled, &node->address)) {
+        return true;
+    }
+    if (hivei_address_is_loopback(dialled) ||
+        node->io->source_host(node->io, tester, &source) != 0) {
+        return false;
+    }
+    return announced->port != 0 ? hivei_address_same_host(&source, announced)
+                                : hivei_is_local_host(node, source);
+}
+
+// What the ports at which peers have seen this node's datagrams say of its NAT.
+static const char *hivei_reach_nat_kind(const hive_node *node) {
+    const hivei_sighting *sightings = node->own_addresses->sightings;
+    if (sightings[1].seen.port != 0 && sightings[0].seen.port != sightings[1].seen.port) {
+        return "that takes a port for each peer, so other homes need a relay";
+    }
+    if (sightings[0].seen.port == node->bound.port) {
+        return "that keeps ports, so hole punching should work";
+    }
+    return sightings[1].seen.port != 0
+               ? "that takes one port for all peers, so hole punching should work"
+               : "that changes ports, so hole punching may not work";
+}
+
+static void hivei_reach_explain_no(hivei_reach_op *check, const hivei_address *dialled,
+                                   bool is_taken) {
+    const hive_node *node = check->op.node;
+    hivei_text address = hivei_address_text(dialled);
+    bool is_announced = hivei_address_equal(dialled, &node->own_addresses->announced);
+    if (!is_announced && !hivei_is_local_host(node, *dialled)) {
+        hivei_fail(&check->result, HIVE_E_UNREACHABLE,
+                   "%s is behind a NAT %s; to be dialled, forward a fixed port for TCP and UDP, or "
+                   "set `map_port`",
+                   hivei_address_text(node->own_addresses->local.items).text,
+                   hivei_reach_nat_kind(node));
+    } else if (is_taken) {
+        hivei_fail(&check->result, HIVE_E_UNREACHABLE,
+                   "another node answers at %s: correct `announce`", address.text);
+    } else {
+        hivei_fail(&check->result, HIVE_E_UNREACHABLE,
+                   "peers can't reach this node at %s: open that port for TCP and UDP in the "
+                   "firewall%s",
+                   address.text, is_announced ? ", or correct `announce`" : "");
+    }
 }
 
 // Returns whether the answer is a no.
@@ -22675,42 +24059,38 @@ static bool hivei_reach_take_answer(hivei_reach_tester *tester, const hivei_addr
                                     bool connected, hive_bytes who) {
     hivei_reach_op *check = tester->check;
     hive_node *node = check->op.node;
-    const char *own = node->address_text.text;
     hivei_text seen = hivei_address_text(dialled);
-    bool as_announced = hivei_address_equal(dialled, &node->address);
+    bool is_telling = hivei_reach_is_telling(node, &tester->contact.address, dialled);
     bool got_through = hivei_bytes_equal(who, hivei_id_bytes(&node->identity.id));
-    if (as_announced && got_through) {
+    // The kernel takes connections even while this node is computing.
+    bool may_be_busy = connected && who.size == 0 && hivei_is_own_address(node, dialled);
+    if (is_telling && got_through) {
+        check->reached = *dialled;
         hivei_op_end(&check->op, HIVE_OK, "peer %s reached this node at %s",
-                     hivei_id_text(&tester->contact.id).text, own);
+                     hivei_id_text(&tester->contact.id).text, seen.text);
         return false;
     }
-    if (as_announced && !connected) {
-        hivei_fail(&check->result, HIVE_E_UNREACHABLE,
-                   "peers can't reach this node at %s: open that port for TCP and UDP in the "
-                   "firewall, or correct `announce`",
-                   own);
-    } else if (as_announced && who.size > 0) {
-        hivei_fail(&check->result, HIVE_E_UNREACHABLE,
-                   "another node answers at %s: correct `announce`", own);
-    } else if (!as_announced && !hivei_address_is_loopback(dialled) &&
-               hivei_reach_sends_as_announced(node, &tester->contact.address)) {
-        hivei_fail(&check->result, HIVE_E_UNREACHABLE,
-                   "this node's address %s is behind a NAT: %s set `announce` to %s", own,
-                   got_through ? "its port is forwarded, so"
-                               : "forward a fixed port for TCP and UDP, and",
-                   seen.text);
+    if (is_telling && !may_be_busy) {
+        hivei_reach_explain_no(check, dialled, who.size > 0);
     } else if (check->result.status == HIVE_E_UNREACHABLE) {
         return false;
-    } else if (as_announced) {
-        // The kernel takes connections even while this node is computing.
+    } else if (is_telling) {
         hivei_fail(&check->result, HIVE_E_TIMEOUT,
-                   "a peer connected to %s, but could not tell who is there", own);
+                   "a peer connected to %s, but could not tell who is there", seen.text);
     } else {
         hivei_fail(&check->result, HIVE_E_TIMEOUT,
                    "%s can't be tested: peers dial back only the host that they see, and %s %s",
-                   own, seen.text, got_through ? "leads to this node" : "does not lead here");
+                   hivei_address_text(&node->address).text, seen.text,
+                   got_through ? "leads to this node" : "does not lead here");
     }
     return check->result.status == HIVE_E_UNREACHABLE;
+}
+
+static uint16_t hivei_reach_port(const hive_node *node) {
+    const hivei_own_addresses *own = node->own_addresses;
+    return own->announced.port != 0 ? own->announced.port
+           : own->mapped.port != 0  ? own->mapped.port
+                                    : node->bound.port;
 }
 
 static void hivei_reach_ask(hivei_reach_op *check, size_t count);
@@ -22745,7 +24125,7 @@ static void hivei_reach_ask(hivei_reach_op *check, size_t count) {
     hive_node *node = check->op.node;
     uint8_t request[8];
     hive_writer writer = hivei_begin_message(request, sizeof request, 1);
-    hive_write_uint(&writer, node->address.port);
+    hive_write_uint(&writer, hivei_reach_port(node));
     while (check->asked < count && hivei_op_pending(&check->op)) {
         hivei_reach_tester *tester = &check->testers[check->asked++];
         if (!hivei_call_start(node, &tester->call, &tester->contact, HIVEI_REACH_METHOD,
@@ -22771,6 +24151,7 @@ static void hivei_reach_add_tester(hivei_reach_op *check, const hive_id *id,
     hivei_reach_tester *tester = &check->testers[check->count++];
     tester->check = check;
     tester->is_seed = is_seed;
+    tester->call.needs_socket = true;
     tester->contact.id = *id;
     tester->contact.address = *address;
 }
@@ -22780,12 +24161,14 @@ static void hivei_reach_start(hive_op *op) {
     hivei_reach_op *check = (hivei_reach_op *)op;
     hive_node *node = op->node;
     const hivei_route *routes[HIVEI_REACH_TESTERS - 1];
-    size_t count = hivei_routing_nearest(hivei_dht_of(node), hivei_random64(node), false, routes,
-                                         HIVEI_COUNT(routes));
+    uint64_t around = check->is_routine ? hivei_dht_of(node)->position : hivei_random64(node);
+    size_t most = check->is_routine ? 2 : (size_t)HIVEI_REACH_TESTERS;
+    size_t count = hivei_routing_nearest(hivei_dht_of(node), around, false, routes,
+                                         HIVEI_MIN(most, HIVEI_COUNT(routes)));
     for (size_t i = 0; i < count; i++) {
         hivei_reach_add_tester(check, &routes[i]->peer->id, &routes[i]->peer->address, false);
     }
-    for (size_t i = 0; i < HIVEI_MAX_SEEDS && check->count < HIVEI_REACH_TESTERS; i++) {
+    for (size_t i = 0; i < HIVEI_MAX_SEEDS && check->count < most; i++) {
         const hivei_contact *seed = hivei_dht_seed(node, i);
         if (seed) {
             hivei_reach_add_tester(check, &seed->id, &seed->address, true);
@@ -22811,42 +24194,80 @@ static hive_op *hivei_reach_op_new(hive_node *node) {
 static void hivei_reach_check(hivei_timer *timer);
 
 static void hivei_reach_retry(hivei_reach *reach) {
-    hivei_timer_start(&reach->node->clock, &reach->retry_timer, reach->retry_period,
-                      hivei_reach_check);
-    reach->retry_period = hivei_next_pause(reach->retry_period, 0, HIVEI_REACH_LONGEST_RETRY);
+    hive_node *node = reach->node;
+    hivei_timer_start(&node->clock, &reach->retry_timer, reach->retry_period, hivei_reach_check);
+    reach->retry_period =
+        hivei_next_pause(reach->retry_period, 0,
+                         node->client ? HIVEI_REACH_CLIENT_RETRY : HIVEI_REACH_LONGEST_RETRY);
+}
+
+static void hivei_reach_take_no(hivei_reach *reach, const char *why) {
+    hive_node *node = reach->node;
+    hivei_log(node, HIVE_LOG_WARNING, "going on as a client, since %s", why);
+    reach->retry_period = HIVEI_REACH_FIRST_RETRY;
+    node->client = true;
+    node->has_moved = true;
+}
+
+// Some NATs let strangers in for a while where a hole was punched, which is no open port.
+static void hivei_reach_take_yes(hivei_reach *reach, const hivei_address *reached) {
+    hive_node *node = reach->node;
+    if (node->client && hivei_links_have_opened_port(node) &&
+        !hivei_is_local_host(node, *reached) && node->own_addresses->mapped.port == 0) {
+        return;
+    }
+    hivei_address before = node->address;
+    hivei_own_addresses_confirm(node, reached);
+    if (node->client || !hivei_address_equal(&before, &node->address)) {
+        hivei_log(node, HIVE_LOG_INFO, "peers can dial this node at %s",
+                  hivei_address_text(reached).text);
+        node->has_moved = true;
+    }
+    reach->retry_period = HIVEI_REACH_LONGEST_RETRY;
+    node->client = false;
 }
 
 static void hivei_reach_checked(hive_op *op) {
     hive_node *node = op->node;
     hivei_reach *reach = hivei_reach_of(node);
-    hive_error outcome = op->outcome;
-    bool started = ((hivei_reach_op *)op)->count > 0;
+    const hivei_reach_op *check = (const hivei_reach_op *)op;
+    hivei_log(node, HIVE_LOG_DEBUG, "%s", op->outcome.message);
+    if (op->outcome.status == HIVE_OK) {
+        hivei_reach_take_yes(reach, &check->reached);
+    } else if (check->count > 0 && op->outcome.status == HIVE_E_UNREACHABLE && !node->client) {
+        hivei_reach_take_no(reach, op->outcome.message);
+    }
     hivei_op_clear(&reach->check);
     if (!node->joined) {
         hivei_reach_check(&reach->retry_timer);
         return;
     }
     node->reach_known = true;
-    if (started && outcome.status == HIVE_E_UNREACHABLE) {
-        hivei_log(node, HIVE_LOG_WARNING, "going on as a client, since %s", outcome.message);
-        node->client = true;
-        hivei_dht_notice_client(node);
-        return;
-    }
-    hivei_log(node, HIVE_LOG_DEBUG, "%s", outcome.message);
-    if (outcome.status != HIVE_OK) {
-        hivei_reach_retry(reach);
-    }
+    hivei_dht_notice_move(node);
+    hivei_reach_retry(reach);
 }
 
 static void hivei_reach_check(hivei_timer *timer) {
     hivei_reach *reach = HIVEI_OWNER(timer, hivei_reach, retry_timer);
+    hivei_op_clear(&reach->check);
     reach->check = hivei_op_then(hivei_reach_op_new(reach->node), hivei_reach_checked, NULL);
     if (reach->check) {
+        ((hivei_reach_op *)reach->check)->is_routine = reach->node->client;
         hivei_op_begin(reach->check);
     } else {
         reach->node->reach_known = true;
         hivei_reach_retry(reach);
+    }
+}
+
+static void hivei_reach_retest(hive_node *node) {
+    hivei_reach *reach = hivei_reach_of(node);
+    int64_t due = HIVEI_MAX(reach->next_retest_at, node->clock.now);
+    if (!hivei_timer_running(&reach->retry_timer) || reach->retry_timer.due > due) {
+        reach->next_retest_at = due + HIVEI_REACH_CLIENT_RETRY;
+        reach->retry_period = HIVEI_REACH_FIRST_RETRY;
+        hivei_timer_start(&node->clock, &reach->retry_timer, due - node->clock.now,
+                          hivei_reach_check);
     }
 }
 
@@ -22855,6 +24276,7 @@ static void hivei_reach_close(hive_node *node) {
     HIVEI_EACH (dial, &reach->dials, hivei_reach_dial, item) {
         hivei_reach_dial_refuse(dial, HIVE_E_CLOSED, "it is closing");
     }
+    node->own_addresses->retest = NULL;
     hivei_op_free(reach->check);
     hivei_timer_stop(&reach->retry_timer);
     hivei_list_remove(&reach->method.item);
@@ -22874,6 +24296,8 @@ static hive_status hivei_reach_open(hive_node *node, hive_error *error) {
     if (node->reach_known) {
         return HIVE_OK;
     }
+    node->own_addresses->is_tested = true;
+    node->own_addresses->retest = hivei_reach_retest;
     hivei_reach_check(&reach->retry_timer);
     return reach->check ? HIVE_OK : hivei_fail_memory(error);
 }
@@ -22892,7 +24316,7 @@ static void hivei_reach_probed(hivei_probe *probe, const hive_error *failure, co
 static void hivei_reach_probe(hive_op *op, const hivei_address *address) {
     if (!hivei_address_is_dialable(address)) {
         hivei_op_end(op, HIVE_E_INVALID, "nobody can dial %s", hivei_address_text(address).text);
-    } else if (!hivei_probe_start(op->node, &((hivei_reach_op *)op)->probe, address,
+    } else if (!hivei_probe_start(op->node, &((hivei_reach_op *)op)->probe, address, false,
                                   HIVEI_REACH_TIMEOUT, hivei_reach_probed)) {
         hivei_op_fail_memory(op);
     }
@@ -22917,19 +24341,437 @@ hive_op *hive_probe(hive_node *node, const char *address) {
     return op;
 }
 
+// >>port_mapping: asks the router to forward the node's port, by PCP or else by NAT-PMP
+//
+//   asking for TCP --> for UDP --> for the outside address (NAT-PMP only) --> resting --> again
+//
+// All numbers are big-endian. PCP is RFC 6887, and NAT-PMP is RFC 6886:
+//
+//   PCP      2, 1, 0 u16, lifetime u32, own host (16), nonce (12), protocol, 0 (3), inside port,
+//            outside port, outside host (16). The reply has 129 for the 1, and its result at byte 3
+//   NAT-PMP  0, 1 for UDP or 2 for TCP, 0 u16, inside port, outside port, lifetime u32
+//            reply: 0, 128 more, result u16, uptime u32, inside port, outside port, lifetime u32
+//            0, 0 asks for the outside host, which comes after the uptime
+//
+// A lifetime of 0 removes a mapping. A short one closes the port soon after a crash.
+
+#define HIVEI_MAPPING_FIRST_RETRY (250 * HIVEI_MILLISECOND)
+#define HIVEI_MAPPING_LONGEST_REST (60 * HIVEI_SECOND) // a router that restarts forgets them
+
+enum {
+    HIVEI_MAPPING_PORT = 5351,
+    HIVEI_MAPPING_LIFETIME = 600, // seconds
+    HIVEI_MAPPING_SENDS = 3,      // of one request
+    HIVEI_MAPPING_PORTS = 4,      // that are tried, for one that both protocols can have
+    HIVEI_PCP_BYTES = 60,
+    HIVEI_PCP_NONCE_BYTES = 12
+};
+
+typedef enum {
+    HIVEI_MAPPING_TCP,
+    HIVEI_MAPPING_UDP,
+    HIVEI_MAPPING_HOST,
+    HIVEI_MAPPING_RESTING
+} hivei_mapping_step;
+
+typedef struct {
+    hive_node *node;
+    hivei_address router; // port 0 until there is one
+    hivei_address inside;
+    hivei_address outside; // its port is the one to ask for
+    uint8_t nonce[32];     // the same after a restart, which can so take its mappings over
+    bool uses_nat_pmp;
+    hivei_mapping_step step;
+    int sends;
+    int ports_tried;
+    int64_t rest;
+    bool has_warned;
+    hivei_timer timer;
+} hivei_mapping;
+
+HIVEI_EXTENSION(hivei_mapping, hivei_mapping)
+
+// What a reply says, in either protocol.
+typedef struct {
+    hivei_mapping_step step; // that it answers; resting if none
+    unsigned result;
+    uint32_t lifetime;
+    hivei_address outside;
+} hivei_mapping_reply;
+
+static void hivei_store_big(uint8_t *out, size_t size, uint32_t value) {
+    for (size_t i = 0; i < size; i++) {
+        out[i] = (uint8_t)(value >> 8 * (size - 1 - i));
+    }
+}
+
+static uint32_t hivei_load_big(const uint8_t *bytes, size_t size) {
+    uint32_t value = 0;
+    for (size_t i = 0; i < size; i++) {
+        value = value << 8 | bytes[i];
+    }
+    return value;
+}
+
+// -- Messages --
+
+static uint8_t hivei_pcp_protocol(hivei_mapping_step step) {
+    return step == HIVEI_MAPPING_TCP ? 6 : 17;
+}
+
+static uint8_t hivei_nat_pmp_operation(hivei_mapping_step step) {
+    return step == HIVEI_MAPPING_TCP ? 2 : step == HIVEI_MAPPING_UDP ? 1 : 0;
+}
+
+static void hivei_mapping_send(const hivei_mapping *mapping, hivei_mapping_step step,
+                               uint32_t lifetime) {
+    uint8_t request[HIVEI_PCP_BYTES] = HIVEI_ZERO;
+    size_t size = sizeof request;
+    uint16_t outside_port = lifetime > 0 ? mapping->outside.port : 0;
+    if (mapping->uses_nat_pmp) {
+        request[1] = hivei_nat_pmp_operation(step);
+        hivei_store_big(request + 4, 2, mapping->inside.port);
+        hivei_store_big(request + 6, 2, outside_port);
+        hivei_store_big(request + 8, 4, lifetime);
+        size = step == HIVEI_MAPPING_HOST ? 2 : 12;
+    } else {
+        request[0] = 2;
+        request[1] = 1;
+        hivei_store_big(request + 4, 4, lifetime);
+        memcpy(request + 8, mapping->inside.host, sizeof mapping->inside.host);
+        memcpy(request + 24, mapping->nonce, HIVEI_PCP_NONCE_BYTES);
+        request[36] = hivei_pcp_protocol(step);
+        hivei_store_big(request + 40, 2, mapping->inside.port);
+        hivei_store_big(request + 42, 2, outside_port);
+        hivei_store_big(request + 54, 2, UINT16_MAX); // any IPv4 host
+    }
+    hivei_datagram_path path = hivei_datagram_path_to(&mapping->router);
+    hivei_datagram_emit(mapping->node, &path, request, size);
+}
+
+static hivei_mapping_reply hivei_pcp_read(const hivei_mapping *mapping, hive_bytes bytes) {
+    hivei_mapping_reply reply = {HIVEI_MAPPING_RESTING, 0, 0, mapping->outside};
+    if (bytes.size >= HIVEI_PCP_BYTES && bytes.data[0] == 2 && bytes.data[1] == 129 &&
+        memcmp(bytes.data + 24, mapping->nonce, HIVEI_PCP_NONCE_BYTES) == 0 &&
+        bytes.data[36] == hivei_pcp_protocol(mapping->step)) {
+        reply.step = mapping->step;
+        reply.result = bytes.data[3];
+        reply.lifetime = hivei_load_big(bytes.data + 4, 4);
+        reply.outside.port = (uint16_t)hivei_load_big(bytes.data + 42, 2);
+        memcpy(reply.outside.host, bytes.data + 44, sizeof reply.outside.host);
+    }
+    return reply;
+}
+
+static hivei_mapping_reply hivei_nat_pmp_read(const hivei_mapping *mapping, hive_bytes bytes) {
+    hivei_mapping_reply reply = {HIVEI_MAPPING_RESTING, 0, HIVEI_MAPPING_LIFETIME,
+                                 mapping->outside};
+    bool is_host = mapping->step == HIVEI_MAPPING_HOST;
+    if (bytes.size < (is_host ? 12U : 16U) || bytes.data[0] != 0 ||
+        bytes.data[1] != 128 + hivei_nat_pmp_operation(mapping->step)) {
+        return reply;
+    }
+    reply.step = mapping->step;
+    reply.result = hivei_load_big(bytes.data + 2, 2);
+    if (is_host) {
+        reply.outside = hivei_address_of_ipv4(bytes.data + 8, mapping->outside.port);
+    } else {
+        reply.outside.port = (uint16_t)hivei_load_big(bytes.data + 10, 2);
+        reply.lifetime = hivei_load_big(bytes.data + 12, 4);
+    }
+    return reply;
+}
+
+// -- Steps --
+
+static void hivei_mapping_begin(hivei_timer *timer);
+
+static void hivei_mapping_remove(const hivei_mapping *mapping) {
+    hivei_mapping_send(mapping, HIVEI_MAPPING_TCP, 0);
+    hivei_mapping_send(mapping, HIVEI_MAPPING_UDP, 0);
+}
+
+// `outside` has port 0 if there is no mapping.
+static void hivei_mapping_rest(hivei_mapping *mapping, const hivei_address *outside) {
+    hive_node *node = mapping->node;
+    mapping->step = HIVEI_MAPPING_RESTING;
+    hivei_timer_start(&node->clock, &mapping->timer, mapping->rest, hivei_mapping_begin);
+    if (hivei_address_equal(outside, &node->own_addresses->mapped)) {
+        return;
+    }
+    if (outside->port != 0) {
+        hivei_log(node, HIVE_LOG_INFO, "the router forwards %s to this node, by %s",
+                  hivei_address_text(outside).text, mapping->uses_nat_pmp ? "NAT-PMP" : "PCP");
+        mapping->has_warned = false;
+    }
+    node->own_addresses->mapped = *outside;
+    hivei_own_addresses_rank(node);
+    hivei_own_addresses_retest(node);
+}
+
+static void hivei_mapping_fail(hivei_mapping *mapping, const char *why) {
+    hivei_address none = HIVEI_ZERO;
+    hivei_log(mapping->node, mapping->has_warned ? HIVE_LOG_DEBUG : HIVE_LOG_WARNING,
+              "`map_port` has no effect: %s", why);
+    mapping->has_warned = true;
+    hivei_mapping_rest(mapping, &none);
+}
+
+static void hivei_mapping_ask(hivei_timer *timer) {
+    hivei_mapping *mapping = HIVEI_OWNER(timer, hivei_mapping, timer);
+    if (mapping->sends == HIVEI_MAPPING_SENDS && !mapping->uses_nat_pmp) {
+        mapping->uses_nat_pmp = true;
+        mapping->step = HIVEI_MAPPING_TCP;
+        mapping->sends = 0;
+    }
+    if (mapping->sends == HIVEI_MAPPING_SENDS) {
+        hivei_mapping_fail(mapping, "the router answers neither PCP nor NAT-PMP; turn one on in "
+                                    "its settings, or forward the port by hand");
+        return;
+    }
+    hivei_mapping_send(mapping, mapping->step, HIVEI_MAPPING_LIFETIME);
+    hivei_timer_start(&mapping->node->polled, timer, HIVEI_MAPPING_FIRST_RETRY << mapping->sends++,
+                      hivei_mapping_ask);
+}
+
+static void hivei_mapping_enter(hivei_mapping *mapping, hivei_mapping_step step) {
+    mapping->step = step;
+    mapping->sends = 0;
+    hivei_mapping_ask(&mapping->timer);
+}
+
+// A node has one port for both protocols.
+static void hivei_mapping_try_another_port(hivei_mapping *mapping) {
+    hivei_mapping_remove(mapping);
+    mapping->outside.port = (uint16_t)(1024 + hivei_random64(mapping->node) % (65536 - 1024));
+    if (++mapping->ports_tried < HIVEI_MAPPING_PORTS) {
+        hivei_mapping_enter(mapping, HIVEI_MAPPING_TCP);
+    } else {
+        hivei_mapping_fail(mapping, "the router gives TCP and UDP different ports");
+    }
+}
+
+static void hivei_mapping_take_grant(hivei_mapping *mapping, const hivei_mapping_reply *reply) {
+    if (reply->step == HIVEI_MAPPING_UDP && reply->outside.port != mapping->outside.port) {
+        hivei_mapping_try_another_port(mapping);
+        return;
+    }
+    mapping->outside = reply->outside;
+    mapping->rest = HIVEI_MIN(mapping->rest, reply->lifetime * HIVEI_SECOND / 2);
+    if (reply->step == (mapping->uses_nat_pmp ? HIVEI_MAPPING_HOST : HIVEI_MAPPING_UDP)) {
+        hivei_mapping_rest(mapping, &mapping->outside);
+    } else {
+        hivei_mapping_enter(mapping, (hivei_mapping_step)(reply->step + 1));
+    }
+}
+
+static void hivei_mapping_answered(hive_node *node, hive_bytes bytes) {
+    hivei_mapping *mapping = hivei_mapping_of(node);
+    if (mapping->step == HIVEI_MAPPING_RESTING) {
+        return;
+    }
+    if (!mapping->uses_nat_pmp && bytes.size >= 4 && bytes.data[0] == 0) {
+        mapping->uses_nat_pmp = true; // it has said that it lacks this version
+        hivei_mapping_enter(mapping, HIVEI_MAPPING_TCP);
+        return;
+    }
+    hivei_mapping_reply reply =
+        (mapping->uses_nat_pmp ? hivei_nat_pmp_read : hivei_pcp_read)(mapping, bytes);
+    if (reply.step == mapping->step && reply.result != 0) {
+        hive_error why;
+        hivei_fail(&why, HIVE_E_DENIED,
+                   "the router refuses with result %u; allow it in its settings, or forward the "
+                   "port by hand",
+                   reply.result);
+        hivei_mapping_fail(mapping, why.message);
+    } else if (reply.step == mapping->step && reply.lifetime > 0 && reply.outside.port != 0) {
+        hivei_mapping_take_grant(mapping, &reply);
+    }
+}
+
+// A laptop may be on another network by now, so the router is looked up each time.
+static void hivei_mapping_begin(hivei_timer *timer) {
+    hivei_mapping *mapping = HIVEI_OWNER(timer, hivei_mapping, timer);
+    hive_node *node = mapping->node;
+    hivei_address router = HIVEI_ZERO;
+    int failure = node->io->gateway(node->io, &router);
+    router.port = HIVEI_MAPPING_PORT;
+    failure = failure ? failure : node->io->source_host(node->io, &router, &mapping->inside);
+    mapping->inside.port = node->bound.port;
+    mapping->rest = HIVEI_MAPPING_LONGEST_REST;
+    if (failure) {
+        hivei_mapping_fail(mapping, "this machine has no IPv4 router that can be found");
+        return;
+    }
+    mapping->router = router;
+    mapping->ports_tried = 0;
+    mapping->uses_nat_pmp = mapping->uses_nat_pmp && node->own_addresses->mapped.port != 0;
+    hivei_datagrams_listen_to_router(node, &router, hivei_mapping_answered);
+    hivei_mapping_enter(mapping, HIVEI_MAPPING_TCP);
+}
+
+// -- Opening and closing --
+
+// It waits for no answer, so it asks twice.
+static void hivei_mapping_close(hive_node *node) {
+    hivei_mapping *mapping = hivei_mapping_of(node);
+    hivei_timer_stop(&mapping->timer);
+    for (int i = 0; i < 2 && mapping->router.port != 0; i++) {
+        hivei_mapping_remove(mapping);
+    }
+}
+
+static hive_status hivei_mapping_open(hive_node *node, hive_error *error) {
+    if (node->only_dials || hivei_address_is_loopback(&node->bound)) {
+        return hivei_fail(error, HIVE_E_INVALID,
+                          "`map_port` is for a node that others are to dial, and this one is %s",
+                          node->only_dials ? "a client" : "on loopback: change `listen`");
+    }
+    hivei_mapping *mapping = hivei_mapping_attach(node, hivei_mapping_close);
+    if (!mapping) {
+        return hivei_fail_memory(error);
+    }
+    mapping->node = node;
+    mapping->outside.port = hivei_reach_port(node);
+    hivei_sha256_labelled(mapping->nonce, "hive mapping nonce", node->swarm_key,
+                          sizeof node->swarm_key);
+    hivei_timer_start(&node->clock, &mapping->timer, 0, hivei_mapping_begin);
+    return HIVE_OK;
+}
+
+// >>relay_choice: knows which peers may relay for this node: assistants, and partners in its runs
+
+#define HIVEI_RELAYS_KEY "hive.relays"
+
+enum {
+    HIVEI_KNOWN_RELAYS = 8 // of each kind
+};
+
+typedef struct {
+    hivei_contact items[HIVEI_KNOWN_RELAYS];
+    size_t count;
+} hivei_relay_list;
+
+typedef struct {
+    hivei_relay_list assistants; // a random few
+    hivei_relay_list partners;
+    hive_op *listing;
+    int64_t listed_at;
+    void (*listed)(hive_node *node);
+} hivei_relays;
+
+HIVEI_EXTENSION(hivei_relays, hivei_relays)
+
+static hivei_contact *hivei_relay_list_find(hivei_relay_list *list, const hive_id *id) {
+    for (size_t i = 0; i < list->count; i++) {
+        if (hivei_id_equal(&list->items[i].id, id)) {
+            return &list->items[i];
+        }
+    }
+    return NULL;
+}
+
+// Unless it is there already, or doesn't fit.
+static void hivei_relay_list_add(hivei_relay_list *list, const hivei_contact *relay) {
+    if (list->count < HIVEI_KNOWN_RELAYS && !hivei_relay_list_find(list, &relay->id)) {
+        list->items[list->count++] = *relay;
+    }
+}
+
+// The peer is in one of this node's runs. Past the limit it takes a random one's place, so the dead
+// leave in time. One that can't be dialled takes only that of another such.
+static void hivei_relays_note_partner(hive_node *node, const hivei_contact *partner) {
+    hivei_contact located = hivei_dial_locate(node, partner);
+    hivei_relay_list *partners = &hivei_relays_of(node)->partners;
+    hivei_contact *place = hivei_relay_list_find(partners, &located.id);
+    if (!place && partners->count == HIVEI_KNOWN_RELAYS) {
+        place = &partners->items[hivei_mix((uint64_t)node->clock.now + located.id.bytes[0]) %
+                                 HIVEI_KNOWN_RELAYS];
+        place = located.address.port != 0 || place->address.port == 0 ? place : NULL;
+    }
+    if (place) {
+        *place = located;
+    } else if (!hivei_id_equal(&located.id, &node->identity.id)) {
+        hivei_relay_list_add(partners, &located);
+    }
+}
+
+static bool hivei_relays_is_in_a_run(const hive_node *node) {
+    return hivei_relays_of(node)->partners.count > 0 && hivei_list_linked(&node->handles);
+}
+
+// Starts at a random one, which spreads the load, and gets past relays that refuse or are dead.
+static void hivei_relays_listed(hive_op *listing) {
+    hive_node *node = listing->node;
+    hivei_relays *relays = hivei_relays_of(node);
+    size_t count = 0;
+    const hivei_announcement *offers = hivei_presence_results(listing, &count);
+    uint64_t start = hivei_random64(node) / 2;
+    relays->assistants.count = listing->outcome.status == HIVE_OK ? 0 : relays->assistants.count;
+    for (size_t i = 0; i < count; i++) {
+        const hivei_contact *contact = &offers[(start + i) % count].contact;
+        if (contact->address.port != 0 && !hivei_id_equal(&contact->id, &node->identity.id)) {
+            hivei_relay_list_add(&relays->assistants, contact);
+        }
+    }
+    hivei_op_clear(&relays->listing);
+    relays->listed(node);
+}
+
+// Lists the assistants, unless the last listing began within `age`. Returns whether one began.
+static bool hivei_relays_refresh(hive_node *node, int64_t age) {
+    hivei_relays *relays = hivei_relays_of(node);
+    if (relays->listing || relays->listed_at > node->clock.now - age) {
+        return false;
+    }
+    relays->listed_at = node->clock.now;
+    relays->listing = hivei_presence_search(node, HIVEI_RELAYS_KEY, hivei_relays_listed, NULL);
+    return true;
+}
+
+// Adds up to `most` of `from` but `unwanted`, first those that this node has a link to.
+static void hivei_relays_choose(hive_node *node, const hivei_relay_list *from, size_t most,
+                                const hive_id *unwanted, hivei_relay_list *chosen) {
+    size_t limit = chosen->count + most;
+    size_t start = from->count > 1 ? (size_t)(hivei_random64(node) % from->count) : 0;
+    for (size_t i = 0; i < 2 * from->count && chosen->count < limit; i++) {
+        hivei_contact relay = hivei_dial_locate(node, &from->items[(start + i) % from->count]);
+        bool suits = i < from->count ? hivei_link_is_direct(hivei_link_listed(node, &relay.id))
+                                     : relay.address.port != 0;
+        if (suits && !hivei_id_equal(&relay.id, unwanted)) {
+            hivei_relay_list_add(chosen, &relay);
+        }
+    }
+}
+
+static void hivei_relays_close(hive_node *node) {
+    hivei_op_clear(&hivei_relays_of(node)->listing);
+}
+
+static hive_status hivei_relays_open(hive_node *node, hive_error *error) {
+    hivei_relays *relays = hivei_relays_attach(node, hivei_relays_close);
+    if (!relays) {
+        return hivei_fail_memory(error);
+    }
+    relays->listed_at = INT64_MIN;
+    return HIVE_OK;
+}
+
 // >>relay_server: keeps clients registered, and joins the two hops of each tunnel
 //
 //   client -> relay   "hive.register" [], a call that is held. An empty message accepts it
-//   caller -> relay   "hive.splice" [the client], which is one hop
-//   relay -> client   "hive.tunnel" [the caller], which is the other
+//   caller -> relay   "hive.splice" [the peer], which is one hop
+//   relay -> peer     "hive.tunnel" [the caller], which is the other
 //
 //   A circuit, which is a tunnel as its relay sees it:  both hops open -> one has ended -> freed
+//
+// A node relays while it assists, or is in a run. It reaches the peer by its registration, by any
+// other link, or by dialling it.
 //
 // A piece earns its sender new credit only once it has been passed on, so a relay holds at most a
 // window for each hop. Hops take turns at the relay's rate. When one ends, the other gets the
 // pieces that are left, and then the reason.
 
-#define HIVEI_RELAYS_KEY "hive.relays"
 #define HIVEI_REGISTER_METHOD "hive.register"
 #define HIVEI_CIRCUIT_METHOD "hive.splice"
 #define HIVEI_TUNNEL_METHOD "hive.tunnel"
@@ -22945,7 +24787,7 @@ enum {
 
 typedef struct hivei_relay_server {
     hive_node *node;
-    hivei_presence *presence; // NULL until the node offers to relay
+    hivei_presence *presence; // NULL unless the node offers to relay for the whole swarm
     hivei_method register_method;
     hivei_method circuit_method;
     hivei_list registrations;
@@ -22980,7 +24822,7 @@ typedef struct hivei_circuit_side {
 
 typedef struct hivei_circuit {
     hivei_list item;
-    hivei_circuit_side sides[2]; // the caller's, and the client's
+    hivei_circuit_side sides[2]; // the caller's, and the peer's
     int64_t moved_at;            // on the polled clock
 } hivei_circuit;
 
@@ -23071,6 +24913,22 @@ static void hivei_relay_server_ping(hivei_timer *timer) {
     }
 }
 
+static void hivei_relay_server_keep_pinging(hivei_relay_server *server) {
+    if (!hivei_timer_running(&server->ping_timer)) {
+        hivei_relay_server_ping(&server->ping_timer);
+    }
+}
+
+// Refuses the call unless this node relays. Returns whether it does.
+static bool hivei_relay_server_require(const hivei_relay_server *server, hivei_channel *channel) {
+    const hive_node *node = server->node;
+    bool relays = server->presence || (hivei_relays_is_in_a_run(node) && !node->only_dials);
+    if (!relays) {
+        hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it relays for nobody");
+    }
+    return relays;
+}
+
 // -- Registrations --
 
 static hivei_registration *hivei_registration_find(const hivei_relay_server *server,
@@ -23122,7 +24980,7 @@ static void hivei_registration_serve(hivei_method *method, hivei_channel *channe
     (void)request;
     hivei_relay_server *server = HIVEI_OWNER(method, hivei_relay_server, register_method);
     hive_node *node = server->node;
-    if (!hivei_hop_require_socket(channel)) {
+    if (!hivei_hop_require_socket(channel) || !hivei_relay_server_require(server, channel)) {
         return;
     }
     hivei_registration_replace(hivei_registration_find(server, hivei_channel_peer(channel)),
@@ -23142,28 +25000,30 @@ static void hivei_registration_serve(hivei_method *method, hivei_channel *channe
     server->registration_count++;
     hivei_channel_claim(channel, &handler, registration);
     hivei_channel_send(channel, hivei_bytes(NULL, 0));
-    if (!hivei_timer_running(&server->ping_timer)) {
-        hivei_relay_server_ping(&server->ping_timer);
-    }
+    hivei_relay_server_keep_pinging(server);
 }
 
 // -- Circuits --
 
-// The link to the client, or NULL once the call has been refused.
-static hivei_link *hivei_relay_server_admit(const hivei_relay_server *server,
-                                            hivei_channel *channel, const hive_id *client) {
-    const hivei_registration *registration = hivei_registration_find(server, client);
+// False once the call has been refused.
+static bool hivei_relay_server_admit(const hivei_relay_server *server, hivei_channel *channel,
+                                     const hivei_contact *peer) {
+    const hivei_registration *registration = hivei_registration_find(server, &peer->id);
     hivei_link *link = registration ? registration->channel->out : NULL;
-    if (!hivei_link_is_open(link)) {
+    if (hivei_link_is_open(link) && !link->stalled) {
+        hivei_link_list(link); // the one that is known to work
+    }
+    bool may_dial = peer->address.port != 0 && !hivei_address_is_loopback(&peer->address);
+    if (!may_dial && !hivei_link_is_direct(hivei_link_listed(server->node, &peer->id))) {
         hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered there");
-        return NULL;
+        return false;
     }
     if (server->count >= HIVEI_MAX_CIRCUITS) {
         hivei_call_refuse(channel, HIVE_E_LIMIT, "the relay is at its limit of %d tunnels",
                           HIVEI_MAX_CIRCUITS);
-        return NULL;
+        return false;
     }
-    const hive_id *ends[] = {hivei_channel_peer(channel), client};
+    const hive_id *ends[] = {hivei_channel_peer(channel), &peer->id};
     for (size_t i = 0; i < HIVEI_COUNT(ends); i++) {
         size_t count = 0;
         HIVEI_EACH (circuit, &server->all, hivei_circuit, item) {
@@ -23174,14 +25034,14 @@ static hivei_link *hivei_relay_server_admit(const hivei_relay_server *server,
             hivei_call_refuse(channel, HIVE_E_LIMIT,
                               "the relay is at its limit of %d tunnels for peer %s",
                               HIVEI_MAX_PEER_CIRCUITS, hivei_id_text(ends[i]).text);
-            return NULL;
+            return false;
         }
     }
-    return link;
+    return true;
 }
 
 static hivei_circuit *hivei_circuit_new(hive_node *node, const hive_id *caller,
-                                        const hive_id *client) {
+                                        const hive_id *peer) {
     hivei_circuit *circuit = HIVEI_NEW(&node->allocator, hivei_circuit, 1);
     if (!circuit) {
         return NULL;
@@ -23190,7 +25050,7 @@ static hivei_circuit *hivei_circuit_new(hive_node *node, const hive_id *caller,
         hivei_circuit_side *side = &circuit->sides[i];
         side->hop.node = node;
         side->hop.changed = hivei_circuit_run;
-        side->peer = i == 0 ? *caller : *client;
+        side->peer = i == 0 ? *caller : *peer;
         side->circuit = circuit;
         side->other = &circuit->sides[1 - i];
     }
@@ -23204,14 +25064,13 @@ static void hivei_circuit_serve(hivei_method *method, hivei_channel *channel, hi
                                                   hivei_hop_place, hivei_hop_arrived};
     hivei_relay_server *server = HIVEI_OWNER(method, hivei_relay_server, circuit_method);
     const hive_id *caller = hivei_channel_peer(channel);
-    hivei_contact client = HIVEI_ZERO;
-    hivei_link *link = hivei_hop_read_call(channel, request, &client.id)
-                           ? hivei_relay_server_admit(server, channel, &client.id)
-                           : NULL;
-    if (!link) {
+    hivei_contact peer = HIVEI_ZERO;
+    if (!hivei_hop_read_call(channel, request, &peer) ||
+        !hivei_relay_server_require(server, channel) ||
+        !hivei_relay_server_admit(server, channel, &peer)) {
         return;
     }
-    hivei_circuit *circuit = hivei_circuit_new(server->node, caller, &client.id);
+    hivei_circuit *circuit = hivei_circuit_new(server->node, caller, &peer.id);
     if (!circuit) {
         hivei_call_refuse(channel, HIVE_E_MEMORY, "the relay is out of memory");
         return;
@@ -23220,17 +25079,15 @@ static void hivei_circuit_serve(hivei_method *method, hivei_channel *channel, hi
     hivei_hop *far = &circuit->sides[1].hop;
     near->channel = channel;
     hivei_channel_claim(channel, &handler, near);
-    // The registration's link is the one that is known to work.
-    hivei_link_list(link);
-    far->channel = hivei_link_listed(server->node, &client.id) == link
-                       ? hivei_hop_call(far, &client, HIVEI_TUNNEL_METHOD, caller, &handler)
-                       : NULL;
+    far->channel =
+        hivei_hop_call(far, &peer, HIVEI_TUNNEL_METHOD, hivei_contact_make(caller, NULL), &handler);
     if (!far->channel) {
         hivei_circuit_free(circuit, HIVE_E_MEMORY, "the relay is out of memory");
         return;
     }
     hivei_hop_grant(near);
     hivei_hop_grant(far);
+    hivei_relay_server_keep_pinging(server);
 }
 
 // -- Opening and closing --
@@ -23264,10 +25121,13 @@ static hive_status hivei_relay_server_open(hive_node *node, const hive_config *c
     }
     server->node = node;
     server->bytes_per_second = rate ? rate : (size_t)HIVEI_DEFAULT_RELAY_RATE;
+    hivei_method_register(node, &server->register_method, HIVEI_REGISTER_METHOD,
+                          hivei_registration_serve);
+    hivei_method_register(node, &server->circuit_method, HIVEI_CIRCUIT_METHOD, hivei_circuit_serve);
     return HIVE_OK;
 }
 
-// Makes this node a relay, until it closes. False means out of memory.
+// Makes this node a relay for the whole swarm, until it closes. False means out of memory.
 static bool hivei_relay_server_offer(hive_node *node) {
     hivei_relay_server *server = hivei_relay_server_of(node);
     if (!server->presence) {
@@ -23275,20 +25135,16 @@ static bool hivei_relay_server_offer(hive_node *node) {
     }
     if (server->presence) {
         hivei_presence_set(server->presence, true, hivei_bytes(NULL, 0));
-        hivei_method_register(node, &server->register_method, HIVEI_REGISTER_METHOD,
-                              hivei_registration_serve);
-        hivei_method_register(node, &server->circuit_method, HIVEI_CIRCUIT_METHOD,
-                              hivei_circuit_serve);
     }
     return server->presence != NULL;
 }
 
-// >>relay_client: keeps a client that serves calls registered with relays, and takes their tunnels
+// >>relay_client: keeps a client that serves calls registered with relays
 //
-// It registers with up to two of the relays that have announced themselves, and announces those
+// It registers with up to two assistants, or with a partner if there is none, and announces those
 // that accept it, under a key of its own:
 //
-//   "hive.relayed." and its id    [[a relay's id, its address], ...]
+//   "hive.relayed." and its id    [[a relay's id, its addresses], ...]
 //
 //   A slot:  free --a listing--> registering --> accepted --refusal, silence--> free
 
@@ -23318,8 +25174,6 @@ typedef struct hivei_relay_client {
     hivei_method method;
     hivei_relay_client_slot slots[HIVEI_RELAYS_PER_CLIENT];
     hivei_presence *presence;
-    hive_op *listing; // lists the relays
-    int64_t listed_at;
     int64_t listing_period;
 } hivei_relay_client;
 
@@ -23372,7 +25226,8 @@ static void hivei_relay_client_announce(hivei_relay_client *client) {
     for (size_t i = 0; i < HIVEI_RELAYS_PER_CLIENT; i++) {
         hivei_relay_client_slot *slot = &client->slots[i];
         if (slot->accepted) {
-            hivei_contact_wire(hivei_writing(&writer), &slot->contact);
+            hivei_contact relay = hivei_contact_shortened(slot->contact);
+            hivei_contact_wire(hivei_writing(&writer), &relay);
         }
     }
     if (!client->presence) {
@@ -23411,43 +25266,46 @@ static void hivei_relay_client_lost(hivei_call *call, const hive_error *failure,
     }
 }
 
-// Starts at a random one, which spreads the clients, and gets past relays that refuse or are dead.
-static void hivei_relay_client_listed(hive_op *listing) {
-    hivei_relay_client *client = (hivei_relay_client *)listing->user;
-    size_t count = 0;
-    const hivei_announcement *offers = hivei_presence_results(listing, &count);
-    uint64_t start = hivei_random64(client->node);
-    for (size_t i = 0; i < count; i++) {
-        static const uint8_t no_fields[] = {0x90};
-        const hivei_contact *contact = &offers[(start + i) % count].contact;
-        hivei_relay_client_slot *slot = hivei_relay_client_free_slot(client);
-        if (slot && contact->address.port != 0 &&
-            !hivei_relay_client_has_slot(client, &contact->id)) {
-            slot->client = client;
-            slot->contact = *contact;
-            slot->call.noted = hivei_relay_client_accepted;
-            hivei_call_start(client->node, &slot->call, contact, HIVEI_REGISTER_METHOD,
-                             hivei_bytes(no_fields, sizeof no_fields), HIVEI_TUNNEL_ANSWER_TIMEOUT,
-                             hivei_relay_client_lost);
-        }
+static void hivei_relay_client_register(hivei_relay_client *client, const hivei_contact *relay) {
+    static const uint8_t no_fields[] = {0x90};
+    hivei_relay_client_slot *slot = hivei_relay_client_free_slot(client);
+    if (slot && relay->address.port != 0 && !hivei_relay_client_has_slot(client, &relay->id)) {
+        slot->client = client;
+        slot->contact = *relay;
+        slot->call.needs_socket = true;
+        slot->call.noted = hivei_relay_client_accepted;
+        hivei_call_start(client->node, &slot->call, relay, HIVEI_REGISTER_METHOD,
+                         hivei_bytes(no_fields, sizeof no_fields), HIVEI_TUNNEL_ANSWER_TIMEOUT,
+                         hivei_relay_client_lost);
     }
-    hivei_op_clear(&client->listing);
+}
+
+// A partner may compute for long between its polls, so it is the last resort.
+static void hivei_relay_client_listed(hive_node *node) {
+    hivei_relay_client *client = hivei_relay_client_of(node);
+    const hivei_relays *relays = hivei_relays_of(node);
+    if (client->holds == 0 || !node->client) {
+        return;
+    }
+    hivei_relay_list chosen = relays->assistants;
+    if (hivei_relay_client_count_accepted(client) == 0 && chosen.count < HIVEI_RELAYS_PER_CLIENT &&
+        (chosen.count == 0 || client->listing_period >= HIVEI_RELAY_CLIENT_URGENT_LISTING)) {
+        hivei_relays_choose(node, &relays->partners, 1, &node->identity.id, &chosen);
+    }
+    for (size_t i = 0; i < chosen.count; i++) {
+        hivei_relay_client_register(client, &chosen.items[i]);
+    }
 }
 
 static void hivei_relay_client_list(hivei_relay_client *client) {
-    hive_node *node = client->node;
     int64_t longest = hivei_relay_client_count_accepted(client) > 0
                           ? HIVEI_RELAY_CLIENT_LAZY_LISTING
                           : HIVEI_RELAY_CLIENT_URGENT_LISTING;
-    if (client->listing || !hivei_relay_client_free_slot(client) ||
-        node->clock.now - client->listed_at < client->listing_period) {
-        return;
+    if (hivei_relay_client_free_slot(client) &&
+        hivei_relays_refresh(client->node, client->listing_period)) {
+        client->listing_period =
+            HIVEI_MIN(2 * client->listing_period + HIVEI_RELAY_CLIENT_TICK, longest);
     }
-    client->listed_at = node->clock.now;
-    client->listing_period =
-        HIVEI_MIN(2 * client->listing_period + HIVEI_RELAY_CLIENT_TICK, longest);
-    hive_op *listing = hivei_presence_list(node, hivei_bytes_of_text(HIVEI_RELAYS_KEY), true);
-    client->listing = hivei_op_then(listing, hivei_relay_client_listed, client);
 }
 
 // A registration lasts for as long as its relay pings.
@@ -23462,6 +25320,16 @@ static void hivei_relay_client_renew(hivei_relay_client *client) {
     }
 }
 
+// Tunnels that are open stay so.
+static void hivei_relay_client_withdraw(hivei_relay_client *client) {
+    for (size_t i = 0; i < HIVEI_RELAYS_PER_CLIENT; i++) {
+        hivei_call_cancel(&client->slots[i].call);
+        client->slots[i].accepted = false;
+    }
+    hivei_relay_client_announce(client);
+    client->listing_period = 0;
+}
+
 // It ticks on any node that is held, since a dial-back may yet make it a client.
 static void hivei_relay_client_tick(hivei_timer *timer) {
     hivei_relay_client *client = HIVEI_OWNER(timer, hivei_relay_client, tick);
@@ -23471,29 +25339,9 @@ static void hivei_relay_client_tick(hivei_timer *timer) {
         hivei_relay_client_renew(client);
         hivei_relay_client_announce(client);
         hivei_relay_client_list(client);
-    }
-}
-
-static void hivei_relay_client_serve(hivei_method *method, hivei_channel *channel,
-                                     hive_bytes request) {
-    const hivei_relay_client *client = HIVEI_OWNER(method, hivei_relay_client, method);
-    if (hivei_relay_client_has_slot(client, hivei_channel_peer(channel))) {
-        hivei_tunnel_accept(channel, request);
     } else {
-        hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered there");
+        hivei_relay_client_withdraw(client);
     }
-}
-
-// Tunnels that are open stay so.
-static void hivei_relay_client_stop(hivei_relay_client *client) {
-    for (size_t i = 0; i < HIVEI_RELAYS_PER_CLIENT; i++) {
-        hivei_call_cancel(&client->slots[i].call);
-        client->slots[i].accepted = false;
-    }
-    hivei_relay_client_announce(client);
-    hivei_timer_stop(&client->tick);
-    hivei_op_clear(&client->listing);
-    client->listing_period = 0;
 }
 
 // Counted. While it is held and a client, the node keeps its links alive and stays registered.
@@ -23509,7 +25357,8 @@ static void hivei_relay_client_release(hive_node *node) {
     hivei_relay_client *client = hivei_relay_client_of(node);
     if (--client->holds == 0) {
         hivei_links_expect_calls(node, false);
-        hivei_relay_client_stop(client);
+        hivei_timer_stop(&client->tick);
+        hivei_relay_client_withdraw(client);
     }
 }
 
@@ -23517,7 +25366,8 @@ static void hivei_relay_client_release(hive_node *node) {
 
 static void hivei_relay_client_close(hive_node *node) {
     hivei_relay_client *client = hivei_relay_client_of(node);
-    hivei_relay_client_stop(client);
+    hivei_timer_stop(&client->tick);
+    hivei_relay_client_withdraw(client);
     hivei_list_remove(&client->method.item);
 }
 
@@ -23527,207 +25377,687 @@ static hive_status hivei_relay_client_open(hive_node *node, hive_error *error) {
         return hivei_fail_memory(error);
     }
     client->node = node;
-    hivei_method_register(node, &client->method, HIVEI_TUNNEL_METHOD, hivei_relay_client_serve);
+    hivei_method_register(node, &client->method, HIVEI_TUNNEL_METHOD, hivei_tunnel_accept);
+    hivei_relays_of(node)->listed = hivei_relay_client_listed;
     return HIVE_OK;
 }
 
-// >>relay_dial: finds the relays of a client that is being called, and gets a tunnel to it
+// >>hole_punch: has two peers that lack a direct link dial each other at the same moment
 //
-//   looking up --> trying each relay in turn --> pausing --> looking up
+//   request  [3, microseconds to wait, the asker's addresses]   by "hive.meet", or by datagram
+//   reply    [the answerer's addresses]
 //
-// A node has one relay dial for each peer that a call waits for, and it ends when none does. Each
-// pause fails the calls that have waited long enough for a client that is only now registering.
+// That is a meeting. The addresses include where peers beyond a NAT have seen each end. The
+// answerer waits for half a round trip, so both begin as the reply arrives. If one of them can be
+// dialled, the other simply does that first.
+//
+// The end that accepted a tunnel asks through it, three times and then ever more seldom. Such a
+// meeting also opens a way for datagrams, and two homes keep that open, so that they can meet again
+// with no relay if their link is lost.
 
-#define HIVEI_RELAY_DIAL_TIMEOUT (5 * HIVEI_SECOND)
-#define HIVEI_RELAY_DIAL_STALL (8 * HIVEI_SECOND)
-#define HIVEI_RELAY_DIAL_PAUSE (500 * HIVEI_MILLISECOND)
-#define HIVEI_RELAY_DIAL_ADVICE                                                                    \
-    "a client needs `hive node --assist RUN` on a host that both can dial"
+#define HIVEI_MEET_METHOD "hive.meet"
+#define HIVEI_MEET_TIMEOUT (10 * HIVEI_SECOND)
+#define HIVEI_MEET_TICK (250 * HIVEI_MILLISECOND) // while a tunnel is new
+#define HIVEI_MEET_QUICK_RETRY HIVEI_SECOND
+#define HIVEI_MEET_SLOW_RETRY (30 * HIVEI_SECOND)
+#define HIVEI_MEET_LONGEST_WAIT (2 * HIVEI_SECOND)
+#define HIVEI_MEET_PLAIN_DIAL_FIRST (400 * HIVEI_MILLISECOND)
+#define HIVEI_MEET_SIGHTING_AGE (20 * HIVEI_SECOND)
 
 enum {
-    HIVEI_MAX_RELAY_DIALS = 1024
+    HIVEI_MEET_BYTES = 16 + HIVEI_ADDRESSES_BYTES,
+    HIVEI_MEET_QUICK_TRIES = 3,
+    HIVEI_MEET_DOUBLINGS = 5, // of the slow retry, after which an idle tunnel closes first
+    // Reaches the home's own router and no further. If a datagram reached the other NAT before that
+    // side had sent one, it might give the port to this stranger, and its own host another.
+    HIVEI_MEET_OPENING_HOPS = 2
 };
 
+// One end of a meeting through a tunnel.
 typedef struct {
     hivei_list item;
     hive_node *node;
-    hive_id client;
-    hivei_timer timer;
-    hive_op *lookup;
-    hivei_contact relays[HIVEI_RELAYS_PER_CLIENT];
-    size_t untried; // the first so many
-    bool has_relays;
-    hivei_tunnel_attempt attempt;
-    bool may_open; // a lookup is due, or a tunnel since the last one may still open
-    hive_error failure;
-} hivei_relay_dial;
+    hivei_contact peer;
+    hivei_call call;   // the asker's
+    hivei_timer timer; // until the datagrams are due
+} hivei_meeting;
 
-HIVEI_EXTENSION(hivei_relay_dials, hivei_list)
+typedef struct {
+    hive_node *node;
+    hivei_method method;
+    hivei_list all;
+    hivei_timer tick;
+    int64_t pinged_at;
+    hivei_probe probe; // from the node's own port, to learn what a NAT makes of that for TCP
+    hivei_address seen;
+    int64_t next_probe_at;
+} hivei_meetings;
 
-static void hivei_relay_dial_free(hivei_relay_dial *dial) {
-    hivei_tunnel_detach(&dial->attempt);
-    hivei_timer_stop(&dial->timer);
-    hivei_op_free(dial->lookup);
-    hivei_list_remove(&dial->item);
-    hivei_release(&dial->node->allocator, dial);
+HIVEI_EXTENSION(hivei_meetings, hivei_meetings)
+
+// -- Messages --
+
+static void hivei_meetings_probed(hivei_probe *probe, const hive_error *failure,
+                                  const hive_id *who) {
+    (void)who;
+    if (!failure) {
+        HIVEI_OWNER(probe, hivei_meetings, probe)->seen = probe->seen;
+    }
 }
 
-// A call waits on while a tunnel may still open, and while it dials a peer that may be no client.
-static bool hivei_relay_dial_fails(const hivei_relay_dial *dial, const hivei_channel *channel) {
-    if (dial->untried > 0 || dial->may_open || (channel->out && !dial->has_relays)) {
+// The probe serves the next try. Most NATs keep the port, so the first needs none.
+static void hivei_meeting_write_addresses(hive_node *node, hive_writer *writer) {
+    hivei_meetings *meetings = hivei_meetings_of(node);
+    const hivei_sighting *sighting = node->own_addresses->sightings;
+    hivei_contact own = hivei_own_contact(node);
+    if (sighting->seen.port != 0 && !node->only_dials) {
+        hivei_addresses others = HIVEI_ZERO;
+        hivei_address same_port = sighting->seen;
+        same_port.port = node->bound.port;
+        hivei_addresses_add(&others, &meetings->seen);
+        hivei_addresses_add(&others, &same_port);
+        hivei_addresses_add(&others, &sighting->seen);
+        hivei_addresses_add_all(&others, &own.others);
+        own.others = others;
+        if (sighting->seen.port != node->bound.port && !meetings->probe.link &&
+            node->clock.now >= meetings->next_probe_at) {
+            meetings->next_probe_at = node->clock.now + HIVEI_MEET_SIGHTING_AGE;
+            hivei_probe_start(node, &meetings->probe, &sighting->observer, true, HIVEI_MEET_TIMEOUT,
+                              hivei_meetings_probed);
+        }
+    }
+    hivei_write_addresses(writer, &own);
+}
+
+static hive_bytes hivei_meeting_request(hive_node *node, uint8_t buffer[HIVEI_MEET_BYTES],
+                                        int64_t round_trip) {
+    hive_writer writer = hivei_begin_message(buffer, HIVEI_MEET_BYTES, 3);
+    hive_write_uint(&writer, HIVEI_MESSAGE_MEET);
+    hive_write_int(&writer, HIVEI_MIN(round_trip / 2, HIVEI_MEET_LONGEST_WAIT));
+    hivei_meeting_write_addresses(node, &writer);
+    return hivei_written(&writer);
+}
+
+// -- Dialling --
+
+static void hivei_meetings_tick(hivei_timer *timer);
+
+static void hivei_meetings_tick_within(hive_node *node, int64_t delay) {
+    hivei_timer *tick = &hivei_meetings_of(node)->tick;
+    if (!hivei_timer_running(tick) || tick->due > node->clock.now + delay) {
+        hivei_timer_start(&node->clock, tick, delay, hivei_meetings_tick);
+    }
+}
+
+// False if there was a meeting with the peer just now, or there are too many.
+static bool hivei_meeting_dial(hive_node *node, const hivei_contact *peer, int64_t wait) {
+    hivei_addresses addresses = HIVEI_ZERO;
+    if (!node->only_dials) {
+        hivei_addresses_add(&addresses, &peer->address);
+        hivei_addresses_add_promising(node, &addresses, &peer->others);
+    }
+    bool is_needless = peer->address.port != 0 || !node->client;
+    if (!hivei_dial_punch(node, &peer->id, &addresses,
+                          wait + (is_needless ? HIVEI_MEET_PLAIN_DIAL_FIRST : 0))) {
         return false;
     }
-    return dial->failure.status == HIVE_E_LIMIT || dial->failure.status == HIVE_E_MEMORY ||
-           dial->node->polled.now >= channel->waits_until;
+    if (peer->address.port != 0) {
+        hivei_dial_race(node, peer);
+    }
+    hivei_meetings_tick_within(node, HIVEI_LINK_SWEEP_PERIOD);
+    return true;
 }
 
-// Fails the calls that can no longer succeed. Returns whether others are left.
-static bool hivei_relay_dial_prune(const hivei_relay_dial *dial) {
-    bool left = false;
-    HIVEI_EACH (channel, hivei_channels_all(dial->node), hivei_channel, item) {
-        if (!hivei_channel_needs_tunnel(channel) ||
-            !hivei_id_equal(hivei_channel_peer(channel), &dial->client)) {
-            continue;
-        }
-        if (hivei_relay_dial_fails(dial, channel)) {
-            hivei_channel_fail(channel, dial->failure.status, dial->failure.message);
-        } else {
-            left = true;
-        }
-    }
-    return left;
+// Returns the wait, or -1 if this node won't dial.
+static int64_t hivei_meeting_answer(hive_node *node, hivei_contact *peer, hive_bytes request,
+                                    hive_writer *reply) {
+    hive_reader reader = hivei_read_message(request, 3);
+    hive_read_uint(&reader);
+    int64_t wait = (int64_t)hivei_read_bounded(&reader, HIVEI_MEET_LONGEST_WAIT);
+    hivei_read_addresses(&reader, peer);
+    hive_write_array(reply, 1);
+    hivei_meeting_write_addresses(node, reply);
+    return reader.status == HIVE_OK && hivei_meeting_dial(node, peer, wait) ? wait : -1;
 }
 
-static void hivei_relay_dial_look_up(hivei_timer *timer);
-static void hivei_relay_dial_stalled(hivei_timer *timer);
+// Returns whether this node dials.
+static bool hivei_meeting_take_reply(hive_node *node, hivei_contact *peer, hive_bytes reply) {
+    hive_reader reader = hivei_read_message(reply, 1);
+    hivei_read_addresses(&reader, peer);
+    return reader.status == HIVE_OK && hivei_meeting_dial(node, peer, 0);
+}
 
-static void hivei_relay_dial_advance(hivei_timer *timer) {
-    hivei_relay_dial *dial = HIVEI_OWNER(timer, hivei_relay_dial, timer);
-    hive_node *node = dial->node;
-    if (dial->untried == 0 && !dial->may_open && !hivei_link_find(node, &dial->client)) {
-        hivei_channels_fall_back(dial->node, &dial->client);
+static void hivei_meeting_serve_datagram(hive_node *node, const hive_id *id, hive_bytes request,
+                                         hive_writer *reply) {
+    hivei_contact peer = hivei_contact_make(id, NULL);
+    hivei_meeting_answer(node, &peer, request, reply);
+}
+
+// -- Through a tunnel --
+
+static void hivei_meeting_free(hivei_meeting *meeting) {
+    hivei_call_cancel(&meeting->call);
+    hivei_timer_stop(&meeting->timer);
+    hivei_list_remove(&meeting->item);
+    hivei_release(&meeting->node->allocator, meeting);
+}
+
+static hivei_meeting *hivei_meeting_new(hive_node *node, const hivei_contact *peer) {
+    hivei_meeting *meeting = HIVEI_NEW(&node->allocator, hivei_meeting, 1);
+    if (meeting) {
+        meeting->node = node;
+        meeting->peer = *peer;
+        hivei_list_append(&hivei_meetings_of(node)->all, &meeting->item);
     }
-    if (!hivei_relay_dial_prune(dial)) {
-        hivei_relay_dial_free(dial);
-    } else if (dial->untried > 0) {
-        hivei_timer_start(&node->polled, timer, HIVEI_RELAY_DIAL_STALL, hivei_relay_dial_stalled);
-        hivei_tunnel_dial(node, &dial->relays[--dial->untried], HIVEI_CIRCUIT_METHOD, &dial->client,
-                          &dial->attempt);
+    return meeting;
+}
+
+static void hivei_meeting_send_datagrams(hivei_timer *timer) {
+    hivei_meeting *meeting = HIVEI_OWNER(timer, hivei_meeting, timer);
+    hivei_query_ping(meeting->node, &meeting->peer, HIVEI_QUERY_WRITES);
+    hivei_meeting_free(meeting);
+}
+
+static void hivei_meeting_punch_datagrams(hivei_meeting *meeting, int64_t wait) {
+    hive_node *node = meeting->node;
+    hivei_addresses addresses = HIVEI_ZERO;
+    hivei_addresses_add_promising(node, &addresses, &meeting->peer.others);
+    if (addresses.count == 0 || node->only_dials || meeting->peer.address.port != 0) {
+        hivei_meeting_free(meeting);
+        return;
+    }
+    for (size_t i = 0; i < addresses.count; i++) {
+        hivei_datagram_path path = hivei_datagram_path_to(&addresses.items[i]);
+        path.hops = HIVEI_MEET_OPENING_HOPS;
+        hivei_datagram_emit(node, &path, "", 1);
+    }
+    hivei_timer_start(&node->polled, &meeting->timer, wait, hivei_meeting_send_datagrams);
+}
+
+static void hivei_meeting_serve(hivei_method *method, hivei_channel *channel, hive_bytes request) {
+    hive_node *node = HIVEI_OWNER(method, hivei_meetings, method)->node;
+    hivei_contact peer = hivei_contact_make(hivei_channel_peer(channel), NULL);
+    uint8_t buffer[HIVEI_MEET_BYTES];
+    hive_writer reply = hive_writer_make(buffer, sizeof buffer);
+    int64_t wait = hivei_meeting_answer(node, &peer, request, &reply);
+    hivei_call_reply(channel, hivei_written(&reply));
+    hivei_meeting *meeting = wait >= 0 ? hivei_meeting_new(node, &peer) : NULL;
+    if (meeting) {
+        hivei_meeting_punch_datagrams(meeting, wait);
+    }
+}
+
+static void hivei_meeting_answered(hivei_call *call, const hive_error *failure, hive_bytes reply) {
+    hivei_meeting *meeting = HIVEI_OWNER(call, hivei_meeting, call);
+    if (!failure && hivei_meeting_take_reply(meeting->node, &meeting->peer, reply)) {
+        hivei_meeting_punch_datagrams(meeting, 0);
     } else {
-        hivei_timer_start(&node->polled, timer, HIVEI_RELAY_DIAL_PAUSE, hivei_relay_dial_look_up);
+        hivei_meeting_free(meeting);
     }
 }
 
-// The relay took the tunnel, but the client is silent. It may be computing, so that tunnel goes
-// on; or the relay may have a link to it that leads nowhere, so the relay dial does too.
-static void hivei_relay_dial_stalled(hivei_timer *timer) {
-    hivei_relay_dial *dial = HIVEI_OWNER(timer, hivei_relay_dial, timer);
-    hivei_tunnel_detach(&dial->attempt);
-    dial->may_open = true;
-    hivei_relay_dial_advance(timer);
-}
-
-static void hivei_relay_dial_tried(hivei_tunnel_attempt *attempt, const hive_error *failure) {
-    hivei_relay_dial *dial = HIVEI_OWNER(attempt, hivei_relay_dial, attempt);
-    if (failure) {
-        dial->failure = *failure;
+// No timeout, which would take a peer that computes for one that is lost. The tunnel has its own.
+static void hivei_meeting_ask(hivei_link *tunnel) {
+    hive_node *node = tunnel->node;
+    HIVEI_EACH (other, &hivei_meetings_of(node)->all, hivei_meeting, item) {
+        if (other->call.channel && hivei_id_equal(&other->peer.id, &tunnel->peer.id)) {
+            return;
+        }
     }
-    hivei_timer_start(&dial->node->polled, &dial->timer, 0, hivei_relay_dial_advance);
+    int slow_tries = ++tunnel->meetings - HIVEI_MEET_QUICK_TRIES;
+    tunnel->meet_at =
+        node->clock.now +
+        (slow_tries < 0 ? HIVEI_MEET_QUICK_RETRY * tunnel->meetings +
+                              4 * HIVEI_MIN(tunnel->round_trip, HIVEI_SECOND)
+                        : HIVEI_MEET_SLOW_RETRY << HIVEI_MIN(slow_tries, HIVEI_MEET_DOUBLINGS));
+    uint8_t buffer[HIVEI_MEET_BYTES];
+    hivei_meeting *meeting = hivei_meeting_new(node, &tunnel->peer);
+    if (!meeting) {
+        return;
+    }
+    if (hivei_call_start(node, &meeting->call, &meeting->peer, HIVEI_MEET_METHOD,
+                         hivei_meeting_request(node, buffer, tunnel->round_trip),
+                         HIVEI_MEET_TIMEOUT, hivei_meeting_answered)) {
+        hivei_timer_stop(&meeting->call.timer);
+    } else {
+        hivei_meeting_free(meeting);
+    }
 }
 
-static void hivei_relay_dial_read_relays(hivei_relay_dial *dial, hive_bytes value) {
-    hive_reader reader = hivei_reader_of(value);
+// Keeps the way for datagrams open beside a link to a client.
+static void hivei_meeting_keep_alive(const hivei_link *link) {
+    const hivei_peer *known = hivei_peer_find(link->node, &link->peer.id);
+    if (known && known->round_trip > 0 && known->announced.port == 0) {
+        hivei_query_ping(link->node, &link->peer, HIVEI_QUERY_READS);
+    }
+}
+
+static void hivei_meetings_tick(hivei_timer *timer) {
+    hivei_meetings *meetings = HIVEI_OWNER(timer, hivei_meetings, tick);
+    hive_node *node = meetings->node;
+    bool pings = node->clock.now - meetings->pinged_at >= HIVEI_LINK_SWEEP_PERIOD;
+    meetings->pinged_at = pings ? node->clock.now : meetings->pinged_at;
+    HIVEI_EACH (link, hivei_links_all(node), hivei_link, item) {
+        bool asks = link->tunnelled && hivei_link_is_open(link) && !link->handshake.dialler;
+        if (asks && node->clock.now >= link->meet_at &&
+            !hivei_link_is_direct(hivei_link_listed(node, &link->peer.id))) {
+            hivei_meeting_ask(link);
+        }
+        if (pings && link->shares_port && hivei_link_is_open(link)) {
+            hivei_meeting_keep_alive(link);
+        }
+        bool is_new = asks && link->meetings < HIVEI_MEET_QUICK_TRIES && link->listed;
+        if (asks || link->shares_port) {
+            hivei_meetings_tick_within(node, is_new ? HIVEI_MEET_TICK : HIVEI_LINK_SWEEP_PERIOD);
+        }
+    }
+}
+
+static void hivei_meetings_note_tunnel(hivei_link *tunnel) {
+    hivei_meetings_tick_within(tunnel->node, 0);
+}
+
+// -- Opening and closing --
+
+static void hivei_meetings_close(hive_node *node) {
+    hivei_meetings *meetings = hivei_meetings_of(node);
+    HIVEI_EACH (meeting, &meetings->all, hivei_meeting, item) {
+        hivei_meeting_free(meeting);
+    }
+    hivei_probe_cancel(&meetings->probe);
+    hivei_timer_stop(&meetings->tick);
+    hivei_list_remove(&meetings->method.item);
+}
+
+static hive_status hivei_meetings_open(hive_node *node, hive_error *error) {
+    hivei_meetings *meetings = hivei_meetings_attach(node, hivei_meetings_close);
+    if (!meetings) {
+        return hivei_fail_memory(error);
+    }
+    meetings->node = node;
+    hivei_method_register(node, &meetings->method, HIVEI_MEET_METHOD, hivei_meeting_serve);
+    hivei_dht_serve_meetings(node, hivei_meeting_serve_datagram);
+    return HIVE_OK;
+}
+
+// >>path_search: finds a way to a peer that is a client, or whose addresses don't answer
+//
+//   waiting for the dial --> a pass --> resting --> a pass ...
+//
+// A pass dials a client's own addresses, in case it is on the same network. It asks the peer for a
+// meeting by datagram. And it tries relays, one a second: those that the peer has registered with,
+// then assistants, then partners. A node has one search for each peer, which ends when a link opens
+// or nothing waits for one. Each pass fails the channels that have waited long enough.
+//
+// A peer that refuses a dial where it used to answer has most likely exited. Then only the datagram
+// is tried, unless that is answered, so that its partners go on at once.
+
+#define HIVEI_SEARCH_HEAD_START (400 * HIVEI_MILLISECOND) // for the dial
+#define HIVEI_SEARCH_TICK (50 * HIVEI_MILLISECOND)
+#define HIVEI_SEARCH_RELAY_HEAD_START HIVEI_SECOND
+#define HIVEI_SEARCH_RELAY_STALL (8 * HIVEI_SECOND)
+#define HIVEI_SEARCH_RELAYS_AGE (2 * HIVEI_SECOND)
+#define HIVEI_SEARCH_SHORT_REST (500 * HIVEI_MILLISECOND) // while a client may yet register
+#define HIVEI_SEARCH_LONG_REST (4 * HIVEI_SECOND)
+#define HIVEI_SEARCH_ADVICE                                                                        \
+    "two peers that can't dial each other need `hive node --assist RUN` on a host that both can"
+
+enum {
+    HIVEI_MAX_SEARCHES = 1024,
+    HIVEI_SEARCH_ASSISTANTS = 2,
+    HIVEI_SEARCH_PARTNERS = 3
+};
+
+typedef struct {
+    hivei_tunnel_attempt attempt;
+    struct hivei_search *search;
+} hivei_search_attempt;
+
+// What one pass keeps. Zeroed, there is none.
+typedef struct {
+    bool running;
+    bool has_looked_up;
+    bool has_chosen;
+    hive_op *lookup; // of the peer's registrations
+    hivei_query *query;
+    hivei_relay_list relays;
+    size_t registered; // the first so many
+    size_t tried;
+    hivei_search_attempt attempts[HIVEI_KNOWN_RELAYS];
+    int64_t tried_at; // on the polled clock, as is the next
+    int64_t meets_until;
+} hivei_search_pass;
+
+typedef struct hivei_search {
+    hivei_list item;
+    hive_node *node;
+    hivei_contact peer;
+    hivei_timer timer;
+    hivei_search_pass pass;
+    bool owes_pass; // even if the channels give up first, since their owners will try again
+    bool has_dialled_others;
+    bool is_refused;
+    hive_error dial_failure;
+    hive_error failure;
+} hivei_search;
+
+HIVEI_EXTENSION(hivei_searches, hivei_list)
+
+static void hivei_search_advance(hivei_timer *timer);
+
+static void hivei_search_wake(hivei_search *search, int64_t delay) {
+    hivei_timer_start(&search->node->polled, &search->timer, delay, hivei_search_advance);
+}
+
+// Tunnels that are on their way go on.
+static void hivei_search_stop_pass(hivei_search *search) {
+    hivei_search_pass *pass = &search->pass;
+    for (size_t i = 0; i < pass->tried; i++) {
+        hivei_tunnel_detach(&pass->attempts[i].attempt);
+    }
+    hivei_query_abandon(&pass->query);
+    hivei_op_free(pass->lookup);
+    memset(pass, 0, sizeof *pass);
+}
+
+static void hivei_search_free(hivei_search *search) {
+    hivei_search_stop_pass(search);
+    hivei_timer_stop(&search->timer);
+    hivei_list_remove(&search->item);
+    hivei_release(&search->node->allocator, search);
+}
+
+static bool hivei_search_serves(const hivei_search *search, const hivei_channel *channel) {
+    return hivei_channel_needs_path(channel) &&
+           hivei_id_equal(hivei_channel_peer(channel), &search->peer.id);
+}
+
+static bool hivei_search_is_awaited(const hivei_search *search) {
+    HIVEI_EACH (channel, hivei_channels_all(search->node), hivei_channel, item) {
+        if (hivei_search_serves(search, channel)) {
+            return true;
+        }
+    }
+    return search->owes_pass;
+}
+
+// -- Without a relay --
+
+static void hivei_search_dial_others(hivei_search *search) {
+    if (search->peer.address.port == 0 && !search->has_dialled_others) {
+        search->has_dialled_others = hivei_dial_race(search->node, &search->peer) != NULL;
+    }
+}
+
+static void hivei_search_asked(void *owner, const hivei_peer *peer, hivei_reply_state state,
+                               hive_bytes reply) {
+    hivei_search *search = (hivei_search *)owner;
+    hivei_contact contact = hivei_contact_make(&peer->id, NULL);
+    if (state == HIVEI_LATE) {
+        return;
+    }
+    if (state == HIVEI_ANSWERED) {
+        hivei_meeting_take_reply(search->node, &contact, reply);
+        search->is_refused = false;
+        search->pass.meets_until = search->node->polled.now + HIVEI_PUNCH_DURATION;
+    }
+    hivei_query_abandon(&search->pass.query);
+    hivei_search_wake(search, 0);
+}
+
+static void hivei_search_ask(hivei_search *search) {
+    hive_node *node = search->node;
+    const hivei_peer *known = hivei_peer_find(node, &search->peer.id);
+    if (search->peer.address.port != 0 || (known && known->address.port != 0)) {
+        uint8_t buffer[HIVEI_MEET_BYTES];
+        hive_bytes request = hivei_meeting_request(node, buffer, known ? known->round_trip : 0);
+        search->pass.query = hivei_query_start(node, &search->peer, HIVEI_QUERY_WRITES, request,
+                                               search, hivei_search_asked);
+    }
+}
+
+// -- Through a relay --
+
+static void hivei_search_read_registrations(hivei_search *search,
+                                            const hivei_announcement *record) {
+    hive_reader reader = hivei_reader_of(record->value);
     size_t count = hive_read_array(&reader);
-    for (size_t i = 0; i < count && dial->untried < HIVEI_RELAYS_PER_CLIENT; i++) {
-        hivei_contact *relay = &dial->relays[dial->untried];
-        hivei_contact_wire(hivei_reading(&reader), relay);
-        dial->untried += reader.status == HIVE_OK && hivei_address_is_dialable(&relay->address) &&
-                         !hivei_id_equal(&relay->id, &dial->node->identity.id);
+    for (size_t i = 0; i < count && i < HIVEI_RELAYS_PER_CLIENT; i++) {
+        hivei_contact relay;
+        hivei_contact_wire(hivei_reading(&reader), &relay);
+        if (reader.status == HIVE_OK && relay.address.port != 0 &&
+            !hivei_id_equal(&relay.id, &search->node->identity.id)) {
+            hivei_relay_list_add(&search->pass.relays, &relay);
+        }
+    }
+    search->pass.registered = search->pass.relays.count;
+    if (search->peer.address.port == 0) {
+        search->peer.others = record->contact.others;
+        hivei_search_dial_others(search);
     }
 }
 
-static void hivei_relay_dial_looked_up(hive_op *lookup) {
-    hivei_relay_dial *dial = (hivei_relay_dial *)lookup->user;
+static void hivei_search_looked_up(hive_op *lookup) {
+    hivei_search *search = (hivei_search *)lookup->user;
     size_t count = 0;
     const hivei_announcement *found = hivei_presence_results(lookup, &count);
     for (size_t i = 0; i < count; i++) {
-        if (hivei_id_equal(&found[i].contact.id, &dial->client)) {
-            hivei_relay_dial_read_relays(dial, found[i].value);
+        if (hivei_id_equal(&found[i].contact.id, &search->peer.id)) {
+            hivei_search_read_registrations(search, &found[i]);
         }
     }
-    dial->has_relays = dial->untried > 0;
-    dial->may_open = false;
-    dial->failure = lookup->outcome;
-    if (lookup->outcome.status == HIVE_OK) {
-        hivei_fail(&dial->failure, HIVE_E_UNREACHABLE,
-                   "it has no known address, no link to this node and no relay; %s",
-                   HIVEI_RELAY_DIAL_ADVICE);
-    }
-    hivei_op_clear(&dial->lookup);
-    hivei_relay_dial_advance(&dial->timer);
+    search->failure = lookup->outcome;
+    hivei_op_clear(&search->pass.lookup);
+    hivei_search_wake(search, 0);
 }
 
-static void hivei_relay_dial_look_up(hivei_timer *timer) {
-    hivei_relay_dial *dial = HIVEI_OWNER(timer, hivei_relay_dial, timer);
-    dial->may_open = true;
-    if (!hivei_relay_dial_prune(dial)) {
-        hivei_relay_dial_free(dial);
+static void hivei_search_look_up(hivei_search *search) {
+    uint8_t key[HIVEI_RELAYED_KEY_BYTES];
+    hive_op *lookup =
+        hivei_presence_list(search->node, hivei_relayed_key(key, &search->peer.id), true);
+    search->pass.lookup = hivei_op_then(lookup, hivei_search_looked_up, search);
+    search->pass.has_looked_up = true;
+    hivei_relays_refresh(search->node, HIVEI_SEARCH_RELAYS_AGE);
+    if (!lookup) {
+        hivei_fail_memory(&search->failure);
+    }
+}
+
+static bool hivei_search_is_out_of_means(const hive_error *failure) {
+    return failure->status == HIVE_E_LIMIT || failure->status == HIVE_E_MEMORY;
+}
+
+// Others than the peer's own relays were only guesses, so their refusals say little.
+static void hivei_search_tried(hivei_tunnel_attempt *attempt, const hive_error *failure) {
+    hivei_search_attempt *tried = HIVEI_OWNER(attempt, hivei_search_attempt, attempt);
+    hivei_search *search = tried->search;
+    bool is_own = (size_t)(tried - search->pass.attempts) < search->pass.registered;
+    if (failure && (is_own || failure->status != HIVE_E_UNREACHABLE)) {
+        search->failure = *failure;
+    }
+    hivei_search_wake(search, 0);
+}
+
+static bool hivei_search_has_tunnel_coming(const hivei_search *search) {
+    for (size_t i = 0; i < search->pass.tried; i++) {
+        if (search->pass.attempts[i].attempt.tunnel) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// Returns whether there is more to wait for.
+static bool hivei_search_try_relays(hivei_search *search) {
+    hive_node *node = search->node;
+    hivei_search_pass *pass = &search->pass;
+    const hivei_relays *known = hivei_relays_of(node);
+    if (!pass->has_looked_up) {
+        hivei_search_look_up(search);
+    }
+    if (!pass->has_chosen && !pass->lookup && !known->listing) {
+        const hive_id *id = &search->peer.id;
+        pass->has_chosen = true;
+        hivei_relays_choose(node, &known->assistants, HIVEI_SEARCH_ASSISTANTS, id, &pass->relays);
+        hivei_relays_choose(node, &known->partners, HIVEI_SEARCH_PARTNERS, id, &pass->relays);
+    }
+    bool is_coming = hivei_search_has_tunnel_coming(search);
+    int64_t waited = node->polled.now - pass->tried_at;
+    if (pass->tried < pass->relays.count &&
+        (!is_coming || waited >= HIVEI_SEARCH_RELAY_HEAD_START)) {
+        hivei_search_attempt *next = &pass->attempts[pass->tried];
+        next->search = search;
+        next->attempt.done = hivei_search_tried;
+        pass->tried_at = node->polled.now;
+        hivei_tunnel_dial(node, &pass->relays.items[pass->tried++], HIVEI_CIRCUIT_METHOD,
+                          &search->peer, &next->attempt);
+        return true;
+    }
+    return !pass->has_chosen || (is_coming && waited < HIVEI_SEARCH_RELAY_STALL);
+}
+
+// -- Passes --
+
+static hive_error hivei_search_explain(const hivei_search *search) {
+    hive_error failure = search->failure;
+    if (failure.status == HIVE_OK && search->dial_failure.status == HIVE_OK) {
+        hivei_fail(
+            &failure, HIVE_E_UNREACHABLE,
+            "it has no known address, no link to this node and no relay; " HIVEI_SEARCH_ADVICE);
+    } else if (failure.status == HIVE_OK) {
+        failure = search->dial_failure;
+    }
+    return failure;
+}
+
+// A channel waits on while it dials a peer that may be no client, and while a tunnel may still
+// open: a relay that has taken it may be waiting for a peer that computes.
+static void hivei_search_end_pass(hivei_search *search) {
+    hive_node *node = search->node;
+    hive_error failure = hivei_search_explain(search);
+    bool may_open = hivei_search_has_tunnel_coming(search);
+    bool is_client = search->pass.registered > 0;
+    int64_t rest = HIVEI_SEARCH_LONG_REST;
+    hivei_search_stop_pass(search);
+    search->owes_pass = false;
+    if (!may_open && !search->is_refused && !hivei_link_find(node, &search->peer.id)) {
+        hivei_channels_fall_back(node, &search->peer.id);
+    }
+    HIVEI_EACH (channel, hivei_channels_all(node), hivei_channel, item) {
+        if (!hivei_search_serves(search, channel) || may_open || (channel->out && !is_client)) {
+            continue;
+        }
+        if (search->is_refused || hivei_search_is_out_of_means(&failure) ||
+            node->polled.now >= channel->waits_until) {
+            hivei_channel_fail(channel, failure.status, failure.message);
+        } else {
+            rest = HIVEI_SEARCH_SHORT_REST;
+        }
+    }
+    hivei_search_wake(search, may_open ? HIVEI_SEARCH_SHORT_REST : rest);
+}
+
+static void hivei_search_advance(hivei_timer *timer) {
+    hivei_search *search = HIVEI_OWNER(timer, hivei_search, timer);
+    hive_node *node = search->node;
+    hivei_search_pass *pass = &search->pass;
+    hivei_link *link = hivei_link_listed(node, &search->peer.id);
+    if (hivei_link_is_open(link)) {
+        hivei_channel_adopt_link(link);
+    }
+    if (hivei_link_is_open(link) || (!pass->running && !hivei_search_is_awaited(search))) {
+        hivei_search_free(search);
         return;
     }
-    uint8_t key[HIVEI_RELAYED_KEY_BYTES];
-    hive_op *lookup = hivei_presence_list(dial->node, hivei_relayed_key(key, &dial->client), true);
-    dial->lookup = hivei_op_then(lookup, hivei_relay_dial_looked_up, dial);
-    if (!lookup) {
-        dial->may_open = false;
-        hivei_fail_memory(&dial->failure);
-        hivei_relay_dial_advance(timer);
+    if (!pass->running && link && link->state != HIVEI_LINK_CONNECTING) {
+        hivei_search_wake(search, HIVEI_SEARCH_HEAD_START); // the peer is there, but busy
+        return;
+    }
+    if (!pass->running) {
+        pass->running = true;
+        search->failure.status = HIVE_OK;
+        hivei_search_dial_others(search);
+        hivei_search_ask(search);
+    }
+    hivei_search_wake(search, HIVEI_SEARCH_TICK);
+    bool waits = !search->is_refused && hivei_search_try_relays(search);
+    if (!waits && !pass->query && node->polled.now >= pass->meets_until) {
+        hivei_search_end_pass(search);
     }
 }
 
-// Begins a relay dial for the channel's peer, unless there is one.
-static void hivei_relay_dial_join(hivei_channel *channel) {
-    hive_node *node = channel->node;
-    size_t count = 0;
-    HIVEI_EACH (dial, hivei_relay_dials_of(node), hivei_relay_dial, item) {
-        if (hivei_id_equal(&dial->client, hivei_channel_peer(channel))) {
-            return;
+// -- Starting --
+
+// Sets *count if there is none for the peer.
+static hivei_search *hivei_search_find(const hive_node *node, const hive_id *peer, size_t *count) {
+    *count = 0;
+    HIVEI_EACH (search, hivei_searches_of(node), hivei_search, item) {
+        if (hivei_id_equal(&search->peer.id, peer)) {
+            return search;
         }
-        count++;
+        ++*count;
     }
-    hivei_relay_dial *dial =
-        count < HIVEI_MAX_RELAY_DIALS ? HIVEI_NEW(&node->allocator, hivei_relay_dial, 1) : NULL;
-    if (dial) {
-        dial->node = node;
-        dial->client = *hivei_channel_peer(channel);
-        dial->attempt.done = hivei_relay_dial_tried;
-        hivei_list_append(hivei_relay_dials_of(node), &dial->item);
-        hivei_timer_start(&node->polled, &dial->timer, channel->out ? HIVEI_RELAY_DIAL_PAUSE : 0,
-                          hivei_relay_dial_look_up);
-    } else if (count < HIVEI_MAX_RELAY_DIALS) {
-        hivei_channel_fail(channel, HIVE_E_MEMORY, "out of memory");
-    } else if (!channel->out) {
-        hivei_channel_fail(channel, HIVE_E_LIMIT, "this node is looking for too many clients");
+    return NULL;
+}
+
+// With no channel, it leaves a search that is resting alone.
+static void hivei_search_start(hive_node *node, const hivei_contact *peer, hivei_channel *channel) {
+    size_t count = 0;
+    hivei_search *search = hivei_search_find(node, &peer->id, &count);
+    if (search && (!channel || search->pass.running)) {
+        return;
+    }
+    if (!search && count < HIVEI_MAX_SEARCHES) {
+        search = HIVEI_NEW(&node->allocator, hivei_search, 1);
+    }
+    if (!search) {
+        if (channel && !channel->out && count < HIVEI_MAX_SEARCHES) {
+            hivei_channel_fail(channel, HIVE_E_MEMORY, "out of memory");
+        } else if (channel && !channel->out) {
+            hivei_channel_fail(channel, HIVE_E_LIMIT, "this node is looking for too many clients");
+        }
+        return;
+    }
+    search->node = node;
+    search->peer = *peer;
+    search->is_refused = false;
+    search->dial_failure.status = HIVE_OK;
+    hivei_list_append(hivei_searches_of(node), &search->item);
+    if (!search->owes_pass) {
+        search->owes_pass = true;
+        hivei_search_wake(search, peer->address.port != 0 ? HIVEI_SEARCH_HEAD_START : 0);
     }
 }
 
-// For a call that has just opened. If it has no link, or its dial is slow, it gets one through a
-// relay. If it has none after `timeout`, it fails with the reason.
-static void hivei_relay_dial_start(hivei_channel *channel, int64_t timeout) {
-    hivei_channel_allow_tunnel(channel, timeout);
-    if (hivei_channel_needs_tunnel(channel)) {
-        hivei_relay_dial_join(channel);
+static bool hivei_search_dial_failed(const hivei_link *link) {
+    size_t count = 0;
+    hivei_search *search = hivei_search_find(link->node, &link->peer.id, &count);
+    if (search) {
+        search->dial_failure = link->error;
+        search->is_refused = link->refused;
+        hivei_search_wake(search, 0);
+    }
+    return search != NULL;
+}
+
+// Has a link made in the background, which may well turn out a direct one.
+static void hivei_search_in_background(hive_node *node, const hivei_contact *peer) {
+    if (!hivei_link_listed(node, &peer->id)) {
+        hivei_search_start(node, peer, NULL);
     }
 }
 
-static void hivei_relay_dials_close(hive_node *node) {
-    HIVEI_EACH (dial, hivei_relay_dials_of(node), hivei_relay_dial, item) {
-        hivei_relay_dial_free(dial);
+static void hivei_searches_close(hive_node *node) {
+    HIVEI_EACH (search, hivei_searches_of(node), hivei_search, item) {
+        hivei_search_free(search);
     }
 }
 
-static hive_status hivei_relay_dials_open(hive_node *node, hive_error *error) {
-    return hivei_relay_dials_attach(node, hivei_relay_dials_close) ? HIVE_OK
-                                                                   : hivei_fail_memory(error);
+static hive_status hivei_searches_open(hive_node *node, hive_error *error) {
+    static const hivei_paths paths = {hivei_search_start, hivei_search_dial_failed,
+                                      hivei_meetings_note_tunnel};
+    hivei_channels_set_paths(node, &paths);
+    return hivei_searches_attach(node, hivei_searches_close) ? HIVE_OK : hivei_fail_memory(error);
 }
 
 // >>bundle_stream: one end of a channel that streams a bundle each way, and watches the other end
@@ -24310,8 +26640,6 @@ typedef struct {
     hivei_contact servers[HIVEI_MAX_ANNOUNCERS_TRIED];
     size_t server_count;
     size_t tried;
-    bool guessed;            // the address may be from before a client found that it is one
-    hive_error dial_failure; // of that address, while the server's relays are tried
 } hivei_request_op;
 
 static hive_status hivei_method_check(const char *method, hive_error *error) {
@@ -24423,49 +26751,27 @@ static hivei_channel *hivei_request_send_header(hivei_request_op *request,
     hive_write_uint(&writer, hivei_request_milliseconds(request->wait_limit));
     hive_write_uint(&writer, stream->most_size);
     hive_write_binary(&writer, stream->message.data, bundle_size);
-    hivei_channel *channel = hivei_call_open(node, server, request->method, hivei_written(&writer),
-                                             &hivei_bundle_stream_channel_handler, stream);
+    hivei_channel *channel =
+        hivei_call_open(node, server, HIVEI_WAY_ANY, request->method, hivei_written(&writer),
+                        &hivei_bundle_stream_channel_handler, stream);
     hivei_release(&node->allocator, header);
     return channel;
 }
 
-// Settles whether to dial the server. Returns whether the address is the routing table's.
-static bool hivei_request_locate(hive_node *node, hivei_contact *server) {
-    const hivei_peer *known = hivei_peer_find(node, &server->id);
-    if (hivei_link_spares_dial(node, &server->id)) {
-        server->address.port = 0;
-    } else if (server->address.port == 0 && known && hivei_address_is_dialable(&known->announced)) {
-        server->address = known->announced;
-        return true;
-    }
-    return false;
-}
-
-static hivei_contact *hivei_request_server(hivei_request_op *request) {
-    return &request->servers[request->tried - 1];
-}
-
-static void hivei_request_attempt(hivei_request_op *request, int64_t relay_timeout) {
+static void hivei_request_try_next(hivei_request_op *request) {
+    const hivei_contact *server = &request->servers[request->tried++];
     hivei_bundle_stream *stream = &request->stream;
+    request->op.peer = &server->id;
     hivei_bundle_stream_close(stream, HIVE_E_CANCELLED, "cancelled");
-    hivei_channel *channel = hivei_request_send_header(request, hivei_request_server(request));
+    hivei_channel *channel = hivei_request_send_header(request, server);
     if (!channel) {
         hivei_op_fail_memory(&request->op);
         return;
     }
     hivei_bundle_stream_open(stream, channel, stream->handler, HIVEI_WATCH_SILENCE);
     hivei_bundle_stream_expect(stream);
-    hivei_relay_dial_start(channel, relay_timeout);
     stream->sent = hivei_request_is_small(request) ? stream->outgoing.wire_size : 0;
     hivei_request_enter(request, HIVEI_REQUEST_QUEUED);
-}
-
-static void hivei_request_try_next(hivei_request_op *request) {
-    hivei_contact *server = &request->servers[request->tried++];
-    request->guessed = hivei_request_locate(request->op.node, server);
-    request->op.peer = &server->id;
-    request->dial_failure.status = HIVE_OK;
-    hivei_request_attempt(request, HIVEI_RELAY_DIAL_TIMEOUT);
 }
 
 static void hivei_request_noted(hivei_bundle_stream *stream, uint64_t kind, hive_reader *fields) {
@@ -24517,22 +26823,12 @@ static void hivei_request_ended(hivei_bundle_stream *stream, const hive_error *f
     if (silent) {
         hivei_channel_unlist_link(stream->channel);
     }
-    hivei_contact *server = hivei_request_server(request);
-    bool dialled = server->address.port != 0;
-    bool unreachable = failure->status == HIVE_E_UNREACHABLE && !hivei_request_is_sent(request);
-    if (unreachable && dialled && request->guessed) {
-        request->dial_failure = *failure;
-        server->address.port = 0;
-        hivei_request_attempt(request, 0);
-    } else if (request->tried < request->server_count &&
-               hivei_request_is_unserved(request, failure)) {
+    if (request->tried < request->server_count && hivei_request_is_unserved(request, failure)) {
         hivei_request_try_next(request);
     } else if (silent && !hivei_request_is_sent(request)) {
         hivei_op_end(&request->op, HIVE_E_UNREACHABLE, "peer %s can't be reached: %s", peer.text,
-                     dialled ? "no answer over TCP; " HIVEI_RELAY_DIAL_ADVICE
-                             : "no answer through a relay");
-    } else if (unreachable && request->dial_failure.status != HIVE_OK) {
-        hivei_op_fail(&request->op, &request->dial_failure);
+                     stream->channel->out ? "no answer over TCP; " HIVEI_SEARCH_ADVICE
+                                          : "no answer through a relay");
     } else {
         hivei_op_fail(&request->op, failure);
     }
@@ -26411,12 +28707,11 @@ static bool hivei_download_source_ask(hivei_download_source *source) {
     hivei_bundle_stream *stream = &source->stream;
     memset(stream, 0, sizeof *stream);
     stream->most_size = HIVEI_MAX_MANIFEST;
-    hivei_channel *channel =
-        hivei_call_open(sources->op->node, &source->info.contact, sources->names.state.text,
-                        hivei_bytes(NULL, 0), &hivei_bundle_stream_channel_handler, stream);
+    hivei_channel *channel = hivei_call_open(
+        sources->op->node, &source->info.contact, HIVEI_WAY_ANY, sources->names.state.text,
+        hivei_bytes(NULL, 0), &hivei_bundle_stream_channel_handler, stream);
     if (channel) {
         hivei_bundle_stream_open(stream, channel, &handler, HIVEI_WATCH_SILENCE);
-        hivei_relay_dial_start(channel, HIVEI_RELAY_DIAL_TIMEOUT);
         hivei_download_source_enter(source, HIVEI_DOWNLOAD_SOURCE_ASKING);
     }
     return channel != NULL;
@@ -28099,12 +30394,15 @@ static hive_status hivei_run_checkpoint_save(hive_node *node, const char *path,
 static bool hivei_startup_run(hive_node *node, const hive_config *config, hive_error *error) {
     hivei_seeds seeds;
     return hivei_node_start(node, config, &seeds, error) &&
-           hivei_dht_open(node, config, seeds.addresses, seeds.count, error) == HIVE_OK &&
+           hivei_dht_open(node, config, &seeds, error) == HIVE_OK &&
            hivei_presences_open(node, error) == HIVE_OK &&
            hivei_reach_open(node, error) == HIVE_OK &&
+           (!config->map_port || hivei_mapping_open(node, error) == HIVE_OK) &&
+           hivei_relays_open(node, error) == HIVE_OK &&
            hivei_relay_server_open(node, config, error) == HIVE_OK &&
            hivei_relay_client_open(node, error) == HIVE_OK &&
-           hivei_relay_dials_open(node, error) == HIVE_OK &&
+           hivei_meetings_open(node, error) == HIVE_OK &&
+           hivei_searches_open(node, error) == HIVE_OK &&
            hivei_history_open(node, error) == HIVE_OK &&
            (!config->background || hivei_background_start(node, error) == HIVE_OK);
 }
@@ -28151,11 +30449,16 @@ hive_node *hive_open(const hive_config *config, hive_error *error) {
 
 // >>round_plan: who is in a round, and who reduces what
 //
-//   member  [id, address, role, weight, bandwidth in kbit/s, whether that was measured, gather]
+//   member  [id, addresses, role, weight, bandwidth in kbit/s, whether that was measured, gather,
+//            its direct links]
 //   plan    [round id, generation, least members, stall timeout in ms, [member, ...]]
 //
 // A client's port is 0. Each member works out the shares and the chunk size for itself, in
 // integers, so that the survivors of a round can go again with no leader.
+//
+// Those reduce that can be dialled. In a plan with none such, all do. A leader makes that plan once
+// clients have direct links among them, which they set about making in rounds with an assistant.
+// Each tells of its links in a Bloom filter, so a rare mistake costs a tunnel, and no more.
 
 #define HIVEI_ROUND_ID_MASK (HIVEI_CHANNEL_SERVED - 1)
 #define HIVEI_MAX_TIMEOUT_MS INT_MAX
@@ -28166,11 +30469,17 @@ hive_node *hive_open(const hive_config *config, hive_error *error) {
 #define HIVEI_FASTEST_MEASURED 2000000U
 
 enum {
-    HIVEI_ROLE_ASSISTANT = 3, // an aux that counts toward no group's size
-    HIVEI_MEMBER_BYTES = 96,  // at most, without the gather
+    HIVEI_ROLE_ASSISTANT = 3,                      // an aux that counts toward no group's size
+    HIVEI_MEMBER_BYTES = 64 + HIVEI_CONTACT_BYTES, // at most, without the gather
+    HIVEI_MAX_LINKED_CLIENTS = 32, // in a larger group, too many holes would have to be punched
+    HIVEI_LINK_FILTER_BITS = 3,    // for each peer
     // On a slow link, one chunk to every member takes about this long, so the pipeline fills fast.
     HIVEI_CHUNK_MILLISECONDS = 4
 };
+
+typedef struct {
+    uint8_t bits[32];
+} hivei_link_filter;
 
 typedef struct {
     hivei_contact contact;
@@ -28179,6 +30488,9 @@ typedef struct {
     uint32_t bandwidth; // or HIVEI_BANDWIDTH_UNKNOWN
     bool measured;
     hive_bytes gather;
+    bool may_link; // it is a client by its network, and not by choice
+    hivei_link_filter links;
+    bool stands_in; // as a reducer, in a plan with nobody to dial
     hivei_range share;
 } hivei_member;
 
@@ -28195,7 +30507,40 @@ typedef struct {
 } hivei_plan;
 
 static bool hivei_member_reduces(const hivei_member *member) {
-    return member->contact.address.port != 0;
+    return member->contact.address.port != 0 || member->stands_in;
+}
+
+// For a client that would reduce if it could. An id is as good as a hash.
+static void hivei_member_offer_links(const hive_node *node, hivei_member *member) {
+    member->may_link = node->client && !node->only_dials;
+    if (!member->may_link) {
+        return;
+    }
+    HIVEI_EACH (link, hivei_links_all(node), hivei_link, item) {
+        for (size_t i = 0; i < HIVEI_LINK_FILTER_BITS && link->listed && hivei_link_is_direct(link);
+             i++) {
+            uint8_t bit = link->peer.id.bytes[8 + i];
+            member->links.bits[bit / 8] |= (uint8_t)(1 << bit % 8);
+        }
+    }
+}
+
+static bool hivei_member_has_link(const hivei_member *member, const hivei_member *other) {
+    bool has = member->may_link;
+    for (size_t i = 0; i < HIVEI_LINK_FILTER_BITS && member != other; i++) {
+        uint8_t bit = other->contact.id.bytes[8 + i];
+        has = has && (member->links.bits[bit / 8] >> bit % 8 & 1);
+    }
+    return has;
+}
+
+// Whether a group of clients can do without an assistant.
+static bool hivei_members_are_linked(const hivei_member *const *members, size_t count) {
+    bool linked = count > 1 && count <= HIVEI_MAX_LINKED_CLIENTS;
+    for (size_t i = 0; i < count * count && linked; i++) {
+        linked = hivei_member_has_link(members[i / count], members[i % count]);
+    }
+    return linked;
 }
 
 static bool hivei_member_receives(const hivei_member *member) {
@@ -28217,20 +30562,24 @@ static void hivei_wire_milliseconds(hivei_wire wire, int64_t *duration) {
 }
 
 static void hivei_member_wire(hivei_wire wire, hivei_member *member) {
-    size_t extra = hivei_wire_begin(wire, 7);
+    size_t extra = hivei_wire_begin(wire, 8);
     hivei_wire_contact(wire, &member->contact);
     HIVEI_WIRE_NUMBER(wire, member->role, HIVEI_ROLE_ASSISTANT);
     hivei_wire_double(wire, &member->weight, 0);
     HIVEI_WIRE_NUMBER(wire, member->bandwidth, UINT32_MAX);
     hivei_wire_bool(wire, &member->measured);
     hivei_wire_bytes(wire, &member->gather);
+    hive_bytes links = hivei_bytes(&member->links, member->may_link ? sizeof member->links : 0);
+    hivei_wire_bytes(wire, &links);
+    if (wire.reader) {
+        member->may_link = links.size == sizeof member->links;
+        hivei_copy(&member->links, links.data, member->may_link ? links.size : 0);
+    }
     hivei_wire_require(wire, member->bandwidth > 0, "a member has no bandwidth");
     hivei_wire_require(wire,
                        member->gather.size == 0 || (member->gather.size <= HIVE_MAX_GATHER_BYTES &&
                                                     hivei_is_one_value(member->gather)),
                        "a member's gather is not valid");
-    hivei_wire_require(wire, !hivei_member_reduces(member) || member->contact.address.port != 0,
-                       "a reducer can't be dialled");
     hivei_wire_end(wire, extra);
 }
 
@@ -28314,12 +30663,30 @@ static hive_status hivei_plan_parse(const hive_node *node, hivei_plan *plan, hiv
         return HIVE_E_MEMORY;
     }
     plan->count = count;
+    bool has_reducer = false;
     for (size_t i = 0; i < count; i++) {
         hivei_member_wire(hivei_reading(&reader), &plan->members[i]);
+        has_reducer |= hivei_member_reduces(&plan->members[i]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        plan->members[i].stands_in = !has_reducer && count > 1;
     }
     bool valid = reader.status == HIVE_OK && plan->stall_timeout > 0 &&
                  hivei_plan_find_own(node, plan) && hivei_plan_can_run(plan);
     return valid ? HIVE_OK : HIVE_E_FORMAT;
+}
+
+// Has this node link to the clients before it, if only an assistant reduces and all are willing.
+static void hivei_plan_make_links(hive_node *node, const hivei_plan *plan) {
+    bool makes = hivei_plan_group_size(plan) <= HIVEI_MAX_LINKED_CLIENTS &&
+                 plan->members[plan->own].may_link;
+    for (size_t i = 0; i < plan->count && makes; i++) {
+        const hivei_member *member = &plan->members[i];
+        makes = member->role == HIVEI_ROLE_ASSISTANT || (member->may_link && !member->stands_in);
+    }
+    for (size_t i = 0; i < plan->own && makes; i++) {
+        hivei_search_in_background(node, &plan->members[i].contact);
+    }
 }
 
 // -- Shares --
@@ -28969,7 +31336,7 @@ static void hivei_allreduce_close(hivei_allreduce *allreduce) {
 //
 // A view is sent on every change and as a heartbeat, and it only ever grows. Members merge the
 // views that they hear, and stop listening to whoever they have blamed. Clients can't hear each
-// other, so the first member that can be dialled forwards their views.
+// other, so the first member that reduces forwards their views.
 //
 // Only a member that lacks the result starts a vote to go again, and whoever hears one joins it.
 // The members not blamed are a quorum when they outnumber the blamed. Once they all blame the same
@@ -29124,7 +31491,7 @@ static uint32_t hivei_round_rate_from(const hivei_round *round, size_t member) {
     return known ? (uint32_t)HIVEI_MIN(rate + 1, HIVEI_FASTEST_MEASURED) : 0;
 }
 
-// The first member not blamed that can be dialled; the count if there is none.
+// The first member not blamed that reduces; the count if there is none.
 static size_t hivei_round_forwarder(const hivei_round *round) {
     size_t forwarder = 0;
     while (forwarder < round->plan.count &&
@@ -29654,10 +32021,13 @@ static bool hivei_round_connect(hivei_round *round, size_t member) {
     if (member == plan->own || (is_client && !hivei_member_reduces(&plan->members[member]))) {
         return true;
     }
-    hivei_contact contact = plan->members[member].contact;
-    contact.address.port = is_client || member < plan->own ? contact.address.port : 0;
+    hivei_way way =
+        is_client || (member < plan->own && hivei_member_reduces(&plan->members[member]))
+            ? HIVEI_WAY_ANY
+            : HIVEI_WAY_AWAIT;
     hivei_flow *flow = &round->allreduce.flows[member];
-    flow->channel = hivei_channel_open(round->node, &contact, plan->id, &handler, flow);
+    flow->channel = hivei_channel_open(round->node, &plan->members[member].contact, plan->id, way,
+                                       &handler, flow);
     return flow->channel != NULL;
 }
 
@@ -29689,6 +32059,7 @@ static void hivei_round_begin(hivei_round *round) {
     }
     if (ready) {
         hivei_allreduce_start(allreduce);
+        hivei_plan_make_links(node, &round->plan);
     } else {
         hivei_timer_stop(&round->heartbeat);
         hivei_round_fail(round, HIVE_E_MEMORY, "out of memory");
@@ -29756,6 +32127,7 @@ typedef struct {
     size_t tickets; // that this node holds
     hivei_reason reason;
     int64_t heard_at;
+    int64_t skipped_at;
     int64_t retry_at; // it isn't followed before then
     unsigned failures;
 } hivei_match_peer;
@@ -29800,8 +32172,9 @@ static hivei_match_peer *hivei_match_peers_add(hivei_match_peers *peers,
                                                const hivei_contact *contact) {
     const hive_allocator *allocator = &peers->node->allocator;
     hivei_match_peer *peer = hivei_match_peers_find(peers, &contact->id);
+    hivei_relays_note_partner(peers->node, contact);
     if (peer) {
-        peer->contact.address = contact->address;
+        peer->contact = *contact;
         return peer;
     }
     if (peers->by_id.count >= HIVEI_MAX_MATCH_PEERS ||
@@ -29908,10 +32281,12 @@ static bool hivei_match_peers_outranks(const hivei_match_peers *peers, const hiv
     return left_rank != right_rank ? left_rank < right_rank : hivei_id_compare(left, right) < 0;
 }
 
+// The way to a leader may be found only after the call to it has been given up.
 static bool hivei_match_peers_may_follow(const hivei_match_peers *peers,
                                          const hivei_match_peer *peer, uint64_t tag) {
     return peer->active && peer->info.can_lead && peer->contact.address.port != 0 &&
-           peers->node->clock.now >= peer->retry_at &&
+           (peers->node->clock.now >= peer->retry_at ||
+            hivei_link_opened_since(peers->node, &peer->contact.id, peer->skipped_at)) &&
            (peer->info.generation > 0 || (peers->fresh && peer->info.tag == tag));
 }
 
@@ -30062,7 +32437,7 @@ static void hivei_match_peers_explain(const hivei_match_peers *peers, const hive
 //   note     [waiting | other tag | send layout, the leader's tag]; the last is answered with one
 //   answer   [plan, plan] or [differs, the group's layout]
 //            or [decline, reason, own generation], which may go on with whom to follow: its id,
-//            address and generation
+//            addresses and generation
 //
 // Tickets with the same tag and layout are a set. The largest set gets its plan when its group is
 // full, when all of a settled swarm have come, or when the window has passed. A larger set is
@@ -30075,7 +32450,7 @@ enum {
     // A full group waits for more peers until none has come for this part of the window,
     // since peers grouped in the order of their arrival would meet their former partners again.
     HIVEI_QUIET_FRACTION = 10,
-    HIVEI_ANSWER_BYTES = 96 // at most, without members or a layout
+    HIVEI_ANSWER_BYTES = 48 + HIVEI_CONTACT_BYTES // at most, without members or a layout
 };
 
 typedef enum {
@@ -30271,8 +32646,8 @@ static void hivei_match_leader_decline(hivei_channel *channel, hivei_reason reas
     hive_write_uint(&writer, generation);
     hive_write_array(&writer, better ? 3 : 0);
     if (better) {
-        hive_write_binary(&writer, &better->contact.id, sizeof better->contact.id);
-        hivei_write_address(&writer, &better->contact.address);
+        hivei_contact contact = better->contact;
+        hivei_wire_contact(hivei_writing(&writer), &contact);
         hive_write_uint(&writer, better->info.generation);
     }
     hivei_call_reply(channel, hivei_written(&writer));
@@ -30438,9 +32813,19 @@ static void hivei_match_leader_shuffle(hivei_match_leader *leader, const hivei_t
     }
 }
 
+static bool hivei_match_leader_assists(const hivei_match_leader *leader, hivei_ticket *const *group,
+                                       size_t count) {
+    const hivei_member *members[HIVEI_MAX_MEMBERS];
+    for (size_t i = 0; i < count && leader->assistant; i++) {
+        members[i] = &group[i]->member;
+    }
+    return leader->assistant && !hivei_members_are_linked(members, count);
+}
+
 // Answers a group with its plan, which is left in `answer`. False means out of memory.
 static bool hivei_match_leader_send_plan(hivei_match_leader *leader, const hivei_group_terms *terms,
-                                         hivei_ticket **group, size_t count, hivei_buffer *answer) {
+                                         hivei_ticket **group, size_t count, bool assists,
+                                         hivei_buffer *answer) {
     size_t capacity = (size_t)HIVEI_ANSWER_BYTES + HIVEI_MEMBER_BYTES;
     for (size_t i = 0; i < count; i++) {
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the shuffle has filled the order
@@ -30453,12 +32838,11 @@ static bool hivei_match_leader_send_plan(hivei_match_leader *leader, const hivei
     hive_writer writer = hivei_begin_message(answer->data, capacity, 2);
     hive_write_uint(&writer, HIVEI_ANSWER_PLAN);
     hivei_plan_write_head(&writer, hivei_random64(leader->node), leader->generation,
-                          terms->least_members, terms->stall_timeout,
-                          count + (leader->assistant != NULL));
+                          terms->least_members, terms->stall_timeout, count + assists);
     for (size_t i = 0; i < count; i++) {
         hivei_member_wire(hivei_writing(&writer), &group[i]->member);
     }
-    if (leader->assistant) {
+    if (assists) {
         hivei_member_wire(hivei_writing(&writer), leader->assistant);
     }
     answer->size = writer.size;
@@ -30483,8 +32867,10 @@ static void hivei_match_leader_form_groups(hivei_match_leader *leader,
     for (size_t first = 0; first < group_count * size; first += size) {
         hivei_buffer *into = order[first] == leader->own ? own_answer : &answer;
         size_t count = HIVEI_MIN(size, chosen->count - first);
-        if (hivei_match_leader_send_plan(leader, &chosen->terms, order + first, count, into) &&
-            leader->assistant) {
+        bool assists = hivei_match_leader_assists(leader, order + first, count);
+        if (hivei_match_leader_send_plan(leader, &chosen->terms, order + first, count, assists,
+                                         into) &&
+            assists) {
             leader->answered(leader, hivei_buffer_bytes(into));
         }
     }
@@ -30814,6 +33200,7 @@ static void hivei_match_skip_leader(hivei_match *match, hivei_reason reason, int
         leader->reason = reason;
         leader->absent |= reason == HIVEI_REASON_SILENT || reason == HIVEI_REASON_UNREACHABLE;
         leader->failures += reason == HIVEI_REASON_UNREACHABLE && leader->failures < 5;
+        leader->skipped_at = match->node->clock.now;
         leader->retry_at = match->node->clock.now + (pause << leader->failures);
     }
     match->leading.peers.fresh = false;
@@ -30832,7 +33219,8 @@ static bool hivei_match_accepts(const hivei_match *match, const hivei_plan *plan
     const hivei_member *member = &plan->members[plan->own];
     return member->role == match->member.role &&
            hivei_load64(&member->weight) == hivei_load64(&match->member.weight) &&
-           hivei_member_reduces(member) == hivei_member_reduces(&match->member) &&
+           (member->contact.address.port != 0) == hivei_member_reduces(&match->member) &&
+           (match->member.may_link || !member->stands_in) &&
            plan->least_members >= match->terms.least_members;
 }
 
@@ -30888,8 +33276,7 @@ static bool hivei_match_take_decline(hivei_match *match, hive_reader *reader) {
     hivei_contact contact = HIVEI_ZERO;
     uint64_t better_generation = 0;
     if (suggests) {
-        hivei_read_exact(reader, &contact.id, sizeof contact.id);
-        hivei_read_address(reader, &contact.address);
+        hivei_wire_contact(hivei_reading(reader), &contact);
         better_generation = hive_read_uint(reader);
     }
     if (reader->status != HIVE_OK) {
@@ -31039,6 +33426,10 @@ static void hivei_match_lead(hivei_match *match) {
 static void hivei_match_search(hivei_match *match) {
     hivei_match_leader *leading = &match->leading;
     if (!match->call.channel) {
+        match->member.contact = hivei_own_contact(match->node);
+        if (match->member.role == HIVE_ROLE_NODE) {
+            hivei_member_offer_links(match->node, &match->member);
+        }
         if (match->node->client || match->member.role == HIVE_ROLE_CLIENT) {
             match->member.role =
                 match->member.role == HIVE_ROLE_AUX ? HIVE_ROLE_AUX : HIVE_ROLE_CLIENT;
@@ -31081,7 +33472,11 @@ static void hivei_match_assist(hivei_match *match) {
         hivei_match_list(match, waited || !leading->peers.fresh ? match->listing_pause
                                                                 : HIVEI_STEADY_LISTING_PAUSE);
         if (leading->peers.fresh) {
+            size_t waiting = leading->count;
             hivei_match_leader_decide(leading);
+            if (leading->count < waiting) {
+                leading->peers.search_began_at = match->node->clock.now;
+            }
         }
     }
     hivei_match_heartbeat(match);
@@ -31497,8 +33892,7 @@ static void hivei_averager_search(hive_averager *averager) {
     terms.tag = average->tag;
     memcpy(terms.layout_hash, average->layout.hash, sizeof terms.layout_hash);
     hivei_member member = HIVEI_ZERO;
-    member.contact.id = node->identity.id;
-    member.contact.address = node->address;
+    member.contact = hivei_own_contact(node);
     member.role = averager->role;
     member.weight = average->weight;
     member.bandwidth = averager->bandwidth;
@@ -31866,8 +34260,9 @@ void hive_averager_bits(const hive_averager *averager, char bits[HIVE_MAX_GROUP_
 // >>assistant: leads and reduces for every averager of a run, with no tensors of its own
 //
 // An assistant announces itself under the run. The first ticket for a group key opens a match there
-// that always leads, learns the layout from the members, and joins each group that it forms. It
-// also joins a round that was planned elsewhere, when the first member of that invites it:
+// that always leads, learns the layout from the members, and joins each group that it forms, but
+// for clients that have direct links. It also joins a round that was planned elsewhere, when the
+// first member of that invites it:
 //
 //   invitation  [run, plan, layout]   a call to "hive.invite"
 
@@ -31890,7 +34285,7 @@ typedef struct {
 typedef struct hivei_assistant {
     hivei_method method;
     hivei_list runs;
-    hivei_list matches; // the one unused longest comes first
+    hivei_list matches;
     hivei_list rounds;
 } hivei_assistant;
 
@@ -31934,15 +34329,28 @@ static void hivei_assisted_match_free(hivei_assisted_match *assisted) {
     hivei_release(&node->allocator, assisted);
 }
 
+// An assistant's search begins anew with each group that it forms.
 static void hivei_assisted_match_expired(hivei_timer *timer) {
-    hivei_assisted_match_free(HIVEI_OWNER(timer, hivei_assisted_match, idle));
+    hivei_assisted_match *assisted = HIVEI_OWNER(timer, hivei_assisted_match, idle);
+    hivei_clock *clock = &assisted->match.node->clock;
+    int64_t left =
+        assisted->match.leading.peers.search_began_at + HIVEI_ASSIST_IDLE_TIMEOUT - clock->now;
+    if (left > 0) {
+        hivei_timer_start(clock, timer, left, hivei_assisted_match_expired);
+    } else {
+        hivei_assisted_match_free(assisted);
+    }
 }
 
-static void hivei_assisted_match_touch(hivei_assisted_match *assisted) {
-    hive_node *node = assisted->match.node;
-    hivei_list_append(&hivei_assistant_of(node)->matches, &assisted->item);
-    hivei_timer_start(&node->clock, &assisted->idle, HIVEI_ASSIST_IDLE_TIMEOUT,
-                      hivei_assisted_match_expired);
+static hivei_assisted_match *hivei_assistant_longest_unused(const hive_node *node) {
+    hivei_assisted_match *chosen = NULL;
+    HIVEI_EACH (assisted, &hivei_assistant_of(node)->matches, hivei_assisted_match, item) {
+        int64_t used_at = assisted->match.leading.peers.search_began_at;
+        if (!chosen || used_at < chosen->match.leading.peers.search_began_at) {
+            chosen = assisted;
+        }
+    }
+    return chosen;
 }
 
 // Takes the plan. If there is no room, the members find the assistant absent, and look again.
@@ -31972,8 +34380,6 @@ static void hivei_assistant_join_round(hive_node *node, hivei_plan *plan, hive_b
 }
 
 static void hivei_assisted_match_found_group(hivei_match *match, hivei_plan *plan) {
-    hivei_assisted_match_touch(HIVEI_OWNER(match, hivei_assisted_match, match));
-    match->leading.peers.search_began_at = match->node->clock.now;
     hivei_assistant_join_round(match->node, plan,
                                hivei_buffer_bytes(&match->leading.layout.encoded));
 }
@@ -32007,8 +34413,7 @@ static hivei_match *hivei_assisted_match_open(hive_node *node, hive_bytes key) {
         return NULL;
     }
     if (hivei_list_count(&hivei_assistant_of(node)->matches) == HIVEI_MAX_ASSISTED_MATCHES) {
-        hivei_assisted_match_free(
-            HIVEI_FIRST(&hivei_assistant_of(node)->matches, hivei_assisted_match, item));
+        hivei_assisted_match_free(hivei_assistant_longest_unused(node));
     }
     hivei_assisted_match *assisted = HIVEI_NEW(&node->allocator, hivei_assisted_match, 1);
     if (!assisted) {
@@ -32017,13 +34422,15 @@ static hivei_match *hivei_assisted_match_open(hive_node *node, hive_bytes key) {
     hivei_match *match = &assisted->match;
     match->found_group = hivei_assisted_match_found_group;
     hivei_match_open(node, match, name, bits);
-    hivei_contact own = {node->identity.id, node->address};
+    hivei_contact own = hivei_own_contact(node);
     match->member = hivei_assistant_member(&own);
     match->info.can_lead = true;
     match->leading.assistant = &match->member;
     match->leading.generation = HIVEI_ASSISTANT_GENERATION;
     hivei_match_publish(match, true);
-    hivei_assisted_match_touch(assisted);
+    match->leading.peers.search_began_at = node->clock.now;
+    hivei_list_append(&hivei_assistant_of(node)->matches, &assisted->item);
+    hivei_assisted_match_expired(&assisted->idle);
     return match;
 }
 
@@ -32160,7 +34567,7 @@ enum {
 typedef struct {
     hive_peer_progress peer;
     uint64_t target;
-    hivei_address address;
+    hivei_contact contact;
 } hivei_progress_record;
 
 static hive_status hivei_run_check(hive_bytes run, hive_error *error) {
@@ -32212,7 +34619,7 @@ static hivei_presence *hivei_progress_open(hive_node *node, hive_bytes run, hive
 
 static void hivei_progress_publish(hive_node *node, hivei_presence *presence, uint64_t step,
                                    uint64_t samples, double samples_per_second, uint64_t target) {
-    hivei_address address = hivei_own_contact(node).address;
+    hivei_contact own = hivei_contact_shortened(hivei_own_contact(node));
     uint8_t buffer[HIVE_MAX_ANNOUNCEMENT_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     hive_write_map(&writer, 8);
@@ -32231,7 +34638,7 @@ static void hivei_progress_publish(hive_node *node, hivei_presence *presence, ui
     hive_write_text(&writer, "target_batch_size");
     hive_write_uint(&writer, HIVEI_MIN(target, HIVEI_MAX_COUNT));
     hive_write_text(&writer, "address");
-    hivei_write_address(&writer, &address);
+    hivei_write_addresses(&writer, &own);
     hivei_presence_set(presence, true, hivei_written(&writer));
 }
 
@@ -32251,7 +34658,7 @@ static void hivei_progress_read_field(hive_bytes name, hive_bytes value,
     } else if (hivei_bytes_equal(name, hivei_bytes_of_text("target_batch_size"))) {
         out->target = hive_read_uint(&reader);
     } else if (hivei_bytes_equal(name, hivei_bytes_of_text("address"))) {
-        hivei_read_address(&reader, &out->address);
+        hivei_read_addresses(&reader, &out->contact);
     }
 }
 
@@ -32269,9 +34676,7 @@ static bool hivei_progress_read(const hive_record *record, hivei_progress_record
     }
     out->peer.id = record->writer;
     out->peer.age_ms = HIVEI_MAX(HIVEI_PRESENCE_LIFETIME_MS - record->time_left_ms, 0);
-    if (!hivei_address_is_dialable(&out->address)) {
-        out->address.port = 0;
-    }
+    out->contact.id = record->writer;
     return true;
 }
 
@@ -32582,10 +34987,9 @@ typedef enum {
 typedef enum {
     HIVEI_BLOCKER_NONE = 0,
     HIVEI_BLOCKER_TOO_FEW = 1,
-    HIVEI_BLOCKER_NO_REDUCER = 2,
-    HIVEI_BLOCKER_BACKED_OFF = 3,
-    HIVEI_BLOCKER_REFUSED = 4,
-    HIVEI_BLOCKER_NO_LEADER = 5
+    HIVEI_BLOCKER_BACKED_OFF = 2,
+    HIVEI_BLOCKER_REFUSED = 3,
+    HIVEI_BLOCKER_NO_LEADER = 4
 } hivei_blocker;
 
 // Of the last load since a peer's last step.
@@ -32599,8 +35003,7 @@ typedef enum {
 enum {
     HIVEI_REPORT_BYTES =
         248 + HIVEI_MODEL_CLAIM_BYTES + HIVEI_MEMBER_BYTES, // at most, without the sketches
-    HIVEI_ORDER_BYTES = 192,                                // at most, without the body
-    HIVEI_CONTACT_BYTES = 56
+    HIVEI_ORDER_BYTES = 192                                 // at most, without the body
 };
 
 typedef struct {
@@ -32854,6 +35257,7 @@ struct hivei_train_leader {
     hive_op *listing;
     int64_t listed_at;
     hivei_contact assistant; // its port is 0 if there is none
+    bool has_listed;         // the assistants
 };
 
 static void hivei_train_leader_wake(hivei_train_leader *leader) {
@@ -33640,11 +36044,13 @@ static void hivei_ready_set_write_members(const hivei_ready_set *ready, hive_wri
 }
 
 static bool hivei_ready_set_needs_assistant(const hivei_ready_set *ready) {
+    const hivei_member *members[HIVEI_MAX_MEMBERS];
     bool reduces = ready->count == 1;
     for (size_t i = 0; i < ready->count; i++) {
-        reduces |= hivei_member_reduces(&ready->followers[i]->report.member);
+        members[i] = &ready->followers[i]->report.member;
+        reduces |= hivei_member_reduces(members[i]);
     }
-    return !reduces;
+    return !reduces && !hivei_members_are_linked(members, ready->count);
 }
 
 static bool hivei_ready_set_has_finished(const hivei_ready_set *ready) {
@@ -33702,6 +36108,7 @@ static void hivei_train_leader_listed(hive_op *listing) {
     leader->assistant.address.port = 0;
     hivei_presence_pick(listing, &leader->own.id, true, &leader->assistant, NULL);
     hivei_op_clear(&leader->listing);
+    leader->has_listed = true;
     leader->listed_at = hivei_train_leader_now(leader);
     hivei_train_leader_wake(leader);
 }
@@ -33776,11 +36183,12 @@ static void hivei_train_leader_start_round(hivei_train_leader *leader, hivei_rea
     if (!hivei_train_leader_may_start_round(leader)) {
         return;
     }
+    // With no assistant to be had, they go the ways by which they have found this node.
     if (assisted && !hivei_train_leader_find_assistant(leader)) {
-        for (size_t i = 0; i < ready->count; i++) {
-            ready->followers[i]->blocker = HIVEI_BLOCKER_NO_REDUCER;
+        if (!leader->has_listed) {
+            return;
         }
-        return;
+        assisted = false;
     }
     hive_writer plan = hivei_train_leader_write_plan(leader, ready, assisted);
     if (plan.status != HIVE_OK) {
@@ -34183,6 +36591,7 @@ typedef struct {
     unsigned broken_loads; // as a follower, and by that instance
     bool is_follower;
     bool listed;
+    bool is_out_of_reach; // as a client, at the last join
 } hivei_known_peer;
 
 // Times are on the real clock.
@@ -34272,8 +36681,9 @@ static hivei_known_peer *hivei_train_election_add_peer(hivei_train_election *ele
     const hive_allocator *allocator = &election->node->allocator;
     hivei_known_peer *peer =
         HIVEI_FIND(&election->by_id, hivei_id_bytes(&contact->id), hivei_known_peer, entry);
+    hivei_relays_note_partner(election->node, contact);
     if (peer) {
-        peer->contact.address = contact->address;
+        peer->contact = *contact;
         return peer;
     }
     bool fits = election->by_id.count < HIVEI_MAX_KNOWN_PEERS &&
@@ -34347,8 +36757,8 @@ static void hivei_train_election_listed(hive_op *listing) {
     hivei_train_election *election = (hivei_train_election *)listing->user;
     const hivei_progress *progress = (const hivei_progress *)listing;
     for (size_t i = 0; i < progress->totals.peer_count; i++) {
-        hivei_contact contact = {progress->records[i].peer.id, progress->records[i].address};
-        hivei_known_peer *peer = hivei_train_election_add_peer(election, &contact);
+        hivei_known_peer *peer =
+            hivei_train_election_add_peer(election, &progress->records[i].contact);
         if (peer) {
             peer->listed = true;
         }
@@ -34573,6 +36983,7 @@ static void hivei_known_peer_answered(hivei_call *call, const hive_error *failur
     }
     bool alive = !failure && hivei_train_election_take_answer(election, answer);
     bool left = status == HIVE_E_NOT_FOUND || status == HIVE_E_CLOSED;
+    peer->is_out_of_reach = status == HIVE_E_UNREACHABLE && peer->contact.address.port == 0;
     // Memory that ran out says nothing of the peer.
     hivei_known_peer_delay(peer, alive || status == HIVE_E_MEMORY ? 0
                                  : left ? (unsigned)HIVEI_MAX_JOIN_FAILURES
@@ -34632,7 +37043,7 @@ static void hivei_train_election_send_join(hivei_train_election *election, hivei
     if (hivei_call_start(node, &peer->call, &peer->contact, election->name.text,
                          hivei_written(&writer), timeout, hivei_known_peer_answered) &&
         peer->contact.address.port == 0) {
-        hivei_relay_dial_start(peer->call.channel, HIVEI_ELECTION_RELAY_WAIT);
+        peer->call.channel->waits_until = node->polled.now + HIVEI_ELECTION_RELAY_WAIT;
     }
 }
 
@@ -34770,6 +37181,15 @@ static void hivei_train_election_ordered_here(hivei_train_leader *leader,
         hivei_train_election_report(election);
     }
     election->ordered(election, order);
+}
+
+// Of the peers whose records say that they are in the run.
+static size_t hivei_train_election_count_out_of_reach(const hivei_train_election *election) {
+    size_t count = 0;
+    HIVEI_EACH (peer, &election->peers, hivei_known_peer, item) {
+        count += peer->is_out_of_reach && !peer->is_follower && peer != election->followed;
+    }
+    return count;
 }
 
 // -- Opening and closing --
@@ -36318,6 +38738,7 @@ static hivei_member hivei_train_peer_member(const hivei_train_peer *peer) {
     member.weight = closing ? 1 : (double)HIVEI_MIN(peer->packed.samples, HIVEI_MAX_COUNT);
     member.bandwidth = peer->bandwidth;
     member.measured = true;
+    hivei_member_offer_links(node, &member);
     return member;
 }
 
@@ -37288,15 +39709,18 @@ static hive_status hivei_trainer_explain_blocker(const hive_trainer *trainer, hi
             "no step alone until timeout_ms has passed",
             trainer->base.name);
     }
+    size_t out_of_reach = hivei_train_election_count_out_of_reach(&peer->election);
+    if (peer->blocker == HIVEI_BLOCKER_TOO_FEW && out_of_reach > 0 && peer->node->client) {
+        return hivei_fail(
+            error, HIVE_E_NO_GROUP,
+            "too few peers train \"%.64s\": %zu more can't be reached; " HIVEI_SEARCH_ADVICE,
+            trainer->base.name, out_of_reach);
+    }
     switch (peer->blocker) {
     case HIVEI_BLOCKER_TOO_FEW:
         return hivei_fail(error, HIVE_E_NO_GROUP,
                           "too few peers train \"%s\": %zu so far, and min_peers is %d here",
                           trainer->base.name, peer->peers, trainer->config.min_peers);
-    case HIVEI_BLOCKER_NO_REDUCER:
-        return hivei_fail(error, HIVE_E_NO_GROUP,
-                          "no peer of \"%s\" can be dialled; run hive_assist on a public host",
-                          trainer->base.name);
     case HIVEI_BLOCKER_BACKED_OFF:
         return hivei_fail(error, HIVE_E_NO_GROUP,
                           "\"%s\" steps for a while before it waits for this peer, since its last "
@@ -38418,6 +40842,8 @@ static hivei_remote_worker *hivei_server_workers_obtain(hivei_server_workers *wo
         }
         hivei_remote_worker_free(hivei_server_workers_first(workers, HIVEI_WORKER_ABSENT));
     }
+    hivei_contact contact = hivei_contact_make(id, NULL);
+    hivei_relays_note_partner(workers->node, &contact);
     worker = HIVEI_INSERT(allocator, &workers->table, id, hivei_remote_worker, id);
     if (!worker) {
         hivei_fail_memory(error);
@@ -40137,6 +42563,7 @@ static void hivei_worker_exchange_listed(hive_op *listing) {
         hivei_presence_pick(listing, &nobody, false, &exchange->server, &error);
     exchange->other_server = nobody;
     if (exchange->knows_server) {
+        hivei_relays_note_partner(exchange->node, &exchange->server);
         hivei_op_clear(&exchange->listing);
         hivei_worker_exchange_contact(exchange);
     } else {
@@ -40977,6 +43404,7 @@ static void hivei_federation_peers_read_listing(hivei_federation_peers *peers) {
         const hivei_announcement *listed = newest[hivei_rank_peer_rank(peer)];
         if (listed && hivei_rank_peer_claim(peer, &listed->contact.id)) {
             peer->contact = listed->contact;
+            hivei_relays_note_partner(peers->listing->node, &listed->contact);
             hivei_federation_peers_read_announcement(peers, listed, &peer->running, &peer->history);
         }
     }
@@ -42122,7 +44550,7 @@ enum {
     HIVEI_MAX_SPLIT_ROWS = 1 << 20, // in one client's batch
     HIVEI_SPLIT_PASSES = 3,
     // An ask, a command without its report, or a report without its clients.
-    HIVEI_COMMAND_BYTES = 400 + HIVEI_MODEL_CLAIM_BYTES,
+    HIVEI_COMMAND_BYTES = 352 + HIVEI_CONTACT_BYTES + HIVEI_MODEL_CLAIM_BYTES,
     HIVEI_REPORT_CLIENT_BYTES = 224
 };
 
@@ -42560,7 +44988,7 @@ static void hivei_split_client_save(hivei_split_client *client, const hive_tenso
     client->peer_count = client->command.peer_count;
     client->successor_count = 0;
     for (size_t i = 0; i < report->report.client_count; i++) {
-        hivei_contact next = {report->clients[i].id, report->addresses[i]};
+        hivei_contact next = hivei_contact_make(&report->clients[i].id, &report->addresses[i]);
         client->successors[client->successor_count] = next;
         client->successor_count += next.address.port != 0;
     }
@@ -42932,6 +45360,8 @@ static hivei_split_peer *hivei_split_clients_obtain(hivei_split_clients *clients
     }
     peer->clients = clients;
     peer->client.id = *id;
+    hivei_contact contact = hivei_contact_make(id, NULL);
+    hivei_relays_note_partner(clients->shared->base.node, &contact);
     clients->peers[clients->count++] = peer;
     return peer;
 }
@@ -43445,7 +45875,7 @@ static void hivei_split_server_hand_over(hivei_split_server *server) {
     clients->now.round++;
     server->next = hivei_split_server_open_round;
     if (clients->shared->config.rotate && best && best != clients->local) {
-        hivei_contact successor = {best->client.id, best->address};
+        hivei_contact successor = hivei_contact_make(&best->client.id, &best->address);
         hivei_split_server_step_down(server, &successor, clients->shared->term + 1);
     }
 }
@@ -44144,7 +46574,8 @@ static bool hivei_split_failover_can_follow(const hivei_split_failover *failover
 // serve.
 static void hivei_split_failover_serve_again(hivei_split_failover *failover) {
     hivei_split_state *shared = failover->shared;
-    hivei_contact self = {shared->base.node->identity.id, shared->base.node->address};
+    hivei_contact self =
+        hivei_contact_make(&shared->base.node->identity.id, &shared->base.node->address);
     if (shared->saved) {
         hivei_split_failover_follow(failover, self, shared->term + 1);
         return;
@@ -44257,6 +46688,8 @@ static void hivei_split_failover_listed(hivei_split_failover *failover) {
     hive_error last_error;
     if (!hivei_split_failover_pick(failover, false, &failover->shared->server, &last_error)) {
         hivei_split_failover_retry(failover, &last_error);
+    } else {
+        hivei_relays_note_partner(failover->shared->base.node, &failover->shared->server);
     }
 }
 

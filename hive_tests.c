@@ -4148,17 +4148,17 @@ static hivei_address address_of(const char *text) {
 }
 
 // Resolves a list in a world where "pair" names two hosts, and prints what it holds.
-static hive_error address_list(const char *text, size_t capacity) {
+static hive_error address_list(const char *text) {
     sim_world *world = sim_world_open(1);
     sim_host_name(sim_host_add(world), "pair");
     sim_host_name(sim_host_add(world), "pair");
     hivei_io *io = sim_io_open(world->hosts[0]);
-    hivei_address addresses[8];
+    static hivei_seeds seeds;
     hive_error result = {0};
-    hivei_address_resolve_list(io, "peers", text, addresses, &capacity, &result);
-    for (size_t i = 0, used = 0; result.status == HIVE_OK && i < capacity; i++) {
+    hivei_seeds_resolve(io, text, &seeds, &result);
+    for (size_t i = 0, used = 0; result.status == HIVE_OK && i < seeds.count; i++) {
         used += (size_t)snprintf(result.message + used, sizeof result.message - used, "%s;",
-                                 hivei_address_text(&addresses[i]).text);
+                                 hivei_address_text(&seeds.addresses[i]).text);
     }
     io->destroy(io);
     sim_world_close(world);
@@ -4207,14 +4207,16 @@ TEST(address_lists_as_people_type_them) {
         {" ,\r\n", ""},
         {" 1.2.3.4:5, [::1]:6 ,\r\n\t[FD00::A]:7,", "1.2.3.4:5;[::1]:6;[fd00::a]:7;"},
         {"PAIR:1 10.0.0.2:1 [::ffff:10.0.0.1]:1 pair:1", "10.0.0.1:1;10.0.0.2:1;"},
-        {"absent:1,1.2.3.4:5,absent:2", "1.2.3.4:5;"},
+        {"absent:1,1.2.3.4:5,absent:2", "[::]:0;1.2.3.4:5;[::]:0;"},
+        {"\xef\xbb\xbf"
+         "1.2.3.4:5\r\n",
+         "1.2.3.4:5;"},
     };
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
-        hive_error result = address_list(cases[i][0], 8);
+        hive_error result = address_list(cases[i][0]);
         CHECK_CONTAINS(cases[i][1], result.message);
         CHECK_CONTAINS(result.message, cases[i][1]);
     }
-    CHECK_TEXT(address_list("pair:1", 1).message, "10.0.0.1:1;");
 }
 
 TEST(address_errors_name_the_setting_the_entry_and_the_cause) {
@@ -4233,23 +4235,28 @@ TEST(address_errors_name_the_setting_the_entry_and_the_cause) {
         {"pair:-1", "up to 65535"},
         {"pair:0,1.2.3.4:5", "port 0"},
         {"0.0.0.0:80,1.2.3.4:5", "not one machine"},
-        {"tcp://pair:80", "URL"},
+        {"tcp://pair:80", "is a URL"},
+        {"http://pair", "is a URL"},
+        {"/ip4/1.2.3.4/tcp/80/p2p/12D3KooW", "multiaddr"},
+        {"pair:80/run", "has a slash"},
+        {"1.2.3.4:5;1.2.3.4:6", "put commas"},
         {"a\033[2J:80", "\"a\\x1b[2J:80\""},
     };
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
-        hive_error result = address_list(cases[i][0], 8);
+        hive_error result = address_list(cases[i][0]);
         CHECK_CONTAINS(result.message, cases[i][1]);
         CHECK_EQUAL(result.status, HIVE_E_INVALID);
     }
-    hive_error result = address_list("absent:80", 8);
-    CHECK_EQUAL(result.status, HIVE_E_UNREACHABLE);
-    CHECK_CONTAINS(result.message, "\"absent:80\" doesn't resolve: no such host");
-    result = address_list("pair:1,pair:2,pair:3", 2);
+    char many[4 * (HIVEI_MAX_SEEDS + 1) + 1] = {0};
+    for (size_t i = 0; i <= HIVEI_MAX_SEEDS; i++) {
+        memcpy(many + 4 * i, "a:1,", 4);
+    }
+    hive_error result = address_list(many);
     CHECK_EQUAL(result.status, HIVE_E_LIMIT);
     char long_name[400] = {0};
     memset(long_name, 'a', 300);
     memcpy(long_name + 300, ":80", 4);
-    result = address_list(long_name, 8);
+    result = address_list(long_name);
     CHECK_CONTAINS(result.message, "aaa...\" has a host over the limit of 253");
 }
 
@@ -6255,7 +6262,8 @@ TEST(datagram_hello_can_not_write) {
     hivei_digest key = hivei_record_key(hivei_bytes_of_text("key"));
     hivei_put_attempt attempt = {.record = {.value = hivei_bytes("\x01", 1), .lifetime_ms = 9000}};
     hive_writer store = hivei_put_compose(outsider, &key, &attempt, 1);
-    hivei_contact contact = {swarm->nodes[0]->identity.id, swarm->nodes[0]->address};
+    hivei_contact contact =
+        hivei_contact_make(&swarm->nodes[0]->identity.id, &swarm->nodes[0]->address);
     hivei_peer *peer = hivei_peer_obtain(outsider, &contact);
     hivei_datagram_ask(outsider, peer, &contact.address, hivei_written(&store));
     hivei_peer_release(outsider, peer);
@@ -6320,13 +6328,14 @@ static void datagram_settle_and_pause(test_swarm *swarm, size_t index) {
 // Node 1 sends node 0 a hello with `size` bytes of body. Returns whether it gets an answer.
 static bool datagram_hello_is_answered(test_swarm *swarm, size_t size, bool genuine) {
     hive_node *node = swarm->nodes[1];
-    hivei_contact contact = {swarm->nodes[0]->identity.id, swarm->nodes[0]->address};
+    hivei_contact contact =
+        hivei_contact_make(&swarm->nodes[0]->identity.id, &swarm->nodes[0]->address);
     hivei_peer *peer = hivei_peer_obtain(node, &contact);
     hivei_datagram hello = {0};
     hello.header = hivei_datagram_begin(node, HIVEI_DATAGRAM_HELLO, &peer->ticket, ++peer->sent);
-    hivei_datagram_body(node, &hello, 2, hivei_bytes(NULL, 0));
+    hivei_datagram_body(node, &hello, 3, hivei_bytes(NULL, 0), &contact.address);
     hivei_token run = genuine ? node->datagrams->boot_id : peer->salt;
-    hivei_datagram_seal(node, peer, &hello, size, &run, &contact.address);
+    hivei_datagram_seal(node, peer, &hello, size, &run, hivei_datagram_path_to(&contact.address));
     hivei_peer_release(node, peer);
     uint64_t before = swarm->hosts[1]->received.datagrams;
     swarm_run(swarm, HIVEI_SECOND);
@@ -6369,14 +6378,15 @@ static void datagram_send_reply(test_swarm *swarm, uint64_t answers, bool reset)
     hivei_token ticket = hivei_peer_find(asker, &node->identity.id)->ticket;
     hivei_datagram reply;
     reply.header = hivei_datagram_begin(node, HIVEI_DATAGRAM_REPLY, &ticket, node->datagrams->sent);
-    hive_writer body = hivei_datagram_body(node, &reply, 4, hivei_bytes(NULL, 0));
+    hive_writer body = hivei_datagram_body(node, &reply, 5, hivei_bytes(NULL, 0), &asker->address);
     hive_write_uint(&body, answers);
     hive_write_bool(&body, true);
     hivei_datagram_seal(node, hivei_peer_find(node, &asker->identity.id), &reply, body.size,
-                        &asker->datagrams->boot_id, &asker->address);
+                        &asker->datagrams->boot_id, hivei_datagram_path_to(&asker->address));
     swarm_run(swarm, 2 * swarm->world->defaults.delay + 100);
     if (reset) {
-        hivei_datagram_signal(node, &asker->address, HIVEI_DATAGRAM_RESET, &ticket, 0);
+        hivei_datagram_signal(node, hivei_datagram_path_to(&asker->address), HIVEI_DATAGRAM_RESET,
+                              &ticket, 0);
     }
     swarm_run(swarm, 2 * swarm->world->defaults.delay + 100);
 }
@@ -6500,7 +6510,7 @@ static test_swarm *echo_servers_open(swarm_kind kind, echo_server *servers, size
 }
 
 static hivei_contact contact_of_node(const hive_node *node) {
-    return (hivei_contact){node->identity.id, node->address};
+    return hivei_contact_make(&node->identity.id, &node->address);
 }
 
 static hivei_link *link_between(const test_swarm *swarm, size_t from, size_t to) {
@@ -6676,7 +6686,8 @@ TEST(handshake_refuses_a_wrong_secret_and_a_wrong_id) {
         swarm_add(swarm, &config);
         CHECK_OUTCOME(echo_between(swarm, 2, 1), HIVE_E_DENIED, "different secret");
         CHECK_OUTCOME(echo_between(swarm, 2, 1), HIVE_E_DENIED, hive_address(swarm->nodes[1]));
-        hivei_contact moved = {swarm->nodes[2]->identity.id, swarm->nodes[1]->address};
+        hivei_contact moved =
+            hivei_contact_make(&swarm->nodes[2]->identity.id, &swarm->nodes[1]->address);
         CHECK_OUTCOME(echo_contact(swarm, 0, moved, hivei_bytes(NULL, 0)), HIVE_E_UNREACHABLE,
                       "another peer");
         SWARM_UNTIL(swarm, swarm->nodes[1]->links->count == 0);
@@ -7128,7 +7139,7 @@ static void end_open(test_end_point *end, const test_swarm *swarm, size_t side, 
     hive_node *node = swarm->nodes[side];
     hivei_contact peer = contact_of_node(swarm->nodes[1 - side]);
     INSIDE(node) {
-        end->channel = hivei_channel_open(node, &peer, id, &handler, end);
+        end->channel = hivei_channel_open(node, &peer, id, HIVEI_WAY_SOCKET, &handler, end);
         for (size_t lane = 0; lane < HIVEI_LANES && end->channel; lane++) {
             hivei_channel_offer(end->channel, lane, chunks);
             hivei_channel_grant(end->channel, lane, HIVEI_MIN(chunks, 2));
@@ -7659,8 +7670,8 @@ static void prober_finish(hivei_probe *probe, const hive_error *failure, const h
 static void prober_start(test_prober *prober, const test_swarm *swarm, int64_t timeout) {
     *prober = (test_prober){.outcome.status = HIVE_PENDING};
     INSIDE(swarm->nodes[0]) {
-        if (!hivei_probe_start(swarm->nodes[0], &prober->probe, &swarm->nodes[1]->address, timeout,
-                               prober_finish)) {
+        if (!hivei_probe_start(swarm->nodes[0], &prober->probe, &swarm->nodes[1]->address, false,
+                               timeout, prober_finish)) {
             hivei_fail_memory(&prober->outcome);
         }
     }
@@ -11396,7 +11407,8 @@ TEST(relay_can_stand_in_for_neither_end) {
     INSIDE(relay) {
         hivei_tunnel *tunnel = hivei_tunnel_new(relay, &fixture.client, true, NULL);
         tunnel->hop.channel = hivei_hop_call(&tunnel->hop, &(hivei_contact){.id = fixture.client},
-                                             HIVEI_TUNNEL_METHOD, caller, &hivei_tunnel_handler);
+                                             HIVEI_TUNNEL_METHOD, hivei_contact_make(caller, NULL),
+                                             &hivei_tunnel_handler);
         hivei_hop_grant(&tunnel->hop);
         hivei_link_greet(tunnel->link);
     }
@@ -11498,7 +11510,7 @@ TEST(relay_refuses_at_once_past_its_limits) {
         hivei_tunnel_attempt attempt = {NULL, relayed_ignore_attempt};
         INSIDE(swarm->nodes[RELAYED_SEED]) {
             hivei_tunnel_dial(swarm->nodes[RELAYED_SEED], &relay, HIVEI_CIRCUIT_METHOD,
-                              &fixture.client, &attempt);
+                              &(hivei_contact){.id = fixture.client}, &attempt);
         }
         SWARM_UNTIL(swarm, !attempt.tunnel);
     }
@@ -11537,9 +11549,6 @@ TEST(relay_and_client_refuse_requests_that_are_out_of_place) {
     CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_UNREACHABLE, "not registered");
 
     caller_start(&caller, node, client, HIVEI_REACH_METHOD, hivei_bytes(NULL, 0), swarm->timeout);
-    INSIDE(node) {
-        hivei_relay_dial_start(caller.call.channel, 0);
-    }
     CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_DENIED, "no host to dial back");
 
     hive_id allowed[] = {swarm->nodes[RELAYED_RELAY]->identity.id};
@@ -18130,16 +18139,17 @@ TEST(duplicate_identity_proof_needs_the_nodes_own_key) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
     hive_node *victim = swarm->nodes[1];
     swarm_join(swarm);
-    hivei_link *link = hivei_link_dial(swarm->nodes[0], &victim->address, &victim->identity.id);
+    hivei_link *link =
+        hivei_link_dial(swarm->nodes[0], &victim->address, &victim->identity.id, false);
     SWARM_UNTIL(swarm, link->state == HIVEI_LINK_OPEN);
     hivei_duplicate_proof proof = {.signer = {1}};
     memcpy(proof.number, &victim->instance.number, sizeof proof.number);
     hivei_digest statement = hivei_duplicate_statement(victim, &proof);
-    hivei_duplicate_send(link, HIVEI_FRAME_CHALLENGE, proof.number, sizeof proof.number);
+    hivei_link_signal(link, HIVEI_FRAME_CHALLENGE, proof.number, sizeof proof.number);
     const hive_identity *signers[] = {&swarm->nodes[0]->identity, &victim->identity};
     for (size_t i = 0; i < 2; i++) {
         hive_sign(proof.signature, signers[i], &statement, sizeof statement);
-        hivei_duplicate_send(link, HIVEI_FRAME_DUPLICATE, &proof, sizeof proof);
+        hivei_link_signal(link, HIVEI_FRAME_DUPLICATE, &proof, sizeof proof);
         hivei_link_wake(link);
         swarm_run(swarm, HIVEI_SECOND);
         CHECK_EQUAL(victim->fatal.status, i == 0 ? HIVE_OK : HIVE_E_DENIED);

@@ -20,18 +20,20 @@ static void check_round_trips(hivei_io *io, const hivei_address *address) {
 }
 
 static void check_text(hivei_io *io, const char *text) {
-    hivei_address addresses[8];
-    size_t count = HIVEI_COUNT(addresses);
+    static hivei_seeds seeds;
+    hivei_address *addresses = seeds.addresses;
     hive_error error;
     if (hivei_address_resolve(io, "listen", text, addresses, &error) == HIVE_OK) {
         check_round_trips(io, addresses);
     }
-    if (hivei_address_resolve_list(io, "peers", text, addresses, &count, &error) != HIVE_OK) {
+    if (hivei_seeds_resolve(io, text, &seeds, &error) != HIVE_OK) {
         SIM_REQUIRE(strstr(error.message, "`peers`") != NULL, "the error names no setting");
         return;
     }
-    for (size_t i = 0; i < count; i++) {
-        SIM_REQUIRE(hivei_address_is_dialable(&addresses[i]), "a peer can't be dialled");
+    for (size_t i = 0; i < seeds.count; i++) {
+        bool is_unresolved = addresses[i].port == 0 && seeds.names[i].size > 0;
+        SIM_REQUIRE(is_unresolved || hivei_address_is_dialable(&addresses[i]),
+                    "a peer can't be dialled");
         check_round_trips(io, &addresses[i]);
     }
 }
@@ -46,6 +48,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     hivei_address address;
     hivei_read_address(&reader, &address);
     check_round_trips(io, &address);
+
+    hivei_contact contact;
+    reader = hive_reader_make(data, size);
+    hivei_read_addresses(&reader, &contact);
+    for (size_t i = 0; i < contact.others.count; i++) {
+        SIM_REQUIRE(hivei_address_is_dialable(&contact.others.items[i]), "a list holds a dud");
+    }
 
     char *text = sim_allocate(size + 1);
     hivei_copy(text, data, size);
