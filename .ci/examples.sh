@@ -27,6 +27,7 @@ idx() {
 }
 
 expect "--peers" train --help
+expect "--map-port takes no value" train --map-port=yes
 expect "--step is not a flag" train --step 1
 expect "--rate needs a value" train --rate
 expect "--hidden takes a whole number" train --hidden=0

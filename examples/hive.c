@@ -24,24 +24,23 @@
 
 static const verb verbs[] = {
     {"node", "", 0, 0,
-     TAKES_SWARM | TAKES(LISTEN) | TAKES(ANNOUNCE) | TAKES(ASSIST) | TAKES(RELAY_RATE) |
-         TAKES(VERBOSE),
-     run_node, "Runs a peer for others to join through, until SIGINT or SIGTERM"},
+     TAKES_SWARM | TAKES_ADDRESS | TAKES(ASSIST) | TAKES(RELAY_RATE) | TAKES(VERBOSE), run_node,
+     "Runs a peer for others to join through, until SIGINT or SIGTERM"},
     {"put", "KEY [TEXT]", 1, 2,
      TAKES_SWARM | TAKES(MSGPACK) | TAKES(SUBKEY) | TAKES(OWNED) | TAKES(TTL), run_put,
      "Stores a record"},
     {"get", "KEY", 1, 1, TAKES_SWARM | TAKES(SUBKEY) | TAKES(VERBOSE), run_get,
      "Prints a record as JSON; --verbose adds its writer and time left"},
     {"peers", "", 0, 0, TAKES_SWARM, run_peers, "Lists peers: id, address and round trip"},
-    {"doctor", "", 0, 0, TAKES_SWARM | TAKES(LISTEN) | TAKES(ANNOUNCE), run_doctor,
+    {"doctor", "", 0, 0, TAKES_SWARM | TAKES_ADDRESS, run_doctor,
      "Tests the seeds and this machine, and says what to change"},
     {"progress", "RUN", 1, 1, TAKES_SWARM | TAKES(WATCH) | TAKES(JSON), run_progress,
      "Prints the step and the speed of each peer that trains a run"},
     {"pull", "RUN -o FILE", 1, 1, TAKES_SWARM | TAKES(OUTPUT), run_pull,
      "Saves the current state of a run as a safetensors file"},
     {"average", "IN -o OUT --name NAME --group-size N", 1, 1,
-     TAKES_SWARM | TAKES(LISTEN) | TAKES(ANNOUNCE) | TAKES(OUTPUT) | TAKES(NAME) |
-         TAKES(GROUP_SIZE) | TAKES(WEIGHT) | TAKES(CODEC) | TAKES(WAIT),
+     TAKES_SWARM | TAKES_ADDRESS | TAKES(OUTPUT) | TAKES(NAME) | TAKES(GROUP_SIZE) | TAKES(WEIGHT) |
+         TAKES(CODEC) | TAKES(WAIT),
      run_average, "Averages a safetensors file with those of other peers"},
     {"keygen", "[FILE]", 0, 1, TAKES(SHOW), run_keygen,
      "Creates a key in FILE or identity.pem, and prints its id"},

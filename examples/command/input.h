@@ -34,7 +34,7 @@ static char *read_file(const char *path, size_t limit, size_t *size) {
     return data;
 }
 
-// The same, with no byte-order mark, and with every line ending in LF alone.
+// The same, for a file with no zero byte.
 static char *read_text(const char *path, size_t limit) {
     size_t size = 0;
     char *text = read_file(path, limit, &size);
@@ -46,16 +46,11 @@ static char *read_text(const char *path, size_t limit) {
         free(text);
         return NULL;
     }
-    char *out = text;
-    for (size_t i = strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0; i < size; i++) {
-        if (text[i] != '\r') {
-            *out++ = text[i];
-        } else if (text[i + 1] != '\n') {
-            *out++ = '\n';
-        }
-    }
-    *out = '\0';
     return text;
+}
+
+static const char *skip_byte_order_mark(const char *text) {
+    return strncmp(text, "\xef\xbb\xbf", 3) == 0 ? text + 3 : text;
 }
 
 static bool parse_id(const char *text, size_t length, hive_id *id) {
@@ -72,14 +67,14 @@ static bool parse_id(const char *text, size_t length, hive_id *id) {
 // `ids` has room for all that the text can hold.
 static int parse_ids(const char *path, const char *text, hive_id *ids, size_t *count) {
     for (size_t line = 1; *text;) {
-        size_t length = strcspn(text, *text == '#' ? "\n" : " \t\n,#");
+        size_t length = strcspn(text, *text == '#' ? "\r\n" : " \t\r\n,#");
         if (length > 0 && *text != '#' && !parse_id(text, length, &ids[(*count)++])) {
             return complain(EXIT_FAILURE,
                             "%s, line %zu: expected an id of 64 hex digits, as hive keygen prints "
                             "it, or a comment after #",
                             path, line);
         }
-        line += *text == '\n';
+        line += *text == '\n' || (*text == '\r' && text[1] != '\n');
         text += length > 0 ? length : 1;
     }
     // To the library, an empty list means everyone.
@@ -93,15 +88,17 @@ static int read_ids(const char *path, hive_id **ids, size_t *count) {
         return EXIT_FAILURE;
     }
     *ids = calloc(strlen(text) / (2 * sizeof **ids) + 1, sizeof **ids);
-    int code = *ids ? parse_ids(path, text, *ids, count) : complain(EXIT_FAILURE, "out of memory");
+    int code = *ids ? parse_ids(path, skip_byte_order_mark(text), *ids, count)
+                    : complain(EXIT_FAILURE, "out of memory");
     free(text);
     return code;
 }
 
-// The caller frees *secret, even after a failure.
+// The bytes stay as they are, so that HIVE_SECRET=$(cat FILE) is the same secret: the library trims
+// both. The caller frees *secret, even after a failure.
 static int read_secret(const char *path, char **secret) {
     *secret = read_text(path, MAX_SECRET_FILE_BYTES);
-    if (*secret && is_blank(*secret)) {
+    if (*secret && is_blank(skip_byte_order_mark(*secret))) {
         return complain(EXIT_FAILURE, "%s is empty; hive secret prints a secret for it", path);
     }
     return *secret ? 0 : EXIT_FAILURE;

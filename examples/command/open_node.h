@@ -20,6 +20,7 @@ static int open_node(command *given, bool client) {
     config.peers = values[OPTION_PEERS] ? values[OPTION_PEERS] : getenv("HIVE_PEERS");
     config.listen = values[OPTION_LISTEN];
     config.announce = values[OPTION_ANNOUNCE];
+    config.map_port = values[OPTION_MAP_PORT] != NULL;
     config.identity_file = values[OPTION_IDENTITY];
     config.open_swarm = values[OPTION_OPEN_SWARM] != NULL;
     config.log = print_log_line;

@@ -36,6 +36,7 @@ typedef enum {
     OPTION_TIMEOUT,
     OPTION_LISTEN,
     OPTION_ANNOUNCE,
+    OPTION_MAP_PORT,
     OPTION_ASSIST,
     OPTION_RELAY_RATE,
     OPTION_MSGPACK,
@@ -51,6 +52,7 @@ typedef enum {
 #define TAKES_SWARM                                                                                \
     (TAKES(PEERS) | TAKES(SECRET_FILE) | TAKES(OPEN_SWARM) | TAKES(IDENTITY) | TAKES(ALLOW) |      \
      TAKES(TIMEOUT))
+#define TAKES_ADDRESS (TAKES(LISTEN) | TAKES(ANNOUNCE) | TAKES(MAP_PORT))
 
 static const struct {
     const char *name;
@@ -82,6 +84,8 @@ static const struct {
                        "`listen`"},
     [OPTION_ANNOUNCE] = {"--announce", "ADDR", "host:port that others dial, if it differs",
                          "`announce`"},
+    [OPTION_MAP_PORT] = {"--map-port", "", "ask the router to forward the port, by PCP or NAT-PMP",
+                         "`map_port`"},
     [OPTION_ASSIST] = {"--assist", "NAME", "reduce for this run, and relay calls; repeatable",
                        NULL},
     [OPTION_RELAY_RATE] = {"--relay-rate", "MB", "megabytes a second to relay (default: 100)",

@@ -135,6 +135,11 @@ for ttl in 0 -1 nan 5m '' 31622401; do
     refuses 2 'from 0.001 to 31622400' put key text --ttl "$ttl"
 done
 refuses 2 'set --secret-file, or --open-swarm' node --listen 0.0.0.0:0
+for verb in node doctor average; do
+    run 0 "$verb" --help
+    contains out '^  --map-port '
+done
+refuses 2 'no option --map-port' get key --map-port
 
 # -- Secrets and keys --
 
@@ -248,6 +253,22 @@ for form in '%s' '%s\r\n' '  %s \t\n\n' '\357\273\277%s\r\n'; do
     printf "$form" "$secret" >saved
     run 0 get greeting --secret-file saved
 done
+
+# A file is the same secret in --secret-file and in HIVE_SECRET.
+mark='\0357\0273\0277'
+for text in "${mark}one\r\n" 'one\r\ntwo\r\n' 'one\rtwo\n' "$mark$mark\0377 one\f\n"; do
+    printf %b "$text" >saved
+    start_node --secret-file saved --peers ''
+    HIVE_SECRET=$(cat saved)
+    run 0 put key text --peers "$address"
+    stop TERM "$node"
+done
+for text in "$mark" ' \t\r\n' "$mark\r\n"; do
+    printf %b "$text" >saved
+    refuses 1 'is empty' get key --secret-file saved
+    HIVE_SECRET=$(cat saved)
+    refuses 2 'set --secret-file, or --open-swarm' node --listen 0.0.0.0:0
+done
 HIVE_SECRET=$secret
 
 # -- The doctor, and nodes that leave --
@@ -276,7 +297,7 @@ stop TERM "$second"
 # -- An allow list --
 
 unset HIVE_PEERS
-printf '# our peers\r\n\r\n  %s  # a laptop\r\n' "$(echo "$writer" | tr a-f A-F)" >allowed
+printf '\357\273\277# our peers\r\n\r\n  %s  # a laptop\r\n' "$(echo "$writer" | tr a-f A-F)" >allowed
 start_node --allow allowed
 run 0 put key text --peers "$address" --identity identity.pem
 refuses 1 --allow get key --peers "$address" --timeout 0.5

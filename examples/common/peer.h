@@ -17,6 +17,7 @@ typedef struct {
     const char *peers;
     const char *listen;
     const char *announce;
+    bool map_port;
     const char *name;
     const char *text;
     const char *idx;
@@ -50,6 +51,8 @@ static inline peer_settings peer_defaults(const char *name) {
     {"--peers", "HOST:PORT of any members, with commas; or HIVE_PEERS", .text = &(chosen).peers},  \
     {"--listen", "HOST:PORT; the default is a free port", .text = &(chosen).listen},               \
     {"--announce", "HOST:PORT that others dial, if it differs", .text = &(chosen).announce},       \
+    {"--map-port", "ask the router to forward the port, by PCP or NAT-PMP",                        \
+     .on = &(chosen).map_port},                                                                    \
     {"--name", "the name under which the peers meet", .text = &(chosen).name},                     \
     {"--group-size", "how many peers share the data", .integer = &(chosen).group_size,             \
      .least = 1, .most = HIVE_MAX_GROUP_SIZE},                                                     \
@@ -140,6 +143,7 @@ static inline bool peer_open(peer *self, const peer_settings *chosen) {
     // The background thread answers the swarm while this one computes.
     hive_config config = {.listen = chosen->listen,
                           .announce = chosen->announce,
+                          .map_port = chosen->map_port,
                           .peers = chosen->peers,
                           .secret = getenv("HIVE_SECRET"),
                           .background = true,
