@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import os
 import socket
 import threading
 import warnings
@@ -9,7 +10,7 @@ import warnings
 import numpy as np
 
 import hive
-from hive import Status
+from hive import Status, _c
 from hive._launch import launch_options
 from support import TIMEOUT_SECONDS, Case
 
@@ -79,6 +80,7 @@ class NodeTest(Case):
         self.assertRaisesRegex(TypeError, "'peer' is not one of listen, peers", hive.Node, peer="a")
         self.assertRaisesRegex(TypeError, "peers must be a str", hive.Node, peers=4000)
         self.assertRaisesRegex(ValueError, "plaintext", hive.Node, plaintext="no")
+        self.assertRaisesRegex(ValueError, "map_port can't", hive.Node, map_port="no")
         with self.assertFails(Status.INVALID, "99999"):
             hive.Node(listen="127.0.0.1:99999")
 
@@ -125,16 +127,31 @@ class LaunchTest(Case):
         return launch_options({"MASTER_ADDR": "first", "MASTER_PORT": "4000"} | changes, {})
 
     def test_rank_0_listens_and_the_others_dial(self):
-        self.assertEqual(self.options(RANK="0")["listen"], "0.0.0.0:4001")
-        self.assertEqual(self.options(RANK="0", MASTER_ADDR="::1")["listen"], "[::1]:4001")
-        self.assertEqual(self.options(RANK="1")["peers"], "first:4001")
+        for host, listen, peers in [
+            ("first", "0.0.0.0:4001", "first:4001"),
+            ("192.0.2.1", "0.0.0.0:4001", "192.0.2.1:4001"),
+            ("[2001:db8::1]", "0.0.0.0:4001", "[2001:db8::1]:4001"),
+            ("127.0.0.2", "127.0.0.2:4001", "127.0.0.2:4001"),
+            ("::1", "[::1]:4001", "[::1]:4001"),
+            ("localhost", "localhost:4001", "localhost:4001"),
+        ]:
+            self.assertEqual(self.options(RANK="0", MASTER_ADDR=host)["listen"], listen)
+            self.assertEqual(self.options(RANK="1", MASTER_ADDR=host)["peers"], peers)
         self.assertEqual(self.options(RANK="1", HIVE_PORT=" 77\r\n")["peers"], "first:77")
         self.assertEqual(self.options(RANK="1", HIVE_PEERS="b:1")["peers"], "first:4001,b:1")
 
     def test_one_machine_with_no_secret_stays_on_loopback(self):
         alone = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
         self.assertEqual(self.options(**alone)["listen"], "127.0.0.1:4001")
-        self.assertEqual(self.options(**alone, HIVE_SECRET="s")["listen"], "0.0.0.0:4001")
+        for blank in ("", " \t\r\n", "\ufeff", "\ufeff\r\n"):
+            self.assertEqual(self.options(**alone, HIVE_SECRET=blank)["listen"], "127.0.0.1:4001")
+        for secret in ("s", "\f", "\xa0", "\ufeff\ufeff"):
+            self.assertEqual(self.options(**alone, HIVE_SECRET=secret)["listen"], "0.0.0.0:4001")
+
+    def test_the_secret_reaches_the_library_byte_for_byte(self):
+        for data in (b"\xef\xbb\xbfone\r\ntwo\r", b"\x1f\xc2\xa0one\x0c", b"\xff\xe9\x85"):
+            secret = launch_options({"HIVE_SECRET": os.fsdecode(data)}, {})["secret"]
+            self.assertEqual(_c.fill(_c.hive_config(), secret=secret).secret, data)
 
     def test_a_bad_variable_is_named(self):
         self.assertRaisesRegex(ValueError, "RANK", self.options)

@@ -240,6 +240,7 @@ class hive_config(Structure):
         ("log", c_void_p),
         ("log_user", c_void_p),
         ("staging", hive_allocator),
+        ("map_port", c_bool),
     )
 
 

@@ -1,6 +1,7 @@
 """Works out a node's options from the environment that torchrun, or a person, has set."""
 
 import ipaddress
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,22 +10,32 @@ _JOIN_TIMEOUT_MS = 300_000
 
 
 def launch_options(environment: Mapping[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
-    values = {name: value.strip() for name, value in environment.items() if value.strip()}
-    options = {"peers": values.get("HIVE_PEERS"), "secret": values.get("HIVE_SECRET"), **given}
+    values = {name: _trim(value) for name, value in environment.items() if _trim(value)}
+    options = {"peers": values.get("HIVE_PEERS"), "secret": _secret(environment), **given}
     if "MASTER_ADDR" not in values:
         return options
     port = _port(values)
     host = values["MASTER_ADDR"].strip("[]")
     # Even on one machine, torchrun may give the host's public name, which would need a secret.
     one_machine = values.get("LOCAL_WORLD_SIZE") == values.get("WORLD_SIZE", "")
-    if host.lower() == "localhost" or (one_machine and not options["secret"]):
+    if one_machine and not _trim(options["secret"]):
         host = "127.0.0.1"
     if _integer(values, "RANK", 0, 2**31 - 1) == 0:
-        options.setdefault("listen", _address(_interface(host), port))
+        options.setdefault("listen", _address(host if _is_loopback(host) else "0.0.0.0", port))
     else:
         options["peers"] = ",".join(filter(None, [_address(host, port), options["peers"]]))
     options.setdefault("join_timeout_ms", _JOIN_TIMEOUT_MS)
     return options
+
+
+def _trim(text: str) -> str:
+    """As the library does. A bare strip() would take more."""
+    return text.removeprefix("\ufeff").strip(" \t\r\n")
+
+
+def _secret(environment: Mapping[str, str]) -> str:
+    """Text that reaches the library as the variable's own bytes, in any locale."""
+    return os.fsencode(environment.get("HIVE_SECRET", "")).decode(errors="surrogateescape")
 
 
 def _integer(values: Mapping[str, str], name: str, least: int, most: int) -> int:
@@ -41,15 +52,12 @@ def _port(values: Mapping[str, str]) -> int:
     return _integer(values, "HIVE_PORT", 1, 65535)
 
 
-def _interface(host: str) -> str:
-    """A machine's name may mean loopback to itself, and its public address may be a NAT's."""
+def _is_loopback(host: str) -> bool:
+    """Looks nothing up: a machine's name may mean loopback to that machine alone."""
     try:
-        address = ipaddress.ip_address(host)
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return "0.0.0.0"
-    if address.is_loopback:
-        return host
-    return "::" if address.version == 6 else "0.0.0.0"
+        return host.lower() == "localhost"
 
 
 def _address(host: str, port: int) -> str:

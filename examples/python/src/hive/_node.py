@@ -132,6 +132,7 @@ class NodeOptions(TypedDict, total=False):
     open_swarm: bool
     client: bool
     announce: str | None
+    map_port: bool
     identity_file: str | os.PathLike[str] | None
     join_timeout_ms: int
     allowed_ids: Iterable[bytes] | None
