@@ -14,7 +14,7 @@ INSIDERS := $(filter-out $(API_USERS),$(SOURCES))
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
 CHECKS := $(addprefix check-,format shell toc sections asan tidy omissions) $(CHECKS) \
 	$(addprefix check-,warnings compilers include macos bits neon tsan fuzz crypto examples \
-	command safetensors docs package compat)
+	command networks safetensors docs package compat)
 
 .PHONY: check compat $(CHECKS)
 check: $(CHECKS) ## Run the short demos and the checks, with the tools that .ci/run installs
@@ -147,6 +147,17 @@ check-examples: $(PROGRAMS) build/raii ## The small examples average, and train 
 
 check-command: build/hive build/donor ## The hive command works from a shell
 	sh examples/command/test.sh $<
+
+check-networks: build/hive build/train build/check/miniupnpd \
+		## Peers meet through real NATs, in namespaces; it needs root, and SCENES picks some
+	sh .ci/networks.sh $(SCENES)
+
+# Unpacked, since installing it would start a service.
+build/check/miniupnpd:
+	rm -rf $@-package
+	mkdir -p $@-package
+	cd $@-package && apt-get -qq download miniupnpd-nftables && dpkg -x ./*.deb .
+	cp $@-package/usr/sbin/miniupnpd $@
 
 # PYTHON needs the packages safetensors, torch and numpy.
 check-safetensors: build/check/resave build/hive ## Checkpoints agree with the safetensors package
