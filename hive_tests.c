@@ -4987,6 +4987,448 @@ TEST(sim_hook_drops_alters_and_injects) {
     backend_pair_close(&pair);
 }
 
+// -- Routers, families and addresses --
+
+// Tables that each listen on a wildcard. Closing it closes every socket that they have left.
+typedef struct {
+    sim_world *world;
+    backend_side sides[8];
+    size_t count;
+} network_lab;
+
+enum {
+    NETWORK_PORT = 4000
+};
+
+static network_lab network_lab_open(void) {
+    network_lab lab = {.world = sim_world_open(1)};
+    lab.world->defaults.delay = 10 * HIVEI_MILLISECOND;
+    return lab;
+}
+
+// Its `address` is the host's outside one.
+static backend_side *network_listen(network_lab *lab, sim_host *host, uint16_t port) {
+    backend_side *side = &lab->sides[lab->count++];
+    *side = backend_listen(sim_io_open(host), sim_ipv4(0, 0, 0, port));
+    side->address = sim_address(host, port);
+    return side;
+}
+
+// With no router, the host is public.
+static backend_side *network_add(network_lab *lab, sim_router *router) {
+    sim_host *host = sim_host_add(lab->world);
+    if (router) {
+        sim_host_put_behind(host, router);
+    }
+    return network_listen(lab, host, NETWORK_PORT);
+}
+
+static void network_lab_close(network_lab *lab) {
+    for (size_t i = 0; i < lab->count; i++) {
+        hivei_io *io = lab->sides[i].io;
+        HIVEI_EACH (socket, &((sim_process *)io)->sockets, sim_socket, item) {
+            io->close(io, &socket->socket);
+        }
+        io->destroy(io);
+    }
+    sim_world_close(lab->world);
+}
+
+// Its result is -ECANCELED if nothing came within a second.
+static hivei_request network_expect(const backend_side *side, hivei_request_kind kind,
+                                    hivei_socket *socket, void *data, size_t size) {
+    hivei_request request;
+    backend_start(side->io, &request, kind, socket, data, size);
+    if (backend_await(side->io, &request, HIVEI_SECOND) == -EINPROGRESS) {
+        side->io->cancel(side->io, &request);
+    }
+    return request;
+}
+
+static int network_send(const backend_side *from, hivei_datagram_path path) {
+    return from->io->send_datagram(from->io, from->datagrams, &path, hivei_bytes("1", 1));
+}
+
+// Where `to` sees a datagram come from. The port is 0 if it did not come.
+static hivei_address network_seen(const backend_side *from, hivei_address address,
+                                  const backend_side *to) {
+    hivei_address seen = {0};
+    backend_post(from, &address, "1");
+    network_collect(to, NULL, &seen);
+    return seen;
+}
+
+static bool network_reaches(const backend_side *from, hivei_address address,
+                            const backend_side *to) {
+    return network_seen(from, address, to).port != 0;
+}
+
+static void network_check_address(hivei_address actual, hivei_address expected) {
+    hivei_text texts[2] = {hivei_address_text(&actual), hivei_address_text(&expected)};
+    CHECK_TEXT(texts[0].text, texts[1].text);
+}
+
+static void network_dial_from_port(const backend_side *side, hivei_request *request,
+                                   hivei_address to) {
+    hivei_address from = sim_ipv4(0, 0, 0, side->address.port);
+    *request = (hivei_request){.kind = HIVEI_CONNECT, .address = to};
+    CHECK_EQUAL(side->io->open_stream(side->io, &to, &from, &request->socket), 0);
+    backend_submit(side->io, request);
+    side->io->flush(side->io);
+}
+
+// The result of a connect after a second. The stream is closed again.
+static int64_t network_try_dial(const backend_side *side, hivei_address to) {
+    hivei_request connect;
+    backend_dial(side->io, &connect, &to);
+    int64_t result = backend_await(side->io, &connect, HIVEI_SECOND);
+    side->io->cancel(side->io, &connect);
+    backend_hang_up(side->io, &connect.socket);
+    return result;
+}
+
+// Whether a byte gets through within a second. It does both ways or neither.
+static bool network_carries(const backend_side *near, const backend_side *far,
+                            backend_stream stream) {
+    char byte = 0;
+    CHECK_EQUAL(backend_do(near->io, HIVEI_SEND, stream.near, "a", 1), 1);
+    CHECK_EQUAL(backend_do(far->io, HIVEI_SEND, stream.far, "b", 1), 1);
+    int64_t result = network_expect(far, HIVEI_RECEIVE, stream.far, &byte, 1).result;
+    CHECK_EQUAL(network_expect(near, HIVEI_RECEIVE, stream.near, &byte, 1).result, result);
+    return result == 1;
+}
+
+TEST(sim_router_chooses_ports_as_it_is_set) {
+    for (sim_port_choice choice = SIM_PORTS_KEPT; choice <= SIM_PORTS_RANDOM; choice++) {
+        network_lab lab = network_lab_open();
+        sim_router *router = sim_router_add(lab.world);
+        router->mapping = choice;
+        backend_side *home = network_add(&lab, router);
+        backend_side *mate = network_add(&lab, router);
+        backend_side *first = network_add(&lab, NULL);
+        backend_side *second = network_add(&lab, NULL);
+        hivei_address seen = network_seen(home, first->address, first);
+        network_check_address(seen, sim_router_address(router, seen.port));
+        network_check_address(network_seen(home, first->address, first), seen);
+        CHECK_EQUAL(seen.port == NETWORK_PORT, choice == SIM_PORTS_KEPT);
+        CHECK_EQUAL(network_seen(home, second->address, second).port == seen.port,
+                    choice != SIM_PORTS_RANDOM);
+        hivei_address mate_seen = network_seen(mate, first->address, first);
+        CHECK_COMPARE(mate_seen.port, !=, seen.port);
+        CHECK(network_reaches(first, seen, home));
+        CHECK(network_reaches(first, mate_seen, mate));
+        // What UDP has opened is closed to TCP.
+        router->filtering = SIM_ADMIT_ALL;
+        CHECK_EQUAL(network_try_dial(first, seen), -EINPROGRESS);
+        router->rejects = true;
+        CHECK_EQUAL(network_try_dial(first, seen), -ECONNREFUSED);
+        network_lab_close(&lab);
+    }
+}
+
+TEST(sim_router_filters_as_it_is_set) {
+    for (sim_filtering filtering = SIM_ADMIT_ANSWERS; filtering <= SIM_ADMIT_ALL; filtering++) {
+        network_lab lab = network_lab_open();
+        sim_router *router = sim_router_add(lab.world);
+        router->filtering = filtering;
+        router->datagram_timeout = 20 * HIVEI_SECOND;
+        backend_side *home = network_add(&lab, router);
+        backend_side *known = network_add(&lab, NULL);
+        backend_side *other_port = network_listen(&lab, network_host(known), 5000);
+        backend_side *stranger = network_add(&lab, NULL);
+        CHECK(!network_reaches(known, home->address, home));
+        CHECK_EQUAL(network_send(home, (hivei_datagram_path){.to = known->address, .hops = 2}), 0);
+        CHECK_EQUAL(network_collect(known, NULL, NULL), 0);
+        CHECK(network_reaches(known, home->address, home));
+        CHECK_EQUAL(network_reaches(other_port, home->address, home),
+                    filtering != SIM_ADMIT_ANSWERS);
+        CHECK_EQUAL(network_reaches(stranger, home->address, home), filtering == SIM_ADMIT_ALL);
+        sim_run(lab.world, router->datagram_timeout);
+        CHECK(!network_reaches(known, home->address, home));
+        network_lab_close(&lab);
+    }
+}
+
+TEST(sim_lans_share_a_range_and_hairpin_only_as_asked) {
+    network_lab lab = network_lab_open();
+    sim_router *router = sim_router_add(lab.world);
+    backend_side *home = network_add(&lab, router);
+    backend_side *mate = network_add(&lab, router);
+    backend_side *away = network_add(&lab, sim_router_add(lab.world));
+    hivei_address inside = sim_own_address(network_host(home), NETWORK_PORT);
+    hivei_address mate_inside = sim_own_address(network_host(mate), NETWORK_PORT);
+    network_check_address(network_seen(mate, inside, home), mate_inside);
+    CHECK_EQUAL(network_try_dial(mate, inside), 0);
+    CHECK(network_reaches(away, inside, away));
+    CHECK(!network_reaches(away, mate_inside, mate));
+    sim_router_forward(router, 80, network_host(home), NETWORK_PORT);
+    hivei_address outside = sim_router_address(router, 80);
+    network_check_address(network_seen(home, network_seen(away, outside, home), away), outside);
+    CHECK_EQUAL(network_try_dial(away, outside), 0);
+    CHECK(!network_reaches(mate, outside, home));
+    CHECK_EQUAL(network_try_dial(mate, outside), -EINPROGRESS);
+    router->hairpin = true;
+    network_check_address(network_seen(mate, outside, home), mate->address);
+    CHECK_EQUAL(network_try_dial(mate, outside), 0);
+    network_lab_close(&lab);
+}
+
+TEST(sim_stream_that_is_forgotten_stalls_for_good) {
+    enum {
+        IDLE,
+        FORGET,
+        NEW_ROUTER_ADDRESS,
+        NEW_HOST_ADDRESS
+    };
+    for (int cause = IDLE; cause <= NEW_HOST_ADDRESS; cause++) {
+        network_lab lab = network_lab_open();
+        sim_router *router = sim_router_add(lab.world);
+        router->stream_timeout = 30 * HIVEI_SECOND;
+        backend_side *home = network_add(&lab, cause == NEW_HOST_ADDRESS ? NULL : router);
+        backend_side *far = network_add(&lab, NULL);
+        backend_stream stream = backend_connect(home, far);
+        sim_run(lab.world, 29 * HIVEI_SECOND);
+        CHECK(network_carries(home, far, stream));
+        if (cause == IDLE) {
+            sim_run(lab.world, 31 * HIVEI_SECOND);
+        } else if (cause == NEW_HOST_ADDRESS) {
+            sim_host_renumber(network_host(home));
+        } else {
+            (cause == FORGET ? sim_router_forget : sim_router_renumber)(router);
+        }
+        CHECK(!home->io->is_stalled(home->io, stream.near));
+        CHECK(!network_carries(home, far, stream));
+        CHECK(home->io->is_stalled(home->io, stream.near));
+        CHECK(network_carries(home, far, backend_connect(home, far)));
+        CHECK(!network_carries(home, far, stream));
+        hivei_address seen = network_seen(home, far->address, far);
+        CHECK_EQUAL(hivei_address_equal(&seen, &home->address), cause <= FORGET);
+        CHECK_EQUAL(network_reaches(far, home->address, home), cause <= FORGET);
+        CHECK(network_reaches(far, seen, home));
+        network_lab_close(&lab);
+    }
+}
+
+TEST(sim_stream_stalls_by_a_cut_either_way_and_not_by_a_slow_reader) {
+    static uint8_t bytes[4096];
+    for (int way = 0; way < 3; way++) {
+        backend_pair pair = network_pair(HIVEI_MILLISECOND);
+        sim_host *near = network_host(&pair.near);
+        sim_host *far = network_host(&pair.far);
+        far->traits.socket_buffer = 1;
+        sim_cut(near, far, way == 1);
+        sim_cut(far, near, way == 2);
+        backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, bytes, sizeof bytes);
+        sim_run(near->world, 1390 * HIVEI_MILLISECOND);
+        CHECK(!pair.near.io->is_stalled(pair.near.io, pair.stream.near));
+        sim_run(near->world, 20 * HIVEI_MILLISECOND);
+        CHECK_EQUAL(pair.near.io->is_stalled(pair.near.io, pair.stream.near), way != 0);
+        backend_pair_close(&pair);
+    }
+}
+
+TEST(sim_connects_that_cross_become_one_stream) {
+    enum {
+        PUBLIC,
+        FIREWALLS,
+        ROUTERS,
+        RANDOM_PORTS
+    };
+    for (int kind = PUBLIC; kind <= RANDOM_PORTS; kind++) {
+        network_lab lab = network_lab_open();
+        lab.world->defaults.blocks_streams = kind == FIREWALLS;
+        sim_router *router = sim_router_add(lab.world);
+        router->mapping = kind == RANDOM_PORTS ? SIM_PORTS_RANDOM : SIM_PORTS_KEPT;
+        backend_side *near = network_add(&lab, kind >= ROUTERS ? router : NULL);
+        backend_side *far = network_add(&lab, kind >= ROUTERS ? sim_router_add(lab.world) : NULL);
+        hivei_request connects[3];
+        network_dial_from_port(near, &connects[0], far->address);
+        sim_run(lab.world, (kind == PUBLIC ? 5 : 500) * HIVEI_MILLISECOND);
+        network_dial_from_port(far, &connects[1], near->address);
+        network_dial_from_port(far, &connects[2], near->address);
+        CHECK_EQUAL(backend_finish(far->io, &connects[2]), -EADDRNOTAVAIL);
+        int expected = kind == RANDOM_PORTS ? -ETIMEDOUT : 0;
+        CHECK_EQUAL(backend_await(near->io, &connects[0], 200 * HIVEI_SECOND), expected);
+        CHECK_EQUAL(backend_await(far->io, &connects[1], 200 * HIVEI_SECOND), expected);
+        backend_stream stream = {connects[0].socket, connects[1].socket};
+        CHECK(kind == RANDOM_PORTS || network_carries(near, far, stream));
+        CHECK_EQUAL(network_host(near)->received.connections, 0);
+        CHECK_EQUAL(network_host(far)->received.connections, 0);
+        network_lab_close(&lab);
+    }
+}
+
+TEST(sim_dial_from_a_port_again_resets_the_stream_that_was_lost) {
+    network_lab lab = network_lab_open();
+    sim_router *router = sim_router_add(lab.world);
+    backend_side *home = network_add(&lab, router);
+    backend_side *far = network_add(&lab, NULL);
+    hivei_request accepts[2];
+    for (size_t i = 0; i < 2; i++) {
+        hivei_request connect;
+        network_dial_from_port(home, &connect, far->address);
+        CHECK_EQUAL(backend_finish(home->io, &connect), 0);
+        accepts[i] = network_expect(far, HIVEI_ACCEPT, far->listener, NULL, 0);
+        network_check_address(accepts[i].address, home->address);
+        sim_router_forget(router);
+        backend_hang_up(home->io, &connect.socket);
+    }
+    char byte = 0;
+    CHECK_EQUAL(backend_do(far->io, HIVEI_RECEIVE, accepts[0].accepted, &byte, 1), -ECONNRESET);
+    network_lab_close(&lab);
+}
+
+TEST(sim_families_meet_only_their_own) {
+    network_lab lab = network_lab_open();
+    backend_side *four = network_add(&lab, NULL);
+    lab.world->defaults.ipv6 = true;
+    backend_side *six = network_add(&lab, NULL);
+    lab.world->defaults.dual_stack = true;
+    backend_side *both = network_add(&lab, NULL);
+    backend_side *home = network_add(&lab, sim_router_add(lab.world));
+    hivei_address source;
+    CHECK_EQUAL(network_send(four, (hivei_datagram_path){.to = six->address}), ENETUNREACH);
+    CHECK_EQUAL(network_try_dial(six, four->address), -ENETUNREACH);
+    CHECK_EQUAL(six->io->source_host(six->io, &four->address, &source), ENETUNREACH);
+    CHECK(network_reaches(four, both->address, both));
+    CHECK_EQUAL(network_try_dial(six, sim_ipv6_address(network_host(both), NETWORK_PORT)), 0);
+    hivei_address home_six = sim_ipv6_address(network_host(home), NETWORK_PORT);
+    CHECK(!network_reaches(six, home_six, home));
+    network_check_address(network_seen(home, six->address, six), home_six);
+    CHECK(network_reaches(six, home_six, home));
+    CHECK_EQUAL(network_try_dial(six, home_six), -EINPROGRESS);
+    CHECK(network_carries(home, six, backend_connect(home, six)));
+    network_lab_close(&lab);
+}
+
+TEST(sim_host_has_several_addresses_and_a_name_for_them) {
+    network_lab lab = network_lab_open();
+    backend_side *other = network_add(&lab, NULL);
+    lab.world->defaults.dual_stack = true;
+    backend_side *side = network_add(&lab, NULL);
+    hivei_address bridge = sim_host_add_address(network_host(side), false);
+    hivei_address second = sim_host_add_address(network_host(side), true);
+    hivei_address found[8];
+    size_t count = 8;
+    CHECK_EQUAL(side->io->own_hosts(side->io, found, &count), 0);
+    CHECK_EQUAL(count, 4);
+    CHECK(!network_reaches(other, sim_with_port(bridge, NETWORK_PORT), side));
+    CHECK_EQUAL(network_try_dial(other, sim_with_port(second, NETWORK_PORT)), 0);
+    network_send(other, (hivei_datagram_path){.to = sim_with_port(second, NETWORK_PORT)});
+    network_check_address(network_expect(side, HIVEI_RECEIVE_FROM, side->datagrams, found, 1).local,
+                          second);
+    network_check_address(network_seen(side, other->address, other), side->address);
+    CHECK_EQUAL(network_send(side, (hivei_datagram_path){other->address, second, 0}), 0);
+    CHECK_EQUAL(network_send(side, (hivei_datagram_path){other->address, bridge, 0}), 0);
+    CHECK_EQUAL(network_collect(other, NULL, found), 1);
+    network_check_address(found[0], sim_with_port(second, NETWORK_PORT));
+    CHECK_EQUAL(network_send(other, (hivei_datagram_path){side->address, second, 0}), EINVAL);
+    sim_host_name(network_host(side), "server");
+    CHECK_EQUAL(other->io->resolve(other->io, "server", found, &count), 0);
+    CHECK_EQUAL(count, 3);
+    network_check_address(found[2], second);
+    sim_name_forget(lab.world, "server");
+    CHECK_EQUAL(other->io->resolve(other->io, "server", found, &count), ENOENT);
+    network_lab_close(&lab);
+}
+
+TEST(sim_firewall_drops_only_new_flows_of_its_protocol) {
+    for (int streams = 0; streams < 2; streams++) {
+        network_lab lab = network_lab_open();
+        backend_side *other = network_add(&lab, NULL);
+        backend_side *side = network_add(&lab, NULL);
+        network_host(side)->traits.blocks_streams = streams;
+        network_host(side)->traits.blocks_datagrams = !streams;
+        CHECK_EQUAL(network_reaches(other, side->address, side), streams);
+        CHECK_EQUAL(network_try_dial(other, side->address), streams ? -EINPROGRESS : 0);
+        CHECK(network_reaches(side, other->address, other));
+        CHECK(network_reaches(other, side->address, side));
+        CHECK(network_carries(side, other, backend_connect(side, other)));
+        network_lab_close(&lab);
+    }
+}
+
+// Sends the gateway a request, and checks the reply. Both are in hex.
+static void network_ask_router(const backend_side *side, const char *request, const char *reply) {
+    uint8_t bytes[64];
+    uint8_t expected[64] = {0};
+    hivei_datagram_path path = {0};
+    CHECK_EQUAL(side->io->gateway(side->io, &path.to), 0);
+    path.to.port = 5351;
+    size_t size = from_hex(bytes, sizeof bytes, request);
+    side->io->send_datagram(side->io, side->datagrams, &path, hivei_bytes(bytes, size));
+    int64_t result = network_expect(side, HIVEI_RECEIVE_FROM, side->datagrams, bytes, 64).result;
+    size = from_hex(expected, sizeof expected, reply);
+    CHECK_EQUAL(HIVEI_MAX(result, 0), size);
+    // The epoch depends on how long the test has taken.
+    memset(bytes + (expected[0] == 2 ? 8 : 4), 0, 4);
+    CHECK_BYTES(bytes, expected, size);
+}
+
+// For TCP from port 80 to 4000. The hosts are IPv4's, and all is in hex.
+#define NETWORK_PCP_MAP(nonce, host)                                                               \
+    "0000000000000000000000" nonce "-06000000-0fa0-0050-00000000000000000000ffff" host
+#define NETWORK_PCP_REQUEST(seconds, client, nonce)                                                \
+    "02010000-0000" seconds "-00000000000000000000ffff" client NETWORK_PCP_MAP(nonce, "00000000")
+#define NETWORK_PCP_REPLY(result, seconds, nonce, host)                                            \
+    "028100" result "-0000" seconds                                                                \
+    "-00000000-000000000000000000000000" NETWORK_PCP_MAP(nonce, host)
+
+TEST(sim_router_maps_ports_by_pcp) {
+    static const char map[] = NETWORK_PCP_REQUEST("1c20", "c0a80002", "01");
+    static const char granted[] = NETWORK_PCP_REPLY("00", "003c", "01", "0b000000");
+    network_lab lab = network_lab_open();
+    sim_router *router = sim_router_add(lab.world);
+    backend_side *home = network_add(&lab, router);
+    backend_side *far = network_add(&lab, NULL);
+    hivei_address outside = sim_router_address(router, 80);
+    network_ask_router(home, map, "");
+    router->port_mapping = SIM_MAPS_BY_PCP;
+    router->longest_mapping = 60 * HIVEI_SECOND;
+    network_ask_router(home, NETWORK_PCP_REQUEST("1c20", "c0a80003", "01"),
+                       NETWORK_PCP_REPLY("0c", "0708", "01", "00000000"));
+    for (int renewal = 0; renewal < 2; renewal++) {
+        network_ask_router(home, map, granted);
+        sim_run(lab.world, 50 * HIVEI_SECOND);
+    }
+    network_ask_router(home, NETWORK_PCP_REQUEST("0000", "c0a80002", "02"),
+                       NETWORK_PCP_REPLY("02", "0708", "02", "00000000"));
+    CHECK_EQUAL(sim_router_mappings(router), 1);
+    CHECK_EQUAL(network_try_dial(far, outside), 0);
+    CHECK(!network_reaches(far, outside, home));
+    sim_run(lab.world, 10 * HIVEI_SECOND);
+    CHECK_EQUAL(sim_router_mappings(router), 0);
+    CHECK_EQUAL(network_try_dial(far, outside), -EINPROGRESS);
+    network_ask_router(home, map, granted);
+    network_ask_router(home, NETWORK_PCP_REQUEST("0000", "c0a80002", "01"),
+                       NETWORK_PCP_REPLY("00", "0000", "01", "00000000"));
+    CHECK_EQUAL(network_try_dial(far, outside), -EINPROGRESS);
+    network_ask_router(home, map, granted);
+    sim_router_forget(router);
+    CHECK_EQUAL(sim_router_mappings(router), 0);
+    network_lab_close(&lab);
+}
+
+TEST(sim_router_maps_ports_by_nat_pmp) {
+    network_lab lab = network_lab_open();
+    sim_router *router = sim_router_add(lab.world);
+    router->port_mapping = SIM_MAPS_BY_NAT_PMP;
+    backend_side *home = network_add(&lab, router);
+    backend_side *far = network_add(&lab, NULL);
+    hivei_address outside = sim_router_address(router, 80);
+    network_ask_router(home, NETWORK_PCP_REQUEST("1c20", "c0a80002", "01"), "00810001-00000000");
+    network_ask_router(home, "0000", "00800000-00000000-0b000000");
+    network_ask_router(home, "00010000-0fa0-0050-00001c20", "00810000-00000000-0fa0-0050-00001c20");
+    CHECK(network_reaches(far, outside, home));
+    CHECK_EQUAL(network_try_dial(far, outside), -EINPROGRESS);
+    network_ask_router(home, "00020000-0fa0-0050-00001c20", "00820000-00000000-0fa0-0050-00001c20");
+    CHECK_EQUAL(network_try_dial(far, outside), 0);
+    network_ask_router(home, "00020000-0fa0-0000-00000000", "00820000-00000000-0fa0-0000-00000000");
+    CHECK_EQUAL(sim_router_mappings(router), 1);
+    CHECK_EQUAL(network_try_dial(far, outside), -EINPROGRESS);
+    network_lab_close(&lab);
+}
+
 // >>identity_file: key files as tools and people save them
 
 // The example key of RFC 8410, and its seed.

@@ -15,6 +15,7 @@
 // A packet waits for the sender's uplink, is delayed, and waits for the receiver's downlink. A link
 // serves datagrams first, and then its streams in turn. Streams have no slow start and lose
 // nothing. Nothing here touches a real socket. Times are in microseconds.
+// Addresses, routers and firewalls are in sim_network.h.
 
 #ifndef SIM_H
 #define SIM_H
@@ -26,10 +27,11 @@
 #define SIM_RETRANSMIT (200 * HIVEI_MILLISECOND)
 #define SIM_CONNECT_TIMEOUT (127 * HIVEI_SECOND)
 #define SIM_STREAM_TIMEOUT (900 * HIVEI_SECOND)
-#define SIM_NAT_LIFETIME (60 * HIVEI_SECOND)
+#define SIM_STALL (7 * SIM_RETRANSMIT) // three tries, each after twice the wait of the last
 
 enum {
     SIM_MAX_HOSTS = (1 << 20) - 2,
+    SIM_MAX_ADDRESSES = 8, // of one host
     SIM_MAX_DATAGRAM = 65507,
     SIM_LEAST_SEGMENT = 1460,
     SIM_MAX_SEGMENT = 64 << 10,
@@ -52,11 +54,16 @@ typedef struct {
     size_t socket_buffer; // for each direction, so it also bounds a stream's bytes in flight
     double short_io;      // the chance that a send or a receive moves less than it could
 
-    int side;            // hosts on different sides are partitioned
-    bool nat;            // it has a private address, and only answers to its own traffic get in
-    int64_t nat_timeout; // its NAT forgets a stream that is idle this long, for good; 0 is never
-    bool ipv6;           // its address is IPv6; set this before it opens a node
-    int64_t wall_offset; // how wrong its wall clock is
+    int side;              // hosts on different sides are partitioned
+    bool blocks_streams;   // its own firewall drops connections that it did not dial
+    bool blocks_datagrams; // and datagrams that answer none of its own
+    int64_t nat_timeout;   // the `stream_timeout` of the router that `nat` gives it
+    int64_t wall_offset;   // how wrong its wall clock is
+
+    // Set these before it opens a node.
+    bool nat;        // it has a router of its own, which changes ports and admits only answers
+    bool ipv6;       // it has only IPv6
+    bool dual_stack; // it has both families
 } sim_traits;
 
 typedef struct {
@@ -68,6 +75,9 @@ typedef struct {
 
 typedef struct sim_world sim_world;
 typedef struct sim_host sim_host;
+typedef struct sim_router sim_router;
+typedef struct sim_flow sim_flow;
+typedef struct sim_place sim_place;
 
 // A datagram, or a piece of a stream, as it is sent. The hook may change the bytes in place, or
 // point `data` and `size` at others of its own, which are copied.
@@ -108,7 +118,13 @@ struct sim_host {
     sim_counters received;
     sim_world *world;
     size_t index;
+    sim_router *router; // NULL unless it is behind one
 
+    uint32_t number; // in its main addresses
+    hivei_address lan_address;
+    hivei_list lan_item;
+    hivei_address further[SIM_MAX_ADDRESSES - 2];
+    size_t further_count;
     bool off;
     int64_t clock_origin;
     int64_t last_departure;
@@ -131,6 +147,10 @@ struct sim_world {
     hivei_clock clock;
     uint64_t random;
     hivei_table pairs;
+    hivei_table tuples; // the ends of streams that hold one
+    sim_place *places;  // who has each address that came later than the hosts' first
+    size_t place_count;
+    hivei_list routers;
     hivei_list owned; // blocks that are freed with the world
     hivei_list names;
     hivei_list connections;
@@ -158,6 +178,7 @@ typedef struct {
     sim_host *receiver;
     hivei_address from;
     hivei_address to;
+    bool direct; // a datagram that meets no router
     hivei_timer timer;
     int64_t due;
     uint64_t acknowledged;
@@ -196,12 +217,23 @@ typedef struct {
     sim_end *end;
 } sim_socket;
 
+// What tells a stream from the others of its host. There is no padding, so it can be hashed.
+typedef struct {
+    hivei_address local;
+    hivei_address remote;
+    uint32_t host;
+} sim_tuple;
+
 // One end of a connection, and the packets that it has sent.
 struct sim_end {
     struct sim_connection *connection;
     sim_end *peer;
-    sim_host *host; // NULL if no host has the address that was dialled
-    hivei_address address;
+    sim_host *host;        // NULL if no host has the address that was dialled
+    hivei_address address; // as the peer sees it
+    sim_tuple tuple;
+    hivei_entry entry;
+    bool holds_tuple;
+    sim_flow *flow; // in its host's router, if the stream passes that
     sim_socket *socket;
     hivei_list item; // in a listener's queue
     bool open;
@@ -227,16 +259,7 @@ struct sim_end {
 typedef struct sim_connection {
     hivei_list item;
     sim_end ends[2];
-    int64_t used_at;
 } sim_connection;
-
-// What holds between a host and an address: a cut, or a mapping in its NAT.
-typedef struct {
-    hivei_list item;
-    hivei_entry entry;
-    uint8_t key[sizeof(uint32_t) + sizeof(uint16_t) + sizeof(hivei_address)];
-    int64_t until;
-} sim_pair;
 
 typedef struct {
     hivei_list item;
@@ -264,6 +287,17 @@ static void *sim_allocate(size_t size) {
     void *memory = calloc(1, size);
     SIM_REQUIRE(memory != NULL, "out of memory");
     return memory;
+}
+
+// Makes room for one more in an array that has only ever grown this way.
+static void *sim_grow(void *array, size_t count, size_t item_size) {
+    if ((count & (count - 1)) != 0) {
+        return array;
+    }
+    void *grown = sim_allocate(2 * (count + 1) * item_size);
+    hivei_copy(grown, array, count * item_size);
+    free(array);
+    return grown;
 }
 
 // Takes out the first item of a list of blocks that begin with their item. NULL if it is empty.
@@ -302,106 +336,18 @@ SIM_API int64_t sim_now(const sim_world *world) {
     return world->clock.now;
 }
 
-// -- Addresses and paths --
+#include "sim_network.h"
+#include "sim_port_mapping.h"
 
-// The address that the world sees: 10.0.0.1 for the first host, or fd00::1.
-SIM_API hivei_address sim_address(const sim_host *host, uint16_t port) {
-    size_t number = host->index + 1;
-    uint8_t ipv4[4] = {10, (uint8_t)(number >> 16), (uint8_t)(number >> 8), (uint8_t)number};
-    hivei_address ipv6 = {{0xfd, [13] = ipv4[1], ipv4[2], ipv4[3]}, port};
-    return host->traits.ipv6 ? ipv6 : hivei_address_of_ipv4(ipv4, port);
-}
-
-// The address that the host sees. Behind a NAT, it is in 172.16.0.0/12 and leads nowhere.
-static hivei_address sim_own_address(const sim_host *host, uint16_t port) {
-    hivei_address address = sim_address(host, port);
-    if (host->traits.nat) {
-        address.host[12] = 172;
-        address.host[13] |= 16;
-    }
-    return address;
-}
-
-// A NAT changes the port, and the same sum changes it back.
-static uint16_t sim_translate(const sim_host *host, uint16_t port) {
-    return host->traits.nat ? (uint16_t)(65536 - port) : port;
-}
-
-static bool sim_is_local(const sim_host *host, const hivei_address *address) {
-    hivei_address own = sim_own_address(host, 0);
-    return hivei_address_is_loopback(address) || hivei_address_same_host(address, &own);
-}
-
-// The host that has this address in the eyes of the world, or NULL.
-SIM_API sim_host *sim_host_at(const sim_world *world, const hivei_address *address) {
-    size_t number = (size_t)address->host[13] << 16 | address->host[14] << 8 | address->host[15];
-    if (number == 0 || number > world->host_count) {
-        return NULL;
-    }
-    hivei_address expected = sim_address(world->hosts[number - 1], 0);
-    return hivei_address_same_host(address, &expected) ? world->hosts[number - 1] : NULL;
-}
-
-static sim_host *sim_route(sim_host *sender, const hivei_address *to) {
-    return sim_is_local(sender, to) ? sender : sim_host_at(sender->world, to);
-}
-
-static hivei_address sim_source(const sim_host *sender, uint16_t port, const hivei_address *to) {
-    hivei_address local = *to;
-    local.port = port;
-    return sim_is_local(sender, to) ? local : sim_address(sender, sim_translate(sender, port));
-}
-
-// Finds it, or with `create`, adds it. Port 0 is for cuts.
-static sim_pair *sim_pair_of(const sim_host *host, uint16_t port, const hivei_address *other,
-                             bool create) {
-    sim_world *world = host->world;
-    uint8_t key[sizeof((sim_pair *)NULL)->key];
-    hivei_store32(key, (uint32_t)host->index);
-    memcpy(key + 4, &port, sizeof port);
-    memcpy(key + 6, other, sizeof *other);
-    sim_pair *pair = HIVEI_FIND(&world->pairs, hivei_bytes(key, sizeof key), sim_pair, entry);
-    if (!pair && create) {
-        pair = sim_allocate(sizeof *pair);
-        memcpy(pair->key, key, sizeof key);
-        hivei_list_append(&world->owned, &pair->item);
-        SIM_REQUIRE(hivei_table_add(&sim_allocator, &world->pairs, &pair->entry,
-                                    hivei_bytes(pair->key, sizeof key)),
-                    "out of memory");
-    }
-    return pair;
-}
-
-static bool sim_pair_holds(const sim_host *host, uint16_t port, const hivei_address *other) {
-    const sim_pair *pair = sim_pair_of(host, port, other, false);
-    return pair && pair->until > sim_now(host->world);
-}
-
-static bool sim_path_is_open(const sim_host *sender, const sim_host *receiver) {
-    if (!receiver || receiver->off) {
-        return false;
-    }
-    hivei_address address = sim_address(receiver, 0);
-    return sender->traits.side == receiver->traits.side && !sim_pair_holds(sender, 0, &address);
-}
-
-static int64_t sim_path_delay(const sim_host *sender, const sim_host *receiver) {
-    if (!receiver || sender == receiver) {
-        return 1;
-    }
-    return (sender->traits.delay + receiver->traits.delay) / 2 +
-           sim_up_to(sender->world, (sender->traits.jitter + receiver->traits.jitter) / 2);
-}
+// -- Ports --
 
 // The socket of this role that takes what is sent to `to`, or NULL.
 static sim_socket *sim_bound_socket(sim_host *host, hivei_socket_role role,
                                     const hivei_address *to) {
     HIVEI_EACH (socket, &host->bindings, sim_socket, binding) {
         const hivei_address *bound = &socket->bound;
-        bool covers = hivei_address_is_wildcard(bound) &&
-                      (hivei_address_is_ipv4(to) || !hivei_address_is_ipv4(bound));
         if (socket->role == role && bound->port == to->port &&
-            (covers || hivei_address_same_host(bound, to))) {
+            (hivei_address_is_wildcard(bound) || hivei_address_same_host(bound, to))) {
             return socket;
         }
     }
@@ -547,11 +493,8 @@ static void sim_lane_clear(sim_lane *lane) {
 
 static void sim_datagram_deliver(sim_packet *packet) {
     sim_host *host = packet->receiver;
-    bool admitted = true;
-    if (host->traits.nat && packet->sender != host) {
-        packet->to = sim_own_address(host, sim_translate(host, packet->to.port));
-        admitted = sim_pair_holds(host, packet->to.port, &packet->from);
-    }
+    bool admitted = !host->traits.blocks_datagrams || packet->sender == host ||
+                    sim_pair_holds(host, packet->to.port, &packet->from);
     sim_socket *socket = sim_bound_socket(host, HIVEI_SOCKET_DATAGRAM, &packet->to);
     if (!admitted || !socket || socket->queued_bytes >= host->traits.socket_buffer) {
         free(packet);
@@ -564,11 +507,17 @@ static void sim_datagram_deliver(sim_packet *packet) {
     sim_mark_ready(socket, false);
 }
 
-// One that was injected has no sender, and nothing stands in its way.
+// One that was injected has no sender, so no cut or partition stands in its way.
 static void sim_datagram_arrive(hivei_timer *timer) {
     sim_packet *packet = HIVEI_OWNER(timer, sim_packet, timer);
     hivei_list_remove(&packet->item);
-    if (!packet->sender || sim_path_is_open(packet->sender, packet->receiver)) {
+    if (!packet->direct) {
+        sim_header header = {.from = packet->from, .to = packet->to};
+        packet->receiver = sim_enter(packet->receiver->world, &header);
+        packet->to = header.to;
+    }
+    if (packet->sender ? sim_path_is_open(packet->sender, packet->receiver)
+                       : packet->receiver != NULL) {
         sim_link_enter(&packet->receiver->down, &packet->receiver->down.datagrams, packet);
     } else {
         free(packet);
@@ -606,44 +555,115 @@ static void sim_datagram_propagate(sim_packet *packet) {
     sim_datagram_depart(packet, delay);
 }
 
-static int sim_send_datagram(hivei_io *io, hivei_socket *handle, const hivei_datagram_path *path,
-                             hive_bytes datagram) {
-    const hivei_address *to = &path->to;
-    sim_process *process = (sim_process *)io;
+static void sim_datagram_ask_router(const sim_packet *request) {
+    uint8_t bytes[SIM_PCP_MAP_SIZE];
+    size_t size = sim_router_answer(request->sender->router, &request->from,
+                                    hivei_bytes(request->data, request->size), bytes);
+    if (size > 0) {
+        sim_packet *reply = sim_packet_new(SIM_DATAGRAM, bytes, size);
+        reply->receiver = request->sender;
+        reply->from = request->to;
+        reply->to = request->from;
+        reply->direct = true;
+        sim_datagram_depart(reply, 2 * SIM_LAN_DELAY);
+    }
+}
+
+static void sim_datagram_send(sim_process *process, sim_header *header, hive_bytes datagram) {
     sim_host *host = process->host;
-    const hivei_address *bound = &((sim_socket *)handle)->bound;
-    if (datagram.size > SIM_MAX_DATAGRAM) {
-        return EMSGSIZE;
-    }
-    if (hivei_address_is_ipv4(bound) && !hivei_address_is_ipv4(to)) {
-        return EAFNOSUPPORT;
-    }
-    if (to->port == 0 || (hivei_address_is_loopback(bound) && !sim_is_local(host, to))) {
-        return EINVAL;
-    }
-    if (process->dead) {
-        return 0;
-    }
     host->sent.datagrams++;
     host->sent.datagram_bytes += datagram.size;
-    if (host->traits.nat) {
-        sim_pair_of(host, bound->port, to, true)->until = sim_now(host->world) + SIM_NAT_LIFETIME;
+    if (host->traits.blocks_datagrams) {
+        sim_pair_of(host, header->from.port, &header->to, true)->until =
+            sim_now(host->world) + SIM_NAT_LIFETIME;
     }
     sim_packet *packet = sim_packet_new(SIM_DATAGRAM, datagram.data, datagram.size);
     packet->sender = host;
-    packet->receiver = sim_route(host, to);
-    packet->from = sim_source(host, bound->port, to);
-    packet->to = *to;
+    packet->receiver = sim_leave(host, header) ? sim_route(host, header) : NULL;
+    packet->direct = sim_neighbour(host, &header->to) != NULL;
+    packet->from = header->from;
+    packet->to = header->to;
     packet = sim_intercept(packet, 0);
-    if (packet && packet->receiver && !process->dead) {
+    if (!packet || process->dead) {
+        free(packet);
+    } else if (packet->receiver) {
         sim_link_enter(&host->up, &host->up.datagrams, packet);
     } else {
+        if (sim_is_gateway(host, &packet->to) && packet->to.port == SIM_MAPPING_PORT) {
+            sim_datagram_ask_router(packet);
+        }
         free(packet);
     }
-    return 0;
+}
+
+static int sim_send_datagram(hivei_io *io, hivei_socket *handle, const hivei_datagram_path *path,
+                             hive_bytes datagram) {
+    sim_process *process = (sim_process *)io;
+    hivei_address bound = ((sim_socket *)handle)->bound;
+    if (datagram.size > SIM_MAX_DATAGRAM) {
+        return EMSGSIZE;
+    }
+    if (path->to.port == 0) {
+        return EINVAL;
+    }
+    if (!hivei_address_is_wildcard(&path->from)) {
+        bound = sim_with_port(path->from, bound.port);
+    }
+    sim_header header = {.hops = path->hops, .to = path->to};
+    int failure = sim_choose_source(process->host, &bound, &path->to, &header.from);
+    if (!failure && !process->dead) {
+        sim_datagram_send(process, &header, datagram);
+    }
+    return failure;
 }
 
 // -- Streams --
+
+static void sim_connection_free(sim_connection *connection);
+
+static sim_end *sim_end_at(const sim_host *host, const hivei_address *local,
+                           const hivei_address *remote) {
+    sim_tuple tuple = {*local, *remote, (uint32_t)host->index};
+    return HIVEI_FIND(&host->world->tuples, hivei_bytes(&tuple, sizeof tuple), sim_end, entry);
+}
+
+static void sim_end_take_tuple(sim_end *end) {
+    end->tuple.host = (uint32_t)end->host->index;
+    end->holds_tuple = true;
+    SIM_REQUIRE(hivei_table_add(&sim_allocator, &end->host->world->tuples, &end->entry,
+                                hivei_bytes(&end->tuple, sizeof end->tuple)),
+                "out of memory");
+}
+
+static void sim_end_free_tuple(sim_end *end) {
+    if (end->holds_tuple) {
+        end->holds_tuple = false;
+        hivei_table_remove(&end->host->world->tuples, &end->entry);
+    }
+}
+
+// Accepts NULL.
+static void sim_end_use_flow(sim_end *end, sim_flow *flow) {
+    if (end->flow) {
+        end->flow->connections--;
+    }
+    end->flow = flow;
+    if (flow) {
+        flow->connections++;
+    }
+}
+
+// Whether its host still has its address, and its router still knows it.
+static bool sim_end_is_routed(const sim_end *end) {
+    return sim_is_local(end->host, &end->tuple.local) &&
+           (!end->flow || sim_flow_is_live(end->host->router, end->flow));
+}
+
+static void sim_end_note_use(const sim_end *end) {
+    if (end->flow) {
+        end->flow->used_at = sim_now(end->host->world);
+    }
+}
 
 static sim_packet *sim_segment_new(sim_end *end, sim_packet_kind kind, size_t size) {
     sim_packet *packet = sim_packet_new(kind, NULL, size);
@@ -670,6 +690,7 @@ static void sim_stream_reset(sim_end *end) {
 
 static void sim_stream_fail(sim_end *end, int failure) {
     end->failure = end->failure ? end->failure : failure;
+    sim_end_free_tuple(end);
     sim_lane_clear(&end->unsent);
     sim_mark_ready(end->socket, false);
     sim_mark_ready(end->socket, true);
@@ -686,14 +707,35 @@ static void sim_stream_grant(sim_end *end) {
     }
 }
 
+// Two connects have crossed. The socket of `dialling` gives up its own connection for this one.
+static void sim_stream_join(sim_end *end, sim_end *dialling) {
+    end->socket = dialling->socket;
+    end->socket->end = end;
+    end->open = true;
+    sim_connection_free(dialling->connection);
+    sim_end_take_tuple(end);
+    sim_stream_signal(end, SIM_SYN_ACK);
+}
+
 static void sim_stream_answer(sim_end *end) {
-    sim_socket *listener = sim_bound_socket(end->host, HIVEI_SOCKET_LISTENER, &end->address);
+    sim_end *holder = sim_end_at(end->host, &end->tuple.local, &end->tuple.remote);
+    if (holder && holder != end->peer && holder == holder->connection->ends &&
+        !holder->established && !holder->peer->open) {
+        sim_stream_join(end, holder);
+        return;
+    }
+    // The dialler has lost the older stream, and resets it when this host speaks of it.
+    if (holder) {
+        sim_stream_fail(holder, ECONNRESET);
+    }
+    sim_socket *listener = sim_bound_socket(end->host, HIVEI_SOCKET_LISTENER, &end->tuple.local);
     if (!listener) {
         sim_stream_reset(end);
         return;
     }
     end->open = true;
     end->established = true;
+    sim_end_take_tuple(end);
     end->host->received.connections++;
     hivei_list_append(&listener->queue, &end->item);
     sim_mark_ready(listener, false);
@@ -724,20 +766,53 @@ static void sim_stream_deliver(sim_packet *packet) {
         end->acknowledged = HIVEI_MAX(end->acknowledged, packet->acknowledged);
         sim_mark_ready(end->socket, true);
     }
+    if (packet->kind == SIM_SYN_ACK && !end->peer->established) {
+        sim_propagate(sim_segment_new(end, SIM_ACK, 0));
+    }
     free(packet);
 }
 
-static bool sim_nat_forgot(const sim_end *end) {
-    const sim_traits *traits = &end->host->traits;
-    return traits->nat && traits->nat_timeout > 0 &&
-           sim_now(end->host->world) - end->connection->used_at > traits->nat_timeout;
+// Takes a SYN past its own router, which it opens. False if it gets no further.
+static bool sim_syn_leave(sim_end *end, sim_header *header) {
+    *header = (sim_header){.stream = true, .from = end->tuple.local, .to = end->tuple.remote};
+    bool left = sim_is_local(end->host, &header->from) && sim_leave(end->host, header);
+    sim_end_use_flow(end, header->flow);
+    end->address = header->from;
+    return left;
 }
 
-static bool sim_stream_gets_through(const sim_packet *packet) {
-    return sim_path_is_open(packet->sender, packet->receiver) && !sim_nat_forgot(packet->end) &&
-           !sim_nat_forgot(packet->end->peer) &&
-           !(packet->kind == SIM_SYN && packet->receiver->traits.nat &&
-             packet->receiver != packet->sender);
+// Each try finds its way anew, and the one that gets through settles who the peer is.
+static bool sim_syn_gets_through(sim_packet *packet) {
+    sim_end *end = packet->end;
+    sim_header header;
+    sim_host *host = NULL;
+    if (sim_syn_leave(end, &header)) {
+        host = sim_neighbour(end->host, &header.to);
+        host = host ? host : sim_enter(end->host->world, &header);
+    }
+    host = header.rejected ? sim_route(end->host, &header) : host;
+    if (!sim_path_is_open(end->host, host)) {
+        return false;
+    }
+    if (!header.rejected && host->traits.blocks_streams && host != end->host &&
+        !sim_end_at(host, &header.to, &header.from)) {
+        return false;
+    }
+    packet->receiver = host;
+    end->peer->host = host;
+    // A router's reset travels as if the host behind it had sent it, from a port that is closed.
+    end->peer->tuple.local = header.rejected ? sim_own_address(host, 0) : header.to;
+    end->peer->tuple.remote = header.from;
+    sim_end_use_flow(end->peer, header.rejected ? NULL : header.flow);
+    return true;
+}
+
+static bool sim_stream_gets_through(sim_packet *packet) {
+    if (packet->kind == SIM_SYN) {
+        return sim_syn_gets_through(packet);
+    }
+    return sim_path_is_open(packet->sender, packet->receiver) && sim_end_is_routed(packet->end) &&
+           sim_end_is_routed(packet->end->peer);
 }
 
 // Packets arrive in order, so one that can't get through holds up the rest until it times out.
@@ -760,7 +835,8 @@ static void sim_stream_arrive(hivei_timer *timer) {
             }
             return;
         }
-        end->connection->used_at = clock->now;
+        sim_end_note_use(end);
+        sim_end_note_use(end->peer);
         packet = sim_take(&end->flight);
         if (packet->kind == SIM_ACK) {
             sim_deliver(packet);
@@ -797,6 +873,8 @@ static void sim_deliver(sim_packet *packet) {
 static void sim_connection_free(sim_connection *connection) {
     for (sim_end *end = connection->ends; end < connection->ends + 2; end++) {
         hivei_timer_stop(&end->timer);
+        sim_end_free_tuple(end);
+        sim_end_use_flow(end, NULL);
         sim_lane_clear(&end->unsent);
         sim_lane_clear(&end->arrived_packets);
         sim_free_all(&end->flight);
@@ -811,6 +889,7 @@ static void sim_stream_close(sim_end *end, bool drained) {
     bool unread = hivei_list_linked(&end->inbox) && !drained;
     end->open = false;
     end->socket = NULL;
+    sim_end_free_tuple(end);
     sim_free_all(&end->inbox);
     if (!end->peer->open) {
         sim_connection_free(end->connection);
@@ -845,8 +924,28 @@ static int64_t sim_accept(sim_socket *listener, hivei_request *request) {
     end->socket = sim_socket_new(listener->process, HIVEI_SOCKET_ACCEPTED);
     end->socket->end = end;
     request->accepted = &end->socket->socket;
-    request->address = end->peer->address;
+    request->address = end->tuple.remote;
     return 0;
+}
+
+static void sim_dial(sim_socket *socket, const hivei_address *from, const hivei_address *to) {
+    sim_host *host = socket->process->host;
+    sim_connection *connection = sim_allocate(sizeof *connection);
+    sim_end *near = &connection->ends[0];
+    sim_end *far = &connection->ends[1];
+    *near = (sim_end){.connection = connection, .peer = far, .host = host, .socket = socket};
+    *far = (sim_end){.connection = connection, .peer = near, .address = *to};
+    near->tuple.local = *from;
+    near->tuple.remote = *to;
+    near->open = true;
+    sim_end_take_tuple(near);
+    sim_header header;
+    sim_syn_leave(near, &header);
+    far->host = sim_route(host, &header);
+    socket->end = near;
+    host->sent.connections++;
+    hivei_list_append(&host->world->connections, &connection->item);
+    sim_stream_signal(near, SIM_SYN);
 }
 
 static int64_t sim_connect(sim_socket *socket, const hivei_request *request) {
@@ -857,19 +956,18 @@ static int64_t sim_connect(sim_socket *socket, const hivei_request *request) {
     }
     sim_host *host = socket->process->host;
     const hivei_address *to = &request->address;
-    sim_connection *connection = sim_allocate(sizeof *connection);
-    sim_end *near = &connection->ends[0];
-    sim_end *far = &connection->ends[1];
-    *near = (sim_end){.connection = connection, .peer = far, .host = host, .socket = socket};
-    *far = (sim_end){.connection = connection, .peer = near, .host = sim_route(host, to)};
-    near->address = sim_source(host, sim_next_port(host), to);
-    near->open = true;
-    connection->used_at = sim_now(host->world);
-    far->address = *to;
-    socket->end = near;
-    host->sent.connections++;
-    hivei_list_append(&host->world->connections, &connection->item);
-    sim_stream_signal(near, SIM_SYN);
+    hivei_address from;
+    int failure = sim_choose_source(host, &socket->bound, to, &from);
+    if (failure) {
+        return -failure;
+    }
+    while (socket->bound.port == 0 && (from.port == 0 || sim_end_at(host, &from, to))) {
+        from.port = sim_next_port(host);
+    }
+    if (sim_end_at(host, &from, to)) {
+        return -EADDRNOTAVAIL;
+    }
+    sim_dial(socket, &from, to);
     return -EAGAIN;
 }
 
@@ -971,6 +1069,7 @@ static int64_t sim_receive_from(sim_socket *socket, hivei_request *request) {
     size_t size = HIVEI_MIN(packet->size, request->parts[0].size);
     hivei_copy(request->parts[0].data, packet->data, size);
     request->address = packet->from;
+    request->local = sim_with_port(packet->to, 0);
     socket->queued_bytes -= packet->size + SIM_DATAGRAM_OVERHEAD;
     free(packet);
     return (int64_t)size;
@@ -1062,6 +1161,19 @@ static int sim_io_random(hivei_io *io, void *out, size_t size) {
     return 0;
 }
 
+// Appends the addresses by which the world knows a host, while there is room.
+static void sim_list_outside(const sim_host *host, hivei_address *out, size_t *count,
+                             size_t capacity) {
+    hivei_address own[SIM_MAX_ADDRESSES];
+    size_t own_count = sim_own_addresses(host, own);
+    own[0] = sim_address(host, 0);
+    for (size_t i = 0; i < own_count && *count < capacity; i++) {
+        if (!sim_is_private(&own[i])) {
+            out[(*count)++] = own[i];
+        }
+    }
+}
+
 static int sim_io_resolve(hivei_io *io, const char *text, hivei_address *addresses, size_t *count) {
     size_t capacity = *count;
     *count = 0;
@@ -1069,8 +1181,8 @@ static int sim_io_resolve(hivei_io *io, const char *text, hivei_address *address
         addresses[(*count)++] = hivei_address_of_ipv4((uint8_t[]){127, 0, 0, 1}, 0);
     }
     HIVEI_EACH (name, &((sim_process *)io)->host->world->names, sim_name, item) {
-        if (strcasecmp(text, name->text) == 0 && *count < capacity) {
-            addresses[(*count)++] = sim_address(name->host, 0);
+        if (strcasecmp(text, name->text) == 0) {
+            sim_list_outside(name->host, addresses, count, capacity);
         }
     }
     return *count > 0 ? 0 : ENOENT;
@@ -1090,24 +1202,40 @@ static int sim_io_user_secret(hivei_io *io, uint8_t secret[32]) {
 }
 
 static int sim_io_source_host(hivei_io *io, const hivei_address *peer, hivei_address *source) {
-    (void)peer;
-    *source = sim_own_address(((sim_process *)io)->host, 0);
-    return 0;
+    return sim_choose_source(((sim_process *)io)->host, &(hivei_address){0}, peer, source);
 }
 
 static int sim_io_own_hosts(hivei_io *io, hivei_address *hosts, size_t *count) {
-    *count = 1;
-    return sim_io_source_host(io, NULL, hosts);
+    hivei_address own[SIM_MAX_ADDRESSES];
+    size_t own_count = sim_own_addresses(((sim_process *)io)->host, own);
+    *count = HIVEI_MIN(*count, own_count);
+    hivei_copy(hosts, own, *count * sizeof *own);
+    return 0;
 }
 
-static int sim_io_gateway(hivei_io *io, hivei_address *host) {
-    (void)io, (void)host;
-    return ENETUNREACH;
+static int sim_io_gateway(hivei_io *io, hivei_address *gateway) {
+    const sim_host *host = ((sim_process *)io)->host;
+    if (!host->router || !sim_has_ipv4(host)) {
+        return ENETUNREACH;
+    }
+    *gateway = sim_gateway_address(0);
+    return 0;
+}
+
+// Whether the oldest acknowledgement that it has in flight, or the oldest other packet, is stuck.
+static bool sim_flight_is_stuck(const sim_end *end, bool acknowledgement) {
+    HIVEI_EACH (packet, &end->flight, sim_packet, item) {
+        if ((packet->kind == SIM_ACK) == acknowledgement) {
+            return sim_now(end->host->world) - packet->due >= SIM_STALL;
+        }
+    }
+    return false;
 }
 
 static bool sim_io_is_stalled(hivei_io *io, const hivei_socket *stream) {
-    (void)io, (void)stream;
-    return false;
+    (void)io;
+    const sim_end *end = ((const sim_socket *)stream)->end;
+    return end && (sim_flight_is_stuck(end, false) || sim_flight_is_stuck(end->peer, true));
 }
 
 static bool sim_port_is_taken(sim_host *host, const hivei_address *address) {
@@ -1150,8 +1278,10 @@ static int sim_io_listen(hivei_io *io, hivei_address *address, hivei_socket **st
 
 static int sim_io_open_stream(hivei_io *io, const hivei_address *peer, const hivei_address *from,
                               hivei_socket **stream) {
-    (void)peer, (void)from;
-    *stream = &sim_socket_new((sim_process *)io, HIVEI_SOCKET_DIALLED)->socket;
+    (void)peer;
+    sim_socket *socket = sim_socket_new((sim_process *)io, HIVEI_SOCKET_DIALLED);
+    socket->bound = from ? *from : socket->bound;
+    *stream = &socket->socket;
     return 0;
 }
 
@@ -1261,9 +1391,10 @@ SIM_API void sim_world_close(sim_world *world) {
         sim_lane_clear(&host->down.datagrams);
         free(host);
     }
+    sim_network_free(world);
     sim_free_all(&world->owned);
     sim_free_all(&world->names);
-    hivei_table_free(&sim_allocator, &world->pairs);
+    hivei_table_free(&sim_allocator, &world->tuples);
     free(world->hosts);
     free(world);
 }
@@ -1271,16 +1402,12 @@ SIM_API void sim_world_close(sim_world *world) {
 SIM_API sim_host *sim_host_add(sim_world *world) {
     size_t index = world->host_count++;
     SIM_REQUIRE(index < SIM_MAX_HOSTS, "too many hosts");
-    if ((index & (index - 1)) == 0) {
-        sim_host **hosts = sim_allocate(2 * (index + 1) * sizeof(sim_host *));
-        hivei_copy(hosts, world->hosts, index * sizeof(sim_host *));
-        free(world->hosts);
-        world->hosts = hosts;
-    }
+    world->hosts = sim_grow(world->hosts, index, sizeof(sim_host *));
     sim_host *host = sim_allocate(sizeof *host);
     host->traits = world->defaults;
     host->world = world;
     host->index = index;
+    host->number = (uint32_t)index + 1;
     host->off = true;
     host->last_port = (uint16_t)(32768 + sim_up_to(world, 20000));
     host->up.host = host;
@@ -1289,7 +1416,7 @@ SIM_API sim_host *sim_host_add(sim_world *world) {
     return host;
 }
 
-// Several hosts may share a name.
+// The name gives all of its outside addresses. Several hosts may share a name.
 SIM_API void sim_host_name(sim_host *host, const char *text) {
     sim_name *name = sim_allocate(sizeof *name);
     name->host = host;
@@ -1297,9 +1424,19 @@ SIM_API void sim_host_name(sim_host *host, const char *text) {
     hivei_list_append(&host->world->names, &name->item);
 }
 
+SIM_API void sim_name_forget(sim_world *world, const char *text) {
+    HIVEI_EACH (name, &world->names, sim_name, item) {
+        if (strcasecmp(text, name->text) == 0) {
+            hivei_list_remove(&name->item);
+            free(name);
+        }
+    }
+}
+
 // A process with no node, for a test that speaks on the wire itself. A host is silent until its
 // first process boots it, as it is after sim_power_off.
 SIM_API hivei_io *sim_io_open(sim_host *host) {
+    sim_host_apply_nat(host);
     if (host->off) {
         host->off = false;
         host->clock_origin = sim_up_to(host->world, 1000000 * HIVEI_SECOND);
@@ -1376,8 +1513,8 @@ SIM_API void sim_power_off(sim_host *host) {
 
 // Cuts or mends one direction. To partition, set `side` in the traits.
 SIM_API void sim_cut(sim_host *from, const sim_host *to, bool cut) {
-    hivei_address address = sim_address(to, 0);
-    sim_pair_of(from, 0, &address, true)->until = cut ? INT64_MAX : 0;
+    hivei_address key = sim_cut_key(to);
+    sim_pair_of(from, 0, &key, true)->until = cut ? INT64_MAX : 0;
 }
 
 // Resets every connection between two hosts, at both ends at once. What is in flight is lost.

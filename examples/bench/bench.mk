@@ -63,7 +63,7 @@ bench-sizes: ## Size of the code and time to compile it, whole and with parts le
 	@sh examples/bench/sizes.sh $(CC)
 
 build/bench/primitives: LDLIBS += -lsodium -lmsgpackc
-build/bench/distance: fuzz/sim.h
+build/bench/distance: $(wildcard fuzz/sim*.h)
 
 $(addprefix build/bench/,allreduce kernels primitives polling distance): build/bench/%: \
 		examples/bench/%.c $(BENCH_HEADERS)

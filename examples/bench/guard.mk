@@ -5,6 +5,6 @@ bench-guard: build/bench/guard $(FASHION_FILES) ## Refusals of honest peers, and
 	@$< --idx build/fashion $(BENCH)
 
 build/bench/guard: examples/bench/guard.c $(wildcard examples/bench/guard*.h) $(EXAMPLE_HEADERS) \
-		fuzz/sim.h
+		$(wildcard fuzz/sim*.h)
 	@mkdir -p $(@D)
 	$(BUILD) -DHIVE_STATIC
