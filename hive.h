@@ -13012,7 +13012,7 @@ struct hive_node {
     hivei_address bound;
     hivei_address address;   // the main one that others dial
     hivei_addresses others;  // the rest
-    bool has_moved;          // those, or `client`, have changed since the swarm was told
+    bool has_moved;          // those have changed since the swarm was told
     hivei_text address_text; // as it was when the node opened
     hivei_socket *stream_socket;
     hivei_socket *datagram_socket;
@@ -16930,10 +16930,11 @@ static void hivei_dial_race_on(hivei_timer *timer) {
     }
 }
 
-// The contact, or what the peer's datagrams have said if that has no address.
+// The contact, or what the peer's datagrams have said if that has nothing but its id.
 static hivei_contact hivei_dial_locate(const hive_node *node, const hivei_contact *contact) {
     const hivei_peer *known = hivei_peer_find(node, &contact->id);
-    bool knows_more = contact->address.port == 0 && known && known->announced.port != 0;
+    bool knows_more =
+        hivei_address_is_wildcard(&contact->address) && known && known->announced.port != 0;
     return knows_more ? hivei_peer_contact(known) : *contact;
 }
 
@@ -17331,7 +17332,7 @@ typedef struct {
     void (*seek)(hive_node *node, const hivei_contact *peer, hivei_channel *channel);
     // Every address has failed. Returns whether the link's channels should wait on.
     bool (*dial_failed)(const hivei_link *link);
-    void (*tunnel_opened)(hivei_link *link);
+    void (*link_opened)(const hivei_link *link);
 } hivei_paths;
 
 typedef struct hivei_channels {
@@ -18001,9 +18002,7 @@ static void hivei_channel_link_opened(hivei_link *link) {
             hivei_channels_leave_tunnel(other);
         }
     }
-    if (link->tunnelled) {
-        node->channels->paths->tunnel_opened(link);
-    }
+    node->channels->paths->link_opened(link);
 }
 
 static void hivei_channel_take_credit(hivei_channel *channel, size_t lane, hive_bytes body) {
@@ -18158,8 +18157,8 @@ static void hivei_channels_fall_back(hive_node *node, const hive_id *peer) {
 // ended for a mere outage, since its calls and rounds would survive that.
 
 #define HIVEI_LINK_SILENCE (1500 * HIVEI_MILLISECOND)
-#define HIVEI_LINK_WATCHED_FOR (10 * HIVEI_SECOND)        // after a send
-#define HIVEI_LINK_LAST_CHANCE (1500 * HIVEI_MILLISECOND) // beside a new one, after an outage
+#define HIVEI_LINK_WATCHED_FOR (10 * HIVEI_SECOND) // after a send
+#define HIVEI_LINK_LAST_CHANCE HIVEI_SECOND        // beside a new one, after an outage
 #define HIVEI_LINK_REDIAL_PERIOD (5 * HIVEI_SECOND)
 
 static void hivei_link_redial(const hivei_link *link) {
@@ -18180,8 +18179,11 @@ static void hivei_link_doubt(hivei_link *link) {
     hivei_link_unlist(link);
     const hivei_link *other = hivei_link_listed(node, &link->peer.id);
     bool replaced = hivei_link_is_open(other) && other->received_at > link->received_at;
+    // If both ends gave up at once, a round that they are in would lose them both.
+    bool goes_first = hivei_id_compare(&node->identity.id, &link->peer.id) < 0;
+    int64_t last_chance = HIVEI_LINK_LAST_CHANCE + (goes_first ? 0 : 2 * HIVEI_LINK_WATCH_PERIOD);
     if (link->channel_count == 0 ||
-        (replaced && node->clock.now - other->opened_at >= HIVEI_LINK_LAST_CHANCE)) {
+        (replaced && node->clock.now - other->opened_at >= last_chance)) {
         hivei_link_fail(link, HIVE_E_PEER_LOST, "the network has lost the connection");
     } else if (!replaced && node->clock.now >= link->redial_at) {
         link->redial_at = node->clock.now + HIVEI_LINK_REDIAL_PERIOD;
@@ -23171,7 +23173,7 @@ static void hivei_upkeep_ping(hive_node *node, bool everyone) {
 // only quicker.
 static void hivei_dht_notice_move(hive_node *node) {
     hivei_dht *dht = hivei_dht_of(node);
-    if (!node->has_moved) {
+    if (!node->has_moved && node->client == dht->upkeep->was_client) {
         return;
     }
     node->has_moved = false;
@@ -23842,7 +23844,7 @@ size_t hive_stats(const hive_node *node, hive_stat *stats, size_t capacity) {
 #define HIVEI_REACH_DIAL_TIMEOUT (2500 * HIVEI_MILLISECOND) // outlasts one lost SYN
 #define HIVEI_REACH_FIRST_RETRY (5 * HIVEI_SECOND)
 #define HIVEI_REACH_CLIENT_RETRY (30 * HIVEI_SECOND) // the longest, while it is a client
-#define HIVEI_REACH_LONGEST_RETRY (600 * HIVEI_SECOND)
+#define HIVEI_REACH_LONGEST_RETRY (1800 * HIVEI_SECOND)
 
 enum {
     HIVEI_REACH_TESTERS = 4,
@@ -24206,7 +24208,6 @@ static void hivei_reach_take_no(hivei_reach *reach, const char *why) {
     hivei_log(node, HIVE_LOG_WARNING, "going on as a client, since %s", why);
     reach->retry_period = HIVEI_REACH_FIRST_RETRY;
     node->client = true;
-    node->has_moved = true;
 }
 
 // Some NATs let strangers in for a while where a hole was punched, which is no open port.
@@ -24221,7 +24222,6 @@ static void hivei_reach_take_yes(hivei_reach *reach, const hivei_address *reache
     if (node->client || !hivei_address_equal(&before, &node->address)) {
         hivei_log(node, HIVE_LOG_INFO, "peers can dial this node at %s",
                   hivei_address_text(reached).text);
-        node->has_moved = true;
     }
     reach->retry_period = HIVEI_REACH_LONGEST_RETRY;
     node->client = false;
@@ -25653,10 +25653,6 @@ static void hivei_meetings_tick(hivei_timer *timer) {
     }
 }
 
-static void hivei_meetings_note_tunnel(hivei_link *tunnel) {
-    hivei_meetings_tick_within(tunnel->node, 0);
-}
-
 // -- Opening and closing --
 
 static void hivei_meetings_close(hive_node *node) {
@@ -25925,7 +25921,9 @@ static hive_error hivei_search_explain(const hivei_search *search) {
             &failure, HIVE_E_UNREACHABLE,
             "it has no known address, no link to this node and no relay; " HIVEI_SEARCH_ADVICE);
     } else if (failure.status == HIVE_OK) {
-        failure = search->dial_failure;
+        bool may_help = search->node->client && !search->is_refused;
+        hivei_fail(&failure, search->dial_failure.status, "%s%s", search->dial_failure.message,
+                   may_help ? "; " HIVEI_SEARCH_ADVICE : "");
     }
     return failure;
 }
@@ -26040,6 +26038,18 @@ static bool hivei_search_dial_failed(const hivei_link *link) {
     return search != NULL;
 }
 
+static void hivei_search_link_opened(const hivei_link *link) {
+    size_t count = 0;
+    hivei_search *search = hivei_search_find(link->node, &link->peer.id, &count);
+    if (search) {
+        search->owes_pass = false;
+        hivei_search_wake(search, 0);
+    }
+    if (link->tunnelled) {
+        hivei_meetings_tick_within(link->node, 0);
+    }
+}
+
 // Has a link made in the background, which may well turn out a direct one.
 static void hivei_search_in_background(hive_node *node, const hivei_contact *peer) {
     if (!hivei_link_listed(node, &peer->id)) {
@@ -26055,7 +26065,7 @@ static void hivei_searches_close(hive_node *node) {
 
 static hive_status hivei_searches_open(hive_node *node, hive_error *error) {
     static const hivei_paths paths = {hivei_search_start, hivei_search_dial_failed,
-                                      hivei_meetings_note_tunnel};
+                                      hivei_search_link_opened};
     hivei_channels_set_paths(node, &paths);
     return hivei_searches_attach(node, hivei_searches_close) ? HIVE_OK : hivei_fail_memory(error);
 }

@@ -9739,7 +9739,7 @@ TEST(reachability_only_nodes_behind_a_nat_become_clients) {
             CHECK_EQUAL(hive_info(swarm->nodes[i]).client, i % 3 != 0);
             CHECK_EQUAL(warnings[i].count, i % 3 != 0);
         }
-        CHECK_CONTAINS(warnings[1].last, "behind a NAT: forward a fixed port");
+        CHECK_CONTAINS(warnings[1].last, "to be dialled, forward a fixed port");
         swarm_run(swarm, 5 * HIVEI_SECOND);
         CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 3);
         swarm_close(swarm);
@@ -9824,6 +9824,8 @@ TEST(reachability_dial_backs_are_limited) {
     CHECK_COMPARE(tester->connections - before, >=, HIVEI_REACH_DIAL_RATE);
     CHECK_COMPARE(tester->connections - before, <=, 3 * HIVEI_REACH_DIAL_RATE + 1);
 
+    hivei_op_clear(&hivei_reach_of(hidden)->check);
+    hivei_timer_stop(&hivei_reach_of(hidden)->retry_timer);
     swarm_run(swarm, 10 * HIVEI_SECOND);
     before = tester->connections;
     hive_op *ops[3 * HIVEI_REACH_MAX_HOST_DIALS];
@@ -11225,7 +11227,7 @@ TEST(service_passes_over_forged_requests) {
     hive_bytes empty =
         bundle_stream_forge(buffer, &(bundle_stream_forgery){"", "9195010000a090", 0, HIVE_OK});
     CHECK_OUTCOME(service_forge(swarm, 1000, empty, true, 0), HIVE_E_FORMAT, "malformed");
-    CHECK_OUTCOME(service_forge(swarm, 1000, empty, false, 0), HIVE_E_TIMEOUT, "no word");
+    CHECK_OUTCOME(service_forge(swarm, 1000, empty, false, 0), HIVE_E_TIMEOUT, "under 1 kB/s");
     for (size_t i = 0; bundle_stream_forgeries[i].status != HIVE_OK; i++) {
         hive_bytes described = bundle_stream_forge(buffer, &bundle_stream_forgeries[i]);
         for (int small = 0; small < 2; small++) {
@@ -11436,8 +11438,10 @@ static hive_node *relayed_add_client(test_swarm *swarm) {
     config.client = !swarm->world;
     if (swarm->world) {
         swarm->hosts[swarm->count] = sim_host_add(swarm->world);
-        swarm->hosts[swarm->count]->traits.nat = true;
-        swarm->hosts[swarm->count]->traits.nat_timeout = RELAYED_NAT_TIMEOUT;
+        sim_router *router = sim_router_add(swarm->world);
+        router->mapping = SIM_PORTS_RANDOM; // so that no hole can be punched
+        router->stream_timeout = RELAYED_NAT_TIMEOUT;
+        sim_host_put_behind(swarm->hosts[swarm->count], router);
     }
     return swarm_add(swarm, &config);
 }
@@ -11614,7 +11618,7 @@ TEST(relay_is_missed_by_name_and_found_when_it_comes) {
     test_swarm *swarm = fixture.swarm;
     swarm_run(swarm, 200 * HIVEI_SECOND);
     size_t late = swarm->count;
-    swarm_add(swarm, NULL);
+    relayed_add_client(swarm);
     // This one still knows the address that the client had before it found its NAT.
     CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_CALLER, 1), HIVE_E_UNREACHABLE, "--assist");
     int64_t start = swarm_now(swarm);
@@ -11653,7 +11657,7 @@ TEST(relay_is_passed_by_when_the_peer_can_be_dialled) {
     size_t reachable = swarm->count;
     hive_node *node = swarm_add(swarm, NULL);
     CHECK_OUTCOME(relayed_echo(&fixture, reachable, 1), HIVE_OK, "ok");
-    CHECK_EQUAL(relayed_tunnels(swarm, reachable), 1);
+    swarm_run(swarm, HIVEI_SECOND);
     uint64_t relayed = swarm->hosts[RELAYED_RELAY]->received.stream_bytes;
     test_relayed back = {swarm, work_open(swarm, reachable, (hive_service_config){0}),
                          node->identity.id};
@@ -11702,18 +11706,20 @@ TEST(relay_and_clients_keep_their_links_through_a_nats_timeout) {
         // With no relay, the seed has the link over which it was asked to dial back.
         size_t from = relays ? RELAYED_CALLER : RELAYED_SEED;
         for (int64_t idle = 0; idle < 1000; idle = 3 * idle + 35) {
-            uint64_t connections = swarm->hosts[RELAYED_CLIENT]->sent.connections;
+            size_t via = relays ? RELAYED_RELAY : RELAYED_SEED;
+            int64_t opened_at = link_between(swarm, RELAYED_CLIENT, via)->opened_at;
             swarm_run(swarm, idle * 2 * HIVEI_SECOND);
             int64_t start = swarm_now(swarm);
             CHECK_OUTCOME(relayed_echo(&fixture, from, 1000), HIVE_OK, "ok");
             CHECK_COMPARE(swarm_now(swarm) - start, <, 2 * HIVEI_SECOND);
-            CHECK_EQUAL(swarm->hosts[RELAYED_CLIENT]->sent.connections, connections);
+            CHECK_EQUAL(link_between(swarm, RELAYED_CLIENT, via)->opened_at, opened_at);
         }
         hive_service_close(fixture.service);
         fixture.service = NULL;
         swarm_run(swarm, 2 * HIVEI_LINK_CLOSED_AFTER + 60 * HIVEI_SECOND);
-        CHECK_EQUAL(swarm->nodes[RELAYED_CLIENT]->links->count, 0);
-        CHECK_EQUAL(swarm->nodes[RELAYED_CALLER]->links->count, 0);
+        // Those that are left lead to the peers that test whether its port has opened.
+        CHECK_EQUAL(swarm->nodes[RELAYED_CLIENT]->links->count, 1 + relays);
+        CHECK_EQUAL(swarm->nodes[RELAYED_CALLER]->links->count, 1 + relays);
         relayed_close(&fixture);
     }
 }
@@ -11774,8 +11780,7 @@ static void relayed_spy_on_circuit(hivei_method *method, hivei_channel *channel,
     static const hivei_channel_handler handler = {NULL, hivei_hop_closed, hivei_circuit_produce,
                                                   hivei_hop_place, relayed_spy_on_piece};
     if (relayed_spy.redirect) {
-        memcpy((uint8_t *)request.data + request.size - sizeof(hive_id), relayed_spy.redirect,
-               sizeof(hive_id));
+        memcpy((uint8_t *)request.data + 3, relayed_spy.redirect, sizeof(hive_id));
     }
     hivei_circuit_serve(method, channel, request);
     CHECK(channel->handler);
@@ -11976,7 +11981,7 @@ TEST(relay_and_client_refuse_requests_that_are_out_of_place) {
     test_swarm *swarm = fixture.swarm;
     hive_node *node = swarm->nodes[RELAYED_CALLER];
     hivei_contact relay = contact_of_node(swarm->nodes[RELAYED_RELAY]);
-    uint8_t nobody[3 + sizeof(hive_id)] = {0x91, 0xc4, sizeof(hive_id)};
+    uint8_t nobody[12 + sizeof(hive_id)] = {0x92, 0xc4, sizeof(hive_id), [35] = 0x91, 0xc4, 6};
     test_caller caller;
     for (size_t size = 0; size <= sizeof nobody; size++) {
         caller_start(&caller, node, relay, HIVEI_CIRCUIT_METHOD, hivei_bytes(nobody, size),
@@ -11986,9 +11991,9 @@ TEST(relay_and_client_refuse_requests_that_are_out_of_place) {
                       whole ? "not registered" : "names no peer");
     }
     hivei_contact client = {.id = fixture.client};
-    caller_start(&caller, swarm->nodes[RELAYED_SEED], client, HIVEI_TUNNEL_METHOD,
+    caller_start(&caller, node, contact_of_node(swarm->nodes[RELAYED_SEED]), HIVEI_CIRCUIT_METHOD,
                  hivei_bytes(nobody, sizeof nobody), swarm->timeout);
-    CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_UNREACHABLE, "not registered");
+    CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_UNREACHABLE, "relays for nobody");
 
     caller_start(&caller, node, client, HIVEI_REACH_METHOD, hivei_bytes(NULL, 0), swarm->timeout);
     CHECK_OUTCOME(caller_wait(swarm, &caller), HIVE_E_DENIED, "no host to dial back");
@@ -15078,7 +15083,7 @@ TEST(download_passes_between_clients_through_a_relay) {
         hive_donor_set(fixture->donors[2].donor, false, 0);
         CHECK_EQUAL(donors_expect(fixture, hive_download(nodes[3], "state", NULL), 123), 1);
         CHECK(hive_info(nodes[1]).client);
-        CHECK(hivei_link_find(nodes[3], &fixture->donors[1].id)->tunnelled);
+        CHECK_COMPARE(hivei_relay_server_of(nodes[4])->count, >, 0);
         CHECK_EQUAL(donors_expect(fixture, hive_download(nodes[0], "state", NULL), 123), 1);
         donors_close(fixture);
     }
@@ -22472,7 +22477,9 @@ TEST(node_listens_no_wider_than_its_peers_need) {
         {"[::1]:9", "[::1]:"},
         {"[::1]:9, 127.0.0.1:9", "127.0.0.1:"},
         {"10.9.9.9:9", "0.0.0.0:"},
-        {"[fd00::99]:9,", "[::]:"},
+        {"[fd00::99]:9,", "0.0.0.0:"},
+        {"later:9", "0.0.0.0:"},
+        {"localhost:9", "127.0.0.1:"},
     };
     test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
@@ -22507,7 +22514,7 @@ TEST(node_announces_what_it_is_told_unless_nobody_could_dial_it) {
     node_check_refused(swarm, &config, HIVE_E_INVALID, "nobody can dial");
     config.announce = NULL;
     config.listen = "10.7.7.7:4000";
-    node_check_refused(swarm, &config, HIVE_E_SYSTEM, "`announce`");
+    node_check_refused(swarm, &config, HIVE_E_SYSTEM, "listen on 0.0.0.0");
     swarm_close(swarm);
 }
 
