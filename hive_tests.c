@@ -23055,3 +23055,13 @@ TEST(handles_that_are_refused_their_name_load_no_checkpoint) {
 // >>worlds: seeded worlds, in which runs of each kind are held to their promises
 
 #include "fuzz/worlds.h"
+
+// >>networks: seeded worlds of routers, firewalls and families, in which every job must finish
+
+#include "fuzz/world_networks.h"
+
+TEST(networks_any_peers_that_reach_an_assistant_finish_every_job) {
+    FOR_SEEDS(200, 10000) {
+        networks_run_world();
+    }
+}
