@@ -15808,6 +15808,11 @@ static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes 
 #define HIVEI_LINK_CLOSED_AFTER (720 * HIVEI_SECOND)
 #define HIVEI_LINK_SWEEP_PERIOD (15 * HIVEI_SECOND)
 #define HIVEI_LINK_WATCH_PERIOD HIVEI_SECOND
+#define HIVEI_BACKLOG_BYTES (256 * HIVEI_KIB) // of each half
+#define HIVEI_BACKLOG_LARGEST_CHUNK                                                                \
+    (64 * HIVEI_KIB) // larger ones are for links too fast to copy for
+#define HIVEI_BACKLOG_AGE (2 * HIVEI_SECOND)
+#define HIVEI_MAX_BACKLOGS (32 * HIVEI_MIB) // on a node
 #define HIVEI_NAT_MEMORY (180 * HIVEI_SECOND)
 #define HIVEI_ACCEPT_PAUSE (100 * HIVEI_MILLISECOND)
 // Under pressure, an accepted link that is unproved for this long makes room for the next.
@@ -15835,7 +15840,8 @@ typedef enum {
     HIVEI_FRAME_RESPONSE = 9,
     HIVEI_FRAME_DUPLICATE = 10,
     HIVEI_FRAME_LEAVE = 11,
-    HIVEI_FRAME_LEFT = 12
+    HIVEI_FRAME_LEFT = 12,
+    HIVEI_FRAME_RESUME = 13
 } hivei_frame_type;
 
 // Laid out as on the wire.
@@ -15881,6 +15887,15 @@ typedef struct {
     int64_t least_delay;
 } hivei_link_window;
 
+// The last frames of channels that were put on a link, for another to carry if they turn out lost.
+// Each is stored as its number on the link, its header and its body.
+typedef struct {
+    hivei_buffer halves[2]; // the older first
+    uint64_t first;         // all from this number on are there
+    uint64_t second;        // the same for the newer half
+    int64_t turned_at;      // on the real clock
+} hivei_backlog;
+
 struct hivei_link {
     hive_node *node;
     const hivei_link_handler *user;
@@ -15920,6 +15935,7 @@ struct hivei_link {
     size_t borrowed_count;
     size_t batch_size; // of the outbox and the borrowed bytes together
     size_t batch_sent;
+    hivei_backlog backlog;
 
     hivei_request receive;
     bool in_frame; // `frame` is a header whose body is still due
@@ -15934,9 +15950,12 @@ struct hivei_link {
     struct hivei_dial *dial; // that it is an attempt of
     hivei_list senders;
     size_t channel_count;
-    bool leaving;      // its channels are moving to a direct link
-    bool stalled;      // so it is in doubt
-    int64_t redial_at; // while it is, on the real clock, as is the next
+    bool leaving;       // its channels are moving to a direct link
+    bool stalled;       // so it is in doubt
+    bool frozen;        // for good, since the peer has been told how far it got
+    int64_t doubted_at; // on the real clock, as are the next three
+    int64_t redial_at;
+    int64_t ends_at; // if it is frozen
     int64_t meet_at;
     int meetings;
     hivei_link_window window;
@@ -15958,6 +15977,8 @@ typedef struct hivei_links {
     hivei_timer sweep;
     hivei_timer watch; // runs for a while after each send to another machine
     void (*watch_links)(hivei_timer *timer);
+    void (*hear_resume)(hivei_link *link, hive_bytes body);
+    size_t backlog_bytes;
     hivei_list dials;
     int64_t port_unshared_at; // when a NAT will have forgotten the dials from the node's own port
     int64_t next_response_at; // for finding duplicate identities, as are the next two
@@ -15970,6 +15991,55 @@ static void hivei_link_run(hivei_task *task);
 // Has the link look for something to do.
 static void hivei_link_wake(hivei_link *link) {
     hivei_defer(link->node, &link->task, hivei_link_run);
+}
+
+// -- The backlog --
+
+// Forgets the older half.
+static void hivei_backlog_turn(hivei_link *link) {
+    hivei_backlog *backlog = &link->backlog;
+    hivei_buffer emptied = backlog->halves[0];
+    link->node->links->backlog_bytes -= emptied.size;
+    emptied.size = 0;
+    backlog->halves[0] = backlog->halves[1];
+    backlog->halves[1] = emptied;
+    backlog->first = backlog->second;
+    backlog->second = link->handshake.send_key.frames;
+    backlog->turned_at = link->node->clock.now;
+}
+
+static void hivei_backlog_clear(hivei_link *link) {
+    for (size_t i = 0; i < 2; i++) {
+        hivei_backlog_turn(link);
+        hivei_buffer_free(&link->node->allocator, &link->backlog.halves[1]);
+    }
+}
+
+// For the frame that is put next.
+static void hivei_backlog_add(hivei_link *link, const hivei_frame *frame, hive_bytes body) {
+    hivei_backlog *backlog = &link->backlog;
+    hivei_links *links = link->node->links;
+    uint64_t number = link->handshake.send_key.frames;
+    size_t size = sizeof number + sizeof *frame + body.size;
+    bool keeps = body.size <= HIVEI_BACKLOG_LARGEST_CHUNK;
+    if (keeps && backlog->halves[1].size + size > HIVEI_BACKLOG_BYTES) {
+        hivei_backlog_turn(link);
+    }
+    uint8_t *end = keeps && links->backlog_bytes + size <= HIVEI_MAX_BACKLOGS
+                       ? hivei_buffer_reserve(&link->node->allocator, &backlog->halves[1], size)
+                       : NULL;
+    if (!end) {
+        hivei_backlog_turn(link);
+        hivei_backlog_turn(link);
+        backlog->first = number + 1;
+        backlog->second = number + 1;
+        return;
+    }
+    memcpy(end, &number, sizeof number);
+    memcpy(end + sizeof number, frame, sizeof *frame);
+    hivei_copy(end + sizeof number + sizeof *frame, body.data, body.size);
+    backlog->halves[1].size += size;
+    links->backlog_bytes += size;
 }
 
 // -- Choosing and ending --
@@ -16011,6 +16081,11 @@ static bool hivei_link_is_open(const hivei_link *link) {
 // Accepts NULL.
 static bool hivei_link_is_direct(const hivei_link *link) {
     return hivei_link_is_open(link) && !link->tunnelled;
+}
+
+// Whether a router on the way may lose it.
+static bool hivei_link_is_remote(const hivei_link *link) {
+    return hivei_link_is_direct(link) && !hivei_address_is_loopback(&link->peer.address);
 }
 
 // Whether a link to the peer has opened after that time, on the real clock, and is in use.
@@ -16122,6 +16197,7 @@ static void hivei_link_free(hivei_link *link) {
     hivei_task_cancel(&link->task);
     hivei_list_remove(&link->item);
     hivei_buffer_free(allocator, &link->outbox);
+    hivei_backlog_clear(link);
     hivei_wipe(&link->handshake, sizeof link->handshake);
     hivei_release(allocator, link);
 }
@@ -16132,6 +16208,10 @@ static void hivei_link_free(hivei_link *link) {
 static bool hivei_link_has_room(const hivei_link *link) {
     return link->state == HIVEI_LINK_OPEN && link->outbox.size < HIVEI_MAX_CHUNK / 2 &&
            link->borrowed_count < HIVEI_MAX_BORROWED;
+}
+
+static bool hivei_frame_has_channel(const hivei_frame *frame) {
+    return frame->type >= HIVEI_FRAME_CHUNK && frame->type <= HIVEI_FRAME_CLOSED;
 }
 
 // With `lend`, the body may be read until the batch is sent or hivei_link_copy_borrowed is called.
@@ -16150,6 +16230,9 @@ static void hivei_link_put(hivei_link *link, hivei_frame frame, hive_bytes body,
         link->put_at = link->node->clock.now;
     }
     frame.size = (uint32_t)body.size;
+    if (hivei_frame_has_channel(&frame) && hivei_link_is_remote(link)) {
+        hivei_backlog_add(link, &frame, body);
+    }
     uint64_t nonce = hivei_handshake_next_nonce(&link->handshake, key);
     hive_bytes nothing = HIVEI_ZERO;
     hivei_aead_seal(&key->aead, nonce, nothing, &frame, sizeof frame, out, out + sizeof frame);
@@ -16223,9 +16306,11 @@ static void hivei_link_sent(hivei_request *request) {
     hivei_link_wake(link);
 }
 
-// Whether a router on the way may lose it.
-static bool hivei_link_is_remote(const hivei_link *link) {
-    return hivei_link_is_direct(link) && !hivei_address_is_loopback(&link->peer.address);
+static void hivei_links_watch_soon(hive_node *node) {
+    hivei_links *links = node->links;
+    if (!hivei_timer_running(&links->watch)) {
+        hivei_timer_start(&node->clock, &links->watch, HIVEI_LINK_WATCH_PERIOD, links->watch_links);
+    }
 }
 
 static void hivei_link_send_more(hivei_link *link) {
@@ -16240,10 +16325,8 @@ static void hivei_link_send_more(hivei_link *link) {
         hivei_link_prepare_send(link);
         hivei_submit(link->node, &link->send, hivei_link_sent);
     }
-    hivei_links *links = link->node->links;
-    if (!hivei_timer_running(&links->watch) && hivei_link_is_remote(link)) {
-        hivei_timer_start(&link->node->clock, &links->watch, HIVEI_LINK_WATCH_PERIOD,
-                          links->watch_links);
+    if (hivei_link_is_remote(link)) {
+        hivei_links_watch_soon(link->node);
     }
 }
 
@@ -16286,7 +16369,8 @@ static void hivei_link_copy_borrowed(hivei_link *link) {
 static void hivei_link_signal(hivei_link *link, hivei_frame_type type, const void *body,
                               size_t size) {
     hivei_frame frame = {(uint8_t)type, 0, 0, 0, 0};
-    if (link->state == HIVEI_LINK_OPEN && link->outbox.size < 2 * HIVEI_MAX_CHUNK) {
+    if (link->state == HIVEI_LINK_OPEN &&
+        link->outbox.size < 2 * (HIVEI_MAX_CHUNK + HIVEI_BACKLOG_BYTES)) {
         hivei_link_pause_send(link);
         hivei_link_put(link, frame, hivei_bytes(body, size), false);
     }
@@ -16536,6 +16620,10 @@ static void hivei_link_count_received(hivei_link *link) {
     link->used_at = link->node->clock.now;
     link->received_at = link->used_at;
     link->heard_at = link->node->polled.now;
+    // What was sent that long before the peer was last heard has most likely arrived.
+    if (link->received_at - link->backlog.turned_at > HIVEI_BACKLOG_AGE) {
+        hivei_backlog_turn(link);
+    }
     if (hivei_link_in_chunk(link)) {
         link->chunk_heard_at = link->heard_at;
     }
@@ -16587,7 +16675,7 @@ static void hivei_link_run(hivei_task *task) {
     hivei_link *link = HIVEI_OWNER(task, hivei_link, task);
     if (link->state == HIVEI_LINK_DEAD) {
         hivei_link_free(link);
-    } else if (link->state != HIVEI_LINK_CONNECTING) {
+    } else if (link->state != HIVEI_LINK_CONNECTING && !link->frozen) {
         hivei_link_receive_more(link);
         hivei_link_send_more(link);
     }
@@ -16612,8 +16700,9 @@ static void hivei_links_sweep(hivei_timer *timer) {
         } else if (idle > most_idle && link->channel_count == 0) {
             hivei_link_fail(link, HIVE_E_PEER_LOST, "the link was idle");
         } else if (node->clock.now - link->put_at > HIVEI_LINK_SWEEP_PERIOD &&
-                   link->batch_size == 0) {
+                   link->batch_size == 0 && !link->stalled) {
             hivei_buffer_free(&node->allocator, &link->outbox);
+            hivei_backlog_clear(link);
         }
         if (pings) {
             hivei_link_ping(link);
@@ -16819,7 +16908,7 @@ static void hivei_links_close(hive_node *node) {
         return;
     }
     HIVEI_EACH (link, &links->all, hivei_link, item) {
-        if (link->state == HIVEI_LINK_OPEN) {
+        if (link->state == HIVEI_LINK_OPEN && !link->frozen) {
             hivei_link_send_rest(link);
         }
     }
@@ -17909,7 +17998,7 @@ static hivei_channel *hivei_channel_of_frame(hivei_link *link) {
     if (!channel || channel->broken || channel->closed_there) {
         return NULL;
     }
-    if (!channel->in) {
+    if (!channel->in || channel->in->frozen) {
         channel->address = link->peer.address;
         hivei_channel_set_links(channel, channel->out, link);
         hivei_channel_take_link(channel, link);
@@ -17989,6 +18078,9 @@ static void hivei_channel_adopt_link(hivei_link *link) {
 
 static void hivei_channel_link_opened(hivei_link *link) {
     hive_node *node = link->node;
+    hivei_log(node, HIVE_LOG_DEBUG, "linked to peer %s %s%s", hivei_id_text(&link->peer.id).text,
+              link->tunnelled ? "through a relay" : "at ",
+              link->tunnelled ? "" : hivei_address_text(&link->peer.address).text);
     hivei_duplicate_challenge(link);
     hivei_channel_adopt_link(link);
     hivei_dial_note_opened(link);
@@ -18024,9 +18116,10 @@ static void hivei_channel_take_frame(hivei_link *link, hive_bytes body) {
         hivei_channels_hear_leave(link);
     } else if (link->tunnelled && frame.type == HIVEI_FRAME_LEFT) {
         hivei_channels_hear_left(link);
+    } else if (frame.type == HIVEI_FRAME_RESUME) {
+        link->node->links->hear_resume(link, body);
     }
-    bool known = frame.type >= HIVEI_FRAME_CHUNK && frame.type <= HIVEI_FRAME_CLOSED;
-    hivei_channel *channel = known ? hivei_channel_of_frame(link) : NULL;
+    hivei_channel *channel = hivei_frame_has_channel(&frame) ? hivei_channel_of_frame(link) : NULL;
     if (!channel || (frame.type == HIVEI_FRAME_CLOSED && !channel->close_sent)) {
         return;
     }
@@ -18066,6 +18159,8 @@ static void hivei_channel_link_died(hivei_link *link) {
     if (link->channel_count == 0) {
         return;
     }
+    hivei_log(node, HIVE_LOG_DEBUG, "no link to peer %s: %s", hivei_id_text(&link->peer.id).text,
+              link->error.message);
     if (successor && successor->state != HIVEI_LINK_DEAD &&
         !hivei_link_listed(node, &link->peer.id)) {
         hivei_link_list(successor);
@@ -18146,20 +18241,136 @@ static void hivei_channels_fall_back(hive_node *node, const hive_id *peer) {
     }
 }
 
-// >>link_watch: doubts a link that the network has lost in silence, and replaces it
+// >>link_repair: doubts a link that the network has lost in silence, and goes on over a new one
 //
 //   sound --stalled--> in doubt --acknowledged--> sound
-//                      in doubt --idle, or another link to the peer has opened--> ended
+//                      in doubt --another link to the same node--> frozen --the peer's RESUME-->
+//                      ended
+//
+//   RESUME  on the new link: the old one's name, how many of its frames have come whole, and the
+//           first that the sender could repeat, and whether it is an answer: four little-endian u64
 //
 // A NAT that forgets a flow, or a machine that changes its address, tells neither end. Silence
 // alone may be a peer that computes, but that peer's kernel still acknowledges. So a link that is
-// in use and silent is pinged, and the kernel is asked what became of the bytes. The link is not
-// ended for a mere outage, since its calls and rounds would survive that.
+// in use and silent is pinged, and the kernel is asked what became of the bytes.
+//
+// If each end's backlog holds all that the other lacks, both repeat that, and the channels notice
+// nothing. That is so unless the loss fell into a large transfer. Otherwise they break.
 
 #define HIVEI_LINK_SILENCE (1500 * HIVEI_MILLISECOND)
 #define HIVEI_LINK_WATCHED_FOR (10 * HIVEI_SECOND) // after a send
-#define HIVEI_LINK_LAST_CHANCE HIVEI_SECOND        // beside a new one, after an outage
+#define HIVEI_LINK_LAST_CHANCE                                                                     \
+    (500 * HIVEI_MILLISECOND) // beside a new one, in case of a mere outage
 #define HIVEI_LINK_REDIAL_PERIOD (5 * HIVEI_SECOND)
+#define HIVEI_LINK_IDLE_DOUBT (20 * HIVEI_SECOND) // after which one that has no channels ends
+#define HIVEI_LINK_RESUME_TIMEOUT (30 * HIVEI_SECOND)
+
+typedef struct {
+    uint64_t name;
+    uint64_t received;
+    uint64_t first;
+    uint64_t is_answer;
+} hivei_resumption;
+
+static void hivei_link_give_up(hivei_link *link) {
+    hivei_link_fail(link, HIVE_E_PEER_LOST, "the network has lost the connection");
+}
+
+// -- Resuming --
+
+static bool hivei_link_can_replace(const hivei_link *link, const hivei_link *old) {
+    return link != old && hivei_link_is_open(link) && hivei_link_is_remote(old) &&
+           link->instance.number == old->instance.number &&
+           hivei_id_equal(&link->peer.id, &old->peer.id);
+}
+
+// A chunk that has come in part has begun to change its place, so it can't come again.
+static hivei_resumption hivei_link_resume_point(const hivei_link *link) {
+    hivei_resumption point = {hivei_load64(link->handshake.noise.hash),
+                              link->handshake.receive_key.frames - link->in_frame,
+                              hivei_link_in_chunk(link) ? UINT64_MAX : link->backlog.first, false};
+    return point;
+}
+
+static void hivei_link_freeze(hivei_link *old, hivei_link *link, bool is_answer) {
+    hive_node *node = old->node;
+    hivei_retract(node, &old->send);
+    hivei_retract(node, &old->receive);
+    hivei_link_unlist(old);
+    old->stalled = true;
+    old->frozen = true;
+    old->ends_at = node->clock.now + HIVEI_LINK_RESUME_TIMEOUT;
+    hivei_resumption point = hivei_link_resume_point(old);
+    point.is_answer = is_answer;
+    hivei_link_signal(link, HIVEI_FRAME_RESUME, &point, sizeof point);
+    hivei_links_watch_soon(node);
+}
+
+static void hivei_link_repeat(hivei_link *link, const hivei_buffer *half, uint64_t from) {
+    for (size_t offset = 0; offset < half->size && hivei_link_is_open(link);) {
+        uint64_t number = hivei_load64(half->data + offset);
+        hivei_frame frame;
+        offset += sizeof number;
+        hive_bytes body = hivei_channel_load(half, &offset, &frame);
+        if (number >= from) {
+            hivei_link_put(link, frame, body, false);
+        }
+    }
+}
+
+static void hivei_link_take_over(hivei_link *link, hivei_link *old, uint64_t from) {
+    hivei_link_pause_send(link);
+    hivei_link_repeat(link, &old->backlog.halves[0], from);
+    hivei_link_repeat(link, &old->backlog.halves[1], from);
+    HIVEI_EACH (channel, hivei_channels_all(link->node), hivei_channel, item) {
+        if (hivei_link_is_open(link) && (channel->out == old || channel->in == old)) {
+            hivei_channel_set_links(channel, channel->out == old ? link : channel->out,
+                                    channel->in == old ? NULL : channel->in);
+            hivei_channel_want_turn(channel);
+        }
+    }
+    hivei_log(link->node, HIVE_LOG_INFO, "the network lost the link to peer %s; a new one goes on",
+              hivei_id_text(&link->peer.id).text);
+    hivei_link_give_up(old);
+}
+
+// NULL if there is none.
+static hivei_link *hivei_link_find_replaced(const hivei_link *link, uint64_t name) {
+    HIVEI_EACH (old, &link->node->links->all, hivei_link, item) {
+        if (hivei_link_can_replace(link, old) && hivei_link_resume_point(old).name == name) {
+            return old;
+        }
+    }
+    return NULL;
+}
+
+static void hivei_link_hear_resume(hivei_link *link, hive_bytes body) {
+    hive_node *node = link->node;
+    hivei_resumption theirs = {0, 0, UINT64_MAX, true};
+    hivei_copy(&theirs, body.data, HIVEI_MIN(body.size, sizeof theirs));
+    hivei_link *old = hivei_link_find_replaced(link, theirs.name);
+    if (!old) {
+        hivei_resumption unknown = {theirs.name, 0, UINT64_MAX, true};
+        if (!theirs.is_answer) {
+            hivei_link_signal(link, HIVEI_FRAME_RESUME, &unknown, sizeof unknown);
+        }
+        return;
+    }
+    if (!old->frozen) {
+        hivei_link_freeze(old, link, true);
+    }
+    hivei_resumption own = hivei_link_resume_point(old);
+    if (theirs.received >= own.first && own.received >= theirs.first) {
+        hivei_link_take_over(link, old, theirs.received);
+    } else if (hivei_id_compare(&node->identity.id, &link->peer.id) < 0) {
+        hivei_link_give_up(old);
+    } else {
+        // If both ends gave up at once, a round that they are in would lose them both.
+        old->ends_at = node->clock.now + HIVEI_LINK_WATCH_PERIOD;
+    }
+}
+
+// -- Doubting --
 
 static void hivei_link_redial(const hivei_link *link) {
     hive_node *node = link->node;
@@ -18174,19 +18385,20 @@ static void hivei_link_redial(const hivei_link *link) {
     node->channels->paths->seek(node, &contact, NULL);
 }
 
+// Even an idle one is replaced, since that is how the other end learns of its loss.
 static void hivei_link_doubt(hivei_link *link) {
     hive_node *node = link->node;
+    int64_t now = node->clock.now;
     hivei_link_unlist(link);
-    const hivei_link *other = hivei_link_listed(node, &link->peer.id);
+    hivei_link *other = hivei_link_listed(node, &link->peer.id);
     bool replaced = hivei_link_is_open(other) && other->received_at > link->received_at;
-    // If both ends gave up at once, a round that they are in would lose them both.
-    bool goes_first = hivei_id_compare(&node->identity.id, &link->peer.id) < 0;
-    int64_t last_chance = HIVEI_LINK_LAST_CHANCE + (goes_first ? 0 : 2 * HIVEI_LINK_WATCH_PERIOD);
-    if (link->channel_count == 0 ||
-        (replaced && node->clock.now - other->opened_at >= last_chance)) {
-        hivei_link_fail(link, HIVE_E_PEER_LOST, "the network has lost the connection");
-    } else if (!replaced && node->clock.now >= link->redial_at) {
-        link->redial_at = node->clock.now + HIVEI_LINK_REDIAL_PERIOD;
+    if ((replaced && !hivei_link_can_replace(other, link)) ||
+        (link->channel_count == 0 && now - link->doubted_at > HIVEI_LINK_IDLE_DOUBT)) {
+        hivei_link_give_up(link);
+    } else if (replaced && now - other->opened_at >= HIVEI_LINK_LAST_CHANCE) {
+        hivei_link_freeze(link, other, false);
+    } else if (!replaced && now >= link->redial_at) {
+        link->redial_at = now + HIVEI_LINK_REDIAL_PERIOD;
         hivei_link_redial(link);
     }
 }
@@ -18195,9 +18407,16 @@ static void hivei_link_doubt(hivei_link *link) {
 static bool hivei_link_watch(hivei_link *link) {
     hive_node *node = link->node;
     int64_t now = node->clock.now;
+    if (link->frozen) {
+        if (now >= link->ends_at) {
+            hivei_link_give_up(link);
+        }
+        return true;
+    }
     bool silent = now - link->received_at >= HIVEI_LINK_SILENCE;
     bool watched = link->stalled || link->channel_count > 0 || link->batch_size > 0 ||
                    now - link->sent_at < HIVEI_LINK_WATCHED_FOR;
+    link->doubted_at = link->stalled ? link->doubted_at : now;
     link->stalled = watched && silent && node->io->is_stalled(node->io, link->socket);
     if (link->stalled) {
         hivei_link_doubt(link);
@@ -18209,17 +18428,16 @@ static bool hivei_link_watch(hivei_link *link) {
 
 static void hivei_links_watch(hivei_timer *timer) {
     hivei_links *links = HIVEI_OWNER(timer, hivei_links, watch);
-    bool goes_on = false;
     HIVEI_EACH (link, &links->all, hivei_link, item) {
-        goes_on |= hivei_link_is_remote(link) && hivei_link_watch(link);
-    }
-    if (goes_on) {
-        hivei_timer_start(&links->node->clock, timer, HIVEI_LINK_WATCH_PERIOD, hivei_links_watch);
+        if (hivei_link_is_remote(link) && hivei_link_watch(link)) {
+            hivei_links_watch_soon(links->node);
+        }
     }
 }
 
-static hive_status hivei_link_watch_open(hive_node *node) {
+static hive_status hivei_link_repair_open(hive_node *node) {
     node->links->watch_links = hivei_links_watch;
+    node->links->hear_resume = hivei_link_hear_resume;
     return HIVE_OK;
 }
 
@@ -18720,7 +18938,8 @@ static void hivei_tunnel_cancel(hivei_io *io, hivei_request *request) {
 
 static void hivei_tunnel_flush(hivei_io *io) {
     const hivei_channel *channel = HIVEI_OWNER(io, hivei_tunnel, io)->hop.channel;
-    if (channel && channel->out && channel->out->state == HIVEI_LINK_OPEN) {
+    if (channel && channel->out && channel->out->state == HIVEI_LINK_OPEN &&
+        !channel->out->frozen) {
         hivei_link_send_rest(channel->out);
     }
 }
@@ -19047,7 +19266,7 @@ static bool hivei_node_start(hive_node *node, const hive_config *config, hivei_s
            hivei_node_make_swarm_key(node, config, error) == HIVE_OK &&
            hivei_node_make_keys(node, config, error) == HIVE_OK &&
            hivei_channels_open(node, hivei_call_serve, error) == HIVE_OK &&
-           hivei_link_watch_open(node) == HIVE_OK;
+           hivei_link_repair_open(node) == HIVE_OK;
 }
 
 // Accepts a node that has not started in full.
@@ -25936,6 +26155,8 @@ static void hivei_search_end_pass(hivei_search *search) {
     bool may_open = hivei_search_has_tunnel_coming(search);
     bool is_client = search->pass.registered > 0;
     int64_t rest = HIVEI_SEARCH_LONG_REST;
+    hivei_log(node, HIVE_LOG_DEBUG, "found no way to peer %s, with %zu relays: %s",
+              hivei_id_text(&search->peer.id).text, search->pass.tried, failure.message);
     hivei_search_stop_pass(search);
     search->owes_pass = false;
     if (!may_open && !search->is_refused && !hivei_link_find(node, &search->peer.id)) {

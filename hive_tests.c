@@ -11716,10 +11716,11 @@ TEST(relay_and_clients_keep_their_links_through_a_nats_timeout) {
         }
         hive_service_close(fixture.service);
         fixture.service = NULL;
-        swarm_run(swarm, 2 * HIVEI_LINK_CLOSED_AFTER + 60 * HIVEI_SECOND);
+        swarm_run(swarm, 4 * HIVEI_LINK_CLOSED_AFTER);
         // Those that are left lead to the peers that test whether its port has opened.
-        CHECK_EQUAL(swarm->nodes[RELAYED_CLIENT]->links->count, 1 + relays);
-        CHECK_EQUAL(swarm->nodes[RELAYED_CALLER]->links->count, 1 + relays);
+        for (size_t i = RELAYED_CLIENT; i <= RELAYED_CALLER; i++) {
+            CHECK_EQUAL(swarm->nodes[i]->links->count, 1 + relays);
+        }
         relayed_close(&fixture);
     }
 }
