@@ -15809,8 +15809,10 @@ static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes 
 #define HIVEI_LINK_SWEEP_PERIOD (15 * HIVEI_SECOND)
 #define HIVEI_LINK_WATCH_PERIOD HIVEI_SECOND
 #define HIVEI_BACKLOG_BYTES (256 * HIVEI_KIB) // of each half
-#define HIVEI_BACKLOG_LARGEST_CHUNK                                                                \
-    (64 * HIVEI_KIB) // larger ones are for links too fast to copy for
+// Larger frames are kept only at the start of a burst, so that no fast transfer is copied all
+// along.
+#define HIVEI_BACKLOG_SMALL_FRAME (64 * HIVEI_KIB)
+#define HIVEI_BACKLOG_BURST (4 * HIVEI_MIB)
 #define HIVEI_BACKLOG_AGE (2 * HIVEI_SECOND)
 #define HIVEI_MAX_BACKLOGS (32 * HIVEI_MIB) // on a node
 #define HIVEI_NAT_MEMORY (180 * HIVEI_SECOND)
@@ -15893,7 +15895,10 @@ typedef struct {
     hivei_buffer halves[2]; // the older first
     uint64_t first;         // all from this number on are there
     uint64_t second;        // the same for the newer half
-    int64_t turned_at;      // on the real clock
+    uint64_t end;           // above the number of the last
+    int64_t turned_at;      // on the real clock, as is the next
+    int64_t burst_at;
+    uint64_t burst_bytes; // that have been put since
 } hivei_backlog;
 
 struct hivei_link {
@@ -15920,8 +15925,9 @@ struct hivei_link {
     hivei_list item;
     hivei_task task;
     hivei_handshake handshake;
-    int64_t used_at; // on the real clock, as are the next four
+    int64_t used_at; // on the real clock, as are the next five
     int64_t opened_at;
+    int64_t took_over_at;
     int64_t sent_at;
     int64_t received_at;
     int64_t put_at;   // of the last frame that was no ping
@@ -16004,7 +16010,7 @@ static void hivei_backlog_turn(hivei_link *link) {
     backlog->halves[0] = backlog->halves[1];
     backlog->halves[1] = emptied;
     backlog->first = backlog->second;
-    backlog->second = link->handshake.send_key.frames;
+    backlog->second = backlog->end;
     backlog->turned_at = link->node->clock.now;
 }
 
@@ -16021,18 +16027,23 @@ static void hivei_backlog_add(hivei_link *link, const hivei_frame *frame, hive_b
     hivei_links *links = link->node->links;
     uint64_t number = link->handshake.send_key.frames;
     size_t size = sizeof number + sizeof *frame + body.size;
-    bool keeps = body.size <= HIVEI_BACKLOG_LARGEST_CHUNK;
+    if (link->node->clock.now - backlog->burst_at > HIVEI_BACKLOG_AGE) {
+        backlog->burst_at = link->node->clock.now;
+        backlog->burst_bytes = 0;
+    }
+    backlog->burst_bytes += size;
+    bool keeps = body.size <= HIVEI_BACKLOG_SMALL_FRAME ||
+                 (size <= HIVEI_BACKLOG_BYTES && backlog->burst_bytes <= HIVEI_BACKLOG_BURST);
     if (keeps && backlog->halves[1].size + size > HIVEI_BACKLOG_BYTES) {
         hivei_backlog_turn(link);
     }
     uint8_t *end = keeps && links->backlog_bytes + size <= HIVEI_MAX_BACKLOGS
                        ? hivei_buffer_reserve(&link->node->allocator, &backlog->halves[1], size)
                        : NULL;
+    backlog->end = number + 1;
     if (!end) {
         hivei_backlog_turn(link);
         hivei_backlog_turn(link);
-        backlog->first = number + 1;
-        backlog->second = number + 1;
         return;
     }
     memcpy(end, &number, sizeof number);
@@ -16088,10 +16099,10 @@ static bool hivei_link_is_remote(const hivei_link *link) {
     return hivei_link_is_direct(link) && !hivei_address_is_loopback(&link->peer.address);
 }
 
-// Whether a link to the peer has opened after that time, on the real clock, and is in use.
-static bool hivei_link_opened_since(const hive_node *node, const hive_id *id, int64_t time) {
+// Whether the link to the peer has opened, or taken over from another, after that time.
+static bool hivei_link_is_new_since(const hive_node *node, const hive_id *id, int64_t time) {
     const hivei_link *link = hivei_link_listed(node, id);
-    return hivei_link_is_open(link) && link->opened_at > time;
+    return hivei_link_is_open(link) && HIVEI_MAX(link->opened_at, link->took_over_at) > time;
 }
 
 static size_t hivei_links_count(const hive_node *node) {
@@ -17347,7 +17358,8 @@ enum {
 typedef enum {
     HIVEI_WAY_AWAIT,  // any that is there, or that the peer makes
     HIVEI_WAY_SOCKET, // never a tunnel. It dials, or waits if the contact's port is 0
-    HIVEI_WAY_ANY     // it dials, and if that doesn't do, `paths` looks for another way
+    HIVEI_WAY_DIRECT, // the same, and if that doesn't do, `paths` asks the peer to dial
+    HIVEI_WAY_ANY     // the same, or else through a relay
 } hivei_way;
 
 typedef struct hivei_channel hivei_channel;
@@ -17690,9 +17702,13 @@ static void hivei_channel_set_links(hivei_channel *channel, hivei_link *out, hiv
     }
 }
 
+static bool hivei_channel_may_tunnel(const hivei_channel *channel) {
+    return channel->way == HIVEI_WAY_AWAIT || channel->way == HIVEI_WAY_ANY;
+}
+
 // Nothing has gone out on a link that isn't open yet, and it may never be: another is as good.
 static void hivei_channel_take_link(hivei_channel *channel, hivei_link *link) {
-    bool suits = !link->tunnelled || channel->way != HIVEI_WAY_SOCKET;
+    bool suits = !link->tunnelled || hivei_channel_may_tunnel(channel);
     if (suits && (!channel->out || channel->out->state < HIVEI_LINK_OPEN)) {
         hivei_channel_set_links(channel, link, channel->in);
         hivei_channel_want_turn(channel);
@@ -17806,7 +17822,7 @@ static void hivei_channel_ask_link(hivei_channel *channel, hivei_link *link) {
 }
 
 static bool hivei_channel_needs_path(const hivei_channel *channel) {
-    return channel->way == HIVEI_WAY_ANY && hivei_channel_in_use(channel) &&
+    return channel->way >= HIVEI_WAY_DIRECT && hivei_channel_in_use(channel) &&
            !hivei_link_is_open(channel->out);
 }
 
@@ -17816,7 +17832,7 @@ static bool hivei_channel_connect(hivei_channel *channel, const hivei_contact *p
     bool dials = channel->way != HIVEI_WAY_AWAIT && peer->address.port != 0;
     hivei_link *link =
         dials ? hivei_link_find(node, &peer->id) : hivei_link_listed(node, &peer->id);
-    bool spurns = link && link->tunnelled && channel->way == HIVEI_WAY_SOCKET;
+    bool spurns = link && link->tunnelled && !hivei_channel_may_tunnel(channel);
     if (dials && (!link || spurns || !hivei_dial_covers(link, &peer->address))) {
         link = hivei_dial_race(node, peer);
         if (!link) {
@@ -17855,7 +17871,8 @@ static hivei_channel *hivei_channel_open(hive_node *node, const hivei_contact *p
     hivei_channel_claim(channel, handler, owner);
     hivei_contact located = way == HIVEI_WAY_ANY ? hivei_dial_locate(node, peer) : *peer;
     channel->way = way;
-    channel->waits_until = node->polled.now + (peer->address.port == 0 ? HIVEI_CLIENT_WAIT : 0);
+    bool may_register = way == HIVEI_WAY_ANY && peer->address.port == 0;
+    channel->waits_until = node->polled.now + (may_register ? HIVEI_CLIENT_WAIT : 0);
     if (!hivei_channel_connect(channel, &located)) {
         hivei_channel_free(channel);
         return NULL;
@@ -18331,6 +18348,7 @@ static void hivei_link_take_over(hivei_link *link, hivei_link *old, uint64_t fro
     }
     hivei_log(link->node, HIVE_LOG_INFO, "the network lost the link to peer %s; a new one goes on",
               hivei_id_text(&link->peer.id).text);
+    link->took_over_at = link->node->clock.now;
     hivei_link_give_up(old);
 }
 
@@ -18344,15 +18362,26 @@ static hivei_link *hivei_link_find_replaced(const hivei_link *link, uint64_t nam
     return NULL;
 }
 
+// A link that was lost before the dialler's proof came has carried nothing, so all can be repeated.
+static void hivei_link_answer_unknown(hivei_link *link, uint64_t name) {
+    hivei_resumption point = {name, 0, UINT64_MAX, true};
+    HIVEI_EACH (old, &link->node->links->all, hivei_link, item) {
+        if (old->state == HIVEI_LINK_PROVING && hivei_link_resume_point(old).name == name) {
+            point.first = 0;
+            hivei_link_give_up(old);
+        }
+    }
+    hivei_link_signal(link, HIVEI_FRAME_RESUME, &point, sizeof point);
+}
+
 static void hivei_link_hear_resume(hivei_link *link, hive_bytes body) {
     hive_node *node = link->node;
     hivei_resumption theirs = {0, 0, UINT64_MAX, true};
     hivei_copy(&theirs, body.data, HIVEI_MIN(body.size, sizeof theirs));
     hivei_link *old = hivei_link_find_replaced(link, theirs.name);
     if (!old) {
-        hivei_resumption unknown = {theirs.name, 0, UINT64_MAX, true};
         if (!theirs.is_answer) {
-            hivei_link_signal(link, HIVEI_FRAME_RESUME, &unknown, sizeof unknown);
+            hivei_link_answer_unknown(link, theirs.name);
         }
         return;
     }
@@ -18789,7 +18818,7 @@ static hivei_channel *hivei_hop_call(hivei_hop *hop, const hivei_contact *peer, 
     uint8_t request[HIVEI_CONTACT_BYTES];
     hive_writer writer = hive_writer_make(request, sizeof request);
     hivei_contact_wire(hivei_writing(&writer), &far_end);
-    return hivei_call_open(hop->node, peer, HIVEI_WAY_SOCKET, method, hivei_written(&writer),
+    return hivei_call_open(hop->node, peer, HIVEI_WAY_DIRECT, method, hivei_written(&writer),
                            handler, hop);
 }
 
@@ -24242,15 +24271,16 @@ static bool hivei_reach_is_telling(hive_node *node, const hivei_address *tester,
 // What the ports at which peers have seen this node's datagrams say of its NAT.
 static const char *hivei_reach_nat_kind(const hive_node *node) {
     const hivei_sighting *sightings = node->own_addresses->sightings;
-    if (sightings[1].seen.port != 0 && sightings[0].seen.port != sightings[1].seen.port) {
+    bool has_two = hivei_address_same_host(&sightings[0].seen, &sightings[1].seen) &&
+                   sightings[1].seen.port != 0;
+    if (has_two && sightings[0].seen.port != sightings[1].seen.port) {
         return "that takes a port for each peer, so other homes need a relay";
     }
     if (sightings[0].seen.port == node->bound.port) {
         return "that keeps ports, so hole punching should work";
     }
-    return sightings[1].seen.port != 0
-               ? "that takes one port for all peers, so hole punching should work"
-               : "that changes ports, so hole punching may not work";
+    return has_two ? "that takes one port for all peers, so hole punching should work"
+                   : "that changes ports, so hole punching may not work";
 }
 
 static void hivei_reach_explain_no(hivei_reach_op *check, const hivei_address *dialled,
@@ -24985,7 +25015,7 @@ static hive_status hivei_relays_open(hive_node *node, hive_error *error) {
 //   A circuit, which is a tunnel as its relay sees it:  both hops open -> one has ended -> freed
 //
 // A node relays while it assists, or is in a run. It reaches the peer by its registration, by any
-// other link, or by dialling it.
+// other link, by dialling it, or by asking it to dial.
 //
 // A piece earns its sender new credit only once it has been passed on, so a relay holds at most a
 // window for each hop. Hops take turns at the relay's rate. When one ends, the other gets the
@@ -25232,8 +25262,10 @@ static bool hivei_relay_server_admit(const hivei_relay_server *server, hivei_cha
     if (hivei_link_is_open(link) && !link->stalled) {
         hivei_link_list(link); // the one that is known to work
     }
-    bool may_dial = peer->address.port != 0 && !hivei_address_is_loopback(&peer->address);
-    if (!may_dial && !hivei_link_is_direct(hivei_link_listed(server->node, &peer->id))) {
+    bool may_dial = peer->address.port != 0;
+    bool may_ask = hivei_peer_find(server->node, &peer->id) != NULL;
+    if (!may_dial && !may_ask &&
+        !hivei_link_is_direct(hivei_link_listed(server->node, &peer->id))) {
         hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered there");
         return false;
     }
@@ -25298,6 +25330,8 @@ static void hivei_circuit_serve(hivei_method *method, hivei_channel *channel, hi
     hivei_hop *far = &circuit->sides[1].hop;
     near->channel = channel;
     hivei_channel_claim(channel, &handler, near);
+    // Another machine's loopback is not this one's.
+    peer.address.port = hivei_address_is_loopback(&peer.address) ? 0 : peer.address.port;
     far->channel =
         hivei_hop_call(far, &peer, HIVEI_TUNNEL_METHOD, hivei_contact_make(caller, NULL), &handler);
     if (!far->channel) {
@@ -25950,6 +25984,7 @@ typedef struct hivei_search {
     hivei_timer timer;
     hivei_search_pass pass;
     bool owes_pass; // even if the channels give up first, since their owners will try again
+    bool may_tunnel;
     bool has_dialled_others;
     bool is_refused;
     hive_error dial_failure;
@@ -26135,7 +26170,9 @@ static bool hivei_search_try_relays(hivei_search *search) {
 
 static hive_error hivei_search_explain(const hivei_search *search) {
     hive_error failure = search->failure;
-    if (failure.status == HIVE_OK && search->dial_failure.status == HIVE_OK) {
+    if (!search->may_tunnel && search->dial_failure.status == HIVE_OK) {
+        hivei_fail(&failure, HIVE_E_UNREACHABLE, "it is not registered there");
+    } else if (failure.status == HIVE_OK && search->dial_failure.status == HIVE_OK) {
         hivei_fail(
             &failure, HIVE_E_UNREACHABLE,
             "it has no known address, no link to this node and no relay; " HIVEI_SEARCH_ADVICE);
@@ -26199,7 +26236,7 @@ static void hivei_search_advance(hivei_timer *timer) {
         hivei_search_ask(search);
     }
     hivei_search_wake(search, HIVEI_SEARCH_TICK);
-    bool waits = !search->is_refused && hivei_search_try_relays(search);
+    bool waits = search->may_tunnel && !search->is_refused && hivei_search_try_relays(search);
     if (!waits && !pass->query && node->polled.now >= pass->meets_until) {
         hivei_search_end_pass(search);
     }
@@ -26223,7 +26260,9 @@ static hivei_search *hivei_search_find(const hive_node *node, const hive_id *pee
 static void hivei_search_start(hive_node *node, const hivei_contact *peer, hivei_channel *channel) {
     size_t count = 0;
     hivei_search *search = hivei_search_find(node, &peer->id, &count);
+    bool may_tunnel = !channel || hivei_channel_may_tunnel(channel);
     if (search && (!channel || search->pass.running)) {
+        search->may_tunnel |= may_tunnel;
         return;
     }
     if (!search && count < HIVEI_MAX_SEARCHES) {
@@ -26239,6 +26278,7 @@ static void hivei_search_start(hive_node *node, const hivei_contact *peer, hivei
     }
     search->node = node;
     search->peer = *peer;
+    search->may_tunnel |= may_tunnel;
     search->is_refused = false;
     search->dial_failure.status = HIVE_OK;
     hivei_list_append(hivei_searches_of(node), &search->item);
@@ -32512,12 +32552,19 @@ static bool hivei_match_peers_outranks(const hivei_match_peers *peers, const hiv
     return left_rank != right_rank ? left_rank < right_rank : hivei_id_compare(left, right) < 0;
 }
 
-// The way to a leader may be found only after the call to it has been given up.
+// The way to a leader may be found only as the call to it is given up, or later.
+static bool hivei_match_peer_is_due(const hive_node *node, const hivei_match_peer *peer) {
+    bool was_missed =
+        peer->reason == HIVEI_REASON_SILENT || peer->reason == HIVEI_REASON_UNREACHABLE;
+    int64_t lag = peer->reason == HIVEI_REASON_SILENT ? HIVEI_SECOND : 0;
+    return node->clock.now >= peer->retry_at ||
+           (was_missed && hivei_link_is_new_since(node, &peer->contact.id, peer->skipped_at - lag));
+}
+
 static bool hivei_match_peers_may_follow(const hivei_match_peers *peers,
                                          const hivei_match_peer *peer, uint64_t tag) {
     return peer->active && peer->info.can_lead && peer->contact.address.port != 0 &&
-           (peers->node->clock.now >= peer->retry_at ||
-            hivei_link_opened_since(peers->node, &peer->contact.id, peer->skipped_at)) &&
+           hivei_match_peer_is_due(peers->node, peer) &&
            (peer->info.generation > 0 || (peers->fresh && peer->info.tag == tag));
 }
 
@@ -44340,7 +44387,10 @@ static bool hivei_federation_awaits(const hive_federation *federation,
     if (federation->stage == HIVEI_FEDERATION_COLLECTING) {
         return !hivei_rank_peer_is_settled(peer);
     }
-    return hivei_rank_peer_rank(peer) != federation->peers.rank && !peer->absent &&
+    // Another may have given it the model, if this one was hard to reach.
+    bool has_model = peer->running && !peer->join_delivery.reply &&
+                     peer->history.membership == federation->peers.claim.history.membership;
+    return hivei_rank_peer_rank(peer) != federation->peers.rank && !peer->absent && !has_model &&
            !hivei_delivery_is_done(&peer->join_delivery);
 }
 
@@ -44348,6 +44398,9 @@ static bool hivei_federation_awaits(const hive_federation *federation,
 static void hivei_federation_wait(hive_federation *federation) {
     HIVEI_EACH_RANK (peer, &federation->peers) {
         if (hivei_federation_awaits(federation, peer)) {
+            if (!federation->expired && federation->stage == HIVEI_FEDERATION_SERVING_JOINS) {
+                hivei_federation_peers_search(&federation->peers);
+            }
             if (!federation->expired) {
                 return;
             }
