@@ -15808,6 +15808,8 @@ static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes 
 #define HIVEI_LINK_CLOSED_AFTER (720 * HIVEI_SECOND)
 #define HIVEI_LINK_SWEEP_PERIOD (15 * HIVEI_SECOND)
 #define HIVEI_LINK_WATCH_PERIOD HIVEI_SECOND
+#define HIVEI_LINK_SILENCE (1500 * HIVEI_MILLISECOND)
+#define HIVEI_LINK_HALT_TIMEOUT (15 * HIVEI_SECOND)
 #define HIVEI_BACKLOG_BYTES (256 * HIVEI_KIB) // of each half
 // Larger frames are kept only at the start of a burst, so that no fast transfer is copied all
 // along.
@@ -15913,10 +15915,9 @@ struct hivei_link {
     bool challenged; // its instance has been asked whether it lives
     bool tunnelled;
     bool expects_id;
-    bool shares_port; // it was dialled from the port that the node listens on
-    bool may_cross;   // so the other end's first message may be a dialler's
-    bool refused;     // by the machine that was dialled
-    bool has_opened;
+    bool shares_port;   // it was dialled from the port that the node listens on
+    bool may_cross;     // so the other end's first message may be a dialler's
+    bool refused;       // by the machine that was dialled
     hivei_address seen; // where the peer sees this end
     int64_t round_trip; // of the handshake's last step, at the listener
     bool listed;        // it is the link to use for this peer
@@ -15956,12 +15957,14 @@ struct hivei_link {
     struct hivei_dial *dial; // that it is an attempt of
     hivei_list senders;
     size_t channel_count;
-    bool leaving;       // its channels are moving to a direct link
-    bool stalled;       // so it is in doubt
-    bool frozen;        // for good, since the peer has been told how far it got
+    bool leaving; // its channels are moving to a direct link
+    bool stalled; // so it is in doubt
+    bool was_reset;
+    bool halted;        // it moves no more bytes, and waits to be replaced
+    bool frozen;        // and the peer has been told how far it got
     int64_t doubted_at; // on the real clock, as are the next three
     int64_t redial_at;
-    int64_t ends_at; // if it is frozen
+    int64_t ends_at; // if it is halted
     int64_t meet_at;
     int meetings;
     hivei_link_window window;
@@ -16187,9 +16190,34 @@ static void hivei_link_fail_memory(hivei_link *link) {
     hivei_link_fail(link, HIVE_E_MEMORY, "out of memory");
 }
 
+static void hivei_links_watch_soon(hive_node *node) {
+    hivei_links *links = node->links;
+    if (!hivei_timer_running(&links->watch)) {
+        hivei_timer_start(&node->clock, &links->watch, HIVEI_LINK_WATCH_PERIOD, links->watch_links);
+    }
+}
+
+static void hivei_link_halt(hivei_link *link) {
+    hive_node *node = link->node;
+    hivei_retract(node, &link->send);
+    hivei_retract(node, &link->receive);
+    hivei_link_unlist(link);
+    link->doubted_at = link->stalled ? link->doubted_at : node->clock.now;
+    link->stalled = true;
+    link->halted = true;
+    link->ends_at = node->clock.now + HIVEI_LINK_HALT_TIMEOUT;
+    hivei_links_watch_soon(node);
+}
+
 // `result` is a request's: a negated errno, or 0 for the end of the stream.
 static void hivei_link_fail_io(hivei_link *link, int64_t result) {
-    if (link->state == HIVEI_LINK_GREETING) {
+    hivei_links *links = link->node->links;
+    bool was_silent = link->node->clock.now - link->received_at >= HIVEI_LINK_SILENCE;
+    if ((link->was_reset || result == -ECONNRESET) && was_silent && hivei_link_is_remote(link)) {
+        // The first bytes after a silence draw a reset if a NAT has given the flow another address.
+        hivei_link_halt(link);
+        hivei_timer_start(&link->node->clock, &links->watch, 0, links->watch_links);
+    } else if (link->state == HIVEI_LINK_GREETING) {
         hivei_link_fail(link, HIVE_E_DENIED, "it hung up: it may have a different secret");
     } else if (link->state == HIVEI_LINK_PROVING) {
         hivei_link_fail(link, HIVE_E_PEER_LOST, "it hung up before it said who it is");
@@ -16291,6 +16319,7 @@ static void hivei_link_prepare_send(hivei_link *link) {
 static void hivei_link_count_sent(hivei_link *link) {
     int64_t result = link->send.result;
     link->node->stats.bytes_sent += link->tunnelled ? 0 : (uint64_t)HIVEI_MAX(result, 0);
+    link->was_reset |= result == -ECONNRESET;
     if (result == -EPIPE || result == -ECONNRESET) {
         // The peer's last frames may still be unread, so it is the receive that ends the link.
         result = (int64_t)(link->batch_size - link->batch_sent);
@@ -16315,13 +16344,6 @@ static void hivei_link_sent(hivei_request *request) {
     hivei_link *link = HIVEI_OWNER(request, hivei_link, send);
     hivei_link_count_sent(link);
     hivei_link_wake(link);
-}
-
-static void hivei_links_watch_soon(hive_node *node) {
-    hivei_links *links = node->links;
-    if (!hivei_timer_running(&links->watch)) {
-        hivei_timer_start(&node->clock, &links->watch, HIVEI_LINK_WATCH_PERIOD, links->watch_links);
-    }
 }
 
 static void hivei_link_send_more(hivei_link *link) {
@@ -16483,7 +16505,6 @@ static void hivei_link_take_proof(hivei_link *link, hive_bytes proof) {
         hivei_read_dialable(&reader, &link->seen);
         link->round_trip = link->node->clock.now - link->opened_at;
         link->opened_at = link->node->clock.now;
-        link->has_opened = true;
         link->state = HIVEI_LINK_OPEN;
         hivei_link_clear_unproved(link);
         link->user->opened(link);
@@ -16652,7 +16673,7 @@ static void hivei_link_receive_more(hivei_link *link) {
     hivei_request *request = &link->receive;
     while (!request->active && hivei_link_read(link)) {
     }
-    if (request->active || link->state == HIVEI_LINK_DEAD) {
+    if (request->active || link->state == HIVEI_LINK_DEAD || link->halted) {
         return;
     }
     size_t unread = hivei_link_unread(link);
@@ -16686,7 +16707,7 @@ static void hivei_link_run(hivei_task *task) {
     hivei_link *link = HIVEI_OWNER(task, hivei_link, task);
     if (link->state == HIVEI_LINK_DEAD) {
         hivei_link_free(link);
-    } else if (link->state != HIVEI_LINK_CONNECTING && !link->frozen) {
+    } else if (link->state != HIVEI_LINK_CONNECTING && !link->halted) {
         hivei_link_receive_more(link);
         hivei_link_send_more(link);
     }
@@ -16919,7 +16940,7 @@ static void hivei_links_close(hive_node *node) {
         return;
     }
     HIVEI_EACH (link, &links->all, hivei_link, item) {
-        if (link->state == HIVEI_LINK_OPEN && !link->frozen) {
+        if (link->state == HIVEI_LINK_OPEN && !link->halted) {
             hivei_link_send_rest(link);
         }
     }
@@ -18172,7 +18193,11 @@ static void hivei_channel_break(hivei_channel *channel, const hive_error *failur
 // Nothing has gone out on a link that never opened, so its channels can take another.
 static void hivei_channel_link_died(hivei_link *link) {
     hive_node *node = link->node;
+    bool raced = link->dial && !link->dial->punches;
     hivei_link *successor = hivei_dial_note_death(link);
+    bool seeks = raced && !successor && link->error.status == HIVE_E_UNREACHABLE &&
+                 (link->channel_count > 0 || link->refused) &&
+                 node->channels->paths->dial_failed(link);
     if (link->channel_count == 0) {
         return;
     }
@@ -18182,8 +18207,6 @@ static void hivei_channel_link_died(hivei_link *link) {
         !hivei_link_listed(node, &link->peer.id)) {
         hivei_link_list(successor);
     }
-    bool seeks = !successor && !link->has_opened && link->error.status == HIVE_E_UNREACHABLE &&
-                 !node->closed && node->channels->paths->dial_failed(link);
     HIVEI_EACH (channel, &node->channels->all, hivei_channel, item) {
         if (channel->out == link && (successor || (seeks && hivei_channel_needs_path(channel)))) {
             hivei_channel_set_links(channel, successor, channel->in);
@@ -18260,7 +18283,7 @@ static void hivei_channels_fall_back(hive_node *node, const hive_id *peer) {
 
 // >>link_repair: doubts a link that the network has lost in silence, and goes on over a new one
 //
-//   sound --stalled--> in doubt --acknowledged--> sound
+//   sound --stalled, or reset after a silence--> in doubt --acknowledged--> sound
 //                      in doubt --another link to the same node--> frozen --the peer's RESUME-->
 //                      ended
 //
@@ -18274,13 +18297,11 @@ static void hivei_channels_fall_back(hive_node *node, const hive_id *peer) {
 // If each end's backlog holds all that the other lacks, both repeat that, and the channels notice
 // nothing. That is so unless the loss fell into a large transfer. Otherwise they break.
 
-#define HIVEI_LINK_SILENCE (1500 * HIVEI_MILLISECOND)
 #define HIVEI_LINK_WATCHED_FOR (10 * HIVEI_SECOND) // after a send
 #define HIVEI_LINK_LAST_CHANCE                                                                     \
     (500 * HIVEI_MILLISECOND) // beside a new one, in case of a mere outage
 #define HIVEI_LINK_REDIAL_PERIOD (5 * HIVEI_SECOND)
 #define HIVEI_LINK_IDLE_DOUBT (20 * HIVEI_SECOND) // after which one that has no channels ends
-#define HIVEI_LINK_RESUME_TIMEOUT (30 * HIVEI_SECOND)
 
 typedef struct {
     uint64_t name;
@@ -18310,17 +18331,11 @@ static hivei_resumption hivei_link_resume_point(const hivei_link *link) {
 }
 
 static void hivei_link_freeze(hivei_link *old, hivei_link *link, bool is_answer) {
-    hive_node *node = old->node;
-    hivei_retract(node, &old->send);
-    hivei_retract(node, &old->receive);
-    hivei_link_unlist(old);
-    old->stalled = true;
-    old->frozen = true;
-    old->ends_at = node->clock.now + HIVEI_LINK_RESUME_TIMEOUT;
     hivei_resumption point = hivei_link_resume_point(old);
     point.is_answer = is_answer;
+    hivei_link_halt(old);
+    old->frozen = true;
     hivei_link_signal(link, HIVEI_FRAME_RESUME, &point, sizeof point);
-    hivei_links_watch_soon(node);
 }
 
 static void hivei_link_repeat(hivei_link *link, const hivei_buffer *half, uint64_t from) {
@@ -18379,13 +18394,14 @@ static void hivei_link_hear_resume(hivei_link *link, hive_bytes body) {
     hivei_resumption theirs = {0, 0, UINT64_MAX, true};
     hivei_copy(&theirs, body.data, HIVEI_MIN(body.size, sizeof theirs));
     hivei_link *old = hivei_link_find_replaced(link, theirs.name);
-    if (!old) {
+    if (!old || (theirs.is_answer && !old->frozen)) {
         if (!theirs.is_answer) {
             hivei_link_answer_unknown(link, theirs.name);
         }
         return;
     }
-    if (!old->frozen) {
+    // Even if it has asked by itself, which may have been on a link that is lost too.
+    if (!theirs.is_answer) {
         hivei_link_freeze(old, link, true);
     }
     hivei_resumption own = hivei_link_resume_point(old);
@@ -18420,11 +18436,11 @@ static void hivei_link_doubt(hivei_link *link) {
     int64_t now = node->clock.now;
     hivei_link_unlist(link);
     hivei_link *other = hivei_link_listed(node, &link->peer.id);
-    bool replaced = hivei_link_is_open(other) && other->received_at > link->received_at;
+    bool replaced = hivei_link_is_open(other) && other->received_at >= link->doubted_at;
     if ((replaced && !hivei_link_can_replace(other, link)) ||
         (link->channel_count == 0 && now - link->doubted_at > HIVEI_LINK_IDLE_DOUBT)) {
         hivei_link_give_up(link);
-    } else if (replaced && now - other->opened_at >= HIVEI_LINK_LAST_CHANCE) {
+    } else if (replaced && (link->halted || now - other->opened_at >= HIVEI_LINK_LAST_CHANCE)) {
         hivei_link_freeze(link, other, false);
     } else if (!replaced && now >= link->redial_at) {
         link->redial_at = now + HIVEI_LINK_REDIAL_PERIOD;
@@ -18436,9 +18452,11 @@ static void hivei_link_doubt(hivei_link *link) {
 static bool hivei_link_watch(hivei_link *link) {
     hive_node *node = link->node;
     int64_t now = node->clock.now;
-    if (link->frozen) {
+    if (link->halted) {
         if (now >= link->ends_at) {
             hivei_link_give_up(link);
+        } else if (!link->frozen) {
+            hivei_link_doubt(link);
         }
         return true;
     }
@@ -18460,6 +18478,15 @@ static void hivei_links_watch(hivei_timer *timer) {
     HIVEI_EACH (link, &links->all, hivei_link, item) {
         if (hivei_link_is_remote(link) && hivei_link_watch(link)) {
             hivei_links_watch_soon(links->node);
+        }
+    }
+}
+
+// No way to the peer was found, so a link that was reset is lost for good.
+static void hivei_links_give_up_halted(hive_node *node, const hive_id *peer) {
+    HIVEI_EACH (link, &node->links->all, hivei_link, item) {
+        if (link->halted && hivei_id_equal(&link->peer.id, peer)) {
+            hivei_link_fail(link, HIVE_E_PEER_LOST, hivei_errno_text(ECONNRESET).text);
         }
     }
 }
@@ -18968,7 +18995,7 @@ static void hivei_tunnel_cancel(hivei_io *io, hivei_request *request) {
 static void hivei_tunnel_flush(hivei_io *io) {
     const hivei_channel *channel = HIVEI_OWNER(io, hivei_tunnel, io)->hop.channel;
     if (channel && channel->out && channel->out->state == HIVEI_LINK_OPEN &&
-        !channel->out->frozen) {
+        !channel->out->halted) {
         hivei_link_send_rest(channel->out);
     }
 }
@@ -26196,6 +26223,9 @@ static void hivei_search_end_pass(hivei_search *search) {
               hivei_id_text(&search->peer.id).text, search->pass.tried, failure.message);
     hivei_search_stop_pass(search);
     search->owes_pass = false;
+    if (!may_open && search->may_tunnel) {
+        hivei_links_give_up_halted(node, &search->peer.id);
+    }
     if (!may_open && !search->is_refused && !hivei_link_find(node, &search->peer.id)) {
         hivei_channels_fall_back(node, &search->peer.id);
     }
