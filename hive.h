@@ -16108,6 +16108,11 @@ static bool hivei_link_is_new_since(const hive_node *node, const hive_id *id, in
     return hivei_link_is_open(link) && HIVEI_MAX(link->opened_at, link->took_over_at) > time;
 }
 
+static bool hivei_link_is_heard_since(const hive_node *node, const hive_id *id, int64_t time) {
+    const hivei_link *link = hivei_link_listed(node, id);
+    return hivei_link_is_open(link) && link->received_at > time;
+}
+
 static size_t hivei_links_count(const hive_node *node) {
     return node->links->count;
 }
@@ -18363,7 +18368,11 @@ static void hivei_link_take_over(hivei_link *link, hivei_link *old, uint64_t fro
     }
     hivei_log(link->node, HIVE_LOG_INFO, "the network lost the link to peer %s; a new one goes on",
               hivei_id_text(&link->peer.id).text);
-    link->took_over_at = link->node->clock.now;
+    HIVEI_EACH (other, &link->node->links->all, hivei_link, item) {
+        // Any tunnel may have run over the old one.
+        other->took_over_at =
+            other == link || other->tunnelled ? link->node->clock.now : other->took_over_at;
+    }
     hivei_link_give_up(old);
 }
 
@@ -18491,6 +18500,17 @@ static void hivei_links_give_up_halted(hive_node *node, const hive_id *peer) {
     }
 }
 
+// Whether a silence of the channel's peer was the network's doing, and is just coming to its end.
+static bool hivei_channel_is_being_repaired(const hivei_channel *channel) {
+    const hive_node *node = channel->node;
+    const hivei_link *link = channel->out;
+    if (link && link->stalled) {
+        return hivei_link_is_open(hivei_link_listed(node, &link->peer.id));
+    }
+    return link && link->took_over_at != 0 &&
+           node->clock.now - link->took_over_at < HIVEI_LINK_WATCH_PERIOD;
+}
+
 static hive_status hivei_link_repair_open(hive_node *node) {
     node->links->watch_links = hivei_links_watch;
     node->links->hear_resume = hivei_link_hear_resume;
@@ -18585,6 +18605,11 @@ static void hivei_call_noted(hivei_channel *channel, hive_bytes message) {
 
 static void hivei_call_expired(hivei_timer *timer) {
     hivei_call *call = HIVEI_OWNER(timer, hivei_call, timer);
+    if (hivei_channel_is_being_repaired(call->channel)) {
+        hivei_timer_start(&call->channel->node->polled, timer, HIVEI_LINK_WATCH_PERIOD,
+                          hivei_call_expired);
+        return;
+    }
     hive_error failure;
     hivei_fail(&failure, HIVE_E_TIMEOUT, "peer %s did not answer in time",
                hivei_id_text(hivei_channel_peer(call->channel)).text);
@@ -24918,6 +24943,7 @@ static hive_status hivei_mapping_open(hive_node *node, hive_error *error) {
 // >>relay_choice: knows which peers may relay for this node: assistants, and partners in its runs
 
 #define HIVEI_RELAYS_KEY "hive.relays"
+#define HIVEI_RELAYS_AGE (60 * HIVEI_SECOND) // at which a node in a run lists them again
 
 enum {
     HIVEI_KNOWN_RELAYS = 8 // of each kind
@@ -24954,24 +24980,6 @@ static void hivei_relay_list_add(hivei_relay_list *list, const hivei_contact *re
     }
 }
 
-// The peer is in one of this node's runs. Past the limit it takes a random one's place, so the dead
-// leave in time. One that can't be dialled takes only that of another such.
-static void hivei_relays_note_partner(hive_node *node, const hivei_contact *partner) {
-    hivei_contact located = hivei_dial_locate(node, partner);
-    hivei_relay_list *partners = &hivei_relays_of(node)->partners;
-    hivei_contact *place = hivei_relay_list_find(partners, &located.id);
-    if (!place && partners->count == HIVEI_KNOWN_RELAYS) {
-        place = &partners->items[hivei_mix((uint64_t)node->clock.now + located.id.bytes[0]) %
-                                 HIVEI_KNOWN_RELAYS];
-        place = located.address.port != 0 || place->address.port == 0 ? place : NULL;
-    }
-    if (place) {
-        *place = located;
-    } else if (!hivei_id_equal(&located.id, &node->identity.id)) {
-        hivei_relay_list_add(partners, &located);
-    }
-}
-
 static bool hivei_relays_is_in_a_run(const hive_node *node) {
     return hivei_relays_of(node)->partners.count > 0 && hivei_list_linked(&node->handles);
 }
@@ -25003,6 +25011,28 @@ static bool hivei_relays_refresh(hive_node *node, int64_t age) {
     relays->listed_at = node->clock.now;
     relays->listing = hivei_presence_search(node, HIVEI_RELAYS_KEY, hivei_relays_listed, NULL);
     return true;
+}
+
+// The peer is in one of this node's runs. Past the limit it takes a random one's place, so the dead
+// leave in time. One that can't be dialled takes only that of another such.
+static void hivei_relays_note_partner(hive_node *node, const hivei_contact *partner) {
+    hivei_contact located = hivei_dial_locate(node, partner);
+    hivei_relay_list *partners = &hivei_relays_of(node)->partners;
+    hivei_contact *place = hivei_relay_list_find(partners, &located.id);
+    if (!place && partners->count == HIVEI_KNOWN_RELAYS) {
+        place = &partners->items[hivei_mix((uint64_t)node->clock.now + located.id.bytes[0]) %
+                                 HIVEI_KNOWN_RELAYS];
+        place = located.address.port != 0 || place->address.port == 0 ? place : NULL;
+    }
+    // When one is needed, there may be no time to look for it.
+    if (!hivei_address_is_loopback(&node->bound)) {
+        hivei_relays_refresh(node, HIVEI_RELAYS_AGE);
+    }
+    if (place) {
+        *place = located;
+    } else if (!hivei_id_equal(&located.id, &node->identity.id)) {
+        hivei_relay_list_add(partners, &located);
+    }
 }
 
 // Adds up to `most` of `from` but `unwanted`, first those that this node has a link to.
@@ -25965,13 +25995,15 @@ static hive_status hivei_meetings_open(hive_node *node, hive_error *error) {
 // then assistants, then partners. A node has one search for each peer, which ends when a link opens
 // or nothing waits for one. Each pass fails the channels that have waited long enough.
 //
-// A peer that refuses a dial where it used to answer has most likely exited. Then only the datagram
-// is tried, unless that is answered, so that its partners go on at once.
+// A peer that refuses a dial where it used to answer has most likely exited, and its partners
+// should go on at once. So unless it answers the datagram, only assistants that are known are
+// tried.
 
 #define HIVEI_SEARCH_HEAD_START (400 * HIVEI_MILLISECOND) // for the dial
 #define HIVEI_SEARCH_TICK (50 * HIVEI_MILLISECOND)
 #define HIVEI_SEARCH_RELAY_HEAD_START HIVEI_SECOND
 #define HIVEI_SEARCH_RELAY_STALL (8 * HIVEI_SECOND)
+#define HIVEI_SEARCH_REFUSED_STALL (2 * HIVEI_SECOND)
 #define HIVEI_SEARCH_RELAYS_AGE (2 * HIVEI_SECOND)
 #define HIVEI_SEARCH_SHORT_REST (500 * HIVEI_MILLISECOND) // while a client may yet register
 #define HIVEI_SEARCH_LONG_REST (4 * HIVEI_SECOND)
@@ -25993,7 +26025,8 @@ typedef struct {
 typedef struct {
     bool running;
     bool has_looked_up;
-    bool has_chosen;
+    bool has_chosen; // the assistants
+    bool has_partners;
     hive_op *lookup; // of the peer's registrations
     hivei_query *query;
     hivei_relay_list relays;
@@ -26014,6 +26047,7 @@ typedef struct hivei_search {
     bool may_tunnel;
     bool has_dialled_others;
     bool is_refused;
+    bool has_answered; // a datagram
     hive_error dial_failure;
     hive_error failure;
 } hivei_search;
@@ -26076,6 +26110,7 @@ static void hivei_search_asked(void *owner, const hivei_peer *peer, hivei_reply_
     if (state == HIVEI_ANSWERED) {
         hivei_meeting_take_reply(search->node, &contact, reply);
         search->is_refused = false;
+        search->has_answered = true;
         search->pass.meets_until = search->node->polled.now + HIVEI_PUNCH_DURATION;
     }
     hivei_query_abandon(&search->pass.query);
@@ -26168,14 +26203,17 @@ static bool hivei_search_has_tunnel_coming(const hivei_search *search) {
 static bool hivei_search_try_relays(hivei_search *search) {
     hive_node *node = search->node;
     hivei_search_pass *pass = &search->pass;
+    const hive_id *id = &search->peer.id;
     const hivei_relays *known = hivei_relays_of(node);
-    if (!pass->has_looked_up) {
+    if (!pass->has_looked_up && !search->is_refused) {
         hivei_search_look_up(search);
     }
-    if (!pass->has_chosen && !pass->lookup && !known->listing) {
-        const hive_id *id = &search->peer.id;
+    if (!pass->has_chosen && (search->is_refused || (!pass->lookup && !known->listing))) {
         pass->has_chosen = true;
         hivei_relays_choose(node, &known->assistants, HIVEI_SEARCH_ASSISTANTS, id, &pass->relays);
+    }
+    if (pass->has_chosen && !pass->has_partners && !search->is_refused) {
+        pass->has_partners = true;
         hivei_relays_choose(node, &known->partners, HIVEI_SEARCH_PARTNERS, id, &pass->relays);
     }
     bool is_coming = hivei_search_has_tunnel_coming(search);
@@ -26190,7 +26228,9 @@ static bool hivei_search_try_relays(hivei_search *search) {
                           &search->peer, &next->attempt);
         return true;
     }
-    return !pass->has_chosen || (is_coming && waited < HIVEI_SEARCH_RELAY_STALL);
+    return !pass->has_chosen ||
+           (is_coming &&
+            waited < (search->is_refused ? HIVEI_SEARCH_REFUSED_STALL : HIVEI_SEARCH_RELAY_STALL));
 }
 
 // -- Passes --
@@ -26203,7 +26243,7 @@ static hive_error hivei_search_explain(const hivei_search *search) {
         hivei_fail(
             &failure, HIVE_E_UNREACHABLE,
             "it has no known address, no link to this node and no relay; " HIVEI_SEARCH_ADVICE);
-    } else if (failure.status == HIVE_OK) {
+    } else if (failure.status == HIVE_OK || search->is_refused) {
         bool may_help = search->node->client && !search->is_refused;
         hivei_fail(&failure, search->dial_failure.status, "%s%s", search->dial_failure.message,
                    may_help ? "; " HIVEI_SEARCH_ADVICE : "");
@@ -26216,7 +26256,7 @@ static hive_error hivei_search_explain(const hivei_search *search) {
 static void hivei_search_end_pass(hivei_search *search) {
     hive_node *node = search->node;
     hive_error failure = hivei_search_explain(search);
-    bool may_open = hivei_search_has_tunnel_coming(search);
+    bool may_open = hivei_search_has_tunnel_coming(search) && !search->is_refused;
     bool is_client = search->pass.registered > 0;
     int64_t rest = HIVEI_SEARCH_LONG_REST;
     hivei_log(node, HIVE_LOG_DEBUG, "found no way to peer %s, with %zu relays: %s",
@@ -26266,7 +26306,7 @@ static void hivei_search_advance(hivei_timer *timer) {
         hivei_search_ask(search);
     }
     hivei_search_wake(search, HIVEI_SEARCH_TICK);
-    bool waits = search->may_tunnel && !search->is_refused && hivei_search_try_relays(search);
+    bool waits = search->may_tunnel && hivei_search_try_relays(search);
     if (!waits && !pass->query && node->polled.now >= pass->meets_until) {
         hivei_search_end_pass(search);
     }
@@ -26310,6 +26350,7 @@ static void hivei_search_start(hive_node *node, const hivei_contact *peer, hivei
     search->peer = *peer;
     search->may_tunnel |= may_tunnel;
     search->is_refused = false;
+    search->has_answered = false;
     search->dial_failure.status = HIVE_OK;
     hivei_list_append(hivei_searches_of(node), &search->item);
     if (!search->owes_pass) {
@@ -26323,7 +26364,7 @@ static bool hivei_search_dial_failed(const hivei_link *link) {
     hivei_search *search = hivei_search_find(link->node, &link->peer.id, &count);
     if (search) {
         search->dial_failure = link->error;
-        search->is_refused = link->refused;
+        search->is_refused = link->refused && !search->has_answered;
         hivei_search_wake(search, 0);
     }
     return search != NULL;
@@ -32389,6 +32430,7 @@ static void hivei_round_close(hivei_round *round) {
 #define HIVEI_ASSISTANT_GENERATION ((uint64_t)1 << 62)
 // A peer that was heard from since this long before the search stays, though a listing lacks it.
 #define HIVEI_MATCH_PEERS_GRACE (5 * HIVEI_SECOND)
+#define HIVEI_MATCH_PEERS_LAG (750 * HIVEI_MILLISECOND) // more than a word takes, even by relay
 
 enum {
     HIVEI_MAX_MATCH_PEERS = 16384,
@@ -32582,13 +32624,19 @@ static bool hivei_match_peers_outranks(const hivei_match_peers *peers, const hiv
     return left_rank != right_rank ? left_rank < right_rank : hivei_id_compare(left, right) < 0;
 }
 
-// The way to a leader may be found only as the call to it is given up, or later.
+// The way to a leader may be found only as the call to it is given up, or later. A leader that was
+// polled all along confirms that end at once, so a late word means that it is back.
 static bool hivei_match_peer_is_due(const hive_node *node, const hivei_match_peer *peer) {
-    bool was_missed =
-        peer->reason == HIVEI_REASON_SILENT || peer->reason == HIVEI_REASON_UNREACHABLE;
-    int64_t lag = peer->reason == HIVEI_REASON_SILENT ? HIVEI_SECOND : 0;
-    return node->clock.now >= peer->retry_at ||
-           (was_missed && hivei_link_is_new_since(node, &peer->contact.id, peer->skipped_at - lag));
+    const hive_id *id = &peer->contact.id;
+    if (node->clock.now >= peer->retry_at) {
+        return true;
+    }
+    if (peer->reason == HIVEI_REASON_SILENT) {
+        return hivei_link_is_new_since(node, id, peer->skipped_at - HIVEI_MATCH_PEERS_LAG) ||
+               hivei_link_is_heard_since(node, id, peer->skipped_at + HIVEI_MATCH_PEERS_LAG);
+    }
+    return peer->reason == HIVEI_REASON_UNREACHABLE &&
+           hivei_link_is_new_since(node, id, peer->skipped_at);
 }
 
 static bool hivei_match_peers_may_follow(const hivei_match_peers *peers,

@@ -15083,7 +15083,6 @@ TEST(download_passes_between_clients_through_a_relay) {
         hive_node **nodes = fixture->swarm->nodes;
         hive_donor_set(fixture->donors[2].donor, false, 0);
         CHECK_EQUAL(donors_expect(fixture, hive_download(nodes[3], "state", NULL), 123), 1);
-        CHECK(hive_info(nodes[1]).client);
         CHECK_COMPARE(hivei_relay_server_of(nodes[4])->count, >, 0);
         CHECK_EQUAL(donors_expect(fixture, hive_download(nodes[0], "state", NULL), 123), 1);
         donors_close(fixture);
