@@ -57,15 +57,17 @@
 //   Node       The system, backends, files, the loop, handles and ops, datagrams and links
 //                io_table platform address sockets poller poller_backend uring_backend
 //                backend_choice identity_file checkpoint_file timers event_loop ops
-//                handle_lifecycle noise_handshake datagram link_handshake link duplicate_identity
-//                channel method_call relay_tunnel node_setup
+//                handle_lifecycle host_names own_addresses noise_handshake datagram link_handshake
+//                link dial duplicate_identity channel link_repair method_call relay_tunnel
+//                node_setup
 //   DHT        Signed records, routing, and presence
 //                dht_records dht_store dht_routing dht_wire dht_lookup dht_bulk_jobs dht_schemas
 //                dht_get dht_put dht_handover dht_upkeep presence stats
 //   Calls      Reachability, relays, services, state sharing, and a model's history
-//                reachability relay_server relay_client relay_dial bundle_stream service_request
-//                service state_manifest state_donor download_sources state_download
-//                model_work_history peer_backoff run_checkpoint node_startup
+//                reachability port_mapping relay_choice relay_server relay_client hole_punch
+//                path_search bundle_stream service_request service state_manifest state_donor
+//                download_sources state_download model_work_history peer_backoff run_checkpoint
+//                node_startup
 //   Averaging  Rounds of all-reduce, and finding a group for them
 //                round_plan allreduce round_commit match_peers match_leader matchmaking averager
 //                assistant
@@ -111,9 +113,12 @@
 //   Handles    A node has one averager, trainer or other handle of each kind under a name. An open
 //              with a NULL node or config fails, and a call that starts an op on NULL gives NULL.
 //   Threads    One thread at a time uses a node. With `background` every call is thread-safe, and
-//              the log and the allocator may run on that thread. A node doesn't survive fork.
-//   Process    The library never prints, exits, handles a signal, or starts a thread unasked.
-//   Clocks     Peers' clocks need not agree: deadlines and lifetimes travel as durations.
+//              the log and the allocator may run on that thread.
+//   Process    The library never prints, exits or handles a signal. It starts a thread only for
+//              `background`, or briefly to look a host name up again. A forked child can't use a
+//              node, and keeps none of its sockets.
+//   Clocks     Peers' clocks need not agree: deadlines and lifetimes travel as durations. Those run
+//              on while the machine is suspended.
 //   Names      White space around a secret, an address, or the name of a group, a run, a state or
 //              a server is ignored. Keys, methods and tensors' names are taken as they are.
 //
@@ -121,11 +126,42 @@
 //
 // `peers` names any members of the swarm; there are no built-in ones. One that answers is enough,
 // and all are asked again for as long as the node is open, so peers may start in any order and a
-// split heals. A node uses one port, for both UDP and TCP. If others can't dial it, it becomes a
-// client: it still puts, gets, averages and serves calls, but only over connections that it opens.
+// split heals. A host name that doesn't resolve is waited for, and one that leads to nobody is
+// looked up again. A node uses one port, for both UDP and TCP.
 //
 // A node listens on loopback unless `listen` or one of `peers` is elsewhere. Then it needs a
-// `secret`, or `open_swarm`.
+// `secret`, or `open_swarm`. With neither, it admits only programs of the same user, by a key that
+// it keeps for them in /tmp/hive-UID.secret.
+//
+// NETWORKS
+//
+// A peer has several addresses: its interfaces' in both families, its `announce`, and those at
+// which others have got through. So a cloud machine needs only its port open. A node that the swarm
+// can't dial becomes a client, until a later test finds that it can. A client stores no records for
+// others, but does all else. `map_port` asks a home router to forward the port.
+//
+// Two peers take the first of these ways that works, with no setting:
+//
+//   1. One dials all of the other's addresses, each 100 ms after the last.
+//   2. It asks the other by datagram to dial back.
+//   3. It opens a tunnel through a relay that both reach. Any node that assists (hive_assist, or
+//      `hive node --assist RUN`) is one for the whole swarm, and any member of a run for its
+//      partners. A plain node relays nothing.
+//   4. Through that tunnel both punch holes in their NATs, and whatever is under way moves to the
+//      direct link. Against a NAT that takes a new port for each peer, the tunnel stays.
+//
+// A tunnel is a link of its own, encrypted from end to end even under `plaintext`, and each end
+// proves its key to the other. All tunnels take turns at the relay's `relay_bytes_per_second`, so
+// past that quota they slow down. When a relay dies, or goes unpolled for 20 s, the calls that were
+// passing through it fail with HIVE_E_PEER_LOST, and the next takes another. With no way at all, a
+// call fails with HIVE_E_UNREACHABLE.
+//
+// When a NAT forgets a link, or an address changes, a new link is made within seconds. Calls and
+// rounds go on over it and notice nothing, unless over 256 KiB were on their way. That needs Linux,
+// which tells a lost link from a peer that computes; elsewhere the timeouts apply.
+//
+// Records are not relayed. Where over 8 nodes that are no clients can't all reach each other, as
+// with some on IPv4 alone and some on IPv6 alone, set `client` on the smaller side.
 //
 // RECORDS
 //
@@ -162,7 +198,8 @@
 //
 // An averager announces itself under the key "NAME#BITS", which hive_list can read. It is active
 // while it looks for a group or hosts a steady one. A group needs one member that can be dialled;
-// if all are behind NAT, run hive_assist on any public host.
+// if all are behind NAT, run hive_assist on any public host. That host then forms the groups, and
+// reduces for them until their members have direct links.
 //
 // An averager keeps a staging copy of the tensors that have no `out`. Beyond that, a round takes at
 // most 8 MiB and 1 MiB a member. Only on links with a round trip of 5 ms or more do its windows
@@ -208,22 +245,8 @@
 // the announcers each time; to stay with the one that answered, pass hive_op_peer to the next.
 //
 // Either end gives up on a peer that is silent for 30 s. A node that is polled is never silent, so
-// one that computes for longer than that during a call needs `background`.
-//
-// CALLS TO CLIENTS
-//
-// A client serves calls like any node, and its callers need do nothing special. It keeps the links
-// that it has opened alive, and those peers call back over them. For all others it registers with
-// up to two relays: any node that assists (hive_assist, or `hive node --assist RUN`) is one, for
-// the whole swarm. A caller looks the client's relays up, and opens a tunnel through one.
-//
-// A tunnel is a link of its own, encrypted from end to end even under `plaintext`, and each end
-// proves its key to the other. The relay sees who talks to whom, when and how much. It can stop
-// the bytes, but it can't read them, alter them or stand in for either end.
-//
-// All tunnels take turns at the relay's `relay_bytes_per_second`, so past that quota calls slow
-// down. When a relay dies, the calls that were passing through it fail with HIVE_E_PEER_LOST, and
-// the next takes another. With no relay, a call to a client fails with HIVE_E_UNREACHABLE.
+// one that computes for longer than that during a call needs `background`. A client serves calls
+// like any node: it keeps its links alive, and registers with up to two relays.
 //
 // CHECKPOINTS
 //
@@ -364,7 +387,7 @@
 //
 // Without `background`, a peer is heard only inside trainer calls, and the others allow for twice
 // its usual batch, up to timeout_ms, on top of stall_timeout_ms. Use `background` if batches are
-// long or uneven. If no trainer can be dialled, run hive_assist for the run on any public host.
+// long or uneven. If all trainers are behind NAT, run hive_assist for the run on any public host.
 //
 // A loop that ends with its data, and not at `steps`, calls hive_trainer_finish. Its peer then
 // follows the steps of those who still have data, and all end with one model.
@@ -525,7 +548,9 @@
 //   - sees addresses, sizes and times, and in datagrams the sender's public key.
 //   - can drop traffic or fill the line. Its idle connections delay new links, but not open ones.
 //   - can read and alter tensor bytes under `plaintext`. All else stays sealed.
-// With no secret, whoever can reach a node is a member: on loopback, every user of the machine.
+//   - on the home network, can forge a router's NAT-PMP answers, or undo a mapping.
+// With no secret, the members are one user's programs. Another user can stop those from opening, by
+// taking the key file's name first. With `open_swarm`, whoever can reach a node is a member.
 //
 // A member
 //   - can't pose as another, forge its records, touch its owned subkeys, or read its links.
@@ -537,6 +562,9 @@
 //   - can deny service. It can use up a node's queues and rates, fill a key's shared subkeys, slow
 //     a get, shorten the life of a tombstone, or announce an address that isn't its own. A seed, or
 //     two other members, can tell a node falsely that it can't be dialled.
+//   - learns each node's addresses, the private ones too. It can have a node send hellos and the
+//     first message of a handshake to addresses of its choice, on that node's own network too, but
+//     nothing more. It can use any node that is in a run as a relay, within that node's rate.
 //
 // Any member can also take any of these roles. None hides its tensors from those it works with, and
 // gradients and activations can reveal the data behind them.
@@ -567,16 +595,22 @@
 //
 // Nodes
 //   Seeds in `peers`             256 addresses; a host name has up to 253 bytes
+//   A peer's addresses           8, of which records and lookups may pass on only 3
+//   Names being looked up again  4 at a time, each every 2 s while joining, and later every 30 s
 //   Secret; allowed ids          64 KiB; 1,048,576
 //   Datagrams                    1,232 bytes; 20,000 a second from an address, and 5,000 from a
 //                                host that hasn't proved its address
 //   Idle datagram sessions       2,048; the one unused longest is forgotten
-//   TCP links and tunnels        4,096; idle ones make room, and close by themselves in 12 minutes
+//   TCP links and tunnels        4,096; idle ones make room, leave a quarter of `ulimit -n` free,
+//                                and close by themselves in 12 minutes
+//   Frames kept for a lost link  512 KiB on each link to another machine, and 32 MiB on a node
 //   Incoming handshakes          512, for 30 to 45 s each; any that is over 1 s old makes room
 //   Memory for outsiders         8 MiB, whatever they send
 //   Calls and rounds             4,096 on a link, 65,536 on a node
 //   Queued messages              16 MiB each, 128 MiB on a node
 //   Dial-backs for others        64 at a time, 16 to one host, 100 a second
+//   Tests of its own port        every 30 s as a client, and otherwise every 30 minutes
+//   Hole punches                 64 at a time, for 2.5 s each; two a second for one peer
 //
 // Records
 //   msgpack nesting              128
@@ -594,6 +628,7 @@
 //   Averagers; their names       1,024 on a node; 200 bytes, and 32 group bits
 //   Pending ops of an averager   65,536
 //   Members of a group           256; hive_balance takes as many, and 2^48 elements
+//   Clients that reduce directly 32 in a group; for more, the assistant goes on reducing
 //   Peers under a group key      16,384 known, 4,096 waiting at one leader
 //   Groups that one op tries     9, if each dissolves before it can commit
 //   Tensors in a round           131,072, with 2^44 elements and 8 MiB of names and shapes in all
@@ -618,7 +653,7 @@
 //   Pace of a tunnel             at most 1 MiB a round trip; with under 3 kB a second as its part
 //                                of the relay's rate, its calls time out
 //   Silence of a relay           5 s before it accepts, 20 s after
-//   Clients being looked for     1,024 at a time on a node
+//   Peers being looked for       1,024 at a time on a node, each through up to 7 relays
 //
 // Files
 //   A checkpoint                 131,072 tensors; a JSON header of 100,000,000 bytes, with
@@ -1124,7 +1159,7 @@ typedef enum {
 // Zero it, then assign: zero is the default of every field.
 typedef struct {
     // "host:port". Port 0 picks one, the same for UDP and TCP. The default is loopback, or every
-    // interface if one of `peers` is elsewhere.
+    // interface if one of `peers` is elsewhere. 0.0.0.0 and [::] each take both families.
     const char *listen;
     const char *peers;  // "host:port,[::1]:port,name:port": any members of the swarm
     const char *secret; // only holders of the same secret can join; outer white space is ignored
@@ -1132,8 +1167,8 @@ typedef struct {
     bool plaintext;     // trusted network: tensor bytes skip the cipher, if both ends ask
 
     bool open_swarm;      // with no secret, admits anyone; otherwise only this user, on loopback
-    bool client;          // only dials out, and stores no records for others
-    const char *announce; // "host:port" that others dial, if it differs from `listen`
+    bool client;          // only dials out, punches no holes, and stores no records for others
+    const char *announce; // "host:port" that others dial; needed only if the port differs
     const char *identity_file; // loaded, or created if absent; the default is a fresh key
     int join_timeout_ms;       // how long an op waits for the join; the default is 10 s
     hive_backend backend;      // hive_open fails if a forced one is not to be had
@@ -1143,7 +1178,7 @@ typedef struct {
     size_t allowed_id_count;
     size_t storage_bytes;          // the quota for records held here; the default is 256 MiB
     size_t writer_storage_bytes;   // one writer's part of it; the default is a sixteenth
-    size_t relay_bytes_per_second; // for all that hive_assist relays; the default is 100 MB
+    size_t relay_bytes_per_second; // for all that it relays; the default is 100 MB
 
     hive_allocator allocator;
     // Gets one printable line, with no newline. It must not call into the node.
@@ -1153,14 +1188,16 @@ typedef struct {
     bool map_port; // asks the router, by PCP or NAT-PMP, to forward the port until the close
 } hive_config;
 
-// Binds the sockets and starts to join. Blocks only to resolve host names. NULL on failure.
+// Binds the sockets and starts to join. Blocks only to resolve host names, and for up to 0.7 s for
+// a port that is taken, which a killed process may be about to free. NULL on failure.
 HIVE_API hive_node *hive_open(const hive_config *config, hive_error *error);
 
 // Ends pending ops with HIVE_E_CLOSED and leaves the swarm. The node's ops and averagers must
 // still be freed and closed, before or after this. Accepts NULL.
 HIVE_API void hive_close(hive_node *node);
 
-// What others put in `peers`: numeric, and never a wildcard. It lives as long as the node.
+// What others put in `peers`: numeric, and never a wildcard. It lives as long as the node, and
+// never changes. Behind a NAT that forwards the port, others put the public host in its place.
 HIVE_API const char *hive_address(const hive_node *node);
 
 typedef struct {
@@ -1168,7 +1205,7 @@ typedef struct {
     hive_backend backend; // the one in use
     hive_simd simd;       // likewise
     bool joined;
-    bool client; // by its config, or because nobody could reach it
+    bool client; // by its config, or for as long as nobody can reach it
 } hive_node_info;
 
 HIVE_API hive_node_info hive_info(const hive_node *node);
@@ -1330,7 +1367,7 @@ HIVE_API hive_status hive_dht_schema(hive_node *node, const char *prefix, const 
 
 typedef struct {
     hive_id id;
-    char address[64];      // the one that it announces
+    char address[64];      // the main one that it announces
     int64_t round_trip_us; // 0 until it is measured
     bool silent;           // it has not answered lately
 } hive_peer;
@@ -1348,7 +1385,8 @@ typedef struct {
     int64_t round_trip_us; // likewise
 } hive_seed;
 
-// Fills in up to `capacity` of the addresses in `peers`, and returns how many there are.
+// Fills in up to `capacity` of the addresses in `peers`, and returns how many there are. A name
+// that doesn't resolve yet stands there as it was given.
 HIVE_API size_t hive_dht_seeds(const hive_node *node, hive_seed *seeds, size_t capacity);
 
 // == Announcements ===============================================================================
@@ -1381,7 +1419,7 @@ HIVE_API const hive_announcement *hive_announcements(const hive_op *op, size_t *
 
 // == Reachability ================================================================================
 // After its join, a node beyond loopback asks a few peers to dial it back. If they can't, it
-// becomes a client by itself, and logs a warning that says what to change.
+// becomes a client by itself, and logs a warning that says what to change. It goes on asking.
 
 // Tests whether a member of the swarm answers over TCP at `address` ("host:port"). That needs no
 // join, and blocks only to resolve a host name. With NULL, peers test this node's own address, even
@@ -1554,7 +1592,7 @@ HIVE_API void hive_averager_bits(const hive_averager *averager, char bits[HIVE_M
 // Makes this node reduce for every averager of a run ("run" or "run/..."), until it closes, so
 // that clients can average with no other reachable peer. It holds no model-sized buffer, and
 // counts toward no group's size. A node that assists can't open averagers of its own.
-// It also relays calls to any client of the swarm, which it can neither read nor alter.
+// It also relays between any two peers of the swarm, whose bytes it can neither read nor alter.
 HIVE_API hive_status hive_assist(hive_node *node, const char *run, hive_error *error);
 
 #endif // HIVE_NO_AVERAGING
@@ -24369,8 +24407,10 @@ static bool hivei_reach_take_answer(hivei_reach_tester *tester, const hivei_addr
     bool may_be_busy = connected && who.size == 0 && hivei_is_own_address(node, dialled);
     if (is_telling && got_through) {
         check->reached = *dialled;
-        hivei_op_end(&check->op, HIVE_OK, "peer %s reached this node at %s",
-                     hivei_id_text(&tester->contact.id).text, seen.text);
+        hivei_op_end(&check->op, HIVE_OK, "peer %s reached this node at %s, %s",
+                     hivei_id_text(&tester->contact.id).text, seen.text,
+                     hivei_is_local_host(node, *dialled) ? "with no NAT between"
+                                                         : "which a NAT forwards");
         return false;
     }
     if (is_telling && !may_be_busy) {
@@ -24923,10 +24963,9 @@ static void hivei_mapping_close(hive_node *node) {
 }
 
 static hive_status hivei_mapping_open(hive_node *node, hive_error *error) {
-    if (node->only_dials || hivei_address_is_loopback(&node->bound)) {
+    if (hivei_address_is_loopback(&node->bound)) {
         return hivei_fail(error, HIVE_E_INVALID,
-                          "`map_port` is for a node that others are to dial, and this one is %s",
-                          node->only_dials ? "a client" : "on loopback: change `listen`");
+                          "`map_port` can't help a node on loopback: change `listen`");
     }
     hivei_mapping *mapping = hivei_mapping_attach(node, hivei_mapping_close);
     if (!mapping) {

@@ -23065,6 +23065,866 @@ TEST(handles_that_are_refused_their_name_load_no_checkpoint) {
 
 #endif // HIVE_NO_FEDERATED
 
+// >>homes_fixture: a public seed, and nodes behind routers of a test's choosing
+
+// Node 0 is the seed, which `assists` the runs of the fixtures above or is a plain node.
+static test_swarm *homes_open(bool assists) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, &(hive_config){.listen = "0.0.0.0:4000"});
+    swarm->world->defaults.delay = 20 * HIVEI_MILLISECOND;
+    swarm_grow(swarm, 1);
+    if (assists) {
+        CHECK_EQUAL(hive_assist(swarm->nodes[0], "averaging", NULL), HIVE_OK);
+        CHECK_EQUAL(hive_assist(swarm->nodes[0], "training", NULL), HIVE_OK);
+    }
+    return swarm;
+}
+
+static sim_router *homes_router(test_swarm *swarm, sim_port_choice mapping) {
+    sim_router *router = sim_router_add(swarm->world);
+    router->mapping = mapping;
+    return router;
+}
+
+// The host of the node that is added next. `router` may be NULL.
+static sim_host *homes_next_host(test_swarm *swarm, sim_router *router) {
+    sim_host *host = sim_host_add(swarm->world);
+    swarm->hosts[swarm->count] = host;
+    if (router) {
+        sim_host_put_behind(host, router);
+    }
+    return host;
+}
+
+static hive_node *homes_add(test_swarm *swarm, sim_router *router) {
+    homes_next_host(swarm, router);
+    return swarm_add(swarm, NULL);
+}
+
+// Node 1 serves "work" and node 2 calls it, each from a home of its own.
+static test_relayed homes_open_pair(sim_port_choice first, sim_port_choice second) {
+    test_swarm *swarm = homes_open(true);
+    hive_id server = homes_add(swarm, homes_router(swarm, first))->identity.id;
+    homes_add(swarm, homes_router(swarm, second));
+    test_relayed pair = {swarm, work_open(swarm, 1, (hive_service_config){0}), server};
+    relayed_await_registrations(swarm, 1);
+    SWARM_UNTIL(swarm, swarm->nodes[2]->client);
+    return pair;
+}
+
+// The same with a server that is public, and a plain seed.
+static test_relayed homes_open_home_and_public(void) {
+    test_swarm *swarm = homes_open(false);
+    hive_id server = homes_add(swarm, NULL)->identity.id;
+    homes_add(swarm, homes_router(swarm, SIM_PORTS_KEPT));
+    swarm_run(swarm, 5 * HIVEI_SECOND);
+    return (test_relayed){swarm, work_open(swarm, 1, (hive_service_config){0}), server};
+}
+
+static bool homes_are_linked(const test_swarm *swarm, size_t from, size_t to) {
+    return hivei_link_is_direct(
+        hivei_link_listed(swarm->nodes[from], &swarm->nodes[to]->identity.id));
+}
+
+// An echo that must succeed. Returns how long it took.
+static int64_t homes_echo(test_relayed *pair, size_t from, size_t size) {
+    int64_t start = swarm_now(pair->swarm);
+    CHECK_OUTCOME(relayed_echo(pair, from, size), HIVE_OK, "ok");
+    return swarm_now(pair->swarm) - start;
+}
+
+static hivei_text homes_outside(const sim_host *host) {
+    hivei_address address = sim_router_address(host->router, 4000);
+    return hivei_address_text(&address);
+}
+
+// >>sockets: forks, descriptors, families and source addresses, on the real kernel
+
+TEST(sockets_of_a_forked_child_keep_no_link_or_port_alive) {
+    FOR_REAL_KINDS(kind) {
+        hivei_text address = unassigned_address();
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(kind, servers, 2);
+        hive_config config = swarm_config(swarm);
+        config.listen = address.text;
+        swarm_add(swarm, &config);
+        CHECK_OUTCOME(echo_between(swarm, 2, 0), HIVE_OK, "ok");
+        int held[2];
+        CHECK_EQUAL(pipe(held), 0);
+        pid_t child = fork();
+        if (child == 0) {
+            char byte = 0;
+            close(held[1]);
+            _exit((int)read(held[0], &byte, 1));
+        }
+        CHECK_OUTCOME(echo_between(swarm, 2, 0), HIVE_OK, "ok");
+        swarm_kill(swarm, 2);
+        SWARM_UNTIL(swarm, stat_of(swarm->nodes[0], "links") == 0);
+        swarm_start(swarm, 2, &config);
+        close(held[1]);
+        close(held[0]);
+        CHECK_EQUAL(waitpid(child, NULL, 0), child);
+        swarm_close(swarm);
+    }
+}
+
+TEST(sockets_of_a_killed_process_free_their_port_for_its_restart) {
+    FOR_REAL_KINDS(kind) {
+        hivei_text address = unassigned_address();
+        hive_config config = {.listen = address.text, .backend = (hive_backend)kind};
+        for (int i = 0; i < 5; i++) {
+            pid_t child = fork();
+            if (child == 0) {
+                hive_node *doomed = hive_open(&config, NULL);
+                for (int poll = 0; poll < 3; poll++) {
+                    hive_poll(doomed, 0);
+                }
+                raise(SIGKILL);
+            }
+            CHECK_EQUAL(waitpid(child, NULL, 0), child);
+            hive_error error;
+            hive_close(hive_open(&config, &error));
+            CHECK_OUTCOME(error, HIVE_OK, "ok");
+        }
+    }
+}
+
+TEST(sockets_on_a_wildcard_take_both_families_and_answer_from_where_they_were_dialled) {
+    hive_node *has_ipv6 = hive_open(&(hive_config){.listen = "[::1]:0"}, NULL);
+    static const char *const hosts[] = {"127.0.0.9", "[::1]"};
+    FOR_REAL_KINDS(kind) {
+        test_swarm *swarm = swarm_open(kind, 1, &(hive_config){.listen = "0.0.0.0:0"});
+        for (size_t i = 0; i < (has_ipv6 ? 2U : 1U); i++) {
+            hivei_text seed;
+            snprintf(seed.text, sizeof seed.text, "%s:%d", hosts[i], swarm->nodes[0]->bound.port);
+            hive_config config = swarm->config;
+            config.listen = NULL;
+            config.peers = seed.text;
+            config.client = true;
+            hive_node *node = swarm_add(swarm, &config);
+            SWARM_UNTIL(swarm, node->joined);
+            const hivei_peer *peer = hivei_peer_find(node, &swarm->nodes[0]->identity.id);
+            CHECK_TEXT(hivei_address_text(&peer->address).text, seed.text);
+            CHECK_ENDS(swarm, hive_probe(node, seed.text), HIVE_OK, "answers over TCP");
+        }
+        swarm_close(swarm);
+    }
+    hive_close(has_ipv6);
+}
+
+TEST(sockets_that_are_idle_leave_descriptors_for_the_user) {
+    echo_server server;
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, &server, 1);
+    swarm->nodes[0]->io->most_descriptors = 16;
+    swarm->config.client = true;
+    for (size_t i = 1; i <= 30; i++) {
+        swarm_add(swarm, NULL);
+        CHECK_OUTCOME(echo_between(swarm, i, 0), HIVE_OK, "ok");
+        swarm_run(swarm, 10 * HIVEI_MILLISECOND);
+        CHECK_COMPARE(stat_of(swarm->nodes[0], "links"), <=, 12);
+    }
+    swarm_close(swarm);
+}
+
+// >>user_secret: with no secret, a node admits its own user and no other
+
+static int user_secret_of_another(hivei_io *io, uint8_t secret[32]) {
+    (void)io;
+    memset(secret, 7, 32);
+    return 0;
+}
+
+TEST(user_secret_keeps_other_users_out_unless_the_swarm_is_open) {
+    for (int open = 0; open < 2; open++) {
+        hive_config config = {.listen = "127.0.0.1:0", .secret = "", .open_swarm = open};
+        test_swarm *swarm = swarm_open(SWARM_EPOLL, 2, &config);
+        swarm_join(swarm);
+        config = swarm_config(swarm);
+        hivei_io *io = hivei_backend_open(HIVE_BACKEND_EPOLL, &config.allocator, NULL);
+        io->user_secret = user_secret_of_another;
+        config.join_timeout_ms = 300;
+        hive_node *other = hivei_node_open(&config, io, NULL);
+        swarm->nodes[swarm->count++] = other;
+        if (!open) {
+            SWARM_UNTIL(swarm, other->join_error.status == HIVE_E_DENIED);
+            CHECK_CONTAINS(other->join_error.message, "another user's");
+        }
+        CHECK_ENDS(swarm, hive_probe(other, hive_address(swarm->nodes[0])),
+                   open ? HIVE_OK : HIVE_E_DENIED, "");
+        swarm_close(swarm);
+    }
+}
+
+TEST(user_secret_is_made_once_and_refused_if_others_could_know_it) {
+    char folder[] = "/tmp/hive-secret-XXXXXX";
+    CHECK(mkdtemp(folder));
+    char path[64];
+    char link_path[64];
+    snprintf(path, sizeof path, "%s/secret", folder);
+    snprintf(link_path, sizeof link_path, "%s/link", folder);
+    uint8_t first[32] = {0};
+    uint8_t again[32] = {0};
+    CHECK_EQUAL(hivei_file_load_secret(path, first), 0);
+    CHECK(memcmp(first, again, sizeof first) != 0);
+    CHECK_EQUAL(hivei_file_load_secret(path, again), 0);
+    CHECK_BYTES(first, again, sizeof first);
+    CHECK_EQUAL(symlink(path, link_path), 0);
+    CHECK_COMPARE(hivei_file_load_secret(link_path, again), !=, 0);
+    if (chown(path, geteuid() + 1, (gid_t)-1) == 0) {
+        CHECK_COMPARE(hivei_file_load_secret(path, again), !=, 0);
+        CHECK_EQUAL(chown(path, geteuid(), (gid_t)-1), 0);
+    }
+    CHECK_EQUAL(chmod(path, 0640), 0);
+    CHECK_EQUAL(hivei_file_load_secret(path, again), EPERM);
+    CHECK_EQUAL(chmod(path, 0600) | truncate(path, 0), 0);
+    CHECK_EQUAL(hivei_file_load_secret(path, again), EPERM);
+    CHECK_EQUAL(unlink(path) | unlink(link_path) | rmdir(folder), 0);
+}
+
+// >>host_names: names that come late, move, or mean loopback
+
+static hive_node *names_add(test_swarm *swarm, const char *peers) {
+    hive_config config = swarm->config;
+    config.listen = NULL;
+    config.peers = peers;
+    return swarm_add(swarm, &config);
+}
+
+TEST(host_names_are_waited_for_and_followed_when_the_swarm_is_lost) {
+    test_swarm *swarm = homes_open(false);
+    hive_node *node = names_add(swarm, "seed:4000");
+    CHECK_ENDS(swarm, hive_join(node), HIVE_E_UNREACHABLE, "seed:4000 has a name that doesn't");
+    sim_host_name(swarm->hosts[0], "seed");
+    int64_t start = swarm_now(swarm);
+    CHECK_EQUAL(put_number(swarm, 1, "key", 5, NULL), 2);
+    CHECK_COMPARE(swarm_now(swarm) - start, <, 3 * HIVEI_SECOND);
+
+    swarm_run(swarm, 100 * HIVEI_SECOND);
+    sim_power_off(swarm->hosts[0]);
+    hive_config first = swarm->config;
+    swarm_add(swarm, &first);
+    sim_name_forget(swarm->world, "seed");
+    sim_host_name(swarm->hosts[2], "seed");
+    swarm_run(swarm, 20 * HIVEI_SECOND);
+    CHECK_EQUAL(get_sum(swarm, 2, "key"), 5);
+    hive_seed seeds[2];
+    CHECK_EQUAL(hive_dht_seeds(node, seeds, 2), 1);
+    CHECK_TEXT(seeds[0].address, hive_address(swarm->nodes[2]));
+    swarm_close(swarm);
+}
+
+// As with a headless service, whose name at first has only the one that asks.
+TEST(host_names_that_gain_addresses_bring_their_nodes_together) {
+    hive_config config = {.listen = "0.0.0.0:4000", .peers = "all:4000"};
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, &config);
+    for (size_t i = 0; i < 2; i++) {
+        sim_name_forget(swarm->world, "all");
+        sim_host_name(homes_next_host(swarm, NULL), "all");
+        CHECK(swarm_add(swarm, NULL)->joined);
+    }
+    sim_host_name(swarm->hosts[0], "all");
+    swarm_run(swarm, 5 * HIVEI_SECOND);
+    CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 1);
+    swarm_close(swarm);
+}
+
+static int names_resolve_to_loopback(hivei_io *io, const char *name, hivei_address *addresses,
+                                     size_t *count) {
+    (void)io, (void)name;
+    addresses[0] = address_of("127.0.1.1:0");
+    *count = 1;
+    return 0;
+}
+
+TEST(host_names_that_mean_loopback_are_not_advertised) {
+    sim_world *world = sim_world_open(1);
+    const hive_config configs[] = {{.listen = "mine:4000", .secret = "s"},
+                                   {.listen = "0.0.0.0:4000", .announce = "mine:0", .secret = "s"},
+                                   {.listen = "mine:4000"}};
+    sim_host *host = sim_host_add(world);
+    for (size_t i = 0; i < HIVEI_COUNT(configs); i++) {
+        hivei_io *io = sim_io_open(host);
+        io->resolve = names_resolve_to_loopback;
+        hive_node *node = hivei_node_open(&configs[i], io, NULL);
+        CHECK_TEXT(hive_address(node), configs[i].secret ? "10.0.0.1:4000" : "127.0.1.1:4000");
+        hive_close(node);
+    }
+    sim_world_close(world);
+}
+
+TEST(host_names_in_announce_are_taken_up_once_they_resolve) {
+    test_swarm *swarm = homes_open(false);
+    sim_router *router = homes_router(swarm, SIM_PORTS_KEPT);
+    sim_router_forward(router, 5000, homes_next_host(swarm, router), 4000);
+    hive_config config = swarm_config(swarm);
+    config.announce = "home:5000";
+    hive_node *node = swarm_add(swarm, &config);
+    SWARM_UNTIL(swarm, node->client);
+    sim_host_name(swarm->hosts[1], "home");
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    hive_peer peer;
+    CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], &peer, 1), 1);
+    CHECK_CONTAINS(peer.address, ":5000");
+    swarm_close(swarm);
+}
+
+static _Atomic int names_lookups;
+static int names_gate[2];
+
+// The first lookup, of hive_open, fails at once. The next waits at the gate.
+static int names_resolve_slowly(hivei_io *io, const char *name, hivei_address *addresses,
+                                size_t *count) {
+    (void)io, (void)name, (void)addresses;
+    char byte = 0;
+    if (++names_lookups == 2 && read(names_gate[0], &byte, 1) == 1) {
+        names_lookups = -1;
+    }
+    *count = 0;
+    return ENOENT;
+}
+
+TEST(host_names_are_looked_up_in_the_background_and_hold_up_neither_a_poll_nor_the_close) {
+    CHECK_EQUAL(pipe(names_gate), 0);
+    hive_config config = {.listen = "127.0.0.1:0", .peers = "slow:4000"};
+    hivei_io *io = hivei_backend_open(HIVE_BACKEND_EPOLL, &config.allocator, NULL);
+    io->resolve = names_resolve_slowly;
+    hive_node *node = hivei_node_open(&config, io, NULL);
+    while (names_lookups < 2) {
+        hive_poll(node, 100);
+    }
+    hive_poll(node, 0);
+    hive_close(node);
+    CHECK_EQUAL(write(names_gate[1], "", 1), 1);
+    while (names_lookups != -1) {
+        sched_yield();
+    }
+}
+
+// >>own_addresses: cloud machines, several interfaces, and ports that open later
+
+TEST(own_addresses_of_cloud_machines_are_found_with_no_announce) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, &(hive_config){.listen = "0.0.0.0:4000"});
+    hivei_text seed;
+    for (size_t i = 0; i < 2; i++) {
+        sim_router *router = homes_router(swarm, SIM_PORTS_KEPT);
+        sim_router_forward(router, 4000, homes_next_host(swarm, router), 4000);
+        swarm_add(swarm, NULL);
+        seed = homes_outside(swarm->hosts[0]);
+        swarm->config.peers = seed.text;
+    }
+    hive_node *outsider = homes_add(swarm, NULL);
+    swarm_run(swarm, 5 * HIVEI_SECOND);
+    hive_peer peers[2];
+    CHECK_EQUAL(hive_dht_peers(outsider, peers, 2), 2);
+    for (size_t i = 0; i < 2; i++) {
+        size_t index = !hivei_id_equal(&peers[i].id, &swarm->nodes[0]->identity.id);
+        CHECK_TEXT(peers[i].address, homes_outside(swarm->hosts[index]).text);
+        CHECK(!swarm->nodes[index]->client);
+    }
+    swarm_close(swarm);
+}
+
+TEST(own_addresses_answer_a_nat_from_the_one_that_it_dialled) {
+    test_swarm *swarm = homes_open(false);
+    hivei_address second = sim_host_add_address(swarm->hosts[0], true);
+    second.port = 4000;
+    hivei_text seed = hivei_address_text(&second);
+    swarm->config.peers = seed.text;
+    homes_add(swarm, homes_router(swarm, SIM_PORTS_KEPT));
+    CHECK_COMPARE(put_number(swarm, 1, "key", 5, NULL), >=, 1);
+    CHECK_EQUAL(get_sum(swarm, 0, "key"), 5);
+    swarm_close(swarm);
+}
+
+TEST(own_addresses_a_port_that_opens_or_closes_later_is_noticed) {
+    test_swarm *swarm = homes_open(false);
+    sim_host *host = homes_next_host(swarm, NULL);
+    hive_node *node = swarm_add(swarm, NULL);
+    for (int turn = 0; turn < 2; turn++) {
+        host->traits.blocks_streams = true;
+        swarm_run(swarm, HIVEI_REACH_LONGEST_RETRY + 60 * HIVEI_SECOND);
+        CHECK(node->client);
+        CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], NULL, 0), 0);
+        host->traits.blocks_streams = false;
+        swarm_run(swarm, 35 * HIVEI_SECOND);
+        CHECK(!node->client);
+        CHECK_EQUAL(put_number(swarm, 0, "key", turn, NULL), 2);
+    }
+    swarm_close(swarm);
+}
+
+TEST(own_addresses_a_join_that_fails_names_the_cause) {
+    test_swarm *swarm = homes_open(false);
+    swarm->hosts[0]->traits.blocks_datagrams = true;
+    CHECK_ENDS(swarm, hive_join(swarm_add(swarm, NULL)), HIVE_E_UNREACHABLE, "over TCP alone");
+    CHECK_ENDS(swarm, hive_join(names_add(swarm, "127.0.0.1:4000")), HIVE_E_UNREACHABLE,
+               "that address means this machine");
+    swarm_close(swarm);
+}
+
+// >>dial: races among a peer's addresses
+
+TEST(dial_finds_the_one_address_that_works_and_tells_the_others_nothing) {
+    for (size_t place = 0; place < HIVEI_MAX_ADDRESSES; place++) {
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
+        hive_config apart = swarm->config;
+        hive_node *caller = swarm_add(swarm, &apart);
+        hivei_contact contact = hivei_contact_make(&swarm->nodes[0]->identity.id, NULL);
+        for (size_t i = 0; i < HIVEI_MAX_ADDRESSES; i++) {
+            hivei_address address = swarm->nodes[i == place ? 0 : 1]->address;
+            // Another node, a port that refuses, and hosts that are silent.
+            address.port += i != place && i == 1;
+            address.host[14] += i != place && i > 1 ? (uint8_t)i : 0;
+            if (i == 0) {
+                contact.address = address;
+            } else {
+                hivei_addresses_add(&contact.others, &address);
+            }
+        }
+        uint64_t before = swarm->hosts[1]->received.stream_bytes;
+        int64_t start = swarm_now(swarm);
+        CHECK_OUTCOME(echo_contact(swarm, 2, contact, hivei_bytes_of_text("hello")), HIVE_OK, "ok");
+        CHECK_COMPARE(swarm_now(swarm) - start, <, HIVEI_SECOND);
+        CHECK_COMPARE(swarm->hosts[1]->received.stream_bytes - before, <, 64);
+        swarm_run(swarm, HIVEI_SECOND);
+        HIVEI_EACH (link, hivei_links_all(caller), hivei_link, item) {
+            CHECK(hivei_link_is_open(link));
+        }
+        swarm_close(swarm);
+    }
+}
+
+TEST(dial_takes_no_more_addresses_from_a_peer_than_the_limit) {
+    uint8_t buffer[1024];
+    hive_writer writer = hivei_begin_message(buffer, sizeof buffer, 100);
+    for (uint16_t port = 1; port <= 100; port++) {
+        hivei_address address = address_of(port == 2 ? "127.0.0.1:0" : "10.0.0.1:0");
+        address.port = port;
+        hivei_write_address(&writer, &address);
+    }
+    hive_write_bool(&writer, true);
+    hive_reader reader = hivei_reader_of(hivei_written(&writer));
+    hivei_contact contact;
+    hivei_read_addresses(&reader, &contact);
+    CHECK(hive_read_bool(&reader));
+    CHECK_EQUAL(contact.others.count, HIVEI_MAX_ADDRESSES - 2);
+}
+
+// >>link_repair: links that the network loses, and peers that are only silent
+
+typedef enum {
+    REPAIR_FORGETS,
+    REPAIR_RENUMBERS_ROUTER,
+    REPAIR_RENUMBERS_SERVER,
+    REPAIR_RESETS,
+    REPAIR_KINDS
+} repair_kind;
+
+static void repair_upset(test_swarm *swarm, repair_kind kind) {
+    if (kind == REPAIR_FORGETS) {
+        sim_router_forget(swarm->hosts[2]->router);
+    } else if (kind == REPAIR_RENUMBERS_ROUTER) {
+        sim_router_renumber(swarm->hosts[2]->router);
+    } else if (kind == REPAIR_RENUMBERS_SERVER) {
+        sim_host_renumber(swarm->hosts[1]);
+    } else {
+        sim_reset(swarm->hosts[1], swarm->hosts[2]);
+    }
+}
+
+TEST(link_repair_saves_a_call_that_waits_and_serves_it_once) {
+    for (repair_kind kind = 0; kind < REPAIR_KINDS; kind++) {
+        test_relayed pair = homes_open_home_and_public();
+        test_swarm *swarm = pair.swarm;
+        hive_bundle payload = payload_of(100000);
+        hive_op *call = relayed_call(&pair, 2, &payload);
+        hive_op *request = work_pull(swarm, pair.service);
+        // Both compute.
+        swarm_run(swarm, HIVEI_SECOND);
+        for (int paused = 1; paused >= 0; paused--) {
+            swarm_pause(swarm, 1, paused);
+            swarm_pause(swarm, 2, paused);
+            swarm_run(swarm, paused * (10 * HIVEI_SECOND));
+            if (paused) {
+                repair_upset(swarm, kind);
+            }
+        }
+        int64_t start = swarm_now(swarm);
+        hive_op *reply = hive_reply(request, hive_op_bundle(request));
+        hive_op *second = hive_service_next(pair.service, 0);
+        CHECK_OP(swarm, call, HIVE_OK);
+        CHECK(payload_came(call, payload));
+        CHECK_COMPARE(swarm_now(swarm) - start, <, 10 * HIVEI_SECOND);
+        swarm_run(swarm, 5 * HIVEI_SECOND);
+        CHECK_EQUAL(hive_op_status(second), HIVE_PENDING);
+        hive_op *ops[] = {call, request, reply, second};
+        for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+            hive_op_free(ops[i]);
+        }
+        payload_free(payload);
+        relayed_close(&pair);
+    }
+}
+
+static void repair_forget(void *router) {
+    sim_router_forget(router);
+}
+
+// relayed_echo checks the bytes of each call that succeeds.
+TEST(link_repair_at_any_moment_gives_the_right_bytes_or_an_error_within_seconds) {
+    size_t saved = 0;
+    size_t tries = 0;
+    FOR_SEEDS(60, 3000) {
+        uint64_t random = test_seed;
+        test_relayed pair =
+            test_seed % 3 == 0
+                ? homes_open_home_and_public()
+                : homes_open_pair(test_seed % 3 == 1 ? SIM_PORTS_KEPT : SIM_PORTS_RANDOM,
+                                  SIM_PORTS_KEPT);
+        test_swarm *swarm = pair.swarm;
+        swarm->hosts[2]->traits.up_bytes_per_second = 4e6;
+        sim_after(swarm->world, (int64_t)(random_next(&random) % 1500000), repair_forget,
+                  swarm->hosts[2]->router);
+        bool failed = false;
+        for (int i = 0; i < 12; i++) {
+            int64_t start = swarm_now(swarm);
+            size_t size = random_next(&random) % (test_seed % 2 ? 3000 : 600000);
+            bool ok = relayed_echo(&pair, 2, size).status == HIVE_OK;
+            CHECK(ok || (!failed && test_seed % 2 == 0) || start < 8 * HIVEI_SECOND);
+            CHECK_COMPARE(swarm_now(swarm) - start, <, 12 * HIVEI_SECOND);
+            failed |= !ok;
+        }
+        saved += !failed;
+        tries++;
+        relayed_close(&pair);
+    }
+    CHECK_COMPARE(saved, >=, tries / 2);
+}
+
+TEST(link_repair_leaves_a_peer_that_computes_and_a_short_outage_alone) {
+    test_relayed pair = homes_open_home_and_public();
+    test_swarm *swarm = pair.swarm;
+    hive_bundle payload = payload_of(8 * HIVEI_MIB);
+    swarm->hosts[2]->traits.up_bytes_per_second = 4e6;
+    hive_op *call = relayed_call(&pair, 2, &payload);
+    hive_op *request = hive_service_next(pair.service, 0);
+    SWARM_UNTIL(swarm, hive_op_progress(call).done_bytes > HIVEI_MIB);
+    uint64_t connections = swarm->hosts[1]->received.connections;
+    hivei_timer_stop(&hivei_reach_of(swarm->nodes[2])->retry_timer);
+    swarm_pause(swarm, 1, true);
+    swarm_run(swarm, 20 * HIVEI_SECOND);
+    swarm_pause(swarm, 1, false);
+    CHECK_EQUAL(swarm->hosts[1]->received.connections, connections);
+    swarm->hosts[2]->traits.side = 1;
+    swarm_run(swarm, 6 * HIVEI_SECOND);
+    swarm->hosts[2]->traits.side = 0;
+    CHECK_OP(swarm, request, HIVE_OK);
+    CHECK(payload_came(request, payload));
+    hive_op_free(request);
+    hive_op_free(call);
+    payload_free(payload);
+    relayed_close(&pair);
+}
+
+// >>hole_punch: homes that come to talk directly, and those that can't
+
+TEST(hole_punch_works_unless_a_nat_draws_its_ports_and_the_relay_serves_the_rest) {
+    FOR_SEEDS(18, 360) {
+        sim_port_choice first = (sim_port_choice)(test_seed % 3);
+        sim_port_choice second = (sim_port_choice)(test_seed / 3 % 3);
+        test_relayed pair = homes_open_pair(first, second);
+        test_swarm *swarm = pair.swarm;
+        swarm->hosts[1]->router->rejects = test_seed / 9 % 2;
+        swarm->hosts[2]->router->rejects = test_seed / 9 % 2;
+        homes_echo(&pair, 2, 100);
+        swarm_run(swarm, 5 * HIVEI_SECOND);
+        bool punches = first != SIM_PORTS_RANDOM && second != SIM_PORTS_RANDOM;
+        CHECK_EQUAL(homes_are_linked(swarm, 2, 1), punches);
+        uint64_t before = swarm->hosts[0]->received.stream_bytes;
+        homes_echo(&pair, 2, 500000);
+        CHECK_EQUAL(swarm->hosts[0]->received.stream_bytes - before < 5000, punches);
+        swarm_run(swarm, 60 * HIVEI_SECOND);
+        CHECK_EQUAL(hivei_relay_server_of(swarm->nodes[0])->count == 0, punches);
+        relayed_close(&pair);
+    }
+}
+
+TEST(hole_punch_takes_a_transfer_off_the_relay_midway) {
+    FOR_SEEDS(4, 100) {
+        test_relayed pair = homes_open_pair((sim_port_choice)(test_seed % 2), SIM_PORTS_KEPT);
+        test_swarm *swarm = pair.swarm;
+        swarm->hosts[2]->traits.up_bytes_per_second = 1e6;
+        swarm->hosts[2]->traits.jitter = 10 * HIVEI_MILLISECOND;
+        homes_echo(&pair, 2, 20000000);
+        uint64_t relayed = swarm->hosts[0]->received.stream_bytes;
+        CHECK_COMPARE(relayed, >, 100000);
+        CHECK_COMPARE(relayed, <, 8000000);
+        relayed_close(&pair);
+    }
+}
+
+TEST(hole_punch_is_repeated_by_datagram_when_the_relay_is_gone) {
+    test_relayed pair = homes_open_pair(SIM_PORTS_KEPT, SIM_PORTS_KEPT);
+    test_swarm *swarm = pair.swarm;
+    homes_echo(&pair, 2, 100);
+    swarm_run(swarm, 5 * HIVEI_SECOND);
+    swarm_kill(swarm, 0);
+    swarm_run(swarm, 300 * HIVEI_SECOND);
+    INSIDE(swarm->nodes[2]) {
+        hivei_link_fail(link_between(swarm, 2, 1), HIVE_E_PEER_LOST, "by the test");
+    }
+    swarm_run(swarm, HIVEI_SECOND);
+    CHECK(!homes_are_linked(swarm, 2, 1));
+    CHECK_COMPARE(homes_echo(&pair, 2, 100), <, 2 * HIVEI_SECOND);
+    relayed_close(&pair);
+}
+
+TEST(hole_punch_is_left_out_by_a_node_that_only_dials) {
+    test_swarm *swarm = homes_open(true);
+    swarm->config.client = true;
+    hive_id server = homes_add(swarm, homes_router(swarm, SIM_PORTS_KEPT))->identity.id;
+    swarm->config.client = false;
+    homes_add(swarm, homes_router(swarm, SIM_PORTS_KEPT));
+    test_relayed pair = {swarm, work_open(swarm, 1, (hive_service_config){0}), server};
+    homes_echo(&pair, 2, 100);
+    swarm_run(swarm, 20 * HIVEI_SECOND);
+    CHECK(!homes_are_linked(swarm, 2, 1));
+    CHECK(!hivei_links_have_opened_port(swarm->nodes[1]));
+    relayed_close(&pair);
+}
+
+TEST(hole_punch_lets_homes_average_and_train_past_their_assistant) {
+    FOR_SEEDS(2, 40) {
+        size_t homes = 2 + test_seed % 2 * 2;
+        test_swarm *swarm = homes_open(true);
+        for (size_t i = 0; i < homes; i++) {
+            homes_add(swarm, homes_router(swarm, (sim_port_choice)(i % 2)));
+        }
+        hive_averager *averagers[4];
+        static float values[4][50000];
+        uint64_t before = 0;
+        for (size_t i = 0; i < homes; i++) {
+            hive_averager_config config = {.name = "averaging", .group_size = (int)homes};
+            config.min_group_size = config.group_size;
+            averagers[i] = hive_averager_open(swarm->nodes[1 + i], &config, NULL);
+        }
+        for (int round = 0; round < 3; round++) {
+            hive_op *ops[4];
+            before = swarm->hosts[0]->received.stream_bytes;
+            for (size_t i = 0; i < homes; i++) {
+                values[i][49999] = (float)(2 * i);
+                hive_tensor tensor = {.data = values[i], .count = HIVEI_COUNT(values[i])};
+                ops[i] = hive_average(averagers[i], &tensor, 1, 1, NULL);
+            }
+            CHECK_EQUAL(swarm_finish_all(swarm, ops, homes), homes);
+            for (size_t i = 0; i < homes; i++) {
+                CHECK_EQUAL(values[i][49999], (float)(homes - 1));
+                hive_op_free(ops[i]);
+            }
+            uint64_t carried = swarm->hosts[0]->received.stream_bytes - before;
+            CHECK_EQUAL(carried<sizeof values[0] / 20, round> 0);
+            swarm_run(swarm, 5 * HIVEI_SECOND);
+        }
+        for (size_t i = 0; i < homes; i++) {
+            hive_averager_close(averagers[i]);
+        }
+        test_training *run = training_open(swarm, training_mode(test_seed, 100));
+        run->config.min_peers = (int)homes;
+        for (size_t i = 0; i < homes; i++) {
+            training_start(run, 1 + i);
+        }
+        TRAINING_UNTIL(run, training_has_reached(run, 10));
+        swarm_kill(swarm, 0);
+        training_finish(run);
+        training_close(run);
+    }
+}
+
+TEST(hole_punch_survives_each_failed_allocation) {
+    bool failed = true;
+    for (size_t number = 1; failed; number++) {
+        test_relayed pair = homes_open_pair(SIM_PORTS_CHANGED, SIM_PORTS_KEPT);
+        test_swarm *swarm = pair.swarm;
+        memory_fail_at(&swarm->memory, number);
+        hive_op *call = relayed_call(&pair, 2, NULL);
+        swarm_run(swarm, 3 * HIVEI_SECOND);
+        sim_router_forget(swarm->hosts[2]->router);
+        swarm_run(swarm, 8 * HIVEI_SECOND);
+        failed = memory_has_failed(&swarm->memory);
+        swarm->memory.failing = 0;
+        hive_op_free(call);
+        swarm_run(swarm, 20 * HIVEI_SECOND);
+        homes_echo(&pair, 2, 100);
+        relayed_close(&pair);
+    }
+}
+
+// >>path_search: pairs that can't dial each other, and the third that they both reach
+
+TEST(path_search_asks_a_client_to_dial_with_no_relay) {
+    test_swarm *swarm = homes_open(false);
+    hive_id server = homes_add(swarm, homes_router(swarm, SIM_PORTS_RANDOM))->identity.id;
+    swarm_run(swarm, 10 * HIVEI_SECOND);
+    test_relayed pair = {swarm, work_open(swarm, 1, (hive_service_config){0}), server};
+    hivei_timer_stop(&hivei_reach_of(swarm->nodes[1])->retry_timer);
+    INSIDE(swarm->nodes[0]) {
+        HIVEI_EACH (link, hivei_links_all(swarm->nodes[0]), hivei_link, item) {
+            hivei_link_fail(link, HIVE_E_PEER_LOST, "by the test");
+        }
+    }
+    CHECK_COMPARE(homes_echo(&pair, 0, 100), <, HIVEI_SECOND);
+    relayed_close(&pair);
+}
+
+// Of three trainers, two are cut from each other. The seed is a plain node.
+TEST(path_search_goes_through_a_partner_and_never_through_a_plain_node) {
+    FOR_SEEDS(6, 100) {
+        test_swarm *swarm = homes_open(false);
+        swarm_grow(swarm, 3);
+        sim_cut(swarm->hosts[1], swarm->hosts[2], true);
+        sim_cut(swarm->hosts[2], swarm->hosts[1], true);
+        test_training *run = training_open(swarm, training_mode(test_seed, 30));
+        run->config.min_peers = 3;
+        for (size_t i = 1; i <= 3; i++) {
+            training_start(run, i);
+        }
+        TRAINING_UNTIL(run, training_has_reached(run, 20));
+        CHECK_COMPARE(hivei_relay_server_of(swarm->nodes[3])->count, >, 0);
+        CHECK_EQUAL(hivei_relay_server_of(swarm->nodes[0])->count, 0);
+        training_finish(run);
+        training_close(run);
+    }
+}
+
+TEST(path_search_lets_trainers_in_one_home_do_without_an_assistant) {
+    test_swarm *swarm = homes_open(false);
+    sim_router *router = homes_router(swarm, SIM_PORTS_RANDOM);
+    test_training *run = training_open(swarm, training_mode(0, 20));
+    run->config.min_peers = 3;
+    for (size_t i = 1; i <= 3; i++) {
+        hive_node *node = homes_add(swarm, router);
+        SWARM_UNTIL(swarm, node->client);
+        hivei_timer_stop(&hivei_reach_of(node)->retry_timer);
+    }
+    for (size_t i = 1; i <= 3; i++) {
+        training_start(run, i);
+    }
+    training_finish(run);
+    training_close(run);
+}
+
+TEST(path_search_that_finds_no_way_has_a_trainer_name_the_missing_assistant) {
+    test_swarm *swarm = homes_open(false);
+    hive_trainer *trainers[2];
+    float values[2] = {0};
+    hive_tensor tensors[2] = {{.data = values, .count = 1}, {.data = values + 1, .count = 1}};
+    hive_trainer_config config = {.run = "run", .min_peers = 2, .timeout_ms = 20000};
+    config.parameters = (hive_tensors){tensors, 1};
+    config.gradients = (hive_tensors){tensors + 1, 1};
+    for (size_t i = 0; i < 2; i++) {
+        hive_node *node = homes_add(swarm, homes_router(swarm, SIM_PORTS_KEPT));
+        trainers[i] = hive_trainer_open(node, &config, NULL);
+    }
+    hive_advice advice;
+    hive_error error;
+    for (size_t samples = 0; hive_trainer_next(trainers[0], samples, &advice, &error) == HIVE_OK;) {
+        samples = 1;
+    }
+    CHECK_OUTCOME(error, HIVE_E_NO_GROUP, "1 more can't be reached");
+    CHECK_CONTAINS(error.message, "--assist");
+    hive_trainer_close(trainers[0]);
+    hive_trainer_close(trainers[1]);
+    swarm_close(swarm);
+}
+
+// >>port_mapping: routers that grant, forget, refuse and babble
+
+static hive_node *mapping_add(test_swarm *swarm, sim_router *router) {
+    homes_next_host(swarm, router);
+    hive_config config = swarm_config(swarm);
+    config.map_port = true;
+    return swarm_add(swarm, &config);
+}
+
+TEST(port_mapping_is_made_renewed_made_again_and_removed) {
+    for (sim_port_mapping kind = SIM_MAPS_BY_PCP; kind <= SIM_MAPS_BY_NAT_PMP; kind++) {
+        test_swarm *swarm = homes_open(false);
+        test_warnings warnings = {0};
+        warnings_listen(&warnings, swarm);
+        sim_router *router = homes_router(swarm, SIM_PORTS_RANDOM);
+        router->port_mapping = kind;
+        router->longest_mapping = 20 * HIVEI_SECOND;
+        // Both want port 4000.
+        mapping_add(swarm, router);
+        mapping_add(swarm, router);
+        for (int second = 0; second < 100; second++) {
+            swarm_run(swarm, HIVEI_SECOND);
+            CHECK_EQUAL(sim_router_mappings(router), 4);
+        }
+        sim_router_forget(router);
+        swarm_run(swarm, 30 * HIVEI_SECOND);
+        hive_peer peers[2];
+        CHECK_EQUAL(hive_dht_peers(swarm->nodes[0], peers, 2), 2);
+        for (size_t i = 0; i < 2; i++) {
+            CHECK(!peers[i].silent);
+            CHECK_ENDS(swarm, hive_probe(swarm->nodes[0], peers[i].address), HIVE_OK, "answers");
+        }
+        CHECK_TEXT(warnings.text, "");
+        swarm_stop(swarm, 1);
+        swarm_run(swarm, 100 * HIVEI_MILLISECOND);
+        CHECK_EQUAL(sim_router_mappings(router), 2);
+        swarm_close(swarm);
+    }
+}
+
+TEST(port_mapping_opens_nothing_unasked_and_says_once_when_it_has_no_effect) {
+    test_swarm *swarm = homes_open(false);
+    sim_router *willing = homes_router(swarm, SIM_PORTS_KEPT);
+    willing->port_mapping = SIM_MAPS_BY_PCP;
+    homes_add(swarm, willing);
+    test_warnings warnings = {0};
+    warnings_listen(&warnings, swarm);
+    sim_router *router = homes_router(swarm, SIM_PORTS_KEPT);
+    hive_node *node = mapping_add(swarm, router);
+    swarm_run(swarm, 300 * HIVEI_SECOND);
+    CHECK_EQUAL(sim_router_mappings(willing), 0);
+    CHECK_CONTAINS(warnings.text, "neither PCP nor NAT-PMP");
+    CHECK(!strstr(strstr(warnings.text, "has no effect") + 1, "has no effect"));
+    CHECK(node->client);
+    router->port_mapping = SIM_MAPS_BY_PCP;
+    swarm_run(swarm, 70 * HIVEI_SECOND);
+    CHECK(!node->client);
+    hive_config config = swarm_config(swarm);
+    config.map_port = true;
+    config.listen = "127.0.0.1:0";
+    node_check_refused(swarm, &config, HIVE_E_INVALID, "`map_port`");
+    swarm_close(swarm);
+}
+
+TEST(port_mapping_takes_any_bytes_from_its_router_and_no_reply_without_its_nonce) {
+    FOR_SEEDS(20, 2000) {
+        uint64_t random = test_seed;
+        test_swarm *swarm = homes_open(false);
+        hive_node *node = mapping_add(swarm, homes_router(swarm, SIM_PORTS_KEPT));
+        for (int i = 0; i < 200; i++) {
+            swarm_run(swarm, 10 * HIVEI_MILLISECOND);
+            size_t size = random_next(&random) % 64;
+            uint8_t *reply = sim_allocate(size + 1);
+            random_fill(&random, reply, size);
+            uint8_t pcp[] = {2, 129, 0, 0};
+            uint8_t nat_pmp[] = {0, (uint8_t)(128 + i % 3), 0, 0};
+            memcpy(reply, test_seed % 2 ? pcp : nat_pmp, HIVEI_MIN(size, 4));
+            INSIDE(node) {
+                hivei_mapping_answered(node, hivei_bytes(reply, size));
+            }
+            free(reply);
+        }
+        CHECK(test_seed % 2 == 0 || node->own_addresses->mapped.port == 0);
+        CHECK_COMPARE(swarm->hosts[1]->sent.datagrams, <, 100);
+        swarm_close(swarm);
+    }
+}
+
 // >>released: files that earlier releases wrote
 
 #include "fuzz/released.h"

@@ -248,6 +248,7 @@ HIVE_SECRET=wrong
 refuses 1 'different secret' get greeting --timeout 0.5
 run 1 doctor
 contains out 'udp +FAILED: .*different secret'
+contains out '^next +give .* the same secret'
 for form in '%s' '%s\r\n' '  %s \t\n\n' '\357\273\277%s\r\n'; do
     # shellcheck disable=SC2059
     printf "$form" "$secret" >saved
@@ -279,7 +280,9 @@ contains out '^simd +[a-z]'
 contains out '^buffers +[0-9]+ MiB: at most [0-9]+ Mbit/s'
 contains out 'udp +ok: .* ms$'
 contains out 'tcp +ok'
-contains out '^dial-back +ok'
+contains out '^dial-back +ok.*no NAT'
+contains out '^peer +127'
+contains out '^next +nothing$'
 
 stop INT "$third"
 run 0 peers
@@ -287,6 +290,7 @@ run 0 peers
 run 1 doctor --peers "$HIVE_PEERS,$third_address"
 contains out 'udp +FAILED: .*does not answer'
 contains out 'tcp +FAILED: .*refused'
+contains out '^next +check the address of the seed'
 contains out '^dial-back +ok'
 run 1 doctor --announce "$third_address"
 contains out '^dial-back +FAILED: .*--announce'
