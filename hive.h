@@ -131,7 +131,8 @@
 //
 // A node listens on loopback unless `listen` or one of `peers` is elsewhere. Then it needs a
 // `secret`, or `open_swarm`. With neither, it admits only programs of the same user, by a key that
-// it keeps for them in /tmp/hive-UID.secret.
+// it keeps for them in /tmp/hive-UID.secret. If it can't, it warns, and admits only its own
+// process.
 //
 // NETWORKS
 //
@@ -610,6 +611,7 @@
 //   Queued messages              16 MiB each, 128 MiB on a node
 //   Dial-backs for others        64 at a time, 16 to one host, 100 a second
 //   Tests of its own port        every 30 s as a client, and otherwise every 30 minutes
+//   Dials with no call behind    64 peers at a time. A relay dials 2 a second, after the first 32
 //   Hole punches                 64 at a time, for 2.5 s each; two a second for one peer
 //
 // Records
@@ -10144,11 +10146,12 @@ static int hivei_safetensors_write(hivei_copier *copier, hive_bytes head, const 
 
 // =================================================================================================
 // PART Node: the system, backends, files, the loop, handles and ops, datagrams and links
-// Open structs: hive_node hive_op hivei_address hivei_call hivei_channel hivei_channel_name
-//   hivei_clock hivei_contact hivei_datagram_header hivei_exchange hivei_handle hivei_hop hivei_io
-//   hivei_lane hivei_link_window hivei_method hivei_method_name hivei_path hivei_peer
-//   hivei_reminder hivei_seeds hivei_slice hivei_stats hivei_task hivei_temp_file hivei_timer
-//   hivei_tunnel_attempt
+// Open structs: hive_node hive_op hivei_address hivei_address_entry hivei_addresses hivei_call
+//   hivei_channel hivei_channel_name hivei_clock hivei_contact hivei_datagram_header
+//   hivei_datagram_path hivei_exchange hivei_handle hivei_handshake hivei_hop hivei_io hivei_lane
+//   hivei_link hivei_link_window hivei_method hivei_method_name hivei_name hivei_own_addresses
+//   hivei_path hivei_peer hivei_probe hivei_reminder hivei_seeds hivei_sighting hivei_slice
+//   hivei_stats hivei_task hivei_temp_file hivei_timer hivei_tunnel_attempt
 // =================================================================================================
 
 #ifndef HIVE_NO_NODE
@@ -10241,7 +10244,8 @@ struct hivei_io {
     int64_t (*wall_clock)(hivei_io *io); // since 1970; may be wrong, and may jump
     int (*random)(hivei_io *io, void *out, size_t size);
     // Random, the same for all of this user's processes on this machine, and hidden from others.
-    int (*user_secret)(hivei_io *io, uint8_t secret[32]);
+    // If *problem is set, it is only this process's.
+    int (*user_secret)(hivei_io *io, uint8_t secret[32], int *problem);
 
     // Looks up a host name, and may block. Sets the hosts of up to *count addresses, and *count.
     int (*resolve)(hivei_io *io, const char *name, hivei_address *addresses, size_t *count);
@@ -11843,9 +11847,29 @@ static int hivei_system_fill_random(hivei_io *io, void *out, size_t size) {
     return hivei_system_random(out, size);
 }
 
-static int hivei_system_user_secret(hivei_io *io, uint8_t secret[32]) {
+static uint8_t hivei_process_secret[32];
+static int hivei_process_secret_failure;
+
+static void hivei_process_secret_make(void) {
+    hivei_process_secret_failure =
+        hivei_system_random(hivei_process_secret, sizeof hivei_process_secret);
+}
+
+// If the user's file can't be used, sets *problem to why, and gives the process's own secret.
+static int hivei_secret_of_file_or_process(const char *path, uint8_t secret[32], int *problem) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    *problem = hivei_file_load_secret(path, secret);
+    if (!*problem) {
+        return 0;
+    }
+    pthread_once(&once, hivei_process_secret_make);
+    memcpy(secret, hivei_process_secret, sizeof hivei_process_secret);
+    return hivei_process_secret_failure;
+}
+
+static int hivei_system_user_secret(hivei_io *io, uint8_t secret[32], int *problem) {
     (void)io;
-    return hivei_file_load_secret(hivei_user_secret_path().text, secret);
+    return hivei_secret_of_file_or_process(hivei_user_secret_path().text, secret, problem);
 }
 
 static int hivei_system_run_aside(hivei_io *io, void *(*run)(void *), void *argument) {
@@ -14387,7 +14411,10 @@ static void hivei_own_addresses_note_dialled(hive_node *node, const hivei_addres
         hivei_is_local_host(node, *address)) {
         return;
     }
-    if (own->is_tested) {
+    // Later peers' word adds an address, but only a public one replaces the main one.
+    bool is_better = !own->outside_is_main || (hivei_address_is_private(own->outside.items) &&
+                                               !hivei_address_is_private(address));
+    if (own->is_tested || !is_better) {
         own->outside.count = HIVEI_MIN(own->outside.count, HIVEI_MAX_OUTSIDE_ADDRESSES - 1);
         hivei_addresses_add(&own->outside, address);
         hivei_own_addresses_rank(node);
@@ -15995,7 +16022,7 @@ struct hivei_link {
     struct hivei_dial *dial; // that it is an attempt of
     hivei_list senders;
     size_t channel_count;
-    bool leaving; // its channels are moving to a direct link
+    int leaves;   // that await their answer, while its channels are moving to a direct link
     bool stalled; // so it is in doubt
     bool was_reset;
     bool halted;        // it moves no more bytes, and waits to be replaced
@@ -16133,6 +16160,11 @@ static bool hivei_link_is_open(const hivei_link *link) {
 // Accepts NULL.
 static bool hivei_link_is_direct(const hivei_link *link) {
     return hivei_link_is_open(link) && !link->tunnelled;
+}
+
+// Accepts NULL.
+static bool hivei_link_is_in_handshake(const hivei_link *link) {
+    return link && (link->state == HIVEI_LINK_GREETING || link->state == HIVEI_LINK_PROVING);
 }
 
 // Whether a router on the way may lose it.
@@ -17018,7 +17050,8 @@ static void hivei_links_close(hive_node *node) {
 #define HIVEI_PUNCH_LEAST_GAP (500 * HIVEI_MILLISECOND) // between two for one peer
 
 enum {
-    HIVEI_MAX_PUNCHES = 64
+    HIVEI_MAX_PUNCHES = 64,
+    HIVEI_MAX_BACKGROUND_RACES = 64
 };
 
 typedef struct hivei_dial {
@@ -17110,6 +17143,36 @@ static bool hivei_dial_knows(const hivei_peer *known, const hivei_contact *conta
             hivei_addresses_have(&contact->others, &known->address));
 }
 
+// Whether it is a race that no channel waits on.
+static bool hivei_dial_is_in_background(const hivei_dial *dial) {
+    for (size_t i = 0; i < dial->addresses.count; i++) {
+        if (dial->attempts[i] && dial->attempts[i]->channel_count > 0) {
+            return false;
+        }
+    }
+    return !dial->punches;
+}
+
+// Each attempt holds a descriptor, and in an outage none of them ends for a long time.
+static void hivei_dial_make_room(hive_node *node, const hive_id *peer) {
+    hivei_dial *oldest = NULL;
+    size_t count = 0;
+    HIVEI_EACH (dial, &node->links->dials, hivei_dial, item) {
+        if (!hivei_dial_is_in_background(dial)) {
+            continue;
+        }
+        if (hivei_id_equal(&dial->peer, peer) &&
+            node->clock.now - dial->began_at >= HIVEI_PUNCH_DURATION) {
+            hivei_dial_end(dial, true);
+        } else if (count++ == 0) {
+            oldest = dial;
+        }
+    }
+    if (count >= HIVEI_MAX_BACKGROUND_RACES) {
+        hivei_dial_end(oldest, false);
+    }
+}
+
 // Returns its first attempt. NULL if there is no address to try, or memory is out.
 static hivei_link *hivei_dial_race(hive_node *node, const hivei_contact *contact) {
     const hivei_peer *known = hivei_peer_find(node, &contact->id);
@@ -17121,6 +17184,7 @@ static hivei_link *hivei_dial_race(hive_node *node, const hivei_contact *contact
         hivei_addresses_add(&addresses, &known->address);
     }
     hivei_addresses_add_promising(node, &addresses, &contact->others);
+    hivei_dial_make_room(node, &contact->id);
     hivei_dial *dial = addresses.count > 0 ? hivei_dial_new(node, &contact->id, &addresses) : NULL;
     if (!dial) {
         return NULL;
@@ -17138,6 +17202,12 @@ static hivei_link *hivei_dial_race(hive_node *node, const hivei_contact *contact
 static bool hivei_dial_covers(const hivei_link *link, const hivei_address *address) {
     return link->state == HIVEI_LINK_OPEN ||
            (link->dial && hivei_addresses_have(&link->dial->addresses, address));
+}
+
+// Whether a socket to the peer is open, or on its way to the contact's address.
+static bool hivei_dial_is_needless(const hive_node *node, const hivei_contact *peer) {
+    const hivei_link *link = hivei_link_listed(node, &peer->id);
+    return link && !link->tunnelled && hivei_dial_covers(link, &peer->address);
 }
 
 // -- Punches --
@@ -17719,7 +17789,7 @@ static bool hivei_channel_put_chunk(hivei_channel *channel, hivei_link *link) {
 }
 
 static void hivei_channel_fill_link(hivei_link *link) {
-    if (link->leaving) {
+    if (link->leaves > 0) {
         return;
     }
     HIVEI_EACH (channel, &link->senders, hivei_channel, sender_item) {
@@ -17770,10 +17840,13 @@ static bool hivei_channel_may_tunnel(const hivei_channel *channel) {
     return channel->way == HIVEI_WAY_AWAIT || channel->way == HIVEI_WAY_ANY;
 }
 
-// Nothing has gone out on a link that isn't open yet, and it may never be: another is as good.
+// Nothing has gone out on a link that has not opened, and it may never: another is as good.
 static void hivei_channel_take_link(hivei_channel *channel, hivei_link *link) {
+    const hivei_link *out = channel->out;
     bool suits = !link->tunnelled || hivei_channel_may_tunnel(channel);
-    if (suits && (!channel->out || channel->out->state < HIVEI_LINK_OPEN)) {
+    bool is_free =
+        !out || out->state < HIVEI_LINK_OPEN || (out->state == HIVEI_LINK_DEAD && out->dial);
+    if (suits && is_free) {
         hivei_channel_set_links(channel, link, channel->in);
         hivei_channel_want_turn(channel);
     }
@@ -18079,10 +18152,14 @@ static hivei_channel *hivei_channel_of_frame(hivei_link *link) {
     if (!channel || channel->broken || channel->closed_there) {
         return NULL;
     }
-    if (!channel->in || channel->in->frozen) {
+    if (!channel->in || (channel->in->frozen && !hivei_link_in_chunk(channel->in))) {
         channel->address = link->peer.address;
         hivei_channel_set_links(channel, channel->out, link);
         hivei_channel_take_link(channel, link);
+    }
+    if (channel->in != link && channel->in->instance.number == link->instance.number) {
+        // Chunks have no numbers, so those after a skipped one would go to the wrong places.
+        hivei_channel_fail(channel, HIVE_E_PEER_LOST, "its frames came over two links at once");
     }
     return channel->in == link ? channel : NULL;
 }
@@ -18102,18 +18179,24 @@ static uint8_t *hivei_channel_place(hivei_link *link) {
     return channel->closed_here ? NULL : place;
 }
 
+static void hivei_channels_send_leave(hivei_link *tunnel) {
+    tunnel->leaves++;
+    hivei_link_signal(tunnel, HIVEI_FRAME_LEAVE, NULL, 0);
+}
+
 // Sends nothing more on a tunnel that a direct link to the same node can replace.
 static void hivei_channels_leave_tunnel(hivei_link *tunnel) {
     const hivei_link *direct = hivei_link_listed(tunnel->node, &tunnel->peer.id);
-    if (tunnel->leaving || !hivei_link_is_direct(direct) || direct->opened_at < tunnel->opened_at ||
+    if (tunnel->leaves > 0 || !hivei_link_is_direct(direct) ||
+        direct->opened_at < tunnel->opened_at ||
         direct->instance.number != tunnel->instance.number) {
         return;
     }
     HIVEI_EACH (channel, &tunnel->node->channels->all, hivei_channel, item) {
-        tunnel->leaving |= channel->out == tunnel;
-    }
-    if (tunnel->leaving) {
-        hivei_link_signal(tunnel, HIVEI_FRAME_LEAVE, NULL, 0);
+        if (channel->out == tunnel) {
+            hivei_channels_send_leave(tunnel);
+            return;
+        }
     }
 }
 
@@ -18129,10 +18212,11 @@ static void hivei_channels_hear_leave(hivei_link *tunnel) {
 
 // If the direct link has gone meanwhile, they stay.
 static void hivei_channels_hear_left(hivei_link *tunnel) {
+    if (tunnel->leaves == 0 || --tunnel->leaves > 0) {
+        return;
+    }
     hivei_link *direct = hivei_link_listed(tunnel->node, &tunnel->peer.id);
-    bool moves = tunnel->leaving && hivei_link_is_direct(direct) &&
-                 direct->instance.number == tunnel->instance.number;
-    tunnel->leaving = false;
+    bool moves = hivei_link_is_direct(direct) && direct->instance.number == tunnel->instance.number;
     hivei_link_wake(tunnel);
     HIVEI_EACH (channel, &tunnel->node->channels->all, hivei_channel, item) {
         if (moves && channel->out == tunnel) {
@@ -18311,6 +18395,13 @@ static void hivei_channels_set_paths(hive_node *node, const hivei_paths *paths) 
     node->channels->paths = paths;
 }
 
+// Has later channels take this one's link, which is known to work.
+static void hivei_channel_prefer_link(const hivei_channel *channel) {
+    if (hivei_link_is_open(channel->out) && !channel->out->stalled) {
+        hivei_link_list(channel->out);
+    }
+}
+
 // A link that was given up for its peer's silence is better than none.
 static void hivei_channels_fall_back(hive_node *node, const hive_id *peer) {
     hivei_link *newest = NULL;
@@ -18404,6 +18495,11 @@ static void hivei_link_take_over(hivei_link *link, hivei_link *old, uint64_t fro
             hivei_channel_want_turn(channel);
         }
     }
+    if (link->leaves > 0) {
+        hivei_channels_send_leave(link); // the repeated frames have come after the last one
+    } else if (link->tunnelled && hivei_link_is_open(link)) {
+        hivei_channels_leave_tunnel(link);
+    }
     hivei_log(link->node, HIVE_LOG_INFO, "the network lost the link to peer %s; a new one goes on",
               hivei_id_text(&link->peer.id).text);
     HIVEI_EACH (other, &link->node->links->all, hivei_link, item) {
@@ -18466,6 +18562,7 @@ static void hivei_link_hear_resume(hivei_link *link, hive_bytes body) {
 
 static void hivei_link_redial(const hivei_link *link) {
     hive_node *node = link->node;
+    hivei_link_ping(hivei_link_listed(node, &link->peer.id)); // a spare one may be lost too
     hivei_contact contact = hivei_contact_make(&link->peer.id, NULL);
     contact = hivei_dial_locate(node, &contact);
     if (contact.address.port == 0 && link->handshake.dialler && !link->shares_port) {
@@ -18477,19 +18574,24 @@ static void hivei_link_redial(const hivei_link *link) {
     node->channels->paths->seek(node, &contact, NULL);
 }
 
+// The link to the same peer that has shown since the doubt began that it works, or NULL.
+static hivei_link *hivei_link_successor(const hivei_link *link) {
+    hivei_link *other = hivei_link_listed(link->node, &link->peer.id);
+    return hivei_link_is_open(other) && other->received_at >= link->doubted_at ? other : NULL;
+}
+
 // Even an idle one is replaced, since that is how the other end learns of its loss.
 static void hivei_link_doubt(hivei_link *link) {
     hive_node *node = link->node;
     int64_t now = node->clock.now;
     hivei_link_unlist(link);
-    hivei_link *other = hivei_link_listed(node, &link->peer.id);
-    bool replaced = hivei_link_is_open(other) && other->received_at >= link->doubted_at;
-    if ((replaced && !hivei_link_can_replace(other, link)) ||
+    hivei_link *other = hivei_link_successor(link);
+    if ((other && !hivei_link_can_replace(other, link)) ||
         (link->channel_count == 0 && now - link->doubted_at > HIVEI_LINK_IDLE_DOUBT)) {
         hivei_link_give_up(link);
-    } else if (replaced && (link->halted || now - other->opened_at >= HIVEI_LINK_LAST_CHANCE)) {
+    } else if (other && (link->halted || now - other->opened_at >= HIVEI_LINK_LAST_CHANCE)) {
         hivei_link_freeze(link, other, false);
-    } else if (!replaced && now >= link->redial_at) {
+    } else if (!other && now >= link->redial_at) {
         link->redial_at = now + HIVEI_LINK_REDIAL_PERIOD;
         hivei_link_redial(link);
     }
@@ -18543,7 +18645,7 @@ static bool hivei_channel_is_being_repaired(const hivei_channel *channel) {
     const hive_node *node = channel->node;
     const hivei_link *link = channel->out;
     if (link && link->stalled) {
-        return hivei_link_is_open(hivei_link_listed(node, &link->peer.id));
+        return hivei_link_successor(link) != NULL;
     }
     return link && link->took_over_at != 0 &&
            node->clock.now - link->took_over_at < HIVEI_LINK_WATCH_PERIOD;
@@ -19233,36 +19335,41 @@ static hive_status hivei_node_configure(hive_node *node, const hive_config *conf
     return HIVE_OK;
 }
 
+static hive_status hivei_fail_randomness(hive_error *error, int failure) {
+    return hivei_fail(error, HIVE_E_SYSTEM, "the system gives no randomness: %s",
+                      hivei_errno_text(failure).text);
+}
+
 // With no secret, the user's own stands in for one, unless anyone may join.
 static hive_status hivei_node_make_swarm_key(hive_node *node, const hive_config *config,
                                              hive_error *error) {
     hive_bytes secret = hivei_trim_text(config->secret);
-    uint8_t own[32];
+    uint8_t own[32] = {0};
     int failure = 0;
+    int problem = 0;
     node->admits_one_user = !hivei_node_may_leave_loopback(config);
     if (node->admits_one_user) {
-        failure = node->io->user_secret(node->io, own);
-        secret = hivei_bytes(own, failure ? 0 : sizeof own);
+        failure = node->io->user_secret(node->io, own, &problem);
+        secret = hivei_bytes(own, sizeof own);
     }
     hivei_sha256_labelled(node->swarm_key, "hive swarm key", secret.data, secret.size);
     hivei_wipe(own, sizeof own);
-    if (failure) {
-        return hivei_fail(error, HIVE_E_SYSTEM,
-                          "with no `secret`, the file %s keeps other users out, but it can't be "
-                          "used: %s; remove it, or set `secret`",
-                          hivei_user_secret_path().text,
-                          failure == EPERM ? "it is not 32 bytes that only this user can read"
-                                           : hivei_errno_text(failure).text);
+    if (problem) {
+        hivei_log(node, HIVE_LOG_WARNING,
+                  "with no `secret`, this node admits only its own process, since %s can't be "
+                  "used: %s",
+                  hivei_user_secret_path().text,
+                  problem == EPERM ? "it is not 32 bytes that only this user can read"
+                                   : hivei_errno_text(problem).text);
     }
-    return HIVE_OK;
+    return failure ? hivei_fail_randomness(error, failure) : HIVE_OK;
 }
 
 static hive_status hivei_node_make_keys(hive_node *node, const hive_config *config,
                                         hive_error *error) {
     int failure = node->io->random(node->io, node->random_key, sizeof node->random_key);
     if (failure) {
-        return hivei_fail(error, HIVE_E_SYSTEM, "the system gives no randomness: %s",
-                          hivei_errno_text(failure).text);
+        return hivei_fail_randomness(error, failure);
     }
     node->instance.number = hivei_random64(node);
     node->instance.opened_at = node->clock.now;
@@ -24504,7 +24611,8 @@ static void hivei_reach_start(hive_op *op) {
     hivei_reach_op *check = (hivei_reach_op *)op;
     hive_node *node = op->node;
     const hivei_route *routes[HIVEI_REACH_TESTERS - 1];
-    uint64_t around = check->is_routine ? hivei_dht_of(node)->position : hivei_random64(node);
+    uint64_t around =
+        check->is_routine ? hivei_position(node->identity.id.bytes) : hivei_random64(node);
     size_t most = check->is_routine ? 2 : (size_t)HIVEI_REACH_TESTERS;
     size_t count = hivei_routing_nearest(hivei_dht_of(node), around, false, routes,
                                          HIVEI_MIN(most, HIVEI_COUNT(routes)));
@@ -25121,6 +25229,9 @@ static hive_status hivei_relays_open(hive_node *node, hive_error *error) {
 #define HIVEI_CIRCUIT_METHOD "hive.splice"
 #define HIVEI_TUNNEL_METHOD "hive.tunnel"
 #define HIVEI_RELAY_BURST (50 * HIVEI_MILLISECOND) // of the rate, which may pass at once
+// Of dials that callers ask for, which go to addresses that only they vouch for.
+#define HIVEI_RELAY_DIAL_PERIOD (500 * HIVEI_MILLISECOND)
+#define HIVEI_RELAY_DIAL_BURST (32 * HIVEI_RELAY_DIAL_PERIOD)
 
 enum {
     HIVEI_MAX_REGISTRATIONS = 2048,
@@ -25140,6 +25251,7 @@ typedef struct hivei_relay_server {
     hivei_list all;
     size_t count;
     hivei_timer ping_timer;
+    int64_t dials_within_rate_at;
 
     uint64_t bytes_per_second;
     int64_t within_rate_at; // when the bytes so far will be within the rate
@@ -25307,10 +25419,10 @@ static void hivei_registration_closed(hivei_channel *channel, const hive_error *
 // A client that registers again over another link has given up the old one, or was restarted. The
 // callers learn of it now, and not by losing their next call. Accepts NULL.
 static void hivei_registration_replace(hivei_registration *old, const hivei_link *link) {
-    if (old && old->channel->in != link) {
+    if (old && old->channel->out && old->channel->out != link) {
         HIVEI_EACH (circuit, &hivei_relay_server_of(old->channel->node)->all, hivei_circuit, item) {
             const hivei_channel *far = circuit->sides[1].hop.channel;
-            if (far && far->out == old->channel->in) {
+            if (far && far->out == old->channel->out) {
                 hivei_circuit_free(circuit, HIVE_E_PEER_LOST, "it has lost its link to the relay");
             }
         }
@@ -25351,20 +25463,33 @@ static void hivei_registration_serve(hivei_method *method, hivei_channel *channe
 // -- Circuits --
 
 // False once the call has been refused.
-static bool hivei_relay_server_admit(const hivei_relay_server *server, hivei_channel *channel,
-                                     const hivei_contact *peer) {
+static bool hivei_relay_server_require_way(hivei_relay_server *server, hivei_channel *channel,
+                                           const hivei_contact *peer) {
+    hive_node *node = server->node;
     const hivei_registration *registration = hivei_registration_find(server, &peer->id);
-    hivei_link *link = registration ? registration->channel->out : NULL;
-    if (hivei_link_is_open(link) && !link->stalled) {
-        hivei_link_list(link); // the one that is known to work
+    if (registration) {
+        hivei_channel_prefer_link(registration->channel);
     }
-    bool may_dial = peer->address.port != 0;
-    bool may_ask = hivei_peer_find(server->node, &peer->id) != NULL;
-    if (!may_dial && !may_ask &&
-        !hivei_link_is_direct(hivei_link_listed(server->node, &peer->id))) {
+    if (hivei_dial_is_needless(node, peer)) {
+        return true;
+    }
+    if (peer->address.port == 0 && !hivei_peer_find(node, &peer->id)) {
         hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "it is not registered there");
         return false;
     }
+    int64_t due =
+        HIVEI_MAX(server->dials_within_rate_at, node->clock.now) + HIVEI_RELAY_DIAL_PERIOD;
+    if (due - node->clock.now > HIVEI_RELAY_DIAL_BURST) {
+        hivei_call_refuse(channel, HIVE_E_UNREACHABLE, "the relay is asked to dial too many peers");
+        return false;
+    }
+    server->dials_within_rate_at = due;
+    return true;
+}
+
+// False once the call has been refused.
+static bool hivei_relay_server_require_room(const hivei_relay_server *server,
+                                            hivei_channel *channel, const hivei_contact *peer) {
     if (server->count >= HIVEI_MAX_CIRCUITS) {
         hivei_call_refuse(channel, HIVE_E_LIMIT, "the relay is at its limit of %d tunnels",
                           HIVEI_MAX_CIRCUITS);
@@ -25414,7 +25539,8 @@ static void hivei_circuit_serve(hivei_method *method, hivei_channel *channel, hi
     hivei_contact peer = HIVEI_ZERO;
     if (!hivei_hop_read_call(channel, request, &peer) ||
         !hivei_relay_server_require(server, channel) ||
-        !hivei_relay_server_admit(server, channel, &peer)) {
+        !hivei_relay_server_require_room(server, channel, &peer) ||
+        !hivei_relay_server_require_way(server, channel, &peer)) {
         return;
     }
     hivei_circuit *circuit = hivei_circuit_new(server->node, caller, &peer.id);
@@ -26328,13 +26454,16 @@ static void hivei_search_advance(hivei_timer *timer) {
     hivei_search_pass *pass = &search->pass;
     hivei_link *link = hivei_link_listed(node, &search->peer.id);
     if (hivei_link_is_open(link)) {
+        // A tunnel doesn't suit every channel.
         hivei_channel_adopt_link(link);
+        search->owes_pass = false;
+        search->may_tunnel = false;
     }
-    if (hivei_link_is_open(link) || (!pass->running && !hivei_search_is_awaited(search))) {
+    if ((hivei_link_is_open(link) || !pass->running) && !hivei_search_is_awaited(search)) {
         hivei_search_free(search);
         return;
     }
-    if (!pass->running && link && link->state != HIVEI_LINK_CONNECTING) {
+    if (!pass->running && hivei_link_is_in_handshake(link)) {
         hivei_search_wake(search, HIVEI_SEARCH_HEAD_START); // the peer is there, but busy
         return;
     }

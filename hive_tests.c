@@ -23227,8 +23227,9 @@ TEST(sockets_that_are_idle_leave_descriptors_for_the_user) {
 
 // >>user_secret: with no secret, a node admits its own user and no other
 
-static int user_secret_of_another(hivei_io *io, uint8_t secret[32]) {
+static int user_secret_of_another(hivei_io *io, uint8_t secret[32], int *problem) {
     (void)io;
+    *problem = 0;
     memset(secret, 7, 32);
     return 0;
 }
@@ -23278,6 +23279,17 @@ TEST(user_secret_is_made_once_and_refused_if_others_could_know_it) {
     CHECK_EQUAL(chmod(path, 0600) | truncate(path, 0), 0);
     CHECK_EQUAL(hivei_file_load_secret(path, again), EPERM);
     CHECK_EQUAL(unlink(path) | unlink(link_path) | rmdir(folder), 0);
+}
+
+TEST(user_secret_that_cannot_be_kept_leaves_a_process_its_own) {
+    uint8_t secrets[3][32] = {{0}};
+    for (size_t i = 0; i < 2; i++) {
+        int problem = 0;
+        CHECK_EQUAL(hivei_secret_of_file_or_process("/dev/null/secret", secrets[i], &problem), 0);
+        CHECK_EQUAL(problem, ENOTDIR);
+    }
+    CHECK_BYTES(secrets[0], secrets[1], 32);
+    CHECK(memcmp(secrets[0], secrets[2], 32) != 0);
 }
 
 // >>host_names: names that come late, move, or mean loopback
@@ -23419,6 +23431,23 @@ TEST(own_addresses_of_cloud_machines_are_found_with_no_announce) {
         size_t index = !hivei_id_equal(&peers[i].id, &swarm->nodes[0]->identity.id);
         CHECK_TEXT(peers[i].address, homes_outside(swarm->hosts[index]).text);
         CHECK(!swarm->nodes[index]->client);
+    }
+    swarm_close(swarm);
+}
+
+TEST(own_addresses_a_later_joiner_does_not_change_the_main_one) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, &(hive_config){.listen = "0.0.0.0:4000"});
+    sim_router *router = homes_router(swarm, SIM_PORTS_KEPT);
+    sim_host *host = homes_next_host(swarm, router);
+    hive_node *first = swarm_add(swarm, NULL);
+    for (uint16_t port = 4000; port <= 6000; port += 1000) {
+        sim_router_forward(router, port, host, 4000);
+        hivei_address outside = sim_router_address(router, port);
+        hivei_text seed = hivei_address_text(&outside);
+        swarm->config.peers = seed.text;
+        homes_add(swarm, NULL);
+        swarm_run(swarm, 5 * HIVEI_SECOND);
+        CHECK_TEXT(hivei_address_text(&first->address).text, homes_outside(host).text);
     }
     swarm_close(swarm);
 }
@@ -23601,6 +23630,109 @@ TEST(link_repair_at_any_moment_gives_the_right_bytes_or_an_error_within_seconds)
     CHECK_COMPARE(saved, >=, tries / 2);
 }
 
+static void repair_count(hivei_channel *channel, hive_bytes message) {
+    uint64_t *received = channel->owner;
+    CHECK_EQUAL(hivei_load64(message.data), (*received)++);
+}
+
+static void repair_never_close(hivei_channel *channel, const hive_error *failure, hive_bytes last) {
+    (void)channel;
+    (void)last;
+    CHECK_TEXT(failure ? failure->message : "closed", "");
+}
+
+static hivei_channel *repair_open_counter(test_swarm *swarm, size_t side, uint64_t id,
+                                          uint64_t *received) {
+    static const hivei_channel_handler handler = {.message = repair_count,
+                                                  .closed = repair_never_close};
+    hivei_contact peer = hivei_contact_make(&swarm->nodes[3 - side]->identity.id, NULL);
+    hivei_channel *channel = NULL;
+    INSIDE(swarm->nodes[side]) {
+        channel =
+            hivei_channel_open(swarm->nodes[side], &peer, id, HIVEI_WAY_ANY, &handler, received);
+    }
+    return channel;
+}
+
+// The lost link is resumed on a tunnel, which a punched link replaces at about the same time.
+TEST(link_repair_keeps_every_message_in_order_and_ends_on_a_direct_link) {
+    FOR_SEEDS(120, 2000) {
+        test_relayed pair = homes_open_pair(SIM_PORTS_KEPT, SIM_PORTS_KEPT);
+        test_swarm *swarm = pair.swarm;
+        for (size_t i = 0; i < 3; i++) {
+            swarm->hosts[i]->traits.delay = (int64_t)(10 + test_seed * 7 % 140) * HIVEI_MILLISECOND;
+        }
+        homes_echo(&pair, 2, 100);
+        swarm_run(swarm, 10 * HIVEI_SECOND);
+        uint64_t received = 0;
+        hivei_channel *receiver = repair_open_counter(swarm, 1, 7, &received);
+        hivei_channel *sender = repair_open_counter(swarm, 2, 7, NULL);
+        for (uint64_t sent = 0; sent < 600; sent++) {
+            for (size_t i = 1; i <= 2 && sent == 100; i++) {
+                if ((1 + test_seed % 3) & i) {
+                    sim_router_renumber(swarm->hosts[i]->router);
+                }
+            }
+            INSIDE(sender->node) {
+                hivei_channel_send(sender, hivei_bytes(&sent, sizeof sent));
+                if (test_seed % 2 && sent % 4 == 0) {
+                    static const hivei_channel_handler ignore = {0};
+                    hivei_contact server = hivei_contact_make(&pair.client, NULL);
+                    hivei_call_open(sender->node, &server, HIVEI_WAY_ANY, "nothing",
+                                    hivei_bytes(NULL, 0), &ignore, NULL);
+                }
+            }
+            swarm_run(swarm, 50 * HIVEI_MILLISECOND);
+        }
+        swarm_run(swarm, 5 * HIVEI_SECOND);
+        CHECK_EQUAL(received, 600);
+        CHECK(!homes_are_linked(swarm, 2, 1) || !sender->out->tunnelled);
+        hivei_channel *channels[] = {sender, receiver};
+        for (size_t i = 0; i < 2; i++) {
+            INSIDE(swarm->nodes[2 - i]) {
+                hivei_channel_close(channels[i], HIVE_OK, hivei_bytes(NULL, 0));
+            }
+        }
+        relayed_close(&pair);
+    }
+}
+
+static size_t repair_count_dials(const hive_node *node) {
+    size_t count = 0;
+    HIVEI_EACH (link, hivei_links_all(node), hivei_link, item) {
+        count += link->state == HIVEI_LINK_CONNECTING;
+    }
+    return count;
+}
+
+TEST(link_repair_that_cannot_succeed_keeps_timeouts_and_few_descriptors) {
+    echo_server servers[2];
+    test_swarm *swarm = homes_open(false);
+    swarm_grow(swarm, 1);
+    test_caller callers[2];
+    for (size_t i = 0; i < 2; i++) {
+        echo_server_start(&servers[i], swarm->nodes[i]);
+        INSIDE(swarm->nodes[i]) {
+            hivei_contact peer = contact_of_node(swarm->nodes[1 - i]);
+            hivei_dial_race(swarm->nodes[i], &peer);
+        }
+        caller_start(&callers[i], swarm->nodes[i], contact_of_node(swarm->nodes[1 - i]), "hold",
+                     hivei_bytes(NULL, 0), 40 * HIVEI_SECOND);
+    }
+    int64_t start = swarm_now(swarm);
+    swarm_run(swarm, HIVEI_SECOND);
+    swarm->hosts[1]->traits.side = 1;
+    swarm_run(swarm, 35 * HIVEI_SECOND);
+    for (size_t i = 0; i < 2; i++) {
+        CHECK_COMPARE(repair_count_dials(swarm->nodes[i]), <=, 3);
+    }
+    for (size_t i = 0; i < 2; i++) {
+        CHECK(caller_wait(swarm, &callers[i]).status != HIVE_OK);
+        CHECK_COMPARE(swarm_now(swarm) - start, <, 42 * HIVEI_SECOND);
+    }
+    swarm_close(swarm);
+}
+
 TEST(link_repair_leaves_a_peer_that_computes_and_a_short_outage_alone) {
     test_relayed pair = homes_open_home_and_public();
     test_swarm *swarm = pair.swarm;
@@ -23773,6 +23905,30 @@ TEST(path_search_asks_a_client_to_dial_with_no_relay) {
         }
     }
     CHECK_COMPARE(homes_echo(&pair, 0, 100), <, HIVEI_SECOND);
+    relayed_close(&pair);
+}
+
+TEST(path_search_of_a_relay_dials_few_of_the_addresses_that_a_member_makes_up) {
+    test_relayed pair = homes_open_pair(SIM_PORTS_RANDOM, SIM_PORTS_RANDOM);
+    test_swarm *swarm = pair.swarm;
+    for (int i = 0; i < 300; i++) {
+        hive_id id = {{(uint8_t)i, (uint8_t)(i / 256), 1}};
+        hivei_address nowhere = address_of("11.9.9.9:4000");
+        hivei_contact stranger = hivei_contact_make(&id, &nowhere);
+        uint8_t request[HIVEI_CONTACT_BYTES];
+        hive_writer writer = hive_writer_make(request, sizeof request);
+        hivei_contact_wire(hivei_writing(&writer), &stranger);
+        test_caller caller;
+        caller_start(&caller, swarm->nodes[2], contact_of_node(swarm->nodes[0]),
+                     HIVEI_CIRCUIT_METHOD, hivei_written(&writer), HIVEI_SECOND);
+        swarm_run(swarm, 10 * HIVEI_MILLISECOND);
+        INSIDE(swarm->nodes[2]) {
+            hivei_call_cancel(&caller.call);
+        }
+    }
+    CHECK_COMPARE(repair_count_dials(swarm->nodes[0]), >, 0);
+    CHECK_COMPARE(repair_count_dials(swarm->nodes[0]), <=, 40);
+    homes_echo(&pair, 2, 100);
     relayed_close(&pair);
 }
 

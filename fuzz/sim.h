@@ -1195,7 +1195,8 @@ static int sim_io_run_aside(hivei_io *io, void *(*run)(void *), void *argument) 
     return 0;
 }
 
-static int sim_io_user_secret(hivei_io *io, uint8_t secret[32]) {
+static int sim_io_user_secret(hivei_io *io, uint8_t secret[32], int *problem) {
+    *problem = 0;
     memset(secret, 1, 32);
     hivei_store64(secret, ((sim_process *)io)->host->index);
     return 0;
