@@ -32792,16 +32792,17 @@ static bool hivei_match_peers_outranks(const hivei_match_peers *peers, const hiv
     return left_rank != right_rank ? left_rank < right_rank : hivei_id_compare(left, right) < 0;
 }
 
-// The way to a leader may be found only as the call to it is given up, or later. A leader that was
-// polled all along confirms that end at once, so a late word means that it is back.
+// The way to a leader may be found only as the call to it is given up, or later. A steady leader
+// that was polled all along confirms that end at once, so only a late word means that it is back.
 static bool hivei_match_peer_is_due(const hive_node *node, const hivei_match_peer *peer) {
     const hive_id *id = &peer->contact.id;
     if (node->clock.now >= peer->retry_at) {
         return true;
     }
     if (peer->reason == HIVEI_REASON_SILENT) {
+        int64_t lag = peer->info.generation > 0 ? HIVEI_MATCH_PEERS_LAG : 0;
         return hivei_link_is_new_since(node, id, peer->skipped_at - HIVEI_MATCH_PEERS_LAG) ||
-               hivei_link_is_heard_since(node, id, peer->skipped_at + HIVEI_MATCH_PEERS_LAG);
+               hivei_link_is_heard_since(node, id, peer->skipped_at + lag);
     }
     return peer->reason == HIVEI_REASON_UNREACHABLE &&
            hivei_link_is_new_since(node, id, peer->skipped_at);
