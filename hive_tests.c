@@ -23510,6 +23510,7 @@ TEST(dial_finds_the_one_address_that_works_and_tells_the_others_nothing) {
                 hivei_addresses_add(&contact.others, &address);
             }
         }
+        swarm->hosts[0]->traits.blocks_datagrams = true; // or it could be asked to dial back
         uint64_t before = swarm->hosts[1]->received.stream_bytes;
         int64_t start = swarm_now(swarm);
         CHECK_OUTCOME(echo_contact(swarm, 2, contact, hivei_bytes_of_text("hello")), HIVE_OK, "ok");
