@@ -11556,6 +11556,11 @@ static void hivei_socket_close(hivei_io *io, hivei_socket *socket) {
     if (role == HIVEI_SOCKET_DIALLED || role == HIVEI_SOCKET_ACCEPTED) {
         hivei_socket_drain(socket->descriptor);
     }
+    // The kernel would go on sending for minutes, and no punch could use that pair of ports.
+    if (role == HIVEI_SOCKET_DIALLED && hivei_socket_is_stalled(io, socket)) {
+        struct linger at_once = {1, 0};
+        setsockopt(socket->descriptor, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+    }
     hivei_sockets_lock();
     hivei_list_remove(&((hivei_system_socket *)socket)->item);
     close(socket->descriptor);
@@ -14396,7 +14401,7 @@ static void hivei_own_addresses_confirm(hive_node *node, const hivei_address *ad
         hivei_addresses outside = HIVEI_ZERO;
         hivei_addresses_add(&outside, address);
         hivei_addresses_add_all(&outside, &own->outside);
-        outside.count = HIVEI_MIN(outside.count, HIVEI_MAX_OUTSIDE_ADDRESSES);
+        outside.count = HIVEI_MIN(outside.count, (size_t)HIVEI_MAX_OUTSIDE_ADDRESSES);
         own->outside = outside;
     }
     hivei_own_addresses_rank(node);
@@ -23517,30 +23522,31 @@ static bool hivei_seed_is_in(const hivei_seed *seed, const hivei_address *addres
     return false;
 }
 
-// The seed for one of a name's addresses. NULL if it has one already, or there is no room.
-static hivei_seed *hivei_upkeep_place(hivei_upkeep *upkeep, const hivei_name *name,
-                                      const hivei_address_entry *entry, size_t index) {
-    hivei_seed *outdated = NULL;
+// The index of the seed for one of a name's addresses; HIVEI_MAX_SEEDS if it has one already, or
+// there is no room.
+static size_t hivei_upkeep_place(const hivei_upkeep *upkeep, const hivei_name *name,
+                                 const hivei_address_entry *entry, size_t index) {
+    size_t place = upkeep->seed_count;
     for (size_t i = 0; i < upkeep->seed_count; i++) {
-        hivei_seed *seed = &upkeep->seeds[i];
+        const hivei_seed *seed = &upkeep->seeds[i];
         if (hivei_seed_is_in(seed, &entry->addresses[index], 1)) {
-            return NULL;
+            return HIVEI_MAX_SEEDS;
         }
         if (seed->name == name && !hivei_seed_is_in(seed, entry->addresses, entry->count)) {
-            outdated = seed;
+            place = i;
         }
     }
-    bool adds = !outdated && upkeep->seed_count < HIVEI_MAX_SEEDS;
-    return adds ? &upkeep->seeds[upkeep->seed_count++] : outdated;
+    return place;
 }
 
 static void hivei_seed_name_resolved(hivei_name *name, const hivei_address_entry *entry) {
     hivei_upkeep *upkeep = hivei_dht_of(name->node)->upkeep;
     for (size_t i = 0; i < entry->count; i++) {
         const hivei_address *address = &entry->addresses[i];
-        hivei_seed *seed =
-            hivei_address_is_dialable(address) ? hivei_upkeep_place(upkeep, name, entry, i) : NULL;
-        if (seed) {
+        size_t place = hivei_upkeep_place(upkeep, name, entry, i);
+        if (place < HIVEI_MAX_SEEDS && hivei_address_is_dialable(address)) {
+            hivei_seed *seed = &upkeep->seeds[place];
+            upkeep->seed_count += place == upkeep->seed_count;
             hivei_log(name->node, HIVE_LOG_INFO, "%.80s is now at %s", name->host,
                       hivei_address_text(address).text);
             seed->name = name;
@@ -25906,6 +25912,7 @@ typedef struct {
     hivei_probe probe; // from the node's own port, to learn what a NAT makes of that for TCP
     hivei_address seen;
     int64_t next_probe_at;
+    bool has_warned;
 } hivei_meetings;
 
 HIVEI_EXTENSION(hivei_meetings, hivei_meetings)
@@ -26071,6 +26078,20 @@ static void hivei_meeting_answered(hivei_call *call, const hive_error *failure, 
     }
 }
 
+// Whoever runs the relay may be paying for its bytes.
+static void hivei_meeting_warn_once(const hivei_link *tunnel) {
+    hive_node *node = tunnel->node;
+    hivei_meetings *meetings = hivei_meetings_of(node);
+    if (!meetings->has_warned && tunnel->meetings >= HIVEI_MEET_QUICK_TRIES &&
+        node->clock.now - tunnel->put_at < HIVEI_MEET_SLOW_RETRY / 2) {
+        meetings->has_warned = true;
+        hivei_log(node, HIVE_LOG_WARNING,
+                  "no direct way to peer %s was found, so all that it gets and sends goes through "
+                  "a relay; forward a port to either, or set `map_port`",
+                  hivei_id_text(&tunnel->peer.id).text);
+    }
+}
+
 // No timeout, which would take a peer that computes for one that is lost. The tunnel has its own.
 static void hivei_meeting_ask(hivei_link *tunnel) {
     hive_node *node = tunnel->node;
@@ -26079,6 +26100,7 @@ static void hivei_meeting_ask(hivei_link *tunnel) {
             return;
         }
     }
+    hivei_meeting_warn_once(tunnel);
     int slow_tries = ++tunnel->meetings - HIVEI_MEET_QUICK_TRIES;
     tunnel->meet_at =
         node->clock.now +
@@ -31036,6 +31058,7 @@ static void hivei_member_offer_links(const hive_node *node, hivei_member *member
 }
 
 static bool hivei_member_has_link(const hivei_member *member, const hivei_member *other) {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it takes a group for unfilled
     bool has = member->may_link;
     for (size_t i = 0; i < HIVEI_LINK_FILTER_BITS && member != other; i++) {
         uint8_t bit = other->contact.id.bytes[8 + i];
@@ -34955,7 +34978,8 @@ static hivei_match *hivei_assisted_match_open(hive_node *node, hive_bytes key) {
     hivei_match_publish(match, true);
     match->leading.peers.search_began_at = node->clock.now;
     hivei_list_append(&hivei_assistant_of(node)->matches, &assisted->item);
-    hivei_assisted_match_expired(&assisted->idle);
+    hivei_timer_start(&node->clock, &assisted->idle, HIVEI_ASSIST_IDLE_TIMEOUT,
+                      hivei_assisted_match_expired);
     return match;
 }
 
@@ -40244,8 +40268,11 @@ static hive_status hivei_trainer_explain_blocker(const hive_trainer *trainer, hi
     switch (peer->blocker) {
     case HIVEI_BLOCKER_TOO_FEW:
         return hivei_fail(error, HIVE_E_NO_GROUP,
-                          "too few peers train \"%s\": %zu so far, and min_peers is %d here",
-                          trainer->base.name, peer->peers, trainer->config.min_peers);
+                          "too few peers train \"%s\": %zu so far, and min_peers is %d here%s",
+                          trainer->base.name, peer->peers, trainer->config.min_peers,
+                          hivei_address_is_loopback(&peer->node->bound)
+                              ? "; other machines can't join a node on loopback"
+                              : "");
     case HIVEI_BLOCKER_BACKED_OFF:
         return hivei_fail(error, HIVE_E_NO_GROUP,
                           "\"%s\" steps for a while before it waits for this peer, since its last "

@@ -4249,7 +4249,7 @@ TEST(address_errors_name_the_setting_the_entry_and_the_cause) {
     }
     char many[4 * (HIVEI_MAX_SEEDS + 1) + 1] = {0};
     for (size_t i = 0; i <= HIVEI_MAX_SEEDS; i++) {
-        memcpy(many + 4 * i, "a:1,", 4);
+        memcpy(many + 4 * i, "a:1,", 5);
     }
     hive_error result = address_list(many);
     CHECK_EQUAL(result.status, HIVE_E_LIMIT);
@@ -22192,7 +22192,7 @@ TEST(split_survives_each_failed_allocation) {
 TEST(split_refuses_a_malformed_ask) {
     test_split *run = split_open(SWARM_SIM, 2, (hive_split_config){0});
     split_start(run, 1);
-    hivei_request_terms terms = {.peer = {run->ids[0], run->swarm->nodes[0]->address}};
+    hivei_request_terms terms = {.peer = contact_of_node(run->swarm->nodes[0])};
     hive_op *call = hivei_request_start(run->swarm->nodes[1], "hive.split/split", NULL, &terms);
     CHECK_ENDS(run->swarm, call, HIVE_E_FORMAT, "the ask is malformed");
     split_close(run);

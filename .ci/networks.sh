@@ -6,10 +6,11 @@
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 
-SCENES='homes random-ports cloud pcp nat-pmp'
+SCENES='homes renumbered random-ports cloud pcp nat-pmp'
 SCENE_SECONDS=80
 PUBLIC=203.0.113
 LIFETIME_SECONDS=8
+meanwhile=
 
 # start_public OPTION...
 start_public() {
@@ -19,8 +20,8 @@ start_public() {
 
 # -- Two homes --
 
-# train_homes [MASQUERADE_FLAG]: sets $permille, the part of their bytes that the public host got.
-# The first steps may go through it, so slow uplinks keep a fast machine's run from being brief.
+# train_homes [MASQUERADE_FLAG]: runs $meanwhile, and sets $permille, the part of their bytes that
+# the public host got. Some steps may go through it, so slow uplinks keep a run from being brief.
 train_homes() {
     add_home home0 192.0.2 "$@"
     add_home home1 198.51.100 "$@"
@@ -30,6 +31,7 @@ train_homes() {
         start_on "home$shard" "home$shard.log" build/train --group-size 2 --shard "$shard" \
             --peers "$PUBLIC.2:4000" --steps 500 --batch-size 8 --rate 0.01 --reports 2 --wait 30
     done
+    $meanwhile
     await home0.log home1.log
     check_equal_models home0.log home1.log >"$work/hashes.log" || fail "the models differ"
     sent=$(($(traffic home0 tx) + $(traffic home1 tx)))
@@ -41,6 +43,25 @@ train_homes() {
 train_directly() {
     train_homes
     [ "$permille" -lt 50 ] || fail "that is not under 5%"
+}
+
+has_sent_a_tenth() {
+    [ "$(traffic home0 tx)" -gt 20000000 ]
+}
+
+renumber_router() {
+    within 30 has_sent_a_tenth || fail "the homes don't train"
+    ip -netns home0-router -batch - <<END
+address del 192.0.2.2/24 dev uplink
+address add 192.0.2.3/24 dev uplink
+route add default via 192.0.2.1
+END
+}
+
+train_directly_again() {
+    meanwhile=renumber_router
+    train_homes
+    [ "$permille" -lt 300 ] || fail "the homes stayed on the relay"
 }
 
 train_through_relay() {
@@ -112,6 +133,7 @@ play() {
     esac
     case $1 in
     homes | cloud) train_directly ;;
+    renumbered) train_directly_again ;;
     random-ports) train_through_relay ;;
     pcp | nat-pmp) map_port "$1" ;;
     esac

@@ -60,7 +60,8 @@ static settings read_settings(char **arguments) {
         {"--momentum", "of the optimizer", .real = &chosen.momentum, .most = 0.999},
         {"--min-peers", "steps wait for this many; 0 is --group-size", .integer = &chosen.min_peers,
          .most = HIVE_MAX_GROUP_SIZE},
-        {"--wait", "seconds to wait for them", .integer = &chosen.wait_s, .least = 1, .most = 1e6},
+        {"--wait", "seconds to wait for them, and to join", .integer = &chosen.wait_s, .least = 1,
+         .most = 1e6},
         {"--reports", "evaluations in the run", .integer = &chosen.reports, .least = 1,
          .most = 1000},
         {"--csv", "write the loss curve to this file", .text = &chosen.csv},
@@ -213,7 +214,8 @@ int main(int argc, char **argv) {
     static training run;
     run.chosen = read_settings(argv + (argc > 0));
     run.losses.steps = (uint64_t)run.chosen.steps;
-    bool trained = peer_open(&run.self, &run.chosen.common) && open_trainer(&run) && train(&run);
+    bool trained = peer_open(&run.self, &run.chosen.common) && open_trainer(&run) &&
+                   peer_join(&run.self, run.chosen.wait_s) && train(&run);
     trained = saver_finish(&run.self.checkpoint, trained);
     if (trained) {
         printf("computed %" PRIu64 " examples, and sent %" PRIu64 " bytes\n", run.samples,

@@ -15,6 +15,7 @@ enum {
 // What the tests have shown, from which the advice follows.
 typedef struct {
     bool is_refused;
+    bool lacks_name;
     bool seed_answers;
     bool lacks_udp;
     bool lacks_tcp;
@@ -60,6 +61,7 @@ static void examine_seed(const hive_seed *seed, hive_op *probe, findings *found)
     }
     bool over_tcp = examine_probe(probe);
     found->is_refused |= seed->state.status == HIVE_E_DENIED;
+    found->lacks_name |= strstr(seed->state.message, "doesn't resolve") != NULL;
     found->seed_answers |= over_udp;
     found->lacks_udp |= over_tcp && !over_udp;
     found->lacks_tcp |= over_udp && !over_tcp;
@@ -136,7 +138,11 @@ static void examine_assistants(hive_node *node, findings *found) {
 
 static const char *next_step(const findings *found) {
     if (found->is_refused) {
-        return "give this machine and the seed the same secret, version and allowed ids";
+        return "give this machine and the seed the same secret, version and allowed ids; two users "
+               "of one machine need a secret too";
+    }
+    if (found->lacks_name) {
+        return "check the spelling of the seed's name, or give its address";
     }
     if (found->lacks_udp || found->lacks_tcp) {
         return found->lacks_udp ? "open the seed's port for UDP too"

@@ -9,6 +9,8 @@
 #include "model.h"
 #include "saver.h"
 
+#include <time.h>
+
 enum {
     PEER_MAX_EVALUATED = 10000 // held-out examples, spread evenly
 };
@@ -151,7 +153,10 @@ static inline bool peer_open(peer *self, const peer_settings *chosen) {
     hive_error error;
     self->node = hive_open(&config, &error);
     if (!self->node) {
-        return complain("%s", error.message);
+        bool lacks_secret = strstr(error.message, "`open_swarm`") != NULL;
+        return complain("%s", lacks_secret ? "to work with other machines, set HIVE_SECRET on each "
+                                             "to one output of `hive secret`"
+                                           : error.message);
     }
     printf("listening on %s\n", hive_address(self->node));
     return true;
@@ -176,6 +181,25 @@ static inline bool peer_await(peer *self, hive_op *op) {
     hive_status status = wait_unless_stopped(self->node, op, INT64_MAX);
     if (status != HIVE_OK && status != HIVE_E_CANCELLED) {
         complain("%s", hive_op_message(op));
+    }
+    return status == HIVE_OK;
+}
+
+// Waits for a first peer that starts later, or whose name doesn't resolve yet.
+static inline bool peer_join(peer *self, long seconds) {
+    hive_status status = HIVE_E_UNREACHABLE;
+    time_t end = time(NULL) + seconds;
+    for (int tries = 0; status == HIVE_E_UNREACHABLE && !stop_signal; tries++) {
+        hive_op *op = hive_join(self->node);
+        status = wait_unless_stopped(self->node, op, INT64_MAX);
+        bool gives_up = status != HIVE_E_UNREACHABLE || time(NULL) >= end;
+        if (status != HIVE_OK && status != HIVE_E_CANCELLED && (gives_up || tries == 0)) {
+            complain("%s%s", gives_up ? "" : "still trying, but ", hive_op_message(op));
+        }
+        hive_op_free(op);
+        if (gives_up) {
+            break;
+        }
     }
     return status == HIVE_OK;
 }
