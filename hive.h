@@ -50,7 +50,7 @@
 //   Base       Errors, memory, containers, MessagePack and JSON
 //                basics containers msgpack wire_fields json_print json_scan
 //   Crypto     Hashes, signatures and ciphers
-//                sha2 curve25519 ed25519 chacha aes aead
+//                sha2 curve25519 ed25519 chacha aegis aead
 //   Tensors    Kernels, codecs, layouts, aggregates and the safetensors format
 //                simd_kernels codecs device_memory tensor_lists load_balance trimmed_mean aggregate
 //                tensor_layout tensor_chunks update_guard drift_sketch safetensors
@@ -536,7 +536,8 @@
 //
 // The swarm's secret is the boundary: it keeps outsiders out, and those who hold it are trusted not
 // to lie about values. A peer is its Ed25519 key. Links open with Noise NNpsk0, and all traffic is
-// sealed with ChaCha20-Poly1305 or AES-256-GCM, under keys that mix in the secret.
+// sealed with ChaCha20-Poly1305 or, on links between CPUs that have AES, with AEGIS-128L, -128X2 or
+// -128X4. All keys mix in the secret.
 //
 // The cryptography is written here, and has NOT been audited. It is checked against public vectors
 // and libsodium. On x86-64, valgrind finds no branch or address that depends on a key; it can't run
@@ -2553,8 +2554,8 @@ enum {
     HIVEI_CPU_AVX2 = 1 << 1,   // with F16C, BMI2 and ADX
     HIVEI_CPU_AVX512 = 1 << 2, // F, DQ, BW and VL
     HIVEI_CPU_NEON = 1 << 3,
-    HIVEI_CPU_AES = 1 << 4,    // AES-NI, PCLMULQDQ and SSE4.1, or ARMv8 AES and PMULL
-    HIVEI_CPU_VAES = 1 << 5,   // with VPCLMULQDQ
+    HIVEI_CPU_AES = 1 << 4,    // AES-NI, or ARMv8's
+    HIVEI_CPU_VAES = 1 << 5,   // with AVX2
     HIVEI_CPU_SHA256 = 1 << 6, // SHA-NI and SSE4.1, or ARMv8 SHA2
     HIVEI_CPU_PROBED = 1 << 7
 };
@@ -2579,8 +2580,8 @@ static unsigned hivei_cpu_probe(void) {
     bool avx512 = avx2 && hivei_has_all(saved, 0xe6) &&
                   hivei_has_all(extended[1], (unsigned)bit_AVX512F | bit_AVX512DQ | bit_AVX512BW |
                                                  (unsigned)bit_AVX512VL);
-    bool aes = hivei_has_all(basic[2], bit_AES | bit_PCLMUL | bit_SSE4_1);
-    bool vaes = aes && avx2 && hivei_has_all(extended[2], bit_VAES | bit_VPCLMULQDQ);
+    bool aes = (basic[2] & bit_AES) != 0;
+    bool vaes = aes && avx2 && (extended[2] & bit_VAES);
     bool sha256 = (extended[1] & bit_SHA) && (basic[2] & bit_SSE4_1);
     return HIVEI_CPU_SSE2 | (avx2 ? HIVEI_CPU_AVX2 : 0) | (avx512 ? HIVEI_CPU_AVX512 : 0) |
            (aes ? HIVEI_CPU_AES : 0) | (vaes ? HIVEI_CPU_VAES : 0) |
@@ -2589,8 +2590,7 @@ static unsigned hivei_cpu_probe(void) {
 #elif defined(HIVEI_ARM) && defined(__linux__)
 static unsigned hivei_cpu_probe(void) {
     unsigned long capabilities = getauxval(AT_HWCAP);
-    bool aes = hivei_has_all(capabilities, HWCAP_AES | HWCAP_PMULL);
-    return HIVEI_CPU_NEON | (aes ? HIVEI_CPU_AES : 0) |
+    return HIVEI_CPU_NEON | (capabilities & HWCAP_AES ? HIVEI_CPU_AES : 0) |
            (capabilities & HWCAP_SHA2 ? HIVEI_CPU_SHA256 : 0);
 }
 #elif defined(HIVEI_ARM) && defined(__APPLE__)
@@ -5891,535 +5891,262 @@ static void hivei_poly_finish(hivei_poly *poly, uint8_t tag[16]) {
     hivei_wipe(poly, sizeof *poly);
 }
 
-// >>aes: AES-256-GCM (NIST SP 800-38D) on the CPU's own AES and carry-less instructions
+// >>aegis: AEGIS-128L, -128X2 and -128X4 with 128-bit tags, on the CPU's own AES round
 //
-// One body serves registers of one block (AES-NI, ARMv8) and of two or four (VAES). Its primitives:
-//
-//   load, store        up to `size` bytes; a load fills the rest with zeros
-//   spread, widen      puts a block in every lane, or in the first beside zeros
-//   fold               XORs the lanes into one block
-//   reverse, swap      the bytes of each block, or its two halves
-//   round              step 0 to 14 of the cipher
-//   low, high          the carry-less product of the low halves, or of the high halves
-//
-// Counters and GHASH work on reversed blocks. That makes a counter a little-endian integer, and
-// turns GHASH into POLYVAL, which reduces with two multiplications (RFC 8452, appendix A).
+// The state is eight words of 1, 2 or 4 lanes of 16 bytes, and a block is two words. The three give
+// different bytes. Each runs where a register holds a word: AES-NI and ARMv8, VAES, and VAES-512.
 
 #if defined(HIVEI_X86) || defined(HIVEI_ARM)
-#define HIVEI_AES 1
+#define HIVEI_AEGIS 1
 
 enum {
-    HIVEI_AES_BLOCK = 16,
-    HIVEI_AES_STEPS = 15,
-    HIVEI_AES_REGISTERS = 8, // in a batch: enough to keep the AES units busy
-    HIVEI_AES_POWERS = 4 * HIVEI_AES_REGISTERS,
-    HIVEI_AES_PREFETCH = 4096 // bytes ahead; a tensor in DRAM goes at half the speed without it
+    HIVEI_AEGIS_LANE = 16,
+    HIVEI_AEGIS_WORDS = 8,
+    HIVEI_AEGIS_WIDEST = 4 * HIVEI_AEGIS_LANE,
+    HIVEI_AEGIS_PREFETCH = 4096 // bytes ahead; a tensor in DRAM goes at half the speed without it
 };
 
+// A narrower word fills the start of its row.
 typedef struct {
-    uint8_t keys[HIVEI_AES_STEPS][HIVEI_AES_BLOCK];
-    // The hash key's powers, falling to the first, then zeros for a wide load to run into.
-    uint8_t powers[HIVEI_AES_POWERS + 3][HIVEI_AES_BLOCK];
-    uint8_t path; // its registers hold 1 << path blocks
-} hivei_aes;
+    uint8_t words[HIVEI_AEGIS_WORDS][HIVEI_AEGIS_WIDEST];
+} hivei_aegis_state;
 
-// -- Primitives --
+// What each update of the start or the end takes in.
+typedef struct {
+    uint8_t first[HIVEI_AEGIS_WIDEST];
+    uint8_t second[HIVEI_AEGIS_WIDEST];
+    uint8_t context[HIVEI_AEGIS_WIDEST]; // tells the lanes apart
+} hivei_aegis_input;
+
+// -- On registers --
 
 #if defined(HIVEI_X86)
-#define HIVEI_AES128 HIVEI_TARGET("aes,pclmul,sse4.1")
-typedef __m128i hivei_aes_block;
-
-HIVEI_AES128 static inline __m128i hivei_aes128_spread(const uint8_t *block) {
-    return _mm_loadu_si128((const __m128i *)(const void *)block);
-}
-
-HIVEI_AES128 static inline __m128i hivei_aes_join(uint64_t low, uint64_t high) {
-    return _mm_set_epi64x((long long)high, (long long)low);
-}
-
-HIVEI_AES128 static inline __m128i hivei_aes128_reverse(__m128i x) {
-    return _mm_shuffle_epi8(x, hivei_aes_join(0x08090a0b0c0d0e0f, 0x0001020304050607));
-}
-
-HIVEI_AES128 static inline __m128i hivei_aes128_swap(__m128i x) {
-    return _mm_shuffle_epi32(x, 0x4e);
-}
-
-HIVEI_AES128 static inline __m128i hivei_aes128_round(__m128i x, __m128i key, int step) {
-    if (step == 0) {
-        return x ^ key;
-    }
-    return step < 14 ? _mm_aesenc_si128(x, key) : _mm_aesenclast_si128(x, key);
-}
-
-HIVEI_AES128 static inline __m128i hivei_aes128_low(__m128i a, __m128i b) {
-    return _mm_clmulepi64_si128(a, b, 0x00);
-}
-
-HIVEI_AES128 static inline __m128i hivei_aes128_high(__m128i a, __m128i b) {
-    return _mm_clmulepi64_si128(a, b, 0x11);
-}
-
-// The S-box on each byte. With four equal columns, shifting the rows changes nothing.
-HIVEI_AES128 static inline uint32_t hivei_aes_substitute(uint32_t word) {
-    __m128i columns = _mm_set1_epi32((int)word);
-    return (uint32_t)_mm_cvtsi128_si32(_mm_aesenclast_si128(columns, _mm_setzero_si128()));
-}
+#define HIVEI_AEGIS_L HIVEI_TARGET("aes")
+#define HIVEI_AEGIS_X2 HIVEI_TARGET("aes,vaes,avx2")
+#define HIVEI_AEGIS_X4 HIVEI_TARGET512("aes,vaes,avx512f")
 #else
-#define HIVEI_AES128
-typedef uint64x2_t hivei_aes_block;
-
 // Assembly, since clang before 16 hides these intrinsics unless the whole file is built for them.
-#define HIVEI_AES_ASSEMBLY(text) ".arch_extension aes\n\t" text
-
-static inline uint64x2_t hivei_aes128_spread(const uint8_t *block) {
-    return vreinterpretq_u64_u8(vld1q_u8(block));
-}
-
-static inline uint64x2_t hivei_aes_join(uint64_t low, uint64_t high) {
-    return vcombine_u64(vcreate_u64(low), vcreate_u64(high));
-}
-
-static inline uint64x2_t hivei_aes128_swap(uint64x2_t x) {
-    return vextq_u64(x, x, 1);
-}
-
-static inline uint64x2_t hivei_aes128_reverse(uint64x2_t x) {
-    return hivei_aes128_swap(vreinterpretq_u64_u8(vrev64q_u8(vreinterpretq_u8_u64(x))));
-}
-
-// ARM adds the key before a round, where x86 adds it after. Cores fuse the adjacent pair.
-static inline uint64x2_t hivei_aes128_round(uint64x2_t x, uint64x2_t key, int step) {
-    if (step < 13) {
-        __asm__(HIVEI_AES_ASSEMBLY("aese %0.16b, %1.16b\n\taesmc %0.16b, %0.16b")
-                : "+w"(x)
-                : "w"(key));
-    } else if (step == 13) {
-        __asm__(HIVEI_AES_ASSEMBLY("aese %0.16b, %1.16b") : "+w"(x) : "w"(key));
-    } else {
-        x ^= key;
-    }
-    return x;
-}
-
-static inline uint64x2_t hivei_aes128_low(uint64x2_t a, uint64x2_t b) {
-    uint64x2_t product;
-    __asm__(HIVEI_AES_ASSEMBLY("pmull %0.1q, %1.1d, %2.1d") : "=w"(product) : "w"(a), "w"(b));
-    return product;
-}
-
-static inline uint64x2_t hivei_aes128_high(uint64x2_t a, uint64x2_t b) {
-    uint64x2_t product;
-    __asm__(HIVEI_AES_ASSEMBLY("pmull2 %0.1q, %1.2d, %2.2d") : "=w"(product) : "w"(a), "w"(b));
-    return product;
-}
-
-// The S-box on each byte. With four equal columns, shifting the rows changes nothing.
-static inline uint32_t hivei_aes_substitute(uint32_t word) {
-    uint64x2_t columns = vreinterpretq_u64_u32(vdupq_n_u32(word));
-    return (uint32_t)hivei_aes128_round(columns, vdupq_n_u64(0), 13)[0];
+// ARM adds a key before the round, where x86 adds it after.
+static inline uint64x2_t hivei_aegis_arm_round(uint64x2_t word, uint64x2_t key) {
+    __asm__(".arch_extension aes\n\taese %0.16b, %1.16b\n\taesmc %0.16b, %0.16b"
+            : "+w"(word)
+            : "w"(vdupq_n_u64(0)));
+    return word ^ key;
 }
 #endif
 
-typedef hivei_aes_block hivei_aes128_register;
-
-HIVEI_AES128 static inline hivei_aes_block hivei_aes128_load(const uint8_t *from, size_t size) {
-    if (size >= HIVEI_AES_BLOCK) {
-        return hivei_aes128_spread(from);
-    }
-    uint8_t padded[HIVEI_AES_BLOCK] = HIVEI_ZERO;
-    memcpy(padded, from, size);
-    return hivei_aes128_spread(padded);
-}
-
-HIVEI_AES128 static inline void hivei_aes128_store(uint8_t *to, hivei_aes_block x, size_t size) {
-    if (size >= sizeof x) {
-        memcpy(to, &x, sizeof x);
-    } else {
-        memcpy(to, &x, size);
-    }
-}
-
-HIVEI_AES128 static inline hivei_aes_block hivei_aes128_widen(hivei_aes_block x) {
-    return x;
-}
-
-HIVEI_AES128 static inline hivei_aes_block hivei_aes128_fold(hivei_aes_block x) {
-    return x;
-}
-
-#if defined(HIVEI_X86)
-#define HIVEI_AES256 HIVEI_TARGET("aes,pclmul,vaes,vpclmulqdq,avx2")
-typedef __m256i hivei_aes256_register;
-
-HIVEI_AES256 static inline __m256i hivei_aes256_load(const uint8_t *from, size_t size) {
-    if (size >= 32) {
-        return _mm256_loadu_si256((const __m256i *)(const void *)from);
-    }
-    __m256i padded = _mm256_setzero_si256();
-    memcpy(&padded, from, size);
-    return padded;
-}
-
-HIVEI_AES256 static inline void hivei_aes256_store(uint8_t *to, __m256i x, size_t size) {
-    if (size >= 32) {
-        _mm256_storeu_si256((__m256i *)(void *)to, x);
-    } else {
-        memcpy(to, &x, size);
-    }
-}
-
-HIVEI_AES256 static inline __m256i hivei_aes256_spread(const uint8_t *block) {
-    return _mm256_broadcastsi128_si256(hivei_aes128_spread(block));
-}
-
-HIVEI_AES256 static inline __m256i hivei_aes256_widen(__m128i x) {
-    return _mm256_zextsi128_si256(x);
-}
-
-HIVEI_AES256 static inline __m128i hivei_aes256_fold(__m256i x) {
-    return _mm256_castsi256_si128(x) ^ _mm256_extracti128_si256(x, 1);
-}
-
-HIVEI_AES256 static inline __m256i hivei_aes256_reverse(__m256i x) {
-    static const uint8_t order[16] = {15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0};
-    return _mm256_shuffle_epi8(x, hivei_aes256_spread(order));
-}
-
-HIVEI_AES256 static inline __m256i hivei_aes256_swap(__m256i x) {
-    return _mm256_shuffle_epi32(x, 0x4e);
-}
-
-HIVEI_AES256 static inline __m256i hivei_aes256_round(__m256i x, __m256i key, int step) {
-    if (step == 0) {
-        return x ^ key;
-    }
-    return step < 14 ? _mm256_aesenc_epi128(x, key) : _mm256_aesenclast_epi128(x, key);
-}
-
-HIVEI_AES256 static inline __m256i hivei_aes256_low(__m256i a, __m256i b) {
-    return _mm256_clmulepi64_epi128(a, b, 0x00);
-}
-
-HIVEI_AES256 static inline __m256i hivei_aes256_high(__m256i a, __m256i b) {
-    return _mm256_clmulepi64_epi128(a, b, 0x11);
-}
-
-#define HIVEI_AES512 HIVEI_TARGET512("aes,pclmul,vaes,vpclmulqdq,avx512f,avx512bw,avx512vl")
-typedef __m512i hivei_aes512_register;
-
-HIVEI_AES512 static inline __m512i hivei_aes512_load(const uint8_t *from, size_t size) {
-    return size >= 64 ? _mm512_loadu_si512(from)
-                      : _mm512_maskz_loadu_epi8((1ULL << size) - 1, from);
-}
-
-HIVEI_AES512 static inline void hivei_aes512_store(uint8_t *to, __m512i x, size_t size) {
-    if (size >= 64) {
-        _mm512_storeu_si512(to, x);
-    } else {
-        _mm512_mask_storeu_epi8(to, (1ULL << size) - 1, x);
-    }
-}
-
-// The forms with a full mask are the same instructions, and g++ 12 warns of the plain ones.
-HIVEI_AES512 static inline __m512i hivei_aes512_spread(const uint8_t *block) {
-    return _mm512_maskz_broadcast_i32x4(0xffff, hivei_aes128_spread(block));
-}
-
-HIVEI_AES512 static inline __m512i hivei_aes512_widen(__m128i x) {
-    return _mm512_zextsi128_si512(x);
-}
-
-HIVEI_AES512 static inline __m128i hivei_aes512_fold(__m512i x) {
-    return hivei_aes256_fold(_mm512_maskz_extracti64x4_epi64(0xff, x, 0) ^
-                             _mm512_maskz_extracti64x4_epi64(0xff, x, 1));
-}
-
-HIVEI_AES512 static inline __m512i hivei_aes512_reverse(__m512i x) {
-    static const uint8_t order[16] = {15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0};
-    return _mm512_shuffle_epi8(x, hivei_aes512_spread(order));
-}
-
-HIVEI_AES512 static inline __m512i hivei_aes512_swap(__m512i x) {
-    return _mm512_maskz_shuffle_epi32(0xffff, x, _MM_PERM_BADC);
-}
-
-HIVEI_AES512 static inline __m512i hivei_aes512_round(__m512i x, __m512i key, int step) {
-    if (step == 0) {
-        return x ^ key;
-    }
-    return step < 14 ? _mm512_aesenc_epi128(x, key) : _mm512_aesenclast_epi128(x, key);
-}
-
-HIVEI_AES512 static inline __m512i hivei_aes512_low(__m512i a, __m512i b) {
-    return _mm512_clmulepi64_epi128(a, b, 0x00);
-}
-
-HIVEI_AES512 static inline __m512i hivei_aes512_high(__m512i a, __m512i b) {
-    return _mm512_clmulepi64_epi128(a, b, 0x11);
-}
-#endif
-
-// -- The body --
-
-// The GHASH of what has been absorbed, and the counter block that comes next. Both are reversed.
-typedef struct {
-    hivei_aes_block hash;
-    hivei_aes_block counter;
-} hivei_aes_state;
-
-// NOLINTBEGIN(bugprone-macro-parentheses): `target` is an attribute
+// NOLINTBEGIN(bugprone-macro-parentheses): `target` is an attribute, and `word` a type
 // clang-format off
-#define HIVEI_AES_BODY(path, target, lanes)                                                        \
-    /* Adds Karatsuba's three products of a and b to `sums`. */                                    \
+#define HIVEI_AEGIS_BODY(path, target, word, round)                                                \
     target __attribute__((always_inline))                                                          \
-    static inline void path##_multiply(path##_register sums[3], path##_register a,                 \
-                                       path##_register b) {                                        \
-        sums[0] ^= path##_low(a, b);                                                               \
-        sums[1] ^= path##_low(a ^ path##_swap(a), b ^ path##_swap(b));                             \
-        sums[2] ^= path##_high(a, b);                                                              \
+    static inline word path##_load(const uint8_t *from) {                                          \
+        word value;                                                                                \
+        memcpy(&value, from, sizeof value);                                                        \
+        return value;                                                                              \
     }                                                                                              \
                                                                                                    \
     target __attribute__((always_inline))                                                          \
-    static inline hivei_aes_block path##_reduce(const path##_register sums[3]) {                   \
-        static const uint64_t modulus[2] = {0xc200000000000000U, 0};                               \
-        path##_register factor = path##_spread((const uint8_t *)modulus);                          \
-        path##_register middle = sums[0] ^ sums[1] ^ sums[2];                                      \
-        middle ^= path##_swap(sums[0]) ^ path##_low(sums[0], factor);                              \
-        return path##_fold(sums[2] ^ path##_swap(middle) ^ path##_low(middle, factor));            \
+    static inline void path##_store(uint8_t *to, word value) {                                     \
+        memcpy(to, &value, sizeof value);                                                          \
     }                                                                                              \
                                                                                                    \
-    /* The counter blocks for the next register, and the step to the register after it. */         \
-    target static inline path##_register path##_counters(const hivei_aes_state *state,             \
-                                                         path##_register *step) {                  \
-        static const uint64_t offsets[8] = {0, 0, 1, 0, 2, 0, 3, 0};                               \
-        static const uint64_t stride[2] = {lanes, 0};                                              \
-        *step = path##_spread((const uint8_t *)stride);                                            \
-        return path##_spread((const uint8_t *)&state->counter) +                                   \
-               path##_load((const uint8_t *)offsets, sizeof offsets);                              \
+    target __attribute__((always_inline))                                                          \
+    static inline void path##_update(word s[HIVEI_AEGIS_WORDS], word first, word second) {         \
+        word last = s[7];                                                                          \
+        s[7] = round(s[6], s[7]);                                                                  \
+        s[6] = round(s[5], s[6]);                                                                  \
+        s[5] = round(s[4], s[5]);                                                                  \
+        s[4] = round(s[3], s[4] ^ second);                                                         \
+        s[3] = round(s[2], s[3]);                                                                  \
+        s[2] = round(s[1], s[2]);                                                                  \
+        s[1] = round(s[0], s[1]);                                                                  \
+        s[0] = round(last, s[0] ^ first);                                                          \
     }                                                                                              \
                                                                                                    \
-    /* Counter mode. Only a message's last piece may end inside a block. */                        \
-    target static void path##_crypt(const hivei_aes *aes, hivei_aes_state *state,                  \
-                                    const uint8_t *in, size_t size, uint8_t *out) {                \
-        path##_register step;                                                                      \
-        path##_register counters = path##_counters(state, &step);                                  \
-        state->counter += hivei_aes_join(size / HIVEI_AES_BLOCK, 0);                               \
-        for (size_t at = 0; at < size; at += sizeof step) {                                        \
-            path##_register x = path##_reverse(counters);                                          \
-            counters += step;                                                                      \
-            HIVEI_UNROLLED (int i = 0; i < HIVEI_AES_STEPS; i++) {                                 \
-                x = path##_round(x, path##_spread(aes->keys[i]), i);                               \
-            }                                                                                      \
-            path##_store(out + at, x ^ path##_load(in + at, size - at), size - at);                \
+    target static void path##_repeat(hivei_aegis_state *state, const hivei_aegis_input *input,     \
+                                     int times) {                                                  \
+        word s[HIVEI_AEGIS_WORDS];                                                                 \
+        HIVEI_UNROLLED (size_t i = 0; i < HIVEI_AEGIS_WORDS; i++) {                                \
+            s[i] = path##_load(state->words[i]);                                                   \
+        }                                                                                          \
+        for (int i = 0; i < times; i++) {                                                          \
+            s[3] ^= path##_load(input->context);                                                   \
+            s[7] ^= path##_load(input->context);                                                   \
+            path##_update(s, path##_load(input->first), path##_load(input->second));               \
+        }                                                                                          \
+        HIVEI_UNROLLED (size_t i = 0; i < HIVEI_AEGIS_WORDS; i++) {                                \
+            path##_store(state->words[i], s[i]);                                                   \
         }                                                                                          \
     }                                                                                              \
                                                                                                    \
-    /* GHASH, for any size, padded with zeros. The blocks of a batch share one reduction. */       \
-    target static void path##_hash(const hivei_aes *aes, hivei_aes_state *state,                   \
-                                   const uint8_t *data, size_t size) {                             \
-        const path##_register zero = HIVEI_ZERO;                                                   \
-        while (size) {                                                                             \
-            size_t part = HIVEI_MIN(size, HIVEI_AES_REGISTERS * sizeof zero);                      \
-            size_t first = HIVEI_AES_POWERS - (part + HIVEI_AES_BLOCK - 1) / HIVEI_AES_BLOCK;      \
-            const uint8_t *powers = (const uint8_t *)aes->powers + first * HIVEI_AES_BLOCK;        \
-            path##_register sums[3] = {zero, zero, zero};                                          \
-            path##_register hash = path##_widen(state->hash);                                      \
-            for (size_t at = 0; at < part; at += sizeof zero) {                                    \
-                path##_register x = path##_reverse(path##_load(data + at, part - at));             \
-                path##_multiply(sums, x ^ hash, path##_load(powers + at, sizeof x));               \
-                hash = zero;                                                                       \
-            }                                                                                      \
-            state->hash = path##_reduce(sums);                                                     \
-            data += part;                                                                          \
-            size -= part;                                                                          \
+    /* Whole blocks. Either way it is the plaintext that goes into the state. */                   \
+    target static void path##_crypt(hivei_aegis_state *state, bool seals, const uint8_t *in,       \
+                                    size_t size, uint8_t *out) {                                   \
+        word s[HIVEI_AEGIS_WORDS];                                                                 \
+        HIVEI_UNROLLED (size_t i = 0; i < HIVEI_AEGIS_WORDS; i++) {                                \
+            s[i] = path##_load(state->words[i]);                                                   \
         }                                                                                          \
-    }                                                                                              \
-                                                                                                   \
-    /* Both at once, for whole batches, so that the two kinds of unit work side by side. */        \
-    /* Each batch of `hashed` is read before that batch of `out` is written. */                    \
-    target static void path##_stitch(const hivei_aes *aes, hivei_aes_state *state,                 \
-                                     const uint8_t *in, size_t size, uint8_t *out,                 \
-                                     const uint8_t *hashed) {                                      \
-        const path##_register zero = HIVEI_ZERO;                                                   \
-        const size_t width = sizeof zero;                                                          \
-        const size_t batch = HIVEI_AES_REGISTERS * width;                                          \
-        const uint8_t *powers = (const uint8_t *)aes->powers +                                     \
-                                ((size_t)HIVEI_AES_POWERS * HIVEI_AES_BLOCK - batch);              \
-        hivei_aes_block hash = state->hash;                                                        \
-        path##_register step;                                                                      \
-        path##_register counters = path##_counters(state, &step);                                  \
-        state->counter += hivei_aes_join(size / HIVEI_AES_BLOCK, 0);                               \
-        for (size_t at = 0; at < size; at += batch) {                                              \
-            const uint8_t *ahead = in + HIVEI_MIN(at + HIVEI_AES_PREFETCH, size - batch);          \
-            path##_register sums[3] = {zero, zero, zero};                                          \
-            path##_register x[HIVEI_AES_REGISTERS];                                                \
-            HIVEI_UNROLLED (size_t j = 0; j < HIVEI_AES_REGISTERS; j++) {                          \
-                x[j] = path##_reverse(counters);                                                   \
-                counters += step;                                                                  \
+        for (size_t at = 0; at < size; at += 2 * sizeof(word)) {                                   \
+            const uint8_t *ahead = in + HIVEI_MIN(at + HIVEI_AEGIS_PREFETCH, size - sizeof(word)); \
+            __builtin_prefetch(ahead);                                                             \
+            if (sizeof(word) == HIVEI_AEGIS_WIDEST) {                                              \
+                __builtin_prefetch(ahead + sizeof(word));                                          \
             }                                                                                      \
-            HIVEI_UNROLLED (size_t i = 0; i < HIVEI_AES_STEPS; i++) {                              \
-                path##_register key = path##_spread(aes->keys[i]);                                 \
-                HIVEI_UNROLLED (size_t j = 0; j < HIVEI_AES_REGISTERS; j++) {                      \
-                    x[j] = path##_round(x[j], key, (int)i);                                        \
-                }                                                                                  \
-                if (i < HIVEI_AES_REGISTERS) {                                                     \
-                    if (i * width % 64 == 0) {                                                     \
-                        __builtin_prefetch(ahead + i * width);                                     \
-                    }                                                                              \
-                    path##_register y = path##_load(hashed + at + i * width, width);               \
-                    y = path##_reverse(y) ^ (i ? zero : path##_widen(hash));                       \
-                    path##_multiply(sums, y, path##_load(powers + i * width, width));              \
-                }                                                                                  \
-            }                                                                                      \
-            hash = path##_reduce(sums);                                                            \
-            HIVEI_UNROLLED (size_t j = 0; j < HIVEI_AES_REGISTERS; j++) {                          \
-                size_t place = at + j * width;                                                     \
-                path##_store(out + place, x[j] ^ path##_load(in + place, width), width);           \
-            }                                                                                      \
+            word first = path##_load(in + at);                                                     \
+            word second = path##_load(in + at + sizeof(word));                                     \
+            word first_out = first ^ s[6] ^ s[1] ^ (s[2] & s[3]);                                  \
+            word second_out = second ^ s[2] ^ s[5] ^ (s[6] & s[7]);                                \
+            path##_store(out + at, first_out);                                                     \
+            path##_store(out + at + sizeof(word), second_out);                                     \
+            path##_update(s, seals ? first : first_out, seals ? second : second_out);              \
         }                                                                                          \
-        state->hash = hash;                                                                        \
+        HIVEI_UNROLLED (size_t i = 0; i < HIVEI_AEGIS_WORDS; i++) {                                \
+            path##_store(state->words[i], s[i]);                                                   \
+        }                                                                                          \
     }
 
-HIVEI_AES_BODY(hivei_aes128, HIVEI_AES128, 1)
 #if defined(HIVEI_X86)
-HIVEI_AES_BODY(hivei_aes256, HIVEI_AES256, 2)
-HIVEI_AES_BODY(hivei_aes512, HIVEI_AES512, 4)
+HIVEI_AEGIS_BODY(hivei_aegis_l, HIVEI_AEGIS_L, __m128i, _mm_aesenc_si128)
+HIVEI_AEGIS_BODY(hivei_aegis_x2, HIVEI_AEGIS_X2, __m256i, _mm256_aesenc_epi128)
+HIVEI_AEGIS_BODY(hivei_aegis_x4, HIVEI_AEGIS_X4, __m512i, _mm512_aesenc_epi128)
+#else
+HIVEI_AEGIS_BODY(hivei_aegis_l, , uint64x2_t, hivei_aegis_arm_round)
 #endif
 // clang-format on
 // NOLINTEND(bugprone-macro-parentheses)
 
 typedef struct {
-    size_t batch;
-    void (*crypt)(const hivei_aes *aes, hivei_aes_state *state, const uint8_t *in, size_t size,
+    size_t width; // of a word
+    void (*repeat)(hivei_aegis_state *state, const hivei_aegis_input *input, int times);
+    void (*crypt)(hivei_aegis_state *state, bool seals, const uint8_t *in, size_t size,
                   uint8_t *out);
-    void (*hash)(const hivei_aes *aes, hivei_aes_state *state, const uint8_t *data, size_t size);
-    void (*stitch)(const hivei_aes *aes, hivei_aes_state *state, const uint8_t *in, size_t size,
-                   uint8_t *out, const uint8_t *hashed);
-} hivei_aes_path;
+} hivei_aegis_variant;
 
-static const hivei_aes_path *hivei_aes_choose(const hivei_aes *aes) {
-    static const hivei_aes_path paths[] = {
-        {HIVEI_AES_REGISTERS * sizeof(hivei_aes128_register), hivei_aes128_crypt, hivei_aes128_hash,
-         hivei_aes128_stitch},
+static const hivei_aegis_variant hivei_aegis_variants[] = {
+    {16, hivei_aegis_l_repeat, hivei_aegis_l_crypt},
 #if defined(HIVEI_X86)
-        {HIVEI_AES_REGISTERS * sizeof(hivei_aes256_register), hivei_aes256_crypt, hivei_aes256_hash,
-         hivei_aes256_stitch},
-        {HIVEI_AES_REGISTERS * sizeof(hivei_aes512_register), hivei_aes512_crypt, hivei_aes512_hash,
-         hivei_aes512_stitch},
+    {32, hivei_aegis_x2_repeat, hivei_aegis_x2_crypt},
+    {64, hivei_aegis_x4_repeat, hivei_aegis_x4_crypt},
 #endif
-    };
-    return &paths[aes->path];
-}
-
-// -- Keys --
-
-HIVEI_AES128 static void hivei_aes_expand(hivei_aes *aes, const uint8_t key[32]) {
-    uint8_t *words = (uint8_t *)aes->keys;
-    memcpy(words, key, 32);
-    for (size_t at = 32; at < sizeof aes->keys; at += 4) {
-        uint32_t word = hivei_load32(words + at - 4);
-        if (at % 16 == 0) {
-            word = hivei_aes_substitute(word);
-        }
-        if (at % 32 == 0) {
-            word = (word >> 8 | word << 24) ^ 1U << (at / 32 - 1);
-        }
-        hivei_store32(words + at, word ^ hivei_load32(words + at - 32));
-    }
-}
-
-// Only for a CPU with HIVEI_CPU_AES.
-HIVEI_AES128 static void hivei_aes_init(hivei_aes *aes, const uint8_t key[32],
-                                        unsigned cpu_features) {
-    hivei_aes_block zero = hivei_aes_join(0, 0);
-    hivei_aes_state state = {zero, zero};
-    memset(aes, 0, sizeof *aes);
-    if (cpu_features & HIVEI_CPU_VAES) {
-        aes->path = cpu_features & HIVEI_CPU_AVX512 ? 2 : 1;
-    }
-    hivei_aes_expand(aes, key);
-
-    // The hash key is the cipher of a zero block. POLYVAL wants it reversed and doubled.
-    uint8_t *first = aes->powers[HIVEI_AES_POWERS - 1];
-    hivei_aes128_crypt(aes, &state, first, HIVEI_AES_BLOCK, first);
-    uint64_t high = __builtin_bswap64(hivei_load64(first));
-    uint64_t low = __builtin_bswap64(hivei_load64(first + 8));
-    uint64_t overflow = 0 - (high >> 63);
-    __asm__("" : "+r"(overflow));
-    hivei_store64(first, low << 1 ^ (overflow & 1));
-    hivei_store64(first + 8, (high << 1 | low >> 63) ^ (overflow & 0xc200000000000000U));
-
-    for (size_t i = HIVEI_AES_POWERS - 1; i > 0; i--) {
-        hivei_aes_block sums[3] = {zero, zero, zero};
-        hivei_aes128_multiply(sums, hivei_aes128_spread(aes->powers[i]),
-                              hivei_aes128_spread(first));
-        hivei_aes128_store(aes->powers[i - 1], hivei_aes128_reduce(sums), HIVEI_AES_BLOCK);
-    }
-}
+};
 
 // -- Messages --
 
-// The hash needs ciphertext, so it runs one batch behind the cipher.
-static void hivei_aes_encrypt(const hivei_aes *aes, hivei_aes_state *state, const uint8_t *in,
-                              size_t size, uint8_t *out) {
-    const hivei_aes_path *path = hivei_aes_choose(aes);
-    size_t batch = path->batch;
-    size_t hashed = 0;
-    size_t done = 0;
-    if (size >= 2 * batch) {
-        done = size & ~(batch - 1);
-        hashed = done - batch;
-        path->crypt(aes, state, in, batch, out);
-        path->stitch(aes, state, in + batch, hashed, out + batch, out);
-    }
-    path->crypt(aes, state, in + done, size - done, out + done);
-    path->hash(aes, state, out + hashed, size - hashed);
+// One message on its way. All of it is as secret as the key.
+typedef struct {
+    hivei_aegis_state state;
+    hivei_aegis_input input;
+    uint8_t block[2 * HIVEI_AEGIS_WIDEST];
+    const hivei_aegis_variant *variant;
+} hivei_aegis;
+
+static void hivei_aegis_xor(uint8_t *out, const uint8_t *left, const uint8_t *right) {
+    uint64_t low = hivei_load64(left) ^ hivei_load64(right);
+    uint64_t high = hivei_load64(left + 8) ^ hivei_load64(right + 8);
+    hivei_store64(out, low);
+    hivei_store64(out + 8, high);
 }
 
-static void hivei_aes_decrypt(const hivei_aes *aes, hivei_aes_state *state, const uint8_t *in,
-                              size_t size, uint8_t *out) {
-    const hivei_aes_path *path = hivei_aes_choose(aes);
-    size_t done = size & ~(path->batch - 1);
-    if (done) {
-        path->stitch(aes, state, in, done, out, in);
+static void hivei_aegis_begin(hivei_aegis *aegis, const hivei_aegis_variant *variant,
+                              const uint8_t key[16], const uint8_t nonce[16]) {
+    static const uint8_t constants[2][HIVEI_AEGIS_LANE] = {
+        {0, 1, 1, 2, 3, 5, 8, 13, 21, 34, 55, 89, 144, 233, 121, 98},
+        {219, 61, 24, 85, 109, 194, 47, 241, 32, 17, 49, 66, 115, 181, 40, 221}};
+    uint8_t(*words)[HIVEI_AEGIS_WIDEST] = aegis->state.words;
+    hivei_aegis_input *input = &aegis->input;
+    aegis->variant = variant;
+    memset(input->context, 0, sizeof input->context);
+    for (size_t at = 0; at < variant->width; at += HIVEI_AEGIS_LANE) {
+        hivei_aegis_xor(words[0] + at, key, nonce);
+        memcpy(words[1] + at, constants[1], HIVEI_AEGIS_LANE);
+        memcpy(words[2] + at, constants[0], HIVEI_AEGIS_LANE);
+        memcpy(words[3] + at, constants[1], HIVEI_AEGIS_LANE);
+        hivei_aegis_xor(words[4] + at, key, nonce);
+        hivei_aegis_xor(words[5] + at, key, constants[0]);
+        hivei_aegis_xor(words[6] + at, key, constants[1]);
+        hivei_aegis_xor(words[7] + at, key, constants[0]);
+        memcpy(input->first + at, nonce, HIVEI_AEGIS_LANE);
+        memcpy(input->second + at, key, HIVEI_AEGIS_LANE);
+        input->context[at] = (uint8_t)(at / HIVEI_AEGIS_LANE);
+        input->context[at + 1] = (uint8_t)(variant->width / HIVEI_AEGIS_LANE - 1);
     }
-    path->hash(aes, state, in + done, size - done);
-    path->crypt(aes, state, in + done, size - done, out + done);
+    variant->repeat(&aegis->state, input, 10);
 }
 
-// Encrypts or decrypts less than 64 GiB, and writes the tag that the ciphertext should have.
-// The nonce follows four zero bytes, big-endian.
-HIVEI_AES128 static void hivei_aes_gcm(const hivei_aes *aes, bool encrypt, uint64_t nonce,
-                                       hive_bytes associated, const uint8_t *in, size_t size,
-                                       uint8_t *out, uint8_t tag[16]) {
-    hivei_aes_state state = {hivei_aes_join(0, 0), hivei_aes_join(nonce << 32 | 1, nonce >> 32)};
-    hivei_aes_block mask = hivei_aes_join(0, 0); // the first block of key stream hides the hash
-    hivei_aes128_crypt(aes, &state, (const uint8_t *)&mask, sizeof mask, (uint8_t *)&mask);
-    if (associated.size) {
-        hivei_aes_choose(aes)->hash(aes, &state, associated.data, associated.size);
+// Up to a block, padded with zeros. The result is left in `block`.
+static void hivei_aegis_crypt_padded(hivei_aegis *aegis, hivei_aegis_state *state, bool seals,
+                                     const uint8_t *in, size_t size) {
+    memset(aegis->block, 0, sizeof aegis->block);
+    memcpy(aegis->block, in, size);
+    aegis->variant->crypt(state, seals, aegis->block, 2 * aegis->variant->width, aegis->block);
+}
+
+// That is sealing, with the ciphertext thrown away.
+static void hivei_aegis_absorb(hivei_aegis *aegis, hive_bytes data) {
+    size_t block = 2 * aegis->variant->width;
+    for (size_t at = 0; at < data.size; at += block) {
+        hivei_aegis_crypt_padded(aegis, &aegis->state, true, data.data + at,
+                                 HIVEI_MIN(block, data.size - at));
     }
-    if (size) {
-        (encrypt ? hivei_aes_encrypt : hivei_aes_decrypt)(aes, &state, in, size, out);
+}
+
+static void hivei_aegis_crypt(hivei_aegis *aegis, bool seals, const uint8_t *in, size_t size,
+                              uint8_t *out) {
+    size_t rest = size & (2 * aegis->variant->width - 1);
+    size_t whole = size - rest;
+    if (whole > 0) {
+        aegis->variant->crypt(&aegis->state, seals, in, whole, out);
     }
-    hivei_aes_block bits = hivei_aes_join((uint64_t)size * 8, (uint64_t)associated.size * 8);
-    hivei_aes_block sums[3] = HIVEI_ZERO;
-    hivei_aes128_multiply(sums, state.hash ^ bits,
-                          hivei_aes128_spread(aes->powers[HIVEI_AES_POWERS - 1]));
-    hivei_aes128_store(tag, hivei_aes128_reverse(hivei_aes128_reduce(sums)) ^ mask, sizeof mask);
-    hivei_wipe(&state, sizeof state);
-    hivei_wipe(&mask, sizeof mask);
+    if (rest > 0 && seals) {
+        hivei_aegis_crypt_padded(aegis, &aegis->state, true, in + whole, rest);
+        memcpy(out + whole, aegis->block, rest);
+    } else if (rest > 0) {
+        // On a copy, since the state must take in zeros as the padding, and not key stream.
+        hivei_aegis_state copy = aegis->state;
+        hivei_aegis_crypt_padded(aegis, &copy, false, in + whole, rest);
+        memcpy(out + whole, aegis->block, rest);
+        hivei_aegis_absorb(aegis, hivei_bytes(out + whole, rest));
+        hivei_wipe(&copy, sizeof copy);
+    }
+}
+
+static void hivei_aegis_end(hivei_aegis *aegis, size_t associated_size, size_t size,
+                            uint8_t tag[16]) {
+    const uint64_t bits[2] = {8 * (uint64_t)associated_size, 8 * (uint64_t)size};
+    hivei_aegis_input *input = &aegis->input;
+    size_t width = aegis->variant->width;
+    for (size_t at = 0; at < width; at += HIVEI_AEGIS_LANE) {
+        hivei_aegis_xor(input->first + at, aegis->state.words[2] + at, (const uint8_t *)bits);
+        memcpy(input->second + at, input->first + at, HIVEI_AEGIS_LANE);
+    }
+    memset(input->context, 0, sizeof input->context);
+    aegis->variant->repeat(&aegis->state, input, 7);
+    uint64_t sum[2] = HIVEI_ZERO;
+    for (size_t i = 0; i < HIVEI_AEGIS_WORDS - 1; i++) {
+        for (size_t at = 0; at < width; at += HIVEI_AEGIS_LANE) {
+            sum[0] ^= hivei_load64(aegis->state.words[i] + at);
+            sum[1] ^= hivei_load64(aegis->state.words[i] + at + 8);
+        }
+    }
+    memcpy(tag, sum, sizeof sum);
 }
 #endif
 
-// >>aead: seals and opens messages with ChaCha20-Poly1305 or AES-256-GCM
+// >>aead: seals and opens messages with ChaCha20-Poly1305 or AEGIS
 //
-// A nonce is a 64-bit counter laid out as in Noise, and must never repeat under one key. `in` and
-// `out` are the same or apart, at any alignment, and hold less than 64 GiB.
+// A nonce is a 64-bit counter, and must never repeat under one key. ChaCha20 lays it out as Noise
+// does. For AEGIS the first half of the 32 bytes is the key, and the second, XORed with the
+// counter, is the nonce, so that a guess at a 128-bit key can't be tried against many links at
+// once.
+//
+// `in` and `out` are the same or apart, at any alignment, and hold less than 64 GiB.
 
+// Each is faster than those before it.
 typedef enum {
     HIVEI_CHACHA20_POLY1305 = 0,
-    HIVEI_AES256_GCM = 1 // only for a CPU with HIVEI_CPU_AES
+    HIVEI_AEGIS_128L = 1,
+    HIVEI_AEGIS_128X2 = 2,
+    HIVEI_AEGIS_128X4 = 3
 } hivei_cipher;
 
 enum {
@@ -6430,33 +6157,50 @@ enum {
 typedef struct {
     hivei_cipher cipher;
     unsigned cpu_features;
-    union {
-        uint8_t chacha[32];
-#ifdef HIVEI_AES
-        hivei_aes aes;
-#endif
-    } key;
+    uint8_t key[32];
 } hivei_aead;
 
-// Takes the fastest paths that `cpu_features` allows. For ChaCha20 it only copies the key.
+// A CPU has this cipher and all before it.
+static hivei_cipher hivei_cipher_best(unsigned cpu_features) {
+    if (!(cpu_features & HIVEI_CPU_AES)) {
+        return HIVEI_CHACHA20_POLY1305;
+    }
+    if (!(cpu_features & HIVEI_CPU_VAES)) {
+        return HIVEI_AEGIS_128L;
+    }
+    return cpu_features & HIVEI_CPU_AVX512 ? HIVEI_AEGIS_128X4 : HIVEI_AEGIS_128X2;
+}
+
 static void hivei_aead_init(hivei_aead *aead, hivei_cipher cipher, const uint8_t key[32],
                             unsigned cpu_features) {
+    HIVEI_ASSERT(cipher <= hivei_cipher_best(cpu_features));
     aead->cipher = cipher;
     aead->cpu_features = cpu_features;
-#ifdef HIVEI_AES
-    if (cipher == HIVEI_AES256_GCM) {
-        hivei_aes_init(&aead->key.aes, key, cpu_features);
-        return;
-    }
-#endif
-    memcpy(aead->key.chacha, key, sizeof aead->key.chacha);
+    memcpy(aead->key, key, sizeof aead->key);
 }
+
+#ifdef HIVEI_AEGIS
+// Writes the tag that the message should have.
+static void hivei_aead_run_aegis(const hivei_aead *aead, bool seals, uint64_t counter,
+                                 hive_bytes associated, const void *in, size_t size, void *out,
+                                 uint8_t tag[16]) {
+    uint64_t nonce[2] = {hivei_load64(aead->key + 16) ^ counter, hivei_load64(aead->key + 24)};
+    hivei_aegis aegis;
+    hivei_aegis_begin(&aegis, &hivei_aegis_variants[aead->cipher - HIVEI_AEGIS_128L], aead->key,
+                      (const uint8_t *)nonce);
+    hivei_aegis_absorb(&aegis, associated);
+    hivei_aegis_crypt(&aegis, seals, (const uint8_t *)in, size, (uint8_t *)out);
+    hivei_aegis_end(&aegis, associated.size, size, tag);
+    hivei_wipe(&aegis, sizeof aegis);
+    hivei_wipe(nonce, sizeof nonce);
+}
+#endif
 
 // The first block of key stream keys the authenticator, and the rest is for the message.
 static void hivei_aead_start(const hivei_aead *aead, uint64_t nonce, size_t size,
                              hivei_chacha *chacha, hivei_poly *poly) {
     uint8_t block[HIVEI_CHACHA_BLOCK] = HIVEI_ZERO;
-    hivei_chacha_init(chacha, aead->key.chacha, nonce, sizeof block + size, aead->cpu_features);
+    hivei_chacha_init(chacha, aead->key, nonce, sizeof block + size, aead->cpu_features);
     hivei_chacha_xor(chacha, block, sizeof block, block);
     hivei_poly_init(poly, block, aead->cpu_features);
     hivei_wipe(block, sizeof block);
@@ -6473,10 +6217,9 @@ static void hivei_aead_authenticate(hivei_poly *poly, hive_bytes associated, con
 
 static void hivei_aead_seal(const hivei_aead *aead, uint64_t nonce, hive_bytes associated,
                             const void *in, size_t size, void *out, uint8_t tag[16]) {
-#ifdef HIVEI_AES
-    if (aead->cipher == HIVEI_AES256_GCM) {
-        hivei_aes_gcm(&aead->key.aes, true, nonce, associated, (const uint8_t *)in, size,
-                      (uint8_t *)out, tag);
+#ifdef HIVEI_AEGIS
+    if (aead->cipher != HIVEI_CHACHA20_POLY1305) {
+        hivei_aead_run_aegis(aead, true, nonce, associated, in, size, out, tag);
         return;
     }
 #endif
@@ -6495,16 +6238,15 @@ static bool hivei_aead_accept(uint8_t expected[16], const uint8_t tag[16]) {
     return equal;
 }
 
-// After a failure `out` holds no plaintext: ChaCha20 has not written it, and AES, which decrypts
-// and hashes in one pass, has zeroed it.
+// After a failure `out` holds no plaintext: ChaCha20 has not written it, and AEGIS, which needs
+// the plaintext for the tag, has zeroed it.
 static bool hivei_aead_open(const hivei_aead *aead, uint64_t nonce, hive_bytes associated,
                             const void *in, size_t size, void *out, const uint8_t tag[16]) {
     uint8_t expected[HIVEI_TAG_SIZE];
     bool genuine;
-#ifdef HIVEI_AES
-    if (aead->cipher == HIVEI_AES256_GCM) {
-        hivei_aes_gcm(&aead->key.aes, false, nonce, associated, (const uint8_t *)in, size,
-                      (uint8_t *)out, expected);
+#ifdef HIVEI_AEGIS
+    if (aead->cipher != HIVEI_CHACHA20_POLY1305) {
+        hivei_aead_run_aegis(aead, false, nonce, associated, in, size, out, expected);
         genuine = hivei_aead_accept(expected, tag);
         if (!genuine && size) {
             hivei_wipe(out, size);
@@ -15146,7 +14888,7 @@ static void hivei_datagram_seal(hive_node *node, const hivei_peer *peer, hivei_d
     hivei_datagram_cipher(node, peer, header, askers_boot_id, &aead);
     hivei_aead_seal(&aead, hivei_load64(header->counter), hivei_bytes(header, sizeof *header),
                     datagram->body, size, datagram->body, datagram->body + size);
-    hivei_wipe(aead.key.chacha, sizeof aead.key.chacha);
+    hivei_wipe(&aead, sizeof aead);
     hivei_datagram_emit(node, &path, datagram, sizeof *header + size + HIVEI_TAG_SIZE);
 }
 
@@ -15360,7 +15102,7 @@ static bool hivei_datagram_open(hive_node *node, const hivei_peer *peer, hivei_a
                           is_reply ? &node->datagrams->boot_id : &header->boot_id, &aead);
     bool genuine = hivei_aead_open(&aead, arrival->counter, hivei_bytes(header, sizeof *header),
                                    body, size, body, body + size);
-    hivei_wipe(aead.key.chacha, sizeof aead.key.chacha);
+    hivei_wipe(&aead, sizeof aead);
     hive_reader reader =
         hivei_read_message(hivei_bytes(body, genuine ? size : 0), is_reply ? 5 : 3);
     hivei_read_addresses(&reader, &arrival->sender);
@@ -15709,8 +15451,8 @@ static void hivei_datagrams_guess_round_trip(hive_node *node, int64_t round_trip
 
 // >>link_handshake: how the two ends of a TCP link agree on keys and prove who they are
 //
-//   dialler  -> Noise message 1 around [version, ciphers as a bit set, plaintext]
-//   listener -> Noise message 2 around [version, cipher, plaintext]
+//   dialler  -> Noise message 1 around [version, its best cipher, plaintext]
+//   listener -> Noise message 2 around [version, the best that both have, plaintext]
 //   listener -> a proof, as its first frame: [id, signature of its role and the handshake hash,
 //               the node's instance, for how many microseconds it has been open], and after it
 //               the address that it sees the other end at
@@ -15724,7 +15466,7 @@ static void hivei_datagrams_guess_round_trip(hive_node *node, int64_t round_trip
 
 enum {
     HIVEI_MAX_HANDSHAKE = 1024,
-    // At most 256 GiB pass under one key, which keeps AES-GCM within the margin that TLS keeps.
+    // A key that leaks then opens at most 256 GiB of what has passed.
     HIVEI_FRAMES_PER_KEY = 1 << 20
 };
 
@@ -15756,12 +15498,8 @@ static void hivei_handshake_begin(hivei_handshake *handshake, hive_node *node, b
     hivei_wipe(ephemeral, sizeof ephemeral);
     handshake->dialler = dialler;
     handshake->plaintext = node->plaintext;
+    handshake->cipher = hivei_cipher_best(node->cpu_features);
     handshake->cpu_features = node->cpu_features;
-}
-
-static uint64_t hivei_handshake_ciphers(const hivei_handshake *handshake) {
-    bool has_aes = (handshake->cpu_features & HIVEI_CPU_AES) != 0;
-    return 1U << HIVEI_CHACHA20_POLY1305 | (has_aes ? 1U << HIVEI_AES256_GCM : 0);
 }
 
 // Writes this end's Noise message with its size, and returns the bytes written; 0 if it failed.
@@ -15769,8 +15507,7 @@ static size_t hivei_handshake_write(hivei_handshake *handshake, uint8_t out[HIVE
     uint8_t payload[32];
     hive_writer writer = hivei_begin_message(payload, sizeof payload, 3);
     hive_write_uint(&writer, HIVEI_WIRE_VERSION);
-    hive_write_uint(&writer, handshake->dialler ? hivei_handshake_ciphers(handshake)
-                                                : (uint64_t)handshake->cipher);
+    hive_write_uint(&writer, (uint64_t)handshake->cipher);
     hive_write_bool(&writer, handshake->plaintext);
     uint16_t size = (uint16_t)(writer.size + HIVEI_NOISE_OVERHEAD);
     memcpy(out, &size, sizeof size);
@@ -15788,21 +15525,16 @@ static const char *hivei_handshake_read(hivei_handshake *handshake, hive_bytes m
     hive_reader reader =
         hivei_read_message(hivei_bytes(payload, message.size - HIVEI_NOISE_OVERHEAD), 3);
     uint64_t version = hive_read_uint(&reader);
-    uint64_t ciphers = hive_read_uint(&reader);
+    uint64_t cipher = hive_read_uint(&reader);
     bool plaintext = hive_read_bool(&reader);
-    if (handshake->dialler) {
-        ciphers = ciphers < 64 ? (uint64_t)1 << ciphers : 0;
-    }
-    ciphers &= hivei_handshake_ciphers(handshake);
     // A listener answers any version with its own, so that the dialler learns why it must hang up.
     if (reader.status == HIVE_OK && handshake->dialler && version != HIVEI_WIRE_VERSION) {
         return "it speaks another version of the protocol";
     }
-    if (reader.status != HIVE_OK || ciphers == 0) {
+    if (reader.status != HIVE_OK || (handshake->dialler && cipher > (uint64_t)handshake->cipher)) {
         return "it speaks no version or cipher that this node does";
     }
-    bool use_aes = (ciphers >> HIVEI_AES256_GCM & 1) != 0;
-    handshake->cipher = use_aes ? HIVEI_AES256_GCM : HIVEI_CHACHA20_POLY1305;
+    handshake->cipher = (hivei_cipher)HIVEI_MIN(cipher, (uint64_t)handshake->cipher);
     handshake->plaintext = handshake->plaintext && plaintext;
     return NULL;
 }

@@ -2156,12 +2156,12 @@ TEST(chacha_poly_paths_agree_when_limbs_are_full) {
     }
 }
 
-// >>aes: a plain AES-256-GCM, written from the standards, for the fast paths to be compared with
+// >>aegis: a plain AEGIS, byte by byte from the standards, for the fast paths to be compared with
 
 typedef struct {
-    uint8_t box[256];
-    uint8_t keys[240];
-} reference_aes;
+    size_t lanes;
+    uint8_t state[4][8][16]; // by lane and word
+} reference_aegis;
 
 static uint8_t reference_aes_times(uint8_t a, uint8_t b) {
     uint8_t product = 0;
@@ -2172,126 +2172,106 @@ static uint8_t reference_aes_times(uint8_t a, uint8_t b) {
     return product;
 }
 
-static void reference_aes_init(reference_aes *aes, const uint8_t key[32]) {
-    for (unsigned value = 0; value < 256; value++) {
+static uint8_t reference_aes_substitute(uint8_t byte) {
+    static uint8_t box[256];
+    for (unsigned value = box[0] ? 256 : 0; value < 256; value++) {
         unsigned inverse = 255;
         while (inverse && reference_aes_times((uint8_t)value, (uint8_t)inverse) != 1) {
             inverse--;
         }
         unsigned mixed = inverse ^ inverse << 1 ^ inverse << 2 ^ inverse << 3 ^ inverse << 4;
-        aes->box[value] = (uint8_t)(mixed ^ mixed >> 8 ^ 0x63);
+        box[value] = (uint8_t)(mixed ^ mixed >> 8 ^ 0x63);
     }
-    memcpy(aes->keys, key, 32);
-    for (size_t at = 32; at < sizeof aes->keys; at++) {
-        size_t word = at - at % 4;
-        uint8_t byte = aes->keys[word - 4 + (at + (word % 32 == 0)) % 4];
-        byte = word % 16 == 0 ? aes->box[byte] : byte;
-        aes->keys[at] = (uint8_t)(aes->keys[at - 32] ^ byte ^ (at % 32 ? 0 : 1 << (at / 32 - 1)));
+    return box[byte];
+}
+
+// `key` is the round's key, and gets the result.
+static void reference_aes_round(const uint8_t block[16], uint8_t key[16]) {
+    uint8_t shifted[16];
+    for (size_t i = 0; i < 16; i++) {
+        shifted[i] = reference_aes_substitute(block[(i + 4 * (i % 4)) % 16]);
+    }
+    for (size_t i = 0; i < 16; i++) {
+        const uint8_t *column = shifted + i - i % 4;
+        key[i] ^= reference_aes_times(column[i % 4], 2) ^
+                  reference_aes_times(column[(i + 1) % 4], 3) ^ column[(i + 2) % 4] ^
+                  column[(i + 3) % 4];
     }
 }
 
-static void reference_aes_encrypt(const reference_aes *aes, uint8_t block[16]) {
-    for (size_t round = 0; round < 14; round++) {
-        uint8_t shifted[16];
+static void reference_aegis_update(uint8_t state[8][16], const uint8_t *first,
+                                   const uint8_t *second) {
+    uint8_t old[8][16];
+    memcpy(old, state, sizeof old);
+    for (size_t i = 0; i < 16; i++) {
+        state[0][i] ^= first[i];
+        state[4][i] ^= second[i];
+    }
+    for (size_t i = 0; i < 8; i++) {
+        reference_aes_round(old[(i + 7) % 8], state[i]);
+    }
+}
+
+static void reference_aegis_begin(reference_aegis *aegis, const uint8_t *key,
+                                  const uint8_t *nonce) {
+    uint8_t fibonacci[32] = {0, 1};
+    for (size_t i = 2; i < sizeof fibonacci; i++) {
+        fibonacci[i] = (uint8_t)(fibonacci[i - 1] + fibonacci[i - 2]);
+    }
+    for (size_t lane = 0; lane < aegis->lanes; lane++) {
+        uint8_t(*state)[16] = aegis->state[lane];
         for (size_t i = 0; i < 16; i++) {
-            size_t from = (i + 4 * (i % 4)) % 16;
-            shifted[i] = aes->box[block[from] ^ aes->keys[16 * round + from]];
+            state[0][i] = state[4][i] = key[i] ^ nonce[i];
+            state[1][i] = state[3][i] = fibonacci[16 + i];
+            state[2][i] = fibonacci[i];
+            state[5][i] = state[7][i] = key[i] ^ fibonacci[i];
+            state[6][i] = key[i] ^ fibonacci[16 + i];
         }
-        for (size_t i = 0; i < 16; i++) {
-            const uint8_t *column = shifted + i - i % 4;
-            uint8_t mixed = reference_aes_times(column[i % 4], 2) ^
-                            reference_aes_times(column[(i + 1) % 4], 3) ^ column[(i + 2) % 4] ^
-                            column[(i + 3) % 4];
-            block[i] = round < 13 ? mixed : shifted[i] ^ aes->keys[224 + i];
+        for (int turn = 0; turn < 10; turn++) {
+            for (size_t word = 3; word < 8; word += 4) {
+                state[word][0] ^= (uint8_t)lane;
+                state[word][1] ^= (uint8_t)(aegis->lanes - 1);
+            }
+            reference_aegis_update(state, nonce, key);
         }
     }
 }
 
-static void reference_ghash(uint8_t hash[16], const uint8_t key[16], hive_bytes data) {
-    for (size_t at = 0; at < data.size; at += 16) {
-        for (size_t i = 0; i < 16 && at + i < data.size; i++) {
-            hash[i] ^= data.data[at + i];
+// `out` may be NULL.
+static void reference_aegis_encrypt(reference_aegis *aegis, hive_bytes plain, uint8_t *out) {
+    size_t width = 16 * aegis->lanes;
+    for (size_t at = 0; at < plain.size; at += 2 * width) {
+        uint8_t block[128] = {0};
+        size_t size = HIVEI_MIN(plain.size - at, 2 * width);
+        memcpy(block, plain.data + at, size);
+        for (size_t i = 0; i < size && out; i++) {
+            uint8_t(*s)[16] = aegis->state[i % width / 16];
+            size_t j = i % 16;
+            out[at + i] = block[i] ^ (i < width ? s[6][j] ^ s[1][j] ^ (s[2][j] & s[3][j])
+                                                : s[2][j] ^ s[5][j] ^ (s[6][j] & s[7][j]));
         }
-        uint64_t high = __builtin_bswap64(hivei_load64(key));
-        uint64_t low = __builtin_bswap64(hivei_load64(key + 8));
-        uint64_t product[2] = {0};
-        for (int bit = 0; bit < 128; bit++) {
-            uint64_t taken = hash[bit / 8] >> (7 - bit % 8) & 1;
-            uint64_t dropped = low & 1;
-            product[0] ^= taken * high;
-            product[1] ^= taken * low;
-            low = low >> 1 | high << 63;
-            high = high >> 1 ^ dropped * 0xe100000000000000U;
+        for (size_t lane = 0; lane < aegis->lanes; lane++) {
+            reference_aegis_update(aegis->state[lane], block + 16 * lane,
+                                   block + width + 16 * lane);
         }
-        hivei_store64(hash, __builtin_bswap64(product[0]));
-        hivei_store64(hash + 8, __builtin_bswap64(product[1]));
     }
 }
 
-static void reference_gcm_stream(const reference_aes *aes, const uint8_t nonce[12],
-                                 uint32_t counter, uint8_t *data, size_t size) {
-    uint8_t block[16];
-    for (size_t at = 0; at < size; at++) {
-        if (at % 16 == 0) {
-            memcpy(block, nonce, 12);
-            hivei_store32(block + 12, __builtin_bswap32(counter++));
-            reference_aes_encrypt(aes, block);
-        }
-        data[at] ^= block[at % 16];
-    }
-}
-
-static void reference_gcm_seal(const reference_aes *aes, const uint8_t nonce[12],
-                               hive_bytes associated, uint8_t *data, size_t size, uint8_t tag[16]) {
-    uint8_t key[16] = {0};
-    uint8_t bits[16];
-    hivei_store64(bits, __builtin_bswap64(8ULL * associated.size));
-    hivei_store64(bits + 8, __builtin_bswap64(8ULL * size));
-    reference_aes_encrypt(aes, key);
-    reference_gcm_stream(aes, nonce, 2, data, size);
+static void reference_aegis_end(reference_aegis *aegis, uint64_t associated_size, uint64_t size,
+                                uint8_t tag[16]) {
     memset(tag, 0, 16);
-    reference_ghash(tag, key, associated);
-    reference_ghash(tag, key, hivei_bytes(data, size));
-    reference_ghash(tag, key, hivei_bytes(bits, sizeof bits));
-    reference_gcm_stream(aes, nonce, 1, tag, 16);
-}
-
-// Test case 16 of the GCM specification, whose nonce the library's own layout can't express.
-TEST(aes_reference_matches_the_gcm_specification) {
-    uint8_t key[32];
-    uint8_t nonce[12];
-    uint8_t associated[20];
-    uint8_t data[60];
-    uint8_t tag[16];
-    reference_aes aes;
-    from_hex(key, sizeof key, "feffe9928665731c6d6a8f9467308308feffe9928665731c6d6a8f9467308308");
-    from_hex(nonce, sizeof nonce, "cafebabefacedbaddecaf888");
-    from_hex(associated, sizeof associated, "feedfacedeadbeeffeedfacedeadbeefabaddad2");
-    from_hex(data, sizeof data,
-             "d9313225f88406e5a55909c5aff5269a86a7a9531534f7da2e4c303d8a318a72"
-             "1c3c0c95956809532fcf0e2449a6b525b16aedf5aa0de657ba637b39");
-    reference_aes_init(&aes, key);
-    reference_gcm_seal(&aes, nonce, hivei_bytes(associated, sizeof associated), data, sizeof data,
-                       tag);
-    CHECK(equals_hex(data, sizeof data,
-                     "522dc1f099567d07f47f37a32a84427d643a8cdcbfe5c0c97598a2bd2555d1aa"
-                     "8cb08e48590dbb3da7b08b1056828838c5f61e6393ba7a0abcc9f662"));
-    CHECK(equals_hex(tag, sizeof tag, "76fc6ece0f4e1768cddf8853bb2d551b"));
-}
-
-// Fills `paths` with the features that force each path of this CPU. Skips the test if it has none.
-static size_t aes_paths(unsigned paths[3]) {
-    paths[0] = HIVEI_CPU_AES;
-    paths[1] = paths[0] | HIVEI_CPU_VAES;
-    paths[2] = paths[1] | HIVEI_CPU_AVX512;
-    size_t count = 0;
-    while (count < 3 && hivei_has_all(hivei_cpu_features(), paths[count])) {
-        count++;
+    for (size_t lane = 0; lane < aegis->lanes; lane++) {
+        uint8_t(*state)[16] = aegis->state[lane];
+        uint8_t last[16];
+        hivei_store64(last, hivei_load64(state[2]) ^ 8 * associated_size);
+        hivei_store64(last + 8, hivei_load64(state[2] + 8) ^ 8 * size);
+        for (int turn = 0; turn < 7; turn++) {
+            reference_aegis_update(state, last, last);
+        }
+        for (size_t i = 0; i < 7 * sizeof last; i++) {
+            tag[i % 16] ^= state[i / 16][i % 16];
+        }
     }
-    if (!count) {
-        SKIP("this CPU has no AES instructions");
-    }
-    return count;
 }
 
 // >>aead: published values, then every path against a reference at every length, and tampering
@@ -2357,7 +2337,8 @@ static void aead_check_tampering(const hivei_aead *aead, const aead_case *c, uin
         bool opened = hivei_aead_open(aead, bad.nonce, bad.associated, data, size, data, bad.tag);
         bool leaked = false;
         for (size_t at = 0; at + 8 <= size; at++) {
-            leaked |= hivei_load64(data + at) == hivei_load64(c->plain.data + at);
+            uint64_t word = hivei_load64(data + at);
+            leaked |= word != 0 && word == hivei_load64(c->plain.data + at);
         }
         free(associated - 1);
         free(data - 1);
@@ -2368,7 +2349,11 @@ static void aead_check_tampering(const hivei_aead *aead, const aead_case *c, uin
 
 static void aead_check_paths(const aead_case *c, uint64_t *random) {
     unsigned paths[5];
-    size_t path_count = c->cipher == HIVEI_AES256_GCM ? aes_paths(paths) : chacha_paths(paths);
+    size_t path_count = chacha_paths(paths);
+    if (c->cipher != HIVEI_CHACHA20_POLY1305) {
+        paths[0] = hivei_cpu_features();
+        path_count = c->cipher <= hivei_cipher_best(paths[0]);
+    }
     for (size_t i = 0; i < path_count; i++) {
         hivei_aead aead;
         hivei_aead_init(&aead, c->cipher, c->key, paths[i]);
@@ -2377,37 +2362,39 @@ static void aead_check_paths(const aead_case *c, uint64_t *random) {
     }
 }
 
-static void aead_seal_by_reference(aead_case *c, const reference_aes *aes) {
+static void aead_seal_by_reference(aead_case *c) {
     size_t size = c->plain.size;
-    if (c->cipher == HIVEI_AES256_GCM) {
-        uint8_t nonce[12] = {0};
-        hivei_store64(nonce + 4, __builtin_bswap64(c->nonce));
-        memcpy(c->sealed, c->plain.data, size);
-        reference_gcm_seal(aes, nonce, c->associated, c->sealed, size, c->tag);
-    } else {
+    if (c->cipher == HIVEI_CHACHA20_POLY1305) {
         hivei_aead portable;
         hivei_aead_init(&portable, c->cipher, c->key, 0);
         hivei_aead_seal(&portable, c->nonce, c->associated, c->plain.data, size, c->sealed, c->tag);
+        return;
     }
+    reference_aegis aegis = {.lanes = (size_t)1 << (c->cipher - HIVEI_AEGIS_128L)};
+    uint8_t nonce[16];
+    memcpy(nonce, c->key + 16, sizeof nonce);
+    hivei_store64(nonce, hivei_load64(nonce) ^ c->nonce);
+    reference_aegis_begin(&aegis, c->key, nonce);
+    reference_aegis_encrypt(&aegis, c->associated, NULL);
+    reference_aegis_encrypt(&aegis, c->plain, c->sealed);
+    reference_aegis_end(&aegis, c->associated.size, size, c->tag);
 }
 
-// Every length past two of AES's widest batches, then ever sparser ones up to a whole frame.
+// Every length past two of the widest batches, then ever sparser ones up to a whole frame.
 static void aead_check_lengths(hivei_cipher cipher) {
     static uint8_t plain[256 * HIVEI_KIB];
     static uint8_t sealed[sizeof plain];
     FOR_SEEDS(2, 20) {
         uint64_t random = test_seed;
         aead_case c = {.cipher = cipher, .sealed = sealed};
-        reference_aes aes;
         random_fill(&random, c.key, sizeof c.key);
         random_fill(&random, plain, sizeof plain);
-        reference_aes_init(&aes, c.key);
         for (size_t size = 0;; size += size < 1100 ? 1 : size < 4200 ? 61 : 2 * size) {
             size_t most_associated = size % 7 == 0 ? 1500 : 40;
             c.nonce = size % 50 == 0 ? UINT64_MAX : random_next(&random);
             c.plain = hivei_bytes(plain, HIVEI_MIN(size, sizeof plain));
             c.associated = hivei_bytes(plain + 3, (size_t)(random_next(&random) % most_associated));
-            aead_seal_by_reference(&c, &aes);
+            aead_seal_by_reference(&c);
             aead_check_paths(&c, &random);
             if (size >= sizeof plain) {
                 break;
@@ -2429,26 +2416,63 @@ TEST(aead_chacha_matches_rfc_8439) {
         .nonce = 0x0807060504030201, .plain = hivei_bytes_of_text(text), .sealed = sealed};
     from_hex(c.key, 32, "1c9240a5eb55d38af333888604f6b5f0473917c1402b80099dca5cbc207075c0");
     c.associated = hivei_bytes(associated, from_hex(associated, 12, "f33388860000000000004e91"));
-    aead_seal_by_reference(&c, NULL);
+    aead_seal_by_reference(&c);
     CHECK(equals_hex(c.tag, sizeof c.tag, "eead9d67890cbb22392336fea1851f38"));
     aead_check_paths(&c, &random);
 }
 
-// Test cases 13 and 14: a zero key and nonce, with nothing and with one zero block.
-TEST(aead_aes_matches_the_gcm_specification) {
-    uint8_t key[32] = {0};
-    unsigned paths[3];
-    size_t path_count = aes_paths(paths);
-    for (size_t i = 0; i < path_count; i++) {
-        uint8_t block[16] = {0};
-        uint8_t tag[HIVEI_TAG_SIZE];
+// The bytes of a hex field of one vector. Returns their number.
+static size_t aead_read_field(const char *vector, const char *name, uint8_t *out, size_t capacity) {
+    char hex[512];
+    const char *field = strstr(vector, name);
+    CHECK(field);
+    field = strchr(field + strlen(name), '"') + 1;
+    snprintf(hex, sizeof hex, "%.*s", (int)strcspn(field, "\""), field);
+    return from_hex(out, capacity, hex);
+}
+
+// One with no message must be refused.
+static void aead_check_vector(hivei_cipher cipher, const char *vector) {
+    uint8_t associated[64];
+    uint8_t plain[128];
+    uint8_t sealed[128];
+    uint8_t expected[128];
+    uint8_t tag[HIVEI_TAG_SIZE];
+    aead_case c = {.cipher = cipher, .sealed = sealed};
+    aead_read_field(vector, "\"key\"", c.key, 16);
+    aead_read_field(vector, "\"nonce\"", c.key + 16, 16);
+    aead_read_field(vector, "\"tag128\"", tag, sizeof tag);
+    c.associated = hivei_bytes(associated, aead_read_field(vector, "\"ad\"", associated, 64));
+    size_t size = aead_read_field(vector, "\"ct\"", expected, sizeof expected);
+    if (strstr(vector, "\"msg\"")) {
+        uint64_t random = 1;
+        c.plain = hivei_bytes(plain, aead_read_field(vector, "\"msg\"", plain, sizeof plain));
+        aead_seal_by_reference(&c);
+        CHECK_BYTES(sealed, expected, size);
+        CHECK_BYTES(c.tag, tag, sizeof tag);
+        aead_check_paths(&c, &random);
+    } else if (cipher <= hivei_cipher_best(hivei_cpu_features())) {
         hivei_aead aead;
-        hivei_aead_init(&aead, HIVEI_AES256_GCM, key, paths[i]);
-        hivei_aead_seal(&aead, 0, hivei_bytes(NULL, 0), NULL, 0, NULL, tag);
-        CHECK(equals_hex(tag, sizeof tag, "530f8afbc74536b9a963b4f1c4cb738b"));
-        hivei_aead_seal(&aead, 0, hivei_bytes(NULL, 0), block, sizeof block, block, tag);
-        CHECK(equals_hex(block, sizeof block, "cea7403d4d606b6e074ec5d3baf39d18"));
-        CHECK(equals_hex(tag, sizeof tag, "d0d1c8a799996bf0265b98b5d48ab919"));
+        hivei_aead_init(&aead, cipher, c.key, hivei_cpu_features());
+        CHECK(!hivei_aead_open(&aead, 0, c.associated, expected, size, plain, tag));
+    }
+}
+
+TEST(aead_aegis_passes_the_published_vectors) {
+    static const char *const files[] = {"aegis-128l.json", "aegis-128x2.json", "aegis-128x4.json"};
+    for (size_t i = 0; i < HIVEI_COUNT(files); i++) {
+        char *text = read_vectors(files[i]);
+        size_t count = 0;
+        char *rest = NULL;
+        for (char *vector = strtok_r(text, "}", &rest); vector;
+             vector = strtok_r(NULL, "}", &rest)) {
+            if (strstr(vector, "\"tag128\"")) {
+                aead_check_vector((hivei_cipher)(HIVEI_AEGIS_128L + i), vector);
+                count++;
+            }
+        }
+        CHECK_EQUAL(count, i == 0 ? 9 : 2);
+        free(text);
     }
 }
 
@@ -2456,13 +2480,72 @@ TEST(aead_chacha_paths_match_the_portable_one) {
     aead_check_lengths(HIVEI_CHACHA20_POLY1305);
 }
 
-TEST(aead_aes_paths_match_the_reference) {
-    aead_check_lengths(HIVEI_AES256_GCM);
+TEST(aead_aegis_paths_match_the_reference) {
+    hivei_cipher best = hivei_cipher_best(hivei_cpu_features());
+    if (best == HIVEI_CHACHA20_POLY1305) {
+        SKIP("this CPU has no AES instructions");
+    }
+    for (hivei_cipher cipher = HIVEI_AEGIS_128L; cipher <= best; cipher++) {
+        aead_check_lengths(cipher);
+    }
 }
+
+#ifdef HIVEI_X86
+// The widest variant with its round done lane by lane, so that CPUs without AVX-512 test all else.
+typedef long long aead_wide_word __attribute__((vector_size(64), aligned(16)));
+
+HIVEI_AEGIS_L static void aead_wide_round_in_place(const aead_wide_word *word,
+                                                   aead_wide_word *key) {
+    __m128i lanes[2][4];
+    memcpy(lanes[0], word, sizeof *word);
+    memcpy(lanes[1], key, sizeof *key);
+    for (size_t i = 0; i < 4; i++) {
+        lanes[1][i] = _mm_aesenc_si128(lanes[0][i], lanes[1][i]);
+    }
+    memcpy(key, lanes[1], sizeof *key);
+}
+
+#pragma GCC diagnostic ignored "-Wpsabi"
+__attribute__((always_inline)) static inline aead_wide_word aead_wide_round(aead_wide_word word,
+                                                                            aead_wide_word key) {
+    aead_wide_round_in_place(&word, &key);
+    return key;
+}
+
+HIVEI_AEGIS_BODY(aead_wide, , aead_wide_word, aead_wide_round)
+
+TEST(aead_aegis_of_four_lanes_matches_the_reference_on_narrow_registers_too) {
+    static const hivei_aegis_variant variant = {64, aead_wide_repeat, aead_wide_crypt};
+    if (!(hivei_cpu_features() & HIVEI_CPU_AES)) {
+        SKIP("this CPU has no AES instructions");
+    }
+    uint64_t random = 1;
+    uint8_t plain[600];
+    uint8_t sealed[sizeof plain];
+    uint8_t out[sizeof plain];
+    random_fill(&random, plain, sizeof plain);
+    for (size_t size = 0; size <= sizeof plain; size++) {
+        aead_case c = {.cipher = HIVEI_AEGIS_128X4, .plain = {plain, size}, .sealed = sealed};
+        c.associated = hivei_bytes(plain, size % 150);
+        random_fill(&random, c.key, sizeof c.key);
+        aead_seal_by_reference(&c);
+        for (int seals = 0; seals < 2; seals++) {
+            uint8_t tag[HIVEI_TAG_SIZE];
+            hivei_aegis aegis;
+            hivei_aegis_begin(&aegis, &variant, c.key, c.key + 16);
+            hivei_aegis_absorb(&aegis, c.associated);
+            hivei_aegis_crypt(&aegis, seals, seals ? plain : sealed, size, out);
+            hivei_aegis_end(&aegis, c.associated.size, size, tag);
+            CHECK_BYTES(out, seals ? sealed : plain, size);
+            CHECK_BYTES(tag, c.tag, sizeof tag);
+        }
+    }
+}
+#endif
 
 TEST(aead_takes_null_for_an_empty_message) {
     uint8_t key[32] = {1};
-    int last = hivei_cpu_features() & HIVEI_CPU_AES ? HIVEI_AES256_GCM : HIVEI_CHACHA20_POLY1305;
+    int last = (int)hivei_cipher_best(hivei_cpu_features());
     for (int cipher = 0; cipher <= last; cipher++) {
         uint8_t tag[HIVEI_TAG_SIZE];
         hivei_aead aead;
@@ -7078,7 +7161,7 @@ TEST(handshake_skips_what_a_later_version_adds) {
         const char *payload;
         bool accepted;
     } offers[] = {{"940781c2c0", false}, {"940741c2c0", true}, {"930001c2", true},
-                  {"930140c2", false},   {"920101", false},    {"", false}};
+                  {"9301c0c2", false},   {"920101", false},    {"", false}};
     test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
     for (size_t i = 0; i < HIVEI_COUNT(offers); i++) {
         hivei_handshake dialler;
@@ -7099,20 +7182,23 @@ TEST(handshake_skips_what_a_later_version_adds) {
 // -- Between nodes --
 
 TEST(handshake_agrees_on_a_cipher_and_on_plaintext) {
-    bool has_aes = (hivei_cpu_features() & HIVEI_CPU_AES) != 0;
+    // What a CPU lacks whose best cipher is each in turn.
+    static const unsigned lacks[] = {HIVEI_CPU_AES, HIVEI_CPU_VAES, HIVEI_CPU_AVX512, 0};
+    size_t best = hivei_cipher_best(hivei_cpu_features());
     FOR_SWARM_KINDS(kind) {
-        for (unsigned asks = 0; asks < 16; asks++) {
+        for (unsigned asks = 0; asks < 64; asks++) {
+            size_t ciphers[2] = {asks / 4 % 4, asks / 16};
             echo_server servers[2];
             test_swarm *swarm = echo_servers_open(kind, servers, 2);
             for (size_t i = 0; i < 2; i++) {
                 swarm->nodes[i]->plaintext = asks >> i & 1;
-                swarm->nodes[i]->cpu_features &= asks >> i & 4 ? ~0U : ~(unsigned)HIVEI_CPU_AES;
+                swarm->nodes[i]->cpu_features &= ~lacks[ciphers[i]];
             }
             CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
             for (size_t i = 0; i < 2; i++) {
                 const hivei_handshake *handshake = &link_between(swarm, i, 1 - i)->handshake;
                 CHECK_EQUAL(handshake->plaintext, (asks & 3) == 3);
-                CHECK_EQUAL(handshake->cipher == HIVEI_AES256_GCM, has_aes && asks >= 12);
+                CHECK_EQUAL(handshake->cipher, HIVEI_MIN(HIVEI_MIN(ciphers[0], ciphers[1]), best));
             }
             swarm_close(swarm);
         }

@@ -135,9 +135,11 @@ build/coverage/fuzz-%: fuzz/%.c $(FUZZ_HEADERS)
 	clang --coverage -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp -c $< -o $@.o
 	clang --coverage -fsanitize=fuzzer $@.o -o $@ -pthread
 
+# SODIUM is the prefix of a libsodium that has AEGIS, if the system's is too old for that.
 build/check/crosscheck: fuzz/crosscheck.c $(FUZZ_HEADERS)
 	@mkdir -p $(@D)
-	$(BUILD) -DHIVE_STATIC -lsodium
+	$(BUILD) -DHIVE_STATIC $(if $(SODIUM),-isystem $(SODIUM)/include $(SODIUM)/lib/libsodium.so \
+		-Xlinker -rpath=$(SODIUM)/lib,-lsodium)
 
 check-crypto: build/check/crosscheck ## The crypto agrees with libsodium on random input
 	$<

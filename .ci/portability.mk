@@ -64,7 +64,7 @@ check-i686: build/check/i686 ## The tests pass on 32-bit x86
 	$<
 
 check-neon: build/check/neon ## The tests of vector code pass on aarch64, under qemu
-	qemu-aarch64 $< sha2 chacha aes aead kernels codecs simd
+	qemu-aarch64 $< sha2 chacha aegis aead kernels codecs simd
 
 portability: $(MATRIX:%=build/check/%.o) $(SYSTEMS:%=build/check/hive-%) check-include check-bits \
 		check-neon check-musl check-i686 \

@@ -37,38 +37,56 @@ static void flip_bit(uint8_t *bytes, size_t size, uint64_t choice) {
     bytes[choice / 8 % size] ^= (uint8_t)(1 << choice % 8);
 }
 
-static bool cipher_agrees(const trial *t, hivei_cipher cipher) {
-    bool aes = cipher == HIVEI_AES256_GCM;
-    uint8_t nonce[12] = {0};
-    uint8_t their_tag[HIVEI_TAG_SIZE];
-    hivei_store64(nonce + 4, aes ? __builtin_bswap64(t->nonce) : t->nonce);
-    (aes ? crypto_aead_aes256gcm_encrypt_detached
-         : crypto_aead_chacha20poly1305_ietf_encrypt_detached)(
-        t->theirs, their_tag, NULL, t->message, t->size, t->associated.data, t->associated.size,
-        NULL, nonce, t->key);
-
+// Whether ours seals as `theirs` shows, opens that, and refuses it once damaged. Sets the tag.
+static bool cipher_agrees(const trial *t, hivei_cipher cipher, uint8_t tag[HIVEI_TAG_SIZE]) {
     hivei_aead aead;
-    uint8_t tag[HIVEI_TAG_SIZE];
     hivei_aead_init(&aead, cipher, t->key, t->features);
     hivei_aead_seal(&aead, t->nonce, t->associated, t->message, t->size, t->ours, tag);
-    if (memcmp(t->ours, t->theirs, t->size) != 0 || memcmp(tag, their_tag, sizeof tag) != 0) {
-        return false;
-    }
-    if (!hivei_aead_open(&aead, t->nonce, t->associated, t->ours, t->size, t->ours, tag) ||
+    if (memcmp(t->ours, t->theirs, t->size) != 0 ||
+        !hivei_aead_open(&aead, t->nonce, t->associated, t->ours, t->size, t->ours, tag) ||
         memcmp(t->ours, t->message, t->size) != 0) {
         return false;
     }
-    flip_bit(t->size ? t->theirs : tag, t->size ? t->size : sizeof tag, t->choice);
-    return !hivei_aead_open(&aead, t->nonce, t->associated, t->theirs, t->size, t->ours, tag);
+    uint8_t sent[HIVEI_TAG_SIZE];
+    memcpy(sent, tag, sizeof sent);
+    flip_bit(t->size ? t->theirs : sent, t->size ? t->size : sizeof sent, t->choice);
+    return !hivei_aead_open(&aead, t->nonce, t->associated, t->theirs, t->size, t->ours, sent);
 }
 
 static bool chacha_agrees(const trial *t) {
-    return cipher_agrees(t, HIVEI_CHACHA20_POLY1305);
+    uint8_t nonce[12] = {0};
+    uint8_t tags[2][HIVEI_TAG_SIZE];
+    hivei_store64(nonce + 4, t->nonce);
+    crypto_aead_chacha20poly1305_ietf_encrypt_detached(t->theirs, tags[0], NULL, t->message,
+                                                       t->size, t->associated.data,
+                                                       t->associated.size, NULL, nonce, t->key);
+    return cipher_agrees(t, HIVEI_CHACHA20_POLY1305, tags[1]) &&
+           memcmp(tags[0], tags[1], HIVEI_TAG_SIZE) == 0;
 }
 
-static bool aes_agrees(const trial *t) {
-    return cipher_agrees(t, HIVEI_AES256_GCM);
+#if defined(HIVEI_AEGIS) && defined(crypto_aead_aegis128l_ABYTES)
+// libsodium has only the long tag. Its halves XOR to the short one and the state's last word.
+static bool aegis_agrees(const trial *t) {
+    uint8_t nonce[16];
+    uint8_t long_tag[32];
+    uint8_t tag[HIVEI_TAG_SIZE];
+    memcpy(nonce, t->key + 16, sizeof nonce);
+    hivei_store64(nonce, hivei_load64(nonce) ^ t->nonce);
+    crypto_aead_aegis128l_encrypt_detached(t->theirs, long_tag, NULL, t->message, t->size,
+                                           t->associated.data, t->associated.size, NULL, nonce,
+                                           t->key);
+    hivei_aegis aegis;
+    hivei_aegis_begin(&aegis, hivei_aegis_variants, t->key, nonce);
+    hivei_aegis_absorb(&aegis, t->associated);
+    hivei_aegis_crypt(&aegis, true, t->message, t->size, t->ours);
+    hivei_aegis_end(&aegis, t->associated.size, t->size, tag);
+    hivei_aegis_xor(long_tag, long_tag, long_tag + 16);
+    hivei_aegis_xor(long_tag, long_tag, aegis.state.words[7]);
+    return cipher_agrees(t, HIVEI_AEGIS_128L, tag) && memcmp(tag, long_tag, sizeof tag) == 0;
 }
+#else
+#define aegis_agrees NULL
+#endif
 
 static bool stream_agrees(const trial *t) {
     uint8_t nonce[12] = {0};
@@ -174,9 +192,7 @@ int main(int argc, char **argv) {
         {"ChaCha20-Poly1305, AVX-512", chacha_agrees, HIVEI_CPU_AVX2 | HIVEI_CPU_AVX512},
         {"ChaCha20-Poly1305, NEON", chacha_agrees, HIVEI_CPU_NEON},
         {"ChaCha20 key stream", stream_agrees, 0},
-        {"AES-256-GCM, AES-NI or ARMv8", aes_agrees, HIVEI_CPU_AES},
-        {"AES-256-GCM, VAES-256", aes_agrees, HIVEI_CPU_AES | HIVEI_CPU_VAES},
-        {"AES-256-GCM, VAES-512", aes_agrees, HIVEI_CPU_AES | HIVEI_CPU_VAES | HIVEI_CPU_AVX512},
+        {"AEGIS-128L", aegis_agrees, HIVEI_CPU_AES},
         {"SHA-256, portable", sha256_agrees, 0},
         {"SHA-256, SHA-NI or ARMv8", sha256_agrees, HIVEI_CPU_SHA256},
         {"SHA-512", sha512_agrees, 0},
@@ -197,8 +213,8 @@ int main(int argc, char **argv) {
     for (const check *c = checks; c < checks + HIVEI_COUNT(checks); c++) {
         if (!hivei_has_all(hivei_cpu_features(), c->features)) {
             printf("skip %s: not on this CPU\n", c->name);
-        } else if (c->agrees == aes_agrees && !crypto_aead_aes256gcm_is_available()) {
-            printf("skip %s: not in this libsodium\n", c->name);
+        } else if (!c->agrees) {
+            printf("skip %s: it needs libsodium 1.0.19\n", c->name);
         } else {
             agreed &= run(c, seed);
         }

@@ -42,8 +42,8 @@ static bool run_chacha(unsigned features) {
     return run_cipher(HIVEI_CHACHA20_POLY1305, features);
 }
 
-static bool run_aes(unsigned features) {
-    return run_cipher(HIVEI_AES256_GCM, features);
+static bool run_aegis(unsigned features) {
+    return run_cipher(HIVEI_AEGIS_128L, features);
 }
 
 static bool run_derivations(unsigned features) {
@@ -120,7 +120,7 @@ int main(void) {
         {"ChaCha20-Poly1305, SSE2", run_chacha, HIVEI_CPU_SSE2},
         {"ChaCha20-Poly1305, AVX2", run_chacha, HIVEI_CPU_AVX2},
         {"ChaCha20-Poly1305, NEON", run_chacha, HIVEI_CPU_NEON},
-        {"AES-256-GCM", run_aes, HIVEI_CPU_AES},
+        {"AEGIS-128L", run_aegis, HIVEI_CPU_AES},
         {"SHA-256, HMAC and the key stream", run_derivations, 0},
         {"Ed25519 keys and signatures", run_signing, 0},
         {"Noise and X25519", run_handshake, 0},
