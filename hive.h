@@ -58,8 +58,8 @@
 //                io_table platform address sockets poller poller_backend uring_backend
 //                backend_choice identity_file checkpoint_file timers event_loop ops
 //                handle_lifecycle host_names own_addresses noise_handshake datagram link_handshake
-//                link dial duplicate_identity channel link_repair method_call relay_tunnel
-//                node_setup
+//                link dial duplicate_identity channel link_repair wide_link method_call
+//                relay_tunnel node_setup
 //   DHT        Signed records, routing, and presence
 //                dht_records dht_store dht_routing dht_wire dht_lookup dht_bulk_jobs dht_schemas
 //                dht_get dht_put dht_handover dht_upkeep presence stats
@@ -161,6 +161,10 @@
 // rounds go on over it and notice nothing, unless over 256 KiB were on their way. That needs Linux,
 // which tells a lost link from a peer that computes; elsewhere the timeouts apply.
 //
+// A connection moves at most a socket buffer in each round trip. So once a link with a round trip
+// of 10 ms or more brings 1.6 MiB in each, it spreads over 8 connections. That takes Linux at one
+// end, and between two homes NATs that keep ports.
+//
 // Records are not relayed. Where over 8 nodes that are no clients can't all reach each other, as
 // with some on IPv4 alone and some on IPv6 alone, set `client` on the smaller side.
 //
@@ -204,8 +208,7 @@
 //
 // An averager keeps a staging copy of the tensors that have no `out`. Beyond that, a round takes at
 // most 8 MiB and 1 MiB a member. Only on links with a round trip of 5 ms or more do its windows
-// grow past that, to 128 MiB in all. Such links also need large socket buffers: Linux's default
-// net.ipv4.tcp_wmem of 4 MiB holds one connection to 4 MiB a round trip.
+// grow past that, to 128 MiB in all.
 //
 // DEVICES
 //
@@ -537,7 +540,7 @@
 // The swarm's secret is the boundary: it keeps outsiders out, and those who hold it are trusted not
 // to lie about values. A peer is its Ed25519 key. Links open with Noise NNpsk0, and all traffic is
 // sealed with ChaCha20-Poly1305 or, on links between CPUs that have AES, with AEGIS-128L, -128X2 or
-// -128X4. All keys mix in the secret.
+// -128X4, whose keys have 128 bits. All keys mix in the secret.
 //
 // The cryptography is written here, and has NOT been audited. It is checked against public vectors
 // and libsodium. On x86-64, valgrind finds no branch or address that depends on a key; it can't run
@@ -605,6 +608,7 @@
 //   Idle datagram sessions       2,048; the one unused longest is forgotten
 //   TCP links and tunnels        4,096; idle ones make room, leave a quarter of `ulimit -n` free,
 //                                and close by themselves in 12 minutes
+//   Connections of a long link   8, while the node has under half of those links and descriptors
 //   Frames kept for a lost link  512 KiB on each link to another machine, and 32 MiB on a node
 //   Incoming handshakes          512, for 30 to 45 s each; any that is over 1 s old makes room
 //   Memory for outsiders         8 MiB, whatever they send
@@ -6139,7 +6143,8 @@ static void hivei_aegis_end(hivei_aegis *aegis, size_t associated_size, size_t s
 // counter, is the nonce, so that a guess at a 128-bit key can't be tried against many links at
 // once.
 //
-// `in` and `out` are the same or apart, at any alignment, and hold less than 64 GiB.
+// `in` and `out` are the same or apart, at any alignment, and hold less than 64 GiB. The tag lies
+// outside both. Keys and states are wiped, but not what the compiler has put on the stack.
 
 // Each is faster than those before it.
 typedef enum {
@@ -10003,12 +10008,14 @@ struct hivei_io {
     // families that the machine has.
     int (*listen)(hivei_io *io, hivei_address *address, hivei_socket **stream,
                   hivei_socket **datagram);
-    // With `from`, which is where the node listens, the stream leaves from that port.
+    // With `from`, the stream leaves from that port, which may be the one that the node listens on.
     int (*open_stream)(hivei_io *io, const hivei_address *peer, const hivei_address *from,
                        hivei_socket **stream);
     // Whether bytes were sent three times over and the peer's machine has not acknowledged them.
     // A program that is only slow to read doesn't cause that.
     bool (*is_stalled)(hivei_io *io, const hivei_socket *stream);
+    // The least that the system has seen; 0 where it can't tell.
+    int64_t (*round_trip)(hivei_io *io, const hivei_socket *stream);
     // The socket has no request. Bytes that were sent are still delivered.
     void (*close)(hivei_io *io, hivei_socket *socket);
     // Never blocks: a datagram that doesn't fit is dropped.
@@ -11164,6 +11171,18 @@ static bool hivei_socket_is_stalled(hivei_io *io, const hivei_socket *stream) {
     return info.retransmits >= 3 || info.probes >= 3;
 }
 
+// Linux's tcp_info, of which libc shows only the start.
+static int64_t hivei_socket_round_trip(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    struct {
+        uint8_t others[148];
+        uint32_t least_round_trip;
+    } info = HIVEI_ZERO;
+    socklen_t size = sizeof info;
+    getsockopt(stream->descriptor, IPPROTO_TCP, TCP_INFO, &info, &size);
+    return info.least_round_trip == UINT32_MAX ? 0 : info.least_round_trip;
+}
+
 // Each line has an interface, and then in hex its destination and its gateway as they lie in
 // memory. Routes to one destination come in the order of their metrics.
 static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
@@ -11203,6 +11222,12 @@ static bool hivei_socket_is_stalled(hivei_io *io, const hivei_socket *stream) {
     (void)io;
     (void)stream;
     return false;
+}
+
+static int64_t hivei_socket_round_trip(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    (void)stream;
+    return 0;
 }
 
 static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
@@ -11649,6 +11674,7 @@ static void hivei_system_init(hivei_system *system, const hive_allocator *alloca
     system->io.listen = hivei_socket_listen;
     system->io.open_stream = hivei_socket_open_stream;
     system->io.is_stalled = hivei_socket_is_stalled;
+    system->io.round_trip = hivei_socket_round_trip;
     system->io.close = hivei_socket_close;
     system->io.send_datagram = hivei_socket_send_datagram;
 }
@@ -15458,6 +15484,8 @@ static void hivei_datagrams_guess_round_trip(hive_node *node, int64_t round_trip
 //               the address that it sees the other end at
 //   dialler  -> its own proof, once it has accepted the listener's
 //
+// A connection that is to widen a link adds that link's name, and its own number, to the proof.
+//
 // In a hole punch two dials may become one connection. Each end then gets a message 1, and the one
 // with the lesser id goes on as the listener.
 //
@@ -15589,7 +15617,7 @@ static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes 
     return reader.status == HIVE_OK && hive_verify(signature, id, claim, sizeof claim);
 }
 
-// >>link: one TCP connection to a peer, carrying sealed frames
+// >>link: a stream of sealed frames to a peer, most often on one TCP connection
 //
 // States: connecting -> greeting -> proving -> open -> dead. A listener starts at greeting.
 //
@@ -15604,6 +15632,7 @@ static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes 
 // neither its NAT nor its peer takes the link for unused.
 
 #define HIVEI_MAX_CHUNK (256 * HIVEI_KIB)
+#define HIVEI_TURN_BYTES (64 * HIVEI_KIB) // of a wide link; a new socket's buffer takes it at once
 #define HIVEI_HANDSHAKE_TIMEOUT (30 * HIVEI_SECOND)
 // Nobody picks up a link that has been idle for long, so closing it a while later races no one.
 #define HIVEI_LINK_STALE_AFTER (600 * HIVEI_SECOND)
@@ -15627,6 +15656,7 @@ static bool hivei_handshake_verify(const hivei_handshake *handshake, hive_bytes 
 enum {
     HIVEI_MAX_LINKS = 4096,
     HIVEI_MAX_UNPROVED = 512,
+    HIVEI_LINK_SOCKETS = 8,
     HIVEI_HEADER_SIZE = 16,
     HIVEI_INBOX_SIZE = 8192,
     HIVEI_MAX_SMALL_BODY = HIVEI_INBOX_SIZE - HIVEI_TAG_SIZE,
@@ -15647,7 +15677,8 @@ typedef enum {
     HIVEI_FRAME_DUPLICATE = 10,
     HIVEI_FRAME_LEAVE = 11,
     HIVEI_FRAME_LEFT = 12,
-    HIVEI_FRAME_RESUME = 13
+    HIVEI_FRAME_RESUME = 13,
+    HIVEI_FRAME_WIDEN = 14
 } hivei_frame_type;
 
 // Laid out as on the wire.
@@ -15705,19 +15736,39 @@ typedef struct {
     uint64_t burst_bytes; // that have been put since
 } hivei_backlog;
 
+// One direction of a link's stream. From an offset on, its sockets may take turns at carrying it.
+typedef struct {
+    uint64_t offset; // of the next byte
+    uint64_t wide_from;
+    size_t count; // 0 while the first socket carries all
+    uint8_t order[HIVEI_LINK_SOCKETS];
+} hivei_turns;
+
+// What `wide_link` keeps of a link.
+typedef struct {
+    uint64_t measured_from; // an offset of the incoming stream
+    int64_t measured_at;    // on the real clock
+    uint16_t own_port;      // 0 until that end has asked, as is the next
+    uint16_t peer_port;
+    bool punches;
+    unsigned confirmed; // a bit for each socket that the peer has taken up
+    int64_t ends_at;    // on the polled clock
+    hivei_timer timer;
+} hivei_widening;
+
 struct hivei_link {
     hive_node *node;
     const hivei_link_handler *user;
     void *owner;
     hivei_link_state state;
     hive_error error;
-    hivei_socket *socket;
+    hivei_socket *sockets[HIVEI_LINK_SOCKETS];
     hivei_contact peer; // the address is the socket's, and zero in a tunnel
     hivei_instance instance;
     bool challenged; // its instance has been asked whether it lives
     bool tunnelled;
     bool expects_id;
-    bool shares_port;   // it was dialled from the port that the node listens on
+    uint16_t from_port; // that it was dialled from, for a punch; else 0
     bool may_cross;     // so the other end's first message may be a dialler's
     bool refused;       // by the machine that was dialled
     hivei_address seen; // where the peer sees this end
@@ -15739,6 +15790,7 @@ struct hivei_link {
     int64_t created_at;
 
     hivei_request send;
+    hivei_turns sending;
     hivei_buffer outbox;
     hivei_borrowed borrowed[HIVEI_MAX_BORROWED];
     size_t borrowed_count;
@@ -15747,6 +15799,7 @@ struct hivei_link {
     hivei_backlog backlog;
 
     hivei_request receive;
+    hivei_turns receiving;
     bool in_frame; // `frame` is a header whose body is still due
     hivei_frame frame;
     uint64_t nonce;
@@ -15770,6 +15823,10 @@ struct hivei_link {
     int64_t meet_at;
     int meetings;
     hivei_link_window window;
+    hivei_widening widening;
+    uint64_t widens;      // the name of the link that is to get this one's socket; else 0
+    size_t socket_number; // there
+    bool is_spare;        // it is proved, and gives its socket away once all is sent
 
     uint8_t inbox[HIVEI_INBOX_SIZE];
 };
@@ -15789,6 +15846,9 @@ typedef struct hivei_links {
     hivei_timer watch; // runs for a while after each send to another machine
     void (*watch_links)(hivei_timer *timer);
     void (*hear_resume)(hivei_link *link, hive_bytes body);
+    void (*measure)(hivei_link *link); // these three are `wide_link`'s
+    void (*hear_widen)(hivei_link *link, hive_bytes body);
+    void (*take_spare)(hivei_link *spare);
     size_t backlog_bytes;
     hivei_list dials;
     int64_t port_unshared_at; // when a NAT will have forgotten the dials from the node's own port
@@ -15802,6 +15862,29 @@ static void hivei_link_run(hivei_task *task);
 // Has the link look for something to do.
 static void hivei_link_wake(hivei_link *link) {
     hivei_defer(link->node, &link->task, hivei_link_run);
+}
+
+// The same at both ends.
+static uint64_t hivei_link_name(const hivei_link *link) {
+    return hivei_load64(link->handshake.noise.hash);
+}
+
+// Points the request at the socket whose turn it is, and cuts it off where that turn ends.
+static void hivei_link_take_turn(const hivei_link *link, const hivei_turns *turns,
+                                 hivei_request *request) {
+    request->socket = link->sockets[0];
+    if (turns->count == 0) {
+        return;
+    }
+    uint64_t turn =
+        (HIVEI_MAX(turns->offset, turns->wide_from) - turns->wide_from) / HIVEI_TURN_BYTES;
+    uint64_t left = turns->wide_from + (turn + 1) * HIVEI_TURN_BYTES - turns->offset;
+    request->socket = link->sockets[turns->order[turn % turns->count]];
+    for (size_t i = 0; i < request->part_count; i++) {
+        request->parts[i].size = (size_t)HIVEI_MIN(left, (uint64_t)request->parts[i].size);
+        left -= request->parts[i].size;
+        request->part_count = left == 0 ? i + 1 : request->part_count;
+    }
 }
 
 // -- The backlog --
@@ -15988,10 +16071,14 @@ static void hivei_link_fail(hivei_link *link, hive_status status, const char *pr
     link->state = HIVEI_LINK_DEAD;
     hivei_retract(node, &link->send);
     hivei_retract(node, &link->receive);
-    if (link->socket) {
-        hivei_io *io = hivei_request_io(node, &link->send);
-        io->close(io, link->socket);
+    hivei_io *io = hivei_request_io(node, &link->send);
+    for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
+        if (link->sockets[i]) {
+            io->close(io, link->sockets[i]);
+            node->links->count -= i > 0;
+        }
     }
+    hivei_timer_stop(&link->widening.timer);
     hivei_link_unlist(link);
     hivei_link_clear_unproved(link);
     node->links->count--;
@@ -16141,6 +16228,7 @@ static void hivei_link_count_sent(hivei_link *link) {
         return;
     }
     link->batch_sent += (size_t)result;
+    link->sending.offset += (uint64_t)result;
     HIVEI_ASSERT(link->batch_sent <= link->batch_size);
     link->used_at = link->node->clock.now;
     link->sent_at = link->used_at;
@@ -16168,6 +16256,7 @@ static void hivei_link_send_more(hivei_link *link) {
     if (link->state != HIVEI_LINK_DEAD && link->batch_size > 0) {
         link->send.kind = HIVEI_SEND;
         hivei_link_prepare_send(link);
+        hivei_link_take_turn(link, &link->sending, &link->send);
         hivei_submit(link->node, &link->send, hivei_link_sent);
     }
     if (hivei_link_is_remote(link)) {
@@ -16245,12 +16334,16 @@ static void hivei_link_greet(hivei_link *link) {
 }
 
 static void hivei_link_prove(hivei_link *link) {
-    uint8_t proof[128 + HIVEI_ADDRESS_BYTES];
+    uint8_t proof[144 + HIVEI_ADDRESS_BYTES];
     hive_writer writer = hive_writer_make(proof, sizeof proof);
     hivei_instance instance = link->node->instance;
     instance.opened_at -= link->node->clock.now;
     hivei_handshake_prove(&link->handshake, &link->node->identity, instance, &writer);
     hivei_write_address(&writer, &link->peer.address);
+    if (link->widens != 0) {
+        hive_write_uint(&writer, link->widens);
+        hive_write_uint(&writer, link->socket_number);
+    }
     link->opened_at = link->node->clock.now;
     hivei_frame frame = {HIVEI_FRAME_PROOF, 0, 0, 0, 0};
     hivei_link_pause_send(link);
@@ -16294,6 +16387,28 @@ static void hivei_link_take_greeting(hivei_link *link, hive_bytes message) {
     }
 }
 
+// The proof has been checked.
+static void hivei_link_open(hivei_link *link, hive_bytes proof) {
+    int64_t now = link->node->clock.now;
+    hive_reader reader = hivei_reader_of(proof);
+    hive_read_raw(&reader);
+    hivei_read_dialable(&reader, &link->seen);
+    if (!link->handshake.dialler) {
+        link->widens = hive_read_uint(&reader);
+        link->socket_number = (size_t)hivei_read_bounded(&reader, HIVEI_LINK_SOCKETS - 1);
+    }
+    link->instance.opened_at += now;
+    link->round_trip = now - link->opened_at;
+    link->opened_at = now;
+    link->is_spare = link->widens != 0;
+    hivei_link_clear_unproved(link);
+    if (!link->is_spare) {
+        link->state = HIVEI_LINK_OPEN;
+        link->user->opened(link);
+    }
+    hivei_link_wake(link);
+}
+
 static void hivei_link_take_proof(hivei_link *link, hive_bytes proof) {
     hive_id id = HIVEI_ZERO;
     if (link->frame.type != HIVEI_FRAME_PROOF ||
@@ -16311,16 +16426,7 @@ static void hivei_link_take_proof(hivei_link *link, hive_bytes proof) {
     }
     if (link->state != HIVEI_LINK_DEAD) {
         link->peer.id = id;
-        link->instance.opened_at += link->node->clock.now;
-        hive_reader reader = hivei_reader_of(proof);
-        hive_read_raw(&reader);
-        hivei_read_dialable(&reader, &link->seen);
-        link->round_trip = link->node->clock.now - link->opened_at;
-        link->opened_at = link->node->clock.now;
-        link->state = HIVEI_LINK_OPEN;
-        hivei_link_clear_unproved(link);
-        link->user->opened(link);
-        hivei_link_wake(link);
+        hivei_link_open(link, proof);
     }
 }
 
@@ -16433,7 +16539,7 @@ static bool hivei_link_read_chunk(hivei_link *link) {
 }
 
 static bool hivei_link_read(hivei_link *link) {
-    if (link->state == HIVEI_LINK_DEAD) {
+    if (link->state == HIVEI_LINK_DEAD || link->is_spare) {
         return false;
     }
     if (link->state == HIVEI_LINK_GREETING) {
@@ -16458,6 +16564,7 @@ static void hivei_link_count_received(hivei_link *link) {
     }
     link->node->stats.bytes_received += link->tunnelled ? 0 : (uint64_t)link->receive.result;
     size_t direct = HIVEI_MIN((size_t)link->receive.result, hivei_link_direct_size(link));
+    link->receiving.offset += (uint64_t)link->receive.result;
     link->placed += direct;
     link->inbox_end += (size_t)link->receive.result - direct;
     HIVEI_ASSERT(link->inbox_end <= HIVEI_INBOX_SIZE);
@@ -16478,6 +16585,9 @@ static void hivei_link_receive_more(hivei_link *link);
 static void hivei_link_received(hivei_request *request) {
     hivei_link *link = HIVEI_OWNER(request, hivei_link, receive);
     hivei_link_count_received(link);
+    if (hivei_link_is_remote(link)) {
+        link->node->links->measure(link);
+    }
     hivei_link_receive_more(link);
 }
 
@@ -16485,7 +16595,7 @@ static void hivei_link_receive_more(hivei_link *link) {
     hivei_request *request = &link->receive;
     while (!request->active && hivei_link_read(link)) {
     }
-    if (request->active || link->state == HIVEI_LINK_DEAD || link->halted) {
+    if (request->active || link->state == HIVEI_LINK_DEAD || link->halted || link->is_spare) {
         return;
     }
     size_t unread = hivei_link_unread(link);
@@ -16501,6 +16611,7 @@ static void hivei_link_receive_more(hivei_link *link) {
         hivei_link_add_part(request, &skip, link->place + link->placed, direct);
     }
     hivei_link_add_part(request, &skip, link->inbox + unread, HIVEI_INBOX_SIZE - unread);
+    hivei_link_take_turn(link, &link->receiving, request);
     hivei_submit(link->node, request, hivei_link_received);
 }
 
@@ -16519,6 +16630,8 @@ static void hivei_link_run(hivei_task *task) {
     hivei_link *link = HIVEI_OWNER(task, hivei_link, task);
     if (link->state == HIVEI_LINK_DEAD) {
         hivei_link_free(link);
+    } else if (link->is_spare && link->batch_size == 0) {
+        link->node->links->take_spare(link);
     } else if (link->state != HIVEI_LINK_CONNECTING && !link->halted) {
         hivei_link_receive_more(link);
         hivei_link_send_more(link);
@@ -16612,9 +16725,8 @@ static hivei_link *hivei_link_new(hive_node *node, const hivei_address *address,
 }
 
 static void hivei_link_attach(hivei_link *link, hivei_socket *socket) {
-    link->socket = socket;
+    link->sockets[0] = socket;
     link->send.socket = socket;
-    link->receive.socket = socket;
 }
 
 static void hivei_link_connected(hivei_request *request) {
@@ -16631,7 +16743,9 @@ static void hivei_link_connected(hivei_request *request) {
 
 static void hivei_link_connect(hivei_link *link) {
     hive_node *node = link->node;
-    const hivei_address *from = link->shares_port ? &node->bound : NULL;
+    hivei_address source = node->bound;
+    source.port = link->from_port;
+    const hivei_address *from = link->from_port != 0 ? &source : NULL;
     hivei_socket *socket = NULL;
     int failure = node->io->open_stream(node->io, &link->peer.address, from, &socket);
     if (failure == EMFILE && hivei_links_evict(node->links, false)) {
@@ -16654,7 +16768,7 @@ static void hivei_link_connect(hivei_link *link) {
 
 // With an `id`, only that peer is accepted. NULL means out of memory; the link reports the rest.
 static hivei_link *hivei_link_dial(hive_node *node, const hivei_address *address, const hive_id *id,
-                                   bool shares_port) {
+                                   uint16_t from_port) {
     bool has_room = hivei_links_make_room(node->links, false);
     hivei_link *link = hivei_link_new(node, address, true);
     if (!link) {
@@ -16664,9 +16778,9 @@ static hivei_link *hivei_link_dial(hive_node *node, const hivei_address *address
         link->expects_id = true;
         link->peer.id = *id;
     }
-    if (shares_port) {
-        link->shares_port = true;
-        link->may_cross = id != NULL;
+    link->from_port = from_port;
+    link->may_cross = id && from_port != 0;
+    if (from_port == node->bound.port) {
         node->links->port_unshared_at = node->clock.now + HIVEI_NAT_MEMORY;
     }
     if (has_room) {
@@ -16843,8 +16957,8 @@ static hivei_link *hivei_dial_try_next(hivei_dial *dial) {
     for (size_t i = 0; i < dial->addresses.count; i++) {
         if (!dial->tried[i]) {
             dial->tried[i] = true;
-            dial->attempts[i] =
-                hivei_link_dial(dial->node, &dial->addresses.items[i], &dial->peer, dial->punches);
+            dial->attempts[i] = hivei_link_dial(dial->node, &dial->addresses.items[i], &dial->peer,
+                                                dial->punches ? dial->node->bound.port : 0);
             if (dial->attempts[i]) {
                 dial->attempts[i]->dial = dial;
             }
@@ -17085,8 +17199,8 @@ static void hivei_duplicate_check(hive_node *node, const hive_id *id, const hive
     hivei_links *links = node->links;
     if (links->next_check_at == 0 || node->clock.now >= links->next_check_at) {
         links->next_check_at = node->clock.now + HIVEI_DUPLICATE_PAUSE;
-        hivei_link_dial(node, old, id, false);
-        hivei_link_dial(node, address, id, false);
+        hivei_link_dial(node, old, id, 0);
+        hivei_link_dial(node, address, id, 0);
     }
 }
 
@@ -18020,6 +18134,8 @@ static void hivei_channel_take_frame(hivei_link *link, hive_bytes body) {
         hivei_channels_hear_left(link);
     } else if (frame.type == HIVEI_FRAME_RESUME) {
         link->node->links->hear_resume(link, body);
+    } else if (frame.type == HIVEI_FRAME_WIDEN) {
+        link->node->links->hear_widen(link, body);
     }
     hivei_channel *channel = hivei_frame_has_channel(&frame) ? hivei_channel_of_frame(link) : NULL;
     if (!channel || (frame.type == HIVEI_FRAME_CLOSED && !channel->close_sent)) {
@@ -18195,7 +18311,7 @@ static bool hivei_link_can_replace(const hivei_link *link, const hivei_link *old
 
 // A chunk that has come in part has begun to change its place, so it can't come again.
 static hivei_resumption hivei_link_resume_point(const hivei_link *link) {
-    hivei_resumption point = {hivei_load64(link->handshake.noise.hash),
+    hivei_resumption point = {hivei_link_name(link),
                               link->handshake.receive_key.frames - link->in_frame,
                               hivei_link_in_chunk(link) ? UINT64_MAX : link->backlog.first, false};
     return point;
@@ -18250,7 +18366,7 @@ static void hivei_link_take_over(hivei_link *link, hivei_link *old, uint64_t fro
 // NULL if there is none.
 static hivei_link *hivei_link_find_replaced(const hivei_link *link, uint64_t name) {
     HIVEI_EACH (old, &link->node->links->all, hivei_link, item) {
-        if (hivei_link_can_replace(link, old) && hivei_link_resume_point(old).name == name) {
+        if (hivei_link_can_replace(link, old) && hivei_link_name(old) == name) {
             return old;
         }
     }
@@ -18261,7 +18377,7 @@ static hivei_link *hivei_link_find_replaced(const hivei_link *link, uint64_t nam
 static void hivei_link_answer_unknown(hivei_link *link, uint64_t name) {
     hivei_resumption point = {name, 0, UINT64_MAX, true};
     HIVEI_EACH (old, &link->node->links->all, hivei_link, item) {
-        if (old->state == HIVEI_LINK_PROVING && hivei_link_resume_point(old).name == name) {
+        if (old->state == HIVEI_LINK_PROVING && hivei_link_name(old) == name) {
             point.first = 0;
             hivei_link_give_up(old);
         }
@@ -18302,7 +18418,7 @@ static void hivei_link_redial(const hivei_link *link) {
     hivei_link_ping(hivei_link_listed(node, &link->peer.id)); // a spare one may be lost too
     hivei_contact contact = hivei_contact_make(&link->peer.id, NULL);
     contact = hivei_dial_locate(node, &contact);
-    if (contact.address.port == 0 && link->handshake.dialler && !link->shares_port) {
+    if (contact.address.port == 0 && link->handshake.dialler && link->from_port == 0) {
         contact.address = link->peer.address;
     }
     if (contact.address.port != 0) {
@@ -18334,6 +18450,16 @@ static void hivei_link_doubt(hivei_link *link) {
     }
 }
 
+static bool hivei_link_is_stalled(const hivei_link *link) {
+    hivei_io *io = link->node->io;
+    for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
+        if (link->sockets[i] && io->is_stalled(io, link->sockets[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 // Returns whether it needs further watching.
 static bool hivei_link_watch(hivei_link *link) {
     hive_node *node = link->node;
@@ -18350,7 +18476,7 @@ static bool hivei_link_watch(hivei_link *link) {
     bool watched = link->stalled || link->channel_count > 0 || link->batch_size > 0 ||
                    now - link->sent_at < HIVEI_LINK_WATCHED_FOR;
     link->doubted_at = link->stalled ? link->doubted_at : now;
-    link->stalled = watched && silent && node->io->is_stalled(node->io, link->socket);
+    link->stalled = watched && silent && hivei_link_is_stalled(link);
     if (link->stalled) {
         hivei_link_doubt(link);
     } else if (silent && link->channel_count > 0 && now - link->sent_at >= HIVEI_LINK_SILENCE) {
@@ -18391,6 +18517,225 @@ static bool hivei_channel_is_being_repaired(const hivei_channel *channel) {
 static hive_status hivei_link_repair_open(hive_node *node) {
     node->links->watch_links = hivei_links_watch;
     node->links->hear_resume = hivei_link_hear_resume;
+    return HIVE_OK;
+}
+
+// >>wide_link: spreads a long, fast link over several connections, since each has a bounded window
+//
+//   narrow --either end receives much in each round trip--> both have asked --> dialling --> wide
+//
+// The body of a WIDEN frame is a step and a value, as little-endian u32:
+//
+//   ASK    the first of the ports that the sender would punch from, and above it whether it must
+//   HOLD   the number of a further connection that the sender has taken up
+//   BEGIN  a bit for each that takes turns with the first at carrying the bytes after this frame
+//
+// The link's dialler makes the connections; after a hole punch both do, toward each other's ports,
+// which works where the NATs keep ports. Each proves its two ends as any link does, and is then
+// only a socket. The link's frames stay one stream under one key, so nothing above it changes, and
+// bytes that came on a wrong connection would fail their tag.
+
+#define HIVEI_WIDEN_LEAST_ROUND_TRIP (10 * HIVEI_MILLISECOND)
+// So many bytes in so many round trips are over half of what Linux's default buffers allow.
+#define HIVEI_WIDEN_SAMPLE (8 * HIVEI_MIB)
+#define HIVEI_WIDEN_SAMPLE_TRIPS 5
+
+enum {
+    HIVEI_WIDEN_FIRST_PORT = 61000, // above those that Linux gives out
+    HIVEI_WIDEN_PORTS = 4096,
+    HIVEI_WIDEN_MUST_PUNCH = 1 << 16,
+    HIVEI_WIDEN_DIAL_TRIPS = 8, // that the dials get beside a punch's time
+    HIVEI_WIDEN_ALL = (1 << HIVEI_LINK_SOCKETS) - 2
+};
+
+typedef enum {
+    HIVEI_WIDEN_ASK = 0,
+    HIVEI_WIDEN_HOLD = 1,
+    HIVEI_WIDEN_BEGIN = 2
+} hivei_widen_step;
+
+// Returns whether the frame was put.
+static bool hivei_widen_tell(hivei_link *link, hivei_widen_step step, uint32_t value) {
+    const uint32_t body[2] = {step, value};
+    uint64_t before = link->handshake.send_key.frames;
+    hivei_link_signal(link, HIVEI_FRAME_WIDEN, body, sizeof body);
+    return link->handshake.send_key.frames > before;
+}
+
+// A bit for each further socket.
+static unsigned hivei_widen_held(const hivei_link *link) {
+    unsigned held = 0;
+    for (size_t i = 1; i < HIVEI_LINK_SOCKETS; i++) {
+        held |= link->sockets[i] ? 1U << i : 0;
+    }
+    return held;
+}
+
+// The first socket has the first turn, since the receiver may have read past the frame there.
+static void hivei_turns_begin(hivei_turns *turns, uint64_t offset, unsigned sockets) {
+    turns->wide_from = offset;
+    for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
+        if ((sockets | 1) >> i & 1) {
+            turns->order[turns->count++] = (uint8_t)i;
+        }
+    }
+}
+
+// -- Dialling --
+
+// A bit for each connection that is on its way. With `ends`, they go no further.
+static unsigned hivei_widen_visit_dials(const hivei_link *link, bool ends) {
+    unsigned coming = 0;
+    HIVEI_EACH (other, &link->node->links->all, hivei_link, item) {
+        if (other->widens == hivei_link_name(link) && other->state != HIVEI_LINK_DEAD) {
+            coming |= 1U << other->socket_number;
+            if (ends && other->state == HIVEI_LINK_CONNECTING) {
+                hivei_link_fail(other, HIVE_E_UNREACHABLE, "no answer over TCP");
+            }
+        }
+    }
+    return coming;
+}
+
+static void hivei_widen_dial_missing(const hivei_link *link) {
+    const hivei_widening *widening = &link->widening;
+    unsigned missing = ~(hivei_widen_held(link) | hivei_widen_visit_dials(link, false));
+    for (size_t i = 1; i < HIVEI_LINK_SOCKETS; i++) {
+        hivei_address address = link->peer.address;
+        address.port = widening->punches ? (uint16_t)(widening->peer_port + i) : address.port;
+        uint16_t from_port = widening->punches ? (uint16_t)(widening->own_port + i) : 0;
+        hivei_link *spare = missing >> i & 1
+                                ? hivei_link_dial(link->node, &address, &link->peer.id, from_port)
+                                : NULL;
+        if (spare) {
+            spare->widens = hivei_link_name(link);
+            spare->socket_number = i;
+        }
+    }
+}
+
+static void hivei_widen_begin(hivei_link *link, unsigned sockets) {
+    hivei_widen_visit_dials(link, true);
+    if (sockets != 0 && hivei_widen_tell(link, HIVEI_WIDEN_BEGIN, sockets)) {
+        uint64_t after_frame = link->sending.offset + link->batch_size - link->batch_sent;
+        hivei_turns_begin(&link->sending, after_frame, sockets);
+        hivei_log(link->node, HIVE_LOG_DEBUG, "the link to peer %s now has %zu connections",
+                  hivei_id_text(&link->peer.id).text, link->sending.count);
+    }
+}
+
+static void hivei_widen_advance(hivei_timer *timer) {
+    hivei_link *link = HIVEI_OWNER(timer, hivei_link, widening.timer);
+    hive_node *node = link->node;
+    unsigned ready = hivei_widen_held(link) & link->widening.confirmed;
+    if (ready == HIVEI_WIDEN_ALL || node->polled.now >= link->widening.ends_at) {
+        hivei_widen_begin(link, ready);
+        return;
+    }
+    if (link->widening.punches) {
+        hivei_widen_dial_missing(link);
+    }
+    hivei_timer_start(&node->polled, timer, HIVEI_PUNCH_PERIOD, hivei_widen_advance);
+}
+
+static void hivei_widen_take_spare(hivei_link *spare) {
+    hivei_links *links = spare->node->links;
+    size_t number = spare->socket_number;
+    HIVEI_EACH (link, &links->all, hivei_link, item) {
+        bool is_asked = link->widening.own_port != 0 && hivei_link_is_open(link) &&
+                        hivei_link_name(link) == spare->widens &&
+                        hivei_id_equal(&link->peer.id, &spare->peer.id);
+        if (is_asked && !link->sockets[number]) {
+            link->sockets[number] = spare->sockets[0];
+            spare->sockets[0] = NULL;
+            links->count++;
+            hivei_widen_tell(link, HIVEI_WIDEN_HOLD, (uint32_t)number);
+            break;
+        }
+    }
+    hivei_link_fail(spare, HIVE_E_CLOSED, "it was made to widen another link");
+}
+
+// -- Asking --
+
+// Speed is no reason to crowd out other peers, or the user's files.
+static bool hivei_widen_has_room(const hive_node *node) {
+    size_t descriptors = node->io->most_descriptors;
+    size_t most = HIVEI_MIN(descriptors > 0 ? descriptors : SIZE_MAX, (size_t)HIVEI_MAX_LINKS);
+    return node->links->count + HIVEI_LINK_SOCKETS <= most / 2;
+}
+
+// Returns whether this end has asked, now or before.
+static bool hivei_widen_ask(hivei_link *link) {
+    if (link->widening.own_port == 0 && hivei_widen_has_room(link->node)) {
+        uint32_t port = HIVEI_WIDEN_FIRST_PORT + hivei_random64(link->node) % HIVEI_WIDEN_PORTS;
+        uint32_t punch = link->from_port != 0 ? (uint32_t)HIVEI_WIDEN_MUST_PUNCH : 0;
+        link->widening.own_port =
+            hivei_widen_tell(link, HIVEI_WIDEN_ASK, port | punch) ? (uint16_t)port : 0;
+    }
+    return link->widening.own_port != 0;
+}
+
+static void hivei_widen_measure(hivei_link *link) {
+    hive_node *node = link->node;
+    hivei_widening *widening = &link->widening;
+    uint64_t bytes = link->receiving.offset - widening->measured_from;
+    int64_t time = node->clock.now - widening->measured_at;
+    if (widening->own_port != 0 || (bytes < HIVEI_WIDEN_SAMPLE && time < HIVEI_PUNCH_DURATION)) {
+        return;
+    }
+    widening->measured_from = link->receiving.offset;
+    widening->measured_at = node->clock.now;
+    int64_t round_trip =
+        bytes < HIVEI_WIDEN_SAMPLE ? 0 : node->io->round_trip(node->io, link->sockets[0]);
+    if (round_trip >= HIVEI_WIDEN_LEAST_ROUND_TRIP &&
+        time <= HIVEI_WIDEN_SAMPLE_TRIPS * round_trip) {
+        hivei_widen_ask(link);
+    }
+}
+
+static void hivei_widen_hear_ask(hivei_link *link, uint32_t value) {
+    hive_node *node = link->node;
+    hivei_widening *widening = &link->widening;
+    uint16_t port = (uint16_t)value;
+    bool is_valid =
+        port >= HIVEI_WIDEN_FIRST_PORT && port < HIVEI_WIDEN_FIRST_PORT + HIVEI_WIDEN_PORTS;
+    if (!is_valid || widening->peer_port != 0 || link->tunnelled || !hivei_widen_ask(link)) {
+        return;
+    }
+    int64_t round_trip = HIVEI_MIN(node->io->round_trip(node->io, link->sockets[0]), HIVEI_SECOND);
+    widening->peer_port = port;
+    widening->punches = link->from_port != 0 || (value & HIVEI_WIDEN_MUST_PUNCH) != 0;
+    widening->ends_at =
+        node->polled.now + HIVEI_PUNCH_DURATION + HIVEI_WIDEN_DIAL_TRIPS * round_trip;
+    if (link->handshake.dialler && !widening->punches) {
+        hivei_widen_dial_missing(link);
+    }
+    hivei_timer_start(&node->polled, &widening->timer, 0, hivei_widen_advance);
+}
+
+static void hivei_widen_hear(hivei_link *link, hive_bytes body) {
+    uint32_t fields[2] = {UINT32_MAX, 0};
+    hivei_copy(fields, body.data, HIVEI_MIN(body.size, sizeof fields));
+    uint32_t value = fields[1];
+    if (fields[0] == HIVEI_WIDEN_ASK) {
+        hivei_widen_hear_ask(link, value);
+    } else if (fields[0] == HIVEI_WIDEN_HOLD && value < HIVEI_LINK_SOCKETS) {
+        link->widening.confirmed |= 1U << value;
+    } else if (fields[0] != HIVEI_WIDEN_BEGIN) {
+        return;
+    } else if (link->receiving.count > 0 || value == 0 || (value & ~hivei_widen_held(link)) != 0) {
+        hivei_link_fail(link, HIVE_E_FORMAT, "it sends on connections that were not agreed");
+    } else {
+        hivei_turns_begin(&link->receiving, link->receiving.offset - hivei_link_unread(link),
+                          value);
+    }
+}
+
+static hive_status hivei_wide_links_open(hive_node *node) {
+    node->links->measure = hivei_widen_measure;
+    node->links->hear_widen = hivei_widen_hear;
+    node->links->take_spare = hivei_widen_take_spare;
     return HIVE_OK;
 }
 
@@ -18626,7 +18971,7 @@ static bool hivei_probe_start(hive_node *node, hivei_probe *probe, const hivei_a
                               void (*done)(hivei_probe *, const hive_error *, const hive_id *)) {
     static const hivei_link_handler user = {hivei_probe_report, NULL, NULL, NULL,
                                             hivei_probe_report};
-    probe->link = hivei_link_dial(node, address, NULL, shares_port);
+    probe->link = hivei_link_dial(node, address, NULL, shares_port ? node->bound.port : 0);
     if (probe->link) {
         probe->link->user = &user;
         probe->link->owner = probe;
@@ -19229,7 +19574,7 @@ static bool hivei_node_start(hive_node *node, const hive_config *config, hivei_s
            hivei_node_make_swarm_key(node, config, error) == HIVE_OK &&
            hivei_node_make_keys(node, config, error) == HIVE_OK &&
            hivei_channels_open(node, hivei_call_serve, error) == HIVE_OK &&
-           hivei_link_repair_open(node) == HIVE_OK;
+           hivei_link_repair_open(node) == HIVE_OK && hivei_wide_links_open(node) == HIVE_OK;
 }
 
 // Accepts a node that has not started in full.
@@ -25872,11 +26217,11 @@ static void hivei_meetings_tick(hivei_timer *timer) {
             !hivei_link_is_direct(hivei_link_listed(node, &link->peer.id))) {
             hivei_meeting_ask(link);
         }
-        if (pings && link->shares_port && hivei_link_is_open(link)) {
+        if (pings && link->from_port != 0 && hivei_link_is_open(link)) {
             hivei_meeting_keep_alive(link);
         }
         bool is_new = asks && link->meetings < HIVEI_MEET_QUICK_TRIES && link->listed;
-        if (asks || link->shares_port) {
+        if (asks || link->from_port != 0) {
             hivei_meetings_tick_within(node, is_new ? HIVEI_MEET_TICK : HIVEI_LINK_SWEEP_PERIOD);
         }
     }

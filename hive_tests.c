@@ -2490,9 +2490,10 @@ TEST(aead_aegis_paths_match_the_reference) {
     }
 }
 
-#ifdef HIVEI_X86
+#if defined(HIVEI_X86) && defined(__clang__)
 // The widest variant with its round done lane by lane, so that CPUs without AVX-512 test all else.
-typedef long long aead_wide_word __attribute__((vector_size(64), aligned(16)));
+// gcc prints a note on such wide arguments that nothing silences.
+typedef long long aead_wide_word __attribute__((vector_size(64)));
 
 HIVEI_AEGIS_L static void aead_wide_round_in_place(const aead_wide_word *word,
                                                    aead_wide_word *key) {
@@ -18672,8 +18673,7 @@ TEST(duplicate_identity_proof_needs_the_nodes_own_key) {
     test_swarm *swarm = swarm_open(SWARM_SIM, 2, NULL);
     hive_node *victim = swarm->nodes[1];
     swarm_join(swarm);
-    hivei_link *link =
-        hivei_link_dial(swarm->nodes[0], &victim->address, &victim->identity.id, false);
+    hivei_link *link = hivei_link_dial(swarm->nodes[0], &victim->address, &victim->identity.id, 0);
     SWARM_UNTIL(swarm, link->state == HIVEI_LINK_OPEN);
     hivei_duplicate_proof proof = {.signer = {1}};
     memcpy(proof.number, &victim->instance.number, sizeof proof.number);
@@ -23843,6 +23843,142 @@ TEST(link_repair_leaves_a_peer_that_computes_and_a_short_outage_alone) {
     hive_op_free(call);
     payload_free(payload);
     relayed_close(&pair);
+}
+
+// >>wide_link: long links that take several connections, and those that keep one
+
+// With these, one connection carries 20 MiB a second, and eight fill the line.
+static void wide_lengthen(test_swarm *swarm, int64_t delay, double bytes_per_second) {
+    for (size_t i = 0; i < swarm->count; i++) {
+        sim_traits *traits = &swarm->hosts[i]->traits;
+        traits->delay = delay;
+        traits->up_bytes_per_second = bytes_per_second;
+        traits->socket_buffer = 2 * HIVEI_MIB;
+    }
+}
+
+static void wide_widen(test_relayed *pair, size_t caller) {
+    wide_lengthen(pair->swarm, 50 * HIVEI_MILLISECOND, 125e6);
+    homes_echo(pair, caller, 100);
+    swarm_run(pair->swarm, 5 * HIVEI_SECOND);
+    homes_echo(pair, caller, 20 * HIVEI_MIB);
+    swarm_run(pair->swarm, 5 * HIVEI_SECOND);
+}
+
+static size_t wide_count(const test_swarm *swarm, size_t from, size_t to) {
+    return HIVEI_MAX(link_between(swarm, from, to)->sending.count, 1);
+}
+
+TEST(wide_link_speeds_up_calls_from_and_to_homes_and_between_them) {
+    for (int scene = 0; scene < 3; scene++) {
+        test_relayed pair = scene == 0 ? homes_open_home_and_public()
+                                       : homes_open_pair(SIM_PORTS_KEPT, SIM_PORTS_KEPT);
+        size_t caller = scene == 1 ? 0 : 2;
+        wide_widen(&pair, caller);
+        CHECK_EQUAL(wide_count(pair.swarm, caller, 1), HIVEI_LINK_SOCKETS);
+        CHECK_EQUAL(wide_count(pair.swarm, 1, caller), HIVEI_LINK_SOCKETS);
+        // One connection would need two seconds.
+        CHECK_COMPARE(homes_echo(&pair, caller, 20 * HIVEI_MIB), <, HIVEI_SECOND);
+        relayed_close(&pair);
+    }
+}
+
+TEST(wide_link_speeds_up_a_download_that_it_begins_in) {
+    test_donors *fixture = donors_open_wide(1, 1, 24000000);
+    wide_lengthen(fixture->swarm, 50 * HIVEI_MILLISECOND, 125e6);
+    int64_t start = swarm_now(fixture->swarm);
+    donors_expect(fixture, donors_download(fixture, NULL), 123);
+    // One connection would need 4.6 s for the bytes alone.
+    CHECK_COMPARE(swarm_now(fixture->swarm) - start, <, 3500 * HIVEI_MILLISECOND);
+    donors_close(fixture);
+}
+
+TEST(wide_link_keeps_one_connection_where_more_would_not_help_or_cannot_be_made) {
+    static const struct {
+        int64_t delay_ms;
+        double bytes_per_second;
+    } lines[] = {{2, 1e9}, {50, 10e6}};
+    for (size_t i = 0; i < HIVEI_COUNT(lines); i++) {
+        test_relayed pair = homes_open_home_and_public();
+        wide_lengthen(pair.swarm, lines[i].delay_ms * HIVEI_MILLISECOND, lines[i].bytes_per_second);
+        homes_echo(&pair, 2, 20 * HIVEI_MIB);
+        CHECK_EQUAL(link_between(pair.swarm, 2, 1)->widening.own_port, 0);
+        relayed_close(&pair);
+    }
+    test_relayed pair = homes_open_pair(SIM_PORTS_CHANGED, SIM_PORTS_KEPT);
+    wide_widen(&pair, 2);
+    CHECK(link_between(pair.swarm, 2, 1)->widening.punches);
+    CHECK_EQUAL(wide_count(pair.swarm, 2, 1), 1);
+    CHECK_EQUAL(repair_count_dials(pair.swarm->nodes[2]), 0);
+    homes_echo(&pair, 2, HIVEI_MIB);
+    relayed_close(&pair);
+}
+
+TEST(wide_link_leaves_half_of_the_descriptors_alone) {
+    test_relayed pair = homes_open_home_and_public();
+    pair.swarm->nodes[2]->io->most_descriptors = 16;
+    wide_widen(&pair, 2);
+    CHECK_EQUAL(wide_count(pair.swarm, 2, 1), 1);
+    CHECK_COMPARE(hivei_links_count(pair.swarm->nodes[2]), <=, 3);
+    relayed_close(&pair);
+}
+
+TEST(wide_link_that_a_router_forgets_is_replaced_with_no_call_lost) {
+    test_relayed pair = homes_open_home_and_public();
+    wide_widen(&pair, 2);
+    sim_router_forget(pair.swarm->hosts[2]->router);
+    CHECK_COMPARE(homes_echo(&pair, 2, 100000), <, 10 * HIVEI_SECOND);
+    swarm_run(pair.swarm, 30 * HIVEI_SECOND);
+    CHECK_COMPARE(hivei_links_count(pair.swarm->nodes[2]), <, HIVEI_LINK_SOCKETS);
+    relayed_close(&pair);
+}
+
+// The change falls into a transfer in both directions, whose every chunk is checked.
+TEST(wide_link_begins_at_any_byte_on_every_backend) {
+    FOR_SWARM_KINDS(kind) {
+        FOR_SEEDS(4, 200) {
+            uint64_t random = test_seed;
+            echo_server servers[2];
+            test_end_point ends[2];
+            test_swarm *swarm = echo_servers_open(kind, servers, 2);
+            for (size_t i = 0; i < 2; i++) {
+                swarm->nodes[i]->plaintext = test_seed / 2 % 2;
+            }
+            CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+            hivei_link *asker = link_between(swarm, test_seed % 2, 1 - test_seed % 2);
+            INSIDE(asker->node) {
+                CHECK(hivei_widen_ask(asker));
+            }
+            for (uint64_t id = 1, after = 0; after < 2; id++) {
+                after += wide_count(swarm, 0, 1) + wide_count(swarm, 1, 0) ==
+                         2 * (size_t)HIVEI_LINK_SOCKETS;
+                ends_open(ends, swarm, id, (size_t)(1 + random_next(&random) % HIVEI_MAX_CHUNK), 8);
+                SWARM_UNTIL(swarm, ends_have_all(ends));
+                end_close(&ends[0]);
+                end_close(&ends[1]);
+                CHECK_COMPARE(id, <, 2000);
+            }
+            CHECK_EQUAL(hivei_links_count(swarm->nodes[0]), HIVEI_LINK_SOCKETS);
+            swarm_close(swarm);
+        }
+    }
+}
+
+TEST(wide_link_ends_if_a_peer_names_connections_that_it_lacks) {
+    static const uint32_t values[] = {0, 1, 2, HIVEI_WIDEN_ALL, UINT32_MAX};
+    for (size_t i = 0; i < HIVEI_COUNT(values); i++) {
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
+        CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+        INSIDE(swarm->nodes[0]) {
+            hivei_widen_tell(link_between(swarm, 0, 1), HIVEI_WIDEN_HOLD, values[i]);
+            hivei_widen_tell(link_between(swarm, 0, 1), HIVEI_WIDEN_BEGIN, values[i]);
+        }
+        swarm_run(swarm, HIVEI_SECOND);
+        CHECK_EQUAL(swarm->nodes[1]->stats.links_damaged, 1);
+        CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+        swarm_close(swarm);
+    }
 }
 
 // >>hole_punch: homes that come to talk directly, and those that can't

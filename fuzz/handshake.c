@@ -60,7 +60,7 @@ static void connect_ends(handshake_run *run, bool node_dials) {
         hivei_address address = sim_address(run->world->hosts[1], 1);
         run->io->listen(run->io, &address, &request.socket, &datagram);
         hivei_enter(run->node);
-        hivei_link_dial(run->node, &address, NULL, false);
+        hivei_link_dial(run->node, &address, NULL, 0);
         hivei_leave(run->node);
         SIM_REQUIRE(perform(run, &request) == 0, "the node did not dial");
         run->socket = request.accepted;

@@ -1239,6 +1239,12 @@ static bool sim_io_is_stalled(hivei_io *io, const hivei_socket *stream) {
     return end && (sim_flight_is_stuck(end, false) || sim_flight_is_stuck(end->peer, true));
 }
 
+static int64_t sim_io_round_trip(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    const sim_end *end = ((const sim_socket *)stream)->end;
+    return end && end->peer->host ? 2 * sim_path_delay(end->host, end->peer->host) : 0;
+}
+
 static bool sim_port_is_taken(sim_host *host, const hivei_address *address) {
     HIVEI_EACH (socket, &host->bindings, sim_socket, binding) {
         if (socket->bound.port == address->port &&
@@ -1456,6 +1462,7 @@ SIM_API hivei_io *sim_io_open(sim_host *host) {
                              .own_hosts = sim_io_own_hosts,
                              .gateway = sim_io_gateway,
                              .is_stalled = sim_io_is_stalled,
+                             .round_trip = sim_io_round_trip,
                              .listen = sim_io_listen,
                              .open_stream = sim_io_open_stream,
                              .close = sim_io_close,

@@ -7,7 +7,7 @@ MPI_FLAGS = $(addprefix -isystem ,$(shell mpicc --showme:incdirs))
 PEER_FLAGS = -DBENCH_PEERS $(MPI_FLAGS)
 
 PEER_TABLES := allreduce calls kernels primitives polling scaling
-LINK_TABLES := shaped distance
+LINK_TABLES := shaped distance long
 
 .PHONY: bench bench-peers bench-links bench-training bench-sizes \
 	$(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
@@ -39,7 +39,7 @@ bench-polling: build/bench/polling ## CPU time of hive_poll in a round of 1 GiB,
 bench-scaling: build/bench/allreduce ## The time that ten times the bytes take
 	@$(ISOLATE) $< -p 2 -s 10M,100M,1000M -c bare,encrypted -r 3 $(BENCH)
 
-bench-links: ## Run the next two
+bench-links: ## Run the next three
 	$(call IN_TURN,$(LINK_TABLES))
 
 # Open MPI is held to loopback, and Gloo's other algorithms send as much as these or more.
@@ -56,6 +56,9 @@ bench-shaped: build/bench/allreduce-peers ## Against Gloo on slow links, in netw
 bench-distance: build/bench/distance ## On simulated links with a round trip of 100 ms
 	@$<
 
+bench-long: build/bench/long_link ## On a real link of that length, between two TUN devices
+	@$(ISOLATE) $<
+
 bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode on Fashion-MNIST
 	@sh examples/bench/training.sh $< build/fashion
 
@@ -65,7 +68,7 @@ bench-sizes: ## Size of the code and time to compile it, whole and with parts le
 build/bench/primitives: LDLIBS += -lsodium -lmsgpackc
 build/bench/distance: $(wildcard fuzz/sim*.h)
 
-$(addprefix build/bench/,allreduce kernels primitives polling distance): build/bench/%: \
+$(addprefix build/bench/,allreduce kernels primitives polling distance long_link): build/bench/%: \
 		examples/bench/%.c $(BENCH_HEADERS)
 	@mkdir -p $(@D)
 	$(BUILD)

@@ -163,28 +163,6 @@ static const char *next_step(const findings *found) {
                : "open this machine's port for TCP and UDP; until then it works as a client";
 }
 
-// One connection moves at most a socket buffer in each round trip.
-static void examine_socket_buffers(void) {
-    const double wanted = 32.0 * 1024 * 1024;
-    char text[128] = "";
-    FILE *file = fopen("/proc/sys/net/ipv4/tcp_wmem", "r");
-    if (!file) {
-        return;
-    }
-    const char *last = fgets(text, sizeof text, file) ? strrchr(text, '\t') : NULL;
-    fclose(file);
-    double most = last ? strtod(last, NULL) : 0;
-    if (most > 0) {
-        printf("%-10s %.0f MiB: at most %.0f Mbit/s to a peer with a round trip of 100 ms\n",
-               "buffers", most / 1024 / 1024, most * 8 * 10 / 1e6);
-    }
-    if (most > 0 && most < wanted) {
-        printf("%-10s for more: sysctl -w net.ipv4.tcp_wmem='4096 16384 %.0f' "
-               "net.ipv4.tcp_rmem='4096 131072 %.0f'\n",
-               "", wanted, wanted);
-    }
-}
-
 static int run_doctor(command *given) {
     int code = open_node(given, true);
     if (code) {
@@ -195,7 +173,6 @@ static int run_doctor(command *given) {
     printf("%-10s %s\n", "backend", hive_backend_name(info.backend));
     printf("%-10s %s\n", "simd", hive_simd_name(info.simd));
     printf("%-10s %s\n", "address", hive_address(given->node));
-    examine_socket_buffers();
     for (time_t end = time(NULL) + MAPPING_SECONDS;
          given->values[OPTION_MAP_PORT] && time(NULL) < end;) {
         hive_poll(given->node, 100);

@@ -277,7 +277,6 @@ HIVE_SECRET=$secret
 run 0 doctor
 contains out '^backend +(epoll|io_uring|kqueue)$'
 contains out '^simd +[a-z]'
-contains out '^buffers +[0-9]+ MiB: at most [0-9]+ Mbit/s'
 contains out 'udp +ok: .* ms$'
 contains out 'tcp +ok'
 contains out '^dial-back +ok.*no NAT'
