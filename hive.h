@@ -15817,7 +15817,8 @@ struct hivei_link {
     bool was_reset;
     bool halted;        // it moves no more bytes, and waits to be replaced
     bool frozen;        // and the peer has been told how far it got
-    int64_t doubted_at; // on the real clock, as are the next three
+    int64_t doubted_at; // on the real clock, as are the next four
+    int64_t send_failed_at;
     int64_t redial_at;
     int64_t ends_at; // if it is halted
     int64_t meet_at;
@@ -16222,6 +16223,7 @@ static void hivei_link_count_sent(hivei_link *link) {
     if (result == -EPIPE || result == -ECONNRESET) {
         // The peer's last frames may still be unread, so it is the receive that ends the link.
         result = (int64_t)(link->batch_size - link->batch_sent);
+        link->send_failed_at = link->send_failed_at ? link->send_failed_at : link->node->clock.now;
     }
     if (result < 0) {
         hivei_link_fail_io(link, result);
@@ -16393,7 +16395,7 @@ static void hivei_link_open(hivei_link *link, hive_bytes proof) {
     hive_reader reader = hivei_reader_of(proof);
     hive_read_raw(&reader);
     hivei_read_dialable(&reader, &link->seen);
-    if (!link->handshake.dialler) {
+    if (!link->handshake.dialler && !link->tunnelled) {
         link->widens = hive_read_uint(&reader);
         link->socket_number = (size_t)hivei_read_bounded(&reader, HIVEI_LINK_SOCKETS - 1);
     }
@@ -18452,8 +18454,8 @@ static void hivei_link_doubt(hivei_link *link) {
 
 static bool hivei_link_is_stalled(const hivei_link *link) {
     hivei_io *io = link->node->io;
-    for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
-        if (link->sockets[i] && io->is_stalled(io, link->sockets[i])) {
+    for (size_t i = 0; i < HIVEI_MAX(link->sending.count, 1); i++) {
+        if (io->is_stalled(io, link->sockets[link->sending.order[i]])) {
             return true;
         }
     }
@@ -18464,6 +18466,13 @@ static bool hivei_link_is_stalled(const hivei_link *link) {
 static bool hivei_link_watch(hivei_link *link) {
     hive_node *node = link->node;
     int64_t now = node->clock.now;
+    // A wide link receives on other sockets too, so neither a silence nor an end need follow a
+    // loss.
+    bool is_wide = link->sending.count > 0;
+    if (is_wide && !link->halted && link->send_failed_at != 0 &&
+        now - link->send_failed_at >= HIVEI_LINK_WATCH_PERIOD) {
+        hivei_link_halt(link);
+    }
     if (link->halted) {
         if (now >= link->ends_at) {
             hivei_link_give_up(link);
@@ -18476,7 +18485,7 @@ static bool hivei_link_watch(hivei_link *link) {
     bool watched = link->stalled || link->channel_count > 0 || link->batch_size > 0 ||
                    now - link->sent_at < HIVEI_LINK_WATCHED_FOR;
     link->doubted_at = link->stalled ? link->doubted_at : now;
-    link->stalled = watched && silent && hivei_link_is_stalled(link);
+    link->stalled = watched && (silent || is_wide) && hivei_link_is_stalled(link);
     if (link->stalled) {
         hivei_link_doubt(link);
     } else if (silent && link->channel_count > 0 && now - link->sent_at >= HIVEI_LINK_SILENCE) {
@@ -18554,12 +18563,19 @@ typedef enum {
     HIVEI_WIDEN_BEGIN = 2
 } hivei_widen_step;
 
+// Speed is no reason to crowd out other peers, or the user's files.
+static bool hivei_widen_has_room(const hive_node *node, size_t sockets) {
+    size_t descriptors = node->io->most_descriptors;
+    size_t most = HIVEI_MIN(descriptors > 0 ? descriptors : SIZE_MAX, (size_t)HIVEI_MAX_LINKS);
+    return node->links->count + sockets <= most / 2 && !node->links->no_descriptors;
+}
+
 // Returns whether the frame was put.
 static bool hivei_widen_tell(hivei_link *link, hivei_widen_step step, uint32_t value) {
     const uint32_t body[2] = {step, value};
     uint64_t before = link->handshake.send_key.frames;
     hivei_link_signal(link, HIVEI_FRAME_WIDEN, body, sizeof body);
-    return link->handshake.send_key.frames > before;
+    return hivei_link_is_open(link) && link->handshake.send_key.frames > before;
 }
 
 // A bit for each further socket.
@@ -18600,7 +18616,7 @@ static unsigned hivei_widen_visit_dials(const hivei_link *link, bool ends) {
 static void hivei_widen_dial_missing(const hivei_link *link) {
     const hivei_widening *widening = &link->widening;
     unsigned missing = ~(hivei_widen_held(link) | hivei_widen_visit_dials(link, false));
-    for (size_t i = 1; i < HIVEI_LINK_SOCKETS; i++) {
+    for (size_t i = 1; i < HIVEI_LINK_SOCKETS && hivei_widen_has_room(link->node, 1); i++) {
         hivei_address address = link->peer.address;
         address.port = widening->punches ? (uint16_t)(widening->peer_port + i) : address.port;
         uint16_t from_port = widening->punches ? (uint16_t)(widening->own_port + i) : 0;
@@ -18628,14 +18644,15 @@ static void hivei_widen_advance(hivei_timer *timer) {
     hivei_link *link = HIVEI_OWNER(timer, hivei_link, widening.timer);
     hive_node *node = link->node;
     unsigned ready = hivei_widen_held(link) & link->widening.confirmed;
-    if (ready == HIVEI_WIDEN_ALL || node->polled.now >= link->widening.ends_at) {
+    if (ready == HIVEI_WIDEN_ALL || link->halted || node->polled.now >= link->widening.ends_at) {
         hivei_widen_begin(link, ready);
         return;
     }
+    // First, since a dial may end this very link to get a descriptor.
+    hivei_timer_start(&node->polled, timer, HIVEI_PUNCH_PERIOD, hivei_widen_advance);
     if (link->widening.punches) {
         hivei_widen_dial_missing(link);
     }
-    hivei_timer_start(&node->polled, timer, HIVEI_PUNCH_PERIOD, hivei_widen_advance);
 }
 
 static void hivei_widen_take_spare(hivei_link *spare) {
@@ -18645,7 +18662,7 @@ static void hivei_widen_take_spare(hivei_link *spare) {
         bool is_asked = link->widening.own_port != 0 && hivei_link_is_open(link) &&
                         hivei_link_name(link) == spare->widens &&
                         hivei_id_equal(&link->peer.id, &spare->peer.id);
-        if (is_asked && !link->sockets[number]) {
+        if (is_asked && !link->sockets[number] && hivei_widen_has_room(link->node, 0)) {
             link->sockets[number] = spare->sockets[0];
             spare->sockets[0] = NULL;
             links->count++;
@@ -18658,16 +18675,9 @@ static void hivei_widen_take_spare(hivei_link *spare) {
 
 // -- Asking --
 
-// Speed is no reason to crowd out other peers, or the user's files.
-static bool hivei_widen_has_room(const hive_node *node) {
-    size_t descriptors = node->io->most_descriptors;
-    size_t most = HIVEI_MIN(descriptors > 0 ? descriptors : SIZE_MAX, (size_t)HIVEI_MAX_LINKS);
-    return node->links->count + HIVEI_LINK_SOCKETS <= most / 2;
-}
-
 // Returns whether this end has asked, now or before.
 static bool hivei_widen_ask(hivei_link *link) {
-    if (link->widening.own_port == 0 && hivei_widen_has_room(link->node)) {
+    if (link->widening.own_port == 0 && hivei_widen_has_room(link->node, HIVEI_LINK_SOCKETS)) {
         uint32_t port = HIVEI_WIDEN_FIRST_PORT + hivei_random64(link->node) % HIVEI_WIDEN_PORTS;
         uint32_t punch = link->from_port != 0 ? (uint32_t)HIVEI_WIDEN_MUST_PUNCH : 0;
         link->widening.own_port =
@@ -18705,13 +18715,14 @@ static void hivei_widen_hear_ask(hivei_link *link, uint32_t value) {
     }
     int64_t round_trip = HIVEI_MIN(node->io->round_trip(node->io, link->sockets[0]), HIVEI_SECOND);
     widening->peer_port = port;
-    widening->punches = link->from_port != 0 || (value & HIVEI_WIDEN_MUST_PUNCH) != 0;
+    widening->punches = hivei_link_is_remote(link) &&
+                        (link->from_port != 0 || (value & HIVEI_WIDEN_MUST_PUNCH) != 0);
     widening->ends_at =
         node->polled.now + HIVEI_PUNCH_DURATION + HIVEI_WIDEN_DIAL_TRIPS * round_trip;
+    hivei_timer_start(&node->polled, &widening->timer, 0, hivei_widen_advance);
     if (link->handshake.dialler && !widening->punches) {
         hivei_widen_dial_missing(link);
     }
-    hivei_timer_start(&node->polled, &widening->timer, 0, hivei_widen_advance);
 }
 
 static void hivei_widen_hear(hivei_link *link, hive_bytes body) {

@@ -23923,13 +23923,56 @@ TEST(wide_link_leaves_half_of_the_descriptors_alone) {
     relayed_close(&pair);
 }
 
-TEST(wide_link_that_a_router_forgets_is_replaced_with_no_call_lost) {
-    test_relayed pair = homes_open_home_and_public();
-    wide_widen(&pair, 2);
-    sim_router_forget(pair.swarm->hosts[2]->router);
-    CHECK_COMPARE(homes_echo(&pair, 2, 100000), <, 10 * HIVEI_SECOND);
-    swarm_run(pair.swarm, 30 * HIVEI_SECOND);
-    CHECK_COMPARE(hivei_links_count(pair.swarm->nodes[2]), <, HIVEI_LINK_SOCKETS);
+TEST(wide_link_that_the_network_loses_is_replaced_with_no_call_lost) {
+    for (repair_kind kind = 0; kind < REPAIR_KINDS; kind++) {
+        test_relayed pair = homes_open_home_and_public();
+        wide_widen(&pair, 2);
+        // A reset counts as the network's doing only after a silence.
+        hivei_timer_stop(&hivei_reach_of(pair.swarm->nodes[2])->retry_timer);
+        homes_echo(&pair, 2, 100);
+        swarm_run(pair.swarm, 5 * HIVEI_SECOND);
+        repair_upset(pair.swarm, kind);
+        CHECK_COMPARE(homes_echo(&pair, 2, 100000), <, 10 * HIVEI_SECOND);
+        swarm_run(pair.swarm, 60 * HIVEI_SECOND);
+        CHECK_COMPARE(hivei_links_count(pair.swarm->nodes[2]), <, HIVEI_LINK_SOCKETS);
+        relayed_close(&pair);
+    }
+}
+
+TEST(wide_link_whose_one_connection_is_reset_is_replaced_too) {
+    for (size_t number = 0; number < HIVEI_LINK_SOCKETS; number++) {
+        test_relayed pair = homes_open_home_and_public();
+        wide_widen(&pair, 2);
+        hivei_link *link = link_between(pair.swarm, 2, 1);
+        ((sim_socket *)link->sockets[number])->end->failure = ECONNRESET;
+        int64_t start = swarm_now(pair.swarm);
+        relayed_echo(&pair, 2, 600000);
+        homes_echo(&pair, 2, 600000);
+        CHECK_COMPARE(swarm_now(pair.swarm) - start, <, 10 * HIVEI_SECOND);
+        relayed_close(&pair);
+    }
+}
+
+TEST(wide_link_never_takes_a_tunnel_for_a_connection) {
+    test_relayed pair = homes_open_pair(SIM_PORTS_KEPT, SIM_PORTS_KEPT);
+    test_swarm *swarm = pair.swarm;
+    homes_echo(&pair, 2, 100);
+    swarm_run(swarm, 5 * HIVEI_SECOND);
+    hivei_link *direct = link_between(swarm, 1, 2);
+    direct->widening.own_port = HIVEI_WIDEN_FIRST_PORT;
+    hivei_tunnel_attempt attempt = {0};
+    INSIDE(swarm->nodes[2]) {
+        hivei_contact relay = contact_of_node(swarm->nodes[0]);
+        hivei_contact peer = hivei_contact_make(&pair.client, NULL);
+        hivei_tunnel_dial(swarm->nodes[2], &relay, HIVEI_CIRCUIT_METHOD, &peer, &attempt);
+        hivei_link *tunnel = attempt.tunnel->link;
+        hivei_tunnel_detach(&attempt);
+        tunnel->widens = hivei_link_name(direct);
+        tunnel->socket_number = 1;
+    }
+    swarm_run(swarm, 5 * HIVEI_SECOND);
+    CHECK(!direct->sockets[1]);
+    homes_echo(&pair, 2, 100);
     relayed_close(&pair);
 }
 
