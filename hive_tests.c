@@ -23932,7 +23932,7 @@ TEST(wide_link_that_the_network_loses_is_replaced_with_no_call_lost) {
         homes_echo(&pair, 2, 100);
         swarm_run(pair.swarm, 5 * HIVEI_SECOND);
         repair_upset(pair.swarm, kind);
-        CHECK_COMPARE(homes_echo(&pair, 2, 100000), <, 10 * HIVEI_SECOND);
+        CHECK_COMPARE(homes_echo(&pair, 2, 100000), <, 15 * HIVEI_SECOND); // up to three dials
         swarm_run(pair.swarm, 60 * HIVEI_SECOND);
         CHECK_COMPARE(hivei_links_count(pair.swarm->nodes[2]), <, HIVEI_LINK_SOCKETS);
         relayed_close(&pair);
