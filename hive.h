@@ -10016,6 +10016,8 @@ struct hivei_io {
     bool (*is_stalled)(hivei_io *io, const hivei_socket *stream);
     // The least that the system has seen; 0 where it can't tell.
     int64_t (*round_trip)(hivei_io *io, const hivei_socket *stream);
+    // Has it spread what it sends over each round trip, where the system can.
+    void (*pace)(hivei_io *io, const hivei_socket *stream);
     // The socket has no request. Bytes that were sent are still delivered.
     void (*close)(hivei_io *io, hivei_socket *socket);
     // Never blocks: a datagram that doesn't fit is dropped.
@@ -11183,6 +11185,12 @@ static int64_t hivei_socket_round_trip(hivei_io *io, const hivei_socket *stream)
     return info.least_round_trip == UINT32_MAX ? 0 : info.least_round_trip;
 }
 
+// Any limit, however high, turns TCP's own pacing on.
+static void hivei_socket_pace(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    hivei_socket_set(stream->descriptor, SOL_SOCKET, SO_MAX_PACING_RATE, INT32_MAX);
+}
+
 // Each line has an interface, and then in hex its destination and its gateway as they lie in
 // memory. Routes to one destination come in the order of their metrics.
 static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
@@ -11228,6 +11236,11 @@ static int64_t hivei_socket_round_trip(hivei_io *io, const hivei_socket *stream)
     (void)io;
     (void)stream;
     return 0;
+}
+
+static void hivei_socket_pace(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    (void)stream;
 }
 
 static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
@@ -11675,6 +11688,7 @@ static void hivei_system_init(hivei_system *system, const hive_allocator *alloca
     system->io.open_stream = hivei_socket_open_stream;
     system->io.is_stalled = hivei_socket_is_stalled;
     system->io.round_trip = hivei_socket_round_trip;
+    system->io.pace = hivei_socket_pace;
     system->io.close = hivei_socket_close;
     system->io.send_datagram = hivei_socket_send_datagram;
 }
@@ -18635,6 +18649,10 @@ static void hivei_widen_begin(hivei_link *link, unsigned sockets) {
     if (sockets != 0 && hivei_widen_tell(link, HIVEI_WIDEN_BEGIN, sockets)) {
         uint64_t after_frame = link->sending.offset + link->batch_size - link->batch_sent;
         hivei_turns_begin(&link->sending, after_frame, sockets);
+        // All their windows in one burst would overflow a router's queue.
+        for (size_t i = 0; i < link->sending.count; i++) {
+            link->node->io->pace(link->node->io, link->sockets[link->sending.order[i]]);
+        }
         hivei_log(link->node, HIVE_LOG_DEBUG, "the link to peer %s now has %zu connections",
                   hivei_id_text(&link->peer.id).text, link->sending.count);
     }

@@ -1245,6 +1245,12 @@ static int64_t sim_io_round_trip(hivei_io *io, const hivei_socket *stream) {
     return end && end->peer->host ? 2 * sim_path_delay(end->host, end->peer->host) : 0;
 }
 
+// Its links drop nothing from a stream.
+static void sim_io_pace(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    (void)stream;
+}
+
 static bool sim_port_is_taken(sim_host *host, const hivei_address *address) {
     HIVEI_EACH (socket, &host->bindings, sim_socket, binding) {
         if (socket->bound.port == address->port &&
@@ -1463,6 +1469,7 @@ SIM_API hivei_io *sim_io_open(sim_host *host) {
                              .gateway = sim_io_gateway,
                              .is_stalled = sim_io_is_stalled,
                              .round_trip = sim_io_round_trip,
+                             .pace = sim_io_pace,
                              .listen = sim_io_listen,
                              .open_stream = sim_io_open_stream,
                              .close = sim_io_close,
