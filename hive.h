@@ -2450,6 +2450,8 @@ static void hivei_release(const hive_allocator *allocator, void *memory) {
 
 // Zeroes a secret in a way that the optimizer can't drop.
 static void hivei_wipe(void *secret, size_t size) {
+    // For a size that it knows, gcc picks an instruction that is slow to start.
+    __asm__("" : "+r"(size));
     memset(secret, 0, size);
     __asm__ volatile("" : : "r"(secret) : "memory");
 }
@@ -6080,7 +6082,7 @@ static void hivei_aegis_begin(hivei_aegis *aegis, const hivei_aegis_variant *var
 // Up to a block, padded with zeros. The result is left in `block`.
 static void hivei_aegis_crypt_padded(hivei_aegis *aegis, hivei_aegis_state *state, bool seals,
                                      const uint8_t *in, size_t size) {
-    memset(aegis->block, 0, sizeof aegis->block);
+    hivei_wipe(aegis->block, sizeof aegis->block);
     memcpy(aegis->block, in, size);
     aegis->variant->crypt(state, seals, aegis->block, 2 * aegis->variant->width, aegis->block);
 }
@@ -6106,7 +6108,10 @@ static void hivei_aegis_crypt(hivei_aegis *aegis, bool seals, const uint8_t *in,
         memcpy(out + whole, aegis->block, rest);
     } else if (rest > 0) {
         // On a copy, since the state must take in zeros as the padding, and not key stream.
-        hivei_aegis_state copy = aegis->state;
+        hivei_aegis_state copy;
+        for (size_t i = 0; i < HIVEI_AEGIS_WORDS; i++) {
+            memcpy(copy.words[i], aegis->state.words[i], aegis->variant->width);
+        }
         hivei_aegis_crypt_padded(aegis, &copy, false, in + whole, rest);
         memcpy(out + whole, aegis->block, rest);
         hivei_aegis_absorb(aegis, hivei_bytes(out + whole, rest));

@@ -100,6 +100,7 @@ typedef bool sim_hook(sim_traffic *traffic, void *user);
 typedef struct {
     hivei_list item; // in the link's turns
     hivei_list packets;
+    double turn_bytes; // that have passed in its present turn
 } sim_lane;
 
 // One direction of a host's connection to the network.
@@ -432,6 +433,19 @@ static void sim_link_pass(sim_link *link, sim_packet *packet) {
     (link == &link->host->up ? sim_propagate : sim_deliver)(packet);
 }
 
+// Streams share a link by bytes, not by packets, so one with short packets doesn't fall behind.
+static void sim_link_count_turn(sim_link *link, sim_lane *lane, size_t size) {
+    double share = HIVEI_MIN(sim_link_rate(link) / 1000, (double)SIM_MAX_SEGMENT);
+    lane->turn_bytes += (double)size;
+    if (!hivei_list_linked(&lane->packets)) {
+        lane->turn_bytes = 0;
+        hivei_list_remove(&lane->item);
+    } else if (lane->turn_bytes >= share) {
+        lane->turn_bytes = HIVEI_MIN(lane->turn_bytes - share, share);
+        hivei_list_append(&link->turns, &lane->item);
+    }
+}
+
 // Lets through each packet whose last byte the link has had the time for.
 static void sim_link_serve(hivei_timer *timer) {
     sim_link *link = HIVEI_OWNER(timer, sim_link, timer);
@@ -451,11 +465,10 @@ static void sim_link_serve(hivei_timer *timer) {
         }
         link->free_at = done_at;
         sim_packet *packet = sim_take(&lane->packets);
-        hivei_list_remove(&lane->item);
         if (datagram) {
             link->datagram_bytes -= size;
-        } else if (hivei_list_linked(&lane->packets)) {
-            hivei_list_append(&link->turns, &lane->item);
+        } else {
+            sim_link_count_turn(link, lane, size);
         }
         sim_link_pass(link, packet);
     }
