@@ -3980,7 +3980,7 @@ static void hivei_scan_skip(hivei_scanner *scanner, int depth) {
 
 // =================================================================================================
 // PART Crypto: hashes, signatures and ciphers
-// Open structs: hivei_aead hivei_digest hivei_ed25519_secret
+// Open structs: hivei_digest hivei_ed25519_secret
 // =================================================================================================
 
 // >>sha2: SHA-256, SHA-512 (FIPS 180-4) and HMAC

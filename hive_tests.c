@@ -2245,7 +2245,7 @@ static void reference_aegis_encrypt(reference_aegis *aegis, hive_bytes plain, ui
         size_t size = HIVEI_MIN(plain.size - at, 2 * width);
         memcpy(block, plain.data + at, size);
         for (size_t i = 0; i < size && out; i++) {
-            uint8_t(*s)[16] = aegis->state[i % width / 16];
+            uint8_t(*s)[16] = aegis->state[(i < width ? i : i - width) / 16];
             size_t j = i % 16;
             out[at + i] = block[i] ^ (i < width ? s[6][j] ^ s[1][j] ^ (s[2][j] & s[3][j])
                                                 : s[2][j] ^ s[5][j] ^ (s[6][j] & s[7][j]));

@@ -84,3 +84,6 @@ build/bench/gloo_wrapper.o: examples/bench/gloo_wrapper.cpp examples/bench/gloo_
 
 # `make check` sees the code for Gloo and Open MPI too.
 warnings/examples/bench/allreduce.c tidy/examples/bench/allreduce.c: LINT_FLAGS = $(PEER_FLAGS)
+
+# clang-tidy includes libc before the file can ask for this.
+tidy/examples/bench/long_link.c: LINT_FLAGS += -D_GNU_SOURCE=
