@@ -11338,11 +11338,12 @@ static void hivei_socket_drain(int descriptor) {
 
 static void hivei_socket_close(hivei_io *io, hivei_socket *socket) {
     hivei_socket_role role = ((hivei_system_socket *)socket)->role;
-    if (role == HIVEI_SOCKET_DIALLED || role == HIVEI_SOCKET_ACCEPTED) {
+    bool is_stream = role == HIVEI_SOCKET_DIALLED || role == HIVEI_SOCKET_ACCEPTED;
+    if (is_stream) {
         hivei_socket_drain(socket->descriptor);
     }
     // The kernel would go on sending for minutes, and no punch could use that pair of ports.
-    if (role == HIVEI_SOCKET_DIALLED && hivei_socket_is_stalled(io, socket)) {
+    if (is_stream && hivei_socket_is_stalled(io, socket)) {
         struct linger at_once = {1, 0};
         setsockopt(socket->descriptor, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
     }
@@ -16753,7 +16754,9 @@ static void hivei_link_attach(hivei_link *link, hivei_socket *socket) {
 static void hivei_link_connected(hivei_request *request) {
     hivei_link *link = HIVEI_OWNER(request, hivei_link, send);
     if (request->result < 0) {
-        link->refused = request->result == -ECONNREFUSED;
+        // A lost link may hold a punch's pair of ports a moment longer, so that is tried again too.
+        link->refused = request->result == -ECONNREFUSED ||
+                        (link->may_cross && request->result == -EADDRNOTAVAIL);
         hivei_link_fail_io(link, request->result);
         return;
     }
