@@ -58,7 +58,7 @@
 //                io_table platform address sockets poller poller_backend uring_backend
 //                backend_choice identity_file checkpoint_file timers event_loop ops
 //                handle_lifecycle host_names own_addresses noise_handshake datagram link_handshake
-//                link dial duplicate_identity channel link_repair wide_link method_call
+//                link link_pool dial duplicate_identity channel link_repair wide_link method_call
 //                relay_tunnel node_setup
 //   DHT        Signed records, routing, and presence
 //                dht_records dht_store dht_routing dht_wire dht_lookup dht_bulk_jobs dht_schemas
@@ -16660,7 +16660,7 @@ static void hivei_link_run(hivei_task *task) {
     }
 }
 
-// -- Dialling and accepting --
+// >>link_pool: a node's links together: dials and accepts them, and ends the idle and the surplus
 
 static void hivei_links_sweep(hivei_timer *timer) {
     hivei_links *links = HIVEI_OWNER(timer, hivei_links, sweep);
@@ -18570,6 +18570,7 @@ static hive_status hivei_link_repair_open(hive_node *node) {
 // So many bytes in so many round trips are over half of what Linux's default buffers allow.
 #define HIVEI_WIDEN_SAMPLE (8 * HIVEI_MIB)
 #define HIVEI_WIDEN_SAMPLE_TRIPS 5
+#define HIVEI_WIDEN_SAMPLE_AGE (2500 * HIVEI_MILLISECOND) // after which a sample begins anew
 
 enum {
     HIVEI_WIDEN_FIRST_PORT = 61000, // above those that Linux gives out
@@ -18717,7 +18718,7 @@ static void hivei_widen_measure(hivei_link *link) {
     hivei_widening *widening = &link->widening;
     uint64_t bytes = link->receiving.offset - widening->measured_from;
     int64_t time = node->clock.now - widening->measured_at;
-    if (widening->own_port != 0 || (bytes < HIVEI_WIDEN_SAMPLE && time < HIVEI_PUNCH_DURATION)) {
+    if (widening->own_port != 0 || (bytes < HIVEI_WIDEN_SAMPLE && time < HIVEI_WIDEN_SAMPLE_AGE)) {
         return;
     }
     widening->measured_from = link->receiving.offset;
