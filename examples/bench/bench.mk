@@ -9,7 +9,7 @@ PEER_FLAGS = -DBENCH_PEERS $(MPI_FLAGS)
 PEER_TABLES := allreduce calls kernels primitives polling scaling
 LINK_TABLES := shaped distance long
 
-.PHONY: bench bench-peers bench-links bench-training bench-sizes \
+.PHONY: bench bench-peers bench-links bench-steps bench-training bench-sizes \
 	$(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
 
 # One after another, even under -j.
@@ -59,6 +59,9 @@ bench-distance: build/bench/distance ## On simulated links with a round trip of 
 bench-long: build/bench/long_link ## On a real link of that length, between two TUN devices
 	@$(ISOLATE) $<
 
+bench-steps: build/bench/steps ## A trainer's step: CPU time among 64 peers, time, and memory
+	@$(ISOLATE) $< $(BENCH)
+
 bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode on Fashion-MNIST
 	@sh examples/bench/training.sh $< build/fashion
 
@@ -68,8 +71,8 @@ bench-sizes: ## Size of the code and time to compile it, whole and with parts le
 build/bench/primitives: LDLIBS += -lsodium -lmsgpackc
 build/bench/distance: $(wildcard fuzz/sim*.h)
 
-$(addprefix build/bench/,allreduce kernels primitives polling distance long_link): build/bench/%: \
-		examples/bench/%.c $(BENCH_HEADERS)
+$(addprefix build/bench/,allreduce kernels primitives polling distance long_link steps): \
+		build/bench/%: examples/bench/%.c $(BENCH_HEADERS)
 	@mkdir -p $(@D)
 	$(BUILD)
 

@@ -24,7 +24,7 @@
 #define PROCESSES_FOLDER_VARIABLE "BENCH_SHARED_FOLDER"
 
 enum {
-    MAX_PROCESSES = 32,
+    MAX_PROCESSES = 64,
     WAIT_SET_MAX_DESCRIPTORS = 64,
     WAIT_SET_MAX_MS = 1000,
     BARRIER_TIMEOUT_SECONDS = 120 // from one barrier to the next, before SIGALRM ends a member
