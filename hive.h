@@ -12798,7 +12798,8 @@ static int64_t hivei_next_pause(int64_t last, int64_t least, int64_t most) {
 enum {
     HIVEI_TIMERS_PER_PASS = 256,
     HIVEI_CATCH_UP_PASSES = 256,
-    HIVEI_TASKS_PER_PASS = 1024
+    HIVEI_TASKS_PER_PASS = 1024,
+    HIVEI_TASKS_PER_LATE_TASK = 4
 };
 
 // Work put off until the handlers that are running have returned. Zeroed, it is idle.
@@ -12887,7 +12888,8 @@ struct hive_node {
     int64_t no_spin_until;
     hivei_list finished_requests;
     hivei_list tasks;
-    hivei_list slices; // tasks that do a long job piece by piece, one piece a pass
+    hivei_list late_tasks; // links, so that all that the others say leaves in one send
+    hivei_list slices;     // tasks that do a long job piece by piece, one piece a pass
 
     uint8_t random_key[32];
     uint8_t random_pool[256];
@@ -12986,6 +12988,14 @@ static void hivei_run_tasks(hivei_list *queue, int most) {
         hivei_task *task = HIVEI_FIRST(queue, hivei_task, item);
         hivei_task_cancel(task);
         task->run(task);
+    }
+}
+
+static void hivei_run_deferred(hive_node *node) {
+    hivei_run_tasks(&node->tasks, HIVEI_TASKS_PER_PASS);
+    for (int i = 0; i < HIVEI_TASKS_PER_PASS && hivei_list_linked(&node->late_tasks); i++) {
+        hivei_run_tasks(&node->late_tasks, 1);
+        hivei_run_tasks(&node->tasks, HIVEI_TASKS_PER_LATE_TASK);
     }
 }
 
@@ -13130,7 +13140,8 @@ static void hivei_read_clock(hive_node *node) {
 }
 
 static bool hivei_has_tasks(const hive_node *node) {
-    return hivei_list_linked(&node->tasks) || hivei_list_linked(&node->slices);
+    return hivei_list_linked(&node->tasks) || hivei_list_linked(&node->late_tasks) ||
+           hivei_list_linked(&node->slices);
 }
 
 static int64_t hivei_time_to_next_timer(const hive_node *node) {
@@ -13144,14 +13155,14 @@ static int64_t hivei_sleep_time(const hive_node *node) {
 
 // Sends what is ready to go, since the caller may not poll again for long.
 static void hivei_flush(hive_node *node) {
-    hivei_run_tasks(&node->tasks, HIVEI_TASKS_PER_PASS);
+    hivei_run_deferred(node);
     node->io->flush(node->io);
 }
 
 // Returns whether a request finished or an op ended.
 static bool hivei_pass(hive_node *node, int64_t wait) {
     uint64_t ended_before = node->ended_op_count;
-    hivei_run_tasks(&node->tasks, HIVEI_TASKS_PER_PASS);
+    hivei_run_deferred(node);
     // A task may have ended the very op that the caller waits for.
     bool has_work = node->ended_op_count != ended_before || hivei_has_tasks(node);
     wait = has_work ? 0 : HIVEI_MIN(wait, hivei_time_to_next_timer(node));
@@ -13171,7 +13182,7 @@ static bool hivei_pass(hive_node *node, int64_t wait) {
         hivei_clock_expire(&node->clock, HIVEI_TIMERS_PER_PASS);
         hivei_clock_expire(&node->polled, HIVEI_TIMERS_PER_PASS);
     }
-    hivei_run_tasks(&node->tasks, HIVEI_TASKS_PER_PASS);
+    hivei_run_deferred(node);
     return reaped || node->ended_op_count != ended_before;
 }
 
@@ -15843,6 +15854,7 @@ struct hivei_link {
     int64_t ends_at; // if it is halted
     int64_t meet_at;
     int meetings;
+    int64_t least_round_trip; // by the kernel, when it was first asked
     hivei_link_window window;
     hivei_widening widening;
     uint64_t widens;      // the name of the link that is to get this one's socket; else 0
@@ -15882,7 +15894,7 @@ static void hivei_link_run(hivei_task *task);
 
 // Has the link look for something to do.
 static void hivei_link_wake(hivei_link *link) {
-    hivei_defer(link->node, &link->task, hivei_link_run);
+    hivei_task_queue(&link->node->late_tasks, &link->task, hivei_link_run);
 }
 
 // The same at both ends.
@@ -17340,6 +17352,9 @@ static void hivei_duplicate_hear(hivei_link *link, hive_bytes body) {
 //   CREDIT   a little-endian u64: how many chunks the lane may carry in all
 //   CHUNK    the lane's next chunk, whose size both ends know
 //
+// Where both ends know that nothing more is to come, each may settle the channel instead, and sends
+// nothing. An end that speaks all the same is answered with an empty CLOSE.
+//
 // A chunk is sent only against credit, so a receiver never has to stop reading the link. Messages
 // keep their order and overtake chunks, and channels take turns at sending chunks.
 //
@@ -17360,7 +17375,8 @@ static void hivei_duplicate_hear(hivei_link *link, hive_bytes body) {
 enum {
     HIVEI_LANES = 2,
     HIVEI_MAX_LINK_CHANNELS = 4096, // to open one; a peer that brings twice as many loses its link
-    HIVEI_MAX_CHANNELS = 65536
+    HIVEI_MAX_CHANNELS = 65536,
+    HIVEI_SETTLED_IDS = 128 // that a node remembers
 };
 
 // How a channel comes by its link.
@@ -17432,6 +17448,7 @@ struct hivei_channel {
     bool closed_here;
     bool close_sent;
     bool closed_there;
+    bool settled;       // closed here, with no CLOSE
     bool broken;        // its link has died, or its close has stalled
     hive_error failure; // to tell the owner, unless the status is HIVE_OK
 };
@@ -17450,6 +17467,8 @@ typedef struct hivei_channels {
     hivei_table by_name;
     hivei_list all;
     size_t queued_bytes;
+    uint64_t settled_ids[HIVEI_SETTLED_IDS];
+    uint64_t settled_count;
     void (*serve)(hivei_channel *channel, hive_bytes first_message);
 } hivei_channels;
 
@@ -17607,6 +17626,10 @@ static void hivei_channel_grant(hivei_channel *channel, size_t lane, uint64_t to
     }
 }
 
+static bool hivei_channel_owes_last_frame(const hivei_channel *channel) {
+    return !channel->close_sent && (!channel->settled || channel->closed_there);
+}
+
 // For a channel whose CLOSE was not queued.
 static void hivei_channel_put_last_frame(hivei_channel *channel, hivei_link *link) {
     hivei_frame frame = hivei_channel_frame(channel, HIVEI_FRAME_CLOSED, 0);
@@ -17637,7 +17660,7 @@ static void hivei_channel_put_messages(hivei_channel *channel, hivei_link *link)
     }
     hivei_channel_forget_sent(channel);
     if (channel->closed_here) {
-        if (!channel->close_sent && hivei_link_has_room(link)) {
+        if (hivei_channel_owes_last_frame(channel) && hivei_link_has_room(link)) {
             hivei_channel_put_last_frame(channel, link);
         }
         hivei_channel_await_close(channel);
@@ -17814,6 +17837,35 @@ static hivei_channel *hivei_channel_new(hive_node *node, const hive_id *peer, ui
         hivei_list_append(&node->channels->all, &channel->item);
     }
     return channel;
+}
+
+// Ends the channel of that name, if there is one, once its messages have left. To its owner this is
+// a close.
+static void hivei_channel_settle(hive_node *node, const hive_id *peer, uint64_t id) {
+    hivei_channel *channel = hivei_channel_find(node, peer, id);
+    if (channel && hivei_channel_in_use(channel) && !channel->closed_there) {
+        channel->handler = NULL;
+        channel->closed_here = true;
+        channel->settled = true;
+        hivei_channel_end_chunks(channel);
+        hivei_channel_await_close(channel);
+        hivei_channel_wake(channel);
+    } else {
+        hivei_channel_close(channel, HIVE_OK, hivei_bytes(NULL, 0));
+    }
+}
+
+static void hivei_channels_note_settled(hive_node *node, uint64_t id) {
+    hivei_channels *channels = node->channels;
+    channels->settled_ids[channels->settled_count++ % HIVEI_SETTLED_IDS] = id;
+}
+
+static bool hivei_channels_have_settled(const hivei_channels *channels, uint64_t id) {
+    bool found = false;
+    for (size_t i = 0; i < HIVEI_MIN(channels->settled_count, (uint64_t)HIVEI_SETTLED_IDS); i++) {
+        found |= channels->settled_ids[i] == id;
+    }
+    return found;
 }
 
 static void hivei_channel_claim(hivei_channel *channel, const hivei_channel_handler *handler,
@@ -17995,8 +18047,12 @@ static void hivei_channel_run(hivei_task *task) {
     }
     hivei_channel_drop(channel, &channel->held);
     hivei_channel_drop(channel, &channel->parts);
-    if (channel->broken || !channel->out || (channel->close_sent && channel->closed_there)) {
+    bool has_ended =
+        channel->closed_there ? channel->close_sent : channel->settled && channel->outbox.size == 0;
+    if (channel->broken || !channel->out || has_ended) {
         hivei_channel_free(channel);
+    } else if (channel->settled && channel->closed_there) {
+        hivei_channel_want_turn(channel);
     }
 }
 
@@ -18012,10 +18068,12 @@ static hivei_channel *hivei_channel_admit(hivei_link *link) {
         return NULL;
     }
     hivei_channel *channel = hivei_channel_new(node, &link->peer.id, link->frame.channel);
-    if (channel) {
-        hivei_channel_await_claim(channel);
-    } else {
+    if (!channel) {
         hivei_link_fail_memory(link);
+    } else if (hivei_channels_have_settled(node->channels, channel->name.id)) {
+        hivei_channel_close(channel, HIVE_OK, hivei_bytes(NULL, 0));
+    } else {
+        hivei_channel_await_claim(channel);
     }
     return channel;
 }
@@ -18257,6 +18315,15 @@ static hivei_list *hivei_channels_all(const hive_node *node) {
 // NULL while it has no link.
 static hivei_link_window *hivei_channel_window(const hivei_channel *channel) {
     return channel->out ? &channel->out->window : NULL;
+}
+
+// The least that its link has seen; 0 if that is not known, as for a tunnel.
+static int64_t hivei_channel_round_trip(const hivei_channel *channel) {
+    hivei_link *link = channel->out;
+    if (hivei_link_is_direct(link) && link->least_round_trip == 0) {
+        link->least_round_trip = link->node->io->round_trip(link->node->io, link->sockets[0]);
+    }
+    return link ? link->least_round_trip : 0;
 }
 
 static bool hivei_channel_had_chunk_since(const hivei_channel *channel, int64_t time) {
@@ -31137,7 +31204,8 @@ typedef struct {
     hive_bytes gather;
     bool may_link; // it is a client by its network, and not by choice
     hivei_link_filter links;
-    bool stands_in; // as a reducer, in a plan with nobody to dial
+    bool stands_in;   // as a reducer, in a plan with nobody to dial
+    hive_bytes ahead; // its contribution, if that came with its ticket; known to it and the leader
     hivei_range share;
 } hivei_member;
 
@@ -31150,7 +31218,9 @@ typedef struct {
     size_t count;
     size_t own;
     size_t chunk_size;
+    const hivei_member *holder; // of the contributions that were sent ahead; or NULL
     hivei_buffer encoded;
+    hivei_buffer held; // those, if this node is the holder
 } hivei_plan;
 
 static bool hivei_member_reduces(const hivei_member *member) {
@@ -31245,6 +31315,7 @@ static void hivei_plan_write_head(hive_writer *writer, uint64_t random, uint64_t
 static void hivei_plan_free(const hive_allocator *allocator, hivei_plan *plan) {
     hivei_release(allocator, plan->members);
     hivei_buffer_free(allocator, &plan->encoded);
+    hivei_buffer_free(allocator, &plan->held);
     memset(plan, 0, sizeof *plan);
 }
 
@@ -31274,22 +31345,42 @@ static bool hivei_plan_changes_nothing(const hivei_plan *plan) {
     return !has_weight || hivei_plan_group_size(plan) == 1;
 }
 
-// Finds this node. False if it is no member, or if a peer is there twice or isn't allowed.
-static bool hivei_plan_find_own(const hive_node *node, hivei_plan *plan) {
-    plan->own = plan->count;
+// Ids are keys, so their first bytes spread them over the slots.
+static bool hivei_plan_has_twins(const hivei_plan *plan) {
+    const hive_id *slots[2 * HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
     for (size_t i = 0; i < plan->count; i++) {
         const hive_id *id = &plan->members[i].contact.id;
-        for (size_t earlier = 0; earlier < i; earlier++) {
-            if (hivei_id_equal(id, &plan->members[earlier].contact.id)) {
-                return false;
+        size_t slot = (size_t)(hivei_load64(id->bytes) % HIVEI_COUNT(slots));
+        for (; slots[slot]; slot = (slot + 1) % HIVEI_COUNT(slots)) {
+            if (hivei_id_equal(id, slots[slot])) {
+                return true;
             }
         }
-        if (!hivei_is_allowed(node, id)) {
+        slots[slot] = id;
+    }
+    return false;
+}
+
+// NULL if it is no member.
+static hivei_member *hivei_plan_find(const hivei_plan *plan, const hive_id *id) {
+    for (size_t i = 0; i < plan->count; i++) {
+        if (hivei_id_equal(id, &plan->members[i].contact.id)) {
+            return &plan->members[i];
+        }
+    }
+    return NULL;
+}
+
+// Finds this node. False if it is no member, or if a peer is there twice or isn't allowed.
+static bool hivei_plan_find_own(const hive_node *node, hivei_plan *plan) {
+    for (size_t i = 0; i < plan->count; i++) {
+        if (!hivei_is_allowed(node, &plan->members[i].contact.id)) {
             return false;
         }
-        plan->own = hivei_id_equal(id, &node->identity.id) ? i : plan->own;
     }
-    return plan->own < plan->count;
+    const hivei_member *own = hivei_plan_find(plan, &node->identity.id);
+    plan->own = own ? (size_t)(own - plan->members) : plan->count;
+    return own && !hivei_plan_has_twins(plan);
 }
 
 // `plan` is zeroed, and must be freed whatever the outcome.
@@ -31324,6 +31415,21 @@ static hive_status hivei_plan_parse(const hive_node *node, hivei_plan *plan, hiv
     return valid ? HIVE_OK : HIVE_E_FORMAT;
 }
 
+// At the leader. `contributions` has a binary for each member that had a ticket, which may be
+// empty.
+static bool hivei_plan_hold(const hive_node *node, hivei_plan *plan, hive_bytes contributions) {
+    if (!hivei_buffer_append(&node->allocator, &plan->held, contributions.data,
+                             contributions.size)) {
+        return false;
+    }
+    hive_reader reader = hivei_reader_of(hivei_buffer_bytes(&plan->held));
+    for (size_t i = 0; i < plan->count; i++) {
+        plan->members[i].ahead = hive_read_binary(&reader);
+    }
+    plan->holder = &plan->members[plan->own];
+    return true;
+}
+
 // Has this node link to the clients before it, if only an assistant reduces and all are willing.
 static void hivei_plan_make_links(hive_node *node, const hivei_plan *plan) {
     bool makes = hivei_plan_group_size(plan) <= HIVEI_MAX_LINKED_CLIENTS &&
@@ -31356,13 +31462,22 @@ static void hivei_plan_bandwidths(const hivei_plan *plan, uint32_t *bandwidths) 
 
 // Zeroes all but the `most` highest. Ties go to the lower index, which is the leader's.
 static void hivei_plan_keep_fastest(uint32_t *bandwidths, size_t count, uint64_t most) {
-    for (size_t i = 0; i < count; i++) {
-        size_t ahead = 0;
-        for (size_t other = 0; other < count; other++) {
-            ahead +=
-                other < i ? bandwidths[other] >= bandwidths[i] : bandwidths[other] > bandwidths[i];
+    uint32_t least = 0; // the highest that `most` of them reach
+    for (uint32_t bit = 1U << 31; bit > 0 && most < count; bit /= 2) {
+        size_t reaching = 0;
+        for (size_t i = 0; i < count; i++) {
+            reaching += bandwidths[i] >= (least | bit);
         }
-        bandwidths[i] = ahead < most ? bandwidths[i] : 0;
+        least |= reaching >= most ? bit : 0;
+    }
+    uint64_t places = most; // for those at `least`
+    for (size_t i = 0; i < count; i++) {
+        places -= bandwidths[i] > least;
+    }
+    for (size_t i = 0; i < count; i++) {
+        bool takes_place = bandwidths[i] == least && places > 0;
+        places -= takes_place;
+        bandwidths[i] = takes_place || bandwidths[i] > least ? bandwidths[i] : 0;
     }
 }
 
@@ -31395,14 +31510,39 @@ static void hivei_plan_divide(hivei_plan *plan, const hivei_layout *layout) {
     plan->chunk_size = hivei_plan_chunk_size(plan);
 }
 
+// Whether tensors pass between this node and that member.
+static bool hivei_plan_has_tensors_for(const hivei_plan *plan, size_t member) {
+    const hivei_member *own = &plan->members[plan->own];
+    const hivei_member *other = &plan->members[member];
+    return (own->share.start < own->share.end && hivei_member_receives(other)) ||
+           (other->share.start < other->share.end && hivei_member_receives(own));
+}
+
+// The first member that can reduce, if it reduces all of the tensors as one small chunk; or NULL.
+static const hivei_member *hivei_plan_sole_reducer(const hivei_plan *plan,
+                                                   const hivei_layout *layout) {
+    const hivei_member *first = plan->members;
+    while (!hivei_member_reduces(first) && first < &plan->members[plan->count - 1]) {
+        first++;
+    }
+    bool is_sole = layout->wire_size <= HIVEI_LEAST_CHUNK &&
+                   hivei_range_size(first->share) == layout->wire_size;
+    return is_sole && hivei_chunks_count(layout, first->share, plan->chunk_size) == 1 ? first
+                                                                                      : NULL;
+}
+
 // >>allreduce: moves and reduces the tensors of one round
 //
 //   A chunk:  granted -> contributed by all -> reduced -> sent to all
 //
-// Each member has a channel to every other that it can reach, with two lanes. Contributions go to
-// the member whose share they lie in, against credit for a window of chunks. Once a reducer holds a
-// chunk from everyone, it sums them in one pass, in member order, and sends the result to all.
-// Results need no window: they go straight to their place.
+// Each member has a channel to every reducer, with two lanes. Contributions go to the member whose
+// share they lie in, against credit for a window of chunks. Once a reducer holds a chunk from
+// everyone, it sums them in one pass, in member order, and sends the result to all. Results need no
+// window: they go straight to their place.
+//
+// If the leader reduces everything as one small chunk, a contribution may have come ahead, with its
+// ticket. That is answered with the result as a message, a binary, so neither waits for credit. The
+// ticket may have been withdrawn since, so the leader is whole only once that member has spoken.
 
 // Two chunks in flight for each sender keep a short link busy, and the buffers in cache.
 #define HIVEI_LEAST_WINDOW (2 * HIVEI_MAX_CHUNK)
@@ -31436,6 +31576,9 @@ typedef struct {
     hivei_range result_in;
     hivei_window_slot *window;
     uint8_t *result_buffer;
+    bool sent_ahead;
+    hive_bytes came_ahead;
+    bool is_unconfirmed; // that, since its member has yet to speak
 
     int64_t chunk_began_at;
     uint64_t timed_bytes;
@@ -31466,6 +31609,7 @@ struct hivei_allreduce {
     uint64_t chunk_count; // of the own share
     uint64_t reduced_count;
     uint64_t missing_bytes; // of the others' results
+    size_t unconfirmed_count;
     uint8_t *scratch;
     hivei_result_slot results[HIVEI_RESULT_BUFFERS];
     hivei_task task;
@@ -31481,7 +31625,7 @@ struct hivei_allreduce {
 // This node has reduced its share and, unless it only reduces, has every other result.
 static bool hivei_allreduce_whole(const hivei_allreduce *allreduce) {
     return allreduce->reduced_count == allreduce->chunk_count && allreduce->missing_bytes == 0 &&
-           !allreduce->stopped;
+           allreduce->unconfirmed_count == 0 && !allreduce->stopped;
 }
 
 static void hivei_allreduce_notify(hivei_allreduce *allreduce) {
@@ -31638,7 +31782,9 @@ static size_t hivei_allreduce_inputs(hivei_allreduce *allreduce, hivei_range chu
     size_t count = 0;
     for (size_t i = 0; i < allreduce->plan->count; i++) {
         const hivei_flow *flow = &allreduce->flows[i];
-        if (hivei_member_contributes(&allreduce->plan->members[i])) {
+        if (flow->came_ahead.size > 0) {
+            inputs[count++] = flow->came_ahead.data;
+        } else if (hivei_member_contributes(&allreduce->plan->members[i])) {
             inputs[count++] = flow->window ? hivei_flow_slot(flow, allreduce->reduced_count)->buffer
                                            : hivei_allreduce_own_chunk(allreduce, chunk);
         }
@@ -31714,8 +31860,17 @@ static bool hivei_allreduce_sum(hivei_allreduce *allreduce, hivei_range chunk, u
     return true;
 }
 
+static void hivei_flow_send_result(hivei_flow *flow, hive_bytes result) {
+    uint8_t buffer[HIVEI_LEAST_CHUNK + 8];
+    hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+    hive_write_binary(&writer, result.data, result.size);
+    hivei_channel_send(flow->channel, hivei_written(&writer));
+    flow->allreduce->sent_bytes += result.size;
+}
+
 // Frees the inputs' places and offers the result.
-static void hivei_allreduce_publish(hivei_allreduce *allreduce, hivei_range chunk) {
+static void hivei_allreduce_publish(hivei_allreduce *allreduce, hivei_range chunk,
+                                    const uint8_t *result) {
     uint64_t index = allreduce->reduced_count++;
     allreduce->unreduced.start = chunk.end;
     HIVEI_ASSERT((index + 1 == allreduce->chunk_count) == (chunk.end == allreduce->unreduced.end));
@@ -31730,6 +31885,8 @@ static void hivei_allreduce_publish(hivei_allreduce *allreduce, hivei_range chun
         }
         if (flow->result_out.start < flow->result_out.end) {
             hivei_channel_offer(flow->channel, HIVEI_LANE_RESULT, allreduce->reduced_count);
+        } else if (flow->came_ahead.size > 0) {
+            hivei_flow_send_result(flow, hivei_bytes(result, hivei_range_size(chunk)));
         }
     }
 }
@@ -31751,7 +31908,7 @@ static bool hivei_allreduce_step(hivei_allreduce *allreduce) {
         !hivei_allreduce_unpack(allreduce, chunk, output, allreduce->plan->own)) {
         return false;
     }
-    hivei_allreduce_publish(allreduce, chunk);
+    hivei_allreduce_publish(allreduce, chunk, output);
     if (hivei_allreduce_whole(allreduce)) {
         hivei_allreduce_notify(allreduce);
     }
@@ -31852,6 +32009,29 @@ static void hivei_allreduce_arrived(hivei_channel *channel, size_t lane, hive_by
     }
 }
 
+// False if the message is not for the all-reduce.
+static bool hivei_allreduce_hear(hivei_flow *flow, hive_bytes message) {
+    hivei_allreduce *allreduce = flow->allreduce;
+    hive_reader reader = hivei_reader_of(message);
+    allreduce->unconfirmed_count -= flow->is_unconfirmed;
+    flow->is_unconfirmed = false;
+    if (!flow->sent_ahead || hive_read_type(&reader) != HIVE_TYPE_BINARY) {
+        return false;
+    }
+    hive_bytes result = hive_read_binary(&reader);
+    flow->sent_ahead = false;
+    if (allreduce->stopped) {
+        return true;
+    }
+    if (result.size == hivei_range_size(flow->result_in)) {
+        allreduce->received_bytes += result.size;
+        hivei_allreduce_take_result(flow, result);
+    } else {
+        hivei_allreduce_fail(allreduce, HIVE_E_FORMAT, flow->index, NULL);
+    }
+    return true;
+}
+
 // -- Opening and closing --
 
 static void hivei_allreduce_set_weights(hivei_allreduce *allreduce) {
@@ -31873,7 +32053,9 @@ static void hivei_allreduce_set_weights(hivei_allreduce *allreduce) {
     }
 }
 
-static void hivei_allreduce_init_flow(hivei_allreduce *allreduce, size_t index) {
+// `holder` is NULL unless what was sent ahead is of use.
+static void hivei_allreduce_init_flow(hivei_allreduce *allreduce, size_t index,
+                                      const hivei_member *holder) {
     const hivei_member *own = &allreduce->plan->members[allreduce->plan->own];
     const hivei_member *other = &allreduce->plan->members[index];
     hivei_flow *flow = &allreduce->flows[index];
@@ -31888,7 +32070,15 @@ static void hivei_allreduce_init_flow(hivei_allreduce *allreduce, size_t index) 
     flow->result_out = hivei_member_receives(other) ? own->share : none;
     flow->result_in = hivei_member_receives(own) ? other->share : none;
     allreduce->missing_bytes += flow->result_in.end - flow->result_in.start;
-    if (hivei_member_contributes(other) && allreduce->chunk_count > 0) {
+    if (holder == other && own->ahead.size > 0 && hivei_member_contributes(own)) {
+        flow->sent_ahead = true;
+        flow->contribution_out = none;
+    } else if (holder == own && other->ahead.size > 0 && hivei_member_contributes(other)) {
+        flow->came_ahead = other->ahead;
+        flow->is_unconfirmed = true;
+        allreduce->unconfirmed_count++;
+        flow->result_out = none;
+    } else if (hivei_member_contributes(other) && allreduce->chunk_count > 0) {
         flow->window = allreduce->windows + index * allreduce->window_capacity;
     }
 }
@@ -31916,8 +32106,9 @@ static bool hivei_allreduce_open(hivei_allreduce *allreduce) {
     hivei_pool_fit(&allreduce->node->staging, allreduce->pool,
                    (size_t)HIVEI_MIN(plan->chunk_size, allreduce->layout->wire_size));
     hivei_allreduce_set_weights(allreduce);
+    const hivei_member *reducer = hivei_plan_sole_reducer(plan, allreduce->layout);
     for (size_t i = 0; i < plan->count; i++) {
-        hivei_allreduce_init_flow(allreduce, i);
+        hivei_allreduce_init_flow(allreduce, i, reducer == plan->holder ? reducer : NULL);
     }
     allreduce->progress->done_bytes = 0;
     allreduce->progress->total_bytes =
@@ -31933,7 +32124,10 @@ static void hivei_allreduce_start(hivei_allreduce *allreduce) {
         if (flow->window) {
             hivei_flow_grant(flow);
         }
-        if (flow->channel) {
+        if (flow->came_ahead.size > 0 && flow->came_ahead.size != allreduce->layout->wire_size) {
+            hivei_allreduce_fail(allreduce, HIVE_E_FORMAT, i, NULL);
+        }
+        if (flow->channel && !flow->sent_ahead) {
             hivei_channel_offer(
                 flow->channel, HIVEI_LANE_CONTRIBUTION,
                 hivei_chunks_count(allreduce->layout, flow->contribution_out, plan->chunk_size));
@@ -31976,15 +32170,21 @@ static void hivei_allreduce_close(hivei_allreduce *allreduce) {
 // States: running -> committed, or failed, or running again with fewer members under a new id.
 // Votes of a running member: none -> whole -> again, or none -> again.
 //
-//   view      [member, vote, moving, forward, rate, refusal, blames]   a message
-//   decision  [commit | again | out, blames]                           carried by a channel's close
+//   view      [member, vote, all whole, moving, forward, rate, refusal, blames]   a message
+//   decision  [commit | again | out, blames]   carried by a channel's close; an empty one commits
 //   blames    [member, blame, member, blame, ...]
 //
 // fuzz/round.pml is a model of this section, with the same states and steps. Change both together.
 //
-// A view is sent on every change and as a heartbeat, and it only ever grows. Members merge the
-// views that they hear, and stop listening to whoever they have blamed. Clients can't hear each
-// other, so the first member that reduces forwards their views.
+// The first member that can reduce is the hub. A round begins as a star, whose messages grow only
+// with its members: each sends its vote to the hub, which says when all are whole. They then commit
+// and settle their channels, so their nodes tell a member that has missed this, if it asks.
+//
+// At a blame, a refusal or its first heartbeat, a member turns to a mesh, with a channel to every
+// other. So does a small group on long links from the start, which saves it a trip. In a mesh a
+// view is sent to all, on every change and as a heartbeat, and it only ever grows. Members merge
+// the views that they hear, and stop listening to whoever they have blamed. Clients can't hear each
+// other, so the hub forwards their views.
 //
 // Only a member that lacks the result starts a vote to go again, and whoever hears one joins it.
 // The members not blamed are a quorum when they outnumber the blamed. Once they all blame the same
@@ -32011,6 +32211,7 @@ enum {
     HIVEI_BLAME_NOT_FINITE = 3, // it has said itself that it was refused, and left before it voted
     // With all members alive but no tensor byte moving for this many stall timeouts, it fails.
     HIVEI_STUCK_STALLS = 3,
+    HIVEI_MAX_EARLY_MESH = 16, // members
     HIVEI_VIEW_BYTES = 32 + 8 * HIVEI_MAX_MEMBERS
 };
 
@@ -32068,7 +32269,9 @@ struct hivei_round {
     hivei_task task;
     hivei_timer heartbeat;
     hivei_decision decision; // heard from another member
+    size_t first_hub;        // of this attempt
     bool failed;
+    bool is_mesh;
     bool view_changed;
     bool heard_anyone;
     int64_t began_at; // on the polled clock, as are the rest
@@ -32111,7 +32314,7 @@ static void hivei_round_fail(hivei_round *round, hive_status status, const char 
 
 static void hivei_round_write_blames(const hivei_round *round, hive_writer *writer) {
     hive_write_array(writer, 2 * hivei_round_own(round)->blamed_count);
-    for (size_t i = 0; i < round->plan.count; i++) {
+    for (size_t i = 0; i < round->plan.count && hivei_round_own(round)->blamed_count > 0; i++) {
         if (round->voters[i].blame != HIVEI_BLAME_NONE) {
             hive_write_uint(writer, i);
             hive_write_uint(writer, round->voters[i].blame);
@@ -32140,36 +32343,45 @@ static uint32_t hivei_round_rate_from(const hivei_round *round, size_t member) {
 }
 
 // The first member not blamed that reduces; the count if there is none.
-static size_t hivei_round_forwarder(const hivei_round *round) {
-    size_t forwarder = 0;
-    while (forwarder < round->plan.count &&
-           (round->voters[forwarder].blame ||
-            !hivei_member_reduces(&round->plan.members[forwarder]))) {
-        forwarder++;
+static size_t hivei_round_hub(const hivei_round *round) {
+    size_t hub = 0;
+    while (hub < round->plan.count &&
+           (round->voters[hub].blame || !hivei_member_reduces(&round->plan.members[hub]))) {
+        hub++;
     }
-    return forwarder;
+    return hub;
 }
 
-static void hivei_round_send_view(hivei_round *round, bool moving) {
-    const hivei_voter *own = hivei_round_own(round);
+static void hivei_round_send_view_to(hivei_round *round, size_t member, bool all_whole,
+                                     bool moving) {
     bool is_client = !hivei_member_reduces(&round->plan.members[round->plan.own]);
-    size_t forwarder = hivei_round_forwarder(round);
-    round->view_changed = false;
+    uint8_t buffer[HIVEI_VIEW_BYTES];
+    hive_writer writer = hivei_begin_message(buffer, sizeof buffer, 8);
+    hive_write_uint(&writer, round->plan.own);
+    hive_write_uint(&writer, hivei_round_own(round)->vote);
+    hive_write_bool(&writer, all_whole);
+    hive_write_bool(&writer, moving);
+    hive_write_bool(&writer, round->is_mesh && is_client && member == hivei_round_hub(round));
+    hive_write_uint(&writer, hivei_round_rate_from(round, member));
+    hive_write_uint(&writer, round->voters[member].refusal);
+    hivei_round_write_blames(round, &writer);
+    hivei_channel_send(hivei_round_channel(round, member), hivei_written(&writer));
+}
+
+// The hub of a star keeps its view until all are whole, unless it tells the other just that.
+static void hivei_round_send_view(hivei_round *round, bool all_whole, bool moving) {
+    size_t hub = hivei_round_hub(round);
+    bool is_hub = hub == round->plan.own;
+    bool to_all = round->is_mesh || round->plan.count == 2 || (is_hub && all_whole);
+    round->view_changed = is_hub && !to_all;
     for (size_t i = 0; i < round->plan.count; i++) {
-        if (hivei_round_channel(round, i)) {
-            uint8_t buffer[HIVEI_VIEW_BYTES];
-            hive_writer writer = hivei_begin_message(buffer, sizeof buffer, 7);
-            hive_write_uint(&writer, round->plan.own);
-            hive_write_uint(&writer, own->vote);
-            hive_write_bool(&writer, moving);
-            hive_write_bool(&writer, is_client && i == forwarder);
-            hive_write_uint(&writer, hivei_round_rate_from(round, i));
-            hive_write_uint(&writer, round->voters[i].refusal);
-            hivei_round_write_blames(round, &writer);
-            hivei_channel_send(hivei_round_channel(round, i), hivei_written(&writer));
+        if (hivei_round_channel(round, i) && (to_all || i == hub)) {
+            hivei_round_send_view_to(round, i, all_whole, moving);
         }
     }
 }
+
+static void hivei_round_turn_to_mesh(hivei_round *round);
 
 // -- Voting, and blaming members --
 
@@ -32218,13 +32430,17 @@ static void hivei_round_blame(hivei_round *round, size_t member, uint32_t blame,
 }
 
 // For a peer that is known to have gone. If it has never spoken here, no channel would show that.
+// In a star it may have committed, once this node is whole.
 static void hivei_round_give_up_on(hivei_round *round, const hive_id *id) {
-    for (size_t i = 0; i < round->plan.count && round->allreduce.flows; i++) {
-        const hivei_channel *channel = hivei_round_channel(round, i);
-        if (channel && !channel->in && !round->failed && round->decision == HIVEI_DECISION_NONE &&
-            hivei_id_equal(&round->plan.members[i].contact.id, id)) {
-            hivei_round_blame(round, i, HIVEI_BLAME_GONE, "has left");
-        }
+    const hivei_member *gone = round->allreduce.flows ? hivei_plan_find(&round->plan, id) : NULL;
+    if (!gone || round->failed || round->decision != HIVEI_DECISION_NONE) {
+        return;
+    }
+    size_t member = (size_t)(gone - round->plan.members);
+    const hivei_channel *channel = hivei_round_channel(round, member);
+    bool is_lacking = !round->is_mesh && hivei_round_own(round)->vote == HIVEI_VOTE_NONE;
+    if (channel ? !channel->in : is_lacking) {
+        hivei_round_blame(round, member, HIVEI_BLAME_GONE, "has left");
     }
 }
 
@@ -32247,6 +32463,7 @@ static void hivei_round_refuse(hivei_round *round, size_t member, size_t tensor)
         round->voters[member].refusal = tensor + 1;
         round->refused_at = round->node->polled.now;
         round->view_changed = true;
+        hivei_round_turn_to_mesh(round);
     }
 }
 
@@ -32293,13 +32510,13 @@ static bool hivei_round_listens_to(const hivei_round *round, size_t member) {
            round->voters[member].blame == HIVEI_BLAME_NONE;
 }
 
-static void hivei_round_hear_view(hivei_channel *channel, hive_bytes message) {
-    const hivei_flow *flow = (const hivei_flow *)channel->owner;
+static void hivei_round_hear_view(const hivei_flow *flow, hive_bytes message) {
     hivei_round *round = HIVEI_OWNER(flow->allreduce, hivei_round, allreduce);
     hivei_blames blames;
-    hive_reader reader = hivei_read_message(message, 7);
+    hive_reader reader = hivei_read_message(message, 8);
     size_t author = (size_t)hivei_read_bounded(&reader, round->plan.count - 1);
     hivei_vote vote = (hivei_vote)hivei_read_bounded(&reader, HIVEI_VOTE_AGAIN);
+    bool all_whole = hive_read_bool(&reader);
     bool moving = hive_read_bool(&reader);
     bool forward = hive_read_bool(&reader);
     uint32_t rate = (uint32_t)hivei_read_bounded(&reader, HIVEI_FASTEST_MEASURED);
@@ -32332,7 +32549,17 @@ static void hivei_round_hear_view(hivei_channel *channel, hive_bytes message) {
         if (direct && forward) {
             hivei_round_forward(round, author, message);
         }
+        if (direct && all_whole && hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE) {
+            round->decision = HIVEI_DECISION_COMMIT;
+        }
         hivei_round_wake(round);
+    }
+}
+
+static void hivei_round_hear_message(hivei_channel *channel, hive_bytes message) {
+    hivei_flow *flow = (hivei_flow *)channel->owner;
+    if (!hivei_allreduce_hear(flow, message)) {
+        hivei_round_hear_view(flow, message);
     }
 }
 
@@ -32347,7 +32574,9 @@ static void hivei_round_adopt(hivei_round *round, const hivei_blames *blames) {
 
 static void hivei_round_hear_decision(hivei_round *round, size_t author, hive_bytes last) {
     hivei_blames blames;
-    hive_reader reader = hivei_read_message(last, 2);
+    static const uint8_t settled[] = {0x92, HIVEI_DECISION_COMMIT, 0x90};
+    hive_reader reader =
+        hivei_read_message(last.size ? last : hivei_bytes(settled, sizeof settled), 2);
     hivei_decision decision = (hivei_decision)hivei_read_bounded(&reader, HIVEI_DECISION_OUT);
     hivei_round_read_blames(round, &reader, &blames);
     uint32_t own_blame = blames.of[round->plan.own];
@@ -32437,13 +32666,14 @@ static void hivei_round_heartbeat(hivei_timer *timer) {
     int64_t now = round->node->polled.now;
     bool moving = hivei_round_is_moving(round);
     round->moved_at = moving ? now : round->moved_at;
+    hivei_round_turn_to_mesh(round);
     hivei_round_blame_silent(round);
     if (round->view_changed) {
         round->moved_at = now;
     } else if (now - round->moved_at > HIVEI_STUCK_STALLS * round->plan.stall_timeout) {
         hivei_round_fail(round, HIVE_E_TIMEOUT, "the round is stuck, though its members answer");
     } else if (!hivei_list_linked(&round->task.item)) {
-        hivei_round_send_view(round, moving);
+        hivei_round_send_view(round, false, moving);
     }
     round->heartbeat_at = now;
     hivei_timer_start(&round->node->polled, timer, hivei_round_heartbeat_period(round),
@@ -32511,23 +32741,26 @@ static hivei_decision hivei_round_decide(const hivei_round *round) {
         return HIVEI_DECISION_COMMIT;
     }
     bool alone = hivei_round_own(round)->blamed_count + 1 == count;
-    if (!quorum || (!alone && hivei_round_forwarder(round) == count)) {
+    if (!quorum || (!alone && hivei_round_hub(round) == count)) {
         return HIVEI_DECISION_OUT;
     }
     return hivei_round_quorum_votes(round, HIVEI_VOTE_AGAIN) ? HIVEI_DECISION_AGAIN
                                                              : HIVEI_DECISION_NONE;
 }
 
-// The slower direction, each being the sum over the members that shared it.
+// The slower direction, each being the sum over the members that shared it. Not all have told their
+// rates, so those who have stand for the rest.
 static void hivei_round_measure(hivei_round *round) {
     uint64_t down = 0;
-    uint64_t up = 0;
+    uint64_t told_down = 0;
+    uint64_t told_up = 0;
     for (size_t i = 0; i < round->plan.count; i++) {
-        // The member whose decision ended the round may never have sent its rate.
         uint32_t rate = hivei_round_rate_from(round, i);
         down += rate;
-        up += round->voters[i].rate ? round->voters[i].rate : rate;
+        told_down += round->voters[i].rate ? rate : 0;
+        told_up += round->voters[i].rate;
     }
+    uint64_t up = told_down > 0 ? told_up * down / told_down : told_up + down;
     round->measured_bandwidth = (uint32_t)HIVEI_MIN(HIVEI_MIN(down, up), HIVEI_FASTEST_MEASURED);
 }
 
@@ -32540,6 +32773,26 @@ static uint32_t hivei_round_bandwidth(const hivei_round *round, uint32_t before)
     return before == HIVEI_BANDWIDTH_UNKNOWN ? measured : (before + measured) / 2;
 }
 
+// All are whole, so no chunk is on its way.
+static void hivei_round_settle_star(hivei_round *round) {
+    if (round->view_changed) {
+        hivei_round_send_view(round, true, false);
+    }
+    for (size_t i = 0; i < round->plan.count; i++) {
+        hivei_channel_settle(round->node, &round->plan.members[i].contact.id, round->plan.id);
+        round->allreduce.flows[i].channel = NULL;
+    }
+}
+
+static void hivei_round_count_ahead(hivei_round *round) {
+    const hivei_plan *plan = &round->plan;
+    for (size_t i = 0; i < plan->count && plan->holder; i++) {
+        bool holds = plan->holder == &plan->members[plan->own];
+        round->sent_bytes += !holds && i == plan->own ? plan->members[i].ahead.size : 0;
+        round->received_bytes += holds && i != plan->own ? plan->members[i].ahead.size : 0;
+    }
+}
+
 // Ends one attempt. With OUT, it tells the others that this node has left.
 static void hivei_round_end_attempt(hivei_round *round, hivei_decision decision) {
     hivei_timer_stop(&round->heartbeat);
@@ -32549,10 +32802,17 @@ static void hivei_round_end_attempt(hivei_round *round, hivei_decision decision)
             own->blame = HIVEI_BLAME_GONE;
             own->blamed_count++;
         }
+        if (decision == HIVEI_DECISION_COMMIT && own->blamed_count == 0) {
+            hivei_channels_note_settled(round->node, round->plan.id);
+        }
+        if (decision == HIVEI_DECISION_COMMIT && !round->is_mesh) {
+            hivei_round_settle_star(round);
+        }
         for (size_t i = 0; i < round->plan.count; i++) {
             hivei_round_close_channel(round, i, decision);
         }
         hivei_round_measure(round);
+        hivei_round_count_ahead(round);
     }
     round->sent_bytes += round->allreduce.sent_bytes;
     round->received_bytes += round->allreduce.received_bytes;
@@ -32585,6 +32845,7 @@ static void hivei_round_shrink(hivei_round *round) {
                  count + hivei_round_own(round)->blamed_count == plan->count);
     plan->count = count;
     plan->own = own;
+    plan->holder = NULL;
 }
 
 static void hivei_round_begin(hivei_round *round);
@@ -32597,14 +32858,26 @@ static void hivei_round_end(hivei_round *round, hivei_round_outcome outcome) {
     round->ended(round, outcome);
 }
 
+// Nobody can count on a node that has said nothing of a result and heard from no one. Nor on a
+// leader that has only answered tickets whose members are absent.
+static bool hivei_round_took_part(const hivei_round *round) {
+    const hivei_allreduce *allreduce = &round->allreduce;
+    const hivei_plan *plan = &round->plan;
+    bool has_sent = allreduce->sent_bytes > 0 || plan->members[plan->own].ahead.size > 0;
+    bool in_vain = plan->holder == &plan->members[plan->own];
+    for (size_t i = 0; i < plan->count; i++) {
+        in_vain &= round->voters[i].blame != HIVEI_BLAME_GONE;
+    }
+    return round->heard_anyone || hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE ||
+           allreduce->received_bytes > 0 || (has_sent && !in_vain);
+}
+
 static void hivei_round_conclude(hivei_round *round, hivei_decision decision) {
     HIVEI_ASSERT(decision != HIVEI_DECISION_COMMIT ||
                  hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE);
     HIVEI_ASSERT(decision == HIVEI_DECISION_OUT ||
                  hivei_round_own(round)->blame == HIVEI_BLAME_NONE);
-    // Nobody can count on a node that has said nothing of a result and heard from no one.
-    bool took_part = round->heard_anyone || hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE ||
-                     round->allreduce.sent_bytes + round->allreduce.received_bytes > 0;
+    bool took_part = hivei_round_took_part(round);
     hivei_round_end_attempt(round, decision);
     if (decision != HIVEI_DECISION_OUT) {
         hivei_round_report_lost(round);
@@ -32641,6 +32914,9 @@ static void hivei_round_run(hivei_task *task) {
     if (round->decision == HIVEI_DECISION_NONE) {
         hivei_round_check_allreduce(round);
     }
+    if (hivei_round_own(round)->blamed_count > 0) {
+        hivei_round_turn_to_mesh(round);
+    }
     hivei_decision decision = round->failed ? HIVEI_DECISION_OUT : round->decision;
     decision = decision == HIVEI_DECISION_NONE ? hivei_round_decide(round) : decision;
     if (decision != HIVEI_DECISION_NONE) {
@@ -32653,30 +32929,62 @@ static void hivei_round_run(hivei_task *task) {
         }
     }
     if (round->view_changed) {
-        hivei_round_send_view(round, false);
+        hivei_round_send_view(round, false, false);
     }
 }
 
 // -- Opening and closing --
 
-// Of two members, a client dials; otherwise the later one does. False means out of memory.
+static bool hivei_round_is_in_star(const hivei_round *round, size_t member) {
+    return member == round->first_hub || round->plan.own == round->first_hub ||
+           hivei_plan_has_tensors_for(&round->plan, member);
+}
+
+// Of two members, a client dials; otherwise the later one does. Beside the star both do, since the
+// other may have committed. False means out of memory.
 static bool hivei_round_connect(hivei_round *round, size_t member) {
-    static const hivei_channel_handler handler = {hivei_round_hear_view, hivei_round_hear_close,
+    static const hivei_channel_handler handler = {hivei_round_hear_message, hivei_round_hear_close,
                                                   hivei_allreduce_produce, hivei_allreduce_place,
                                                   hivei_allreduce_arrived};
     const hivei_plan *plan = &round->plan;
     bool is_client = !hivei_member_reduces(&plan->members[plan->own]);
-    if (member == plan->own || (is_client && !hivei_member_reduces(&plan->members[member]))) {
+    bool can_be_dialled = hivei_member_reduces(&plan->members[member]);
+    if (member == plan->own || (is_client && !can_be_dialled)) {
         return true;
     }
-    hivei_way way =
-        is_client || (member < plan->own && hivei_member_reduces(&plan->members[member]))
-            ? HIVEI_WAY_ANY
-            : HIVEI_WAY_AWAIT;
+    bool dials = can_be_dialled &&
+                 (is_client || member < plan->own || !hivei_round_is_in_star(round, member));
     hivei_flow *flow = &round->allreduce.flows[member];
-    flow->channel = hivei_channel_open(round->node, &plan->members[member].contact, plan->id, way,
-                                       &handler, flow);
+    flow->channel = hivei_channel_open(round->node, &plan->members[member].contact, plan->id,
+                                       dials ? HIVEI_WAY_ANY : HIVEI_WAY_AWAIT, &handler, flow);
     return flow->channel != NULL;
+}
+
+static void hivei_round_turn_to_mesh(hivei_round *round) {
+    if (round->is_mesh || round->failed) {
+        return;
+    }
+    round->is_mesh = true;
+    round->view_changed |= hivei_round_own(round)->vote != HIVEI_VOTE_NONE;
+    for (size_t i = 0; i < round->plan.count; i++) {
+        if (round->voters[i].blame == HIVEI_BLAME_NONE && !hivei_round_is_in_star(round, i) &&
+            !hivei_round_connect(round, i)) {
+            hivei_round_fail(round, HIVE_E_MEMORY, "out of memory");
+        }
+    }
+    hivei_round_wake(round);
+}
+
+// Whether a trip through the hub costs more than the messages of a mesh.
+static bool hivei_round_prefers_mesh(const hivei_round *round) {
+    size_t count = round->plan.count;
+    if (count <= 2 || count > HIVEI_MAX_EARLY_MESH) {
+        return false;
+    }
+    size_t hub = round->first_hub;
+    const hivei_channel *channel =
+        hivei_round_channel(round, hub == round->plan.own ? (hub + 1) % count : hub);
+    return hivei_channel_round_trip(channel) >= HIVEI_LONG_LINK;
 }
 
 // The owner's fields are set. A failure comes through `ended`.
@@ -32692,6 +33000,7 @@ static void hivei_round_begin(hivei_round *round) {
     allreduce->progress = round->progress;
     allreduce->listener = &round->task;
     round->decision = HIVEI_DECISION_NONE;
+    round->is_mesh = false;
     round->view_changed = false;
     round->began_at = node->polled.now;
     round->moved_at = node->polled.now;
@@ -32702,11 +33011,15 @@ static void hivei_round_begin(hivei_round *round) {
     hivei_release(&node->allocator, round->voters);
     round->voters = HIVEI_NEW(&node->allocator, hivei_voter, round->plan.count);
     bool ready = round->voters && hivei_allreduce_open(allreduce);
+    round->first_hub = ready ? hivei_round_hub(round) : 0;
     for (size_t i = 0; i < round->plan.count && ready; i++) {
-        ready = hivei_round_connect(round, i);
+        ready = !hivei_round_is_in_star(round, i) || hivei_round_connect(round, i);
     }
     if (ready) {
         hivei_allreduce_start(allreduce);
+        if (hivei_round_prefers_mesh(round)) {
+            hivei_round_turn_to_mesh(round);
+        }
         hivei_plan_make_links(node, &round->plan);
     } else {
         hivei_timer_stop(&round->heartbeat);
@@ -32771,7 +33084,8 @@ typedef struct {
     hivei_match_info info;
     bool active;
     bool absent;   // not worth waiting for
-    bool in_touch; // it has been in touch directly, so it had a link
+    bool in_touch; // it has sent a ticket, or shared a round
+    bool had_link; // at that time
     bool listed;
     size_t tickets; // that this node holds
     hivei_reason reason;
@@ -32855,9 +33169,23 @@ static hivei_match_peer *hivei_match_peers_touch(hivei_match_peers *peers,
     if (peer) {
         hivei_match_peer_reset(peer);
         peer->in_touch = true;
+        peer->had_link = hivei_link_listed(peers->node, &contact->id) != NULL;
         peer->heard_at = peers->node->clock.now;
     }
     return peer;
+}
+
+// For a round that has committed.
+static void hivei_match_peers_note_links(hivei_match_peers *peers, const hivei_plan *plan) {
+    for (size_t i = 0; i < plan->count; i++) {
+        const hivei_member *member = &plan->members[i];
+        hivei_match_peer *peer = hivei_plan_has_tensors_for(plan, i)
+                                     ? hivei_match_peers_find(peers, &member->contact.id)
+                                     : NULL;
+        if (peer) {
+            peer->had_link = true;
+        }
+    }
 }
 
 static void hivei_match_peers_forget(hivei_match_peers *peers, hivei_match_peer *peer) {
@@ -32981,21 +33309,19 @@ static uint64_t hivei_match_peers_next_generation(const hivei_match_peers *peers
 
 // -- Counting --
 
-// One in touch whose link has closed, and not for being idle, has exited. Two clients never had
-// one.
+// One in touch whose link has closed, and not for being idle, has exited.
 static bool hivei_match_peers_has_exited(const hivei_match_peers *peers,
-                                         const hivei_match_peer *peer, bool can_lead) {
-    bool had_link = peer->in_touch && (can_lead || peer->contact.address.port != 0);
-    return had_link && peers->node->clock.now - peer->heard_at < HIVEI_LINK_STALE_AFTER &&
+                                         const hivei_match_peer *peer) {
+    return peer->in_touch && peer->had_link &&
+           peers->node->clock.now - peer->heard_at < HIVEI_LINK_STALE_AFTER &&
            !hivei_link_listed(peers->node, &peer->contact.id);
 }
 
 // How many peers are worth waiting for and have no ticket here.
-static size_t hivei_match_peers_missing(hivei_match_peers *peers, bool can_lead) {
+static size_t hivei_match_peers_missing(hivei_match_peers *peers) {
     size_t missing = 0;
     HIVEI_EACH (peer, &peers->all, hivei_match_peer, item) {
-        if (!peer->absent && peer->tickets == 0 &&
-            hivei_match_peers_has_exited(peers, peer, can_lead)) {
+        if (!peer->absent && peer->tickets == 0 && hivei_match_peers_has_exited(peers, peer)) {
             peer->absent = true;
             peer->in_touch = false;
             peer->reason = HIVEI_REASON_UNREACHABLE;
@@ -33095,7 +33421,7 @@ static void hivei_match_peers_explain(const hivei_match_peers *peers, const hive
 //
 // A ticket is a call to "hive.match" that the leader holds:  waiting -> answered, or withdrawn
 //
-//   request  [key, terms, member]
+//   request  [key, terms, member, its contribution or no bytes]
 //   terms    [tag, layout hash, group size, least members, window ms, stall ms, settled]
 //   note     [waiting | other tag | send layout, the leader's tag]; the last is answered with one
 //   answer   [plan, plan] or [differs, the group's layout]
@@ -33146,7 +33472,7 @@ typedef struct {
     hivei_channel *channel; // NULL for this node's own
     hivei_match_peer *peer; // likewise
     hivei_group_terms terms;
-    hivei_member member; // its gather follows the struct
+    hivei_member member; // its gather and its contribution follow the struct
     bool asked_for_layout;
 } hivei_ticket;
 
@@ -33273,8 +33599,8 @@ static bool hivei_match_leader_admit(hivei_match_leader *leader, hivei_channel *
             hivei_ticket_free(old);
         }
     }
-    hivei_ticket *ticket = (hivei_ticket *)hivei_allocate(&leader->node->allocator, 1,
-                                                          sizeof *ticket + member->gather.size);
+    hivei_ticket *ticket = (hivei_ticket *)hivei_allocate(
+        &leader->node->allocator, 1, sizeof *ticket + member->gather.size + member->ahead.size);
     if (!ticket) {
         return false;
     }
@@ -33283,8 +33609,11 @@ static bool hivei_match_leader_admit(hivei_match_leader *leader, hivei_channel *
     ticket->peer = peer;
     ticket->terms = *terms;
     ticket->member = *member;
-    hivei_copy(ticket + 1, member->gather.data, member->gather.size);
-    ticket->member.gather.data = (const uint8_t *)(ticket + 1);
+    uint8_t *bytes = (uint8_t *)(ticket + 1);
+    hivei_copy(bytes, member->gather.data, member->gather.size);
+    hivei_copy(bytes + member->gather.size, member->ahead.data, member->ahead.size);
+    ticket->member.gather.data = bytes;
+    ticket->member.ahead.data = bytes + member->gather.size;
     hivei_list_append(&leader->tickets, &ticket->item);
     leader->count++;
     leader->last_arrival = leader->node->polled.now;
@@ -33485,14 +33814,16 @@ static bool hivei_match_leader_assists(const hivei_match_leader *leader, hivei_t
     return leader->assistant && !hivei_members_are_linked(members, count);
 }
 
-// Answers a group with its plan, which is left in `answer`. False means out of memory.
+// Answers a group with its plan, which is left in `answer`, followed by the contributions that came
+// ahead. False means out of memory.
 static bool hivei_match_leader_send_plan(hivei_match_leader *leader, const hivei_group_terms *terms,
                                          hivei_ticket **group, size_t count, bool assists,
                                          hivei_buffer *answer) {
     size_t capacity = (size_t)HIVEI_ANSWER_BYTES + HIVEI_MEMBER_BYTES;
     for (size_t i = 0; i < count; i++) {
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the shuffle has filled the order
-        capacity += HIVEI_MEMBER_BYTES + group[i]->member.gather.size;
+        capacity +=
+            HIVEI_MEMBER_BYTES + group[i]->member.gather.size + group[i]->member.ahead.size + 8;
     }
     answer->size = 0;
     if (!hivei_buffer_reserve(&leader->node->allocator, answer, capacity)) {
@@ -33508,10 +33839,12 @@ static bool hivei_match_leader_send_plan(hivei_match_leader *leader, const hivei
     if (assists) {
         hivei_member_wire(hivei_writing(&writer), leader->assistant);
     }
-    answer->size = writer.size;
+    hive_bytes plan = hivei_written(&writer);
     for (size_t i = 0; i < count; i++) {
-        hivei_ticket_answer(group[i], hivei_buffer_bytes(answer));
+        hive_write_binary(&writer, group[i]->member.ahead.data, group[i]->member.ahead.size);
+        hivei_ticket_answer(group[i], plan);
     }
+    answer->size = writer.size;
     return true;
 }
 
@@ -33585,8 +33918,7 @@ static void hivei_match_leader_decide(hivei_match_leader *leader) {
     if (passed) {
         hivei_match_peers_give_up_on_missing(&leader->peers);
     }
-    bool can_lead = !leader->own || hivei_member_reduces(&leader->own->member);
-    bool everyone = hivei_match_peers_missing(&leader->peers, can_lead) == 0;
+    bool everyone = hivei_match_peers_missing(&leader->peers) == 0;
     bool final = passed || (everyone && terms->settled && leader->window_open);
     bool quiet =
         leader->node->polled.now - leader->last_arrival >= terms->window / HIVEI_QUIET_FRACTION;
@@ -33640,7 +33972,8 @@ static void hivei_match_leader_decide(hivei_match_leader *leader) {
 enum {
     HIVEI_MAX_AVERAGER_NAME = 200,
     HIVEI_GROUP_KEY_BYTES = HIVEI_MAX_AVERAGER_NAME + HIVE_MAX_GROUP_BITS + 16,
-    HIVEI_REQUEST_BYTES = HIVEI_GROUP_KEY_BYTES + 96 + HIVEI_MEMBER_BYTES + HIVE_MAX_GATHER_BYTES
+    HIVEI_REQUEST_BYTES =
+        HIVEI_GROUP_KEY_BYTES + 96 + HIVEI_MEMBER_BYTES + HIVE_MAX_GATHER_BYTES + HIVEI_LEAST_CHUNK
 };
 
 typedef enum {
@@ -33665,6 +33998,7 @@ struct hivei_match {
     hivei_match_state state;
     hivei_group_terms terms;
     hivei_member member;
+    hive_id sole_reducer; // of the last small round: if that leads, it gets the member's `ahead`
 
     hivei_presence *presence;
     hivei_match_info info;
@@ -33810,7 +34144,7 @@ static void hivei_match_set_bits(hivei_match *match, hive_bytes bits) {
     match->leading.peers.salt = hivei_load64(digest) | 1;
 }
 
-// Starts to search. The layout and the member's gather must last until it stops.
+// Starts to search. The layout and the member's bytes must last until it stops.
 static void hivei_match_start(hivei_match *match, const hivei_group_terms *terms,
                               const hivei_member *member, const hivei_layout *layout) {
     bool settled = match->terms.settled;
@@ -33841,6 +34175,22 @@ static void hivei_match_fail_memory(hivei_match *match) {
     hive_error error;
     hivei_fail_memory(&error);
     hivei_match_fail(match, &error);
+}
+
+static void hivei_match_note_commit(hivei_match *match, const hivei_plan *plan,
+                                    const hivei_layout *layout) {
+    const hivei_member *reducer = hivei_plan_sole_reducer(plan, layout);
+    const hive_id nobody = HIVEI_ZERO;
+    if (layout->wire_size <= HIVEI_LEAST_CHUNK) {
+        match->sole_reducer = reducer ? reducer->contact.id : nobody;
+    }
+    hivei_match_peers_note_links(&match->leading.peers, plan);
+}
+
+// Whether a leader is likely to have use for this node's contribution as soon as for its ticket.
+static bool hivei_match_sends_ahead(const hivei_match *match, const hivei_layout *layout) {
+    return layout->wire_size > 0 && layout->wire_size <= HIVEI_LEAST_CHUNK &&
+           hivei_match_peers_find(&match->leading.peers, &match->sole_reducer);
 }
 
 // A member was lost in a round, so the next one doesn't wait for it.
@@ -33887,10 +34237,31 @@ static bool hivei_match_accepts(const hivei_match *match, const hivei_plan *plan
            plan->least_members >= match->terms.least_members;
 }
 
+// What goes with the ticket to the leader that it follows.
+static hive_bytes hivei_match_ahead(const hivei_match *match) {
+    bool is_of_use = hivei_id_equal(&match->leader_id, &match->sole_reducer);
+    return is_of_use ? match->member.ahead : hivei_bytes(NULL, 0);
+}
+
+static hive_status hivei_match_read_plan(const hivei_match *match, hive_reader *answer,
+                                         hivei_plan *plan) {
+    hive_status status = hivei_plan_parse(match->node, plan, hive_read_raw(answer));
+    if (status != HIVE_OK) {
+        return status;
+    }
+    if (hivei_id_equal(&match->leader_id, &match->node->identity.id)) {
+        hive_bytes rest = hivei_bytes(answer->data + answer->offset, answer->size - answer->offset);
+        return hivei_plan_hold(match->node, plan, rest) ? HIVE_OK : HIVE_E_MEMORY;
+    }
+    plan->members[plan->own].ahead = hivei_match_ahead(match);
+    plan->holder = hivei_plan_find(plan, &match->leader_id);
+    return HIVE_OK;
+}
+
 // Each hivei_match_take_ function returns false if the answer is malformed.
-static bool hivei_match_take_plan(hivei_match *match, hive_bytes encoded) {
+static bool hivei_match_take_plan(hivei_match *match, hive_reader *answer) {
     hivei_plan plan = HIVEI_ZERO;
-    hive_status status = hivei_plan_parse(match->node, &plan, encoded);
+    hive_status status = hivei_match_read_plan(match, answer, &plan);
     if (status != HIVE_OK || !hivei_match_accepts(match, &plan)) {
         hivei_plan_free(&match->node->allocator, &plan);
         if (status == HIVE_E_MEMORY && !match->leading.assistant) {
@@ -33965,7 +34336,7 @@ static void hivei_match_take_answer(hivei_match *match, hive_bytes answer) {
     hive_reader reader = hivei_read_message(answer, 2);
     uint64_t kind = hive_read_uint(&reader);
     hivei_match_leader_wake(&match->leading);
-    bool valid = kind == HIVEI_ANSWER_PLAN ? hivei_match_take_plan(match, hive_read_raw(&reader))
+    bool valid = kind == HIVEI_ANSWER_PLAN ? hivei_match_take_plan(match, &reader)
                  : kind == HIVEI_ANSWER_DIFFERS
                      ? hivei_match_take_difference(match, hive_read_binary(&reader))
                      : hivei_match_take_decline(match, &reader);
@@ -34026,11 +34397,13 @@ static void hivei_match_noted(hivei_call *call, hive_bytes message) {
 
 static void hivei_match_follow(hivei_match *match, hivei_match_peer *leader) {
     uint8_t buffer[HIVEI_REQUEST_BYTES];
-    hive_writer writer = hivei_begin_message(buffer, sizeof buffer, 3);
+    match->leader_id = leader->contact.id;
+    hive_bytes ahead = hivei_match_ahead(match);
+    hive_writer writer = hivei_begin_message(buffer, sizeof buffer, 4);
     hive_write_text(&writer, match->key);
     hivei_group_terms_wire(hivei_writing(&writer), &match->terms);
     hivei_member_wire(hivei_writing(&writer), &match->member);
-    match->leader_id = leader->contact.id;
+    hive_write_binary(&writer, ahead.data, ahead.size);
     leader->reason = HIVEI_REASON_SILENT;
     match->call.noted = hivei_match_noted;
     if (!hivei_call_start(match->node, &match->call, &leader->contact, HIVEI_MATCH_METHOD,
@@ -34186,11 +34559,13 @@ static void hivei_match_serve(hivei_method *method, hivei_channel *channel, hive
     hive_node *node = HIVEI_OWNER(method, hivei_matches, method)->node;
     hivei_group_terms terms;
     hivei_member member = HIVEI_ZERO;
-    hive_reader reader = hivei_read_message(request, 3);
+    hive_reader reader = hivei_read_message(request, 4);
     hive_bytes key = hive_read_string(&reader);
     hivei_group_terms_wire(hivei_reading(&reader), &terms);
     hivei_member_wire(hivei_reading(&reader), &member);
-    if (reader.status != HIVE_OK || member.role == HIVEI_ROLE_ASSISTANT ||
+    member.ahead = hive_read_binary(&reader);
+    if (reader.status != HIVE_OK || member.ahead.size > HIVEI_LEAST_CHUNK ||
+        member.role == HIVEI_ROLE_ASSISTANT ||
         !hivei_id_equal(&member.contact.id, hivei_channel_peer(channel))) {
         hivei_call_refuse(channel, HIVE_E_FORMAT, "the ticket is malformed");
         return;
@@ -34317,6 +34692,7 @@ struct hive_averager {
     // Kept between ops, since fresh pages cost more than the copy into them.
     hivei_pool pool;
     hivei_buffer staging;
+    hivei_buffer ahead;
     hivei_list residuals;
 };
 
@@ -34516,6 +34892,7 @@ static void hivei_averager_committed(hive_averager *averager) {
     if (average->residual && !average->keeps_values) {
         average->residual->half ^= 1;
     }
+    hivei_match_note_commit(&averager->match, &average->plan, &average->layout);
     if (averager->measures) {
         averager->bandwidth = hivei_round_bandwidth(round, averager->bandwidth);
     }
@@ -34548,6 +34925,17 @@ static void hivei_averager_match_expired(hivei_timer *timer) {
     hivei_averager_explain(HIVEI_OWNER(timer, hive_averager, match_timer), HIVE_E_NO_GROUP);
 }
 
+// No bytes if anything goes wrong, which the round then meets again, and reports.
+static hive_bytes hivei_averager_pack_ahead(hive_averager *averager, const hivei_layout *layout) {
+    hive_node *node = averager->base.node;
+    hivei_copier *copier = &averager->pool.copier;
+    hivei_range whole = {0, layout->wire_size};
+    uint8_t *wire = hivei_buffer_reserve(&node->staging, &averager->ahead, hivei_range_size(whole));
+    bool is_packed = wire && !hivei_chunks_pack(node->simd, copier, layout, whole, wire);
+    is_packed &= hivei_copier_collect(copier, NULL) == HIVE_OK;
+    return hivei_bytes(wire, is_packed ? hivei_range_size(whole) : 0);
+}
+
 static void hivei_averager_search(hive_averager *averager) {
     hive_node *node = averager->base.node;
     hivei_average *average = averager->current;
@@ -34561,6 +34949,10 @@ static void hivei_averager_search(hive_averager *averager) {
     member.bandwidth = averager->bandwidth;
     member.measured = averager->measures;
     member.gather = hivei_buffer_bytes(&average->gather);
+    if (hivei_member_contributes(&member) &&
+        hivei_match_sends_ahead(&averager->match, &average->layout)) {
+        member.ahead = hivei_averager_pack_ahead(averager, &average->layout);
+    }
     hivei_match_start(&averager->match, &terms, &member, &average->layout);
     if (averager->match_timeout > 0) {
         hivei_timer_start(&node->polled, &averager->match_timer, averager->match_timeout,
@@ -34884,6 +35276,7 @@ static void hivei_averager_stop(hivei_handle *handle) {
     }
     hivei_pool_free(allocator, &averager->pool);
     hivei_buffer_free(allocator, &averager->staging);
+    hivei_buffer_free(allocator, &averager->ahead);
     HIVEI_EACH (residual, &averager->residuals, hivei_residual, item) {
         hivei_residual_free(averager, residual);
     }

@@ -13129,6 +13129,126 @@ TEST(round_goes_on_without_a_member_that_ignores_its_refusal) {
     averaging_close(run);
 }
 
+// -- The star --
+
+// A steady group on links so short that its rounds stay stars.
+static test_averaging *averaging_open_star(size_t count, size_t length) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    swarm->world->defaults.delay = HIVEI_MILLISECOND;
+    test_averaging *run = averaging_open(swarm, count, length, (hive_averager_config){0});
+    averaging_average(run, count);
+    swarm_run(swarm, 1000 * HIVEI_SECOND); // the links of the join close
+    averaging_average(run, count);
+    averaging_average(run, count);
+    return run;
+}
+
+static uint64_t swarm_stream_bytes(const test_swarm *swarm) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < swarm->count; i++) {
+        bytes += swarm->nodes[i]->stats.bytes_sent;
+    }
+    return bytes;
+}
+
+TEST(round_of_a_small_steady_group_takes_four_trips_and_only_the_hubs_links) {
+    for (size_t count = 2; count <= 32; count *= 4) {
+        test_averaging *run = averaging_open_star(count, 1000);
+        size_t hub = averaging_leader(run, count);
+        uint64_t bytes = swarm_stream_bytes(run->swarm);
+        CHECK_COMPARE(averaging_average(run, count), <, 5 * HIVEI_MILLISECOND);
+        bytes = swarm_stream_bytes(run->swarm) - bytes;
+        CHECK_COMPARE(bytes / (count - 1), <, 2 * 4000 + 1000 + 100 * count);
+        swarm_run(run->swarm, 10 * HIVEI_MILLISECOND);
+        for (size_t i = 0; i < count; i++) {
+            size_t partners = i == hub ? count - 1 : 1;
+            CHECK_EQUAL(hivei_links_count(run->swarm->nodes[i]), partners);
+            CHECK_EQUAL(run->swarm->nodes[i]->channels->by_name.count, 0);
+            CHECK_EQUAL(averaging_round(run, i)->sent_bytes, partners * 4000);
+            CHECK_EQUAL(averaging_round(run, i)->received_bytes, partners * 4000);
+        }
+        averaging_close(run);
+    }
+}
+
+TEST(round_commits_everywhere_though_its_hub_dies_when_it_has_told_only_some) {
+    FOR_SEEDS(32, 256) {
+        test_averaging *run = averaging_open_star(5, test_seed / 16 % 2 ? 10 : 70000);
+        size_t hub = averaging_leader(run, 5);
+        averaging_start_all(run);
+        for (size_t i = 0; i < 5; i++) {
+            SWARM_UNTIL(run->swarm, i == hub || member_has_reached(&run->members[i], PHASE_WHOLE));
+        }
+        for (size_t i = 0; i < 4; i++) {
+            sim_cut(run->swarm->hosts[hub], run->swarm->hosts[(hub + 1 + i) % 5],
+                    test_seed >> i & 1);
+        }
+        CHECK_OP(run->swarm, run->members[hub].op, HIVE_OK);
+        swarm_run(run->swarm, 2 * HIVEI_MILLISECOND);
+        sim_power_off(run->swarm->hosts[hub]);
+        swarm_kill(run->swarm, hub);
+        averaging_expect(run, 5);
+        averaging_close(run);
+    }
+}
+
+TEST(round_does_not_take_members_with_no_link_for_gone_when_their_leader_has_left) {
+    FOR_SEEDS(10, 100) {
+        test_averaging *run = averaging_open_star(6, 10);
+        swarm_stop(run->swarm, averaging_leader(run, 6));
+        run->tag++;
+        for (size_t i = 0; i < 6; i++) {
+            hive_op_free(run->members[i].op);
+            run->members[i].op = NULL;
+            if (run->swarm->nodes[i]) {
+                averaging_start(run, i);
+                swarm_run(run->swarm, HIVEI_SECOND / 4);
+            }
+        }
+        averaging_expect(run, 5);
+        averaging_close(run);
+    }
+}
+
+TEST(round_goes_on_without_a_member_whose_ticket_brings_too_few_bytes) {
+    test_averaging *run = averaging_open_star(4, 10);
+    size_t culprit = (averaging_leader(run, 4) + 1) % 4;
+    hivei_match_leader *leading = &run->members[averaging_leader(run, 4)].averager->match.leading;
+    run->tag++;
+    averaging_start(run, culprit);
+    SWARM_UNTIL(run->swarm, leading->count == 1);
+    hivei_ticket *ticket = HIVEI_FIRST(&leading->tickets, hivei_ticket, item);
+    CHECK_EQUAL(ticket->member.ahead.size, 40);
+    ticket->member.ahead.size = 36;
+    for (size_t i = 1; i < 4; i++) {
+        averaging_start(run, (culprit + i) % 4);
+    }
+    CHECK_EQUAL(averaging_check(run), 3);
+    CHECK_EQUAL(averaging_round(run, (culprit + 1) % 4)->member_count, 3);
+    averaging_close(run);
+}
+
+TEST(round_plan_keeps_the_fastest_and_of_equals_the_first) {
+    FOR_SEEDS(300, 5000) {
+        uint64_t random = test_seed;
+        uint32_t given[20];
+        uint32_t kept[20];
+        size_t most = 1 + random_next(&random) % 22;
+        for (size_t i = 0; i < 20; i++) {
+            given[i] = (uint32_t)(random_next(&random) % 6) * (UINT32_MAX / 5);
+            kept[i] = given[i];
+        }
+        hivei_plan_keep_fastest(kept, 20, most);
+        for (size_t i = 0; i < 20; i++) {
+            size_t before = 0;
+            for (size_t other = 0; other < 20; other++) {
+                before += given[other] > given[i] || (given[other] == given[i] && other < i);
+            }
+            CHECK_EQUAL(kept[i], before < most ? given[i] : 0);
+        }
+    }
+}
+
 static size_t count_descriptors(void) {
     size_t count = 0;
     for (int descriptor = 0; descriptor < 1024; descriptor++) {

@@ -130,7 +130,10 @@ static ledger_version *ledger_add_step(test_ledger *ledger, const ledger_version
     version->depth = parent->depth + 1;
     version->peers = least_peers;
     version->duration = version->made_at - HIVEI_MAX(parent->made_at, earliest);
-    version->least_work = (int64_t)least_peers * HIVEI_MIN(version->duration, parent->duration);
+    // Two long steps in a row may still be two pauses.
+    int64_t usual = parent->depth > 1 ? HIVEI_MIN(parent->duration, parent->parent->duration)
+                                      : parent->duration;
+    version->least_work = (int64_t)least_peers * HIVEI_MIN(version->duration, usual);
     version->most_work = (int64_t)most_peers * version->duration;
     return version;
 }

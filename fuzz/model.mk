@@ -7,7 +7,7 @@ CHECKS += check-model
 soak: soak-model
 
 # A member that is stuck shows only once the faults are spent, so each bound has its own search.
-check-model: ## The commit rule holds for 3 and 4 members, and two wrong rules don't
+check-model: ## The commit rule holds for 3 and 4 members, and three wrong rules don't
 	$(MODEL) holds 120 -DMEMBERS=3
 	$(MODEL) holds 120 -DMEMBERS=4
 	$(MODEL) holds 120 -DMEMBERS=3 -DFAULTS=1
@@ -17,6 +17,7 @@ check-model: ## The commit rule holds for 3 and 4 members, and two wrong rules d
 	$(MODEL) holds 120 -DMEMBERS=4 -DFAULTS=3
 	$(MODEL) breaks 120 -DMEMBERS=4 -DDISCOUNT_ABSENT
 	$(MODEL) breaks 120 -DMEMBERS=4 -DDISCOUNT_VOTERS
+	$(MODEL) breaks 120 -DMEMBERS=4 -DFAULTS=1 -DFORGET_COMMITS
 
 soak-model: ## The commit rule holds for 5 members and 2 faults; stops at 10 minutes or 6 GB
 	$(MODEL) lasts 40 -DMEMBERS=5 -DFAULTS=1

@@ -1,8 +1,12 @@
-// The commit rule of hive.h's section `round`, for the spin model checker: one attempt of a round.
+// The commit rule of hive.h's section `round_commit`, for the spin model checker: one attempt of a round.
 // A member's steps are named after the hivei_round_ functions that carry them out.
 //
 // States: RUNNING -> COMMITTED, or GOING_AGAIN (in a new attempt with fewer members), or FAILED.
 // Votes of a running member: NONE -> WHOLE -> AGAIN, or NONE -> AGAIN.
+//
+// A member begins in a star, where only the hub, member 0, hears its vote and is heard by it. It
+// turns to a mesh at its first blame, or at any time by its heartbeat. One that commits in a star
+// tells nobody, unless it is the hub, but its node answers whoever asks.
 //
 //   view      [vote, blames]                   sent on every change
 //   refusal   a field of a view                from a reducer, to the member that sent it a NaN
@@ -31,14 +35,15 @@
 // The network is not a set of queues. What a member has said stays on offer, and another may hear
 // it at any time and in any order. That covers slow links, freezes, and views that a forwarder
 // passes on. A fault is a member that leaves (a crash, a cancel), or one that blames another
-// whatever state that is in (a reset, a partition, a link that opens too late). Any member that has
-// not voted may be refused. Timers, tensor bytes and the choice of a forwarder are left to the
-// simulator's tests.
+// whatever state that is in (a reset, a partition, a link that opens too late), or a hub that
+// crashes when it has told only some that all are whole. Any member that has not voted may be
+// refused. Timers, tensor bytes and forwarding are left to the simulator's tests.
 //
 //   -DMEMBERS=3..5
 //   -DFAULTS=n          at most so many; without it there is no bound
 //   -DDISCOUNT_ABSENT   a wrong rule: a member that is ABSENT does not count, as with NOT_FINITE
 //   -DDISCOUNT_VOTERS   another: a member that is refused does not count, though it has voted
+//   -DFORGET_COMMITS    a third: the node of a member that has committed in a star knows no more
 
 #define EVERYONE ((1 << MEMBERS) - 1)
 #define ONLY(member) (1 << (member))
@@ -49,6 +54,7 @@
     (SIZE(side) > SIZE(rest) || (SIZE(side) == SIZE(rest) && EARLIEST(side) < EARLIEST(rest)))
 
 #define me _pid
+#define HUB 0
 
 #define NONE 0
 #define WHOLE 1
@@ -60,6 +66,8 @@ mtype state[MEMBERS] = RUNNING;
 byte vote[MEMBERS];
 byte blamed[MEMBERS];
 byte faults;
+byte meshed; // a set
+bool hub_crashed;
 
 // Whoever blames one of these is taken to know that it doesn't count. That can only add quorums:
 // with less knowledge it would leave, as a fault lets it do anyway.
@@ -78,6 +86,13 @@ hidden byte i, j, view, side, rest, plan, matters, lost;
 #define PRESENT(member) (EVERYONE & ~blamed[member])
 #define LISTENS_TO(member, author) \
     (state[member] == RUNNING && (author) != (member) && !HAS(blamed[member], author))
+#define CAN_ASK(member, other) (HAS(meshed, member) || (member) == HUB || (other) == HUB)
+#ifdef FORGET_COMMITS
+#define IS_ABSENT(member) \
+    ((member) == HUB -> hub_crashed : state[member] == COMMITTED && !HAS(meshed, member))
+#else
+#define IS_ABSENT(member) ((member) == HUB && hub_crashed)
+#endif
 #define IS_NEWS(member, view, its_vote) \
     ((PRESENT(member) & ~(view)) != 0 || ((its_vote) == AGAIN && vote[member] != AGAIN))
 
@@ -141,6 +156,7 @@ inline conclude(outcome) {
     check_decisions();
     // Of a member that has failed, it only matters whether it helps to make everyone whole.
     blamed[me] = (outcome == FAILED -> 0 : blamed[me]);
+    meshed = (outcome == FAILED -> meshed | ONLY(me) : meshed);
     vote[me] = (vote[me] == WHOLE -> WHOLE : NONE)
 }
 
@@ -160,8 +176,13 @@ inline run_round() {
     fi
 }
 
+inline turn_to_mesh() {
+    meshed = meshed | ONLY(me)
+}
+
 // Only a member that lacks the result starts a vote to go again.
 inline blame(members) {
+    turn_to_mesh();
     blamed[me] = blamed[me] | (members);
     vote[me] = (vote[me] == NONE -> AGAIN : vote[me])
 }
@@ -187,10 +208,13 @@ inline hear_view(author, count, its_vote) {
 // A decision to go again brings its blames along, so that those who follow it have the same plan.
 inline hear_decision(author) {
     if
-    :: state[author] == FAILED -> blame(ONLY(author)); run_round()
-    :: HAS(blamed[author], me) -> conclude(FAILED)
-    :: !HAS(blamed[author], me) && state[author] == COMMITTED -> conclude(COMMITTED)
-    :: else -> blamed[me] = blamed[author]; conclude(GOING_AGAIN)
+    :: state[author] == FAILED || IS_ABSENT(author) -> blame(ONLY(author)); run_round()
+    :: else ->
+        if
+        :: HAS(blamed[author], me) -> conclude(FAILED)
+        :: !HAS(blamed[author], me) && state[author] == COMMITTED -> conclude(COMMITTED)
+        :: else -> turn_to_mesh(); blamed[me] = blamed[author]; conclude(GOING_AGAIN)
+        fi
     fi
 }
 
@@ -222,7 +246,9 @@ inline hear_close(other) {
 #define IS_IN_STEP(member, value) \
     (!LISTENS_TO(me, member) || VIEW(member, SIZE(blamed[me]), value) == PRESENT(me))
 #define QUORUM_VOTES(value) (VOTES(me, value) && FOR_ALL(IS_IN_STEP, value))
-#define MAY_COMMIT (FOR_ALL(VOTES, WHOLE) || QUORUM_VOTES(WHOLE))
+#define HEARS_ALL (me == HUB || meshed == EVERYONE)
+#define MAY_COMMIT \
+    ((HEARS_ALL && FOR_ALL(VOTES, WHOLE)) || (blamed[me] != 0 && QUORUM_VOTES(WHOLE)))
 #define MAY_GO_AGAIN QUORUM_VOTES(AGAIN)
 
 // -- What can happen --
@@ -238,6 +264,7 @@ inline hear_close(other) {
 
 #define HEAR(author, count, its_vote) \
     STEP(HAS(VIEW(author, count, its_vote), me) && LISTENS_TO(me, author) && \
+         CAN_ASK(me, author) && \
          IS_NEWS(me, VIEW(author, count, its_vote), its_vote), hear_view(author, count, its_vote))
 
 // A view with no blames is no news, and one that reaches a member blames neither it nor its author.
@@ -252,7 +279,8 @@ inline hear_close(other) {
 
 #define STEPS_WITH(other) \
     HEAR_ANY(other) \
-    STEP(LISTENS_TO(me, other) && (state[other] != RUNNING || HAS(blamed[other], me)), \
+    STEP(LISTENS_TO(me, other) && CAN_ASK(me, other) && \
+         (state[other] != RUNNING || HAS(blamed[other], me)), \
          hear_decision(other)) \
     FAULT(LISTENS_TO(me, other), hear_close(other))
 
@@ -262,7 +290,9 @@ active [MEMBERS] proctype member() {
     STEP(TAKES_REFUSAL, take_refusal())
     STEP(MAY_COMMIT, conclude(COMMITTED))
     STEP(MAY_GO_AGAIN, conclude(GOING_AGAIN))
+    STEP(!HAS(meshed, me), turn_to_mesh())
     FAULT(true, conclude(FAILED))
+    FAULT(state[HUB] == COMMITTED && blamed[HUB] == 0 && !hub_crashed, hub_crashed = true)
     STEPS_WITH(0)
     STEPS_WITH(1)
     STEPS_WITH(2)
