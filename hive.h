@@ -323,10 +323,11 @@
 //      loop halts the others. Of two nodes with one identity_file, the younger fails with
 //      HIVE_E_DENIED. A wait of over 10 s tells the log whom it is for, and why.
 //   7. Drift is noticed. Peers that each update their own copy compare a sketch of each parameter
-//      before every step. Rounding may move two copies apart by 2 e sqrt(n) + n / 65536 of the
-//      tensor's norm, and a quarter at most, where e is the dtype's spacing at 1 and n the steps
-//      since the last repair. Past that the minority, or in a tie whoever came last, loads the
-//      others' model, and warns with the tensor's name. One that keeps drifting leaves.
+//      before every step; of a large one, a quarter in turn and what the step repairs. Rounding may
+//      move two copies apart by 2 e sqrt(n) + n / 65536 of the tensor's norm, and a quarter at
+//      most, where e is the dtype's spacing at 1 and n the steps so far, up to repair_steps. Past
+//      that the minority, or in a tie whoever came last, loads the others' model, and warns with
+//      the tensor's name. One that keeps drifting leaves.
 //
 // So to start afresh, to fine-tune or to roll back, use a new name, and give each peer the same
 // file or none. Under the old name, any peer that still holds the run brings it back. A checkpoint
@@ -404,7 +405,9 @@
 //
 // A trainer keeps two copies of each tensor that it averages, and one more each for overlap, for a
 // local mode's last step, for the outer momentum, and while it gives or loads the state. Error
-// feedback takes two. Gradients and changes in f16 or bf16 are kept and sent as f32.
+// feedback takes two. Gradients and changes in f16 or bf16 are kept and sent as f32. With
+// gradients, a step averages and copies only one of repair_steps slices of each parameter and
+// statistic.
 //
 // PARAMETER SERVER
 //
@@ -1713,7 +1716,8 @@ typedef struct {
 
     hive_mode mode;
     uint64_t target_batch_size; // gradients: the least samples in a step; 0: a batch from each peer
-    int repair_steps; // gradients: how often to average the parameters too; 0: 100; negative: never
+    int repair_steps; // gradients: parameters are averaged too, in so many steps; 0: 100; negative:
+                      // never
     int local_steps;  // the local modes: a peer's batches in a step; slow peers do fewer. 0: 1
     bool average_gradients; // the local modes, without overlap: a step averages `gradients` too
     bool overlap;           // exchange during the next batches, and be up to one round stale
@@ -7065,12 +7069,14 @@ static bool hivei_codec_reduce(hive_simd simd, hive_codec codec, hive_dtype dtyp
 // itself, and the copier is not used, so it may be NULL there. On a device each portion is a copy.
 
 #define HIVEI_PORTION_BYTES HIVEI_MIB
+#define HIVEI_CACHED_BYTES (2 * HIVEI_MIB) // a larger copy is not worth keeping in cache
 
 // After a failure it copies nothing more to or from a device, until that has been collected.
 typedef struct {
     const hive_allocator *allocator;
     uint8_t *buffer; // for one portion
     hive_status status;
+    bool passes_cache; // in its writes to main memory, since they are part of a large one
 } hivei_copier;
 
 // Whole blocks of a tensor, but for its end.
@@ -7087,7 +7093,7 @@ static size_t hivei_data_size(const hive_tensor *tensor) {
 }
 
 static hivei_copier hivei_copier_make(const hive_allocator *allocator) {
-    hivei_copier copier = {allocator, NULL, HIVE_OK};
+    hivei_copier copier = {allocator, NULL, HIVE_OK, false};
     return copier;
 }
 
@@ -7145,7 +7151,11 @@ static void hivei_copier_write_range(hivei_copier *copier, const hive_tensor *te
     }
     if (!device) {
         uint8_t *range = (uint8_t *)tensor->data + offset;
-        hivei_copy(range, host, range == host ? 0 : size);
+        if (range != host && copier && copier->passes_cache) {
+            hivei_copy_past_cache(range, (const uint8_t *)host, size);
+        } else if (range != host) {
+            memcpy(range, host, size);
+        }
     } else if (copier->status == HIVE_OK &&
                !device->write(device->user, tensor->data, offset, host, size)) {
         copier->status = HIVE_E_PARTIAL_WRITE;
@@ -8024,6 +8034,43 @@ HIVEI_KERNEL(hivei_kernel_products, 8, (hivei_products * into, const void *left,
                  return true;
              })
 
+enum {
+    HIVEI_MOMENT_SUMS = 32,
+    HIVEI_MOMENT_ELEMENTS = 4 * HIVEI_BLOCK // that are measured together, in the L1 cache
+};
+
+// Element i goes to sum i % 32. Paths round these differently.
+typedef struct {
+    double squares[HIVEI_MOMENT_SUMS];
+    double products[HIVEI_MOMENT_SUMS];
+} hivei_moments;
+
+// Without `weights` there are no products.
+HIVEI_KERNEL(hivei_kernel_moments, 8, (hivei_moments * into, const void *in, const double *weights),
+             (into, in, weights), {
+                 for (size_t i = first; i < end; i++) {
+                     size_t sum = i % ((size_t)HIVEI_MOMENT_SUMS / lanes);
+                     __builtin_prefetch((
+                         const void *)((uintptr_t)((const floats *)in + i) +
+                                       HIVEI_PREFETCH_BYTES)); // NOLINT(performance-no-int-to-ptr):
+                                                               // it may lie past the array
+                     doubles values = HIVEI_CONVERT(((const floats *)in)[i], doubles);
+                     ((doubles *)into->squares)[sum] += values * values;
+                     if (weights) {
+                         ((doubles *)into->products)[sum] += values * ((const doubles *)weights)[i];
+                     }
+                 }
+                 return true;
+             })
+
+static double hivei_moments_square(const hivei_moments *moments) {
+    double square = 0;
+    for (size_t i = 0; i < HIVEI_MOMENT_SUMS; i++) {
+        square += moments->squares[i];
+    }
+    return square;
+}
+
 static double hivei_rows_measure(hive_simd simd, const hivei_row *left, const hivei_row *right,
                                  size_t length, bool of_differences) {
     hivei_products products = HIVEI_ZERO;
@@ -8055,6 +8102,11 @@ static void hivei_row_widen(hive_simd simd, hive_dtype dtype, hivei_row *row, co
 // Of finite values from `base`, which has their dtype, or from zero if that is NULL.
 static double hivei_squared_distance(hive_simd simd, hive_dtype dtype, const void *values,
                                      const void *base, size_t count) {
+    if (dtype == HIVE_F32 && !base) {
+        __attribute__((aligned(64))) hivei_moments moments = HIVEI_ZERO;
+        hivei_kernel_moments(simd, &moments, values, NULL, count);
+        return hivei_moments_square(&moments);
+    }
     double square = 0;
     for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
         size_t length = HIVEI_MIN(count - at, (size_t)HIVEI_BLOCK);
@@ -9065,14 +9117,32 @@ static bool hivei_guard_should_log(hivei_refusals *refusals, const hive_id *peer
 #define HIVEI_LARGEST_DRIFT 0.25
 
 enum {
-    HIVEI_SKETCH_SUMS = 4
+    HIVEI_SKETCH_SUMS = 4,
+    HIVEI_SKETCH_TURNS = 4,
+    HIVEI_LARGE_SKETCHED = 1 << 18 // elements
 };
+
+// Of a large tensor that a step averages only one of many slices of, a sketch has that slice and a
+// quarter, in turn. Zeroed, it has all.
+typedef struct {
+    uint64_t step;
+    uint64_t slices;
+} hivei_sketch_turn;
 
 // Laid out as on the wire.
 typedef struct {
     float sums[HIVEI_SKETCH_SUMS];
     float scale; // the tensor's greatest norm lately, since rounding from that time is still in it
 } hivei_sketch;
+
+// Cuts the tensor off at the end of the slice whose turn it is, and returns that slice's first
+// element. All slices are as long, so the last ones may overlap.
+static size_t hivei_tensor_slice(hive_tensor *tensor, uint64_t step, uint64_t slices) {
+    size_t count = (size_t)((tensor->count + slices - 1) / slices);
+    size_t first = (size_t)HIVEI_MIN(step % slices * count, (uint64_t)(tensor->count - count));
+    tensor->count = first + count;
+    return first;
+}
 
 static double hivei_sketch_weight(uint64_t number) {
     uint64_t random = hivei_mix(number + 1);
@@ -9087,49 +9157,62 @@ static float hivei_sketch_narrow(double value) {
 
 // Of the elements that have been added so far.
 typedef struct {
+    __attribute__((aligned(64))) hivei_moments moments;
     double sums[HIVEI_SKETCH_SUMS];
-    double square;
 } hivei_sketch_sums;
 
 static void hivei_sketch_add(hive_simd simd, hivei_sketch_sums *totals, hive_dtype dtype,
-                             const hivei_portion *portion, const hivei_row *weights) {
-    for (size_t at = 0; at < portion->count; at += HIVEI_BLOCK) {
-        size_t length = HIVEI_MIN(portion->count - at, (size_t)HIVEI_BLOCK);
-        hivei_row row;
-        hivei_products products = HIVEI_ZERO;
-        hivei_row_widen(simd, dtype, &row, portion->data + at * hive_dtype_size(dtype), length);
-        hivei_kernel_products(simd, &products, &row, weights, length);
-        for (size_t i = 0; i < HIVEI_PARTIAL_SUMS; i++) {
-            double weight = hivei_sketch_weight(~(portion->first + at + i));
-            totals->sums[i % HIVEI_SKETCH_SUMS] += products.sums[i] * weight;
+                             const hivei_portion *portion, const double *weights) {
+    for (size_t at = 0; at < portion->count; at += HIVEI_MOMENT_ELEMENTS) {
+        size_t length = HIVEI_MIN(portion->count - at, (size_t)HIVEI_MOMENT_ELEMENTS);
+        float converted[HIVEI_MOMENT_ELEMENTS];
+        const void *values = portion->data + at * hive_dtype_size(dtype);
+        if (dtype != HIVE_F32) {
+            hivei_to_f32(simd, dtype, converted, values, length);
+            values = converted;
         }
-        totals->square += hivei_rows_measure(simd, &row, &row, length, false);
+        memset(totals->moments.products, 0, sizeof totals->moments.products);
+        hivei_kernel_moments(simd, &totals->moments, values, weights, length);
+        for (size_t sum = 0; sum < HIVEI_SKETCH_SUMS; sum++) {
+            double product = 0;
+            for (size_t i = sum; i < HIVEI_MOMENT_SUMS; i += HIVEI_SKETCH_SUMS) {
+                product += totals->moments.products[i];
+            }
+            totals->sums[sum] += product * hivei_sketch_weight(~(portion->first + at + sum));
+        }
     }
 }
 
 static void hivei_sketch_make(hive_simd simd, hivei_copier *copier, hivei_sketch *sketch,
-                              const hive_tensor *tensor, const hivei_row *weights) {
+                              const hive_tensor *tensor, const double *weights,
+                              hivei_sketch_turn turn) {
     hivei_sketch_sums totals = HIVEI_ZERO;
-    HIVEI_EACH_PORTION (portion, copier, tensor) {
-        hivei_sketch_add(simd, &totals, tensor->dtype, &portion, weights);
+    bool takes_turns = tensor->count >= HIVEI_LARGE_SKETCHED && turn.slices > HIVEI_SKETCH_TURNS;
+    const uint64_t divisions[] = {takes_turns ? (uint64_t)HIVEI_SKETCH_TURNS : 1, turn.slices};
+    for (size_t i = 0; i < (takes_turns ? 2U : 1U); i++) {
+        hive_tensor sliced = *tensor;
+        size_t first = hivei_tensor_slice(&sliced, turn.step, divisions[i]);
+        HIVEI_EACH_PORTION_FROM (portion, copier, &sliced, first, true) {
+            hivei_sketch_add(simd, &totals, tensor->dtype, &portion, weights);
+        }
     }
     for (size_t i = 0; i < HIVEI_SKETCH_SUMS; i++) {
         sketch->sums[i] = hivei_sketch_narrow(totals.sums[i]);
     }
-    float norm = hivei_sketch_narrow(hivei_root(totals.square));
+    float norm = hivei_sketch_narrow(hivei_root(hivei_moments_square(&totals.moments)));
     sketch->scale = HIVEI_MAX(sketch->scale, norm);
 }
 
 // One for each tensor. They start zeroed, and those of tensors that hold no floats stay so.
 static void hivei_sketches_make(hive_simd simd, hivei_copier *copier, hivei_sketch *sketches,
-                                hive_tensors list) {
-    hivei_row weights;
-    for (size_t i = 0; i < HIVEI_BLOCK; i++) {
-        weights.elements[i] = hivei_sketch_weight(i);
+                                hive_tensors list, hivei_sketch_turn turn) {
+    __attribute__((aligned(64))) double weights[HIVEI_MOMENT_ELEMENTS];
+    for (size_t i = 0; i < HIVEI_MOMENT_ELEMENTS; i++) {
+        weights[i] = hivei_sketch_weight(i);
     }
     for (size_t i = 0; i < list.count; i++) {
         if (hivei_dtype_is_float(list.tensors[i].dtype)) {
-            hivei_sketch_make(simd, copier, &sketches[i], &list.tensors[i], &weights);
+            hivei_sketch_make(simd, copier, &sketches[i], &list.tensors[i], weights, turn);
         }
     }
 }
@@ -17353,7 +17436,7 @@ static void hivei_duplicate_hear(hivei_link *link, hive_bytes body) {
 //   CHUNK    the lane's next chunk, whose size both ends know
 //
 // Where both ends know that nothing more is to come, each may settle the channel instead, and sends
-// nothing. An end that speaks all the same is answered with an empty CLOSE.
+// nothing. An end that sends a message all the same is answered with an empty CLOSE.
 //
 // A chunk is sent only against credit, so a receiver never has to stop reading the link. Messages
 // keep their order and overtake chunks, and channels take turns at sending chunks.
@@ -17839,20 +17922,18 @@ static hivei_channel *hivei_channel_new(hive_node *node, const hive_id *peer, ui
     return channel;
 }
 
-// Ends the channel of that name, if there is one, once its messages have left. To its owner this is
-// a close.
-static void hivei_channel_settle(hive_node *node, const hive_id *peer, uint64_t id) {
-    hivei_channel *channel = hivei_channel_find(node, peer, id);
-    if (channel && hivei_channel_in_use(channel) && !channel->closed_there) {
-        channel->handler = NULL;
-        channel->closed_here = true;
-        channel->settled = true;
-        hivei_channel_end_chunks(channel);
-        hivei_channel_await_close(channel);
-        hivei_channel_wake(channel);
-    } else {
+// To its owner this is a close. Its messages still leave. Accepts NULL.
+static void hivei_channel_settle(hivei_channel *channel) {
+    if (!channel || !hivei_channel_in_use(channel) || channel->closed_there) {
         hivei_channel_close(channel, HIVE_OK, hivei_bytes(NULL, 0));
+        return;
     }
+    channel->handler = NULL;
+    channel->closed_here = true;
+    channel->settled = true;
+    hivei_channel_end_chunks(channel);
+    hivei_channel_await_close(channel);
+    hivei_channel_wake(channel);
 }
 
 static void hivei_channels_note_settled(hive_node *node, uint64_t id) {
@@ -18068,12 +18149,10 @@ static hivei_channel *hivei_channel_admit(hivei_link *link) {
         return NULL;
     }
     hivei_channel *channel = hivei_channel_new(node, &link->peer.id, link->frame.channel);
-    if (!channel) {
-        hivei_link_fail_memory(link);
-    } else if (hivei_channels_have_settled(node->channels, channel->name.id)) {
-        hivei_channel_close(channel, HIVE_OK, hivei_bytes(NULL, 0));
-    } else {
+    if (channel) {
         hivei_channel_await_claim(channel);
+    } else {
+        hivei_link_fail_memory(link);
     }
     return channel;
 }
@@ -18238,6 +18317,8 @@ static void hivei_channel_take_frame(hivei_link *link, hive_bytes body) {
         channel->handler->arrived(channel, frame.lane, body);
     } else if (hivei_channel_listening(channel) && channel->held.size == 0) {
         hivei_channel_deliver(channel, frame, body);
+    } else if (hivei_channels_have_settled(link->node->channels, frame.channel)) {
+        hivei_channel_close(channel, HIVE_OK, hivei_bytes(NULL, 0));
     } else {
         hivei_channel_store(channel, &channel->held, &frame, body);
     }
@@ -32779,7 +32860,7 @@ static void hivei_round_settle_star(hivei_round *round) {
         hivei_round_send_view(round, true, false);
     }
     for (size_t i = 0; i < round->plan.count; i++) {
-        hivei_channel_settle(round->node, &round->plan.members[i].contact.id, round->plan.id);
+        hivei_channel_settle(hivei_round_channel(round, i));
         round->allreduce.flows[i].channel = NULL;
     }
 }
@@ -34797,11 +34878,7 @@ static void hivei_tensor_commit(hivei_copier *copier, const hivei_tensor *tensor
     hive_tensor from = hivei_tensor_memory(tensor, !tensor->out, end);
     to.data = tensor->out ? tensor->out : tensor->data;
     HIVEI_EACH_PORTION_FROM (portion, copier, &from, offset / element_size, true) {
-        if (!to.device && hivei_tensor_bytes(tensor) > HIVEI_COMMIT_SLICE) {
-            hivei_copy_past_cache((uint8_t *)to.data + portion.offset, portion.data, portion.size);
-        } else {
-            hivei_copier_write_range(copier, &to, portion.offset, portion.data, portion.size);
-        }
+        hivei_copier_write_range(copier, &to, portion.offset, portion.data, portion.size);
     }
 }
 
@@ -34827,7 +34904,9 @@ static void hivei_average_commit(hivei_average *average, size_t budget) {
     HIVEI_ASSERT(average->op.finish && hivei_op_pending(&average->op));
     hive_node *node = average->op.node;
     hivei_copier *copier = &average->averager->pool.copier;
+    copier->passes_cache = average->layout.wire_size > HIVEI_CACHED_BYTES;
     bool complete = hivei_average_copy_results(average, copier, budget);
+    copier->passes_cache = false;
     hive_error error;
     if (hivei_copier_collect(copier, &error) != HIVE_OK) {
         average->op.finish = NULL;
@@ -36935,7 +37014,8 @@ static size_t hivei_follower_compare(const hivei_follower *left, const hivei_fol
     const hivei_train_leader *leader = left->leader;
     const hive_trainer_config *config = leader->config;
     uint64_t steps = config->mode == HIVE_MODE_GRADIENTS ? leader->chosen.history.step : 0;
-    uint64_t unrepaired = config->repair_steps > 0 ? steps % (uint64_t)config->repair_steps : steps;
+    uint64_t unrepaired =
+        config->repair_steps > 0 ? HIVEI_MIN(steps, (uint64_t)config->repair_steps - 1) : steps;
     return hivei_sketches_compare(left->sketches.data, right->sketches.data, leader->parameters,
                                   unrepaired + 1);
 }
@@ -37674,6 +37754,7 @@ struct hivei_train_election {
     int64_t leader_silence;     // the longest that it is allowed
     bool has_led;    // it has been established since it last followed, though it may seek again now
     uint64_t serial; // of the last order
+    uint64_t noted_contacts; // a digest of the last round's, under this leader
     int64_t group_ends_at;
     uint64_t times_apart; // for other terms
     hivei_buffer message;
@@ -37785,12 +37866,36 @@ static void hivei_known_peer_delay(hivei_known_peer *peer, unsigned failures) {
         peer->election->node->clock.now + HIVEI_MIN(pause, HIVEI_LONGEST_JOIN_RETRY_PAUSE);
 }
 
+static uint64_t hivei_address_digest(const hivei_address *address) {
+    return hivei_mix(hivei_load64(address->host) ^
+                     hivei_mix(hivei_load64(address->host + 8) + address->port));
+}
+
+// In any order.
+static uint64_t hivei_plan_digest_contacts(const hivei_plan *plan) {
+    uint64_t digest = 0;
+    for (size_t i = 0; i < plan->count; i++) {
+        const hivei_contact *contact = &plan->members[i].contact;
+        uint64_t own = hivei_load64(&contact->id) + hivei_address_digest(&contact->address);
+        for (size_t other = 0; other < contact->others.count; other++) {
+            own += hivei_address_digest(&contact->others.items[other]);
+        }
+        digest += hivei_mix(own);
+    }
+    return digest;
+}
+
 // A follower remembers just its last round, which is whom it would wait for without its leader.
 static void hivei_train_election_note_plan(hivei_train_election *election, const hivei_plan *plan) {
     if (!election->followed) {
         return;
     }
     election->has_listed = true;
+    uint64_t digest = hivei_plan_digest_contacts(plan);
+    if (digest == election->noted_contacts) {
+        return;
+    }
+    election->noted_contacts = digest;
     for (size_t i = 0; i < plan->count; i++) {
         const hivei_member *member = &plan->members[i];
         hivei_known_peer *peer =
@@ -37910,6 +38015,7 @@ static void hivei_train_election_follow(hivei_train_election *election,
     election->followed = followed;
     election->has_led = false;
     election->serial = 0;
+    election->noted_contacts = 0;
     hivei_train_leader_step_down(&election->leader, HIVE_OK,
                                  hivei_train_election_redirect(election, buffer));
     HIVEI_EACH (peer, &election->peers, hivei_known_peer, item) {
@@ -38831,13 +38937,16 @@ static void hivei_replica_free(hivei_replica *replica) {
 // >>train_mode_buffers: what each mode of training sends to a round, and how it applies the mean
 //
 // Batches are added, then packed; a round averages what was packed; its result is absorbed. A round
-// touches only the copies that are kept here, so it may run while the user computes. The sums go
-// through the kernels, which round alike under any compiler's flags.
+// touches only the copies that are kept here, so it may run while the user computes. But while the
+// user waits with one batch, the result may go straight to the gradients, since a copy can undo
+// that. The sums go through the kernels, which round alike under any compiler's flags.
+//
+// With gradients, each step repairs one slice of every parameter and statistic, so that no whole
+// copy of those is kept. The closing round borrows the gradients' copies.
 
 // What a round is for.
 typedef enum {
     HIVEI_PURPOSE_STEP,
-    HIVEI_PURPOSE_REPAIR,  // a step on gradients that averages the parameters and statistics too
     HIVEI_PURPOSE_CLOSING, // no step: it only makes the models equal
     HIVEI_PURPOSE_COUNT
 } hivei_purpose;
@@ -38865,7 +38974,13 @@ typedef struct {
     hivei_tensor_copies *copies;       // for each of the replica's tensors
     hivei_layout layouts[HIVEI_PURPOSE_COUNT];
     size_t residual_half;
-    bool closes; // all peers have finished
+    uint64_t step;              // after which the last round was packed
+    bool has_one_batch;         // as its mean
+    double squared_norm;        // of that batch
+    bool can_write_gradients;   // they are f32, in main memory, and apart from each other
+    bool writes_gradients;      // the last round
+    bool has_written_gradients; // and they are yet to be given a mean, or restored
+    bool closes;                // all peers have finished
 } hivei_train_buffers;
 
 // NULL if it is unknown.
@@ -38878,19 +38993,20 @@ static hivei_sends hivei_train_buffers_sends(const hivei_train_buffers *buffers,
                                              hivei_purpose purpose, size_t index) {
     const hive_trainer_config *config = buffers->config;
     bool local = config->mode != HIVE_MODE_GRADIENTS && purpose != HIVEI_PURPOSE_CLOSING;
+    bool repairs = config->repair_steps > 0 && purpose == HIVEI_PURPOSE_STEP;
     bool values = false;
     switch (hivei_replica_use(buffers->replica, index)) {
     case HIVEI_USE_PARAMETER:
         if (local && (config->mode == HIVE_MODE_DILOCO || config->codec != HIVE_CODEC_NONE)) {
             return HIVEI_SENDS_CHANGE;
         }
-        values = local || purpose != HIVEI_PURPOSE_STEP;
+        values = local || repairs || purpose == HIVEI_PURPOSE_CLOSING;
         break;
     case HIVEI_USE_BUFFER:
         values = hivei_dtype_is_float(buffers->replica->forms.tensors[index].dtype);
         break;
     case HIVEI_USE_STATISTIC:
-        values = local || purpose == HIVEI_PURPOSE_REPAIR;
+        values = local || repairs;
         break;
     case HIVEI_USE_GRADIENT:
         if (!local && purpose != HIVEI_PURPOSE_CLOSING) {
@@ -38908,11 +39024,44 @@ static hivei_sends hivei_train_buffers_sends(const hivei_train_buffers *buffers,
 static hivei_purpose hivei_train_buffers_purpose(const hivei_train_buffers *buffers,
                                                  uint64_t step) {
     const hive_trainer_config *config = buffers->config;
-    if (buffers->closes || (config->steps > 0 && step >= config->steps)) {
-        return HIVEI_PURPOSE_CLOSING;
+    bool closes = buffers->closes || (config->steps > 0 && step >= config->steps);
+    return closes ? HIVEI_PURPOSE_CLOSING : HIVEI_PURPOSE_STEP;
+}
+
+// The part of a tensor that a round has.
+typedef struct {
+    hive_tensor tensor; // cut off at the part's end
+    size_t first;
+    size_t count;
+    size_t offset;
+    size_t size;
+    void *sent;
+    void *result;
+} hivei_train_part;
+
+static hivei_train_part hivei_train_buffers_part(const hivei_train_buffers *buffers,
+                                                 hivei_purpose purpose, size_t index) {
+    const hivei_replica *replica = buffers->replica;
+    hivei_use use = hivei_replica_use(replica, index);
+    uint64_t slices = (uint64_t)HIVEI_MAX(buffers->config->repair_steps, 1);
+    bool is_repaired = use == HIVEI_USE_PARAMETER || use == HIVEI_USE_STATISTIC;
+    bool borrows = use == HIVEI_USE_PARAMETER && purpose == HIVEI_PURPOSE_CLOSING &&
+                   buffers->config->mode == HIVE_MODE_GRADIENTS;
+    const hivei_tensor_copies *copies =
+        &buffers->copies[borrows ? replica->starts[HIVEI_USE_GRADIENT] + index : index];
+    hivei_train_part part = HIVEI_ZERO;
+    part.tensor = replica->forms.tensors[index];
+    if (is_repaired && purpose == HIVEI_PURPOSE_STEP && slices > 1) {
+        part.first = hivei_tensor_slice(&part.tensor, buffers->step, slices);
+        part.tensor.dimensions = 0;
+        part.tensor.shape = NULL;
     }
-    bool repairs = config->repair_steps > 0 && (step + 1) % (uint64_t)config->repair_steps == 0;
-    return repairs ? HIVEI_PURPOSE_REPAIR : HIVEI_PURPOSE_STEP;
+    part.count = part.tensor.count - part.first;
+    part.offset = part.first * hive_dtype_size(part.tensor.dtype);
+    part.size = part.count * hive_dtype_size(part.tensor.dtype);
+    part.sent = copies->sent;
+    part.result = copies->result;
+    return part;
 }
 
 // Whether it is a gradient that has no parameter.
@@ -38993,11 +39142,34 @@ static void hivei_mean_add(hive_simd simd, void *mean, size_t count, uint64_t sa
 
 // -- Adding and packing --
 
+// Reads each block from memory once. Returns its squared norm, which is not finite if it is not.
+static double hivei_mean_begin(hive_simd simd, uint8_t *mean, const hivei_portion *portion,
+                               hive_dtype dtype, bool passes_cache) {
+    const size_t most = 4 * (size_t)HIVEI_MOMENT_ELEMENTS;
+    double square = 0;
+    for (size_t at = 0; at < portion->count; at += most) {
+        size_t length = HIVEI_MIN(portion->count - at, most);
+        const uint8_t *values = portion->data + at * hive_dtype_size(dtype);
+        uint8_t *to = mean + (portion->first + at) * sizeof(float);
+        if (dtype == HIVE_F32 && passes_cache) {
+            square += hivei_squared_distance(simd, HIVE_F32, values, NULL, length);
+            hivei_copy_past_cache(to, values, length * sizeof(float));
+        } else {
+            hivei_to_f32(simd, dtype, (float *)(void *)to, values, length);
+            square += hivei_squared_distance(simd, HIVE_F32, to, NULL, length);
+        }
+    }
+    return square;
+}
+
 // Takes the user's gradients into the mean of `earlier` samples, which with overlap are only those
-// that are not packed.
-static void hivei_train_buffers_add(hivei_train_buffers *buffers, uint64_t earlier,
+// that are not packed. If there are none, this checks them too: false if they are not finite.
+static bool hivei_train_buffers_add(hivei_train_buffers *buffers, uint64_t earlier,
                                     uint64_t samples) {
     hivei_replica *replica = buffers->replica;
+    bool passes_cache = buffers->layouts[HIVEI_PURPOSE_STEP].wire_size > HIVEI_CACHED_BYTES;
+    buffers->has_one_batch = earlier == 0 && !buffers->config->overlap;
+    buffers->squared_norm = 0;
     for (size_t i = replica->starts[HIVEI_USE_GRADIENT];
          i < replica->starts[HIVEI_USE_GRADIENT_MEAN]; i++) {
         const hive_tensor *tensor = &replica->forms.tensors[i];
@@ -39005,11 +39177,26 @@ static void hivei_train_buffers_add(hivei_train_buffers *buffers, uint64_t earli
         uint8_t *mean = (uint8_t *)(copies->interim ? copies->interim : copies->sent);
         size_t size = hive_dtype_size(hivei_wide_dtype(tensor->dtype));
         HIVEI_EACH_PORTION (portion, &replica->copier, tensor) {
+            if (earlier == 0 && tensor->dtype != HIVE_F64) {
+                double square =
+                    hivei_mean_begin(replica->simd, mean, &portion, tensor->dtype, passes_cache);
+                buffers->squared_norm += hivei_train_buffers_is_extra(buffers, i) ? 0 : square;
+                if (!hivei_is_finite(square)) {
+                    return false;
+                }
+                continue;
+            }
+            if (earlier == 0 &&
+                !hivei_all_finite(replica->simd, HIVE_F64, portion.data, portion.count)) {
+                return false;
+            }
             hivei_summand batch = {portion.data, tensor->dtype, (double)samples};
+            buffers->has_one_batch = false;
             hivei_mean_add(replica->simd, mean + portion.first * size, portion.count, earlier,
                            batch);
         }
     }
+    return true;
 }
 
 // Copies a tensor in its wide dtype. False if it is not finite, or can't be read.
@@ -39056,14 +39243,16 @@ static void hivei_train_buffers_pack_mean(hivei_train_buffers *buffers, size_t i
 
 // A buffer that a batch has spoiled goes back to the last step's values. Infinities travel as
 // zeros. False if the tensor is not finite.
-static bool hivei_train_buffers_pack_values(hivei_train_buffers *buffers, size_t index) {
+static bool hivei_train_buffers_pack_values(hivei_train_buffers *buffers, hivei_purpose purpose,
+                                            size_t index) {
     hivei_replica *replica = buffers->replica;
-    const hive_tensor *tensor = &replica->forms.tensors[index];
-    uint8_t *sent = (uint8_t *)buffers->copies[index].sent;
-    if (!hivei_copier_read(&replica->copier, tensor, sent)) {
+    hivei_train_part part = hivei_train_buffers_part(buffers, purpose, index);
+    const hive_tensor *tensor = &part.tensor;
+    uint8_t *sent = (uint8_t *)part.sent;
+    if (!hivei_copier_read_range(&replica->copier, tensor, part.offset, sent, part.size)) {
         return true;
     }
-    if (!hivei_replica_allows(replica, index, sent, tensor->count)) {
+    if (!hivei_replica_allows(replica, index, sent, part.count)) {
         if (hivei_replica_use(replica, index) != HIVEI_USE_BUFFER) {
             return false;
         }
@@ -39108,7 +39297,8 @@ static hive_status hivei_train_buffers_pack(hivei_train_buffers *buffers, hivei_
     hivei_replica *replica = buffers->replica;
     for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
-        if ((sends == HIVEI_SENDS_VALUES && !hivei_train_buffers_pack_values(buffers, i)) ||
+        if ((sends == HIVEI_SENDS_VALUES &&
+             !hivei_train_buffers_pack_values(buffers, purpose, i)) ||
             (sends == HIVEI_SENDS_CHANGE && !hivei_train_buffers_pack_change(buffers, i))) {
             hivei_copier_collect(&replica->copier, NULL);
             return hivei_replica_fail_not_finite(replica, i, error);
@@ -39144,26 +39334,24 @@ static double hivei_norm_of_square(double square) {
     return hivei_is_finite(square) ? hivei_root(square) : HIVEI_LARGEST_MEASURED;
 }
 
-static hivei_norms hivei_train_buffers_measure(const hivei_train_buffers *buffers,
-                                               hivei_purpose purpose) {
+static hivei_norms hivei_train_buffers_measure(const hivei_train_buffers *buffers) {
     const hivei_replica *replica = buffers->replica;
-    hivei_norms squares = {0, 0};
+    hive_simd simd = replica->simd;
+    hivei_norms squares = {buffers->has_one_batch ? buffers->squared_norm : 0, 0};
     for (size_t i = 0;
          i < replica->starts[HIVEI_USE_COUNT] && !hivei_train_buffers_is_extra(buffers, i); i++) {
-        const hive_tensor *tensor = &replica->forms.tensors[i];
-        const void *sent = buffers->copies[i].sent;
-        hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
-        hive_simd simd = replica->simd;
+        hivei_train_part part = hivei_train_buffers_part(buffers, HIVEI_PURPOSE_STEP, i);
+        hive_dtype dtype = part.tensor.dtype;
+        hivei_sends sends = hivei_train_buffers_sends(buffers, HIVEI_PURPOSE_STEP, i);
         bool is_parameter = hivei_replica_use(replica, i) == HIVEI_USE_PARAMETER;
-        if (sends == HIVEI_SENDS_MEAN || sends == HIVEI_SENDS_CHANGE) {
-            hive_dtype wide = hivei_wide_dtype(tensor->dtype);
-            squares.update += hivei_squared_distance(simd, wide, sent, NULL, tensor->count);
+        if ((sends == HIVEI_SENDS_MEAN && !buffers->has_one_batch) || sends == HIVEI_SENDS_CHANGE) {
+            squares.update +=
+                hivei_squared_distance(simd, hivei_wide_dtype(dtype), part.sent, NULL, part.count);
         } else if (sends == HIVEI_SENDS_VALUES && !is_parameter) {
-            squares.values +=
-                hivei_squared_distance(simd, tensor->dtype, sent, NULL, tensor->count);
+            squares.values += hivei_squared_distance(simd, dtype, part.sent, NULL, part.count);
         } else if (sends == HIVEI_SENDS_VALUES && replica->anchors[i]) {
-            squares.update += hivei_squared_distance(simd, tensor->dtype, sent, replica->anchors[i],
-                                                     tensor->count);
+            squares.update +=
+                hivei_squared_distance(simd, dtype, part.sent, replica->anchors[i], part.count);
         }
     }
     hivei_norms norms = {hivei_norm_of_square(squares.update),
@@ -39173,22 +39361,38 @@ static hivei_norms hivei_train_buffers_measure(const hivei_train_buffers *buffer
 
 // -- Rounds --
 
-// The layout for a round, with the residuals that are current.
+// The layout for a round, with the residuals that are current. `user_waits` until it has ended.
 static const hivei_layout *hivei_train_buffers_layout(hivei_train_buffers *buffers,
-                                                      hivei_purpose purpose) {
+                                                      hivei_purpose purpose, bool user_waits) {
     hivei_tensor *next = buffers->layouts[purpose].tensors;
+    buffers->writes_gradients = user_waits && buffers->can_write_gradients &&
+                                buffers->has_one_batch && purpose == HIVEI_PURPOSE_STEP;
+    buffers->has_written_gradients |= buffers->writes_gradients;
     for (size_t i = 0; i < buffers->replica->starts[HIVEI_USE_COUNT]; i++) {
         float *residual = buffers->copies[i].residual;
-        if (hivei_train_buffers_sends(buffers, purpose, i) == HIVEI_SENDS_NOTHING) {
+        hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
+        if (sends == HIVEI_SENDS_NOTHING) {
             continue;
         }
         if (residual && next->codec != HIVE_CODEC_NONE) {
             next->residual = residual + buffers->residual_half * next->count;
             next->next_residual = residual + (1 - buffers->residual_half) * next->count;
         }
+        bool is_direct = sends == HIVEI_SENDS_MEAN && buffers->writes_gradients;
+        next->target = is_direct ? (uint8_t *)buffers->replica->forms.tensors[i].data : next->out;
         next++;
     }
     return &buffers->layouts[purpose];
+}
+
+// After a round that has written to them in vain.
+static void hivei_train_buffers_restore_gradients(hivei_train_buffers *buffers) {
+    const hivei_replica *replica = buffers->replica;
+    for (size_t i = replica->starts[HIVEI_USE_GRADIENT];
+         i < replica->starts[HIVEI_USE_GRADIENT_MEAN]; i++) {
+        hivei_copier_write(NULL, &replica->forms.tensors[i], buffers->copies[i].sent);
+    }
+    buffers->has_written_gradients = false;
 }
 
 // They belong to a model that has been replaced, or to an update that was refused.
@@ -39241,17 +39445,18 @@ static void hivei_train_buffers_restore_infinities(const hivei_train_buffers *bu
 // Gives the user the values that the round has agreed on. `before` is NULL, or what the user's
 // tensor held when it was packed.
 static void hivei_train_buffers_hand_over(const hivei_train_buffers *buffers, size_t index,
-                                          void *before, const void *agreed) {
+                                          const hivei_train_part *part, void *before,
+                                          const void *agreed) {
     hivei_replica *replica = buffers->replica;
-    const hive_tensor *tensor = &replica->forms.tensors[index];
+    const hive_tensor *tensor = &part->tensor;
     hive_dtype dtype = tensor->dtype;
     if (!before || replica->may_be_infinite[index]) {
-        hivei_copier_write(&replica->copier, tensor, agreed);
+        hivei_copier_write_range(&replica->copier, tensor, part->offset, agreed, part->size);
         return;
     }
-    HIVEI_EACH_PORTION (portion, &replica->copier, tensor) {
-        uint8_t *earlier = (uint8_t *)before + portion.offset;
-        const uint8_t *mean = (const uint8_t *)agreed + portion.offset;
+    HIVEI_EACH_PORTION_FROM (portion, &replica->copier, tensor, part->first, true) {
+        uint8_t *earlier = (uint8_t *)before + (portion.offset - part->offset);
+        const uint8_t *mean = (const uint8_t *)agreed + (portion.offset - part->offset);
         if (hivei_replica_use(replica, index) == HIVEI_USE_PARAMETER) {
             const hivei_summand summands[] = {
                 {portion.data, dtype, 1}, {earlier, dtype, -1}, {mean, dtype, 1}};
@@ -39280,10 +39485,10 @@ static void hivei_train_buffers_absorb_mean(hivei_train_buffers *buffers, size_t
 }
 
 static void hivei_train_buffers_absorb_values(hivei_train_buffers *buffers, size_t index,
-                                              bool alone, bool overlapped) {
+                                              const hivei_train_part *part, bool alone,
+                                              bool overlapped) {
     hivei_replica *replica = buffers->replica;
-    const hivei_tensor_copies *copies = &buffers->copies[index];
-    void *agreed = alone ? copies->sent : copies->result;
+    void *agreed = alone ? part->sent : part->result;
     if (replica->may_be_infinite[index]) {
         hivei_train_buffers_restore_infinities(buffers, index, (uint8_t *)agreed);
     }
@@ -39292,12 +39497,13 @@ static void hivei_train_buffers_absorb_values(hivei_train_buffers *buffers, size
                    hivei_data_size(&replica->forms.tensors[index]));
     }
     if (!alone) {
-        hivei_train_buffers_hand_over(buffers, index, overlapped ? copies->sent : NULL, agreed);
+        hivei_train_buffers_hand_over(buffers, index, part, overlapped ? part->sent : NULL, agreed);
     }
 }
 
 static void hivei_train_buffers_absorb_change(hivei_train_buffers *buffers, size_t index,
-                                              bool alone, bool overlapped) {
+                                              const hivei_train_part *part, bool alone,
+                                              bool overlapped) {
     const hive_trainer_config *config = buffers->config;
     hivei_replica *replica = buffers->replica;
     const hive_tensor *tensor = &replica->forms.tensors[index];
@@ -39325,7 +39531,8 @@ static void hivei_train_buffers_absorb_change(hivei_train_buffers *buffers, size
         const hivei_summand moved[] = {{change, wide, 1}, {anchor, tensor->dtype, 1}};
         hivei_blend(replica->simd, anchor, tensor->dtype, tensor->count, moved, 2);
     }
-    hivei_train_buffers_hand_over(buffers, index, overlapped ? copies->interim : NULL, anchor);
+    hivei_train_buffers_hand_over(buffers, index, part, overlapped ? copies->interim : NULL,
+                                  anchor);
 }
 
 // Takes a round's result into the replica. A peer that was alone has none but what it packed.
@@ -39337,19 +39544,23 @@ static hive_status hivei_train_buffers_absorb(hivei_train_buffers *buffers, hive
     if (refused) {
         hivei_train_buffers_forget_residuals(buffers);
     }
+    replica->copier.passes_cache = buffers->layouts[purpose].wire_size > HIVEI_CACHED_BYTES;
     for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
-        const hivei_tensor_copies *copies = &buffers->copies[i];
+        hivei_train_part part = hivei_train_buffers_part(buffers, purpose, i);
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
         if (sends == HIVEI_SENDS_MEAN) {
             // The state is whole without it, as that of the step before.
-            hivei_train_buffers_absorb_mean(buffers, i, alone ? copies->sent : copies->result);
+            void *result = buffers->writes_gradients ? part.tensor.data : part.result;
+            hivei_train_buffers_absorb_mean(buffers, i, alone ? part.sent : result);
+            buffers->has_written_gradients = false;
         } else if (sends != HIVEI_SENDS_NOTHING) {
             (sends == HIVEI_SENDS_CHANGE
                  ? hivei_train_buffers_absorb_change
-                 : hivei_train_buffers_absorb_values)(buffers, i, alone, overlapped);
+                 : hivei_train_buffers_absorb_values)(buffers, i, &part, alone, overlapped);
             replica->partly_written |= hivei_copier_has_failed(&replica->copier);
         }
     }
+    replica->copier.passes_cache = false;
     return hivei_copier_collect(&replica->copier, error);
 }
 
@@ -39361,17 +39572,21 @@ static bool hivei_train_buffers_allocate(hivei_train_buffers *buffers, size_t in
     const hive_trainer_config *config = buffers->config;
     const hive_tensor *tensor = &buffers->replica->forms.tensors[index];
     hivei_tensor_copies *copies = &buffers->copies[index];
-    hivei_sends sends = hivei_train_buffers_sends(buffers, HIVEI_PURPOSE_REPAIR, index);
+    hivei_sends sends = hivei_train_buffers_sends(buffers, HIVEI_PURPOSE_STEP, index);
     if (sends == HIVEI_SENDS_NOTHING) {
         return true;
     }
     bool summed = sends != HIVEI_SENDS_VALUES;
     bool overlaps = summed && config->overlap && config->gradient_means.count == 0;
     bool feeds_back = summed && config->error_feedback && config->codec != HIVE_CODEC_NONE;
+    size_t element_size = hive_dtype_size(summed ? hivei_wide_dtype(tensor->dtype) : tensor->dtype);
+    if (sends == HIVEI_SENDS_MEAN && !hivei_train_buffers_is_extra(buffers, index)) {
+        const hive_tensor *borrower = tensor - buffers->replica->starts[HIVEI_USE_GRADIENT];
+        element_size = HIVEI_MAX(element_size, hive_dtype_size(borrower->dtype));
+    }
     size_t size = 0;
-    if (__builtin_mul_overflow(
-            tensor->count,
-            hive_dtype_size(summed ? hivei_wide_dtype(tensor->dtype) : tensor->dtype), &size)) {
+    if (__builtin_mul_overflow(hivei_train_buffers_part(buffers, HIVEI_PURPOSE_STEP, index).count,
+                               element_size, &size)) {
         return false;
     }
     copies->sent = hivei_allocate_raw(&buffers->replica->node->staging, size);
@@ -39392,10 +39607,12 @@ static hive_status hivei_train_buffers_lay_out(hivei_train_buffers *buffers, hiv
     for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
         hive_tensor *tensor = &tensors[count];
-        *tensor = replica->forms.tensors[i];
+        hivei_train_part part = hivei_train_buffers_part(buffers, purpose, i);
+        *tensor = part.tensor;
+        tensor->count = part.count;
         tensor->device = NULL;
-        tensor->data = buffers->copies[i].sent;
-        tensor->out = buffers->copies[i].result;
+        tensor->data = part.sent;
+        tensor->out = part.result;
         if (sends != HIVEI_SENDS_VALUES) {
             tensor->dtype = hivei_wide_dtype(tensor->dtype);
             tensor->codec =
@@ -39404,11 +39621,31 @@ static hive_status hivei_train_buffers_lay_out(hivei_train_buffers *buffers, hiv
         count += sends != HIVEI_SENDS_NOTHING;
     }
     hive_status status = hivei_layout_describe(replica->allocator, layout, tensors, count, error);
-    for (size_t i = 0; i < layout->count; i++) {
-        layout->tensors[i].target = layout->tensors[i].out;
-    }
     layout->aggregator = buffers->config->aggregator;
     return status;
+}
+
+static int hivei_tensor_compare_places(const void *left, const void *right) {
+    uintptr_t first = (uintptr_t)((const hive_tensor *)left)->data;
+    uintptr_t second = (uintptr_t)((const hive_tensor *)right)->data;
+    return (first > second) - (first < second);
+}
+
+// `sorted` has room for the gradients.
+static bool hivei_train_buffers_can_write_gradients(const hivei_train_buffers *buffers,
+                                                    hive_tensor *sorted) {
+    hive_tensors list =
+        hivei_replica_list(buffers->replica, HIVEI_USE_GRADIENT, HIVEI_USE_GRADIENT);
+    hivei_copy(sorted, list.tensors, list.count * sizeof *sorted);
+    qsort(sorted, list.count, sizeof *sorted, hivei_tensor_compare_places);
+    uintptr_t end = 0;
+    for (size_t i = 0; i < list.count; i++) {
+        if (sorted[i].device || sorted[i].dtype != HIVE_F32 || (uintptr_t)sorted[i].data < end) {
+            return false;
+        }
+        end = (uintptr_t)sorted[i].data + hivei_data_size(&sorted[i]);
+    }
+    return true;
 }
 
 // `buffers` is zeroed but for its replica and config, and must be freed whatever the outcome.
@@ -39421,6 +39658,8 @@ static hive_status hivei_train_buffers_open(hivei_train_buffers *buffers, hive_e
     for (size_t i = 0; i < count && made; i++) {
         made = hivei_train_buffers_allocate(buffers, i);
     }
+    buffers->can_write_gradients =
+        made && hivei_train_buffers_can_write_gradients(buffers, tensors);
     hive_status status = made ? HIVE_OK : hivei_fail_memory(error);
     for (unsigned purpose = 0; purpose < HIVEI_PURPOSE_COUNT && status == HIVE_OK; purpose++) {
         status = hivei_train_buffers_lay_out(buffers, (hivei_purpose)purpose, tensors, error);
@@ -39604,7 +39843,7 @@ static void hivei_loader_forget(hivei_loader *loader) {
 
 // >>train_peer: a trainer's part on the node's loop, which obeys orders with rounds and downloads
 //
-// It goes through the phases that `train_wire` shows. It never touches the user's tensors: it
+// It goes through the phases that `train_wire` shows. It never touches the user's model: it
 // leaves a result or a download where the user's next call finds it, and wakes whoever waits in
 // one.
 
@@ -39645,6 +39884,7 @@ typedef struct {
     hive_error failure; // why this peer has left the run
     bool woken;
     bool awaited; // the user has no answer yet
+    bool blocks;  // and can't return before a round that begins now has ended
     bool alerts;
 
     hivei_phase phase;
@@ -39988,7 +40228,8 @@ static void hivei_train_peer_join_round(hivei_train_peer *peer, const hivei_orde
     peer->plan.body = hivei_bytes(NULL, 0);
     hivei_stopwatch_lap_by(&peer->stopwatch, node, order->time);
     round->node = node;
-    round->layout = hivei_train_buffers_layout(peer->buffers, hivei_train_peer_purpose(peer));
+    round->layout = hivei_train_buffers_layout(peer->buffers, hivei_train_peer_purpose(peer),
+                                               peer->blocks && peer->round_error.status == HIVE_OK);
     round->pool = &peer->pool;
     round->progress = &peer->round_progress;
     round->plan = plan;
@@ -40425,7 +40666,8 @@ static hive_status hivei_trainer_undo_batch(hive_trainer *trainer, hive_error *e
 
 // A batch that the user has added to a mean can't be taken out again. Then buffers are checked only
 // as they are packed, as are those on a device, so that a batch needn't cross the bus.
-static hive_status hivei_trainer_check_batch(hive_trainer *trainer, hive_error *error) {
+static hive_status hivei_trainer_check_batch(hive_trainer *trainer, bool is_first,
+                                             hive_error *error) {
     hivei_replica *replica = &trainer->replica;
     if (trainer->config.gradient_means.count > 0) {
         return HIVE_OK;
@@ -40436,7 +40678,21 @@ static hive_status hivei_trainer_check_batch(hive_trainer *trainer, hive_error *
             return HIVE_E_NOT_FINITE;
         }
     }
-    return hivei_replica_check_use(replica, HIVEI_USE_GRADIENT, error);
+    return is_first ? HIVE_OK : hivei_replica_check_use(replica, HIVEI_USE_GRADIENT, error);
+}
+
+// The first batch of a mean is checked as it is added, since there is nothing that it could spoil.
+static hive_status hivei_trainer_add_batch(hive_trainer *trainer, uint64_t earlier,
+                                           uint64_t samples, hive_error *error) {
+    bool adds =
+        trainer->config.mode == HIVE_MODE_GRADIENTS && trainer->config.gradient_means.count == 0;
+    hive_status status = hivei_trainer_check_batch(trainer, adds && earlier == 0, error);
+    if (status != HIVE_OK || !adds) {
+        return status;
+    }
+    return hivei_train_buffers_add(&trainer->buffers, earlier, samples)
+               ? hivei_copier_collect(&trainer->replica.copier, error)
+               : HIVE_E_NOT_FINITE;
 }
 
 static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
@@ -40446,14 +40702,12 @@ static void hivei_trainer_take_batch(hive_trainer *trainer, uint64_t samples) {
         peer->unpacked.samples + (trainer->config.overlap ? 0 : peer->packed.samples);
     hive_error error;
     hivei_leave(trainer->base.node);
-    hive_status status =
-        trainer->skips ? HIVE_E_NOT_FINITE : hivei_trainer_check_batch(trainer, &error);
+    hive_status status = trainer->skips
+                             ? HIVE_E_NOT_FINITE
+                             : hivei_trainer_add_batch(trainer, earlier, samples, &error);
     bool finite = status != HIVE_E_NOT_FINITE;
     if (!finite) {
         status = hivei_trainer_undo_batch(trainer, &error);
-    } else if (status == HIVE_OK && accumulates && trainer->config.gradient_means.count == 0) {
-        hivei_train_buffers_add(&trainer->buffers, earlier, samples);
-        status = hivei_copier_collect(&trainer->replica.copier, &error);
     }
     hivei_enter(trainer->base.node);
     hivei_trainer_time_batch(trainer, finite ? samples : 0);
@@ -40616,19 +40870,21 @@ static bool hivei_trainer_is_due(const hive_trainer *trainer) {
                                    : hivei_pace_is_due(&pace, &peer->quota, peer->busy));
 }
 
-// A sketch's scale fades with the rounding that it bounds, at each repair.
-static hive_status hivei_trainer_sketch(hive_trainer *trainer, hivei_purpose purpose,
-                                        hive_error *error) {
+// A sketch's scale fades with the rounding that it bounds, each time that all has been repaired.
+static hive_status hivei_trainer_sketch(hive_trainer *trainer, bool closing, hive_error *error) {
     hivei_replica *replica = &trainer->replica;
     hive_tensors parameters = hivei_replica_shared_parameters(replica);
     hivei_sketch *sketches = trainer->peer.sketches;
     if (trainer->config.mode != HIVE_MODE_GRADIENTS) {
         memset(sketches, 0, parameters.count * sizeof *sketches);
     }
-    for (size_t i = 0; i < parameters.count && purpose == HIVEI_PURPOSE_REPAIR; i++) {
+    int period = trainer->config.repair_steps;
+    bool fades = period > 0 && (trainer->buffers.step + 1) % (uint64_t)period == 0;
+    for (size_t i = 0; i < parameters.count && fades; i++) {
         sketches[i].scale /= 2;
     }
-    hivei_sketches_make(replica->simd, &replica->copier, sketches, parameters);
+    hivei_sketch_turn turn = {trainer->buffers.step, closing ? 0 : (uint64_t)HIVEI_MAX(period, 0)};
+    hivei_sketches_make(replica->simd, &replica->copier, sketches, parameters, turn);
     return hivei_copier_collect(&replica->copier, error);
 }
 
@@ -40639,6 +40895,7 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
     hivei_work_count packed = peer->packed;
     hivei_work_count unpacked = peer->unpacked;
     hive_error error;
+    trainer->buffers.step = peer->history.step;
     hivei_leave(trainer->base.node);
     if (!closing && unpacked.samples > 0 &&
         !hivei_train_buffers_fetch_means(&trainer->buffers, packed.samples)) {
@@ -40651,9 +40908,9 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
     uint64_t digest = is_packed && closing ? hivei_train_buffers_digest(&trainer->buffers) : 0;
     hivei_norms norms = {0, 0};
     if (is_packed && !closing && packed.samples + unpacked.samples > 0) {
-        norms = hivei_train_buffers_measure(&trainer->buffers, purpose);
+        norms = hivei_train_buffers_measure(&trainer->buffers);
     }
-    status = is_packed ? hivei_trainer_sketch(trainer, purpose, &error) : status;
+    status = is_packed ? hivei_trainer_sketch(trainer, closing, &error) : status;
     hivei_enter(trainer->base.node);
     peer->has_finished = hivei_trainer_has_finished(trainer);
     peer->digest = digest;
@@ -40862,9 +41119,11 @@ static hive_status hivei_trainer_wait(hive_trainer *trainer, hive_error *error) 
                           hivei_trainer_wait_expired);
     }
     hivei_reminder_start(node, &trainer->base.reminder);
-    if (timed_out && hivei_trainer_give_up_waiting(trainer, error) != HIVE_OK) {
+    bool must_stay = peer->phase == HIVEI_PHASE_IN_ROUND && trainer->buffers.writes_gradients;
+    if (timed_out && !must_stay && hivei_trainer_give_up_waiting(trainer, error) != HIVE_OK) {
         return HIVE_E_NO_GROUP;
     }
+    peer->blocks = !trainer->config.nonblocking;
     if (node->background) {
         hivei_wake_loop(node);
     } else {
@@ -40876,6 +41135,7 @@ static hive_status hivei_trainer_wait(hive_trainer *trainer, hive_error *error) 
     while (!peer->woken) {
         hivei_await(node, true);
     }
+    peer->blocks = false;
     return HIVE_OK;
 }
 
@@ -40964,6 +41224,9 @@ hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice
         hivei_pass(node, 0);
     }
     hive_status status = hivei_trainer_find_answer(trainer, advice, error);
+    if (trainer->buffers.has_written_gradients) {
+        hivei_train_buffers_restore_gradients(&trainer->buffers);
+    }
     hivei_op_flush_stopped(node, !node->closed);
     hivei_leave(node);
     return status;
@@ -46129,8 +46392,9 @@ static bool hivei_split_client_give_gradients(hivei_split_client *client) {
     hivei_split_state *shared = client->shared;
     hive_tensor sketches = hivei_split_state_sketch_tensor(shared, client->sketches);
     hive_bundle last = {hivei_bytes(NULL, 0), &sketches, 1};
+    hivei_sketch_turn all = HIVEI_ZERO;
     hivei_sketches_make(shared->base.node->simd, NULL, client->sketches,
-                        hivei_owned_list(&shared->front));
+                        hivei_owned_list(&shared->front), all);
     shared->list_count = 0;
     hivei_split_state_append(shared, &shared->gradients.bundle);
     hivei_split_state_append(shared, &last);
@@ -47174,7 +47438,8 @@ static void hivei_split_server_check_drift(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
     const hivei_split_state *shared = clients->shared;
     hive_tensors front = hivei_owned_list(&clients->front);
-    hivei_sketches_make(shared->base.node->simd, NULL, clients->sketches, front);
+    hivei_sketch_turn all = HIVEI_ZERO;
+    hivei_sketches_make(shared->base.node->simd, NULL, clients->sketches, front, all);
     HIVEI_EACH_CLIENT (peer, clients) {
         if (!hivei_split_peer_has_rows(peer)) {
             continue;

@@ -15385,11 +15385,43 @@ TEST(drift_sketch_tells_one_changed_value_from_the_rounding_of_all) {
                                        {.data = copies[1], .count = count}};
         hive_tensors first = {tensors, 1};
         hivei_sketch sketches[2] = {0};
-        hivei_sketches_make(simd, NULL, sketches, (hive_tensors){tensors, 2});
+        hivei_sketches_make(simd, NULL, sketches, (hive_tensors){tensors, 2},
+                            (hivei_sketch_turn){0});
         CHECK_EQUAL(hivei_sketches_compare(&sketches[0], &sketches[1], first, 1), 1);
         copies[1][random_next(&random) % count] += 0.01F;
-        hivei_sketches_make(simd, NULL, sketches, (hive_tensors){tensors, 2});
+        hivei_sketches_make(simd, NULL, sketches, (hive_tensors){tensors, 2},
+                            (hivei_sketch_turn){0});
         CHECK_EQUAL(hivei_sketches_compare(&sketches[0], &sketches[1], first, 1), 0);
+    }
+}
+
+TEST(drift_sketch_of_a_large_tensor_notices_within_four_steps_and_before_a_repair) {
+    enum {
+        COUNT = HIVEI_LARGE_SKETCHED + 77
+    };
+    static float copies[2][COUNT];
+    const hive_tensor tensors[] = {{.data = copies[0], .count = COUNT},
+                                   {.data = copies[1], .count = COUNT}};
+    FOR_SEEDS(20, 500) {
+        uint64_t random = test_seed;
+        size_t changed =
+            test_seed % 2 ? random_next(&random) % COUNT : test_seed / 2 % 2 * (COUNT - 1);
+        hivei_sketch_turn turn = {random_next(&random) % 100, 5 + random_next(&random) % 5};
+        size_t noticed = 0;
+        copies[1][changed] = 1;
+        for (size_t i = 0; i < 12; i++, turn.step++) {
+            hivei_sketch sketches[2] = {0};
+            hivei_sketches_make(hivei_simd_best(), NULL, sketches, (hive_tensors){tensors, 2},
+                                turn);
+            bool notices = hivei_sketches_compare(&sketches[0], &sketches[1],
+                                                  (hive_tensors){tensors, 1}, 1) == 0;
+            hive_tensor slice = tensors[0];
+            CHECK(notices || hivei_tensor_slice(&slice, turn.step, turn.slices) > changed ||
+                  slice.count <= changed);
+            noticed += notices;
+            CHECK(noticed >= (i + 1) / 4);
+        }
+        copies[1][changed] = 0;
     }
 }
 
@@ -16419,9 +16451,9 @@ TEST(train_leader_rounding_drift_causes_no_reload_and_is_repaired) {
     test_training *run = training_open_equal(3, config);
     const training_peer *peers = run->peers;
     run->peers[1].drift = 1e-4F;
-    TRAINING_UNTIL(run, training_has_reached(run, 8));
+    TRAINING_UNTIL(run, training_has_reached(run, 9));
     CHECK_COMPARE(distance(peers[0].model.weights[0], peers[1].model.weights[0]), >, 5e-4);
-    TRAINING_UNTIL(run, training_has_reached(run, 10));
+    TRAINING_UNTIL(run, training_has_reached(run, 11));
     CHECK_COMPARE(distance(peers[0].model.weights[0], peers[1].model.weights[0]), <, 2e-4);
     training_finish(run);
     CHECK_EQUAL(training_loads(run), 0);
@@ -17329,6 +17361,82 @@ TEST(train_buffers_two_adam_peers_hold_the_exact_means) {
     training_finish(run);
     CHECK_EQUAL(means.checked, 2 * 10);
     training_close(run);
+}
+
+TEST(train_buffers_repair_every_element_within_the_steps_that_were_asked) {
+    for (int steps = 1; steps <= 400; steps = 3 * steps + 1) {
+        hive_trainer_config config = {.repair_steps = steps, .overlap = steps % 2 == 0};
+        test_training *run = training_open_equal(2, config);
+        test_model *models[] = {&run->peers[0].model, &run->peers[1].model};
+        run->peers[0].excess = -1; // no gradient, so nothing else moves the weights
+        run->peers[1].excess = -1;
+        TRAINING_UNTIL(run, training_has_reached(run, 3));
+        for (size_t i = 0; i < MODEL_SIZE; i++) {
+            models[1]->weights[i] *= 1 + 0x1p-18F;
+        }
+        TRAINING_UNTIL(run, training_has_reached(run, 5 + (uint64_t)steps));
+        for (size_t i = 0; i < MODEL_SIZE; i++) {
+            CHECK_COMPARE(distance(models[0]->weights[i] / models[1]->weights[i], 1), <, 0x1p-21);
+        }
+        CHECK_EQUAL(training_loads(run), 0);
+        training_close(run);
+    }
+}
+
+static void training_cut_off_first(void *user) {
+    test_training *run = user;
+    const hivei_train_peer *peer = &run->peers[0].trainer->peer;
+    if (peer->round_progress.done_bytes < 100000 || peer->phase != HIVEI_PHASE_IN_ROUND) {
+        sim_after(run->swarm->world, HIVEI_MILLISECOND, training_cut_off_first, run);
+    } else {
+        run->swarm->hosts[0]->traits.side = 1;
+    }
+}
+
+// The first peer's call blocks, so its round may write to its gradients.
+TEST(train_buffers_leave_a_waiting_user_the_mean_or_else_the_batch) {
+    enum {
+        COUNT = 400000
+    };
+    static float gradients[3][COUNT];
+    for (int fails = 0; fails < 2; fails++) {
+        hive_trainer_config config = {.min_peers = 3, .timeout_ms = 30000};
+        test_training *run = training_open(swarm_open_wide(2000), config);
+        run->swarm->world->defaults.up_bytes_per_second = 1e7;
+        for (size_t i = 0; i < 3; i++) {
+            run->pattern.extra_gradient = (hive_tensor){.data = gradients[i], .count = COUNT};
+            training_grow(run, 1);
+        }
+        training_peer *first = &run->peers[0];
+        TRAINING_UNTIL(run, training_has_reached(run, 2) && first->computing);
+        first->held = true;
+        for (size_t i = 0; i < 3 * (size_t)COUNT; i++) {
+            gradients[i / COUNT][i % COUNT] = i < COUNT ? 4 : 1;
+        }
+        training_run(run, HIVEI_SECOND);
+        first->trainer->config.nonblocking = false;
+        if (fails) {
+            training_cut_off_first(run);
+        }
+        hive_status status = hive_trainer_next(first->trainer, first->batch, &first->advice, NULL);
+        CHECK_EQUAL(status, fails ? HIVE_E_NO_GROUP : HIVE_OK);
+        CHECK(first->trainer->buffers.writes_gradients);
+        for (size_t i = 0; i < COUNT; i++) {
+            CHECK_COMPARE(distance(gradients[0][i], fails ? 4 : 2), <, 1e-6);
+        }
+        training_close(run);
+    }
+}
+
+TEST(train_buffers_never_write_a_round_to_gradients_that_share_memory) {
+    for (size_t shift = 0; shift <= MODEL_SIZE; shift += MODEL_SIZE) {
+        test_training *run = training_open(swarm_open_wide(2000), (hive_trainer_config){0});
+        run->pattern.extra_gradient =
+            (hive_tensor){.data = run->peers[0].gradients + shift, .count = 5};
+        training_grow(run, 1);
+        CHECK_EQUAL(run->peers[0].trainer->buffers.can_write_gradients, shift > 0);
+        training_close(run);
+    }
 }
 
 TEST(train_buffers_diloco_takes_a_nesterov_step_on_the_mean_change) {
@@ -18550,7 +18658,7 @@ TEST(device_trainers_join_step_save_and_resume_bit_for_bit_as_in_main_memory) {
 }
 
 TEST(device_gradients_cross_once_a_step_however_many_batches_it_has) {
-    hive_trainer_config config = {.target_batch_size = 800, .min_peers = 2};
+    hive_trainer_config config = {.target_batch_size = 800, .min_peers = 2, .repair_steps = -1};
     test_training *run = training_open(swarm_open_wide(2000), config);
     run->pattern.on_device = true;
     run->pattern.keeps_means = true;
