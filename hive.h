@@ -11081,6 +11081,9 @@ static hive_status hivei_seeds_resolve(hivei_io *io, const char *peers, hivei_se
 #endif
 
 #define HIVEI_BYTES_PER_REAP ((int64_t)(2 * HIVEI_MIB))
+// A send this large is made at once, while its bytes are in cache and its buffer can serve the
+// next.
+#define HIVEI_EAGER_BYTES ((int64_t)(64 * HIVEI_KIB))
 #define HIVEI_BIND_PAUSE (10 * HIVEI_MILLISECOND)
 
 enum {
@@ -11886,10 +11889,6 @@ static size_t hivei_poller_wait(int poller, int64_t wait,
 // A socket is registered once, edge-triggered, and each of its two sides remembers whether it is
 // ready. Requests on ready sides queue in order of arrival, so a busy socket can't starve others.
 
-enum {
-    HIVEI_READINESS_EAGER_BYTES = 64 << 10
-};
-
 typedef struct {
     hivei_request *request;
     bool ready;
@@ -12036,9 +12035,8 @@ static void hivei_readiness_submit(hivei_io *io, hivei_request *request) {
     if (side->ready) {
         hivei_list_append(&((hivei_readiness *)io)->ready, &request->item);
     }
-    // Waiting saves no system call here, and a large send's bytes are in cache now.
     if (side->ready && request->kind == HIVEI_SEND &&
-        hivei_request_size(request) >= HIVEI_READINESS_EAGER_BYTES) {
+        hivei_request_size(request) >= HIVEI_EAGER_BYTES) {
         hivei_readiness_perform((hivei_readiness *)io, request);
     }
 }
@@ -12105,8 +12103,11 @@ static int hivei_readiness_open(const hive_allocator *allocator, hivei_io **out)
 
 // >>uring_backend: the backend that hands requests to io_uring
 //
-// A request is queued, then in flight, then finished. It enters the ring only in a flush or a reap,
-// so one system call starts them all, and on the thread that polls.
+// A request is queued, then in flight, then finished. It enters the ring in a flush, a reap or with
+// a large send, so one system call starts them all, and on the thread that polls.
+//
+// Multishot receives, registered files and zero-copy sends are no faster on loopback, where the
+// last take twice the time.
 
 #ifdef HIVE_IO_URING
 
@@ -12119,6 +12120,7 @@ enum {
 typedef struct {
     hivei_request *request; // while it is in flight
     hivei_socket_call call;
+    bool is_drained; // the last receive got less than it asked for, so trying at once is in vain
 } hivei_uring_side;
 
 typedef struct {
@@ -12164,6 +12166,9 @@ static void hivei_uring_prepare(hivei_uring *uring, struct io_uring_sqe *entry,
     } else {
         io_uring_prep_recvmsg(entry, descriptor, &call->header, 0);
     }
+    if (request->kind == HIVEI_RECEIVE && side->is_drained) {
+        entry->ioprio |= IORING_RECVSEND_POLL_FIRST;
+    }
     io_uring_sqe_set_data(entry, side);
     side->request = request;
     hivei_list_remove(&request->item);
@@ -12202,6 +12207,7 @@ static void hivei_uring_complete(hivei_uring *uring, hivei_uring_side *side, int
     if (request->kind == HIVEI_CONNECT && socket->connecting) {
         result = hivei_uring_connect_result(request->socket->descriptor);
     }
+    side->is_drained = result < hivei_request_size(request);
     hivei_socket_set_result(&uring->system.io, request, &side->call, result);
     hivei_list_append(&uring->finished, &request->item);
 }
@@ -12221,8 +12227,19 @@ static void hivei_uring_collect(hivei_uring *uring) {
 // -- The table --
 
 static void hivei_uring_submit(hivei_io *io, hivei_request *request) {
+    hivei_uring *uring = (hivei_uring *)io;
+    bool sends = request->kind == HIVEI_SEND;
+    bool is_large = hivei_request_size(request) >= HIVEI_EAGER_BYTES;
     request->result = -ECANCELED;
-    hivei_list_append(&((hivei_uring *)io)->queued, &request->item);
+    // A peer is waiting for a small send, and nobody for a receive to begin.
+    bool goes_first = sends && !is_large && hivei_list_linked(&uring->queued);
+    hivei_list_append(goes_first ? uring->queued.next : &uring->queued, &request->item);
+    // Several parts are sent from a tensor, and use no buffer.
+    if (sends && is_large && request->part_count == 1) {
+        hivei_uring_fill(uring, HIVEI_BYTES_PER_REAP);
+        io_uring_submit(&uring->ring);
+        hivei_uring_collect(uring);
+    }
 }
 
 // The kernel may write to a request's memory until its own completion has arrived.
@@ -15966,6 +15983,7 @@ typedef struct hivei_links {
     void (*hear_widen)(hivei_link *link, hive_bytes body);
     void (*take_spare)(hivei_link *spare);
     size_t backlog_bytes;
+    hivei_buffer warm_outbox; // empty; a batch that is sent at once leaves it in cache for the next
     hivei_list dials;
     int64_t port_unshared_at; // when a NAT will have forgotten the dials from the node's own port
     int64_t next_response_at; // for finding duplicate identities, as are the next two
@@ -16363,18 +16381,35 @@ static void hivei_link_sent(hivei_request *request) {
     hivei_link_wake(link);
 }
 
+// The link's own is empty.
+static void hivei_link_swap_outbox(hivei_link *link) {
+    hivei_buffer own = link->outbox;
+    link->outbox = link->node->links->warm_outbox;
+    link->node->links->warm_outbox = own;
+}
+
 static void hivei_link_send_more(hivei_link *link) {
     if (link->send.active) {
         return;
     }
-    if (link->state == HIVEI_LINK_OPEN && link->batch_sent == 0) {
+    bool fills = link->state == HIVEI_LINK_OPEN && link->batch_sent == 0;
+    bool borrows = fills && link->batch_size == 0;
+    if (borrows) {
+        hivei_link_swap_outbox(link);
+    }
+    if (fills) {
         link->user->fill(link);
     }
     if (link->state != HIVEI_LINK_DEAD && link->batch_size > 0) {
         link->send.kind = HIVEI_SEND;
+        link->send.result = -ECANCELED;
         hivei_link_prepare_send(link);
         hivei_link_take_turn(link, &link->sending, &link->send);
         hivei_submit(link->node, &link->send, hivei_link_sent);
+    }
+    if (borrows && (link->batch_size == 0 || link->send.result == (int64_t)link->batch_size)) {
+        link->outbox.size = 0;
+        hivei_link_swap_outbox(link);
     }
     if (hivei_link_is_remote(link)) {
         hivei_links_watch_soon(link->node);
@@ -17000,6 +17035,7 @@ static void hivei_links_close(hive_node *node) {
     hivei_timer_stop(&links->accept_pause);
     hivei_timer_stop(&links->sweep);
     hivei_timer_stop(&links->watch);
+    hivei_buffer_free(&node->allocator, &links->warm_outbox);
     hivei_table_free(&node->allocator, &links->by_peer);
     hivei_release(&node->allocator, links);
     node->links = NULL;
