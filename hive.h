@@ -10104,7 +10104,9 @@ struct hivei_io {
     bool (*is_stalled)(hivei_io *io, const hivei_socket *stream);
     // The least that the system has seen; 0 where it can't tell.
     int64_t (*round_trip)(hivei_io *io, const hivei_socket *stream);
-    // Has it spread what it sends over each round trip, where the system can.
+    // The bytes that it has taken and not yet sent; 0 where the system can't tell.
+    size_t (*unsent)(hivei_io *io, const hivei_socket *stream);
+    // Has it spread what it sends over each round trip, and keep little unsent, where it can.
     void (*pace)(hivei_io *io, const hivei_socket *stream);
     // The socket has no request. Bytes that were sent are still delivered.
     void (*close)(hivei_io *io, hivei_socket *socket);
@@ -11251,35 +11253,49 @@ static void hivei_socket_steer(struct msghdr *header, const hivei_datagram_path 
     }
 }
 
-// These are the first fields of tcp_info. Probes go out in place of bytes that have no room.
-static bool hivei_socket_is_stalled(hivei_io *io, const hivei_socket *stream) {
-    (void)io;
-    struct {
-        uint8_t states[2];
-        uint8_t retransmits;
-        uint8_t probes;
-    } info = HIVEI_ZERO;
+enum {
+    HIVEI_PACED_UNSENT = 256 << 10 // bytes
+};
+
+// Linux's tcp_info, of which libc shows only the start.
+typedef struct {
+    uint8_t states[2];
+    uint8_t retransmits;
+    uint8_t probes; // which go out in place of bytes that have no room
+    uint8_t others[140];
+    uint32_t unsent;
+    uint32_t least_round_trip;
+} hivei_tcp_info;
+
+static hivei_tcp_info hivei_socket_info(const hivei_socket *stream) {
+    hivei_tcp_info info = HIVEI_ZERO;
     socklen_t size = sizeof info;
     getsockopt(stream->descriptor, IPPROTO_TCP, TCP_INFO, &info, &size);
+    return info;
+}
+
+static bool hivei_socket_is_stalled(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    hivei_tcp_info info = hivei_socket_info(stream);
     return info.retransmits >= 3 || info.probes >= 3;
 }
 
-// Linux's tcp_info, of which libc shows only the start.
 static int64_t hivei_socket_round_trip(hivei_io *io, const hivei_socket *stream) {
     (void)io;
-    struct {
-        uint8_t others[148];
-        uint32_t least_round_trip;
-    } info = HIVEI_ZERO;
-    socklen_t size = sizeof info;
-    getsockopt(stream->descriptor, IPPROTO_TCP, TCP_INFO, &info, &size);
-    return info.least_round_trip == UINT32_MAX ? 0 : info.least_round_trip;
+    uint32_t least = hivei_socket_info(stream).least_round_trip;
+    return least == UINT32_MAX ? 0 : least;
+}
+
+static size_t hivei_socket_unsent(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    return hivei_socket_info(stream).unsent;
 }
 
 // Any limit, however high, turns TCP's own pacing on.
 static void hivei_socket_pace(hivei_io *io, const hivei_socket *stream) {
     (void)io;
     hivei_socket_set(stream->descriptor, SOL_SOCKET, SO_MAX_PACING_RATE, INT32_MAX);
+    hivei_socket_set(stream->descriptor, IPPROTO_TCP, TCP_NOTSENT_LOWAT, HIVEI_PACED_UNSENT);
 }
 
 // Each line has an interface, and then in hex its destination and its gateway as they lie in
@@ -11324,6 +11340,12 @@ static bool hivei_socket_is_stalled(hivei_io *io, const hivei_socket *stream) {
 }
 
 static int64_t hivei_socket_round_trip(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    (void)stream;
+    return 0;
+}
+
+static size_t hivei_socket_unsent(hivei_io *io, const hivei_socket *stream) {
     (void)io;
     (void)stream;
     return 0;
@@ -11780,6 +11802,7 @@ static void hivei_system_init(hivei_system *system, const hive_allocator *alloca
     system->io.open_stream = hivei_socket_open_stream;
     system->io.is_stalled = hivei_socket_is_stalled;
     system->io.round_trip = hivei_socket_round_trip;
+    system->io.unsent = hivei_socket_unsent;
     system->io.pace = hivei_socket_pace;
     system->io.close = hivei_socket_close;
     system->io.send_datagram = hivei_socket_send_datagram;
@@ -15791,7 +15814,7 @@ enum {
     HIVEI_HEADER_SIZE = 16,
     HIVEI_INBOX_SIZE = 8192,
     HIVEI_MAX_SMALL_BODY = HIVEI_INBOX_SIZE - HIVEI_TAG_SIZE,
-    HIVEI_MAX_BORROWED = (HIVEI_MAX_PARTS - 1) / 2
+    HIVEI_MAX_BORROWED = (HIVEI_MAX_PARTS - 2) / 2
 };
 
 typedef enum {
@@ -15867,19 +15890,20 @@ typedef struct {
     uint64_t burst_bytes; // that have been put since
 } hivei_backlog;
 
-// One direction of a link's stream. From an offset on, its sockets may take turns at carrying it.
+// One direction of a link's stream, which its sockets may take turns at carrying. A turn is
+// followed by one byte, the number of the socket that has the next.
 typedef struct {
-    uint64_t offset; // of the next byte
-    uint64_t wide_from;
-    size_t count; // 0 while the first socket carries all
-    uint8_t order[HIVEI_LINK_SOCKETS];
+    unsigned sockets; // a bit for each; 0 while the first carries all
+    size_t current;
+    size_t left; // of its turn
+    uint8_t next;
 } hivei_turns;
 
 // What `wide_link` keeps of a link.
 typedef struct {
-    uint64_t measured_from; // an offset of the incoming stream
-    int64_t measured_at;    // on the real clock
-    uint16_t own_port;      // 0 until that end has asked, as is the next
+    uint64_t received_bytes; // since the next
+    int64_t measured_at;     // on the real clock
+    uint16_t own_port;       // 0 until that end has asked, as is the next
     uint16_t peer_port;
     bool punches;
     unsigned confirmed; // a bit for each socket that the peer has taken up
@@ -16003,22 +16027,52 @@ static uint64_t hivei_link_name(const hivei_link *link) {
     return hivei_load64(link->handshake.noise.hash);
 }
 
-// Points the request at the socket whose turn it is, and cuts it off where that turn ends.
-static void hivei_link_take_turn(const hivei_link *link, const hivei_turns *turns,
+// Points the request at the socket whose turn it is, and cuts it off where that turn ends. Returns
+// whether it gets so far.
+static bool hivei_link_take_turn(const hivei_link *link, hivei_turns *turns,
                                  hivei_request *request) {
-    request->socket = link->sockets[0];
-    if (turns->count == 0) {
-        return;
-    }
-    uint64_t turn =
-        (HIVEI_MAX(turns->offset, turns->wide_from) - turns->wide_from) / HIVEI_TURN_BYTES;
-    uint64_t left = turns->wide_from + (turn + 1) * HIVEI_TURN_BYTES - turns->offset;
-    request->socket = link->sockets[turns->order[turn % turns->count]];
-    for (size_t i = 0; i < request->part_count; i++) {
-        request->parts[i].size = (size_t)HIVEI_MIN(left, (uint64_t)request->parts[i].size);
+    request->socket = link->sockets[turns->current];
+    size_t left = turns->left;
+    for (size_t i = 0; i < request->part_count && turns->sockets != 0; i++) {
+        request->parts[i].size = HIVEI_MIN(left, request->parts[i].size);
         left -= request->parts[i].size;
-        request->part_count = left == 0 ? i + 1 : request->part_count;
+        if (left == 0) {
+            hivei_slice next = {&turns->next, 1};
+            request->part_count = request->parts[i].size > 0 ? i + 1 : i;
+            request->parts[request->part_count++] = next;
+            return true;
+        }
     }
+    return false;
+}
+
+// Returns how many of the bytes that a request has moved belong to the stream.
+static size_t hivei_turns_count(hivei_turns *turns, size_t moved) {
+    if (turns->sockets == 0) {
+        return moved;
+    }
+    if (moved <= turns->left) {
+        turns->left -= moved;
+        return moved;
+    }
+    turns->current = turns->next;
+    turns->left = HIVEI_TURN_BYTES;
+    return moved - 1;
+}
+
+// The socket with the least unsent, so that one which has lost packets holds up no other.
+static uint8_t hivei_link_choose_socket(const hivei_link *link) {
+    hivei_io *io = link->node->io;
+    size_t least = SIZE_MAX;
+    size_t chosen = 0;
+    for (size_t step = 1; step < HIVEI_LINK_SOCKETS && least > 0; step++) {
+        size_t i = (link->sending.current + step) % HIVEI_LINK_SOCKETS;
+        size_t unsent =
+            link->sending.sockets >> i & 1 ? io->unsent(io, link->sockets[i]) : SIZE_MAX;
+        chosen = unsent < least ? i : chosen;
+        least = HIVEI_MIN(least, unsent);
+    }
+    return (uint8_t)chosen;
 }
 
 // -- The backlog --
@@ -16353,6 +16407,7 @@ static void hivei_link_count_sent(hivei_link *link) {
     int64_t result = link->send.result;
     link->node->stats.bytes_sent += link->tunnelled ? 0 : (uint64_t)HIVEI_MAX(result, 0);
     link->was_reset |= result == -ECONNRESET;
+    result = result > 0 ? (int64_t)hivei_turns_count(&link->sending, (size_t)result) : result;
     if (result == -EPIPE || result == -ECONNRESET) {
         // The peer's last frames may still be unread, so it is the receive that ends the link.
         result = (int64_t)(link->batch_size - link->batch_sent);
@@ -16363,7 +16418,6 @@ static void hivei_link_count_sent(hivei_link *link) {
         return;
     }
     link->batch_sent += (size_t)result;
-    link->sending.offset += (uint64_t)result;
     HIVEI_ASSERT(link->batch_sent <= link->batch_size);
     link->used_at = link->node->clock.now;
     link->sent_at = link->used_at;
@@ -16393,7 +16447,7 @@ static void hivei_link_send_more(hivei_link *link) {
         return;
     }
     bool fills = link->state == HIVEI_LINK_OPEN && link->batch_sent == 0;
-    bool borrows = fills && link->batch_size == 0;
+    bool borrows = fills && link->batch_size == 0 && link->sending.sockets == 0;
     if (borrows) {
         hivei_link_swap_outbox(link);
     }
@@ -16404,7 +16458,9 @@ static void hivei_link_send_more(hivei_link *link) {
         link->send.kind = HIVEI_SEND;
         link->send.result = -ECANCELED;
         hivei_link_prepare_send(link);
-        hivei_link_take_turn(link, &link->sending, &link->send);
+        if (hivei_link_take_turn(link, &link->sending, &link->send)) {
+            link->sending.next = hivei_link_choose_socket(link);
+        }
         hivei_submit(link->node, &link->send, hivei_link_sent);
     }
     if (borrows && (link->batch_size == 0 || link->send.result == (int64_t)link->batch_size)) {
@@ -16715,10 +16771,16 @@ static void hivei_link_count_received(hivei_link *link) {
         return;
     }
     link->node->stats.bytes_received += link->tunnelled ? 0 : (uint64_t)link->receive.result;
-    size_t direct = HIVEI_MIN((size_t)link->receive.result, hivei_link_direct_size(link));
-    link->receiving.offset += (uint64_t)link->receive.result;
+    size_t size = hivei_turns_count(&link->receiving, (size_t)link->receive.result);
+    size_t current = link->receiving.current;
+    if (current >= HIVEI_LINK_SOCKETS || !((link->receiving.sockets | 1) >> current & 1)) {
+        hivei_link_fail(link, HIVE_E_FORMAT, "it sends on connections that were not agreed");
+        return;
+    }
+    size_t direct = HIVEI_MIN(size, hivei_link_direct_size(link));
+    link->widening.received_bytes += size;
     link->placed += direct;
-    link->inbox_end += (size_t)link->receive.result - direct;
+    link->inbox_end += size - direct;
     HIVEI_ASSERT(link->inbox_end <= HIVEI_INBOX_SIZE);
     link->used_at = link->node->clock.now;
     link->received_at = link->used_at;
@@ -17787,9 +17849,12 @@ static void hivei_channel_put_messages(hivei_channel *channel, hivei_link *link)
     }
 }
 
-// Later lanes go first: they carry what earlier ones asked for. Returns whether it put one.
+// Later lanes carry the answers to earlier ones. They go first while those are in cache, but last
+// on a long link, where the other end would run out of things to answer. Returns whether it put
+// one.
 static bool hivei_channel_put_chunk(hivei_channel *channel, hivei_link *link) {
-    for (size_t i = HIVEI_LANES; i-- > 0 && hivei_channel_in_use(channel);) {
+    for (size_t turn = 0; turn < HIVEI_LANES && hivei_channel_in_use(channel); turn++) {
+        size_t i = link->window.bytes > 0 ? turn : HIVEI_LANES - 1 - turn;
         hivei_lane *lane = &channel->lanes[i];
         if (lane->sent < HIVEI_MIN(lane->offered, lane->allowed)) {
             bool lend = false;
@@ -18660,8 +18725,8 @@ static void hivei_link_doubt(hivei_link *link) {
 
 static bool hivei_link_is_stalled(const hivei_link *link) {
     hivei_io *io = link->node->io;
-    for (size_t i = 0; i < HIVEI_MAX(link->sending.count, 1); i++) {
-        if (io->is_stalled(io, link->sockets[link->sending.order[i]])) {
+    for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
+        if ((link->sending.sockets | 1) >> i & 1 && io->is_stalled(io, link->sockets[i])) {
             return true;
         }
     }
@@ -18674,7 +18739,7 @@ static bool hivei_link_watch(hivei_link *link) {
     int64_t now = node->clock.now;
     // A wide link receives on other sockets too, so neither a silence nor an end need follow a
     // loss.
-    bool is_wide = link->sending.count > 0;
+    bool is_wide = link->sending.sockets != 0;
     if (is_wide && !link->halted && link->send_failed_at != 0 &&
         now - link->send_failed_at >= HIVEI_LINK_WATCH_PERIOD) {
         hivei_link_halt(link);
@@ -18748,7 +18813,8 @@ static hive_status hivei_link_repair_open(hive_node *node) {
 // The link's dialler makes the connections; after a hole punch both do, toward each other's ports,
 // which works where the NATs keep ports. Each proves its two ends as any link does, and is then
 // only a socket. The link's frames stay one stream under one key, so nothing above it changes, and
-// bytes that came on a wrong connection would fail their tag.
+// bytes that came on a wrong connection would fail their tag. Each turn goes to the connection that
+// has the least waiting.
 
 #define HIVEI_WIDEN_LEAST_ROUND_TRIP (10 * HIVEI_MILLISECOND)
 // So many bytes in so many round trips are over half of what Linux's default buffers allow.
@@ -18794,35 +18860,30 @@ static unsigned hivei_widen_held(const hivei_link *link) {
     return held;
 }
 
-// The first socket has the first turn, since the receiver may have read past the frame there.
-static void hivei_turns_begin(hivei_turns *turns, uint64_t offset, unsigned sockets) {
-    turns->wide_from = offset;
-    for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
-        if ((sockets | 1) >> i & 1) {
-            turns->order[turns->count++] = (uint8_t)i;
-        }
-    }
-}
-
 // -- Dialling --
 
-// A bit for each connection that is on its way. With `ends`, they go no further.
-static unsigned hivei_widen_visit_dials(const hivei_link *link, bool ends) {
+// A bit for each connection that is on its way.
+static unsigned hivei_widen_coming(const hivei_link *link) {
     unsigned coming = 0;
     HIVEI_EACH (other, &link->node->links->all, hivei_link, item) {
         if (other->widens == hivei_link_name(link) && other->state != HIVEI_LINK_DEAD) {
             coming |= 1U << other->socket_number;
-            if (ends && other->state == HIVEI_LINK_CONNECTING) {
-                hivei_link_fail(other, HIVE_E_UNREACHABLE, "no answer over TCP");
-            }
         }
     }
     return coming;
 }
 
+static void hivei_widen_end_dials(const hivei_link *link) {
+    HIVEI_EACH (other, &link->node->links->all, hivei_link, item) {
+        if (other->widens == hivei_link_name(link) && other->state == HIVEI_LINK_CONNECTING) {
+            hivei_link_fail(other, HIVE_E_UNREACHABLE, "no answer over TCP");
+        }
+    }
+}
+
 static void hivei_widen_dial_missing(const hivei_link *link) {
     const hivei_widening *widening = &link->widening;
-    unsigned missing = ~(hivei_widen_held(link) | hivei_widen_visit_dials(link, false));
+    unsigned missing = ~(hivei_widen_held(link) | hivei_widen_coming(link));
     for (size_t i = 1; i < HIVEI_LINK_SOCKETS && hivei_widen_has_room(link->node, 1); i++) {
         hivei_address address = link->peer.address;
         address.port = widening->punches ? (uint16_t)(widening->peer_port + i) : address.port;
@@ -18838,16 +18899,20 @@ static void hivei_widen_dial_missing(const hivei_link *link) {
 }
 
 static void hivei_widen_begin(hivei_link *link, unsigned sockets) {
-    hivei_widen_visit_dials(link, true);
+    hivei_widen_end_dials(link);
     if (sockets != 0 && hivei_widen_tell(link, HIVEI_WIDEN_BEGIN, sockets)) {
-        uint64_t after_frame = link->sending.offset + link->batch_size - link->batch_sent;
-        hivei_turns_begin(&link->sending, after_frame, sockets);
+        // The first socket has the first turn, since the receiver may have read past the frame
+        // there.
+        link->sending.sockets = sockets | 1;
+        link->sending.left = link->batch_size - link->batch_sent + HIVEI_TURN_BYTES;
         // All their windows in one burst would overflow a router's queue.
-        for (size_t i = 0; i < link->sending.count; i++) {
-            link->node->io->pace(link->node->io, link->sockets[link->sending.order[i]]);
+        for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
+            if (link->sending.sockets >> i & 1) {
+                link->node->io->pace(link->node->io, link->sockets[i]);
+            }
         }
-        hivei_log(link->node, HIVE_LOG_DEBUG, "the link to peer %s now has %zu connections",
-                  hivei_id_text(&link->peer.id).text, link->sending.count);
+        hivei_log(link->node, HIVE_LOG_DEBUG, "the link to peer %s now has %d connections",
+                  hivei_id_text(&link->peer.id).text, __builtin_popcount(link->sending.sockets));
     }
 }
 
@@ -18900,12 +18965,12 @@ static bool hivei_widen_ask(hivei_link *link) {
 static void hivei_widen_measure(hivei_link *link) {
     hive_node *node = link->node;
     hivei_widening *widening = &link->widening;
-    uint64_t bytes = link->receiving.offset - widening->measured_from;
+    uint64_t bytes = widening->received_bytes;
     int64_t time = node->clock.now - widening->measured_at;
     if (widening->own_port != 0 || (bytes < HIVEI_WIDEN_SAMPLE && time < HIVEI_WIDEN_SAMPLE_AGE)) {
         return;
     }
-    widening->measured_from = link->receiving.offset;
+    widening->received_bytes = 0;
     widening->measured_at = node->clock.now;
     int64_t round_trip =
         bytes < HIVEI_WIDEN_SAMPLE ? 0 : node->io->round_trip(node->io, link->sockets[0]);
@@ -18946,11 +19011,12 @@ static void hivei_widen_hear(hivei_link *link, hive_bytes body) {
         link->widening.confirmed |= 1U << value;
     } else if (fields[0] != HIVEI_WIDEN_BEGIN) {
         return;
-    } else if (link->receiving.count > 0 || value == 0 || (value & ~hivei_widen_held(link)) != 0) {
+    } else if (link->receiving.sockets != 0 || value == 0 ||
+               (value & ~hivei_widen_held(link)) != 0) {
         hivei_link_fail(link, HIVE_E_FORMAT, "it sends on connections that were not agreed");
     } else {
-        hivei_turns_begin(&link->receiving, link->receiving.offset - hivei_link_unread(link),
-                          value);
+        link->receiving.sockets = value | 1;
+        link->receiving.left = HIVEI_TURN_BYTES - hivei_link_unread(link);
     }
 }
 

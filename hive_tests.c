@@ -24094,7 +24094,7 @@ static void wide_widen(test_relayed *pair, size_t caller) {
 }
 
 static size_t wide_count(const test_swarm *swarm, size_t from, size_t to) {
-    return HIVEI_MAX(link_between(swarm, from, to)->sending.count, 1);
+    return (size_t)__builtin_popcount(link_between(swarm, from, to)->sending.sockets | 1);
 }
 
 TEST(wide_link_speeds_up_calls_from_and_to_homes_and_between_them) {
@@ -24232,6 +24232,58 @@ TEST(wide_link_begins_at_any_byte_on_every_backend) {
             CHECK_EQUAL(hivei_links_count(swarm->nodes[0]), HIVEI_LINK_SOCKETS);
             swarm_close(swarm);
         }
+    }
+}
+
+static hivei_link *wide_link_between(test_swarm *swarm) {
+    CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+    hivei_link *link = link_between(swarm, 0, 1);
+    INSIDE(link->node) {
+        CHECK(hivei_widen_ask(link));
+    }
+    SWARM_UNTIL(swarm, wide_count(swarm, 0, 1) + wide_count(swarm, 1, 0) ==
+                           2 * (size_t)HIVEI_LINK_SOCKETS);
+    swarm_run(swarm, HIVEI_SECOND);
+    return link;
+}
+
+TEST(wide_link_passes_over_a_connection_that_is_behind) {
+    echo_server servers[2];
+    test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
+    hivei_link *link = wide_link_between(swarm);
+    for (size_t idle = 1; idle < HIVEI_LINK_SOCKETS; idle++) {
+        for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
+            ((sim_socket *)link->sockets[i])->end->written += i == idle ? 10 : 20;
+        }
+        CHECK_EQUAL(hivei_link_choose_socket(link), idle);
+        for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
+            ((sim_socket *)link->sockets[i])->end->written -= i == idle ? 10 : 20;
+        }
+    }
+    swarm_close(swarm);
+}
+
+TEST(wide_link_ends_if_a_turn_goes_to_no_connection) {
+    for (unsigned next = HIVEI_LINK_SOCKETS; next <= UINT8_MAX; next += 19) {
+        echo_server servers[2];
+        test_swarm *swarm = echo_servers_open(SWARM_SIM, servers, 2);
+        hivei_link *link = wide_link_between(swarm);
+        hivei_link *receiver = link_between(swarm, 1, 0);
+        uint8_t byte = (uint8_t)next;
+        INSIDE(receiver->node) {
+            hivei_retract(receiver->node, &receiver->receive);
+            receiver->receiving.left = 0;
+            hivei_link_wake(receiver);
+        }
+        INSIDE(link->node) {
+            CHECK(hivei_buffer_append(&link->node->allocator, &link->outbox, &byte, 1));
+            link->batch_size = 1;
+            hivei_link_wake(link);
+        }
+        swarm_run(swarm, HIVEI_SECOND);
+        CHECK_EQUAL(swarm->nodes[1]->stats.links_damaged, 1);
+        CHECK_OUTCOME(echo_between(swarm, 0, 1), HIVE_OK, "ok");
+        swarm_close(swarm);
     }
 }
 

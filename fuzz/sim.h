@@ -1258,6 +1258,13 @@ static int64_t sim_io_round_trip(hivei_io *io, const hivei_socket *stream) {
     return end && end->peer->host ? 2 * sim_path_delay(end->host, end->peer->host) : 0;
 }
 
+// With what is in flight, which ranks its connections alike.
+static size_t sim_io_unsent(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    const sim_end *end = ((const sim_socket *)stream)->end;
+    return end ? (size_t)(end->written - end->acknowledged) : 0;
+}
+
 // Its links drop nothing from a stream.
 static void sim_io_pace(hivei_io *io, const hivei_socket *stream) {
     (void)io;
@@ -1482,6 +1489,7 @@ SIM_API hivei_io *sim_io_open(sim_host *host) {
                              .gateway = sim_io_gateway,
                              .is_stalled = sim_io_is_stalled,
                              .round_trip = sim_io_round_trip,
+                             .unsent = sim_io_unsent,
                              .pace = sim_io_pace,
                              .listen = sim_io_listen,
                              .open_stream = sim_io_open_stream,
