@@ -10106,8 +10106,9 @@ struct hivei_io {
     int64_t (*round_trip)(hivei_io *io, const hivei_socket *stream);
     // The bytes that it has taken and not yet sent; 0 where the system can't tell.
     size_t (*unsent)(hivei_io *io, const hivei_socket *stream);
-    // Has it spread what it sends over each round trip, and keep little unsent, where it can.
-    void (*pace)(hivei_io *io, const hivei_socket *stream);
+    // For a long link, where the system can: it sends evenly and at most so fast, and keeps little
+    // unsent.
+    void (*pace)(hivei_io *io, const hivei_socket *stream, int bytes_per_second);
     // The socket has no request. Bytes that were sent are still delivered.
     void (*close)(hivei_io *io, hivei_socket *socket);
     // Never blocks: a datagram that doesn't fit is dropped.
@@ -11254,7 +11255,8 @@ static void hivei_socket_steer(struct msghdr *header, const hivei_datagram_path 
 }
 
 enum {
-    HIVEI_PACED_UNSENT = 256 << 10 // bytes
+    HIVEI_PACED_UNSENT = 256 << 10, // bytes, as is the next
+    HIVEI_FIRST_WINDOW = 1 << 20
 };
 
 // Linux's tcp_info, of which libc shows only the start.
@@ -11291,11 +11293,13 @@ static size_t hivei_socket_unsent(hivei_io *io, const hivei_socket *stream) {
     return hivei_socket_info(stream).unsent;
 }
 
-// Any limit, however high, turns TCP's own pacing on.
-static void hivei_socket_pace(hivei_io *io, const hivei_socket *stream) {
+static void hivei_socket_pace(hivei_io *io, const hivei_socket *stream, int bytes_per_second) {
     (void)io;
-    hivei_socket_set(stream->descriptor, SOL_SOCKET, SO_MAX_PACING_RATE, INT32_MAX);
+    hivei_socket_set(stream->descriptor, SOL_SOCKET, SO_MAX_PACING_RATE, bytes_per_second);
     hivei_socket_set(stream->descriptor, IPPROTO_TCP, TCP_NOTSENT_LOWAT, HIVEI_PACED_UNSENT);
+    // Asking to be woken only by much grows the receive buffer, which would otherwise take seconds.
+    hivei_socket_set(stream->descriptor, SOL_SOCKET, SO_RCVLOWAT, HIVEI_FIRST_WINDOW);
+    hivei_socket_set(stream->descriptor, SOL_SOCKET, SO_RCVLOWAT, 1);
 }
 
 // Each line has an interface, and then in hex its destination and its gateway as they lie in
@@ -11351,9 +11355,10 @@ static size_t hivei_socket_unsent(hivei_io *io, const hivei_socket *stream) {
     return 0;
 }
 
-static void hivei_socket_pace(hivei_io *io, const hivei_socket *stream) {
+static void hivei_socket_pace(hivei_io *io, const hivei_socket *stream, int bytes_per_second) {
     (void)io;
     (void)stream;
+    (void)bytes_per_second;
 }
 
 static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
@@ -15906,6 +15911,7 @@ typedef struct {
     uint16_t own_port;       // 0 until that end has asked, as is the next
     uint16_t peer_port;
     bool punches;
+    uint64_t rate;      // at which the peer has lately received, in bytes a second
     unsigned confirmed; // a bit for each socket that the peer has taken up
     int64_t ends_at;    // on the polled clock
     hivei_timer timer;
@@ -16178,6 +16184,14 @@ static bool hivei_link_is_in_handshake(const hivei_link *link) {
 // Whether a router on the way may lose it.
 static bool hivei_link_is_remote(const hivei_link *link) {
     return hivei_link_is_direct(link) && !hivei_address_is_loopback(&link->peer.address);
+}
+
+// The least that it has seen; 0 if that is not known, as for a tunnel.
+static int64_t hivei_link_round_trip(hivei_link *link) {
+    if (hivei_link_is_direct(link) && link->least_round_trip == 0) {
+        link->least_round_trip = link->node->io->round_trip(link->node->io, link->sockets[0]);
+    }
+    return link->least_round_trip;
 }
 
 // Whether the link to the peer has opened, or taken over from another, after that time.
@@ -18499,13 +18513,8 @@ static hivei_link_window *hivei_channel_window(const hivei_channel *channel) {
     return channel->out ? &channel->out->window : NULL;
 }
 
-// The least that its link has seen; 0 if that is not known, as for a tunnel.
 static int64_t hivei_channel_round_trip(const hivei_channel *channel) {
-    hivei_link *link = channel->out;
-    if (hivei_link_is_direct(link) && link->least_round_trip == 0) {
-        link->least_round_trip = link->node->io->round_trip(link->node->io, link->sockets[0]);
-    }
-    return link ? link->least_round_trip : 0;
+    return channel->out ? hivei_link_round_trip(channel->out) : 0;
 }
 
 static bool hivei_channel_had_chunk_since(const hivei_channel *channel, int64_t time) {
@@ -18809,6 +18818,7 @@ static hive_status hivei_link_repair_open(hive_node *node) {
 //   ASK    the first of the ports that the sender would punch from, and above it whether it must
 //   HOLD   the number of a further connection that the sender has taken up
 //   BEGIN  a bit for each that takes turns with the first at carrying the bytes after this frame
+//   RATE   the kB/s that have lately come on them
 //
 // The link's dialler makes the connections; after a hole punch both do, toward each other's ports,
 // which works where the NATs keep ports. Each proves its two ends as any link does, and is then
@@ -18833,7 +18843,8 @@ enum {
 typedef enum {
     HIVEI_WIDEN_ASK = 0,
     HIVEI_WIDEN_HOLD = 1,
-    HIVEI_WIDEN_BEGIN = 2
+    HIVEI_WIDEN_BEGIN = 2,
+    HIVEI_WIDEN_RATE = 3
 } hivei_widen_step;
 
 // Speed is no reason to crowd out other peers, or the user's files.
@@ -18858,6 +18869,31 @@ static unsigned hivei_widen_held(const hivei_link *link) {
         held |= link->sockets[i] ? 1U << i : 0;
     }
     return held;
+}
+
+// -- Pacing --
+// All the windows in one burst would overflow a router's queue, and since each connection often
+// runs dry, BBR would never stop probing.
+
+static void hivei_widen_pace(const hivei_link *link, uint64_t bytes_per_second) {
+    hivei_io *io = link->node->io;
+    uint64_t each = bytes_per_second / (unsigned)__builtin_popcount(link->sending.sockets);
+    for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
+        if (link->sending.sockets >> i & 1) {
+            io->pace(io, link->sockets[i], (int)HIVEI_MIN(each, (uint64_t)INT32_MAX));
+        }
+    }
+}
+
+// A rate far below the last says only that there was less to send. One well above it is growing.
+static void hivei_widen_hear_rate(hivei_link *link, uint32_t kilobytes_per_second) {
+    uint64_t heard = 1000 * (uint64_t)kilobytes_per_second;
+    uint64_t known = link->widening.rate;
+    if (link->sending.sockets != 0 && heard > known / 2) {
+        link->widening.rate = HIVEI_MAX(heard, known - known / 20);
+        hivei_widen_pace(link,
+                         heard > known + known / 7 ? 2 * heard : link->widening.rate * 13 / 10);
+    }
 }
 
 // -- Dialling --
@@ -18905,12 +18941,7 @@ static void hivei_widen_begin(hivei_link *link, unsigned sockets) {
         // there.
         link->sending.sockets = sockets | 1;
         link->sending.left = link->batch_size - link->batch_sent + HIVEI_TURN_BYTES;
-        // All their windows in one burst would overflow a router's queue.
-        for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
-            if (link->sending.sockets >> i & 1) {
-                link->node->io->pace(link->node->io, link->sockets[i]);
-            }
-        }
+        hivei_widen_pace(link, UINT64_MAX);
         hivei_log(link->node, HIVE_LOG_DEBUG, "the link to peer %s now has %d connections",
                   hivei_id_text(&link->peer.id).text, __builtin_popcount(link->sending.sockets));
     }
@@ -18962,20 +18993,24 @@ static bool hivei_widen_ask(hivei_link *link) {
     return link->widening.own_port != 0;
 }
 
+// Once it is wide, a sample lasts for its round trips at least, and its rate goes to the sender.
 static void hivei_widen_measure(hivei_link *link) {
-    hive_node *node = link->node;
     hivei_widening *widening = &link->widening;
     uint64_t bytes = widening->received_bytes;
-    int64_t time = node->clock.now - widening->measured_at;
-    if (widening->own_port != 0 || (bytes < HIVEI_WIDEN_SAMPLE && time < HIVEI_WIDEN_SAMPLE_AGE)) {
+    int64_t time = link->node->clock.now - widening->measured_at;
+    bool is_wide = link->receiving.sockets != 0;
+    bool is_full = bytes >= HIVEI_WIDEN_SAMPLE;
+    int64_t round_trip = is_full ? hivei_link_round_trip(link) : 0;
+    bool is_fast = is_full && time <= HIVEI_WIDEN_SAMPLE_TRIPS * round_trip;
+    if (is_full ? is_wide && is_fast : time < HIVEI_WIDEN_SAMPLE_AGE) {
         return;
     }
     widening->received_bytes = 0;
-    widening->measured_at = node->clock.now;
-    int64_t round_trip =
-        bytes < HIVEI_WIDEN_SAMPLE ? 0 : node->io->round_trip(node->io, link->sockets[0]);
-    if (round_trip >= HIVEI_WIDEN_LEAST_ROUND_TRIP &&
-        time <= HIVEI_WIDEN_SAMPLE_TRIPS * round_trip) {
+    widening->measured_at = link->node->clock.now;
+    if (is_wide && is_full) {
+        hivei_widen_tell(link, HIVEI_WIDEN_RATE,
+                         (uint32_t)(bytes * 1000 / (uint64_t)HIVEI_MAX(time, 1)));
+    } else if (is_fast && round_trip >= HIVEI_WIDEN_LEAST_ROUND_TRIP) {
         hivei_widen_ask(link);
     }
 }
@@ -18989,7 +19024,7 @@ static void hivei_widen_hear_ask(hivei_link *link, uint32_t value) {
     if (!is_valid || widening->peer_port != 0 || link->tunnelled || !hivei_widen_ask(link)) {
         return;
     }
-    int64_t round_trip = HIVEI_MIN(node->io->round_trip(node->io, link->sockets[0]), HIVEI_SECOND);
+    int64_t round_trip = HIVEI_MIN(hivei_link_round_trip(link), HIVEI_SECOND);
     widening->peer_port = port;
     widening->punches = hivei_link_is_remote(link) &&
                         (link->from_port != 0 || (value & HIVEI_WIDEN_MUST_PUNCH) != 0);
@@ -19009,6 +19044,8 @@ static void hivei_widen_hear(hivei_link *link, hive_bytes body) {
         hivei_widen_hear_ask(link, value);
     } else if (fields[0] == HIVEI_WIDEN_HOLD && value < HIVEI_LINK_SOCKETS) {
         link->widening.confirmed |= 1U << value;
+    } else if (fields[0] == HIVEI_WIDEN_RATE) {
+        hivei_widen_hear_rate(link, value);
     } else if (fields[0] != HIVEI_WIDEN_BEGIN) {
         return;
     } else if (link->receiving.sockets != 0 || value == 0 ||

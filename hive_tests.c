@@ -24121,6 +24121,23 @@ TEST(wide_link_speeds_up_a_download_that_it_begins_in) {
     donors_close(fixture);
 }
 
+TEST(wide_link_is_paced_a_little_above_its_rate_and_not_by_a_lull) {
+    test_relayed pair = homes_open_home_and_public();
+    wide_widen(&pair, 2);
+    for (size_t mebibytes = 200; mebibytes > 0; mebibytes /= 20) {
+        homes_echo(&pair, 2, mebibytes * HIVEI_MIB);
+        swarm_run(pair.swarm, 2 * HIVEI_SECOND);
+    }
+    const hivei_link *link = link_between(pair.swarm, 2, 1);
+    for (size_t i = 0; i < HIVEI_LINK_SOCKETS; i++) {
+        double total =
+            (double)HIVEI_LINK_SOCKETS * ((const sim_socket *)link->sockets[i])->paced_at;
+        CHECK_COMPARE(total, >, 1.1 * 125e6);
+        CHECK_COMPARE(total, <, 1.4 * 125e6);
+    }
+    relayed_close(&pair);
+}
+
 TEST(wide_link_keeps_one_connection_where_more_would_not_help_or_cannot_be_made) {
     static const struct {
         int64_t delay_ms;

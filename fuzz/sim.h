@@ -215,6 +215,7 @@ typedef struct {
     hivei_request *requests[2]; // the one that reads, and the one that writes
     hivei_list queue;           // datagrams, or ends that wait to be accepted
     size_t queued_bytes;
+    int paced_at;
     sim_end *end;
 } sim_socket;
 
@@ -1265,10 +1266,10 @@ static size_t sim_io_unsent(hivei_io *io, const hivei_socket *stream) {
     return end ? (size_t)(end->written - end->acknowledged) : 0;
 }
 
-// Its links drop nothing from a stream.
-static void sim_io_pace(hivei_io *io, const hivei_socket *stream) {
+// Its links drop nothing from a stream, so the rate is only noted.
+static void sim_io_pace(hivei_io *io, const hivei_socket *stream, int bytes_per_second) {
     (void)io;
-    (void)stream;
+    ((sim_socket *)stream)->paced_at = bytes_per_second;
 }
 
 static bool sim_port_is_taken(sim_host *host, const hivei_address *address) {
