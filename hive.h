@@ -7105,6 +7105,11 @@ static void hivei_copier_free(hivei_copier *copier) {
     }
 }
 
+// For a job that writes so many bytes in all; 0 when it is over.
+static void hivei_copier_expect(hivei_copier *copier, uint64_t bytes) {
+    copier->passes_cache = bytes > HIVEI_CACHED_BYTES;
+}
+
 static bool hivei_copier_has_failed(const hivei_copier *copier) {
     return copier->status != HIVE_OK;
 }
@@ -16181,9 +16186,13 @@ static bool hivei_link_is_in_handshake(const hivei_link *link) {
     return link && (link->state == HIVEI_LINK_GREETING || link->state == HIVEI_LINK_PROVING);
 }
 
-// Whether a router on the way may lose it.
+static bool hivei_link_passes_routers(const hivei_link *link) {
+    return !link->tunnelled && !hivei_address_is_loopback(&link->peer.address);
+}
+
+// Whether it is open, and a router on the way may lose it. Accepts NULL.
 static bool hivei_link_is_remote(const hivei_link *link) {
-    return hivei_link_is_direct(link) && !hivei_address_is_loopback(&link->peer.address);
+    return hivei_link_is_open(link) && hivei_link_passes_routers(link);
 }
 
 // The least that it has seen; 0 if that is not known, as for a tunnel.
@@ -16481,7 +16490,7 @@ static void hivei_link_send_more(hivei_link *link) {
         link->outbox.size = 0;
         hivei_link_swap_outbox(link);
     }
-    if (hivei_link_is_remote(link)) {
+    if (link->state != HIVEI_LINK_DEAD && hivei_link_passes_routers(link)) {
         hivei_links_watch_soon(link->node);
     }
 }
@@ -18777,7 +18786,11 @@ static bool hivei_link_watch(hivei_link *link) {
 static void hivei_links_watch(hivei_timer *timer) {
     hivei_links *links = HIVEI_OWNER(timer, hivei_links, watch);
     HIVEI_EACH (link, &links->all, hivei_link, item) {
-        if (hivei_link_is_remote(link) && hivei_link_watch(link)) {
+        bool greets = hivei_link_is_in_handshake(link) && hivei_link_passes_routers(link);
+        if (greets && hivei_link_is_stalled(link)) {
+            // Or channels would wait for it, as for a peer that is busy.
+            hivei_link_fail(link, HIVE_E_UNREACHABLE, "the network has lost the connection");
+        } else if (greets || (hivei_link_is_remote(link) && hivei_link_watch(link))) {
             hivei_links_watch_soon(links->node);
         }
     }
@@ -35043,9 +35056,9 @@ static void hivei_average_commit(hivei_average *average, size_t budget) {
     HIVEI_ASSERT(average->op.finish && hivei_op_pending(&average->op));
     hive_node *node = average->op.node;
     hivei_copier *copier = &average->averager->pool.copier;
-    copier->passes_cache = average->layout.wire_size > HIVEI_CACHED_BYTES;
+    hivei_copier_expect(copier, average->layout.wire_size);
     bool complete = hivei_average_copy_results(average, copier, budget);
-    copier->passes_cache = false;
+    hivei_copier_expect(copier, 0);
     hive_error error;
     if (hivei_copier_collect(copier, &error) != HIVE_OK) {
         average->op.finish = NULL;
@@ -39683,7 +39696,7 @@ static hive_status hivei_train_buffers_absorb(hivei_train_buffers *buffers, hive
     if (refused) {
         hivei_train_buffers_forget_residuals(buffers);
     }
-    replica->copier.passes_cache = buffers->layouts[purpose].wire_size > HIVEI_CACHED_BYTES;
+    hivei_copier_expect(&replica->copier, buffers->layouts[purpose].wire_size);
     for (size_t i = 0; i < replica->starts[HIVEI_USE_COUNT]; i++) {
         hivei_train_part part = hivei_train_buffers_part(buffers, purpose, i);
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
@@ -39699,7 +39712,7 @@ static hive_status hivei_train_buffers_absorb(hivei_train_buffers *buffers, hive
             replica->partly_written |= hivei_copier_has_failed(&replica->copier);
         }
     }
-    replica->copier.passes_cache = false;
+    hivei_copier_expect(&replica->copier, 0);
     return hivei_copier_collect(&replica->copier, error);
 }
 
