@@ -8051,15 +8051,14 @@ typedef struct {
 } hivei_moments;
 
 // Without `weights` there are no products.
+// NOLINTBEGIN(performance-no-int-to-ptr): what is fetched ahead may lie past the array
 HIVEI_KERNEL(hivei_kernel_moments, 8, (hivei_moments * into, const void *in, const double *weights),
              (into, in, weights), {
                  for (size_t i = first; i < end; i++) {
                      size_t sum = i % ((size_t)HIVEI_MOMENT_SUMS / lanes);
-                     __builtin_prefetch((
-                         const void *)((uintptr_t)((const floats *)in + i) +
-                                       HIVEI_PREFETCH_BYTES)); // NOLINT(performance-no-int-to-ptr):
-                                                               // it may lie past the array
-                     doubles values = HIVEI_CONVERT(((const floats *)in)[i], doubles);
+                     const floats *next = (const floats *)in + i;
+                     __builtin_prefetch((const void *)((uintptr_t)next + HIVEI_PREFETCH_BYTES));
+                     doubles values = HIVEI_CONVERT(*next, doubles);
                      ((doubles *)into->squares)[sum] += values * values;
                      if (weights) {
                          ((doubles *)into->products)[sum] += values * ((const doubles *)weights)[i];
@@ -8067,6 +8066,7 @@ HIVEI_KERNEL(hivei_kernel_moments, 8, (hivei_moments * into, const void *in, con
                  }
                  return true;
              })
+// NOLINTEND(performance-no-int-to-ptr)
 
 static double hivei_moments_square(const hivei_moments *moments) {
     double square = 0;
@@ -12931,8 +12931,7 @@ static int64_t hivei_next_pause(int64_t last, int64_t least, int64_t most) {
 enum {
     HIVEI_TIMERS_PER_PASS = 256,
     HIVEI_CATCH_UP_PASSES = 256,
-    HIVEI_TASKS_PER_PASS = 1024,
-    HIVEI_TASKS_PER_LATE_TASK = 4
+    HIVEI_TASKS_PER_PASS = 1024
 };
 
 // Work put off until the handlers that are running have returned. Zeroed, it is idle.
@@ -13125,10 +13124,12 @@ static void hivei_run_tasks(hivei_list *queue, int most) {
 }
 
 static void hivei_run_deferred(hive_node *node) {
-    hivei_run_tasks(&node->tasks, HIVEI_TASKS_PER_PASS);
-    for (int i = 0; i < HIVEI_TASKS_PER_PASS && hivei_list_linked(&node->late_tasks); i++) {
+    for (int i = 0; i < HIVEI_TASKS_PER_PASS; i++) {
+        hivei_run_tasks(&node->tasks, i == 0 ? HIVEI_TASKS_PER_PASS : 1);
         hivei_run_tasks(&node->late_tasks, 1);
-        hivei_run_tasks(&node->tasks, HIVEI_TASKS_PER_LATE_TASK);
+        if (!hivei_list_linked(&node->tasks) && !hivei_list_linked(&node->late_tasks)) {
+            return;
+        }
     }
 }
 
@@ -15912,8 +15913,9 @@ typedef struct {
 // What `wide_link` keeps of a link.
 typedef struct {
     uint64_t received_bytes; // since the next
-    int64_t measured_at;     // on the real clock
-    uint16_t own_port;       // 0 until that end has asked, as is the next
+    int64_t measured_at;     // on the real clock, as is the next
+    int64_t received_at;
+    uint16_t own_port; // 0 until that end has asked, as is the next
     uint16_t peer_port;
     bool punches;
     uint64_t rate;      // at which the peer has lately received, in bytes a second
@@ -16488,6 +16490,7 @@ static void hivei_link_send_more(hivei_link *link) {
     }
     if (borrows && (link->batch_size == 0 || link->send.result == (int64_t)link->batch_size)) {
         link->outbox.size = 0;
+        link->borrowed_count = 0;
         hivei_link_swap_outbox(link);
     }
     if (link->state != HIVEI_LINK_DEAD && hivei_link_passes_routers(link)) {
@@ -17980,6 +17983,13 @@ static void hivei_channel_end_chunks(hivei_channel *channel) {
     }
 }
 
+// A send that has finished unseen would hold its last frames back until the next poll.
+static void hivei_channel_hasten(hivei_channel *channel) {
+    if (hivei_link_is_open(channel->out) && channel->outbox.size > 0) {
+        hivei_link_pause_send(channel->out);
+    }
+}
+
 // `last` is a message with HIVE_OK, and otherwise the text of the error. From here on the handler
 // isn't called and no chunk is touched. Accepts NULL.
 static void hivei_channel_close(hivei_channel *channel, hive_status status, hive_bytes last) {
@@ -17999,10 +18009,7 @@ static void hivei_channel_close(hivei_channel *channel, hive_status status, hive
     }
     size_t negated = (size_t) - (int)status;
     hivei_channel_queue(channel, hivei_channel_frame(channel, HIVEI_FRAME_CLOSE, negated), last);
-    if (channel->out && channel->out->state == HIVEI_LINK_OPEN && !channel->closed_there) {
-        // A send that has finished unseen would hold the close back until the next poll.
-        hivei_link_pause_send(channel->out);
-    }
+    hivei_channel_hasten(channel);
     hivei_channel_await_close(channel);
     hivei_channel_wake(channel);
 }
@@ -18016,10 +18023,23 @@ static void hivei_channel_end(hivei_channel *channel, const hive_error *failure,
     }
 }
 
+static bool hivei_channels_have_settled(const hivei_channels *channels, uint64_t id) {
+    bool found = false;
+    for (size_t i = 0; i < HIVEI_MIN(channels->settled_count, (uint64_t)HIVEI_SETTLED_IDS); i++) {
+        found |= channels->settled_ids[i] == id;
+    }
+    return found;
+}
+
 // The owner may be yet to come, or may have come and gone before the link opened.
 static void hivei_channel_unclaimed(hivei_timer *timer) {
-    hivei_channel_close(HIVEI_OWNER(timer, hivei_channel, expiry), HIVE_E_NOT_FOUND,
-                        hivei_bytes_of_text("it is not taking part"));
+    hivei_channel *channel = HIVEI_OWNER(timer, hivei_channel, expiry);
+    if (hivei_channels_have_settled(channel->node->channels, channel->name.id)) {
+        hivei_channel_close(channel, HIVE_OK, hivei_bytes(NULL, 0));
+    } else {
+        hivei_channel_close(channel, HIVE_E_NOT_FOUND,
+                            hivei_bytes_of_text("it is not taking part"));
+    }
 }
 
 static void hivei_channel_await_claim(hivei_channel *channel) {
@@ -18056,6 +18076,7 @@ static void hivei_channel_settle(hivei_channel *channel) {
     channel->closed_here = true;
     channel->settled = true;
     hivei_channel_end_chunks(channel);
+    hivei_channel_hasten(channel);
     hivei_channel_await_close(channel);
     hivei_channel_wake(channel);
 }
@@ -18063,14 +18084,6 @@ static void hivei_channel_settle(hivei_channel *channel) {
 static void hivei_channels_note_settled(hive_node *node, uint64_t id) {
     hivei_channels *channels = node->channels;
     channels->settled_ids[channels->settled_count++ % HIVEI_SETTLED_IDS] = id;
-}
-
-static bool hivei_channels_have_settled(const hivei_channels *channels, uint64_t id) {
-    bool found = false;
-    for (size_t i = 0; i < HIVEI_MIN(channels->settled_count, (uint64_t)HIVEI_SETTLED_IDS); i++) {
-        found |= channels->settled_ids[i] == id;
-    }
-    return found;
 }
 
 static void hivei_channel_claim(hivei_channel *channel, const hivei_channel_handler *handler,
@@ -18783,14 +18796,25 @@ static bool hivei_link_watch(hivei_link *link) {
     return watched;
 }
 
+// The same, lest channels wait for it as for a peer that is busy. One that was accepted stays,
+// since its dialler may have it open, and ask to resume.
+static bool hivei_link_watch_handshake(hivei_link *link) {
+    if (!hivei_link_is_stalled(link)) {
+        return true;
+    }
+    hivei_link_unlist(link);
+    if (link->handshake.dialler) {
+        hivei_link_fail(link, HIVE_E_UNREACHABLE, "the network has lost the connection");
+    }
+    return false;
+}
+
 static void hivei_links_watch(hivei_timer *timer) {
     hivei_links *links = HIVEI_OWNER(timer, hivei_links, watch);
     HIVEI_EACH (link, &links->all, hivei_link, item) {
         bool greets = hivei_link_is_in_handshake(link) && hivei_link_passes_routers(link);
-        if (greets && hivei_link_is_stalled(link)) {
-            // Or channels would wait for it, as for a peer that is busy.
-            hivei_link_fail(link, HIVE_E_UNREACHABLE, "the network has lost the connection");
-        } else if (greets || (hivei_link_is_remote(link) && hivei_link_watch(link))) {
+        if (greets ? hivei_link_watch_handshake(link)
+                   : hivei_link_is_remote(link) && hivei_link_watch(link)) {
             hivei_links_watch_soon(links->node);
         }
     }
@@ -18843,6 +18867,7 @@ static hive_status hivei_link_repair_open(hive_node *node) {
 // So many bytes in so many round trips are over half of what Linux's default buffers allow.
 #define HIVEI_WIDEN_SAMPLE (8 * HIVEI_MIB)
 #define HIVEI_WIDEN_SAMPLE_TRIPS 5
+#define HIVEI_WIDEN_LULL_TRIPS 2
 #define HIVEI_WIDEN_SAMPLE_AGE (2500 * HIVEI_MILLISECOND) // after which a sample begins anew
 
 enum {
@@ -19006,25 +19031,38 @@ static bool hivei_widen_ask(hivei_link *link) {
     return link->widening.own_port != 0;
 }
 
-// Once it is wide, a sample lasts for its round trips at least, and its rate goes to the sender.
-static void hivei_widen_measure(hivei_link *link) {
+static void hivei_widen_begin_sample(hivei_link *link) {
+    link->widening.received_bytes = 0;
+    link->widening.measured_at = link->node->clock.now;
+}
+
+// A sample of a wide link lasts for its round trips at least. One with a lull says too little.
+static void hivei_widen_tell_rate(hivei_link *link, uint64_t bytes, int64_t time) {
     hivei_widening *widening = &link->widening;
-    uint64_t bytes = widening->received_bytes;
-    int64_t time = link->node->clock.now - widening->measured_at;
-    bool is_wide = link->receiving.sockets != 0;
-    bool is_full = bytes >= HIVEI_WIDEN_SAMPLE;
-    int64_t round_trip = is_full ? hivei_link_round_trip(link) : 0;
-    bool is_fast = is_full && time <= HIVEI_WIDEN_SAMPLE_TRIPS * round_trip;
-    if (is_full ? is_wide && is_fast : time < HIVEI_WIDEN_SAMPLE_AGE) {
-        return;
+    int64_t round_trip = hivei_link_round_trip(link);
+    bool has_lull =
+        link->node->clock.now - widening->received_at > HIVEI_WIDEN_LULL_TRIPS * round_trip;
+    widening->received_at = link->node->clock.now;
+    if (has_lull || time >= HIVEI_WIDEN_SAMPLE_AGE) {
+        hivei_widen_begin_sample(link);
+    } else if (bytes >= HIVEI_WIDEN_SAMPLE && time > HIVEI_WIDEN_SAMPLE_TRIPS * round_trip) {
+        hivei_widen_begin_sample(link);
+        hivei_widen_tell(link, HIVEI_WIDEN_RATE, (uint32_t)(bytes * 1000 / (uint64_t)time));
     }
-    widening->received_bytes = 0;
-    widening->measured_at = link->node->clock.now;
-    if (is_wide && is_full) {
-        hivei_widen_tell(link, HIVEI_WIDEN_RATE,
-                         (uint32_t)(bytes * 1000 / (uint64_t)HIVEI_MAX(time, 1)));
-    } else if (is_fast && round_trip >= HIVEI_WIDEN_LEAST_ROUND_TRIP) {
-        hivei_widen_ask(link);
+}
+
+static void hivei_widen_measure(hivei_link *link) {
+    uint64_t bytes = link->widening.received_bytes;
+    int64_t time = link->node->clock.now - link->widening.measured_at;
+    if (link->receiving.sockets != 0) {
+        hivei_widen_tell_rate(link, bytes, time);
+    } else if (bytes >= HIVEI_WIDEN_SAMPLE || time >= HIVEI_WIDEN_SAMPLE_AGE) {
+        int64_t round_trip = bytes < HIVEI_WIDEN_SAMPLE ? 0 : hivei_link_round_trip(link);
+        hivei_widen_begin_sample(link);
+        if (round_trip >= HIVEI_WIDEN_LEAST_ROUND_TRIP &&
+            time <= HIVEI_WIDEN_SAMPLE_TRIPS * round_trip) {
+            hivei_widen_ask(link);
+        }
     }
 }
 
@@ -32505,6 +32543,7 @@ struct hivei_round {
     size_t first_hub;        // of this attempt
     bool failed;
     bool is_mesh;
+    bool has_told_hub; // that it is whole, before any blame
     bool view_changed;
     bool heard_anyone;
     int64_t began_at; // on the polled clock, as are the rest
@@ -32606,7 +32645,9 @@ static void hivei_round_send_view(hivei_round *round, bool all_whole, bool movin
     size_t hub = hivei_round_hub(round);
     bool is_hub = hub == round->plan.own;
     bool to_all = round->is_mesh || round->plan.count == 2 || (is_hub && all_whole);
+    const hivei_voter *own = hivei_round_own(round);
     round->view_changed = is_hub && !to_all;
+    round->has_told_hub |= !is_hub && own->vote == HIVEI_VOTE_WHOLE && own->blamed_count == 0;
     for (size_t i = 0; i < round->plan.count; i++) {
         if (hivei_round_channel(round, i) && (to_all || i == hub)) {
             hivei_round_send_view_to(round, i, all_whole, moving);
@@ -32851,6 +32892,28 @@ static void hivei_round_hear_close(hivei_channel *channel, const hive_error *fai
     }
 }
 
+static bool hivei_round_has_quorum(const hivei_round *round) {
+    size_t counts[HIVEI_BLAME_NOT_FINITE + 1] = HIVEI_ZERO;
+    bool has_earliest = false;
+    for (size_t i = round->plan.count; i-- > 0;) {
+        uint32_t blame = round->voters[i].blame;
+        counts[blame]++;
+        has_earliest = blame == HIVEI_BLAME_NOT_FINITE ? has_earliest : blame == HIVEI_BLAME_NONE;
+    }
+    size_t side = counts[HIVEI_BLAME_NONE];
+    size_t rest = counts[HIVEI_BLAME_GONE] + counts[HIVEI_BLAME_ABSENT];
+    return side > rest || (side == rest && has_earliest && counts[HIVEI_BLAME_ABSENT] > 0);
+}
+
+// Those whom it has lost may have committed and exited, with the hub's word still on its way. So it
+// waits for that, and keeps its blames to itself.
+static bool hivei_round_awaits_hub(const hivei_round *round) {
+    const hivei_voter *hub = &round->voters[round->first_hub];
+    return round->has_told_hub && hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE &&
+           hub->blame == HIVEI_BLAME_NONE && hub->blamed_count == 0 &&
+           !hivei_round_has_quorum(round);
+}
+
 // -- The heartbeat --
 
 // A member that was refused must leave or vote, and nothing else that it sends is an answer.
@@ -32905,7 +32968,7 @@ static void hivei_round_heartbeat(hivei_timer *timer) {
         round->moved_at = now;
     } else if (now - round->moved_at > HIVEI_STUCK_STALLS * round->plan.stall_timeout) {
         hivei_round_fail(round, HIVE_E_TIMEOUT, "the round is stuck, though its members answer");
-    } else if (!hivei_list_linked(&round->task.item)) {
+    } else if (!hivei_list_linked(&round->task.item) && !hivei_round_awaits_hub(round)) {
         hivei_round_send_view(round, false, moving);
     }
     round->heartbeat_at = now;
@@ -32929,19 +32992,6 @@ static void hivei_round_check_allreduce(hivei_round *round) {
     } else if (hivei_allreduce_whole(allreduce)) {
         hivei_round_vote(round, HIVEI_VOTE_WHOLE);
     }
-}
-
-static bool hivei_round_has_quorum(const hivei_round *round) {
-    size_t counts[HIVEI_BLAME_NOT_FINITE + 1] = HIVEI_ZERO;
-    bool has_earliest = false;
-    for (size_t i = round->plan.count; i-- > 0;) {
-        uint32_t blame = round->voters[i].blame;
-        counts[blame]++;
-        has_earliest = blame == HIVEI_BLAME_NOT_FINITE ? has_earliest : blame == HIVEI_BLAME_NONE;
-    }
-    size_t side = counts[HIVEI_BLAME_NONE];
-    size_t rest = counts[HIVEI_BLAME_GONE] + counts[HIVEI_BLAME_ABSENT];
-    return side > rest || (side == rest && has_earliest && counts[HIVEI_BLAME_ABSENT] > 0);
 }
 
 // Whether all who are not blamed have this vote, and blame the same others as this node.
@@ -32975,7 +33025,7 @@ static hivei_decision hivei_round_decide(const hivei_round *round) {
     }
     bool alone = hivei_round_own(round)->blamed_count + 1 == count;
     if (!quorum || (!alone && hivei_round_hub(round) == count)) {
-        return HIVEI_DECISION_OUT;
+        return hivei_round_awaits_hub(round) ? HIVEI_DECISION_NONE : HIVEI_DECISION_OUT;
     }
     return hivei_round_quorum_votes(round, HIVEI_VOTE_AGAIN) ? HIVEI_DECISION_AGAIN
                                                              : HIVEI_DECISION_NONE;
@@ -33156,6 +33206,10 @@ static void hivei_round_run(hivei_task *task) {
         hivei_round_conclude(round, decision);
         return;
     }
+    if (hivei_round_awaits_hub(round)) {
+        round->view_changed = false;
+        return;
+    }
     for (size_t i = 0; i < round->plan.count; i++) {
         if (round->voters[i].blame != HIVEI_BLAME_NONE) {
             hivei_round_close_channel(round, i, HIVEI_DECISION_OUT);
@@ -33234,6 +33288,7 @@ static void hivei_round_begin(hivei_round *round) {
     allreduce->listener = &round->task;
     round->decision = HIVEI_DECISION_NONE;
     round->is_mesh = false;
+    round->has_told_hub = false;
     round->view_changed = false;
     round->began_at = node->polled.now;
     round->moved_at = node->polled.now;
@@ -39537,11 +39592,11 @@ static const hivei_layout *hivei_train_buffers_layout(hivei_train_buffers *buffe
     return &buffers->layouts[purpose];
 }
 
-// After a round that has written to them in vain.
+// If a round has written to them in vain.
 static void hivei_train_buffers_restore_gradients(hivei_train_buffers *buffers) {
     const hivei_replica *replica = buffers->replica;
     for (size_t i = replica->starts[HIVEI_USE_GRADIENT];
-         i < replica->starts[HIVEI_USE_GRADIENT_MEAN]; i++) {
+         i < replica->starts[HIVEI_USE_GRADIENT_MEAN] && buffers->has_written_gradients; i++) {
         hivei_copier_write(NULL, &replica->forms.tensors[i], buffers->copies[i].sent);
     }
     buffers->has_written_gradients = false;
@@ -39705,6 +39760,7 @@ static hive_status hivei_train_buffers_absorb(hivei_train_buffers *buffers, hive
             void *result = buffers->writes_gradients ? part.tensor.data : part.result;
             hivei_train_buffers_absorb_mean(buffers, i, alone ? part.sent : result);
             buffers->has_written_gradients = false;
+            buffers->has_one_batch = false;
         } else if (sends != HIVEI_SENDS_NOTHING) {
             (sends == HIVEI_SENDS_CHANGE
                  ? hivei_train_buffers_absorb_change
@@ -41048,6 +41104,9 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
     hivei_work_count unpacked = peer->unpacked;
     hive_error error;
     trainer->buffers.step = peer->history.step;
+    if (closing) {
+        hivei_train_buffers_restore_gradients(&trainer->buffers); // before their copies are lent
+    }
     hivei_leave(trainer->base.node);
     if (!closing && unpacked.samples > 0 &&
         !hivei_train_buffers_fetch_means(&trainer->buffers, packed.samples)) {
@@ -41376,9 +41435,7 @@ hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice
         hivei_pass(node, 0);
     }
     hive_status status = hivei_trainer_find_answer(trainer, advice, error);
-    if (trainer->buffers.has_written_gradients) {
-        hivei_train_buffers_restore_gradients(&trainer->buffers);
-    }
+    hivei_train_buffers_restore_gradients(&trainer->buffers);
     hivei_op_flush_stopped(node, !node->closed);
     hivei_leave(node);
     return status;

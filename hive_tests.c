@@ -6278,7 +6278,7 @@ TEST(event_loop_task_that_never_ends_starves_nothing) {
         delay_counts counts = {0};
         loop_spin(&spinner.task);
         hive_poll(spinner.node, INT_MAX);
-        CHECK_COMPARE(spinner.runs, <=, 1 + 2 * HIVEI_TASKS_PER_PASS);
+        CHECK_COMPARE(spinner.runs, <=, 4 * HIVEI_TASKS_PER_PASS);
         CHECK_EQUAL(hive_timeout_ms(spinner.node), 0);
         hive_op *op = delay_for(spinner.node, 10, &counts);
         CHECK_EQUAL(hive_wait(op), HIVE_OK);
@@ -13188,6 +13188,27 @@ TEST(round_commits_everywhere_though_its_hub_dies_when_it_has_told_only_some) {
         sim_power_off(run->swarm->hosts[hub]);
         swarm_kill(run->swarm, hub);
         averaging_expect(run, 5);
+        averaging_close(run);
+    }
+}
+
+TEST(round_commits_though_the_others_exit_before_the_hubs_word_has_come) {
+    FOR_SEEDS(6, 60) {
+        test_averaging *run = averaging_open_star(4, 70000);
+        size_t hub = averaging_leader(run, 4);
+        size_t late = (hub + 1 + test_seed % 3) % 4;
+        averaging_start_all(run);
+        SWARM_UNTIL(run->swarm, member_has_reached(&run->members[late], PHASE_WHOLE));
+        sim_cut(run->swarm->hosts[hub], run->swarm->hosts[late], true);
+        for (size_t i = 0; i < 4; i++) {
+            if (i != late && i != hub) {
+                CHECK_OP(run->swarm, run->members[i].op, HIVE_OK);
+                swarm_stop(run->swarm, i);
+            }
+        }
+        swarm_run(run->swarm, 2 * HIVEI_SECOND);
+        sim_cut(run->swarm->hosts[hub], run->swarm->hosts[late], false);
+        averaging_expect(run, 4);
         averaging_close(run);
     }
 }
@@ -24138,6 +24159,19 @@ TEST(wide_link_is_paced_a_little_above_its_rate_and_not_by_a_lull) {
     relayed_close(&pair);
 }
 
+TEST(wide_link_is_not_slowed_by_bursts_with_pauses_between_them) {
+    test_relayed pair = homes_open_home_and_public();
+    wide_widen(&pair, 2);
+    for (int64_t pause = 20 * HIVEI_SECOND; pause > HIVEI_SECOND / 4; pause /= 2) {
+        homes_echo(&pair, 2, 10 * HIVEI_MIB);
+        swarm_run(pair.swarm, pause);
+        const hivei_link *link = link_between(pair.swarm, 2, 1);
+        CHECK_COMPARE(((const sim_socket *)link->sockets[0])->paced_at, >,
+                      125e6 / HIVEI_LINK_SOCKETS);
+    }
+    relayed_close(&pair);
+}
+
 TEST(wide_link_keeps_one_connection_where_more_would_not_help_or_cannot_be_made) {
     static const struct {
         int64_t delay_ms;
@@ -24658,6 +24692,14 @@ TEST(port_mapping_takes_any_bytes_from_its_router_and_no_reply_without_its_nonce
 
 TEST(networks_any_peers_that_reach_an_assistant_finish_every_job) {
     FOR_SEEDS(200, 10000) {
+        networks_run_world();
+    }
+}
+
+TEST(networks_that_lose_a_link_in_its_handshake_finish_every_job_too) {
+    static const uint64_t seeds[] = {255, 1626};
+    for (size_t i = 0; i < HIVEI_COUNT(seeds); i++) {
+        test_seed = seeds[i];
         networks_run_world();
     }
 }

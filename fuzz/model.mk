@@ -7,17 +7,19 @@ CHECKS += check-model
 soak: soak-model
 
 # A member that is stuck shows only once the faults are spent, so each bound has its own search.
-check-model: ## The commit rule holds for 3 and 4 members, and three wrong rules don't
+check-model: ## The commit rule holds for 3 and 4 members, and four wrong rules don't
 	$(MODEL) holds 120 -DMEMBERS=3
 	$(MODEL) holds 120 -DMEMBERS=4
 	$(MODEL) holds 120 -DMEMBERS=3 -DFAULTS=1
 	$(MODEL) holds 120 -DMEMBERS=3 -DFAULTS=2
+	$(MODEL) holds 120 -DMEMBERS=5 -DFAULTS=0
 	$(MODEL) holds 120 -DMEMBERS=4 -DFAULTS=1
 	$(MODEL) holds 120 -DMEMBERS=4 -DFAULTS=2
 	$(MODEL) holds 120 -DMEMBERS=4 -DFAULTS=3
 	$(MODEL) breaks 120 -DMEMBERS=4 -DDISCOUNT_ABSENT
 	$(MODEL) breaks 120 -DMEMBERS=4 -DDISCOUNT_VOTERS
 	$(MODEL) breaks 120 -DMEMBERS=4 -DFAULTS=1 -DFORGET_COMMITS
+	$(MODEL) breaks 120 -DMEMBERS=5 -DFAULTS=0 -DNO_WAIT_FOR_HUB
 
 soak-model: ## The commit rule holds for 5 members and 2 faults; stops at 10 minutes or 6 GB
 	$(MODEL) lasts 40 -DMEMBERS=5 -DFAULTS=1

@@ -6,7 +6,8 @@
 //
 // A member begins in a star, where only the hub, member 0, hears its vote and is heard by it. It
 // turns to a mesh at its first blame, or at any time by its heartbeat. One that commits in a star
-// tells nobody, unless it is the hub, but its node answers whoever asks.
+// tells nobody, unless it is the hub, but its node answers whoever asks, until it exits. A member
+// that is whole and has lost its quorum therefore waits for a hub that blames nobody.
 //
 //   view      [vote, blames]                   sent on every change
 //   refusal   a field of a view                from a reducer, to the member that sent it a NaN
@@ -37,13 +38,16 @@
 // passes on. A fault is a member that leaves (a crash, a cancel), or one that blames another
 // whatever state that is in (a reset, a partition, a link that opens too late), or a hub that
 // crashes when it has told only some that all are whole. Any member that has not voted may be
-// refused. Timers, tensor bytes and forwarding are left to the simulator's tests.
+// refused. Timers, tensor bytes and forwarding are left to the simulator's tests. Members
+// exit only in the search with no faults, and all can be dialled: if the hub crashes and those that
+// it has told are gone or are clients, the rest may fail, untouched.
 //
 //   -DMEMBERS=3..5
 //   -DFAULTS=n          at most so many; without it there is no bound
 //   -DDISCOUNT_ABSENT   a wrong rule: a member that is ABSENT does not count, as with NOT_FINITE
 //   -DDISCOUNT_VOTERS   another: a member that is refused does not count, though it has voted
-//   -DFORGET_COMMITS    a third: the node of a member that has committed in a star knows no more
+//   -DNO_WAIT_FOR_HUB   another: a member with no quorum fails at once
+//   -DFORGET_COMMITS    another: the node of a member that has committed in a star knows no more
 
 #define EVERYONE ((1 << MEMBERS) - 1)
 #define ONLY(member) (1 << (member))
@@ -87,11 +91,17 @@ hidden byte i, j, view, side, rest, plan, matters, lost;
 #define LISTENS_TO(member, author) \
     (state[member] == RUNNING && (author) != (member) && !HAS(blamed[member], author))
 #define CAN_ASK(member, other) (HAS(meshed, member) || (member) == HUB || (other) == HUB)
-#ifdef FORGET_COMMITS
+#if defined(FORGET_COMMITS) || (defined(FAULTS) && FAULTS == 0)
 #define IS_ABSENT(member) \
     ((member) == HUB -> hub_crashed : state[member] == COMMITTED && !HAS(meshed, member))
 #else
 #define IS_ABSENT(member) ((member) == HUB && hub_crashed)
+#endif
+#define HAS_QUORUM OUTWEIGHS(PRESENT(me), blamed[me] & ~discounted)
+#ifdef NO_WAIT_FOR_HUB
+#define AWAITS_HUB false
+#else
+#define AWAITS_HUB (vote[me] == WHOLE && LISTENS_TO(me, HUB) && blamed[HUB] == 0)
 #endif
 #define IS_NEWS(member, view, its_vote) \
     ((PRESENT(member) & ~(view)) != 0 || ((its_vote) == AGAIN && vote[member] != AGAIN))
@@ -168,10 +178,9 @@ inline send_view() {
 // hivei_round_run. Here every tie goes to the earliest member, so no check rests on an ABSENT being
 // true. To fail at a tie, as the code does when nobody is ABSENT, is one of the faults.
 inline run_round() {
-    side = PRESENT(me);
-    rest = blamed[me] & ~discounted;
     if
-    :: OUTWEIGHS(side, rest) -> send_view()
+    :: HAS_QUORUM -> send_view()
+    :: !HAS_QUORUM && AWAITS_HUB
     :: else -> conclude(FAILED)
     fi
 }
@@ -245,7 +254,7 @@ inline hear_close(other) {
 #define VOTES(member, value) (vote[member] == (value))
 #define IS_IN_STEP(member, value) \
     (!LISTENS_TO(me, member) || VIEW(member, SIZE(blamed[me]), value) == PRESENT(me))
-#define QUORUM_VOTES(value) (VOTES(me, value) && FOR_ALL(IS_IN_STEP, value))
+#define QUORUM_VOTES(value) (HAS_QUORUM && VOTES(me, value) && FOR_ALL(IS_IN_STEP, value))
 #define HEARS_ALL (me == HUB || meshed == EVERYONE)
 #define MAY_COMMIT \
     ((HEARS_ALL && FOR_ALL(VOTES, WHOLE)) || (blamed[me] != 0 && QUORUM_VOTES(WHOLE)))
@@ -291,6 +300,7 @@ active [MEMBERS] proctype member() {
     STEP(MAY_COMMIT, conclude(COMMITTED))
     STEP(MAY_GO_AGAIN, conclude(GOING_AGAIN))
     STEP(!HAS(meshed, me), turn_to_mesh())
+    STEP(!HAS_QUORUM && !AWAITS_HUB, conclude(FAILED))
     FAULT(true, conclude(FAILED))
     FAULT(state[HUB] == COMMITTED && blamed[HUB] == 0 && !hub_crashed, hub_crashed = true)
     STEPS_WITH(0)
