@@ -31457,8 +31457,9 @@ enum {
     HIVEI_ROLE_ASSISTANT = 3,                      // an aux that counts toward no group's size
     HIVEI_MEMBER_BYTES = 64 + HIVEI_CONTACT_BYTES, // at most, without the gather
     HIVEI_MAX_LINKED_CLIENTS = 32, // in a larger group, too many holes would have to be punched
+    HIVEI_MANY_MEMBERS = 16,       // from which on their messages cost more than their trips
     HIVEI_LINK_FILTER_BITS = 3,    // for each peer
-    // On a slow link, one chunk to every member takes about this long, so the pipeline fills fast.
+    // On a slow link, one chunk to each partner takes about this long, so the pipeline fills fast.
     HIVEI_CHUNK_MILLISECONDS = 4
 };
 
@@ -31752,15 +31753,23 @@ static void hivei_plan_keep_fastest(uint32_t *bandwidths, size_t count, uint64_t
     }
 }
 
+// The shares are set. Among many reducers every link is busy all along, however large the chunks.
 static size_t hivei_plan_chunk_size(const hivei_plan *plan) {
-    uint64_t slowest = HIVEI_BANDWIDTH_UNKNOWN;
+    size_t reducers = 0;
+    for (size_t i = 0; i < plan->count; i++) {
+        reducers += plan->members[i].share.start < plan->members[i].share.end;
+    }
+    uint64_t size = HIVEI_MAX_CHUNK;
     for (size_t i = 0; i < plan->count; i++) {
         const hivei_member *member = &plan->members[i];
+        size_t partners =
+            member->share.start < member->share.end ? plan->count : HIVEI_MAX(reducers, 1);
         bool is_capped = member->measured && member->bandwidth > HIVEI_FASTEST_MEASURED / 2;
-        slowest = is_capped ? slowest : HIVEI_MIN(slowest, member->bandwidth);
+        uint64_t fitting = (uint64_t)member->bandwidth * HIVEI_CHUNK_MILLISECONDS / 8 / partners;
+        size = is_capped ? size : HIVEI_MIN(size, fitting);
     }
-    uint64_t size = slowest * HIVEI_CHUNK_MILLISECONDS / 8 / HIVEI_MAX(plan->count, 1);
-    return (size_t)HIVEI_MAX(HIVEI_MIN(size, HIVEI_MAX_CHUNK), HIVEI_LEAST_CHUNK);
+    return (size_t)HIVEI_MAX(size, reducers >= HIVEI_MANY_MEMBERS ? 2 * HIVEI_LEAST_SHARE
+                                                                  : HIVEI_LEAST_CHUNK);
 }
 
 // Sets the chunk size and every member's share.
@@ -32482,7 +32491,6 @@ enum {
     HIVEI_BLAME_NOT_FINITE = 3, // it has said itself that it was refused, and left before it voted
     // With all members alive but no tensor byte moving for this many stall timeouts, it fails.
     HIVEI_STUCK_STALLS = 3,
-    HIVEI_MAX_EARLY_MESH = 16, // members
     HIVEI_VIEW_BYTES = 32 + 8 * HIVEI_MAX_MEMBERS
 };
 
@@ -33265,7 +33273,7 @@ static void hivei_round_turn_to_mesh(hivei_round *round) {
 // Whether a trip through the hub costs more than the messages of a mesh.
 static bool hivei_round_prefers_mesh(const hivei_round *round) {
     size_t count = round->plan.count;
-    if (count <= 2 || count > HIVEI_MAX_EARLY_MESH) {
+    if (count <= 2 || count >= HIVEI_MANY_MEMBERS) {
         return false;
     }
     size_t hub = round->first_hub;
@@ -41344,7 +41352,7 @@ static hive_status hivei_trainer_wait(hive_trainer *trainer, hive_error *error) 
         return peer->woken ? HIVE_OK : HIVE_PENDING;
     }
     while (!peer->woken) {
-        hivei_await(node, true);
+        hivei_await(node, peer->peers < HIVEI_MANY_MEMBERS);
     }
     peer->blocks = false;
     return HIVE_OK;
