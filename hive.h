@@ -163,7 +163,7 @@
 //
 // A connection moves at most a socket buffer in each round trip. So once a link with a round trip
 // of 10 ms or more brings 1.6 MiB in each, it spreads over 8 connections. That takes Linux at one
-// end, and between two homes NATs that keep ports.
+// end, and between two homes NATs that keep ports. Linux paces them a little above their rate.
 //
 // Records are not relayed. Where over 8 nodes that are no clients can't all reach each other, as
 // with some on IPv4 alone and some on IPv6 alone, set `client` on the smaller side.
@@ -195,6 +195,7 @@
 //      tensor's name, and the others go on. Every wait has a bound.
 //   5. A steady group is cheap. If it holds everyone under the name, a repeat round waits for no
 //      lookup and no window, and newcomers get into a following one. Otherwise groups reshuffle.
+//      Up to 16 KiB then take four one-way trips through the leader, or three in a pair.
 //
 // With an `aggregator`, a round takes each element's median or trimmed mean, in which every member
 // with any weight has one vote. That guards against members that send bad values. It does not guard
@@ -31822,7 +31823,8 @@ static const hivei_member *hivei_plan_sole_reducer(const hivei_plan *plan,
 //
 // If the leader reduces everything as one small chunk, a contribution may have come ahead, with its
 // ticket. That is answered with the result as a message, a binary, so neither waits for credit. The
-// ticket may have been withdrawn since, so the leader is whole only once that member has spoken.
+// ticket may have been withdrawn since, so the leader is whole only once that member has spoken. In
+// a pair it is whole at once, but can't commit alone.
 
 // Two chunks in flight for each sender keep a short link busy, and the buffers in cache.
 #define HIVEI_LEAST_WINDOW (2 * HIVEI_MAX_CHUNK)
@@ -31904,8 +31906,9 @@ struct hivei_allreduce {
 
 // This node has reduced its share and, unless it only reduces, has every other result.
 static bool hivei_allreduce_whole(const hivei_allreduce *allreduce) {
+    bool is_confirmed = allreduce->unconfirmed_count == 0 || allreduce->plan->count == 2;
     return allreduce->reduced_count == allreduce->chunk_count && allreduce->missing_bytes == 0 &&
-           allreduce->unconfirmed_count == 0 && !allreduce->stopped;
+           is_confirmed && !allreduce->stopped;
 }
 
 static void hivei_allreduce_notify(hivei_allreduce *allreduce) {
@@ -33026,12 +33029,14 @@ static bool hivei_round_all_are_whole(const hivei_round *round) {
 
 static hivei_decision hivei_round_decide(const hivei_round *round) {
     size_t count = round->plan.count;
-    bool quorum = hivei_round_has_quorum(round);
+    const hivei_voter *own = hivei_round_own(round);
+    bool is_unconfirmed = round->allreduce.unconfirmed_count > 0 && own->vote == HIVEI_VOTE_WHOLE;
+    bool quorum = hivei_round_has_quorum(round) && !(is_unconfirmed && own->blamed_count > 0);
     if (hivei_round_all_are_whole(round) ||
         (quorum && hivei_round_quorum_votes(round, HIVEI_VOTE_WHOLE))) {
         return HIVEI_DECISION_COMMIT;
     }
-    bool alone = hivei_round_own(round)->blamed_count + 1 == count;
+    bool alone = own->blamed_count + 1 == count;
     if (!quorum || (!alone && hivei_round_hub(round) == count)) {
         return hivei_round_awaits_hub(round) ? HIVEI_DECISION_NONE : HIVEI_DECISION_OUT;
     }
@@ -33159,8 +33164,9 @@ static bool hivei_round_took_part(const hivei_round *round) {
     for (size_t i = 0; i < plan->count; i++) {
         in_vain &= round->voters[i].blame != HIVEI_BLAME_GONE;
     }
-    return round->heard_anyone || hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE ||
-           allreduce->received_bytes > 0 || (has_sent && !in_vain);
+    bool is_whole = hivei_round_own(round)->vote == HIVEI_VOTE_WHOLE;
+    return round->heard_anyone || allreduce->received_bytes > 0 ||
+           (is_whole && allreduce->unconfirmed_count == 0) || (has_sent && !in_vain);
 }
 
 static void hivei_round_conclude(hivei_round *round, hivei_decision decision) {

@@ -13156,7 +13156,7 @@ TEST(round_of_a_small_steady_group_takes_four_trips_and_only_the_hubs_links) {
         test_averaging *run = averaging_open_star(count, 1000);
         size_t hub = averaging_leader(run, count);
         uint64_t bytes = swarm_stream_bytes(run->swarm);
-        CHECK_COMPARE(averaging_average(run, count), <, 5 * HIVEI_MILLISECOND);
+        CHECK_COMPARE(averaging_average(run, count), <, (count == 2 ? 4 : 5) * HIVEI_MILLISECOND);
         bytes = swarm_stream_bytes(run->swarm) - bytes;
         CHECK_COMPARE(bytes / (count - 1), <, 2 * 4000 + 1000 + 100 * count);
         swarm_run(run->swarm, 10 * HIVEI_MILLISECOND);
@@ -13229,6 +13229,18 @@ TEST(round_does_not_take_members_with_no_link_for_gone_when_their_leader_has_lef
         averaging_expect(run, 5);
         averaging_close(run);
     }
+}
+
+TEST(round_of_a_pair_does_not_commit_the_contribution_of_a_withdrawn_ticket) {
+    test_averaging *run = averaging_open_star(2, 10);
+    size_t leader = averaging_leader(run, 2);
+    averaging_start_all(run);
+    SWARM_UNTIL(run->swarm, member_has_reached(&run->members[leader], PHASE_IN_ROUND));
+    hive_op_cancel(run->members[1 - leader].op);
+    averaging_refill(run, 1 - leader);
+    averaging_start(run, 1 - leader);
+    averaging_expect(run, 2);
+    averaging_close(run);
 }
 
 TEST(round_goes_on_without_a_member_whose_ticket_brings_too_few_bytes) {
