@@ -34123,9 +34123,9 @@ static bool hivei_match_leader_send_plan(hivei_match_leader *leader, const hivei
                                          hivei_buffer *answer) {
     size_t capacity = (size_t)HIVEI_ANSWER_BYTES + HIVEI_MEMBER_BYTES;
     for (size_t i = 0; i < count; i++) {
+        const hivei_member *member = &group[i]->member;
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the shuffle has filled the order
-        capacity +=
-            HIVEI_MEMBER_BYTES + group[i]->member.gather.size + group[i]->member.ahead.size + 8;
+        capacity += HIVEI_MEMBER_BYTES + member->gather.size + member->ahead.size + 8;
     }
     answer->size = 0;
     if (!hivei_buffer_reserve(&leader->node->allocator, answer, capacity)) {
@@ -39608,10 +39608,10 @@ static const hivei_layout *hivei_train_buffers_layout(hivei_train_buffers *buffe
 
 // If a round has written to them in vain.
 static void hivei_train_buffers_restore_gradients(hivei_train_buffers *buffers) {
-    const hivei_replica *replica = buffers->replica;
+    hivei_replica *replica = buffers->replica;
     for (size_t i = replica->starts[HIVEI_USE_GRADIENT];
          i < replica->starts[HIVEI_USE_GRADIENT_MEAN] && buffers->has_written_gradients; i++) {
-        hivei_copier_write(NULL, &replica->forms.tensors[i], buffers->copies[i].sent);
+        hivei_copier_write(&replica->copier, &replica->forms.tensors[i], buffers->copies[i].sent);
     }
     buffers->has_written_gradients = false;
 }

@@ -39,7 +39,8 @@ class OptimizerTest(DeviceCase, TrainingCase):
         # A batch that a busy machine delays makes the peer report early, and be read once more.
         *batches, (up, down) = min(crossed[first : first + 4] for first in range(0, 32, 4))
         self.assertEqual(batches, [(1, 0)] * 3)  # whether it was finite
-        self.assertIn(up, range(size, 2 * size + 64))  # the drift check reads the parameters
+        # The drift check reads the parameters, and the repair a hundredth of them again.
+        self.assertIn(up, range(size, 2 * size + size // 90))
         self.assertIn(down, range(size, size + 64))
         self.assertEqual(inner.state[model[0].bias]["exp_avg"].device, DEVICE)
 
