@@ -53,7 +53,7 @@
 //                sha2 curve25519 ed25519 chacha aegis aead
 //   Tensors    Kernels, codecs, layouts, aggregates and the safetensors format
 //                simd_kernels codecs device_memory tensor_lists load_balance trimmed_mean aggregate
-//                tensor_layout tensor_chunks update_guard drift_sketch safetensors
+//                tensor_layout tensor_chunks update_guard drift_sketch low_rank safetensors
 //   Node       The system, backends, files, the loop, handles and ops, datagrams and links
 //                io_table platform address sockets poller poller_backend uring_backend
 //                backend_choice identity_file checkpoint_file timers event_loop ops
@@ -72,9 +72,10 @@
 //                round_plan allreduce round_commit match_peers match_leader matchmaking averager
 //                assistant
 //   Training   The trainer, its leader, and its modes
-//                train_progress train_quotas train_wire train_followers train_model_choice
-//                train_ready_peers train_leader train_election train_local_replica
-//                train_mode_buffers train_download train_peer trainer
+//                train_metrics train_progress train_quotas train_wire train_followers
+//                train_model_choice train_ready_peers train_leader train_election
+//                train_local_replica train_factors train_mode_buffers train_download train_peer
+//                trainer
 //   Federated  The parameter server, federations, and split learning
 //                model_sweep federated_resume fedavg_arithmetic server_wire server_workers
 //                server_update_checks server_uploads server_rival_warning parameter_server
@@ -375,11 +376,37 @@
 // Means are weighted by samples. `overlap` computes on during the exchange; it needs `background`
 // to gain much, and since gradients are then a step stale, a momentum of 0.5 is safer than 0.9.
 //
+// Which to choose depends on how long one f32 copy of the model takes to cross your slowest link.
+// Gradients send up to two copies each way in a step. The losses are a small transformer's, above
+// that of one process on as many tokens; examples/bench/README.md has the method.
+//
+//   A copy takes        Choose                                        Fewer bytes   Loss
+//   under half a batch  gradients                                     1             the same
+//   up to 2 batches     gradients, HIVE_CODEC_8BIT, error_feedback    4             the same
+//   up to 5 batches     gradients, `rank`                             10            +4%
+//   up to 15 batches    DiLoCo, 30 local_steps, `overlap`             30            +7%
+//   longer              DiLoCo, 30 or more, HIVE_CODEC_4BIT           200 and more  +7%
+//
+// DiLoCo's full momentum would ruin a model that starts from random weights. So by default it rises
+// evenly from 0 to 0.8 over the run's first 20 steps, at a rate of 1. The global step is the
+// position, so joiners and checkpoints have it. In the local modes, parameters in f16 or bf16 are
+// the rounding of a shared model in f32, which loses no small change.
+//
+// With a `rank`, PowerSGD sends a gradient of m rows and n columns as rank (m + n) numbers, if that
+// is at most half of them; others, and those in f64, travel whole. What that leaves out is carried
+// into later steps. A step takes two rounds, so it suits thin links more than long ones. Give the
+// parameters their shapes, and the highest rank that the link can bear.
+//
+// Pass your loss to hive_trainer_set_metric before you report its batch. Each step's advice then
+// has its mean over the swarm's samples, as has hive_progress.
+//
 // One peer, the leader, gives each a quota by its speed and starts the rounds; when it goes,
 // another takes over. Once the speeds are known, a step waits for one batch of the slowest peer at
-// most, though with overlap the last step lets it catch up. A round that fails, or is left with too
-// few samples, takes no step: its peers go back for more. Set min_peers if a peer must never step
-// alone. It holds back no other peer, and each answer says how many took part.
+// most, though with overlap the last step lets it catch up. In the local modes, peers that usually
+// take under 1.5 times as long as the fastest do all of their local steps, unless one takes three
+// times its usual. A round that fails, or is left with too few samples, takes no step: its peers go
+// back for more. Set min_peers if a peer must never step alone. It holds back no other peer, and
+// each answer says how many took part.
 //
 // A model is known by its starting values and the ids of its rounds. A peer with another loads the
 // run's state, so peers may start from different weights, late, or after a crash. Rounding plays no
@@ -406,9 +433,9 @@
 //
 // A trainer keeps two copies of each tensor that it averages, and one more each for overlap, for a
 // local mode's last step, for the outer momentum, and while it gives or loads the state. Error
-// feedback takes two. Gradients and changes in f16 or bf16 are kept and sent as f32. With
-// gradients, a step averages and copies only one of repair_steps slices of each parameter and
-// statistic.
+// feedback takes two, and PowerSGD one. Gradients and changes in f16 or bf16 are kept and sent as
+// f32, and their shared model takes one more such copy. With gradients, a step averages and copies
+// only one of repair_steps slices of each parameter and statistic.
 //
 // PARAMETER SERVER
 //
@@ -690,7 +717,8 @@
 //   Reloads                      3 in a row, for drift or a failed copy, each within 100 steps;
 //                                then the peer leaves
 //   Peers that a trainer knows   1,024, of which it calls 64 at a time
-//   outer_rate                   100
+//   outer_rate; rank             100; 128
+//   Metrics; their names         8 in a step; 23 bytes
 //
 // Parameter server
 //   A parameter server's name    200 bytes
@@ -1656,9 +1684,17 @@ HIVE_API hive_op *hive_download(hive_node *node, const char *name,
 // == Progress ====================================================================================
 // Each trainer keeps an owned record under "RUN_progress", which is about a second old at most
 // while its node is polled. It is a map with the keys peer_id, epoch (its global step),
-// samples_accumulated, samples_per_second, time, client_mode, target_batch_size and address.
+// samples_accumulated, samples_per_second, time, client_mode, target_batch_size, address and
+// metrics.
 
 #define HIVE_MAX_RUN_BYTES 128 // of a run's name
+#define HIVE_MAX_METRICS 8
+
+// A number that peers pass with their batches, as its mean over the samples of a step.
+typedef struct {
+    char name[24];
+    double value;
+} hive_metric;
 
 typedef struct {
     hive_id id;
@@ -1677,6 +1713,8 @@ typedef struct {
     double next_step_ms;        // an estimate; negative if there is none
     const hive_peer_progress *peers; // in the order of their ids
     size_t peer_count;
+    hive_metric metrics[HIVE_MAX_METRICS]; // of the step that led to `step`
+    size_t metric_count;
 } hive_run_progress;
 
 // Fetches the progress of a run. Any node may. A run that nobody trains has no peers. Records that
@@ -1700,7 +1738,7 @@ typedef enum {
 } hive_mode;
 
 // Zero it, then assign. Peers must agree on the tensors, but not on where those lie; on the fields
-// from `mode` to `codec`; and on `aggregator` and `guard_ratio`.
+// from `mode` to `codec`; and on `aggregator`, `guard_ratio` and `rank`.
 typedef struct {
     const char *run;         // peers meet under it, and share their state under it
     hive_tensors parameters; // f32, f16, bf16 or f64
@@ -1722,9 +1760,11 @@ typedef struct {
     int local_steps;  // the local modes: a peer's batches in a step; slow peers do fewer. 0: 1
     bool average_gradients; // the local modes, without overlap: a step averages `gradients` too
     bool overlap;           // exchange during the next batches, and be up to one round stale
-    double outer_rate;      // DiLoCo; the default is 0.7, or 0.3 with overlap
-    double outer_momentum;  // DiLoCo; the default is 0.9, or 0.5 with overlap; negative: none
-    hive_codec codec;       // for gradients, or for the change of the parameters
+    // DiLoCo. With both at 0 it begins as plain averaging, and they rise: see TRAINING above. If
+    // you set either, both are constant, and the other is as follows.
+    double outer_rate;     // 0.7, or 0.3 with overlap
+    double outer_momentum; // 0.9, or 0.5 with overlap; negative: none
+    hive_codec codec;      // for gradients, or for the change of the parameters
 
     bool error_feedback;    // carries what the codec lost into the next step
     uint64_t steps;         // the run ends here, with HIVE_DONE; 0: when you stop
@@ -1744,6 +1784,10 @@ typedef struct {
     // written. Without overlap they may be the same memory. Both or neither of a pair are f64.
     hive_tensors gradient_means;
     bool trained; // the starting values are not random, and so count as plain weights from a file
+    // Gradients: PowerSGD sends each matrix as two factors of this rank. Rows are the
+    // first dimension of a parameter's shape. Factors take `codec`, or else 16 bits. 0 sends all
+    // gradients whole.
+    int rank;
 } hive_trainer_config;
 
 typedef enum {
@@ -1765,6 +1809,8 @@ typedef struct {
     uint64_t sent_bytes;  // of tensors, in all of this peer's rounds
     bool refused;         // the guard left this peer's update out of the step that was just taken
     uint64_t accumulated; // the samples in `gradient_means`; at 0, your next batch replaces them
+    hive_metric metrics[HIVE_MAX_METRICS]; // of this peer's last step, the same on all of its peers
+    size_t metric_count;
 } hive_advice;
 
 // The tensors hold their starting values. The descriptors are copied, and the bytes must stay
@@ -1795,6 +1841,13 @@ HIVE_API hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hi
 // The batch that the next call reports is not finite, and is skipped. Call it where the trainer
 // can't see that for itself, as with `gradient_means`, which should then be left as it was.
 HIVE_API void hive_trainer_skip(hive_trainer *trainer);
+
+// Gives a number, such as the loss, for the batch that the next call reports. A name has 1 to 23
+// letters, digits and `_-./`. A value that is not finite is left out, as are batches that are
+// skipped or refused, but not those of a peer that is lost during the round. HIVE_E_LIMIT past
+// HIVE_MAX_METRICS names; if peers have more together, a step keeps the first in their order.
+HIVE_API hive_status hive_trainer_set_metric(hive_trainer *trainer, const char *name, double value,
+                                             hive_error *error);
 
 // Says that this peer has no more batches. Go on calling hive_trainer_next with 0 samples, and obey
 // each HIVE_APPLY. Once all peers have finished, what they have left makes a last step, however
@@ -6284,6 +6337,7 @@ static bool hivei_aead_open(const hivei_aead *aead, uint64_t nonce, hive_bytes a
 // =================================================================================================
 // PART Tensors: kernels, codecs, layouts, aggregates and the safetensors format
 // Open structs: hivei_aggregation hivei_guard hivei_guard_entry hivei_guard_references hivei_layout
+//   hivei_matrix_form
 //   hivei_owned_bundle hivei_piece hivei_pool hivei_portion hivei_range hivei_recent_sizes
 //   hivei_safetensors_source hivei_sketch hivei_tensor hivei_update_size
 // =================================================================================================
@@ -7032,11 +7086,10 @@ static bool hivei_codec_decode(hive_simd simd, hive_codec codec, hive_dtype dtyp
 }
 
 // hivei_reduce from wire to wire. False if an input is not valid. Given a `residual`, a lossy codec
-// adds to it `residual_scale` times what the output has lost of the mean.
+// adds to it what the output has lost of the mean.
 static bool hivei_codec_reduce(hive_simd simd, hive_codec codec, hive_dtype dtype, void *wire_out,
                                const void *const *wire_inputs, const double *weights,
-                               size_t input_count, size_t count, float *residual,
-                               float residual_scale) {
+                               size_t input_count, size_t count, float *residual) {
     if (codec == HIVE_CODEC_NONE) {
         return hivei_reduce(simd, dtype, wire_out, wire_inputs, weights, input_count, count);
     }
@@ -7057,8 +7110,7 @@ static bool hivei_codec_reduce(hive_simd simd, hive_codec codec, hive_dtype dtyp
         hivei_block_encode(simd, codec, out, &mean, length);
         if (residual) {
             hivei_block_loss(simd, codec, dtype, block.values, &mean, out, length);
-            hivei_add_scaled(simd, residual + at, residual + at, residual_scale, block.values,
-                             length);
+            hivei_add_scaled(simd, residual + at, residual + at, 1, block.values, length);
         }
     }
     return true;
@@ -8459,8 +8511,8 @@ typedef struct {
     const hive_device *device; // of `data` and `out`
     uint8_t *data;
     uint8_t *out;
-    uint8_t *target; // where results go: `out`, or the staging copy
-    const float *residual;
+    uint8_t *target;       // where results go: `out`, or the staging copy
+    const float *residual; // what this node owes to the mean
     float *next_residual;
 } hivei_tensor;
 
@@ -8795,9 +8847,36 @@ static uint8_t *hivei_chunks_direct(const hivei_layout *layout, hivei_range chun
     return direct ? (uint8_t *)memory.data + (chunk.start - tensor->wire_start) : NULL;
 }
 
+// A member with a smaller share than this repays what it owes only in part.
+#define HIVEI_LEAST_REPAYING_SHARE (1.0F / 1024)
+
+// By how much a member with that share of the mean must multiply what it owes.
+static float hivei_feedback_gain(float share) {
+    return 1 / HIVEI_MAX(share, HIVEI_LEAST_REPAYING_SHARE);
+}
+
+static bool hivei_portion_encode(hive_simd simd, const hivei_tensor *tensor,
+                                 const hivei_portion *portion, float share, uint8_t *wire) {
+    if (!tensor->residual) {
+        return hivei_codec_encode(simd, tensor->codec, tensor->dtype, wire, portion->data,
+                                  portion->count, NULL, NULL);
+    }
+    const float *owed = tensor->residual + portion->first;
+    float *next = tensor->next_residual + portion->first;
+    float gain = hivei_feedback_gain(share);
+    const void *inputs[] = {next, owed};
+    const float weights[] = {share, 1 - share * gain};
+    const hivei_terms lost_and_unpaid = {inputs, weights,
+                                         share < HIVEI_LEAST_REPAYING_SHARE ? 2U : 1U};
+    hivei_add_scaled(simd, next, NULL, gain, owed, portion->count);
+    return hivei_codec_encode(simd, tensor->codec, tensor->dtype, wire, portion->data,
+                              portion->count, next, next) &&
+           hivei_kernel_sum_f32(simd, next, &lost_and_unpaid, portion->count);
+}
+
 // False if it is not finite.
 static bool hivei_piece_pack(hive_simd simd, hivei_copier *copier, const hivei_piece *piece,
-                             bool verbatim, uint8_t *wire) {
+                             bool verbatim, float share, uint8_t *wire) {
     const hivei_tensor *tensor = piece->tensor;
     hive_tensor memory = hivei_tensor_memory(tensor, false, piece->first + piece->count);
     if (tensor->codec == HIVE_CODEC_NONE) {
@@ -8807,22 +8886,21 @@ static bool hivei_piece_pack(hive_simd simd, hivei_copier *copier, const hivei_p
     }
     HIVEI_EACH_PORTION_FROM (portion, copier, &memory, piece->first, true) {
         uint64_t at = hivei_codec_size(tensor->codec, tensor->dtype, portion.first - piece->first);
-        bool feeds_back = tensor->residual != NULL;
-        if (!hivei_codec_encode(simd, tensor->codec, tensor->dtype, wire + at, portion.data,
-                                portion.count, feeds_back ? tensor->residual + portion.first : NULL,
-                                feeds_back ? tensor->next_residual + portion.first : NULL)) {
+        if (!hivei_portion_encode(simd, tensor, &portion, share, wire + at)) {
             return false;
         }
     }
     return true;
 }
 
-// Encodes the chunk from `data`. Returns a tensor that is not finite, or NULL.
+// Encodes the chunk from `data`, which has that share of the mean. Returns a tensor that is not
+// finite, or NULL.
 static const hivei_tensor *hivei_chunks_pack(hive_simd simd, hivei_copier *copier,
                                              const hivei_layout *layout, hivei_range chunk,
-                                             uint8_t *wire) {
+                                             float share, uint8_t *wire) {
     HIVEI_EACH_PIECE (piece, layout, chunk) {
-        if (!hivei_piece_pack(simd, copier, &piece, layout->verbatim, wire + piece.chunk_offset)) {
+        if (!hivei_piece_pack(simd, copier, &piece, layout->verbatim, share,
+                              wire + piece.chunk_offset)) {
             return piece.tensor;
         }
     }
@@ -9258,6 +9336,176 @@ static size_t hivei_sketches_compare(const void *left, const void *right, hive_t
         }
     }
     return list.count;
+}
+
+// >>low_rank: PowerSGD's arithmetic, which approximates a matrix by the product of two thin ones
+//
+// The left factor is `rank` vectors as long as a column, and the right one as many as long as a
+// row. What peers must agree on, the orthonormal left factor and the product, is summed in a fixed
+// order and has no subnormal terms, so it is the same on every CPU and under any compiler's flags.
+
+#define HIVEI_LEAST_LEFT 0x1p-40F
+#define HIVEI_LEAST_RIGHT 0x1p-80F
+// A vector with less than this of its squared norm left lay in the span of the earlier ones.
+#define HIVEI_LEAST_INDEPENDENT 0x1p-26F
+
+enum {
+    HIVEI_MAX_RANK = 128,
+    HIVEI_DOT_SUMS = 32,
+    HIVEI_ROWS_TOGETHER = 16 // of a matrix, which stay in cache for all vectors
+};
+
+typedef struct {
+    size_t rows;
+    size_t columns;
+    size_t rank; // 0 if factors would not halve its size
+} hivei_matrix_form;
+
+static hivei_matrix_form hivei_matrix_form_of(const hive_tensor *tensor, size_t rank) {
+    hivei_matrix_form form = HIVEI_ZERO;
+    if (tensor->dimensions >= 2 && tensor->count > 0) {
+        form.rows = (size_t)tensor->shape[0];
+        form.columns = tensor->count / form.rows;
+        form.rank = (uint64_t)rank * (form.rows + form.columns) <= tensor->count / 2 ? rank : 0;
+    }
+    return form;
+}
+
+// Element i goes to sum i % 32.
+HIVEI_KERNEL(hivei_kernel_dot, 4, (float *sums, const float *left, const float *right),
+             (sums, left, right), {
+                 for (size_t i = first; i < end; i++) {
+                     floats *sum = (floats *)sums + i % ((size_t)HIVEI_DOT_SUMS / lanes);
+                     floats term = ((const floats *)left)[i] * ((const floats *)right)[i];
+                     HIVEI_SETTLE(term);
+                     floats next = *sum + term;
+                     HIVEI_SETTLE(next);
+                     *sum = next;
+                 }
+                 return true;
+             })
+
+static float hivei_dot(hive_simd simd, const float *left, const float *right, size_t count) {
+    __attribute__((aligned(64))) float sums[HIVEI_DOT_SUMS] = HIVEI_ZERO;
+    hivei_kernel_dot(simd, sums, left, right, count);
+    volatile float total = 0; // which keeps the order
+    for (size_t i = 0; i < HIVEI_DOT_SUMS; i++) {
+        total = total + sums[i];
+    }
+    return total;
+}
+
+// Zeroes what is below `least`, and returns the bits of the largest magnitude.
+static uint32_t hivei_vector_flush(float *vector, size_t count, float least) {
+    uint32_t largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t magnitude = hivei_load32(&vector[i]) & ~HIVEI_F32_SIGN;
+        if (magnitude < hivei_f32_bits(least)) {
+            hivei_store32(&vector[i], 0);
+        } else {
+            largest = HIVEI_MAX(largest, magnitude);
+        }
+    }
+    return largest;
+}
+
+// Scales it by a power of two, so that its largest element is from 2 to 4. False if all are zero.
+static bool hivei_vector_rescale(hive_simd simd, float *vector, size_t count) {
+    uint32_t exponent = hivei_vector_flush(vector, count, HIVEI_LEAST_RIGHT) & HIVEI_F32_EXPONENT;
+    if (exponent != 0) {
+        hivei_add_scaled(simd, vector, NULL, hivei_f32_of_bits(HIVEI_F32_EXPONENT - exponent),
+                         vector, count);
+        hivei_vector_flush(vector, count, HIVEI_LEAST_LEFT);
+    }
+    return exponent != 0;
+}
+
+// Takes out of the vector that follows them its parts along `earlier` orthonormal ones.
+static void hivei_vector_orthogonalize(hive_simd simd, float *vectors, size_t earlier,
+                                       size_t count) {
+    float *vector = vectors + earlier * count;
+    for (size_t i = 0; i < earlier; i++) {
+        float part = hivei_dot(simd, vector, vectors + i * count, count);
+        if (hivei_vector_flush(&part, 1, HIVEI_LEAST_LEFT) != 0) {
+            hivei_add_scaled(simd, vector, vector, -part, vectors + i * count, count);
+            hivei_vector_flush(vector, count, HIVEI_LEAST_LEFT);
+        }
+    }
+}
+
+// Gram-Schmidt, twice over, since once leaves too much in f32. A vector that adds nothing becomes
+// zero.
+static void hivei_left_orthonormalize(hive_simd simd, hivei_matrix_form form, float *left) {
+    for (size_t k = 0; k < form.rank; k++) {
+        float *vector = left + k * form.rows;
+        hivei_vector_rescale(simd, vector, form.rows);
+        float before = hivei_dot(simd, vector, vector, form.rows);
+        hivei_vector_orthogonalize(simd, left, k, form.rows);
+        hivei_vector_orthogonalize(simd, left, k, form.rows);
+        float after = hivei_dot(simd, vector, vector, form.rows);
+        volatile double norm = hivei_root(after);
+        volatile double scale = after > HIVEI_LEAST_INDEPENDENT * before ? 1 / norm : 0;
+        hivei_add_scaled(simd, vector, NULL, (float)scale, vector, form.rows);
+        hivei_vector_flush(vector, form.rows, HIVEI_LEAST_LEFT);
+    }
+}
+
+// Copies a right factor to begin a step from. Vectors that are zero are drawn from the seed.
+static void hivei_right_begin(hive_simd simd, hivei_matrix_form form, float *right,
+                              const float *last, uint64_t seed) {
+    hivei_copy(right, last, form.rank * form.columns * sizeof *right);
+    for (size_t first = 0; first < form.rank * form.columns; first += form.columns) {
+        bool is_zero = !hivei_vector_rescale(simd, right + first, form.columns);
+        for (size_t i = first; i < first + form.columns && is_zero; i++) {
+            right[i] = (float)((int32_t)(hivei_mix(seed + i) >> 48) - 32768) / 32768;
+        }
+    }
+}
+
+static void hivei_left_of(hive_simd simd, hivei_matrix_form form, float *left, const float *matrix,
+                          const float *right) {
+    for (size_t row = 0; row < form.rows; row++) {
+        for (size_t k = 0; k < form.rank; k++) {
+            left[k * form.rows + row] = hivei_dot(simd, matrix + row * form.columns,
+                                                  right + k * form.columns, form.columns);
+        }
+    }
+}
+
+static void hivei_right_of(hive_simd simd, hivei_matrix_form form, float *right,
+                           const float *matrix, const float *left) {
+    const void *inputs[HIVEI_ROWS_TOGETHER + 1];
+    float weights[HIVEI_ROWS_TOGETHER + 1] = {1};
+    memset(right, 0, form.rank * form.columns * sizeof *right);
+    for (size_t first = 0; first < form.rows; first += HIVEI_ROWS_TOGETHER) {
+        size_t count = HIVEI_MIN(form.rows - first, (size_t)HIVEI_ROWS_TOGETHER);
+        const hivei_terms terms = {inputs, weights, count + 1};
+        for (size_t i = 0; i < count; i++) {
+            inputs[i + 1] = matrix + (first + i) * form.columns;
+        }
+        for (size_t k = 0; k < form.rank; k++) {
+            inputs[0] = right + k * form.columns;
+            memcpy(weights + 1, left + k * form.rows + first, count * sizeof *left);
+            hivei_kernel_sum_f32(simd, right + k * form.columns, &terms, form.columns);
+        }
+    }
+}
+
+// out = base + weight * the product. A NULL `base` adds nothing. `out` may equal it.
+static void hivei_add_product(hive_simd simd, hivei_matrix_form form, float *out, const float *base,
+                              float weight, const float *left, const float *right) {
+    const void *inputs[HIVEI_MAX_RANK + 1];
+    float weights[HIVEI_MAX_RANK + 1];
+    const hivei_terms terms = {inputs, weights, form.rank + (base != NULL)};
+    weights[form.rank] = 1;
+    for (size_t row = 0; row < form.rows; row++) {
+        for (size_t k = 0; k < form.rank; k++) {
+            inputs[k] = right + k * form.columns;
+            weights[k] = weight * left[k * form.rows + row];
+        }
+        inputs[form.rank] = base ? base + row * form.columns : NULL;
+        hivei_kernel_sum_f32(simd, out + row * form.columns, &terms, form.columns);
+    }
 }
 
 // >>safetensors: reads and writes a bundle in the safetensors format
@@ -24257,8 +24505,8 @@ size_t hive_dht_seeds(const hive_node *node, hive_seed *seeds, size_t capacity) 
 #define HIVEI_PRESENCE_RETRY HIVEI_SECOND
 
 enum {
-    HIVEI_ANNOUNCEMENT_BYTES = HIVE_MAX_ANNOUNCEMENT_BYTES + HIVEI_ADDRESSES_BYTES + 8,
-    HIVEI_LIST_SLICE = 1000 // announcements
+    HIVEI_MAX_BARE_BYTES = 640, // which is more than an announcement with its addresses
+    HIVEI_LIST_SLICE = 1000     // announcements
 };
 
 // A put of this node's announcement, or of a tombstone if `value` is NULL. A `bare` record is the
@@ -24270,10 +24518,10 @@ static hive_op *hivei_announcement_put(hive_node *node, hive_bytes key, bool act
     if (!put) {
         return NULL;
     }
-    uint8_t buffer[HIVEI_ANNOUNCEMENT_BYTES];
+    uint8_t buffer[HIVEI_MAX_BARE_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     hivei_contact own = hivei_own_contact(node);
-    if (value && value->size > HIVE_MAX_ANNOUNCEMENT_BYTES) {
+    if (value && !bare && value->size > HIVE_MAX_ANNOUNCEMENT_BYTES) {
         hivei_fail(&put->batch.failure, HIVE_E_LIMIT, "the value has %zu bytes; the limit is %d",
                    value->size, HIVE_MAX_ANNOUNCEMENT_BYTES);
     } else if (value && value->size > 0 && !hivei_is_one_value(*value)) {
@@ -24433,7 +24681,7 @@ typedef struct {
     bool active;
     bool bare; // its record is its value alone, which no listing shows
     size_t value_size;
-    uint8_t value[HIVE_MAX_ANNOUNCEMENT_BYTES];
+    uint8_t value[HIVEI_MAX_BARE_BYTES];
     hive_bytes key; // follows the struct
 } hivei_presence;
 
@@ -24538,7 +24786,8 @@ static bool hivei_presence_is_published(const hivei_presence *presence) {
     return presence->was_put && !presence->put;
 }
 
-// `value` is one msgpack value or empty, and has at most HIVE_MAX_ANNOUNCEMENT_BYTES.
+// `value` is one msgpack value or empty, and has at most HIVE_MAX_ANNOUNCEMENT_BYTES, or if it is
+// bare HIVEI_MAX_BARE_BYTES.
 static void hivei_presence_set(hivei_presence *presence, bool active, hive_bytes value) {
     if (presence->is_set && presence->active == active &&
         hivei_bytes_equal(value, hivei_bytes(presence->value, presence->value_size))) {
@@ -27161,7 +27410,7 @@ static hive_status hivei_bundle_stream_pack(hivei_bundle_stream *stream, hivei_r
     wire->data = packed_out;
     hivei_copier unused = HIVEI_ZERO; // a call's tensors are in main memory
     const hivei_tensor *bad_tensor =
-        hivei_chunks_pack(stream->node->simd, &unused, layout, range, packed_out);
+        hivei_chunks_pack(stream->node->simd, &unused, layout, range, 1, packed_out);
     if (bad_tensor) {
         return hivei_fail(
             error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity, which a codec can't carry",
@@ -31886,7 +32135,7 @@ struct hivei_allreduce {
     size_t window_capacity; // of each flow
     double *weights;        // of those who contribute, summing to 1
     hivei_row *rows;        // for each member, if the rule is not the mean
-    float feedback_scale;
+    float own_share;
     hivei_range unreduced;
     uint64_t chunk_count; // of the own share
     uint64_t reduced_count;
@@ -31967,7 +32216,7 @@ static const uint8_t *hivei_allreduce_own_chunk(hivei_allreduce *allreduce, hive
     }
     const hivei_tensor *bad_tensor =
         hivei_chunks_pack(allreduce->node->simd, &allreduce->pool->copier, allreduce->layout, chunk,
-                          allreduce->scratch);
+                          allreduce->own_share, allreduce->scratch);
     if (bad_tensor) {
         hivei_allreduce_fail(allreduce, HIVE_E_NOT_FINITE, allreduce->plan->own, bad_tensor);
     }
@@ -32118,10 +32367,10 @@ static bool hivei_allreduce_piece(const hivei_allreduce *allreduce, const hivei_
         return hivei_trimmer_reduce(&trimmer, tensor->codec, tensor->dtype, out, inputs,
                                     piece->count);
     }
-    bool feeds_back = tensor->residual && allreduce->feedback_scale > 0;
-    return hivei_codec_reduce(
-        simd, tensor->codec, tensor->dtype, out, inputs, allreduce->weights, count, piece->count,
-        feeds_back ? tensor->next_residual + piece->first : NULL, allreduce->feedback_scale);
+    bool feeds_back = tensor->residual && allreduce->own_share > 0;
+    return hivei_codec_reduce(simd, tensor->codec, tensor->dtype, out, inputs, allreduce->weights,
+                              count, piece->count,
+                              feeds_back ? tensor->next_residual + piece->first : NULL);
 }
 
 static bool hivei_allreduce_sum(hivei_allreduce *allreduce, hivei_range chunk, uint8_t *output) {
@@ -32329,10 +32578,8 @@ static void hivei_allreduce_set_weights(hivei_allreduce *allreduce) {
         }
     }
     hivei_weights_normalize(weights, count);
-    // A reducer makes up what the result's codec lost through its own next contribution, unless
-    // its weight is so small that the correction would swamp that.
-    if (own < count && weights[own] * (double)count > 0.25) {
-        allreduce->feedback_scale = (float)(1 / weights[own]);
+    if (own < count) {
+        allreduce->own_share = allreduce->rows ? 1 / (float)count : (float)weights[own];
     }
 }
 
@@ -35231,7 +35478,7 @@ static hive_bytes hivei_averager_pack_ahead(hive_averager *averager, const hivei
     hivei_copier *copier = &averager->pool.copier;
     hivei_range whole = {0, layout->wire_size};
     uint8_t *wire = hivei_buffer_reserve(&node->staging, &averager->ahead, hivei_range_size(whole));
-    bool is_packed = wire && !hivei_chunks_pack(node->simd, copier, layout, whole, wire);
+    bool is_packed = wire && !hivei_chunks_pack(node->simd, copier, layout, whole, 1, wire);
     is_packed &= hivei_copier_collect(copier, NULL) == HIVE_OK;
     return hivei_bytes(wire, is_packed ? hivei_range_size(whole) : 0);
 }
@@ -35249,7 +35496,8 @@ static void hivei_averager_search(hive_averager *averager) {
     member.bandwidth = averager->bandwidth;
     member.measured = averager->measures;
     member.gather = hivei_buffer_bytes(&average->gather);
-    if (hivei_member_contributes(&member) &&
+    // What error feedback adds depends on the plan.
+    if (hivei_member_contributes(&member) && !average->residual &&
         hivei_match_sends_ahead(&averager->match, &average->layout)) {
         member.ahead = hivei_averager_pack_ahead(averager, &average->layout);
     }
@@ -35908,12 +36156,104 @@ hive_status hive_assist(hive_node *node, const char *run, hive_error *error) {
 
 #ifndef HIVE_NO_TRAINING
 
+// >>train_metrics: named means over samples, which peers pass with their batches
+//
+//   metrics  [[name, value, samples], ...]
+
+enum {
+    HIVEI_METRICS_BYTES = 1 + HIVE_MAX_METRICS * (20 + sizeof(((hive_metric *)NULL)->name))
+};
+
+// In the order of their names.
+typedef struct {
+    hive_metric items[HIVE_MAX_METRICS];
+    double samples[HIVE_MAX_METRICS];
+    size_t count;
+} hivei_metrics;
+
+// So that it is plain text in a terminal, in JSON and in CSV. False if the name is not such.
+static bool hivei_metric_set_name(hive_metric *metric, hive_bytes name) {
+    bool is_valid = name.size > 0 && name.size < sizeof metric->name;
+    for (size_t i = 0; i < name.size && is_valid; i++) {
+        uint8_t small = name.data[i] | 0x20;
+        is_valid = (small >= 'a' && small <= 'z') || (name.data[i] >= '-' && name.data[i] <= '9') ||
+                   name.data[i] == '_';
+    }
+    memset(metric->name, 0, sizeof metric->name);
+    hivei_copy(metric->name, name.data, is_valid ? name.size : 0);
+    return is_valid;
+}
+
+// The place of that name, or the one that it would take.
+static size_t hivei_metrics_place(const hivei_metrics *metrics, const hive_metric *metric) {
+    size_t place = 0;
+    while (place < metrics->count && strcmp(metrics->items[place].name, metric->name) < 0) {
+        place++;
+    }
+    return place;
+}
+
+static bool hivei_metrics_has(const hivei_metrics *metrics, const hive_metric *metric) {
+    size_t place = hivei_metrics_place(metrics, metric);
+    return place < metrics->count && strcmp(metrics->items[place].name, metric->name) == 0;
+}
+
+// With no samples so far, it replaces the value. Past the limit, the last name is dropped.
+static void hivei_metrics_add(hivei_metrics *metrics, const hive_metric *metric, double samples) {
+    size_t place = hivei_metrics_place(metrics, metric);
+    if (place == HIVE_MAX_METRICS) {
+        return;
+    }
+    if (!hivei_metrics_has(metrics, metric)) {
+        metrics->count = HIVEI_MIN(metrics->count + 1, (size_t)HIVE_MAX_METRICS);
+        for (size_t i = metrics->count - 1; i > place; i--) {
+            metrics->items[i] = metrics->items[i - 1];
+            metrics->samples[i] = metrics->samples[i - 1];
+        }
+        metrics->items[place] = *metric;
+        metrics->samples[place] = 0;
+    }
+    double *mean = &metrics->items[place].value;
+    double share = metrics->samples[place] > 0 ? samples / (metrics->samples[place] + samples) : 1;
+    double next = (1 - share) * *mean + share * metric->value;
+    *mean = hivei_is_finite(next) ? next : metric->value;
+    metrics->samples[place] = HIVEI_MIN(metrics->samples[place] + samples, (double)HIVEI_MAX_COUNT);
+}
+
+static void hivei_metrics_merge(hivei_metrics *metrics, const hivei_metrics *more) {
+    for (size_t i = 0; i < more->count; i++) {
+        hivei_metrics_add(metrics, &more->items[i], more->samples[i]);
+    }
+}
+
+static void hivei_metrics_wire(hivei_wire wire, hivei_metrics *metrics) {
+    size_t count = wire.reader ? hive_read_array(wire.reader) : metrics->count;
+    hivei_wire_require(wire, count <= HIVE_MAX_METRICS, "there are too many metrics");
+    if (wire.writer) {
+        hive_write_array(wire.writer, count);
+    }
+    metrics->count = count <= HIVE_MAX_METRICS ? count : 0;
+    for (size_t i = 0; i < metrics->count; i++) {
+        hive_metric *metric = &metrics->items[i];
+        size_t extra = hivei_wire_begin(wire, 3);
+        if (wire.reader) {
+            hivei_wire_require(wire, hivei_metric_set_name(metric, hive_read_string(wire.reader)),
+                               "a metric's name is not valid");
+        } else {
+            hive_write_text(wire.writer, metric->name);
+        }
+        hivei_wire_double(wire, &metric->value, -DBL_MAX);
+        hivei_wire_double(wire, &metrics->samples[i], 0);
+        hivei_wire_end(wire, extra);
+    }
+}
+
 // >>train_progress: the record that each trainer keeps under its run, and the totals of them all
 //
 // Each is in its peer's subkey of "RUN_progress":
 //
 //   {"peer_id", "epoch", "samples_accumulated", "samples_per_second", "time", "client_mode",
-//    "target_batch_size", "address"}
+//    "target_batch_size", "address", "metrics"}
 
 enum {
     HIVEI_PROGRESS_KEY_BYTES = HIVE_MAX_RUN_BYTES + 16,
@@ -35925,6 +36265,7 @@ typedef struct {
     hive_peer_progress peer;
     uint64_t target;
     hivei_contact contact;
+    hive_bytes metrics; // within the record
 } hivei_progress_record;
 
 static hive_status hivei_run_check(hive_bytes run, hive_error *error) {
@@ -35975,11 +36316,12 @@ static hivei_presence *hivei_progress_open(hive_node *node, hive_bytes run, hive
 }
 
 static void hivei_progress_publish(hive_node *node, hivei_presence *presence, uint64_t step,
-                                   uint64_t samples, double samples_per_second, uint64_t target) {
+                                   uint64_t samples, double samples_per_second, uint64_t target,
+                                   hivei_metrics metrics) {
     hivei_contact own = hivei_contact_shortened(hivei_own_contact(node));
-    uint8_t buffer[HIVE_MAX_ANNOUNCEMENT_BYTES];
+    uint8_t buffer[HIVEI_MAX_BARE_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
-    hive_write_map(&writer, 8);
+    hive_write_map(&writer, 9);
     hive_write_text(&writer, "peer_id");
     hive_write_binary(&writer, &node->identity.id, sizeof node->identity.id);
     hive_write_text(&writer, "epoch");
@@ -35996,6 +36338,8 @@ static void hivei_progress_publish(hive_node *node, hivei_presence *presence, ui
     hive_write_uint(&writer, HIVEI_MIN(target, HIVEI_MAX_COUNT));
     hive_write_text(&writer, "address");
     hivei_write_addresses(&writer, &own);
+    hive_write_text(&writer, "metrics");
+    hivei_metrics_wire(hivei_writing(&writer), &metrics);
     hivei_presence_set(presence, true, hivei_written(&writer));
 }
 
@@ -36016,6 +36360,8 @@ static void hivei_progress_read_field(hive_bytes name, hive_bytes value,
         out->target = hive_read_uint(&reader);
     } else if (hivei_bytes_equal(name, hivei_bytes_of_text("address"))) {
         hivei_read_addresses(&reader, &out->contact);
+    } else if (hivei_bytes_equal(name, hivei_bytes_of_text("metrics"))) {
+        out->metrics = value;
     }
 }
 
@@ -36066,12 +36412,27 @@ static const hivei_progress_record *hivei_progress_median(hivei_progress_record 
     return &records[((training ? training : count) - 1) / 2];
 }
 
+// A peer that has only loaded the step has none.
+static void hivei_progress_take_metrics(hivei_progress *progress) {
+    hive_run_progress *totals = &progress->totals;
+    for (size_t i = 0; i < totals->peer_count && totals->metric_count == 0; i++) {
+        hivei_metrics metrics = HIVEI_ZERO;
+        hive_reader reader = hivei_reader_of(progress->records[i].metrics);
+        hivei_metrics_wire(hivei_reading(&reader), &metrics);
+        if (reader.status == HIVE_OK && progress->records[i].peer.step == totals->step) {
+            memcpy(totals->metrics, metrics.items, sizeof totals->metrics);
+            totals->metric_count = metrics.count;
+        }
+    }
+}
+
 static void hivei_progress_add_up(hivei_progress *progress) {
     hive_run_progress *totals = &progress->totals;
     const hivei_progress_record *median =
         hivei_progress_median(progress->records, totals->peer_count);
     totals->step = median->peer.step;
     totals->target_batch_size = median->target;
+    hivei_progress_take_metrics(progress);
     double since = 0; // the samples that have come since the records were written
     for (size_t i = 0; i < totals->peer_count; i++) {
         const hive_peer_progress *peer = &totals->peers[i];
@@ -36171,11 +36532,18 @@ const hive_run_progress *hive_op_run_progress(const hive_op *op) {
 // A peer that would be late by less than this, and a quarter of its time, finishes its quota.
 #define HIVEI_PACE_SLACK (20 * HIVEI_MILLISECOND)
 
+enum {
+    HIVEI_USUAL_STEPS = 8,   // over which a usual pace is taken
+    HIVEI_EQUAL_PATIENCE = 3 // times their usual time, for peers that are about as fast
+};
+
 // Work is counted in samples where a step has a target, and in batches where it has local steps.
 typedef struct {
     uint64_t done;
     uint64_t batch;     // the work in the last one; 0 if that did not count
     int64_t batch_time; // 0 until it has computed one
+    int64_t usual_time; // over many; 0 until it has computed two
+    uint64_t timed_count;
 } hivei_pace;
 
 typedef struct {
@@ -36188,8 +36556,14 @@ typedef struct {
     bool by_each; // it is each peer's own goal, rather than one for their sum
 } hivei_goal;
 
-static void hivei_pace_note_batch(hivei_pace *pace, int64_t duration) {
+// The first batch is often far slower than the rest, so it has no part in the usual time.
+static void hivei_pace_note_batch(hivei_pace *pace, int64_t duration, int step_batches) {
     duration = HIVEI_MAX(HIVEI_MIN(duration, HIVEI_LONGEST_PACE), 1);
+    if (pace->batch_time > 0) {
+        pace->timed_count +=
+            pace->timed_count < (uint64_t)HIVEI_USUAL_STEPS * (unsigned)step_batches;
+        pace->usual_time += (duration - pace->usual_time) / (int64_t)pace->timed_count;
+    }
     pace->batch_time = pace->batch_time ? (pace->batch_time + duration) / 2 : duration;
 }
 
@@ -36247,17 +36621,35 @@ static void hivei_paces_share(const hivei_pace *paces, size_t count, uint64_t ta
     }
 }
 
-// Each has until the first of them is done.
+static int64_t hivei_pace_usual_time_for(hivei_pace pace, uint64_t work) {
+    pace.batch_time = pace.usual_time ? pace.usual_time : pace.batch_time;
+    return hivei_pace_time_for(&pace, work);
+}
+
+// Peers within one and a half times the fastest one's usual pace are its equals, and do all of the
+// work unless they fall far behind. The others have until those are done.
 static void hivei_paces_race(const hivei_pace *paces, size_t count, uint64_t work,
                              hivei_quota *quotas) {
-    int64_t time = HIVEI_LONGEST_PACE;
+    int64_t fastest = HIVEI_LONGEST_PACE;
     for (size_t i = 0; i < count; i++) {
-        time = paces[i].batch ? HIVEI_MIN(time, hivei_pace_time_for(&paces[i], work)) : time;
+        fastest = paces[i].batch && paces[i].usual_time ? HIVEI_MIN(fastest, paces[i].usual_time)
+                                                        : fastest;
     }
+    int64_t equal = fastest + fastest / 2;
+    int64_t first_done = HIVEI_LONGEST_PACE;
+    int64_t all_done = 0;
     for (size_t i = 0; i < count; i++) {
-        bool goes_on = paces[i].done == 0 || paces[i].batch_time <= time + HIVEI_PACE_SLACK;
+        int64_t own = hivei_pace_usual_time_for(paces[i], work);
+        bool is_equal = paces[i].batch && paces[i].usual_time && paces[i].usual_time <= equal;
+        first_done = paces[i].batch ? HIVEI_MIN(first_done, own) : first_done;
+        all_done = is_equal ? HIVEI_MAX(all_done, own) : all_done;
+    }
+    int64_t time = HIVEI_MAX(first_done, all_done);
+    for (size_t i = 0; i < count; i++) {
+        int64_t allowed = paces[i].usual_time <= equal ? HIVEI_EQUAL_PATIENCE * time : time;
+        bool goes_on = paces[i].done == 0 || paces[i].batch_time <= allowed + HIVEI_PACE_SLACK;
         quotas[i].work = goes_on ? work : 0;
-        quotas[i].time = time;
+        quotas[i].time = HIVEI_MIN(allowed, HIVEI_LONGEST_PACE);
     }
 }
 
@@ -36287,11 +36679,12 @@ static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal
 // and says who works, who loads and who is in a round. Any peer can take its place.
 //
 //   report  [serial, phase, claim, step time, was in the last step, has finished, done, batch,
-//            batch time, quiet ms, least peers, digest, load, update, sketches, member]
+//            batch time, usual time, quiet ms, least peers, digest, load, update, sketches,
+//            member, metrics]
 //   load    [outcome, percent, ms that are left, ms that the last one took]
 //   update  [size, peak, norm of the other values, the guard's lenient rounds, refusals]
 //   order   [kind, serial, quiet ms, group, blocker, peers, awaited, quota's work, quota's time,
-//            step time, membership, the guard's reference, detail, body]
+//            step time, membership, the guard's reference, detail, body, finds basis, metrics]
 //   awaited [id, phase, percent]
 //
 // Both are sent on every change and as a heartbeat. A report carries the serial of the last order
@@ -36300,6 +36693,7 @@ static void hivei_paces_divide(const hivei_pace *paces, size_t count, hivei_goal
 //   new -----work----> working --quota done--> ready --plan--> in_round --commit--> working
 //                         ^                    |  ^---failure---+
 //                         +--------work--------+
+//   in_round --commit of a round that finds a basis--> working --> ready
 //   working --`steps` reached--> closing --finish--> done; or --plan--> in_round if models differ
 //   ready, once all have finished and no work is left --close--> working --> closing
 //   closing, for that reason --work--> working, if a newcomer has brought work
@@ -36358,9 +36752,9 @@ typedef enum {
 } hivei_load_outcome;
 
 enum {
-    HIVEI_REPORT_BYTES =
-        248 + HIVEI_MODEL_CLAIM_BYTES + HIVEI_MEMBER_BYTES, // at most, without the sketches
-    HIVEI_ORDER_BYTES = 192                                 // at most, without the body
+    HIVEI_REPORT_BYTES = 260 + HIVEI_MODEL_CLAIM_BYTES + HIVEI_MEMBER_BYTES +
+                         HIVEI_METRICS_BYTES,     // at most, without the sketches
+    HIVEI_ORDER_BYTES = 200 + HIVEI_METRICS_BYTES // at most, without the body
 };
 
 typedef struct {
@@ -36387,11 +36781,12 @@ typedef struct {
     hivei_pace pace;
     int64_t quiet; // how long it may be silent while it computes
     size_t least_peers;
-    uint64_t digest; // of its model, while it is closing
+    uint64_t digest; // of its model, while it is closing; otherwise its basis, or 0
     hivei_load_report load;
     hivei_update_report update;
     hive_bytes sketches; // of its parameters, while it is ready or closing
     hivei_member member;
+    hivei_metrics metrics; // of what it has packed
 } hivei_report;
 
 // The peer that the others wait for. Its phase is NEW if there is none.
@@ -36415,6 +36810,8 @@ typedef struct {
     hivei_update_size reference;
     uint64_t detail;
     hive_bytes body;
+    bool finds_basis; // the plan is for PowerSGD's first round
+    hivei_metrics metrics;
 } hivei_order;
 
 // -- Reports --
@@ -36439,7 +36836,7 @@ static void hivei_update_report_wire(hivei_wire wire, hivei_update_report *updat
 }
 
 static bool hivei_report_wire(hivei_wire wire, hivei_report *report, int64_t now) {
-    size_t extra = hivei_wire_begin(wire, 16);
+    size_t extra = hivei_wire_begin(wire, 18);
     HIVEI_WIRE_NUMBER(wire, report->serial, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, report->phase, HIVEI_PHASE_DONE);
     hivei_model_claim_wire(wire, &report->claim, now);
@@ -36449,6 +36846,7 @@ static bool hivei_report_wire(hivei_wire wire, hivei_report *report, int64_t now
     HIVEI_WIRE_NUMBER(wire, report->pace.done, HIVEI_MAX_COUNT);
     HIVEI_WIRE_NUMBER(wire, report->pace.batch, HIVEI_MAX_COUNT);
     HIVEI_WIRE_NUMBER(wire, report->pace.batch_time, HIVEI_LONGEST_PACE);
+    HIVEI_WIRE_NUMBER(wire, report->pace.usual_time, HIVEI_LONGEST_PACE);
     hivei_wire_milliseconds(wire, &report->quiet);
     HIVEI_WIRE_NUMBER(wire, report->least_peers, HIVEI_MAX_MEMBERS);
     HIVEI_WIRE_NUMBER(wire, report->digest, UINT64_MAX);
@@ -36456,6 +36854,7 @@ static bool hivei_report_wire(hivei_wire wire, hivei_report *report, int64_t now
     hivei_update_report_wire(wire, &report->update);
     hivei_wire_bytes(wire, &report->sketches);
     hivei_member_wire(wire, &report->member);
+    hivei_metrics_wire(wire, &report->metrics);
     hivei_wire_require(wire,
                        hivei_member_receives(&report->member) &&
                            report->member.weight <= (double)HIVEI_MAX_COUNT,
@@ -36475,7 +36874,7 @@ static void hivei_awaited_wire(hivei_wire wire, hivei_awaited *awaited) {
 
 static bool hivei_order_wire(hivei_wire wire, hivei_order *order) {
     uint64_t blocker = wire.reader ? 0 : order->blocker;
-    size_t extra = hivei_wire_begin(wire, 14);
+    size_t extra = hivei_wire_begin(wire, 16);
     HIVEI_WIRE_NUMBER(wire, order->kind, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, order->serial, UINT64_MAX);
     hivei_wire_milliseconds(wire, &order->quiet);
@@ -36490,6 +36889,8 @@ static bool hivei_order_wire(hivei_wire wire, hivei_order *order) {
     hivei_update_size_wire(wire, &order->reference);
     HIVEI_WIRE_NUMBER(wire, order->detail, UINT64_MAX);
     hivei_wire_bytes(wire, &order->body);
+    hivei_wire_bool(wire, &order->finds_basis);
+    hivei_metrics_wire(wire, &order->metrics);
     // One that isn't known reads as the last.
     order->blocker = (hivei_blocker)HIVEI_MIN(blocker, (uint64_t)HIVEI_BLOCKER_NO_LEADER);
     return hivei_wire_end(wire, extra);
@@ -36581,6 +36982,7 @@ struct hivei_train_leader {
     const hive_trainer_config *config;
     hive_tensors parameters; // for their forms
     hivei_goal goal;
+    bool needs_basis; // for a step
     int64_t timeout;
     int64_t stall_timeout;
     void (*ordered)(hivei_train_leader *leader, const hivei_order *order); // for this node
@@ -36610,6 +37012,7 @@ struct hivei_train_leader {
     hivei_history round_start; // the last round's start
     int64_t round_began_at;
     unsigned round_tries;
+    uint64_t round_basis;
 
     hive_op *listing;
     int64_t listed_at;
@@ -37411,6 +37814,15 @@ static bool hivei_ready_set_needs_assistant(const hivei_ready_set *ready) {
     return !reduces && !hivei_members_are_linked(members, ready->count);
 }
 
+// The one that all of them hold; otherwise 0.
+static uint64_t hivei_ready_set_basis(const hivei_ready_set *ready) {
+    uint64_t basis = ready->followers[0]->report.digest;
+    for (size_t i = 1; i < ready->count; i++) {
+        basis = ready->followers[i]->report.digest == basis ? basis : 0;
+    }
+    return basis;
+}
+
 static bool hivei_ready_set_has_finished(const hivei_ready_set *ready) {
     for (size_t i = 0; i < ready->accepted; i++) {
         if (!ready->followers[i]->report.has_finished) {
@@ -37489,9 +37901,10 @@ static void hivei_train_leader_resume(hivei_timer *timer) {
 }
 
 // Rounds that keep failing are started ever more slowly.
-static bool hivei_train_leader_may_start_round(hivei_train_leader *leader) {
+static bool hivei_train_leader_may_start_round(hivei_train_leader *leader, uint64_t basis) {
     hive_node *node = leader->node;
-    if (!hivei_history_equal(&leader->round_start, &leader->chosen.history)) {
+    if (!hivei_history_equal(&leader->round_start, &leader->chosen.history) ||
+        (basis != 0 && basis != leader->round_basis)) {
         leader->round_tries = 0;
     }
     int64_t pause =
@@ -37538,7 +37951,10 @@ static void hivei_follower_add_to_round(hivei_follower *follower, hivei_order pl
 
 static void hivei_train_leader_start_round(hivei_train_leader *leader, hivei_ready_set *ready) {
     bool assisted = hivei_ready_set_needs_assistant(ready);
-    if (!hivei_train_leader_may_start_round(leader)) {
+    bool needs_basis = leader->needs_basis && ready->count > 1 &&
+                       ready->followers[0]->report.phase == HIVEI_PHASE_READY;
+    uint64_t basis = needs_basis ? hivei_ready_set_basis(ready) : 0;
+    if (!hivei_train_leader_may_start_round(leader, basis)) {
         return;
     }
     // With no assistant to be had, they go the ways by which they have found this node.
@@ -37558,6 +37974,11 @@ static void hivei_train_leader_start_round(hivei_train_leader *leader, hivei_rea
     order.reference = ready->reference;
     order.detail = hivei_ready_set_has_finished(ready);
     order.body = hivei_written(&plan);
+    order.finds_basis = needs_basis && basis == 0;
+    for (size_t i = 0; i < ready->accepted; i++) {
+        hivei_metrics_merge(&order.metrics, &ready->followers[i]->report.metrics);
+    }
+    leader->round_basis = basis;
     leader->round_start = leader->chosen.history;
     leader->round_began_at = hivei_train_leader_now(leader);
     leader->round_tries++;
@@ -38633,7 +39054,9 @@ typedef enum {
     HIVEI_USE_FROZEN,
     HIVEI_USE_OPTIMIZER,
     HIVEI_USE_STATISTIC,
-    HIVEI_USE_MOMENTUM,
+    HIVEI_USE_MOMENTUM,  // this and the next two are the trainer's own, for each parameter or none
+    HIVEI_USE_REMAINDER, // what the shared model has beyond an anchor in f16 or bf16
+    HIVEI_USE_FACTOR,    // PowerSGD's last right one
     HIVEI_USE_GRADIENT,
     HIVEI_USE_GRADIENT_MEAN,
     HIVEI_USE_COUNT
@@ -38649,7 +39072,7 @@ typedef struct {
     const hive_allocator *allocator;
     hive_simd simd;
     hive_bytes run;
-    hivei_owned_bundle forms; // the data is the user's, but for the outer momentum
+    hivei_owned_bundle forms; // the data is the user's, but for the trainer's own uses
     size_t starts[HIVEI_USE_COUNT + 1];
     // The last step's values of the float buffers, and in the local modes of the parameters.
     void **anchors;
@@ -38668,6 +39091,10 @@ static hive_dtype hivei_wide_dtype(hive_dtype dtype) {
     return dtype == HIVE_F64 ? HIVE_F64 : HIVE_F32;
 }
 
+static bool hivei_use_is_own(hivei_use use) {
+    return use >= HIVEI_USE_MOMENTUM && use <= HIVEI_USE_FACTOR;
+}
+
 static hive_tensors hivei_replica_list(const hivei_replica *replica, hivei_use first,
                                        hivei_use last) {
     hive_tensors list = {replica->forms.tensors + replica->starts[first],
@@ -38681,6 +39108,13 @@ static hivei_use hivei_replica_use(const hivei_replica *replica, size_t index) {
         use++;
     }
     return (hivei_use)use;
+}
+
+// The trainer's own values for a parameter; NULL if it has none.
+static void *hivei_replica_own(const hivei_replica *replica, hivei_use use, size_t parameter) {
+    hive_tensors list = hivei_replica_list(replica, use, use);
+    return list.count > 0 && list.tensors[parameter].count > 0 ? list.tensors[parameter].data
+                                                               : NULL;
 }
 
 // -- Values that are not finite --
@@ -38804,7 +39238,7 @@ static hive_status hivei_replica_check_state(hivei_replica *replica, hive_error 
                           "the tensors are unspecified, since a copy to the device failed");
     }
     return hivei_replica_check_finite(replica, replica->state, HIVEI_USE_PARAMETER,
-                                      HIVEI_USE_MOMENTUM, error);
+                                      HIVEI_USE_FACTOR, error);
 }
 
 // -- Taking a state --
@@ -38815,6 +39249,7 @@ static void hivei_replica_name(char text[HIVEI_MAX_NAME + 1], hivei_use use, siz
     static const char *const prefixes[] = {"parameter",      "buffer",
                                            "frozen",         "hive.optimizer_state",
                                            "hive.statistic", "hive.outer_momentum",
+                                           "hive.remainder", "hive.factor",
                                            "hive.gradient",  "hive.gradient_mean"};
     size_t size = hivei_bytes_of_text(own_name).size;
     bool shown = size > 0 && size <= (size_t)HIVEI_MAX_NAME - HIVEI_REPLICA_NAME_BYTES;
@@ -38836,7 +39271,7 @@ static bool hivei_replica_takes(const hivei_replica *replica, const hivei_replic
     if (source->info->kind == HIVEI_RUN_INFO_NONE) {
         return use <= HIVEI_USE_FROZEN;
     }
-    return use < source->first_kept || use == HIVEI_USE_MOMENTUM;
+    return use < source->first_kept || hivei_use_is_own(use);
 }
 
 // The source's tensor for the one at `index`, or NULL. Version 0.1 had no `frozen`, and its files
@@ -38845,8 +39280,10 @@ static const hive_tensor *hivei_replica_find(const hivei_replica *replica,
                                              const hivei_replica_source *source, size_t index) {
     hive_tensor own = replica->state[index];
     const hive_tensor *given = hivei_bundle_source(source->bundle, source->sorted, &own, index);
-    if (given || hivei_replica_use(replica, index) != HIVEI_USE_FROZEN) {
-        return given;
+    hivei_use use = hivei_replica_use(replica, index);
+    if (given || use != HIVEI_USE_FROZEN) {
+        bool is_of_other_rank = given && use == HIVEI_USE_FACTOR && given->count != own.count;
+        return is_of_other_rank ? NULL : given;
     }
     char name[HIVEI_MAX_NAME + 1];
     size_t place = hivei_replica_list(replica, HIVEI_USE_OPTIMIZER, HIVEI_USE_OPTIMIZER).count +
@@ -38870,15 +39307,15 @@ static void hivei_replica_zero_overflows(const hivei_replica *replica, const hiv
                         tensor->name);
 }
 
-// A file of gradient mode has no outer momentum, which then starts at zero. One of adapters alone
-// has no frozen tensors, which then stay.
+// A file of another mode lacks the trainer's own tensors, which then start at zero. One of adapters
+// alone has no frozen tensors, which then stay.
 static hive_status hivei_replica_check_tensor(const hivei_replica *replica,
                                               const hivei_replica_source *source, size_t index,
                                               hive_error *error) {
     const hive_tensor *own = &replica->state[index];
     const hive_tensor *given = hivei_replica_find(replica, source, index);
     hivei_use use = hivei_replica_use(replica, index);
-    if (!given && (use == HIVEI_USE_MOMENTUM || use == HIVEI_USE_FROZEN)) {
+    if (!given && (hivei_use_is_own(use) || use == HIVEI_USE_FROZEN)) {
         return HIVE_OK;
     }
     hive_status status = hivei_tensor_check_fits(own, index, given, error);
@@ -38903,7 +39340,7 @@ static hive_status hivei_replica_copy_tensors(hivei_replica *replica,
         hivei_use use = hivei_replica_use(replica, i);
         if (given && hivei_replica_takes(replica, source, i)) {
             hivei_copier_write(&replica->copier, own, given->data);
-        } else if (use == HIVEI_USE_MOMENTUM) {
+        } else if (hivei_use_is_own(use)) {
             memset(own->data, 0, hivei_data_size(own));
         }
         missing += !given && use == HIVEI_USE_FROZEN;
@@ -39003,14 +39440,67 @@ static hive_status hivei_replica_start(hivei_replica *replica, const hive_traine
 
 // -- Opening and closing --
 
-// The momentum has the parameters' forms.
+static bool hivei_config_has_halves(const hive_trainer_config *config) {
+    bool found = false;
+    for (size_t i = 0; i < config->parameters.count && config->parameters.tensors; i++) {
+        found |= hive_dtype_size(config->parameters.tensors[i].dtype) == 2;
+    }
+    return found;
+}
+
+// For the trainer's own uses, the parameters.
 static hive_tensors hivei_config_list(const hive_trainer_config *config, unsigned use) {
-    hive_tensors momentum = {config->parameters.tensors,
-                             config->mode == HIVE_MODE_DILOCO ? config->parameters.count : 0};
-    const hive_tensors lists[] = {config->parameters,      config->buffers,       config->frozen,
-                                  config->optimizer_state, config->statistics,    momentum,
-                                  config->gradients,       config->gradient_means};
-    return lists[use];
+    const hive_tensors none = HIVEI_ZERO;
+    bool local = config->mode != HIVE_MODE_GRADIENTS;
+    switch (use) {
+    case HIVEI_USE_PARAMETER:
+        return config->parameters;
+    case HIVEI_USE_BUFFER:
+        return config->buffers;
+    case HIVEI_USE_FROZEN:
+        return config->frozen;
+    case HIVEI_USE_OPTIMIZER:
+        return config->optimizer_state;
+    case HIVEI_USE_STATISTIC:
+        return config->statistics;
+    case HIVEI_USE_MOMENTUM:
+        return config->mode == HIVE_MODE_DILOCO ? config->parameters : none;
+    case HIVEI_USE_REMAINDER:
+        return local && hivei_config_has_halves(config) ? config->parameters : none;
+    case HIVEI_USE_FACTOR:
+        return config->rank > 0 ? config->parameters : none;
+    case HIVEI_USE_GRADIENT:
+        return config->gradients;
+    default:
+        return config->gradient_means;
+    }
+}
+
+// Gradients in f64 are sent whole, since factors would lose their precision.
+static hivei_matrix_form hivei_matrix_form_for(const hive_tensor *parameter,
+                                               const hive_tensor *gradient, int rank) {
+    return hivei_matrix_form_of(parameter, gradient->dtype == HIVE_F64 ? 0 : (size_t)rank);
+}
+
+// The same tensor, with no data if it is the trainer's own.
+static hive_tensor hivei_config_tensor(const hive_trainer_config *config, hivei_use use,
+                                       size_t index) {
+    hive_tensor tensor = hivei_config_list(config, use).tensors[index];
+    if (use == HIVEI_USE_FACTOR) {
+        hivei_matrix_form form =
+            hivei_matrix_form_for(&tensor, &config->gradients.tensors[index], config->rank);
+        tensor.count = form.rank * form.columns;
+        tensor.dimensions = 0;
+    } else if (use == HIVEI_USE_REMAINDER && hive_dtype_size(tensor.dtype) != 2) {
+        tensor.count = 0;
+        tensor.dimensions = 0;
+    }
+    if (hivei_use_is_own(use)) {
+        tensor.dtype = use == HIVEI_USE_MOMENTUM ? hivei_wide_dtype(tensor.dtype) : HIVE_F32;
+        tensor.data = NULL;
+        tensor.device = NULL;
+    }
+    return tensor;
 }
 
 // The lists of the uses before it have been checked.
@@ -39041,8 +39531,9 @@ static hive_status hivei_config_check_tensor(const hive_trainer_config *config, 
 
 static hive_status hivei_config_check_list(const hive_trainer_config *config, hivei_use use,
                                            hive_error *error) {
-    static const char *const fields[] = {"parameters", "buffers",    "frozen",    "optimizer_state",
-                                         "statistics", "parameters", "gradients", "gradient_means"};
+    static const char *const fields[] = {
+        "parameters", "buffers",    "frozen",     "optimizer_state", "statistics",
+        "parameters", "parameters", "parameters", "gradients",       "gradient_means"};
     hive_tensors list = hivei_config_list(config, use);
     hive_error cause;
     hive_status status = hivei_tensors_check_anywhere(list.tensors, list.count, &cause);
@@ -39062,18 +39553,17 @@ static void hivei_replica_describe(hivei_replica *replica, hivei_use use, size_t
         name = hivei_bytes_of_text(text);
     }
     tensor.codec = HIVE_CODEC_NONE;
-    tensor.dtype = use == HIVEI_USE_MOMENTUM ? hivei_wide_dtype(tensor.dtype) : tensor.dtype;
     hivei_owned_describe(&replica->forms, &tensor, name);
     hive_tensor *described = &replica->forms.tensors[replica->forms.bundle.tensor_count - 1];
-    described->data = use == HIVEI_USE_MOMENTUM ? NULL : tensor.data;
-    described->device = use == HIVEI_USE_MOMENTUM ? NULL : tensor.device;
+    described->data = tensor.data;
+    described->device = tensor.device;
 }
 
 // False means out of memory.
 static bool hivei_replica_add(hivei_replica *replica, const hive_trainer_config *config,
                               hivei_use use, size_t index) {
     size_t place = replica->forms.bundle.tensor_count;
-    hivei_replica_describe(replica, use, index, hivei_config_list(config, use).tensors[index]);
+    hivei_replica_describe(replica, use, index, hivei_config_tensor(config, use, index));
     hive_tensor *tensor = &replica->forms.tensors[place];
     bool anchored = use == HIVEI_USE_PARAMETER
                         ? config->mode != HIVE_MODE_GRADIENTS
@@ -39082,7 +39572,7 @@ static bool hivei_replica_add(hivei_replica *replica, const hive_trainer_config 
     if (tensor->device && !hivei_copier_reserve(&replica->copier)) {
         return false;
     }
-    if (!anchored && use != HIVEI_USE_MOMENTUM) {
+    if (!anchored && !hivei_use_is_own(use)) {
         return true;
     }
     void *own = hivei_allocate(replica->allocator, tensor->count, hive_dtype_size(tensor->dtype));
@@ -39143,7 +39633,7 @@ static hive_status hivei_replica_open(hivei_replica *replica, const hive_trainer
 static void hivei_replica_free(hivei_replica *replica) {
     const hive_allocator *allocator = replica->allocator;
     for (size_t i = 0; i < replica->forms.bundle.tensor_count; i++) {
-        bool own = hivei_replica_use(replica, i) == HIVEI_USE_MOMENTUM;
+        bool own = hivei_use_is_own(hivei_replica_use(replica, i));
         hivei_release(allocator, own ? replica->forms.tensors[i].data : replica->anchors[i]);
     }
     hivei_release(allocator, replica->anchors);
@@ -39153,6 +39643,85 @@ static void hivei_replica_free(hivei_replica *replica) {
     hivei_owned_free(allocator, &replica->forms);
     hivei_buffer_free(allocator, &replica->metadata);
     hivei_buffer_free(allocator, &replica->head);
+}
+
+// >>train_factors: PowerSGD's part of a step, for one gradient
+//
+// With M the gradient plus what this peer owes, and Q the last step's right factor:
+//
+//   a first round averages M Q --> that is made an orthonormal basis P --> the step's round
+//   averages M' P --> the gradient is the product of the two means
+//
+// Any basis will do, so M may change in between, and so may the members. A peer owes what its own
+// factor has left out of its share of the mean. That changes only when a step is absorbed.
+
+// Zeroed, it can be freed, and its gradient is sent whole.
+typedef struct {
+    hivei_matrix_form form;
+    float *owed;
+    float *own_left;
+    float *left;
+    float *own_right;
+    float *right;
+} hivei_factors;
+
+// `matrix` gets M. Its gain need only be near the inverse of the share that it will have.
+static void hivei_factors_add_owed(hive_simd simd, const hivei_factors *factors, float *matrix,
+                                   const void *gradient, float share) {
+    hivei_add_scaled(simd, matrix, gradient, hivei_feedback_gain(share), factors->owed,
+                     factors->form.rows * factors->form.columns);
+}
+
+// A peer that was alone takes all that it has.
+static void hivei_factors_absorb_alone(hive_simd simd, const hivei_factors *factors, float *mean,
+                                       const void *gradient) {
+    hivei_factors_add_owed(simd, factors, mean, gradient, 1);
+    memset(factors->owed, 0, factors->form.rows * factors->form.columns * sizeof(float));
+}
+
+// Leaves the right factor in `last`.
+static void hivei_factors_absorb(hive_simd simd, const hivei_factors *factors, float *mean,
+                                 const void *gradient, float share, float *last) {
+    hivei_matrix_form form = factors->form;
+    if (share > 0) {
+        hivei_add_scaled(simd, factors->owed, factors->owed, share, gradient,
+                         form.rows * form.columns);
+        hivei_add_product(simd, form, factors->owed, factors->owed, -share, factors->left,
+                          factors->own_right);
+    }
+    hivei_vector_flush(factors->right, form.rank * form.columns, HIVEI_LEAST_RIGHT);
+    hivei_add_product(simd, form, mean, NULL, 1, factors->left, factors->right);
+    memcpy(last, factors->right, form.rank * form.columns * sizeof(float));
+}
+
+// Puts a factor in the place of its gradient, for a round. Twice the rank gains far more than 16
+// more bits would.
+static void hivei_factors_describe(const hivei_factors *factors, bool is_left,
+                                   hive_tensor *tensor) {
+    tensor->count = factors->form.rank * (is_left ? factors->form.rows : factors->form.columns);
+    tensor->dimensions = 0;
+    tensor->codec = tensor->codec == HIVE_CODEC_NONE ? HIVE_CODEC_16BIT : tensor->codec;
+    tensor->data = is_left ? factors->own_left : factors->own_right;
+    tensor->out = is_left ? factors->left : factors->right;
+}
+
+// `factors` has its form. False means out of memory.
+static bool hivei_factors_open(const hive_allocator *allocator, hivei_factors *factors) {
+    hivei_matrix_form form = factors->form;
+    factors->owed = HIVEI_NEW(allocator, float, form.rows *form.columns);
+    factors->own_left = HIVEI_NEW(allocator, float, 2 * form.rank * (form.rows + form.columns));
+    if (!factors->owed || !factors->own_left) {
+        return false;
+    }
+    factors->left = factors->own_left + form.rank * form.rows;
+    factors->own_right = factors->left + form.rank * form.rows;
+    factors->right = factors->own_right + form.rank * form.columns;
+    return true;
+}
+
+static void hivei_factors_free(const hive_allocator *allocator, const hivei_factors *factors) {
+    hivei_release(allocator, factors->owed);
+    hivei_release(allocator, factors->own_left);
 }
 
 // >>train_mode_buffers: what each mode of training sends to a round, and how it applies the mean
@@ -39165,9 +39734,14 @@ static void hivei_replica_free(hivei_replica *replica) {
 // With gradients, each step repairs one slice of every parameter and statistic, so that no whole
 // copy of those is kept. The closing round borrows the gradients' copies.
 
+enum {
+    HIVEI_RISING_STEPS = 20 // of DiLoCo's defaults
+};
+
 // What a round is for.
 typedef enum {
     HIVEI_PURPOSE_STEP,
+    HIVEI_PURPOSE_BASIS,   // no step: PowerSGD's first round
     HIVEI_PURPOSE_CLOSING, // no step: it only makes the models equal
     HIVEI_PURPOSE_COUNT
 } hivei_purpose;
@@ -39186,6 +39760,7 @@ typedef struct {
     void *result;
     void *interim;   // with overlap: the mean of later batches, or the values as they were packed
     float *residual; // two halves, as an averager has them
+    hivei_factors factors; // for which `result` holds M, and then the mean
 } hivei_tensor_copies;
 
 // Zeroed, it can be freed.
@@ -39195,6 +39770,9 @@ typedef struct {
     hivei_tensor_copies *copies;       // for each of the replica's tensors
     hivei_layout layouts[HIVEI_PURPOSE_COUNT];
     size_t residual_half;
+    bool rises;                 // DiLoCo's rate and momentum
+    uint64_t basis;             // the id of the round that found it; 0 if there is none
+    float share;                // of the mean, in the last round
     uint64_t step;              // after which the last round was packed
     bool has_one_batch;         // as its mean
     double squared_norm;        // of that batch
@@ -39216,9 +39794,13 @@ static hivei_sends hivei_train_buffers_sends(const hivei_train_buffers *buffers,
     bool local = config->mode != HIVE_MODE_GRADIENTS && purpose != HIVEI_PURPOSE_CLOSING;
     bool repairs = config->repair_steps > 0 && purpose == HIVEI_PURPOSE_STEP;
     bool values = false;
+    if (purpose == HIVEI_PURPOSE_BASIS) {
+        return buffers->copies[index].factors.owed ? HIVEI_SENDS_MEAN : HIVEI_SENDS_NOTHING;
+    }
     switch (hivei_replica_use(buffers->replica, index)) {
     case HIVEI_USE_PARAMETER:
-        if (local && (config->mode == HIVE_MODE_DILOCO || config->codec != HIVE_CODEC_NONE)) {
+        if (local && (config->mode == HIVE_MODE_DILOCO || config->codec != HIVE_CODEC_NONE ||
+                      hivei_replica_own(buffers->replica, HIVEI_USE_REMAINDER, index))) {
             return HIVEI_SENDS_CHANGE;
         }
         values = local || repairs || purpose == HIVEI_PURPOSE_CLOSING;
@@ -39294,7 +39876,7 @@ static bool hivei_train_buffers_is_extra(const hivei_train_buffers *buffers, siz
 // -- Sums --
 
 enum {
-    HIVEI_MAX_SUMMANDS = 3
+    HIVEI_MAX_SUMMANDS = 4
 };
 
 typedef struct {
@@ -39512,6 +40094,34 @@ static bool hivei_train_buffers_pack_change(hivei_train_buffers *buffers, size_t
     return true;
 }
 
+// Computes this peer's factors of the mean that is packed: the right ones too, if it has a basis.
+static void hivei_train_buffers_factor(hivei_train_buffers *buffers, bool has_new_basis,
+                                       bool has_samples) {
+    const hivei_replica *replica = buffers->replica;
+    for (size_t i = 0; i < replica->starts[HIVEI_USE_BUFFER] && buffers->config->rank > 0; i++) {
+        const hivei_tensor_copies *copies =
+            &buffers->copies[replica->starts[HIVEI_USE_GRADIENT] + i];
+        const hivei_factors *factors = &copies->factors;
+        float *matrix = (float *)copies->result;
+        if (factors->owed && has_new_basis) {
+            hivei_left_orthonormalize(replica->simd, factors->form, factors->left);
+        }
+        if (!factors->owed || !has_samples) {
+            continue;
+        }
+        hivei_factors_add_owed(replica->simd, factors, matrix, copies->sent, buffers->share);
+        if (!has_new_basis) {
+            const float *last = (const float *)hivei_replica_own(replica, HIVEI_USE_FACTOR, i);
+            hivei_right_begin(replica->simd, factors->form, factors->right, last,
+                              hivei_mix(hivei_mix(buffers->step) + i));
+            hivei_left_of(replica->simd, factors->form, factors->own_left, matrix, factors->right);
+        }
+        if (buffers->basis != 0) {
+            hivei_right_of(replica->simd, factors->form, factors->own_right, matrix, factors->left);
+        }
+    }
+}
+
 // Makes ready for a round. `packed` samples are in it from an earlier try, and `unpacked` are new.
 static hive_status hivei_train_buffers_pack(hivei_train_buffers *buffers, hivei_purpose purpose,
                                             uint64_t packed, uint64_t unpacked, hive_error *error) {
@@ -39528,6 +40138,8 @@ static hive_status hivei_train_buffers_pack(hivei_train_buffers *buffers, hivei_
             hivei_train_buffers_pack_mean(buffers, i, packed, unpacked);
         }
     }
+    hivei_train_buffers_factor(buffers, false,
+                               purpose == HIVEI_PURPOSE_STEP && packed + unpacked > 0);
     return hivei_copier_collect(&replica->copier, error);
 }
 
@@ -39619,9 +40231,12 @@ static void hivei_train_buffers_restore_gradients(hivei_train_buffers *buffers) 
 // They belong to a model that has been replaced, or to an update that was refused.
 static void hivei_train_buffers_forget_residuals(hivei_train_buffers *buffers) {
     for (size_t i = 0; i < buffers->replica->starts[HIVEI_USE_COUNT]; i++) {
-        if (buffers->copies[i].residual) {
-            memset(buffers->copies[i].residual, 0,
-                   2 * buffers->replica->forms.tensors[i].count * sizeof(float));
+        const hivei_tensor_copies *copies = &buffers->copies[i];
+        size_t size = buffers->replica->forms.tensors[i].count * sizeof(float);
+        if (copies->residual) {
+            memset(copies->residual, 0, 2 * size);
+        } else if (copies->factors.owed) {
+            memset(copies->factors.owed, 0, size);
         }
     }
 }
@@ -39689,6 +40304,28 @@ static void hivei_train_buffers_hand_over(const hivei_train_buffers *buffers, si
     }
 }
 
+// Where the mean of a gradient lies, once this has made it from any factors.
+static const void *hivei_train_buffers_mean(hivei_train_buffers *buffers, size_t index,
+                                            bool alone) {
+    const hivei_replica *replica = buffers->replica;
+    const hivei_tensor_copies *copies = &buffers->copies[index];
+    float *mean = (float *)copies->result;
+    if (!copies->factors.owed) {
+        const void *result =
+            buffers->writes_gradients ? replica->forms.tensors[index].data : copies->result;
+        return alone ? copies->sent : result;
+    }
+    if (alone) {
+        hivei_factors_absorb_alone(replica->simd, &copies->factors, mean, copies->sent);
+    } else {
+        void *last = hivei_replica_own(replica, HIVEI_USE_FACTOR,
+                                       index - replica->starts[HIVEI_USE_GRADIENT]);
+        hivei_factors_absorb(replica->simd, &copies->factors, mean, copies->sent, buffers->share,
+                             (float *)last);
+    }
+    return mean;
+}
+
 static void hivei_train_buffers_absorb_mean(hivei_train_buffers *buffers, size_t index,
                                             const void *mean) {
     hivei_replica *replica = buffers->replica;
@@ -39722,26 +40359,62 @@ static void hivei_train_buffers_absorb_values(hivei_train_buffers *buffers, size
     }
 }
 
+// Adds up to two summands to the shared model. For halves that is the anchor and its remainder, so
+// that no small change is rounded away.
+static void hivei_train_buffers_move_anchor(const hivei_train_buffers *buffers, size_t index,
+                                            const hivei_summand *moves, size_t move_count) {
+    const hivei_replica *replica = buffers->replica;
+    const hive_tensor *tensor = &replica->forms.tensors[index];
+    void *anchor = replica->anchors[index];
+    void *remainder = hivei_replica_own(replica, HIVEI_USE_REMAINDER, index);
+    hivei_summand summands[HIVEI_MAX_SUMMANDS] = HIVEI_ZERO;
+    const hivei_summand rounded = {anchor, tensor->dtype, 1};
+    const hivei_summand rest = {remainder, HIVE_F32, 1};
+    memcpy(summands, moves, move_count * sizeof *moves);
+    summands[move_count] = remainder ? rest : rounded;
+    if (!remainder) {
+        hivei_blend(replica->simd, anchor, tensor->dtype, tensor->count, summands, move_count + 1);
+        return;
+    }
+    summands[move_count + 1] = rounded;
+    hivei_blend(replica->simd, remainder, HIVE_F32, tensor->count, summands, move_count + 2);
+    hivei_from_f32(replica->simd, tensor->dtype, anchor, (const float *)remainder, tensor->count);
+    const hivei_summand beyond[] = {rest, {anchor, tensor->dtype, -1}};
+    hivei_blend(replica->simd, remainder, HIVE_F32, tensor->count, beyond, 2);
+}
+
+// Full momentum from the first step ruins a transformer that starts from random weights.
+static void hivei_train_buffers_outer_step(const hivei_train_buffers *buffers, size_t index,
+                                           const void *change) {
+    const hive_trainer_config *config = buffers->config;
+    const hivei_replica *replica = buffers->replica;
+    const hive_tensor *tensor = &replica->forms.tensors[index];
+    hive_dtype wide = hivei_wide_dtype(tensor->dtype);
+    double rate = config->outer_rate;
+    double kept = config->outer_momentum;
+    if (buffers->rises && buffers->step < HIVEI_RISING_STEPS) {
+        double risen = (double)buffers->step / HIVEI_RISING_STEPS;
+        rate = 1 + risen * (rate - 1);
+        kept *= risen;
+    }
+    void *momentum = replica->forms.tensors[replica->starts[HIVEI_USE_MOMENTUM] + index].data;
+    const hivei_summand gathered[] = {{momentum, wide, kept}, {change, wide, 1}};
+    const hivei_summand stepped[] = {{change, wide, rate}, {momentum, wide, rate * kept}};
+    hivei_blend(replica->simd, momentum, wide, tensor->count, gathered, 2);
+    hivei_train_buffers_move_anchor(buffers, index, stepped, 2);
+}
+
 static void hivei_train_buffers_absorb_change(hivei_train_buffers *buffers, size_t index,
                                               const hivei_train_part *part, bool alone,
                                               bool overlapped) {
-    const hive_trainer_config *config = buffers->config;
     hivei_replica *replica = buffers->replica;
     const hive_tensor *tensor = &replica->forms.tensors[index];
     const hivei_tensor_copies *copies = &buffers->copies[index];
     void *anchor = replica->anchors[index];
-    hive_dtype wide = hivei_wide_dtype(tensor->dtype);
-    const void *change = alone ? copies->sent : copies->result;
-    if (config->mode == HIVE_MODE_DILOCO) {
-        void *momentum = replica->forms.tensors[replica->starts[HIVEI_USE_MOMENTUM] + index].data;
-        const hivei_summand gathered[] = {{momentum, wide, config->outer_momentum},
-                                          {change, wide, 1}};
-        const hivei_summand stepped[] = {
-            {change, wide, config->outer_rate},
-            {momentum, wide, config->outer_rate * config->outer_momentum},
-            {anchor, tensor->dtype, 1}};
-        hivei_blend(replica->simd, momentum, wide, tensor->count, gathered, 2);
-        hivei_blend(replica->simd, anchor, tensor->dtype, tensor->count, stepped, 3);
+    const hivei_summand change = {alone ? copies->sent : copies->result,
+                                  hivei_wide_dtype(tensor->dtype), 1};
+    if (buffers->config->mode == HIVE_MODE_DILOCO) {
+        hivei_train_buffers_outer_step(buffers, index, change.data);
     } else if (alone && copies->interim) {
         hivei_copy(anchor, copies->interim, hivei_data_size(tensor));
         return;
@@ -39749,8 +40422,7 @@ static void hivei_train_buffers_absorb_change(hivei_train_buffers *buffers, size
         hivei_copier_read(&replica->copier, tensor, anchor);
         return;
     } else {
-        const hivei_summand moved[] = {{change, wide, 1}, {anchor, tensor->dtype, 1}};
-        hivei_blend(replica->simd, anchor, tensor->dtype, tensor->count, moved, 2);
+        hivei_train_buffers_move_anchor(buffers, index, &change, 1);
     }
     hivei_train_buffers_hand_over(buffers, index, part, overlapped ? copies->interim : NULL,
                                   anchor);
@@ -39771,8 +40443,8 @@ static hive_status hivei_train_buffers_absorb(hivei_train_buffers *buffers, hive
         hivei_sends sends = hivei_train_buffers_sends(buffers, purpose, i);
         if (sends == HIVEI_SENDS_MEAN) {
             // The state is whole without it, as that of the step before.
-            void *result = buffers->writes_gradients ? part.tensor.data : part.result;
-            hivei_train_buffers_absorb_mean(buffers, i, alone ? part.sent : result);
+            hivei_train_buffers_absorb_mean(buffers, i,
+                                            hivei_train_buffers_mean(buffers, i, alone));
             buffers->has_written_gradients = false;
             buffers->has_one_batch = false;
         } else if (sends != HIVEI_SENDS_NOTHING) {
@@ -39800,11 +40472,17 @@ static bool hivei_train_buffers_allocate(hivei_train_buffers *buffers, size_t in
     }
     bool summed = sends != HIVEI_SENDS_VALUES;
     bool overlaps = summed && config->overlap && config->gradient_means.count == 0;
-    bool feeds_back = summed && config->error_feedback && config->codec != HIVE_CODEC_NONE;
     size_t element_size = hive_dtype_size(summed ? hivei_wide_dtype(tensor->dtype) : tensor->dtype);
     if (sends == HIVEI_SENDS_MEAN && !hivei_train_buffers_is_extra(buffers, index)) {
         const hive_tensor *borrower = tensor - buffers->replica->starts[HIVEI_USE_GRADIENT];
         element_size = HIVEI_MAX(element_size, hive_dtype_size(borrower->dtype));
+        copies->factors.form = hivei_matrix_form_for(borrower, tensor, config->rank);
+    }
+    bool has_factors = copies->factors.form.rank > 0;
+    bool feeds_back =
+        summed && config->error_feedback && config->codec != HIVE_CODEC_NONE && !has_factors;
+    if (has_factors && !hivei_factors_open(allocator, &copies->factors)) {
+        return false;
     }
     size_t size = 0;
     if (__builtin_mul_overflow(hivei_train_buffers_part(buffers, HIVEI_PURPOSE_STEP, index).count,
@@ -39839,6 +40517,10 @@ static hive_status hivei_train_buffers_lay_out(hivei_train_buffers *buffers, hiv
             tensor->dtype = hivei_wide_dtype(tensor->dtype);
             tensor->codec =
                 hivei_train_buffers_is_extra(buffers, i) ? HIVE_CODEC_NONE : buffers->config->codec;
+        }
+        if (sends == HIVEI_SENDS_MEAN && buffers->copies[i].factors.owed) {
+            hivei_factors_describe(&buffers->copies[i].factors, purpose == HIVEI_PURPOSE_BASIS,
+                                   tensor);
         }
         count += sends != HIVEI_SENDS_NOTHING;
     }
@@ -39880,8 +40562,8 @@ static hive_status hivei_train_buffers_open(hivei_train_buffers *buffers, hive_e
     for (size_t i = 0; i < count && made; i++) {
         made = hivei_train_buffers_allocate(buffers, i);
     }
-    buffers->can_write_gradients =
-        made && hivei_train_buffers_can_write_gradients(buffers, tensors);
+    buffers->can_write_gradients = made && buffers->config->rank == 0 &&
+                                   hivei_train_buffers_can_write_gradients(buffers, tensors);
     hive_status status = made ? HIVE_OK : hivei_fail_memory(error);
     for (unsigned purpose = 0; purpose < HIVEI_PURPOSE_COUNT && status == HIVE_OK; purpose++) {
         status = hivei_train_buffers_lay_out(buffers, (hivei_purpose)purpose, tensors, error);
@@ -39900,6 +40582,7 @@ static void hivei_train_buffers_free(hivei_train_buffers *buffers) {
         hivei_release(&buffers->replica->node->staging, buffers->copies[i].result);
         hivei_release(allocator, buffers->copies[i].interim);
         hivei_release(allocator, buffers->copies[i].residual);
+        hivei_factors_free(allocator, &buffers->copies[i].factors);
     }
     for (size_t i = 0; i < HIVEI_PURPOSE_COUNT; i++) {
         hivei_layout_free(allocator, &buffers->layouts[i]);
@@ -40080,6 +40763,7 @@ enum {
 typedef struct {
     uint64_t work;
     uint64_t samples;
+    hivei_metrics metrics;
 } hivei_work_count;
 
 // A round that has committed.
@@ -40090,6 +40774,7 @@ typedef struct {
     hivei_purpose purpose;
     size_t peers;
     uint64_t samples;
+    hivei_metrics metrics;
 } hivei_step_result;
 
 // Times are on the real clock.
@@ -40146,6 +40831,7 @@ typedef struct {
     uint64_t sent_bytes;
     hive_error round_error; // of the last round, if it failed
     hivei_step_result result;
+    bool has_new_basis; // which the user's next call makes ready for the step's round
 
     hivei_loader loader;
     unsigned reloads; // in a row
@@ -40277,7 +40963,7 @@ static void hivei_train_peer_describe(hivei_train_election *election, hivei_repo
     report->pace = hivei_train_peer_pace(peer);
     report->quiet = hivei_train_peer_quiet(peer);
     report->least_peers = hivei_train_peer_least_peers(peer);
-    report->digest = peer->digest;
+    report->digest = peer->phase == HIVEI_PHASE_CLOSING ? peer->digest : peer->buffers->basis;
     report->load = peer->loader.report;
     report->update.entry = hivei_guard_entry_of(&peer->recent_sizes, peer->size);
     report->update.values_norm = peer->values_norm;
@@ -40287,6 +40973,7 @@ static void hivei_train_peer_describe(hivei_train_election *election, hivei_repo
             hivei_bytes(peer->sketches, election->leader.parameters.count * sizeof(hivei_sketch));
     }
     report->member = hivei_train_peer_member(peer);
+    report->metrics = peer->packed.metrics;
 }
 
 // A put may be slow, and the election needs to see one end.
@@ -40302,7 +40989,8 @@ static void hivei_train_peer_publish(hivei_timer *timer) {
     if (due) {
         hivei_progress_publish(node, peer->record, HIVEI_MIN(peer->history.step, HIVEI_MAX_COUNT),
                                peer->packed.samples + peer->unpacked.samples,
-                               peer->samples_per_second, target ? target : peer->result.samples);
+                               peer->samples_per_second, target ? target : peer->result.samples,
+                               peer->result.metrics);
     }
     hivei_timer_start(&node->clock, timer, due ? HIVEI_PROGRESS_PERIOD : HIVEI_SEEKING_TICK,
                       hivei_train_peer_publish);
@@ -40340,10 +41028,29 @@ static uint64_t hivei_train_peer_membership(const hivei_train_peer *peer, const 
     return membership;
 }
 
+static float hivei_plan_own_share(const hivei_plan *plan) {
+    double total = 0;
+    for (size_t i = 0; i < plan->count; i++) {
+        total += hivei_member_contributes(&plan->members[i]) ? plan->members[i].weight : 0;
+    }
+    return total > 0 ? (float)(plan->members[plan->own].weight / total) : 0;
+}
+
+// A peer that has lost the others has found none.
+static void hivei_train_peer_take_basis(hivei_train_peer *peer, const hivei_plan *plan) {
+    peer->has_new_basis = !hivei_plan_changes_nothing(plan);
+    peer->buffers->basis = peer->has_new_basis ? plan->id + 1 : 0;
+    peer->buffers->share = hivei_plan_own_share(plan);
+    hivei_stopwatch_take_back_lap(&peer->stopwatch, peer->plan.time);
+    hivei_train_peer_enter(peer, peer->has_new_basis ? HIVEI_PHASE_WORKING : HIVEI_PHASE_READY);
+}
+
 static void hivei_train_peer_take_step(hivei_train_peer *peer, const hivei_plan *plan,
                                        const hivei_step_result *result) {
     bool contributed = hivei_member_contributes(&plan->members[plan->own]);
     peer->buffers->residual_half ^= !result->alone && contributed;
+    peer->buffers->share = hivei_plan_own_share(plan);
+    peer->buffers->basis = 0;
     hivei_history_take_step(&peer->history, hivei_train_peer_membership(peer, plan), plan->id,
                             result->peers, peer->plan.time);
     hivei_guard_end_round(&peer->guard, peer->plan.reference);
@@ -40369,6 +41076,7 @@ static bool hivei_train_peer_take_result(hivei_train_peer *peer, const hivei_pla
     result.refused = hivei_member_is_refused(&plan->members[plan->own]);
     result.purpose = hivei_train_peer_purpose(peer);
     result.peers = hivei_plan_group_size(plan);
+    result.metrics = peer->plan.metrics;
     for (size_t i = 0; i < plan->count; i++) {
         double weight = hivei_member_contributes(&plan->members[i]) ? plan->members[i].weight : 0;
         result.samples += (uint64_t)HIVEI_MIN(weight, (double)HIVEI_MAX_COUNT);
@@ -40377,14 +41085,14 @@ static bool hivei_train_peer_take_result(hivei_train_peer *peer, const hivei_pla
     if (result.purpose == HIVEI_PURPOSE_CLOSING) {
         result.peers = peer->result.peers;
         result.samples = peer->result.samples;
+        result.metrics = peer->result.metrics;
     } else if (result.samples < least_samples || (peer->isolated && result.peers == 1)) {
         return false;
     } else {
         hivei_train_peer_take_step(peer, plan, &result);
     }
     peer->result = result;
-    peer->packed.work = 0;
-    peer->packed.samples = 0;
+    memset(&peer->packed, 0, sizeof peer->packed);
     peer->round_error.status = HIVE_OK;
     return true;
 }
@@ -40395,7 +41103,10 @@ static void hivei_train_peer_round_ended(hivei_round *round, hivei_round_outcome
     hivei_train_peer_notice_pause(peer);
     peer->sent_bytes += round->sent_bytes;
     peer->bandwidth = hivei_round_bandwidth(round, peer->bandwidth);
-    if (outcome == HIVEI_ROUND_COMMITTED && hivei_train_peer_take_result(peer, &round->plan)) {
+    if (outcome == HIVEI_ROUND_COMMITTED && peer->plan.finds_basis) {
+        hivei_train_peer_take_basis(peer, &round->plan);
+    } else if (outcome == HIVEI_ROUND_COMMITTED &&
+               hivei_train_peer_take_result(peer, &round->plan)) {
         hivei_train_peer_enter(peer, HIVEI_PHASE_WORKING);
     } else {
         hivei_fail(&peer->round_error, HIVE_E_PEER_LOST, "a round failed: %s",
@@ -40420,11 +41131,15 @@ static void hivei_train_peer_lost(hivei_train_election *election, const hive_id 
 }
 
 // The plan may have crossed a report that changed the weight, or asked for more peers.
-static bool hivei_train_peer_accepts(const hivei_train_peer *peer, const hivei_plan *plan) {
+static bool hivei_train_peer_accepts(const hivei_train_peer *peer, const hivei_plan *plan,
+                                     bool finds_basis) {
     const hivei_member *own = &plan->members[plan->own];
     double weight = hivei_member_is_refused(own) ? 0 : hivei_train_peer_member(peer).weight;
     bool closing = peer->phase == HIVEI_PHASE_CLOSING;
-    return hivei_member_receives(own) && hivei_load64(&own->weight) == hivei_load64(&weight) &&
+    bool needs_basis = peer->election.leader.needs_basis && !closing && plan->count > 1;
+    bool is_in_turn = finds_basis ? needs_basis : !needs_basis || peer->buffers->basis != 0;
+    return is_in_turn && hivei_member_receives(own) &&
+           hivei_load64(&own->weight) == hivei_load64(&weight) &&
            (closing || plan->least_members >= hivei_train_peer_least_peers(peer));
 }
 
@@ -40436,7 +41151,7 @@ static void hivei_train_peer_join_round(hivei_train_peer *peer, const hivei_orde
     hive_status status = hivei_plan_parse(node, &plan, order->body);
     hivei_train_peer_notice_pause(peer);
     if (status != HIVE_OK || node->fatal.status != HIVE_OK ||
-        !hivei_train_peer_accepts(peer, &plan)) {
+        !hivei_train_peer_accepts(peer, &plan, order->finds_basis)) {
         hivei_fail(&peer->round_error, HIVE_E_PEER_LOST, "this peer could not take a round's plan");
         hivei_plan_free(&node->allocator, &plan);
         return;
@@ -40449,8 +41164,11 @@ static void hivei_train_peer_join_round(hivei_train_peer *peer, const hivei_orde
     peer->plan = *order;
     peer->plan.body = hivei_bytes(NULL, 0);
     hivei_stopwatch_lap_by(&peer->stopwatch, node, order->time);
+    peer->buffers->basis = order->finds_basis ? 0 : peer->buffers->basis;
+    hivei_purpose purpose =
+        order->finds_basis ? HIVEI_PURPOSE_BASIS : hivei_train_peer_purpose(peer);
     round->node = node;
-    round->layout = hivei_train_buffers_layout(peer->buffers, hivei_train_peer_purpose(peer),
+    round->layout = hivei_train_buffers_layout(peer->buffers, purpose,
                                                peer->blocks && peer->round_error.status == HIVE_OK);
     round->pool = &peer->pool;
     round->progress = &peer->round_progress;
@@ -40473,7 +41191,7 @@ static void hivei_train_peer_downloaded(hivei_loader *loader) {
 
 // The replica has been replaced.
 static void hivei_train_peer_loaded(hivei_train_peer *peer, const hivei_replica *replica) {
-    hivei_work_count none = {0, 0};
+    hivei_work_count none = HIVEI_ZERO;
     hivei_history_replace(peer->node, &peer->history, &replica->history);
     hivei_log(peer->node, HIVE_LOG_INFO, "loaded the run's state at step %llu",
               (unsigned long long)peer->history.step);
@@ -40483,6 +41201,9 @@ static void hivei_train_peer_loaded(hivei_train_peer *peer, const hivei_replica 
     memset(peer->sketches, 0, peer->election.leader.parameters.count * sizeof(hivei_sketch));
     peer->in_last_step = false;
     peer->discards = false;
+    peer->has_new_basis = false;
+    peer->buffers->basis = 0;
+    peer->result.metrics.count = 0;
     peer->packed = none;
     peer->unpacked = none;
     peer->round_error.status = HIVE_OK;
@@ -40663,7 +41384,7 @@ static void hivei_train_peer_election_failed(hivei_train_election *election,
 static void hivei_train_peer_write_terms(const hivei_train_peer *peer, hive_writer *writer,
                                          hive_bytes layout) {
     const hive_trainer_config *config = peer->config;
-    char lines[11][96];
+    char lines[13][96];
     snprintf(lines[0], sizeof *lines, "mode %s", hivei_mode_name(config->mode));
     snprintf(lines[1], sizeof *lines, "target_batch_size %llu",
              (unsigned long long)config->target_batch_size);
@@ -40678,6 +41399,8 @@ static void hivei_train_peer_write_terms(const hivei_train_peer *peer, hive_writ
     snprintf(lines[9], sizeof *lines, "aggregator %s",
              hivei_aggregator_summary(config->aggregator).text);
     snprintf(lines[10], sizeof *lines, "guard_ratio %.0fe-3", config->guard_ratio * 1e3);
+    snprintf(lines[11], sizeof *lines, "rank %d", config->rank);
+    snprintf(lines[12], sizeof *lines, "outer_momentum %s", peer->buffers->rises ? "unset" : "set");
     hive_write_array(writer, 2);
     hive_write_array(writer, HIVEI_COUNT(lines));
     for (size_t i = 0; i < HIVEI_COUNT(lines); i++) {
@@ -40719,6 +41442,7 @@ static void hivei_train_peer_configure_leader(hivei_train_peer *peer) {
     leader->goal.by_each = config->target_batch_size == 0;
     leader->goal.work =
         leader->goal.by_each ? (uint64_t)config->local_steps : config->target_batch_size;
+    leader->needs_basis = peer->buffers->layouts[HIVEI_PURPOSE_BASIS].count > 0;
     leader->timeout = config->timeout_ms * HIVEI_MILLISECOND;
     leader->stall_timeout = config->stall_timeout_ms * HIVEI_MILLISECOND;
 }
@@ -40796,8 +41520,10 @@ struct hive_trainer {
     bool timed_out;
 
     uint64_t unapplied; // the samples of a batch that the local modes have yet to answer with APPLY
-    bool skips;         // the user has found the next batch not finite
-    bool finishes;      // the user has no more batches
+    hivei_metrics next_metrics;
+    hivei_metrics batch_metrics; // of the last that was reported
+    bool skips;                  // the user has found the next batch not finite
+    bool finishes;               // the user has no more batches
     bool skipped;
     bool refused;
     bool loaded;
@@ -40844,6 +41570,10 @@ static void hivei_trainer_count(hive_trainer *trainer, uint64_t samples) {
     peer->pace.batch = peer->election.leader.goal.by_each ? 1 : samples;
     peer->unpacked.work = HIVEI_MIN(peer->unpacked.work + peer->pace.batch, HIVEI_MAX_COUNT);
     peer->unpacked.samples = HIVEI_MIN(peer->unpacked.samples + samples, HIVEI_MAX_COUNT);
+    for (size_t i = 0; i < trainer->batch_metrics.count && samples > 0; i++) {
+        hivei_metrics_add(&peer->unpacked.metrics, &trainer->batch_metrics.items[i],
+                          (double)samples);
+    }
 }
 
 // The pace leaves out the waits in the trainer, and the published rate has them in.
@@ -40852,7 +41582,7 @@ static void hivei_trainer_time_batch(hive_trainer *trainer, uint64_t samples) {
     int64_t now = trainer->base.node->clock.now;
     int64_t duration = HIVEI_MAX(trainer->away, 1);
     int64_t interval = trainer->recent_time > 0 ? HIVEI_MAX(now - trainer->batch_at, 1) : duration;
-    hivei_pace_note_batch(&peer->pace, duration);
+    hivei_pace_note_batch(&peer->pace, duration, trainer->config.local_steps);
     peer->busy += duration;
     if (duration > peer->election.leader.timeout) {
         hivei_train_peer_isolate(peer);
@@ -41141,16 +41871,28 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
     peer->digest = digest;
     peer->packed.work += unpacked.work;
     peer->packed.samples += unpacked.samples;
+    hivei_metrics_merge(&peer->packed.metrics, &unpacked.metrics);
     peer->size.norm = norms.update;
     peer->size.samples = (double)peer->packed.samples;
     peer->size.steps = trainer->config.mode == HIVE_MODE_GRADIENTS ? 1 : (double)peer->packed.work;
     peer->values_norm = norms.values;
-    peer->unpacked.work = 0;
-    peer->unpacked.samples = 0;
+    memset(&peer->unpacked, 0, sizeof peer->unpacked);
     if (status != HIVE_OK) {
         hivei_trainer_fail_or_reload(trainer, &error);
     } else if (!hivei_trainer_has_failed(trainer) && peer->phase <= HIVEI_PHASE_WORKING) {
         hivei_train_peer_enter(peer, closing ? HIVEI_PHASE_CLOSING : HIVEI_PHASE_READY);
+    }
+}
+
+static void hivei_trainer_take_basis(hive_trainer *trainer) {
+    hivei_train_peer *peer = &trainer->peer;
+    bool has_samples = peer->packed.samples > 0;
+    peer->has_new_basis = false;
+    hivei_leave(trainer->base.node);
+    hivei_train_buffers_factor(&trainer->buffers, true, has_samples);
+    hivei_enter(trainer->base.node);
+    if (!hivei_trainer_has_failed(trainer) && peer->phase == HIVEI_PHASE_WORKING) {
+        hivei_train_peer_enter(peer, HIVEI_PHASE_READY);
     }
 }
 
@@ -41173,7 +41915,9 @@ static hivei_turn hivei_trainer_turn(hive_trainer *trainer, hive_action *action)
         *action = HIVE_APPLY;
         return hivei_trainer_absorb(trainer) ? HIVEI_TURN_ANSWER : HIVEI_TURN_AGAIN;
     }
-    if (peer->discards) {
+    if (peer->has_new_basis) {
+        hivei_trainer_take_basis(trainer);
+    } else if (peer->discards) {
         hivei_trainer_discard(trainer);
     } else if (hivei_donor_wanted(trainer->donor)) {
         hivei_trainer_give(trainer);
@@ -41214,6 +41958,8 @@ static void hivei_trainer_advise(hive_trainer *trainer, hive_action action, hive
     advice->samples = peer->result.samples;
     advice->sent_bytes = peer->sent_bytes;
     advice->refused = trainer->refused;
+    memcpy(advice->metrics, peer->result.metrics.items, sizeof advice->metrics);
+    advice->metric_count = peer->result.metrics.count;
     advice->accumulated = trainer->config.gradient_means.count > 0 ? peer->unpacked.samples : 0;
     trainer->unapplied = 0;
     trainer->refused = false;
@@ -41441,6 +42187,8 @@ hive_status hive_trainer_next(hive_trainer *trainer, size_t samples, hive_advice
         hivei_train_peer_time_wait(peer);
         trainer->away += node->clock.now - trainer->answered_at;
         if (samples > 0) {
+            trainer->batch_metrics = trainer->next_metrics;
+            trainer->next_metrics.count = 0;
             hivei_trainer_take_batch(trainer, samples);
         }
         trainer->skips = false;
@@ -41459,6 +42207,27 @@ void hive_trainer_skip(hive_trainer *trainer) {
     if (trainer) {
         trainer->skips = true;
     }
+}
+
+hive_status hive_trainer_set_metric(hive_trainer *trainer, const char *name, double value,
+                                    hive_error *error) {
+    hive_metric metric = {{0}, value};
+    if (!trainer) {
+        return hivei_fail(error, HIVE_E_INVALID, "`trainer` is NULL");
+    }
+    if (!hivei_metric_set_name(&metric, hivei_trim_text(name))) {
+        return hivei_fail(error, HIVE_E_INVALID,
+                          "a metric's name has 1 to %zu letters, digits and `_-./`",
+                          sizeof metric.name - 1);
+    }
+    hivei_metrics *metrics = &trainer->next_metrics;
+    if (metrics->count == HIVE_MAX_METRICS && !hivei_metrics_has(metrics, &metric)) {
+        return hivei_fail(error, HIVE_E_LIMIT, "a batch has at most %d metrics", HIVE_MAX_METRICS);
+    }
+    if (hivei_is_finite(value)) {
+        hivei_metrics_add(metrics, &metric, 0);
+    }
+    return HIVE_OK;
 }
 
 void hive_trainer_finish(hive_trainer *trainer) {
@@ -41534,11 +42303,18 @@ static hive_status hivei_trainer_check(const hive_trainer_config *config, hive_e
     HIVEI_REQUIRE_RANGE(error, config, stall_timeout_ms, 0, INT_MAX);
     HIVEI_REQUIRE_RANGE(error, config, min_peers, 0, HIVEI_MAX_FOLLOWERS);
     HIVEI_REQUIRE_RANGE(error, config, outer_rate, 0, HIVEI_MAX_OUTER_RATE);
+    HIVEI_REQUIRE_RANGE(error, config, rank, 0, HIVEI_MAX_RANK);
+    hivei_require(error, config->rank == 0 || !local, "`rank` is for gradient mode");
     hivei_require(error, hivei_is_finite(config->outer_momentum) && config->outer_momentum < 1,
                   "outer_momentum must be below 1");
     hivei_require_guard(error, config->aggregator, config->guard_ratio);
     return error->status == HIVE_OK ? hivei_run_check(hivei_trim_text(config->run), error)
                                     : error->status;
+}
+
+static bool hivei_config_rises(const hive_trainer_config *config) {
+    return config->mode == HIVE_MODE_DILOCO && config->outer_rate == 0 &&
+           config->outer_momentum == 0;
 }
 
 // What the mode has no use for is zeroed, so that peers need not agree on it.
@@ -41555,6 +42331,10 @@ static hive_trainer_config hivei_trainer_defaults(hive_trainer_config config) {
     }
     double rate = config.overlap ? 0.3 : 0.7;
     double momentum = config.overlap ? 0.5 : 0.9;
+    if (hivei_config_rises(&config)) {
+        rate = config.overlap ? 0.7 : 1;
+        momentum = 0.8;
+    }
     rate = config.outer_rate > 0 ? config.outer_rate : rate;
     momentum = config.outer_momentum > 0   ? config.outer_momentum
                : config.outer_momentum < 0 ? 0
@@ -41579,6 +42359,7 @@ static hive_status hivei_trainer_prepare(hive_trainer *trainer, const hive_train
         return error->status;
     }
     trainer->config = hivei_trainer_defaults(*config);
+    trainer->buffers.rises = hivei_config_rises(config);
     trainer->config.run = trainer->base.name;
     trainer->replica.run = hivei_bytes_of_text(trainer->base.name);
     hive_status status = hivei_replica_open(&trainer->replica, config, error);

@@ -3113,11 +3113,11 @@ TEST(codecs_decode_and_reduce_any_bytes) {
             valid &= codecs_decode_everywhere(codec, dtype, out, wires[i], count);
         }
         CHECK_EQUAL(valid, hivei_codec_reduce(HIVE_SIMD_SCALAR, codec, dtype, expected, inputs,
-                                              weights, 2, count, NULL, 0));
+                                              weights, 2, count, NULL));
         CHECK(!valid || codecs_decode_everywhere(codec, dtype, out, expected, count));
         FOR_PATHS(simd) {
             CHECK_EQUAL(valid, hivei_codec_reduce(simd, codec, dtype, out, inputs, weights, 2,
-                                                  count, NULL, 0));
+                                                  count, NULL));
             if (valid) {
                 CHECK_BYTES(out, expected, size);
             }
@@ -3139,8 +3139,12 @@ static void codecs_average(hive_codec codec, hive_dtype dtype, void *out, const 
         inputs[i] = wires[i];
         weights[i] = 1.0 / (double)members;
     }
+    float lost[CODECS_COUNT] = {0};
     CHECK(hivei_codec_reduce(simd, codec, dtype, wires[0], inputs, weights, members, CODECS_COUNT,
-                             residuals ? residuals[0] : NULL, (float)members));
+                             lost));
+    if (residuals) {
+        hivei_add_scaled(simd, residuals[0], residuals[0], (float)members, lost, CODECS_COUNT);
+    }
     CHECK(hivei_codec_decode(simd, codec, dtype, out, wires[0], CODECS_COUNT));
 }
 
@@ -13129,6 +13133,35 @@ TEST(round_goes_on_without_a_member_that_ignores_its_refusal) {
     averaging_close(run);
 }
 
+TEST(round_feeds_back_what_a_codec_lost_without_bias_while_weights_change) {
+    for (size_t length = 300; length <= 300000; length *= 1000) {
+        hive_averager_config config = {.group_size = 4, .error_feedback = true};
+        test_averaging *run = averaging_open(swarm_open(SWARM_SIM, 0, NULL), 4, length, config);
+        double debt[300] = {0};
+        for (size_t round = 0; round < (length == 300 ? 600 : 40); round++) {
+            double total = 0;
+            for (size_t i = 0; i < 4; i++) {
+                run->members[i].codec = HIVE_CODEC_4BIT;
+                run->members[i].weight = (double)(1U << random_next(&run->random) % 4);
+                total += run->members[i].weight;
+                averaging_refill(run, i);
+            }
+            averaging_start_all(run);
+            for (size_t i = 0; i < 4; i++) {
+                CHECK_OP(run->swarm, run->members[i].op, HIVE_OK);
+            }
+            for (size_t i = 0; i < HIVEI_COUNT(debt); i++) {
+                for (size_t member = 0; member < 4; member++) {
+                    debt[i] += run->members[member].weight / total * run->members[member].before[i];
+                }
+                debt[i] -= averaging_result(run, 0)[i];
+                CHECK_COMPARE(distance(debt[i], 0), <, 0.25);
+            }
+        }
+        averaging_close(run);
+    }
+}
+
 // -- The star --
 
 // A steady group on links so short that its rounds stay stars.
@@ -15458,6 +15491,127 @@ TEST(drift_sketch_of_a_large_tensor_notices_within_four_steps_and_before_a_repai
     }
 }
 
+// >>low_rank: PowerSGD's arithmetic, against the same in double precision
+
+enum {
+    REFERENCE_RANK = 3,
+    REFERENCE_MOST = 150 // rows or columns
+};
+
+typedef struct {
+    hivei_matrix_form form;
+    double owed[REFERENCE_MOST * REFERENCE_MOST];
+    double right[REFERENCE_RANK][REFERENCE_MOST];
+} reference_power;
+
+static double reference_dot(const double *left, const double *right, size_t count) {
+    double sum = 0;
+    for (size_t i = 0; i < count; i++) {
+        sum += left[i] * right[i];
+    }
+    return sum;
+}
+
+// One process's step, which replaces the gradient by its approximation.
+static void reference_power_step(reference_power *power, double *gradient) {
+    size_t rows = power->form.rows;
+    size_t columns = power->form.columns;
+    double left[REFERENCE_RANK][REFERENCE_MOST];
+    for (size_t i = 0; i < rows * columns; i++) {
+        power->owed[i] += gradient[i];
+        gradient[i] = 0;
+    }
+    for (size_t k = 0; k < REFERENCE_RANK; k++) {
+        for (size_t row = 0; row < rows; row++) {
+            left[k][row] = reference_dot(power->owed + row * columns, power->right[k], columns);
+        }
+        for (size_t earlier = 0; earlier <= k; earlier++) {
+            double part = reference_dot(left[k], left[earlier], rows);
+            for (size_t row = 0; row < rows; row++) {
+                left[k][row] = earlier < k ? left[k][row] - part * left[earlier][row]
+                                           : left[k][row] / hivei_root(part);
+            }
+        }
+        memset(power->right[k], 0, sizeof power->right[k]);
+        for (size_t i = 0; i < rows * columns; i++) {
+            power->right[k][i % columns] += power->owed[i] * left[k][i / columns];
+        }
+        for (size_t i = 0; i < rows * columns; i++) {
+            gradient[i] += left[k][i / columns] * power->right[k][i % columns];
+        }
+    }
+    for (size_t i = 0; i < rows * columns; i++) {
+        power->owed[i] -= gradient[i];
+    }
+}
+
+// Leaves the first right factor in `right` too.
+static reference_power *reference_power_open(size_t rows, size_t columns, uint64_t seed,
+                                             float *right) {
+    static reference_power power;
+    const float none[REFERENCE_RANK * REFERENCE_MOST] = {0};
+    power = (reference_power){.form = {rows, columns, REFERENCE_RANK}};
+    hivei_right_begin(HIVE_SIMD_SCALAR, power.form, right, none, seed);
+    for (size_t i = 0; i < REFERENCE_RANK * columns; i++) {
+        power.right[i / columns][i % columns] = right[i];
+    }
+    return &power;
+}
+
+static void low_rank_approximate(hive_simd simd, hivei_matrix_form form, float *out,
+                                 const float *matrix, const float *first_right) {
+    float left[REFERENCE_RANK * REFERENCE_MOST];
+    float right[REFERENCE_RANK * REFERENCE_MOST];
+    hivei_left_of(simd, form, left, matrix, first_right);
+    hivei_left_orthonormalize(simd, form, left);
+    hivei_right_of(simd, form, right, matrix, left);
+    hivei_add_product(simd, form, out, NULL, 1, left, right);
+}
+
+TEST(low_rank_matches_double_precision_at_any_scale_with_the_same_bits_on_every_path) {
+    static float matrix[REFERENCE_MOST * REFERENCE_MOST];
+    static float outs[2][REFERENCE_MOST * REFERENCE_MOST];
+    static double expected[REFERENCE_MOST * REFERENCE_MOST];
+    FOR_SEEDS(20, 1000) {
+        uint64_t random = test_seed;
+        float right[REFERENCE_RANK * REFERENCE_MOST];
+        size_t rows = 12 + random_next(&random) % (REFERENCE_MOST - 11);
+        size_t columns = 12 + random_next(&random) % (REFERENCE_MOST - 11);
+        double scale = test_seed % 3 == 0 ? 1 : test_seed % 3 == 1 ? 1e-15 : 1e30;
+        reference_power *power = reference_power_open(rows, columns, test_seed, right);
+        for (size_t i = 0; i < rows * columns; i++) {
+            matrix[i] = (float)(scale * (random_unit(&random) - 0.5));
+            expected[i] = matrix[i];
+        }
+        reference_power_step(power, expected);
+        low_rank_approximate(HIVE_SIMD_SCALAR, power->form, outs[0], matrix, right);
+        for (size_t i = 0; i < rows * columns; i++) {
+            CHECK_COMPARE(distance(outs[0][i], expected[i]) / scale, <, 1e-5);
+        }
+        FOR_PATHS(simd) {
+            low_rank_approximate(simd, power->form, outs[1], matrix, right);
+            CHECK_BYTES(outs[0], outs[1], rows * columns * sizeof(float));
+        }
+    }
+}
+
+TEST(low_rank_gives_back_a_matrix_of_a_lower_rank) {
+    for (int rank = 0; rank < 2; rank++) {
+        float right[REFERENCE_RANK * REFERENCE_MOST];
+        float matrix[20 * 30];
+        float out[20 * 30];
+        for (int i = 0; i < 20 * 30; i++) {
+            int product = rank * (i / 30 - 7) * (i % 30 + 1);
+            matrix[i] = (float)product;
+        }
+        low_rank_approximate(hivei_simd_best(), reference_power_open(20, 30, 1, right)->form, out,
+                             matrix, right);
+        for (size_t i = 0; i < HIVEI_COUNT(out); i++) {
+            CHECK_COMPARE(distance(out[i], matrix[i]), <, 1e-3);
+        }
+    }
+}
+
 // >>model_work_history: forks, work, and which of two models goes on
 
 static void history_step(hivei_history *history, uint64_t membership, size_t steps) {
@@ -15811,7 +15965,7 @@ static hivei_presence *progress_write(test_swarm *swarm, size_t index, uint64_t 
     hivei_enter(node);
     hivei_presence *presence = hivei_progress_open(node, hivei_bytes_of_text("run"), NULL);
     CHECK(presence);
-    hivei_progress_publish(presence->node, presence, step, samples, rate, 1000);
+    hivei_progress_publish(presence->node, presence, step, samples, rate, 1000, (hivei_metrics){0});
     hivei_leave(node);
     SWARM_UNTIL(swarm, presence->was_put && !presence->put);
     return presence;
@@ -16364,6 +16518,29 @@ TEST(train_pace_quotas_reach_the_target_together_and_waste_no_batch) {
     }
 }
 
+static void training_draw_batch_time(test_training *run, size_t index) {
+    // As when four processes share two cores: one may be three times slower for a whole step.
+    uint64_t step = run->peers[index].advice.step;
+    run->peers[index].batch_time = (step % 4 == index ? 15 : 5) * HIVEI_MILLISECOND +
+                                   (int64_t)(random_next(&run->random) % 2000);
+}
+
+TEST(train_pace_equal_peers_do_all_of_their_local_steps) {
+    FOR_SEEDS(4, 100) {
+        hive_trainer_config config = {.mode = HIVE_MODE_LOCAL_STEPS,
+                                      .overlap = test_seed % 2,
+                                      .local_steps = 20,
+                                      .steps = 60};
+        test_training *run = training_open_equal(4, config);
+        run->answered = training_draw_batch_time;
+        training_finish(run);
+        for (size_t i = 0; i < 4; i++) {
+            CHECK_COMPARE(run->peers[i].batches, >=, 0.97 * 20 * 60);
+        }
+        training_close(run);
+    }
+}
+
 // >>train_leader: whose model is the run's, and who is waited for
 
 static test_training *training_open_mixed(size_t count, hive_trainer_config config) {
@@ -16589,7 +16766,8 @@ TEST(train_leader_absurd_epoch_in_a_progress_record_changes_nothing) {
     swarm_grow(swarm, 1);
     hivei_enter(swarm->nodes[0]);
     hivei_presence *record = hivei_progress_open(swarm->nodes[0], hivei_bytes("training", 6), NULL);
-    hivei_progress_publish(record->node, record, 1000000000, 1000000000, 1e9, 64);
+    hivei_progress_publish(record->node, record, 1000000000, 1000000000, 1e9, 64,
+                           (hivei_metrics){0});
     hivei_leave(swarm->nodes[0]);
     test_training *run = training_open(swarm, training_mode(0, 20));
     run->config.min_peers = 2;
@@ -17472,8 +17650,9 @@ TEST(train_buffers_never_write_a_round_to_gradients_that_share_memory) {
     }
 }
 
-TEST(train_buffers_diloco_takes_a_nesterov_step_on_the_mean_change) {
-    hive_trainer_config config = {.mode = HIVE_MODE_DILOCO, .local_steps = 1, .steps = 8};
+// They rise over `rising` steps.
+static void training_check_nesterov(hive_trainer_config config, double rate, double kept,
+                                    double rising) {
     test_training *run = training_open_equal(3, config);
     const test_model *trained = training_finish(run);
     test_model start;
@@ -17487,10 +17666,11 @@ TEST(train_buffers_diloco_takes_a_nesterov_step_on_the_mean_change) {
     for (uint64_t step = 0; step < config.steps; step++) {
         memcpy(moved, anchor, sizeof moved);
         reference_step(run, step, moved);
+        double risen = (double)step < rising ? (double)step / rising : 1;
         for (size_t i = 0; i < MODEL_SIZE; i++) {
             double change = moved[i] - anchor[i];
-            momentum[i] = 0.9 * momentum[i] + change;
-            anchor[i] += 0.7 * (change + 0.9 * momentum[i]);
+            momentum[i] = risen * kept * momentum[i] + change;
+            anchor[i] += (1 + risen * (rate - 1)) * (change + risen * kept * momentum[i]);
         }
     }
     for (size_t i = 0; i < MODEL_SIZE; i++) {
@@ -17500,6 +17680,78 @@ TEST(train_buffers_diloco_takes_a_nesterov_step_on_the_mean_change) {
     CHECK_COMPARE(trained->variance[0], >, 0);
     CHECK_COMPARE(trained->variance[1], >, 0);
     training_close(run);
+}
+
+TEST(train_buffers_diloco_takes_a_nesterov_step_that_rises_unless_it_is_set) {
+    hive_trainer_config config = {.mode = HIVE_MODE_DILOCO, .local_steps = 1, .steps = 26};
+    training_check_nesterov(config, 1, 0.8, 20);
+    config.steps = 8;
+    config.outer_rate = 0.5;
+    training_check_nesterov(config, 0.5, 0.9, 0);
+    config.outer_rate = 0;
+    config.outer_momentum = 0.6;
+    training_check_nesterov(config, 0.7, 0.6, 0);
+}
+
+// One peer of four raises a weight by one step of its dtype in each round. After each of the first
+// rounds, all stop, and resume from one file.
+static double training_raise_half(hive_trainer_config config, hive_dtype dtype, const char *path) {
+    const float unit = dtype == HIVE_F16 ? 0x1p-10F : 0x1p-7F;
+    float weights[4][1];
+    float value = 1;
+    remove(path);
+    config = (hive_trainer_config){.run = "halves",
+                                   .mode = config.mode,
+                                   .overlap = config.overlap,
+                                   .min_peers = 4,
+                                   .nonblocking = true,
+                                   .checkpoint = path,
+                                   .guard_ratio = -1};
+    for (config.steps = 1; config.steps <= 32; config.steps += config.steps < 4 ? 1 : 28) {
+        test_swarm *swarm = swarm_open(SWARM_SIM, 4, NULL);
+        hive_trainer *trainers[4];
+        hive_advice advices[4] = {{0}};
+        for (size_t i = 0; i < 4; i++) {
+            hivei_from_f32(HIVE_SIMD_SCALAR, dtype, weights[i], &(float){1}, 1);
+            config.parameters =
+                (hive_tensors){&(hive_tensor){.data = weights[i], .count = 1, .dtype = dtype}, 1};
+            hive_error error;
+            trainers[i] = hive_trainer_open(swarm->nodes[i], &config, &error);
+            if (!trainers[i]) {
+                FAIL("%s", error.message);
+            }
+        }
+        for (size_t turn = 0; advices[0].action != HIVE_DONE; turn++) {
+            size_t i = turn % 4;
+            hive_status status = hive_trainer_next(
+                trainers[i], advices[i].action != HIVE_APPLY && turn > 3, &advices[i], NULL);
+            if (status == HIVE_OK && advices[i].action == HIVE_APPLY && i == 0) {
+                hivei_to_f32(HIVE_SIMD_SCALAR, dtype, &value, weights[i], 1);
+                hivei_from_f32(HIVE_SIMD_SCALAR, dtype, weights[i], &(float){value + unit}, 1);
+            }
+            swarm_run(swarm, HIVEI_MILLISECOND);
+            CHECK_COMPARE(turn, <, 100000);
+        }
+        CHECK_EQUAL(hive_trainer_save(trainers[0], path, NULL), HIVE_OK);
+        for (size_t i = 0; i < 4; i++) {
+            hive_trainer_close(trainers[i]);
+        }
+        swarm_close(swarm);
+    }
+    hivei_to_f32(HIVE_SIMD_SCALAR, dtype, &value, weights[0], 1);
+    return (value - 1) / unit;
+}
+
+TEST(train_buffers_keep_changes_that_are_too_small_for_a_half) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    for (hive_mode mode = HIVE_MODE_LOCAL_STEPS; mode <= HIVE_MODE_DILOCO; mode++) {
+        hive_trainer_config config = {.mode = mode};
+        double exact = training_raise_half(config, HIVE_F32, temp.path);
+        CHECK_COMPARE(exact, >=, 8);
+        CHECK_COMPARE(distance(training_raise_half(config, HIVE_BF16, temp.path), exact), <=, 0.51);
+        CHECK_COMPARE(distance(training_raise_half(config, HIVE_F16, temp.path), exact), <=, 0.51);
+    }
+    checkpoint_temp_close(&temp);
 }
 
 TEST(train_buffers_model_learns_in_every_mode_and_codec) {
@@ -17590,6 +17842,227 @@ static double lose_small_gradients(bool error_feedback) {
 TEST(train_buffers_error_feedback_carries_what_the_codec_lost) {
     CHECK_COMPARE(lose_small_gradients(false), >, 0.9);
     CHECK_COMPARE(lose_small_gradients(true), <, 0.15);
+}
+
+// -- PowerSGD --
+
+enum {
+    POWER_COLUMNS = 10,
+    POWER_SIZE = MODEL_SIZE - MODEL_BIASES
+};
+
+// Of the batches that the log has for the step.
+static void reference_gradient(const test_training *run, uint64_t step, const double *weights,
+                               double *gradient) {
+    memcpy(gradient, weights, MODEL_SIZE * sizeof *gradient);
+    reference_step(run, step, gradient);
+    for (size_t i = 0; i < MODEL_SIZE; i++) {
+        gradient[i] = (weights[i] - gradient[i]) / 0.1;
+    }
+}
+
+static void training_draw_batch_size(test_training *run, size_t index) {
+    if (run->peers[index].advice.action != HIVE_APPLY) {
+        run->peers[index].batch = 1 + random_next(&run->random) % 16;
+    }
+}
+
+TEST(train_factors_of_peers_with_unequal_shares_match_one_process_in_double_precision) {
+    FOR_SEEDS(4, 100) {
+        hive_trainer_config config = {
+            .rank = REFERENCE_RANK, .steps = 1 + 3 * (test_seed % 4), .repair_steps = -1};
+        test_training *run = training_open(swarm_open_wide(2000), config);
+        run->config.min_peers = 4;
+        run->same_start = true;
+        run->pattern.on_device = test_seed % 2;
+        training_grow(run, 4);
+        for (size_t i = 0; i < 4; i++) {
+            run->peers[i].batch = 1 + 3 * i;
+        }
+        const test_model *trained = training_finish(run);
+        float right[REFERENCE_RANK * POWER_COLUMNS];
+        reference_power *power = reference_power_open(POWER_SIZE / POWER_COLUMNS, POWER_COLUMNS,
+                                                      hivei_mix(hivei_mix(0)), right);
+        test_model start;
+        double weights[MODEL_SIZE];
+        model_start(&start, 1);
+        for (size_t i = 0; i < MODEL_SIZE; i++) {
+            weights[i] = start.weights[i];
+        }
+        for (uint64_t step = 0; step < config.steps; step++) {
+            double gradient[MODEL_SIZE];
+            reference_gradient(run, step, weights, gradient);
+            reference_power_step(power, gradient);
+            for (size_t i = 0; i < MODEL_SIZE; i++) {
+                weights[i] -= 0.1 * gradient[i];
+            }
+        }
+        for (size_t i = 0; i < MODEL_SIZE; i++) {
+            // The factors travel in 16 bits.
+            CHECK_COMPARE(distance(weights[i], trained->weights[i]), <, 5e-4);
+        }
+        CHECK_COMPARE(run->peers[1].advice.sent_bytes, <,
+                      config.steps * 3 * MODEL_SIZE * sizeof(float) / 2);
+        training_close(run);
+    }
+}
+
+// Of the first peer's steps: the true mean gradients, less those that were applied.
+static void training_note_debt(test_training *run, size_t index) {
+    double *debt = run->user;
+    const training_peer *peer = &run->peers[index];
+    training_draw_batch_size(run, index);
+    if (index == 0 && peer->advice.action == HIVE_APPLY) {
+        double weights[MODEL_SIZE];
+        double gradient[MODEL_SIZE];
+        for (size_t i = 0; i < MODEL_SIZE; i++) {
+            weights[i] = peer->model.weights[i];
+        }
+        reference_gradient(run, peer->advice.step, weights, gradient);
+        for (size_t i = 0; i < POWER_SIZE; i++) {
+            debt[i] += gradient[i] - peer->gradients[i];
+        }
+    }
+}
+
+TEST(train_factors_owe_exactly_what_was_left_out_though_rounds_fail) {
+    FOR_SEEDS(6, 200) {
+        double debt[POWER_SIZE] = {0};
+        hive_trainer_config config = {.rank = 2, .steps = 40, .repair_steps = -1};
+        test_training *run = training_open_equal(3, config);
+        run->user = debt;
+        run->answered = training_note_debt;
+        TRAINING_UNTIL(run, training_has_reached(run, 1));
+        for (int failures = 0; failures < 6; failures++) {
+            hivei_train_peer *peer = &run->peers[training_leader(run)].trainer->peer;
+            training_run(run, 30 * HIVEI_MILLISECOND);
+            TRAINING_UNTIL(run, peer->phase == HIVEI_PHASE_IN_ROUND &&
+                                    peer->plan.finds_basis == failures % 2 &&
+                                    peer->round.allreduce.received_bytes == 0);
+            INSIDE(peer->node) {
+                hivei_round_fail(&peer->round, HIVE_E_MEMORY, "out of memory");
+            }
+        }
+        training_finish(run);
+        CHECK_EQUAL(training_loads(run), 0);
+        for (size_t i = 0; i < POWER_SIZE; i++) {
+            for (size_t index = 0; index < 3; index++) {
+                const hive_trainer *trainer = run->peers[index].trainer;
+                debt[i] -= trainer->buffers.copies[trainer->replica.starts[HIVEI_USE_GRADIENT]]
+                               .factors.owed[i];
+            }
+            CHECK_COMPARE(distance(debt[i], 0), <, 1e-3);
+        }
+        training_close(run);
+    }
+}
+
+static void training_check_same_gradients(test_training *run, size_t index) {
+    hivei_digest *digests = run->user;
+    const training_peer *peer = &run->peers[index];
+    const hivei_digest unset = {{0}};
+    hivei_digest digest;
+    hive_sha256(digest.bytes, peer->gradients, sizeof peer->gradients);
+    if (peer->advice.action == HIVE_APPLY && peer->advice.peers > 2) {
+        hivei_digest *first = &digests[peer->advice.step];
+        *first = same_bytes(first, &unset, sizeof unset) ? digest : *first;
+        CHECK_BYTES(first->bytes, digest.bytes, sizeof digest.bytes);
+    }
+}
+
+TEST(train_factors_give_all_peers_the_same_bits_through_kills_and_joins) {
+    FOR_SEEDS(8, 400) {
+        hivei_digest digests[200] = {{{0}}};
+        hive_trainer_config config = {.rank = 3,
+                                      .steps = 200,
+                                      .overlap = test_seed % 2,
+                                      .min_peers = 3,
+                                      .stall_timeout_ms = 1000};
+        config.codec = test_seed / 2 % 2 ? HIVE_CODEC_8BIT : HIVE_CODEC_NONE;
+        config.error_feedback = true;
+        test_swarm *swarm = swarm_open_wide(5000);
+        swarm_grow(swarm, 1); // a seed, which stays
+        test_training *run = training_open(swarm, config);
+        run->pattern.keeps_means = test_seed / 4 % 2;
+        run->user = digests;
+        run->answered = training_check_same_gradients;
+        training_grow(run, 4);
+        for (uint64_t step = 10; step < 100; step += 30) {
+            TRAINING_UNTIL(run, training_has_reached(run, step));
+            training_run(run, (int64_t)(random_next(&run->random) % 100000));
+            training_disrupt(run, 1 + random_next(&run->random) % 4);
+        }
+        CHECK_COMPARE(model_error(training_finish(run)), <, 0.15);
+        training_close(run);
+    }
+}
+
+// -- Metrics --
+
+static void training_pass_metrics(test_training *run, size_t index) {
+    const training_peer *peer = &run->peers[index];
+    if (peer->advice.step > 2) {
+        CHECK_EQUAL(peer->advice.metric_count, 2);
+        CHECK_CONTAINS(peer->advice.metrics[0].name, "first/only");
+        CHECK_EQUAL(peer->advice.metrics[0].value, 7);
+        CHECK_COMPARE(distance(peer->advice.metrics[1].value, (0 * 1 + 1 * 2 + 2 * 3) / 6.0), <,
+                      1e-12);
+    }
+    CHECK_EQUAL(hive_trainer_set_metric(peer->trainer, " loss\r\n", 99, NULL), HIVE_OK);
+    CHECK_EQUAL(hive_trainer_set_metric(peer->trainer, "loss", (double)index, NULL), HIVE_OK);
+    double nan = 0;
+    hivei_store64(&nan, UINT64_MAX);
+    CHECK_EQUAL(hive_trainer_set_metric(peer->trainer, "first/only", index ? nan : 7, NULL),
+                HIVE_OK);
+}
+
+TEST(train_metrics_come_back_as_means_over_samples_and_show_in_the_progress) {
+    for (uint64_t mode = 0; mode <= TRAINING_MODES; mode++) {
+        hive_trainer_config config = training_mode(mode, 150);
+        config.target_batch_size = 0;
+        config.rank = mode == TRAINING_MODES ? 2 : 0;
+        test_training *run = training_open_equal(3, config);
+        run->answered = training_pass_metrics;
+        for (size_t i = 0; i < 3; i++) {
+            run->peers[i].batch = i + 1;
+        }
+        training_finish(run);
+        training_run(run, 2 * HIVEI_SECOND);
+        hive_op *op = hive_progress(run->swarm->nodes[0], "training");
+        CHECK_OP(run->swarm, op, HIVE_OK);
+        CHECK_EQUAL(hive_op_run_progress(op)->metric_count, 2);
+        CHECK_BYTES(hive_op_run_progress(op)->metrics, run->peers[0].advice.metrics,
+                    2 * sizeof(hive_metric));
+        hive_op_free(op);
+        training_close(run);
+    }
+}
+
+TEST(train_metrics_refuse_names_that_are_not_plain_and_more_than_the_limit) {
+    static const char *const names[] = {
+        NULL, "", "a b", "\x1b[2J", "a\"", "a,b", "123456789012345678901234"};
+    test_training *run = training_open_equal(1, (hive_trainer_config){0});
+    hive_trainer *trainer = run->peers[0].trainer;
+    hive_error error;
+    for (size_t i = 0; i < HIVEI_COUNT(names); i++) {
+        CHECK_EQUAL(hive_trainer_set_metric(trainer, names[i], 1, &error), HIVE_E_INVALID);
+        CHECK_CONTAINS(error.message, "1 to 23 letters");
+    }
+    char name[] = "?2345678901234567890123";
+    for (int i = HIVE_MAX_METRICS; i >= 0; i--) {
+        name[0] = (char)('A' + i);
+        CHECK_EQUAL(hive_trainer_set_metric(trainer, name, -1e300, NULL),
+                    i > 0 ? HIVE_OK : HIVE_E_LIMIT);
+    }
+    TRAINING_UNTIL(run, run->peers[0].advice.metric_count > 0);
+    run->peers[0].held = true;
+    training_run(run, 2 * HIVEI_SECOND);
+    hive_op *op = hive_progress(run->swarm->nodes[0], "training");
+    CHECK_OP(run->swarm, op, HIVE_OK);
+    CHECK_EQUAL(hive_op_run_progress(op)->metric_count, HIVE_MAX_METRICS);
+    CHECK_EQUAL(hive_op_run_progress(op)->metrics[0].name[0], 'B');
+    hive_op_free(op);
+    training_close(run);
 }
 
 TEST(train_buffers_take_halves_and_doubles) {

@@ -28,6 +28,7 @@ together() {
 
 together "$@" --steps 120
 together "$@" --steps 40 --overlap --momentum 0.5 --codec 8bit --error-feedback
+together "$@" --steps 120 --rank 2
 together "$@" --steps 10 --mode local
 together "$@" --steps 10 --mode " DiLoCo" --overlap
 echo "the two builds train together in every mode, with no reload"

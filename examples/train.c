@@ -20,6 +20,7 @@ typedef struct {
     long codec;
     bool overlap;
     bool error_feedback;
+    long rank;
     long steps;
     long target;
     long batches;
@@ -52,6 +53,8 @@ static settings read_settings(char **arguments) {
         {"--codec", "for what is sent", .integer = &chosen.codec,
          .choices = "none|bf16|16bit|8bit|4bit"},
         {"--error-feedback", "make up for what the codec lost", .on = &chosen.error_feedback},
+        {"--rank", "gradients: PowerSGD's; 0 sends them whole", .integer = &chosen.rank,
+         .most = 128},
         {"--steps", "of the whole run", .integer = &chosen.steps, .least = 1, .most = 1e8},
         {"--target", "gradients: examples in a step; 0 is a batch from each peer",
          .integer = &chosen.target, .most = 1e9},
@@ -78,17 +81,43 @@ static hive_status save(void *trainer, const char *path, hive_error *error) {
     return hive_trainer_save(trainer, path, error);
 }
 
+// PowerSGD needs each layer as a matrix, so then there are two tensors. Returns how many.
+static size_t describe(const training *run, float *values, int64_t shapes[2][2],
+                       hive_tensor tensors[2]) {
+    const model *net = &run->self.net;
+    tensors[0] = peer_weights(&run->self);
+    tensors[0].data = values;
+    if (run->chosen.rank == 0) {
+        return 1;
+    }
+    const size_t sizes[] = {net->inputs, net->hidden, net->classes};
+    for (size_t i = 0; i < 2; i++) {
+        shapes[i][0] = (int64_t)sizes[i] + 1;
+        shapes[i][1] = (int64_t)sizes[i + 1];
+        tensors[i] = (hive_tensor){.data = values,
+                                   .count = (sizes[i] + 1) * sizes[i + 1],
+                                   .name = i == 0 ? "hidden" : "output",
+                                   .shape = shapes[i],
+                                   .dimensions = 2};
+        values += tensors[i].count;
+    }
+    return 2;
+}
+
 static bool open_trainer(training *run) {
     const settings *chosen = &run->chosen;
     model *net = &run->self.net;
     net->momentum = (float)chosen->momentum;
-    hive_tensor weights = peer_weights(&run->self);
-    hive_tensor gradients = {.data = net->gradients, .count = net->count};
+    int64_t shapes[2][2];
+    hive_tensor weights[2];
+    hive_tensor gradients[2];
+    size_t count = describe(run, net->weights, shapes, weights);
+    describe(run, net->gradients, shapes, gradients);
     hive_tensor velocities = {.data = net->velocities, .count = net->count, .name = "velocities"};
     hive_trainer_config config = {
         .run = chosen->common.name,
-        .parameters = {&weights, 1},
-        .gradients = {&gradients, 1},
+        .parameters = {weights, count},
+        .gradients = {gradients, count},
         .optimizer_state = {&velocities, 1},
         .mode = (hive_mode)chosen->mode,
         .target_batch_size = (uint64_t)chosen->target,
@@ -102,6 +131,7 @@ static bool open_trainer(training *run) {
         .seed = (uint64_t)chosen->common.seed,
         .checkpoint = chosen->common.checkpoint,
         .nonblocking = true,
+        .rank = (int)chosen->rank,
         .aggregator = peer_aggregator(&chosen->common)};
     hive_error error;
     run->trainer = hive_trainer_open(run->self.node, &config, &error);
@@ -160,7 +190,7 @@ static size_t compute_gradients(training *run) {
     size_t count = (size_t)run->chosen.common.batch_size;
     memset(net->gradients, 0, net->count * sizeof(float));
     run->self.random = run->advice.seed;
-    peer_backward(&run->self, count);
+    hive_trainer_set_metric(run->trainer, "loss", peer_backward(&run->self, count), NULL);
     model_add_scaled(net->gradients, net->gradients, 1 / (float)count - 1, net->count);
     run->samples += count;
     return count;

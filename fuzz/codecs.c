@@ -66,7 +66,7 @@ static void try_as_wire(const job *work, hive_simd simd, uint64_t *digest) {
     bool valid = decode(work, simd, left, digest);
     valid &= decode(work, simd, right, digest);
     REQUIRE(valid == hivei_codec_reduce(simd, work->codec, work->dtype, out, inputs, work->weights,
-                                        2, work->count, residual, (float)(1 / work->weights[0])));
+                                        2, work->count, residual));
     if (valid) {
         REQUIRE(decode(work, simd, out, digest));
         REQUIRE(hivei_all_finite(simd, HIVE_F32, residual, work->count));

@@ -9,7 +9,7 @@ PEER_FLAGS = -DBENCH_PEERS $(MPI_FLAGS)
 PEER_TABLES := allreduce calls kernels primitives polling scaling
 LINK_TABLES := shaped distance long
 
-.PHONY: bench bench-peers bench-links bench-steps bench-training bench-sizes \
+.PHONY: bench bench-peers bench-links bench-steps bench-training bench-language bench-sizes \
 	$(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
 
 # One after another, even under -j.
@@ -64,6 +64,16 @@ bench-steps: build/bench/steps ## A trainer's step: CPU time among 64 peers, tim
 
 bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode on Fashion-MNIST
 	@sh examples/bench/training.sh $< build/fashion
+
+bench-language: build/python/site build/bench/bible.txt ## Loss and bytes of each mode on a transformer
+	@PYTHONPATH=build/python/site $(PYTHON) -B examples/bench/language.py build/bench/bible.txt \
+		build/bench/language.svg $(BENCH)
+
+# From Debian's bible-kjv, without the numbers of the verses.
+build/bench/bible.txt:
+	@mkdir -p $(@D)
+	bible -f gen1:1-rev22:21 >$@.numbered
+	cut -d ' ' -f 2- $@.numbered >$@
 
 bench-sizes: ## Size of the code and time to compile it, whole and with parts left out
 	@sh examples/bench/sizes.sh $(CC)

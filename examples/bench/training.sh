@@ -9,6 +9,7 @@ program=$1
 folder=$2
 
 BATCHES=4096 # of each peer, with 64 examples each
+SEEDS='1 2 3'
 
 start_peer() {
     shard=$1
@@ -35,31 +36,43 @@ total() {
         awk '{ sum += $1 } END { printf "%.0f", sum }'
 }
 
-# print_row TITLE MARGIN NAME...
-print_row() {
-    title=$1
-    margin=$2
-    shift 2
+# note_run NAME...: appends the run's accuracy, examples and bytes to the row's.
+note_run() {
     await "$@"
     check_equal_models "$@" >/dev/null
-    accuracy=$(figures peer0 accuracy | tail -n 1)
-    alone=${alone:-$accuracy}
-    awk -v title="$title" -v accuracy="$accuracy" -v alone="$alone" -v margin="$margin" \
-        -v examples="$(total computed "$@")" -v bytes="$(total sent "$@")" -v totals="${totals:-}" '
-        BEGIN {
-            sums = totals == "no" ? "" : sprintf("%9.0f %9.1f", examples, bytes / 1e6)
-            printf "%-38s %7.2f%% %+6.2f %19s   %s\n", title, accuracy, accuracy - alone, sums,
-                (alone - accuracy <= margin ? "met" : "MISSED")
-        }'
+    echo "$(figures peer0 accuracy | tail -n 1) $(total computed "$@") $(total sent "$@")" \
+        >>"$work/row"
 }
 
-# row TITLE MARGIN FLAG...
+# print_row TITLE MARGIN [LEAST_SAVING]: the means, beside the accuracy of the first row and the
+# bytes of the second.
+print_row() {
+    awk '{ for (i = 1; i <= 3; i++) sums[i] += $i }
+        END { printf "%.3f %.0f %.0f\n", sums[1] / NR, sums[2] / NR, sums[3] / NR }' \
+        "$work/row" >>"$work/means"
+    rm "$work/row"
+    awk -v title="$1" -v margin="$2" -v least="${3:-0}" -v totals="${totals:-}" '
+        NR == 1 { alone = $1 }
+        NR == 2 { whole = $3 }
+        END {
+            saving = $3 > 0 ? whole / $3 : 0
+            sums = totals == "no" ? "" : sprintf("%9.0f %9.1f %6.1f", $2, $3 / 1e6, saving)
+            printf "%-38s %7.2f%% %+6.2f %26s   %s\n", title, $1, $1 - alone, sums,
+                (alone - $1 <= margin && saving >= least ? "met" : "MISSED")
+        }' "$work/means"
+}
+
+# row TITLE MARGIN LEAST_SAVING FLAG...
 row() {
     title=$1
     margin=$2
-    shift 2
-    start_peers "$@"
-    print_row "$title" "$margin" peer0 peer1 peer2 peer3
+    least=$3
+    shift 3
+    for seed in $SEEDS; do
+        start_peers --seed "$seed" "$@"
+        note_run peer0 peer1 peer2 peer3
+    done
+    print_row "$title" "$margin" "$least"
 }
 
 # Kills and restarts the peers other than the first in turn, until nine tenths of the run are done.
@@ -75,18 +88,27 @@ row_with_kills() {
         kills=$((kills + 1))
     done
     totals=no
-    print_row "Gradients, $kills kills 5 s apart" 1 peer0 peer1 peer2 peer3
+    note_run peer0 peer1 peer2 peer3
+    print_row "Gradients, $kills kills 5 s apart" 1
 }
 
-printf '%-38s %8s %6s %9s %9s\n' "" accuracy points examples "MB sent"
+printf '%-38s %8s %6s %9s %9s %6s\n' "" accuracy points examples "MB sent" fewer
 launch=start
-start_peer 0 --group-size 1 --batch-size 256 --steps "$BATCHES"
-print_row "One process" 0 peer0
-row "Gradients" 1 --steps "$BATCHES"
-row "Gradients, 8-bit, error feedback" 1 --steps "$BATCHES" --codec 8bit --error-feedback
-row "Gradients, overlap" 2 --steps "$BATCHES" --overlap --momentum 0.5 --rate 0.15
-row "Local steps, 8 batches" 1 --mode local --batches 8 --steps $((BATCHES / 8))
-row "Local steps, 8 batches, overlap" 2 --mode local --batches 8 --steps $((BATCHES / 8)) --overlap
-row "DiLoCo, 64 batches" 1 --mode diloco --batches 64 --steps $((BATCHES / 64))
-row "DiLoCo, 64 batches, overlap" 2 --mode diloco --batches 64 --steps $((BATCHES / 64)) --overlap
+for seed in $SEEDS; do
+    start_peer 0 --seed "$seed" --group-size 1 --batch-size 256 --steps "$BATCHES"
+    note_run peer0
+done
+print_row "One process" 0
+set -- --steps "$BATCHES"
+row "Gradients" 1 0 "$@"
+row "Gradients, 8-bit, error feedback" 1 0 "$@" --codec 8bit --error-feedback
+row "Gradients, overlap" 2 0 "$@" --overlap --momentum 0.5 --rate 0.15
+row "PowerSGD, rank 4" 0.7 0 "$@" --rank 4
+set -- --mode local --batches 8 --steps $((BATCHES / 8))
+row "Local steps, 8 batches" 1 0 "$@"
+row "Local steps, 8 batches, overlap" 2 0 "$@" --overlap
+set -- --mode diloco --batches 64 --steps $((BATCHES / 64))
+row "DiLoCo, 64 batches" 0.5 0 "$@"
+row "DiLoCo, 64 batches, 4-bit" 0.5 200 "$@" --codec 4bit
+row "DiLoCo, 64 batches, overlap" 0.5 0 "$@" --overlap
 row_with_kills

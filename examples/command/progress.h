@@ -18,7 +18,11 @@ static void print_progress_json(const hive_run_progress *run) {
            ",\"samples_per_second\":%.9g,\"next_step_ms\":",
            run->step, run->samples, run->target_batch_size, run->samples_per_second);
     printf(run->next_step_ms < 0 ? "null" : "%.0f", run->next_step_ms);
-    printf(",\"peers\":[");
+    printf(",\"metrics\":{");
+    for (size_t i = 0; i < run->metric_count; i++) {
+        printf("%s\"%s\":%.9g", i ? "," : "", run->metrics[i].name, run->metrics[i].value);
+    }
+    printf("},\"peers\":[");
     for (size_t i = 0; i < run->peer_count; i++) {
         const hive_peer_progress *peer = &run->peers[i];
         printf("%s{\"id\":\"", i ? "," : "");
@@ -40,6 +44,9 @@ static void print_progress_totals(const hive_run_progress *run) {
     printf(" samples, %.1f samples/s", run->samples_per_second);
     if (run->next_step_ms >= 0) {
         printf(", next step in %.1f s", run->next_step_ms / 1000);
+    }
+    for (size_t i = 0; i < run->metric_count; i++) {
+        printf(", %s %.5g", run->metrics[i].name, run->metrics[i].value);
     }
     putchar('\n');
 }

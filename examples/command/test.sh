@@ -319,7 +319,8 @@ export HIVE_PEERS="$address"
 # report KEY_FILE STEP SAMPLES SPEED CLIENT: a trainer's record, from msgpack in octal escapes.
 report() {
     {
-        printf '\207\247peer_id\304\040%s\244time\0\261target_batch_size\144' "$(repeat 32 x)"
+        printf '\210\247peer_id\304\040%s\244time\0\261target_batch_size\144' "$(repeat 32 x)"
+        printf '\247metrics\221\223\244loss\313\100\04\0\0\0\0\0\0\1'
         printf '\245epoch%b\263samples_accumulated%b' "$2" "$3"
         printf '\262samples_per_second%b\253client_mode%b' "$4" "$5"
     } >value
@@ -336,7 +337,7 @@ report node.pem '\07' '\024' '\06' '\0303'
 run 0 put run_progress "${escape}[2J" --owned --identity stranger.pem
 run 0 progress run
 is_printable
-contains out '^step 7: 2 peers, 30 of 100 samples, 10.0 samples/s, next step in 7.0 s$'
+contains out '^step 7: 2 peers, 30 of 100 samples, 10.0 samples/s, next step in 7.0 s, loss 2.5$'
 contains out "^$(echo "$writer" | cut -c -16) +7 +10 +4.0 +0.0 s  node$"
 contains out "^$(echo "$node_id" | cut -c -16) +7 +20 +6.0 +0.0 s  client$"
 run 0 progress run --json
@@ -344,11 +345,11 @@ one="{\"id\":\"$writer\",\"step\":7,\"samples\":10,\"samples_per_second\":4,\"cl
 two="{\"id\":\"$node_id\",\"step\":7,\"samples\":20,\"samples_per_second\":6,\"client\":true"
 peers=$(printf '%s,"age_ms":0}\n' "$one" "$two" | LC_ALL=C sort | paste -sd , -)
 totals='"step":7,"samples":30,"target_batch_size":100,"samples_per_second":10,"next_step_ms":7000'
-prints "{$totals,\"peers\":[$peers]}"
+prints "{$totals,\"metrics\":{\"loss\":2.5},\"peers\":[$peers]}"
 await_text table '^step 7: 2 peers'
 stop INT "$table"
 "$program" progress other --watch --json 2>err | head -n 1 >out
-contains out '"next_step_ms":null,"peers":\[\]\}$'
+contains out '"next_step_ms":null,"metrics":\{\},"peers":\[\]\}$'
 
 # -- Averaging checkpoints --
 

@@ -222,12 +222,14 @@ static inline model_example peer_draw(peer *self) {
     return data_example(&self->data, &self->data.train, index, self->inputs);
 }
 
-// Adds the gradients of `count` random examples to the model's.
-static inline void peer_backward(peer *self, size_t count) {
+// Adds the gradients of `count` random examples to the model's, and returns their mean loss.
+static inline double peer_backward(peer *self, size_t count) {
+    double loss = 0;
     for (size_t i = 0; i < count; i++) {
         model_example example = peer_draw(self);
-        model_backward(&self->net, &example);
+        loss += model_backward(&self->net, &example);
     }
+    return loss / (double)count;
 }
 
 typedef struct {

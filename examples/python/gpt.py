@@ -64,7 +64,8 @@ class ProgressBar:
         self._first = self._shown = first
         self._start = time.monotonic()
 
-    def show(self, step: int, peers: int, loss: torch.Tensor) -> None:
+    def show(self, advice: hive.Advice) -> None:
+        step, peers, loss = advice.step, advice.peers, advice.metrics.get("loss", math.nan)
         terminal = sys.stderr.isatty()
         lines = self._steps if terminal else 10
         if step * lines // self._steps <= self._shown * lines // self._steps:
@@ -72,7 +73,7 @@ class ProgressBar:
         self._shown = step
         left = (time.monotonic() - self._start) * (self._steps - step) / (step - self._first)
         bar = "#" * (20 * step // self._steps)
-        line = f"[{bar:.<20}] step {step} of {self._steps}   peers {peers}   loss {loss.item():.3f}"
+        line = f"[{bar:.<20}] step {step} of {self._steps}   peers {peers}   loss {loss:.3f}"
         line += f"   {left:.0f} s left"
         end = "\r" if terminal and step < self._steps else "\n"
         print(line + ("\x1b[K" if terminal else "") + end, end="", file=sys.stderr, flush=True)
@@ -103,11 +104,19 @@ def batch_loss(
     return nn.functional.cross_entropy(guesses.float().flatten(0, 1), batch[:, 1:].flatten())
 
 
-def cosine(steps: int) -> Callable[[torch.optim.Optimizer], object]:
-    return lambda inner: torch.optim.lr_scheduler.CosineAnnealingLR(inner, steps)
+def schedule(steps: int) -> Callable[[int], float]:
+    """The rate rises over a tenth of the run, and falls along a cosine."""
+    return lambda step: min(10 * (step + 1) / steps, 1) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
-def train(node: hive.Node, model: nn.Module, text: torch.Tensor, flags: argparse.Namespace) -> None:
+def train(
+    node: hive.Node,
+    model: nn.Module,
+    text: torch.Tensor,
+    flags: argparse.Namespace,
+    show: Callable[[hive.Advice], None] | None = None,
+) -> None:
+    """After each batch it calls `show`, or else draws a progress bar."""
     mode = MODES[flags.mode]
     local = mode != hive.Mode.GRADIENTS
     with hive.torch.Optimizer(
@@ -116,18 +125,20 @@ def train(node: hive.Node, model: nn.Module, text: torch.Tensor, flags: argparse
         model,
         torch.optim.AdamW(model.parameters(), flags.rate),
         batch_size=flags.batch_size,
-        scheduler=cosine(flags.steps),
+        schedule=schedule(flags.steps),
         max_grad_norm=1.0,
         mode=mode,
         target_batch_size=0 if local else flags.target_batch_size,
         local_steps=flags.local_steps if local else 0,
         overlap=flags.overlap,
         codec=CODECS[flags.codec],
+        error_feedback=flags.error_feedback,
+        rank=flags.rank,
         steps=flags.steps,
         min_peers=flags.min_peers,
         checkpoint=flags.checkpoint,
     ) as optimizer:
-        bar = ProgressBar(flags.steps, optimizer.advice.step)
+        show = show or ProgressBar(flags.steps, optimizer.advice.step).show
         if flags.checkpoint:
             optimizer.save(flags.checkpoint)  # so that a bad path costs no training
         try:
@@ -135,8 +146,7 @@ def train(node: hive.Node, model: nn.Module, text: torch.Tensor, flags: argparse
                 optimizer.zero_grad()
                 loss = batch_loss(model, text, optimizer.advice.seed, flags)
                 loss.backward()
-                optimizer.step()
-                bar.show(optimizer.advice.step, optimizer.advice.peers, loss)
+                show(optimizer.step(metrics={"loss": loss}))
         finally:
             if flags.checkpoint:
                 optimizer.save(flags.checkpoint)
@@ -206,10 +216,12 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
     add("--mode", choices=MODES, default="gradients", help="what a step is (%(default)s)")
     add("--overlap", action="store_true", help="compute on during the exchange")
     add("--codec", choices=CODECS, default="none", help="for the wire (%(default)s)")
+    add("--error-feedback", action="store_true", help="make up for what the codec lost")
+    add("--rank", type=count, default=0, help="of PowerSGD, for gradients")
     add("--steps", type=count, default=300, help="of the whole run (%(default)s)")
     add("--local-steps", type=count, default=8, help="in a step of a local mode (%(default)s)")
-    add("--target-batch-size", type=count, default=32, help="in a step of gradients (%(default)s)")
-    add("--rate", type=rate, default=0.003, help="the first learning rate (%(default)s)")
+    add("--target-batch-size", type=int, default=32, help="in a step of gradients (%(default)s)")
+    add("--rate", type=rate, default=0.004, help="the highest learning rate (%(default)s)")
     add_size_flags(parser)
     add("--min-peers", type=count, default=workers, help="workers that a step needs (%(default)s)")
     add("--threads", type=count, default=1, help="for torch (%(default)s)")

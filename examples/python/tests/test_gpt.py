@@ -1,19 +1,23 @@
-"""The transformer example, in every mode, and the benchmark that uses its model."""
+"""The transformer example, in every mode, and the benchmarks that use its model."""
 
 import io
 import os
 import re
+import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from unittest import mock
+from xml.etree import ElementTree
 
 import hive
 from support import ROOT, Case, together
 
 sys.path.append(str(ROOT / "examples/python"))
+sys.path.append(str(ROOT / "examples/bench"))
 import gpt
+import language
 import overhead
 
 MODEL = ["--heads=1", "--layers=1", "--context=16", "--batch-size=8"]
@@ -41,6 +45,7 @@ class GptTest(Case):
     def test_two_workers_learn_one_model_in_every_mode(self):
         for flags in (
             ["--steps=80", "--target-batch-size=16", "--codec=bits-8", "--rate=0.003"],
+            ["--steps=100", "--target-batch-size=16", "--rank=4", "--rate=0.004"],
             ["--steps=30", "--mode=local-steps", "--local-steps=4", "--overlap"],
             ["--steps=80", "--mode=diloco", "--local-steps=4", "--rate=0.002"],
         ):
@@ -50,7 +55,7 @@ class GptTest(Case):
                 self.assertEqual(first, second)
                 # Counting letters alone gives 4.4.
                 self.assertLess(float(re.search(r"test ([\d.]+) bits", output)[1]), 4)
-                self.assertRegex(output, r"\[#{20}\] step (\d+) of \1   peers 2")
+                self.assertRegex(output, r"\[#{20}\] step (\d+) of \1   peers 2   loss \d")
 
     def test_a_checkpoint_resumes(self):
         checkpoint = f"--checkpoint={self.folder}/model.safetensors"
@@ -81,3 +86,12 @@ class GptTest(Case):
     def test_the_benchmark_runs(self):
         output = self.output_of(partial(overhead.main, [*MODEL, "--steps=1"]))
         self.assertRegex(output, r"hive +[\d.]+ ms a step")
+
+    def test_the_language_benchmark_counts_bytes_and_draws_each_row(self):
+        chart = f"{self.folder}/chart.svg"
+        flags = ["--heads=2", "--seeds=1", "--outer-steps=2", "--rows=DiLoCo, 4-bit"]
+        command = [sys.executable, "-B", language.__file__, self.text, chart, *flags]
+        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        saving = float(re.search(r"4-bit +(\S+ +){4}(\S+)", output)[2])
+        self.assertAlmostEqual(saving, 30 * 32 / 4.25, delta=5)
+        self.assertEqual(len(ElementTree.parse(chart).findall("{*}polyline")), 2)

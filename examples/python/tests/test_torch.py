@@ -74,6 +74,26 @@ class OptimizerTest(Case):
                     optimizer.save(path)
             assert_close(model.state_dict(), expected, rtol=0, atol=0, msg=str(make))
 
+    def test_factors_of_a_gradient_of_their_rank_give_it_back_with_the_metrics(self):
+        def step(node, scale, samples):
+            torch.manual_seed(1)
+            model = nn.Conv2d(8, 40, 3, bias=False)
+            before = model.weight.detach().clone()
+            inner = torch.optim.SGD(model.parameters(), 1)
+            options = {"rank": 1, "min_peers": 2, "steps": 1, "repair_steps": -1}
+            with hive.torch.Optimizer(node, "test", model, inner, **options) as optimizer:
+                model.weight.grad = scale * gradient
+                loss = torch.tensor(float(scale), requires_grad=True)
+                self.assertRaisesRegex(hive.Error, "letters", optimizer.step, 1, metrics={"a b": 1})
+                advice = optimizer.step(samples, metrics={"loss": loss})
+                assert_close(before - model.weight, 4 * gradient, rtol=0, atol=1e-3)
+                self.assertEqual(advice.metrics, {"loss": 4})
+                self.assertLess(advice.sent_bytes, gradient.nbytes / 20)
+
+        gradient = torch.outer(torch.rand(40), torch.rand(72)).view(40, 8, 3, 3)
+        first, second = self.swarm(2)
+        together(partial(step, first, 1, 1), partial(step, second, 5, 3))
+
     def test_two_peers_step_as_one_with_both_batches(self):
         model = make_model(1)
         inner = torch.optim.Adam(model.parameters(), 0.1)

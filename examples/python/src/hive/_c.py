@@ -362,6 +362,10 @@ class hive_download_options(Structure):
     )
 
 
+class hive_metric(Structure):
+    _fields_ = (("name", ctypes.c_char * 24), ("value", c_double))
+
+
 class hive_peer_progress(Structure):
     _fields_ = (
         ("id", hive_id),
@@ -382,6 +386,8 @@ class hive_run_progress(Structure):
         ("next_step_ms", c_double),
         ("peers", POINTER(hive_peer_progress)),
         ("peer_count", c_size_t),
+        ("metrics", hive_metric * 8),
+        ("metric_count", c_size_t),
     )
 
 
@@ -415,6 +421,7 @@ class hive_trainer_config(Structure):
         ("frozen", hive_tensors),
         ("gradient_means", hive_tensors),
         ("trained", c_bool),
+        ("rank", c_int),
     )
 
 
@@ -429,6 +436,8 @@ class hive_advice(Structure):
         ("sent_bytes", c_uint64),
         ("refused", c_bool),
         ("accumulated", c_uint64),
+        ("metrics", hive_metric * 8),
+        ("metric_count", c_size_t),
     )
 
 
@@ -519,6 +528,7 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "hive_trainer_close": [None, c_void_p],
     "hive_trainer_next": [c_int, c_void_p, c_size_t, POINTER(hive_advice), _ERROR],
     "hive_trainer_skip": [None, c_void_p],
+    "hive_trainer_set_metric": [c_int, c_void_p, c_char_p, c_double, _ERROR],
     "hive_trainer_finish": [None, c_void_p],
     "hive_trainer_set_metadata": [c_int, c_void_p, c_char_p, c_size_t, _ERROR],
     "hive_trainer_metadata": [hive_bytes, c_void_p],

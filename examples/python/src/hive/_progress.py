@@ -1,9 +1,9 @@
 """How far an op, or a whole run, has come."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ._c import lib
+from ._c import hive_advice, hive_run_progress, lib
 from ._handles import Handle
 
 
@@ -36,6 +36,11 @@ class RunProgress:
     samples_per_second: float
     next_step_ms: float | None
     peers: list[PeerProgress]
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def read_metrics(holder: hive_advice | hive_run_progress) -> dict[str, float]:
+    return {each.name.decode(): each.value for each in holder.metrics[: holder.metric_count]}
 
 
 def read_run_progress(op: Handle) -> RunProgress:
@@ -53,5 +58,11 @@ def read_run_progress(op: Handle) -> RunProgress:
     ]
     estimate = run.next_step_ms if run.next_step_ms >= 0 else None
     return RunProgress(
-        run.step, run.samples, run.target_batch_size, run.samples_per_second, estimate, peers
+        run.step,
+        run.samples,
+        run.target_batch_size,
+        run.samples_per_second,
+        estimate,
+        peers,
+        read_metrics(run),
     )

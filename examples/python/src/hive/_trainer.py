@@ -1,13 +1,17 @@
 """The trainer, for any framework whose tensors NumPy or torch can view."""
 
 import os
-from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import SupportsFloat, TypedDict, Unpack
 
 from . import _c, _values
 from ._c import Action, Aggregator, Codec, Mode, Status, lib
 from ._node import Handle, Node
+from ._progress import read_metrics
 from ._tensors import Borrowed, Tensors
+
+Metrics = Mapping[str, SupportsFloat]
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Advice:
     sent_bytes: int
     refused: bool
     accumulated: int = 0
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 class TrainerOptions(TypedDict, total=False):
@@ -47,6 +52,7 @@ class TrainerOptions(TypedDict, total=False):
     aggregator: Aggregator
     guard_ratio: float
     trained: bool
+    rank: int
 
 
 class Trainer(Handle):
@@ -84,8 +90,12 @@ class Trainer(Handle):
                 raise _c.failure(error)
             super().__init__(node._lock, trainer, lib.hive_trainer_close, borrowed)
 
-    def next(self, samples: int = 0) -> Advice:
-        """Call it first, after each batch with its size, and after each Action.APPLY."""
+    def next(self, samples: int = 0, metrics: Metrics | None = None) -> Advice:
+        """Call it first, after each batch with its size, and after each Action.APPLY.
+
+        A batch's `metrics`, such as its loss, come back in an advice as the swarm's means.
+        """
+        self._set_metrics(metrics or {})
         while (advice := self._poll(samples)) is None:
             self._node._sleep()
         return advice
@@ -128,7 +138,16 @@ class Trainer(Handle):
             found.sent_bytes,
             found.refused,
             found.accumulated,
+            read_metrics(found),
         )
+
+    def _set_metrics(self, metrics: Metrics) -> None:
+        error = _c.hive_error()
+        for name, value in metrics.items():
+            text, number = _c.c_string("a metric's name", name), float(value)
+            with self._use() as trainer:
+                if lib.hive_trainer_set_metric(trainer, text, number, error) != Status.OK:
+                    raise _c.failure(error)
 
     def _get_metadata(self) -> object:
         with self._use() as trainer:

@@ -11,7 +11,7 @@ import torch
 from .. import _c
 from .._c import Action
 from .._node import Node
-from .._trainer import Advice, TrainerOptions, check_samples
+from .._trainer import Advice, Metrics, TrainerOptions, check_samples
 from ._inner import Inner
 from ._model import Model
 from ._peer import Peer
@@ -97,18 +97,32 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return self._settings.schedulers
 
     @overload
-    def step(self, samples: int | None = None) -> Advice: ...
+    def step(self, samples: int | None = None, *, metrics: Metrics | None = None) -> Advice: ...
 
     @overload
     def step(self, samples: Callable[[], Any], /) -> Any: ...
 
     @overload
-    def step(self, samples: int | None = None, *, closure: Callable[[], Any] | None) -> Any: ...
+    def step(
+        self,
+        samples: int | None = None,
+        *,
+        closure: Callable[[], Any] | None,
+        metrics: Metrics | None = None,
+    ) -> Any: ...
 
-    def step(self, samples: Any = None, *, closure: Callable[[], Any] | None = None) -> Any:
+    def step(
+        self,
+        samples: Any = None,
+        *,
+        closure: Callable[[], Any] | None = None,
+        metrics: Metrics | None = None,
+    ) -> Any:
         """Reports the mean gradient of a batch, and runs the inner optimizers if a step is due.
 
         Returns the advice; or, as in torch, the loss of a closure, which is called once.
+        `metrics` come back in the advice as the swarm's means; of a process_group, only the first
+        rank's count.
         """
         if callable(samples):
             samples, closure = None, samples
@@ -117,6 +131,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise TypeError("step() needs the batch's size, or the optimizer's option batch_size")
         samples = operator.index(samples)
         check_samples(samples)
+        self._peer.set_metrics(metrics or {})
         with torch.enable_grad():
             loss = closure() if closure else None
         self._held_samples += samples

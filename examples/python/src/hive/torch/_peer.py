@@ -5,12 +5,13 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import SupportsFloat
 
 import torch
 
 from .._c import Action, Error, Mode
 from .._node import Node
-from .._trainer import Advice, Trainer, TrainerOptions
+from .._trainer import Advice, Metrics, Trainer, TrainerOptions
 from ._batch import Batch
 from ._gradients import LocalGradients, MeanGradients
 from ._inner import Inner
@@ -19,6 +20,11 @@ from ._settings import Settings
 from ._signals import HeldSignals
 from ._site import Site
 from ._state import State
+
+
+def _plain_number(value: SupportsFloat) -> float:
+    """torch warns if a tensor that requires a gradient is converted."""
+    return float(value.detach() if isinstance(value, torch.Tensor) else value)
 
 
 class Peer:
@@ -77,6 +83,11 @@ class Peer:
         except BaseException:
             self.close()
             raise
+
+    def set_metrics(self, metrics: Metrics) -> None:
+        if self._site.leads:
+            plain = {name: _plain_number(value) for name, value in metrics.items()}
+            self._trainer._set_metrics(plain)
 
     def step(self, samples: int) -> None:
         self._check()
