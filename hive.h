@@ -52,8 +52,9 @@
 //   Crypto     Hashes, signatures and ciphers
 //                sha2 curve25519 ed25519 chacha aegis aead
 //   Tensors    Kernels, codecs, layouts, aggregates and the safetensors format
-//                simd_kernels codecs device_memory tensor_lists load_balance trimmed_mean aggregate
-//                tensor_layout tensor_chunks update_guard drift_sketch low_rank safetensors
+//                simd_kernels exact_folds codecs device_memory tensor_lists load_balance
+//                trimmed_mean aggregate tensor_layout tensor_chunks update_guard drift_sketch
+//                low_rank safetensors
 //   Node       The system, backends, files, the loop, handles and ops, datagrams and links
 //                io_table platform address sockets poller poller_backend uring_backend
 //                backend_choice identity_file checkpoint_file timers event_loop ops
@@ -68,9 +69,9 @@
 //                path_search bundle_stream service_request service state_manifest state_donor
 //                download_sources state_download model_work_history peer_backoff run_checkpoint
 //                node_startup
-//   Averaging  Rounds of all-reduce, and finding a group for them
-//                round_plan allreduce round_commit match_peers match_leader matchmaking averager
-//                assistant
+//   Averaging  Rounds of all-reduce and the other collectives, and finding a group for them
+//                collectives round_plan allreduce round_commit match_peers match_leader
+//                matchmaking member_watch averager assistant
 //   Training   The trainer, its leader, and its modes
 //                train_metrics train_progress train_quotas train_wire train_followers
 //                train_model_choice train_ready_peers train_leader train_election
@@ -212,15 +213,47 @@
 // most 8 MiB and 1 MiB a member. Only on links with a round trip of 5 ms or more do its windows
 // grow past that, to 128 MiB in all.
 //
+// COLLECTIVES
+//
+// hive_collective runs the same rounds for sums, minima and maxima, whole or scattered, and for
+// broadcasts, gathers and barriers. The promises of averaging hold. For a fixed job, as under MPI:
+//
+//     hive_averager_config config = {.name = "job", .group_size = 4, .ranked = true, .rank = 2};
+//     config.needs_all = true;
+//     config.timeout_ms = 30 * 60 * 1000;
+//     hive_averager *averager = hive_averager_open(node, &config, &error);
+//     hive_op *op = hive_collective(averager, HIVE_OPERATION_SUM, parameters, count, NULL);
+//     hive_wait(op);
+//     hive_op_free(op);
+//
+// Floats are summed in f32 or wider and rounded once, in the order of the ranks, so a sum is the
+// same in every run. One that overflows is an infinity. With `non_finite`, a NaN wins a minimum or
+// a maximum. Members that differ in the operation, its options or the tensors, or that state the
+// same rank, get HIVE_E_LAYOUT with what differs.
+//
+// By default a group goes on with fewer. A sum is then over the round's `members`, a gather has
+// zeros for the others, and a broadcast whose root is not among them fails and names it. Without
+// ranks, a member's part is that of its index in the round, which changes from one to the next.
+//
+// With `needs_all`, an op that waits for a group asks the members of the last one whether they are
+// there. One that has exited, has closed its averager, or is silent for stall_timeout_ms fails it,
+// and the next op waits for a new group. One whose node answers, as it does with `background`, is
+// waited for up to timeout_ms or match_timeout_ms. So begin with a barrier, at which all meet. What
+// differs is told to all. After any other failure, close the averager, so that nobody waits.
+//
+// Each member of a gather sends its part to every other, and each of a scatter receives its own. If
+// some can't be dialled, the rest carry their parts. A root sends its tensors once, in shares that
+// the others pass on.
+//
 // DEVICES
 //
 // A tensor may lie where the CPU can't read it, as on a GPU. Give it a `device` with two hooks that
 // copy a range out and in, and the library touches it through those alone. With CUDA, each is
 // one cudaMemcpy.
 //
-// That works in hive_average, the trainer, hive_donor_give, hive_checkpoint_save, hive_bundle_read
+// That works in an averager, the trainer, hive_donor_give, hive_checkpoint_save, hive_bundle_read
 // and hive_model_hash. All other calls refuse such a tensor. Peers need not agree on where theirs
-// lie. hive_average runs the hooks on the thread that polls, with the node's lock held; all other
+// lie. An averager runs the hooks on the thread that polls, with the node's lock held; all other
 // calls run them on your thread, before they return.
 //
 // A round copies each chunk as it is sent or comes, while the sockets carry the others. With `out`
@@ -389,8 +422,10 @@
 //
 // DiLoCo's full momentum would ruin a model that starts from random weights. So by default it rises
 // evenly from 0 to 0.8 over the run's first 20 steps, at a rate of 1. The global step is the
-// position, so joiners and checkpoints have it. In the local modes, parameters in f16 or bf16 are
-// the rounding of a shared model in f32, which loses no small change.
+// position, so joiners and checkpoints have it. With overlap it rises to 0.7, and a peer that has
+// trained on during an exchange keeps up to half of its difference from the mean until the next.
+// In the local modes, parameters in f16 or bf16 are the rounding of a shared model in f32, which
+// loses no small change.
 //
 // With a `rank`, PowerSGD sends a gradient of m rows and n columns as rank (m + n) numbers, if that
 // is at most half of them; others, and those in f64, travel whole. What that leaves out is carried
@@ -669,7 +704,8 @@
 //   Clients that reduce directly 32 in a group; for more, the assistant goes on reducing
 //   Peers under a group key      16,384 known, 4,096 waiting at one leader
 //   Groups that one op tries     9, if each dissolves before it can commit
-//   Tensors in a round           131,072, with 2^44 elements and 8 MiB of names and shapes in all
+//   Tensors in a round           131,072, with 2^44 elements and 8 MiB of names and shapes in all;
+//                                a gather or a scatter counts each tensor once for each rank
 //   A tensor's name; dimensions  255 bytes; 8
 //   Gather                       1 KiB a member
 //   A round's memory             the staging copy, 8 MiB, and 1 MiB a member; on long links, up to
@@ -827,7 +863,7 @@ typedef enum {
     HIVE_F16 = 1,
     HIVE_BF16 = 2,
     HIVE_F64 = 3,
-    // The rest can be sent and stored, but not averaged.
+    // The rest can't be averaged.
     HIVE_I8 = 4,
     HIVE_U8 = 5,
     HIVE_I16 = 6,
@@ -850,6 +886,19 @@ typedef enum {
     HIVE_CODEC_8BIT = 3,  // 256 levels from the least to the greatest of each block of 256
     HIVE_CODEC_4BIT = 4   // the same with 16 levels
 } hive_codec;
+
+// What hive_collective makes of its members' tensors.
+typedef enum {
+    HIVE_OPERATION_MEAN = 0, // of f32, f16, bf16 or f64
+    // These three take integers and booleans too. Integers wrap, and a sum of booleans is their OR.
+    HIVE_OPERATION_SUM = 1,
+    HIVE_OPERATION_MIN = 2,
+    HIVE_OPERATION_MAX = 3,
+    // These two copy any bits of any dtype.
+    HIVE_OPERATION_BROADCAST = 4, // all get the root's
+    HIVE_OPERATION_GATHER = 5,    // `out` gets group_size times `count`: each rank's in turn
+    HIVE_OPERATION_BARRIER = 6    // takes no tensors, and ends once all have come
+} hive_operation;
 
 // The vector instructions that arithmetic runs on. Every path gives the same bits.
 typedef enum {
@@ -1573,11 +1622,26 @@ typedef struct {
     // The mean, the median or the trimmed mean, the same on all members. Those two guard against
     // members that send bad values, but not against one that reduces its share wrongly.
     hive_aggregator aggregator;
+    // All members state a `rank` below group_size, or none does. Ranks fix the order of sums, of
+    // the parts of a gather or a scatter, and of a round's `members`.
+    bool ranked;
+    int rank;
+    // Makes group_size the default of min_group_size. An op that loses a member, and so has fewer,
+    // fails with HIVE_E_PEER_LOST rather than wait for another. See COLLECTIVES above.
+    bool needs_all;
 } hive_averager_config;
 
 typedef struct {
     uint64_t tag;      // only ops with the same tag meet: use the step or the bucket
     hive_bytes gather; // one msgpack value, which every member gets in its result
+
+    // Members must agree on these.
+    int root; // the rank that broadcasts
+    // A reduce-scatter: the result of each tensor is cut into group_size equal parts, and `out`
+    // gets only this member's.
+    bool scatter;
+    bool
+        non_finite; // lets NaNs and infinities into a mean, sum, minimum or maximum, as IEEE has it
 } hive_round_options;
 
 // NULL on failure. A node has one averager of a name at a time.
@@ -1597,12 +1661,20 @@ HIVE_API hive_op *hive_average(hive_averager *averager, const hive_tensor *tenso
                                size_t tensor_count, double weight,
                                const hive_round_options *options);
 
+// The same for any operation, with equal weights. Only a mean of finite values that is not
+// scattered can have a codec. A broadcast needs ranks, and a gather or a scatter needs group_size
+// and an `out` that lies apart from `data`.
+HIVE_API hive_op *hive_collective(hive_averager *averager, hive_operation operation,
+                                  const hive_tensor *tensors, size_t tensor_count,
+                                  const hive_round_options *options);
+
 typedef struct {
     hive_id id;
     hive_role role;
     double weight;
     hive_bytes gather;
     double share; // the part of the bytes that it reduced, from 0 to 1
+    int rank;     // the one that it stated, or else its index here; -1 for an assistant
 } hive_member;
 
 typedef struct {
@@ -1618,7 +1690,7 @@ typedef struct {
     double commit_ms;
 } hive_round;
 
-// The round of a hive_average op that succeeded; otherwise NULL. It lives as long as the op.
+// The round of an averager's op that succeeded; otherwise NULL. It lives as long as the op.
 HIVE_API const hive_round *hive_op_round(const hive_op *op);
 
 // Only peers with the same bits meet. After a round, each member shifts its place in the group
@@ -1760,7 +1832,7 @@ typedef struct {
     int local_steps;  // the local modes: a peer's batches in a step; slow peers do fewer. 0: 1
     bool average_gradients; // the local modes, without overlap: a step averages `gradients` too
     bool overlap;           // exchange during the next batches, and be up to one round stale
-    // DiLoCo. With both at 0 it begins as plain averaging, and they rise: see TRAINING above. If
+    // DiLoCo. With both at 0 it begins as plain averaging: see TRAINING above. If
     // you set either, both are constant, and the other is as follows.
     double outer_rate;     // 0.7, or 0.3 with overlap
     double outer_momentum; // 0.9, or 0.5 with overlap; negative: none
@@ -6336,10 +6408,10 @@ static bool hivei_aead_open(const hivei_aead *aead, uint64_t nonce, hive_bytes a
 
 // =================================================================================================
 // PART Tensors: kernels, codecs, layouts, aggregates and the safetensors format
-// Open structs: hivei_aggregation hivei_guard hivei_guard_entry hivei_guard_references hivei_layout
-//   hivei_matrix_form
-//   hivei_owned_bundle hivei_piece hivei_pool hivei_portion hivei_range hivei_recent_sizes
-//   hivei_safetensors_source hivei_sketch hivei_tensor hivei_update_size
+// Open structs: hivei_aggregation hivei_collective hivei_guard hivei_guard_entry
+//   hivei_guard_references hivei_layout hivei_matrix_form hivei_owned_bundle hivei_piece hivei_pool
+//   hivei_portion hivei_range hivei_recent_sizes hivei_safetensors_source hivei_sketch
+//   hivei_tensor hivei_update_size
 // =================================================================================================
 
 // >>simd_kernels: checks, converts and sums arrays of numbers, with the same bits on every CPU
@@ -6658,6 +6730,7 @@ typedef struct {
     const void *const *inputs;
     const void *weights; // of the inputs' own type
     size_t count;
+    bool is_plain; // as IEEE has it: any input passes, and nothing saturates
 } hivei_terms;
 
 static bool hivei_terms_finite(const hivei_terms *terms, hive_dtype dtype, size_t first,
@@ -6711,7 +6784,7 @@ static bool hivei_terms_finite(const hivei_terms *terms, hive_dtype dtype, size_
             for (int lane = 0; lane < lanes; lane++) {                                             \
                 any |= carries[lane];                                                              \
             }                                                                                      \
-            if (__builtin_expect(any >> top, 0)) {                                                 \
+            if (__builtin_expect(any >> top, 0) && !terms.is_plain) {                              \
                 if (!hivei_terms_finite(given, dtype, i * lanes, (i + rows) * lanes)) {            \
                     return false;                                                                  \
                 }                                                                                  \
@@ -6734,27 +6807,67 @@ static bool hivei_add_scaled(hive_simd simd, void *out, const void *base, float 
                              const void *values, size_t count) {
     const void *inputs[] = {values, base};
     const float weights[] = {weight, 1};
-    const hivei_terms terms = {inputs, weights, base ? 2U : 1U};
+    const hivei_terms terms = {inputs, weights, base ? 2U : 1U, false};
     return hivei_kernel_sum_f32(simd, out, &terms, count);
 }
 
+// Undoes the saturation of a conversion to halves. Magnitudes from `least` on become `infinity`,
+// and a NaN gets the bit below that as well.
+HIVEI_KERNEL(hivei_kernel_overflow, 4,
+             (void *out, const float *in, int32_t least, int32_t infinity),
+             (out, in, least, infinity), {
+                 for (size_t i = first; i < end; i++) {
+                     words bits = ((const words *)in)[i];
+                     ints magnitude = (ints)(bits & ~HIVEI_F32_SIGN);
+                     ints beyond = (ints)(bits >> 16 & 0x8000) | infinity;
+                     beyond |= (magnitude > (int32_t)HIVEI_F32_EXPONENT) & (infinity >> 1);
+                     ints half = HIVEI_CONVERT(((const halves *)out)[i], ints);
+                     ((halves *)out)[i] =
+                         HIVEI_CONVERT(HIVEI_SELECT(magnitude < least, half, beyond), halves);
+                 }
+                 return true;
+             })
+
 // f16 and bf16 are summed as f32, a block at a time, and rounded once.
-static bool hivei_reduce_halves(hive_simd simd, hive_dtype dtype, void *out,
-                                const void *const *inputs, const double *weights,
-                                size_t input_count, size_t count) {
+static bool hivei_sum_halves(hive_simd simd, hive_dtype dtype, void *out, hivei_terms terms,
+                             size_t count) {
     __attribute__((aligned(64))) float values[HIVEI_BLOCK];
     __attribute__((aligned(64))) float sum[HIVEI_BLOCK];
+    const void *inputs[] = {values, sum};
     for (size_t at = 0; at < count; at += HIVEI_BLOCK) {
         size_t length = HIVEI_MIN(count - at, HIVEI_BLOCK);
-        for (size_t i = 0; i < input_count; i++) {
-            hivei_to_f32(simd, dtype, values, (const uint8_t *)inputs[i] + 2 * at, length);
-            if (!hivei_add_scaled(simd, sum, i ? sum : NULL, (float)weights[i], values, length)) {
+        for (size_t i = 0; i < terms.count; i++) {
+            const float weights[] = {((const float *)terms.weights)[i], 1};
+            const hivei_terms pair = {inputs, weights, i ? 2U : 1U, terms.is_plain};
+            hivei_to_f32(simd, dtype, values, (const uint8_t *)terms.inputs[i] + 2 * at, length);
+            if (!hivei_kernel_sum_f32(simd, sum, &pair, length)) {
                 return false;
             }
         }
-        hivei_from_f32(simd, dtype, (uint8_t *)out + 2 * at, sum, length);
+        uint8_t *rounded = (uint8_t *)out + 2 * at;
+        hivei_from_f32(simd, dtype, rounded, sum, length);
+        if (terms.is_plain && dtype == HIVE_F16) {
+            hivei_kernel_overflow(simd, rounded, sum, HIVEI_F16_LARGEST + 0x1000, 0x7c00, length);
+        } else if (terms.is_plain) {
+            hivei_kernel_overflow(simd, rounded, sum, HIVEI_BF16_LARGEST + 0x8000, 0x7f80, length);
+        }
     }
     return true;
+}
+
+// Of floats of any dtype, with weights that are doubles.
+static bool hivei_sum(hive_simd simd, hive_dtype dtype, void *out, hivei_terms terms,
+                      size_t count) {
+    if (dtype == HIVE_F64) {
+        return hivei_kernel_sum_f64(simd, out, &terms, count);
+    }
+    float rounded[HIVEI_MAX_MEMBERS];
+    for (size_t i = 0; i < terms.count; i++) {
+        rounded[i] = (float)((const double *)terms.weights)[i];
+    }
+    terms.weights = rounded;
+    return dtype == HIVE_F32 ? hivei_kernel_sum_f32(simd, out, &terms, count)
+                             : hivei_sum_halves(simd, dtype, out, terms, count);
 }
 
 // The weighted mean of 1 to HIVEI_MAX_MEMBERS inputs, whose weights are positive and add up to 1.
@@ -6762,19 +6875,8 @@ static bool hivei_reduce_halves(hive_simd simd, hive_dtype dtype, void *out,
 // hivei_all_finite still tells the bad inputs from the good, even one that is `out`.
 static bool hivei_reduce(hive_simd simd, hive_dtype dtype, void *out, const void *const *inputs,
                          const double *weights, size_t input_count, size_t count) {
-    if (dtype == HIVE_F64) {
-        const hivei_terms terms = {inputs, weights, input_count};
-        return hivei_kernel_sum_f64(simd, out, &terms, count);
-    }
-    if (dtype != HIVE_F32) {
-        return hivei_reduce_halves(simd, dtype, out, inputs, weights, input_count, count);
-    }
-    float rounded[HIVEI_MAX_MEMBERS];
-    for (size_t i = 0; i < input_count; i++) {
-        rounded[i] = (float)weights[i];
-    }
-    const hivei_terms terms = {inputs, rounded, input_count};
-    return hivei_kernel_sum_f32(simd, out, &terms, count);
+    const hivei_terms terms = {inputs, weights, input_count, false};
+    return hivei_sum(simd, dtype, out, terms, count);
 }
 
 // -- Copying --
@@ -6796,6 +6898,86 @@ static void hivei_copy_past_cache(uint8_t *to, const uint8_t *from, size_t size)
     _mm_sfence();
 #endif
     memcpy(to + done, from + done, size - done);
+}
+
+// >>exact_folds: sums of integers, and the least or the greatest of any numbers
+//
+// Numbers are compared by a key: a signed integer of their size that sorts as they do. So no
+// compiler flag changes the result, -0 is below 0, and a NaN can be made to win.
+
+typedef struct {
+    const void *const *inputs;
+    size_t count;
+    bool adds;
+    int64_t flip;     // of each key: the top bit for unsigned numbers, and all for a maximum
+    int64_t negative; // the bits that sort the other way round in a negative number
+    int64_t largest;  // magnitude that is not a NaN
+} hivei_fold;
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
+#define HIVEI_FOLD_KEY(bits)                                                                       \
+    HIVEI_SELECT((keys)(((bits) & ~top) > largest), top,                                           \
+                 (bits) ^ flip ^ ((keys)((bits) < none) & negative))
+
+#define HIVEI_FOLD_KERNEL(name, integer, natural)                                                  \
+    HIVEI_KERNEL(name, sizeof(integer), (void *out, hivei_fold fold), (out, fold), {               \
+        HIVEI_VECTOR_TYPE(integer, keys);                                                          \
+        HIVEI_VECTOR_TYPE(natural, naturals);                                                      \
+        const keys none = {0};                                                                     \
+        const keys top = none + (integer)(UINT64_C(1) << (8 * sizeof(integer) - 1));               \
+        const keys flip = none + (integer)fold.flip;                                               \
+        const keys negative = none + (integer)fold.negative;                                       \
+        const keys largest = none + (integer)fold.largest;                                         \
+        for (size_t i = first; i < end; i++) {                                                     \
+            keys result = ((const keys *)fold.inputs[0])[i];                                       \
+            for (size_t k = 1; k < fold.count; k++) {                                              \
+                keys next = ((const keys *)fold.inputs[k])[i];                                     \
+                if (fold.adds) {                                                                   \
+                    result = (keys)((naturals)result + (naturals)next);                            \
+                } else {                                                                           \
+                    keys wins = (keys)(HIVEI_FOLD_KEY(next) < HIVEI_FOLD_KEY(result));             \
+                    result = HIVEI_SELECT(wins, next, result);                                     \
+                }                                                                                  \
+            }                                                                                      \
+            ((keys *)out)[i] = result;                                                             \
+        }                                                                                          \
+        return true;                                                                               \
+    })
+// NOLINTEND(bugprone-macro-parentheses)
+
+HIVEI_FOLD_KERNEL(hivei_kernel_fold_8, int8_t, uint8_t)
+HIVEI_FOLD_KERNEL(hivei_kernel_fold_16, int16_t, uint16_t)
+HIVEI_FOLD_KERNEL(hivei_kernel_fold_32, int32_t, uint32_t)
+HIVEI_FOLD_KERNEL(hivei_kernel_fold_64, int64_t, uint64_t)
+
+static bool hivei_dtype_has_order(hive_dtype dtype) {
+    return (size_t)dtype <= HIVE_BOOL;
+}
+
+static hivei_fold hivei_fold_for(hive_operation operation, hive_dtype dtype) {
+    static const int64_t infinities[] = {HIVEI_F32_EXPONENT, 0x7c00, 0x7f80, HIVEI_F64_EXPONENT};
+    bool is_unsigned = dtype == HIVE_U8 || dtype == HIVE_U16 || dtype == HIVE_U32 ||
+                       dtype == HIVE_U64 || dtype == HIVE_BOOL;
+    int64_t magnitude = INT64_MAX >> (64 - 8 * HIVEI_MAX(hive_dtype_size(dtype), 1));
+    hivei_fold fold = HIVEI_ZERO;
+    fold.adds = operation == HIVE_OPERATION_SUM && dtype != HIVE_BOOL;
+    fold.flip = (is_unsigned ? ~magnitude : 0) ^ (operation == HIVE_OPERATION_MIN ? 0 : -1);
+    fold.negative = hivei_dtype_is_float(dtype) ? magnitude : 0;
+    fold.largest = hivei_dtype_is_float(dtype) ? infinities[dtype] : magnitude;
+    return fold;
+}
+
+// Any operation of 1 or more inputs but a sum of floats, for a dtype that has an order.
+static void hivei_fold_run(hive_simd simd, hive_operation operation, hive_dtype dtype, void *out,
+                           const void *const *inputs, size_t input_count, size_t count) {
+    hivei_fold fold = hivei_fold_for(operation, dtype);
+    fold.inputs = inputs;
+    fold.count = input_count;
+    size_t size = hive_dtype_size(dtype);
+    (size == 1   ? hivei_kernel_fold_8
+     : size == 2 ? hivei_kernel_fold_16
+     : size == 4 ? hivei_kernel_fold_32
+                 : hivei_kernel_fold_64)(simd, out, fold, count);
 }
 
 // >>codecs: compresses tensors for the wire
@@ -7321,14 +7503,6 @@ static bool hivei_tensor_shape_fits(const hive_tensor *tensor) {
     return tensor->dimensions == 0 || product == tensor->count;
 }
 
-static bool hivei_tensor_overlaps_out(const hive_tensor *tensor) {
-    uintptr_t data = (uintptr_t)tensor->data;
-    uintptr_t out = (uintptr_t)tensor->out;
-    uint64_t gap = data > out ? data - out : out - data;
-    return !tensor->device && out && gap > 0 &&
-           gap < (uint64_t)tensor->count * hive_dtype_size(tensor->dtype);
-}
-
 // What is wrong with it, or NULL.
 static const char *hivei_tensor_problem(const hive_tensor *tensor) {
     size_t element_size = hive_dtype_size(tensor->dtype);
@@ -7357,10 +7531,7 @@ static const char *hivei_tensor_problem(const hive_tensor *tensor) {
         (tensor->dimensions > 0 && !tensor->shape)) {
         return "needs from 0 to 8 `dimensions`, and a `shape` with that many";
     }
-    if (!hivei_tensor_shape_fits(tensor)) {
-        return "has a shape whose product is not its count";
-    }
-    return hivei_tensor_overlaps_out(tensor) ? "has an `out` that overlaps its `data`" : NULL;
+    return hivei_tensor_shape_fits(tensor) ? NULL : "has a shape whose product is not its count";
 }
 
 // They may be on devices.
@@ -8490,7 +8661,8 @@ hive_status hive_aggregate(const hive_aggregator *aggregator, const hive_tensors
 // >>tensor_layout: a list of tensors as peers describe it to each other
 //
 //   layout  [[count, dtype, codec, name, [size of each dimension]], ...], and in a round
-//           that doesn't take the mean a second value: [rule, faulty]
+//           that is no plain mean a second value:
+//           [rule, faulty, operation, root, scatters, takes non-finite values, ranked, group size]
 //
 // On the wire the tensors lie end to end, each under its codec, so one offset names any place in
 // them. Peers compare layouts by their SHA-256. So that a vector matches a plain array, only a
@@ -8511,10 +8683,22 @@ typedef struct {
     const hive_device *device; // of `data` and `out`
     uint8_t *data;
     uint8_t *out;
+    size_t data_offset;    // for one rank's part of a tensor that is scattered
+    size_t out_offset;     // or gathered
     uint8_t *target;       // where results go: `out`, or the staging copy
     const float *residual; // what this node owes to the mean
     float *next_residual;
 } hivei_tensor;
+
+// What a round makes of the tensors. Zeroed, it takes their mean.
+typedef struct {
+    hive_operation operation;
+    size_t root;
+    bool scatters;
+    bool non_finite;
+    bool ranked;
+    size_t group_size; // 0 unless it is ranked, or has parts
+} hivei_collective;
 
 typedef struct {
     hivei_buffer encoded;
@@ -8524,7 +8708,34 @@ typedef struct {
     uint64_t wire_size;
     bool verbatim; // a bundle's: every shape is kept, and with no codec any bits pass
     hive_aggregator aggregator;
+    hivei_collective collective;
+    uint64_t part_size; // on the wire, once the tensors are laid out for each rank; or 0
 } hivei_layout;
+
+// Whether each rank gives, or gets, a part of its own.
+static bool hivei_collective_has_parts(const hivei_collective *collective) {
+    return collective->scatters || collective->operation == HIVE_OPERATION_GATHER;
+}
+
+// Then the values are checked wherever they are copied. Other operations check only their inputs.
+static bool hivei_layout_is_finite_mean(const hivei_layout *layout) {
+    return !layout->verbatim && layout->collective.operation == HIVE_OPERATION_MEAN &&
+           !layout->collective.non_finite;
+}
+
+static void hivei_layout_terms_wire(hivei_wire wire, hivei_layout *layout) {
+    hivei_collective *collective = &layout->collective;
+    size_t extra = hivei_wire_begin(wire, 8);
+    HIVEI_WIRE_NUMBER(wire, layout->aggregator.rule, HIVE_RULE_TRIMMED_MEAN);
+    HIVEI_WIRE_NUMBER(wire, layout->aggregator.faulty, INT_MAX);
+    HIVEI_WIRE_NUMBER(wire, collective->operation, HIVE_OPERATION_BARRIER);
+    HIVEI_WIRE_NUMBER(wire, collective->root, HIVEI_MAX_MEMBERS - 1);
+    hivei_wire_bool(wire, &collective->scatters);
+    hivei_wire_bool(wire, &collective->non_finite);
+    hivei_wire_bool(wire, &collective->ranked);
+    HIVEI_WIRE_NUMBER(wire, collective->group_size, HIVEI_MAX_MEMBERS);
+    hivei_wire_end(wire, extra);
+}
 
 static void hivei_layout_free(const hive_allocator *allocator, hivei_layout *layout) {
     hivei_buffer_free(allocator, &layout->encoded);
@@ -8588,9 +8799,7 @@ static hive_status hivei_layout_index(const hive_allocator *allocator, hivei_lay
         }
     }
     if (reader.offset < reader.size) {
-        hivei_read_fields(&reader, 2);
-        layout->aggregator.rule = (hive_rule)hivei_read_bounded(&reader, HIVE_RULE_TRIMMED_MEAN);
-        layout->aggregator.faulty = (int)hivei_read_bounded(&reader, INT_MAX);
+        hivei_layout_terms_wire(hivei_reading(&reader), layout);
     }
     if (reader.status != HIVE_OK) {
         return hivei_fail(error, HIVE_E_FORMAT, "a peer's layout is malformed");
@@ -8613,7 +8822,7 @@ static hive_status hivei_layout_parse(const hive_allocator *allocator, hivei_lay
 // -- From the user --
 
 static void hivei_layout_write(hive_writer *writer, const hive_tensor *tensors, size_t count,
-                               const hivei_layout *layout) {
+                               hivei_layout *layout) {
     hive_write_array(writer, count);
     for (size_t i = 0; i < count; i++) {
         const hive_tensor *tensor = &tensors[i];
@@ -8628,21 +8837,44 @@ static void hivei_layout_write(hive_writer *writer, const hive_tensor *tensors, 
             hive_write_int(writer, tensor->shape[dimension]);
         }
     }
-    hive_aggregator aggregator = layout->aggregator;
-    if (aggregator.rule != HIVE_RULE_MEAN) {
-        hive_write_array(writer, 2);
-        hive_write_uint(writer, aggregator.rule);
-        hive_write_int(writer, aggregator.rule == HIVE_RULE_MEDIAN ? 0 : aggregator.faulty);
+    const hivei_collective *collective = &layout->collective;
+    if (layout->aggregator.rule != HIVE_RULE_MEAN || collective->operation != HIVE_OPERATION_MEAN ||
+        collective->non_finite || collective->group_size > 0) {
+        hivei_layout_terms_wire(hivei_writing(writer), layout);
     }
 }
 
-// As hivei_layout_parse, but `verbatim` may be set, or the `aggregator` that a round must agree on.
+// With parts, `out` has another size than `data`, and so can't be the same memory.
+static bool hivei_tensor_overlaps_out(const hive_tensor *tensor,
+                                      const hivei_collective *collective) {
+    bool has_parts = hivei_collective_has_parts(collective);
+    uint64_t parts = has_parts ? collective->group_size : 1;
+    uint64_t size = hivei_data_size(tensor);
+    uint64_t out_size = collective->scatters ? size / parts : size * parts;
+    uintptr_t data = (uintptr_t)tensor->data;
+    uintptr_t out = (uintptr_t)tensor->out;
+    if (!out || out == data) {
+        return out && has_parts && size > 0;
+    }
+    return !tensor->device && (data > out ? data - out < out_size : out - data < size);
+}
+
+// As hivei_layout_parse, but `verbatim` may be set, or what a round must agree on.
 static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_layout *layout,
                                          const hive_tensor *tensors, size_t count,
                                          hive_error *error) {
     hive_status status = hivei_tensors_check_anywhere(tensors, count, error);
+    for (size_t i = 0; status == HIVE_OK && i < count; i++) {
+        if (hivei_tensor_overlaps_out(&tensors[i], &layout->collective)) {
+            status = hivei_fail(error, HIVE_E_INVALID, "%s has an `out` that overlaps its `data`",
+                                hivei_tensor_text(i, &tensors[i]).text);
+        }
+    }
     if (status != HIVE_OK) {
         return status;
+    }
+    if (layout->aggregator.rule != HIVE_RULE_TRIMMED_MEAN) {
+        layout->aggregator.faulty = 0; // so that peers need not agree on it
     }
     hive_writer writer = hive_writer_make(NULL, 0);
     hivei_layout_write(&writer, tensors, count, layout);
@@ -8655,7 +8887,6 @@ static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_
     layout->encoded.size = writer.size;
     writer = hive_writer_make(layout->encoded.data, layout->encoded.size);
     hivei_layout_write(&writer, tensors, count, layout);
-    layout->aggregator.faulty = 0; // as for a peer's layout, only what was written counts
     status = hivei_layout_index(allocator, layout, error);
     for (size_t i = 0; i < HIVEI_MIN(count, layout->count); i++) {
         layout->tensors[i].device = tensors[i].device;
@@ -8664,19 +8895,6 @@ static hive_status hivei_layout_describe(const hive_allocator *allocator, hivei_
             tensors[i].out == tensors[i].data ? NULL : (uint8_t *)tensors[i].out;
     }
     return status;
-}
-
-// A round takes only these.
-static hive_status hivei_layout_check_floats(const hivei_layout *layout, hive_error *error) {
-    for (size_t i = 0; i < layout->count; i++) {
-        const hivei_tensor *tensor = &layout->tensors[i];
-        if (!hivei_dtype_is_float(tensor->dtype)) {
-            return hivei_fail(error, HIVE_E_INVALID, "%s is %s, which can't be averaged",
-                              hivei_tensor_label(i, tensor->name).text,
-                              hive_dtype_name(tensor->dtype));
-        }
-    }
-    return HIVE_OK;
 }
 
 // -- Saying how two differ --
@@ -8760,6 +8978,21 @@ static size_t hivei_range_size(hivei_range range) {
     return (size_t)(range.end - range.start);
 }
 
+static bool hivei_range_is_empty(hivei_range range) {
+    return range.start >= range.end;
+}
+
+static hivei_range hivei_range_overlap(hivei_range left, hivei_range right) {
+    uint64_t start = HIVEI_MAX(left.start, right.start);
+    uint64_t end = HIVEI_MIN(left.end, right.end);
+    hivei_range overlap = {HIVEI_MIN(start, end), end};
+    return overlap;
+}
+
+static bool hivei_ranges_meet(hivei_range left, hivei_range right) {
+    return !hivei_range_is_empty(hivei_range_overlap(left, right));
+}
+
 // The tensor that holds the byte at `offset`, which is within the layout.
 static const hivei_tensor *hivei_chunks_tensor(const hivei_layout *layout, uint64_t offset) {
     size_t low = 0;
@@ -8789,8 +9022,12 @@ static uint64_t hivei_chunks_align(const hivei_layout *layout, uint64_t offset) 
     return offset - (offset - tensor->wire_start) % hivei_chunks_block_size(tensor);
 }
 
-// The first chunk of `rest`, which is not empty. `most` is larger than any block.
+// The first chunk of `rest`, which is not empty. `most` is larger than any block. No chunk spans
+// two parts, so a member that knows only its own cuts that as the reducer does.
 static hivei_range hivei_chunks_first(const hivei_layout *layout, hivei_range rest, size_t most) {
+    if (layout->part_size > 0) {
+        rest.end = HIVEI_MIN(rest.end, (rest.start / layout->part_size + 1) * layout->part_size);
+    }
     hivei_range chunk = {rest.start,
                          hivei_chunks_align(layout, HIVEI_MIN(rest.start + most, rest.end))};
     const hivei_tensor *first = hivei_chunks_tensor(layout, chunk.start);
@@ -8844,7 +9081,8 @@ static uint8_t *hivei_chunks_direct(const hivei_layout *layout, hivei_range chun
     hive_tensor memory = hivei_tensor_memory(tensor, target, 0);
     bool direct = memory.data && !memory.device && tensor->codec == HIVE_CODEC_NONE &&
                   chunk.end <= tensor->wire_end;
-    return direct ? (uint8_t *)memory.data + (chunk.start - tensor->wire_start) : NULL;
+    size_t offset = target ? tensor->out_offset : tensor->data_offset;
+    return direct ? (uint8_t *)memory.data + offset + (chunk.start - tensor->wire_start) : NULL;
 }
 
 // A member with a smaller share than this repays what it owes only in part.
@@ -8867,7 +9105,7 @@ static bool hivei_portion_encode(hive_simd simd, const hivei_tensor *tensor,
     const void *inputs[] = {next, owed};
     const float weights[] = {share, 1 - share * gain};
     const hivei_terms lost_and_unpaid = {inputs, weights,
-                                         share < HIVEI_LEAST_REPAYING_SHARE ? 2U : 1U};
+                                         share < HIVEI_LEAST_REPAYING_SHARE ? 2U : 1U, false};
     hivei_add_scaled(simd, next, NULL, gain, owed, portion->count);
     return hivei_codec_encode(simd, tensor->codec, tensor->dtype, wire, portion->data,
                               portion->count, next, next) &&
@@ -8876,13 +9114,14 @@ static bool hivei_portion_encode(hive_simd simd, const hivei_tensor *tensor,
 
 // False if it is not finite.
 static bool hivei_piece_pack(hive_simd simd, hivei_copier *copier, const hivei_piece *piece,
-                             bool verbatim, float share, uint8_t *wire) {
+                             bool checks, float share, uint8_t *wire) {
     const hivei_tensor *tensor = piece->tensor;
     hive_tensor memory = hivei_tensor_memory(tensor, false, piece->first + piece->count);
     if (tensor->codec == HIVE_CODEC_NONE) {
-        bool read = hivei_copier_read_range(copier, &memory, piece->memory_offset, wire,
-                                            hivei_range_size(piece->range));
-        return !read || verbatim || hivei_all_finite(simd, tensor->dtype, wire, piece->count);
+        bool read =
+            hivei_copier_read_range(copier, &memory, tensor->data_offset + piece->memory_offset,
+                                    wire, hivei_range_size(piece->range));
+        return !read || !checks || hivei_all_finite(simd, tensor->dtype, wire, piece->count);
     }
     HIVEI_EACH_PORTION_FROM (portion, copier, &memory, piece->first, true) {
         uint64_t at = hivei_codec_size(tensor->codec, tensor->dtype, portion.first - piece->first);
@@ -8899,7 +9138,7 @@ static const hivei_tensor *hivei_chunks_pack(hive_simd simd, hivei_copier *copie
                                              const hivei_layout *layout, hivei_range chunk,
                                              float share, uint8_t *wire) {
     HIVEI_EACH_PIECE (piece, layout, chunk) {
-        if (!hivei_piece_pack(simd, copier, &piece, layout->verbatim, share,
+        if (!hivei_piece_pack(simd, copier, &piece, hivei_layout_is_finite_mean(layout), share,
                               wire + piece.chunk_offset)) {
             return piece.tensor;
         }
@@ -8909,13 +9148,13 @@ static const hivei_tensor *hivei_chunks_pack(hive_simd simd, hivei_copier *copie
 
 // False if it is not finite.
 static bool hivei_piece_unpack(hive_simd simd, hivei_copier *copier, const hivei_piece *piece,
-                               bool verbatim, const uint8_t *wire) {
+                               bool checks, const uint8_t *wire) {
     const hivei_tensor *tensor = piece->tensor;
     hive_tensor memory = hivei_tensor_memory(tensor, true, piece->first + piece->count);
     if (tensor->codec == HIVE_CODEC_NONE) {
-        hivei_copier_write_range(copier, &memory, piece->memory_offset, wire,
+        hivei_copier_write_range(copier, &memory, tensor->out_offset + piece->memory_offset, wire,
                                  hivei_range_size(piece->range));
-        return verbatim || hivei_all_finite(simd, tensor->dtype, wire, piece->count);
+        return !checks || hivei_all_finite(simd, tensor->dtype, wire, piece->count);
     }
     HIVEI_EACH_PORTION_FROM (portion, copier, &memory, piece->first, false) {
         uint64_t at = hivei_codec_size(tensor->codec, tensor->dtype, portion.first - piece->first);
@@ -8932,7 +9171,7 @@ static bool hivei_piece_unpack(hive_simd simd, hivei_copier *copier, const hivei
 static bool hivei_chunks_unpack(hive_simd simd, hivei_copier *copier, const hivei_layout *layout,
                                 hivei_range chunk, const uint8_t *wire) {
     HIVEI_EACH_PIECE (piece, layout, chunk) {
-        if (!hivei_piece_unpack(simd, copier, &piece, layout->verbatim,
+        if (!hivei_piece_unpack(simd, copier, &piece, hivei_layout_is_finite_mean(layout),
                                 wire + piece.chunk_offset)) {
             return false;
         }
@@ -9479,7 +9718,7 @@ static void hivei_right_of(hive_simd simd, hivei_matrix_form form, float *right,
     memset(right, 0, form.rank * form.columns * sizeof *right);
     for (size_t first = 0; first < form.rows; first += HIVEI_ROWS_TOGETHER) {
         size_t count = HIVEI_MIN(form.rows - first, (size_t)HIVEI_ROWS_TOGETHER);
-        const hivei_terms terms = {inputs, weights, count + 1};
+        const hivei_terms terms = {inputs, weights, count + 1, false};
         for (size_t i = 0; i < count; i++) {
             inputs[i + 1] = matrix + (first + i) * form.columns;
         }
@@ -9496,7 +9735,7 @@ static void hivei_add_product(hive_simd simd, hivei_matrix_form form, float *out
                               float weight, const float *left, const float *right) {
     const void *inputs[HIVEI_MAX_RANK + 1];
     float weights[HIVEI_MAX_RANK + 1];
-    const hivei_terms terms = {inputs, weights, form.rank + (base != NULL)};
+    const hivei_terms terms = {inputs, weights, form.rank + (base != NULL), false};
     weights[form.rank] = 1;
     for (size_t row = 0; row < form.rows; row++) {
         for (size_t k = 0; k < form.rank; k++) {
@@ -31676,16 +31915,240 @@ hive_node *hive_open(const hive_config *config, hive_error *error) {
 }
 
 // =================================================================================================
-// PART Averaging: rounds of all-reduce, and finding a group for them
+// PART Averaging: rounds of all-reduce and the other collectives, and finding a group for them
 // Open structs: hivei_member hivei_plan hivei_round
 // =================================================================================================
 
 #ifndef HIVE_NO_AVERAGING
 
+// >>collectives: what each operation asks of a round
+//
+// Every round is an all-reduce in which a member gives one range of the wire and wants one. For a
+// mean both are the whole. A root gives all and wants nothing. A gather and a scatter lay the list
+// of tensors out once for each rank: a member then gives, or wants, only its own part. Where there
+// is one giver or none, to reduce is to copy, or to write zeros.
+
+// Then every member gives all, and wants all.
+static bool hivei_collective_is_symmetric(const hivei_collective *collective) {
+    return collective->operation <= HIVE_OPERATION_MAX && !collective->scatters;
+}
+
+static bool hivei_collective_has_root(const hivei_collective *collective, size_t rank) {
+    return collective->operation == HIVE_OPERATION_BROADCAST && collective->root == rank;
+}
+
+static hivei_range hivei_collective_range(const hivei_layout *layout, bool is_part, size_t rank) {
+    hivei_range whole = {0, layout->wire_size};
+    hivei_range part = {rank * layout->part_size, (rank + 1) * layout->part_size};
+    return is_part ? hivei_range_overlap(whole, part) : whole;
+}
+
+static hivei_range hivei_collective_gives(const hivei_layout *layout, size_t rank) {
+    const hivei_collective *collective = &layout->collective;
+    bool only_listens =
+        collective->operation == HIVE_OPERATION_BROADCAST && collective->root != rank;
+    const hivei_range none = HIVEI_ZERO;
+    return only_listens ? none
+                        : hivei_collective_range(
+                              layout, collective->operation == HIVE_OPERATION_GATHER, rank);
+}
+
+static hivei_range hivei_collective_wants(const hivei_layout *layout, size_t rank) {
+    const hivei_range none = HIVEI_ZERO;
+    return hivei_collective_has_root(&layout->collective, rank)
+               ? none
+               : hivei_collective_range(layout, layout->collective.scatters, rank);
+}
+
+// By its index in the user's list.
+static hivei_text hivei_collective_label(const hivei_layout *layout, size_t tensor) {
+    size_t parts = layout->part_size > 0 ? layout->collective.group_size : 1;
+    return hivei_tensor_label(tensor % (layout->count / parts), layout->tensors[tensor].name);
+}
+
+// Any operation but the mean of finite values. False if an input should be finite, and isn't.
+static bool hivei_collective_reduce(hive_simd simd, const hivei_collective *collective,
+                                    const hivei_piece *piece, uint8_t *out,
+                                    const void *const *inputs, const double *weights,
+                                    size_t count) {
+    hive_operation operation = collective->operation;
+    hive_dtype dtype = piece->tensor->dtype;
+    if (count == 0) {
+        memset(out, 0, hivei_range_size(piece->range));
+        return true;
+    }
+    if (operation > HIVE_OPERATION_MAX) {
+        hivei_copy(out, inputs[0], out == inputs[0] ? 0 : hivei_range_size(piece->range));
+        return true;
+    }
+    bool is_float = hivei_dtype_is_float(dtype);
+    for (size_t i = 0; i < count && is_float && !collective->non_finite; i++) {
+        if (!hivei_all_finite(simd, dtype, inputs[i], piece->count)) {
+            return false;
+        }
+    }
+    if (is_float && operation <= HIVE_OPERATION_SUM) {
+        const hivei_terms terms = {inputs, weights, count, true};
+        return hivei_sum(simd, dtype, out, terms, piece->count);
+    }
+    hivei_fold_run(simd, operation, dtype, out, inputs, count, piece->count);
+    return true;
+}
+
+// -- Saying how two differ --
+
+static const char *hivei_operation_name(hive_operation operation) {
+    static const char *const names[] = {"mean",      "sum",    "minimum", "maximum",
+                                        "broadcast", "gather", "barrier"};
+    return names[operation];
+}
+
+// Such as: a scattered sum, or: a broadcast from rank 2.
+static hivei_text hivei_collective_summary(const hivei_collective *collective) {
+    hivei_text summary;
+    if (collective->operation == HIVE_OPERATION_BROADCAST) {
+        snprintf(summary.text, sizeof summary.text, "a broadcast from rank %zu", collective->root);
+    } else {
+        snprintf(summary.text, sizeof summary.text, "a %s%s%s",
+                 collective->scatters ? "scattered " : "",
+                 hivei_operation_name(collective->operation),
+                 collective->non_finite ? " with `non_finite`" : "");
+    }
+    return summary;
+}
+
+// Both are as they were parsed.
+static void hivei_collective_explain(const hivei_layout *own, const hivei_layout *group,
+                                     hive_error *error) {
+    const hivei_collective *here = &own->collective;
+    const hivei_collective *there = &group->collective;
+    if (strcmp(hivei_collective_summary(here).text, hivei_collective_summary(there).text) != 0) {
+        hivei_fail(error, HIVE_E_LAYOUT, "the operation is %s here, but %s in the group",
+                   hivei_collective_summary(here).text, hivei_collective_summary(there).text);
+    } else if (here->ranked != there->ranked) {
+        hivei_fail(error, HIVE_E_LAYOUT, "`ranked` is set %s",
+                   here->ranked ? "here, but not in the group" : "in the group, but not here");
+    } else if (here->group_size != there->group_size) {
+        hivei_fail(error, HIVE_E_LAYOUT, "group_size is %zu here, but %zu in the group",
+                   here->group_size, there->group_size);
+    } else {
+        hivei_layout_explain(own, group, error);
+    }
+}
+
+// -- Preparing a layout for a round --
+
+static hive_status hivei_collective_check(const hivei_collective *collective,
+                                          hive_aggregator aggregator, hive_error *error) {
+    hive_operation operation = collective->operation;
+    hive_error outcome = HIVEI_ZERO;
+    hivei_require(&outcome, (unsigned)operation <= HIVE_OPERATION_BARRIER,
+                  "the operation is unknown");
+    hivei_require(&outcome, operation != HIVE_OPERATION_BROADCAST || collective->ranked,
+                  "a broadcast needs an averager that is `ranked`");
+    hivei_require(&outcome,
+                  operation != HIVE_OPERATION_BROADCAST ||
+                      collective->root < collective->group_size,
+                  "`root` must be a rank below group_size");
+    hivei_require(&outcome, operation <= HIVE_OPERATION_MAX || !collective->scatters,
+                  "only a mean, sum, minimum or maximum can be scattered");
+    hivei_require(&outcome, !hivei_collective_has_parts(collective) || collective->group_size > 0,
+                  "a gather or a scatter needs an averager with a group_size");
+    hivei_require(&outcome, !collective->non_finite || aggregator.rule == HIVE_RULE_MEAN,
+                  "the median and the trimmed mean can't take `non_finite`");
+    return outcome.status == HIVE_OK ? HIVE_OK
+                                     : hivei_fail(error, outcome.status, "%s", outcome.message);
+}
+
+static hive_status hivei_collective_check_tensor(const hivei_layout *layout, size_t index,
+                                                 hive_error *error) {
+    const hivei_collective *collective = &layout->collective;
+    const hivei_tensor *tensor = &layout->tensors[index];
+    hive_operation operation = collective->operation;
+    hivei_text label = hivei_tensor_label(index, tensor->name);
+    if (operation == HIVE_OPERATION_MEAN && !hivei_dtype_is_float(tensor->dtype)) {
+        return hivei_fail(error, HIVE_E_INVALID, "%s is %s, which can't be averaged", label.text,
+                          hive_dtype_name(tensor->dtype));
+    }
+    if (operation <= HIVE_OPERATION_MAX && !hivei_dtype_has_order(tensor->dtype)) {
+        return hivei_fail(error, HIVE_E_INVALID, "%s is %s, which has no %s here", label.text,
+                          hive_dtype_name(tensor->dtype), hivei_operation_name(operation));
+    }
+    if (operation == HIVE_OPERATION_BARRIER) {
+        return hivei_fail(error, HIVE_E_INVALID, "a barrier takes no tensors");
+    }
+    if (tensor->codec != HIVE_CODEC_NONE &&
+        (!hivei_layout_is_finite_mean(layout) || collective->scatters)) {
+        return hivei_fail(error, HIVE_E_INVALID, "%s has a codec, which %s can't have", label.text,
+                          hivei_collective_summary(collective).text);
+    }
+    if (collective->scatters && tensor->count % collective->group_size != 0) {
+        return hivei_fail(error, HIVE_E_INVALID,
+                          "%s has %llu elements, which don't make %zu equal parts", label.text,
+                          (unsigned long long)tensor->count, collective->group_size);
+    }
+    if (hivei_collective_has_parts(collective) && tensor->count > 0 && tensor->data &&
+        !tensor->out) {
+        return hivei_fail(error, HIVE_E_INVALID, "%s needs an `out` for %s", label.text,
+                          hivei_collective_summary(collective).text);
+    }
+    return HIVE_OK;
+}
+
+static hivei_tensor hivei_collective_part_of(const hivei_layout *layout, hivei_tensor tensor,
+                                             size_t rank) {
+    bool scatters = layout->collective.scatters;
+    tensor.count /= scatters ? layout->collective.group_size : 1;
+    tensor.data_offset = scatters ? rank * (size_t)hivei_tensor_bytes(&tensor) : 0;
+    tensor.out_offset = scatters ? 0 : rank * (size_t)hivei_tensor_bytes(&tensor);
+    return tensor;
+}
+
+static hive_status hivei_collective_lay_out_parts(const hive_allocator *allocator,
+                                                  hivei_layout *layout, hive_error *error) {
+    size_t parts = layout->collective.group_size;
+    uint64_t size = layout->collective.scatters ? layout->wire_size : parts * layout->wire_size;
+    if (layout->count * parts > HIVEI_MAX_TENSORS ||
+        size > HIVEI_MIN(HIVEI_MAX_ELEMENTS, SIZE_MAX)) {
+        return hivei_fail(error, HIVE_E_LIMIT,
+                          "the parts of all ranks are over the limit of %d tensors or 2^44 bytes",
+                          HIVEI_MAX_TENSORS);
+    }
+    hivei_tensor *tensors = HIVEI_NEW(allocator, hivei_tensor, layout->count * parts);
+    if (!tensors) {
+        return hivei_fail_memory(error);
+    }
+    layout->wire_size = 0;
+    for (size_t i = 0; i < layout->count * parts; i++) {
+        tensors[i] =
+            hivei_collective_part_of(layout, layout->tensors[i % layout->count], i / layout->count);
+        tensors[i].wire_start = layout->wire_size;
+        layout->wire_size += hivei_tensor_bytes(&tensors[i]);
+        tensors[i].wire_end = layout->wire_size;
+    }
+    hivei_release(allocator, layout->tensors);
+    layout->tensors = tensors;
+    layout->count *= parts;
+    layout->part_size = size / parts;
+    return HIVE_OK;
+}
+
+// Checks a layout that was described or parsed, and makes it fit for a round.
+static hive_status hivei_collective_prepare(const hive_allocator *allocator, hivei_layout *layout,
+                                            hive_error *error) {
+    hive_status status = hivei_collective_check(&layout->collective, layout->aggregator, error);
+    for (size_t i = 0; i < layout->count && status == HIVE_OK; i++) {
+        status = hivei_collective_check_tensor(layout, i, error);
+    }
+    bool has_parts = hivei_collective_has_parts(&layout->collective) && layout->wire_size > 0;
+    return status == HIVE_OK && has_parts ? hivei_collective_lay_out_parts(allocator, layout, error)
+                                          : status;
+}
+
 // >>round_plan: who is in a round, and who reduces what
 //
 //   member  [id, addresses, role, weight, bandwidth in kbit/s, whether that was measured, gather,
-//            its direct links]
+//            its direct links, rank]
 //   plan    [round id, generation, least members, stall timeout in ms, [member, ...]]
 //
 // A client's port is 0. Each member works out the shares and the chunk size for itself, in
@@ -31726,9 +32189,12 @@ typedef struct {
     hive_bytes gather;
     bool may_link; // it is a client by its network, and not by choice
     hivei_link_filter links;
+    size_t rank;      // as it stated it; in a round with no ranks, its index
     bool stands_in;   // as a reducer, in a plan with nobody to dial
     hive_bytes ahead; // its contribution, if that came with its ticket; known to it and the leader
     hivei_range share;
+    hivei_range gives;
+    hivei_range wants;
 } hivei_member;
 
 typedef struct {
@@ -31739,6 +32205,7 @@ typedef struct {
     hivei_member *members;
     size_t count;
     size_t own;
+    uint8_t by_rank[HIVEI_MAX_MEMBERS]; // their indexes
     size_t chunk_size;
     const hivei_member *holder; // of the contributions that were sent ahead; or NULL
     hivei_buffer encoded;
@@ -31802,7 +32269,7 @@ static void hivei_wire_milliseconds(hivei_wire wire, int64_t *duration) {
 }
 
 static void hivei_member_wire(hivei_wire wire, hivei_member *member) {
-    size_t extra = hivei_wire_begin(wire, 8);
+    size_t extra = hivei_wire_begin(wire, 9);
     hivei_wire_contact(wire, &member->contact);
     HIVEI_WIRE_NUMBER(wire, member->role, HIVEI_ROLE_ASSISTANT);
     hivei_wire_double(wire, &member->weight, 0);
@@ -31815,6 +32282,7 @@ static void hivei_member_wire(hivei_wire wire, hivei_member *member) {
         member->may_link = links.size == sizeof member->links;
         hivei_copy(&member->links, links.data, member->may_link ? links.size : 0);
     }
+    HIVEI_WIRE_NUMBER(wire, member->rank, HIVEI_MAX_MEMBERS - 1);
     hivei_wire_require(wire, member->bandwidth > 0, "a member has no bandwidth");
     hivei_wire_require(wire,
                        member->gather.size == 0 || (member->gather.size <= HIVE_MAX_GATHER_BYTES &&
@@ -32022,30 +32490,114 @@ static size_t hivei_plan_chunk_size(const hivei_plan *plan) {
                                                                   : HIVEI_LEAST_CHUNK);
 }
 
-// Sets the chunk size and every member's share.
-static void hivei_plan_divide(hivei_plan *plan, const hivei_layout *layout) {
+// Sets what each member gives and wants, and their order. An assistant comes last.
+static void hivei_plan_assign_ranks(hivei_plan *plan, const hivei_layout *layout) {
+    const hivei_range none = HIVEI_ZERO;
+    for (size_t i = 0; i < plan->count; i++) {
+        hivei_member *member = &plan->members[i];
+        member->rank = member->role == HIVEI_ROLE_ASSISTANT ? HIVEI_MAX_MEMBERS
+                       : layout->collective.ranked          ? member->rank
+                                                            : i;
+        member->gives =
+            hivei_member_contributes(member) ? hivei_collective_gives(layout, member->rank) : none;
+        member->wants =
+            hivei_member_receives(member) ? hivei_collective_wants(layout, member->rank) : none;
+        size_t place = i;
+        for (; place > 0 && plan->members[plan->by_rank[place - 1]].rank > member->rank; place--) {
+            plan->by_rank[place] = plan->by_rank[place - 1];
+        }
+        plan->by_rank[place] = (uint8_t)i;
+    }
+}
+
+// The count if it is no member, or if the round is no broadcast.
+static size_t hivei_plan_root(const hivei_plan *plan, const hivei_layout *layout) {
+    size_t root = 0;
+    while (root < plan->count &&
+           !hivei_collective_has_root(&layout->collective, plan->members[root].rank)) {
+        root++;
+    }
+    return root;
+}
+
+// A member that is alone must still put its part in its place.
+static bool hivei_plan_keeps_values(const hivei_plan *plan, const hivei_layout *layout) {
+    return hivei_plan_changes_nothing(plan) && layout->part_size == 0;
+}
+
+// Then each part goes straight from its giver to all, or from all to the one that wants it.
+static bool hivei_plan_has_reducer_for_each_part(const hivei_plan *plan,
+                                                 const hivei_layout *layout) {
+    bool has = layout->part_size > 0 && plan->count == layout->collective.group_size;
+    for (size_t i = 0; i < plan->count && has; i++) {
+        const hivei_member *member = &plan->members[plan->by_rank[i]];
+        has = member->rank == i && hivei_member_reduces(member);
+    }
+    return has;
+}
+
+// A root with a share would send that to each member, and so twice as much in all. In a pair that
+// is the same, and saves the other a copy.
+static void hivei_plan_spare_root(const hivei_plan *plan, size_t root, uint32_t *bandwidths) {
+    bool has_other = false;
+    for (size_t i = 0; i < plan->count; i++) {
+        has_other |= i != root && bandwidths[i] > 0;
+    }
+    if (has_other && bandwidths[root] > 0) {
+        bandwidths[plan->count == 2 ? 1 - root : root] = 0;
+    }
+}
+
+static void hivei_plan_balance(hivei_plan *plan, const hivei_layout *layout) {
     uint32_t bandwidths[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
-    uint64_t sizes[HIVEI_MAX_MEMBERS];
-    uint64_t total = hivei_plan_changes_nothing(plan) ? 0 : layout->wire_size;
+    uint64_t sizes[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    uint64_t total = hivei_plan_keeps_values(plan, layout) ? 0 : layout->wire_size;
+    size_t root = hivei_plan_root(plan, layout);
     hivei_plan_bandwidths(plan, bandwidths);
+    if (root < plan->count && total > HIVEI_LEAST_SHARE) {
+        hivei_plan_spare_root(plan, root, bandwidths);
+    }
     hivei_plan_keep_fastest(bandwidths, plan->count, HIVEI_MAX(total / HIVEI_LEAST_SHARE, 1));
-    bool divided =
-        total > 0 && hivei_balance(total, bandwidths, plan->count, HIVEI_LEAST_CHUNK, sizes);
+    if (total == 0 || !hivei_balance(total, bandwidths, plan->count, HIVEI_LEAST_CHUNK, sizes)) {
+        sizes[0] = plan->count == 1 ? total : 0;
+    }
     uint64_t edge = 0;
     for (size_t i = 0; i < plan->count; i++) {
         plan->members[i].share.start = hivei_chunks_align(layout, edge);
-        edge += divided ? sizes[i] : 0;
+        edge += sizes[i];
         plan->members[i].share.end = hivei_chunks_align(layout, edge);
     }
+}
+
+// Sets the chunk size, and every member's rank and ranges.
+static void hivei_plan_divide(hivei_plan *plan, const hivei_layout *layout) {
+    hivei_plan_assign_ranks(plan, layout);
+    if (hivei_plan_has_reducer_for_each_part(plan, layout)) {
+        for (size_t i = 0; i < plan->count; i++) {
+            plan->members[i].share = hivei_collective_range(layout, true, plan->members[i].rank);
+        }
+    } else {
+        hivei_plan_balance(plan, layout);
+    }
     plan->chunk_size = hivei_plan_chunk_size(plan);
+}
+
+static bool hivei_member_reduces_for(const hivei_member *reducer, const hivei_member *member) {
+    return hivei_ranges_meet(reducer->share, member->gives) ||
+           hivei_ranges_meet(reducer->share, member->wants);
 }
 
 // Whether tensors pass between this node and that member.
 static bool hivei_plan_has_tensors_for(const hivei_plan *plan, size_t member) {
     const hivei_member *own = &plan->members[plan->own];
     const hivei_member *other = &plan->members[member];
-    return (own->share.start < own->share.end && hivei_member_receives(other)) ||
-           (other->share.start < other->share.end && hivei_member_receives(own));
+    return hivei_member_reduces_for(own, other) || hivei_member_reduces_for(other, own);
+}
+
+// Whether a contribution is small enough to go with a ticket, and is the same in any plan.
+static bool hivei_layout_can_go_ahead(const hivei_layout *layout) {
+    return layout->wire_size > 0 && layout->wire_size <= HIVEI_LEAST_CHUNK &&
+           hivei_collective_is_symmetric(&layout->collective);
 }
 
 // The first member that can reduce, if it reduces all of the tensors as one small chunk; or NULL.
@@ -32055,8 +32607,8 @@ static const hivei_member *hivei_plan_sole_reducer(const hivei_plan *plan,
     while (!hivei_member_reduces(first) && first < &plan->members[plan->count - 1]) {
         first++;
     }
-    bool is_sole = layout->wire_size <= HIVEI_LEAST_CHUNK &&
-                   hivei_range_size(first->share) == layout->wire_size;
+    bool is_sole =
+        hivei_layout_can_go_ahead(layout) && hivei_range_size(first->share) == layout->wire_size;
     return is_sole && hivei_chunks_count(layout, first->share, plan->chunk_size) == 1 ? first
                                                                                       : NULL;
 }
@@ -32067,8 +32619,8 @@ static const hivei_member *hivei_plan_sole_reducer(const hivei_plan *plan,
 //
 // Each member has a channel to every reducer, with two lanes. Contributions go to the member whose
 // share they lie in, against credit for a window of chunks. Once a reducer holds a chunk from
-// everyone, it sums them in one pass, in member order, and sends the result to all. Results need no
-// window: they go straight to their place.
+// all who give it, it sums them in one pass, in the order of their ranks, and sends the result to
+// all who want it. Results need no window: they go straight to their place.
 //
 // If the leader reduces everything as one small chunk, a contribution may have come ahead, with its
 // ticket. That is answered with the result as a message, a binary, so neither waits for credit. The
@@ -32106,6 +32658,10 @@ typedef struct {
     hivei_range result_out;
     hivei_range result_in;
     hivei_window_slot *window;
+    uint64_t contribution_count; // chunks, in all
+    uint64_t reduced_count;      // of those
+    uint64_t result_count;       // chunks that it has been offered
+    uint64_t first_result;       // the number of the first of them, among all of this node's
     uint8_t *result_buffer;
     bool sent_ahead;
     hive_bytes came_ahead;
@@ -32133,7 +32689,7 @@ struct hivei_allreduce {
     hivei_flow *flows;
     hivei_window_slot *windows;
     size_t window_capacity; // of each flow
-    double *weights;        // of those who contribute, summing to 1
+    double *weights;        // of those who contribute, by rank
     hivei_row *rows;        // for each member, if the rule is not the mean
     float own_share;
     hivei_range unreduced;
@@ -32208,6 +32764,17 @@ static hivei_range hivei_allreduce_next(const hivei_allreduce *allreduce, hivei_
     return hivei_chunks_first(allreduce->layout, rest, allreduce->plan->chunk_size);
 }
 
+// Where a result lies whole in the user's memory; NULL if it needs a buffer. A root's is its input.
+static uint8_t *hivei_allreduce_result_place(const hivei_allreduce *allreduce, hivei_range chunk) {
+    const hivei_member *own = &allreduce->plan->members[allreduce->plan->own];
+    if (hivei_collective_has_root(&allreduce->layout->collective, own->rank)) {
+        return hivei_chunks_direct(allreduce->layout, chunk, false);
+    }
+    return hivei_ranges_meet(own->wants, chunk)
+               ? hivei_chunks_direct(allreduce->layout, chunk, true)
+               : NULL;
+}
+
 // This node's contribution as wire bytes, which last until the next call; NULL on failure.
 static const uint8_t *hivei_allreduce_own_chunk(hivei_allreduce *allreduce, hivei_range chunk) {
     const uint8_t *direct = hivei_chunks_direct(allreduce->layout, chunk, false);
@@ -32245,7 +32812,7 @@ static void hivei_flow_grant(hivei_flow *flow) {
     const hivei_link_window *link = hivei_channel_window(flow->channel);
     size_t bytes = HIVEI_MAX(link ? link->bytes : 0, HIVEI_LEAST_WINDOW);
     size_t chunks = HIVEI_MIN(bytes / allreduce->plan->chunk_size, allreduce->window_capacity);
-    uint64_t total = HIVEI_MIN(allreduce->reduced_count + chunks, allreduce->chunk_count);
+    uint64_t total = HIVEI_MIN(flow->reduced_count + chunks, flow->contribution_count);
     for (uint64_t i = flow->channel->lanes[HIVEI_LANE_CONTRIBUTION].granted; i < total; i++) {
         hivei_flow_slot(flow, i)->granted_at = allreduce->node->clock.now;
     }
@@ -32283,7 +32850,8 @@ static void hivei_flow_adapt_window(hivei_flow *flow, const hivei_window_slot *s
 static bool hivei_allreduce_has_inputs(const hivei_allreduce *allreduce) {
     for (size_t i = 0; i < allreduce->plan->count; i++) {
         const hivei_flow *flow = &allreduce->flows[i];
-        if (flow->window && flow->contribution_in.start == allreduce->unreduced.start) {
+        if (flow->window && flow->contribution_in.start == allreduce->unreduced.start &&
+            !hivei_range_is_empty(flow->contribution_in)) {
             return false;
         }
     }
@@ -32292,15 +32860,15 @@ static bool hivei_allreduce_has_inputs(const hivei_allreduce *allreduce) {
 
 // Where the next result goes; NULL if no buffer is free yet, or on failure.
 static uint8_t *hivei_allreduce_output(hivei_allreduce *allreduce, hivei_range chunk) {
-    uint8_t *direct = hivei_chunks_direct(allreduce->layout, chunk, true);
+    uint8_t *direct = hivei_allreduce_result_place(allreduce, chunk);
     if (direct) {
         return direct;
     }
     hivei_result_slot *slot = &allreduce->results[allreduce->reduced_count % HIVEI_RESULT_BUFFERS];
     for (size_t i = 0; i < allreduce->plan->count; i++) {
         const hivei_flow *flow = &allreduce->flows[i];
-        if (flow->result_out.start < flow->result_out.end &&
-            flow->channel->lanes[HIVEI_LANE_RESULT].sent < slot->free_after) {
+        if (flow->result_count > 0 && !hivei_range_is_empty(flow->result_out) &&
+            flow->first_result + flow->channel->lanes[HIVEI_LANE_RESULT].sent < slot->free_after) {
             return NULL;
         }
     }
@@ -32308,20 +32876,21 @@ static uint8_t *hivei_allreduce_output(hivei_allreduce *allreduce, hivei_range c
     return hivei_allreduce_borrow(allreduce, &slot->buffer);
 }
 
-// The next chunk from each contributor. Returns how many those are, or 0 on failure.
+// The next chunk from each who gives it. Returns how many those are. It may fail the all-reduce.
 static size_t hivei_allreduce_inputs(hivei_allreduce *allreduce, hivei_range chunk,
                                      const uint8_t **inputs) {
+    const hivei_plan *plan = allreduce->plan;
     size_t count = 0;
-    for (size_t i = 0; i < allreduce->plan->count; i++) {
-        const hivei_flow *flow = &allreduce->flows[i];
+    for (size_t i = 0; i < plan->count; i++) {
+        const hivei_flow *flow = &allreduce->flows[plan->by_rank[i]];
         if (flow->came_ahead.size > 0) {
             inputs[count++] = flow->came_ahead.data;
-        } else if (hivei_member_contributes(&allreduce->plan->members[i])) {
-            inputs[count++] = flow->window ? hivei_flow_slot(flow, allreduce->reduced_count)->buffer
+        } else if (hivei_ranges_meet(plan->members[flow->index].gives, chunk)) {
+            inputs[count++] = flow->window ? hivei_flow_slot(flow, flow->reduced_count)->buffer
                                            : hivei_allreduce_own_chunk(allreduce, chunk);
         }
     }
-    return allreduce->stopped ? 0 : count;
+    return count;
 }
 
 // Finds whose input spoiled a piece.
@@ -32329,7 +32898,8 @@ static void hivei_allreduce_find_culprit(hivei_allreduce *allreduce, const hivei
                                          const void *const *inputs, size_t count) {
     const hivei_tensor *tensor = piece->tensor;
     size_t culprit = allreduce->plan->own;
-    for (size_t member = 0, input = 0; input < count; member++) {
+    for (size_t place = 0, input = 0; input < count; place++) {
+        size_t member = allreduce->plan->by_rank[place];
         if (hivei_member_contributes(&allreduce->plan->members[member]) &&
             !hivei_codec_valid(allreduce->node->simd, tensor->codec, tensor->dtype, inputs[input++],
                                piece->count)) {
@@ -32354,12 +32924,17 @@ static bool hivei_inputs_are_equal(const void *const *inputs, size_t count, size
 static bool hivei_allreduce_piece(const hivei_allreduce *allreduce, const hivei_piece *piece,
                                   uint8_t *out, const void *const *inputs, size_t count) {
     const hivei_tensor *tensor = piece->tensor;
+    const hivei_collective *collective = &allreduce->layout->collective;
     hive_simd simd = allreduce->node->simd;
     // A weighted sum would round a tensor that is the same everywhere, such as a constant table.
-    if (tensor->codec == HIVE_CODEC_NONE &&
-        hivei_inputs_are_equal(inputs, count, hivei_range_size(piece->range))) {
+    if (collective->operation == HIVE_OPERATION_MEAN && tensor->codec == HIVE_CODEC_NONE &&
+        count > 0 && hivei_inputs_are_equal(inputs, count, hivei_range_size(piece->range))) {
         memcpy(out, inputs[0], hivei_range_size(piece->range));
-        return hivei_all_finite(simd, tensor->dtype, out, piece->count);
+        return collective->non_finite || hivei_all_finite(simd, tensor->dtype, out, piece->count);
+    }
+    if (!hivei_layout_is_finite_mean(allreduce->layout) || count == 0) {
+        return hivei_collective_reduce(simd, collective, piece, out, inputs, allreduce->weights,
+                                       count);
     }
     if (allreduce->rows) {
         hivei_trimmer trimmer = {simd, allreduce->rows, count,
@@ -32377,7 +32952,7 @@ static bool hivei_allreduce_sum(hivei_allreduce *allreduce, hivei_range chunk, u
     const uint8_t *chunks[HIVEI_MAX_MEMBERS];
     const void *inputs[HIVEI_MAX_MEMBERS];
     size_t count = hivei_allreduce_inputs(allreduce, chunk, chunks);
-    if (count == 0) {
+    if (allreduce->stopped) {
         return false;
     }
     HIVEI_EACH_PIECE (piece, allreduce->layout, chunk) {
@@ -32408,15 +32983,17 @@ static void hivei_allreduce_publish(hivei_allreduce *allreduce, hivei_range chun
     HIVEI_ASSERT((index + 1 == allreduce->chunk_count) == (chunk.end == allreduce->unreduced.end));
     allreduce->progress->done_bytes += hivei_range_size(chunk);
     for (size_t i = 0; i < allreduce->plan->count; i++) {
+        const hivei_member *member = &allreduce->plan->members[i];
         hivei_flow *flow = &allreduce->flows[i];
-        if (flow->window) {
-            hivei_window_slot *slot = hivei_flow_slot(flow, index);
+        if (flow->window && hivei_ranges_meet(member->gives, chunk)) {
+            hivei_window_slot *slot = hivei_flow_slot(flow, flow->reduced_count++);
             hivei_pool_give(allreduce->pool, &slot->buffer);
             hivei_flow_adapt_window(flow, slot);
             hivei_flow_grant(flow);
         }
-        if (flow->result_out.start < flow->result_out.end) {
-            hivei_channel_offer(flow->channel, HIVEI_LANE_RESULT, allreduce->reduced_count);
+        if (hivei_ranges_meet(flow->result_out, chunk)) {
+            flow->first_result = index - flow->result_count++;
+            hivei_channel_offer(flow->channel, HIVEI_LANE_RESULT, flow->result_count);
         } else if (flow->came_ahead.size > 0) {
             hivei_flow_send_result(flow, hivei_bytes(result, hivei_range_size(chunk)));
         }
@@ -32435,8 +33012,8 @@ static bool hivei_allreduce_step(hivei_allreduce *allreduce) {
         return false;
     }
     // The reducer takes what the others will decode, not what it summed.
-    if (hivei_member_receives(&allreduce->plan->members[allreduce->plan->own]) &&
-        !hivei_chunks_direct(allreduce->layout, chunk, true) &&
+    if (hivei_ranges_meet(allreduce->plan->members[allreduce->plan->own].wants, chunk) &&
+        !hivei_allreduce_result_place(allreduce, chunk) &&
         !hivei_allreduce_unpack(allreduce, chunk, output, allreduce->plan->own)) {
         return false;
     }
@@ -32469,10 +33046,12 @@ static hive_bytes hivei_allreduce_produce(hivei_channel *channel, size_t lane, b
     hivei_range *rest = is_result ? &flow->result_out : &flow->contribution_out;
     HIVEI_ASSERT(rest->start < rest->end);
     hivei_range chunk = hivei_allreduce_next(allreduce, *rest);
-    const uint8_t *bytes = hivei_chunks_direct(allreduce->layout, chunk, is_result);
+    const uint8_t *bytes = is_result ? hivei_allreduce_result_place(allreduce, chunk)
+                                     : hivei_chunks_direct(allreduce->layout, chunk, false);
     *lend = bytes != NULL;
     if (!bytes && is_result) {
-        bytes = allreduce->results[channel->lanes[lane].sent % HIVEI_RESULT_BUFFERS].buffer;
+        uint64_t number = flow->first_result + channel->lanes[lane].sent;
+        bytes = allreduce->results[number % HIVEI_RESULT_BUFFERS].buffer;
         hivei_defer(allreduce->node, &allreduce->task, hivei_allreduce_run);
     } else if (!bytes) {
         bytes = hivei_allreduce_own_chunk(allreduce, chunk);
@@ -32501,8 +33080,8 @@ static uint8_t *hivei_allreduce_place(hivei_channel *channel, size_t lane, size_
         uint8_t *direct = hivei_chunks_direct(allreduce->layout, chunk, true);
         return direct ? direct : hivei_allreduce_borrow(allreduce, &flow->result_buffer);
     }
-    HIVEI_ASSERT(flow->window && channel->lanes[lane].received - allreduce->reduced_count <
-                                     allreduce->window_capacity);
+    HIVEI_ASSERT(flow->window &&
+                 channel->lanes[lane].received - flow->reduced_count < allreduce->window_capacity);
     hivei_window_slot *slot = hivei_flow_slot(flow, channel->lanes[lane].received);
     hivei_flow_note_delay(flow, slot);
     return hivei_allreduce_borrow(allreduce, &slot->buffer);
@@ -32569,15 +33148,19 @@ static bool hivei_allreduce_hear(hivei_flow *flow, hive_bytes message) {
 static void hivei_allreduce_set_weights(hivei_allreduce *allreduce) {
     const hivei_plan *plan = allreduce->plan;
     double *weights = allreduce->weights;
+    bool is_mean = allreduce->layout->collective.operation == HIVE_OPERATION_MEAN;
     size_t count = 0;
     size_t own = plan->count;
     for (size_t i = 0; i < plan->count; i++) {
-        if (hivei_member_contributes(&plan->members[i])) {
-            own = i == plan->own ? count : own;
-            weights[count++] = plan->members[i].weight;
+        const hivei_member *member = &plan->members[plan->by_rank[i]];
+        if (hivei_member_contributes(member)) {
+            own = plan->by_rank[i] == plan->own ? count : own;
+            weights[count++] = is_mean ? member->weight : 1;
         }
     }
-    hivei_weights_normalize(weights, count);
+    if (is_mean) {
+        hivei_weights_normalize(weights, count);
+    }
     if (own < count) {
         allreduce->own_share = allreduce->rows ? 1 / (float)count : (float)weights[own];
     }
@@ -32595,10 +33178,10 @@ static void hivei_allreduce_init_flow(hivei_allreduce *allreduce, size_t index,
     if (other == own) {
         return;
     }
-    flow->contribution_out = hivei_member_contributes(own) ? other->share : none;
-    flow->contribution_in = hivei_member_contributes(other) ? own->share : none;
-    flow->result_out = hivei_member_receives(other) ? own->share : none;
-    flow->result_in = hivei_member_receives(own) ? other->share : none;
+    flow->contribution_out = hivei_range_overlap(own->gives, other->share);
+    flow->contribution_in = hivei_range_overlap(other->gives, own->share);
+    flow->result_out = hivei_range_overlap(other->wants, own->share);
+    flow->result_in = hivei_range_overlap(own->wants, other->share);
     allreduce->missing_bytes += flow->result_in.end - flow->result_in.start;
     if (holder == other && own->ahead.size > 0 && hivei_member_contributes(own)) {
         flow->sent_ahead = true;
@@ -32608,7 +33191,9 @@ static void hivei_allreduce_init_flow(hivei_allreduce *allreduce, size_t index,
         flow->is_unconfirmed = true;
         allreduce->unconfirmed_count++;
         flow->result_out = none;
-    } else if (hivei_member_contributes(other) && allreduce->chunk_count > 0) {
+    } else if (!hivei_range_is_empty(flow->contribution_in)) {
+        flow->contribution_count = hivei_chunks_count(allreduce->layout, flow->contribution_in,
+                                                      allreduce->plan->chunk_size);
         flow->window = allreduce->windows + index * allreduce->window_capacity;
     }
 }
@@ -32784,6 +33369,7 @@ struct hivei_round {
     // Runs once, from a task. The channels are closed, and the owner may close the round.
     void (*ended)(hivei_round *round, hivei_round_outcome outcome);
     void (*lost)(hivei_round *round, const hive_id *id); // optional
+    bool needs_all; // so a group that has lost a member fails, rather than dissolve
 
     hive_error error; // why it failed, or last went again
     bool excluded;    // the others have blamed this node, and go on
@@ -32804,7 +33390,8 @@ struct hivei_round {
     bool has_told_hub; // that it is whole, before any blame
     bool view_changed;
     bool heard_anyone;
-    int64_t began_at; // on the polled clock, as are the rest
+    bool has_lost_needed; // the root, or any member if it needs all
+    int64_t began_at;     // on the polled clock, as are the rest
     int64_t heartbeat_at;
     int64_t moved_at;
     int64_t refused_at;
@@ -32818,10 +33405,19 @@ static hivei_channel *hivei_round_channel(const hivei_round *round, size_t membe
     return round->allreduce.flows[member].channel;
 }
 
-static hivei_text hivei_round_member_text(const hivei_round *round, size_t member) {
-    const hivei_contact *contact = &round->plan.members[member].contact;
+// Such as: the root, rank 2, peer 1a2b3c4d (10.0.0.1:4000).
+static hivei_text hivei_member_text(const hivei_member *member,
+                                    const hivei_collective *collective) {
+    const hivei_contact *contact = &member->contact;
+    char rank[24] = "";
+    if (collective->ranked && member->rank < HIVEI_MAX_MEMBERS) {
+        snprintf(rank, sizeof rank, "%srank %zu, ",
+                 hivei_collective_has_root(collective, member->rank) ? "the root, " : "",
+                 member->rank);
+    }
     hivei_text text;
-    snprintf(text.text, sizeof text.text, "peer %.8s (%.56s)", hivei_id_text(&contact->id).text,
+    snprintf(text.text, sizeof text.text, "%.20speer %.8s (%.40s)", rank,
+             hivei_id_text(&contact->id).text,
              contact->address.port ? hivei_address_text(&contact->address).text : "a client");
     return text;
 }
@@ -32945,9 +33541,14 @@ static void hivei_round_blame(hivei_round *round, size_t member, uint32_t blame,
             hivei_round_fail(round, HIVE_E_PEER_LOST,
                              "the group lost touch with this node and went on; poll it more often, "
                              "set `background`, or raise stall_timeout_ms");
-        } else if (!round->failed) {
+        } else if (!round->failed && !round->has_lost_needed) {
+            const hivei_collective *collective = &round->layout->collective;
+            const hivei_member *blamed = &round->plan.members[member];
+            round->has_lost_needed =
+                blame != HIVEI_BLAME_ABSENT &&
+                (round->needs_all || hivei_collective_has_root(collective, blamed->rank));
             hivei_fail(&round->error, HIVE_E_PEER_LOST, "%s %s",
-                       hivei_round_member_text(round, member).text,
+                       hivei_member_text(blamed, collective).text,
                        blame == HIVEI_BLAME_NOT_FINITE ? "sent a NaN or an infinity" : cause);
             hivei_log(round->node, HIVE_LOG_INFO, "%s", round->error.message);
         }
@@ -32982,7 +33583,7 @@ static void hivei_round_take_refusal(hivei_round *round, size_t tensor) {
     if (hivei_round_own(round)->vote == HIVEI_VOTE_NONE && !round->failed) {
         hive_error error;
         hivei_fail(&error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
-                   hivei_tensor_label(tensor, round->layout->tensors[tensor].name).text);
+                   hivei_collective_label(round->layout, tensor).text);
         hivei_round_fail(round, error.status, error.message);
         hivei_round_blame(round, round->plan.own, HIVEI_BLAME_NOT_FINITE, "");
     }
@@ -33395,6 +33996,9 @@ static void hivei_round_begin(hivei_round *round);
 
 static void hivei_round_end(hivei_round *round, hivei_round_outcome outcome) {
     hivei_stats *stats = &round->node->stats;
+    if (outcome == HIVEI_ROUND_DISSOLVED && round->has_lost_needed) {
+        outcome = HIVEI_ROUND_FAILED;
+    }
     stats->rounds_committed += outcome == HIVEI_ROUND_COMMITTED;
     stats->rounds_failed += outcome == HIVEI_ROUND_FAILED;
     stats->rounds_retried += outcome == HIVEI_ROUND_DISSOLVED;
@@ -33535,6 +34139,21 @@ static bool hivei_round_prefers_mesh(const hivei_round *round) {
     return hivei_channel_round_trip(channel) >= HIVEI_LONG_LINK;
 }
 
+// False if the round has failed for want of it.
+static bool hivei_round_check_root(hivei_round *round) {
+    const hivei_collective *collective = &round->layout->collective;
+    if (collective->operation == HIVE_OPERATION_BROADCAST &&
+        hivei_plan_root(&round->plan, round->layout) == round->plan.count) {
+        hive_error error = round->error;
+        if (!round->has_lost_needed) {
+            hivei_fail(&error, HIVE_E_PEER_LOST, "the root, rank %zu, is not in the group",
+                       collective->root);
+        }
+        hivei_round_fail(round, HIVE_E_PEER_LOST, error.message);
+    }
+    return !round->failed;
+}
+
 // The owner's fields are set. A failure comes through `ended`.
 static void hivei_round_begin(hivei_round *round) {
     hive_node *node = round->node;
@@ -33559,7 +34178,7 @@ static void hivei_round_begin(hivei_round *round) {
                       hivei_round_heartbeat);
     hivei_release(&node->allocator, round->voters);
     round->voters = HIVEI_NEW(&node->allocator, hivei_voter, round->plan.count);
-    bool ready = round->voters && hivei_allreduce_open(allreduce);
+    bool ready = hivei_round_check_root(round) && round->voters && hivei_allreduce_open(allreduce);
     round->first_hub = ready ? hivei_round_hub(round) : 0;
     for (size_t i = 0; i < round->plan.count && ready; i++) {
         ready = !hivei_round_is_in_star(round, i) || hivei_round_connect(round, i);
@@ -33971,9 +34590,10 @@ static void hivei_match_peers_explain(const hivei_match_peers *peers, const hive
 // A ticket is a call to "hive.match" that the leader holds:  waiting -> answered, or withdrawn
 //
 //   request  [key, terms, member, its contribution or no bytes]
-//   terms    [tag, layout hash, group size, least members, window ms, stall ms, settled]
+//   terms    [tag, layout hash, group size, least members, window ms, stall ms, settled, ranked,
+//             needs all]
 //   note     [waiting | other tag | send layout, the leader's tag]; the last is answered with one
-//   answer   [plan, plan] or [differs, the group's layout]
+//   answer   [plan, plan] or [differs, the group's layout] or [twins, the rank that two state]
 //            or [decline, reason, own generation], which may go on with whom to follow: its id,
 //            addresses and generation
 //
@@ -34000,7 +34620,8 @@ typedef enum {
 typedef enum {
     HIVEI_ANSWER_PLAN = 0,
     HIVEI_ANSWER_DIFFERS = 1,
-    HIVEI_ANSWER_DECLINE = 2
+    HIVEI_ANSWER_DECLINE = 2,
+    HIVEI_ANSWER_TWINS = 3
 } hivei_answer;
 
 typedef struct {
@@ -34011,6 +34632,8 @@ typedef struct {
     int64_t window;
     int64_t stall_timeout;
     bool settled; // it has had a round under this key, so those who start together have met
+    bool ranked;
+    bool needs_all;
 } hivei_group_terms;
 
 typedef struct hivei_match_leader hivei_match_leader;
@@ -34021,8 +34644,8 @@ typedef struct {
     hivei_channel *channel; // NULL for this node's own
     hivei_match_peer *peer; // likewise
     hivei_group_terms terms;
-    hivei_member member; // its gather and its contribution follow the struct
-    bool asked_for_layout;
+    hivei_member member;         // its gather and its contribution follow the struct
+    hivei_layout *wanted_layout; // where its layout goes, if that has been asked for
 } hivei_ticket;
 
 // Times are on the polled clock.
@@ -34040,14 +34663,15 @@ struct hivei_match_leader {
     size_t count;
     hivei_ticket *own;
     const hivei_layout *own_layout;
-    hivei_layout layout; // the last that was asked for
+    hivei_layout layout;     // the last that was asked for
+    hivei_layout odd_layout; // or that of a member that differs, to tell the rest
     bool window_open;
     int64_t window_opened_at;
     int64_t last_arrival;
 };
 
 static void hivei_group_terms_wire(hivei_wire wire, hivei_group_terms *terms) {
-    size_t extra = hivei_wire_begin(wire, 7);
+    size_t extra = hivei_wire_begin(wire, 9);
     HIVEI_WIRE_NUMBER(wire, terms->tag, UINT64_MAX);
     hivei_wire_exact(wire, &terms->layout_hash, sizeof terms->layout_hash);
     HIVEI_WIRE_NUMBER(wire, terms->group_size, HIVEI_MAX_MEMBERS);
@@ -34055,6 +34679,8 @@ static void hivei_group_terms_wire(hivei_wire wire, hivei_group_terms *terms) {
     hivei_wire_milliseconds(wire, &terms->window);
     hivei_wire_milliseconds(wire, &terms->stall_timeout);
     hivei_wire_bool(wire, &terms->settled);
+    hivei_wire_bool(wire, &terms->ranked);
+    hivei_wire_bool(wire, &terms->needs_all);
     hivei_wire_require(wire, terms->least_members > 0 && terms->stall_timeout > 0,
                        "a group needs members and a stall timeout");
     hivei_wire_end(wire, extra);
@@ -34113,15 +34739,15 @@ static void hivei_ticket_take_layout(hivei_channel *channel, hive_bytes message)
     hivei_ticket *ticket = (hivei_ticket *)channel->owner;
     hivei_match_leader *leader = ticket->leader;
     const hive_allocator *allocator = &leader->node->allocator;
-    if (!ticket->asked_for_layout) {
+    hivei_layout *layout = ticket->wanted_layout;
+    if (!layout) {
         return;
     }
-    ticket->asked_for_layout = false;
-    hivei_layout_free(allocator, &leader->layout);
-    if (hivei_layout_parse(allocator, &leader->layout, message, NULL) != HIVE_OK ||
-        hivei_layout_check_floats(&leader->layout, NULL) != HIVE_OK ||
-        memcmp(leader->layout.hash, ticket->terms.layout_hash, sizeof leader->layout.hash) != 0) {
-        hivei_layout_free(allocator, &leader->layout);
+    ticket->wanted_layout = NULL;
+    hivei_layout_free(allocator, layout);
+    if (hivei_layout_parse(allocator, layout, message, NULL) != HIVE_OK ||
+        memcmp(layout->hash, ticket->terms.layout_hash, sizeof layout->hash) != 0) {
+        hivei_layout_free(allocator, layout);
         hivei_call_refuse(channel, HIVE_E_FORMAT, "it could not take this node's layout");
         hivei_ticket_free(ticket);
     }
@@ -34249,6 +34875,7 @@ static hivei_ticket_set hivei_match_leader_set_of(const hivei_match_leader *lead
             terms->least_members = HIVEI_MAX(terms->least_members, ticket->terms.least_members);
             terms->stall_timeout = HIVEI_MAX(terms->stall_timeout, ticket->terms.stall_timeout);
             terms->settled |= ticket->terms.settled;
+            terms->needs_all |= ticket->terms.needs_all;
         }
     }
     size_t most = HIVEI_MAX_MEMBERS - (leader->assistant != NULL);
@@ -34274,26 +34901,27 @@ static hivei_ticket_set hivei_match_leader_choose(const hivei_match_leader *lead
     return best;
 }
 
-// NULL until one of the set has sent it.
+// NULL until one of the set has sent it, into `kept`.
 static const hivei_layout *hivei_match_leader_layout_of(hivei_match_leader *leader,
-                                                        const hivei_ticket_set *chosen) {
+                                                        const hivei_ticket_set *chosen,
+                                                        hivei_layout *kept) {
     if (leader->own && hivei_ticket_set_holds(chosen, leader->own)) {
         return leader->own_layout;
     }
-    if (memcmp(leader->layout.hash, chosen->terms.layout_hash, sizeof leader->layout.hash) == 0) {
-        return leader->layout.tensors ? &leader->layout : NULL;
+    if (memcmp(kept->hash, chosen->terms.layout_hash, sizeof kept->hash) == 0) {
+        return kept->tensors ? kept : NULL;
     }
     // All are asked, so that one that has stopped polling holds up nobody.
     HIVEI_EACH (ticket, &leader->tickets, hivei_ticket, item) {
-        if (hivei_ticket_set_holds(chosen, ticket) && !ticket->asked_for_layout) {
-            ticket->asked_for_layout = true;
+        if (hivei_ticket_set_holds(chosen, ticket) && !ticket->wanted_layout) {
+            ticket->wanted_layout = kept;
             hivei_ticket_note(ticket, HIVEI_NOTE_SEND_LAYOUT);
         }
     }
     return NULL;
 }
 
-// -- Forming groups --
+// -- Refusing --
 
 // Answers those with the set's tag and another layout. *own_answer is filled if this node is one.
 static bool hivei_match_leader_refuse_layouts(hivei_match_leader *leader,
@@ -34326,6 +34954,67 @@ static bool hivei_match_leader_refuse_layouts(hivei_match_leader *leader,
     }
     return true;
 }
+
+// If the set needs those who differ, it is told as well. False if a layout has yet to come, or if
+// memory is out.
+static bool hivei_match_leader_refuse_odd(hivei_match_leader *leader,
+                                          const hivei_ticket_set *chosen,
+                                          const hivei_layout *layout, hivei_buffer *own_answer) {
+    if (!chosen->terms.needs_all || chosen->count >= chosen->terms.least_members) {
+        return hivei_match_leader_refuse_layouts(leader, chosen, layout, own_answer);
+    }
+    hivei_ticket_set odd = *chosen;
+    HIVEI_EACH (ticket, &leader->tickets, hivei_ticket, item) {
+        if (ticket->terms.tag == chosen->terms.tag && !hivei_ticket_set_holds(chosen, ticket)) {
+            odd.terms = ticket->terms;
+        }
+    }
+    const hivei_layout *odd_layout =
+        hivei_match_leader_layout_of(leader, &odd, &leader->odd_layout);
+    return odd_layout && hivei_match_leader_refuse_layouts(leader, chosen, layout, own_answer) &&
+           hivei_match_leader_refuse_layouts(leader, &odd, odd_layout, own_answer);
+}
+
+// A rank that two of the set state; otherwise HIVEI_MAX_MEMBERS.
+static size_t hivei_match_leader_twin_rank(const hivei_match_leader *leader,
+                                           const hivei_ticket_set *chosen) {
+    bool is_stated[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    HIVEI_EACH (ticket, &leader->tickets, hivei_ticket, item) {
+        if (hivei_ticket_set_holds(chosen, ticket) && is_stated[ticket->member.rank]) {
+            return ticket->member.rank;
+        }
+        is_stated[ticket->member.rank] |= hivei_ticket_set_holds(chosen, ticket);
+    }
+    return HIVEI_MAX_MEMBERS;
+}
+
+// Nobody can tell which of the two is meant, so both are refused. False if there are none.
+static bool hivei_match_leader_refuse_twins(hivei_match_leader *leader,
+                                            const hivei_ticket_set *chosen) {
+    size_t rank =
+        chosen->terms.ranked ? hivei_match_leader_twin_rank(leader, chosen) : HIVEI_MAX_MEMBERS;
+    if (rank == HIVEI_MAX_MEMBERS) {
+        return false;
+    }
+    uint8_t buffer[8];
+    hive_writer writer = hivei_begin_message(buffer, sizeof buffer, 2);
+    hive_write_uint(&writer, HIVEI_ANSWER_TWINS);
+    hive_write_uint(&writer, rank);
+    bool refuses_own = false;
+    HIVEI_EACH (ticket, &leader->tickets, hivei_ticket, item) {
+        if (hivei_ticket_set_holds(chosen, ticket) &&
+            (chosen->terms.needs_all || ticket->member.rank == rank)) {
+            refuses_own |= ticket == leader->own;
+            hivei_ticket_answer(ticket, hivei_written(&writer));
+        }
+    }
+    if (refuses_own) {
+        leader->answered(leader, hivei_written(&writer));
+    }
+    return true;
+}
+
+// -- Forming groups --
 
 // Puts the set in random order, but for one reducer at the head of each group, this node first.
 static void hivei_match_leader_shuffle(hivei_match_leader *leader, const hivei_ticket_set *chosen,
@@ -34463,7 +35152,8 @@ static bool hivei_match_leader_window_passed(hivei_match_leader *leader,
 static void hivei_match_leader_decide(hivei_match_leader *leader) {
     hivei_ticket_set chosen = hivei_match_leader_choose(leader);
     const hivei_group_terms *terms = &chosen.terms;
-    bool passed = hivei_match_leader_window_passed(leader, &chosen);
+    bool has_every_rank = terms->ranked && chosen.tag_count >= terms->group_size;
+    bool passed = hivei_match_leader_window_passed(leader, &chosen) || has_every_rank;
     if (passed) {
         hivei_match_peers_give_up_on_missing(&leader->peers);
     }
@@ -34474,17 +35164,24 @@ static void hivei_match_leader_decide(hivei_match_leader *leader) {
     if (!final && !(chosen.tag_count >= terms->group_size && (everyone || quiet))) {
         return;
     }
-    // One against one, or two against two, may yet be settled by those still to come.
-    bool is_majority = final || 2 * chosen.count > chosen.tag_count;
-    const hivei_layout *layout = is_majority ? hivei_match_leader_layout_of(leader, &chosen) : NULL;
-    hivei_buffer own_answer = HIVEI_ZERO;
-    bool some_differ = chosen.count < chosen.tag_count;
-    if (!layout ||
-        (some_differ && !hivei_match_leader_refuse_layouts(leader, &chosen, layout, &own_answer))) {
+    if (hivei_match_leader_refuse_twins(leader, &chosen)) {
         return;
     }
+    // One against one, or two against two, may yet be settled by those still to come.
+    bool is_majority = final || 2 * chosen.count > chosen.tag_count;
+    const hivei_layout *layout =
+        is_majority ? hivei_match_leader_layout_of(leader, &chosen, &leader->layout) : NULL;
+    hivei_buffer own_answer = HIVEI_ZERO;
+    bool some_differ = chosen.count < chosen.tag_count;
+    if (!layout) {
+        return;
+    }
+    bool is_sorted_out =
+        !some_differ || hivei_match_leader_refuse_odd(leader, &chosen, layout, &own_answer);
     size_t group_count =
-        hivei_match_leader_count_groups(leader, &chosen, final || (some_differ && everyone));
+        is_sorted_out
+            ? hivei_match_leader_count_groups(leader, &chosen, final || (some_differ && everyone))
+            : 0;
     if (group_count > 0) {
         leader->window_open = false;
         hivei_match_leader_set_generation(leader, &chosen, everyone);
@@ -34522,7 +35219,7 @@ enum {
     HIVEI_MAX_AVERAGER_NAME = 200,
     HIVEI_GROUP_KEY_BYTES = HIVEI_MAX_AVERAGER_NAME + HIVE_MAX_GROUP_BITS + 16,
     HIVEI_REQUEST_BYTES =
-        HIVEI_GROUP_KEY_BYTES + 96 + HIVEI_MEMBER_BYTES + HIVE_MAX_GATHER_BYTES + HIVEI_LEAST_CHUNK
+        HIVEI_GROUP_KEY_BYTES + 100 + HIVEI_MEMBER_BYTES + HIVE_MAX_GATHER_BYTES + HIVEI_LEAST_CHUNK
 };
 
 typedef enum {
@@ -34730,7 +35427,7 @@ static void hivei_match_note_commit(hivei_match *match, const hivei_plan *plan,
                                     const hivei_layout *layout) {
     const hivei_member *reducer = hivei_plan_sole_reducer(plan, layout);
     const hive_id nobody = HIVEI_ZERO;
-    if (layout->wire_size <= HIVEI_LEAST_CHUNK) {
+    if (hivei_layout_can_go_ahead(layout)) {
         match->sole_reducer = reducer ? reducer->contact.id : nobody;
     }
     hivei_match_peers_note_links(&match->leading.peers, plan);
@@ -34738,7 +35435,7 @@ static void hivei_match_note_commit(hivei_match *match, const hivei_plan *plan,
 
 // Whether a leader is likely to have use for this node's contribution as soon as for its ticket.
 static bool hivei_match_sends_ahead(const hivei_match *match, const hivei_layout *layout) {
-    return layout->wire_size > 0 && layout->wire_size <= HIVEI_LEAST_CHUNK &&
+    return hivei_layout_can_go_ahead(layout) &&
            hivei_match_peers_find(&match->leading.peers, &match->sole_reducer);
 }
 
@@ -34779,7 +35476,7 @@ static void hivei_match_note_generation(hivei_match *match, uint64_t generation)
 
 static bool hivei_match_accepts(const hivei_match *match, const hivei_plan *plan) {
     const hivei_member *member = &plan->members[plan->own];
-    return member->role == match->member.role &&
+    return member->role == match->member.role && member->rank == match->member.rank &&
            hivei_load64(&member->weight) == hivei_load64(&match->member.weight) &&
            (member->contact.address.port != 0) == hivei_member_reduces(&match->member) &&
            (match->member.may_link || !member->stands_in) &&
@@ -34837,19 +35534,35 @@ static bool hivei_match_take_plan(hivei_match *match, hive_reader *answer) {
 }
 
 static bool hivei_match_take_difference(hivei_match *match, hive_bytes encoded) {
-    hivei_layout layout = HIVEI_ZERO;
+    const hive_allocator *allocator = &match->node->allocator;
+    hivei_layout own = HIVEI_ZERO; // as the user listed it, and not in parts
+    hivei_layout group = HIVEI_ZERO;
     hive_error error;
-    hive_status status = hivei_layout_parse(&match->node->allocator, &layout, encoded, &error);
-    if (status == HIVE_OK) {
-        hivei_layout_explain(match->leading.own_layout, &layout, &error);
+    hive_status status = hivei_layout_parse(allocator, &group, encoded, &error);
+    if (status == HIVE_OK &&
+        hivei_layout_parse(allocator, &own, hivei_buffer_bytes(&match->leading.own_layout->encoded),
+                           &error) == HIVE_OK) {
+        hivei_collective_explain(&own, &group, &error);
     }
-    hivei_layout_free(&match->node->allocator, &layout);
+    hivei_layout_free(allocator, &own);
+    hivei_layout_free(allocator, &group);
     if (status != HIVE_OK && status != HIVE_E_MEMORY) {
         return false;
     }
     match->leading.generation = 0;
     hivei_match_fail(match, &error);
     return true;
+}
+
+static bool hivei_match_take_twins(hivei_match *match, hive_reader *answer) {
+    hive_error error;
+    hivei_fail(&error, HIVE_E_LAYOUT, "two members state rank %zu, and this one states %zu",
+               (size_t)hivei_read_bounded(answer, HIVEI_MAX_MEMBERS), match->member.rank);
+    if (answer->status == HIVE_OK) {
+        match->leading.generation = 0;
+        hivei_match_fail(match, &error);
+    }
+    return answer->status == HIVE_OK;
 }
 
 static bool hivei_match_take_decline(hivei_match *match, hive_reader *reader) {
@@ -34885,7 +35598,8 @@ static void hivei_match_take_answer(hivei_match *match, hive_bytes answer) {
     hive_reader reader = hivei_read_message(answer, 2);
     uint64_t kind = hive_read_uint(&reader);
     hivei_match_leader_wake(&match->leading);
-    bool valid = kind == HIVEI_ANSWER_PLAN ? hivei_match_take_plan(match, &reader)
+    bool valid = kind == HIVEI_ANSWER_PLAN    ? hivei_match_take_plan(match, &reader)
+                 : kind == HIVEI_ANSWER_TWINS ? hivei_match_take_twins(match, &reader)
                  : kind == HIVEI_ANSWER_DIFFERS
                      ? hivei_match_take_difference(match, hive_read_binary(&reader))
                      : hivei_match_take_decline(match, &reader);
@@ -35152,6 +35866,7 @@ static void hivei_match_open(hive_node *node, hivei_match *match, hive_bytes nam
 static void hivei_match_close(hivei_match *match) {
     hivei_match_leave_key(match);
     hivei_layout_free(&match->node->allocator, &match->leading.layout);
+    hivei_layout_free(&match->node->allocator, &match->leading.odd_layout);
     hivei_timer_stop(&match->tick);
     hivei_task_cancel(&match->leading.task);
     hivei_list_remove(&match->item);
@@ -35167,7 +35882,188 @@ static hivei_matches *hivei_matches_open(hive_node *node) {
     return matches;
 }
 
-// >>averager: takes hive_average ops, one at a time, through a match, a round and a commit
+// >>member_watch: tells a member that is late from one that is gone, while an op waits for its
+// group
+//
+//   request  the averager's name   a call to "hive.watch"
+//   reply    nothing, or the id of the member for whose loss its last op has failed
+//
+// Two clients may have no way to each other, so one is asked only by those who are known to have
+// one. The rest hear of its loss from them.
+
+#define HIVEI_MEMBER_WATCH_METHOD "hive.watch"
+
+typedef struct hivei_member_watch hivei_member_watch;
+
+typedef struct {
+    hivei_member_watch *watch;
+    hivei_member member; // for its contact and its rank
+    hivei_call call;
+    bool has_way;     // however long ago that was used
+    int64_t heard_at; // over a link, on the real clock
+    bool is_lost;
+} hivei_watched_member;
+
+struct hivei_member_watch {
+    // Set by the owner.
+    hive_node *node;
+    const char *name;
+    const hivei_group_terms *terms;
+    void (*failed)(hivei_member_watch *watch, const hive_error *error);
+
+    hivei_list item;
+    const hivei_collective *collective; // of the op that waits
+    hivei_watched_member *others;       // in the last group
+    size_t other_count;
+    hivei_timer timer;
+    bool has_failed; // and no op has begun since
+    hive_id lost;
+};
+
+typedef struct {
+    hivei_method method;
+    hivei_list all;
+} hivei_member_watches;
+
+HIVEI_EXTENSION(hivei_member_watches, hivei_member_watches)
+
+static void hivei_member_watch_stop(hivei_member_watch *watch) {
+    hivei_timer_stop(&watch->timer);
+    for (size_t i = 0; i < watch->other_count; i++) {
+        hivei_call_cancel(&watch->others[i].call);
+    }
+}
+
+static void hivei_member_watch_forget(hivei_member_watch *watch) {
+    hivei_member_watch_stop(watch);
+    hivei_release(&watch->node->allocator, watch->others);
+    watch->others = NULL;
+    watch->other_count = 0;
+}
+
+// False means out of memory.
+static bool hivei_member_watch_take_group(hivei_member_watch *watch, const hivei_plan *plan) {
+    const hivei_member *own = &plan->members[plan->own];
+    bool is_assisted = hivei_plan_group_size(plan) < plan->count;
+    hivei_member_watch_forget(watch);
+    watch->others = HIVEI_NEW(&watch->node->allocator, hivei_watched_member, plan->count);
+    for (size_t i = 0; i < plan->count && watch->others; i++) {
+        const hivei_member *member = &plan->members[i];
+        if (member != own && member->role != HIVEI_ROLE_ASSISTANT) {
+            hivei_watched_member *other = &watch->others[watch->other_count++];
+            other->watch = watch;
+            other->member.contact = member->contact;
+            other->member.rank = member->rank;
+            other->has_way = hivei_member_reduces(member) || (member->may_link && is_assisted);
+            other->heard_at = hivei_link_listed(watch->node, &member->contact.id)
+                                  ? watch->node->clock.now
+                                  : INT64_MIN / 2;
+        }
+    }
+    return watch->others != NULL;
+}
+
+static void hivei_member_watch_lose(hivei_watched_member *lost, const char *cause) {
+    hivei_member_watch *watch = lost->watch;
+    lost->is_lost = true;
+    size_t left = 1;
+    for (size_t i = 0; i < watch->other_count; i++) {
+        left += !watch->others[i].is_lost;
+    }
+    if (left < watch->terms->least_members) {
+        hive_error error;
+        hivei_fail(&error, HIVE_E_PEER_LOST, "%s is gone: %s",
+                   hivei_member_text(&lost->member, watch->collective).text, cause);
+        watch->has_failed = true;
+        watch->lost = lost->member.contact.id;
+        watch->failed(watch, &error);
+    }
+}
+
+static void hivei_member_watch_hear_of_loss(hivei_watched_member *teller, hive_bytes id) {
+    hivei_member_watch *watch = teller->watch;
+    for (size_t i = 0; i < watch->other_count; i++) {
+        if (hivei_bytes_equal(id, hivei_id_bytes(&watch->others[i].member.contact.id))) {
+            hivei_member_watch_lose(&watch->others[i], "another member has lost it");
+            return;
+        }
+    }
+    hivei_member_watch_lose(teller, "it has given up on this group");
+}
+
+static void hivei_member_watch_answered(hivei_call *call, const hive_error *failure,
+                                        hive_bytes reply) {
+    hivei_watched_member *other = HIVEI_OWNER(call, hivei_watched_member, call);
+    if (failure && failure->status != HIVE_E_MEMORY && failure->status != HIVE_E_LIMIT) {
+        hivei_member_watch_lose(other, failure->message);
+    } else if (!failure && reply.size > 0) {
+        hivei_member_watch_hear_of_loss(other, reply);
+    } else if (!failure) {
+        other->heard_at = other->watch->node->clock.now;
+    }
+}
+
+static int64_t hivei_member_watch_period(const hivei_member_watch *watch) {
+    return HIVEI_MIN(watch->terms->stall_timeout / 10, HIVEI_SECOND);
+}
+
+// A call ends within the stall timeout of the member's last word.
+static void hivei_member_watch_ask(hivei_timer *timer) {
+    hivei_member_watch *watch = HIVEI_OWNER(timer, hivei_member_watch, timer);
+    hive_node *node = watch->node;
+    int64_t period = hivei_member_watch_period(watch);
+    for (size_t i = 0; i < watch->other_count; i++) {
+        hivei_watched_member *other = &watch->others[i];
+        bool has_link = node->clock.now - other->heard_at < HIVEI_LINK_STALE_AFTER;
+        if (!other->is_lost && !other->call.channel && (other->has_way || has_link)) {
+            hivei_call_start(node, &other->call, &other->member.contact, HIVEI_MEMBER_WATCH_METHOD,
+                             hivei_bytes_of_text(watch->name),
+                             watch->terms->stall_timeout - 2 * period, hivei_member_watch_answered);
+        }
+    }
+    hivei_timer_start(&node->polled, timer, period, hivei_member_watch_ask);
+}
+
+static void hivei_member_watch_start(hivei_member_watch *watch,
+                                     const hivei_collective *collective) {
+    watch->has_failed = false;
+    watch->collective = collective;
+    if (watch->other_count > 0) {
+        hivei_timer_start(&watch->node->polled, &watch->timer, hivei_member_watch_period(watch),
+                          hivei_member_watch_ask);
+    }
+}
+
+static void hivei_member_watch_serve(hivei_method *method, hivei_channel *channel,
+                                     hive_bytes name) {
+    (void)method;
+    HIVEI_EACH (watch, &hivei_member_watches_of(channel->node)->all, hivei_member_watch, item) {
+        if (hivei_bytes_equal(name, hivei_bytes_of_text(watch->name))) {
+            hivei_call_reply(channel,
+                             hivei_bytes(&watch->lost, watch->has_failed ? sizeof watch->lost : 0));
+            return;
+        }
+    }
+    hivei_call_refuse(channel, HIVE_E_NOT_FOUND, "it has closed its averager");
+}
+
+// The owner's fields are set. False means out of memory.
+static bool hivei_member_watch_open(hivei_member_watch *watch) {
+    hivei_member_watches *watches = hivei_member_watches_attach(watch->node, NULL);
+    if (watches) {
+        hivei_method_register(watch->node, &watches->method, HIVEI_MEMBER_WATCH_METHOD,
+                              hivei_member_watch_serve);
+        hivei_list_append(&watches->all, &watch->item);
+    }
+    return watches != NULL;
+}
+
+static void hivei_member_watch_close(hivei_member_watch *watch) {
+    hivei_member_watch_forget(watch);
+    hivei_list_remove(&watch->item);
+}
+
+// >>averager: takes its ops, one at a time, through a match, a round and a commit
 //
 // An op: queued -> matching -> in a round (-> matching, if the group dissolved) -> committing.
 // Results gather in `out`, or in a staging copy that the commit moves into `data` piece by piece.
@@ -35220,6 +36116,7 @@ struct hive_averager {
     hivei_handle base;
     hivei_group_terms terms;
     hive_role role;
+    size_t rank;
     int64_t timeout;
     int64_t match_timeout;
     uint32_t bandwidth;
@@ -35236,6 +36133,7 @@ struct hive_averager {
     hivei_task commit;
     hivei_timer match_timer;
     hivei_match match;
+    hivei_member_watch watch;
     hivei_round round;
 
     // Kept between ops, since fresh pages cost more than the copy into them.
@@ -35250,6 +36148,11 @@ static double hivei_average_lap_ms(hivei_average *average, int64_t now) {
     int64_t length = HIVEI_MAX(now - average->phase_began_at, 0);
     average->phase_began_at += length;
     return (double)length / (double)HIVEI_MILLISECOND;
+}
+
+static bool hivei_averager_takes_results(const hive_averager *averager) {
+    return averager->role != HIVE_ROLE_AUX &&
+           !hivei_collective_has_root(&averager->current->layout.collective, averager->rank);
 }
 
 // -- Memory for an op --
@@ -35398,8 +36301,10 @@ static void hivei_averager_commit_slice(hivei_task *task) {
 static void hivei_average_report(hivei_average *average) {
     const hivei_plan *plan = &average->plan;
     for (size_t i = 0; i < plan->count; i++) {
-        const hivei_member *member = &plan->members[i];
+        const hivei_member *member = &plan->members[plan->by_rank[i]];
         hive_member *reported = &average->members[i];
+        average->report.own_index = plan->by_rank[i] == plan->own ? i : average->report.own_index;
+        reported->rank = member->role == HIVEI_ROLE_ASSISTANT ? -1 : (int)member->rank;
         reported->id = member->contact.id;
         reported->role = hivei_member_receives(member) ? (hive_role)member->role : HIVE_ROLE_AUX;
         reported->weight = hivei_member_receives(member) ? member->weight : 0;
@@ -35410,7 +36315,6 @@ static void hivei_average_report(hivei_average *average) {
     average->report.id = plan->id;
     average->report.members = average->members;
     average->report.member_count = plan->count;
-    average->report.own_index = plan->own;
 }
 
 // Shifts this node's place in the group into the bits under which the group met.
@@ -35434,8 +36338,8 @@ static void hivei_averager_committed(hive_averager *averager) {
     HIVEI_ASSERT(!round->allreduce.flows && average->members);
     average->plan = round->plan;
     memset(&round->plan, 0, sizeof round->plan);
-    average->keeps_values =
-        averager->role == HIVE_ROLE_AUX || hivei_plan_changes_nothing(&average->plan);
+    average->keeps_values = !hivei_averager_takes_results(averager) ||
+                            hivei_plan_keeps_values(&average->plan, &average->layout);
     if (average->residual && !average->keeps_values) {
         average->residual->half ^= 1;
     }
@@ -35492,6 +36396,7 @@ static void hivei_averager_search(hive_averager *averager) {
     hivei_member member = HIVEI_ZERO;
     member.contact = hivei_own_contact(node);
     member.role = averager->role;
+    member.rank = averager->rank;
     member.weight = average->weight;
     member.bandwidth = averager->bandwidth;
     member.measured = averager->measures;
@@ -35502,6 +36407,7 @@ static void hivei_averager_search(hive_averager *averager) {
         member.ahead = hivei_averager_pack_ahead(averager, &average->layout);
     }
     hivei_match_start(&averager->match, &terms, &member, &average->layout);
+    hivei_member_watch_start(&averager->watch, &average->layout.collective);
     if (averager->match_timeout > 0) {
         hivei_timer_start(&node->polled, &averager->match_timer, averager->match_timeout,
                           hivei_averager_match_expired);
@@ -35524,6 +36430,7 @@ static void hivei_averager_round_ended(hivei_round *round, hivei_round_outcome o
         hivei_round_close(round);
         hivei_averager_search(averager);
     } else {
+        hivei_member_watch_forget(&averager->watch);
         hivei_op_fail(&average->op, &average->last_error);
     }
 }
@@ -35546,17 +36453,24 @@ static void hivei_averager_found_group(hivei_match *match, hivei_plan *plan) {
     round->plan = *plan;
     round->ended = hivei_averager_round_ended;
     round->lost = hivei_averager_lost;
+    round->needs_all = averager->terms.needs_all;
     hivei_round_begin(round);
     // Now, because nothing may fail after the commit.
     hivei_release(&node->allocator, average->members);
     average->members = HIVEI_NEW(&node->allocator, hive_member, round->plan.count);
-    if (!average->members) {
+    if (!average->members ||
+        (round->needs_all && !hivei_member_watch_take_group(&averager->watch, &round->plan))) {
         hivei_op_fail_memory(&average->op);
     }
 }
 
 static void hivei_averager_match_failed(hivei_match *match, const hive_error *error) {
     hivei_op_fail(&HIVEI_OWNER(match, hive_averager, match)->current->op, error);
+}
+
+static void hivei_averager_watch_failed(hivei_member_watch *watch, const hive_error *error) {
+    hivei_member_watch_forget(watch);
+    hivei_op_fail(&HIVEI_OWNER(watch, hive_averager, watch)->current->op, error);
 }
 
 static void hivei_averager_take_next(hivei_task *task) {
@@ -35567,8 +36481,9 @@ static void hivei_averager_take_next(hivei_task *task) {
     }
     averager->current = average;
     average->phase_began_at = averager->base.node->clock.now;
-    if (averager->role != HIVE_ROLE_AUX && (!hivei_averager_stage(averager, &average->layout) ||
-                                            !hivei_averager_feed_back(averager, average))) {
+    if (hivei_averager_takes_results(averager) &&
+        (!hivei_averager_stage(averager, &average->layout) ||
+         !hivei_averager_feed_back(averager, average))) {
         hivei_op_fail_memory(&average->op);
         return;
     }
@@ -35600,6 +36515,7 @@ static void hivei_average_stop(hive_op *op) {
         averager->current = NULL;
         hivei_timer_stop(&averager->match_timer);
         hivei_task_cancel(&averager->commit);
+        hivei_member_watch_stop(&averager->watch);
         hivei_round_close(&averager->round);
         hivei_match_stop(&averager->match, HIVEI_MATCH_IDLE);
     }
@@ -35637,10 +36553,33 @@ static void hivei_average_expired(hivei_timer *timer) {
     }
 }
 
-static hive_status hivei_average_take_options(hivei_average *average, hive_aggregator aggregator,
-                                              double weight, const hive_round_options *options,
+// What the operation has no use for is zeroed, so that members need not agree on it.
+static hive_status hivei_average_take_operation(hivei_average *average,
+                                                const hive_averager *averager,
+                                                hive_operation operation,
+                                                const hive_round_options *options,
+                                                hive_error *error) {
+    hivei_collective *collective = &average->layout.collective;
+    collective->operation = operation;
+    collective->root = operation == HIVE_OPERATION_BROADCAST ? (size_t)options->root : 0;
+    collective->scatters = options->scatter;
+    collective->non_finite = options->non_finite && operation <= HIVE_OPERATION_MAX;
+    collective->ranked = averager->terms.ranked;
+    bool has_parts = hivei_collective_has_parts(collective);
+    collective->group_size = collective->ranked || has_parts ? averager->terms.group_size : 0;
+    if (operation == HIVE_OPERATION_MEAN) {
+        average->layout.aggregator = averager->aggregator;
+    }
+    if (has_parts && averager->role == HIVE_ROLE_AUX) {
+        return hivei_fail(error, HIVE_E_INVALID, "an aux has no part in a gather or a scatter");
+    }
+    return hivei_collective_check(collective, average->layout.aggregator, error);
+}
+
+static hive_status hivei_average_take_options(hivei_average *average, double weight,
+                                              const hive_round_options *options,
                                               hive_error *error) {
-    hive_bytes gather = options ? options->gather : hivei_bytes(NULL, 0);
+    hive_bytes gather = options->gather;
     if (!hivei_is_finite(weight) || weight < 0) {
         return hivei_fail(error, HIVE_E_INVALID, "the weight must be finite and not negative");
     }
@@ -35652,8 +36591,7 @@ static hive_status hivei_average_take_options(hivei_average *average, hive_aggre
         return HIVE_E_INVALID;
     }
     average->weight = weight;
-    average->layout.aggregator = aggregator;
-    average->tag = options ? options->tag : 0;
+    average->tag = options->tag;
     if (gather.size > 0 && !hivei_buffer_append(&average->op.node->allocator, &average->gather,
                                                 gather.data, gather.size)) {
         return hivei_fail_memory(error);
@@ -35679,27 +36617,42 @@ static void hivei_averager_enqueue(hive_averager *averager, hivei_average *avera
     hivei_op_begin(&average->op);
 }
 
-hive_op *hive_average(hive_averager *averager, const hive_tensor *tensors, size_t tensor_count,
-                      double weight, const hive_round_options *options) {
+static hive_op *hivei_average_open(hive_averager *averager, hive_operation operation,
+                                   hive_tensors list, double weight,
+                                   const hive_round_options *options) {
+    static const hive_round_options defaults = HIVEI_ZERO;
     if (!averager) {
         return NULL;
     }
     hive_node *node = averager->base.node;
+    options = options ? options : &defaults;
     hivei_enter(node);
     hivei_average *average = (hivei_average *)hivei_op_new(node, &hivei_average_kind);
     hive_error error;
-    if (average &&
-        hivei_average_take_options(average, averager->aggregator, weight, options, &error) ==
-            HIVE_OK &&
-        hivei_layout_describe(&node->allocator, &average->layout, tensors, tensor_count, &error) ==
-            HIVE_OK &&
-        hivei_layout_check_floats(&average->layout, &error) == HIVE_OK) {
+    if (average && hivei_average_take_options(average, weight, options, &error) == HIVE_OK &&
+        hivei_average_take_operation(average, averager, operation, options, &error) == HIVE_OK &&
+        hivei_layout_describe(&node->allocator, &average->layout, list.tensors, list.count,
+                              &error) == HIVE_OK &&
+        hivei_collective_prepare(&node->allocator, &average->layout, &error) == HIVE_OK) {
         hivei_averager_enqueue(averager, average);
     } else if (average) {
         hivei_op_fail(&average->op, &error);
     }
     hivei_leave(node);
     return (hive_op *)average;
+}
+
+hive_op *hive_average(hive_averager *averager, const hive_tensor *tensors, size_t tensor_count,
+                      double weight, const hive_round_options *options) {
+    const hive_tensors list = {tensors, tensor_count};
+    return hivei_average_open(averager, HIVE_OPERATION_MEAN, list, weight, options);
+}
+
+hive_op *hive_collective(hive_averager *averager, hive_operation operation,
+                         const hive_tensor *tensors, size_t tensor_count,
+                         const hive_round_options *options) {
+    const hive_tensors list = {tensors, tensor_count};
+    return hivei_average_open(averager, operation, list, 1, options);
 }
 
 const hive_round *hive_op_round(const hive_op *op) {
@@ -35741,6 +36694,14 @@ static hive_status hivei_averager_check(const hive_averager_config *config, hive
     HIVEI_REQUIRE_RANGE(error, config, stall_timeout_ms, 0, INT_MAX);
     HIVEI_REQUIRE_RANGE(error, config, bandwidth_mbps, 0, DBL_MAX);
     hivei_require(error, (unsigned)config->role <= HIVE_ROLE_AUX, "the role is unknown");
+    hivei_require(error, config->ranked || config->rank == 0, "`rank` needs `ranked`");
+    hivei_require(error, !config->ranked || config->group_size > 0,
+                  "`ranked` needs group_size, the number of ranks");
+    HIVEI_REQUIRE_RANGE(error, config, rank, 0, HIVEI_MAX(config->group_size - 1, 0));
+    hivei_require(error,
+                  !config->ranked || (config->role != HIVE_ROLE_AUX &&
+                                      hivei_trim_text(config->group_bits).size == 0),
+                  "a ranked averager can't be an aux, or have group bits");
     hivei_require_elementwise_rule(error, config->aggregator);
     if (error->status == HIVE_OK) {
         hivei_averager_check_name("an averager's name", hivei_trim_text(config->name), error);
@@ -35759,7 +36720,11 @@ static void hivei_averager_take_bits(hive_averager *averager, hive_bytes bits) {
 
 static void hivei_averager_configure(hive_averager *averager, const hive_averager_config *config) {
     hivei_group_terms *terms = &averager->terms;
-    int least = config->group_size == 1 ? 1 : 2;
+    int least = config->group_size == 1 || (config->needs_all && config->group_size)
+                    ? config->group_size
+                    : 2;
+    terms->ranked = config->ranked;
+    terms->needs_all = config->needs_all;
     terms->group_size = (size_t)config->group_size;
     terms->least_members = (size_t)(config->min_group_size ? config->min_group_size : least);
     terms->window =
@@ -35776,6 +36741,7 @@ static void hivei_averager_configure(hive_averager *averager, const hive_average
         terms->window = HIVEI_MIN(terms->window, limit / 2);
     }
     averager->role = config->role;
+    averager->rank = (size_t)config->rank;
     averager->aggregator = config->aggregator;
     averager->error_feedback = config->error_feedback;
     averager->measures = !(config->bandwidth_mbps > 0);
@@ -35803,6 +36769,13 @@ static hive_status hivei_averager_start(hivei_handle *handle, const void *given,
     if (matches->adopt) {
         return hivei_fail(error, HIVE_E_INVALID, "a node that assists can't average; open another");
     }
+    averager->watch.node = handle->node;
+    averager->watch.name = handle->name;
+    averager->watch.terms = &averager->terms;
+    averager->watch.failed = hivei_averager_watch_failed;
+    if (!hivei_member_watch_open(&averager->watch)) {
+        return hivei_fail_memory(error);
+    }
     hivei_averager_configure(averager, config);
     averager->pool.copier = hivei_copier_make(&handle->node->staging);
     handle->task.run = hivei_averager_take_next;
@@ -35820,6 +36793,7 @@ static void hivei_averager_stop(hivei_handle *handle) {
         hivei_handle_end_op(handle, &average->op);
     }
     if (averager->match.node) {
+        hivei_member_watch_close(&averager->watch);
         hivei_match_close(&averager->match);
     }
     hivei_pool_free(allocator, &averager->pool);
@@ -35976,7 +36950,7 @@ static void hivei_assistant_join_round(hive_node *node, hivei_plan *plan, hive_b
     round->plan = *plan;
     round->ended = hivei_assisted_round_ended;
     if (hivei_layout_parse(&node->allocator, &assisted->layout, layout, NULL) == HIVE_OK &&
-        hivei_layout_check_floats(&assisted->layout, NULL) == HIVE_OK) {
+        hivei_collective_prepare(&node->allocator, &assisted->layout, NULL) == HIVE_OK) {
         hivei_round_begin(round);
     } else {
         hivei_assisted_round_free(assisted);
@@ -39770,10 +40744,11 @@ typedef struct {
     hivei_tensor_copies *copies;       // for each of the replica's tensors
     hivei_layout layouts[HIVEI_PURPOSE_COUNT];
     size_t residual_half;
-    bool rises;                 // DiLoCo's rate and momentum
-    uint64_t basis;             // the id of the round that found it; 0 if there is none
-    float share;                // of the mean, in the last round
-    uint64_t step;              // after which the last round was packed
+    bool rises;     // DiLoCo's momentum, as it does by default
+    double lead;    // the part of its next local steps that this peer has taken during the round
+    uint64_t basis; // the id of the round that found it; 0 if there is none
+    float share;    // of the mean, in the last round
+    uint64_t step;  // after which the last round was packed
     bool has_one_batch;         // as its mean
     double squared_norm;        // of that batch
     bool can_write_gradients;   // they are f32, in main memory, and apart from each other
@@ -39899,7 +40874,7 @@ static void hivei_blend_block(hive_simd simd, float *out, const hivei_summand *s
             inputs[i] = widened[i];
         }
     }
-    const hivei_terms terms = {inputs, weights, summand_count};
+    const hivei_terms terms = {inputs, weights, summand_count, false};
     hivei_kernel_sum_f32(simd, out, &terms, count);
 }
 
@@ -39913,7 +40888,7 @@ static void hivei_blend(hive_simd simd, void *out, hive_dtype dtype, size_t coun
             inputs[i] = summands[i].data;
             weights[i] = summands[i].weight;
         }
-        const hivei_terms terms = {inputs, weights, summand_count};
+        const hivei_terms terms = {inputs, weights, summand_count, false};
         hivei_kernel_sum_f64(simd, out, &terms, count);
         return;
     }
@@ -40393,15 +41368,26 @@ static void hivei_train_buffers_outer_step(const hivei_train_buffers *buffers, s
     double rate = config->outer_rate;
     double kept = config->outer_momentum;
     if (buffers->rises && buffers->step < HIVEI_RISING_STEPS) {
-        double risen = (double)buffers->step / HIVEI_RISING_STEPS;
-        rate = 1 + risen * (rate - 1);
-        kept *= risen;
+        kept *= (double)buffers->step / HIVEI_RISING_STEPS;
     }
     void *momentum = replica->forms.tensors[replica->starts[HIVEI_USE_MOMENTUM] + index].data;
     const hivei_summand gathered[] = {{momentum, wide, kept}, {change, wide, 1}};
     const hivei_summand stepped[] = {{change, wide, rate}, {momentum, wide, rate * kept}};
     hivei_blend(replica->simd, momentum, wide, tensor->count, gathered, 2);
     hivei_train_buffers_move_anchor(buffers, index, stepped, 2);
+}
+
+// The batches since the pack have already undone some of what set this peer apart from the mean. To
+// take all of that away again would overshoot, further with each round. So up to half of it stays.
+static void hivei_train_buffers_allow_for_lead(const hivei_train_buffers *buffers, size_t index) {
+    const hive_tensor *tensor = &buffers->replica->forms.tensors[index];
+    const hivei_tensor_copies *copies = &buffers->copies[index];
+    hive_dtype wide = hivei_wide_dtype(tensor->dtype);
+    double stays = HIVEI_MIN(buffers->lead, 1) / 2;
+    const hivei_summand packed[] = {{copies->sent, wide, -stays},
+                                    {copies->result, wide, stays},
+                                    {copies->interim, tensor->dtype, 1}};
+    hivei_blend(buffers->replica->simd, copies->interim, tensor->dtype, tensor->count, packed, 3);
 }
 
 static void hivei_train_buffers_absorb_change(hivei_train_buffers *buffers, size_t index,
@@ -40423,6 +41409,9 @@ static void hivei_train_buffers_absorb_change(hivei_train_buffers *buffers, size
         return;
     } else {
         hivei_train_buffers_move_anchor(buffers, index, &change, 1);
+    }
+    if (buffers->rises && overlapped && !alone && buffers->share > 0) {
+        hivei_train_buffers_allow_for_lead(buffers, index);
     }
     hivei_train_buffers_hand_over(buffers, index, part, overlapped ? copies->interim : NULL,
                                   anchor);
@@ -41688,6 +42677,7 @@ static bool hivei_trainer_absorb(hive_trainer *trainer) {
         memset(&peer->unpacked, 0, sizeof peer->unpacked);
         trainer->unapplied = 0;
     }
+    trainer->buffers.lead = (double)peer->unpacked.work / HIVEI_MAX(trainer->config.local_steps, 1);
     hivei_donor_set(trainer->donor, true, (double)peer->history.step);
     hivei_leave(trainer->base.node);
     hive_status status = hivei_train_buffers_absorb(&trainer->buffers, result.purpose, result.alone,
@@ -42332,8 +43322,8 @@ static hive_trainer_config hivei_trainer_defaults(hive_trainer_config config) {
     double rate = config.overlap ? 0.3 : 0.7;
     double momentum = config.overlap ? 0.5 : 0.9;
     if (hivei_config_rises(&config)) {
-        rate = config.overlap ? 0.7 : 1;
-        momentum = 0.8;
+        rate = 1;
+        momentum = config.overlap ? 0.7 : 0.8;
     }
     rate = config.outer_rate > 0 ? config.outer_rate : rate;
     momentum = config.outer_momentum > 0   ? config.outer_momentum

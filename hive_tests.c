@@ -10100,7 +10100,15 @@ typedef struct {
     float *values; // averaged in place, or into `out` and then copied back by averaging_check
     float *out;
     float *before;
+    uint8_t *given; // for a collective: a copy of its input, then that input, and then its output
 } averaging_member;
+
+typedef struct {
+    hive_operation operation;
+    hive_dtype dtype;
+    hive_round_options options;
+    size_t counts[2]; // of its tensors' elements; for a scatter, in each part
+} test_collective;
 
 typedef struct {
     test_swarm *swarm;
@@ -10108,9 +10116,13 @@ typedef struct {
     size_t length;
     uint64_t random;
     uint64_t tag;
+    const test_collective *collective; // which then takes the place of the mean of `values`
     size_t count;
     averaging_member members[AVERAGING_MAX_MEMBERS];
 } test_averaging;
+
+static void collective_start(test_averaging *run, size_t index, const test_device *device);
+static void collective_check(const test_averaging *run, size_t index);
 
 static void averaging_refill(test_averaging *run, size_t index) {
     for (size_t i = 0; i < run->length; i++) {
@@ -10118,12 +10130,15 @@ static void averaging_refill(test_averaging *run, size_t index) {
     }
 }
 
-// Gives the next node, which is opened unless it is there, an averager with the run's config.
+// Gives the next node, which is opened unless it is there, an averager with the run's config. Ranks
+// count down, so that they differ from the order in which the nodes come.
 static averaging_member *averaging_add(test_averaging *run) {
     size_t index = run->count++;
     averaging_member *member = &run->members[index];
     swarm_grow(run->swarm, index == run->swarm->count);
     hive_error error;
+    run->config.rank =
+        run->config.ranked ? run->config.group_size - 1 - (int)index % run->config.group_size : 0;
     member->averager = hive_averager_open(run->swarm->nodes[index], &run->config, &error);
     if (!member->averager) {
         FAIL("%s", error.message);
@@ -10166,6 +10181,7 @@ static void averaging_close_members(test_averaging *run) {
         hive_op_free(run->members[i].op);
         hive_averager_close(run->members[i].averager);
         free(run->members[i].values);
+        free(run->members[i].given);
     }
     free(run);
 }
@@ -10187,6 +10203,10 @@ static void averaging_start_with(test_averaging *run, size_t index, const hive_t
 
 // The member gathers its index, by which the checks find it.
 static void averaging_start(test_averaging *run, size_t index) {
+    if (run->collective) {
+        collective_start(run, index, NULL);
+        return;
+    }
     averaging_member *member = &run->members[index];
     uint8_t gather[9];
     hive_writer writer = hive_writer_make(gather, sizeof gather);
@@ -10280,6 +10300,12 @@ static size_t averaging_check(test_averaging *run) {
     for (size_t i = 0; i < run->count; i++) {
         succeeded += run->members[i].op && swarm_finish(run->swarm, run->members[i].op) == HIVE_OK;
     }
+    if (run->collective) {
+        for (size_t i = 0; i < run->count; i++) {
+            collective_check(run, i);
+        }
+        return succeeded;
+    }
     for (size_t i = 0; i < run->count; i++) {
         averaging_member *member = &run->members[i];
         if (averaging_round(run, i)) {
@@ -10353,6 +10379,245 @@ static double averaging_variance(const test_averaging *run) {
         variance += squares / count - sum / count * (sum / count);
     }
     return variance;
+}
+
+// >>collective_fixture: any collective in the averaging fixture, and a plain reference for it
+
+static bool collective_has_parts(const test_collective *collective) {
+    return collective->options.scatter || collective->operation == HIVE_OPERATION_GATHER;
+}
+
+// The bytes of a member's first `tensors` inputs, or outputs.
+static size_t collective_size(const test_averaging *run, bool of_output, size_t tensors) {
+    const test_collective *collective = run->collective;
+    bool has_all_parts =
+        of_output ? collective->operation == HIVE_OPERATION_GATHER : collective->options.scatter;
+    size_t count =
+        (tensors > 0 ? collective->counts[0] : 0) + (tensors > 1 ? collective->counts[1] : 0);
+    return count * hive_dtype_size(collective->dtype) *
+           (has_all_parts ? (size_t)run->config.group_size : 1);
+}
+
+static uint8_t *collective_input(const test_averaging *run, size_t index) {
+    return run->members[index].given + collective_size(run, false, 2);
+}
+
+static uint8_t *collective_result(const test_averaging *run, size_t index) {
+    bool in_place = run->members[index].in_place && !collective_has_parts(run->collective);
+    return collective_input(run, index) + (in_place ? 0 : collective_size(run, false, 2));
+}
+
+// Floats that are reduced are from -1 to 1. All else is any bits.
+static void collective_draw_input(test_averaging *run, uint8_t *input) {
+    hive_dtype dtype = run->collective->dtype;
+    size_t size = collective_size(run, false, 2);
+    random_fill(&run->random, input, size);
+    for (size_t at = 0; at < size && run->collective->operation <= HIVE_OPERATION_MAX;
+         at += hive_dtype_size(dtype)) {
+        if (hivei_dtype_is_float(dtype)) {
+            float value = (float)(2 * random_unit(&run->random) - 1);
+            hivei_from_f32(HIVE_SIMD_SCALAR, dtype, input + at, &value, 1);
+        } else if (dtype == HIVE_BOOL) {
+            input[at] = input[at] < 64;
+        }
+    }
+}
+
+// A device gets the input at the start of its memory, and the output after that.
+static void collective_start(test_averaging *run, size_t index, const test_device *device) {
+    const test_collective *collective = run->collective;
+    averaging_member *member = &run->members[index];
+    size_t size = collective_size(run, false, 2);
+    hive_op_free(member->op);
+    free(member->given);
+    member->given = sim_allocate(2 * size + collective_size(run, true, 2) + 1);
+    memset(member->given + 2 * size, 0xee, collective_size(run, true, 2));
+    collective_draw_input(run, member->given);
+    memcpy(member->given + size, member->given, size);
+    if (device) {
+        device_copy(device, device->memory, member->given, size);
+    }
+    hive_tensor tensors[2];
+    for (size_t i = 0; i < 2; i++) {
+        size_t first = collective_size(run, false, i);
+        hive_tensor tensor = {.data = member->given + size + first, .dtype = collective->dtype};
+        tensor.count = (collective_size(run, false, i + 1) - first) / hive_dtype_size(tensor.dtype);
+        tensor.out = collective_result(run, index) + collective_size(run, true, i);
+        tensors[i] = device_tensor(device, member->given + size, tensor);
+    }
+    uint8_t gather = (uint8_t)index;
+    hive_round_options options = collective->options;
+    options.tag = run->tag;
+    options.gather = hivei_bytes(&gather, 1);
+    size_t count = collective->operation == HIVE_OPERATION_BARRIER ? 0 : 2;
+    member->op = hive_collective(member->averager, collective->operation, tensors, count, &options);
+}
+
+static double reference_float(hive_dtype dtype, const uint8_t *element) {
+    double wide = 0;
+    float narrow = 0;
+    if (dtype == HIVE_F64) {
+        memcpy(&wide, element, sizeof wide);
+        return wide;
+    }
+    hivei_to_f32(HIVE_SIMD_SCALAR, dtype, &narrow, element, 1);
+    return narrow;
+}
+
+static bool reference_is_less(hive_dtype dtype, const uint8_t *left, const uint8_t *right) {
+    if (hivei_dtype_is_float(dtype)) {
+        return reference_float(dtype, left) < reference_float(dtype, right);
+    }
+    size_t size = hive_dtype_size(dtype);
+    if (hive_dtype_name(dtype)[0] == 'i' && (left[size - 1] ^ right[size - 1]) & 0x80) {
+        return left[size - 1] & 0x80;
+    }
+    while (size > 1 && left[size - 1] == right[size - 1]) {
+        size--;
+    }
+    return left[size - 1] < right[size - 1];
+}
+
+// Exact, in the order given.
+static void reference_check_sum(hive_dtype dtype, const uint8_t *result,
+                                const uint8_t *const *elements, size_t count) {
+    uint64_t whole = 0;
+    volatile float narrow = 0;
+    volatile double wide = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t bits = 0;
+        memcpy(&bits, elements[i], hive_dtype_size(dtype));
+        whole = dtype == HIVE_BOOL ? whole | bits : whole + bits;
+        double value = hivei_dtype_is_float(dtype) ? reference_float(dtype, elements[i]) : 0;
+        narrow = narrow + (float)value;
+        wide = wide + value;
+    }
+    if (!hivei_dtype_is_float(dtype)) {
+        CHECK_BYTES(result, &whole, hive_dtype_size(dtype));
+        return;
+    }
+    hivei_from_f32(HIVE_SIMD_SCALAR, dtype, &whole, &(float){narrow}, 1);
+    CHECK_EQUAL(reference_float(dtype, result),
+                dtype == HIVE_F64 ? wide : reference_float(dtype, (uint8_t *)&whole));
+}
+
+static void reference_check_reduced(const test_collective *collective, const uint8_t *result,
+                                    const uint8_t *const *elements, size_t count) {
+    hive_dtype dtype = collective->dtype;
+    const uint8_t *best = elements[0];
+    double mean = 0;
+    for (size_t i = 0; i < count; i++) {
+        bool is_max = collective->operation == HIVE_OPERATION_MAX;
+        best = reference_is_less(dtype, is_max ? best : elements[i], is_max ? elements[i] : best)
+                   ? elements[i]
+                   : best;
+        mean +=
+            hivei_dtype_is_float(dtype) ? reference_float(dtype, elements[i]) / (double)count : 0;
+    }
+    if (collective->operation == HIVE_OPERATION_MEAN) {
+        CHECK_COMPARE(distance(reference_float(dtype, result), mean), <,
+                      hive_dtype_size(dtype) == 2 ? 4e-3 : 1e-6);
+    } else if (collective->operation == HIVE_OPERATION_SUM) {
+        reference_check_sum(dtype, result, elements, count);
+    } else {
+        CHECK(!reference_is_less(dtype, result, best) && !reference_is_less(dtype, best, result));
+    }
+}
+
+// What the member of that rank gave; NULL if the round has none.
+static const uint8_t *collective_given_by(const test_averaging *run, const hive_round *round,
+                                          size_t rank, size_t tensor) {
+    for (size_t i = 0; i < round->member_count; i++) {
+        if (round->members[i].rank == (int)rank) {
+            return run->members[averaging_index_of(&round->members[i])].given +
+                   collective_size(run, false, tensor);
+        }
+    }
+    return NULL;
+}
+
+static void collective_check_tensor(const test_averaging *run, size_t index, size_t tensor) {
+    const test_collective *collective = run->collective;
+    const hive_round *round = averaging_round(run, index);
+    const uint8_t *result = collective_result(run, index) + collective_size(run, true, tensor);
+    size_t element_size = hive_dtype_size(collective->dtype);
+    size_t size = collective->counts[tensor] * element_size;
+    size_t own = collective->options.scatter ? (size_t)round->members[round->own_index].rank : 0;
+    const uint8_t *elements[HIVE_MAX_GROUP_SIZE] = {result};
+    size_t count = 0;
+    for (size_t rank = 0; rank < (size_t)run->config.group_size; rank++) {
+        const uint8_t *given = collective_given_by(run, round, rank, tensor);
+        for (size_t at = 0; at < size && collective->operation == HIVE_OPERATION_GATHER; at++) {
+            CHECK(result[rank * size + at] == (given ? given[at] : 0));
+        }
+        if (collective->operation == HIVE_OPERATION_BROADCAST &&
+            (int)rank == collective->options.root) {
+            CHECK(given);
+            CHECK_BYTES(result, given, size);
+        }
+        if (given) {
+            elements[count++] = given + own * size;
+        }
+    }
+    for (size_t at = 0; at < size && collective->operation <= HIVE_OPERATION_MAX;
+         at += element_size) {
+        reference_check_reduced(collective, result + at, elements, count);
+        for (size_t i = 0; i < count; i++) {
+            elements[i] += element_size;
+        }
+    }
+}
+
+// Its op has ended, if it has one.
+static void collective_check(const test_averaging *run, size_t index) {
+    const hive_round *round = averaging_round(run, index);
+    if (!run->members[index].op) {
+        return;
+    }
+    if (!round || collective_result(run, index) != collective_input(run, index)) {
+        CHECK_BYTES(collective_input(run, index), run->members[index].given,
+                    collective_size(run, false, 2));
+    }
+    for (size_t i = 0; round && i < round->member_count; i++) {
+        size_t other = averaging_index_of(&round->members[i]);
+        if (round->members[i].rank < 0 || !averaging_round(run, other)) {
+            continue;
+        }
+        CHECK_EQUAL(other == index, i == round->own_index);
+        CHECK_EQUAL(round->members[i].rank,
+                    run->config.ranked
+                        ? run->config.group_size - 1 - (int)other % run->config.group_size
+                        : (int)i);
+        CHECK_EQUAL(averaging_round(run, other)->id, round->id);
+        CHECK_BYTES(collective_result(run, index), collective_result(run, other),
+                    run->collective->options.scatter ? 0 : collective_size(run, true, 2));
+    }
+    for (size_t tensor = 0; round && tensor < 2; tensor++) {
+        collective_check_tensor(run, index, tensor);
+    }
+}
+
+// Any that the config allows, with tensors of up to `most` elements.
+static test_collective collective_draw(uint64_t *random, const hive_averager_config *config,
+                                       size_t most) {
+    test_collective collective = {0};
+    do {
+        collective.operation = (hive_operation)(random_next(random) % (HIVE_OPERATION_BARRIER + 1));
+    } while (collective.operation == HIVE_OPERATION_BROADCAST && !config->ranked);
+    hive_dtype last = collective.operation == HIVE_OPERATION_MEAN  ? HIVE_F64
+                      : collective.operation <= HIVE_OPERATION_MAX ? HIVE_BOOL
+                                                                   : HIVE_C64;
+    collective.dtype = (hive_dtype)(random_next(random) % (last + 1));
+    collective.options.root = (int)(random_next(random) % (size_t)config->group_size);
+    collective.options.scatter =
+        collective.operation <= HIVE_OPERATION_MAX && random_next(random) % 2;
+    collective.options.non_finite = random_next(random) % 2;
+    for (size_t i = 0; i < 2 && collective.operation != HIVE_OPERATION_BARRIER; i++) {
+        const size_t limits[] = {2, 2, HIVEI_MIN(most, 300), most, most};
+        collective.counts[i] =
+            random_next(random) % limits[random_next(random) % HIVEI_COUNT(limits)];
+    }
+    return collective;
 }
 
 // >>tensor_layout: what users may pass, and how a difference is named
@@ -12700,7 +12965,7 @@ static void round_fault_inject(test_averaging *run, size_t victim, round_fault f
 }
 
 // Two members can be dialled, and any others may be clients.
-static test_averaging *averaging_open_at_random(uint64_t *random) {
+static test_averaging *averaging_open_at_random(uint64_t *random, bool ranked) {
     test_swarm *swarm = swarm_open_wide((int64_t)(random_next(random) % 20000));
     swarm->config.plaintext = random_next(random) % 2;
     swarm->world->defaults.up_bytes_per_second = 5e6;
@@ -12708,6 +12973,7 @@ static test_averaging *averaging_open_at_random(uint64_t *random) {
     size_t count = 4 + (size_t)(random_next(random) % 3);
     hive_averager_config config = {.group_size = (int)count, .stall_timeout_ms = 2000};
     config.min_group_size = 3; // a pair can't outlive one of its two
+    config.ranked = ranked;
     test_averaging *run = averaging_open(swarm, 2, random_next(random) % 2 ? 100 : 70000, config);
     while (run->count < count) {
         run->config.role = random_next(random) % 3 ? HIVE_ROLE_NODE : HIVE_ROLE_CLIENT;
@@ -12755,9 +13021,12 @@ static bool round_fault_has_one_victim(const test_averaging *run, size_t victim,
 
 TEST(round_keeps_its_promises_whatever_fails_in_any_phase) {
     size_t retried = 0;
-    FOR_SEEDS(400, 10000) {
+    FOR_SEEDS(500, 20000) {
         uint64_t random = test_seed;
-        test_averaging *run = averaging_open_at_random(&random);
+        test_averaging *run =
+            averaging_open_at_random(&random, test_seed / ROUND_FAULT_COUNT % 4 == 1);
+        test_collective collective = collective_draw(&random, &run->config, run->length / 8);
+        run->collective = test_seed / ROUND_FAULT_COUNT % 2 ? &collective : NULL;
         if (random_next(&random) % 4 > 0) {
             averaging_average(run, run->count);
             averaging_refill(run, 1);
@@ -12767,7 +13036,9 @@ TEST(round_keeps_its_promises_whatever_fails_in_any_phase) {
         round_fault fault = (round_fault)(test_seed % ROUND_FAULT_COUNT);
         averaging_start_all(run);
         averaging_run_to_phase(run, &random);
-        bool must_survive = round_fault_has_one_victim(run, victim, fault);
+        bool is_root = run->collective && collective.operation == HIVE_OPERATION_BROADCAST &&
+                       run->members[victim].averager->rank == (size_t)collective.options.root;
+        bool must_survive = round_fault_has_one_victim(run, victim, fault) && !is_root;
         round_fault_inject(run, victim, fault,
                            (int64_t)(random_next(&random) % (20 * HIVEI_SECOND)));
         averaging_check(run);
@@ -12939,6 +13210,7 @@ TEST(round_has_one_result_though_links_open_late_or_are_reset) {
         // A node takes three seconds to say that it knows no such round, which must not be a stall.
         hive_averager_config config = {
             .group_size = (int)count, .stall_timeout_ms = 5000, .match_timeout_ms = 1000};
+        config.ranked = test_seed % 3 == 0;
         int64_t delay = HIVEI_MILLISECOND + (int64_t)(random_next(&random) % 20000);
         test_averaging *run = averaging_open(swarm_open_wide(delay), 2, 4, config);
         while (run->count < count) {
@@ -12947,7 +13219,10 @@ TEST(round_has_one_result_though_links_open_late_or_are_reset) {
         }
         swarm_run(run->swarm, HIVEI_SECOND);
         for (int i = 0; i < 100; i++, schedules++) {
+            test_collective collective = collective_draw(&random, &config, 8);
+            run->collective = i % 2 ? &collective : NULL;
             size_t succeeded = averaging_run_fault_schedule(run, &random);
+            run->collective = NULL;
             partial += succeeded > 0 && succeeded < count;
         }
         averaging_close(run);
@@ -14113,6 +14388,373 @@ TEST(averager_survives_each_failed_allocation_of_a_join_and_a_round) {
     CHECK_COMPARE(refused, >, 5);
 }
 
+// >>collectives: each operation against the reference, and what members are told
+
+static test_averaging *collective_open_ranks(size_t count, bool needs_all) {
+    hive_averager_config config = {
+        .group_size = (int)count, .ranked = true, .needs_all = needs_all};
+    config.timeout_ms = needs_all ? 600000 : 0;
+    test_averaging *run = averaging_open(swarm_open_wide(2000), count, 4, config);
+    run->swarm->timeout = 700 * HIVEI_SECOND;
+    return run;
+}
+
+TEST(collectives_match_the_reference_for_any_dtype_size_and_group) {
+    FOR_SEEDS(48, 3000) {
+        uint64_t random = test_seed;
+        size_t count = 1 + test_seed % 16;
+        bool lacks_one = count > 2 && random_next(&random) % 4 == 0;
+        hive_averager_config config = {
+            .group_size = (int)count, .ranked = random_next(&random) % 3 > 0, .window_ms = 500};
+        config.bandwidth_mbps = random_next(&random) % 2 ? 100 : 0; // for small chunks
+        test_swarm *swarm = swarm_open_wide(300);
+        swarm->config.simd = random_next(&random) % 4 ? HIVE_SIMD_AUTO : HIVE_SIMD_SCALAR;
+        test_averaging *run = averaging_open(swarm, 1, 1, config);
+        bool has_clients = random_next(&random) % 2;
+        while (run->count < count - lacks_one) {
+            run->config.role =
+                has_clients && random_next(&random) % 2 ? HIVE_ROLE_CLIENT : HIVE_ROLE_NODE;
+            averaging_add(run);
+        }
+        for (int i = 0; i < 10; i++) {
+            test_collective collective =
+                collective_draw(&random, &config, 400000 / (count * count + 3));
+            collective.options.root += lacks_one && collective.options.root == 0;
+            run->collective = &collective;
+            averaging_average(run, run->count);
+            run->collective = NULL;
+        }
+        averaging_close(run);
+    }
+}
+
+TEST(collectives_read_and_write_each_part_at_its_place_on_a_device) {
+    FOR_SEEDS(30, 1000) {
+        uint64_t random = test_seed;
+        test_averaging *run = collective_open_ranks(3, true);
+        test_collective collective = collective_draw(&random, &run->config, 50000);
+        run->collective = &collective;
+        size_t index = test_seed % 2;
+        test_device *device =
+            device_open("", 0, collective_size(run, false, 2) + collective_size(run, true, 2) + 1);
+        for (size_t i = 0; i < 3; i++) {
+            collective_start(run, i, i == index ? device : NULL);
+        }
+        CHECK_OP(run->swarm, run->members[index].op, HIVE_OK);
+        device_copy(device, collective_input(run, index), device->memory, device->size);
+        averaging_expect(run, 3);
+        averaging_close(run);
+        device_close(device);
+    }
+}
+
+TEST(collectives_send_no_more_bytes_than_their_result_needs) {
+    const struct {
+        test_collective collective;
+        uint64_t most, in_all; // tensors, or parts, that a member sends
+    } cases[] = {{{.operation = HIVE_OPERATION_GATHER}, 3, 12},
+                 {{.operation = HIVE_OPERATION_SUM, .options.scatter = true}, 3, 12},
+                 {{.operation = HIVE_OPERATION_BROADCAST, .options.root = 1}, 1, 3}};
+    test_averaging *run = collective_open_ranks(4, true);
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        test_collective collective = cases[i].collective;
+        collective.counts[0] = HIVEI_MIB / 4;
+        run->collective = &collective;
+        averaging_average(run, 4);
+        uint64_t sent = 0;
+        for (size_t member = 0; member < 4; member++) {
+            CHECK_COMPARE(averaging_round(run, member)->sent_bytes, <=, cases[i].most * HIVEI_MIB);
+            sent += averaging_round(run, member)->sent_bytes;
+        }
+        CHECK_EQUAL(sent, cases[i].in_all * HIVEI_MIB);
+        run->collective = NULL;
+    }
+    averaging_close(run);
+}
+
+static void collective_start_on(test_averaging *run, size_t index, hive_operation operation,
+                                hive_tensor tensor, hive_round_options options) {
+    hive_op_free(run->members[index].op);
+    run->members[index].op = hive_collective(run->members[index].averager, operation, &tensor,
+                                             tensor.count > 0, &options);
+}
+
+// Each letter is a number: not one, infinity, its negative, the largest, one, zero, its negative.
+static uint64_t collective_special(hive_dtype dtype, char letter) {
+    static const uint64_t infinities[] = {0x7f800000, 0x7c00, 0x7f80, 0x7ff0000000000000};
+    uint64_t sign = (uint64_t)1 << (8 * hive_dtype_size(dtype) - 1);
+    uint64_t infinity = infinities[dtype];
+    const uint64_t values[] = {
+        infinity + 1, infinity, infinity | sign, infinity - 1, infinity >> 1 & infinity, 0, sign};
+    return values[strcspn("niIL1zZ", (char[]){letter, 0})];
+}
+
+static void collective_check_specials(test_averaging *run, hive_operation operation,
+                                      hive_dtype dtype, const char *expected) {
+    static const char *const inputs[] = {"n1iiILz", "1n1I1LZ"};
+    enum {
+        COUNT = 7 * 20
+    };
+    size_t size = hive_dtype_size(dtype);
+    uint8_t data[2][8 * COUNT];
+    for (size_t member = 0; member < 2; member++) {
+        for (size_t i = 0; i < COUNT; i++) {
+            memcpy(data[member] + i * size,
+                   &(uint64_t){collective_special(dtype, inputs[member][i % 7])}, size);
+        }
+        collective_start_on(run, member, operation,
+                            (hive_tensor){data[member], COUNT, .dtype = dtype},
+                            (hive_round_options){.non_finite = true});
+    }
+    CHECK_OP(run->swarm, run->members[0].op, HIVE_OK);
+    CHECK_OP(run->swarm, run->members[1].op, HIVE_OK);
+    CHECK_BYTES(data[0], data[1], COUNT * size);
+    for (size_t i = 0; i < COUNT; i++) {
+        uint64_t bits = 0;
+        memcpy(&bits, data[0] + i * size, size);
+        bool is_nan = (bits & ~collective_special(dtype, 'Z')) > collective_special(dtype, 'i');
+        CHECK_EQUAL(is_nan ? collective_special(dtype, 'n') : bits,
+                    collective_special(dtype, expected[i % 7]));
+    }
+}
+
+TEST(collectives_let_values_that_are_not_finite_through_only_when_asked) {
+    test_averaging *run = collective_open_ranks(2, true);
+    FOR_DTYPES(dtype) {
+        collective_check_specials(run, HIVE_OPERATION_MEAN, dtype, "nninILz");
+        collective_check_specials(run, HIVE_OPERATION_SUM, dtype, "nninIiz");
+        collective_check_specials(run, HIVE_OPERATION_MIN, dtype, "nn1IILZ");
+        collective_check_specials(run, HIVE_OPERATION_MAX, dtype, "nnii1Lz");
+    }
+    for (hive_operation operation = HIVE_OPERATION_MEAN; operation <= HIVE_OPERATION_MAX;
+         operation++) {
+        uint32_t data[2][2] = {{0, 0x7f800000}, {0, 0}};
+        float out[2];
+        for (size_t i = 0; i < 2; i++) {
+            collective_start_on(run, i, operation,
+                                (hive_tensor){data[i], 2, .out = &out[i], .name = "bias"},
+                                (hive_round_options){.scatter = true});
+        }
+        int64_t start = swarm_now(run->swarm);
+        CHECK_OP(run->swarm, run->members[0].op, HIVE_E_NOT_FINITE);
+        CHECK_CONTAINS(hive_op_message(run->members[0].op), "tensor 0 (\"bias\")");
+        CHECK_OP(run->swarm, run->members[1].op, HIVE_E_PEER_LOST);
+        CHECK_CONTAINS(hive_op_message(run->members[1].op), "rank 1");
+        CHECK_COMPARE(swarm_now(run->swarm) - start, <, 5 * HIVEI_SECOND);
+    }
+    averaging_close(run);
+}
+
+TEST(collectives_refuse_what_they_cant_do_by_name) {
+    float data[12];
+    const struct {
+        hive_operation operation;
+        hive_tensor tensor;
+        hive_round_options options;
+        const char *cause;
+    } cases[] = {
+        {(hive_operation)7, {.count = 0}, {0}, "unknown"},
+        {HIVE_OPERATION_MEAN, {data, 2, .dtype = HIVE_I32}, {0}, "i32, which can't be averaged"},
+        {HIVE_OPERATION_MAX, {data, 2, .dtype = HIVE_C64}, {0}, "c64, which has no maximum"},
+        {HIVE_OPERATION_SUM, {data, 2, .codec = HIVE_CODEC_8BIT}, {0}, "codec, which a sum can't"},
+        {HIVE_OPERATION_BARRIER, {data, .count = 2}, {0}, "no tensors"},
+        {HIVE_OPERATION_BROADCAST, {data, .count = 2}, {.root = 2}, "`root`"},
+        {HIVE_OPERATION_BROADCAST, {data, .count = 2}, {.root = -1}, "`root`"},
+        {HIVE_OPERATION_GATHER, {data, .count = 2}, {0}, "needs an `out`"},
+        {HIVE_OPERATION_GATHER, {data + 3, 2, .out = data}, {0}, "overlaps"},
+        {HIVE_OPERATION_GATHER, {data, 2, .out = data}, {0}, "overlaps"},
+        {HIVE_OPERATION_GATHER, {data, 2, .out = data + 2}, {.scatter = true}, "can be scattered"},
+        {HIVE_OPERATION_SUM, {data, 3, .out = data + 3}, {.scatter = true}, "2 equal parts"},
+        {HIVE_OPERATION_SUM, {data + 1, 4, .out = data}, {.scatter = true}, "overlaps"}};
+    test_averaging *run = collective_open_ranks(2, false);
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        collective_start_on(run, 0, cases[i].operation, cases[i].tensor, cases[i].options);
+        CHECK_EQUAL(hive_op_status(run->members[0].op), HIVE_E_INVALID);
+        CHECK_CONTAINS(hive_op_message(run->members[0].op), cases[i].cause);
+    }
+    const hive_averager_config configs[] = {
+        {.name = "`ranked`", .rank = 1},
+        {.name = "group_size", .ranked = true},
+        {.name = "rank", .ranked = true, .group_size = 2, .rank = 2},
+        {.name = "aux", .ranked = true, .group_size = 2, .role = HIVE_ROLE_AUX}};
+    for (size_t i = 0; i < HIVEI_COUNT(configs); i++) {
+        hive_error error;
+        CHECK(!hive_averager_open(run->swarm->nodes[0], &configs[i], &error));
+        CHECK_CONTAINS(error.message, configs[i].name);
+    }
+    hive_averager *plain =
+        hive_averager_open(run->swarm->nodes[0], &(hive_averager_config){.name = "plain"}, NULL);
+    CHECK_ENDS(run->swarm, hive_collective(plain, HIVE_OPERATION_BROADCAST, NULL, 0, NULL),
+               HIVE_E_INVALID, "`ranked`");
+    CHECK_ENDS(run->swarm, hive_collective(plain, HIVE_OPERATION_GATHER, NULL, 0, NULL),
+               HIVE_E_INVALID, "group_size");
+    hive_averager_close(plain);
+    averaging_close(run);
+}
+
+static void collective_reopen(test_averaging *run, size_t index, int rank, int group_size) {
+    hive_averager_config config = run->config;
+    config.ranked = rank >= 0;
+    config.rank = HIVEI_MAX(rank, 0);
+    config.group_size = group_size;
+    hive_averager_close(run->members[index].averager);
+    run->members[index].averager = hive_averager_open(run->swarm->nodes[index], &config, NULL);
+}
+
+// Makes the first of four members differ from a broadcast from rank 0. Returns what it is told.
+static const char *collective_start_odd(test_averaging *run, uint64_t way, float *data) {
+    static const char *const causes[] = {"a sum here, but a broadcast from rank 0",
+                                         "from rank 2 here", "1 f32, codec none here",
+                                         "two members state rank 2", "group_size is 3 here"};
+    if (way >= 3) {
+        collective_reopen(run, 0, 2, way == 3 ? 4 : 3);
+    }
+    collective_start_on(run, 0, way == 0 ? HIVE_OPERATION_SUM : HIVE_OPERATION_BROADCAST,
+                        (hive_tensor){data, .count = way == 2 ? 1 : 2},
+                        (hive_round_options){.root = way == 1 ? 2 : 0});
+    return causes[way];
+}
+
+TEST(collectives_tell_members_what_differs_and_all_of_them_if_all_are_needed) {
+    FOR_SEEDS(40, 1000) {
+        bool needs_all = test_seed / 5 % 2;
+        test_averaging *run = collective_open_ranks(4, needs_all);
+        float data[4][2] = {{1, 1}, {2, 2}, {3, 3}, {4, 4}};
+        if (test_seed / 10 % 2) {
+            averaging_average(run, 4);
+        }
+        const char *cause = collective_start_odd(run, test_seed % 5, data[0]);
+        for (size_t i = 1; i < 4; i++) {
+            collective_start_on(run, i, HIVE_OPERATION_BROADCAST,
+                                (hive_tensor){data[i], .count = 2}, (hive_round_options){0});
+        }
+        int64_t start = swarm_now(run->swarm);
+        for (size_t i = 0; i < 4; i++) {
+            bool is_told = i == 0 || needs_all || (i == 1 && test_seed % 5 == 3);
+            CHECK_OP(run->swarm, run->members[i].op, is_told ? HIVE_E_LAYOUT : HIVE_OK);
+            CHECK_EQUAL(data[i][0], is_told ? i + 1 : 4);
+        }
+        CHECK_CONTAINS(hive_op_message(run->members[0].op), cause);
+        CHECK_COMPARE(swarm_now(run->swarm) - start, <, 10 * HIVEI_SECOND);
+        averaging_close(run);
+    }
+}
+
+TEST(collectives_name_a_root_that_is_lost_or_never_comes) {
+    FOR_SEEDS(24, 500) {
+        size_t count = 2 + test_seed % 4;
+        test_averaging *run = collective_open_ranks(count, false);
+        const test_collective collective = {HIVE_OPERATION_BROADCAST, .counts = {2000000}};
+        run->swarm->hosts[count - 1]->traits.up_bytes_per_second = 1e6;
+        averaging_average(run, count);
+        run->collective = &collective;
+        averaging_start_all(run);
+        if (test_seed / 4 % 2 || count == 2) {
+            SWARM_UNTIL(run->swarm, run->members[0].averager->round.allreduce.received_bytes > 0);
+        }
+        averaging_kill(run, count - 1);
+        CHECK_EQUAL(averaging_check(run), 0);
+        for (size_t i = 0; i + 1 < count; i++) {
+            CHECK_EQUAL(hive_op_status(run->members[i].op), HIVE_E_PEER_LOST);
+            CHECK_CONTAINS(hive_op_message(run->members[i].op), "the root, rank 0");
+        }
+        averaging_close(run);
+    }
+}
+
+// >>member_watch: members that are late, and members that are gone
+
+// Some may be clients, which can't ask each other.
+static test_averaging *watched_open(uint64_t *random) {
+    size_t count = 2 + random_next(random) % 4;
+    bool has_clients = random_next(random) % 2;
+    hive_averager_config config = {.group_size = (int)count,
+                                   .ranked = true,
+                                   .needs_all = true,
+                                   .timeout_ms = 600000,
+                                   .stall_timeout_ms = 5000};
+    test_swarm *swarm = swarm_open_wide(1000 + (int64_t)(random_next(random) % 20000));
+    swarm->timeout = 700 * HIVEI_SECOND;
+    test_averaging *run = averaging_open(swarm, 1, 20000, config);
+    while (run->count < count) {
+        run->config.role =
+            has_clients && random_next(random) % 2 ? HIVE_ROLE_CLIENT : HIVE_ROLE_NODE;
+        averaging_add(run);
+    }
+    averaging_average(run, count);
+    return run;
+}
+
+TEST(member_watch_fails_all_within_the_stall_timeout_of_a_loss_in_any_phase) {
+    FOR_SEEDS(200, 5000) {
+        uint64_t random = test_seed;
+        test_averaging *run = watched_open(&random);
+        size_t victim = random_next(&random) % run->count;
+        bool is_late = random_next(&random) % 2;
+        run->tag++;
+        for (size_t i = 0; i < run->count; i++) {
+            hive_op_free(run->members[i].op);
+            run->members[i].op = NULL;
+            if (i != victim || !is_late) {
+                averaging_start(run, i);
+            }
+        }
+        swarm_run(run->swarm, (int64_t)(random_next(&random) % (is_late ? 20000000 : 60000)));
+        if (test_seed % 4 == 0) {
+            hive_averager_close(run->members[victim].averager);
+            run->members[victim].averager = NULL;
+        } else if (test_seed % 4 == 1) {
+            swarm_pause(run->swarm, victim, true);
+        } else {
+            round_fault_inject(run, victim,
+                               test_seed % 4 == 2 ? ROUND_FAULT_KILL : ROUND_FAULT_POWER_OFF, 0);
+        }
+        // A round notices silence at a heartbeat, and the later of two members holds back for
+        // three.
+        swarm_run(run->swarm, (is_late ? 5500 : 9500) * HIVEI_MILLISECOND);
+        for (size_t i = 0; i < run->count; i++) {
+            const hive_op *op = run->members[i].op;
+            if (i != victim && (is_late || hive_op_status(op) != HIVE_OK)) {
+                CHECK_EQUAL(hive_op_status(op), HIVE_E_PEER_LOST);
+                CHECK_CONTAINS(hive_op_message(op), "rank ");
+            }
+        }
+        if (test_seed % 4 == 1) {
+            swarm_pause(run->swarm, victim, false);
+        }
+        hive_op_cancel(run->members[victim].op);
+        averaging_check(run);
+        averaging_close(run);
+    }
+}
+
+TEST(member_watch_waits_for_a_late_program_and_then_for_a_replacement) {
+    FOR_SEEDS(20, 500) {
+        uint64_t random = test_seed;
+        test_averaging *run = watched_open(&random);
+        size_t late = random_next(&random) % run->count;
+        for (int is_replaced = 0; is_replaced < 2; is_replaced++) {
+            if (is_replaced) {
+                hive_averager_close(run->members[late].averager);
+                run->members[late].averager = NULL;
+                averaging_start_all(run);
+                CHECK_EQUAL(averaging_check(run), 0);
+                collective_reopen(run, late, (int)(run->count - 1 - late), (int)run->count);
+            }
+            run->tag++;
+            for (size_t i = 1; i < run->count; i++) {
+                averaging_start(run, (late + i) % run->count);
+            }
+            swarm_run(run->swarm, (int64_t)(random_next(&random) % (100 * HIVEI_SECOND)));
+            int64_t start = swarm_now(run->swarm);
+            averaging_start(run, late);
+            averaging_expect(run, run->count);
+            CHECK_COMPARE(swarm_now(run->swarm) - start, <, 5 * HIVEI_SECOND);
+        }
+        averaging_close(run);
+    }
+}
+
 // >>assistant: peers behind NAT, and one public host
 
 // The assistant is the seed, and the last node of the swarm, so that the fixture leaves it alone.
@@ -14150,6 +14792,37 @@ TEST(assist_lets_peers_behind_nat_average) {
         SWARM_UNTIL(run->swarm, member_has_reached(&run->members[0], PHASE_IN_ROUND));
         averaging_kill(run, 2);
         CHECK_EQUAL(averaging_check(run), 2);
+        averaging_close(run);
+    }
+}
+
+TEST(assist_serves_every_collective_and_lets_ranks_behind_nat_watch_each_other) {
+    FOR_SEEDS(12, 500) {
+        uint64_t random = test_seed;
+        hive_averager_config config = {.name = "run",
+                                       .group_size = 3,
+                                       .ranked = true,
+                                       .needs_all = true,
+                                       .timeout_ms = 600000};
+        test_averaging *run = averaging_open_assisted(3, 4, config);
+        test_collective collective;
+        run->collective = &collective;
+        for (uint64_t i = 0; i < 1 + test_seed % 6; i++) {
+            collective = collective_draw(&random, &config, 30000);
+            run->tag++;
+            averaging_start(run, 0);
+            averaging_start(run, 1);
+            swarm_run(run->swarm, i == 1 ? 40 * HIVEI_SECOND : 0);
+            averaging_start(run, 2);
+            CHECK_EQUAL(averaging_check(run), 3);
+        }
+        sim_power_off(run->swarm->hosts[2]);
+        averaging_kill(run, 2);
+        int64_t start = swarm_now(run->swarm);
+        averaging_start_all(run);
+        CHECK_EQUAL(averaging_check(run), 0);
+        CHECK_CONTAINS(hive_op_message(run->members[0].op), "rank 0");
+        CHECK_COMPARE(swarm_now(run->swarm) - start, <, 10 * HIVEI_SECOND);
         averaging_close(run);
     }
 }
@@ -17650,7 +18323,7 @@ TEST(train_buffers_never_write_a_round_to_gradients_that_share_memory) {
     }
 }
 
-// They rise over `rising` steps.
+// The momentum rises over `rising` steps.
 static void training_check_nesterov(hive_trainer_config config, double rate, double kept,
                                     double rising) {
     test_training *run = training_open_equal(3, config);
@@ -17670,7 +18343,7 @@ static void training_check_nesterov(hive_trainer_config config, double rate, dou
         for (size_t i = 0; i < MODEL_SIZE; i++) {
             double change = moved[i] - anchor[i];
             momentum[i] = risen * kept * momentum[i] + change;
-            anchor[i] += (1 + risen * (rate - 1)) * (change + risen * kept * momentum[i]);
+            anchor[i] += rate * (change + risen * kept * momentum[i]);
         }
     }
     for (size_t i = 0; i < MODEL_SIZE; i++) {
@@ -17691,6 +18364,47 @@ TEST(train_buffers_diloco_takes_a_nesterov_step_that_rises_unless_it_is_set) {
     config.outer_rate = 0;
     config.outer_momentum = 0.6;
     training_check_nesterov(config, 0.7, 0.6, 0);
+}
+
+// The first of two peers raises a weight by 2, and both finish their next batch before the exchange
+// ends. Returns how far they are apart when the mean has come.
+static double training_gap_after_overlap(double outer_rate) {
+    float weights[2] = {0, 0};
+    test_swarm *swarm = swarm_open_wide(40 * HIVEI_MILLISECOND);
+    hive_trainer_config config = {.run = "lead",
+                                  .mode = HIVE_MODE_DILOCO,
+                                  .overlap = true,
+                                  .guard_ratio = -1,
+                                  .min_peers = 2,
+                                  .nonblocking = true,
+                                  .outer_rate = outer_rate};
+    hive_trainer *trainers[2];
+    hive_advice advices[2] = {{0}};
+    size_t samples[2] = {0, 0};
+    swarm_grow(swarm, 2);
+    for (size_t i = 0; i < 2; i++) {
+        config.parameters = (hive_tensors){&(hive_tensor){.data = &weights[i], .count = 1}, 1};
+        trainers[i] = hive_trainer_open(swarm->nodes[i], &config, NULL);
+    }
+    for (size_t turn = 0; advices[0].step == 0 || advices[1].step == 0; turn++) {
+        size_t i = turn % 2;
+        if (advices[i].step == 0) {
+            bool goes = hive_trainer_next(trainers[i], samples[i], &advices[i], NULL) == HIVE_OK;
+            samples[i] = goes && advices[i].action != HIVE_APPLY;
+            weights[i] += goes && !samples[i] && i == 0 && weights[0] == 0 ? 2.0F : 0.0F;
+        }
+        swarm_run(swarm, HIVEI_MILLISECOND);
+        CHECK_COMPARE(turn, <, 100000);
+    }
+    hive_trainer_close(trainers[0]);
+    hive_trainer_close(trainers[1]);
+    swarm_close(swarm);
+    return weights[0] - weights[1];
+}
+
+TEST(train_buffers_diloco_leaves_half_of_the_gap_between_peers_that_are_a_round_ahead) {
+    CHECK_EQUAL(training_gap_after_overlap(0), 1);
+    CHECK_EQUAL(training_gap_after_overlap(0.7), 0);
 }
 
 // One peer of four raises a weight by one step of its dtype in each round. After each of the first

@@ -133,7 +133,7 @@ static hive_op *average(scenario_peer *peer, int group_size) {
     }
     check_round(peer);
     peer->done = peer->turn == ROUNDS;
-    hive_round_options options = {(uint64_t)peer->turn, METADATA};
+    hive_round_options options = {.tag = (uint64_t)peer->turn, .gather = METADATA};
     return peer->done ? NULL : hive_average(peer->handle, peer->model, 2, 1, &options);
 }
 

@@ -65,8 +65,8 @@ bench-steps: build/bench/steps ## A trainer's step: CPU time among 64 peers, tim
 bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode on Fashion-MNIST
 	@sh examples/bench/training.sh $< build/fashion
 
-bench-language: build/python/site build/bench/bible.txt ## Loss and bytes of each mode on a transformer
-	@PYTHONPATH=build/python/site $(PYTHON) -B examples/bench/language.py build/bench/bible.txt \
+bench-language: build/python/optimized build/bench/bible.txt ## Loss and bytes of each mode on a transformer
+	@PYTHONPATH=build/python/optimized $(PYTHON) -B examples/bench/language.py build/bench/bible.txt \
 		build/bench/language.svg $(BENCH)
 
 # From Debian's bible-kjv, without the numbers of the verses.

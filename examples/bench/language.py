@@ -217,7 +217,7 @@ def main() -> None:
     add("chart", type=Path, help="the SVG file to write")
     add("--heads", type=int, nargs="+", choices=RANKS, default=list(RANKS), help="of the models")
     add("--seeds", type=gpt.count, default=3, help="runs of each row (%(default)s)")
-    add("--outer-steps", type=gpt.count, default=40, help="of 30 batches each (%(default)s)")
+    add("--outer-steps", type=gpt.count, default=100, help="of 30 batches each (%(default)s)")
     add("--rows", default="", help="only those whose title holds this")
     add("--targets", action="store_true", help="only the rows that have one")
     options = parser.parse_args()

@@ -22,12 +22,14 @@ lint-python: ## ruff and mypy pass all Python code
 	@$(PYTHON) -m mypy --config-file $(PYTHON_CONFIG) --cache-dir build/python/mypy $(PYTHON_SOURCES)
 
 # Through a source distribution, so that a file that it lacks is missed here.
-build/python/site: hive.h $(PYTHON_PACKAGE)
-	rm -rf $@ build/python/source
-	mkdir -p build/python/source/examples
-	cp hive.h build/python/source
-	cp -R examples/python build/python/source/examples
-	cd build/python/source/examples/python && \
+build/python/site: PYTHON_CFLAGS = -O0
+build/python/optimized: PYTHON_CFLAGS = -O2
+build/python/site build/python/optimized: hive.h $(PYTHON_PACKAGE)
+	rm -rf $@ $@-source
+	mkdir -p $@-source/examples
+	cp hive.h $@-source
+	cp -R examples/python $@-source/examples
+	cd $@-source/examples/python && \
 		$(PYTHON) -c 'from setuptools import build_meta; build_meta.build_sdist("../..")' >/dev/null
-	CFLAGS=-O0 $(PYTHON) -m pip install --quiet --no-build-isolation --no-index --no-cache-dir \
-		--root-user-action=ignore --target $@ build/python/source/*.tar.gz
+	CFLAGS=$(PYTHON_CFLAGS) $(PYTHON) -m pip install --quiet --no-build-isolation --no-index --no-cache-dir \
+		--root-user-action=ignore --target $@ $@-source/*.tar.gz

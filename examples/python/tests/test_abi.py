@@ -11,7 +11,8 @@ from hive import _c
 from support import ROOT
 
 HEADER = re.sub(r"//.*", "", (ROOT / "hive.h").read_text())
-C_PREFIXES = {"Codec": "CODEC_", "Type": "TYPE_", "Role": "ROLE_", "Mode": "MODE_", "Rule": "RULE_"}
+PREFIXED = ("Codec", "Type", "Role", "Mode", "Rule", "Operation")
+C_PREFIXES = {name: f"{name.upper()}_" for name in PREFIXED}
 
 
 def subclasses(base):

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 
 import hive
-from hive import Status
+from hive import Operation, Status
 from support import ROOT, TIMEOUT_SECONDS, Case
 
 
@@ -111,3 +111,51 @@ class AveragerTest(Case):
         first.average(values, tag=2)
         op.wait()
         self.assertEqual(values.tolist(), [2, 2, 2])
+
+
+class CollectiveTest(Case):
+    def ranks(self, size):
+        return [
+            self.enterContext(hive.Averager(node, "test", group_size=size, rank=size - 1 - index))
+            for index, node in enumerate(self.swarm(size))
+        ][::-1]
+
+    def run_on(self, averagers, operation, tensors, outs=None, **options):
+        pairs = zip(averagers, tensors, outs or [None] * len(tensors), strict=True)
+        ops = [
+            each.start_collective(operation, tensor, out, **options) for each, tensor, out in pairs
+        ]
+        return [op.wait() for op in ops]
+
+    def test_each_operation_follows_the_ranks(self):
+        averagers = self.ranks(3)
+        given = np.arange(18, dtype=np.int16).reshape(3, 6) % 7
+        for operation, expected in [
+            (Operation.SUM, given.sum(0)),
+            (Operation.MIN, given.min(0)),
+            (Operation.MAX, given.max(0)),
+            (Operation.BROADCAST, given[2]),
+        ]:
+            tensors = given.copy()
+            self.run_on(
+                averagers, operation, [{"b": row[:2], "a": row[2:]} for row in tensors], root=2
+            )
+            self.assertEqual(tensors.tolist(), [expected.tolist()] * 3)
+        wholes, parts = np.zeros((3, 3, 6), np.int16), np.zeros((3, 2), np.int16)
+        rounds = self.run_on(averagers, Operation.GATHER, given, list(wholes))
+        self.assertEqual(wholes.tolist(), [given.tolist()] * 3)
+        self.assertEqual([each.members[each.own_index].rank for each in rounds], [0, 1, 2])
+        self.run_on(averagers, Operation.SUM, given, list(parts), scatter=True)
+        self.assertEqual(parts.ravel().tolist(), given.sum(0).tolist())
+        self.run_on(averagers, Operation.BARRIER, [()] * 3)
+
+    def test_an_out_of_another_size_dtype_or_name_is_refused(self):
+        call, data = self.ranks(2)[0].collective, np.zeros(4)
+        self.assertRaisesRegex(ValueError, "needs 8", call, Operation.GATHER, data, np.zeros(4))
+        self.assertRaisesRegex(
+            ValueError, "needs 2", call, Operation.SUM, data, np.zeros(1), scatter=True
+        )
+        self.assertRaisesRegex(ValueError, "needs 4", call, Operation.SUM, data, np.zeros(3))
+        self.assertRaisesRegex(TypeError, "float32", call, Operation.SUM, data, np.zeros(4, "f"))
+        self.assertRaisesRegex(ValueError, "names", call, Operation.SUM, {"a": data}, {"b": data})
+        self.assertRaisesRegex(TypeError, "Operation.SUM", call, "sum", data)

@@ -1,13 +1,12 @@
 """The hook, beside DistributedDataParallel's own all-reduce, with a process for each rank."""
 
 import math
-import multiprocessing
 import os
 import signal
-import tempfile
 import threading
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import nn
@@ -16,11 +15,10 @@ from torch.testing import assert_close
 
 import hive
 import hive.torch
-from support import TIMEOUT_SECONDS, Case
+from ranks import RanksCase
+from support import Case
 
 DEVICE = os.environ.get("HIVE_TEST_DEVICE", "cpu")
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch", "torch._dynamo"])
 
 
 class Branches(nn.Module):
@@ -124,30 +122,16 @@ def death(rank):
     os._exit(0)
 
 
-def run_rank(scene, index, size, store, address):
-    signal.alarm(TIMEOUT_SECONDS)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=index, world_size=size)
+def with_a_node(scene, address, index, size):
     with hive.Node(peers=address) as node:
         scene(Rank(index, size, node))
         torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
 
 
-class RanksTest(Case):
-    def play(self, scene, size=2):
+class HookTest(RanksCase):
+    def play(self, scene, size=2, **options):
         (node,) = self.swarm(1)
-        store = self.enterContext(tempfile.TemporaryDirectory()) + "/store"
-        ranks = [
-            PROCESSES.Process(target=run_rank, args=(scene, index, size, store, node.address))
-            for index in range(size)
-        ]
-        for rank in ranks:
-            rank.start()
-            self.addCleanup(rank.kill)
-        for rank in ranks:
-            rank.join()
-            self.assertEqual(rank.exitcode, 0)
+        super().play(partial(with_a_node, scene, node.address), size, "gloo", **options)
 
     def test_an_overflow_reaches_every_rank_in_its_own_elements(self):
         self.play(overflow)

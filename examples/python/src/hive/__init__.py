@@ -4,9 +4,9 @@ Options have the names, units and defaults of the fields in hive.h, which docume
 """
 
 from ._aggregate import aggregate
-from ._averager import Averager, AveragerOptions, Member, Round
+from ._averager import Averager, AveragerOptions, CollectiveOptions, Member, Round
 from ._bundles import Bundle
-from ._c import Action, Aggregator, Codec, Error, Mode, Role, Rule, Status
+from ._c import Action, Aggregator, Codec, Error, Mode, Operation, Role, Rule, Status
 from ._donor import Donor
 from ._node import CallOptions, DownloadOptions, Node, NodeOptions, Op, Record
 from ._progress import OpProgress, PeerProgress, RunProgress
@@ -23,6 +23,7 @@ __all__ = [
     "Bundle",
     "CallOptions",
     "Codec",
+    "CollectiveOptions",
     "Donor",
     "DownloadOptions",
     "Error",
@@ -33,6 +34,7 @@ __all__ = [
     "NodeOptions",
     "Op",
     "OpProgress",
+    "Operation",
     "PeerProgress",
     "Record",
     "Request",

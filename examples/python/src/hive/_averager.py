@@ -1,15 +1,16 @@
-"""Averaging of tensors, in place."""
+"""Averaging of tensors, and the other collectives."""
 
 import ctypes
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 from . import _c, _values
-from ._c import Aggregator, Codec, Role, lib
+from ._c import Aggregator, Codec, Operation, Role, lib
 from ._handles import Handle
 from ._node import Node, Op
-from ._tensors import Borrowed, Tensors, for_averaging
+from ._tensors import Borrowed, Tensors, by_name, for_averaging
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Member:
     weight: float
     gather: Any
     role: Role = Role.NODE
+    rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Round:
 def _read_member(member: _c.hive_member) -> Member:
     gather = _c.copy_bytes(member.gather)
     value = _values.decode(gather) if gather else None
-    return Member(bytes(member.id), member.weight, value, Role(member.role))
+    return Member(bytes(member.id), member.weight, value, Role(member.role), member.rank)
 
 
 def _read_round(op: Handle) -> Round:
@@ -42,7 +44,7 @@ def _read_round(op: Handle) -> Round:
 
 
 class AveragerOptions(TypedDict, total=False):
-    """Fields of hive_averager_config."""
+    """Fields of hive_averager_config. A `rank` sets `ranked`."""
 
     group_size: int
     timeout_ms: int
@@ -55,6 +57,18 @@ class AveragerOptions(TypedDict, total=False):
     group_bits: str
     error_feedback: bool
     aggregator: Aggregator
+    rank: int
+    needs_all: bool
+
+
+class CollectiveOptions(TypedDict, total=False):
+    """Fields of hive_round_options. `gather` is a plain value, which every member gets."""
+
+    tag: int
+    gather: object
+    root: int
+    scatter: bool
+    non_finite: bool
 
 
 class Averager(Handle):
@@ -62,7 +76,8 @@ class Averager(Handle):
 
     def __init__(self, node: Node, name: str, **options: Unpack[AveragerOptions]) -> None:
         _c.check_options(options, AveragerOptions)
-        config = _c.fill(_c.hive_averager_config(), name=name, **options)
+        ranked = options.get("rank") is not None
+        config = _c.fill(_c.hive_averager_config(), name=name, ranked=ranked, **options)
         error = _c.hive_error()
         self._node = node
         self._name = name
@@ -107,12 +122,67 @@ class Averager(Handle):
     ) -> Op[Round]:
         """The same, in the background. Leave the tensors alone until the op is done or closed."""
         borrowed = Borrowed(for_averaging(tensors), codec)
+
+        def start(averager: int, array: object, count: int, options: object) -> Any:
+            return lib.hive_average(averager, array, count, ctypes.c_double(weight), options)
+
+        return self._start(start, borrowed, {"tag": tag, "gather": gather})
+
+    def collective(
+        self,
+        operation: Operation,
+        tensors: Tensors = (),
+        out: "Tensors | None" = None,
+        **options: Unpack[CollectiveOptions],
+    ) -> Round:
+        """Replaces each tensor by the operation's result, or writes that to its match in `out`.
+
+        A gather needs an `out` with group_size times the elements, and a scatter one with that
+        many times fewer. Dicts go in the order of their names.
+        """
+        return self.start_collective(operation, tensors, out, **options)._finish()
+
+    def start_collective(
+        self,
+        operation: Operation,
+        tensors: Tensors = (),
+        out: "Tensors | None" = None,
+        **options: Unpack[CollectiveOptions],
+    ) -> Op[Round]:
+        """The same, in the background. Leave the tensors alone until the op is done or closed."""
+        _c.check_options(options, CollectiveOptions)
+        if not isinstance(operation, Operation):
+            raise TypeError("the operation is such as hive.Operation.SUM")
+        borrowed = Borrowed(by_name(tensors), outs=None if out is None else by_name(out))
+        return self._start_collective(operation, borrowed, options)
+
+    def _start_collective(
+        self, operation: Operation, borrowed: Borrowed, options: CollectiveOptions
+    ) -> Op[Round]:
+        parts = self._options.get("group_size") or 0
+        if parts or not (operation == Operation.GATHER or options.get("scatter")):
+            borrowed.check_outs(
+                parts if operation == Operation.GATHER else 1,
+                parts if options.get("scatter") else 1,
+            )
+        return self._start(
+            lambda averager, *rest: lib.hive_collective(averager, operation, *rest),
+            borrowed,
+            options,
+        )
+
+    def _start(
+        self, start: Callable[..., int], borrowed: Borrowed, options: CollectiveOptions
+    ) -> Op[Round]:
+        """`start` gets the averager, the tensors, their count and the options."""
+        gather = options.get("gather")
         value = b"" if gather is None else _values.encode(gather)
-        options = _c.fill(_c.hive_round_options(), tag=tag, gather=_c.view_bytes(value))
-        arguments = (borrowed.array, len(borrowed.array), ctypes.c_double(weight), options)
+        fields = _c.fill(_c.hive_round_options(), **{**options, "gather": _c.view_bytes(value)})
         with self._node._use(), self._use() as averager:
             op = self._node._start(
-                lambda _: lib.hive_average(averager, *arguments), _read_round, (borrowed, self)
+                lambda _: start(averager, borrowed.array, len(borrowed.array), fields),
+                _read_round,
+                (borrowed, self),
             )
         op._written = weakref.ref(borrowed)
         return op

@@ -41,7 +41,9 @@ class Bundle:
 
     def read(self, tensors: Tensors) -> None:
         """Fills a dict's tensors by name, and others by position. If one differs, it fills none."""
-        borrowed = Borrowed(tensors)
+        self._read(Borrowed(tensors))
+
+    def _read(self, borrowed: Borrowed) -> None:
         error = _c.hive_error()
         with self._op._use():
             status = lib.hive_bundle_read(self._bundle, borrowed.array, len(borrowed.array), error)

@@ -117,6 +117,16 @@ class Rule(IntEnum):
     TWO_STAGE = 4
 
 
+class Operation(IntEnum):
+    MEAN = 0
+    SUM = 1
+    MIN = 2
+    MAX = 3
+    BROADCAST = 4
+    GATHER = 5
+    BARRIER = 6
+
+
 class Aggregator(NamedTuple):
     """A hive_aggregator. Averagers and trainers take the first three rules."""
 
@@ -319,6 +329,9 @@ class hive_averager_config(Structure):
         ("group_bits", c_char_p),
         ("error_feedback", c_bool),
         ("aggregator", hive_aggregator),
+        ("ranked", c_bool),
+        ("rank", c_int),
+        ("needs_all", c_bool),
     )
 
 
@@ -326,6 +339,9 @@ class hive_round_options(Structure):
     _fields_ = (
         ("tag", c_uint64),
         ("gather", hive_bytes),
+        ("root", c_int),
+        ("scatter", c_bool),
+        ("non_finite", c_bool),
     )
 
 
@@ -336,6 +352,7 @@ class hive_member(Structure):
         ("weight", c_double),
         ("gather", hive_bytes),
         ("share", c_double),
+        ("rank", c_int),
     )
 
 
@@ -507,6 +524,14 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "hive_refuse": [None, c_void_p, c_int, c_char_p],
     "hive_averager_open": [c_void_p, c_void_p, POINTER(hive_averager_config), _ERROR],
     "hive_averager_close": [None, c_void_p],
+    "hive_collective": [
+        c_void_p,
+        c_void_p,
+        c_int,
+        POINTER(hive_tensor),
+        c_size_t,
+        POINTER(hive_round_options),
+    ],
     "hive_average": [
         c_void_p,
         c_void_p,

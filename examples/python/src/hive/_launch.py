@@ -10,22 +10,40 @@ _JOIN_TIMEOUT_MS = 300_000
 
 
 def launch_options(environment: Mapping[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
-    values = {name: _trim(value) for name, value in environment.items() if _trim(value)}
+    values = _values_of(environment)
     options = {"peers": values.get("HIVE_PEERS"), "secret": _secret(environment), **given}
     if "MASTER_ADDR" not in values:
         return options
     port = _port(values)
     host = values["MASTER_ADDR"].strip("[]")
     # Even on one machine, torchrun may give the host's public name, which would need a secret.
-    one_machine = values.get("LOCAL_WORLD_SIZE") == values.get("WORLD_SIZE", "")
-    if one_machine and not _trim(options["secret"]):
+    if is_one_machine(environment) and not _trim(options["secret"]):
         host = "127.0.0.1"
     if _integer(values, "RANK", 0, 2**31 - 1) == 0:
-        options.setdefault("listen", _address(host if _is_loopback(host) else "0.0.0.0", port))
+        options.setdefault("listen", join_address(host if is_loopback(host) else "0.0.0.0", port))
     else:
-        options["peers"] = ",".join(filter(None, [_address(host, port), options["peers"]]))
+        options["peers"] = ",".join(filter(None, [join_address(host, port), options["peers"]]))
     options.setdefault("join_timeout_ms", _JOIN_TIMEOUT_MS)
     return options
+
+
+def is_one_machine(environment: Mapping[str, str]) -> bool:
+    values = _values_of(environment)
+    return values.get("LOCAL_WORLD_SIZE") == values.get("WORLD_SIZE", "")
+
+
+def own_secret(environment: Mapping[str, str]) -> str:
+    return _trim(_secret(environment))
+
+
+def stated_port(environment: Mapping[str, str]) -> int:
+    """0 if there is none."""
+    values = _values_of(environment)
+    return _integer(values, "HIVE_PORT", 1, 65535) if "HIVE_PORT" in values else 0
+
+
+def _values_of(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: _trim(value) for name, value in environment.items() if _trim(value)}
 
 
 def _trim(text: str) -> str:
@@ -52,7 +70,7 @@ def _port(values: Mapping[str, str]) -> int:
     return _integer(values, "HIVE_PORT", 1, 65535)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     """Looks nothing up: a machine's name may mean loopback to that machine alone."""
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -60,5 +78,5 @@ def _is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _address(host: str, port: int) -> str:
+def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

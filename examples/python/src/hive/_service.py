@@ -27,12 +27,16 @@ class Request(Bundle):
         self, value: object = None, tensors: Tensors = (), *, codec: Codec = Codec.NONE
     ) -> None:
         """Returns when the caller has the reply."""
+        self._start_reply(value, tensors, codec)._finish()
+
+    def _start_reply(
+        self, value: object = None, tensors: Tensors = (), codec: Codec = Codec.NONE
+    ) -> Op[None]:
         reply = Outgoing(value, on_host(tensors), codec)
         with self._op._use() as request:
-            op = self._node._start(
+            return self._node._start(
                 lambda _: lib.hive_reply(request, reply.bundle), read_nothing, reply
             )
-        op._finish()
 
     def refuse(self, message: str, status: Status = Status.DENIED) -> None:
         """The caller gets a hive.Error with these."""
@@ -66,9 +70,11 @@ class Service(Handle):
         """Waits for a request; with a timeout of 0, until the service closes."""
         if not 0 <= timeout_ms < 2**31:
             raise ValueError(f"timeout_ms can't be {timeout_ms!r}")
+        return self._start_next(timeout_ms)._finish_open()
+
+    def _start_next(self, timeout_ms: int = 0) -> Op[Request]:
         node = self._node
         with self._use() as service:
-            op: Op[Request] = node._start(
+            return node._start(
                 lambda _: lib.hive_service_next(service, timeout_ms), lambda op: Request(node, op)
             )
-        return op._finish_open()

@@ -79,6 +79,15 @@ def _is_addressable(tensor: Any) -> bool:
     return plain and tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
 
 
+def _needs_hooks(label: str, tensor: Any) -> bool:
+    """Refuses what the library can't take at all."""
+    if is_from("numpy", "ndarray", tensor):
+        _check_array(label, tensor)
+        return False
+    _check_tensor(label, tensor)
+    return not _is_addressable(tensor)
+
+
 def _named(tensors: Any) -> list[tuple[str | None, Any]]:
     if isinstance(tensors, Mapping):
         return list(tensors.items())
@@ -93,6 +102,10 @@ def _dtype_name(tensor: object) -> str:
 
 def _is_whole(tensor: object) -> bool:
     return _dtype_name(tensor).startswith(("int", "uint", "bool"))
+
+
+def by_name(tensors: Tensors) -> Tensors:
+    return dict(sorted(tensors.items())) if isinstance(tensors, Mapping) else tensors
 
 
 def for_averaging(tensors: Tensors) -> Tensors:
@@ -125,11 +138,17 @@ class Borrowed:
     """A list of hive_tensor. The memory that it points to lives at least as long.
 
     The library sees the work that the current streams hold when this is made, or at the last
-    follow_streams().
+    follow_streams(). `outs` has an `out` for each tensor.
     """
 
-    def __init__(self, tensors: Tensors, codec: Codec = Codec.NONE) -> None:
+    def __init__(
+        self, tensors: Tensors, codec: Codec = Codec.NONE, outs: "Tensors | None" = None
+    ) -> None:
         named = _named(tensors)
+        named_outs = [(name, None) for name, _ in named] if outs is None else _named(outs)
+        if [name for name, _ in named] != [name for name, _ in named_outs]:
+            raise ValueError("`out` must have as many tensors, and the same names")
+        self._out_counts: list[tuple[str, int, int]] = []
         self._owners: list[object] = []
         self._hooked: list[DeviceTensor] = []
         self._queues: dict[object, Queue] = {}
@@ -137,7 +156,22 @@ class Borrowed:
         self.list = _c.hive_tensors(self.array, len(named))
         for index, (name, tensor) in enumerate(named):
             label = f"tensor {index}" if name is None else f"tensor {name!r}"
-            self._describe(_c.fill(self.array[index], name=name, codec=codec), label, tensor)
+            described = _c.fill(self.array[index], name=name, codec=codec)
+            self._describe(described, label, tensor, named_outs[index][1])
+
+    def forget_shapes(self) -> "Borrowed":
+        """So that only the numbers of elements must agree."""
+        for described in self.array:
+            described.dimensions = 0
+        return self
+
+    def check_outs(self, times: int, divided: int) -> None:
+        """The library can't see their sizes."""
+        for label, count, out_count in self._out_counts:
+            if out_count * divided != count * times:
+                raise ValueError(
+                    f"the `out` of {label} has {out_count} elements, and needs {count * times / divided:.15g}"
+                )
 
     def follow_streams(self) -> None:
         for queue in self._queues.values():
@@ -150,8 +184,14 @@ class Borrowed:
             found, tensor.failure = found or tensor.failure, None
         return found
 
-    def _describe(self, described: _c.hive_tensor, label: str, tensor: Any) -> None:
-        self._borrow(described, label, tensor)
+    def _describe(self, described: _c.hive_tensor, label: str, tensor: Any, out: Any) -> None:
+        # A tensor and its `out` have one device, so if either needs the hooks, both get them.
+        needs = [_needs_hooks(label, tensor)] + (
+            [] if out is None else [_needs_hooks(f"the `out` of {label}", out)]
+        )
+        described.data = self._borrow(label, tensor, any(needs))
+        if any(needs):
+            described.device = ctypes.pointer(_copier.device())
         dtype = _dtype_name(tensor)
         if dtype not in _DTYPES:
             raise TypeError(f"{label} has the dtype {dtype}, which hive.h lacks")
@@ -159,21 +199,21 @@ class Borrowed:
         described.count = math.prod(tensor.shape)
         described.shape = (ctypes.c_int64 * tensor.ndim)(*tensor.shape)
         described.dimensions = tensor.ndim
+        if out is not None:
+            if _dtype_name(out) != dtype:
+                raise TypeError(f"{label} is {dtype}, but its `out` is {_dtype_name(out)}")
+            self._out_counts.append((label, described.count, math.prod(out.shape)))
+            described.out = self._borrow(label, out, any(needs))
 
-    def _borrow(self, described: _c.hive_tensor, label: str, tensor: Any) -> None:
-        if is_from("numpy", "ndarray", tensor):
-            _check_array(label, tensor)
-            described.data = tensor.ctypes.data
-            self._owners.append(tensor)
-            return
-        _check_tensor(label, tensor)
-        if _is_addressable(tensor):
-            described.data = tensor.data_ptr()
+    def _borrow(self, label: str, tensor: Any, hooked: bool) -> int:
+        """Returns what the library takes for its address."""
+        is_array = is_from("numpy", "ndarray", tensor)
+        if not hooked:
             # The storage, since `tensor.data = other` would let go of it.
-            self._owners.append(tensor.untyped_storage())
-            return
+            self._owners.append(tensor if is_array else tensor.untyped_storage())
+            return int(tensor.ctypes.data if is_array else tensor.data_ptr())
+        tensor = sys.modules["torch"].from_numpy(tensor) if is_array else tensor
         if tensor.device not in self._queues:
             self._queues[tensor.device] = Queue(tensor.device)
         self._hooked.append(DeviceTensor(label, tensor, self._queues[tensor.device]))
-        described.data = _copier.register(self._hooked[-1])
-        described.device = ctypes.pointer(_copier.device())
+        return _copier.register(self._hooked[-1])

@@ -9,7 +9,6 @@ import torch.distributed
 from .._averager import Averager, AveragerOptions, Round
 from .._c import Aggregator, Codec, Rule
 from .._node import Op
-from ._watch import Watch
 
 # As long as a process group of gloo waits.
 _PATIENCE_MS = 30 * 60 * 1000
@@ -20,6 +19,7 @@ def _patient_options(given: AveragerOptions) -> AveragerOptions:
     ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     size = given.get("group_size") or (ranks if ranks > 1 else 0)
     options = given.copy()
+    options["needs_all"] = True
     options["min_group_size"] = given.get("min_group_size") or max(size, 2)
     options["stall_timeout_ms"] = given.get("stall_timeout_ms") or _PATIENCE_MS
     if not given.get("timeout_ms"):
@@ -64,7 +64,6 @@ class HookState:
         # Ranks may get to an overflow's round before or after they start the next bucket's.
         exact: AveragerOptions = {"aggregator": Aggregator(Rule.MEAN), "error_feedback": False}
         self._overflows = averager._branch("overflows", options | exact)
-        self._watch = Watch(averager._node, options["min_group_size"])
         self._codec = codec
         self._tag = 0
         self._buckets: list[_Bucket] = []
@@ -92,7 +91,7 @@ class HookState:
                 bucket.op.close()
 
     def _result(self, bucket: _Bucket) -> torch.Tensor:
-        if any(member.gather for member in self._watch.wait(bucket.op).members):
+        if any(member.gather for member in bucket.op.wait().members):
             self._share_overflow(bucket)
         if bucket.gradients.is_sparse:
             return bucket.values.to_sparse(bucket.gradients.sparse_dim())
@@ -102,8 +101,7 @@ class HookState:
         marks = bucket.marks
         if marks is None:
             marks = bucket.values.new_zeros((2, *bucket.values.shape), dtype=torch.float16)
-        with self._overflows.start(marks, tag=bucket.tag) as op:
-            self._watch.wait(op)
+        self._overflows.average(marks, tag=bucket.tag)
         _restore_overflow(bucket.values, marks)
 
 
