@@ -221,8 +221,8 @@
 //     hive_averager_config config = {.name = "job", .group_size = 4, .ranked = true, .rank = 2};
 //     config.needs_all = true;
 //     config.timeout_ms = 30 * 60 * 1000;
-//     hive_averager *averager = hive_averager_open(node, &config, &error);
-//     hive_op *op = hive_collective(averager, HIVE_OPERATION_SUM, parameters, count, NULL);
+//     hive_averager *job = hive_averager_open(node, &config, &error);
+//     hive_op *op = hive_collective(job, HIVE_OPERATION_SUM, parameters, count, NULL);
 //     hive_wait(op);
 //     hive_op_free(op);
 //

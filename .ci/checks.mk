@@ -150,9 +150,9 @@ check-examples: $(PROGRAMS) build/raii ## The small examples average, and train 
 check-command: build/hive build/donor ## The hive command works from a shell
 	sh examples/command/test.sh $<
 
-check-networks: build/hive build/train build/check/miniupnpd \
+check-networks: build/hive build/train build/check/miniupnpd build/python/site \
 		## Peers meet through real NATs, in namespaces; it needs root, and SCENES picks some
-	sh .ci/networks.sh $(SCENES)
+	PYTHON='$(PYTHON)' sh .ci/networks.sh $(SCENES)
 
 # Unpacked, since installing it would start a service.
 build/check/miniupnpd:

@@ -6,8 +6,9 @@
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 
-SCENES='homes renumbered random-ports cloud pcp nat-pmp'
+SCENES='homes renumbered random-ports cloud pcp nat-pmp ddp'
 SCENE_SECONDS=80
+PYTHON=${PYTHON:-python3}
 PUBLIC=203.0.113
 LIFETIME_SECONDS=8
 meanwhile=
@@ -67,6 +68,25 @@ train_directly_again() {
 train_through_relay() {
     train_homes random
     [ "$permille" -gt 500 ] || fail "most should have: these NATs are meant to defeat punching"
+}
+
+# $PYTHON has torch.
+train_ranks() {
+    add_home home0 192.0.2
+    add_home home1 198.51.100
+    start_public --assist ddp
+    for rank in 0 1; do
+        start_on "home$rank" "home$rank.log" env PYTHONPATH=build/python/site \
+            HIVE_PEERS="$PUBLIC.2:4000" "$PYTHON" -B examples/python/ddp.py "$rank" 2 --steps 150
+    done
+    await home0.log home1.log
+    [ "$(grep -h '^sha256' "$work"/home?.log | uniq -c | awk '{ print $1 }')" = 2 ] ||
+        fail "the models differ"
+    awk '/^step/ { first = last; last = $4 } END { exit !(last < first / 4) }' "$work/home0.log" ||
+        fail "the loss did not fall"
+    sent=$(($(traffic home0 tx) + $(traffic home1 tx)))
+    echo "the models are equal, and $((100 * $(traffic public rx) / sent))% of the homes'" \
+        "$((sent / 1000000)) MB went to the public host"
 }
 
 # -- Port mapping --
@@ -136,6 +156,7 @@ play() {
     renumbered) train_directly_again ;;
     random-ports) train_through_relay ;;
     pcp | nat-pmp) map_port "$1" ;;
+    ddp) train_ranks ;;
     esac
 }
 
@@ -162,7 +183,7 @@ play_side_by_side() {
 if [ "${1:-}" = --inside ] && [ "$PPID" -eq 1 ] && [ -z "$(ip route show table all)" ]; then
     play "$2"
 elif [ "$(id -u)" -ne 0 ]; then
-    exec sudo sh "$0" "$@"
+    exec sudo PYTHON="$PYTHON" sh "$0" "$@"
 else
     # shellcheck disable=SC2086 # a list of words
     [ $# -gt 0 ] || set -- $SCENES

@@ -145,6 +145,40 @@ static hive_op *use_assistant(scenario_peer *peer) {
     return peer->index == 0 ? assist(peer) : average(peer, 2);
 }
 
+// The variant is the operation, or past those a scattered sum. After a barrier rank 1 is late, so
+// that it is asked whether it is there.
+static hive_op *collect(scenario_peer *peer, int rank) {
+    if (peer->turn == 0) {
+        hive_averager_config config = {
+            .name = "run", .group_size = 2, .ranked = true, .rank = rank, .needs_all = true};
+        config.match_timeout_ms = 2 * SCENARIO_TIMEOUT_MS;
+        config.stall_timeout_ms = SCENARIO_TIMEOUT_MS;
+        peer->handle = hive_averager_open(peer->node, &config, NULL);
+        return hive_collective(peer->handle, HIVE_OPERATION_BARRIER, NULL, 0, NULL);
+    }
+    peer->done = peer->turn > 30;
+    if (peer->done || (rank == 1 ? peer->turn < 29 : peer->turn > 2)) {
+        return NULL;
+    }
+    hive_round_options options = {.root = 1, .scatter = peer->variant > HIVE_OPERATION_BARRIER};
+    hive_operation operation = options.scatter ? HIVE_OPERATION_SUM : (hive_operation)peer->variant;
+    hive_tensor tensors[2];
+    for (size_t i = 0; i < 2; i++) {
+        tensors[i] = (hive_tensor){peer->model[i].data, peer->model[i].count / 2 & ~(size_t)1,
+                                   .out = peer->spare[i].data};
+    }
+    return hive_collective(peer->handle, operation, tensors,
+                           operation == HIVE_OPERATION_BARRIER ? 0 : 2, &options);
+}
+
+static hive_op *use_collectives(scenario_peer *peer) {
+    return collect(peer, (int)peer->index);
+}
+
+static hive_op *use_assisted_collectives(scenario_peer *peer) {
+    return peer->index == 0 ? assist(peer) : collect(peer, (int)peer->index - 1);
+}
+
 static void close_averager(scenario_peer *peer) {
     hive_averager_close(peer->handle);
 }
@@ -331,15 +365,18 @@ static void close_split(scenario_peer *peer) {
 }
 
 // Inputs name these by their place, so a new one goes last.
-static const scenario scenarios[] = {{"calls", "Nnc", use_calls, close_service, false},
-                                     {"relay", "NCl", use_relay, close_service, false},
-                                     {"averager", "nnc", use_averager, close_averager, false},
-                                     {"assistant", "Ncc", use_assistant, close_averager, false},
-                                     {"state", "NNl", use_state, close_donor, false},
-                                     {"trainer", "NNCl", use_trainer, close_trainer, false},
-                                     {"server", "nnc", use_server, close_server, false},
-                                     {"federation", "nnn", use_federation, close_federation, false},
-                                     {"split", "nnc", use_split, close_split, false}};
+static const scenario scenarios[] = {
+    {"calls", "Nnc", use_calls, close_service, false},
+    {"relay", "NCl", use_relay, close_service, false},
+    {"averager", "nnc", use_averager, close_averager, false},
+    {"assistant", "Ncc", use_assistant, close_averager, false},
+    {"state", "NNl", use_state, close_donor, false},
+    {"trainer", "NNCl", use_trainer, close_trainer, false},
+    {"server", "nnc", use_server, close_server, false},
+    {"federation", "nnn", use_federation, close_federation, false},
+    {"split", "nnc", use_split, close_split, false},
+    {"collectives", "nn", use_collectives, close_averager, false},
+    {"assisted collectives", "Ncc", use_assisted_collectives, close_averager, false}};
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t most, unsigned seed) {
     return scenario_mutate(HIVEI_COUNT(scenarios), data, size, most, seed);

@@ -6,11 +6,11 @@ ISOLATE := sh examples/bench/isolate.sh
 MPI_FLAGS = $(addprefix -isystem ,$(shell mpicc --showme:incdirs))
 PEER_FLAGS = -DBENCH_PEERS $(MPI_FLAGS)
 
-PEER_TABLES := allreduce calls kernels primitives polling scaling
+PEER_TABLES := allreduce collectives calls kernels primitives polling scaling
 LINK_TABLES := shaped distance long
 
 .PHONY: bench bench-peers bench-links bench-steps bench-training bench-language bench-sizes \
-	$(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
+	bench-backend $(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
 
 # One after another, even under -j.
 IN_TURN = @for table in $1; do $(MAKE) -s bench-$$table || exit; echo; done
@@ -18,11 +18,14 @@ IN_TURN = @for table in $1; do $(MAKE) -s bench-$$table || exit; echo; done
 bench: build/bench/allreduce ## Time averaging against bare sockets
 	@$(ISOLATE) $< $(BENCH)
 
-bench-peers: ## Run the next six, of which two need Gloo, Open MPI, libsodium and msgpack-c
+bench-peers: ## Run the next seven, of which three need Gloo, Open MPI, libsodium and msgpack-c
 	$(call IN_TURN,$(PEER_TABLES))
 
 bench-allreduce: build/bench/allreduce-peers ## Against Gloo and Open MPI; draws build/bench/chart.svg
 	@$(ISOLATE) $< --chart build/bench/chart.svg $(BENCH)
+
+bench-collectives: build/bench/collectives ## Each collective against Gloo's
+	@$(ISOLATE) $<
 
 bench-calls: build/bench/allreduce ## System calls on io_uring against epoll; needs root
 	@$(ISOLATE) $< --system-calls -s 4M,100M -c plaintext,encrypted -r 3 $(BENCH)
@@ -65,6 +68,9 @@ bench-steps: build/bench/steps ## A trainer's step: CPU time among 64 peers, tim
 bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode on Fashion-MNIST
 	@sh examples/bench/training.sh $< build/fashion
 
+bench-backend: build/python/optimized ## A step of DistributedDataParallel, against Gloo's
+	@PYTHONPATH=$< $(ISOLATE) $(PYTHON) -B examples/bench/backend.py
+
 bench-language: build/python/optimized build/bench/bible.txt ## Loss and bytes of each mode on a transformer
 	@PYTHONPATH=build/python/optimized $(PYTHON) -B examples/bench/language.py build/bench/bible.txt \
 		build/bench/language.svg $(BENCH)
@@ -89,6 +95,9 @@ $(addprefix build/bench/,allreduce kernels primitives polling distance long_link
 build/bench/allreduce-peers: examples/bench/allreduce.c build/bench/gloo_wrapper.o $(BENCH_HEADERS)
 	$(BUILD) $(PEER_FLAGS) build/bench/gloo_wrapper.o -lgloo -lstdc++ -lm \
 		$(shell mpicc --showme:link)
+
+build/bench/collectives: examples/bench/collectives.c build/bench/gloo_wrapper.o $(BENCH_HEADERS)
+	$(BUILD) build/bench/gloo_wrapper.o -lgloo -lstdc++ -lm
 
 build/bench/gloo_wrapper.o: examples/bench/gloo_wrapper.cpp examples/bench/gloo_wrapper.h \
 		examples/bench/job.h

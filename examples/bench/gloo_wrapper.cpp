@@ -2,12 +2,15 @@
 
 #include "gloo_wrapper.h"
 
+#include <gloo/allgather.h>
 #include <gloo/allreduce.h>
 #include <gloo/allreduce_bcube.h>
 #include <gloo/allreduce_halving_doubling.h>
 #include <gloo/allreduce_ring.h>
 #include <gloo/allreduce_ring_chunked.h>
+#include <gloo/broadcast.h>
 #include <gloo/math.h>
+#include <gloo/reduce_scatter.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/file_store.h>
 #include <gloo/rendezvous/prefix_store.h>
@@ -20,6 +23,7 @@ struct wrapper {
 namespace {
 
 using context_pointer = std::shared_ptr<gloo::Context>;
+using reduction = void (*)(void *, const void *, const void *, size_t);
 
 // A device has a thread that wakes every few milliseconds, so all algorithms share one.
 context_pointer connect(const job *work, wrapper_algorithm algorithm) {
@@ -34,19 +38,34 @@ context_pointer connect(const job *work, wrapper_algorithm algorithm) {
 }
 
 std::function<void()> by_function(const context_pointer &context, const job *work,
-                                  gloo::AllreduceOptions::Algorithm algorithm) {
-    void (*sum)(void *, const void *, const void *, size_t) = gloo::sum<float>;
+                                  gloo::AllreduceOptions::Algorithm algorithm,
+                                  reduction reduce = gloo::sum<float>) {
     auto options = std::make_shared<gloo::AllreduceOptions>(context);
     options->setAlgorithm(algorithm);
     options->setOutput(work->data, work->count);
-    options->setReduceFunction(sum);
+    options->setReduceFunction(reduce);
     return [options] { gloo::allreduce(*options); };
 }
 
-template <typename Algorithm>
-std::function<void()> by_class(const context_pointer &context, const job *work) {
+std::function<void()> broadcast(const context_pointer &context, const job *work) {
+    auto options = std::make_shared<gloo::BroadcastOptions>(context);
+    options->setOutput(work->data, work->count);
+    options->setRoot(0);
+    return [options] { gloo::broadcast(*options); };
+}
+
+std::function<void()> gather(const context_pointer &context, const job *work) {
+    auto options = std::make_shared<gloo::AllgatherOptions>(context);
+    size_t share = work->count / work->size;
+    options->setInput(work->data + share * work->rank, share);
+    options->setOutput(work->out, work->count);
+    return [options] { gloo::allgather(*options); };
+}
+
+template <typename Algorithm, typename... More>
+std::function<void()> by_class(const context_pointer &context, const job *work, More... more) {
     auto algorithm = std::make_shared<Algorithm>(context, std::vector<float *>{work->data},
-                                                 static_cast<int>(work->count));
+                                                 static_cast<int>(work->count), more...);
     return [algorithm] { algorithm->run(); };
 }
 
@@ -65,6 +84,20 @@ wrapper *wrapper_open(const job *work, wrapper_algorithm algorithm) {
         return new wrapper{by_class<gloo::AllreduceRingChunked<float>>(context, work)};
     case WRAPPER_HALVING_DOUBLING:
         return new wrapper{by_class<gloo::AllreduceHalvingDoubling<float>>(context, work)};
+    case WRAPPER_MIN:
+        return new wrapper{
+            by_function(context, work, gloo::AllreduceOptions::Algorithm::RING, gloo::min<float>)};
+    case WRAPPER_MAX:
+        return new wrapper{
+            by_function(context, work, gloo::AllreduceOptions::Algorithm::RING, gloo::max<float>)};
+    case WRAPPER_BROADCAST:
+        return new wrapper{broadcast(context, work)};
+    case WRAPPER_GATHER:
+        return new wrapper{gather(context, work)};
+    case WRAPPER_SCATTER:
+        return new wrapper{by_class<gloo::ReduceScatterHalvingDoubling<float>>(
+            context, work,
+            std::vector<int>(work->size, static_cast<int>(work->count / work->size)))};
     default:
         return new wrapper{by_class<gloo::AllreduceBcube<float>>(context, work)};
     }

@@ -1,4 +1,4 @@
-// Gloo's all-reduce algorithms, for C to call. An error ends the program.
+// Gloo's all-reduce algorithms and its other collectives, for C to call. An error ends the program.
 
 #ifndef GLOO_WRAPPER_H
 #define GLOO_WRAPPER_H
@@ -12,15 +12,20 @@ extern "C" {
 typedef enum {
     WRAPPER_RING, // this and the next are gloo::allreduce, which PyTorch calls
     WRAPPER_BCUBE,
-    WRAPPER_RING_WHOLE, // the rest are classes that register their buffers once
+    WRAPPER_RING_WHOLE, // these four are classes that register their buffers once
     WRAPPER_RING_CHUNKED,
     WRAPPER_HALVING_DOUBLING,
-    WRAPPER_BCUBE_REGISTERED
+    WRAPPER_BCUBE_REGISTERED,
+    WRAPPER_MIN,
+    WRAPPER_MAX,
+    WRAPPER_BROADCAST, // from rank 0
+    WRAPPER_GATHER,    // of each member's share of `data`, into `out`
+    WRAPPER_SCATTER    // leaves the sum of its share at the start of `data`
 } wrapper_algorithm;
 
 typedef struct wrapper wrapper;
 
-// Each run sums `work->data` in place.
+// Each run works on `work->data` in place.
 wrapper *wrapper_open(const job *work, wrapper_algorithm algorithm);
 void wrapper_run(wrapper *self);
 void wrapper_close(wrapper *self);
