@@ -47,9 +47,8 @@ def run_rank(rank: int, size: int, port: int) -> None:
     gloo, ours = (statistics.median(each) for each in zip(*turns[WARM_UPS:], strict=True))
     if rank == 0:
         verdict = "met" if ours <= MOST_RATIO * gloo else "MISSED"
-        print(
-            f"{size} ranks: Gloo {gloo:.0f} ms, hive {ours:.0f} ms, {ours / gloo:.2f} <= {MOST_RATIO} {verdict}"
-        )
+        ratio = f"{ours / gloo:.2f} <= {MOST_RATIO} {verdict}"
+        print(f"{size} ranks: Gloo {gloo:.0f} ms, hive {ours:.0f} ms, {ratio}")
     dist.destroy_process_group()
 
 

@@ -169,8 +169,9 @@ class Borrowed:
         """The library can't see their sizes."""
         for label, count, out_count in self._out_counts:
             if out_count * divided != count * times:
+                needed = f"{count * times / divided:.15g}"
                 raise ValueError(
-                    f"the `out` of {label} has {out_count} elements, and needs {count * times / divided:.15g}"
+                    f"the `out` of {label} has {out_count} elements, and needs {needed}"
                 )
 
     def follow_streams(self) -> None:

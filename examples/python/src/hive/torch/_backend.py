@@ -59,7 +59,7 @@ def _apart(tensor: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 
 
 class Group(dist.ProcessGroup):  # type: ignore[misc]
-    """After a collective has failed, so does every call, and the other ranks are not left waiting."""
+    """After a collective has failed, so does every call, and no other rank is left waiting."""
 
     def __init__(self, driver: Driver, run: str, given: Any, stall_ms: int) -> None:
         super().__init__(given.group_rank, given.group_size)

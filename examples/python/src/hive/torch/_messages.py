@@ -80,10 +80,11 @@ class Messages:
 
     def close(self, cause: Error) -> list[Ending]:
         endings = [self._give_up(each, cause) for each in self._waiting + self._moving]
-        for op in [*self._pulls, *self._probes.values()]:
-            op.close()
+        for probe in self._probes.values():
+            probe.close()
         self._arrived.clear()
         self._service.close()
+        self._pulls.clear()
         return endings
 
     def _take_arrivals(self) -> None:

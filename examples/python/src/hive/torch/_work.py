@@ -22,6 +22,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._tensors = tensors
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         self._promise = torch.futures.Future(devices=list(devices))
+        # torch's C++ would take an exception that is set for a value, but not one that is raised.
         self._future = self._promise.then(lambda promise: promise.wait())
         self._ended = threading.Event()
         self._failure: Exception | None = None
@@ -29,7 +30,6 @@ class Work(dist.Work):  # type: ignore[misc]
     def end(self, failure: Exception | None = None) -> None:
         self._failure = failure
         self._ended.set()
-        # torch's C++ takes an exception that is set for a value, but not one that a callback raises.
         if failure:
             self._promise.set_exception(failure)
         else:
