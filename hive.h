@@ -239,7 +239,9 @@
 // there. One that has exited, has closed its averager, or is silent for stall_timeout_ms fails it,
 // and the next op waits for a new group. One whose node answers, as it does with `background`, is
 // waited for up to timeout_ms or match_timeout_ms. So begin with a barrier, at which all meet. What
-// differs is told to all. After any other failure, close the averager, so that nobody waits.
+// differs is told to all. After any other failure, close the averager, so that nobody waits. A
+// member that can't be dialled is asked only if it has a link to the asker, or had one in the last
+// 10 minutes; otherwise its loss looks like lateness.
 //
 // Each member of a gather sends its part to every other, and each of a scatter receives its own. If
 // some can't be dialled, the rest carry their parts. A root sends its tensors once, in shares that
@@ -35474,12 +35476,28 @@ static void hivei_match_note_generation(hivei_match *match, uint64_t generation)
     }
 }
 
+static bool hivei_plan_ranks_fit(const hivei_plan *plan, size_t group_size) {
+    bool is_stated[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    for (size_t i = 0; i < plan->count; i++) {
+        const hivei_member *member = &plan->members[i];
+        if (member->role == HIVEI_ROLE_ASSISTANT) {
+            continue;
+        }
+        if (member->rank >= group_size || is_stated[member->rank]) {
+            return false;
+        }
+        is_stated[member->rank] = true;
+    }
+    return true;
+}
+
 static bool hivei_match_accepts(const hivei_match *match, const hivei_plan *plan) {
     const hivei_member *member = &plan->members[plan->own];
     return member->role == match->member.role && member->rank == match->member.rank &&
            hivei_load64(&member->weight) == hivei_load64(&match->member.weight) &&
            (member->contact.address.port != 0) == hivei_member_reduces(&match->member) &&
            (match->member.may_link || !member->stands_in) &&
+           (!match->terms.ranked || hivei_plan_ranks_fit(plan, match->terms.group_size)) &&
            plan->least_members >= match->terms.least_members;
 }
 
@@ -36014,7 +36032,7 @@ static void hivei_member_watch_ask(hivei_timer *timer) {
     int64_t period = hivei_member_watch_period(watch);
     for (size_t i = 0; i < watch->other_count; i++) {
         hivei_watched_member *other = &watch->others[i];
-        bool has_link = node->clock.now - other->heard_at < HIVEI_LINK_STALE_AFTER;
+        bool has_link = node->clock.now - other->heard_at < HIVEI_LINK_STALE_AFTER || hivei_link_listed(node, &other->member.contact.id);
         if (!other->is_lost && !other->call.channel && (other->has_way || has_link)) {
             hivei_call_start(node, &other->call, &other->member.contact, HIVEI_MEMBER_WATCH_METHOD,
                              hivei_bytes_of_text(watch->name),
@@ -40746,6 +40764,7 @@ typedef struct {
     size_t residual_half;
     bool rises;     // DiLoCo's momentum, as it does by default
     double lead;    // the part of its next local steps that this peer has taken during the round
+    double others_weight; // in the last round of either kind, by which it foresees its share
     uint64_t basis; // the id of the round that found it; 0 if there is none
     float share;    // of the mean, in the last round
     uint64_t step;  // after which the last round was packed
@@ -41071,8 +41090,9 @@ static bool hivei_train_buffers_pack_change(hivei_train_buffers *buffers, size_t
 
 // Computes this peer's factors of the mean that is packed: the right ones too, if it has a basis.
 static void hivei_train_buffers_factor(hivei_train_buffers *buffers, bool has_new_basis,
-                                       bool has_samples) {
+                                       uint64_t samples) {
     const hivei_replica *replica = buffers->replica;
+    float share = (float)((double)samples / HIVEI_MAX((double)samples + buffers->others_weight, 1));
     for (size_t i = 0; i < replica->starts[HIVEI_USE_BUFFER] && buffers->config->rank > 0; i++) {
         const hivei_tensor_copies *copies =
             &buffers->copies[replica->starts[HIVEI_USE_GRADIENT] + i];
@@ -41081,10 +41101,10 @@ static void hivei_train_buffers_factor(hivei_train_buffers *buffers, bool has_ne
         if (factors->owed && has_new_basis) {
             hivei_left_orthonormalize(replica->simd, factors->form, factors->left);
         }
-        if (!factors->owed || !has_samples) {
+        if (!factors->owed || samples == 0) {
             continue;
         }
-        hivei_factors_add_owed(replica->simd, factors, matrix, copies->sent, buffers->share);
+        hivei_factors_add_owed(replica->simd, factors, matrix, copies->sent, share);
         if (!has_new_basis) {
             const float *last = (const float *)hivei_replica_own(replica, HIVEI_USE_FACTOR, i);
             hivei_right_begin(replica->simd, factors->form, factors->right, last,
@@ -41113,8 +41133,7 @@ static hive_status hivei_train_buffers_pack(hivei_train_buffers *buffers, hivei_
             hivei_train_buffers_pack_mean(buffers, i, packed, unpacked);
         }
     }
-    hivei_train_buffers_factor(buffers, false,
-                               purpose == HIVEI_PURPOSE_STEP && packed + unpacked > 0);
+    hivei_train_buffers_factor(buffers, false, purpose == HIVEI_PURPOSE_STEP ? packed + unpacked : 0);
     return hivei_copier_collect(&replica->copier, error);
 }
 
@@ -42017,19 +42036,21 @@ static uint64_t hivei_train_peer_membership(const hivei_train_peer *peer, const 
     return membership;
 }
 
-static float hivei_plan_own_share(const hivei_plan *plan) {
+static void hivei_train_peer_note_share(hivei_train_peer *peer, const hivei_plan *plan) {
     double total = 0;
     for (size_t i = 0; i < plan->count; i++) {
         total += hivei_member_contributes(&plan->members[i]) ? plan->members[i].weight : 0;
     }
-    return total > 0 ? (float)(plan->members[plan->own].weight / total) : 0;
+    double own = plan->members[plan->own].weight;
+    peer->buffers->share = total > 0 ? (float)(own / total) : 0;
+    peer->buffers->others_weight = HIVEI_MAX(total - own, 0);
 }
 
 // A peer that has lost the others has found none.
 static void hivei_train_peer_take_basis(hivei_train_peer *peer, const hivei_plan *plan) {
     peer->has_new_basis = !hivei_plan_changes_nothing(plan);
     peer->buffers->basis = peer->has_new_basis ? plan->id + 1 : 0;
-    peer->buffers->share = hivei_plan_own_share(plan);
+    hivei_train_peer_note_share(peer, plan);
     hivei_stopwatch_take_back_lap(&peer->stopwatch, peer->plan.time);
     hivei_train_peer_enter(peer, peer->has_new_basis ? HIVEI_PHASE_WORKING : HIVEI_PHASE_READY);
 }
@@ -42038,7 +42059,7 @@ static void hivei_train_peer_take_step(hivei_train_peer *peer, const hivei_plan 
                                        const hivei_step_result *result) {
     bool contributed = hivei_member_contributes(&plan->members[plan->own]);
     peer->buffers->residual_half ^= !result->alone && contributed;
-    peer->buffers->share = hivei_plan_own_share(plan);
+    hivei_train_peer_note_share(peer, plan);
     peer->buffers->basis = 0;
     hivei_history_take_step(&peer->history, hivei_train_peer_membership(peer, plan), plan->id,
                             result->peers, peer->plan.time);
@@ -42876,10 +42897,10 @@ static void hivei_trainer_pack(hive_trainer *trainer) {
 
 static void hivei_trainer_take_basis(hive_trainer *trainer) {
     hivei_train_peer *peer = &trainer->peer;
-    bool has_samples = peer->packed.samples > 0;
+    uint64_t samples = peer->packed.samples;
     peer->has_new_basis = false;
     hivei_leave(trainer->base.node);
-    hivei_train_buffers_factor(&trainer->buffers, true, has_samples);
+    hivei_train_buffers_factor(&trainer->buffers, true, samples);
     hivei_enter(trainer->base.node);
     if (!hivei_trainer_has_failed(trainer) && peer->phase == HIVEI_PHASE_WORKING) {
         hivei_train_peer_enter(peer, HIVEI_PHASE_READY);

@@ -18671,6 +18671,26 @@ TEST(train_factors_owe_exactly_what_was_left_out_though_rounds_fail) {
     }
 }
 
+// Its share of the last round then says nothing of its share of the next.
+TEST(train_factors_of_a_peer_that_has_sat_a_round_out_keep_their_size) {
+    hive_trainer_config config = {.rank = 2, .steps = 40, .repair_steps = -1};
+    test_training *run = training_open_equal(2, config);
+    TRAINING_UNTIL(run, training_has_reached(run, 5));
+    hive_trainer *trainer = run->peers[0].trainer;
+    TRAINING_UNTIL(run, trainer->peer.phase == HIVEI_PHASE_IN_ROUND);
+    const hivei_tensor_copies *copies =
+        &trainer->buffers.copies[trainer->replica.starts[HIVEI_USE_GRADIENT]];
+    hivei_member members[] = {{.weight = 0}, {.weight = 8}};
+    hivei_train_peer_note_share(&trainer->peer, &(hivei_plan){.members = members, .count = 2});
+    hivei_train_buffers_factor(&trainer->buffers, false, 8);
+    for (size_t i = 0; i < POWER_SIZE; i++) {
+        double wanted = ((const float *)copies->sent)[i] + 2 * copies->factors.owed[i];
+        CHECK_COMPARE(distance(((const float *)copies->result)[i], wanted), <, 1e-5);
+    }
+    CHECK(copies->factors.owed[0] != 0);
+    training_close(run);
+}
+
 static void training_check_same_gradients(test_training *run, size_t index) {
     hivei_digest *digests = run->user;
     const training_peer *peer = &run->peers[index];

@@ -76,6 +76,12 @@ static void world_trainer_apply(world_peer *peer) {
 
 static void world_trainer_record_step(world_peer *peer, uint64_t step, size_t peers) {
     ledger_marks marks = world_marks(&peer->model);
+    const hive_trainer *trainer = peer->handle;
+    // Such a peer keeps a part of its difference from all others, so only its copy of the shared
+    // model tells the version.
+    if (trainer->buffers.rises && trainer->config.overlap) {
+        memcpy(marks.values, trainer->replica.anchors[0], sizeof marks.values);
+    }
     marks.hidden = world_trainer_runs_ahead(peer->world) ? peer->index : LEDGER_NO_MARK;
     ledger_version *version = peers > 1 ? ledger_find(&peer->world->ledger, marks, step) : NULL;
     if (!version || version->peers != peers) {

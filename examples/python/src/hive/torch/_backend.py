@@ -1,6 +1,7 @@
 """The backend "hive" of torch.distributed: a process group over one ranked averager."""
 
 import hashlib
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -85,12 +86,31 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         )
         self._messages = Messages(driver.node, f"sends/{name}", timeout_ms, stall_ms)
         try:
-            met = self._averager.collective(Operation.BARRIER)
+            met = self._meet(given.global_ranks_in_group)
         except BaseException:
             self.shutdown()
             raise
         self._messages.ids = [member.id for member in met.members if member.rank >= 0]
         driver.add(self)
+
+    def _meet(self, global_ranks: list[int]) -> Round:
+        """Until a subgroup has met, only the default group knows whom it waits for."""
+        world = dist.group.WORLD if dist.is_initialized() else None
+        node = self.driver.node
+        with self._averager.start_collective(Operation.BARRIER) as barrier:
+            asked = time.monotonic()
+            while isinstance(world, Group) and not barrier.done:
+                node._sleep()
+                if time.monotonic() - asked >= self.stall_ms / 10_000:
+                    asked = time.monotonic()
+                    world._raise_if_lost(global_ranks)
+            return barrier.wait()
+
+    def _raise_if_lost(self, ranks: list[int]) -> None:
+        others = {rank: self._messages.ids[rank] for rank in ranks if rank != self.rank()}
+        with self.driver.node._use():
+            for loss in self._messages.probes.find_losses(others).values():
+                raise loss
 
     # -- What torch asks of any group --
 

@@ -12,13 +12,12 @@ from .._c import Error, Status
 from .._node import Node, Op
 from .._service import Request, Service
 from .._tensors import Borrowed
+from ._probes import Probes
 from ._work import Ending, Work, failing, failure_of
 
 _MOST_BYTES = 2**40
 _MOST_WAITING = 4096
 _PULLS = 4
-# Nobody serves it. A live node says so, a stopped one is silent, and a dead one's port is closed.
-_PROBE = "is this rank there"
 
 
 @dataclass(eq=False)
@@ -26,7 +25,8 @@ class _Transfer:
     work: Work
     rank: int | None
     tag: int
-    tensor: torch.Tensor
+    tensor: Borrowed | None
+    """A recv's. It follows the stream of the thread that made it."""
     began: float
     op: Op[Bundle] | Op[None] | None = None
     """A send's call, or a recv's answer."""
@@ -51,21 +51,26 @@ class Messages:
         self._arrived: dict[tuple[int, int, int], Request] = {}
         self._waiting: list[_Transfer] = []
         self._moving: list[_Transfer] = []
-        self._probes: dict[int, Op[Bundle]] = {}
+        self._failed_sends: set[tuple[int | None, int]] = set()
+        self.probes = Probes(node, f"probes/{name}", stall_ms)
         self._lost: dict[int, Error] = {}
         self._probed = 0.0
 
     def send(self, work: Work, host: torch.Tensor, rank: int, tag: int) -> None:
+        if (rank, tag) in self._failed_sends:
+            cause = Error(Status.PEER_LOST, "an earlier one has failed, so their order is lost")
+            raise failure_of(f"a send to rank {rank} with tag {tag}", cause)
         value = [tag, self._sent[rank, tag]]
         op = self._node.start_call(
             self._name, value, host, peer=self.ids[rank], timeout_ms=self._timeout_ms
         )
         self._sent[rank, tag] += 1
-        self._moving.append(_Transfer(work, rank, tag, host, time.monotonic(), op))
+        self._moving.append(_Transfer(work, rank, tag, None, time.monotonic(), op))
 
     def receive(self, work: Work, tensor: torch.Tensor, rank: int | None, tag: int) -> list[Ending]:
         """With no rank, from any."""
-        self._waiting.append(_Transfer(work, rank, tag, tensor, time.monotonic()))
+        borrowed = Borrowed(tensor).forget_shapes()
+        self._waiting.append(_Transfer(work, rank, tag, borrowed, time.monotonic()))
         return self._match()
 
     def collect(self) -> list[Ending]:
@@ -73,15 +78,14 @@ class Messages:
         endings = self._match()
         for transfer in [each for each in self._moving if each.op and each.op.done]:
             self._moving.remove(transfer)
-            endings.append((transfer.work, partial(_finish, transfer)))
+            endings.append((transfer.work, partial(self._finish, transfer)))
         if time.monotonic() - self._probed >= self._stall_ms / 10_000:
             endings += self._check_ranks()
         return endings
 
     def close(self, cause: Error) -> list[Ending]:
         endings = [self._give_up(each, cause) for each in self._waiting + self._moving]
-        for probe in self._probes.values():
-            probe.close()
+        self.probes.close()
         self._arrived.clear()
         self._service.close()
         self._pulls.clear()
@@ -112,9 +116,10 @@ class Messages:
 
     def _deliver(self, request: Request, transfer: _Transfer) -> list[Ending]:
         """The recv ends once the sender has the answer, since the program may then exit."""
+        assert transfer.tensor
         try:
-            request._read(Borrowed(transfer.tensor).forget_shapes())
-        except (Error, TypeError, ValueError) as error:
+            request._read(transfer.tensor)
+        except Error as error:
             request.refuse(f"its recv failed: {error}", Status.LAYOUT)
             return [self._give_up(transfer, error)]
         transfer.op = request._start_reply()
@@ -127,33 +132,38 @@ class Messages:
         transfers = [each for each in self._waiting + self._moving if each.began < before]
         others = {rank for rank, each in enumerate(self.ids) if each != self._node.id}
         wanted = [others if each.rank is None else {each.rank} for each in transfers]
-        for rank in set().union(*wanted, self._probes):
-            self._probe(rank, again=any(rank in ranks for ranks in wanted))
+        asked = {rank: self.ids[rank] for ranks in wanted for rank in ranks}
+        self._lost = lost = {rank: self._lost[rank] for rank in asked.keys() & self._lost.keys()}
+        lost |= self.probes.find_losses(asked)
         endings = []
         for transfer, ranks in zip(transfers, wanted, strict=True):
-            if ranks and ranks <= self._lost.keys():
-                endings.append(self._give_up(transfer, self._lost[min(ranks)]))
+            if ranks and ranks <= lost.keys():
+                endings.append(self._give_up(transfer, lost[min(ranks)]))
             elif 1000 * (self._probed - transfer.began) > self._timeout_ms:
                 endings.append(
                     self._give_up(transfer, Error(Status.TIMEOUT, "the group's timeout has passed"))
                 )
+        if endings:
+            lost.clear()  # a rank that was only paused may be of use to a later call
         return endings
 
-    def _probe(self, rank: int, again: bool) -> None:
-        if (probe := self._probes.get(rank)) and probe.done:
-            try:
-                self._probes.pop(rank)._finish()
-            except Error as error:
-                if error.status in (Status.UNREACHABLE, Status.TIMEOUT):
-                    self._lost[rank] = Error(Status.PEER_LOST, f"rank {rank} is gone: {error}")
-        if again and rank not in self._probes and rank not in self._lost:
-            timeout_ms = 6 * self._stall_ms // 10  # and up to four periods pass around it
-            self._probes[rank] = self._node.start_call(
-                _PROBE, peer=self.ids[rank], timeout_ms=timeout_ms
-            )
+    def _finish(self, transfer: _Transfer) -> None:
+        assert transfer.op
+        try:
+            transfer.op._finish()
+        except Error as error:
+            if error.status != Status.LAYOUT:  # which its recv has refused, and so counted
+                self._note_failure(transfer)
+            if transfer.work.source < 0:
+                raise _failure(transfer, error) from error
+
+    def _note_failure(self, transfer: _Transfer) -> None:
+        if transfer.op and transfer.work.source < 0:
+            self._failed_sends.add((transfer.rank, transfer.tag))
 
     def _give_up(self, transfer: _Transfer, cause: Exception) -> Ending:
         (self._moving if transfer.op else self._waiting).remove(transfer)
+        self._note_failure(transfer)
         if transfer.op:
             transfer.op.close()
         return failing(transfer.work, _failure(transfer, cause))
@@ -162,13 +172,3 @@ class Messages:
 def _failure(transfer: _Transfer, cause: Exception) -> Exception:
     whom = "any rank" if transfer.rank is None else f"rank {transfer.rank}"
     return failure_of(f"a send or recv with {whom}, tag {transfer.tag},", cause)
-
-
-def _finish(transfer: _Transfer) -> None:
-    assert transfer.op
-    try:
-        transfer.op._finish()
-    except Error as error:
-        is_received = transfer.work.source >= 0
-        if not is_received:
-            raise _failure(transfer, error) from error

@@ -3,6 +3,7 @@
 import atexit
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -11,6 +12,9 @@ import torch.distributed as dist
 
 from .._c import Error, Status
 from .._node import Node
+
+_MOST_WAITING_CALLBACKS = 256
+_CALLBACK_SECONDS = 0.02
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -27,11 +31,14 @@ class Work(dist.Work):  # type: ignore[misc]
         self._ended = threading.Event()
         self._failure: Exception | None = None
 
-    def end(self, failure: Exception | None = None) -> None:
+    def end(self, failure: Exception | None) -> None:
         self._failure = failure
         self._ended.set()
-        if failure:
-            self._promise.set_exception(failure)
+
+    def settle_future(self) -> None:
+        """Runs its callbacks."""
+        if self._failure:
+            self._promise.set_exception(self._failure)
         else:
             self._promise.set_result(self._tensors)
 
@@ -80,6 +87,28 @@ class Client(Protocol):
     def shutdown(self) -> None: ...
 
 
+class _Futures:
+    """Settles them in order, but past a callback that lasts, which may be waiting for the next."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_MOST_WAITING_CALLBACKS, "hive callbacks")
+        self._last = threading.Event()
+        self._last.set()
+
+    def settle(self, work: Work) -> None:
+        before, self._last = self._last, threading.Event()
+        try:
+            self._threads.submit(self._settle, work, before, self._last)
+        except RuntimeError:  # the interpreter is ending, and starts no thread
+            self._settle(work, before, self._last)
+
+    @staticmethod
+    def _settle(work: Work, before: threading.Event, done: threading.Event) -> None:
+        before.wait(_CALLBACK_SECONDS)
+        work.settle_future()
+        done.set()
+
+
 class Driver:
     """Start an op and note it under `node._use()`, or its end may wake nobody."""
 
@@ -113,6 +142,7 @@ class Driver:
             client.shutdown()
 
     def _run(self) -> None:
+        futures = _Futures()
         while self._clients:
             try:
                 self.node._sleep()
@@ -123,12 +153,12 @@ class Driver:
                     raise
                 self._shutdown()
                 return
-            end_all(endings)
+            end_all(endings, futures.settle)
             del endings  # they hold tensors
 
 
-def end_all(endings: list[Ending]) -> None:
-    """Runs the callbacks of futures, so no lock is held."""
+def end_all(endings: list[Ending], settle: Callable[[Work], None] = Work.settle_future) -> None:
+    """It may run the callbacks of futures, so no lock is held."""
     for work, finish in endings:
         try:
             with torch.inference_mode():  # in which any tensor may be written
@@ -136,7 +166,8 @@ def end_all(endings: list[Ending]) -> None:
         except Exception as failure:
             work.end(failure)
         else:
-            work.end()
+            work.end(None)
+        settle(work)
 
 
 def failing(work: Work, failure: Exception) -> Ending:
