@@ -78,11 +78,11 @@
 //                train_local_replica train_factors train_mode_buffers train_download train_peer
 //                trainer
 //   Federated  The parameter server, federations, and split learning
-//                model_sweep federated_resume fedavg_arithmetic server_wire server_workers
-//                server_update_checks server_uploads server_rival_warning parameter_server
-//                worker_exchange worker federation_topology federation_peers serverless_federation
-//                split_wire split_state split_client split_clients split_server split_failover
-//                split_learner
+//                model_mirror model_sweep federated_resume fedavg_arithmetic server_wire
+//                server_workers server_update_checks server_uploads server_rival_warning
+//                parameter_server worker_exchange worker federation_topology federation_peers
+//                serverless_federation split_wire split_state split_client split_clients
+//                split_server split_failover split_learner
 //   Experts    Reserved for a mixture of experts, and empty
 //
 // A tensor's way: hive_average queues it in `averager`, and `tensor_layout` describes it.
@@ -253,10 +253,10 @@
 // copy a range out and in, and the library touches it through those alone. With CUDA, each is
 // one cudaMemcpy.
 //
-// That works in an averager, the trainer, hive_donor_give, hive_checkpoint_save, hive_bundle_read
-// and hive_model_hash. All other calls refuse such a tensor. Peers need not agree on where theirs
-// lie. An averager runs the hooks on the thread that polls, with the node's lock held; all other
-// calls run them on your thread, before they return.
+// That works in an averager, the trainer, the MODELS below, hive_donor_give, hive_checkpoint_save,
+// hive_bundle_read and hive_model_hash. All other calls refuse such a tensor. Peers need not agree
+// on where theirs lie. An op runs the hooks on the thread that polls, with the node's lock held;
+// all other calls run them on your thread, before they return.
 //
 // A round copies each chunk as it is sent or comes, while the sockets carry the others. With `out`
 // it takes no host memory beyond its windows and 1 MiB; in place it takes the staging copy. A
@@ -474,9 +474,24 @@
 // f32, and their shared model takes one more such copy. With gradients, a step averages and copies
 // only one of repair_steps slices of each parameter and statistic.
 //
+// MODELS
+//
+// A parameter server, its workers, a federation and split learning take a model as three lists:
+//
+//   model    The weights, in f32, f16, bf16 or f64. Split learning calls them `front`.
+//   buffers  Any dtype. Floats, such as running variances, are only averaged: no codec, optimizer
+//            or guard touches them, and what all hold alike stays exact. Others, such as counters,
+//            are taken whole from the peer with the most samples.
+//   frozen   Any bits, so a mask with infinities goes here. They are sent only to a peer that holds
+//            other values, and so once at most. They are read at any time: never change them.
+//
+// Each tensor on a device has a copy in `staging` memory. If a write to the device fails, the op
+// ends with HIVE_E_PARTIAL_WRITE. The result is safe in that copy: a save has it, and the next op
+// writes it again. A server keeps what rounding to f16 or bf16 takes from a step for the next one.
+//
 // PARAMETER SERVER
 //
-// For data that can't move. A server holds an f32 model, and workers find it by name. In a round
+// For data that can't move. A server holds the model, and workers find it by name. In a round
 // each trains on its own data, and the server averages their results by sample count (FedAvg).
 // The server calls hive_server_round for each round, and then hive_server_finish. A worker does:
 //
@@ -493,17 +508,31 @@
 //
 // A worker that misses a deadline, or loses its connection, is not waited for again until it is
 // back. A server that starts again takes the model from a worker, as that was sent to it: so with
-// the codec's rounding, and without the momentum. Its own checkpoint keeps both whole.
+// the codec's rounding. Only its own checkpoint has the optimizer's state, which it keeps even if a
+// worker's model is some rounds further on.
+//
+// With `sample`, a round takes that many of the workers that wait, and more if it lacks its quorum.
+// The choice follows from `seed`, the round and the workers' ids, so give them an identity_file to
+// repeat a run.
 //
 // With `overlap` (after Overlap-FedAvg, arXiv 2012.06706) a worker uploads in the background, and
-// trains on from the newest global model plus its own change that this lacks. Let d_k be worker k's
-// start less its result, and p_k its share of the samples. The server's step, for each element:
+// trains on from the newest global model plus its own change that this lacks. It keeps its own
+// buffers until the end. While an exchange lasts it goes on to further rounds, up to `max_lead`,
+// and its next upload holds them all, with the mean of their samples. So a fast worker then trains
+// more than a slow one. The finish collects what is left.
 //
-//     g = sum p_k d_k      h = g + lambda c^2 (w_t - w_(t-1))      w_(t+1) = w_t - v
-//     c = sum p_k d_k^2    v = beta (v + h - g) + h
+// Let d_k be worker k's start less its result, and p_k its share of the samples. The server's step,
+// for each element, from a state of zeros (FedAdam and FedYogi are after arXiv 2003.00295):
+//
+//     g = sum p_k d_k      c = sum p_k d_k^2      h = g + lambda c^2 (w_t - w_(t-1))
+//
+//     FedAvg   v = beta (v + h - g) + h           w_(t+1) = w_t - eta v
+//     FedAdam  v = beta v + (1 - beta) h          w_(t+1) = w_t - eta v / (sqrt(s) + tau)
+//              s = gamma s + (1 - gamma) h^2
+//     FedYogi  the same, but with s = s - (1 - gamma) h^2 sign(s - h^2)
 //
 // Lambda makes up for the uploads' age, and is 0 without overlap. Steps diverge once lambda c^2
-// passes 1, so lower it if a round moves single weights by more than about 2.
+// passes 1, so lower it if an upload moves single weights by more than about 2.
 //
 // With `extra_work`, a worker's speed is its epochs over its time between two hive_worker_next ops.
 // It is told to train 1 + e times the round's epochs, with e = 0.9 (speed / least speed - 1).
@@ -567,6 +596,11 @@
 // step equals the unsplit model's on the joined batch. If some of those are lost, the sum is scaled
 // to the rows of the rest. A client that fell behind is sent the update or the whole front. Only
 // updates may change the front: a round ends with the server's copy, which is trained the same way.
+// So running statistics go in `buffers`, which each step averages by rows.
+//
+// Clients may differ in their rows and batches. Any peer may ask for an evaluation or an early
+// finish, in its result. Activations and their gradient are f32 in main memory, whatever the
+// halves.
 //
 // With `rotate`, every peer that has a `back` gets both halves after each round, and the one with
 // the most battery serves next. If the server is lost, the next by battery starts the round again.
@@ -655,7 +689,8 @@
 //   Neighbour  In a federation it sees its neighbours' models, and can claim free ranks. A robust
 //              rule withstands a few bad neighbours, but the join trusts its source.
 //   Split      The server sees the labels, the activations and the front, and steers the front. A
-//              client can spoil both halves, and with `rotate` claim the battery to serve next.
+//              client can spoil both halves, end the run, and with `rotate` claim the battery to
+//              serve next.
 //
 // Nothing revokes a key but new `allowed_ids` or a new secret on every node. Links have forward
 // secrecy. Datagrams lack it: the secret and either end's identity open recorded ones. Identity
@@ -764,10 +799,15 @@
 //                                reports up to 2^48 samples
 //   Uploads in flight            4 (can be set to 256), and as many again while one worker is slow;
 //                                those of up to 128 KiB are sent at once, and wait in the queue
-//   A server's memory            3 times the model (6 with overlap, else 4 with momentum), the
-//                                uploads in flight, up to 5 that the guard has yet to judge (all,
-//                                under the median or the trimmed mean), an older model for a slow
-//                                worker, and a link for each worker; a worker's, 3 times
+//   A server's memory            3 times an f32 model; 1 more with momentum, 2 for Adam or Yogi,
+//   and
+//                                2 or 3 with overlap. Then the uploads in flight, up to 5 that the
+//                                guard has yet to judge (all, under the median or the trimmed
+//                                mean), an older model for a slow worker, and a link for each
+//                                worker. A worker's is 3 times. Frozen tensors take memory only as
+//                                they arrive
+//   Work in one poll             a model's copy to or from a device, or its frozen tensors' hash
+//   Rounds in one upload         1,000
 //   Epochs; extra work           10^9 in a round; 1,000 times those
 //
 // Federations
@@ -778,7 +818,7 @@
 //
 // Split learning
 //   A split learner's name       200 bytes
-//   Peers in a split round       256, with the server
+//   Peers in a split round       256, with the server; sweeps, 1,000,000
 //   A client's batch             2^20 rows and 512 MiB; 2^24 activations, or labels, in a row
 //   A split server's memory      3 times the joined batch, and a few fronts with one more set of
 //                                gradients for each parallel client; with `rotate`, both halves
@@ -1947,13 +1987,20 @@ HIVE_API hive_status hive_trainer_save(hive_trainer *trainer, const char *path, 
 
 // == Parameter server ============================================================================
 // A server holds the model and runs rounds: it instructs its workers, each trains on data of its
-// own, and it steps by the mean of their changes, weighted by samples. Models are f32.
+// own, and it steps by the mean of their changes, weighted by samples.
 
 typedef struct hive_server hive_server;
 
+// How a server steps. PARAMETER SERVER above has the formulas.
+typedef enum {
+    HIVE_OPTIMIZER_AVERAGE = 0, // FedAvg
+    HIVE_OPTIMIZER_ADAM = 1,    // FedAdam
+    HIVE_OPTIMIZER_YOGI = 2     // FedYogi
+} hive_optimizer;
+
 typedef struct {
     const char *name;   // workers find it under this; they follow the newest server of a name
-    hive_tensors model; // f32
+    hive_tensors model; // f32, f16, bf16 or f64
     int quorum;         // the least uploads that make a step; the default is 1
     int deadline_ms;    // how long a round waits for a worker; the default is 10 minutes
     int workers;        // the first round waits for this many, for up to one deadline more
@@ -1966,12 +2013,24 @@ typedef struct {
     bool overlap;        // workers train on while they exchange, so uploads are one step old
     int max_age;         // in steps: older uploads are dropped; the default is 0, or 2 with overlap
     double compensation; // the manual's lambda, with overlap; the default is 0.04; negative: none
-    double momentum;     // the manual's beta, below 1; the default is none
+    double momentum; // beta, below 1; the default is none, or 0.9 for Adam and Yogi; negative: none
     bool plain_momentum; // v = beta * v + h
 
     hive_aggregator aggregator; // the mean, or for up to 256 workers the median or the trimmed mean
     double guard_ratio; // an update this many times the usual is left out; 0: 10; negative: never
     const char *checkpoint; // if the file exists, the open loads `model` and the round from it
+
+    // See MODELS above. What is said of `model` here and below holds for these too.
+    hive_tensors buffers;
+    hive_tensors frozen;
+
+    int max_lead; // with overlap, the most rounds of training in one upload; the default is 8
+    hive_optimizer optimizer;
+    double rate;              // eta; the default is 1, or 0.01 for Adam and Yogi
+    double variance_momentum; // their gamma, below 1; the default is 0.99; negative: none
+    double epsilon;           // their tau; the default is 0.001
+    int sample;               // how many of the workers a round instructs; the default is all
+    uint64_t seed;            // of that choice
 } hive_server_config;
 
 // The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
@@ -1995,15 +2054,17 @@ HIVE_API void hive_server_close(hive_server *server);
 HIVE_API hive_op *hive_server_round(hive_server *server);
 
 // Ends the run: sends `model`, and succeeds when every worker has it or the deadline has come.
-// Until the server closes, latecomers get that model too. It borrows the tensors, and writes them
-// only if a worker has given a model with more work by then.
+// Until the server closes, latecomers get that model too. With overlap it first collects what the
+// workers have trained since their last uploads, and steps by that as a part of the last round: so
+// save after it. Otherwise it writes the tensors only if a worker has given a model with more work.
 HIVE_API hive_op *hive_server_finish(hive_server *server);
 
 // The last round that `model` holds: after the open, the checkpoint's. 0 for NULL.
 HIVE_API uint64_t hive_server_rounds(const hive_server *server);
 
-// Writes a run's checkpoint, as RUNS describes: `model`, the round and the momentum. This and the
-// other saves below work between ops, after a failed one too, and before the node is closed.
+// Writes a run's checkpoint, as RUNS describes: `model`, the round and the optimizer's state.
+// This and the other saves below work between ops, after a failed one too, and before the node is
+// closed.
 HIVE_API hive_status hive_server_save(hive_server *server, const char *path, hive_error *error);
 
 typedef struct {
@@ -2030,11 +2091,13 @@ typedef struct hive_worker hive_worker;
 
 typedef struct {
     const char *name;   // the server's
-    hive_tensors model; // f32, with the server's order, counts and shapes
+    hive_tensors model; // with the server's order, dtypes, counts and shapes
     hive_codec codec;   // for the uploaded change of the tensors that have none
     int timeout_ms;     // how long the server may be absent or silent; the default is 60 s
     // If the file exists, the open loads `model` from it, to give to a server that holds less.
     const char *checkpoint;
+    hive_tensors buffers; // these two as the server has them
+    hive_tensors frozen;
 } hive_worker_config;
 
 // As hive_server_open. The node may be a client, but not the server's own, and the server may start
@@ -2050,8 +2113,9 @@ HIVE_API void hive_worker_close(hive_worker *worker);
 // hands in nothing. The tensors are borrowed until the op ends, and only one that succeeds changes
 // them. A worker has one op at a time.
 //
-// With overlap the op waits only for the exchange before this one, and the upload goes on while
-// you train: give the node a `background` thread, or poll it between batches.
+// With overlap the upload goes on while you train: give the node a `background` thread, or poll it
+// between batches. If that exchange has not ended by the next call, the op leaves `model` as it is,
+// and repeats the instruction. It waits only once `max_lead` rounds are yet to be uploaded.
 //
 // A lost connection is fixed, and no upload counts twice. With no word from a server for
 // `timeout_ms` the op ends with HIVE_E_UNREACHABLE. Work that is refused (HIVE_E_LAYOUT or
@@ -2066,8 +2130,8 @@ HIVE_API hive_status hive_worker_save(hive_worker *worker, const char *path, hiv
 typedef struct {
     uint64_t round; // that this training is meant for; once finished, the last of the run
     double epochs;  // to train now, with a fraction under extra work
-    bool finished;  // `model` is the run's result, bit for bit; work under way is discarded
-    bool dropped;   // the last upload that was answered was too old, and is not in `model`
+    bool finished;  // `model` is the run's result, bit for bit
+    bool dropped;   // work that was handed in came too late, and is not in `model`
     bool refused;   // the guard left that upload out
 } hive_instruction;
 
@@ -2076,7 +2140,7 @@ HIVE_API const hive_instruction *hive_op_instruction(const hive_op *op);
 
 // == Federations =================================================================================
 // Peers with no server. In each round a peer trains, swaps models with its neighbours, and
-// aggregates its own with those that came in time. Models are f32.
+// aggregates its own with those that came in time.
 
 typedef struct hive_federation hive_federation;
 
@@ -2092,7 +2156,7 @@ typedef enum {
 // All peers give the same `name`, `size`, `topology` and `degree`.
 typedef struct {
     const char *name;
-    hive_tensors model; // f32, with the same order, counts and shapes on all; `codec` is ignored
+    hive_tensors model; // floats, with the same order and forms on all; `codec` is ignored
     int size;           // how many peers there are, up to HIVE_MAX_GROUP_SIZE
     int rank;           // this one's place among them, from 0
     int deadline_ms;    // how long an op waits for a peer; the default is 10 minutes
@@ -2105,11 +2169,14 @@ typedef struct {
     const int *neighbours; // for LIST: ranks, each of which lists this one in turn
     size_t neighbour_count;
 
-    // Optional, with the forms of `model`, and only written. A join sets both to the first model.
+    // Optional, and only written. Each has the forms of `model`, which those of `buffers` may
+    // follow. A join sets both to the first model.
     hive_tensors global;     // under HIVE_RULE_TWO_STAGE, a round leaves the plain mean here
     hive_tensors historical; // a round leaves here the model that it was given
 
     const char *checkpoint; // if the file exists, the open loads `model` and the round from it
+    hive_tensors buffers;   // see MODELS above for these two
+    hive_tensors frozen;
 } hive_federation_config;
 
 // The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
@@ -2170,7 +2237,7 @@ typedef struct {
 
     // A half of the model is its weights and its optimizer's state, of any dtypes.
     hive_tensors front;
-    hive_tensors gradients; // f32: those of the front's weights
+    hive_tensors gradients; // those of the front's weights: f32, f16, bf16 or f64
     // A server's, for its checkpoints. With `rotate`, a peer that has it and can be dialled may
     // serve.
     hive_tensors back;
@@ -2184,8 +2251,8 @@ typedef struct {
     // what they need, and the same for all. The default is 60 s.
     int deadline_ms;
 
-    // The rest is for each peer that may serve. Only one with the server's `rounds` and `parallel`
-    // does.
+    // The rest is for each peer that may serve. Only one with the server's `rounds`, `parallel`
+    // and `sweeps` does.
     uint64_t rounds; // the number of the last round; the default is 1
     uint64_t round;  // of the first, to resume a run; the default is 1
     int clients;     // the first round waits for this many others, for up to one deadline
@@ -2193,6 +2260,12 @@ typedef struct {
     bool rotate;     // after each round, the peer with the most battery left serves
 
     const char *checkpoint; // if the file exists, the open loads the halves and the round from it
+    hive_tensors buffers;   // these two are every peer's, and of the front; see MODELS above
+    hive_tensors frozen;
+
+    uint64_t sweeps;  // over a client's batches, in its turn or a parallel round; the default is 1
+    double threshold; // in round 1, for batches whose result has none
+    double threshold_decay; // from 0 to 1: each round multiplies it by this; the default is 1
 } hive_split_config;
 
 // The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
@@ -2213,13 +2286,14 @@ typedef enum {
     // From `gradient`, which is for the rows that you handed in last, overwrite `gradients`.
     HIVE_SPLIT_BACKWARD = 2,
     HIVE_SPLIT_UPDATE = 3, // step the front by `gradients`
-    HIVE_SPLIT_REPORT = 4  // a round has ended, and `front` is its result, bit for bit
+    // An evaluation has ended; or else a round, and `front` is its result, bit for bit.
+    HIVE_SPLIT_REPORT = 4
 } hive_split_action;
 
 typedef enum {
     HIVE_SPLIT_TRAINING = 0,
     HIVE_SPLIT_VALIDATION = 1, // after each turn, or after a parallel round's training
-    HIVE_SPLIT_TEST = 2        // at the end of the last round
+    HIVE_SPLIT_TEST = 2        // at the end of the last round, and in an evaluation
 } hive_split_pass;
 
 typedef struct {
@@ -2247,6 +2321,7 @@ typedef struct {
     hive_error refusal; // the last in the round, with the client and the tensor; or HIVE_OK
     const hive_split_client *clients;
     size_t client_count;
+    bool evaluation; // the round goes on; the test is of the model as it is, and the rest is so far
 } hive_split_report;
 
 // What it points to lasts until the next hive_split_next, or the close.
@@ -2254,16 +2329,17 @@ typedef struct {
     hive_split_action action;
     hive_split_pass pass;
     uint64_t round; // it goes back if a server is lost
-    uint64_t batch; // to forward or to serve: from 0 in each pass
+    uint64_t batch; // to forward or to serve: from 0 in each pass and sweep
     size_t rows;    // to serve, or to go backward
     const float *activations;
     const void *labels;  // as the clients sent them: check one before you index by it
     float *gradient;     // as many as the activations
     float *losses;       // one for each row
     float *scores;       // likewise, such as 1 for a right guess; they start at 0
-    double loss;         // to go backward: the mean over your rows
+    double loss;         // in a client's task: the mean over its rows that were served last
     uint64_t sent_bytes; // of tensors, since the open
     const hive_split_report *report;
+    uint64_t sweep; // of training, from 0
 } hive_split_task;
 
 // All of it is copied.
@@ -2275,6 +2351,9 @@ typedef struct {
     // and their update. It may differ for each batch; 0 is none.
     double threshold;
     double battery; // the charge that is left, in any unit that the peers share
+    // Any peer may set these, with any result. They take effect before the next batch of training.
+    bool evaluate; // all run the test, which takes no step, and get a report
+    bool finish;   // this round is the last, and ends with the test
 } hive_split_result;
 
 // Hands in the last task, and gets the next. A NULL result has no rows, no threshold and the same
@@ -8368,13 +8447,17 @@ typedef struct {
     double cosines; // the sum over the tensors so far
 } hivei_similarity;
 
-// Zero it, set the first four fields, add the models, open it, and step until it is done. It must
+// Zero it, set the first five fields, add the models, open it, and step until it is done. It must
 // be closed whatever the outcome. The models are finite, and have the forms of the result.
 typedef struct {
     hive_simd simd;
     hive_aggregator aggregator;
     hive_tensors result;
-    const hive_tensor *global; // optional: the two stages leave their plain mean here
+    // The last so many tensors decide nothing, and stay exact if all hold them alike. Those that
+    // are not floats are the heaviest model's.
+    size_t buffer_count;
+    hive_tensors
+        global; // optional: the two stages leave their plain mean of the first tensors here
 
     const hive_tensor *models[HIVEI_MAX_MEMBERS];
     double weights[HIVEI_MAX_MEMBERS];
@@ -8471,7 +8554,7 @@ static void hivei_similarity_measure(hivei_aggregation *job, const void *const *
     hive_dtype dtype = job->result.tensors[job->tensor].dtype;
     hivei_row *global = &job->rows[job->count];
     hivei_row spare;
-    void *mean = job->global ? hivei_aggregation_piece(job, job->global) : &spare;
+    void *mean = job->global.count ? hivei_aggregation_piece(job, job->global.tensors) : &spare;
     hivei_reduce(job->simd, dtype, mean, inputs, job->weights, job->count, length);
     hivei_row_widen(job->simd, dtype, global, mean, length);
     for (size_t i = 0; i <= job->count; i++) {
@@ -8494,7 +8577,7 @@ static void hivei_similarity_end_tensor(hivei_aggregation *job) {
 // An empty tensor has no cosine.
 static void hivei_similarity_set_weights(hivei_aggregation *job) {
     size_t measured = 0;
-    for (size_t i = 0; i < job->result.count; i++) {
+    for (size_t i = 0; i < job->result.count - job->buffer_count; i++) {
         measured += job->result.tensors[i].count > 0;
     }
     for (size_t i = 0; i < job->count; i++) {
@@ -8525,12 +8608,33 @@ static bool hivei_rule_trims(hive_rule rule) {
     return rule == HIVE_RULE_MEDIAN || rule == HIVE_RULE_TRIMMED_MEAN;
 }
 
-static void hivei_aggregation_write(hivei_aggregation *job, const void *const *inputs,
-                                    size_t length) {
-    hive_dtype dtype = job->result.tensors[job->tensor].dtype;
-    void *out = hivei_aggregation_piece(job, job->result.tensors);
-    if (job->count == 1) {
-        memmove(out, inputs[0], length * hive_dtype_size(dtype));
+static bool hivei_inputs_are_equal(const void *const *inputs, size_t count, size_t size) {
+    for (size_t i = 1; i < count; i++) {
+        if (memcmp(inputs[0], inputs[i], size) != 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// The first of equals.
+static size_t hivei_aggregation_heaviest(const hivei_aggregation *job) {
+    size_t heaviest = 0;
+    for (size_t i = 1; i < job->count; i++) {
+        heaviest = job->weights[i] > job->weights[heaviest] ? i : heaviest;
+    }
+    return heaviest;
+}
+
+static void hivei_aggregation_write(hivei_aggregation *job, hive_tensors into,
+                                    const void *const *inputs, size_t length) {
+    hive_dtype dtype = into.tensors[job->tensor].dtype;
+    void *out = hivei_aggregation_piece(job, into.tensors);
+    size_t size = length * hive_dtype_size(dtype);
+    bool is_constant = job->tensor >= job->result.count - job->buffer_count &&
+                       hivei_inputs_are_equal(inputs, job->count, size);
+    if (job->count == 1 || is_constant || !hivei_dtype_is_float(dtype)) {
+        memmove(out, inputs[hivei_aggregation_heaviest(job)], size);
     } else if (hivei_rule_trims(job->aggregator.rule)) {
         hivei_trimmer trimmer = {job->simd, job->rows, job->count,
                                  hivei_aggregator_faulty(job->aggregator, job->count)};
@@ -8559,7 +8663,13 @@ static void hivei_aggregation_take_block(hivei_aggregation *job) {
         for (size_t i = 0; i < job->count; i++) {
             inputs[i] = hivei_aggregation_piece(job, job->models[i]);
         }
-        (job->measuring ? hivei_aggregation_measure : hivei_aggregation_write)(job, inputs, length);
+        if (!job->measuring) {
+            hivei_aggregation_write(job, job->result, inputs, length);
+        } else if (job->tensor < job->result.count - job->buffer_count) {
+            hivei_aggregation_measure(job, inputs, length);
+        } else if (job->tensor < job->global.count) {
+            hivei_aggregation_write(job, job->global, inputs, length);
+        }
     }
     job->first = length < left ? job->first + length : 0;
     job->tensor += length == left;
@@ -27602,6 +27712,7 @@ struct hivei_bundle_stream {
     bool expecting;
     uint64_t most_size;
     const hive_bundle *into; // optional: tensors that take the values in place of the bundle
+    size_t into_optional;    // the last so many give only forms, and may all be left out
     hivei_layout incoming;
     hivei_owned_bundle owned;
     hivei_buffer packed_in;
@@ -27820,21 +27931,31 @@ static bool hivei_owned_of_layout(const hive_allocator *allocator, hivei_owned_b
     return true;
 }
 
-// Points the bundle's tensors at the memory of `into`.
-static hive_status hivei_bundle_stream_point_into(hivei_owned_bundle *owned,
-                                                  const hive_bundle *into, hive_error *error) {
+// Points the bundle's tensors at the memory of `into`, and gives the optional ones their own.
+static hive_status hivei_bundle_stream_point_into(hivei_bundle_stream *stream, hive_error *error) {
+    const hive_bundle *into = stream->into;
+    hivei_owned_bundle *owned = &stream->owned;
     size_t count = owned->bundle.tensor_count;
+    size_t placed = into->tensor_count - stream->into_optional;
     if (count > into->tensor_count) {
         return hivei_fail(error, HIVE_E_LAYOUT, "%zu tensors came, but there should be %zu", count,
                           into->tensor_count);
     }
-    for (size_t i = 0; i < into->tensor_count; i++) {
+    hivei_owned_bundle optional = HIVEI_ZERO;
+    for (size_t i = 0; i < (count == placed ? placed : into->tensor_count); i++) {
         hive_tensor *given = i < count ? &owned->tensors[i] : NULL;
         if (hivei_tensor_check_fits(&into->tensors[i], i, given, error) != HIVE_OK || !given) {
             return HIVE_E_LAYOUT;
         }
         given->data = into->tensors[i].data;
+        optional.data_size += i < placed ? 0 : hivei_owned_padded(given);
     }
+    optional.tensors = owned->tensors + placed;
+    optional.bundle.tensor_count = count - placed;
+    if (count > placed && !hivei_owned_allocate(&stream->node->allocator, &optional)) {
+        return hivei_fail_memory(error);
+    }
+    owned->data = optional.data;
     return HIVE_OK;
 }
 
@@ -27848,8 +27969,7 @@ static hive_status hivei_bundle_stream_make_room(hivei_bundle_stream *stream, hi
         (!stream->into && !hivei_owned_allocate(allocator, owned))) {
         return hivei_fail_memory(error);
     }
-    hive_status status =
-        stream->into ? hivei_bundle_stream_point_into(owned, stream->into, error) : HIVE_OK;
+    hive_status status = stream->into ? hivei_bundle_stream_point_into(stream, error) : HIVE_OK;
     for (size_t i = 0; i < layout->count; i++) {
         layout->tensors[i].target = (uint8_t *)owned->tensors[i].data;
     }
@@ -28092,6 +28212,7 @@ typedef struct {
     // the op's bundle then points. After a failure the values are unspecified.
     const hive_tensor *into;
     size_t into_count;
+    size_t into_optional; // as a stream has it
 } hivei_request_terms;
 
 typedef enum {
@@ -28386,8 +28507,10 @@ static void hivei_request_destroy(hive_op *op) {
 }
 
 // Copies the descriptors of the tensors that the reply goes into.
-static hive_status hivei_request_point_into(hivei_request_op *request, const hive_tensor *tensors,
-                                            size_t count, hive_error *error) {
+static hive_status hivei_request_point_into(hivei_request_op *request,
+                                            const hivei_request_terms *terms, hive_error *error) {
+    const hive_tensor *tensors = terms->into;
+    size_t count = terms->into_count;
     hive_status status = hivei_tensors_check(tensors, count, error);
     if (status != HIVE_OK) {
         return status;
@@ -28400,6 +28523,7 @@ static hive_status hivei_request_point_into(hivei_request_op *request, const hiv
         request->into.tensors[i].data = tensors[i].data;
     }
     request->stream.into = &request->into.bundle;
+    request->stream.into_optional = terms->into_optional;
     return HIVE_OK;
 }
 
@@ -28409,9 +28533,7 @@ static hive_status hivei_request_take_terms(hivei_request_op *request,
     if (hivei_id_equal(&terms->peer.id, &node->identity.id)) {
         return hivei_fail(error, HIVE_E_INVALID, "a node can't call itself");
     }
-    hive_status status =
-        terms->into ? hivei_request_point_into(request, terms->into, terms->into_count, error)
-                    : HIVE_OK;
+    hive_status status = terms->into ? hivei_request_point_into(request, terms, error) : HIVE_OK;
     request->servers[0] = terms->peer;
     request->server_count = hivei_id_is_zero(&terms->peer.id) ? 0 : 1;
     request->stream.most_size = terms->max_reply_bytes
@@ -32914,15 +33036,6 @@ static void hivei_allreduce_find_culprit(hivei_allreduce *allreduce, const hivei
     hivei_allreduce_fail(allreduce, HIVE_E_NOT_FINITE, culprit, tensor);
 }
 
-static bool hivei_inputs_are_equal(const void *const *inputs, size_t count, size_t size) {
-    for (size_t i = 1; i < count; i++) {
-        if (memcmp(inputs[0], inputs[i], size) != 0) {
-            return false;
-        }
-    }
-    return true;
-}
-
 static bool hivei_allreduce_piece(const hivei_allreduce *allreduce, const hivei_piece *piece,
                                   uint8_t *out, const void *const *inputs, size_t count) {
     const hivei_tensor *tensor = piece->tensor;
@@ -33797,7 +33910,9 @@ static int64_t hivei_round_heartbeat_period(const hivei_round *round) {
 static void hivei_round_blame_silent(hivei_round *round) {
     int64_t longest = 0;
     for (size_t i = 0; i < round->plan.count; i++) {
-        int64_t delay = i < round->plan.own ? 3 * hivei_round_heartbeat_period(round) : 0;
+        // If any loss ends the group, it is to be known by the stall timeout, and not after it.
+        int periods = round->needs_all ? -1 : i < round->plan.own ? 3 : 0;
+        int64_t delay = periods * hivei_round_heartbeat_period(round);
         longest = HIVEI_MAX(longest, hivei_round_silence(round, i) - delay);
     }
     for (size_t i = 0; i < round->plan.count && longest > round->plan.stall_timeout; i++) {
@@ -36032,7 +36147,8 @@ static void hivei_member_watch_ask(hivei_timer *timer) {
     int64_t period = hivei_member_watch_period(watch);
     for (size_t i = 0; i < watch->other_count; i++) {
         hivei_watched_member *other = &watch->others[i];
-        bool has_link = node->clock.now - other->heard_at < HIVEI_LINK_STALE_AFTER || hivei_link_listed(node, &other->member.contact.id);
+        bool has_link = node->clock.now - other->heard_at < HIVEI_LINK_STALE_AFTER ||
+                        hivei_link_listed(node, &other->member.contact.id);
         if (!other->is_lost && !other->call.channel && (other->has_way || has_link)) {
             hivei_call_start(node, &other->call, &other->member.contact, HIVEI_MEMBER_WATCH_METHOD,
                              hivei_bytes_of_text(watch->name),
@@ -40762,12 +40878,12 @@ typedef struct {
     hivei_tensor_copies *copies;       // for each of the replica's tensors
     hivei_layout layouts[HIVEI_PURPOSE_COUNT];
     size_t residual_half;
-    bool rises;     // DiLoCo's momentum, as it does by default
-    double lead;    // the part of its next local steps that this peer has taken during the round
-    double others_weight; // in the last round of either kind, by which it foresees its share
-    uint64_t basis; // the id of the round that found it; 0 if there is none
-    float share;    // of the mean, in the last round
-    uint64_t step;  // after which the last round was packed
+    bool rises;  // DiLoCo's momentum, as it does by default
+    double lead; // the part of its next local steps that this peer has taken during the round
+    double others_weight;       // in the last round of either kind, by which it foresees its share
+    uint64_t basis;             // the id of the round that found it; 0 if there is none
+    float share;                // of the mean, in the last round
+    uint64_t step;              // after which the last round was packed
     bool has_one_batch;         // as its mean
     double squared_norm;        // of that batch
     bool can_write_gradients;   // they are f32, in main memory, and apart from each other
@@ -41133,7 +41249,8 @@ static hive_status hivei_train_buffers_pack(hivei_train_buffers *buffers, hivei_
             hivei_train_buffers_pack_mean(buffers, i, packed, unpacked);
         }
     }
-    hivei_train_buffers_factor(buffers, false, purpose == HIVEI_PURPOSE_STEP ? packed + unpacked : 0);
+    hivei_train_buffers_factor(buffers, false,
+                               purpose == HIVEI_PURPOSE_STEP ? packed + unpacked : 0);
     return hivei_copier_collect(&replica->copier, error);
 }
 
@@ -43455,65 +43572,295 @@ void hive_trainer_close(hive_trainer *trainer) {
 
 #ifndef HIVE_NO_FEDERATED
 
-// >>model_sweep: an f32 model as one flat vector, and a sweep over it that spans many polls
+// >>model_mirror: the user's model as one list in main memory: weights, buffers, and frozen tensors
+//
+// A tensor in main memory is the user's own. One on a device has a copy, which is read before it is
+// used and flushed after it has changed. So a failed write loses nothing: the copy stays ahead.
+//
+// Peers know each other's frozen tensors by a hash, and send them only where that differs.
 
-enum {
-    HIVEI_SWEEP_ELEMENTS = 1 << 17, // in one pass
-    HIVEI_SWEEP_TENSOR_COST = 32    // in elements, so that many tiny tensors take passes too
-};
+typedef struct {
+    hive_tensors weights;
+    hive_tensors buffers;
+    hive_tensors frozen;
+} hivei_model_lists;
 
-// Goes on with a config's check, and counts the model's elements.
-static hive_status hivei_model_check(hive_tensors model, hive_codec codec, size_t *elements,
-                                     hive_error *error) {
-    hivei_require(error, hivei_codec_name(codec), "`codec` is unknown");
-    hive_status status = error->status == HIVE_OK
-                             ? hivei_tensors_check(model.tensors, model.count, error)
-                             : error->status;
-    uint64_t total = 0;
-    for (size_t i = 0; i < model.count && status == HIVE_OK; i++) {
-        const hive_tensor *tensor = &model.tensors[i];
-        total += tensor->count;
-        if (tensor->dtype != HIVE_F32) {
-            status = hivei_fail(error, HIVE_E_INVALID, "%s is %s, but a model must be f32",
-                                hivei_tensor_text(i, tensor).text, hive_dtype_name(tensor->dtype));
-        }
-    }
-    if (status == HIVE_OK && total == 0) {
-        return hivei_fail(error, HIVE_E_INVALID, "`model` is empty");
-    }
-    if (status == HIVE_OK && total > HIVEI_MIN(HIVEI_MAX_ELEMENTS, SIZE_MAX / sizeof(double))) {
-        return hivei_fail(error, HIVE_E_LIMIT, "`model` has too many elements, with %llu",
-                          (unsigned long long)total);
-    }
-    *elements = (size_t)total;
-    return status;
+// Zeroed, it is empty.
+typedef struct {
+    hive_node *node;
+    hivei_owned_bundle all; // with no values of its own
+    hive_bundle bundle;     // without the frozen tensors
+    size_t weight_count;
+    hive_tensor *user;
+    hive_tensor *message;  // room to put one together
+    hive_tensor *expected; // and the forms of its reply
+    uint8_t *copies;
+    size_t ahead_count;   // of the first tensors, whose devices lack their values
+    uint64_t frozen_hash; // 0 if there are none
+} hivei_mirror;
+
+static hive_status hivei_blame_field(const char *field, hive_error *error) {
+    hive_error cause = *error;
+    return hivei_fail(error, cause.status, "in %s, %s", field, cause.message);
 }
 
-// A bundle with the model's forms and no values yet. `codec` goes to the tensors that have none.
-static bool hivei_model_like(const hive_allocator *allocator, hivei_owned_bundle *owned,
-                             hive_tensors model, hive_codec codec) {
-    hive_bundle like = {hivei_bytes(NULL, 0), model.tensors, model.count};
-    bool made = hivei_owned_like(allocator, owned, &like);
-    for (size_t i = 0; made && i < model.count; i++) {
+// Goes on with a config's check.
+static void hivei_require_tensors(hive_error *error, const char *field, hive_tensors list) {
+    if (error->status == HIVE_OK &&
+        hivei_tensors_check_anywhere(list.tensors, list.count, error) != HIVE_OK) {
+        hivei_blame_field(field, error);
+    }
+}
+
+// The same, for weights or their gradients.
+static void hivei_require_floats(hive_error *error, const char *field, hive_tensors list) {
+    uint64_t total = 0;
+    hivei_require_tensors(error, field, list);
+    for (size_t i = 0; i < list.count && error->status == HIVE_OK; i++) {
+        const hive_tensor *tensor = &list.tensors[i];
+        total += tensor->count;
+        if (!hivei_dtype_is_float(tensor->dtype)) {
+            hivei_fail(error, HIVE_E_INVALID, "in %s, %s is %s, and so belongs in `buffers`", field,
+                       hivei_tensor_text(i, tensor).text, hive_dtype_name(tensor->dtype));
+        }
+    }
+    if (error->status == HIVE_OK && total == 0) {
+        hivei_fail(error, HIVE_E_INVALID, "%s is empty", field);
+    }
+}
+
+static hive_status hivei_model_check(hivei_model_lists lists, hive_codec codec, hive_error *error) {
+    hivei_require(error, hivei_codec_name(codec), "`codec` is unknown");
+    hivei_require_floats(error, "`model`", lists.weights);
+    hivei_require_tensors(error, "`buffers`", lists.buffers);
+    hivei_require_tensors(error, "`frozen`", lists.frozen);
+    return error->status;
+}
+
+// Of the first `count` tensors.
+static uint64_t hivei_mirror_elements(const hivei_mirror *mirror, size_t count) {
+    uint64_t elements = 0;
+    for (size_t i = 0; i < count; i++) {
+        elements += mirror->all.tensors[i].count;
+    }
+    return elements;
+}
+
+static hive_bundle hivei_mirror_frozen(const hivei_mirror *mirror) {
+    size_t first = mirror->bundle.tensor_count;
+    hive_bundle frozen = {hivei_bytes(NULL, 0), mirror->all.tensors + first,
+                          mirror->all.bundle.tensor_count - first};
+    return frozen;
+}
+
+static uint64_t hivei_frozen_hash(const hive_tensor *tensors, size_t count) {
+    hivei_digest digest;
+    hive_model_hash(digest.bytes, tensors, count);
+    return count > 0 ? hivei_load64(digest.bytes) | 1 : 0;
+}
+
+static void hivei_mirror_hash_frozen(hivei_mirror *mirror) {
+    hive_bundle frozen = hivei_mirror_frozen(mirror);
+    mirror->frozen_hash = hivei_frozen_hash(frozen.tensors, frozen.tensor_count);
+}
+
+// -- Devices --
+
+// Leaves alone the copies that are ahead.
+static hive_status hivei_mirror_read_first(hivei_mirror *mirror, size_t count, hive_error *error) {
+    hivei_copier copier = HIVEI_ZERO;
+    for (size_t i = mirror->ahead_count; i < count; i++) {
+        if (mirror->user[i].device) {
+            hivei_copier_read(&copier, &mirror->user[i], mirror->all.tensors[i].data);
+        }
+    }
+    return hivei_copier_collect(&copier, error);
+}
+
+static hive_status hivei_mirror_read(hivei_mirror *mirror, hive_error *error) {
+    return hivei_mirror_read_first(mirror, mirror->bundle.tensor_count, error);
+}
+
+static hive_status hivei_mirror_flush(hivei_mirror *mirror, hive_error *error) {
+    hivei_copier copier = HIVEI_ZERO;
+    for (size_t i = 0; i < mirror->ahead_count; i++) {
+        hivei_copier_write(&copier, &mirror->user[i], mirror->all.tensors[i].data);
+    }
+    mirror->ahead_count = hivei_copier_has_failed(&copier) ? mirror->ahead_count : 0;
+    return hivei_copier_collect(&copier, error);
+}
+
+// Both sides then hold the later values.
+static hive_status hivei_mirror_update(hivei_mirror *mirror, hive_error *error) {
+    return (mirror->ahead_count > 0 ? hivei_mirror_flush : hivei_mirror_read)(mirror, error);
+}
+
+static void hivei_mirror_note_change(hivei_mirror *mirror) {
+    mirror->ahead_count = HIVEI_MAX(mirror->ahead_count, mirror->bundle.tensor_count);
+}
+
+// `from` has the forms of `bundle`, or is NULL.
+static void hivei_mirror_load(hivei_mirror *mirror, const hive_tensor *from) {
+    if (from) {
+        hivei_tensors_copy(mirror->all.tensors, from, mirror->bundle.tensor_count);
+        hivei_mirror_note_change(mirror);
+    }
+}
+
+// The other tensors must be loaded too, before the next flush.
+static void hivei_mirror_load_frozen(hivei_mirror *mirror, const hive_tensor *from) {
+    hive_bundle frozen = hivei_mirror_frozen(mirror);
+    hivei_tensors_copy(frozen.tensors, from, frozen.tensor_count);
+    hivei_mirror_hash_frozen(mirror);
+    mirror->ahead_count = mirror->all.bundle.tensor_count;
+}
+
+// -- Messages --
+
+// Lists a copy of the model, and the frozen tensors after it.
+static void hivei_mirror_list(const hivei_mirror *mirror, const hivei_owned_bundle *model,
+                              hive_tensor *list) {
+    for (size_t i = 0; i < mirror->all.bundle.tensor_count; i++) {
+        list[i] = i < mirror->bundle.tensor_count ? model->tensors[i] : mirror->all.tensors[i];
+    }
+}
+
+// It lasts until the next call.
+static hive_bundle hivei_mirror_message(hivei_mirror *mirror, const hivei_owned_bundle *model,
+                                        bool with_frozen) {
+    hive_bundle message = with_frozen ? mirror->all.bundle : mirror->bundle;
+    hivei_mirror_list(mirror, model, mirror->message);
+    message.tensors = mirror->message;
+    return message;
+}
+
+// For a request whose reply is such a message.
+static void hivei_mirror_expect(hivei_mirror *mirror, const hivei_owned_bundle *into,
+                                hivei_request_terms *terms) {
+    hivei_mirror_list(mirror, into, mirror->expected);
+    terms->into = mirror->expected;
+    terms->into_count = mirror->all.bundle.tensor_count;
+    terms->into_optional = hivei_mirror_frozen(mirror).tensor_count;
+}
+
+static bool hivei_mirror_finds_frozen(const hivei_mirror *mirror, const hive_bundle *message) {
+    return message->tensor_count > mirror->bundle.tensor_count;
+}
+
+// Checks the forms in a message from a peer whose frozen tensors have that hash.
+static hive_status hivei_mirror_check_message(const hivei_mirror *mirror,
+                                              const hive_bundle *message, uint64_t frozen_hash,
+                                              hive_error *error) {
+    bool has_all = frozen_hash != mirror->frozen_hash || hivei_mirror_finds_frozen(mirror, message);
+    return hivei_model_check_fits(has_all ? &mirror->all.bundle : &mirror->bundle, message, error);
+}
+
+// Loads those of a message that has been checked, if it has any, and frees it.
+static void hivei_mirror_take_frozen(hivei_mirror *mirror, hivei_owned_bundle *message) {
+    if (hivei_mirror_finds_frozen(mirror, &message->bundle)) {
+        hivei_mirror_load_frozen(mirror, message->tensors + mirror->bundle.tensor_count);
+    }
+    hivei_owned_free(&mirror->node->allocator, message);
+}
+
+// A bundle with the model's forms and no values yet. `codec` goes to the weights that have none.
+static bool hivei_mirror_make_like(const hivei_mirror *mirror, hivei_owned_bundle *owned,
+                                   hive_codec codec) {
+    bool made = hivei_owned_like(&mirror->node->allocator, owned, &mirror->bundle);
+    for (size_t i = 0; made && i < mirror->weight_count; i++) {
         hive_tensor *tensor = &owned->tensors[i];
         tensor->codec = tensor->codec == HIVE_CODEC_NONE ? codec : tensor->codec;
     }
     return made;
 }
 
-// Copies of the user's descriptors and room for one more, for the caller to release; or NULL. Their
-// names and shapes are those of `like`, which must outlive them.
-static hive_tensor *hivei_model_borrow(const hive_allocator *allocator, hive_tensors model,
-                                       const hivei_owned_bundle *like) {
-    hive_tensor *tensors = HIVEI_NEW(allocator, hive_tensor, model.count + 1);
-    for (size_t i = 0; tensors && i < model.count; i++) {
-        tensors[i] = like->tensors[i];
-        tensors[i].data = model.tensors[i].data;
+// -- Opening and closing --
+
+// False means out of memory.
+static bool hivei_mirror_place_tensors(hivei_mirror *mirror, bool keeps_codecs) {
+    uint64_t size = 0;
+    for (size_t i = 0; i < mirror->all.bundle.tensor_count; i++) {
+        size += mirror->user[i].device ? hivei_owned_padded(&mirror->user[i]) : 0;
     }
-    return tensors;
+    if (size > 0 && size <= SIZE_MAX / 2) {
+        mirror->copies = (uint8_t *)hivei_allocate_raw(&mirror->node->staging, (size_t)size);
+    }
+    if (size > 0 && !mirror->copies) {
+        return false;
+    }
+    size_t offset = 0;
+    for (size_t i = 0; i < mirror->all.bundle.tensor_count; i++) {
+        hive_tensor *tensor = &mirror->all.tensors[i];
+        bool is_copy = mirror->user[i].device && tensor->count > 0;
+        tensor->data = is_copy ? mirror->copies + offset : mirror->user[i].data;
+        tensor->codec = keeps_codecs && i < mirror->weight_count ? tensor->codec : HIVE_CODEC_NONE;
+        offset += is_copy ? (size_t)hivei_owned_padded(tensor) : 0;
+    }
+    return true;
 }
 
-// -- Sweeps --
+// Each list has been checked. It reads no values. Close it even after a failure.
+static hive_status hivei_mirror_open(hivei_mirror *mirror, hive_node *node, hivei_model_lists lists,
+                                     bool keeps_codecs, hive_error *error) {
+    const hive_tensors parts[] = {lists.weights, lists.buffers, lists.frozen};
+    size_t count = lists.weights.count + lists.buffers.count + lists.frozen.count;
+    mirror->node = node;
+    mirror->user = HIVEI_NEW(&node->allocator, hive_tensor, 3 * count);
+    if (!mirror->user) {
+        return hivei_fail_memory(error);
+    }
+    mirror->message = mirror->user + count;
+    mirror->expected = mirror->message + count;
+    hive_bundle joined = {hivei_bytes(NULL, 0), mirror->user, 0};
+    for (size_t i = 0; i < HIVEI_COUNT(parts); i++) {
+        hivei_copy(mirror->user + joined.tensor_count, parts[i].tensors,
+                   parts[i].count * sizeof(hive_tensor));
+        joined.tensor_count += parts[i].count;
+    }
+    if (!hivei_owned_outline(&node->allocator, &mirror->all, &joined)) {
+        return hivei_fail_memory(error);
+    }
+    mirror->weight_count = lists.weights.count;
+    mirror->bundle = mirror->all.bundle;
+    mirror->bundle.tensor_count = count - lists.frozen.count;
+    if (count > HIVEI_MAX_TENSORS || hivei_mirror_elements(mirror, count) >
+                                         HIVEI_MIN(HIVEI_MAX_ELEMENTS, SIZE_MAX / sizeof(double))) {
+        return hivei_fail(error, HIVE_E_LIMIT, "the model has too many tensors or elements");
+    }
+    return hivei_mirror_place_tensors(mirror, keeps_codecs) ? HIVE_OK : hivei_fail_memory(error);
+}
+
+// Takes up the first values: those that a file has left in the mirror, or else the user's. It
+// leaves the lock meanwhile.
+static hive_status hivei_mirror_begin(hivei_mirror *mirror, bool from_file, hive_error *error) {
+    size_t count = mirror->all.bundle.tensor_count;
+    hivei_leave(mirror->node);
+    mirror->ahead_count = from_file ? count : 0;
+    hive_status status = from_file ? hivei_mirror_flush(mirror, error)
+                                   : hivei_mirror_read_first(mirror, count, error);
+    if (status == HIVE_OK) {
+        hivei_mirror_hash_frozen(mirror);
+    }
+    hivei_enter(mirror->node);
+    return status;
+}
+
+static void hivei_mirror_close(hivei_mirror *mirror) {
+    if (mirror->node) {
+        hivei_owned_free(&mirror->node->allocator, &mirror->all);
+        hivei_release(&mirror->node->allocator, mirror->user);
+        hivei_release(&mirror->node->staging, mirror->copies);
+    }
+}
+
+// >>model_sweep: a model as one flat vector, and a sweep over it that spans many polls
+
+enum {
+    HIVEI_SWEEP_ELEMENTS = 1 << 17, // in one pass
+    HIVEI_SWEEP_TENSOR_COST = 32    // in elements, so that many tiny tensors take passes too
+};
+
+// -- Spans --
 
 // Some elements of one tensor.
 typedef struct {
@@ -43524,9 +43871,90 @@ typedef struct {
 } hivei_span;
 
 // Where the span lies in any list of tensors with the model's forms.
-static float *hivei_span_in(const hive_tensor *tensors, hivei_span span) {
-    return (float *)tensors[span.tensor].data + span.first;
+static void *hivei_span_in(const hive_tensor *tensors, hivei_span span) {
+    const hive_tensor *tensor = &tensors[span.tensor];
+    return (uint8_t *)tensor->data + span.first * hive_dtype_size(tensor->dtype);
 }
+
+static size_t hivei_span_size(const hive_tensor *tensors, hivei_span span) {
+    return span.count * hive_dtype_size(tensors[span.tensor].dtype);
+}
+
+static void hivei_span_copy(const hive_tensor *to, const hive_tensor *from, hivei_span span) {
+    memcpy(hivei_span_in(to, span), hivei_span_in(from, span), hivei_span_size(to, span));
+}
+
+static bool hivei_span_is_finite(hive_simd simd, const hive_tensor *tensors, hivei_span span) {
+    hive_dtype dtype = tensors[span.tensor].dtype;
+    return !hivei_dtype_is_float(dtype) ||
+           hivei_all_finite(simd, dtype, hivei_span_in(tensors, span), span.count);
+}
+
+// -- Blocks, which are spans of floats that fit a row --
+
+static hivei_span hivei_span_block(hivei_span span, size_t skipped) {
+    span.first += skipped;
+    span.flat += skipped;
+    span.count = HIVEI_MIN(span.count - skipped, (size_t)HIVEI_BLOCK);
+    return span;
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared here
+#define HIVEI_EACH_BLOCK(block, span)                                                              \
+    for (hivei_span block = hivei_span_block(span, 0); block.count > 0;                            \
+         block = hivei_span_block(span, block.first + block.count - (span).first))
+// NOLINTEND(bugprone-macro-parentheses)
+
+static void hivei_row_read(hive_simd simd, hivei_row *row, hive_dtype dtype, const void *values,
+                           size_t count) {
+    if (dtype == HIVE_F64) {
+        memcpy(row, values, count * sizeof(double));
+    } else {
+        hivei_row_widen(simd, dtype, row, values, count);
+    }
+}
+
+static void hivei_block_read(hive_simd simd, hivei_row *row, const hive_tensor *tensors,
+                             hivei_span block) {
+    hivei_row_read(simd, row, tensors[block.tensor].dtype, hivei_span_in(tensors, block),
+                   block.count);
+}
+
+// False if a value is not finite there.
+static bool hivei_row_write(hive_simd simd, const hivei_row *row, hive_dtype dtype, void *values,
+                            size_t count) {
+    if (dtype == HIVE_F64) {
+        memcpy(values, row, count * sizeof(double));
+        return hivei_all_finite(simd, HIVE_F64, row, count);
+    }
+    hivei_block narrow;
+    hivei_to_f32(simd, HIVE_F64, narrow.values, row, count);
+    bool fits = hivei_all_finite(simd, HIVE_F32, narrow.values, count);
+    for (size_t i = 0; dtype == HIVE_F16 && i < count; i++) {
+        fits = fits && __builtin_fabsf(narrow.values[i]) <= 65504;
+    }
+    hivei_from_f32(simd, dtype, values, narrow.values, count);
+    return fits;
+}
+
+// out = left - right, of finite floats. False if that is not finite.
+static bool hivei_span_subtract(hive_simd simd, const hive_tensor *out, const hive_tensor *left,
+                                const hive_tensor *right, hivei_span span) {
+    bool fits = true;
+    HIVEI_EACH_BLOCK(block, span) {
+        hivei_row rows[2];
+        hivei_block_read(simd, &rows[0], left, block);
+        hivei_block_read(simd, &rows[1], right, block);
+        for (size_t i = 0; i < block.count; i++) {
+            rows[0].elements[i] -= rows[1].elements[i];
+        }
+        fits &= hivei_row_write(simd, &rows[0], out[span.tensor].dtype, hivei_span_in(out, block),
+                                block.count);
+    }
+    return fits;
+}
+
+// -- Sweeps --
 
 typedef struct hivei_sweep hivei_sweep;
 
@@ -43637,25 +44065,46 @@ static hive_status hivei_resume_load(hivei_resume *resume, const hivei_handle *h
                : hivei_fail(error, status, "%s", cause.message);
 }
 
-// Fills all of the tensors from the file, or none, and leaves the lock meanwhile. With no file it
-// does nothing.
+// Checks what the file has for the first `count` tensors.
+static hive_status hivei_resume_check_finite(const hive_node *node, const hive_bundle *file,
+                                             hive_tensors list, size_t count, hive_error *error) {
+    const hive_tensor **sorted =
+        hivei_tensors_sort(&node->allocator, file->tensors, file->tensor_count);
+    hive_status status = sorted ? HIVE_OK : hivei_fail_memory(error);
+    for (size_t i = 0; sorted && i < count && status == HIVE_OK; i++) {
+        const hive_tensor *source = hivei_bundle_source(file, sorted, &list.tensors[i], i);
+        if (source && hivei_tensors_check_finite(node->simd, source, 1, NULL) != HIVE_OK) {
+            status = hivei_fail(error, HIVE_E_NOT_FINITE, "%s holds a NaN or an infinity",
+                                hivei_tensor_text(i, source).text);
+        }
+    }
+    hivei_release(&node->allocator, sorted);
+    return status;
+}
+
+// Fills all of the tensors from the file, or none, and leaves the lock meanwhile. The first
+// `finite_count` must be finite. With no file it does nothing.
 static hive_status hivei_resume_fill(const hivei_resume *resume, hive_node *node, const char *path,
-                                     hive_tensors list, hive_error *error) {
+                                     hive_tensors list, size_t finite_count, hive_error *error) {
     const hive_bundle *file = &resume->file.bundle;
     hive_error cause;
     hivei_leave(node);
-    bool failed =
-        resume->file.tensors &&
-        (hivei_tensors_check_finite(node->simd, file->tensors, file->tensor_count, &cause) ||
-         hivei_bundle_read(&node->allocator, file, list.tensors, list.count, &cause));
+    bool failed = resume->file.tensors &&
+                  (hivei_resume_check_finite(node, file, list, finite_count, &cause) ||
+                   hivei_bundle_read(&node->allocator, file, list.tensors, list.count, &cause));
     hivei_enter(node);
     return failed ? hivei_checkpoint_fail(error, "load", path, &cause) : HIVE_OK;
 }
 
+// Begins a mirror that is open.
 static hive_status hivei_resume_open(hivei_resume *resume, const hivei_handle *handle,
-                                     const char *path, hive_tensors model, hive_error *error) {
-    hive_status status = hivei_resume_load(resume, handle, path, error);
-    return status == HIVE_OK ? hivei_resume_fill(resume, handle->node, path, model, error) : status;
+                                     const char *path, hivei_mirror *model, hive_error *error) {
+    if (hivei_resume_load(resume, handle, path, error) != HIVE_OK ||
+        hivei_resume_fill(resume, handle->node, path, hivei_owned_list(&model->all),
+                          model->bundle.tensor_count, error) != HIVE_OK) {
+        return error->status;
+    }
+    return hivei_mirror_begin(model, resume->file.tensors != NULL, error);
 }
 
 // A config's first round counts only where no run's checkpoint says otherwise.
@@ -43671,9 +44120,38 @@ static hivei_history hivei_resume_history(const hivei_resume *resume, uint64_t f
 // What a save writes.
 typedef struct {
     hivei_run_info info;
-    hive_tensors list;
-    hivei_owned_bundle forms; // optional: room for the list, which the save frees
+    hivei_owned_bundle forms; // whose values stay where they are
+    size_t finite_count;      // of the first tensors, which must be
 } hivei_resume_state;
+
+// False means out of memory.
+static bool hivei_resume_state_open(hivei_resume_state *state, const hive_node *node,
+                                    size_t count) {
+    return hivei_owned_open(&node->allocator, &state->forms, hivei_bytes(NULL, 0), count,
+                            count * HIVEI_MAX_NAME);
+}
+
+static void hivei_resume_state_add(hivei_resume_state *state, const hive_tensor *tensor,
+                                   const char *name) {
+    hivei_owned_bundle *forms = &state->forms;
+    hivei_owned_describe(forms, tensor, hivei_bytes_of_text(name));
+    forms->tensors[forms->bundle.tensor_count - 1].data = tensor->data;
+}
+
+// The mirror's tensors, but for those that `values` has, and room for `more`.
+static hive_status hivei_resume_state_of(hivei_resume_state *state, const hivei_mirror *model,
+                                         const hive_tensor *values, size_t more,
+                                         hive_error *error) {
+    if (!hivei_resume_state_open(state, model->node, model->all.bundle.tensor_count + more)) {
+        return hivei_fail_memory(error);
+    }
+    state->finite_count = model->bundle.tensor_count;
+    for (size_t i = 0; i < model->all.bundle.tensor_count; i++) {
+        const hive_tensor *tensor = i < state->finite_count ? &values[i] : &model->all.tensors[i];
+        hivei_resume_state_add(state, tensor, tensor->name);
+    }
+    return HIVE_OK;
+}
 
 typedef hive_status hivei_resume_describe(hivei_handle *handle, hivei_resume_state *state,
                                           hive_error *error);
@@ -43693,11 +44171,12 @@ static hive_status hivei_resume_save(void *any, hivei_resume_describe *describe,
     status = status == HIVE_OK ? describe(handle, &state, error) : status;
     hivei_unlock(handle->node);
     if (status == HIVE_OK) {
-        status = hivei_tensors_check_finite(handle->node->simd, state.list.tensors,
-                                            state.list.count, error);
+        status = hivei_tensors_check_finite(handle->node->simd, state.forms.tensors,
+                                            state.finite_count, error);
     }
     if (status == HIVE_OK) {
-        status = hivei_run_checkpoint_save(handle->node, path, &state.info, state.list, error);
+        status = hivei_run_checkpoint_save(handle->node, path, &state.info,
+                                           hivei_owned_list(&state.forms), error);
     }
     hivei_owned_free(&handle->node->allocator, &state.forms);
     return status;
@@ -43792,95 +44271,244 @@ static void hivei_server_claims_take_offer(hivei_server_claims *claims, hive_nod
 
 // >>fedavg_arithmetic: a parameter server's arithmetic: sums of changes, the step, and extra work
 //
-// An upload d_k is a worker's start less its result, and p_k is its share of the samples. For each
-// element:
-//
-//   g = sum p_k d_k     h = g + lambda c^2 (w_t - w_(t-1))     w_(t+1) = w_t - v
-//   c = sum p_k d_k^2   v = beta (v + h - g) + h, or plainly beta v + h
-//
-// The last step is -v, so the model before it isn't kept. Sums are doubles: no f32 upload can
-// overflow them, and the order of arrival hardly shows.
+// The manual has the formulas. The last step follows from the optimizer's state, so the model
+// before it isn't kept. Sums are doubles: no f32 upload can overflow them, and the order of arrival
+// hardly shows. An upload holds the changes of the weights, but the values of the buffers.
 
 #define HIVEI_DEFAULT_COMPENSATION 0.04
+#define HIVEI_DEFAULT_ADAPTIVE_RATE 0.01
+#define HIVEI_DEFAULT_ADAPTIVE_MOMENTUM 0.9
+#define HIVEI_DEFAULT_VARIANCE_MOMENTUM 0.99
+#define HIVEI_DEFAULT_EPSILON 0.001
 #define HIVEI_EXTRA_WORK_SHARE 0.9
 #define HIVEI_MAX_EXTRA_WORK 1000.0 // times the epochs of a round
 
+// What a server keeps for each element of the weights, from one step to the next.
+enum {
+    HIVEI_KEPT_VELOCITY,
+    HIVEI_KEPT_VARIANCE,
+    HIVEI_KEPT_REMAINDER, // what rounding to f16 or bf16 has taken from the weight
+    HIVEI_KEPT_COUNT
+};
+
 typedef struct {
+    hive_simd simd;
+    hive_optimizer optimizer;
+    double rate;
     double compensation;
     double momentum;
+    double variance_momentum;
+    double epsilon;
     bool plain;
+    size_t weight_count; // of tensors
+    size_t weight_elements;
+
     double samples;
-    double *changes; // each times its samples; stale while `samples` is 0
-    double *squares; // NULL without compensation
-    float *velocity; // NULL without compensation or momentum
+    // Stale while `samples` is 0. Of weights, the changes times their samples; of floats among the
+    // buffers, the mean so far; and of the rest, the bytes of one upload.
+    double *sums;
+    double *squares;               // NULL without compensation
+    float *kept[HIVEI_KEPT_COUNT]; // each is NULL unless it is needed
 } hivei_fedavg;
 
 static void hivei_fedavg_free(const hive_allocator *allocator, hivei_fedavg *rule) {
-    hivei_release(allocator, rule->changes);
+    hivei_release(allocator, rule->sums);
     hivei_release(allocator, rule->squares);
-    hivei_release(allocator, rule->velocity);
+    for (size_t i = 0; i < HIVEI_KEPT_COUNT; i++) {
+        hivei_release(allocator, rule->kept[i]);
+    }
     memset(rule, 0, sizeof *rule);
 }
 
-// For a rule whose constants are set. False means out of memory.
-static bool hivei_fedavg_allocate(const hive_allocator *allocator, hivei_fedavg *rule,
-                                  size_t elements) {
-    bool compensates = rule->compensation > 0;
-    bool remembers = compensates || rule->momentum > 0;
-    rule->changes = HIVEI_NEW(allocator, double, elements);
-    rule->squares = compensates ? HIVEI_NEW(allocator, double, elements) : NULL;
-    rule->velocity = remembers ? HIVEI_NEW(allocator, float, elements) : NULL;
-    return rule->changes && (rule->squares || !compensates) && (rule->velocity || !remembers);
+// Zero is the default, and a negative number none.
+static double hivei_setting_or(double setting, double usual) {
+    return setting == 0 ? usual : HIVEI_MAX(setting, 0);
 }
 
-// Adds a span of one finite upload. After its last span, add `samples` to the rule's.
-static void hivei_fedavg_add(hivei_fedavg *rule, hivei_span span, const float *change,
+static void hivei_fedavg_configure(hivei_fedavg *rule, const hive_server_config *config) {
+    bool adapts = config->optimizer != HIVE_OPTIMIZER_AVERAGE;
+    rule->optimizer = config->optimizer;
+    rule->rate = hivei_setting_or(config->rate, adapts ? HIVEI_DEFAULT_ADAPTIVE_RATE : 1);
+    rule->compensation =
+        config->overlap ? hivei_setting_or(config->compensation, HIVEI_DEFAULT_COMPENSATION) : 0;
+    rule->momentum =
+        hivei_setting_or(config->momentum, adapts ? HIVEI_DEFAULT_ADAPTIVE_MOMENTUM : 0);
+    rule->variance_momentum =
+        hivei_setting_or(config->variance_momentum, HIVEI_DEFAULT_VARIANCE_MOMENTUM);
+    rule->epsilon = hivei_setting_or(config->epsilon, HIVEI_DEFAULT_EPSILON);
+    rule->plain = config->plain_momentum;
+}
+
+// It starts zeroed. False means out of memory; free it even then.
+static bool hivei_fedavg_open(hivei_fedavg *rule, const hivei_mirror *model,
+                              const hive_server_config *config) {
+    const hive_allocator *allocator = &model->node->allocator;
+    hivei_fedavg_configure(rule, config);
+    rule->simd = model->node->simd;
+    rule->weight_count = model->weight_count;
+    rule->weight_elements = (size_t)hivei_mirror_elements(model, model->weight_count);
+    bool needed[HIVEI_KEPT_COUNT] = {rule->compensation > 0 || rule->momentum > 0,
+                                     rule->optimizer != HIVE_OPTIMIZER_AVERAGE, false};
+    for (size_t i = 0; i < model->weight_count; i++) {
+        needed[HIVEI_KEPT_REMAINDER] |= hive_dtype_size(model->all.tensors[i].dtype) == 2;
+    }
+    bool made = true;
+    for (size_t i = 0; i < HIVEI_KEPT_COUNT; i++) {
+        rule->kept[i] = needed[i] ? HIVEI_NEW(allocator, float, rule->weight_elements) : NULL;
+        made &= rule->kept[i] || !needed[i];
+    }
+    size_t elements = (size_t)hivei_mirror_elements(model, model->bundle.tensor_count);
+    rule->sums = HIVEI_NEW(allocator, double, elements);
+    if (rule->compensation > 0) {
+        rule->squares = HIVEI_NEW(allocator, double, rule->weight_elements);
+        made &= rule->squares != NULL;
+    }
+    return made && rule->sums;
+}
+
+static void hivei_fedavg_forget(hivei_fedavg *rule, size_t kept) {
+    if (rule->kept[kept]) {
+        memset(rule->kept[kept], 0, rule->weight_elements * sizeof(float));
+    }
+}
+
+// -- Sums --
+
+// Of a buffer that holds no floats.
+static void *hivei_fedavg_bytes(const hivei_fedavg *rule, const hive_tensor *model,
+                                hivei_span span) {
+    size_t offset = span.first * hive_dtype_size(model[span.tensor].dtype);
+    return (uint8_t *)(rule->sums + span.flat - span.first) + offset;
+}
+
+// Adds a block of one finite upload. After its last, add `samples` to the rule's.
+static void hivei_fedavg_add(hivei_fedavg *rule, hivei_span block, const hivei_row *row,
                              double samples) {
-    double kept = rule->samples > 0 ? 1 : 0;
-    double *changes = rule->changes + span.flat;
-    for (size_t i = 0; i < span.count; i++) {
-        changes[i] = kept * changes[i] + samples * change[i];
+    const double *values = row->elements;
+    double *sums = rule->sums + block.flat;
+    bool is_weight = block.tensor < rule->weight_count;
+    double *squares = rule->squares && is_weight ? rule->squares + block.flat : NULL;
+    if (rule->samples == 0) {
+        memset(sums, 0, block.count * sizeof *sums);
+        memset(squares ? squares : sums, 0, block.count * sizeof *sums);
     }
-    double *squares = rule->squares ? rule->squares + span.flat : NULL;
-    for (size_t i = 0; squares && i < span.count; i++) {
-        squares[i] = kept * squares[i] + samples * change[i] * change[i];
+    // A mean that is taken in steps leaves exact what all hold alike.
+    double share = samples / (rule->samples + samples);
+    for (size_t i = 0; i < block.count; i++) {
+        sums[i] += is_weight ? samples * values[i] : share * (values[i] - sums[i]);
+    }
+    for (size_t i = 0; squares && i < block.count; i++) {
+        squares[i] += samples * values[i] * values[i];
     }
 }
 
-// The new v of one element. `share` is that of one sample.
-static inline double hivei_fedavg_velocity(const hivei_fedavg *rule, size_t at, double share) {
-    double mean = rule->changes[at] * share;
-    double last = rule->velocity ? rule->velocity[at] : 0;
-    double curvature = rule->squares ? rule->squares[at] * share : 0;
-    double correction = -rule->compensation * curvature * curvature * last;
-    return rule->momentum * (rule->plain ? last : last + correction) + mean + correction;
+// -- The step --
+
+static double hivei_fedavg_move(const hivei_fedavg *rule, double velocity, double variance) {
+    bool adapts = rule->optimizer != HIVE_OPTIMIZER_AVERAGE;
+    return rule->rate * (adapts ? velocity / (hivei_root(variance) + rule->epsilon) : velocity);
 }
 
-static inline bool hivei_fits_f32(double value) {
-    return __builtin_fabs(value) <= __FLT_MAX__;
+// Brings what is kept for one element up to date, and returns what its weight loses.
+static double hivei_fedavg_advance(const hivei_fedavg *rule, size_t at, double *velocity,
+                                   double *variance) {
+    double correction = 0;
+    if (rule->squares) {
+        double curvature = rule->squares[at] / rule->samples;
+        correction = -rule->compensation * curvature * curvature *
+                     hivei_fedavg_move(rule, *velocity, *variance);
+    }
+    double change = rule->sums[at] / rule->samples + correction;
+    if (rule->optimizer == HIVE_OPTIMIZER_AVERAGE) {
+        *velocity = rule->momentum * (*velocity + (rule->plain ? 0 : correction)) + change;
+    } else {
+        double gap = change * change - *variance;
+        double yogi = change * change * ((gap > 0) - (gap < 0));
+        *velocity += (1 - rule->momentum) * (change - *velocity);
+        *variance +=
+            (1 - rule->variance_momentum) * (rule->optimizer == HIVE_OPTIMIZER_ADAM ? gap : yogi);
+    }
+    return hivei_fedavg_move(rule, *velocity, *variance);
 }
 
-// Whether the step leaves a span of `weights` finite. It changes nothing.
-static bool hivei_fedavg_step_fits(const hivei_fedavg *rule, hivei_span span,
-                                   const float *weights) {
-    double share = 1 / rule->samples;
+// A block of the model after a step.
+typedef struct {
+    hivei_row rounded; // in the tensor's dtype
+    hivei_block kept[HIVEI_KEPT_COUNT];
+} hivei_stepped_block;
+
+// False if it is not finite.
+static bool hivei_fedavg_step_weights(const hivei_fedavg *rule, const hive_tensor *model,
+                                      hivei_span block, hivei_stepped_block *out) {
+    hive_dtype dtype = model[block.tensor].dtype;
+    hivei_row exact;
+    hivei_block_read(rule->simd, &exact, model, block);
+    for (size_t i = 0; i < block.count; i++) {
+        double kept[HIVEI_KEPT_COUNT];
+        for (size_t kind = 0; kind < HIVEI_KEPT_COUNT; kind++) {
+            kept[kind] = rule->kept[kind] ? rule->kept[kind][block.flat + i] : 0;
+        }
+        exact.elements[i] += kept[HIVEI_KEPT_REMAINDER] -
+                             hivei_fedavg_advance(rule, block.flat + i, &kept[HIVEI_KEPT_VELOCITY],
+                                                  &kept[HIVEI_KEPT_VARIANCE]);
+        out->kept[HIVEI_KEPT_VELOCITY].values[i] = (float)kept[HIVEI_KEPT_VELOCITY];
+        out->kept[HIVEI_KEPT_VARIANCE].values[i] = (float)kept[HIVEI_KEPT_VARIANCE];
+    }
+    bool fits = hivei_row_write(rule->simd, &exact, dtype, &out->rounded, block.count);
+    hivei_row rounded = exact;
+    if (hive_dtype_size(dtype) == 2) {
+        hivei_row_read(rule->simd, &rounded, dtype, &out->rounded, block.count);
+    }
+    for (size_t i = 0; i < block.count; i++) {
+        out->kept[HIVEI_KEPT_REMAINDER].values[i] =
+            (float)(exact.elements[i] - rounded.elements[i]);
+    }
+    for (size_t kind = 0; kind < HIVEI_KEPT_COUNT; kind++) {
+        fits &= !rule->kept[kind] ||
+                hivei_all_finite(rule->simd, HIVE_F32, out->kept[kind].values, block.count);
+    }
+    return fits;
+}
+
+static bool hivei_fedavg_step_block(const hivei_fedavg *rule, const hive_tensor *model,
+                                    hivei_span block, hivei_stepped_block *out) {
+    hive_dtype dtype = model[block.tensor].dtype;
+    if (block.tensor < rule->weight_count) {
+        return hivei_fedavg_step_weights(rule, model, block, out);
+    }
+    if (!hivei_dtype_is_float(dtype)) {
+        memcpy(&out->rounded, hivei_fedavg_bytes(rule, model, block),
+               hivei_span_size(model, block));
+        return true;
+    }
+    hivei_row mean;
+    memcpy(&mean, rule->sums + block.flat, block.count * sizeof(double));
+    return hivei_row_write(rule->simd, &mean, dtype, &out->rounded, block.count);
+}
+
+// Whether the step leaves a span of the model finite. It changes nothing.
+static bool hivei_fedavg_step_fits(const hivei_fedavg *rule, const hive_tensor *model,
+                                   hivei_span span) {
     bool fits = true;
-    for (size_t i = 0; i < span.count; i++) {
-        double velocity = hivei_fedavg_velocity(rule, span.flat + i, share);
-        fits = fits && hivei_fits_f32(velocity) && hivei_fits_f32(weights[i] - velocity);
+    HIVEI_EACH_BLOCK(block, span) {
+        hivei_stepped_block stepped;
+        fits &= hivei_fedavg_step_block(rule, model, block, &stepped);
     }
     return fits;
 }
 
 // Takes the step on a span where it fits. After the last span, set the rule's `samples` to 0.
-static void hivei_fedavg_step(hivei_fedavg *rule, hivei_span span, const float *weights,
-                              float *out) {
-    double share = 1 / rule->samples;
-    for (size_t i = 0; i < span.count; i++) {
-        double velocity = hivei_fedavg_velocity(rule, span.flat + i, share);
-        out[i] = (float)(weights[i] - velocity);
-        if (rule->velocity) {
-            rule->velocity[span.flat + i] = (float)velocity;
+static void hivei_fedavg_step(hivei_fedavg *rule, const hive_tensor *model, hivei_span span,
+                              const hive_tensor *out) {
+    HIVEI_EACH_BLOCK(block, span) {
+        hivei_stepped_block stepped;
+        hivei_fedavg_step_block(rule, model, block, &stepped);
+        memcpy(hivei_span_in(out, block), &stepped.rounded, hivei_span_size(out, block));
+        for (size_t kind = 0; kind < HIVEI_KEPT_COUNT && span.tensor < rule->weight_count; kind++) {
+            if (rule->kept[kind]) {
+                memcpy(rule->kept[kind] + block.flat, stepped.kept[kind].values,
+                       block.count * sizeof(float));
+            }
         }
     }
 }
@@ -43898,11 +44526,11 @@ static double hivei_extra_work(double speed, double least_speed) {
 //
 // The server announces itself under "hive.ask/NAME", and workers make all the calls:
 //
-//   hive.ask/NAME     [serial, uploading, hold_us, status, problem, claim], and the model that the
-//                     worker was given last if the server has asked for that
-//     reply           [run, round, epochs, overlap, finished, dropped, excess, history] and the
-//     model
-//   hive.upload/NAME  [serial, run, base, samples, epochs, training_us] and the change
+//   hive.ask/NAME     [serial, uploading, hold_us, status, problem, claim, trains, frozen], and the
+//                     model that the worker was given last if the server has asked for that
+//     reply           [run, round, epochs, lead, finished, dropped, excess, history, last, frozen]
+//                     and the model
+//   hive.upload/NAME  [serial, run, base, samples, epochs, training_us, trains] and the change
 //     reply           empty
 //
 // A worker numbers what it hands in, from a random start, so that a repeat counts once. It asks
@@ -43912,20 +44540,25 @@ static double hivei_extra_work(double speed, double least_speed) {
 // for each server, and `base` is the round of the model that the worker started from.
 // `excess` is 0, or how many times too large the guard found the last upload. An ask with a hold
 // of 0 comes from another server of the same name, and is refused.
+//
+// `lead` is 0 without overlap. `trains` says that the worker trains on meanwhile, and `last` tells
+// it to hand that in and then to wait. `frozen` is the sender's hash, as in `model_mirror`.
 
 #define HIVEI_ASK_METHOD "hive.ask/"
 #define HIVEI_UPLOAD_METHOD "hive.upload/"
 #define HIVEI_MAX_EPOCHS 1e9 // in a config; extra work comes on top
+#define HIVEI_MAX_UPLOAD_EPOCHS (HIVEI_MAX_EPOCHS * (1 + HIVEI_MAX_EXTRA_WORK))
 #define HIVEI_MAX_ASK_HOLD (INT_MAX * HIVEI_MILLISECOND)
 
 enum {
-    HIVEI_SERVER_MESSAGE_BYTES = 320 + HIVEI_MODEL_CLAIM_BYTES
+    HIVEI_SERVER_MESSAGE_BYTES = 336 + HIVEI_MODEL_CLAIM_BYTES,
+    HIVEI_DEFAULT_LEAD = 8,
+    HIVEI_MAX_LEAD = 1000
 };
 
 static void hivei_wire_epochs(hivei_wire wire, double *epochs) {
     hivei_wire_double(wire, epochs, 0);
-    hivei_wire_require(wire,
-                       *epochs > 0 && *epochs <= HIVEI_MAX_EPOCHS * (1 + HIVEI_MAX_EXTRA_WORK),
+    hivei_wire_require(wire, *epochs > 0 && *epochs <= HIVEI_MAX_UPLOAD_EPOCHS,
                        "the epochs are out of range");
 }
 
@@ -43965,15 +44598,19 @@ typedef struct {
     int64_t hold;
     hive_error problem;
     hivei_model_claim claim;
+    bool trains;
+    uint64_t frozen_hash;
 } hivei_worker_ask;
 
 static void hivei_worker_ask_wire(hivei_wire wire, hivei_worker_ask *ask, int64_t now) {
-    size_t extra = hivei_wire_begin(wire, 6);
+    size_t extra = hivei_wire_begin(wire, 8);
     HIVEI_WIRE_NUMBER(wire, ask->serial, UINT64_MAX);
     hivei_wire_bool(wire, &ask->uploading);
     HIVEI_WIRE_NUMBER(wire, ask->hold, HIVEI_MAX_ASK_HOLD);
     hivei_wire_problem(wire, &ask->problem);
     hivei_model_claim_wire(wire, &ask->claim, now);
+    hivei_wire_bool(wire, &ask->trains);
+    HIVEI_WIRE_NUMBER(wire, ask->frozen_hash, UINT64_MAX);
     hivei_wire_end(wire, extra);
 }
 
@@ -43987,22 +44624,26 @@ static hive_status hivei_worker_ask_read(hive_bytes message, hivei_worker_ask *a
 
 typedef struct {
     uint64_t run;
-    bool overlap;
+    uint64_t max_lead;
     hive_instruction instruction;
     double excess;
     hivei_history history;
+    bool is_last;
+    uint64_t frozen_hash;
 } hivei_worker_job;
 
 static void hivei_worker_job_wire(hivei_wire wire, hivei_worker_job *job) {
-    size_t extra = hivei_wire_begin(wire, 8);
+    size_t extra = hivei_wire_begin(wire, 10);
     HIVEI_WIRE_NUMBER(wire, job->run, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, job->instruction.round, INT64_MAX);
     hivei_wire_epochs(wire, &job->instruction.epochs);
-    hivei_wire_bool(wire, &job->overlap);
+    HIVEI_WIRE_NUMBER(wire, job->max_lead, HIVEI_MAX_LEAD);
     hivei_wire_bool(wire, &job->instruction.finished);
     hivei_wire_bool(wire, &job->instruction.dropped);
     hivei_wire_double(wire, &job->excess, 0);
     hivei_history_wire(wire, &job->history);
+    hivei_wire_bool(wire, &job->is_last);
+    HIVEI_WIRE_NUMBER(wire, job->frozen_hash, UINT64_MAX);
     hivei_wire_end(wire, extra);
 }
 
@@ -44020,19 +44661,21 @@ typedef struct {
     uint64_t samples;
     double epochs;
     int64_t training_time;
+    bool trains;
 } hivei_upload;
 
 // So that the samples of all workers add up in 64 bits.
 #define HIVEI_MAX_UPLOAD_SAMPLES ((uint64_t)1 << 48)
 
 static void hivei_upload_wire(hivei_wire wire, hivei_upload *upload) {
-    size_t extra = hivei_wire_begin(wire, 6);
+    size_t extra = hivei_wire_begin(wire, 7);
     HIVEI_WIRE_NUMBER(wire, upload->serial, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, upload->run, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, upload->base, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, upload->samples, HIVEI_MAX_UPLOAD_SAMPLES);
     hivei_wire_epochs(wire, &upload->epochs);
     HIVEI_WIRE_NUMBER(wire, upload->training_time, INT64_MAX);
+    hivei_wire_bool(wire, &upload->trains);
     hivei_wire_require(wire, upload->samples > 0, "it has no samples");
     hivei_wire_end(wire, extra);
 }
@@ -44052,7 +44695,7 @@ static hive_status hivei_upload_read(hive_bytes message, hivei_upload *upload, h
 // The step makes the counted wait again. An expected worker is absent once it misses the deadline
 // or is refused, or its instruction breaks off, so no later round waits for it. One that skips a
 // round is left out until the server's next op. One that is ahead of the server stays absent until
-// the server has caught up.
+// the server has caught up. One that a round's sample passes over goes on waiting.
 
 #define HIVEI_RECONNECTION_GRACE (2.0 * HIVEI_SECOND)
 
@@ -44100,6 +44743,9 @@ typedef struct {
     int64_t deferred_at; // when its last ask was refused for want of an instruction, or 0
     bool is_new;         // it has had no model since it started
     bool fetches_older;  // its instruction borrows the older values
+    bool trains;         // while it waits, so it holds work that the server lacks
+    uint64_t frozen_hash;
+    uint64_t passed_over; // rounds, since its last upload
 } hivei_remote_worker;
 
 struct hivei_server_workers {
@@ -44118,11 +44764,15 @@ struct hivei_server_workers {
     hivei_model_claim wanted; // the best model that it has asked for and not yet taken up, or blank
     int64_t asks_next_at; // on the polled clock: then any other worker that is ahead is asked too
 
+    hivei_mirror user;
     hivei_owned_bundle model;
     uint8_t *older_values; // of an earlier model, while a slow worker is still fetching that
     bool serving;          // `model` and `job` stand, and may be sent
     hivei_worker_job job;
     double least_speed; // 0 without extra work
+    size_t sample;      // 0: all
+    uint64_t seed;
+    uint64_t *draws; // with a sample, room for every worker's
     hive_server_report report;
 };
 
@@ -44264,10 +44914,12 @@ static void hivei_remote_worker_instruct(hivei_task *task) {
     job.instruction.dropped = worker->dropped;
     job.excess = worker->excess;
     job.history = workers->claims.own.history;
+    job.frozen_hash = workers->user.frozen_hash;
     uint8_t buffer[HIVEI_SERVER_MESSAGE_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     hivei_worker_job_wire(hivei_writing(&writer), &job);
-    hive_bundle bundle = workers->model.bundle;
+    hive_bundle bundle = hivei_mirror_message(&workers->user, &workers->model,
+                                              worker->frozen_hash != job.frozen_hash);
     bundle.metadata = hivei_written(&writer);
     worker->transfer_began = workers->node->clock.now;
     worker->fetches_older = false;
@@ -44385,12 +45037,71 @@ static void hivei_server_workers_drop_departed(hivei_server_workers *workers) {
     }
 }
 
-// Sends `model` to those who wait; and if it is the last, to all who ask.
+// -- Choosing a round's workers --
+
+// The lowest are taken. It owes nothing to the order in which workers came.
+static uint64_t hivei_remote_worker_draw(const hivei_remote_worker *worker) {
+    const hivei_server_workers *workers = worker->workers;
+    uint64_t round = hivei_mix(hivei_mix(workers->seed) + workers->job.instruction.round);
+    return hivei_mix(round ^ hivei_load64(worker->id.bytes));
+}
+
+static int hivei_draw_order(const void *left, const void *right) {
+    return (hivei_load64(left) > hivei_load64(right)) - (hivei_load64(left) < hivei_load64(right));
+}
+
+// Of one that waits.
+static bool hivei_remote_worker_is_wanted(const hivei_remote_worker *worker) {
+    const hivei_server_workers *workers = worker->workers;
+    if (workers->job.is_last) {
+        return worker->trains;
+    }
+    return workers->job.instruction.finished || !worker->is_new ||
+           workers->node->polled.now >= workers->newcomers.until;
+}
+
+static uint64_t hivei_server_workers_highest_draw(hivei_server_workers *workers) {
+    size_t count = 0;
+    if (workers->sample == 0 || workers->job.is_last || workers->job.instruction.finished) {
+        return UINT64_MAX;
+    }
+    HIVEI_EACH (worker, &workers->by_state[HIVEI_WORKER_WAITING], hivei_remote_worker, item) {
+        workers->draws[count] = hivei_remote_worker_draw(worker);
+        count += hivei_remote_worker_is_wanted(worker);
+    }
+    qsort(workers->draws, count, sizeof *workers->draws, hivei_draw_order);
+    return count > workers->sample ? workers->draws[workers->sample - 1] : UINT64_MAX;
+}
+
+// Of those who wait, for a round that lacks its quorum. There is one.
+static hivei_remote_worker *hivei_server_workers_next_in_line(hivei_server_workers *workers) {
+    hivei_remote_worker *next = hivei_server_workers_first(workers, HIVEI_WORKER_WAITING);
+    if (workers->sample > 0) {
+        HIVEI_EACH (worker, &workers->by_state[HIVEI_WORKER_WAITING], hivei_remote_worker, item) {
+            next =
+                hivei_remote_worker_draw(worker) < hivei_remote_worker_draw(next) ? worker : next;
+        }
+    }
+    return next;
+}
+
+static bool hivei_server_workers_hold_work(hivei_server_workers *workers) {
+    HIVEI_EACH (worker, &workers->by_state[HIVEI_WORKER_WAITING], hivei_remote_worker, item) {
+        if (worker->trains) {
+            return true;
+        }
+    }
+    return workers->counts[HIVEI_WORKER_EXPECTED] + workers->counts[HIVEI_WORKER_COUNTED] > 0;
+}
+
+// Sends `model` to those who wait and are chosen; and if the run has finished, to all who ask.
 static void hivei_server_workers_serve(hivei_server_workers *workers) {
+    uint64_t highest_draw = hivei_server_workers_highest_draw(workers);
     workers->serving = true;
     HIVEI_EACH (worker, &workers->by_state[HIVEI_WORKER_WAITING], hivei_remote_worker, item) {
-        if (workers->job.instruction.finished || !worker->is_new ||
-            workers->node->polled.now >= workers->newcomers.until) {
+        if (hivei_remote_worker_draw(worker) > highest_draw) {
+            worker->passed_over++;
+        } else if (hivei_remote_worker_is_wanted(worker)) {
             hivei_remote_worker_move(worker, HIVEI_WORKER_EXPECTED);
         }
     }
@@ -44439,6 +45150,8 @@ static void hivei_remote_worker_hold(hivei_remote_worker *worker, hive_op *reque
     worker->ask = request;
     worker->deferred_at = 0;
     worker->is_new = !ask->claim.stepping;
+    worker->trains = ask->trains;
+    worker->frozen_hash = ask->frozen_hash;
     hivei_timer_start(&node->clock, &worker->hold_timer, ask->hold,
                       hivei_remote_worker_hold_expired);
     bool is_new = !hivei_remote_worker_has_had(worker, ask->serial);
@@ -44485,9 +45198,9 @@ static hive_status hivei_server_workers_hear_claim(hivei_server_workers *workers
                    ? hivei_fail(error, HIVEI_E_WANTS_MODEL, "it wants this worker's model")
                    : HIVE_OK;
     }
-    if (hivei_model_check_fits(&workers->model.bundle, model, error) != HIVE_OK ||
-        hivei_tensors_check_finite(workers->node->simd, model->tensors, model->tensor_count,
-                                   error)) {
+    if (hivei_model_check_fits(&workers->user.all.bundle, model, error) != HIVE_OK ||
+        hivei_tensors_check_finite(workers->node->simd, model->tensors,
+                                   workers->user.bundle.tensor_count, error)) {
         hivei_server_workers_note_refusal(workers, hivei_op_peer(request), error);
         memset(&workers->wanted, 0, sizeof workers->wanted);
         return error->status;
@@ -44539,6 +45252,14 @@ static hive_status hivei_server_workers_asked(void *user, hive_op *request, hive
     return worker ? HIVE_OK : refusal->status;
 }
 
+// So that those who have uploaded may do so again under the same round's number.
+static void hivei_server_workers_forget_uploads(hivei_server_workers *workers) {
+    HIVEI_EACH (worker, &workers->all, hivei_remote_worker, all_item) {
+        worker->counted_in = 0;
+        worker->measured_in = 0;
+    }
+}
+
 // The server has taken up a worker's model. What was trained on its own counts no more, and those
 // who were ahead ask again.
 static void hivei_server_workers_start_over(hivei_server_workers *workers) {
@@ -44549,9 +45270,8 @@ static void hivei_server_workers_start_over(hivei_server_workers *workers) {
     workers->job.instruction.round = workers->claims.own.history.step + 1;
     hivei_server_workers_move_all(workers, HIVEI_WORKER_EXPECTED, HIVEI_WORKER_WAITING);
     hivei_server_workers_move_all(workers, HIVEI_WORKER_COUNTED, HIVEI_WORKER_WAITING);
+    hivei_server_workers_forget_uploads(workers);
     HIVEI_EACH (worker, &workers->all, hivei_remote_worker, all_item) {
-        worker->counted_in = 0;
-        worker->measured_in = 0;
         if (worker->ahead && worker->ask) {
             hivei_timer_stop(&worker->hold_timer);
             hivei_remote_worker_hold_expired(&worker->hold_timer);
@@ -44561,11 +45281,11 @@ static void hivei_server_workers_start_over(hivei_server_workers *workers) {
 
 // Of a message with a model.
 static size_t hivei_server_workers_request_bytes(const hivei_server_workers *workers) {
-    return (size_t)workers->model.data_size +
-           (workers->model.bundle.tensor_count + 1) * HIVEI_UPLOAD_OVERHEAD;
+    const hivei_owned_bundle *all = &workers->user.all;
+    return (size_t)all->data_size + (all->bundle.tensor_count + 1) * HIVEI_UPLOAD_OVERHEAD;
 }
 
-// It is zeroed but for its node and owner. Close it even after a failure.
+// It is zeroed but for its node, its owner and `user`. Close it even after a failure.
 static hive_status hivei_server_workers_open(hivei_server_workers *workers,
                                              const hive_server_config *config,
                                              const hivei_resume *resume, hive_error *error) {
@@ -44579,10 +45299,15 @@ static hive_status hivei_server_workers_open(hivei_server_workers *workers,
                          : hivei_guard_for_trained_model();
     workers->table.seed = hivei_random64(node);
     workers->job.run = hivei_random64(node);
-    workers->job.overlap = config->overlap;
+    workers->job.max_lead =
+        (uint64_t)(config->max_lead ? config->max_lead : HIVEI_DEFAULT_LEAD) * config->overlap;
     workers->job.instruction.round = workers->claims.own.history.step + 1;
     workers->job.instruction.epochs = config->epochs > 0 ? config->epochs : 1;
-    if (!hivei_model_like(&node->allocator, &workers->model, config->model, config->codec)) {
+    workers->sample = (size_t)config->sample;
+    workers->seed = config->seed;
+    workers->draws = HIVEI_NEW(&node->allocator, uint64_t, config->sample ? workers->capacity : 0);
+    if (!workers->draws ||
+        !hivei_mirror_make_like(&workers->user, &workers->model, config->codec)) {
         return hivei_fail_memory(error);
     }
     workers->service = hivei_service_open(workers->owner, HIVEI_ASK_METHOD, true, HIVEI_MAX_WORKERS,
@@ -44602,6 +45327,8 @@ static void hivei_server_workers_close(hivei_server_workers *workers) {
     hivei_owned_free(&workers->node->allocator, &workers->model);
     hivei_owned_free(&workers->node->allocator, &workers->claims.offer);
     hivei_release(&workers->node->allocator, workers->older_values);
+    hivei_release(&workers->node->allocator, workers->draws);
+    hivei_mirror_close(&workers->user);
 }
 
 // >>server_update_checks: a round's uploads, which the guard judges before they go into the sums
@@ -44613,8 +45340,7 @@ static void hivei_server_workers_close(hivei_server_workers *workers) {
 // update at once, so under those all are kept until the step.
 
 enum {
-    HIVEI_MOST_UNJUDGED = 5, // two bad ones among them are still a minority
-    HIVEI_TRIMMED_ELEMENTS = 4 * HIVEI_BLOCK
+    HIVEI_MOST_UNJUDGED = 5 // two bad ones among them are still a minority
 };
 
 typedef struct {
@@ -44625,6 +45351,7 @@ typedef struct {
     int64_t training_time;
     int64_t communication_time;
     int64_t arrived_at;
+    bool is_heaviest; // of those that were accepted up to it
 } hivei_update;
 
 // Over the updates that have been accepted.
@@ -44634,6 +45361,8 @@ typedef struct {
     double training_time;
     double communication_time;
     double arrival_time;
+    double most_samples;
+    hive_id heaviest; // of equals the lowest, so that the order of arrival plays no part
 } hivei_update_totals;
 
 typedef struct {
@@ -44684,11 +45413,28 @@ static hivei_update *hivei_updates_first(hivei_updates *updates) {
     return HIVEI_FIRST(&updates->accepted, hivei_update, item);
 }
 
+// Of a buffer that can't be averaged, the heaviest update's values count.
+static void hivei_updates_add_whole(hivei_updates *updates, const hivei_update *update,
+                                    hivei_span span) {
+    const hive_tensor *tensors = update->owned.tensors;
+    if (update->is_heaviest) {
+        memcpy(hivei_fedavg_bytes(&updates->rule, tensors, span), hivei_span_in(tensors, span),
+               hivei_span_size(tensors, span));
+    }
+}
+
 static bool hivei_updates_add_span(hivei_sweep *sweep, hivei_span span) {
     hivei_updates *updates = HIVEI_OWNER(sweep, hivei_updates, sweep);
     const hivei_update *update = hivei_updates_first(updates);
-    hivei_fedavg_add(&updates->rule, span, hivei_span_in(update->owned.tensors, span),
-                     update->size.samples);
+    if (!hivei_dtype_is_float(sweep->model->tensors[span.tensor].dtype)) {
+        hivei_updates_add_whole(updates, update, span);
+        return true;
+    }
+    HIVEI_EACH_BLOCK(block, span) {
+        hivei_row row;
+        hivei_block_read(sweep->node->simd, &row, update->owned.tensors, block);
+        hivei_fedavg_add(&updates->rule, block, &row, update->size.samples);
+    }
     return true;
 }
 
@@ -44718,18 +45464,24 @@ static void hivei_updates_trim(hivei_updates *updates, hivei_span span) {
     size_t count = updates->totals.count;
     hivei_trimmer trimmer = {updates->workers->node->simd, updates->rows, count,
                              hivei_aggregator_faulty(updates->aggregator, count)};
-    const void *inputs[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
-    float middle[HIVEI_TRIMMED_ELEMENTS] = HIVEI_ZERO;
-    for (size_t end = span.first + span.count; span.first < end;) {
-        size_t input_count = 0;
-        span.count = HIVEI_MIN(end - span.first, (size_t)HIVEI_TRIMMED_ELEMENTS);
+    hive_dtype dtype = updates->workers->model.tensors[span.tensor].dtype;
+    if (!hivei_dtype_is_float(dtype)) {
         HIVEI_EACH (update, &updates->accepted, hivei_update, item) {
-            inputs[input_count++] = hivei_span_in(update->owned.tensors, span);
+            hivei_updates_add_whole(updates, update, span);
         }
-        hivei_trimmer_reduce(&trimmer, HIVE_CODEC_NONE, HIVE_F32, middle, inputs, span.count);
-        hivei_fedavg_add(&updates->rule, span, middle, 1);
-        span.first += span.count;
-        span.flat += span.count;
+        return;
+    }
+    const void *inputs[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
+    HIVEI_EACH_BLOCK(block, span) {
+        size_t input_count = 0;
+        HIVEI_EACH (update, &updates->accepted, hivei_update, item) {
+            inputs[input_count++] = hivei_span_in(update->owned.tensors, block);
+        }
+        hivei_row middle = HIVEI_ZERO;
+        hivei_row row;
+        hivei_trimmer_reduce(&trimmer, HIVE_CODEC_NONE, dtype, &middle, inputs, block.count);
+        hivei_row_read(trimmer.simd, &row, dtype, &middle, block.count);
+        hivei_fedavg_add(&updates->rule, block, &row, 1);
     }
 }
 
@@ -44747,6 +45499,13 @@ static void hivei_updates_accept(hivei_updates *updates, hivei_update *update) {
     hivei_remote_worker *worker = hivei_update_worker(updates, update);
     if (worker) {
         hivei_recent_sizes_add(&worker->recent_sizes, update->size);
+    }
+    update->is_heaviest = update->size.samples == totals->most_samples
+                              ? hivei_id_compare(&update->worker, &totals->heaviest) < 0
+                              : update->size.samples > totals->most_samples;
+    if (update->is_heaviest) {
+        totals->most_samples = update->size.samples;
+        totals->heaviest = update->worker;
     }
     totals->count++;
     totals->samples += (uint64_t)update->size.samples;
@@ -44831,22 +45590,17 @@ static void hivei_updates_take(hivei_updates *updates, hivei_update *update) {
 
 // It starts zeroed. False means out of memory; close it even then.
 static bool hivei_updates_open(hivei_updates *updates, hivei_server_workers *workers,
-                               const hive_server_config *config, size_t elements) {
+                               const hive_server_config *config) {
     const hive_allocator *allocator = &workers->node->allocator;
     bool trims = hivei_rule_trims(config->aggregator.rule);
-    double compensation =
-        config->compensation == 0 ? HIVEI_DEFAULT_COMPENSATION : config->compensation;
     updates->workers = workers;
     updates->aggregator = config->aggregator;
     updates->guard_ratio = config->guard_ratio;
     updates->most_unjudged = trims ? SIZE_MAX : (size_t)HIVEI_MOST_UNJUDGED;
-    updates->rule.compensation = config->overlap ? HIVEI_MAX(compensation, 0) : 0;
-    updates->rule.momentum = config->momentum;
-    updates->rule.plain = config->plain_momentum;
     updates->entries = HIVEI_NEW(allocator, hivei_guard_entry, workers->capacity);
     updates->rows = trims ? HIVEI_NEW(allocator, hivei_row, workers->capacity) : NULL;
     return updates->entries && (updates->rows || !trims) &&
-           hivei_fedavg_allocate(allocator, &updates->rule, elements);
+           hivei_fedavg_open(&updates->rule, &workers->user, config);
 }
 
 // Accepts one that never opened.
@@ -44921,13 +45675,16 @@ static void hivei_uploads_refuse(hivei_uploads *uploads, const hive_error *probl
 
 // -- Checking --
 
+// The guard measures only the weights.
 static bool hivei_uploads_check(hivei_sweep *sweep, hivei_span span) {
     hivei_uploads *uploads = HIVEI_OWNER(sweep, hivei_uploads, sweep);
     hive_simd simd = sweep->node->simd;
-    const float *values =
-        hivei_span_in(hivei_op_bundle(hivei_uploads_current(uploads)->pull)->tensors, span);
-    uploads->square += hivei_squared_distance(simd, HIVE_F32, values, NULL, span.count);
-    return hivei_all_finite(simd, HIVE_F32, values, span.count);
+    const hive_tensor *tensors = hivei_op_bundle(hivei_uploads_current(uploads)->pull)->tensors;
+    if (span.tensor < uploads->workers->user.weight_count) {
+        uploads->square += hivei_squared_distance(simd, tensors[span.tensor].dtype,
+                                                  hivei_span_in(tensors, span), NULL, span.count);
+    }
+    return hivei_span_is_finite(simd, tensors, span);
 }
 
 static void hivei_uploads_count(hivei_uploads *uploads, hivei_remote_worker *worker,
@@ -44954,7 +45711,8 @@ static bool hivei_uploads_is_timely(const hivei_uploads *uploads,
                                     const hivei_remote_worker *worker) {
     const hivei_worker_job *job = &uploads->workers->job;
     return uploads->upload.run == job->run && !job->instruction.finished &&
-           job->instruction.round - uploads->upload.base <= uploads->max_age &&
+           job->instruction.round - uploads->upload.base <=
+               uploads->max_age + worker->passed_over &&
            worker->counted_in != job->instruction.round &&
            hivei_updates_count(&uploads->updates) < uploads->workers->capacity;
 }
@@ -44972,6 +45730,8 @@ static void hivei_uploads_settle(hivei_uploads *uploads, hivei_remote_worker *wo
     }
     if (is_new) {
         worker->dropped = !counts;
+        worker->trains = uploads->upload.trains;
+        worker->passed_over = 0;
         hivei_remote_worker_settle(worker, uploads->upload.serial, HIVEI_WORKER_WAITING);
     }
     (counts ? hivei_updates_take : hivei_update_free)(&uploads->updates, update);
@@ -45041,14 +45801,13 @@ static void hivei_uploads_listen(hivei_uploads *uploads) {
 
 // It starts zeroed, and `workers` is open. Close it even after a failure.
 static hive_status hivei_uploads_open(hivei_uploads *uploads, hivei_server_workers *workers,
-                                      const hive_server_config *config, size_t elements,
-                                      hive_error *error) {
+                                      const hive_server_config *config, hive_error *error) {
     const hive_allocator *allocator = &workers->node->allocator;
     uploads->workers = workers;
     uploads->max_age = (uint64_t)(config->max_age ? config->max_age : config->overlap ? 2 : 0);
     size_t count = (size_t)(config->max_uploads ? config->max_uploads : HIVEI_DEFAULT_UPLOADS);
     uploads->slots = HIVEI_NEW(allocator, hivei_uploads_slot, count);
-    if (!uploads->slots || !hivei_updates_open(&uploads->updates, workers, config, elements)) {
+    if (!uploads->slots || !hivei_updates_open(&uploads->updates, workers, config)) {
         return hivei_fail_memory(error);
     }
     for (; uploads->slot_count < count; uploads->slot_count++) {
@@ -45138,9 +45897,15 @@ static void hivei_rivals_close(hivei_rivals *rivals) {
 // Loading copies the user's model into the workers'. The step writes the user's from that copy, and
 // can't be stopped, so checking has made sure that it will be finite. Once a worker has given a
 // better model, the op copies that to the user instead: a round ends there, and a finish goes on.
+//
+// With overlap, a finish begins with closing rounds, for what the workers have trained meanwhile.
+// Their steps amend the last round. A worker whose upload was on its way needs a second one.
 
 #define HIVEI_DEFAULT_ROUND_DEADLINE (600 * HIVEI_SECOND)
-#define HIVEI_SERVER_MOMENTUM "hive.server_momentum"
+
+enum {
+    HIVEI_MOST_CLOSING_ROUNDS = 3
+};
 
 typedef enum {
     HIVEI_SERVER_GATHERING,
@@ -45156,8 +45921,6 @@ typedef struct {
 
 struct hive_server {
     hivei_handle base;
-    hive_tensor *tensors; // the user's
-    size_t elements;
     size_t quorum;
     size_t first_workers; // 0 once the first round has opened
     int64_t deadline;
@@ -45170,6 +45933,7 @@ struct hive_server {
     hivei_stopwatch stopwatch;
 
     bool finishes; // its op does
+    size_t closing_rounds;
     hivei_server_stage stage;
     hivei_sweep sweep;
     hivei_timer deadline_timer;
@@ -45199,10 +45963,9 @@ static void hivei_server_wait(hive_server *server, hivei_server_stage stage) {
 // -- Loading --
 
 static bool hivei_server_load_span(hivei_sweep *sweep, hivei_span span) {
-    hive_server *server = hivei_server_of(sweep);
-    float *copy = hivei_span_in(server->workers.model.tensors, span);
-    memcpy(copy, hivei_span_in(server->tensors, span), span.count * sizeof *copy);
-    return hivei_all_finite(server->base.node->simd, HIVE_F32, copy, span.count);
+    hivei_server_workers *workers = &hivei_server_of(sweep)->workers;
+    hivei_span_copy(workers->model.tensors, workers->user.all.tensors, span);
+    return hivei_span_is_finite(sweep->node->simd, workers->model.tensors, span);
 }
 
 static void hivei_server_end_run(hivei_server_workers *workers) {
@@ -45222,7 +45985,10 @@ static void hivei_server_loaded(hivei_sweep *sweep, const hive_error *failure) {
         hivei_op_fail(server->base.op, failure);
         return;
     }
-    if (server->finishes) {
+    workers->job.is_last = server->finishes && workers->job.max_lead > 0 &&
+                           server->closing_rounds++ < HIVEI_MOST_CLOSING_ROUNDS &&
+                           hivei_server_workers_hold_work(workers);
+    if (server->finishes && !workers->job.is_last) {
         hivei_server_end_run(workers);
     }
     if (!hivei_stopwatch_is_running(&server->stopwatch)) {
@@ -45237,6 +46003,11 @@ static void hivei_server_loaded(hivei_sweep *sweep, const hive_error *failure) {
 }
 
 static void hivei_server_load(hive_server *server) {
+    hive_error failure;
+    if (hivei_mirror_update(&server->workers.user, &failure) != HIVE_OK) {
+        hivei_op_fail(server->base.op, &failure);
+        return;
+    }
     server->stage = HIVEI_SERVER_LOADING;
     server->round_open = false;
     hivei_server_workers_pause(&server->workers);
@@ -45248,23 +46019,33 @@ static void hivei_server_load(hive_server *server) {
 
 static void hivei_server_succeed(hive_server *server) {
     hive_server_report *report = &server->workers.report;
+    hive_error failure;
     ((hivei_server_op *)server->base.op)->report = *report;
     memset(report, 0, sizeof *report);
-    hivei_op_succeed(server->base.op);
+    if (hivei_mirror_flush(&server->workers.user, &failure) == HIVE_OK) {
+        hivei_op_succeed(server->base.op);
+    } else {
+        hivei_op_fail(server->base.op, &failure);
+    }
 }
 
-static void hivei_server_close_round(hive_server *server) {
+// A run that has taken no step has no round to amend.
+static bool hivei_server_amends(const hive_server *server) {
+    return server->workers.job.is_last && server->workers.claims.own.history.branch_count > 0;
+}
+
+static void hivei_server_close_round(hive_server *server, bool amends) {
     hivei_updates_reset(&server->uploads.updates);
     hivei_server_workers_move_all(&server->workers, HIVEI_WORKER_COUNTED, HIVEI_WORKER_WAITING);
-    server->workers.job.instruction.round++;
+    hivei_server_workers_forget_uploads(&server->workers);
+    server->workers.job.instruction.round += !amends;
     server->round_open = false;
 }
 
 static bool hivei_server_step_span(hivei_sweep *sweep, hivei_span span) {
     hive_server *server = hivei_server_of(sweep);
-    hivei_fedavg_step(&server->uploads.updates.rule, span,
-                      hivei_span_in(server->workers.model.tensors, span),
-                      hivei_span_in(server->tensors, span));
+    hivei_fedavg_step(&server->uploads.updates.rule, sweep->model->tensors, span,
+                      server->workers.user.all.tensors);
     return true;
 }
 
@@ -45274,29 +46055,46 @@ static void hivei_server_record_step(hive_server *server) {
     hivei_model_claim *claim = &workers->claims.own;
     hivei_updates *updates = &server->uploads.updates;
     claim->stepping = true;
-    claim->history.step = workers->job.instruction.round - 1;
-    hivei_history_take_step(&claim->history, server->membership, workers->job.run,
-                            updates->totals.count, hivei_stopwatch_read(&server->stopwatch, false));
+    hivei_step_time time = hivei_stopwatch_read(&server->stopwatch, false);
+    if (hivei_server_amends(server)) {
+        claim->history.hash = hivei_mix(claim->history.hash ^ workers->job.run);
+        hivei_history_add_time(&claim->history, updates->totals.count, time);
+    } else {
+        claim->history.step = workers->job.instruction.round - 1;
+        hivei_history_take_step(&claim->history, server->membership, workers->job.run,
+                                updates->totals.count, time);
+    }
     hivei_stopwatch_lap(&server->stopwatch, server->base.node);
     hivei_guard_end_round(&workers->guard, hivei_updates_references(updates).usual);
 }
 
-static void hivei_server_stepped(hivei_sweep *sweep, const hive_error *failure) {
-    (void)failure;
-    hive_server *server = hivei_server_of(sweep);
+static void hivei_server_report_step(hive_server *server) {
     const hivei_update_totals *totals = &server->uploads.updates.totals;
     hive_server_report *report = &server->workers.report;
     double uploads = (double)totals->count;
     double idle_time = (double)server->base.node->clock.now - totals->arrival_time / uploads;
     report->round = server->workers.job.instruction.round;
-    report->workers = totals->count;
-    report->samples = totals->samples;
+    report->workers = server->finishes ? 0 : totals->count;
+    report->samples += totals->samples;
     report->training_ms = totals->training_time / uploads / HIVEI_MILLISECOND;
     report->communication_ms = totals->communication_time / uploads / HIVEI_MILLISECOND;
     report->idle_ms = idle_time / HIVEI_MILLISECOND;
+}
+
+static void hivei_server_stepped(hivei_sweep *sweep, const hive_error *failure) {
+    (void)failure;
+    hive_server *server = hivei_server_of(sweep);
+    bool amends = hivei_server_amends(server);
+    hivei_mirror_note_change(&server->workers.user);
+    hivei_server_report_step(server);
     hivei_server_record_step(server);
-    hivei_server_close_round(server);
-    hivei_server_succeed(server);
+    hivei_server_close_round(server, amends);
+    if (server->finishes) {
+        server->base.op->finish = NULL;
+        hivei_server_load(server);
+    } else {
+        hivei_server_succeed(server);
+    }
 }
 
 static void hivei_server_finish_step(hive_op *op) {
@@ -45305,15 +46103,14 @@ static void hivei_server_finish_step(hive_op *op) {
 
 static bool hivei_server_check_span(hivei_sweep *sweep, hivei_span span) {
     hive_server *server = hivei_server_of(sweep);
-    return hivei_fedavg_step_fits(&server->uploads.updates.rule, span,
-                                  hivei_span_in(server->workers.model.tensors, span));
+    return hivei_fedavg_step_fits(&server->uploads.updates.rule, sweep->model->tensors, span);
 }
 
 static void hivei_server_checked(hivei_sweep *sweep, const hive_error *failure) {
     hive_server *server = hivei_server_of(sweep);
     hive_op *op = server->base.op;
     if (failure) {
-        hivei_server_close_round(server);
+        hivei_server_close_round(server, server->finishes);
         hivei_op_end(op, failure->status,
                      "the step was not taken, since after it %s; lower the learning rate, "
                      "`momentum` or `compensation`",
@@ -45361,11 +46158,14 @@ static void hivei_server_take_offer(hive_server *server) {
     hivei_server_workers *workers = &server->workers;
     hivei_fedavg *rule = &server->uploads.updates.rule;
     hivei_server_workers_pause(workers);
-    hivei_tensors_copy(server->tensors, workers->claims.offer.tensors,
-                       workers->model.bundle.tensor_count);
-    if (rule->velocity) {
-        memset(rule->velocity, 0, server->elements * sizeof *rule->velocity);
+    hivei_mirror_load(&workers->user, workers->claims.offer.tensors);
+    hivei_mirror_take_frozen(&workers->user, &workers->claims.offer);
+    // The optimizer's state of a few rounds ago is better than none.
+    if (workers->claims.offered.history.origin != workers->claims.own.history.origin) {
+        hivei_fedavg_forget(rule, HIVEI_KEPT_VELOCITY);
+        hivei_fedavg_forget(rule, HIVEI_KEPT_VARIANCE);
     }
+    hivei_fedavg_forget(rule, HIVEI_KEPT_REMAINDER);
     hivei_updates_reset(&server->uploads.updates);
     hivei_server_workers_start_over(workers);
     server->membership = hivei_random64(server->base.node);
@@ -45412,7 +46212,7 @@ static void hivei_server_admit(hive_server *server) {
     while (workers->counts[HIVEI_WORKER_WAITING] > 0 &&
            hivei_updates_count(&server->uploads.updates) + workers->counts[HIVEI_WORKER_EXPECTED] <
                server->quorum) {
-        hivei_remote_worker_expect(hivei_server_workers_first(workers, HIVEI_WORKER_WAITING));
+        hivei_remote_worker_expect(hivei_server_workers_next_in_line(workers));
     }
 }
 
@@ -45423,16 +46223,18 @@ static void hivei_server_collect(hive_server *server) {
         HIVEI_EACH (worker, &workers->by_state[HIVEI_WORKER_EXPECTED], hivei_remote_worker, item) {
             hivei_remote_worker_miss(worker);
         }
-    } else {
+    } else if (!workers->job.is_last) {
         hivei_server_admit(server);
     }
     if (workers->counts[HIVEI_WORKER_EXPECTED] > 0) {
         return;
     }
-    if (server->finishes) {
+    if (workers->job.instruction.finished) {
         workers->report.round = workers->job.instruction.round;
         hivei_server_succeed(server);
-    } else if (hivei_updates_count(updates) < server->quorum) {
+    } else if (workers->job.is_last && hivei_updates_count(updates) == 0) {
+        hivei_server_load(server);
+    } else if (!workers->job.is_last && hivei_updates_count(updates) < server->quorum) {
         if (server->expired) {
             hivei_server_fail_quorum(server, hivei_updates_count(updates), "uploads");
         }
@@ -45481,7 +46283,7 @@ static void hivei_server_remind(hivei_reminder *reminder) {
     if (first) {
         hivei_log(server->base.node, HIVE_LOG_INFO, "waiting for %zu workers to %s, such as %s",
                   workers->counts[HIVEI_WORKER_EXPECTED],
-                  server->finishes ? "fetch the last model" : "train and upload",
+                  workers->job.instruction.finished ? "fetch the last model" : "train and upload",
                   hivei_id_text(&first->id).text);
     } else if (!hivei_history_is_blank(&workers->wanted.history)) {
         hivei_log(server->base.node, HIVE_LOG_INFO, "waiting for a worker's model of round %llu",
@@ -45515,6 +46317,8 @@ static void hivei_server_op_start(hive_op *op) {
     hivei_server_workers *workers = &server->workers;
     bool finishes = server->finishes;
     server->started = true;
+    server->closing_rounds = 0;
+    workers->job.is_last = false;
     workers->report.missing = 0;
     hivei_server_workers_move_all(workers, HIVEI_WORKER_SKIPPING, HIVEI_WORKER_WAITING);
     hivei_stopwatch_set_waiting(&server->stopwatch, true);
@@ -45558,7 +46362,20 @@ static hive_op *hivei_server_begin(hive_server *server, bool finishes) {
 
 // -- Opening and closing --
 
-static hive_status hivei_server_check(const hive_server_config *config, size_t *elements,
+static void hivei_server_check_optimizer(const hive_server_config *config, hive_error *error) {
+    hivei_require(error, (unsigned)config->optimizer <= HIVE_OPTIMIZER_YOGI,
+                  "`optimizer` is unknown");
+    HIVEI_REQUIRE_RANGE(error, config, rate, 0, 1000);
+    HIVEI_REQUIRE_RANGE(error, config, epsilon, 0, 1000);
+    HIVEI_REQUIRE_RANGE(error, config, compensation, -1e30, 1e30);
+    hivei_require(error, hivei_is_finite(config->momentum) && config->momentum < 1,
+                  "`momentum` must be below 1");
+    hivei_require(error,
+                  hivei_is_finite(config->variance_momentum) && config->variance_momentum < 1,
+                  "`variance_momentum` must be below 1");
+}
+
+static hive_status hivei_server_check(const hive_server_config *config, hivei_model_lists lists,
                                       hive_error *error) {
     int most =
         hivei_rule_trims(config->aggregator.rule) ? (int)HIVEI_MAX_MEMBERS : (int)HIVEI_MAX_WORKERS;
@@ -45568,13 +46385,14 @@ static hive_status hivei_server_check(const hive_server_config *config, size_t *
     HIVEI_REQUIRE_RANGE(error, config, deadline_ms, 0, INT_MAX);
     HIVEI_REQUIRE_RANGE(error, config, max_age, 0, INT_MAX);
     HIVEI_REQUIRE_RANGE(error, config, epochs, 0, HIVEI_MAX_EPOCHS);
-    HIVEI_REQUIRE_RANGE(error, config, compensation, -1e30, 1e30);
-    hivei_require(
-        error, hivei_is_finite(config->momentum) && config->momentum >= 0 && config->momentum < 1,
-        "`momentum` must be at least 0, and below 1");
+    HIVEI_REQUIRE_RANGE(error, config, max_lead, 0, HIVEI_MAX_LEAD);
+    HIVEI_REQUIRE_RANGE(error, config, sample, 0, most);
+    hivei_require(error, config->sample == 0 || config->sample >= config->quorum,
+                  "`sample` must be at least `quorum`");
+    hivei_server_check_optimizer(config, error);
     hivei_require(error, config->round <= INT64_MAX / 2, "`round` must be below 2^62");
     hivei_require_guard(error, config->aggregator, config->guard_ratio);
-    return hivei_model_check(config->model, config->codec, elements, error);
+    return hivei_model_check(lists, config->codec, error);
 }
 
 static void hivei_server_stop(hivei_handle *handle) {
@@ -45583,15 +46401,30 @@ static void hivei_server_stop(hivei_handle *handle) {
     hivei_uploads_close(handle->node, &server->uploads);
     hivei_server_workers_close(&server->workers);
     hivei_timer_stop(&server->watch_timer);
-    hivei_release(&handle->node->allocator, server->tensors);
 }
 
-// A file of a server with other settings may have none, which then starts at zero.
-static void hivei_server_resume_momentum(hive_server *server, const hivei_resume *resume) {
-    const hive_tensor *saved = hive_bundle_find(&resume->file.bundle, HIVEI_SERVER_MOMENTUM);
-    float *velocity = server->uploads.updates.rule.velocity;
-    if (velocity && saved && saved->dtype == HIVE_F32 && saved->count == server->elements) {
-        memcpy(velocity, saved->data, hivei_data_size(saved));
+// As a checkpoint has it. Its data is NULL if this server keeps none.
+static hive_tensor hivei_server_kept_tensor(const hive_server *server, size_t kind) {
+    static const char *const names[] = {"hive.server_mean", "hive.server_variance",
+                                        "hive.server_remainder"};
+    const hivei_fedavg *rule = &server->uploads.updates.rule;
+    bool is_sum = kind == HIVEI_KEPT_VELOCITY && rule->optimizer == HIVE_OPTIMIZER_AVERAGE;
+    hive_tensor tensor = HIVEI_ZERO;
+    tensor.name = is_sum ? "hive.server_momentum" : names[kind];
+    tensor.data = rule->kept[kind];
+    tensor.count = rule->weight_elements;
+    return tensor;
+}
+
+// A file of a server with other settings may lack some of it, which then starts at zero.
+static void hivei_server_resume_optimizer(hive_server *server, const hivei_resume *resume) {
+    for (size_t kind = 0; kind < HIVEI_KEPT_COUNT; kind++) {
+        hive_tensor kept = hivei_server_kept_tensor(server, kind);
+        const hive_tensor *saved = hive_bundle_find(&resume->file.bundle, kept.name);
+        if (kept.data && saved && saved->dtype == HIVE_F32 && saved->count == kept.count &&
+            hivei_all_finite(server->base.node->simd, HIVE_F32, saved->data, saved->count)) {
+            memcpy(kept.data, saved->data, hivei_data_size(saved));
+        }
     }
 }
 
@@ -45604,16 +46437,10 @@ static hive_status hivei_server_set_up(hive_server *server, const hive_server_co
     server->workers.newcomers.longest = HIVEI_BACKOFF_DEADLINES * server->deadline;
     server->extra_work = config->extra_work;
     if (hivei_server_workers_open(&server->workers, config, resume, error) != HIVE_OK ||
-        hivei_uploads_open(&server->uploads, &server->workers, config, server->elements, error) !=
-            HIVE_OK) {
+        hivei_uploads_open(&server->uploads, &server->workers, config, error) != HIVE_OK) {
         return error->status;
     }
-    hivei_server_resume_momentum(server, resume);
-    server->tensors =
-        hivei_model_borrow(&server->base.node->allocator, config->model, &server->workers.model);
-    if (!server->tensors) {
-        return hivei_fail_memory(error);
-    }
+    hivei_server_resume_optimizer(server, resume);
     hivei_server_watch(&server->watch_timer);
     server->rivals.workers = &server->workers;
     server->rivals.method = hivei_method_named(HIVEI_ASK_METHOD, config->name);
@@ -45631,8 +46458,11 @@ static hive_status hivei_server_start(hivei_handle *handle, const void *given, h
     handle->reminder.explain = hivei_server_remind;
     server->workers.node = handle->node;
     server->workers.owner = handle;
-    if (hivei_server_check(config, &server->elements, error) == HIVE_OK &&
-        hivei_resume_open(&resume, handle, config->checkpoint, config->model, error) == HIVE_OK) {
+    hivei_model_lists lists = {config->model, config->buffers, config->frozen};
+    hivei_mirror *model = &server->workers.user;
+    if (hivei_server_check(config, lists, error) == HIVE_OK &&
+        hivei_mirror_open(model, handle->node, lists, true, error) == HIVE_OK &&
+        hivei_resume_open(&resume, handle, config->checkpoint, model, error) == HIVE_OK) {
         hivei_server_set_up(server, config, &resume, error);
     }
     hivei_owned_free(&handle->node->allocator, &resume.file);
@@ -45645,18 +46475,21 @@ static const hivei_handle_kind hivei_server_kind = {sizeof(hive_server), "a",   
 
 static hive_status hivei_server_describe_state(hivei_handle *handle, hivei_resume_state *state,
                                                hive_error *error) {
-    (void)error;
     hive_server *server = (hive_server *)handle;
-    size_t count = server->workers.model.bundle.tensor_count;
-    hive_tensor *momentum = &server->tensors[count];
-    momentum->name = HIVEI_SERVER_MOMENTUM;
-    momentum->data = server->uploads.updates.rule.velocity;
-    momentum->count = server->elements;
-    state->list.tensors = server->tensors;
-    state->list.count = count + (momentum->data != NULL);
+    hivei_mirror *model = &server->workers.user;
+    hive_status status = hivei_mirror_read(model, error);
+    if (status == HIVE_OK) {
+        status = hivei_resume_state_of(state, model, model->all.tensors, HIVEI_KEPT_COUNT, error);
+    }
+    for (size_t kind = 0; kind < HIVEI_KEPT_COUNT && status == HIVE_OK; kind++) {
+        hive_tensor kept = hivei_server_kept_tensor(server, kind);
+        if (kept.data) {
+            hivei_resume_state_add(state, &kept, kept.name);
+        }
+    }
     state->info.history = server->workers.claims.own.history;
     state->info.guard = server->workers.guard;
-    return HIVE_OK;
+    return status;
 }
 
 // -- Public --
@@ -45717,6 +46550,8 @@ typedef struct {
     hive_node *node;
     hivei_handle *owner; // the worker, which is woken as an exchange ends
     int64_t timeout;
+    hivei_mirror user;
+    bool trains; // the user does, while the exchange runs
 
     hivei_model_claim claim;        // of the model that the worker holds
     const hivei_owned_bundle *held; // that model, which a server that has less may ask for
@@ -45726,6 +46561,7 @@ typedef struct {
     hivei_upload upload;
     hivei_worker_ask ask;
     hivei_owned_bundle model; // what comes down
+    hivei_owned_bundle reply; // for the frozen tensors that may have come with that
     hivei_worker_job job;
     hive_error outcome; // HIVE_PENDING while it runs
 
@@ -45808,14 +46644,28 @@ static hive_op *hivei_worker_exchange_call(hivei_worker_exchange *exchange, cons
     hivei_request_terms terms = HIVEI_ZERO;
     terms.peer = exchange->server;
     terms.wait_limit = into ? exchange->timeout / 2 : HIVEI_EXCHANGE_UPLOAD_WAIT;
-    terms.into = into ? into->tensors : NULL;
-    terms.into_count = into ? into->bundle.tensor_count : 0;
+    if (into) {
+        hivei_mirror_expect(&exchange->user, into, &terms);
+    }
     hivei_method_name method = hivei_method_named(prefix, exchange->owner->name);
     return hivei_op_then(hivei_request_start(exchange->node, method.text, request, &terms), then,
                          exchange);
 }
 
 static void hivei_worker_exchange_ask(hivei_worker_exchange *exchange);
+
+static void hivei_worker_exchange_take_reply(hivei_worker_exchange *exchange, hive_op *op) {
+    const hive_bundle *reply = hivei_op_bundle(op);
+    hivei_worker_job job = HIVEI_ZERO;
+    hive_error outcome = op->outcome;
+    if (hivei_worker_job_read(reply->metadata, &job, &outcome) == HIVE_OK &&
+        hivei_mirror_check_message(&exchange->user, reply, job.frozen_hash, &outcome) == HIVE_OK) {
+        exchange->job = job;
+        hivei_owned_free(&exchange->node->allocator, &exchange->reply);
+        exchange->reply = hivei_op_take_bundle(op);
+    }
+    hivei_worker_exchange_end(exchange, &outcome);
+}
 
 static void hivei_worker_exchange_answered(hive_op *op) {
     hivei_worker_exchange *exchange = (hivei_worker_exchange *)op->user;
@@ -45838,12 +46688,7 @@ static void hivei_worker_exchange_answered(hive_op *op) {
     } else if (op->outcome.status != HIVE_OK) {
         hivei_worker_exchange_retry(exchange, op);
     } else {
-        const hive_bundle *reply = hivei_op_bundle(op);
-        hive_error outcome = op->outcome;
-        if (hivei_model_check_fits(&exchange->model.bundle, reply, &outcome) == HIVE_OK) {
-            hivei_worker_job_read(reply->metadata, &exchange->job, &outcome);
-        }
-        hivei_worker_exchange_end(exchange, &outcome);
+        hivei_worker_exchange_take_reply(exchange, op);
     }
 }
 
@@ -45852,9 +46697,14 @@ static void hivei_worker_exchange_ask(hivei_worker_exchange *exchange) {
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     exchange->ask.hold = HIVEI_MAX(exchange->timeout / 4, 1);
     exchange->ask.claim = exchange->claim;
+    exchange->ask.trains = exchange->trains;
+    exchange->ask.frozen_hash = exchange->user.frozen_hash;
     hivei_worker_ask_wire(hivei_writing(&writer), &exchange->ask, exchange->node->clock.now);
-    hive_bundle request = {hivei_written(&writer), exchange->held->tensors,
-                           exchange->gives ? exchange->held->bundle.tensor_count : 0};
+    hive_bundle request = HIVEI_ZERO;
+    if (exchange->gives) {
+        request = hivei_mirror_message(&exchange->user, exchange->held, true);
+    }
+    request.metadata = hivei_written(&writer);
     hivei_op_free(exchange->asking);
     exchange->moved_bytes = 0;
     exchange->asking = hivei_worker_exchange_call(exchange, HIVEI_ASK_METHOD, &request,
@@ -45879,6 +46729,7 @@ static void hivei_worker_exchange_contact(hivei_worker_exchange *exchange) {
     if (exchange->asking && exchange->ask.uploading) {
         uint8_t buffer[HIVEI_SERVER_MESSAGE_BYTES];
         hive_writer writer = hive_writer_make(buffer, sizeof buffer);
+        exchange->upload.trains = exchange->trains;
         hivei_upload_wire(hivei_writing(&writer), &exchange->upload);
         hive_bundle request = exchange->change.bundle;
         request.metadata = hivei_written(&writer);
@@ -45964,6 +46815,7 @@ static void hivei_worker_exchange_start(hivei_worker_exchange *exchange) {
 //   synchronous   measure the change -> exchange -> start = the server's model
 //   with overlap  await the last exchange -> measure -> start = its model - change -> exchange
 //
+// In place of that wait, the user is sent back to train, until the change holds `max_lead` rounds.
 // The model that an exchange brings holds every change that was uploaded and not dropped, so only
 // the newest is ever pending. An op that stops leaves the state from which the next one resumes.
 
@@ -45976,20 +46828,28 @@ typedef enum {
 } hivei_worker_state;
 
 typedef struct {
+    uint64_t rounds;
+    uint64_t samples;
+    int64_t time;
+} hivei_local_work;
+
+typedef struct {
     hive_op op;
     hive_instruction instruction;
 } hivei_worker_op;
 
 struct hive_worker {
     hivei_handle base;
-    hive_tensor *tensors; // the user's
     hivei_owned_bundle start;
     bool has_model; // from a server or a file
     hivei_worker_exchange exchange;
     bool exchange_due; // before anything else
     hivei_worker_state state;
     hivei_worker_job given; // that came with `start`
-    int64_t given_at;
+    hive_instruction told;  // by the last op
+    int64_t told_at;
+    int64_t unpolled;         // the time in which the node had not been, by then
+    hivei_local_work earlier; // before that op, and since `start`
     uint64_t serial;
     bool refused; // the user has yet to hear of it
     uint64_t refusals;
@@ -46010,60 +46870,88 @@ static void hivei_worker_sweep(hive_worker *worker, hivei_sweep_visit *visit,
 
 static void hivei_worker_start_exchange(hive_worker *worker) {
     worker->exchange_due = false;
+    worker->exchange.trains = worker->state != HIVEI_WORKER_LOADS;
     hivei_worker_exchange_start(&worker->exchange);
 }
 
-// out = left - right. False if that is not finite.
-static bool hivei_subtract(hive_simd simd, float *out, const float *left, const float *right,
-                           size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        out[i] = left[i] - right[i];
+// Since `start`, with the round that the op hands in.
+static hivei_local_work hivei_worker_work(const hive_worker *worker) {
+    hivei_local_work work = worker->earlier;
+    if (worker->samples > 0) {
+        work.rounds++;
+        work.samples += worker->samples;
+        work.time += worker->began_at - worker->told_at;
     }
-    return hivei_all_finite(simd, HIVE_F32, out, count);
+    return work;
+}
+
+static int64_t hivei_node_unpolled_time(const hive_node *node) {
+    return node->clock.now - node->polled.now;
+}
+
+static void hivei_worker_tell(hive_worker *worker, hive_instruction instruction) {
+    worker->told = instruction;
+    worker->told_at = worker->base.node->clock.now;
+    worker->unpolled = hivei_node_unpolled_time(worker->base.node);
+    ((hivei_worker_op *)worker->base.op)->instruction = instruction;
+    hivei_op_succeed(worker->base.op);
 }
 
 // -- Giving the user a model --
 
 static bool hivei_worker_give_span(hivei_sweep *sweep, hivei_span span) {
     hive_worker *worker = hivei_worker_of(sweep);
-    memcpy(hivei_span_in(worker->tensors, span), hivei_span_in(worker->start.tensors, span),
-           span.count * sizeof(float));
+    hivei_span_copy(worker->exchange.user.all.tensors, worker->start.tensors, span);
     return true;
 }
 
 static void hivei_worker_gave(hivei_sweep *sweep, const hive_error *failure) {
     (void)failure;
     hive_worker *worker = hivei_worker_of(sweep);
+    hivei_worker_exchange *exchange = &worker->exchange;
+    hive_error error;
+    hivei_mirror_note_change(&exchange->user);
+    hivei_mirror_take_frozen(&exchange->user, &exchange->reply);
+    if (hivei_mirror_flush(&exchange->user, &error) != HIVE_OK) {
+        hivei_op_fail(worker->base.op, &error);
+        return;
+    }
     bool overlaps = worker->state == HIVEI_WORKER_OVERLAPS;
-    worker->given = worker->exchange.job;
-    worker->exchange.job.instruction.dropped = false;
-    worker->given_at = worker->base.node->clock.now;
-    worker->state = worker->given.instruction.finished ? HIVEI_WORKER_LOADS : HIVEI_WORKER_TRAINS;
-    hive_instruction *instruction = &((hivei_worker_op *)worker->base.op)->instruction;
-    *instruction = worker->given.instruction;
-    instruction->refused = worker->refused;
+    hive_instruction instruction = exchange->job.instruction;
+    instruction.round += overlaps;
+    instruction.dropped |=
+        worker->state == HIVEI_WORKER_TRAINS && hivei_worker_work(worker).rounds > 0;
+    instruction.refused = worker->refused;
     worker->refused = false;
-    instruction->round += overlaps;
+    worker->given = exchange->job;
+    exchange->job.instruction.dropped = false;
+    worker->state = instruction.finished ? HIVEI_WORKER_LOADS : HIVEI_WORKER_TRAINS;
+    memset(&worker->earlier, 0, sizeof worker->earlier);
     if (overlaps && !worker->base.node->closed) {
         hivei_worker_start_exchange(worker);
     }
-    hivei_op_succeed(worker->base.op);
+    hivei_worker_tell(worker, instruction);
 }
 
 static void hivei_worker_finish_giving(hive_op *op) {
     hivei_sweep_finish(&((hive_worker *)op->handle)->sweep);
 }
 
+// A worker that overlaps keeps its own buffers, which are later than the server's.
 static bool hivei_worker_prepare_span(hivei_sweep *sweep, hivei_span span) {
     hive_worker *worker = hivei_worker_of(sweep);
-    float *start = hivei_span_in(worker->start.tensors, span);
-    const float *model = hivei_span_in(worker->exchange.model.tensors, span);
-    if (worker->state == HIVEI_WORKER_OVERLAPS) {
-        const float *change = hivei_span_in(worker->exchange.change.tensors, span);
-        return hivei_subtract(sweep->node->simd, start, model, change, span.count);
+    const hive_tensor *start = worker->start.tensors;
+    const hive_tensor *model = worker->exchange.model.tensors;
+    const hive_tensor *change = worker->exchange.change.tensors;
+    if (!hivei_span_is_finite(sweep->node->simd, model, span)) {
+        return false;
     }
-    memcpy(start, model, span.count * sizeof *start);
-    return hivei_all_finite(sweep->node->simd, HIVE_F32, start, span.count);
+    bool overlaps = worker->state == HIVEI_WORKER_OVERLAPS;
+    if (overlaps && span.tensor < worker->exchange.user.weight_count) {
+        return hivei_span_subtract(sweep->node->simd, start, model, change, span);
+    }
+    hivei_span_copy(start, overlaps ? change : model, span);
+    return true;
 }
 
 static void hivei_worker_prepared(hivei_sweep *sweep, const hive_error *failure) {
@@ -46106,9 +46994,27 @@ static void hivei_worker_skip_round(hive_worker *worker, const hive_error *probl
 
 static bool hivei_worker_measure_span(hivei_sweep *sweep, hivei_span span) {
     hive_worker *worker = hivei_worker_of(sweep);
-    return hivei_subtract(sweep->node->simd, hivei_span_in(worker->exchange.change.tensors, span),
-                          hivei_span_in(worker->start.tensors, span),
-                          hivei_span_in(worker->tensors, span), span.count);
+    const hivei_mirror *user = &worker->exchange.user;
+    const hive_tensor *change = worker->exchange.change.tensors;
+    if (!hivei_span_is_finite(sweep->node->simd, user->all.tensors, span)) {
+        return false;
+    }
+    if (span.tensor < user->weight_count) {
+        return hivei_span_subtract(sweep->node->simd, change, worker->start.tensors,
+                                   user->all.tensors, span);
+    }
+    hivei_span_copy(change, user->all.tensors, span);
+    return true;
+}
+
+// Work on an earlier model counts with a server that has started again, if it has that model's
+// steps.
+static uint64_t hivei_worker_run(const hive_worker *worker) {
+    const hivei_worker_job *given = &worker->given;
+    const hivei_worker_job *latest = &worker->exchange.job;
+    bool continues =
+        given->history.work > 0 && hivei_history_lacks(&latest->history, &given->history) == 0;
+    return continues ? latest->run : given->run;
 }
 
 static void hivei_worker_measured(hivei_sweep *sweep, const hive_error *failure) {
@@ -46122,14 +47028,44 @@ static void hivei_worker_measured(hivei_sweep *sweep, const hive_error *failure)
     exchange->ask.serial = ++worker->serial;
     exchange->ask.uploading = true;
     exchange->upload.serial = worker->serial;
-    exchange->upload.run = worker->given.run;
+    // Each round goes into the change with the weight that it would have had by itself.
+    hivei_local_work work = hivei_worker_work(worker);
+    exchange->upload.run = hivei_worker_run(worker);
     exchange->upload.base = worker->given.instruction.round;
-    exchange->upload.samples = worker->samples;
-    exchange->upload.epochs = worker->given.instruction.epochs;
-    exchange->upload.training_time = worker->began_at - worker->given_at;
-    worker->state = worker->given.overlap ? HIVEI_WORKER_OVERLAPS : HIVEI_WORKER_LOADS;
-    worker->exchange_due = !worker->given.overlap;
+    exchange->upload.samples = work.samples / HIVEI_MAX(work.rounds, 1);
+    exchange->upload.epochs =
+        HIVEI_MIN(worker->told.epochs * (double)work.rounds, HIVEI_MAX_UPLOAD_EPOCHS);
+    exchange->upload.training_time = work.time;
+    bool overlaps = worker->given.max_lead > 0 && !exchange->job.is_last;
+    worker->state = overlaps ? HIVEI_WORKER_OVERLAPS : HIVEI_WORKER_LOADS;
+    worker->exchange_due = !overlaps;
+    exchange->job.is_last = false;
     hivei_handle_wake(&worker->base);
+}
+
+static void hivei_worker_measure(hive_worker *worker) {
+    hive_error failure;
+    if (hivei_mirror_read(&worker->exchange.user, &failure) == HIVE_OK) {
+        hivei_worker_sweep(worker, hivei_worker_measure_span, hivei_worker_measured);
+    } else {
+        hivei_op_fail(worker->base.op, &failure);
+    }
+}
+
+// While an exchange runs. On a node that is not polled during the training, it would only stand
+// still for longer.
+static void hivei_worker_train_on_if_allowed(hive_worker *worker) {
+    hivei_local_work work = hivei_worker_work(worker);
+    int64_t unpolled = hivei_node_unpolled_time(worker->base.node) - worker->unpolled;
+    if (worker->state == HIVEI_WORKER_TRAINS && worker->samples > 0 &&
+        work.rounds < worker->given.max_lead &&
+        2 * unpolled <= worker->began_at - worker->told_at) {
+        hive_instruction instruction = worker->told;
+        instruction.dropped = false;
+        instruction.refused = false;
+        worker->earlier = work;
+        hivei_worker_tell(worker, instruction);
+    }
 }
 
 // What it has made meanwhile of a change that was refused is no better, so it skips that round.
@@ -46154,11 +47090,13 @@ static void hivei_worker_hear_refusal(hive_worker *worker) {
 static void hivei_worker_react(hivei_task *task) {
     hive_worker *worker = HIVEI_OWNER(task, hive_worker, base.task);
     hivei_worker_exchange *exchange = &worker->exchange;
-    if (!worker->base.op || exchange->outcome.status == HIVE_PENDING ||
-        hivei_sweep_running(&worker->sweep)) {
+    if (!worker->base.op || hivei_sweep_running(&worker->sweep)) {
         return;
     }
-    if (exchange->outcome.status != HIVE_OK) {
+    bool has_trained = worker->state == HIVEI_WORKER_TRAINS;
+    if (exchange->outcome.status == HIVE_PENDING) {
+        hivei_worker_train_on_if_allowed(worker);
+    } else if (exchange->outcome.status != HIVE_OK) {
         hivei_op_fail(worker->base.op, &exchange->outcome);
         exchange->outcome.status = HIVE_OK;
         worker->exchange_due = true;
@@ -46166,10 +47104,10 @@ static void hivei_worker_react(hivei_task *task) {
         hivei_worker_start_exchange(worker);
     } else if (exchange->job.excess > 0) {
         hivei_worker_hear_refusal(worker);
-    } else if (worker->state != HIVEI_WORKER_TRAINS || exchange->job.instruction.finished) {
+    } else if (exchange->job.instruction.finished || (!has_trained && !exchange->job.is_last)) {
         hivei_worker_prepare(worker);
-    } else if (worker->samples > 0) {
-        hivei_worker_sweep(worker, hivei_worker_measure_span, hivei_worker_measured);
+    } else if (has_trained && hivei_worker_work(worker).rounds > 0) {
+        hivei_worker_measure(worker);
     } else {
         hivei_worker_skip_round(worker, NULL);
     }
@@ -46218,43 +47156,46 @@ static void hivei_worker_stop(hivei_handle *handle) {
     hivei_owned_free(allocator, &worker->exchange.change);
     hivei_owned_free(allocator, &worker->exchange.model);
     hivei_owned_free(allocator, &worker->start);
-    hivei_release(allocator, worker->tensors);
+    hivei_owned_free(allocator, &worker->exchange.reply);
+    hivei_mirror_close(&worker->exchange.user);
 }
 
 // False means out of memory.
 static bool hivei_worker_set_up(hive_worker *worker, const hive_worker_config *config,
                                 const hivei_resume *resume) {
-    const hive_allocator *allocator = &worker->base.node->allocator;
     hivei_worker_exchange *exchange = &worker->exchange;
+    const hivei_mirror *user = &exchange->user;
     worker->serial = hivei_random64(worker->base.node) >> 1;
     worker->exchange_due = true;
     exchange->node = worker->base.node;
     exchange->owner = &worker->base;
     exchange->timeout = hivei_duration_or(config->timeout_ms, HIVEI_DEFAULT_WORKER_TIMEOUT);
-    if (hivei_model_like(allocator, &exchange->change, config->model, config->codec) &&
-        hivei_model_like(allocator, &exchange->model, config->model, HIVE_CODEC_NONE) &&
-        hivei_model_like(allocator, &worker->start, config->model, HIVE_CODEC_NONE)) {
-        worker->tensors = hivei_model_borrow(allocator, config->model, &worker->start);
+    if (!hivei_mirror_make_like(user, &exchange->change, config->codec) ||
+        !hivei_mirror_make_like(user, &exchange->model, HIVE_CODEC_NONE) ||
+        !hivei_mirror_make_like(user, &worker->start, HIVE_CODEC_NONE)) {
+        return false;
     }
     exchange->held = &worker->start;
     exchange->claim.history = resume->info.history;
     exchange->claim.joined_at = worker->base.node->clock.now;
-    worker->has_model = worker->tensors && resume->file.tensors;
+    worker->has_model = resume->file.tensors != NULL;
     if (worker->has_model) {
-        hivei_tensors_copy(worker->start.tensors, worker->tensors, config->model.count);
+        hivei_tensors_copy(worker->start.tensors, user->all.tensors, user->bundle.tensor_count);
     }
-    return worker->tensors != NULL;
+    return true;
 }
 
 static hive_status hivei_worker_start(hivei_handle *handle, const void *given, hive_error *error) {
     const hive_worker_config *config = (const hive_worker_config *)given;
     hivei_resume resume = HIVEI_ZERO;
-    size_t elements = 0;
+    hivei_model_lists lists = {config->model, config->buffers, config->frozen};
+    hivei_mirror *model = &((hive_worker *)handle)->exchange.user;
     handle->task.run = hivei_worker_react;
     handle->reminder.explain = hivei_worker_remind;
     HIVEI_REQUIRE_RANGE(error, config, timeout_ms, 0, INT_MAX);
-    if (hivei_model_check(config->model, config->codec, &elements, error) == HIVE_OK &&
-        hivei_resume_open(&resume, handle, config->checkpoint, config->model, error) == HIVE_OK &&
+    if (hivei_model_check(lists, config->codec, error) == HIVE_OK &&
+        hivei_mirror_open(model, handle->node, lists, true, error) == HIVE_OK &&
+        hivei_resume_open(&resume, handle, config->checkpoint, model, error) == HIVE_OK &&
         !hivei_worker_set_up((hive_worker *)handle, config, &resume)) {
         hivei_fail_memory(error);
     }
@@ -46269,11 +47210,11 @@ static const hivei_handle_kind hivei_worker_kind = {sizeof(hive_worker), "a",   
 static hive_status hivei_worker_describe_state(hivei_handle *handle, hivei_resume_state *state,
                                                hive_error *error) {
     const hive_worker *worker = (const hive_worker *)handle;
-    state->list = hivei_owned_list(worker->exchange.held);
     state->info.history = worker->exchange.claim.history;
     state->info.is_part = true;
     return worker->has_model
-               ? HIVE_OK
+               ? hivei_resume_state_of(state, &worker->exchange.user,
+                                       worker->exchange.held->tensors, 0, error)
                : hivei_fail(error, HIVE_E_NOT_FOUND, "the worker has had no model yet");
 }
 
@@ -46484,9 +47425,9 @@ static void hivei_topology_mark(const hive_federation_config *config, bool *is_n
 //
 //   announcement  [rank, running, history], where `running` says that the peer has its first model.
 //                 The history lacks its branches, and may be a few seconds old
-//   request       [rank, turn, size, topology, degree, history], where turn 0 is a join
-//   reply         [turn, round, samples, wants, claim, former] and the model. `wants` says that the
-//                 giver still waits for the asker's
+//   request       [rank, turn, size, topology, degree, history, frozen], where turn 0 is a join
+//   reply         [turn, round, samples, wants, claim, former, frozen] and the model. `wants` says
+//                 that the giver still waits for the asker's. `frozen` is as in `model_mirror`
 //
 //   a neighbour's model   due -> fetching -> checking -> received | refused | failed
 //
@@ -46508,7 +47449,7 @@ static void hivei_topology_mark(const hive_federation_config *config, bool *is_n
 
 enum {
     HIVEI_FEDERATION_LONGEST_SKIP = 1 << 20, // so that no peer can use up the turns
-    HIVEI_FEDERATION_NOTE_BYTES = 48 + HIVEI_MODEL_CLAIM_BYTES,
+    HIVEI_FEDERATION_NOTE_BYTES = 64 + HIVEI_MODEL_CLAIM_BYTES,
     HIVEI_FEDERATION_MAX_REQUEST = 1024
 };
 
@@ -46520,16 +47461,18 @@ typedef struct {
     bool wants;
     hivei_model_claim claim;
     uint64_t former;
+    uint64_t frozen_hash;
 } hivei_model_note;
 
 static bool hivei_federation_peers_note_wire(hivei_wire wire, hivei_model_note *note, int64_t now) {
-    size_t extra = hivei_wire_begin(wire, 6);
+    size_t extra = hivei_wire_begin(wire, 7);
     HIVEI_WIRE_NUMBER(wire, note->turn, HIVEI_FEDERATION_LAST_TURN);
     HIVEI_WIRE_NUMBER(wire, note->round, HIVEI_FEDERATION_LAST_TURN);
     HIVEI_WIRE_NUMBER(wire, note->samples, UINT64_MAX);
     hivei_wire_bool(wire, &note->wants);
     hivei_model_claim_wire(wire, &note->claim, now);
     HIVEI_WIRE_NUMBER(wire, note->former, UINT64_MAX);
+    HIVEI_WIRE_NUMBER(wire, note->frozen_hash, UINT64_MAX);
     return hivei_wire_end(wire, extra);
 }
 
@@ -46543,7 +47486,8 @@ typedef struct {
 // A request that is held, and then the reply to it.
 typedef struct {
     hive_op *request;
-    uint64_t turn; // that it asks for
+    uint64_t turn;        // that it asks for
+    uint64_t frozen_hash; // the asker's
     hive_op *reply;
     hivei_model_snapshot *snapshot;
     bool given; // the asker is owed nothing more in this turn
@@ -46576,7 +47520,8 @@ typedef struct {
     hive_op *call;
     hivei_sweep sweep;
     hivei_owned_bundle inbox;
-    hivei_model_note note; // that came with that
+    hivei_model_note note;    // that came with that
+    hivei_owned_bundle reply; // for the frozen tensors that may have too
 } hivei_rank_peer;
 
 struct hivei_federation_peers {
@@ -46590,7 +47535,7 @@ struct hivei_federation_peers {
     uint64_t former; // the membership that it has last left, or 0
     int64_t announced_at;
     uint64_t times_apart;
-    hivei_owned_bundle forms; // of the model, with no data
+    hivei_mirror user;
     hivei_rank_peer *by_rank;
     hivei_presence *presence;
     hive_service *service;
@@ -46641,7 +47586,7 @@ static bool hivei_federation_peers_has_ended(const hive_op *op) {
 static hivei_model_snapshot *hivei_model_snapshot_new(hivei_federation_peers *peers) {
     const hive_allocator *allocator = &peers->node->allocator;
     hivei_model_snapshot *snapshot = HIVEI_NEW(allocator, hivei_model_snapshot, 1);
-    if (snapshot && !hivei_owned_like(allocator, &snapshot->owned, &peers->forms.bundle)) {
+    if (snapshot && !hivei_owned_like(allocator, &snapshot->owned, &peers->user.bundle)) {
         hivei_owned_free(allocator, &snapshot->owned);
         hivei_release(allocator, snapshot);
         return NULL;
@@ -46789,19 +47734,19 @@ static hive_op *hivei_rank_peer_ask(const hivei_rank_peer *peer, const hivei_own
                                     uint64_t turn, int64_t patience) {
     hivei_federation_peers *peers = peer->peers;
     uint8_t metadata[HIVEI_FEDERATION_NOTE_BYTES];
-    hive_writer writer = hivei_begin_message(metadata, sizeof metadata, 6);
+    hive_writer writer = hivei_begin_message(metadata, sizeof metadata, 7);
     hive_write_uint(&writer, peers->rank);
     hive_write_uint(&writer, turn);
     hive_write_uint(&writer, peers->topology.size);
     hive_write_uint(&writer, peers->topology.kind);
     hive_write_uint(&writer, peers->topology.degree);
     hivei_history_wire(hivei_writing(&writer), &peers->claim.history);
+    hive_write_uint(&writer, peers->user.frozen_hash);
     const hive_bundle request = {hivei_written(&writer), NULL, 0};
     hivei_request_terms terms = HIVEI_ZERO;
     terms.peer = peer->contact;
     terms.wait_limit = patience;
-    terms.into = into->tensors;
-    terms.into_count = into->bundle.tensor_count;
+    hivei_mirror_expect(&peers->user, into, &terms);
     return hivei_federation_peers_watch(
         peers, hivei_request_start(peers->node, peers->method.text, &request, &terms));
 }
@@ -46816,9 +47761,17 @@ static hive_status hivei_federation_peers_read_reply(const hivei_federation_peer
         return error->status;
     }
     hive_reader reader = hivei_reader_of(reply->metadata);
-    return hivei_federation_peers_note_wire(hivei_reading(&reader), note, peers->node->clock.now)
-               ? hivei_model_check_fits(&peers->forms.bundle, reply, error)
-               : hivei_fail(error, HIVE_E_FORMAT, "its reply is malformed");
+    if (!hivei_federation_peers_note_wire(hivei_reading(&reader), note, peers->node->clock.now)) {
+        return hivei_fail(error, HIVE_E_FORMAT, "its reply is malformed");
+    }
+    size_t first = peers->user.bundle.tensor_count;
+    hive_status status = hivei_mirror_check_message(&peers->user, reply, note->frozen_hash, error);
+    if (status == HIVE_OK && reply->tensor_count > first &&
+        hivei_frozen_hash(reply->tensors + first, reply->tensor_count - first) !=
+            note->frozen_hash) {
+        return hivei_fail(error, HIVE_E_PEER_LOST, "its frozen tensors have changed");
+    }
+    return status;
 }
 
 // Whether the peer was there, but it or this one would not have the swap.
@@ -46842,8 +47795,7 @@ static void hivei_rank_peer_fail(hivei_rank_peer *peer, const hive_error *failur
 }
 
 static bool hivei_rank_peer_check_span(hivei_sweep *sweep, hivei_span span) {
-    return hivei_all_finite(sweep->node->simd, HIVE_F32, hivei_span_in(sweep->model->tensors, span),
-                            span.count);
+    return hivei_span_is_finite(sweep->node->simd, sweep->model->tensors, span);
 }
 
 static void hivei_rank_peer_checked(hivei_sweep *sweep, const hive_error *failure) {
@@ -46878,6 +47830,9 @@ static hivei_resolution hivei_rank_peer_resolution(const hivei_rank_peer *peer) 
 static hive_status hivei_rank_peer_check_membership(hivei_rank_peer *peer, hive_error *error) {
     hivei_federation_peers *peers = peer->peers;
     const hivei_history *theirs = &peer->note.claim.history;
+    if (hivei_rank_peer_is_related(peer) && peer->note.frozen_hash != peers->user.frozen_hash) {
+        return hivei_fail(error, HIVE_E_LAYOUT, "its frozen tensors have other values");
+    }
     if (hivei_rank_peer_is_related(peer) ||
         hivei_rank_peer_resolution(peer) == HIVEI_RESOLVED_LOAD) {
         return HIVE_OK;
@@ -46901,6 +47856,8 @@ static void hivei_rank_peer_take_reply(hivei_rank_peer *peer) {
         status = hivei_rank_peer_check_membership(peer, &failure);
     }
     if (status == HIVE_OK) {
+        hivei_owned_free(&peers->node->allocator, &peer->reply);
+        peer->reply = hivei_op_take_bundle(peer->call);
         peer->state = HIVEI_FETCH_CHECKING;
         peer->absent = false;
         hivei_sweep_start(peers->node, &peer->sweep, &peer->inbox.bundle,
@@ -46940,10 +47897,11 @@ static void hivei_delivery_close(hivei_federation_peers *peers, hivei_delivery *
 
 // Whoever asks again is done with its last request.
 static void hivei_delivery_hold(hivei_federation_peers *peers, hivei_delivery *delivery,
-                                uint64_t turn) {
+                                const hivei_delivery *asked) {
     hivei_delivery_close(peers, delivery);
     delivery->request = peers->pull;
-    delivery->turn = turn;
+    delivery->turn = asked->turn;
+    delivery->frozen_hash = asked->frozen_hash;
     peers->pull = NULL;
 }
 
@@ -46964,8 +47922,10 @@ static void hivei_delivery_work(hivei_federation_peers *peers, hivei_delivery *d
     hivei_model_note note = snapshot->note;
     note.wants = wants;
     note.former = peers->former;
+    note.frozen_hash = peers->user.frozen_hash;
     hivei_federation_peers_note_wire(hivei_writing(&writer), &note, peers->node->clock.now);
-    hive_bundle reply = snapshot->owned.bundle;
+    hive_bundle reply = hivei_mirror_message(&peers->user, &snapshot->owned,
+                                             delivery->frozen_hash != note.frozen_hash);
     reply.metadata = hivei_written(&writer);
     delivery->reply = hivei_federation_peers_watch(peers, hivei_reply(delivery->request, &reply));
     delivery->given |= delivery->turn == snapshot->note.turn;
@@ -46980,34 +47940,37 @@ static bool hivei_delivery_is_done(const hivei_delivery *delivery) {
 
 // Who has asked, or NULL after a refusal.
 static hivei_rank_peer *hivei_federation_peers_read_request(hivei_federation_peers *peers,
-                                                            hive_op *request, uint64_t *turn) {
+                                                            hive_op *request,
+                                                            hivei_delivery *asked) {
     hive_bytes metadata = hivei_op_bundle(request)->metadata;
-    hive_reader reader = hivei_read_message(metadata, 6);
+    hive_reader reader = hivei_read_message(metadata, 7);
     hivei_topology theirs;
     hivei_history history;
     size_t rank = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
-    *turn = hive_read_uint(&reader);
+    asked->turn = hive_read_uint(&reader);
     theirs.size = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
     theirs.kind = (hive_topology)hivei_read_bounded(&reader, HIVE_TOPOLOGY_LIST);
     theirs.degree = (size_t)hivei_read_bounded(&reader, HIVEI_MAX_MEMBERS);
     hivei_history_wire(hivei_reading(&reader), &history);
+    asked->frozen_hash = hive_read_uint(&reader);
     if (reader.status != HIVE_OK || rank >= theirs.size) {
         hivei_refuse(request, HIVE_E_FORMAT, "the request is malformed");
     } else if (!hivei_topology_equal(theirs, peers->topology)) {
         hivei_refuse(request, HIVE_E_INVALID, "its federation has %s, not %s",
                      hivei_topology_text(peers->topology).text, hivei_topology_text(theirs).text);
-    } else if (*turn == 0 && !peers->running &&
+    } else if (asked->turn == 0 && !peers->running &&
                hivei_rank_is_ahead(rank, &history, peers->rank, &peers->claim.history)) {
         // It has read an announcement from an earlier run, and each would wait for the other.
         hivei_refuse(request, HIVE_E_NOT_FOUND, "it has no model yet");
-    } else if (*turn > 0 && !peers->by_rank[rank].is_neighbour) {
+    } else if (asked->turn > 0 && !peers->by_rank[rank].is_neighbour) {
         hivei_refuse(request, HIVE_E_INVALID, "rank %zu is not among its neighbours", rank);
-    } else if (*turn > 0 && !hivei_rank_peer_claim(&peers->by_rank[rank], hivei_op_peer(request))) {
+    } else if (asked->turn > 0 &&
+               !hivei_rank_peer_claim(&peers->by_rank[rank], hivei_op_peer(request))) {
         hivei_refuse(request, HIVE_E_INVALID, "it knows rank %zu as peer %s", rank,
                      hivei_id_text(&peers->by_rank[rank].contact.id).text);
     } else {
         hivei_rank_peer *peer = &peers->by_rank[rank];
-        if (*turn > 0) {
+        if (asked->turn > 0) {
             peer->running = true;
             peer->history = history;
         }
@@ -47017,17 +47980,17 @@ static hivei_rank_peer *hivei_federation_peers_read_request(hivei_federation_pee
 }
 
 static void hivei_federation_peers_take_request(hivei_federation_peers *peers) {
-    uint64_t turn = 0;
+    hivei_delivery asked = HIVEI_ZERO;
     hivei_rank_peer *peer = hivei_op_bundle(peers->pull)
-                                ? hivei_federation_peers_read_request(peers, peers->pull, &turn)
+                                ? hivei_federation_peers_read_request(peers, peers->pull, &asked)
                                 : NULL;
-    if (peer && turn == 0) {
-        hivei_delivery_hold(peers, &peer->join_delivery, turn);
+    if (peer && asked.turn == 0) {
+        hivei_delivery_hold(peers, &peer->join_delivery, &asked);
     } else if (peer) {
         peer->absent = false;
         peer->join_delivery.given = true; // it has a model, whoever gave that
         peer->state = peer->state == HIVEI_FETCH_FAILED ? HIVEI_FETCH_DUE : peer->state;
-        hivei_delivery_hold(peers, &peer->delivery, turn);
+        hivei_delivery_hold(peers, &peer->delivery, &asked);
     }
     hivei_op_clear(&peers->pull);
 }
@@ -47105,8 +48068,7 @@ static bool hivei_federation_peers_allocate(hivei_federation_peers *peers,
     HIVEI_EACH_RANK (peer, peers) {
         peer->peers = peers;
         peer->is_neighbour = is_neighbour[hivei_rank_peer_rank(peer)];
-        if (peer->is_neighbour &&
-            !hivei_owned_like(allocator, &peer->inbox, &peers->forms.bundle)) {
+        if (peer->is_neighbour && !hivei_owned_like(allocator, &peer->inbox, &peers->user.bundle)) {
             return false;
         }
     }
@@ -47125,13 +48087,6 @@ static hive_status hivei_federation_peers_open(hivei_federation_peers *peers,
     if (!peers->service) {
         return error->status;
     }
-    const hive_bundle model = {hivei_bytes(NULL, 0), config->model.tensors, config->model.count};
-    if (!hivei_owned_outline(&node->allocator, &peers->forms, &model)) {
-        return hivei_fail_memory(error);
-    }
-    for (size_t i = 0; i < model.tensor_count; i++) {
-        peers->forms.tensors[i].codec = HIVE_CODEC_NONE;
-    }
     peers->presence = hivei_presence_open(node, hivei_bytes_of_text(peers->method.text));
     return peers->presence && hivei_federation_peers_allocate(peers, config)
                ? HIVE_OK
@@ -47147,6 +48102,7 @@ static void hivei_federation_peers_close(hivei_federation_peers *peers) {
         hivei_op_free(peer->call);
         hivei_sweep_stop(&peer->sweep);
         hivei_owned_free(allocator, &peer->inbox);
+        hivei_owned_free(allocator, &peer->reply);
     }
     hivei_release(allocator, peers->by_rank);
     hivei_model_snapshot_drop(peers, &peers->snapshot);
@@ -47155,7 +48111,7 @@ static void hivei_federation_peers_close(hivei_federation_peers *peers) {
     hivei_op_free(peers->pull);
     hivei_handle_free(peers->service);
     hivei_presence_close(peers->presence);
-    hivei_owned_free(allocator, &peers->forms);
+    hivei_mirror_close(&peers->user);
 }
 
 // >>serverless_federation: a peer's join and rounds, with no server
@@ -47192,22 +48148,22 @@ struct hive_federation {
     hivei_federation_peers peers;
     hive_aggregator aggregator;
     int64_t deadline;
-    hive_tensor *model; // the user's, as are the next two, which may be NULL
-    hive_tensor *global;
-    hive_tensor *historical;
+    hivei_mirror global; // this and the next may be empty
+    hivei_mirror historical;
     bool joined;
     size_t source;
     hivei_stopwatch stopwatch;
 
     uint64_t samples;
-    int64_t began_at;                   // on the polled clock
-    bool is_first;                      // the join has found nobody to adopt from
-    bool seeks_again;                   // since it was not the first after all
-    const hivei_rank_peer *replacement; // whose model takes the place of this peer's, in a round
+    int64_t began_at;             // on the polled clock
+    bool is_first;                // the join has found nobody to adopt from
+    bool seeks_again;             // since it was not the first after all
+    hivei_rank_peer *replacement; // whose model takes the place of this peer's, in a round
     hivei_federation_stage stage;
     hivei_timer deadline_timer;
     bool expired;
     hive_op *adoption;
+    hivei_owned_bundle adopted; // its reply, for the frozen tensors
     hivei_model_snapshot *draft;
     hivei_sweep sweep;
     hivei_aggregation aggregation;
@@ -47256,12 +48212,22 @@ static void hivei_federation_sweep(hive_federation *federation,
 // -- Aggregating --
 
 static bool hivei_federation_remember_span(hivei_sweep *sweep, hivei_span span) {
-    const hive_tensor *historical = hivei_federation_of(sweep)->historical;
-    if (historical) {
-        memcpy(hivei_span_in(historical, span), hivei_span_in(sweep->model->tensors, span),
-               span.count * sizeof(float));
+    const hive_bundle *historical = &hivei_federation_of(sweep)->historical.bundle;
+    if (span.tensor < historical->tensor_count) {
+        hivei_span_copy(historical->tensors, sweep->model->tensors, span);
     }
     return true;
+}
+
+static hive_status hivei_federation_flush(hive_federation *federation, hive_error *error) {
+    hivei_mirror *mirrors[] = {&federation->peers.user, &federation->global,
+                               &federation->historical};
+    hive_status status = HIVE_OK;
+    for (size_t i = 0; i < HIVEI_COUNT(mirrors); i++) {
+        hivei_mirror_note_change(mirrors[i]);
+        status = status == HIVE_OK ? hivei_mirror_flush(mirrors[i], error) : status;
+    }
+    return status;
 }
 
 // The model that a round was given counts as one round more than its history.
@@ -47291,11 +48257,17 @@ static void hivei_federation_remembered(hivei_sweep *sweep, const hive_error *fa
     (void)failure;
     hive_federation *federation = hivei_federation_of(sweep);
     hivei_federation_peers *peers = &federation->peers;
+    hive_error error;
+    hive_status status = hivei_federation_flush(federation, &error);
     if (federation->joined) {
         hivei_federation_record_round(federation);
     } else {
         hivei_federation_take_history(federation, &peers->snapshot->note);
         hivei_stopwatch_start(&federation->stopwatch, federation->base.node);
+    }
+    if (status != HIVE_OK) {
+        hivei_op_fail(federation->base.op, &error);
+        return;
     }
     federation->joined = true;
     hivei_federation_peers_announce(peers, true);
@@ -47329,8 +48301,8 @@ static void hivei_federation_finish(hive_op *op) {
 }
 
 // Of the neighbours of another membership whose models have come, the one that is furthest ahead.
-static const hivei_rank_peer *hivei_federation_find_replacement(const hive_federation *federation) {
-    const hivei_rank_peer *best = NULL;
+static hivei_rank_peer *hivei_federation_find_replacement(const hive_federation *federation) {
+    hivei_rank_peer *best = NULL;
     HIVEI_EACH_RANK (peer, &federation->peers) {
         if (peer->state == HIVEI_FETCH_RECEIVED && !hivei_rank_peer_is_related(peer) &&
             hivei_rank_peer_resolution(peer) == HIVEI_RESOLVED_LOAD &&
@@ -47345,7 +48317,7 @@ static const hivei_rank_peer *hivei_federation_find_replacement(const hive_feder
 static void hivei_federation_add_models(hive_federation *federation) {
     const hivei_federation_peers *peers = &federation->peers;
     hive_federation_report *report = hivei_federation_report(federation);
-    const hivei_rank_peer *replacement = hivei_federation_find_replacement(federation);
+    hivei_rank_peer *replacement = hivei_federation_find_replacement(federation);
     federation->replacement = replacement;
     HIVEI_EACH_RANK (peer, peers) {
         if (hivei_rank_peer_rank(peer) == peers->rank) {
@@ -47370,9 +48342,10 @@ static void hivei_federation_aggregate(hive_federation *federation) {
     hivei_aggregation *job = &federation->aggregation;
     job->simd = federation->base.node->simd;
     job->aggregator = federation->aggregator;
-    job->result.tensors = federation->model;
-    job->result.count = peers->forms.bundle.tensor_count;
-    job->global = federation->global;
+    job->result.tensors = peers->user.bundle.tensors;
+    job->result.count = peers->user.bundle.tensor_count;
+    job->buffer_count = job->result.count - peers->user.weight_count;
+    job->global = hivei_owned_list(&federation->global.all);
     if (peers->collecting) {
         hivei_federation_add_models(federation);
     }
@@ -47384,6 +48357,11 @@ static void hivei_federation_aggregate(hive_federation *federation) {
     if (!hivei_aggregation_open(&federation->base.node->allocator, job)) {
         hivei_op_fail_memory(federation->base.op);
         return;
+    }
+    if (!federation->joined) {
+        hivei_mirror_take_frozen(&peers->user, &federation->adopted);
+    } else if (federation->replacement) {
+        hivei_mirror_take_frozen(&peers->user, &federation->replacement->reply);
     }
     federation->base.op->finish = hivei_federation_finish;
     hivei_task_queue(&federation->base.node->slices, &federation->slice, hivei_federation_slice);
@@ -47399,14 +48377,15 @@ static void hivei_federation_publish(hive_federation *federation) {
 }
 
 static bool hivei_federation_copy_span(hivei_sweep *sweep, hivei_span span) {
-    memcpy(hivei_span_in(sweep->model->tensors, span),
-           hivei_span_in(hivei_federation_of(sweep)->model, span), span.count * sizeof(float));
+    hivei_span_copy(sweep->model->tensors, hivei_federation_of(sweep)->peers.user.all.tensors,
+                    span);
     return hivei_rank_peer_check_span(sweep, span);
 }
 
 // With the model that this peer had as it joined.
 static void hivei_federation_begin_branch(hive_federation *federation, hivei_model_note *note) {
     federation->source = federation->peers.rank;
+    hivei_owned_free(&federation->base.node->allocator, &federation->adopted);
     note->claim = federation->peers.claim;
     note->round = note->claim.history.step;
     hivei_history_begin_branch(&note->claim.history, hivei_random64(federation->base.node));
@@ -47528,6 +48507,9 @@ static void hivei_federation_end_adoption(hive_federation *federation) {
     hive_error failure;
     hive_status status = hivei_federation_peers_read_reply(&federation->peers, federation->adoption,
                                                            &note, &failure);
+    if (status == HIVE_OK) {
+        federation->adopted = hivei_op_take_bundle(federation->adoption);
+    }
     hivei_op_clear(&federation->adoption);
     federation->peers.by_rank[federation->source].absent = status != HIVE_OK;
     if (status == HIVE_OK) {
@@ -47694,6 +48676,11 @@ static void hivei_federation_remind(hivei_reminder *reminder) {
 static void hivei_federation_op_start(hive_op *op) {
     hive_federation *federation = (hive_federation *)op->handle;
     hivei_federation_peers *peers = &federation->peers;
+    hive_error failure;
+    if (hivei_mirror_update(&peers->user, &failure) != HIVE_OK) {
+        hivei_op_fail(op, &failure);
+        return;
+    }
     hivei_model_snapshot_drop(peers, &peers->snapshot);
     federation->draft = hivei_model_snapshot_new(peers);
     if (!federation->draft) {
@@ -47721,6 +48708,7 @@ static void hivei_federation_op_stop(hive_op *op) {
         hivei_timer_stop(&federation->deadline_timer);
         hivei_stopwatch_set_waiting(&federation->stopwatch, false);
         hivei_op_clear(&federation->adoption);
+        hivei_owned_free(&op->node->allocator, &federation->adopted);
         hivei_sweep_stop(&federation->sweep);
         hivei_task_cancel(&federation->slice);
         hivei_aggregation_close(&op->node->allocator, &federation->aggregation);
@@ -47748,49 +48736,47 @@ static hive_status hivei_federation_accept(hivei_handle *handle, const void *sam
 // -- Opening and closing --
 
 // One of the optional models, which the config calls `field`.
-static hive_status hivei_federation_check_alike(hive_tensors model, hive_tensors other,
-                                                const char *field, hive_error *error) {
-    const hive_bundle wanted = {hivei_bytes(NULL, 0), model.tensors, model.count};
-    const hive_bundle given = {hivei_bytes(NULL, 0), other.tensors, other.count};
+static hive_status hivei_federation_open_alike(hivei_mirror *mirror, const hivei_mirror *model,
+                                               hive_tensors list, const char *field,
+                                               hive_error *error) {
+    hive_bundle wanted = model->bundle;
+    wanted.tensor_count =
+        list.count > model->weight_count ? wanted.tensor_count : model->weight_count;
+    const hive_bundle given = {hivei_bytes(NULL, 0), list.tensors, list.count};
     hive_error cause;
-    if (other.count > 0 && (hivei_tensors_check(other.tensors, other.count, &cause) != HIVE_OK ||
-                            hivei_model_check_fits(&wanted, &given, &cause) != HIVE_OK)) {
+    if (list.count > 0 &&
+        (hivei_tensors_check_anywhere(list.tensors, list.count, &cause) != HIVE_OK ||
+         hivei_model_check_fits(&wanted, &given, &cause) != HIVE_OK)) {
         return hivei_fail(error, cause.status, "`%s`: %s", field, cause.message);
     }
-    return HIVE_OK;
+    hivei_model_lists lists = HIVEI_ZERO;
+    lists.weights = list;
+    return hivei_mirror_open(mirror, model->node, lists, false, error);
 }
 
-static bool hivei_federation_check(const hive_federation_config *config, hive_error *error) {
-    size_t elements = 0;
-    hive_tensors model = config->model;
+static bool hivei_federation_open_models(hive_federation *federation,
+                                         const hive_federation_config *config, hive_error *error) {
+    hivei_model_lists lists = {config->model, config->buffers, config->frozen};
+    hivei_mirror *model = &federation->peers.user;
     HIVEI_REQUIRE_RANGE(error, config, deadline_ms, 0, INT_MAX);
     hivei_require(error,
                   config->global.count == 0 || config->aggregator.rule == HIVE_RULE_TWO_STAGE,
                   "`global` needs HIVE_RULE_TWO_STAGE");
     hivei_topology_check(config, error);
-    return hivei_model_check(model, HIVE_CODEC_NONE, &elements, error) == HIVE_OK &&
+    return hivei_model_check(lists, HIVE_CODEC_NONE, error) == HIVE_OK &&
            hivei_aggregator_check(config->aggregator, error) == HIVE_OK &&
-           hivei_federation_check_alike(model, config->global, "global", error) == HIVE_OK &&
-           hivei_federation_check_alike(model, config->historical, "historical", error) == HIVE_OK;
+           hivei_mirror_open(model, federation->base.node, lists, false, error) == HIVE_OK &&
+           hivei_federation_open_alike(&federation->global, model, config->global, "global",
+                                       error) == HIVE_OK &&
+           hivei_federation_open_alike(&federation->historical, model, config->historical,
+                                       "historical", error) == HIVE_OK;
 }
 
 static void hivei_federation_stop(hivei_handle *handle) {
     hive_federation *federation = (hive_federation *)handle;
-    const hive_allocator *allocator = &handle->node->allocator;
     hivei_federation_peers_close(&federation->peers);
-    hivei_release(allocator, federation->model);
-    hivei_release(allocator, federation->global);
-    hivei_release(allocator, federation->historical);
-}
-
-// False means out of memory. An empty list gives NULL.
-static bool hivei_federation_borrow(hive_federation *federation, hive_tensors given,
-                                    hive_tensor **kept) {
-    if (given.count > 0) {
-        *kept =
-            hivei_model_borrow(&federation->base.node->allocator, given, &federation->peers.forms);
-    }
-    return given.count == 0 || *kept;
+    hivei_mirror_close(&federation->global);
+    hivei_mirror_close(&federation->historical);
 }
 
 static hive_status hivei_federation_start(hivei_handle *handle, const void *given,
@@ -47802,23 +48788,16 @@ static hive_status hivei_federation_start(hivei_handle *handle, const void *give
     handle->reminder.explain = hivei_federation_remind;
     federation->peers.node = handle->node;
     federation->peers.owner = handle;
-    if (hivei_federation_check(config, error)) {
-        hivei_resume_open(&resume, handle, config->checkpoint, config->model, error);
+    if (hivei_federation_open_models(federation, config, error)) {
+        hivei_resume_open(&resume, handle, config->checkpoint, &federation->peers.user, error);
     }
     hivei_owned_free(&handle->node->allocator, &resume.file);
     federation->peers.claim.history = resume.info.history;
     federation->peers.claim.joined_at = handle->node->clock.now;
     federation->aggregator = config->aggregator;
     federation->deadline = hivei_duration_or(config->deadline_ms, HIVEI_FEDERATION_DEADLINE);
-    if (error->status != HIVE_OK ||
-        hivei_federation_peers_open(&federation->peers, config, error) != HIVE_OK) {
-        return error->status;
-    }
-    bool borrowed =
-        hivei_federation_borrow(federation, config->model, &federation->model) &&
-        hivei_federation_borrow(federation, config->global, &federation->global) &&
-        hivei_federation_borrow(federation, config->historical, &federation->historical);
-    return borrowed ? HIVE_OK : hivei_fail_memory(error);
+    return error->status == HIVE_OK ? hivei_federation_peers_open(&federation->peers, config, error)
+                                    : error->status;
 }
 
 static const hivei_handle_kind hivei_federation_kind = {
@@ -47827,12 +48806,12 @@ static const hivei_handle_kind hivei_federation_kind = {
 
 static hive_status hivei_federation_describe_state(hivei_handle *handle, hivei_resume_state *state,
                                                    hive_error *error) {
-    (void)error;
-    const hive_federation *federation = (const hive_federation *)handle;
-    state->list.tensors = federation->model;
-    state->list.count = federation->peers.forms.bundle.tensor_count;
+    hive_federation *federation = (hive_federation *)handle;
+    hivei_mirror *model = &federation->peers.user;
     state->info.history = federation->peers.claim.history;
-    return HIVE_OK;
+    hive_status status = hivei_mirror_read(model, error);
+    return status == HIVE_OK ? hivei_resume_state_of(state, model, model->all.tensors, 0, error)
+                             : status;
 }
 
 // -- Public --
@@ -47872,19 +48851,21 @@ const hive_federation_report *hive_op_federation_report(const hive_op *op) {
 // holds it until it has the next:
 //
 //   ask     [serial, hold_us, rows, computing_us, battery, address, status, problem, claim, halves,
-//           gives, terms] and what the command asked for: activations and labels, the gradients
-//           and the front's sketches, the front, or if `gives` all the halves that it holds
+//           gives, terms, frozen, evaluates, finishes] and what the command asked for: activations
+//           and labels, the gradients with the buffers and the front's sketches, the front, or if
+//           `gives` all the halves that it holds
 //   command [serial, steps, term, server, address, peers, away_us, round, pass, batch, loss,
-//           report, claim] and what its steps take: the front, the back, the gradients, and the
-//           gradient of a batch
-//   report  [batches, skipped, serving_ms, status, refusal, clients]
+//           report, claim, sweep] and what its steps take: the front, its frozen tensors, the back,
+//           the gradients with the buffers, and the gradient of a batch
+//   report  [batches, skipped, serving_ms, status, refusal, evaluation, clients]
 //   client  [id, address, battery, failures, and for each pass its five metrics]
 //
 // A command with no steps is a notice. It says who serves, as far as the sender knows, and `peers`
 // is 0 unless that is the sender. A server sends one after `hold_us` to show that it lives, and any
 // other peer at once. `term` rises with each change of server. An ask with a hold of 0 wants only
 // the notice. The address of a peer that can't serve has port 0. A claim is that of the last
-// round that was completed, and in a notice it has credit for the round under way.
+// round that was completed, and in a notice it has credit for the round under way. A user's wish
+// for an evaluation or the finish stands in each ask until it is met, so it outlasts a server.
 
 #define HIVEI_SPLIT_METHOD "hive.split/"
 #define HIVEI_MAX_COMMAND_TIME (INT_MAX * HIVEI_MILLISECOND)
@@ -47893,8 +48874,9 @@ enum {
     HIVEI_MAX_SPLIT_PEERS = HIVEI_MAX_MEMBERS,
     HIVEI_MAX_SPLIT_ROWS = 1 << 20, // in one client's batch
     HIVEI_SPLIT_PASSES = 3,
+    HIVEI_MAX_SWEEPS = 1000000,
     // An ask, a command without its report, or a report without its clients.
-    HIVEI_COMMAND_BYTES = 352 + HIVEI_CONTACT_BYTES + HIVEI_MODEL_CLAIM_BYTES,
+    HIVEI_COMMAND_BYTES = 368 + HIVEI_CONTACT_BYTES + HIVEI_MODEL_CLAIM_BYTES,
     HIVEI_REPORT_CLIENT_BYTES = 224
 };
 
@@ -47911,8 +48893,9 @@ enum {
     HIVEI_COMMAND_FINISH = 1 << 8, // no ask follows
     HIVEI_COMMAND_GIVE_GRADIENTS = 1 << 9,
     HIVEI_COMMAND_GIVE_FRONT = 1 << 10,
-    HIVEI_COMMAND_GIVE_MODEL = 1 << 11, // alone, to a client that is ahead of the server
-    HIVEI_COMMAND_ALL_STEPS = (1 << 12) - 1
+    HIVEI_COMMAND_GIVE_MODEL = 1 << 11,  // alone, to a client that is ahead of the server
+    HIVEI_COMMAND_LOAD_FROZEN = 1 << 12, // with the front
+    HIVEI_COMMAND_ALL_STEPS = (1 << 13) - 1
 };
 
 // -- Asks --
@@ -47929,10 +48912,13 @@ typedef struct {
     size_t halves; // of that claim's model, which it would give: none, the front, or both
     bool gives;
     uint64_t terms; // a hash of the settings that it would serve by
+    uint64_t frozen_hash;
+    bool evaluates;
+    bool finishes;
 } hivei_split_ask;
 
 static void hivei_split_ask_wire(hivei_wire wire, hivei_split_ask *ask, int64_t now) {
-    size_t extra = hivei_wire_begin(wire, 12);
+    size_t extra = hivei_wire_begin(wire, 15);
     HIVEI_WIRE_NUMBER(wire, ask->serial, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, ask->hold, HIVEI_MAX_COMMAND_TIME);
     HIVEI_WIRE_NUMBER(wire, ask->rows, HIVEI_MAX_SPLIT_ROWS);
@@ -47944,6 +48930,9 @@ static void hivei_split_ask_wire(hivei_wire wire, hivei_split_ask *ask, int64_t 
     HIVEI_WIRE_NUMBER(wire, ask->halves, 2);
     hivei_wire_bool(wire, &ask->gives);
     HIVEI_WIRE_NUMBER(wire, ask->terms, UINT64_MAX);
+    HIVEI_WIRE_NUMBER(wire, ask->frozen_hash, UINT64_MAX);
+    hivei_wire_bool(wire, &ask->evaluates);
+    hivei_wire_bool(wire, &ask->finishes);
     hivei_wire_end(wire, extra);
 }
 
@@ -47969,10 +48958,11 @@ typedef struct {
     double loss;
     hive_bytes report;
     hivei_model_claim claim;
+    uint64_t sweep;
 } hivei_split_command;
 
 static void hivei_split_command_wire(hivei_wire wire, hivei_split_command *command, int64_t now) {
-    size_t extra = hivei_wire_begin(wire, 13);
+    size_t extra = hivei_wire_begin(wire, 14);
     HIVEI_WIRE_NUMBER(wire, command->serial, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, command->steps, HIVEI_COMMAND_ALL_STEPS);
     HIVEI_WIRE_NUMBER(wire, command->term, INT64_MAX);
@@ -47985,6 +48975,7 @@ static void hivei_split_command_wire(hivei_wire wire, hivei_split_command *comma
     hivei_wire_double(wire, &command->loss, -DBL_MAX);
     hivei_wire_bytes(wire, &command->report);
     hivei_model_claim_wire(wire, &command->claim, now);
+    HIVEI_WIRE_NUMBER(wire, command->sweep, HIVEI_MAX_SWEEPS);
     hivei_wire_end(wire, extra);
 }
 
@@ -47999,11 +48990,12 @@ static hive_status hivei_split_command_read(hive_bytes message, hivei_split_comm
 
 // The clients follow.
 static void hivei_split_report_wire(hivei_wire wire, hive_split_report *report) {
-    hivei_wire_begin(wire, 6);
+    hivei_wire_begin(wire, 7);
     HIVEI_WIRE_NUMBER(wire, report->batches, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, report->skipped, UINT64_MAX);
     hivei_wire_double(wire, &report->serving_ms, -DBL_MAX);
     hivei_wire_problem(wire, &report->refusal);
+    hivei_wire_bool(wire, &report->evaluation);
     if (wire.reader) {
         report->client_count = hive_read_array(wire.reader);
     } else {
@@ -48061,19 +49053,21 @@ typedef struct {
 
 typedef struct {
     hivei_handle base;        // whose task moves every role on, while there is an op
-    hive_split_config config; // with its defaults, and without its pointers
+    hive_split_config config; // with its defaults; its pointers last only for the open
     hivei_method_name method;
     int64_t deadline;
 
-    // These three point at the user's values, which may be touched only during a call or an op.
-    hivei_owned_bundle front;
-    hivei_owned_bundle back;
-    hivei_owned_bundle gradients;
+    // These three point at the user's values, which may be touched only during a call or an op. The
+    // buffers follow both the front and its gradients, and so travel with either.
+    hivei_mirror front;
+    hivei_mirror back;
+    hivei_mirror gradients;
     hive_tensor *list; // room to put a message's tensors together
     size_t list_count;
 
     int64_t left_at; // when the last op ended
     bool task_out;   // the user has yet to hand in `given`
+    bool task_due;   // it has yet to get it, since a device has failed
     hive_split_task given;
     uint64_t sent_bytes;
 
@@ -48116,8 +49110,8 @@ static double hivei_split_milliseconds(int64_t duration) {
 
 static uint64_t hivei_split_state_terms(const hivei_split_state *shared) {
     const hive_split_config *config = &shared->config;
-    const uint64_t terms[] = {config->width, config->label_width, config->label_dtype,
-                              config->parallel, HIVEI_MAX(config->rounds, 1)};
+    const uint64_t terms[] = {config->width,    config->label_width,          config->label_dtype,
+                              config->parallel, HIVEI_MAX(config->rounds, 1), config->sweeps};
     uint64_t hash = 0;
     for (size_t i = 0; i < HIVEI_COUNT(terms); i++) {
         hash = hivei_mix(hash ^ terms[i]);
@@ -48134,11 +49128,29 @@ static void hivei_split_state_notice_pause(hivei_split_state *shared, int64_t aw
 }
 
 static void hivei_split_state_give(hivei_split_state *shared, const hive_split_task *task) {
+    hive_error failure;
     shared->given = *task;
     shared->given.sent_bytes = shared->sent_bytes;
-    shared->task_out = true;
+    shared->task_out = hivei_mirror_flush(&shared->front, &failure) == HIVE_OK &&
+                       hivei_mirror_flush(&shared->back, &failure) == HIVE_OK &&
+                       hivei_mirror_flush(&shared->gradients, &failure) == HIVE_OK;
+    shared->task_due = !shared->task_out;
+    if (shared->task_due) {
+        hivei_op_fail(shared->base.op, &failure);
+        return;
+    }
     ((hivei_split_op *)shared->base.op)->task = shared->given;
     hivei_op_succeed(shared->base.op);
+}
+
+// Before the user's values are used. False if it has failed the op.
+static bool hivei_split_state_fetch(hivei_split_state *shared, hivei_mirror *mirror) {
+    hive_error failure;
+    if (hivei_mirror_read(mirror, &failure) != HIVE_OK) {
+        hivei_op_fail(shared->base.op, &failure);
+        return false;
+    }
+    return true;
 }
 
 // -- Lists of tensors --
@@ -48203,22 +49215,17 @@ static void hivei_split_state_append(hivei_split_state *shared, const hive_bundl
     shared->list_count += more->tensor_count;
 }
 
-static hive_status hivei_split_state_blame(const char *field, hive_error *error) {
-    hive_error cause = *error;
-    return hivei_fail(error, cause.status, "in %s, %s", field, cause.message);
-}
-
 static hive_status hivei_split_state_check_finite(const hivei_split_state *shared,
                                                   const char *field, const hive_bundle *bundle,
                                                   hive_error *error) {
     hive_status status = hivei_tensors_check_finite(shared->base.node->simd, bundle->tensors,
                                                     bundle->tensor_count, error);
-    return status == HIVE_OK ? HIVE_OK : hivei_split_state_blame(field, error);
+    return status == HIVE_OK ? HIVE_OK : hivei_blame_field(field, error);
 }
 
 static hive_tensor hivei_split_state_sketch_tensor(const hivei_split_state *shared,
                                                    const hivei_sketch *sketches) {
-    return hivei_tensor_of_bytes(sketches, shared->front.bundle.tensor_count * sizeof *sketches);
+    return hivei_tensor_of_bytes(sketches, shared->front.weight_count * sizeof *sketches);
 }
 
 // Reads a peer's tensors, group by group. The first error sticks.
@@ -48234,22 +49241,38 @@ static hivei_split_reader hivei_split_reader_make(const hivei_split_state *share
     return reader;
 }
 
-// If they are `wanted`, the next tensors must have these forms, and be finite. Otherwise NULL.
-static const hive_tensor *hivei_split_state_read(hivei_split_reader *reader, bool wanted,
-                                                 const char *field, const hive_bundle *forms) {
+// If they are `wanted`, the next tensors must have these forms. Otherwise NULL.
+static const hive_tensor *hivei_split_state_read_forms(hivei_split_reader *reader, bool wanted,
+                                                       const char *field,
+                                                       const hive_bundle *forms) {
     hive_bundle group = reader->rest;
     group.tensor_count = HIVEI_MIN(group.tensor_count, forms->tensor_count);
     if (!wanted || reader->outcome.status != HIVE_OK) {
         return NULL;
     }
     if (hivei_model_check_fits(forms, &group, &reader->outcome) != HIVE_OK) {
-        hivei_split_state_blame(field, &reader->outcome);
+        hivei_blame_field(field, &reader->outcome);
         return NULL;
     }
-    hivei_split_state_check_finite(reader->shared, field, &group, &reader->outcome);
     reader->rest.tensors += group.tensor_count;
     reader->rest.tensor_count -= group.tensor_count;
     return group.tensors;
+}
+
+// They must be finite too.
+static const hive_tensor *hivei_split_state_read(hivei_split_reader *reader, bool wanted,
+                                                 const char *field, const hive_bundle *forms) {
+    hive_bundle group = *forms;
+    group.tensors = hivei_split_state_read_forms(reader, wanted, field, forms);
+    if (group.tensors) {
+        hivei_split_state_check_finite(reader->shared, field, &group, &reader->outcome);
+    }
+    return group.tensors;
+}
+
+static const hive_tensor *hivei_split_state_read_frozen(hivei_split_reader *reader, bool wanted) {
+    hive_bundle frozen = hivei_mirror_frozen(&reader->shared->front);
+    return hivei_split_state_read_forms(reader, wanted, "`frozen`", &frozen);
 }
 
 static hive_status hivei_split_state_read_end(hivei_split_reader *reader, hive_error *error) {
@@ -48325,7 +49348,7 @@ static void hivei_split_client_save(hivei_split_client *client, const hive_tenso
     const hivei_split_report *report = &client->report;
     shared->saved = shared->saved_front.data && (back || shared->serving);
     if (shared->saved) {
-        hivei_split_state_load(&shared->saved_front, shared->front.tensors);
+        hivei_split_state_load(&shared->saved_front, shared->front.all.tensors);
         hivei_split_state_load(&shared->saved_back, back);
     }
     shared->saved_history = client->command.claim.history;
@@ -48360,6 +49383,8 @@ static hive_status hivei_split_client_load(hivei_split_client *client, hive_erro
     hivei_split_reader reader = hivei_split_reader_make(shared, &client->held.bundle);
     const hive_tensor *front = hivei_split_state_read(&reader, steps & HIVEI_COMMAND_LOAD_FRONT,
                                                       "`front`", &shared->front.bundle);
+    const hive_tensor *frozen =
+        hivei_split_state_read_frozen(&reader, front && steps & HIVEI_COMMAND_LOAD_FROZEN);
     const hive_tensor *back = hivei_split_state_read(&reader, steps & HIVEI_COMMAND_LOAD_BACK,
                                                      "`back`", &shared->back.bundle);
     const hive_tensor *gradients = hivei_split_state_read(
@@ -48372,12 +49397,15 @@ static hive_status hivei_split_client_load(hivei_split_client *client, hive_erro
          hivei_split_report_read(&client->command, &client->report, error) != HIVE_OK)) {
         return error->status;
     }
-    hivei_split_state_load(&shared->front, front);
-    hivei_split_state_load(&shared->back, back);
-    hivei_split_state_load(&shared->gradients, gradients);
+    hivei_mirror_load(&shared->front, front);
+    if (frozen) {
+        hivei_mirror_load_frozen(&shared->front, frozen);
+    }
+    hivei_mirror_load(&shared->back, back);
+    hivei_mirror_load(&shared->gradients, gradients);
     client->gradient = gradient ? (float *)gradient->data : NULL;
     if (front) {
-        memset(client->sketches, 0, shared->front.bundle.tensor_count * sizeof *client->sketches);
+        memset(client->sketches, 0, shared->front.weight_count * sizeof *client->sketches);
     }
     if (steps != HIVEI_COMMAND_GIVE_MODEL) {
         hivei_split_client_follow(client);
@@ -48408,8 +49436,8 @@ static bool hivei_split_client_give_gradients(hivei_split_client *client) {
     hive_tensor sketches = hivei_split_state_sketch_tensor(shared, client->sketches);
     hive_bundle last = {hivei_bytes(NULL, 0), &sketches, 1};
     hivei_sketch_turn all = HIVEI_ZERO;
-    hivei_sketches_make(shared->base.node->simd, NULL, client->sketches,
-                        hivei_owned_list(&shared->front), all);
+    hive_tensors front = {shared->front.all.tensors, shared->front.weight_count};
+    hivei_sketches_make(shared->base.node->simd, NULL, client->sketches, front, all);
     shared->list_count = 0;
     hivei_split_state_append(shared, &shared->gradients.bundle);
     hivei_split_state_append(shared, &last);
@@ -48417,17 +49445,43 @@ static bool hivei_split_client_give_gradients(hivei_split_client *client) {
     return hivei_split_client_answer(client, "`gradients`", &answer);
 }
 
+// Frozen tensors may hold anything, and the server checks the rest.
 static bool hivei_split_client_give_model(hivei_split_client *client) {
     hivei_split_state *shared = client->shared;
+    const hive_allocator *allocator = &shared->base.node->allocator;
+    hive_bundle frozen = hivei_mirror_frozen(&shared->front);
     shared->list_count = 0;
     hivei_split_state_append(shared,
                              shared->saved ? &shared->saved_front.bundle : &shared->front.bundle);
+    hivei_split_state_append(shared, &frozen);
     if (shared->saved) {
         hivei_split_state_append(shared, &shared->saved_back.bundle);
     }
     hive_bundle answer = {hivei_bytes(NULL, 0), shared->list, shared->list_count};
     client->ask.gives = true;
-    return hivei_split_client_answer(client, "the model", &answer);
+    hivei_owned_free(allocator, &client->answer);
+    return hivei_owned_copy(allocator, &client->answer, &answer);
+}
+
+// Makes the answer that the command's last steps ask for. False if it has failed the op.
+static bool hivei_split_client_give(hivei_split_client *client) {
+    hivei_split_state *shared = client->shared;
+    unsigned steps = client->command.steps;
+    bool gives_gradients = steps & HIVEI_COMMAND_GIVE_GRADIENTS;
+    bool reads_front =
+        gives_gradients || steps & (HIVEI_COMMAND_GIVE_MODEL | HIVEI_COMMAND_GIVE_FRONT);
+    if ((reads_front && !hivei_split_state_fetch(shared, &shared->front)) ||
+        (gives_gradients && !hivei_split_state_fetch(shared, &shared->gradients))) {
+        return false;
+    }
+    if ((gives_gradients && !hivei_split_client_give_gradients(client)) ||
+        (steps & HIVEI_COMMAND_GIVE_MODEL && !hivei_split_client_give_model(client)) ||
+        (steps & HIVEI_COMMAND_GIVE_FRONT &&
+         !hivei_split_client_answer(client, "`front`", &shared->front.bundle))) {
+        hivei_op_fail_memory(shared->base.op);
+        return false;
+    }
+    return true;
 }
 
 static bool hivei_split_client_takes_step(hivei_split_client *client, unsigned step) {
@@ -48440,11 +49494,12 @@ static bool hivei_split_client_takes_step(hivei_split_client *client, unsigned s
 static bool hivei_split_client_find_task(hivei_split_client *client, hive_split_task *task) {
     task->pass = client->command.pass;
     task->round = client->command.round;
+    task->sweep = task->pass == HIVE_SPLIT_TRAINING ? client->command.sweep : 0;
+    task->loss = client->command.loss;
     if (hivei_split_client_takes_step(client, HIVEI_COMMAND_BACKWARD)) {
         task->action = HIVE_SPLIT_BACKWARD;
         task->rows = client->rows;
         task->gradient = client->gradient;
-        task->loss = client->command.loss;
     } else if (hivei_split_client_takes_step(client, HIVEI_COMMAND_UPDATE)) {
         task->action = HIVE_SPLIT_UPDATE;
     } else if (hivei_split_client_takes_step(client, HIVEI_COMMAND_FORWARD)) {
@@ -48454,6 +49509,7 @@ static bool hivei_split_client_find_task(hivei_split_client *client, hive_split_
         task->action = HIVE_SPLIT_REPORT;
         task->report = &client->report.report;
         client->finished = task->report->finished;
+        client->ask.evaluates &= !task->report->evaluation;
     } else {
         return false;
     }
@@ -48463,20 +49519,13 @@ static bool hivei_split_client_find_task(hivei_split_client *client, hive_split_
 // Gives the user the command's next task, or makes the ask ready.
 static void hivei_split_client_advance(hivei_split_client *client) {
     hivei_split_state *shared = client->shared;
-    unsigned steps = client->command.steps;
     hive_split_task task = HIVEI_ZERO;
     hive_error problem;
     if (!client->loaded && hivei_split_client_load(client, &problem) != HIVE_OK) {
         hivei_split_client_reject(client, &problem);
     } else if (hivei_split_client_find_task(client, &task)) {
         hivei_split_state_give(shared, &task);
-    } else if ((steps & HIVEI_COMMAND_GIVE_GRADIENTS &&
-                !hivei_split_client_give_gradients(client)) ||
-               (steps & HIVEI_COMMAND_GIVE_MODEL && !hivei_split_client_give_model(client)) ||
-               (steps & HIVEI_COMMAND_GIVE_FRONT &&
-                !hivei_split_client_answer(client, "`front`", &shared->front.bundle))) {
-        hivei_op_fail_memory(shared->base.op);
-    } else {
+    } else if (hivei_split_client_give(client)) {
         client->has_command = false;
     }
 }
@@ -48508,6 +49557,7 @@ static const hivei_split_ask *hivei_split_client_ask(hivei_split_client *client)
     client->ask.address = hivei_own_contact(shared->base.node).address;
     client->ask.computing_time = HIVEI_MIN(client->ask.computing_time, HIVEI_MAX_COMMAND_TIME);
     client->ask.terms = hivei_split_state_terms(shared);
+    client->ask.frozen_hash = shared->front.frozen_hash;
     if (!shared->saved_front.data) {
         client->ask.address.port = 0;
     }
@@ -48567,6 +49617,8 @@ typedef struct {
     hivei_timer hold_timer;
     int64_t sent_at;
     uint64_t version; // of its front; 0 if unknown
+    uint64_t frozen_hash;
+    bool evaluates;
 
     uint64_t serial; // this and the next three are of its last command
     unsigned steps;
@@ -48590,6 +49642,7 @@ struct hivei_split_clients {
     hivei_backoff newcomers;
     uint64_t serial;
 
+    bool finishes;           // a user has asked for that
     bool finished;           // whoever asks from here on gets the last report
     hivei_split_command now; // the round, the pass, the batch and the report
     hivei_owned_bundle front;
@@ -48811,7 +49864,9 @@ static void hivei_split_peer_send_command(hivei_split_peer *peer) {
     hivei_split_clients *clients = peer->clients;
     hivei_split_state *shared = clients->shared;
     unsigned steps = peer->steps;
-    if (clients->updated && peer->version + 1 == clients->version) {
+    if (peer != clients->local && peer->frozen_hash != shared->front.frozen_hash) {
+        steps |= HIVEI_COMMAND_LOAD_FRONT | HIVEI_COMMAND_LOAD_FROZEN;
+    } else if (clients->updated && peer->version + 1 == clients->version) {
         steps |= HIVEI_COMMAND_LOAD_GRADIENTS | HIVEI_COMMAND_UPDATE;
     } else if (peer->version != clients->version) {
         steps |= HIVEI_COMMAND_LOAD_FRONT;
@@ -48822,6 +49877,10 @@ static void hivei_split_peer_send_command(hivei_split_peer *peer) {
     shared->list_count = 0;
     if (steps & HIVEI_COMMAND_LOAD_FRONT) {
         hivei_split_state_append(shared, &clients->front.bundle);
+    }
+    hive_bundle frozen = hivei_mirror_frozen(&shared->front);
+    if (steps & HIVEI_COMMAND_LOAD_FROZEN) {
+        hivei_split_state_append(shared, &frozen);
     }
     if (steps & HIVEI_COMMAND_LOAD_BACK) {
         hivei_split_state_append(shared, &shared->saved_back.bundle);
@@ -48989,8 +50048,8 @@ static void hivei_split_peer_note_address(hivei_split_peer *peer, const hivei_sp
     bool is_incompatible = ask->address.port != 0 && ask->terms != hivei_split_state_terms(shared);
     if (is_incompatible && !peer->is_incompatible) {
         hivei_log(shared->base.node, HIVE_LOG_WARNING,
-                  "peer %s will not serve, since it differs in `width`, its labels, `parallel` or "
-                  "`rounds`",
+                  "peer %s will not serve, since it differs in `width`, its labels, `parallel`, "
+                  "`rounds` or `sweeps`",
                   hivei_id_text(&peer->client.id).text);
     }
     peer->is_incompatible = is_incompatible;
@@ -49004,6 +50063,9 @@ static hive_status hivei_split_peer_hear(hivei_split_peer *peer, const hivei_spl
     bool follows = ask->serial == peer->serial;
     bool answers = follows && peer->state == HIVEI_CLIENT_BUSY;
     peer->client.battery = ask->battery;
+    peer->frozen_hash = ask->frozen_hash;
+    peer->evaluates = ask->evaluates;
+    peer->clients->finishes |= ask->finishes;
     hivei_split_peer_note_address(peer, ask);
     peer->serial = ask->serial;
     *error = ask->problem;
@@ -49034,10 +50096,11 @@ static hive_status hivei_split_clients_take_model(hivei_split_clients *clients, 
     hivei_split_state *shared = clients->shared;
     hive_bundle given = request->owned->bundle;
     if (shared->back.bundle.tensor_count == 0) {
-        given.tensor_count = HIVEI_MIN(given.tensor_count, shared->front.bundle.tensor_count);
+        given.tensor_count = HIVEI_MIN(given.tensor_count, shared->front.all.bundle.tensor_count);
     }
     hivei_split_reader reader = hivei_split_reader_make(shared, &given);
     hivei_split_state_read(&reader, true, "`front`", &shared->front.bundle);
+    hivei_split_state_read_frozen(&reader, true);
     hivei_split_state_read(&reader, ask->halves == 2, "`back`", &shared->back.bundle);
     if (hivei_split_state_read_end(&reader, error) == HIVE_OK) {
         hivei_server_claims_keep_offer(&shared->claims, request, &ask->claim);
@@ -49152,6 +50215,9 @@ static void hivei_split_clients_close(hivei_split_clients *clients) {
 //             parallel: backward -> sum the gradients -> the server's own client updates -> its
 //             front is adopted, and the others update with their next command
 //
+// A user's wish is met between two batches of training, once the server has the latest front: by
+// the test and a report, after which the training goes on, or else the run has finished.
+//
 // Each stage commands some clients and names the next, which runs once none is awaited. A stage
 // that fails the op leaves a next one, for the next op.
 
@@ -49172,7 +50238,10 @@ struct hivei_split_server {
     hivei_split_clients clients;
     hivei_presence *presence; // active while it serves
     hivei_split_stage *next;
-    size_t turn; // an index into the clients
+    size_t turn;              // an index into the clients
+    uint64_t trained_batches; // in this sweep
+    bool evaluates;
+    bool finishes_early;
     hivei_owned_bundle joined;
     size_t rows;
     double threshold;
@@ -49183,6 +50252,7 @@ struct hivei_split_server {
 
 static hivei_split_stage hivei_split_server_open_round;
 static hivei_split_stage hivei_split_server_open_turn;
+static hivei_split_stage hivei_split_server_train;
 static hivei_split_stage hivei_split_server_join;
 
 // The client whose turn it is, or NULL in a pass that is for all.
@@ -49219,7 +50289,7 @@ static void hivei_split_server_hand_over(hivei_split_server *server) {
     }
     clients->now.round++;
     server->next = hivei_split_server_open_round;
-    if (clients->shared->config.rotate && best && best != clients->local) {
+    if (clients->shared->config.rotate && best && best != clients->local && !clients->finishes) {
         hivei_contact successor = hivei_contact_make(&best->client.id, &best->address);
         hivei_split_server_step_down(server, &successor, clients->shared->term + 1);
     }
@@ -49278,6 +50348,9 @@ static bool hivei_split_server_share(hivei_split_server *server, unsigned steps)
     hivei_split_clients *clients = &server->clients;
     hivei_split_state *shared = clients->shared;
     hive_error error;
+    if (!hivei_split_state_fetch(shared, &shared->back)) {
+        return false;
+    }
     if (shared->config.rotate) {
         hivei_split_server_rank(clients);
         steps |= HIVEI_COMMAND_SAVE;
@@ -49290,11 +50363,11 @@ static bool hivei_split_server_share(hivei_split_server *server, unsigned steps)
         hivei_op_fail(shared->base.op, &error);
         return false;
     }
-    hivei_split_state_load(&shared->saved_back, shared->back.tensors);
+    hivei_split_state_load(&shared->saved_back, shared->back.all.tensors);
     // All load the whole front, so that CPUs that round an update differently don't drift apart.
     clients->version++;
     clients->updated = false;
-    memset(clients->sketches, 0, shared->front.bundle.tensor_count * sizeof *clients->sketches);
+    memset(clients->sketches, 0, shared->front.weight_count * sizeof *clients->sketches);
     HIVEI_EACH_CLIENT (peer, clients) {
         if (peer != clients->local || !(steps & HIVEI_COMMAND_FINISH)) {
             hivei_split_peer_command(peer, steps);
@@ -49336,7 +50409,8 @@ static void hivei_split_server_record_round(hivei_split_server *server) {
 }
 
 static void hivei_split_server_close_round(hivei_split_server *server) {
-    bool last = server->clients.now.round >= hivei_split_server_last_round(server);
+    bool last = server->finishes_early ||
+                server->clients.now.round >= hivei_split_server_last_round(server);
     hivei_split_server_record_round(server);
     if (hivei_split_server_share(server,
                                  HIVEI_COMMAND_REPORT | (last ? HIVEI_COMMAND_FINISH : 0))) {
@@ -49361,6 +50435,71 @@ static void hivei_split_server_open_pass(hivei_split_server *server, hive_split_
     server->clients.now.pass = pass;
     server->clients.now.batch = 0;
     hivei_split_server_forward(server);
+}
+
+// -- Users' wishes --
+
+static bool hivei_split_server_is_asked(hivei_split_server *server) {
+    hivei_split_clients *clients = &server->clients;
+    clients->finishes |= clients->own_client->ask.finishes;
+    clients->local->evaluates = clients->own_client->ask.evaluates;
+    bool is_asked = clients->finishes;
+    HIVEI_EACH_CLIENT (peer, clients) {
+        is_asked |= peer->evaluates && peer->state != HIVEI_CLIENT_ABSENT;
+    }
+    return is_asked;
+}
+
+static void hivei_split_server_evaluated(hivei_split_server *server) {
+    HIVEI_EACH_CLIENT (peer, &server->clients) {
+        memset(&peer->client.passes[HIVE_SPLIT_TEST], 0, sizeof(hive_split_metrics));
+    }
+    server->evaluates = false;
+    server->next = hivei_split_server_train;
+}
+
+static void hivei_split_server_report_evaluation(hivei_split_server *server) {
+    hivei_split_clients *clients = &server->clients;
+    clients->report.evaluation = true;
+    bool is_written = hivei_split_server_write_report(server);
+    clients->report.evaluation = false;
+    if (!is_written) {
+        hivei_op_fail_memory(clients->shared->base.op);
+        return;
+    }
+    HIVEI_EACH_CLIENT (peer, clients) {
+        hivei_split_peer_command(peer, HIVEI_COMMAND_REPORT);
+    }
+    server->next = hivei_split_server_evaluated;
+}
+
+// A round that has had no batch is not counted.
+static void hivei_split_server_meet_wish(hivei_split_server *server) {
+    hivei_split_clients *clients = &server->clients;
+    server->finishes_early = clients->finishes;
+    server->evaluates = !clients->finishes;
+    if (clients->finishes && clients->report.batches == 0) {
+        clients->now.round = clients->shared->claims.own.history.step;
+    }
+    hivei_split_server_open_pass(server, HIVE_SPLIT_TEST);
+}
+
+// -- Turns --
+
+static void hivei_split_server_resume_training(hivei_split_server *server) {
+    hivei_split_clients_make_ready(&server->clients);
+    server->clients.now.pass = HIVE_SPLIT_TRAINING;
+    server->clients.now.batch = server->trained_batches;
+    hivei_split_server_forward(server);
+}
+
+// The server has the latest front.
+static void hivei_split_server_train(hivei_split_server *server) {
+    if (hivei_split_server_is_asked(server)) {
+        hivei_split_server_meet_wish(server);
+    } else {
+        hivei_split_server_resume_training(server);
+    }
 }
 
 static void hivei_split_server_close_training(hivei_split_server *server) {
@@ -49388,7 +50527,9 @@ static void hivei_split_server_close_turn(hivei_split_server *server) {
 
 static void hivei_split_server_open_turn(hivei_split_server *server) {
     if (server->turn < (server->clients.shared->config.parallel ? 1 : server->clients.count)) {
-        hivei_split_server_open_pass(server, HIVE_SPLIT_TRAINING);
+        server->trained_batches = 0;
+        server->clients.now.sweep = 0;
+        hivei_split_server_train(server);
     } else {
         hivei_split_server_close_training(server);
     }
@@ -49424,18 +50565,33 @@ static void hivei_split_server_validate_turn(hivei_split_server *server) {
     }
 }
 
-static void hivei_split_server_close_pass(hivei_split_server *server) {
-    hivei_split_peer *current = hivei_split_server_current(server);
-    hive_split_pass pass = server->clients.now.pass;
-    if (pass == HIVE_SPLIT_TEST) {
-        server->next = hivei_split_server_close_round;
-    } else if (pass == HIVE_SPLIT_TRAINING && !current) {
-        hivei_split_server_open_pass(server, HIVE_SPLIT_VALIDATION);
-    } else if (pass == HIVE_SPLIT_TRAINING && current->state == HIVEI_CLIENT_ANSWERED) {
-        hivei_split_peer_command(current, HIVEI_COMMAND_GIVE_FRONT);
-        server->next = hivei_split_server_validate_turn;
+static void hivei_split_server_pause_turn(hivei_split_server *server) {
+    if (hivei_split_server_adopt(&server->clients, hivei_split_server_current(server))) {
+        hivei_split_server_train(server);
     } else {
         hivei_split_server_close_turn(server);
+    }
+}
+
+static void hivei_split_server_close_pass(hivei_split_server *server) {
+    hivei_split_peer *current = hivei_split_server_current(server);
+    hivei_split_command *now = &server->clients.now;
+    bool has_trained =
+        now->pass == HIVE_SPLIT_TRAINING && (!current || current->state == HIVEI_CLIENT_ANSWERED);
+    if (now->pass == HIVE_SPLIT_TEST) {
+        server->next = server->evaluates ? hivei_split_server_report_evaluation
+                                         : hivei_split_server_close_round;
+    } else if (!has_trained) {
+        hivei_split_server_close_turn(server);
+    } else if (now->batch > 0 && now->sweep + 1 < server->clients.shared->config.sweeps) {
+        now->sweep++;
+        server->trained_batches = 0;
+        hivei_split_server_resume_training(server);
+    } else if (!current) {
+        hivei_split_server_open_pass(server, HIVE_SPLIT_VALIDATION);
+    } else {
+        hivei_split_peer_command(current, HIVEI_COMMAND_GIVE_FRONT);
+        server->next = hivei_split_server_validate_turn;
     }
 }
 
@@ -49445,14 +50601,14 @@ static void hivei_split_server_updated(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
     clients->updated = hivei_split_server_adopt(clients, clients->local);
     clients->report.skipped += !clients->updated;
-    hivei_split_server_forward(server);
+    hivei_split_server_train(server);
 }
 
 // The gradients of a front that has drifted from the server's are left out, and it is sent whole.
 static void hivei_split_server_check_drift(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
     const hivei_split_state *shared = clients->shared;
-    hive_tensors front = hivei_owned_list(&clients->front);
+    hive_tensors front = {clients->front.tensors, shared->front.weight_count};
     hivei_sketch_turn all = HIVEI_ZERO;
     hivei_sketches_make(shared->base.node->simd, NULL, clients->sketches, front, all);
     HIVEI_EACH_CLIENT (peer, clients) {
@@ -49461,7 +50617,7 @@ static void hivei_split_server_check_drift(hivei_split_server *server) {
         }
         const void *theirs = peer->answer.tensors[shared->gradients.bundle.tensor_count].data;
         size_t drifted =
-            hivei_sketches_compare(clients->sketches, theirs, front, clients->now.batch);
+            hivei_sketches_compare(clients->sketches, theirs, front, clients->report.batches);
         if (drifted < front.count) {
             peer->version = 0;
             hivei_split_peer_move(peer, HIVEI_CLIENT_READY);
@@ -49473,6 +50629,24 @@ static void hivei_split_server_check_drift(hivei_split_server *server) {
                       hivei_tensor_text(drifted, &front.tensors[drifted]).text);
         }
     }
+}
+
+// By rows. The mean takes no memory, and so can't fail.
+static void hivei_split_server_average_buffers(hivei_split_clients *clients) {
+    const hive_node *node = clients->shared->base.node;
+    size_t first = clients->shared->gradients.weight_count;
+    hivei_aggregation job = HIVEI_ZERO;
+    job.simd = node->simd;
+    job.buffer_count = clients->update.bundle.tensor_count - first;
+    job.result.tensors = clients->update.tensors + first;
+    job.result.count = job.buffer_count;
+    HIVEI_EACH_CLIENT (peer, clients) {
+        if (hivei_split_peer_has_rows(peer)) {
+            hivei_aggregation_add(&job, peer->answer.tensors + first, (double)peer->rows);
+        }
+    }
+    hivei_aggregation_open(&node->allocator, &job);
+    hivei_aggregation_finish(&job);
 }
 
 // Each client's gradients are its rows' part of the batch's, so they add up. If some are missing,
@@ -49491,20 +50665,21 @@ static void hivei_split_server_combine(hivei_split_server *server) {
     }
     if (count == 0) {
         clients->report.skipped++;
-        hivei_split_server_forward(server);
+        hivei_split_server_train(server);
         return;
     }
     const void *inputs[HIVEI_MAX_SPLIT_PEERS];
     double weights[HIVEI_MAX_SPLIT_PEERS];
-    for (size_t tensor = 0; tensor < clients->update.bundle.tensor_count; tensor++) {
+    for (size_t tensor = 0; tensor < clients->shared->gradients.weight_count; tensor++) {
         const hive_tensor *sum = &clients->update.tensors[tensor];
         for (size_t i = 0; i < count; i++) {
             inputs[i] = given[i][tensor].data;
             weights[i] = (double)server->rows / (double)rows;
         }
-        hivei_reduce(clients->shared->base.node->simd, HIVE_F32, sum->data, inputs, weights, count,
-                     sum->count);
+        hivei_reduce(clients->shared->base.node->simd, sum->dtype, sum->data, inputs, weights,
+                     count, sum->count);
     }
+    hivei_split_server_average_buffers(clients);
     clients->updated = false;
     hivei_split_clients_make_ready(clients);
     hivei_split_peer_command(clients->local, HIVEI_COMMAND_LOAD_GRADIENTS | HIVEI_COMMAND_UPDATE |
@@ -49537,6 +50712,18 @@ static void hivei_split_server_score(hivei_split_server *server, hivei_split_pee
     metrics->score += share * (hivei_split_server_mean(scores, peer->rows) - metrics->score);
 }
 
+// The user's for this batch, or else the schedule's.
+static double hivei_split_server_threshold(const hivei_split_server *server) {
+    const hive_split_config *config = &server->clients.shared->config;
+    double threshold = config->threshold;
+    double factor = config->threshold_decay > 0 ? config->threshold_decay : 1;
+    for (uint64_t power = server->clients.now.round - 1; power > 0; power /= 2) {
+        threshold *= power % 2 ? factor : 1;
+        factor *= factor;
+    }
+    return server->threshold != 0 ? server->threshold : threshold;
+}
+
 // Whether the clients are to learn from the batch that the user has served.
 static bool hivei_split_server_judge(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
@@ -49555,8 +50742,8 @@ static bool hivei_split_server_judge(hivei_split_server *server) {
         }
     }
     const float *losses = hivei_split_server_values(server, HIVEI_JOINED_LOSSES);
-    return server->threshold == 0 ||
-           hivei_split_server_mean(losses, server->rows) >= server->threshold;
+    double threshold = hivei_split_server_threshold(server);
+    return threshold == 0 || hivei_split_server_mean(losses, server->rows) >= threshold;
 }
 
 static void hivei_split_server_served(hivei_split_server *server) {
@@ -49567,12 +50754,15 @@ static void hivei_split_server_served(hivei_split_server *server) {
     clients->report.batches += training;
     clients->report.skipped += training && !learns;
     clients->now.batch++;
+    server->trained_batches += training;
     if (current) {
+        bool pauses = training && hivei_split_server_is_asked(server);
         unsigned steps = learns ? HIVEI_COMMAND_BACKWARD | HIVEI_COMMAND_UPDATE : 0;
+        steps |= pauses ? HIVEI_COMMAND_GIVE_FRONT : HIVEI_COMMAND_FORWARD;
         if (current->state == HIVEI_CLIENT_ANSWERED) {
-            hivei_split_peer_command(current, steps | HIVEI_COMMAND_FORWARD);
+            hivei_split_peer_command(current, steps);
         }
-        server->next = hivei_split_server_join;
+        server->next = pauses ? hivei_split_server_pause_turn : hivei_split_server_join;
     } else if (learns) {
         HIVEI_EACH_CLIENT (peer, clients) {
             if (hivei_split_peer_has_rows(peer)) {
@@ -49582,7 +50772,7 @@ static void hivei_split_server_served(hivei_split_server *server) {
         }
         server->next = hivei_split_server_combine;
     } else {
-        hivei_split_server_forward(server);
+        server->next = training ? hivei_split_server_train : hivei_split_server_forward;
     }
 }
 
@@ -49615,6 +50805,7 @@ static void hivei_split_server_serve(hivei_split_server *server) {
     task.pass = clients->now.pass;
     task.round = clients->now.round;
     task.batch = clients->now.batch;
+    task.sweep = task.pass == HIVE_SPLIT_TRAINING ? clients->now.sweep : 0;
     task.rows = server->rows;
     task.activations = hivei_split_server_values(server, HIVEI_JOINED_ACTIVATIONS);
     task.labels = server->joined.tensors[HIVEI_JOINED_LABELS].data;
@@ -49684,7 +50875,7 @@ static void hivei_split_server_take_over(hivei_split_server *server, size_t peer
     shared->serving = true;
     shared->server.id = shared->base.node->identity.id;
     shared->server.address = shared->base.node->address;
-    hivei_split_state_load(&clients->front, shared->front.tensors);
+    hivei_split_state_load(&clients->front, shared->front.all.tensors);
     clients->version++;
     clients->updated = false;
     clients->now.round = shared->claims.own.history.step;
@@ -49692,6 +50883,8 @@ static void hivei_split_server_take_over(hivei_split_server *server, size_t peer
     hivei_stopwatch_stop(&shared->stopwatch);
     server->membership = hivei_random64(shared->base.node);
     server->waits_alone = false;
+    server->evaluates = false;
+    server->finishes_early = false;
     hivei_split_clients_await(clients, peer_count);
     hivei_presence_set(server->presence, true, hivei_bytes(NULL, 0));
     server->next = hivei_split_server_gathered;
@@ -49702,11 +50895,12 @@ static void hivei_split_server_take_offer(hivei_split_server *server) {
     hivei_split_clients *clients = &server->clients;
     hivei_split_state *shared = clients->shared;
     const hivei_owned_bundle *offer = &shared->claims.offer;
-    size_t front_count = shared->front.bundle.tensor_count;
+    size_t front_count = shared->front.all.bundle.tensor_count;
     size_t peer_count = HIVEI_MAX(clients->expected, hivei_split_clients_present(clients) + 1);
-    hivei_split_state_load(&shared->front, offer->tensors);
+    hivei_mirror_load(&shared->front, offer->tensors);
+    hivei_mirror_load_frozen(&shared->front, offer->tensors + shared->front.bundle.tensor_count);
     if (offer->bundle.tensor_count > front_count) {
-        hivei_split_state_load(&shared->back, offer->tensors + front_count);
+        hivei_mirror_load(&shared->back, offer->tensors + front_count);
     } else {
         shared->back_lost_until = shared->claims.offered.history.step;
         hivei_history_forget_files(shared->base.node);
@@ -49849,8 +51043,8 @@ static void hivei_split_failover_call(hivei_split_failover *failover, const hive
     terms.peer = *server;
     terms.wait_limit = 2 * shared->deadline; // the watch comes first
     terms.timeout = ask->hold == 0 ? shared->deadline : 0;
-    terms.max_reply_bytes =
-        (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + shared->front.data_size + shared->back.data_size);
+    terms.max_reply_bytes = (size_t)(HIVEI_DEFAULT_BUNDLE_BYTES + shared->front.all.data_size +
+                                     shared->back.all.data_size);
     failover->call =
         hivei_op_then(hivei_request_start(shared->base.node, shared->method.text, &request, &terms),
                       hivei_split_state_op_ended, shared);
@@ -49902,8 +51096,8 @@ static void hivei_split_failover_follow(hivei_split_failover *failover, hivei_co
     shared->server = server;
     shared->term = term;
     if (hivei_split_state_is_self(shared, &server.id)) {
-        hivei_split_state_load(&shared->front, shared->saved_front.tensors);
-        hivei_split_state_load(&shared->back, shared->saved_back.tensors);
+        hivei_mirror_load(&shared->front, shared->saved_front.tensors);
+        hivei_mirror_load(&shared->back, shared->saved_back.tensors);
         hivei_history_replace(shared->base.node, &shared->claims.own.history,
                               &shared->saved_history);
         hivei_split_server_take_over(failover->server, failover->client->peer_count);
@@ -50220,6 +51414,10 @@ struct hive_split {
 // False if it has to wait.
 static bool hivei_split_advance(hive_split *split) {
     hivei_split_state *shared = &split->shared;
+    if (shared->task_due) {
+        hivei_split_state_give(shared, &shared->given);
+        return true;
+    }
     if (split->client.has_command) {
         hivei_split_client_advance(&split->client);
         return true;
@@ -50299,15 +51497,18 @@ static hive_status hivei_split_accept(hivei_handle *handle, const void *given, h
     hive_split_result nothing = HIVEI_ZERO;
     nothing.battery = split->client.ask.battery;
     const hive_split_result *result = given ? (const hive_split_result *)given : &nothing;
-    if (split->client.finished) {
+    if (split->client.finished && !shared->task_due) {
         return hivei_fail(error, HIVE_E_INVALID, "the run has finished");
     }
     if (hivei_split_check_result(shared, result, error) != HIVE_OK ||
+        (split->starts && hivei_mirror_read(&shared->front, error) != HIVE_OK) ||
         (split->starts && hivei_split_state_check_finite(shared, "`front`", &shared->front.bundle,
                                                          error) != HIVE_OK)) {
         return error->status;
     }
     split->client.ask.battery = result->battery;
+    split->client.ask.evaluates |= result->evaluate;
+    split->client.ask.finishes |= result->finish;
     if (split->starts) {
         split->starts = false;
         shared->term = 1;
@@ -50327,10 +51528,14 @@ static hive_status hivei_split_accept(hivei_handle *handle, const void *given, h
 
 // -- Opening and closing --
 
+// In a message.
+static size_t hivei_split_most_tensors(const hive_split_config *config) {
+    return config->front.count + config->frozen.count + config->back.count +
+           config->gradients.count + 2 * config->buffers.count;
+}
+
 static hive_status hivei_split_check(const hive_split_config *config, hive_error *error) {
-    size_t elements = 0;
     hivei_require(error, config->front.count > 0, "`front` is empty");
-    hivei_require(error, config->gradients.count > 0, "`gradients` is empty");
     hivei_require(error, !(config->server && config->rotate) || config->back.count > 0,
                   "`rotate` needs `back`");
     HIVEI_REQUIRE_RANGE(error, config, width, 1, HIVEI_MAX_SPLIT_WIDTH);
@@ -50342,34 +51547,31 @@ static hive_status hivei_split_check(const hive_split_config *config, hive_error
     hivei_require(error, config->rounds <= INT64_MAX, "`rounds` is over the limit of 2^63 - 1");
     hivei_require(error, config->round <= HIVEI_MAX(config->rounds, 1),
                   "`round` comes after `rounds`, the last");
-    if (error->status != HIVE_OK) {
-        return error->status;
-    }
-    if (hivei_tensors_check(config->front.tensors, config->front.count, error) != HIVE_OK) {
-        return hivei_split_state_blame("`front`", error);
-    }
-    if (hivei_tensors_check(config->back.tensors, config->back.count, error) != HIVE_OK) {
-        return hivei_split_state_blame("`back`", error);
-    }
-    if (hivei_model_check(config->gradients, config->codec, &elements, error) != HIVE_OK) {
-        return hivei_split_state_blame("`gradients`", error);
-    }
-    if (config->front.count + config->back.count + config->gradients.count > HIVEI_MAX_TENSORS) {
+    HIVEI_REQUIRE_RANGE(error, config, sweeps, 0, HIVEI_MAX_SWEEPS);
+    HIVEI_REQUIRE_RANGE(error, config, threshold, 0, 1e30);
+    HIVEI_REQUIRE_RANGE(error, config, threshold_decay, 0, 1);
+    hivei_require_tensors(error, "`front`", config->front);
+    hivei_require_tensors(error, "`back`", config->back);
+    hivei_require_floats(error, "`gradients`", config->gradients);
+    hivei_require_tensors(error, "`buffers`", config->buffers);
+    hivei_require_tensors(error, "`frozen`", config->frozen);
+    if (error->status == HIVE_OK && hivei_split_most_tensors(config) > HIVEI_MAX_TENSORS) {
         return hivei_fail(error, HIVE_E_LIMIT, "there are over %d tensors", HIVEI_MAX_TENSORS);
     }
-    return HIVE_OK;
+    return error->status;
 }
 
-// Describes the user's tensors in a bundle that has no values of its own. Models travel whole.
-static bool hivei_split_borrow(hive_node *node, hivei_owned_bundle *owned, hive_tensors *user) {
-    hive_bundle like = {hivei_bytes(NULL, 0), user->tensors, user->count};
-    bool made = hivei_owned_outline(&node->allocator, owned, &like);
-    for (size_t i = 0; made && i < user->count; i++) {
-        owned->tensors[i].data = user->tensors[i].data;
-        owned->tensors[i].codec = HIVE_CODEC_NONE;
-    }
-    user->tensors = NULL;
-    return made;
+// Models travel whole.
+static bool hivei_split_open_mirrors(hivei_split_state *shared, hive_error *error) {
+    const hive_split_config *config = &shared->config;
+    const hive_tensors none = HIVEI_ZERO;
+    hivei_model_lists front = {config->front, config->buffers, config->frozen};
+    hivei_model_lists back = {config->back, none, none};
+    hivei_model_lists gradients = {config->gradients, config->buffers, none};
+    hive_node *node = shared->base.node;
+    return hivei_mirror_open(&shared->front, node, front, false, error) == HIVE_OK &&
+           hivei_mirror_open(&shared->back, node, back, false, error) == HIVE_OK &&
+           hivei_mirror_open(&shared->gradients, node, gradients, false, error) == HIVE_OK;
 }
 
 static bool hivei_split_allocate(hive_split *split) {
@@ -50378,19 +51580,14 @@ static bool hivei_split_allocate(hive_split *split) {
     hive_split_config *config = &shared->config;
     const hive_allocator *allocator = &shared->base.node->allocator;
     bool succeeds = config->rotate && config->back.count > 0;
-    shared->list =
-        HIVEI_NEW(allocator, hive_tensor,
-                  config->front.count + config->back.count + config->gradients.count + 1);
+    shared->list = HIVEI_NEW(allocator, hive_tensor, hivei_split_most_tensors(config) + 1);
     clients->sketches = HIVEI_NEW(allocator, hivei_sketch, config->front.count);
     split->client.sketches = HIVEI_NEW(allocator, hivei_sketch, config->front.count);
     clients->local = hivei_split_clients_obtain(clients, &shared->base.node->identity.id, NULL);
     split->server.presence =
         hivei_presence_open(shared->base.node, hivei_bytes_of_text(shared->method.text));
     if (!shared->list || !clients->sketches || !split->client.sketches || !clients->local ||
-        !split->server.presence ||
-        !hivei_split_borrow(shared->base.node, &shared->front, &config->front) ||
-        !hivei_split_borrow(shared->base.node, &shared->back, &config->back) ||
-        !hivei_split_borrow(shared->base.node, &shared->gradients, &config->gradients)) {
+        !split->server.presence) {
         return false;
     }
     if (succeeds && (!hivei_owned_like(allocator, &shared->saved_front, &shared->front.bundle) ||
@@ -50408,10 +51605,9 @@ static void hivei_split_configure(hive_split *split, const hive_split_config *gi
     hive_node *node = shared->base.node;
     hive_split_config *config = &shared->config;
     *config = *given;
-    config->name = NULL;
-    config->checkpoint = NULL;
     config->back.count = config->rotate || config->server ? config->back.count : 0;
     config->label_width = HIVEI_MAX(config->label_width, 1);
+    config->sweeps = HIVEI_MAX(config->sweeps, 1);
     shared->method = hivei_method_named(HIVEI_SPLIT_METHOD, given->name);
     shared->deadline = hivei_duration_or(config->deadline_ms, HIVEI_DEFAULT_SPLIT_DEADLINE);
     shared->base.task.run = hivei_split_react;
@@ -50443,12 +51639,14 @@ static void hivei_split_destroy(hivei_handle *handle) {
     hivei_split_clients *clients = &split->server.clients;
     hive_node *node = handle->node;
     hivei_owned_bundle *bundles[] = {
-        &shared->front,      &shared->back,         &shared->gradients,    &shared->saved_front,
-        &shared->saved_back, &split->client.held,   &split->client.answer, &clients->front,
-        &clients->update,    &split->server.joined, &shared->claims.offer};
+        &shared->saved_front, &shared->saved_back, &split->client.held,   &split->client.answer,
+        &clients->front,      &clients->update,    &split->server.joined, &shared->claims.offer};
     for (size_t i = 0; i < HIVEI_COUNT(bundles); i++) {
         hivei_owned_free(&node->allocator, bundles[i]);
     }
+    hivei_mirror_close(&shared->front);
+    hivei_mirror_close(&shared->back);
+    hivei_mirror_close(&shared->gradients);
     hivei_buffer_free(&node->allocator, &clients->message);
     hivei_buffer_free(&node->allocator, &split->server.report);
     hivei_release(&node->allocator, shared->list);
@@ -50458,58 +51656,65 @@ static void hivei_split_destroy(hivei_handle *handle) {
 
 // -- Checkpoints --
 
-// Describes a half under names of its own, since both may well have a "0.weight".
-static void hivei_split_describe_half(hivei_owned_bundle *state, const char *half,
-                                      hive_tensors list) {
-    for (size_t i = 0; i < list.count; i++) {
-        const hive_tensor *tensor = &list.tensors[i];
+// Describes tensors under names of their half's, since both may well have a "0.weight". `first` is
+// the index of the first in that half.
+static void hivei_split_describe_half(hivei_resume_state *state, const char *half,
+                                      const hive_bundle *list, size_t first) {
+    for (size_t i = 0; i < list->tensor_count; i++) {
+        const hive_tensor *tensor = &list->tensors[i];
         char name[HIVEI_MAX_NAME + 1];
         size_t size = hivei_bytes_of_text(tensor->name).size;
         if (size > 0 && size < sizeof name - sizeof "front.") {
             snprintf(name, sizeof name, "%s.%s", half, tensor->name);
         } else {
-            snprintf(name, sizeof name, "%s.%zu", half, i);
+            snprintf(name, sizeof name, "%s.%zu", half, first + i);
         }
-        hivei_owned_describe(state, tensor, hivei_bytes_of_text(name));
-        state->tensors[state->bundle.tensor_count - 1].data = tensor->data;
+        hivei_resume_state_add(state, tensor, name);
     }
 }
 
-// The tensors of a checkpoint, whose values stay where they are. False means out of memory.
-static bool hivei_split_describe(const hive_node *node, hivei_owned_bundle *state,
-                                 hive_tensors front, hive_tensors back) {
-    size_t count = front.count + back.count;
-    if (!hivei_owned_open(&node->allocator, state, hivei_bytes(NULL, 0), count,
-                          count * HIVEI_MAX_NAME)) {
-        return false;
+// The tensors of a checkpoint. `back` may be NULL.
+static hive_status hivei_split_describe(const hivei_split_state *shared, hivei_resume_state *state,
+                                        const hive_bundle *front, const hive_bundle *back,
+                                        hive_error *error) {
+    hive_bundle frozen = hivei_mirror_frozen(&shared->front);
+    back = hivei_bundle_or_empty(back);
+    state->finite_count = front->tensor_count + back->tensor_count;
+    if (!hivei_resume_state_open(state, shared->base.node,
+                                 state->finite_count + frozen.tensor_count)) {
+        return hivei_fail_memory(error);
     }
-    hivei_split_describe_half(state, "front", front);
-    hivei_split_describe_half(state, "back", back);
-    return true;
+    hivei_split_describe_half(state, "front", front, 0);
+    hivei_split_describe_half(state, "back", back, 0);
+    hivei_split_describe_half(state, "front", &frozen, front->tensor_count);
+    return HIVE_OK;
 }
 
 // A first server needs its back from the file. A client's file may have none.
-static bool hivei_split_loads_back(const hive_split_config *config, const hivei_resume *resume) {
-    bool has_back = resume->file.bundle.tensor_count > config->front.count;
-    return config->back.count > 0 && (config->server || (config->rotate && has_back));
+static bool hivei_split_loads_back(const hivei_split_state *shared, const hivei_resume *resume) {
+    const hive_split_config *config = &shared->config;
+    bool has_back = resume->file.bundle.tensor_count > shared->front.all.bundle.tensor_count;
+    return resume->file.tensors && config->back.count > 0 && (config->server || has_back);
 }
 
-static hive_status hivei_split_resume(const hivei_handle *handle, const hive_split_config *config,
-                                      hivei_resume *resume, hive_error *error) {
-    hive_node *node = handle->node;
-    hive_status status = hivei_resume_load(resume, handle, config->checkpoint, error);
-    if (status != HIVE_OK || !resume->file.tensors) {
-        return status;
+static hive_status hivei_split_resume(hivei_split_state *shared, hivei_resume *resume,
+                                      hive_error *error) {
+    hive_node *node = shared->base.node;
+    const char *path = shared->config.checkpoint;
+    if (hivei_resume_load(resume, &shared->base, path, error) != HIVE_OK) {
+        return error->status;
     }
-    hivei_owned_bundle state = HIVEI_ZERO;
-    hive_tensors back = config->back;
-    back.count = hivei_split_loads_back(config, resume) ? back.count : 0;
-    status =
-        hivei_split_describe(node, &state, config->front, back)
-            ? hivei_resume_fill(resume, node, config->checkpoint, hivei_owned_list(&state), error)
-            : hivei_fail_memory(error);
-    hivei_owned_free(&node->allocator, &state);
-    return status;
+    bool loads_back = hivei_split_loads_back(shared, resume);
+    hivei_resume_state state = HIVEI_ZERO;
+    if (hivei_split_describe(shared, &state, &shared->front.bundle,
+                             loads_back ? &shared->back.bundle : NULL, error) == HIVE_OK &&
+        hivei_resume_fill(resume, node, path, hivei_owned_list(&state.forms), state.finite_count,
+                          error) == HIVE_OK &&
+        hivei_mirror_begin(&shared->front, resume->file.tensors != NULL, error) == HIVE_OK) {
+        hivei_mirror_begin(&shared->back, loads_back, error);
+    }
+    hivei_owned_free(&node->allocator, &state.forms);
+    return error->status;
 }
 
 static void hivei_split_take_up(hive_split *split, const hive_split_config *config,
@@ -50521,9 +51726,9 @@ static void hivei_split_take_up(hive_split *split, const hive_split_config *conf
     if (config->server) {
         hivei_history_warn_if_past(shared->base.node, history,
                                    hivei_split_server_last_round(&split->server));
-    } else if (resume->file.tensors && hivei_split_loads_back(config, resume)) {
-        hivei_split_state_load(&shared->saved_front, shared->front.tensors);
-        hivei_split_state_load(&shared->saved_back, shared->back.tensors);
+    } else if (hivei_split_loads_back(shared, resume)) {
+        hivei_split_state_load(&shared->saved_front, shared->front.all.tensors);
+        hivei_split_state_load(&shared->saved_back, shared->back.all.tensors);
         shared->saved_history = *history;
         shared->saved = true;
     }
@@ -50535,36 +51740,35 @@ static hive_status hivei_split_describe_state(hivei_handle *handle, hivei_resume
     hive_split *split = (hive_split *)handle;
     hivei_run_info *info = &state->info;
     hivei_split_state *shared = &split->shared;
-    hive_tensors front =
-        hivei_owned_list(shared->serving ? &split->server.clients.front : &shared->front);
-    hive_tensors back = hivei_owned_list(&shared->back);
+    const hive_bundle *front =
+        shared->serving ? &split->server.clients.front.bundle : &shared->front.bundle;
+    const hive_bundle *back = &shared->back.bundle;
     info->history = shared->claims.own.history;
     info->is_part = true;
     info->incomplete_until = shared->back_lost_until;
     if (!shared->serving && shared->saved) {
-        front = hivei_owned_list(&shared->saved_front);
-        back = hivei_owned_list(&shared->saved_back);
+        front = &shared->saved_front.bundle;
+        back = &shared->saved_back.bundle;
         info->history = shared->saved_history;
     } else if (!shared->serving && !split->starts) {
-        back.count = 0;
+        back = NULL;
     }
     if (!shared->has_front) {
         return hivei_fail(error, HIVE_E_NOT_FOUND, "the client has had no front yet");
     }
-    bool described = hivei_split_describe(handle->node, &state->forms, front, back);
-    state->list = hivei_owned_list(&state->forms);
-    return described ? HIVE_OK : hivei_fail_memory(error);
+    hive_status status = hivei_mirror_read(&shared->front, error);
+    status = status == HIVE_OK ? hivei_mirror_read(&shared->back, error) : status;
+    return status == HIVE_OK ? hivei_split_describe(shared, state, front, back, error) : status;
 }
 
 static hive_status hivei_split_set_up(hive_split *split, const hive_split_config *config,
                                       const hivei_resume *resume, hive_error *error) {
     hivei_split_clients *clients = &split->server.clients;
-    hivei_split_configure(split, config);
     if (!hivei_split_allocate(split)) {
         return hivei_fail_memory(error);
     }
-    uint64_t most_bytes =
-        HIVEI_DEFAULT_BUNDLE_BYTES + clients->front.data_size + split->shared.back.data_size;
+    uint64_t most_bytes = HIVEI_DEFAULT_BUNDLE_BYTES + split->shared.front.all.data_size +
+                          split->shared.back.all.data_size;
     clients->service = hivei_service_open(&split->shared.base, HIVEI_SPLIT_METHOD, false,
                                           HIVEI_MAX_SPLIT_PEERS, (size_t)most_bytes, error);
     if (clients->service) {
@@ -50578,9 +51782,12 @@ static hive_status hivei_split_set_up(hive_split *split, const hive_split_config
 static hive_status hivei_split_start(hivei_handle *handle, const void *given, hive_error *error) {
     const hive_split_config *config = (const hive_split_config *)given;
     hivei_resume resume = HIVEI_ZERO;
+    hive_split *split = (hive_split *)handle;
+    hivei_split_configure(split, config);
     if (hivei_split_check(config, error) == HIVE_OK &&
-        hivei_split_resume(handle, config, &resume, error) == HIVE_OK) {
-        hivei_split_set_up((hive_split *)handle, config, &resume, error);
+        hivei_split_open_mirrors(&split->shared, error) &&
+        hivei_split_resume(&split->shared, &resume, error) == HIVE_OK) {
+        hivei_split_set_up(split, config, &resume, error);
     }
     hivei_owned_free(&handle->node->allocator, &resume.file);
     return error->status;

@@ -14709,9 +14709,8 @@ TEST(member_watch_fails_all_within_the_stall_timeout_of_a_loss_in_any_phase) {
             round_fault_inject(run, victim,
                                test_seed % 4 == 2 ? ROUND_FAULT_KILL : ROUND_FAULT_POWER_OFF, 0);
         }
-        // A round notices silence at a heartbeat, and the later of two members holds back for
-        // three.
-        swarm_run(run->swarm, (is_late ? 5500 : 9500) * HIVEI_MILLISECOND);
+        // The stall timeout, and the time for bytes on their way.
+        swarm_run(run->swarm, 5500 * HIVEI_MILLISECOND);
         for (size_t i = 0; i < run->count; i++) {
             const hive_op *op = run->members[i].op;
             if (i != victim && (is_late || hive_op_status(op) != HIVE_OK)) {
@@ -20165,22 +20164,18 @@ TEST(duplicate_identity_proof_needs_the_nodes_own_key) {
 
 // >>model_sweep: checks of a model, and sweeps
 
-TEST(model_sweep_needs_named_f32_tensors_that_are_not_empty) {
+TEST(model_sweep_needs_weights_that_are_floats_and_not_empty) {
     float values[4] = {0};
     hive_tensor tensors[] = {{.data = values, .count = 3},
-                             {.data = values, .count = 1, .name = "b"}};
-    hive_tensors both = {tensors, 2};
-    size_t elements = 0;
+                             {.data = values, .count = 1, .dtype = HIVE_BF16, .name = "b"}};
+    hivei_model_lists both = {.weights = {tensors, 2}};
     hive_error error = {0};
-    CHECK_EQUAL(hivei_model_check(both, HIVE_CODEC_8BIT, &elements, &error), HIVE_OK);
-    CHECK_EQUAL(elements, 4);
-    CHECK_EQUAL(hivei_model_check(both, (hive_codec)7, &elements, &(hive_error){0}),
-                HIVE_E_INVALID);
-    CHECK_EQUAL(hivei_model_check((hive_tensors){0}, 0, &elements, &(hive_error){0}),
-                HIVE_E_INVALID);
-    tensors[1].dtype = HIVE_BF16;
-    CHECK_EQUAL(hivei_model_check(both, 0, &elements, &error), HIVE_E_INVALID);
-    CHECK_CONTAINS(error.message, "tensor 1 (\"b\") is bf16");
+    CHECK_EQUAL(hivei_model_check(both, HIVE_CODEC_8BIT, &error), HIVE_OK);
+    CHECK_EQUAL(hivei_model_check(both, (hive_codec)7, &(hive_error){0}), HIVE_E_INVALID);
+    CHECK_EQUAL(hivei_model_check((hivei_model_lists){0}, 0, &(hive_error){0}), HIVE_E_INVALID);
+    tensors[1].dtype = HIVE_I32;
+    CHECK_EQUAL(hivei_model_check(both, 0, &error), HIVE_E_INVALID);
+    CHECK_CONTAINS(error.message, "tensor 1 (\"b\") is i32, and so belongs in `buffers`");
 }
 
 TEST(model_sweep_names_the_tensor_that_does_not_fit) {
@@ -20243,36 +20238,43 @@ TEST(model_sweep_takes_a_bounded_piece_in_each_pass) {
 // From w = 10, two steps on one element, with shares of 1/4 and 3/4:
 //   d = 4, 0:  g = 1, and nothing precedes it, so w = 9
 //   d = -1, 1: g = 1/2, c = 1, and w_t - w_(t-1) = -1; or twice that d: g = 1, c = 4
-static double fedavg_two_steps(hivei_fedavg rule, float scale) {
+static double fedavg_two_steps(hive_server_config config, float scale) {
     const float changes[2][2] = {{4, 0}, {-scale, scale}};
     const hivei_span span = {.count = 1};
     float weight = 10;
-    CHECK(hivei_fedavg_allocate(&sim_allocator, &rule, 1));
+    hive_tensor tensor = {.data = &weight, .count = 1};
+    hive_node node = {.simd = HIVE_SIMD_SCALAR};
+    hivei_mirror model = {&node, .all.tensors = &tensor, .bundle.tensor_count = 1,
+                          .weight_count = 1};
+    hivei_fedavg rule = {0};
+    config.overlap = config.compensation > 0;
+    CHECK(hivei_fedavg_open(&rule, &model, &config));
     for (size_t step = 0; step < 2; step++) {
-        hivei_fedavg_add(&rule, span, &changes[step][0], 20);
+        hivei_fedavg_add(&rule, span, &(hivei_row){{changes[step][0]}}, 20);
         rule.samples += 20;
-        hivei_fedavg_add(&rule, span, &changes[step][1], 60);
+        hivei_fedavg_add(&rule, span, &(hivei_row){{changes[step][1]}}, 60);
         rule.samples += 60;
-        CHECK(hivei_fedavg_step_fits(&rule, span, &weight));
-        hivei_fedavg_step(&rule, span, &weight, &weight);
+        CHECK(hivei_fedavg_step_fits(&rule, &tensor, span));
+        hivei_fedavg_step(&rule, &tensor, span, &tensor);
         rule.samples = 0;
     }
-    hivei_fedavg_free(&sim_allocator, &rule);
+    hivei_fedavg_free(&node.allocator, &rule);
     return weight;
 }
 
 TEST(fedavg_rules_match_hand_worked_values) {
     const struct {
-        hivei_fedavg rule;
+        hive_server_config rule;
         float scale;
         double weight;
-    } cases[] = {
-        {{.momentum = 0}, 1, 8.5},
-        {{.momentum = 0.5}, 1, 8},                          // v = 0.5 + 0.5
-        {{.compensation = 0.04}, 1, 8.54},                  // h = 0.5 - 0.04
-        {{.compensation = 0.04}, 2, 8.64},                  // h = 1 - 0.04 * 16
-        {{.compensation = 0.04, .momentum = 0.5}, 2, 8.46}, // v = 0.5 * (1 - 0.64) + 0.36
-        {{.compensation = 0.04, .momentum = 0.5, .plain = true}, 2, 8.14}}; // v = 0.5 + 0.36
+    } cases[] = {{{.momentum = 0}, 1, 8.5},
+                 {{.momentum = 0.5}, 1, 8},                          // v = 0.5 + 0.5
+                 {{.compensation = 0.04}, 1, 8.54},                  // h = 0.5 - 0.04
+                 {{.compensation = 0.04}, 2, 8.64},                  // h = 1 - 0.04 * 16
+                 {{.compensation = 0.04, .momentum = 0.5}, 2, 8.46}, // v = 0.5 * (1 - 0.64) + 0.36
+                 {{.compensation = 0.04, .momentum = 0.5, .plain_momentum = true},
+                  2,
+                  8.14}}; // v = 0.5 + 0.36
     for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
         CHECK_COMPARE(distance(fedavg_two_steps(cases[i].rule, cases[i].scale), cases[i].weight), <,
                       1e-6);
@@ -20306,15 +20308,16 @@ TEST(server_wire_messages_fit_their_buffer_and_must_be_whole) {
         writers[kind] = hive_writer_make(buffers[kind], HIVEI_SERVER_MESSAGE_BYTES);
     }
     hivei_worker_ask ask = {UINT64_MAX, true, HIVEI_MAX_ASK_HOLD,
-                            .problem = {HIVE_E_NOT_FINITE, ""}};
+                            .problem = {HIVE_E_NOT_FINITE, ""}, .frozen_hash = UINT64_MAX};
     ask.claim = (hivei_model_claim){history_of_longest_encoding(), true, -(int64_t)HIVEI_MAX_WORK};
     memset(ask.problem.message, 'x', sizeof ask.problem.message - 1);
     hivei_worker_ask_wire(hivei_writing(&writers[0]), &ask, 0);
-    hivei_worker_job job = {
-        UINT64_MAX, true, {INT64_MAX, 0.1, true, true, true}, 0.1, ask.claim.history};
+    hivei_worker_job job = {UINT64_MAX, HIVEI_MAX_LEAD,    {INT64_MAX, 0.1, true, true, true},
+                            0.1,        ask.claim.history, true,
+                            UINT64_MAX};
     hivei_worker_job_wire(hivei_writing(&writers[1]), &job);
     hivei_upload_wire(hivei_writing(&writers[2]),
-                      &(hivei_upload){1, 2, 3, HIVEI_MAX_UPLOAD_SAMPLES, 0.1, 4});
+                      &(hivei_upload){1, 2, 3, HIVEI_MAX_UPLOAD_SAMPLES, 0.1, 4, true});
     for (size_t kind = 0; kind < 3; kind++) {
         hive_bytes message = hivei_written(&writers[kind]);
         CHECK_EQUAL(server_wire_read_any(kind, message, NULL), HIVE_OK);
@@ -20364,6 +20367,7 @@ typedef struct {
     int64_t epoch_time;
     int64_t busy_until;
     int64_t training_time; // in all
+    size_t rounds;         // that it has handed in
 } server_worker;
 
 typedef struct {
@@ -20371,6 +20375,7 @@ typedef struct {
     size_t elements;
     hive_server *server;
     hive_worker_config worker_config;
+    bool marks_rounds; // in place of the usual training
     server_worker peers[SERVER_MAX_NODES];
 } test_server;
 
@@ -20459,11 +20464,22 @@ static void server_close(test_server *run) {
 
 // -- Running --
 
+// The element that only that round of that worker raises.
+static size_t server_mark(const test_server *run, size_t index, size_t round) {
+    size_t at = round * run->swarm->count + index;
+    CHECK_COMPARE(at, <, run->elements);
+    return at;
+}
+
 static void server_upload(test_server *run, size_t index) {
     server_worker *peer = &run->peers[index];
-    for (size_t at = 0; at < run->elements; at++) {
+    for (size_t at = 0; at < run->elements && !run->marks_rounds; at++) {
         peer->values[at] = (float)server_train(peer->values[at], index, at);
     }
+    if (run->marks_rounds) {
+        peer->values[server_mark(run, index, peer->rounds)]++;
+    }
+    peer->rounds++;
     peer->training = false;
     hive_op_free(peer->op);
     peer->op = hive_worker_next(peer->worker, 10 * index);
@@ -20640,6 +20656,11 @@ typedef struct {
     double lambda;
     double beta;
     bool plain;
+    double eta; // 0 is 1
+    hive_optimizer optimizer;
+    double gamma;
+    double tau;
+    double s[SCHEME_ELEMENTS];
     double w[SCHEME_ROUNDS + 2][SCHEME_ELEMENTS]; // by the round that starts from it
     double v[SCHEME_ELEMENTS];
     double start[SCHEME_WORKERS + 1][SCHEME_ELEMENTS];
@@ -20670,6 +20691,31 @@ static bool scheme_upload(server_scheme *scheme, size_t k, size_t t) {
     return counts;
 }
 
+// By bisection.
+static double scheme_root(double square) {
+    double low = 0;
+    double high = 1 + square;
+    for (int i = 0; i < 80; i++) {
+        double middle = (low + high) / 2;
+        *(middle * middle > square ? &high : &low) = middle;
+    }
+    return low;
+}
+
+static double scheme_optimize(server_scheme *scheme, size_t at, double g, double h) {
+    double *v = &scheme->v[at];
+    double *s = &scheme->s[at];
+    if (scheme->optimizer == HIVE_OPTIMIZER_AVERAGE) {
+        *v = scheme->plain ? scheme->beta * *v + h : scheme->beta * (*v + h - g) + h;
+        return *v;
+    }
+    *v = scheme->beta * *v + (1 - scheme->beta) * h;
+    *s = scheme->optimizer == HIVE_OPTIMIZER_ADAM
+             ? scheme->gamma * *s + (1 - scheme->gamma) * h * h
+             : *s - (1 - scheme->gamma) * h * h * (*s > h * h ? 1 : -1);
+    return *v / (scheme_root(*s) + scheme->tau);
+}
+
 static void scheme_step(server_scheme *scheme, size_t t) {
     double total = scheme->samples[1] + scheme->samples[2] + scheme->samples[3];
     for (size_t at = 0; at < SCHEME_ELEMENTS; at++) {
@@ -20680,9 +20726,8 @@ static void scheme_step(server_scheme *scheme, size_t t) {
             c += scheme->samples[k] / total * scheme->d[k][at] * scheme->d[k][at];
         }
         double h = g + scheme->lambda * c * c * (scheme->w[t][at] - scheme->w[t - 1][at]);
-        double v = scheme->v[at];
-        scheme->v[at] = scheme->plain ? scheme->beta * v + h : scheme->beta * (v + h - g) + h;
-        scheme->w[t + 1][at] = scheme->w[t][at] - scheme->v[at];
+        double step = scheme_optimize(scheme, at, g, h);
+        scheme->w[t + 1][at] = scheme->w[t][at] - (scheme->eta ? scheme->eta : 1) * step;
         for (size_t k = 1; k <= SCHEME_WORKERS; k++) {
             double pending = scheme->overlap ? scheme->d[k][at] : 0;
             scheme->start[k][at] = scheme->w[scheme->base[k]][at] - pending;
@@ -20706,6 +20751,7 @@ static size_t scheme_check(hive_server_config config, server_scheme scheme, cons
     size_t reported = 0;
     size_t told = 0;
     config.deadline_ms = 5000;
+    config.max_lead = 1;
     server_start(run, config);
     scheme_begin(&scheme);
     for (size_t t = 1; t <= SCHEME_ROUNDS; t++) {
@@ -20747,6 +20793,27 @@ TEST(server_matches_an_independent_model_of_each_scheme) {
     scheme_check(config, scheme, always);
 }
 
+TEST(server_adam_and_yogi_match_a_model_in_double_precision) {
+    const char *always = "xxxxxxxxxx";
+    scheme_check((hive_server_config){.rate = 0.5}, (server_scheme){.eta = 0.5}, always);
+    for (hive_optimizer kind = HIVE_OPTIMIZER_ADAM; kind <= HIVE_OPTIMIZER_YOGI; kind++) {
+        hive_server_config config = {.optimizer = kind};
+        server_scheme scheme = {
+            .optimizer = kind, .eta = 0.01, .beta = 0.9, .gamma = 0.99, .tau = 1e-3};
+        scheme_check(config, scheme, always);
+        // Changes now shrink, so that Yogi's variance falls too.
+        config.rate = scheme.eta = 0.7;
+        config.momentum = scheme.beta = 0.3;
+        config.variance_momentum = scheme.gamma = 0.6;
+        config.epsilon = scheme.tau = 0.1;
+        scheme_check(config, scheme, "xx.xxxxxxx");
+        config.overlap = scheme.overlap = true;
+        config.compensation = scheme.lambda = 0.01;
+        scheme.max_age = 2;
+        scheme_check(config, scheme, always);
+    }
+}
+
 TEST(server_counts_right_when_uploads_are_late_or_dropped) {
     hive_server_config config = {.overlap = true};
     server_scheme scheme = {.overlap = true, .max_age = 2, .lambda = 0.04};
@@ -20756,6 +20823,68 @@ TEST(server_counts_right_when_uploads_are_late_or_dropped) {
     scheme.max_age = 3;
     CHECK_EQUAL(scheme_check(config, scheme, "xx..xxxxxx"), 0);
     CHECK_EQUAL(scheme_check((hive_server_config){0}, (server_scheme){0}, "xx.xxx..xx"), 2);
+}
+
+// -- Sampling --
+
+enum {
+    SAMPLED_WORKERS = 8,
+    SAMPLED_ROUNDS = 1000
+};
+
+// For each round, a bit for each worker that it took.
+static void server_sample_rounds(uint64_t seed, bool in_reverse, size_t rounds, unsigned *taken) {
+    test_server *run = server_open_swarm(SWARM_SIM, SAMPLED_WORKERS, 10);
+    server_open(run, (hive_server_config){.sample = 3, .seed = seed, .guard_ratio = -1});
+    for (size_t i = 1; i <= SAMPLED_WORKERS; i++) {
+        size_t index = in_reverse ? SAMPLED_WORKERS + 1 - i : i;
+        run->peers[index].epoch_time = (int64_t)i * HIVEI_MILLISECOND;
+        server_add_worker(run, index);
+        server_run(run, HIVEI_SECOND);
+    }
+    for (size_t round = 0; round < rounds; round++) {
+        float *before = server_snapshot(run, 0);
+        server_rounds(run, 1, 3);
+        taken[round] = 0;
+        for (size_t i = 1; i <= SAMPLED_WORKERS; i++) {
+            taken[round] |= (unsigned)(run->peers[i].instruction.round == round + 1) << i;
+        }
+        server_check_step(run, before, taken[round]);
+    }
+    CHECK_EQUAL(server_finish(run).workers, SAMPLED_WORKERS);
+    server_close(run);
+}
+
+TEST(server_sampling_is_fair_and_follows_its_seed) {
+    unsigned taken[SAMPLED_ROUNDS];
+    server_sample_rounds(5, false, SAMPLED_ROUNDS, taken);
+    for (size_t one = 1; one <= SAMPLED_WORKERS; one++) {
+        for (size_t other = one; other <= SAMPLED_WORKERS; other++) {
+            double count = 0;
+            for (size_t round = 0; round < SAMPLED_ROUNDS; round++) {
+                count += taken[round] >> one & taken[round] >> other & 1;
+            }
+            // Within four standard deviations, for a worker and for a pair.
+            double chance = one == other ? 3.0 / 8 : 3.0 / 8 * 2 / 7;
+            CHECK_COMPARE(distance(count, SAMPLED_ROUNDS * chance), <,
+                          4 * scheme_root(SAMPLED_ROUNDS * chance * (1 - chance)));
+        }
+    }
+    unsigned again[50];
+    server_sample_rounds(5, true, HIVEI_COUNT(again), again);
+    CHECK_BYTES(again, taken, sizeof again);
+    server_sample_rounds(6, false, HIVEI_COUNT(again), again);
+    CHECK(!same_bytes(again, taken, sizeof again));
+}
+
+TEST(server_sampling_takes_another_worker_for_its_quorum) {
+    test_server *run = server_open_swarm(SWARM_SIM, 3, 10);
+    server_start(run, (hive_server_config){.sample = 2, .quorum = 2});
+    server_rounds(run, 3, 2);
+    swarm_kill(run->swarm, 1);
+    server_close_worker(run, 1);
+    CHECK_COMPARE(server_rounds(run, 10, 2), <, 20 * HIVEI_SECOND);
+    server_close(run);
 }
 
 // -- Time --
@@ -20768,7 +20897,8 @@ static int64_t server_time_twenty_rounds(bool overlap, hive_server_report *repor
         server_limit_link(run, i, i == 0 ? 0 : sizeof(float) * SERVER_LARGE / 0.47);
     }
     // The fixture's changes are far too large for the default compensation.
-    server_start(run, (hive_server_config){.overlap = overlap, .compensation = 1e-6});
+    server_start(run,
+                 (hive_server_config){.overlap = overlap, .compensation = 1e-6, .max_lead = 1});
     int64_t began = swarm_now(run->swarm);
     server_rounds(run, 19, 4);
     *report = server_round(run);
@@ -20798,7 +20928,8 @@ TEST(server_timing_overlap_hides_the_transfers) {
 static double server_idle_seconds(bool extra_work, bool overlap) {
     test_server *run = server_open_swarm(SWARM_SIM, 3, 10);
     run->peers[3].epoch_time = 3 * HIVEI_SECOND;
-    server_start(run, (hive_server_config){.extra_work = extra_work, .overlap = overlap});
+    server_start(run,
+                 (hive_server_config){.extra_work = extra_work, .overlap = overlap, .max_lead = 1});
     int64_t elapsed = server_rounds(run, 19, 3);
     int64_t began = swarm_now(run->swarm);
     hive_server_report report = server_round(run);
@@ -20841,6 +20972,114 @@ TEST(server_takes_no_pace_from_a_worker_that_is_too_slow) {
         CHECK_EQUAL(run->peers[1].instruction.epochs, 1);
     }
     CHECK_EQUAL(most_workers, 2);
+    server_close(run);
+}
+
+// -- Overlap --
+
+static test_server *server_open_marking(size_t workers, size_t elements) {
+    test_server *run = server_open_swarm(SWARM_SIM, workers, elements);
+    memset(run->peers[0].values, 0, elements * sizeof(float));
+    run->marks_rounds = true;
+    return run;
+}
+
+// Each round that a worker has trained must have raised its mark, by at least the worker's share.
+static void server_check_marks(const test_server *run, bool by_no_more) {
+    size_t workers = run->swarm->count - 1;
+    for (size_t i = 1; i <= workers; i++) {
+        double share = 2.0 * (double)i / (double)(workers * (workers + 1));
+        CHECK(!run->peers[i].instruction.dropped);
+        for (size_t round = 0; round < run->peers[i].rounds; round++) {
+            float mark = run->peers[0].values[server_mark(run, i, round)];
+            CHECK_COMPARE(mark, >, share - 1e-5);
+            CHECK_COMPARE(mark, <, (by_no_more ? share : 1) + 1e-5);
+        }
+    }
+}
+
+TEST(server_overlap_keeps_workers_busy_and_ends_with_all_of_their_work) {
+    // How long each worker's exchange takes, in rounds of training.
+    static const double exchanges[][3] = {{0.1, 0.1, 0.1}, {0.5, 0.5, 0.5}, {1, 1, 1},
+                                          {2, 2, 2},       {5, 5, 5},       {0.1, 1, 5}};
+    for (size_t row = 0; row < HIVEI_COUNT(exchanges); row++) {
+        test_server *run = server_open_marking(3, 4000);
+        for (size_t i = 1; i <= 3; i++) {
+            server_limit_link(run, i, 2 * sizeof(float) * 4000 / exchanges[row][i - 1]);
+            run->peers[i].epoch_time += (int64_t)i * 13 * HIVEI_MILLISECOND;
+        }
+        server_start(run, (hive_server_config){.overlap = true, .compensation = -1});
+        int64_t began = swarm_now(run->swarm);
+        uint64_t rounds = 0;
+        for (; swarm_now(run->swarm) - began < 300 * HIVEI_SECOND; rounds++) {
+            server_rounds(run, 1, 3);
+        }
+        CHECK_EQUAL(server_finish(run).round, rounds);
+        double least_busy = 1;
+        for (size_t i = 1; i <= 3; i++) {
+            double busy =
+                (double)run->peers[i].training_time / (double)(swarm_now(run->swarm) - began);
+            least_busy = HIVEI_MIN(least_busy, busy);
+        }
+        if (test_soak) {
+            printf(
+                "     exchanges of %g to %g rounds: workers compute at least %.1f%% of the time\n",
+                exchanges[row][0], exchanges[row][2], 100 * least_busy);
+        }
+        CHECK_COMPARE(least_busy, >, 0.9);
+        server_check_marks(run, true);
+        server_close(run);
+    }
+}
+
+TEST(server_overlap_loses_no_work_whenever_the_run_ends) {
+    FOR_SEEDS(40, 2000) {
+        uint64_t random = test_seed;
+        test_server *run = server_open_marking(3, 1000);
+        for (size_t i = 1; i <= 3; i++) {
+            server_limit_link(run, i, 2000 + 40000 * random_unit(&random));
+            run->peers[i].epoch_time = (int64_t)((0.3 + random_unit(&random)) * HIVEI_SECOND);
+        }
+        hive_server_config config = {.overlap = true, .compensation = -1, .guard_ratio = -1};
+        config.sample = (int)(test_seed % 3);
+        config.max_lead = (int)(random_next(&random) % 4);
+        server_start(run, config);
+        for (uint64_t rounds = random_next(&random) % 8; rounds > 0; rounds--) {
+            server_round(run);
+        }
+        for (uint64_t cancels = random_next(&random) % 3; cancels > 0; cancels--) {
+            hive_op *op = (cancels == 1 && test_seed % 2 ? hive_server_finish
+                                                         : hive_server_round)(run->server);
+            server_run(run, (int64_t)(random_unit(&random) * 3 * HIVEI_SECOND));
+            hive_op_free(op);
+        }
+        server_finish(run);
+        server_check_marks(run, false);
+        server_close(run);
+    }
+}
+
+TEST(server_overlap_lets_a_worker_lead_by_a_stated_number_of_rounds) {
+    for (int lead = 0; lead < 4; lead++) {
+        test_server *run = server_open_marking(1, 100);
+        server_start(run, (hive_server_config){.overlap = true, .max_lead = lead});
+        server_rounds(run, 1, 1);
+        server_run(run, 30 * HIVEI_SECOND);
+        CHECK_EQUAL(run->peers[1].rounds, 1 + (lead ? lead : 8));
+        server_close(run);
+    }
+}
+
+// Its exchange would stand still meanwhile.
+TEST(server_overlap_lets_no_worker_lead_whose_node_is_not_polled) {
+    test_server *run = server_open_marking(1, 100);
+    server_start(run, (hive_server_config){.overlap = true});
+    server_rounds(run, 1, 1);
+    swarm_pause(run->swarm, 1, true);
+    server_run(run, 5 * HIVEI_SECOND);
+    swarm_pause(run->swarm, 1, false);
+    server_run(run, 30 * HIVEI_SECOND);
+    CHECK_EQUAL(run->peers[1].rounds, 2);
     server_close(run);
 }
 
@@ -21213,7 +21452,7 @@ TEST(worker_with_a_nan_is_refused_by_name_and_can_go_on) {
 
 // An upload for the first round from node 2, which has no worker to check it.
 static hive_op *server_upload_unchecked(test_server *run, uint64_t samples) {
-    hivei_upload upload = {1, run->server->workers.job.run, 1, samples, 1, 1};
+    hivei_upload upload = {1, run->server->workers.job.run, 1, samples, 1, 1, false};
     uint8_t buffer[HIVEI_SERVER_MESSAGE_BYTES];
     hive_writer writer = hive_writer_make(buffer, sizeof buffer);
     hivei_upload_wire(hivei_writing(&writer), &upload);
@@ -21305,9 +21544,8 @@ TEST(server_resume_gets_the_model_and_the_round_from_a_worker) {
     server_close(run);
 }
 
-TEST(server_resume_from_a_checkpoint_as_if_it_had_never_stopped) {
+static void resume_check_checkpoint(hive_server_config config) {
     checkpoint_temp temp = checkpoint_temp_open();
-    hive_server_config config = {.momentum = 0.5};
     test_server *run = server_open_swarm(SWARM_SIM, 2, 100);
     server_start(run, config);
     server_rounds(run, 3, 2);
@@ -21324,6 +21562,32 @@ TEST(server_resume_from_a_checkpoint_as_if_it_had_never_stopped) {
     CHECK_EQUAL(hive_server_rounds(run->server), 3);
     CHECK_EQUAL(server_round(run).round, 4);
     server_check_untouched(run, 0, expected);
+    server_close(run);
+    checkpoint_temp_close(&temp);
+}
+
+TEST(server_resume_from_a_checkpoint_as_if_it_had_never_stopped) {
+    resume_check_checkpoint((hive_server_config){.momentum = 0.5});
+    resume_check_checkpoint((hive_server_config){.optimizer = HIVE_OPTIMIZER_ADAM});
+    resume_check_checkpoint((hive_server_config){.optimizer = HIVE_OPTIMIZER_YOGI});
+}
+
+TEST(server_resume_keeps_its_optimizer_though_a_worker_has_a_later_model) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    hive_server_config config = {.optimizer = HIVE_OPTIMIZER_ADAM};
+    test_server *run = server_open_swarm(SWARM_SIM, 2, 100);
+    server_start(run, config);
+    server_rounds(run, 3, 2);
+    float variance = run->server->uploads.updates.rule.kept[HIVEI_KEPT_VARIANCE][0];
+    CHECK_EQUAL(hive_server_save(run->server, temp.path, NULL), HIVE_OK);
+    server_rounds(run, 3, 2);
+    config.checkpoint = temp.path;
+    resume_restart_server(run, config);
+    while (!server_round(run).loaded) {
+    }
+    CHECK_EQUAL(hive_server_rounds(run->server), 5);
+    CHECK(variance > 0);
+    CHECK_EQUAL(run->server->uploads.updates.rule.kept[HIVEI_KEPT_VARIANCE][0], variance);
     server_close(run);
     checkpoint_temp_close(&temp);
 }
@@ -21414,6 +21678,11 @@ TEST(server_and_worker_refuse_bad_settings_by_name) {
                  {{.round = UINT64_MAX}, "round"},
                  {{.epochs = -1}, "epochs"},
                  {{.momentum = 1}, "momentum"},
+                 {{.variance_momentum = 1}, "variance_momentum"},
+                 {{.optimizer = 3}, "optimizer"},
+                 {{.rate = -1}, "rate"},
+                 {{.max_lead = 1001}, "max_lead"},
+                 {{.sample = 1, .quorum = 2}, "sample"},
                  {{.compensation = hivei_f32_of_bits(0x7fc00000)}, "compensation"},
                  {{.quorum = 257, .aggregator.rule = HIVE_RULE_MEDIAN}, "to 256"},
                  {{.quorum = 1}, "model"}};
@@ -21503,7 +21772,8 @@ TEST(server_and_worker_cancelled_worker_ops_change_and_lose_nothing) {
         test_server *run = server_open_swarm(SWARM_SIM, 1, 2 * HIVEI_SWEEP_ELEMENTS + 9);
         server_worker *peer = &run->peers[1];
         peer->manual = true;
-        server_start(run, (hive_server_config){.overlap = test_seed % 2, .compensation = -1});
+        server_start(
+            run, (hive_server_config){.overlap = test_seed % 2, .compensation = -1, .max_lead = 1});
         hive_op_cancel(peer->op);
         for (int round = 0; round < 3; round++) {
             float *before = server_snapshot(run, 0);
@@ -21590,7 +21860,7 @@ TEST(worker_uploads_in_the_background_while_it_trains) {
         swarm_add(run->swarm, &config);
         server_model(run, 1);
         run->peers[1].manual = true;
-        server_start(run, (hive_server_config){.overlap = true, .compensation = -1});
+        server_start(run, (hive_server_config){.overlap = true, .compensation = -1, .max_lead = 1});
         hive_op *op = hive_server_round(run->server);
         CHECK_OP(run->swarm, run->peers[1].op, HIVE_OK);
         for (uint64_t round = 1; round <= 3; round++) {
@@ -22656,6 +22926,13 @@ typedef struct {
     int64_t task_time;
     double battery;
     double threshold;
+    size_t evaluates_at; // after so many tasks, unless it is 0
+    size_t finishes_at;  // likewise
+    size_t task_count;
+    size_t evaluations;
+    uint64_t evaluated_batches; // of training, in the round of the last evaluation
+    uint64_t evaluated_round;
+    double evaluated_loss; // of peer 1
 
     float front[2][SPLIT_FRONT]; // the weights, and their velocities
     float back[2][SPLIT_WIDTH];
@@ -22742,7 +23019,8 @@ static void split_backward(split_peer *peer, const hive_split_task *task) {
 // Does its task, and asks for the next. A row costs it one unit of battery, forward or served.
 static void split_do_task(split_peer *peer) {
     const hive_split_task *task = &peer->task;
-    hive_split_result result = {0, peer->activations[0], peer->labels, peer->threshold, 0};
+    hive_split_result result = {0, peer->activations[0], peer->labels,
+                                .threshold = peer->threshold};
     peer->busy = false;
     peer->tasks[task->action]++;
     if (task->action == HIVE_SPLIT_FORWARD) {
@@ -22755,6 +23033,11 @@ static void split_do_task(split_peer *peer) {
         split_backward(peer, task);
     } else if (task->action == HIVE_SPLIT_UPDATE) {
         split_step_half(peer->front[0], peer->front[1], peer->gradients, SPLIT_FRONT, task->round);
+    } else if (task->report->evaluation) {
+        peer->evaluations++;
+        peer->evaluated_round = task->round;
+        peer->evaluated_batches = task->report->batches;
+        peer->evaluated_loss = task->report->clients[1].passes[HIVE_SPLIT_TEST].loss;
     } else {
         peer->reported = task->round;
         peer->report = *task->report;
@@ -22766,6 +23049,9 @@ static void split_do_task(split_peer *peer) {
         *peer->poisoned = hivei_f32_of_bits(0x7fc00000);
     }
     result.battery = peer->battery;
+    peer->task_count++;
+    result.evaluate = peer->task_count == peer->evaluates_at;
+    result.finish = peer->task_count == peer->finishes_at;
     peer->op = peer->report.finished ? NULL : hive_split_next(peer->split, &result);
     peer->busy = !peer->op && !peer->report.finished; // memory is out
 }
@@ -23106,6 +23392,93 @@ TEST(split_server_threshold_skips_the_backward_pass_and_counts_it) {
         CHECK_EQUAL(run->peers[1].report.batches, 30);
         CHECK_EQUAL(run->peers[1].report.skipped, skipped);
         CHECK_EQUAL(run->peers[1].tasks[HIVE_SPLIT_BACKWARD], 30 - skipped);
+        split_close(run);
+    }
+}
+
+TEST(split_server_threshold_falls_by_its_schedule) {
+    hive_split_config config = {.rounds = 4, .threshold = 0.3, .threshold_decay = 0.5};
+    test_split *run = split_open(SWARM_SIM, 2, config);
+    run->peers[1].batches = 20;
+    split_start(run, 2);
+    unsplit_model model = unsplit_open();
+    for (uint64_t round = 1; round <= 4; round++) {
+        for (uint64_t batch = 0; batch < 20; batch++) {
+            bool skips = unsplit_loss(&model, 2, HIVE_SPLIT_TRAINING, batch) < 0.6 / (1 << round);
+            unsplit_step_apart(&model, 2, skips ? 0 : 2, round, batch);
+        }
+    }
+    split_check_result(run, 3, &model);
+    CHECK_COMPARE(run->peers[1].tasks[HIVE_SPLIT_BACKWARD], >, 10);
+    CHECK_COMPARE(run->peers[1].tasks[HIVE_SPLIT_BACKWARD], <, 70);
+    split_close(run);
+}
+
+// Peer 1 has 3 batches, and peer 2 has 2.
+static test_split *split_open_two_sweeps(bool parallel, bool rotate) {
+    hive_split_config config = {.rounds = 2, .sweeps = 2, .parallel = parallel, .rotate = rotate};
+    test_split *run = split_open(SWARM_SIM, 3, config);
+    run->peers[0].batches = 0;
+    run->peers[2].batches = 2;
+    return run;
+}
+
+// The model of that run in a round, after some of its batches.
+static unsplit_model unsplit_two_sweeps(bool parallel, uint64_t last_round, uint64_t batches) {
+    static const unsigned peers[2][10] = {{2, 2, 2, 2, 2, 2, 4, 4, 4, 4}, {6, 6, 2, 6, 6, 2}};
+    static const uint64_t numbers[] = {0, 1, 2, 0, 1, 2, 0, 1, 0, 1};
+    unsplit_model model = unsplit_open();
+    for (uint64_t round = 1; round <= last_round; round++) {
+        for (size_t i = 0; i < (round < last_round ? 10 : batches) && peers[parallel][i]; i++) {
+            unsplit_steps(&model, peers[parallel][i], round, numbers[i], numbers[i] + 1);
+        }
+    }
+    return model;
+}
+
+TEST(split_server_sweeps_and_evaluates_whenever_it_is_asked_with_no_step) {
+    size_t evaluations = 0;
+    FOR_SEEDS(120, 600) {
+        bool parallel = test_seed % 2;
+        test_split *run = split_open_two_sweeps(parallel, test_seed % 5 == 0);
+        split_peer *asker = &run->peers[test_seed % 3];
+        asker->evaluates_at = 1 + test_seed / 6 % 20 + test_seed / 120;
+        split_start(run, 3);
+        unsplit_model model = unsplit_two_sweeps(parallel, 2, 10);
+        split_check_result(run, 7, &model);
+        for (size_t i = 0; i < 3; i++) {
+            CHECK_EQUAL(run->peers[i].evaluations, asker->evaluations);
+        }
+        CHECK_COMPARE(asker->evaluations, <=, 1);
+        CHECK_EQUAL(split_client(run, 1, 1)->passes[HIVE_SPLIT_TEST].rows, 10);
+        if (asker->evaluations) {
+            model = unsplit_two_sweeps(parallel, asker->evaluated_round, asker->evaluated_batches);
+            double loss = unsplit_loss(&model, 2, HIVE_SPLIT_TEST, 0) +
+                          unsplit_loss(&model, 2, HIVE_SPLIT_TEST, 1);
+            CHECK(run->peers[0].config.rotate || distance(asker->evaluated_loss, loss / 2) < 1e-5);
+        }
+        evaluations += asker->evaluations;
+        split_close(run);
+    }
+    CHECK(test_only_seed() || evaluations > 100);
+}
+
+TEST(split_server_finishes_early_for_every_role_with_all_that_was_trained) {
+    FOR_SEEDS(60, 300) {
+        bool parallel = test_seed % 2;
+        test_split *run = split_open_two_sweeps(parallel, false);
+        for (size_t i = 0; i < 3; i++) {
+            run->peers[i].config.rounds = 1000;
+        }
+        run->peers[test_seed % 3].finishes_at = 1 + test_seed / 6 * 3;
+        split_start(run, 3);
+        split_finish(run, 7);
+        const split_peer *client = &run->peers[1];
+        CHECK_COMPARE(client->reported, <, 20);
+        unsplit_model model = unsplit_two_sweeps(
+            parallel, client->reported, client->report.batches ? client->report.batches : 10);
+        split_check_result(run, 7, &model);
+        CHECK_EQUAL(split_client(run, 2, 1)->passes[HIVE_SPLIT_TEST].rows, 10);
         split_close(run);
     }
 }
@@ -23780,6 +24153,396 @@ TEST(split_messages_are_read_within_their_limits) {
     }
     while (command.report.size-- > 0) {
         CHECK_EQUAL(hivei_split_report_read(&command, &read, NULL), HIVE_E_FORMAT);
+    }
+}
+
+// >>model_mirror: models of every dtype, with buffers and frozen tensors, on devices that may fail
+//
+// Peer i is on node i, and has i + 1 samples. Its training adds that number to every weight, and
+// sets the buffers by it. The models of odd peers, or of even ones, lie on a device.
+
+enum {
+    MIXED_PEERS = 3,
+    MIXED_WEIGHTS = HIVEI_BLOCK + 3, // in each of four tensors
+    MIXED_FROZEN = 50000
+};
+
+typedef struct {
+    double wide[MIXED_WEIGHTS];
+    float plain[MIXED_WEIGHTS];
+    uint16_t half[MIXED_WEIGHTS];
+    uint16_t brain[MIXED_WEIGHTS];
+    double variance;
+    double constant[2];
+    int64_t counter;
+    uint8_t flags[3];
+    float mask[MIXED_FROZEN];
+} mixed_values;
+
+typedef struct {
+    mixed_values values; // as the test last fetched or stored them
+    mixed_values gradients;
+    test_device *device;
+    hive_tensor tensors[9];
+    hive_tensor gradient_tensors[4];
+    void *handle;
+    hive_op *op;
+} mixed_peer;
+
+typedef struct {
+    test_swarm *swarm;
+    mixed_peer peers[MIXED_PEERS];
+} test_mixed;
+
+static void mixed_describe(mixed_values *values, hive_tensor *tensors, size_t count) {
+    const hive_tensor all[] = {{values->wide, MIXED_WEIGHTS, HIVE_F64, .name = "wide"},
+                               {values->plain, MIXED_WEIGHTS, HIVE_F32, .name = "plain"},
+                               {values->half, MIXED_WEIGHTS, HIVE_F16, .name = "half"},
+                               {values->brain, MIXED_WEIGHTS, HIVE_BF16, .name = "brain"},
+                               {&values->variance, 1, HIVE_F64, .name = "variance"},
+                               {values->constant, 2, HIVE_F64, .name = "constant"},
+                               {&values->counter, 1, HIVE_I64, .name = "counter"},
+                               {values->flags, 3, HIVE_U8, .name = "flags"},
+                               {values->mask, MIXED_FROZEN, HIVE_F32, .name = "mask"}};
+    memcpy(tensors, all, count * sizeof *tensors);
+}
+
+#define MIXED_LISTS(peer, weights)                                                                 \
+    .name = "mixed", .weights = {(peer)->tensors, 4}, .buffers = {(peer)->tensors + 4, 4},         \
+    .frozen = {(peer)->tensors + 8, 1}
+
+static mixed_values *mixed_fetch(mixed_peer *peer) {
+    if (peer->device) {
+        device_copy(peer->device, &peer->values, peer->device->memory, sizeof peer->values);
+    }
+    return &peer->values;
+}
+
+static void mixed_store(mixed_peer *peer) {
+    if (peer->device) {
+        device_copy(peer->device, peer->device->memory, &peer->values, sizeof peer->values);
+    }
+}
+
+// The same number in every weight, as far as its dtype allows.
+static void mixed_set_weights(mixed_values *values, double weight) {
+    for (size_t i = 0; i < MIXED_WEIGHTS; i++) {
+        values->wide[i] = weight;
+        values->plain[i] = (float)weight;
+    }
+    hivei_from_f32(HIVE_SIMD_SCALAR, HIVE_F16, values->half, values->plain, MIXED_WEIGHTS);
+    hivei_from_f32(HIVE_SIMD_SCALAR, HIVE_BF16, values->brain, values->plain, MIXED_WEIGHTS);
+}
+
+// Only the first peer has the first model.
+static test_mixed *mixed_open(void) {
+    test_mixed *run = sim_allocate(sizeof *run);
+    run->swarm = swarm_open(SWARM_SIM, MIXED_PEERS, NULL);
+    mixed_set_weights(&run->peers[0].values, 1);
+    run->peers[0].values.constant[1] = 0.1;
+    run->peers[0].values.mask[7] = hivei_f32_of_bits(0xff800000);
+    for (size_t i = 0; i < MIXED_PEERS; i++) {
+        mixed_peer *peer = &run->peers[i];
+        peer->device =
+            (test_seed + i) % 2 ? device_open(&peer->values, sizeof peer->values, 0) : NULL;
+        mixed_describe(&peer->values, peer->tensors, HIVEI_COUNT(peer->tensors));
+        mixed_describe(&peer->gradients, peer->gradient_tensors, 4);
+        for (size_t k = 0; k < HIVEI_COUNT(peer->tensors); k++) {
+            peer->tensors[k] = device_tensor(peer->device, &peer->values, peer->tensors[k]);
+        }
+    }
+    swarm_join(run->swarm);
+    return run;
+}
+
+static void mixed_close(test_mixed *run) {
+    for (size_t i = 0; i < MIXED_PEERS; i++) {
+        hivei_handle_close(run->peers[i].handle);
+        hive_op_free(run->peers[i].op);
+        device_close(run->peers[i].device);
+    }
+    swarm_close(run->swarm);
+    free(run);
+}
+
+static void mixed_train(mixed_peer *peer, double change, size_t index) {
+    mixed_values *values = mixed_fetch(peer);
+    mixed_set_weights(values, values->wide[0] + change);
+    values->variance = 1e6 * (double)index;
+    values->counter += (int64_t)index << 55;
+    values->flags[2] = (uint8_t)index;
+    mixed_store(peer);
+}
+
+// `trainings` are those of peer 2, which has the most samples.
+static void mixed_check(mixed_peer *peer, double weight, double variance, int64_t trainings) {
+    const mixed_values *values = mixed_fetch(peer);
+    const size_t last = MIXED_WEIGHTS - 1;
+    float halves[2];
+    hivei_to_f32(HIVE_SIMD_SCALAR, HIVE_F16, &halves[0], &values->half[last], 1);
+    hivei_to_f32(HIVE_SIMD_SCALAR, HIVE_BF16, &halves[1], &values->brain[last], 1);
+    CHECK_COMPARE(distance(values->wide[last], weight), <, 1e-7);
+    CHECK_COMPARE(distance(values->plain[last], weight), <, 1e-5);
+    CHECK_COMPARE(distance(halves[0], weight), <, weight / 200);
+    CHECK_COMPARE(distance(halves[1], weight), <, weight / 30);
+    CHECK_COMPARE(distance(values->variance, variance), <, 1e-6);
+    CHECK(values->constant[1] == 0.1);
+    CHECK_EQUAL(values->counter, trainings << 56);
+    CHECK_EQUAL(values->flags[2], trainings ? 2 : 0);
+    CHECK_EQUAL(hivei_f32_bits(values->mask[7]), 0xff800000);
+}
+
+static void mixed_check_frozen_came_once(const test_mixed *run, size_t index) {
+    uint64_t bytes = run->swarm->hosts[index]->received.stream_bytes;
+    CHECK_COMPARE(bytes, >, MIXED_FROZEN * sizeof(float));
+    CHECK_COMPARE(bytes, <, MIXED_FROZEN * sizeof(float) * 2);
+}
+
+// -- A parameter server --
+
+static void mixed_open_server(test_mixed *run, hive_server_config config) {
+    mixed_peer *peer = &run->peers[0];
+    hive_server_config lists = {MIXED_LISTS(peer, model)};
+    config.name = lists.name;
+    config.model = lists.model;
+    config.buffers = lists.buffers;
+    config.frozen = lists.frozen;
+    config.workers = 2;
+    hive_server_close(peer->handle);
+    peer->handle = hive_server_open(run->swarm->nodes[0], &config, NULL);
+    CHECK(peer->handle);
+}
+
+static void mixed_open_workers(test_mixed *run) {
+    for (size_t i = 1; i < MIXED_PEERS; i++) {
+        mixed_peer *peer = &run->peers[i];
+        peer->handle = hive_worker_open(run->swarm->nodes[i],
+                                        &(hive_worker_config){MIXED_LISTS(peer, model)}, NULL);
+        peer->op = hive_worker_next(peer->handle, 0);
+    }
+}
+
+// Worker i adds `change` times i to the weights, and peer 2 has `samples`.
+static hive_status mixed_server_round(test_mixed *run, double change, uint64_t samples) {
+    hive_op *round = hive_server_round(run->peers[0].handle);
+    for (size_t i = 1; i < MIXED_PEERS; i++) {
+        mixed_peer *peer = &run->peers[i];
+        while (swarm_finish(run->swarm, peer->op) != HIVE_OK) {
+            CHECK_EQUAL(hive_op_status(peer->op), HIVE_E_PARTIAL_WRITE);
+            hive_op_free(peer->op);
+            peer->op = hive_worker_next(peer->handle, i + 1);
+        }
+        hive_op_free(peer->op);
+        mixed_train(peer, change * (double)i, i);
+        peer->op = hive_worker_next(peer->handle, i == 2 ? samples : 2);
+    }
+    hive_status status = swarm_finish(run->swarm, round);
+    hive_op_free(round);
+    return status;
+}
+
+TEST(model_mirror_server_steps_the_weights_and_only_averages_the_buffers) {
+    FOR_SEEDS(4, 4) {
+        test_mixed *run = mixed_open();
+        bool trims = test_seed > 2;
+        mixed_open_server(run, (hive_server_config){.momentum = 0.5,
+                                                    .aggregator.rule =
+                                                        trims ? HIVE_RULE_MEDIAN : HIVE_RULE_MEAN});
+        mixed_open_workers(run);
+        double mean = trims ? 1.5 : 1.6;
+        double weight = 1;
+        for (int round = 1; round <= 3; round++) {
+            CHECK_EQUAL(mixed_server_round(run, 1, 3), HIVE_OK);
+            weight += mean * (2 - 2.0 / (1 << round));
+            mixed_check(&run->peers[0], weight, 1e6 * mean, round);
+        }
+        run->peers[0].op = hive_server_finish(run->peers[0].handle);
+        for (size_t i = 0; i < MIXED_PEERS; i++) {
+            CHECK_OP(run->swarm, run->peers[i].op, HIVE_OK);
+            CHECK(same_bytes(mixed_fetch(&run->peers[i]), &run->peers[0].values,
+                             sizeof(mixed_values)));
+        }
+        mixed_check_frozen_came_once(run, 1);
+        mixed_close(run);
+    }
+}
+
+// Each step is about a hundredth of the last digit of a bf16.
+TEST(model_mirror_server_loses_no_small_step_to_halves_even_through_a_restart) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    test_mixed *run = mixed_open();
+    hive_server_config config = {.rate = 1e-4};
+    mixed_open_server(run, config);
+    mixed_open_workers(run);
+    for (int round = 1; round <= 60; round++) {
+        CHECK_EQUAL(mixed_server_round(run, 0.5, 2), HIVE_OK);
+        if (round % 20 == 0) {
+            CHECK_EQUAL(hive_server_save(run->peers[0].handle, temp.path, NULL), HIVE_OK);
+            config.checkpoint = temp.path;
+            mixed_open_server(run, config);
+        }
+    }
+    CHECK_EQUAL(mixed_fetch(&run->peers[0])->brain[0], 0x3f81);
+    mixed_close(run);
+    checkpoint_temp_close(&temp);
+}
+
+TEST(model_mirror_server_that_starts_again_gets_all_three_lists_from_a_worker) {
+    FOR_SEEDS(2, 2) {
+        test_mixed *run = mixed_open();
+        mixed_peer *server = &run->peers[0];
+        mixed_open_server(run, (hive_server_config){0});
+        mixed_open_workers(run);
+        mixed_server_round(run, 1, 3);
+        mixed_server_round(run, 1, 3);
+        memset(&server->values, 0, sizeof server->values);
+        mixed_store(server);
+        mixed_open_server(run, (hive_server_config){0});
+        server->op = hive_server_round(server->handle);
+        CHECK_OP(run->swarm, server->op, HIVE_OK);
+        CHECK(hive_op_server_report(server->op)->loaded);
+        mixed_check(server, 2.6, 1.6e6, 1);
+        mixed_close(run);
+    }
+}
+
+TEST(model_mirror_server_and_worker_lose_nothing_to_a_failed_write) {
+    FOR_SEEDS(32, 32) {
+        test_mixed *run = mixed_open();
+        run->peers[test_seed % 2 ? 0 : 1].device->failing_write = (test_seed + 1) / 2;
+        mixed_open_server(run, (hive_server_config){0});
+        mixed_open_workers(run);
+        size_t failures = 0;
+        for (int round = 0; round < 3; round++) {
+            failures += mixed_server_round(run, 1, 3) == HIVE_E_PARTIAL_WRITE;
+        }
+        CHECK_EQUAL(failures, test_seed % 2);
+        mixed_check(&run->peers[0], 1 + 3 * 1.6, 1.6e6, 3);
+        mixed_close(run);
+    }
+}
+
+// -- A federation --
+
+static void mixed_federation_ops(test_mixed *run, bool joins) {
+    for (size_t i = 0; i < MIXED_PEERS; i++) {
+        mixed_peer *peer = &run->peers[i];
+        hive_op_free(peer->op);
+        if (!joins) {
+            mixed_train(peer, (double)i, i);
+        }
+        peer->op =
+            joins ? hive_federation_join(peer->handle) : hive_federation_round(peer->handle, i + 1);
+    }
+    for (size_t i = 0; i < MIXED_PEERS; i++) {
+        CHECK_OP(run->swarm, run->peers[i].op, HIVE_OK);
+    }
+}
+
+TEST(model_mirror_federation_averages_every_dtype_and_sends_frozen_tensors_once) {
+    FOR_SEEDS(2, 2) {
+        test_mixed *run = mixed_open();
+        for (size_t i = 0; i < MIXED_PEERS; i++) {
+            hive_federation_config config = {MIXED_LISTS(&run->peers[i], model),
+                                             .size = MIXED_PEERS, .rank = (int)i};
+            run->peers[i].handle = hive_federation_open(run->swarm->nodes[i], &config, NULL);
+        }
+        mixed_federation_ops(run, true);
+        for (int round = 0; round < 3; round++) {
+            mixed_federation_ops(run, false);
+        }
+        for (size_t i = 0; i < MIXED_PEERS; i++) {
+            mixed_check(&run->peers[i], 1 + 3 * 4.0 / 3, 4e6 / 3, 3);
+        }
+        mixed_check_frozen_came_once(run, 2);
+        mixed_close(run);
+    }
+}
+
+// Every weight has the cosine 1, so the two stages are the plain mean unless a buffer has a say.
+TEST(model_mirror_two_stages_give_buffers_no_say_and_leave_them_in_the_global_model) {
+    test_mixed *run = mixed_open();
+    for (size_t i = 0; i < MIXED_PEERS; i++) {
+        mixed_peer *peer = &run->peers[i];
+        hive_tensor global[8];
+        mixed_describe(&peer->gradients, global, 8);
+        hive_federation_config config = {MIXED_LISTS(peer, model), .size = MIXED_PEERS,
+                                         .rank = (int)i, .aggregator.rule = HIVE_RULE_TWO_STAGE,
+                                         .global = {global, i ? 8 : 4}};
+        peer->handle = hive_federation_open(run->swarm->nodes[i], &config, NULL);
+    }
+    mixed_federation_ops(run, true);
+    mixed_federation_ops(run, false);
+    CHECK_COMPARE(distance(mixed_fetch(&run->peers[1])->wide[0], 2), <, 1e-9);
+    CHECK_COMPARE(distance(run->peers[1].gradients.variance, 1e6), <, 1e-6);
+    CHECK_EQUAL(run->peers[0].gradients.variance, 0);
+    mixed_close(run);
+}
+
+// -- Split learning --
+
+// Each client has three batches of i + 1 rows, whose gradient is i. False once it has finished.
+static bool mixed_split_task(mixed_peer *peer, size_t index) {
+    static const float rows[MIXED_PEERS];
+    const hive_split_task *task = hive_op_split_task(peer->op);
+    hive_split_result result = {0, rows, .labels = rows};
+    if (!task) {
+        CHECK_EQUAL(hive_op_status(peer->op), HIVE_E_PARTIAL_WRITE);
+    } else if (task->report) {
+        return false;
+    } else if (task->action == HIVE_SPLIT_FORWARD && task->pass == HIVE_SPLIT_TRAINING &&
+               task->batch < 3 && index > 0) {
+        result.rows = index + 1;
+        mixed_train(peer, 0, index);
+    } else if (task->action == HIVE_SPLIT_BACKWARD) {
+        mixed_set_weights(&peer->gradients, (double)index);
+    } else if (task->action == HIVE_SPLIT_UPDATE) {
+        mixed_values *values = mixed_fetch(peer);
+        float half = 0;
+        hivei_to_f32(HIVE_SIMD_SCALAR, HIVE_F16, &half, peer->gradients.half, 1);
+        CHECK_EQUAL(half, peer->gradients.wide[0]);
+        mixed_set_weights(values, values->wide[0] + half);
+        mixed_store(peer);
+    }
+    hive_op_free(peer->op);
+    peer->op = hive_split_next(peer->handle, &result);
+    return true;
+}
+
+TEST(model_mirror_split_learners_share_running_statistics_and_get_frozen_tensors_once) {
+    FOR_SEEDS(40, 40) {
+        test_mixed *run = mixed_open();
+        bool parallel = test_seed / 2 % 2;
+        run->peers[test_seed % 2 + 1].device->failing_write = test_seed / 4 * 2;
+        for (size_t i = 0; i < MIXED_PEERS; i++) {
+            mixed_peer *peer = &run->peers[i];
+            hive_split_config config = {MIXED_LISTS(peer, front),
+                                        .gradients = {peer->gradient_tensors, 4},
+                                        .server = i == 0,
+                                        .width = 1,
+                                        .clients = 2,
+                                        .parallel = parallel};
+            peer->handle = hive_split_open(run->swarm->nodes[i], &config, NULL);
+            peer->op = hive_split_next(peer->handle, NULL);
+            swarm_run(run->swarm, HIVEI_SECOND);
+        }
+        for (size_t finished = 0; finished < MIXED_PEERS;) {
+            swarm_run(run->swarm, HIVEI_MILLISECOND);
+            CHECK_COMPARE(swarm_now(run->swarm), <, run->swarm->timeout);
+            finished = 0;
+            for (size_t i = 0; i < MIXED_PEERS; i++) {
+                mixed_peer *peer = &run->peers[i];
+                finished += hive_op_status(peer->op) != HIVE_PENDING && !mixed_split_task(peer, i);
+            }
+        }
+        for (size_t i = 0; i < MIXED_PEERS; i++) {
+            // In turns, the counter has gone through both clients.
+            mixed_fetch(&run->peers[i])->counter -= parallel ? 0 : (int64_t)3 << 55;
+            mixed_store(&run->peers[i]);
+            mixed_check(&run->peers[i], 1 + 3 * 3, parallel ? 1.6e6 : 2e6, 3);
+        }
+        mixed_check_frozen_came_once(run, 1);
+        mixed_close(run);
     }
 }
 

@@ -157,6 +157,9 @@ struct test_world {
     hive_worker_config worker;
     hive_federation_config federation;
     hive_split_config split;
+    bool freezes; // the fixed weights are frozen tensors
+    bool marks_are_buffers;
+    bool on_device;
 #endif
     world_peer peers[WORLD_MAX_MEMBERS + 1];
 };
@@ -223,6 +226,44 @@ static hive_tensors world_describe(hive_tensor tensors[WORLD_TENSORS], world_mod
 static size_t world_bulk_of(const world_peer *peer) {
     return peer->world->bulk - peer->launch.odd_layout;
 }
+
+#ifndef HIVE_NO_FEDERATED
+
+static bool world_device_read(void *user, const void *data, size_t offset, void *host,
+                              size_t size) {
+    (void)user;
+    return memcpy(host, (const uint8_t *)data + offset, size) != NULL;
+}
+
+static bool world_device_write(void *user, void *data, size_t offset, const void *host,
+                               size_t size) {
+    (void)user;
+    return memcpy((uint8_t *)data + offset, host, size) != NULL;
+}
+
+static void world_choose_lists(test_world *world, bool marks_may_be_buffers) {
+    world->freezes = world_one_in(world, 2);
+    world->marks_are_buffers = world_one_in(world, 2) && marks_may_be_buffers;
+    world->on_device = world_one_in(world, 2);
+}
+
+// The peer's model, as the world has divided it.
+static hivei_model_lists world_lists(world_peer *peer, hive_tensor tensors[WORLD_TENSORS]) {
+    static const hive_device device = {world_device_read, world_device_write, NULL};
+    const test_world *world = peer->world;
+    hive_tensor usual[WORLD_TENSORS];
+    world_describe(usual, &peer->model, world_bulk_of(peer));
+    for (size_t i = 0; i < WORLD_TENSORS; i++) {
+        tensors[i] = usual[i == 0 ? 0 : WORLD_TENSORS - i];
+        tensors[i].device = world->on_device ? &device : NULL;
+    }
+    size_t buffers = world->marks_are_buffers;
+    return (hivei_model_lists){{tensors + buffers, WORLD_TENSORS - buffers - world->freezes},
+                               {tensors, buffers},
+                               {tensors + WORLD_TENSORS - 1, world->freezes}};
+}
+
+#endif // HIVE_NO_FEDERATED
 
 static ledger_marks world_marks(const world_model *model) {
     ledger_marks marks = {.hidden = LEDGER_NO_MARK};

@@ -18,6 +18,7 @@ static void world_federation_choose(test_world *world) {
     config->topology = (hive_topology)world_below(world, HIVE_TOPOLOGY_LIST);
     config->degree = config->topology == HIVE_TOPOLOGY_RANDOM ? 2 : 0;
     config->aggregator.rule = rules[world_below(world, HIVEI_COUNT(rules))];
+    world_choose_lists(world, true);
     world->features |= config->topology == HIVE_TOPOLOGY_FULL ? WORLD_HALVES : 0;
 }
 
@@ -30,7 +31,10 @@ static void *world_federation_open(world_peer *peer, hive_error *error) {
     hive_tensor tensors[WORLD_TENSORS];
     hive_federation_config config = peer->world->federation;
     config.name = peer->world->name;
-    config.model = world_describe(tensors, &peer->model, world_bulk_of(peer));
+    hivei_model_lists lists = world_lists(peer, tensors);
+    config.model = lists.weights;
+    config.buffers = lists.buffers;
+    config.frozen = lists.frozen;
     config.rank = (int)peer->launch.rank;
     config.size += peer->launch.odd_settings;
     config.checkpoint = world_checkpoint(peer);

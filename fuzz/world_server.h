@@ -15,6 +15,10 @@ static void world_server_choose(test_world *world) {
     config->momentum = world_one_in(world, 3) ? 0.5 : 0;
     config->codec = world_one_in(world, 4) ? HIVE_CODEC_BF16 : HIVE_CODEC_NONE;
     config->aggregator.rule = world_one_in(world, 6) ? HIVE_RULE_MEDIAN : HIVE_RULE_MEAN;
+    config->optimizer = (hive_optimizer)(world_one_in(world, 2) * world_below(world, 3));
+    config->max_lead = (int)world_below(world, 3);
+    config->sample = world_one_in(world, 4) ? (int)world->members - 2 : 0;
+    world_choose_lists(world, !config->overlap);
     world->worker.timeout_ms = config->deadline_ms;
     world->worker.codec = world_one_in(world, 3) ? HIVE_CODEC_8BIT : HIVE_CODEC_NONE;
     world->features |= WORLD_GUARD | WORLD_CLIENTS | (world->members > 3 ? WORLD_HALVES : 0);
@@ -22,9 +26,12 @@ static void world_server_choose(test_world *world) {
 
 static void world_server_note(test_world *world) {
     const hive_server_config *config = &world->server;
-    world_note(world, "overlap %d, extra work %d, momentum %.1f, codecs %d and %d, rule %d",
+    world_note(world,
+               "overlap %d, extra work %d, momentum %.1f, codecs %d and %d, rule %d, "
+               "optimizer %d, lead %d, sample %d",
                config->overlap, config->extra_work, config->momentum, config->codec,
-               world->worker.codec, config->aggregator.rule);
+               world->worker.codec, config->aggregator.rule, config->optimizer, config->max_lead,
+               config->sample);
 }
 
 static void *world_server_open(world_peer *peer, hive_error *error) {
@@ -32,7 +39,10 @@ static void *world_server_open(world_peer *peer, hive_error *error) {
     hive_server_config server = peer->world->server;
     hive_worker_config worker = peer->world->worker;
     server.name = worker.name = peer->world->name;
-    server.model = worker.model = world_describe(tensors, &peer->model, world_bulk_of(peer));
+    hivei_model_lists lists = world_lists(peer, tensors);
+    server.model = worker.model = lists.weights;
+    server.buffers = worker.buffers = lists.buffers;
+    server.frozen = worker.frozen = lists.frozen;
     server.checkpoint = worker.checkpoint = world_checkpoint(peer);
     // Workers need agree on no setting, so an odd one is merely impatient.
     worker.timeout_ms /= peer->launch.odd_settings ? 30 : 1;

@@ -20,13 +20,16 @@ static void world_split_choose(test_world *world) {
     config->deadline_ms = world_milliseconds(world->timeout);
     config->parallel = world_one_in(world, 2);
     config->rotate = world_one_in(world, 2);
+    config->sweeps = world_one_in(world, 4) ? 2 : 1;
+    world_choose_lists(world, false);
     world->features |= config->rotate ? WORLD_LONE_STEPS | WORLD_HALVES : WORLD_CLIENTS;
     world->features |= config->parallel && !config->rotate ? WORLD_COPIES : 0;
     world->stall_timeout = world->timeout;
 }
 
 static void world_split_note(test_world *world) {
-    world_note(world, "parallel %d, rotate %d", world->split.parallel, world->split.rotate);
+    world_note(world, "parallel %d, rotate %d, sweeps %d", world->split.parallel,
+               world->split.rotate, (int)world->split.sweeps);
 }
 
 static void *world_split_open(world_peer *peer, hive_error *error) {
@@ -36,7 +39,9 @@ static void *world_split_open(world_peer *peer, hive_error *error) {
     hive_split_config config = peer->world->split;
     config.name = peer->world->name;
     config.server = peer->launch.serves;
-    config.front = world_describe(front, &peer->model, world_bulk_of(peer));
+    hivei_model_lists lists = world_lists(peer, front);
+    config.front = lists.weights;
+    config.frozen = lists.frozen;
     config.gradients = world_describe(gradients, &peer->gradients, world_bulk_of(peer));
     config.back = (hive_tensors){&back, config.rotate};
     config.width += peer->launch.odd_settings;
@@ -49,6 +54,7 @@ static void *world_split_open(world_peer *peer, hive_error *error) {
 static void world_split_call(world_peer *peer) {
     peer->op = hive_split_next(peer->handle, &peer->result);
     peer->result.rows = 0;
+    peer->result.evaluate = world_one_in(peer->world, 100);
 }
 
 // The version that the front is, or that it was at the start of this round.
@@ -115,7 +121,7 @@ static void world_split_perform(world_peer *peer, const hive_split_task *task) {
         const ledger_version *base = world_split_base(peer);
         world_apply_gradient(peer);
         peer->model.marks[WORLD_SPLIT_PARENT_MARK] = (float)base->number;
-    } else if (task->action == HIVE_SPLIT_REPORT) {
+    } else if (task->action == HIVE_SPLIT_REPORT && !task->report->evaluation) {
         world_split_record_report(peer, task);
         world_save_if_asked(peer);
         if (world_one_in(peer->world, 4)) {
