@@ -800,9 +800,8 @@
 //   Uploads in flight            4 (can be set to 256), and as many again while one worker is slow;
 //                                those of up to 128 KiB are sent at once, and wait in the queue
 //   A server's memory            3 times an f32 model; 1 more with momentum, 2 for Adam or Yogi,
-//   and
-//                                2 or 3 with overlap. Then the uploads in flight, up to 5 that the
-//                                guard has yet to judge (all, under the median or the trimmed
+//                                and 2 or 3 with overlap. Then the uploads in flight, up to 5 that
+//                                the guard has yet to judge (all, under the median or the trimmed
 //                                mean), an older model for a slow worker, and a link for each
 //                                worker. A worker's is 3 times. Frozen tensors take memory only as
 //                                they arrive
@@ -1150,8 +1149,8 @@ typedef struct {
     const int64_t *shape; // optional: `dimensions` sizes whose product is `count`
     int dimensions;
     hive_codec codec; // only f32, f16, bf16 and f64 can have one
-    const hive_device
-        *device; // where `data` and `out` are, borrowed as they are; NULL: main memory
+    // Where `data` and `out` are, borrowed as they are. NULL is main memory.
+    const hive_device *device;
 } hive_tensor;
 
 typedef struct {
@@ -1682,8 +1681,7 @@ typedef struct {
     // A reduce-scatter: the result of each tensor is cut into group_size equal parts, and `out`
     // gets only this member's.
     bool scatter;
-    bool
-        non_finite; // lets NaNs and infinities into a mean, sum, minimum or maximum, as IEEE has it
+    bool non_finite; // lets NaNs and infinities into a mean, sum, minimum or maximum, as in IEEE
 } hive_round_options;
 
 // NULL on failure. A node has one averager of a name at a time.
@@ -1996,7 +1994,7 @@ typedef enum {
     HIVE_OPTIMIZER_AVERAGE = 0, // FedAvg
     HIVE_OPTIMIZER_ADAM = 1,    // FedAdam
     HIVE_OPTIMIZER_YOGI = 2     // FedYogi
-} hive_optimizer;
+} hive_server_optimizer;
 
 typedef struct {
     const char *name;   // workers find it under this; they follow the newest server of a name
@@ -2025,7 +2023,7 @@ typedef struct {
     hive_tensors frozen;
 
     int max_lead; // with overlap, the most rounds of training in one upload; the default is 8
-    hive_optimizer optimizer;
+    hive_server_optimizer optimizer;
     double rate;              // eta; the default is 1, or 0.01 for Adam and Yogi
     double variance_momentum; // their gamma, below 1; the default is 0.99; negative: none
     double epsilon;           // their tau; the default is 0.001
@@ -2203,6 +2201,7 @@ HIVE_API hive_op *hive_federation_join(hive_federation *federation);
 // itself and theirs, in the order of the ranks. With 0 samples it has no part in any aggregate.
 // The op succeeds once the models have gone both ways, or at the deadline with those that came.
 // A neighbour that has failed or missed a deadline is not waited for until it is heard from again.
+// After two misses in a row that lasts four deadlines, and after two failures up to 2 minutes.
 //
 // For both ops, the tensors are borrowed until the op ends, and only one that succeeds changes
 // them. A federation has one op at a time, and after a failure or a cancel you may call again.
@@ -36015,8 +36014,7 @@ static hivei_matches *hivei_matches_open(hive_node *node) {
     return matches;
 }
 
-// >>member_watch: tells a member that is late from one that is gone, while an op waits for its
-// group
+// >>member_watch: tells a member that is late from one that is gone, while an op waits
 //
 //   request  the averager's name   a call to "hive.watch"
 //   reply    nothing, or the id of the member for whose loss its last op has failed
@@ -36025,6 +36023,7 @@ static hivei_matches *hivei_matches_open(hive_node *node) {
 // one. The rest hear of its loss from them.
 
 #define HIVEI_MEMBER_WATCH_METHOD "hive.watch"
+#define HIVEI_MEMBER_WATCH_CLOSED "it has closed its averager"
 
 typedef struct hivei_member_watch hivei_member_watch;
 
@@ -36035,6 +36034,7 @@ typedef struct {
     bool has_way;     // however long ago that was used
     int64_t heard_at; // over a link, on the real clock
     bool is_lost;
+    bool has_closed; // its averager, which it may have done for another's loss
 } hivei_watched_member;
 
 struct hivei_member_watch {
@@ -36124,16 +36124,41 @@ static void hivei_member_watch_hear_of_loss(hivei_watched_member *teller, hive_b
     hivei_member_watch_lose(teller, "it has given up on this group");
 }
 
+static hivei_watched_member *hivei_member_watch_find_closed(const hivei_member_watch *watch) {
+    for (size_t i = 0; i < watch->other_count; i++) {
+        if (watch->others[i].has_closed && !watch->others[i].is_lost) {
+            return &watch->others[i];
+        }
+    }
+    return NULL;
+}
+
+// Only once all the others have answered, so that the error names the first cause.
+static void hivei_member_watch_lose_closed(hivei_member_watch *watch) {
+    for (size_t i = 0; i < watch->other_count; i++) {
+        if (watch->others[i].call.channel) {
+            return;
+        }
+    }
+    while (!watch->has_failed && hivei_member_watch_find_closed(watch)) {
+        hivei_member_watch_lose(hivei_member_watch_find_closed(watch), HIVEI_MEMBER_WATCH_CLOSED);
+    }
+}
+
 static void hivei_member_watch_answered(hivei_call *call, const hive_error *failure,
                                         hive_bytes reply) {
     hivei_watched_member *other = HIVEI_OWNER(call, hivei_watched_member, call);
-    if (failure && failure->status != HIVE_E_MEMORY && failure->status != HIVE_E_LIMIT) {
+    hivei_member_watch *watch = other->watch;
+    if (failure && failure->status == HIVE_E_NOT_FOUND) {
+        other->has_closed = true;
+    } else if (failure && failure->status != HIVE_E_MEMORY && failure->status != HIVE_E_LIMIT) {
         hivei_member_watch_lose(other, failure->message);
     } else if (!failure && reply.size > 0) {
         hivei_member_watch_hear_of_loss(other, reply);
     } else if (!failure) {
-        other->heard_at = other->watch->node->clock.now;
+        other->heard_at = watch->node->clock.now;
     }
+    hivei_member_watch_lose_closed(watch);
 }
 
 static int64_t hivei_member_watch_period(const hivei_member_watch *watch) {
@@ -36145,6 +36170,11 @@ static void hivei_member_watch_ask(hivei_timer *timer) {
     hivei_member_watch *watch = HIVEI_OWNER(timer, hivei_member_watch, timer);
     hive_node *node = watch->node;
     int64_t period = hivei_member_watch_period(watch);
+    hivei_timer_start(&node->polled, timer, period, hivei_member_watch_ask);
+    if (hivei_member_watch_find_closed(watch)) {
+        hivei_member_watch_lose_closed(watch);
+        return;
+    }
     for (size_t i = 0; i < watch->other_count; i++) {
         hivei_watched_member *other = &watch->others[i];
         bool has_link = node->clock.now - other->heard_at < HIVEI_LINK_STALE_AFTER ||
@@ -36155,7 +36185,6 @@ static void hivei_member_watch_ask(hivei_timer *timer) {
                              watch->terms->stall_timeout - 2 * period, hivei_member_watch_answered);
         }
     }
-    hivei_timer_start(&node->polled, timer, period, hivei_member_watch_ask);
 }
 
 static void hivei_member_watch_start(hivei_member_watch *watch,
@@ -36178,7 +36207,7 @@ static void hivei_member_watch_serve(hivei_method *method, hivei_channel *channe
             return;
         }
     }
-    hivei_call_refuse(channel, HIVE_E_NOT_FOUND, "it has closed its averager");
+    hivei_call_refuse(channel, HIVE_E_NOT_FOUND, HIVEI_MEMBER_WATCH_CLOSED);
 }
 
 // The owner's fields are set. False means out of memory.
@@ -44293,7 +44322,7 @@ enum {
 
 typedef struct {
     hive_simd simd;
-    hive_optimizer optimizer;
+    hive_server_optimizer optimizer;
     double rate;
     double compensation;
     double momentum;
@@ -45534,12 +45563,15 @@ static void hivei_updates_refuse(hivei_updates *updates, hivei_update *update, d
     hivei_update_free(updates, update);
 }
 
-// By all who have uploaded in this round, whether they were refused or not.
+// By all who have uploaded in this round, whether they were refused or not. A sample is too small a
+// measure, so those whom it has passed over count with their last uploads.
 static hivei_guard_references hivei_updates_references(hivei_updates *updates) {
     const hivei_server_workers *workers = updates->workers;
     size_t count = 0;
     HIVEI_EACH (worker, &workers->all, hivei_remote_worker, all_item) {
-        if (worker->measured_in == workers->job.instruction.round) {
+        bool stands_by = worker->passed_over > 0 && worker->size.samples > 0 &&
+                         worker->state == HIVEI_WORKER_WAITING;
+        if (worker->measured_in == workers->job.instruction.round || stands_by) {
             updates->entries[count++] = hivei_guard_entry_of(&worker->recent_sizes, worker->size);
         }
     }
@@ -47512,6 +47544,7 @@ typedef struct {
     bool running;          // as it has announced, or shown by a request
     hivei_history history; // likewise
     bool absent;           // it is not waited for
+    hivei_backoff backoff; // nor during this, whoever holds the rank
     hivei_delivery join_delivery;
 
     bool is_neighbour; // only those use the rest
@@ -47530,6 +47563,7 @@ struct hivei_federation_peers {
     hivei_method_name method;
     hivei_topology topology;
     size_t rank;
+    int64_t deadline;
     bool running;
     hivei_model_claim claim;
     uint64_t former; // the membership that it has last left, or 0
@@ -47785,12 +47819,23 @@ static void hivei_rank_peer_blame(const hivei_rank_peer *peer, const hive_error 
     hivei_fail(error, cause->status, "rank %zu: %s", hivei_rank_peer_rank(peer), cause->message);
 }
 
+// `cost` is the longest that the loss may have been waited for.
+static void hivei_rank_peer_note_loss(hivei_rank_peer *peer, int64_t cost) {
+    if (!peer->absent) {
+        peer->absent = true;
+        peer->backoff.longest = HIVEI_BACKOFF_DEADLINES * cost;
+        hivei_backoff_note(&peer->backoff, peer->peers->node->polled.now, cost);
+    }
+}
+
 static void hivei_rank_peer_fail(hivei_rank_peer *peer, const hive_error *failure) {
-    bool refused = hivei_federation_peers_is_refusal(failure->status);
-    peer->state = refused ? HIVEI_FETCH_REFUSED : HIVEI_FETCH_FAILED;
-    peer->absent = !refused;
-    if (refused) {
+    if (hivei_federation_peers_is_refusal(failure->status)) {
+        peer->state = HIVEI_FETCH_REFUSED;
+        peer->absent = false;
         hivei_rank_peer_blame(peer, failure, &peer->peers->refusal);
+    } else {
+        peer->state = HIVEI_FETCH_FAILED;
+        hivei_rank_peer_note_loss(peer, HIVEI_MIN(peer->peers->deadline, HIVEI_STREAM_SILENCE));
     }
 }
 
@@ -48047,7 +48092,8 @@ static void hivei_federation_peers_advance(hivei_federation_peers *peers) {
 
 // Whether a round has no more to wait for from it.
 static bool hivei_rank_peer_is_settled(const hivei_rank_peer *peer) {
-    if (!peer->is_neighbour || peer->absent || peer->state == HIVEI_FETCH_FAILED) {
+    if (!peer->is_neighbour || peer->absent || peer->state == HIVEI_FETCH_FAILED ||
+        peer->peers->node->polled.now < peer->backoff.until) {
         return true;
     }
     return peer->state == HIVEI_FETCH_REFUSED
@@ -48147,7 +48193,6 @@ struct hive_federation {
     hivei_handle base;
     hivei_federation_peers peers;
     hive_aggregator aggregator;
-    int64_t deadline;
     hivei_mirror global; // this and the next may be empty
     hivei_mirror historical;
     bool joined;
@@ -48193,7 +48238,7 @@ static void hivei_federation_expired(hivei_timer *timer) {
 static void hivei_federation_start_deadline(hive_federation *federation) {
     federation->expired = false;
     hivei_timer_start(&federation->base.node->polled, &federation->deadline_timer,
-                      federation->deadline, hivei_federation_expired);
+                      federation->peers.deadline, hivei_federation_expired);
 }
 
 static void hivei_federation_enter(hive_federation *federation, hivei_federation_stage stage) {
@@ -48443,7 +48488,7 @@ static void hivei_federation_wait(hive_federation *federation) {
             if (!federation->expired) {
                 return;
             }
-            peer->absent = true;
+            hivei_rank_peer_note_loss(peer, federation->peers.deadline);
         }
     }
     hivei_federation_aggregate(federation);
@@ -48530,7 +48575,7 @@ static void hivei_federation_adopt(hive_federation *federation, const hivei_rank
     federation->source = hivei_rank_peer_rank(source);
     federation->stage = HIVEI_FEDERATION_ADOPTING;
     federation->adoption =
-        hivei_rank_peer_ask(source, &federation->draft->owned, 0, federation->deadline);
+        hivei_rank_peer_ask(source, &federation->draft->owned, 0, federation->peers.deadline);
     if (!federation->adoption) {
         hivei_op_fail_memory(federation->base.op);
     }
@@ -48578,8 +48623,9 @@ static bool hivei_federation_may_start(const hive_federation *federation) {
     HIVEI_EACH_RANK (peer, peers) {
         known += peer->known;
     }
-    bool has_looked = known == peers->topology.size ||
-                      waited >= HIVEI_MIN(federation->deadline / 2, HIVEI_FEDERATION_DISCOVERY);
+    bool has_looked =
+        known == peers->topology.size ||
+        waited >= HIVEI_MIN(federation->peers.deadline / 2, HIVEI_FEDERATION_DISCOVERY);
     bool has_model = peers->rank == 0 || !hivei_history_is_blank(&peers->claim.history);
     return federation->expired || (has_looked && has_model);
 }
@@ -48795,7 +48841,7 @@ static hive_status hivei_federation_start(hivei_handle *handle, const void *give
     federation->peers.claim.history = resume.info.history;
     federation->peers.claim.joined_at = handle->node->clock.now;
     federation->aggregator = config->aggregator;
-    federation->deadline = hivei_duration_or(config->deadline_ms, HIVEI_FEDERATION_DEADLINE);
+    federation->peers.deadline = hivei_duration_or(config->deadline_ms, HIVEI_FEDERATION_DEADLINE);
     return error->status == HIVE_OK ? hivei_federation_peers_open(&federation->peers, config, error)
                                     : error->status;
 }

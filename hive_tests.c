@@ -20657,7 +20657,7 @@ typedef struct {
     double beta;
     bool plain;
     double eta; // 0 is 1
-    hive_optimizer optimizer;
+    hive_server_optimizer optimizer;
     double gamma;
     double tau;
     double s[SCHEME_ELEMENTS];
@@ -20796,7 +20796,7 @@ TEST(server_matches_an_independent_model_of_each_scheme) {
 TEST(server_adam_and_yogi_match_a_model_in_double_precision) {
     const char *always = "xxxxxxxxxx";
     scheme_check((hive_server_config){.rate = 0.5}, (server_scheme){.eta = 0.5}, always);
-    for (hive_optimizer kind = HIVE_OPTIMIZER_ADAM; kind <= HIVE_OPTIMIZER_YOGI; kind++) {
+    for (hive_server_optimizer kind = HIVE_OPTIMIZER_ADAM; kind <= HIVE_OPTIMIZER_YOGI; kind++) {
         hive_server_config config = {.optimizer = kind};
         server_scheme scheme = {
             .optimizer = kind, .eta = 0.01, .beta = 0.9, .gamma = 0.99, .tau = 1e-3};

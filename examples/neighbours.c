@@ -67,6 +67,7 @@ static settings parse_settings(char **arguments) {
                        .mu = 0.5};
     const flag flags[] = {
         PEER_FLAGS(chosen.common),
+        PEER_CURVE_FLAGS(chosen.common),
         {"--rounds", "to run; the rate falls over them", .integer = &chosen.rounds, .least = 1,
          .most = 1e9},
         {"--epochs", "in a round", .real = &chosen.epochs, .least = 1e-6, .most = 1e6},
@@ -264,16 +265,20 @@ static long finish_round(peer *base, const settings *chosen, hive_op *op) {
     if (report->refused > 0) {
         complain("%s", report->refusal.message);
     }
+    bool ok = true;
     if (done % chosen->report_every == 0 || done == chosen->rounds) {
-        peer_report(base, "round", done, chosen->rounds);
+        peer_score score = peer_report(base, "round", done, chosen->rounds);
+        ok = peer_plot(base, &chosen->common, (uint64_t)done, score);
     }
     peer_print_hash(base);
     hive_op_free(op);
-    return done;
+    return ok ? done : -1;
 }
 
 static bool run_rounds(federation_peer *self, const settings *chosen, hive_federation *federation) {
     peer *base = &self->base;
+    base->losses.unit = "round";
+    base->losses.steps = (uint64_t)chosen->rounds;
     long done = finish_round(base, chosen, hive_federation_join(federation));
     while (done >= 0 && done < chosen->rounds && saver_save_if_due(&base->checkpoint)) {
         if (chosen->noise > 0) {

@@ -26,12 +26,16 @@ typedef struct {
     long deadline_ms;
     long timeout_ms;
     long max_age;
+    long max_lead;
+    long optimizer;
+    long sample;
     long codec;
     long stop_round;
     double stop_accuracy;
     double epochs;
     double compensation;
     double momentum;
+    double server_rate;
     const char *json;
 } settings;
 
@@ -63,6 +67,14 @@ static settings parse_settings(char **arguments) {
         {"--overlap", "workers train on while they exchange", .on = &chosen.overlap},
         {"--max-age", "drop uploads that are more steps old; 0 is the library's default",
          .integer = &chosen.max_age, .most = INT32_MAX},
+        {"--max-lead", "the most rounds in one upload, with overlap; 0 is the library's default",
+         .integer = &chosen.max_lead, .most = 1000},
+        {"--sample", "workers that a round takes, by --seed; 0 is all", .integer = &chosen.sample,
+         .most = HIVE_MAX_GROUP_SIZE},
+        {"--optimizer", "of the server's steps", .integer = &chosen.optimizer,
+         .choices = "average|adam|yogi"},
+        {"--server-rate", "of those steps; 0 is the library's default", .real = &chosen.server_rate,
+         .most = 1000},
         {"--compensation", "for stale uploads, with overlap", .real = &chosen.compensation,
          .most = 1e6},
         {"--momentum", "of the server's steps", .real = &chosen.momentum, .most = 0.999},
@@ -72,6 +84,7 @@ static settings parse_settings(char **arguments) {
         {"--stop-accuracy", "has reached this accuracy, in percent", .real = &chosen.stop_accuracy,
          .most = 100},
         {"--json", "write a line of JSON for each round to this file", .text = &chosen.json},
+        PEER_CURVE_FLAGS(chosen.common),
         {0}};
     flags_parse("server",
                 "Federated averaging. Start one server, and --group-size workers that each have a\n"
@@ -143,12 +156,14 @@ typedef struct {
     long rounds; // that the model holds, with those from before a restart
     double recent[RECENT_SCORES];
     double best;
+    bool has_failed; // to write the curve
 } history;
 
 // The model as it is now, which holds `rounds`.
 static peer_score evaluate(peer *self, const settings *chosen, history *past, uint64_t rounds) {
     past->rounds = (long)rounds;
     peer_score score = peer_report(self, "round", past->rounds, chosen->rounds);
+    past->has_failed |= !peer_plot(self, &chosen->common, rounds, score);
     if (rounds > 0) {
         past->recent[rounds % RECENT_SCORES] = score.accuracy_percent;
         past->best = score.accuracy_percent > past->best ? score.accuracy_percent : past->best;
@@ -210,9 +225,11 @@ static bool run_rounds(peer *self, const settings *chosen, hive_server *server, 
     history past = {.json = json};
     int64_t began_ms = clock_ms();
     bool stopped = false;
+    self->losses.unit = "round";
+    self->losses.steps = (uint64_t)chosen->rounds;
     evaluate(self, chosen, &past, hive_server_rounds(server));
     while (past.rounds < chosen->rounds && !stopped) {
-        if (stop_signal || !run_round(self, chosen, server, &past)) {
+        if (stop_signal || past.has_failed || !run_round(self, chosen, server, &past)) {
             return false;
         }
         stopped = should_stop_early(&past, chosen);
@@ -223,6 +240,9 @@ static bool run_rounds(peer *self, const settings *chosen, hive_server *server, 
     hive_op *op = hive_server_finish(server);
     bool ok = peer_await(self, op);
     hive_op_free(op);
+    if (ok && chosen->overlap) {
+        evaluate(self, chosen, &past, hive_server_rounds(server)); // with the workers' last work
+    }
     if (json) {
         fprintf(json,
                 "{\"rounds\":%ld,\"stopped_early\":%s,\"best_accuracy_percent\":%.2f,"
@@ -230,7 +250,7 @@ static bool run_rounds(peer *self, const settings *chosen, hive_server *server, 
                 past.rounds, stopped ? "true" : "false", past.best,
                 (double)(clock_ms() - began_ms));
     }
-    return ok;
+    return ok && !past.has_failed;
 }
 
 static hive_status save_server(void *server, const char *path, hive_error *error) {
@@ -253,7 +273,12 @@ static bool serve(peer *self, const settings *chosen) {
                                  .momentum = chosen->momentum,
                                  .plain_momentum = chosen->plain_momentum,
                                  .aggregator = peer_aggregator(&chosen->common),
-                                 .checkpoint = chosen->common.checkpoint};
+                                 .checkpoint = chosen->common.checkpoint,
+                                 .max_lead = (int)chosen->max_lead,
+                                 .optimizer = (hive_server_optimizer)chosen->optimizer,
+                                 .rate = chosen->server_rate,
+                                 .sample = (int)chosen->sample,
+                                 .seed = (uint64_t)chosen->common.seed};
     FILE *json = chosen->json ? fopen(chosen->json, "w") : NULL;
     if (chosen->json && !json) {
         return complain("%s: %s", chosen->json, strerror(errno));

@@ -23,9 +23,13 @@ typedef struct {
     long width;
     long rounds;
     long batches;
+    long sweeps;
+    long test_every;
     long codec;
     long deadline_ms;
     double threshold;
+    double threshold_decay;
+    double enough_accuracy;
     double battery_gflop;
     double byte_flop;
 } settings;
@@ -35,12 +39,15 @@ static settings parse_settings(char **arguments) {
                        .width = 32,
                        .rounds = 10,
                        .batches = 20,
+                       .sweeps = 1,
+                       .threshold_decay = 1,
                        .deadline_ms = 60000,
                        .battery_gflop = 1e6,
                        .byte_flop = 100};
     chosen.common.rate = 0.04;
     const flag flags[] = {
         PEER_FLAGS(chosen.common),
+        PEER_CURVE_FLAGS(chosen.common),
         {"--server", "this peer serves first", .on = &chosen.server},
         {"--parallel", "all clients share each step, rather than take turns",
          .on = &chosen.parallel},
@@ -53,6 +60,14 @@ static settings parse_settings(char **arguments) {
          .most = 1e9},
         {"--threshold", "clients don't learn from a batch with a lower loss",
          .real = &chosen.threshold, .most = 1e6},
+        {"--threshold-decay", "each round multiplies the threshold by this",
+         .real = &chosen.threshold_decay, .least = 1e-6, .most = 1},
+        {"--sweeps", "times that a round goes over those batches", .integer = &chosen.sweeps,
+         .least = 1, .most = 1e6},
+        {"--test-every", "ask all for the test after so many rounds", .integer = &chosen.test_every,
+         .most = 1e9},
+        {"--enough", "end the run for all at this validation accuracy, in percent",
+         .real = &chosen.enough_accuracy, .most = 100},
         {"--codec", "for activations and their gradients", .integer = &chosen.codec,
          .choices = "none|bf16|16bit|8bit|4bit"},
         {"--deadline-ms", "how long a peer is waited for", .integer = &chosen.deadline_ms,
@@ -74,9 +89,10 @@ typedef struct {
     peer base; // its `net` is the front: a first layer with nothing after it
     model back;
     settings chosen;
-    size_t validated; // examples, which follow the shard
-    uint64_t served;  // the last such round
-    double flop;      // spent on arithmetic
+    size_t validated;      // examples, which follow the shard
+    uint64_t served;       // the last such round
+    double flop;           // spent on arithmetic
+    uint64_t sweep_random; // as the first sweep of a round began
 
     // The last batch.
     size_t *indices;
@@ -169,6 +185,10 @@ static size_t forward(split_peer *self, const hive_split_task *task) {
     size_t most = (size_t)self->chosen.common.batch_size;
     size_t rows = 0;
     peer_enter_round(base, task->round);
+    if (task->pass == HIVE_SPLIT_TRAINING && task->batch == 0) {
+        self->sweep_random = task->sweep == 0 ? base->random : self->sweep_random;
+        base->random = self->sweep_random;
+    }
     while (rows < most &&
            choose(self, task->pass, task->batch * most + rows, &self->indices[rows])) {
         self->labels[rows] = run_front(base, split, self->indices[rows],
@@ -284,6 +304,10 @@ static void print_client(const hive_split_client *client) {
 
 static void print_report(const hive_split_task *task) {
     const hive_split_report *report = task->report;
+    if (report->evaluation) {
+        print_score("so far: held-out", score_of(report, HIVE_SPLIT_TEST));
+        return;
+    }
     if (report->refusal.status != HIVE_OK) {
         complain("%s", report->refusal.message);
     }
@@ -304,8 +328,7 @@ static void print_report(const hive_split_task *task) {
 
 static hive_split_result perform(split_peer *self, const hive_split_task *task) {
     const settings *chosen = &self->chosen;
-    hive_split_result result = {
-        .activations = self->activations, .labels = self->labels, .threshold = chosen->threshold};
+    hive_split_result result = {.activations = self->activations, .labels = self->labels};
     switch (task->action) {
     case HIVE_SPLIT_FORWARD:
         result.rows = forward(self, task);
@@ -332,18 +355,33 @@ static hive_split_result perform(split_peer *self, const hive_split_task *task) 
     return result;
 }
 
+// False if the curve can't be written.
+static bool take_round(split_peer *self, const hive_split_task *task, hive_split_result *result) {
+    const settings *chosen = &self->chosen;
+    peer_score score = score_of(task->report, HIVE_SPLIT_VALIDATION);
+    result->evaluate = chosen->test_every > 0 && task->round % (uint64_t)chosen->test_every == 0;
+    result->finish =
+        chosen->enough_accuracy > 0 && score.accuracy_percent >= chosen->enough_accuracy;
+    return task->report->batches == 0 ||
+           peer_plot(&self->base, &chosen->common, task->round, score);
+}
+
 // False if this peer can't go on. It saves between rounds, when the two halves belong together.
 static bool take_task(split_peer *self, const hive_split_task *task, hive_split_result *result) {
     *result = perform(self, task);
+    bool ends_round = task->report && !task->report->evaluation;
+    if (ends_round && !take_round(self, task, result)) {
+        return false;
+    }
     if (task->report && task->report->finished) {
         return true;
     }
     if (result->battery <= 0) {
         printf("the battery is empty after %llu rounds\n",
-               (unsigned long long)task->round - !task->report);
+               (unsigned long long)task->round - !ends_round);
         return false;
     }
-    return !task->report || saver_save_if_due(&self->base.checkpoint);
+    return !ends_round || saver_save_if_due(&self->base.checkpoint);
 }
 
 // After a failure the next call goes on, so a server or a client has time to come back.
@@ -356,7 +394,7 @@ static bool run(split_peer *self, hive_split *split) {
         if (peer_await(&self->base, op)) {
             const hive_split_task *task = hive_op_split_task(op);
             goes_on = take_task(self, task, &result);
-            finished = task->report && task->report->finished;
+            finished = goes_on && task->report && task->report->finished;
             failures = 0;
         } else {
             failures++;
@@ -394,7 +432,12 @@ static bool take_part(split_peer *self) {
                                 .clients = (int)chosen->common.group_size - 1,
                                 .parallel = chosen->parallel,
                                 .rotate = chosen->rotate,
-                                .checkpoint = chosen->common.checkpoint};
+                                .checkpoint = chosen->common.checkpoint,
+                                .sweeps = (uint64_t)chosen->sweeps,
+                                .threshold = chosen->threshold,
+                                .threshold_decay = chosen->threshold_decay};
+    self->base.losses.unit = "round";
+    self->base.losses.steps = config.rounds;
     test_first_model(self);
     hive_error error;
     hive_split *split = hive_split_open(self->base.node, &config, &error);

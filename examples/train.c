@@ -9,7 +9,6 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include "common/curve.h"
 #include "common/peer.h"
 
 #define MAX_LOSS 1e6 // past which, in nats, a run has diverged
@@ -28,8 +27,6 @@ typedef struct {
     long min_peers;
     long wait_s;
     long reports;
-    const char *csv;
-    const char *svg;
 } settings;
 
 typedef struct {
@@ -38,7 +35,6 @@ typedef struct {
     hive_trainer *trainer;
     hive_advice advice;
     uint64_t samples; // that this peer has computed
-    curve losses;
 } training;
 
 static settings read_settings(char **arguments) {
@@ -67,8 +63,7 @@ static settings read_settings(char **arguments) {
          .most = 1e6},
         {"--reports", "evaluations in the run", .integer = &chosen.reports, .least = 1,
          .most = 1000},
-        {"--csv", "write the loss curve to this file", .text = &chosen.csv},
-        {"--svg", "draw it in this one", .text = &chosen.svg},
+        PEER_CURVE_FLAGS(chosen.common),
         {0}};
     flags_parse("train",
                 "Trains one model with other processes. Give them all the same flags, except for\n"
@@ -154,13 +149,11 @@ static bool report(training *run) {
     if (!(score.loss < MAX_LOSS)) {
         return stop_diverged(run, "the run has diverged");
     }
-    curve_add(&run->losses, (curve_point){run->advice.step, score.loss, score.accuracy_percent});
-    return curve_write(&run->losses, chosen->csv, curve_print_csv) &&
-           curve_write(&run->losses, chosen->svg, curve_print_svg);
+    return peer_plot(&run->self, &chosen->common, run->advice.step, score);
 }
 
 static bool report_is_due(const training *run) {
-    const curve *losses = &run->losses;
+    const curve *losses = &run->self.losses;
     uint64_t reports = (uint64_t)run->chosen.reports;
     return losses->count == 0 ||
            run->advice.step * reports / losses->steps !=
@@ -243,7 +236,8 @@ static bool train(training *run) {
 int main(int argc, char **argv) {
     static training run;
     run.chosen = read_settings(argv + (argc > 0));
-    run.losses.steps = (uint64_t)run.chosen.steps;
+    run.self.losses.unit = "step";
+    run.self.losses.steps = (uint64_t)run.chosen.steps;
     bool trained = peer_open(&run.self, &run.chosen.common) && open_trainer(&run) &&
                    peer_join(&run.self, run.chosen.wait_s) && train(&run);
     trained = saver_finish(&run.self.checkpoint, trained);

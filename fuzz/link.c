@@ -243,9 +243,26 @@ static void close_trainer(scenario_peer *peer) {
 
 // -- The parameter server --
 
+// The second tensor may be a buffer, and a frozen one may differ between the peers.
+static hivei_model_lists lists_of(const scenario_peer *peer) {
+    static uint8_t values[3][5];
+    static hive_tensor frozen[3];
+    frozen[peer->index] = (hive_tensor){values[peer->index], 5, HIVE_U8, .name = "frozen"};
+    memset(values[peer->index], peer->index == 1, 5);
+    bool has_more = peer->variant % 3 == 2;
+    return (hivei_model_lists){
+        {peer->model, 2 - has_more}, {peer->model + 1, has_more}, {&frozen[peer->index], has_more}};
+}
+
 static hive_op *run_server(scenario_peer *peer) {
     if (peer->turn == 0) {
-        hive_server_config config = {.name = "run", .model = model_of(peer), .workers = 2};
+        hivei_model_lists lists = lists_of(peer);
+        hive_server_config config = {.name = "run",
+                                     .model = lists.weights,
+                                     .workers = 2,
+                                     .buffers = lists.buffers,
+                                     .frozen = lists.frozen};
+        config.optimizer = (hive_server_optimizer)(peer->variant / 3 % 3);
         config.deadline_ms = SCENARIO_TIMEOUT_MS;
         config.codec = codec_of(peer);
         config.overlap = peer->variant & 1;
@@ -264,8 +281,12 @@ static hive_op *run_server(scenario_peer *peer) {
 
 static hive_op *run_worker(scenario_peer *peer) {
     if (peer->turn == 0) {
-        hive_worker_config config = {
-            .name = "run", .model = model_of(peer), .codec = codec_of(peer)};
+        hivei_model_lists lists = lists_of(peer);
+        hive_worker_config config = {.name = "run",
+                                     .model = lists.weights,
+                                     .codec = codec_of(peer),
+                                     .buffers = lists.buffers,
+                                     .frozen = lists.frozen};
         config.timeout_ms = 2 * SCENARIO_TIMEOUT_MS;
         peer->handle = hive_worker_open(peer->node, &config, NULL);
     }
@@ -288,7 +309,12 @@ static void close_server(scenario_peer *peer) {
 
 static hive_op *use_federation(scenario_peer *peer) {
     if (peer->turn == 0) {
-        hive_federation_config config = {.name = "run", .model = model_of(peer), .size = 3};
+        hivei_model_lists lists = lists_of(peer);
+        hive_federation_config config = {.name = "run",
+                                         .model = lists.weights,
+                                         .size = 3,
+                                         .buffers = lists.buffers,
+                                         .frozen = lists.frozen};
         config.rank = (int)peer->index;
         config.deadline_ms = 2 * SCENARIO_TIMEOUT_MS;
         config.aggregator.rule = (hive_rule)(peer->variant % (HIVE_RULE_TWO_STAGE + 1));
@@ -325,6 +351,7 @@ static hive_split *open_split(const scenario_peer *peer) {
     config.rotate = peer->variant & 2;
     config.rounds = config.rotate ? ROUNDS : 1;
     config.back = (hive_tensors){peer->model + 1, config.rotate};
+    config.frozen = lists_of(peer).frozen;
     return hive_split_open(peer->node, &config, NULL);
 }
 
@@ -352,6 +379,7 @@ static hive_op *use_split(scenario_peer *peer) {
     const hive_split_task *task = hive_op_split_task(peer->op);
     hive_split_result result = {.activations = values, .labels = values};
     result.battery = (double)peer->index;
+    result.evaluate = peer->variant & 4 && peer->turn == 1;
     if (task) {
         do_task(task);
         result.rows = task->action == HIVE_SPLIT_FORWARD && task->batch == 0 ? ROWS : 0;

@@ -15,7 +15,7 @@ static void world_server_choose(test_world *world) {
     config->momentum = world_one_in(world, 3) ? 0.5 : 0;
     config->codec = world_one_in(world, 4) ? HIVE_CODEC_BF16 : HIVE_CODEC_NONE;
     config->aggregator.rule = world_one_in(world, 6) ? HIVE_RULE_MEDIAN : HIVE_RULE_MEAN;
-    config->optimizer = (hive_optimizer)(world_one_in(world, 2) * world_below(world, 3));
+    config->optimizer = (hive_server_optimizer)(world_one_in(world, 2) * world_below(world, 3));
     config->max_lead = (int)world_below(world, 3);
     config->sample = world_one_in(world, 4) ? (int)world->members - 2 : 0;
     world_choose_lists(world, !config->overlap);

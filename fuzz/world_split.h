@@ -21,9 +21,10 @@ static void world_split_choose(test_world *world) {
     config->parallel = world_one_in(world, 2);
     config->rotate = world_one_in(world, 2);
     config->sweeps = world_one_in(world, 4) ? 2 : 1;
-    world_choose_lists(world, false);
     world->features |= config->rotate ? WORLD_LONE_STEPS | WORLD_HALVES : WORLD_CLIENTS;
     world->features |= config->parallel && !config->rotate ? WORLD_COPIES : 0;
+    world_choose_lists(world, false);
+    world->freezes &= !(world->features & WORLD_COPIES); // it is the fixed weights that drift
     world->stall_timeout = world->timeout;
 }
 

@@ -72,7 +72,7 @@ bench-backend: build/python/optimized ## A step of DistributedDataParallel, agai
 	@PYTHONPATH=$< $(ISOLATE) $(PYTHON) -B examples/bench/backend.py
 
 bench-language: build/python/optimized build/bench/bible.txt ## Loss and bytes of each mode on a transformer
-	@PYTHONPATH=build/python/optimized $(PYTHON) -B examples/bench/language.py build/bench/bible.txt \
+	@OMP_NUM_THREADS=1 PYTHONPATH=$< $(PYTHON) -B examples/bench/language.py build/bench/bible.txt \
 		build/bench/language.svg $(BENCH)
 
 # From Debian's bible-kjv, without the numbers of the verses.

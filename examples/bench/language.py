@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -68,9 +69,19 @@ class Outcome:
     batches: int
 
 
-def flags_for(row: Row, heads: int, options: argparse.Namespace) -> argparse.Namespace:
+class Table(NamedTuple):
+    heads: int
+    batches: int  # of each peer
+
+    @property
+    def title(self) -> str:
+        return f"{self.heads * gpt.HEAD_WIDTH} channels, {self.batches} batches"
+
+
+def flags_for(row: Row, table: Table, options: argparse.Namespace) -> argparse.Namespace:
+    heads = table.heads
     peers = 1 if row is ALONE else PEERS
-    steps = options.outer_steps * (1 if row.is_local else LOCAL_STEPS)
+    steps = table.batches // (LOCAL_STEPS if row.is_local else 1)
     common = f"--device=cpu --heads={heads} --steps={steps} --local-steps={LOCAL_STEPS}"
     common += f" --min-peers={peers} --batch-size={BATCH * PEERS // peers}"
     common += f" --target-batch-size=0 {row.flags.format(rank=RANKS[heads])}"
@@ -152,16 +163,16 @@ def verdict(row: Row, percent: float, saving: float) -> str:
     return f"{row.most_percent:+g}% on {row.least_saving:g}: {'met' if is_met else 'MISSED'}"
 
 
-def measure(heads: int, rows: list[Row], options: argparse.Namespace) -> dict[str, Curve]:
+def measure(table: Table, rows: list[Row], options: argparse.Namespace) -> dict[str, Curve]:
     """Prints a table, and returns the mean curves."""
-    alone = flags_for(ALONE, heads, options)
+    alone = flags_for(ALONE, table, options)
     bigram = bigram_loss(*gpt.read_text(alone.text, alone.context))
-    print(f"\n{heads * gpt.HEAD_WIDTH} channels, rank {RANKS[heads]}; bigram loss {bigram:.3f}")
+    print(f"\n{table.title}, rank {RANKS[table.heads]}; bigram loss {bigram:.3f}")
     print(f"{'':34}   loss  above one   worst  MB sent  times fewer  of batches  target")
     curves = {}
     base = math.nan
     for row in [ALONE, *rows]:
-        flags = flags_for(row, heads, options)
+        flags = flags_for(row, table, options)
         outcomes = [run(flags, seed) for seed in range(1, options.seeds + 1)]
         loss = statistics.mean(each.loss for each in outcomes)
         sent = statistics.mean(each.sent_bytes for each in outcomes)
@@ -180,33 +191,33 @@ def measure(heads: int, rows: list[Row], options: argparse.Namespace) -> dict[st
     return curves
 
 
-def draw_panel(left: int, heads: int, curves: dict[str, Curve]) -> list[str]:
+def draw_panel(left: int, table: Table, curves: dict[str, Curve]) -> list[str]:
     low = math.floor(4 * min(min(curve) for curve in curves.values())) / 4
     place: Callable[[float], float] = lambda loss: 280 - 240 * min(loss - low, 1)  # noqa: E731
-    parts = [f"<text x='{left}' y='24'>{heads * gpt.HEAD_WIDTH} channels: held-out loss</text>"]
+    parts = [f"<text x='{left}' y='24'>{table.title}: held-out loss</text>"]
     parts.append(f"<text x='{left}' y='298'>Tenths of the run</text>")
     for loss in (low + quarter / 4 for quarter in range(5)):
         parts.append(f"<path d='M{left} {place(loss):.0f}h300' stroke='#ddd'/>")
         parts.append(f"<text x='{left - 32}' y='{place(loss) + 4:.0f}'>{loss:.2f}</text>")
-    for colour, curve in zip(COLOURS, curves.values(), strict=False):
+    for line, (colour, (title, curve)) in enumerate(zip(COLOURS, curves.items(), strict=False)):
         points = " ".join(
             f"{left + 300 * index / (CURVE_POINTS - 1):.0f},{place(loss):.0f}"
             for index, loss in enumerate(curve)
         )
         parts.append(f"<polyline points='{points}' fill='none' stroke='{colour}'/>")
+        parts.append(f"<text x='{left + 115}' y='{54 + 14 * line}' fill='{colour}'>{title}</text>")
     return parts
 
 
-def draw(path: Path, panels: dict[int, dict[str, Curve]]) -> None:
-    legend = 360 * len(panels) + 20
+def draw(path: Path, panels: dict[Table, dict[str, Curve]]) -> None:
     parts = [
-        f"<svg xmlns='http://www.w3.org/2000/svg' width='{legend + 220}' height='310'"
-        " font-family='sans-serif' font-size='12'><rect width='100%' height='100%' fill='white'/>"
+        "<svg xmlns='http://www.w3.org/2000/svg' font-family='sans-serif' font-size='12'"
+        f" width='730' height='{310 * math.ceil(len(panels) / 2)}'>"
+        "<rect width='100%' height='100%' fill='white'/>"
     ]
-    for index, (heads, curves) in enumerate(panels.items()):
-        parts += draw_panel(50 + 360 * index, heads, curves)
-    for index, (colour, title) in enumerate(zip(COLOURS, curves, strict=False)):
-        parts.append(f"<text x='{legend}' y='{50 + 20 * index}' fill='{colour}'>{title}</text>")
+    for index, (table, curves) in enumerate(panels.items()):
+        parts.append(f"<g transform='translate(0 {310 * (index // 2)})'>")
+        parts += [*draw_panel(50 + 360 * (index % 2), table, curves), "</g>"]
     path.write_text("\n".join([*parts, "</svg>\n"]))
 
 
@@ -217,7 +228,8 @@ def main() -> None:
     add("chart", type=Path, help="the SVG file to write")
     add("--heads", type=int, nargs="+", choices=RANKS, default=list(RANKS), help="of the models")
     add("--seeds", type=gpt.count, default=3, help="runs of each row (%(default)s)")
-    add("--outer-steps", type=gpt.count, default=100, help="of 30 batches each (%(default)s)")
+    add("--steps", type=gpt.count, default=1800, help="with gradients (%(default)s)")
+    add("--outer-steps", type=gpt.count, default=150, help="in the local modes (%(default)s)")
     add("--rows", default="", help="only those whose title holds this")
     add("--targets", action="store_true", help="only the rows that have one")
     options = parser.parse_args()
@@ -225,7 +237,15 @@ def main() -> None:
     torch.set_flush_denormal(True)
     rows = TARGETS if options.targets else TARGETS + OTHERS
     rows = [row for row in rows if options.rows.lower() in row.title.lower()]
-    draw(options.chart, {heads: measure(heads, rows, options) for heads in options.heads})
+    panels: dict[Table, dict[str, Curve]] = {}
+    for heads in options.heads:
+        tables: dict[Table, list[Row]] = {}
+        for row in sorted(rows, key=lambda row: not row.is_local):
+            batches = options.outer_steps * LOCAL_STEPS if row.is_local else options.steps
+            tables.setdefault(Table(heads, batches), []).append(row)
+        for table, chosen in tables.items():
+            panels[table] = measure(table, chosen, options)
+            draw(options.chart, panels)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@
 
 enum {
     CURVE_MAX_POINTS = 1024,
+    CURVE_MAX_LOSS = 1000000,
     CURVE_TICKS = 5,
     // The plot, in pixels.
     CURVE_LEFT = 64,
@@ -20,12 +21,13 @@ enum {
 
 typedef struct {
     uint64_t step;
-    double loss; // finite
+    double loss; // below CURVE_MAX_LOSS
     double accuracy_percent;
 } curve_point;
 
 typedef struct {
-    uint64_t steps; // where the horizontal axis ends; at least 1
+    const char *unit; // such as "step"
+    uint64_t steps;   // where the horizontal axis ends; at least 1
     curve_point points[CURVE_MAX_POINTS];
     size_t count;
 } curve;
@@ -40,7 +42,7 @@ static inline void curve_add(curve *line, curve_point point) {
 }
 
 static inline void curve_print_csv(const curve *line, FILE *file) {
-    fprintf(file, "step,held_out_loss,accuracy_percent\n");
+    fprintf(file, "%s,held_out_loss,accuracy_percent\n", line->unit);
     for (const curve_point *point = line->points; point < line->points + line->count; point++) {
         fprintf(file, "%" PRIu64 ",%.4f,%.2f\n", point->step, point->loss, point->accuracy_percent);
     }
@@ -68,16 +70,19 @@ static inline void curve_print_axes(const curve *line, FILE *file) {
         fprintf(file, "<text x='%d' y='%d'>%.9g</text>\n", x, bottom + 18,
                 (double)line->steps * tick / CURVE_TICKS);
     }
-    fprintf(file, "<text x='%d' y='%d'>step</text>\n", CURVE_LEFT + CURVE_WIDTH / 2, bottom + 38);
+    fprintf(file, "<text x='%d' y='%d'>%s</text>\n", CURVE_LEFT + CURVE_WIDTH / 2, bottom + 38,
+            line->unit);
     fprintf(file, "<text transform='translate(18 %d) rotate(-90)'>held-out loss</text>\n",
             CURVE_TOP + CURVE_HEIGHT / 2);
 }
 
 static inline void curve_print_svg(const curve *line, FILE *file) {
-    fprintf(file, "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 640 364' "
-                  "font-family='sans-serif' font-size='12' text-anchor='middle'>\n"
-                  "<title>Held-out loss by step</title>\n"
-                  "<rect width='100%%' height='100%%' fill='white'/>\n");
+    fprintf(file,
+            "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 640 364' "
+            "font-family='sans-serif' font-size='12' text-anchor='middle'>\n"
+            "<title>Held-out loss by %s</title>\n"
+            "<rect width='100%%' height='100%%' fill='white'/>\n",
+            line->unit);
     curve_print_axes(line, file);
     double ceiling = curve_ceiling(line);
     fprintf(file, "<polyline fill='none' stroke='#c60' stroke-width='2' points='");

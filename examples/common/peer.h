@@ -4,6 +4,7 @@
 #ifndef EXAMPLES_PEER_H
 #define EXAMPLES_PEER_H
 
+#include "curve.h"
 #include "data.h"
 #include "flags.h"
 #include "model.h"
@@ -24,6 +25,8 @@ typedef struct {
     const char *text;
     const char *idx;
     const char *checkpoint;
+    const char *csv; // these two only where the flags have PEER_CURVE_FLAGS
+    const char *svg;
     long group_size;
     long shard;
     long batch_size;
@@ -79,6 +82,10 @@ static inline peer_settings peer_defaults(const char *name) {
      .choices = (rules)},                                                                          \
     {"--faulty", "the bad peers to bear; 0 is the library's default",                              \
      .integer = &(chosen).faulty, .most = HIVE_MAX_GROUP_SIZE}
+
+#define PEER_CURVE_FLAGS(chosen)                                                                \
+    {"--csv", "write the loss curve to this file", .text = &(chosen).csv},                         \
+    {"--svg", "draw it in this one", .text = &(chosen).svg}
 // clang-format on
 
 static inline hive_aggregator peer_aggregator(const peer_settings *chosen) {
@@ -93,6 +100,7 @@ typedef struct {
     size_t shard_count;
     model net;
     saver checkpoint;
+    curve losses;
     uint64_t random;
     uint64_t round; // the last that it trained for
     model_input inputs[DATA_MAX_PIXELS];
@@ -260,6 +268,16 @@ static inline peer_score peer_report(peer *self, const char *unit, long done, lo
     printf("%s %5ld of %ld   held-out loss %.4f   accuracy %5.2f%%\n", unit, done, total,
            score.loss, score.accuracy_percent);
     return score;
+}
+
+// Adds a point to the curve, and writes its files again. It says why if it can't.
+static inline bool peer_plot(peer *self, const peer_settings *chosen, uint64_t done,
+                             peer_score score) {
+    if (score.loss < CURVE_MAX_LOSS) {
+        curve_add(&self->losses, (curve_point){done, score.loss, score.accuracy_percent});
+    }
+    return curve_write(&self->losses, chosen->csv, curve_print_csv) &&
+           curve_write(&self->losses, chosen->svg, curve_print_svg);
 }
 
 static inline void peer_print_hash(const peer *self) {

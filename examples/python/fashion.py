@@ -137,16 +137,20 @@ def train_with_ddp(
     torch.distributed.destroy_process_group()
 
 
-def evaluate(model: nn.Module, examples: Examples) -> None:
+def score(model: nn.Module, examples: Examples) -> tuple[float, float]:
+    """The loss, and the share of right guesses."""
     model.eval()
-    correct = 0
     with torch.no_grad():
-        for indices in torch.arange(len(examples.labels)).split(250):
-            images, labels = examples.take(indices)
-            correct += int((model(images).argmax(1) == labels).sum())
-        weights = nn.utils.parameters_to_vector(model.parameters())
+        parts = torch.arange(len(examples.labels)).split(250)
+        outputs = torch.cat([model(examples.take(indices)[0]) for indices in parts])
+    loss = nn.functional.cross_entropy(outputs, examples.labels.long())
+    return float(loss), float((outputs.argmax(1) == examples.labels).double().mean())
+
+
+def evaluate(model: nn.Module, examples: Examples) -> None:
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach()
     digest = hashlib.sha256(bytes(weights.view(torch.uint8).tolist())).hexdigest()
-    say(f"accuracy {100 * correct / len(examples.labels):.2f}%\nsha256 {digest}")
+    say(f"accuracy {100 * score(model, examples)[1]:.2f}%\nsha256 {digest}")
 
 
 def count(text: str) -> int:
@@ -161,20 +165,25 @@ def rate(text: str) -> float:
     return float(text)
 
 
+def add_common_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    data = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+    add("--peers", help="HOST:PORT of any other peers, with commas; or HIVE_PEERS")
+    add("--listen", help="HOST:PORT; the default is a free port")
+    add("--data", type=Path, default=data, help="the folder of the .gz files (%(default)s)")
+    add("--batch-size", type=count, default=64, help="examples in a batch (%(default)s)")
+    add("--rate", type=rate, default=0.01, help="the first learning rate (%(default)s)")
+    add("--threads", type=count, default=1, help="for torch (%(default)s)")
+
+
 def parse_flags(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    data = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
     workers = os.environ.get("WORLD_SIZE", "1")
-    add("--peers", help="HOST:PORT of any workers, with commas; or HIVE_PEERS")
-    add("--listen", help="HOST:PORT; the default is a free port")
-    add("--data", type=Path, default=data, help="the folder of the .gz files (%(default)s)")
+    add_common_flags(parser)
     add("--steps", type=count, default=500, help="of the whole run (%(default)s)")
-    add("--batch-size", type=count, default=64, help="examples in a batch (%(default)s)")
     add("--target-batch-size", type=count, default=192, help="examples in a step (%(default)s)")
-    add("--rate", type=rate, default=0.01, help="the first learning rate (%(default)s)")
     add("--min-peers", type=count, default=workers, help="workers that a step needs (%(default)s)")
-    add("--threads", type=count, default=1, help="for torch (%(default)s)")
     add("--checkpoint", type=Path, help="resumed if it exists, and written at the end")
     add("--ddp", action="store_true", help="use DistributedDataParallel, under torchrun")
     flags = parser.parse_args(arguments)

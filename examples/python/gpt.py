@@ -9,7 +9,6 @@ import hashlib
 import math
 import os
 import sys
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,6 +18,7 @@ from torch import nn
 
 import hive
 import hive.torch
+from progress import ProgressBar
 
 RUN = "gpt"
 BYTES = 256
@@ -56,27 +56,11 @@ class Transformer(nn.Module):  # type: ignore[misc]
         return self.predict(self.blocks(self.embed(text) + self.places[: text.shape[1]]))
 
 
-class ProgressBar:
-    """Redraws one line on a terminal, and elsewhere prints ten."""
-
-    def __init__(self, steps: int, first: int) -> None:
-        self._steps = steps
-        self._first = self._shown = first
-        self._start = time.monotonic()
-
-    def show(self, advice: hive.Advice) -> None:
-        step, peers, loss = advice.step, advice.peers, advice.metrics.get("loss", math.nan)
-        terminal = sys.stderr.isatty()
-        lines = self._steps if terminal else 10
-        if step * lines // self._steps <= self._shown * lines // self._steps:
-            return
-        self._shown = step
-        left = (time.monotonic() - self._start) * (self._steps - step) / (step - self._first)
-        bar = "#" * (20 * step // self._steps)
-        line = f"[{bar:.<20}] step {step} of {self._steps}   peers {peers}   loss {loss:.3f}"
-        line += f"   {left:.0f} s left"
-        end = "\r" if terminal and step < self._steps else "\n"
-        print(line + ("\x1b[K" if terminal else "") + end, end="", file=sys.stderr, flush=True)
+def show_on_bar(steps: int, first: int) -> Callable[[hive.Advice], None]:
+    bar = ProgressBar("step", steps, first)
+    return lambda advice: bar.show(
+        advice.step, f"peers {advice.peers}   loss {advice.metrics.get('loss', math.nan):.3f}"
+    )
 
 
 def read_text(path: Path, context: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -138,7 +122,7 @@ def train(
         min_peers=flags.min_peers,
         checkpoint=flags.checkpoint,
     ) as optimizer:
-        show = show or ProgressBar(flags.steps, optimizer.advice.step).show
+        show = show or show_on_bar(flags.steps, optimizer.advice.step)
         if flags.checkpoint:
             optimizer.save(flags.checkpoint)  # so that a bad path costs no training
         try:

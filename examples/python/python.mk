@@ -12,7 +12,8 @@ PYTHON_TESTS := $(wildcard examples/python/tests/*.py)
 RUFF_FLAGS := --no-cache --config $(PYTHON_CONFIG) $(PYTHON_SOURCES) $(PYTHON_TESTS)
 
 .PHONY: check-python lint-python
-check-python: lint-python build/python/site build/average ## The Python package passes its tests
+check-python: lint-python build/python/site $(addprefix build/,average server neighbours split) \
+		## The Python package passes its tests
 	PYTHONPATH='$(CURDIR)/build/python/site' FASHION_MNIST='$(FASHION_MNIST)' \
 		$(PYTHON) -B -m unittest discover examples/python/tests
 

@@ -12,7 +12,10 @@ from torch.testing import assert_close
 
 import hive
 import hive.torch
+import test_federated as federated
+import test_split as split
 from device_cases import DEVICE, DeviceCase
+from support import together
 from training import TrainingCase, backward, go_on, make_model, train_alone
 
 
@@ -76,6 +79,42 @@ class OptimizerTest(DeviceCase, TrainingCase):
             self.join_late(models, wrap)
             assert_close(on_host(models[1].state_dict()), expected.state_dict())
             assert_close(*[on_host(average.state_dict()) for average in averages])
+
+
+class FederatedTest(DeviceCase):
+    def test_a_server_on_the_device_and_workers_on_either_side_agree(self):
+        nodes = self.swarm(3)
+        networks = [federated.make_network(k).to(d) for k, d in enumerate((DEVICE, DEVICE, "cpu"))]
+        states = together(
+            partial(federated.serve, nodes[0], networks[0], 2, workers=2),
+            *(partial(federated.work, nodes[1 + k], networks[1 + k], k) for k in range(2)),
+        )
+        expected = federated.averaged_by_hand(federated.make_network(0), 2)
+        assert_close([on_host(each) for each in states], [expected] * 3)
+
+    def test_a_federation_s_peers_on_either_side_agree(self):
+        nodes = self.swarm(2)
+        networks = [federated.make_network(0), federated.make_network(1).to(DEVICE)]
+        states = together(
+            *(partial(federated.federate, nodes[k], networks[k], k, 2) for k in (0, 1))
+        )
+        expected = federated.averaged_by_hand(federated.make_network(0), 2)
+        assert_close([on_host(each) for each in states], [expected] * 2)
+
+    def test_split_halves_on_the_device_equal_the_whole(self):
+        def make_halves(seed, device):
+            torch.manual_seed(seed)
+            front = nn.Sequential(nn.Flatten(), nn.Linear(36, 48), nn.Unflatten(1, split.CUT))
+            return front.to(device), nn.Sequential(nn.Flatten(), nn.Linear(48, 5)).to(device)
+
+        nodes, halves = self.swarm(2), make_halves(0, DEVICE)
+        batches = split.make_batches(1, 3, 8, DEVICE)
+        together(
+            partial(split.serve, nodes[0], halves, clients=1),
+            partial(split.learn, nodes[1], make_halves(1, DEVICE)[0], batches),
+        )
+        expected = split.train_whole(make_halves(0, "cpu"), split.make_batches(1, 3, 8))
+        assert_close(on_host(nn.Sequential(*halves).state_dict()), expected)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from hive import _c
 from support import ROOT
 
 HEADER = re.sub(r"//.*", "", (ROOT / "hive.h").read_text())
-PREFIXED = ("Codec", "Type", "Role", "Mode", "Rule", "Operation")
+PREFIXED = ("Codec", "Type", "Role", "Mode", "Rule", "Operation", "Topology")
 C_PREFIXES = {name: f"{name.upper()}_" for name in PREFIXED}
+C_PREFIXES |= {"ServerOptimizer": "OPTIMIZER_", "SplitAction": "SPLIT_", "SplitPass": "SPLIT_"}
 
 
 def subclasses(base):
@@ -52,7 +53,8 @@ class AbiTest(unittest.TestCase):
         names = ("ABI_VERSION", "MAX_DEPTH", "MAX_VALUE_BYTES")
         claims = [f"HIVE_{name} == {getattr(_c, name)}" for name in names]
         for enum in subclasses(IntEnum):
-            self.assertEqual(len(enum), c_body(f"hive_{enum.__name__.lower()}").count("="), enum)
+            c_name = "hive" + re.sub("([A-Z])", r"_\1", enum.__name__).lower()
+            self.assertEqual(len(enum), c_body(c_name).count("="), enum)
             for member in enum:
                 prefix = "E_" if member < 0 else C_PREFIXES.get(enum.__name__, "")
                 name = re.sub(r"BITS_(\d+)", r"\1BIT", member.name)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import unittest
 from datetime import timedelta
 from functools import partial
 
@@ -225,6 +226,24 @@ def on_a_device(rank, size):
     return [whole[:, 0].tolist(), part.tolist(), tensor[1].tolist()]
 
 
+def waits_in_a_callback(rank, size):
+    def reduce_again(future):
+        dist.all_reduce(future.value()[0])
+        return future.value()[0].item()
+
+    return dist.all_reduce(torch.ones(1), async_op=True).get_future().then(reduce_again).wait()
+
+
+def loss_before_a_subgroup(rank, size):
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    start = time.monotonic()
+    with unittest.TestCase().assertRaisesRegex(dist.DistBackendError, "rank 1"):
+        dist.barrier(dist.new_group([0, 1]))
+    return time.monotonic() - start
+
+
 SCRIPT = """
 import torch, torch.distributed as dist, hive.torch
 for _ in range(2):
@@ -259,6 +278,12 @@ class BackendTest(RanksCase):
                 with self.subTest((number, call)):
                     waits = self.play(partial(loss, number, call), 3, victim=1, **QUICK)
                     self.assertLess(max(waits), 5 * STALL_SECONDS)  # and not the group's timeout
+
+    def test_a_rank_that_is_gone_raises_in_a_new_group(self):
+        self.assertLess(self.play(loss_before_a_subgroup, victim=1, **QUICK)[0], 5 * STALL_SECONDS)
+
+    def test_a_future_s_callback_may_wait_for_a_collective(self):
+        self.assertEqual(self.play(waits_in_a_callback), [4, 4])
 
     def test_a_late_rank_is_waited_for_up_to_the_timeout(self):
         self.play(lateness, **QUICK)

@@ -6,7 +6,19 @@ Options have the names, units and defaults of the fields in hive.h, which docume
 from ._aggregate import aggregate
 from ._averager import Averager, AveragerOptions, CollectiveOptions, Member, Round
 from ._bundles import Bundle
-from ._c import Action, Aggregator, Codec, Error, Mode, Operation, Role, Rule, Status
+from ._c import (
+    Action,
+    Aggregator,
+    Codec,
+    Error,
+    Mode,
+    Operation,
+    Role,
+    Rule,
+    ServerOptimizer,
+    Status,
+    Topology,
+)
 from ._donor import Donor
 from ._node import CallOptions, DownloadOptions, Node, NodeOptions, Op, Record
 from ._progress import OpProgress, PeerProgress, RunProgress
@@ -42,9 +54,11 @@ __all__ = [
     "Round",
     "Rule",
     "RunProgress",
+    "ServerOptimizer",
     "Service",
     "ServiceOptions",
     "Status",
+    "Topology",
     "Trainer",
     "TrainerOptions",
     "aggregate",

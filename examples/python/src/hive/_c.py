@@ -127,6 +127,34 @@ class Operation(IntEnum):
     BARRIER = 6
 
 
+class ServerOptimizer(IntEnum):
+    AVERAGE = 0
+    ADAM = 1
+    YOGI = 2
+
+
+class Topology(IntEnum):
+    FULL = 0
+    RING = 1
+    RANDOM = 2
+    STAR = 3
+    LIST = 4
+
+
+class SplitAction(IntEnum):
+    FORWARD = 0
+    SERVE = 1
+    BACKWARD = 2
+    UPDATE = 3
+    REPORT = 4
+
+
+class SplitPass(IntEnum):
+    TRAINING = 0
+    VALIDATION = 1
+    TEST = 2
+
+
 class Aggregator(NamedTuple):
     """A hive_aggregator. Averagers and trainers take the first three rules."""
 
@@ -458,6 +486,197 @@ class hive_advice(Structure):
     )
 
 
+class hive_server_config(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("model", hive_tensors),
+        ("quorum", c_int),
+        ("deadline_ms", c_int),
+        ("workers", c_int),
+        ("round", c_uint64),
+        ("epochs", c_double),
+        ("extra_work", c_bool),
+        ("codec", c_int),
+        ("max_uploads", c_int),
+        ("overlap", c_bool),
+        ("max_age", c_int),
+        ("compensation", c_double),
+        ("momentum", c_double),
+        ("plain_momentum", c_bool),
+        ("aggregator", hive_aggregator),
+        ("guard_ratio", c_double),
+        ("checkpoint", c_char_p),
+        ("buffers", hive_tensors),
+        ("frozen", hive_tensors),
+        ("max_lead", c_int),
+        ("optimizer", c_int),
+        ("rate", c_double),
+        ("variance_momentum", c_double),
+        ("epsilon", c_double),
+        ("sample", c_int),
+        ("seed", c_uint64),
+    )
+
+
+class hive_server_report(Structure):
+    _fields_ = (
+        ("round", c_uint64),
+        ("workers", c_size_t),
+        ("samples", c_uint64),
+        ("missing", c_size_t),
+        ("dropped", c_size_t),
+        ("refused", c_size_t),
+        ("refusal", hive_error),
+        ("training_ms", c_double),
+        ("communication_ms", c_double),
+        ("idle_ms", c_double),
+        ("loaded", c_bool),
+    )
+
+
+class hive_worker_config(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("model", hive_tensors),
+        ("codec", c_int),
+        ("timeout_ms", c_int),
+        ("checkpoint", c_char_p),
+        ("buffers", hive_tensors),
+        ("frozen", hive_tensors),
+    )
+
+
+class hive_instruction(Structure):
+    _fields_ = (
+        ("round", c_uint64),
+        ("epochs", c_double),
+        ("finished", c_bool),
+        ("dropped", c_bool),
+        ("refused", c_bool),
+    )
+
+
+class hive_federation_config(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("model", hive_tensors),
+        ("size", c_int),
+        ("rank", c_int),
+        ("deadline_ms", c_int),
+        ("aggregator", hive_aggregator),
+        ("topology", c_int),
+        ("degree", c_int),
+        ("neighbours", POINTER(c_int)),
+        ("neighbour_count", c_size_t),
+        ("global", hive_tensors),
+        ("historical", hive_tensors),
+        ("checkpoint", c_char_p),
+        ("buffers", hive_tensors),
+        ("frozen", hive_tensors),
+    )
+
+
+class hive_federation_report(Structure):
+    _fields_ = (
+        ("round", c_uint64),
+        ("source", c_int),
+        ("received", c_size_t),
+        ("missing", c_size_t),
+        ("refused", c_size_t),
+        ("refusal", hive_error),
+    )
+
+
+class hive_split_config(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("server", c_bool),
+        ("front", hive_tensors),
+        ("gradients", hive_tensors),
+        ("back", hive_tensors),
+        ("width", c_size_t),
+        ("label_width", c_size_t),
+        ("label_dtype", c_int),
+        ("codec", c_int),
+        ("deadline_ms", c_int),
+        ("rounds", c_uint64),
+        ("round", c_uint64),
+        ("clients", c_int),
+        ("parallel", c_bool),
+        ("rotate", c_bool),
+        ("checkpoint", c_char_p),
+        ("buffers", hive_tensors),
+        ("frozen", hive_tensors),
+        ("sweeps", c_uint64),
+        ("threshold", c_double),
+        ("threshold_decay", c_double),
+    )
+
+
+class hive_split_metrics(Structure):
+    _fields_ = (
+        ("rows", c_uint64),
+        ("loss", c_double),
+        ("score", c_double),
+        ("computing_ms", c_double),
+        ("waiting_ms", c_double),
+    )
+
+
+class hive_split_client(Structure):
+    _fields_ = (
+        ("id", hive_id),
+        ("battery", c_double),
+        ("failures", c_uint64),
+        ("passes", hive_split_metrics * 3),
+    )
+
+
+class hive_split_report(Structure):
+    _fields_ = (
+        ("server", hive_id),
+        ("finished", c_bool),
+        ("batches", c_uint64),
+        ("skipped", c_uint64),
+        ("serving_ms", c_double),
+        ("refusal", hive_error),
+        ("clients", POINTER(hive_split_client)),
+        ("client_count", c_size_t),
+        ("evaluation", c_bool),
+    )
+
+
+class hive_split_task(Structure):
+    _fields_ = (
+        ("action", c_int),
+        ("pass", c_int),
+        ("round", c_uint64),
+        ("batch", c_uint64),
+        ("rows", c_size_t),
+        ("activations", c_void_p),
+        ("labels", c_void_p),
+        ("gradient", c_void_p),
+        ("losses", c_void_p),
+        ("scores", c_void_p),
+        ("loss", c_double),
+        ("sent_bytes", c_uint64),
+        ("report", POINTER(hive_split_report)),
+        ("sweep", c_uint64),
+    )
+
+
+class hive_split_result(Structure):
+    _fields_ = (
+        ("rows", c_size_t),
+        ("activations", c_void_p),
+        ("labels", c_void_p),
+        ("threshold", c_double),
+        ("battery", c_double),
+        ("evaluate", c_bool),
+        ("finish", c_bool),
+    )
+
+
 _WRITER = POINTER(hive_writer)
 _READER = POINTER(hive_reader)
 _ERROR = POINTER(hive_error)
@@ -558,6 +777,29 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "hive_trainer_set_metadata": [c_int, c_void_p, c_char_p, c_size_t, _ERROR],
     "hive_trainer_metadata": [hive_bytes, c_void_p],
     "hive_trainer_save": [c_int, c_void_p, c_char_p, _ERROR],
+    "hive_server_open": [c_void_p, c_void_p, POINTER(hive_server_config), _ERROR],
+    "hive_server_close": [None, c_void_p],
+    "hive_server_save": [c_int, c_void_p, c_char_p, _ERROR],
+    "hive_worker_open": [c_void_p, c_void_p, POINTER(hive_worker_config), _ERROR],
+    "hive_worker_close": [None, c_void_p],
+    "hive_worker_save": [c_int, c_void_p, c_char_p, _ERROR],
+    "hive_federation_open": [c_void_p, c_void_p, POINTER(hive_federation_config), _ERROR],
+    "hive_federation_close": [None, c_void_p],
+    "hive_federation_save": [c_int, c_void_p, c_char_p, _ERROR],
+    "hive_split_open": [c_void_p, c_void_p, POINTER(hive_split_config), _ERROR],
+    "hive_split_close": [None, c_void_p],
+    "hive_split_save": [c_int, c_void_p, c_char_p, _ERROR],
+    "hive_server_round": [c_void_p, c_void_p],
+    "hive_server_finish": [c_void_p, c_void_p],
+    "hive_server_rounds": [c_uint64, c_void_p],
+    "hive_worker_next": [c_void_p, c_void_p, c_uint64],
+    "hive_federation_join": [c_void_p, c_void_p],
+    "hive_federation_round": [c_void_p, c_void_p, c_uint64],
+    "hive_split_next": [c_void_p, c_void_p, POINTER(hive_split_result)],
+    "hive_op_server_report": [POINTER(hive_server_report), c_void_p],
+    "hive_op_instruction": [POINTER(hive_instruction), c_void_p],
+    "hive_op_federation_report": [POINTER(hive_federation_report), c_void_p],
+    "hive_op_split_task": [POINTER(hive_split_task), c_void_p],
 }
 
 
@@ -605,7 +847,14 @@ def check_options(options: Any, known: Any) -> None:
 
 
 AnyStruct = TypeVar("AnyStruct", bound=Structure)
-_CHOICES: dict[str, type[IntEnum]] = {"codec": Codec, "mode": Mode, "role": Role, "rule": Rule}
+_CHOICES: dict[str, type[IntEnum]] = {
+    "codec": Codec,
+    "mode": Mode,
+    "role": Role,
+    "rule": Rule,
+    "optimizer": ServerOptimizer,
+    "topology": Topology,
+}
 
 
 def fill(struct: AnyStruct, **values: Any) -> AnyStruct:

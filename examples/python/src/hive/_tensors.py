@@ -100,6 +100,13 @@ def _dtype_name(tensor: object) -> str:
     return str(getattr(tensor, "dtype", "")).removeprefix("torch.")
 
 
+def dtype_of(dtype: object) -> Dtype:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise TypeError(f"hive.h lacks the dtype {name}")
+    return _DTYPES[name]
+
+
 def _is_whole(tensor: object) -> bool:
     return _dtype_name(tensor).startswith(("int", "uint", "bool"))
 

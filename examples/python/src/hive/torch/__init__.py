@@ -1,14 +1,40 @@
-"""An optimizer, a sampler, a hook for DistributedDataParallel, and a backend for torch.distributed.
+"""Collaborative, federated and split training of modules, and a backend for torch.distributed.
 
 Importing this registers the backend under the name "hive".
 """
 
 from ._backend import register as _register_backend
+from ._federation import Federation, FederationOptions, FederationReport
 from ._hook import HookState, average_hook
 from ._optimizer import Optimizer
 from ._sampler import Sampler
+from ._server import Instruction, Server, ServerOptions, ServerReport, Worker, WorkerOptions
+from ._split import SplitMetrics, SplitReport
+from ._split_client import SplitClient, SplitClientOptions
+from ._split_server import SplitServer, SplitServerOptions
 from ._store import Store
 
-__all__ = ["HookState", "Optimizer", "Sampler", "Store", "average_hook"]
+__all__ = [
+    "Federation",
+    "FederationOptions",
+    "FederationReport",
+    "HookState",
+    "Instruction",
+    "Optimizer",
+    "Sampler",
+    "Server",
+    "ServerOptions",
+    "ServerReport",
+    "SplitClient",
+    "SplitClientOptions",
+    "SplitMetrics",
+    "SplitReport",
+    "SplitServer",
+    "SplitServerOptions",
+    "Store",
+    "Worker",
+    "WorkerOptions",
+    "average_hook",
+]
 
 _register_backend()
