@@ -83,7 +83,9 @@
 //                parameter_server worker_exchange worker federation_topology federation_peers
 //                serverless_federation split_wire split_state split_client split_clients
 //                split_server split_failover split_learner
-//   Experts    Reserved for a mixture of experts, and empty
+//   Experts    A mixture of experts, on the public API of the DHT and calls
+//                expert_grid expert_state expert_takeover expert_queue expert_host expert_directory
+//                expert_search expert_dispatch mixture
 //
 // A tensor's way: hive_average queues it in `averager`, and `tensor_layout` describes it.
 // `matchmaking` finds a group through `presence` in the DHT, and `round_plan` gives each member a
@@ -254,9 +256,9 @@
 // one cudaMemcpy.
 //
 // That works in an averager, the trainer, the MODELS below, hive_donor_give, hive_checkpoint_save,
-// hive_bundle_read and hive_model_hash. All other calls refuse such a tensor. Peers need not agree
-// on where theirs lie. An op runs the hooks on the thread that polls, with the node's lock held;
-// all other calls run them on your thread, before they return.
+// hive_bundle_read, hive_model_hash and an expert's state. All other calls refuse such a tensor.
+// Peers need not agree on where theirs lie. An op runs the hooks on the thread that polls, with the
+// node's lock held; all other calls run them on your thread, before they return.
 //
 // A round copies each chunk as it is sent or comes, while the sockets carry the others. With `out`
 // it takes no host memory beyond its windows and 1 MiB; in place it takes the staging copy. A
@@ -613,6 +615,44 @@
 // trusted to be honest, about their battery too: only wrong shapes and values that are not finite
 // are refused. Any member can announce a server.
 //
+// EXPERTS
+//
+// For a model that fits on no one machine (after arXiv 2002.04013). Experts are layers in the cells
+// of a named grid, such as ffn.3.17, and hosts serve them. A host's loop computes each batch:
+//
+//     for (bool going = true; going;) {
+//         hive_op *op = hive_expert_host_next(host);
+//         hive_wait(op);
+//         const hive_expert_batch *batch = hive_op_expert_batch(op);
+//         going = batch != NULL;
+//         if (going) {
+//             compute(batch);
+//         }
+//         hive_op_free(op);
+//     }
+//
+// A caller's gate scores each coordinate of each axis, and an expert scores the sum of its own. A
+// row goes to its k best live experts, and its output is the mean of their answers, weighted by the
+// softmax of their scores. The backward pass sends each its rows again, with its part of their
+// gradient. It repeats its forward pass, returns the inputs' gradient, and steps its own optimizer.
+//
+// The search keeps the best k prefixes along each axis, which is exact on a full grid. It looks up
+// the root and each prefix that it comes to, once: at most 1 + k (axes - 1) for a row, and never
+// more than the grid has. After that no step waits for a lookup. Steps refresh the root every 10 s,
+// and the prefixes that they use every minute, or when a host has changed.
+//
+// An expert that is dead, full, slow, not finite or of another shape is absent: a warning names it,
+// and the row's other experts make up its weight. A forward pass that leaves a row with under k_min
+// answers searches again without those. A backward pass can't, and fails, though the experts that
+// it did reach have stepped. Skip that batch. A host that answers no ping for 5 s counts as dead
+// until it does, so give it `background`. Hosts may be behind NAT, as any service may.
+//
+// An expert has one host at a time. One that opens takes its experts over from whoever serves them,
+// with their state, unless its own checkpoint has more steps. The former host takes an expert back,
+// as it last had it, once nobody has announced it for a minute. So an expert moves whole from a
+// host that is alive or was saved as it stopped, and otherwise as of its last save. Its state is
+// shared under its name, for hive_download and `hive pull ffn.3.17`.
+//
 // WATCHING A NODE
 //
 // hive_stats names and counts peers, records, bytes, rounds, retries and refusals by cause:
@@ -631,8 +671,8 @@
 //
 // To leave parts out, with their declarations, define these before every include. HIVE_NO_NODE
 // leaves only Base, Crypto and Tensors, with no files. HIVE_NO_AVERAGING drops Averaging and
-// Training. HIVE_NO_TRAINING and HIVE_NO_FEDERATED each drop one part, and HIVE_NO_EXPERTS one that
-// is empty. Nodes of any such builds work together.
+// Training. HIVE_NO_TRAINING, HIVE_NO_FEDERATED and HIVE_NO_EXPERTS each drop one part. Nodes of
+// any such builds work together.
 //
 // The CPU must be little-endian. x86-64 and aarch64 have vector code; others run portable C. On a
 // 32-bit glibc, files over 2 GiB need -D_FILE_OFFSET_BITS=64.
@@ -691,6 +731,8 @@
 //   Split      The server sees the labels, the activations and the front, and steers the front. A
 //              client can spoil both halves, end the run, and with `rotate` claim the battery to
 //              serve next.
+//   Expert     A host sees the rows that come to it, and can answer any finite values, or take any
+//              expert over. A caller can train an expert to anything.
 //
 // Nothing revokes a key but new `allowed_ids` or a new secret on every node. Links have forward
 // secrecy. Datagrams lack it: the secret and either end's identity open recorded ones. Identity
@@ -822,6 +864,16 @@
 //   A split server's memory      3 times the joined batch, and a few fronts with one more set of
 //                                gradients for each parallel client; with `rotate`, both halves
 //                                again. A poll may check or copy one batch or one half whole
+//
+// Experts
+//   A grid; its name             4 axes of 1,024, and 65,536 cells without the last; 200 bytes
+//   Experts of a host            256; each with a state takes two of the node's methods
+//   Hosts that a caller knows    4,096
+//   A pass                       2^20 rows, whose inputs and outputs take 1,000 MiB; 2^24 values in
+//                                a row; k up to 64; 8 searches. A poll may search or sum it whole
+//   A host's memory              queue_bytes, 8 calls on their way, one batch, and the states that
+//                                are being given or taken over
+//   Backward passes recalled     the last 16,384 on a host
 
 #ifndef HIVE_H
 #define HIVE_H
@@ -2377,6 +2429,123 @@ HIVE_API const hive_split_task *hive_op_split_task(const hive_op *op);
 
 #endif // HIVE_NO_FEDERATED
 
+#ifndef HIVE_NO_EXPERTS
+
+// == Experts =====================================================================================
+// Layers that live on other machines: see EXPERTS above. Rows are f32, in main memory.
+
+#define HIVE_MAX_GRID_AXES 4
+
+typedef struct hive_expert_host hive_expert_host;
+
+typedef struct {
+    int cell[HIVE_MAX_GRID_AXES]; // a coordinate below 1,024 for each axis
+    hive_tensors state; // optional: its weights, buffers and optimizer's state, of any dtypes
+    // Optional. If the file exists, the open loads `state` from it. Plain weights count as step 0.
+    const char *checkpoint;
+} hive_expert;
+
+typedef struct {
+    const char *name; // of the grid
+    int axes;         // the default is 1
+    const hive_expert *experts;
+    size_t expert_count;
+    size_t input_width; // values in a row
+    size_t output_width;
+    size_t batch_rows; // the most; the default is 4,096. A larger call takes several batches
+    // For the rows of all calls that wait, with their results; the default is 1 GiB. One more is
+    // refused with HIVE_E_LIMIT.
+    size_t queue_bytes;
+} hive_expert_host_config;
+
+// The descriptors are copied, and the tensors' bytes must stay where they are. NULL on failure.
+// A node has one host of a name at a time.
+HIVE_API hive_expert_host *
+hive_expert_host_open(hive_node *node, const hive_expert_host_config *config, hive_error *error);
+
+// Refuses the calls that wait, and ends its pending op with HIVE_E_CLOSED. It doesn't save. Accepts
+// NULL.
+HIVE_API void hive_expert_host_close(hive_expert_host *host);
+
+// Answers the calls of the last batch, and gets the next: the oldest call that is not cancelled,
+// joined with all that wait for the same expert and direction. The op has no deadline, and a host
+// has one at a time. It borrows the states, since only during it are they given or taken over.
+//
+// HIVE_E_LAYOUT says that another host holds one of the experts with other widths or tensors, and
+// keeps it. After any failure, or a cancel, you may call again.
+HIVE_API hive_op *hive_expert_host_next(hive_expert_host *host);
+
+// What it points to lasts until the next hive_expert_host_next, or the close.
+typedef struct {
+    size_t expert; // its index in the config
+    size_t rows;
+    const float *inputs;
+    // NULL in a forward pass. Otherwise those of the outputs: find the inputs' gradients, and then
+    // step the expert. Each caller has scaled its own, so sum the weights' gradients over the rows.
+    const float *gradients;
+    // Fill it with the outputs, or the inputs' gradients. To fail the batch, leave it as it is.
+    float *results;
+} hive_expert_batch;
+
+// Of a hive_expert_host_next op that succeeded; otherwise NULL. It lives as long as the op.
+HIVE_API const hive_expert_batch *hive_op_expert_batch(const hive_op *op);
+
+// Between ops, saves each expert that has a `checkpoint` and has changed. It tries all, and gives
+// the first failure. One that has diverged keeps its last file, with HIVE_E_NOT_FINITE.
+HIVE_API hive_status hive_expert_host_save(hive_expert_host *host, hive_error *error);
+
+typedef struct hive_mixture hive_mixture;
+
+typedef struct {
+    const char *name;
+    int grid[HIVE_MAX_GRID_AXES]; // the size of each axis, and then zeros
+    size_t input_width;
+    size_t output_width;
+    int k;     // experts for each row; the default is 2
+    int k_min; // answers that each row needs; the default is 1
+    // How long the others are waited for once every row has those. The default is 1 s, and a
+    // negative one is none.
+    int grace_ms;
+    int timeout_ms;   // bounds a pass, with its wait for hosts to come; the default is 30 s
+    hive_codec codec; // for the rows, both ways
+} hive_mixture_config;
+
+// NULL on failure. A node has one mixture of a name at a time.
+HIVE_API hive_mixture *hive_mixture_open(hive_node *node, const hive_mixture_config *config,
+                                         hive_error *error);
+
+// Ends its pending ops with HIVE_E_CLOSED. Accepts NULL.
+HIVE_API void hive_mixture_close(hive_mixture *mixture);
+
+// A row of `scores` has one for each coordinate of the first axis, then of the second, and so on.
+// The arrays are borrowed until the op ends, and only one that succeeds writes `outputs`. Any
+// number of passes may be pending. Inputs or scores that are not finite give HIVE_E_NOT_FINITE, and
+// a row with too few answers HIVE_E_NO_GROUP, with the cause.
+HIVE_API hive_op *hive_mixture_forward(hive_mixture *mixture, size_t rows, const float *inputs,
+                                       const float *scores, float *outputs);
+
+// Likewise, for the op of a forward pass that succeeded, which may be freed once this has returned.
+// It calls the very hosts that answered that, and each acts on it once: a second time it is absent.
+// The inputs' gradients lack the parts of absent experts, and those of the scores are whole.
+HIVE_API hive_op *hive_mixture_backward(hive_mixture *mixture, const hive_op *forward,
+                                        const float *output_gradients, float *input_gradients,
+                                        float *score_gradients);
+
+typedef struct {
+    // k for each row, the best first: the index of the cell in row-major order, or -1 for none or
+    // one that was absent.
+    const int32_t *experts;
+    const float *weights; // likewise, as the forward pass gave them
+    size_t asked;         // calls
+    size_t absent;
+    hive_error absence; // the last of those, with the expert and its host
+} hive_mixture_report;
+
+// Of a pass that succeeded; otherwise NULL. It lives as long as the op.
+HIVE_API const hive_mixture_report *hive_op_mixture_report(const hive_op *op);
+
+#endif // HIVE_NO_EXPERTS
+
 // == Statistics ==================================================================================
 
 typedef struct {
@@ -2440,7 +2609,7 @@ HIVE_API size_t hive_stats(const hive_node *node, hive_stat *stats, size_t capac
 // The parts that remain have functions that only those that are left out would call.
 #pragma GCC diagnostic push
 #if defined(HIVE_NO_NODE) || defined(HIVE_NO_AVERAGING) || defined(HIVE_NO_TRAINING) ||            \
-    defined(HIVE_NO_FEDERATED)
+    defined(HIVE_NO_FEDERATED) || defined(HIVE_NO_EXPERTS)
 #pragma GCC diagnostic ignored "-Wunused-function"
 #endif
 
@@ -11207,6 +11376,11 @@ static void hivei_thread_yield(void) {
     sched_yield();
 }
 
+// Never 0.
+static uintptr_t hivei_thread_id(void) {
+    return (uintptr_t)pthread_self();
+}
+
 static void hivei_thread_sleep(int64_t duration) {
     poll(NULL, 0, hivei_wait_milliseconds(duration));
 }
@@ -13587,6 +13761,7 @@ struct hive_node {
     hivei_background *background; // NULL without the thread
     size_t references;            // its own, its ops' and its handles'; the last frees it
     bool closed;
+    uintptr_t nested_thread; // atomic: the one that makes public calls from within, or 0
 
     hive_identity identity;
     hivei_instance instance;
@@ -13789,7 +13964,7 @@ static void hivei_reminder_due(hivei_timer *timer) {
 
 // Does nothing to one that runs.
 static void hivei_reminder_start(hive_node *node, hivei_reminder *reminder) {
-    if (!hivei_timer_running(&reminder->timer)) {
+    if (reminder->explain && !hivei_timer_running(&reminder->timer)) {
         reminder->node = node;
         reminder->period = HIVEI_FIRST_REMINDER;
         hivei_timer_start(&node->clock, &reminder->timer, reminder->period, hivei_reminder_due);
@@ -13921,10 +14096,25 @@ static bool hivei_pass(hive_node *node, int64_t wait) {
 
 // -- The lock and the background thread --
 
+static bool hivei_is_nested(const hive_node *node) {
+    return __atomic_load_n(&node->nested_thread, __ATOMIC_RELAXED) == hivei_thread_id();
+}
+
+// Between these two, code that has the lock may make public calls that don't wait. They neither
+// take the lock nor run any task.
+static void hivei_begin_nested(hive_node *node) {
+    HIVEI_ASSERT(!hivei_is_nested(node));
+    __atomic_store_n(&node->nested_thread, hivei_thread_id(), __ATOMIC_RELAXED);
+}
+
+static void hivei_end_nested(hive_node *node) {
+    __atomic_store_n(&node->nested_thread, 0, __ATOMIC_RELAXED);
+}
+
 // For calls that only read. Those that act use hivei_enter.
 static void hivei_lock(const hive_node *node) {
     hivei_background *background = node->background;
-    if (background) {
+    if (background && !hivei_is_nested(node)) {
         __atomic_add_fetch(&background->callers_waiting, 1, __ATOMIC_RELAXED);
         pthread_mutex_lock(&background->mutex);
         __atomic_sub_fetch(&background->callers_waiting, 1, __ATOMIC_RELAXED);
@@ -13933,7 +14123,7 @@ static void hivei_lock(const hive_node *node) {
 
 static void hivei_unlock(const hive_node *node) {
     hivei_background *background = node->background;
-    if (!background) {
+    if (!background || hivei_is_nested(node)) {
         return;
     }
     bool has_done = hivei_list_linked(&node->done_ops) || node->alerts > 0;
@@ -13946,7 +14136,7 @@ static void hivei_unlock(const hive_node *node) {
 
 static void hivei_enter(hive_node *node) {
     hivei_lock(node);
-    if (!node->closed) {
+    if (!node->closed && !hivei_is_nested(node)) {
         hivei_read_clock(node);
     }
 }
@@ -13983,8 +14173,10 @@ static void hivei_wake_loop(hive_node *node) {
 }
 
 static void hivei_leave(hive_node *node) {
-    hivei_wake_loop(node);
-    hivei_unlock(node);
+    if (!hivei_is_nested(node)) {
+        hivei_wake_loop(node);
+        hivei_unlock(node);
+    }
 }
 
 // For a call that gave up a reference, which may have been the node's last.
@@ -14393,7 +14585,7 @@ hive_status hive_wait(hive_op *op) {
 
 // Tells the peers of an op that was stopped, so that they don't wait for a timeout.
 static void hivei_op_flush_stopped(hive_node *node, bool stopped) {
-    if (stopped && !node->background) {
+    if (stopped && !node->background && !hivei_is_nested(node)) {
         hivei_flush(node);
     }
 }
@@ -14473,7 +14665,7 @@ struct hivei_handle {
     hivei_list item;
     char name[HIVEI_MAX_HANDLE_NAME + 1]; // no other open handle of its kind on the node has it
     hivei_task task;                      // moves it on; its kind sets `run`
-    hivei_reminder reminder;              // of a long wait; its kind sets `explain`
+    hivei_reminder reminder;              // of a long wait; its kind may set `explain`
     hive_op *op;                          // of a kind that has one at a time
 };
 
@@ -24910,7 +25102,8 @@ typedef struct {
     hivei_task task;
     size_t read; // of the get's records
     hivei_announcement *announcements;
-    hive_announcement *shown; // the same for the user, unless the op is the library's own
+    bool is_public;
+    hive_announcement *shown; // the same for a public call
     size_t count;
 } hivei_listing;
 
@@ -24964,10 +25157,9 @@ static void hivei_listing_got(hive_op *get) {
         return;
     }
     size_t count = ((const hivei_get *)get)->items->count;
-    bool for_user = !listing->op.then;
     listing->announcements = HIVEI_NEW(allocator, hivei_announcement, count);
-    listing->shown = for_user ? HIVEI_NEW(allocator, hive_announcement, count) : NULL;
-    if (!listing->announcements || (for_user && !listing->shown)) {
+    listing->shown = listing->is_public ? HIVEI_NEW(allocator, hive_announcement, count) : NULL;
+    if (!listing->announcements || (listing->is_public && !listing->shown)) {
         hivei_op_fail_memory(&listing->op);
     } else {
         hivei_listing_read(&listing->task);
@@ -25235,6 +25427,9 @@ hive_op *hive_withdraw(hive_node *node, const char *key) {
 hive_op *hive_list(hive_node *node, const char *key, bool active_only) {
     hivei_enter(node);
     hive_op *op = hivei_presence_list(node, hivei_bytes_of_text(key), active_only);
+    if (op) {
+        ((hivei_listing *)op)->is_public = true;
+    }
     hivei_leave(node);
     return op;
 }
@@ -51875,8 +52070,2553 @@ const hive_split_task *hive_op_split_task(const hive_op *op) {
 #endif // HIVE_NO_FEDERATED
 
 // =================================================================================================
-// PART Experts: reserved for a mixture of experts, and empty, so HIVE_NO_EXPERTS changes nothing
+// PART Experts: a mixture of experts, on the public API of the DHT and calls
 // =================================================================================================
+
+#ifndef HIVE_NO_EXPERTS
+
+// >>expert_grid: the cells of a grid, their names, and the messages about them
+//
+// A host announces itself under each prefix of the cells that it serves. For the cell 3.17 of "ffn"
+// the keys are "experts/ffn" and "experts.3/ffn". The first is also the method of its calls.
+//
+//   announcement  [version, axes, coordinates]. Bit c % 8 of byte c / 8 says that it serves a cell
+//                 whose next coordinate is c. The version changes with any of its announcements
+//   request       [kind, path, id, codec, output_width], by kind:
+//     PING        with no tensors. The reply is empty
+//     FORWARD     with the inputs. The reply has the outputs, under the codec
+//     BACKWARD    with the inputs and the outputs' gradients. The reply has the inputs' gradients
+//     YIELD       with a hash of the expert's forms as the id. The reply is its steps, and from
+//                 then on the host refuses calls to it with HIVE_E_NOT_FOUND
+//   state         {"expert": "ffn.3.17", "steps": n}, in a checkpoint and from the donor of that
+//   name
+
+#define HIVEI_GRID_ROOT ((uint64_t)1)
+#define HIVEI_EXPERT_ANSWER_TIMEOUT_MS 5000 // for a call that needs no computing
+
+enum {
+    HIVEI_AXIS_BITS = 10,
+    HIVEI_MAX_AXIS = 1 << HIVEI_AXIS_BITS,
+    HIVEI_MAX_GRID_NAME = 200,
+    HIVEI_MAX_EXPERT_WIDTH = 1 << 24,
+    HIVEI_EXPERT_CALL_OVERHEAD = 1024 // of a bundle, beyond its values
+};
+
+// A path is a prefix or a whole cell: a 1, and then the bits of each coordinate.
+static uint64_t hivei_path_extend(uint64_t path, int coordinate) {
+    return path << HIVEI_AXIS_BITS | (uint64_t)coordinate;
+}
+
+static uint64_t hivei_path_parent(uint64_t path) {
+    return path >> HIVEI_AXIS_BITS;
+}
+
+static int hivei_path_last(uint64_t path) {
+    return (int)(path % HIVEI_MAX_AXIS);
+}
+
+static int hivei_path_length(uint64_t path) {
+    return (63 - __builtin_clzll(path)) / HIVEI_AXIS_BITS;
+}
+
+static int hivei_path_coordinate(uint64_t path, int axis) {
+    return hivei_path_last(path >> HIVEI_AXIS_BITS * (hivei_path_length(path) - 1 - axis));
+}
+
+// Such as: .3.17
+static hivei_text hivei_path_text(uint64_t path) {
+    hivei_text text = HIVEI_ZERO;
+    size_t used = 0;
+    for (int axis = 0; axis < hivei_path_length(path); axis++) {
+        used += (size_t)snprintf(text.text + used, sizeof text.text - used, ".%d",
+                                 hivei_path_coordinate(path, axis));
+    }
+    return text;
+}
+
+static hivei_method_name hivei_grid_key(const hivei_handle *grid, uint64_t path) {
+    hivei_method_name key;
+    snprintf(key.text, sizeof key.text, "experts%.20s/%.200s", hivei_path_text(path).text,
+             grid->name);
+    return key;
+}
+
+static hivei_method_name hivei_expert_name(const hivei_handle *grid, uint64_t path) {
+    hivei_method_name name;
+    snprintf(name.text, sizeof name.text, "%.200s%.20s", grid->name, hivei_path_text(path).text);
+    return name;
+}
+
+// -- Announcements --
+
+typedef struct {
+    uint8_t bits[HIVEI_MAX_AXIS / 8];
+} hivei_coordinates;
+
+static bool hivei_coordinates_have(const hivei_coordinates *set, int coordinate) {
+    return set->bits[coordinate / 8] >> coordinate % 8 & 1;
+}
+
+static void hivei_coordinates_add(hivei_coordinates *set, int coordinate) {
+    set->bits[coordinate / 8] |= (uint8_t)(1 << coordinate % 8);
+}
+
+static void hivei_coordinates_remove(hivei_coordinates *set, int coordinate) {
+    set->bits[coordinate / 8] &= (uint8_t) ~(1 << coordinate % 8);
+}
+
+static bool hivei_coordinates_are_empty(const hivei_coordinates *set) {
+    static const hivei_coordinates none = HIVEI_ZERO;
+    return memcmp(set, &none, sizeof none) == 0;
+}
+
+typedef struct {
+    uint64_t version;
+    int axes;
+    hivei_coordinates coordinates;
+} hivei_grid_offer;
+
+static bool hivei_grid_offer_wire(hivei_wire wire, hivei_grid_offer *offer) {
+    size_t extra = hivei_wire_begin(wire, 3);
+    HIVEI_WIRE_NUMBER(wire, offer->version, UINT64_MAX);
+    HIVEI_WIRE_NUMBER(wire, offer->axes, HIVE_MAX_GRID_AXES);
+    hivei_wire_exact(wire, offer->coordinates.bits, sizeof offer->coordinates.bits);
+    return hivei_wire_end(wire, extra);
+}
+
+static bool hivei_grid_offer_read(const hive_announcement *announcement, hivei_grid_offer *offer) {
+    hive_reader reader = hivei_reader_of(announcement->value);
+    return hivei_grid_offer_wire(hivei_reading(&reader), offer);
+}
+
+// -- Calls --
+
+typedef enum {
+    HIVEI_EXPERT_PING,
+    HIVEI_EXPERT_FORWARD,
+    HIVEI_EXPERT_BACKWARD,
+    HIVEI_EXPERT_YIELD
+} hivei_expert_request_kind;
+
+typedef struct {
+    hivei_expert_request_kind kind;
+    uint64_t path;
+    uint64_t id;
+    hive_codec codec;
+    size_t output_width;
+} hivei_expert_request;
+
+static bool hivei_expert_request_wire(hivei_wire wire, hivei_expert_request *request) {
+    size_t extra = hivei_wire_begin(wire, 5);
+    HIVEI_WIRE_NUMBER(wire, request->kind, HIVEI_EXPERT_YIELD);
+    HIVEI_WIRE_NUMBER(wire, request->path, UINT64_MAX);
+    HIVEI_WIRE_NUMBER(wire, request->id, UINT64_MAX);
+    HIVEI_WIRE_NUMBER(wire, request->codec, HIVEI_LAST_CODEC);
+    HIVEI_WIRE_NUMBER(wire, request->output_width, HIVEI_MAX_EXPERT_WIDTH);
+    return hivei_wire_end(wire, extra);
+}
+
+static hive_op *hivei_expert_call(const hivei_handle *grid, hivei_expert_request request,
+                                  hive_tensors tensors, const hive_call_options *options) {
+    uint8_t metadata[64];
+    hive_writer writer = hive_writer_make(metadata, sizeof metadata);
+    hivei_expert_request_wire(hivei_writing(&writer), &request);
+    const hive_bundle bundle = {hivei_written(&writer), tensors.tensors, tensors.count};
+    return hive_call(grid->node, hivei_grid_key(grid, HIVEI_GRID_ROOT).text, &bundle, options);
+}
+
+// Describes `shape[0]` rows of `shape[1]` values.
+static hive_tensor hivei_rows_tensor(float *values, const int64_t shape[2], hive_codec codec) {
+    hive_tensor tensor = HIVEI_ZERO;
+    tensor.data = values;
+    tensor.count = (size_t)(shape[0] * shape[1]);
+    tensor.shape = shape;
+    tensor.dimensions = 2;
+    tensor.codec = codec;
+    return tensor;
+}
+
+static hive_status hivei_rows_check_finite(const hive_node *node, const char *what,
+                                           const float *values, size_t count, hive_error *error) {
+    return hivei_all_finite(node->simd, HIVE_F32, values, count)
+               ? HIVE_OK
+               : hivei_fail(error, HIVE_E_NOT_FINITE, "the %s hold a NaN or an infinity", what);
+}
+
+// For rows that a peer has sent.
+static hive_status hivei_rows_check(const hive_node *node, const char *what,
+                                    const hive_tensor *tensor, size_t rows, size_t width,
+                                    hive_error *error) {
+    if (tensor->dtype != HIVE_F32 || tensor->dimensions != 2 || tensor->shape[0] != (int64_t)rows ||
+        tensor->shape[1] != (int64_t)width) {
+        return hivei_fail(error, HIVE_E_LAYOUT, "the %s should be f32 [%zu,%zu], but are %s", what,
+                          rows, width, hivei_tensor_form(tensor).text);
+    }
+    return hivei_rows_check_finite(node, what, (const float *)tensor->data, tensor->count, error);
+}
+
+// -- Ops that a handle starts --
+
+static void hivei_grid_op_ended(hive_op *op) {
+    hivei_handle_wake((hivei_handle *)op->user);
+}
+
+// Its end wakes the handle.
+static hive_op *hivei_grid_watch(hivei_handle *grid, hive_op *op) {
+    return hivei_op_then(op, hivei_grid_op_ended, grid);
+}
+
+static bool hivei_grid_op_has_ended(const hive_op *op) {
+    return op && !hivei_op_pending(op);
+}
+
+// >>expert_state: an expert on its host, with its checkpoint and its donor
+//
+// Its tensors are touched only when the host is opened or saved, and while its op is pending.
+
+typedef enum {
+    HIVEI_CLAIM_NONE,
+    HIVEI_CLAIM_ASKING,
+    HIVEI_CLAIM_DOWNLOADING
+} hivei_claim_stage;
+
+enum {
+    HIVEI_MAX_RIVALS = 4, // hosts that one claim asks to yield
+    HIVEI_EXPERT_METADATA_BYTES = 32 + HIVEI_MAX_METHOD_NAME
+};
+
+typedef struct {
+    hivei_handle *host;
+    uint64_t path;
+    hivei_method_name name;
+    hivei_owned_bundle state; // has no data of its own
+    uint64_t forms;           // a hash of those, and of the widths
+    uint64_t steps;           // backward batches, on any host
+    bool is_blank;            // it has neither loaded a state nor served
+    bool is_torn;             // a write to its device has failed
+    bool has_diverged;        // its last results were not finite
+    char *checkpoint;
+    bool is_saved;
+    hive_donor *donor;
+    hive_op *wish; // ends when a peer waits for the state
+
+    bool is_serving;
+    bool has_claimed;
+    hivei_claim_stage stage;
+    hive_op *yields[HIVEI_MAX_RIVALS];
+    uint64_t rival_steps; // the most that a host which has yielded holds
+    hive_op *download;
+} hivei_expert;
+
+// `metadata` has room for HIVEI_EXPERT_METADATA_BYTES.
+static hive_bundle hivei_expert_bundle(const hivei_expert *expert, uint8_t *metadata) {
+    hive_writer writer = hive_writer_make(metadata, HIVEI_EXPERT_METADATA_BYTES);
+    hive_write_map(&writer, 2);
+    hive_write_text(&writer, "expert");
+    hive_write_text(&writer, expert->name.text);
+    hive_write_text(&writer, "steps");
+    hive_write_uint(&writer, expert->steps);
+    hive_bundle bundle = expert->state.bundle;
+    bundle.metadata = hivei_written(&writer);
+    return bundle;
+}
+
+// Any other state, such as plain weights or another expert's, has none.
+static uint64_t hivei_expert_steps_in(const hivei_expert *expert, const hive_bundle *state) {
+    hive_reader reader = hivei_reader_of(state->metadata);
+    hive_read_map(&reader);
+    bool is_own =
+        hivei_bytes_equal(hive_read_string(&reader), hivei_bytes_of_text("expert")) &&
+        hivei_bytes_equal(hive_read_string(&reader), hivei_bytes_of_text(expert->name.text));
+    hive_read_string(&reader);
+    return is_own ? hivei_read_bounded(&reader, INT64_MAX) : 0;
+}
+
+static void hivei_expert_note_change(hivei_expert *expert) {
+    expert->is_saved = false;
+    if (expert->donor) {
+        hive_donor_set(expert->donor, !expert->is_blank && !expert->is_torn, (double)expert->steps);
+    }
+}
+
+static hive_status hivei_expert_load(hivei_expert *expert, const hive_bundle *state,
+                                     hive_error *error) {
+    hive_error cause;
+    const hive_bundle *own = &expert->state.bundle;
+    hive_status status = hive_bundle_read(state, own->tensors, own->tensor_count, &cause);
+    if (status != HIVE_OK) {
+        expert->is_torn |= status == HIVE_E_PARTIAL_WRITE;
+        return hivei_fail(error, status, "expert %s: %s", expert->name.text, cause.message);
+    }
+    expert->steps = hivei_expert_steps_in(expert, state);
+    expert->is_blank = false;
+    expert->is_torn = false;
+    expert->has_diverged = false;
+    return HIVE_OK;
+}
+
+// -- Files --
+
+static hive_status hivei_expert_resume(hivei_expert *expert, hive_error *error) {
+    uint8_t metadata[HIVEI_EXPERT_METADATA_BYTES];
+    const hive_bundle own = hivei_expert_bundle(expert, metadata);
+    if (hive_checkpoint_probe(expert->checkpoint, &own, error) != HIVE_OK) {
+        return error->status;
+    }
+    hive_bundle *file = hive_checkpoint_load(expert->checkpoint, error);
+    if (!file) {
+        return error->status == HIVE_E_NOT_FOUND ? hivei_fail(error, HIVE_OK, "ok") : error->status;
+    }
+    hive_status status = hivei_expert_load(expert, file, error);
+    expert->is_saved = true;
+    hive_checkpoint_free(file);
+    return status;
+}
+
+// The host that has taken it over may share the file.
+static bool hivei_expert_file_is_ahead(const hivei_expert *expert) {
+    hive_bundle *file = hive_checkpoint_load(expert->checkpoint, NULL);
+    bool is_ahead = file && hivei_expert_steps_in(expert, file) > expert->steps;
+    hive_checkpoint_free(file);
+    return is_ahead;
+}
+
+// Infinities alone don't show it, since a mask has them.
+static bool hivei_expert_is_ruined(const hivei_expert *expert) {
+    const hive_bundle *state = &expert->state.bundle;
+    for (size_t i = 0; i < state->tensor_count && expert->has_diverged; i++) {
+        const hive_tensor *tensor = &state->tensors[i];
+        if (tensor->device ||
+            hivei_tensors_check_finite(expert->host->node->simd, tensor, 1, NULL) != HIVE_OK) {
+            return true;
+        }
+    }
+    return expert->is_torn;
+}
+
+// It needs no lock.
+static hive_status hivei_expert_save(hivei_expert *expert, bool is_serving, hive_error *error) {
+    if (!expert->checkpoint || expert->is_saved || expert->is_blank ||
+        (!is_serving && hivei_expert_file_is_ahead(expert))) {
+        return HIVE_OK;
+    }
+    if (hivei_expert_is_ruined(expert)) {
+        return hivei_fail(error, expert->is_torn ? HIVE_E_PARTIAL_WRITE : HIVE_E_NOT_FINITE,
+                          "expert %s %s, so its file stays as it was", expert->name.text,
+                          expert->is_torn ? "is only partly loaded" : "has diverged");
+    }
+    uint8_t metadata[HIVEI_EXPERT_METADATA_BYTES];
+    const hive_bundle bundle = hivei_expert_bundle(expert, metadata);
+    hive_status status = hive_checkpoint_save(expert->checkpoint, &bundle, error);
+    expert->is_saved = status == HIVE_OK;
+    return status;
+}
+
+// -- Sharing --
+
+// While the host's op is pending.
+static void hivei_expert_give(hivei_expert *expert) {
+    if (hivei_grid_op_has_ended(expert->wish)) {
+        uint8_t metadata[HIVEI_EXPERT_METADATA_BYTES];
+        const hive_bundle bundle = hivei_expert_bundle(expert, metadata);
+        hive_donor_give(expert->donor, &bundle, NULL);
+        hivei_op_clear(&expert->wish);
+    }
+    if (expert->donor && !expert->wish) {
+        expert->wish = hivei_grid_watch(expert->host, hive_donor_next(expert->donor));
+    }
+}
+
+// -- Opening and closing --
+
+static uint64_t hivei_expert_hash_forms(hive_tensors state, const hive_expert_host_config *config) {
+    uint64_t hash = hivei_mix(hivei_mix(config->input_width) + config->output_width);
+    for (size_t i = 0; i < state.count; i++) {
+        hive_bytes name = hivei_bytes_of_text(state.tensors[i].name);
+        uint8_t digest[32];
+        hive_sha256(digest, name.data, name.size);
+        // A sum, since tensors are matched by name.
+        hash += hivei_mix(hivei_mix(hivei_load64(digest) + state.tensors[i].count) +
+                          (uint64_t)state.tensors[i].dtype);
+    }
+    return hash;
+}
+
+// `host`, `path` and `name` are set. It needs no lock.
+static hive_status hivei_expert_open(hivei_expert *expert, const hive_expert *given,
+                                     const hive_expert_host_config *config, hive_error *error) {
+    const hive_allocator *allocator = &expert->host->node->allocator;
+    const hive_bundle state = {HIVEI_ZERO, given->state.tensors, given->state.count};
+    hive_bytes path = hivei_bytes_of_text(given->checkpoint);
+    expert->is_blank = true;
+    if (hivei_tensors_check_anywhere(state.tensors, state.tensor_count, error) != HIVE_OK) {
+        return error->status;
+    }
+    if (!hivei_owned_outline(allocator, &expert->state, &state)) {
+        return hivei_fail_memory(error);
+    }
+    for (size_t i = 0; i < state.tensor_count; i++) {
+        expert->state.tensors[i].data = state.tensors[i].data;
+        expert->state.tensors[i].device = state.tensors[i].device;
+    }
+    expert->forms = hivei_expert_hash_forms(given->state, config);
+    if (path.size == 0) {
+        return HIVE_OK;
+    }
+    expert->checkpoint = HIVEI_NEW(allocator, char, path.size + 1);
+    if (!expert->checkpoint) {
+        return hivei_fail_memory(error);
+    }
+    memcpy(expert->checkpoint, path.data, path.size);
+    return hivei_expert_resume(expert, error);
+}
+
+static hive_status hivei_expert_open_donor(hivei_expert *expert, hive_error *error) {
+    if (expert->state.bundle.tensor_count == 0) {
+        return HIVE_OK;
+    }
+    expert->donor = hive_donor_open(expert->host->node, expert->name.text, error);
+    if (!expert->donor) {
+        return error->status;
+    }
+    return hive_donor_set(expert->donor, !expert->is_blank, (double)expert->steps);
+}
+
+static void hivei_expert_drop_claim(hivei_expert *expert) {
+    for (size_t i = 0; i < HIVEI_MAX_RIVALS; i++) {
+        hivei_op_clear(&expert->yields[i]);
+    }
+    hivei_op_clear(&expert->download);
+    expert->stage = HIVEI_CLAIM_NONE;
+}
+
+static void hivei_expert_stop(hivei_expert *expert) {
+    hivei_expert_drop_claim(expert);
+    hivei_op_clear(&expert->wish);
+    hive_donor_close(expert->donor);
+    expert->donor = NULL;
+}
+
+// >>expert_takeover: keeps a host's records alive, and each expert on one host
+//
+//   a claim   asking the hosts that announce the expert to yield -> downloading -> serving
+//
+// A host claims each expert when it opens. One that has yielded still shares its state, and claims
+// the expert again once nobody announces it. If two come to serve one, as after a partition, that
+// with the higher id claims it. The state with the most steps goes on.
+
+#define HIVEI_GRID_RECORD_LIFETIME_MS 60000
+#define HIVEI_GRID_RENEWAL (20 * HIVEI_SECOND)
+#define HIVEI_GRID_RETRY (2 * HIVEI_SECOND)
+
+// A prefix of some of the host's cells.
+typedef struct {
+    uint64_t path;
+    bool is_due;
+    bool is_announced;
+    hive_op *announcement;
+    hive_op *listing; // of the other hosts, if the next coordinate is the last
+} hivei_hosted_prefix;
+
+typedef struct {
+    hivei_handle *host;
+    int axes;
+    hivei_expert *experts;
+    size_t expert_count;
+    hivei_hosted_prefix *prefixes; // the first is the root
+    size_t prefix_count;
+    uint64_t version;
+    hivei_timer timer;
+    bool is_renewal_due;
+} hivei_hosting;
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared here
+#define HIVEI_EACH_EXPERT(expert, hosting)                                                         \
+    for (hivei_expert *expert = (hosting)->experts;                                                \
+         expert != (hosting)->experts + (hosting)->expert_count; expert++)
+// NOLINTEND(bugprone-macro-parentheses)
+
+static hivei_expert *hivei_hosting_find(const hivei_hosting *hosting, uint64_t path) {
+    for (size_t i = 0; i < hosting->expert_count; i++) {
+        if (hosting->experts[i].path == path) {
+            return &hosting->experts[i];
+        }
+    }
+    return NULL;
+}
+
+// Finds it, or adds it.
+static hivei_hosted_prefix *hivei_hosting_prefix(hivei_hosting *hosting, uint64_t path) {
+    size_t index = 0;
+    while (index < hosting->prefix_count && hosting->prefixes[index].path != path) {
+        index++;
+    }
+    hosting->prefix_count += index == hosting->prefix_count;
+    hosting->prefixes[index].path = path;
+    return &hosting->prefixes[index];
+}
+
+static void hivei_hosting_set_serving(hivei_hosting *hosting, hivei_expert *expert, bool serving) {
+    if (expert->is_serving != serving) {
+        expert->is_serving = serving;
+        hosting->version++;
+        for (uint64_t path = hivei_path_parent(expert->path); path;
+             path = hivei_path_parent(path)) {
+            hivei_hosting_prefix(hosting, path)->is_due = true;
+        }
+    }
+}
+
+// -- Records --
+
+static void hivei_hosting_renewal_due(hivei_timer *timer) {
+    hivei_hosting *hosting = HIVEI_OWNER(timer, hivei_hosting, timer);
+    hosting->is_renewal_due = true;
+    hivei_handle_wake(hosting->host);
+}
+
+static void hivei_hosting_renew_in(hivei_hosting *hosting, int64_t delay) {
+    hivei_timer_start(&hosting->host->node->clock, &hosting->timer, delay,
+                      hivei_hosting_renewal_due);
+}
+
+static void hivei_hosting_announce(hivei_hosting *hosting, hivei_hosted_prefix *prefix) {
+    hivei_grid_offer offer = HIVEI_ZERO;
+    offer.version = hosting->version;
+    offer.axes = hosting->axes;
+    int length = hivei_path_length(prefix->path);
+    HIVEI_EACH_EXPERT (expert, hosting) {
+        uint64_t next = expert->path >> HIVEI_AXIS_BITS * (hosting->axes - length - 1);
+        if (expert->is_serving && hivei_path_parent(next) == prefix->path) {
+            hivei_coordinates_add(&offer.coordinates, hivei_path_last(next));
+        }
+    }
+    prefix->is_due = false;
+    bool was_announced = prefix->is_announced;
+    prefix->is_announced = !hivei_coordinates_are_empty(&offer.coordinates);
+    if (!prefix->is_announced && !was_announced) {
+        return;
+    }
+    uint8_t value[HIVE_MAX_ANNOUNCEMENT_BYTES];
+    hive_writer writer = hive_writer_make(value, sizeof value);
+    hivei_grid_offer_wire(hivei_writing(&writer), &offer);
+    hive_op *op =
+        hive_announce(hosting->host->node, hivei_grid_key(hosting->host, prefix->path).text, value,
+                      writer.size, HIVEI_GRID_RECORD_LIFETIME_MS);
+    prefix->announcement = hivei_grid_watch(hosting->host, op);
+}
+
+// The root goes last, so that a caller who sees its version finds all the rest.
+static void hivei_hosting_work_on_records(hivei_hosting *hosting) {
+    bool is_busy = false;
+    for (size_t i = hosting->prefix_count; i-- > 0;) {
+        hivei_hosted_prefix *prefix = &hosting->prefixes[i];
+        if (hivei_grid_op_has_ended(prefix->announcement)) {
+            if (prefix->announcement->outcome.status != HIVE_OK) {
+                hosting->version++;
+                hivei_hosting_renew_in(hosting, HIVEI_GRID_RETRY);
+            }
+            hivei_op_clear(&prefix->announcement);
+        }
+        if (prefix->is_due && !prefix->announcement && (i > 0 || !is_busy)) {
+            hivei_hosting_announce(hosting, prefix);
+        }
+        is_busy |= prefix->announcement != NULL;
+    }
+}
+
+// -- Claims --
+
+static bool hivei_hosting_is_rival(const hivei_hosting *hosting, const hivei_expert *expert,
+                                   const hive_announcement *other) {
+    int order = memcmp(&other->id, &hosting->host->node->identity.id, sizeof other->id);
+    hivei_grid_offer offer = HIVEI_ZERO;
+    return (expert->is_serving ? order < 0 : order != 0) && hivei_grid_offer_read(other, &offer) &&
+           offer.axes == hosting->axes &&
+           hivei_coordinates_have(&offer.coordinates, hivei_path_last(expert->path));
+}
+
+static hive_op *hivei_expert_ask_to_yield(const hivei_expert *expert,
+                                          const hive_announcement *rival) {
+    const hivei_expert_request request = {HIVEI_EXPERT_YIELD, expert->path, expert->forms,
+                                          HIVE_CODEC_NONE, 0};
+    const hive_call_options options = {&rival->id, rival->address, HIVEI_EXPERT_ANSWER_TIMEOUT_MS,
+                                       HIVEI_EXPERT_CALL_OVERHEAD};
+    const hive_tensors none = HIVEI_ZERO;
+    return hivei_grid_watch(expert->host, hivei_expert_call(expert->host, request, none, &options));
+}
+
+static void hivei_hosting_consider_claim(hivei_hosting *hosting, hivei_expert *expert,
+                                         const hive_op *listing) {
+    size_t count = 0;
+    const hive_announcement *listed = hive_announcements(listing, &count);
+    size_t rivals = 0;
+    for (size_t i = 0; i < count && rivals < HIVEI_MAX_RIVALS; i++) {
+        if (hivei_hosting_is_rival(hosting, expert, &listed[i])) {
+            if (expert->has_claimed && !expert->is_serving) {
+                return;
+            }
+            expert->yields[rivals++] = hivei_expert_ask_to_yield(expert, &listed[i]);
+        }
+    }
+    if (rivals > 0 || !expert->is_serving) {
+        expert->stage = HIVEI_CLAIM_ASKING;
+        expert->has_claimed = true;
+    }
+}
+
+static void hivei_hosting_work_on_listing(hivei_hosting *hosting, hivei_hosted_prefix *prefix) {
+    if (!hivei_grid_op_has_ended(prefix->listing)) {
+        return;
+    }
+    const hive_error *outcome = &prefix->listing->outcome;
+    if (outcome->status != HIVE_OK) {
+        hivei_log(hosting->host->node, HIVE_LOG_INFO, "waiting for the swarm, to serve %s: %s",
+                  hosting->host->name, outcome->message);
+        hivei_hosting_renew_in(hosting, HIVEI_GRID_RETRY);
+    }
+    HIVEI_EACH_EXPERT (expert, hosting) {
+        if (outcome->status == HIVE_OK && hivei_path_parent(expert->path) == prefix->path &&
+            expert->stage == HIVEI_CLAIM_NONE) {
+            hivei_hosting_consider_claim(hosting, expert, prefix->listing);
+        }
+    }
+    hivei_op_clear(&prefix->listing);
+}
+
+static void hivei_hosting_serve(hivei_hosting *hosting, hivei_expert *expert) {
+    hivei_expert_drop_claim(expert);
+    if (expert->is_blank) {
+        expert->is_blank = false;
+        hivei_expert_note_change(expert);
+    }
+    if (!expert->is_serving) {
+        hivei_log(hosting->host->node, HIVE_LOG_INFO, "serving expert %s, from step %llu",
+                  expert->name.text, (unsigned long long)expert->steps);
+    }
+    hivei_hosting_set_serving(hosting, expert, true);
+}
+
+// HIVE_PENDING until all have answered. One that is gone has as good as yielded.
+static hive_status hivei_expert_read_yields(hivei_expert *expert, hive_error *error) {
+    expert->rival_steps = 0;
+    for (size_t i = 0; i < HIVEI_MAX_RIVALS; i++) {
+        const hive_op *yield = expert->yields[i];
+        hive_status status = yield ? yield->outcome.status : HIVE_E_NOT_FOUND;
+        if (status == HIVE_PENDING || status == HIVE_E_LAYOUT) {
+            return hivei_fail(error, status, "expert %s: %s", expert->name.text,
+                              hive_op_message(yield));
+        }
+        if (status == HIVE_OK) {
+            hive_reader reader = hivei_reader_of(hive_op_bundle(yield)->metadata);
+            uint64_t steps = hive_read_uint(&reader);
+            expert->rival_steps = HIVEI_MAX(expert->rival_steps, steps);
+        }
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_hosting_end_asking(hivei_hosting *hosting, hivei_expert *expert,
+                                            hive_error *error) {
+    hive_node *node = hosting->host->node;
+    hive_status status = hivei_expert_read_yields(expert, error);
+    if (status == HIVE_PENDING) {
+        return HIVE_OK;
+    }
+    hivei_expert_drop_claim(expert);
+    if (status != HIVE_OK) {
+        return status;
+    }
+    uint64_t lesser = HIVEI_MIN(expert->steps, expert->rival_steps);
+    if (lesser > 0 && (expert->is_serving || expert->steps > expert->rival_steps)) {
+        hivei_log(node, HIVE_LOG_WARNING,
+                  "two hosts have trained expert %s; the state at step %llu is discarded",
+                  expert->name.text, (unsigned long long)lesser);
+    }
+    if (!expert->donor || (expert->is_serving && expert->steps >= expert->rival_steps)) {
+        hivei_hosting_serve(hosting, expert);
+        return HIVE_OK;
+    }
+    hivei_hosting_set_serving(hosting, expert, false);
+    expert->download =
+        hivei_grid_watch(hosting->host, hive_download(node, expert->name.text, NULL));
+    expert->stage = expert->download ? HIVEI_CLAIM_DOWNLOADING : HIVEI_CLAIM_NONE;
+    return HIVE_OK;
+}
+
+// It never serves less than it knows another to hold.
+static hive_status hivei_hosting_end_download(hivei_hosting *hosting, hivei_expert *expert,
+                                              hive_error *error) {
+    const hive_bundle *state = hive_op_bundle(expert->download);
+    hive_status status = HIVE_OK;
+    if (state && (expert->is_blank || expert->is_torn ||
+                  hivei_expert_steps_in(expert, state) > expert->steps)) {
+        status = hivei_expert_load(expert, state, error);
+        hivei_expert_note_change(expert);
+    }
+    bool has_asked_all = state || expert->download->outcome.status == HIVE_E_NOT_FOUND;
+    if (status == HIVE_OK && has_asked_all && expert->steps >= expert->rival_steps) {
+        hivei_hosting_serve(hosting, expert);
+    } else if (status == HIVE_OK) {
+        hivei_log(hosting->host->node, HIVE_LOG_WARNING, "expert %s waits for its newest state: %s",
+                  expert->name.text,
+                  state ? "an older one came" : hive_op_message(expert->download));
+    }
+    if (!expert->is_torn) { // or else the next op writes it again
+        hivei_expert_drop_claim(expert);
+    }
+    return status;
+}
+
+// Answers a YIELD.
+static hive_status hivei_hosting_yield(hivei_hosting *hosting, hivei_expert *expert, uint64_t forms,
+                                       const hive_id *asker, hive_error *error) {
+    if (forms != expert->forms) {
+        return hivei_fail(error, HIVE_E_LAYOUT,
+                          "it serves that expert with other widths or tensors");
+    }
+    hivei_log(hosting->host->node, HIVE_LOG_WARNING, "peer %s takes expert %s over, at step %llu",
+              hivei_id_text(asker).text, expert->name.text, (unsigned long long)expert->steps);
+    hivei_expert_drop_claim(expert);
+    hivei_hosting_set_serving(hosting, expert, false);
+    return HIVE_OK;
+}
+
+// -- The whole --
+
+static void hivei_hosting_renew(hivei_hosting *hosting) {
+    hivei_handle *host = hosting->host;
+    hosting->is_renewal_due = false;
+    hivei_hosting_renew_in(hosting, HIVEI_GRID_RENEWAL);
+    for (size_t i = 0; i < hosting->prefix_count; i++) {
+        hivei_hosted_prefix *prefix = &hosting->prefixes[i];
+        prefix->is_due = true;
+        if (!prefix->listing && hivei_path_length(prefix->path) == hosting->axes - 1) {
+            prefix->listing = hivei_grid_watch(
+                host, hive_list(host->node, hivei_grid_key(host, prefix->path).text, true));
+        }
+    }
+}
+
+// Claims go on only while the host's op is pending, and a failure is that op's.
+static hive_status hivei_hosting_work_on_claims(hivei_hosting *hosting, hive_error *error) {
+    HIVEI_EACH_EXPERT (expert, hosting) {
+        hivei_expert_give(expert);
+        if (expert->stage == HIVEI_CLAIM_ASKING &&
+            hivei_hosting_end_asking(hosting, expert, error) != HIVE_OK) {
+            return error->status;
+        }
+        if (hivei_grid_op_has_ended(expert->download) &&
+            hivei_hosting_end_download(hosting, expert, error) != HIVE_OK) {
+            return error->status;
+        }
+    }
+    return HIVE_OK;
+}
+
+static void hivei_hosting_work_on_listings(hivei_hosting *hosting) {
+    if (hosting->is_renewal_due) {
+        hivei_hosting_renew(hosting);
+    }
+    for (size_t i = 0; i < hosting->prefix_count && hosting->host->op; i++) {
+        hivei_hosting_work_on_listing(hosting, &hosting->prefixes[i]);
+    }
+}
+
+static void hivei_hosting_stop(hivei_hosting *hosting) {
+    hivei_timer_stop(&hosting->timer);
+    for (size_t i = 0; i < hosting->prefix_count; i++) {
+        hivei_op_clear(&hosting->prefixes[i].announcement);
+        hivei_op_clear(&hosting->prefixes[i].listing);
+    }
+    for (size_t i = 0; i < hosting->expert_count; i++) {
+        hivei_expert_stop(&hosting->experts[i]);
+    }
+}
+
+// >>expert_queue: the calls that wait at a host, and the batches that it joins from them
+//
+//   a call   waiting -> in the batch -> waiting, if rows are left | replying
+
+enum {
+    HIVEI_EXPERT_PULLS = 8,
+    HIVEI_EXPERT_SERVICE_QUEUE = 1024,
+    HIVEI_REMEMBERED_BACKWARDS = 16384
+};
+
+typedef struct hivei_expert_queue hivei_expert_queue;
+
+typedef struct {
+    hivei_list item;
+    hivei_expert_queue *queue;
+    hive_op *request;
+    hivei_expert_request asked;
+    hivei_expert *expert;
+    size_t bytes; // that it counts against the queue's
+    size_t rows;
+    size_t done_rows;
+    size_t batch_rows;
+    float *results;
+    hive_op *reply;
+} hivei_expert_job;
+
+struct hivei_expert_queue {
+    hivei_hosting hosting;
+    size_t input_width;
+    size_t output_width;
+    size_t most_batch_rows;
+    size_t most_bytes;
+
+    hive_service *service;
+    hive_op *pulls[HIVEI_EXPERT_PULLS];
+    hivei_list waiting;
+    hivei_list in_batch;
+    hivei_list replying;
+    size_t bytes;
+    hive_expert_batch batch;
+    hivei_buffer batch_memory;
+    uint64_t backward_ids[HIVEI_REMEMBERED_BACKWARDS]; // the latest that were acted on
+    size_t backward_count;
+};
+
+static bool hivei_expert_job_is_backward(const hivei_expert_job *job) {
+    return job->asked.kind == HIVEI_EXPERT_BACKWARD;
+}
+
+static size_t hivei_expert_job_result_width(const hivei_expert_job *job) {
+    return hivei_expert_job_is_backward(job) ? job->queue->input_width : job->queue->output_width;
+}
+
+static void hivei_expert_job_free(hivei_expert_job *job) {
+    const hive_allocator *allocator = &job->request->node->allocator;
+    hivei_list_remove(&job->item);
+    job->queue->bytes -= job->bytes;
+    hivei_op_free(job->reply);
+    hivei_op_free(job->request);
+    hivei_release(allocator, job->results);
+    hivei_release(allocator, job);
+}
+
+static void hivei_expert_job_refuse(hivei_expert_job *job, const hive_error *refusal) {
+    hive_refuse(job->request, refusal->status, refusal->message);
+    hivei_expert_job_free(job);
+}
+
+static void hivei_expert_job_replied(hive_op *reply) {
+    hivei_expert_job_free((hivei_expert_job *)reply->user);
+}
+
+static void hivei_expert_job_reply(hivei_expert_job *job, const hive_bundle *reply) {
+    hivei_list_append(&job->queue->replying, &job->item);
+    job->reply = hivei_op_then(hive_reply(job->request, reply), hivei_expert_job_replied, job);
+    if (!job->reply) {
+        hivei_expert_job_free(job);
+    }
+}
+
+// -- Taking calls --
+
+static hive_status hivei_expert_fail_absent(hive_error *error) {
+    return hivei_fail(error, HIVE_E_NOT_FOUND, "it doesn't serve that expert");
+}
+
+// Drops those that were cancelled, and those whose expert has gone to another host.
+static void hivei_expert_queue_prune(hivei_expert_queue *queue) {
+    HIVEI_EACH (job, &queue->waiting, hivei_expert_job, item) {
+        if (!job->expert->is_serving || hive_request_time_left_ms(job->request) == 0) {
+            hive_error refusal;
+            hivei_expert_fail_absent(&refusal);
+            hivei_expert_job_refuse(job, &refusal);
+        }
+    }
+}
+
+static hive_status hivei_expert_job_check(hivei_expert_job *job, hive_error *error) {
+    const hivei_expert_queue *queue = job->queue;
+    const hive_node *node = job->request->node;
+    const hive_bundle *bundle = hive_op_bundle(job->request);
+    bool is_backward = hivei_expert_job_is_backward(job);
+    if (bundle->tensor_count != (is_backward ? 2 : 1) || bundle->tensors[0].dimensions != 2 ||
+        bundle->tensors[0].count == 0) {
+        return hivei_fail(error, HIVE_E_FORMAT, "the request is malformed");
+    }
+    if (job->asked.output_width != queue->output_width) {
+        return hivei_fail(error, HIVE_E_LAYOUT, "its output_width is %zu, not %zu",
+                          queue->output_width, job->asked.output_width);
+    }
+    job->rows = (size_t)bundle->tensors[0].shape[0];
+    hive_status status =
+        hivei_rows_check(node, "inputs", &bundle->tensors[0], job->rows, queue->input_width, error);
+    return status == HIVE_OK && is_backward
+               ? hivei_rows_check(node, "gradients", &bundle->tensors[1], job->rows,
+                                  queue->output_width, error)
+               : status;
+}
+
+static hive_status hivei_expert_job_enqueue(hivei_expert_job *job, hive_error *error) {
+    hivei_expert_queue *queue = job->queue;
+    uint64_t result_bytes =
+        (uint64_t)job->rows * hivei_expert_job_result_width(job) * sizeof(float);
+    uint64_t bytes =
+        (uint64_t)job->rows * (queue->input_width + queue->output_width) * sizeof(float) +
+        (hivei_expert_job_is_backward(job) ? result_bytes : 0) + HIVEI_EXPERT_CALL_OVERHEAD;
+    if (bytes > queue->most_bytes - queue->bytes) {
+        hivei_expert_queue_prune(queue);
+    }
+    if (bytes > queue->most_bytes - queue->bytes) {
+        return hivei_fail(
+            error, HIVE_E_LIMIT,
+            "the host is full: the call takes %llu bytes, and its queue_bytes leave %zu",
+            (unsigned long long)bytes, queue->most_bytes - queue->bytes);
+    }
+    job->results =
+        (float *)hivei_allocate_raw(&job->request->node->allocator, (size_t)result_bytes);
+    if (!job->results) {
+        return hivei_fail_memory(error);
+    }
+    job->bytes = (size_t)bytes;
+    queue->bytes += job->bytes;
+    hivei_list_append(&queue->waiting, &job->item);
+    return HIVE_OK;
+}
+
+static hive_status hivei_expert_job_yield(hivei_expert_job *job, hive_error *error) {
+    if (hivei_hosting_yield(&job->queue->hosting, job->expert, job->asked.id,
+                            hive_op_peer(job->request), error) != HIVE_OK) {
+        return error->status;
+    }
+    uint8_t metadata[16];
+    hive_writer writer = hive_writer_make(metadata, sizeof metadata);
+    hive_write_uint(&writer, job->expert->steps);
+    const hive_bundle reply = {hivei_written(&writer), NULL, 0};
+    hivei_expert_queue_prune(job->queue);
+    hivei_expert_job_reply(job, &reply);
+    return HIVE_OK;
+}
+
+static hive_status hivei_expert_job_start(hivei_expert_job *job, hive_error *error) {
+    hive_reader reader = hivei_reader_of(hive_op_bundle(job->request)->metadata);
+    if (!hivei_expert_request_wire(hivei_reading(&reader), &job->asked) ||
+        hive_request_time_left_ms(job->request) == 0) {
+        return hivei_fail(error, HIVE_E_FORMAT, "the request is malformed");
+    }
+    if (job->asked.kind == HIVEI_EXPERT_PING) {
+        hivei_expert_job_reply(job, NULL);
+        return HIVE_OK;
+    }
+    job->expert = hivei_hosting_find(&job->queue->hosting, job->asked.path);
+    if (!job->expert || !job->expert->is_serving) {
+        return hivei_expert_fail_absent(error);
+    }
+    if (job->asked.kind == HIVEI_EXPERT_YIELD) {
+        return hivei_expert_job_yield(job, error);
+    }
+    return hivei_expert_job_check(job, error) == HIVE_OK ? hivei_expert_job_enqueue(job, error)
+                                                         : error->status;
+}
+
+static void hivei_expert_queue_take(hivei_expert_queue *queue, hive_op *request) {
+    hivei_expert_job *job =
+        hive_op_bundle(request) ? HIVEI_NEW(&request->node->allocator, hivei_expert_job, 1) : NULL;
+    if (!job) {
+        hivei_op_free(request);
+        return;
+    }
+    job->queue = queue;
+    job->request = request;
+    hive_error refusal;
+    if (hivei_expert_job_start(job, &refusal) != HIVE_OK) {
+        hivei_expert_job_refuse(job, &refusal);
+    }
+}
+
+static void hivei_expert_queue_pull(hivei_expert_queue *queue) {
+    for (size_t i = 0; i < HIVEI_EXPERT_PULLS; i++) {
+        hive_op **pull = &queue->pulls[i];
+        while (!*pull || !hivei_op_pending(*pull)) {
+            if (*pull) {
+                hivei_expert_queue_take(queue, *pull);
+            }
+            *pull = hivei_grid_watch(queue->hosting.host, hive_service_next(queue->service, 0));
+            if (!hive_op_bundle(*pull)) {
+                break;
+            }
+        }
+    }
+}
+
+// -- Batches --
+
+// False if it has been acted on before.
+static bool hivei_expert_queue_remember(hivei_expert_queue *queue, const hivei_expert_job *job) {
+    uint64_t caller = hivei_load64(hive_op_peer(job->request)->bytes);
+    uint64_t id = hivei_mix(hivei_mix(job->asked.id ^ caller) + job->asked.path);
+    size_t known = HIVEI_MIN(queue->backward_count, (size_t)HIVEI_REMEMBERED_BACKWARDS);
+    for (size_t i = 0; i < known; i++) {
+        if (queue->backward_ids[i] == id) {
+            return false;
+        }
+    }
+    queue->backward_ids[queue->backward_count++ % HIVEI_REMEMBERED_BACKWARDS] = id;
+    return true;
+}
+
+static bool hivei_expert_job_fits_batch(const hivei_expert_job *job) {
+    const hivei_expert_job *first = HIVEI_FIRST(&job->queue->in_batch, hivei_expert_job, item);
+    return !first || (job->expert == first->expert && job->asked.kind == first->asked.kind);
+}
+
+// The oldest call, and those that wait for the same expert and direction. Returns their rows.
+static size_t hivei_expert_queue_choose(hivei_expert_queue *queue) {
+    size_t rows = 0;
+    hivei_expert_queue_prune(queue);
+    HIVEI_EACH (job, &queue->waiting, hivei_expert_job, item) {
+        size_t room = queue->most_batch_rows - rows;
+        size_t left = job->rows - job->done_rows;
+        // Only a call that no batch can hold is cut.
+        if (!hivei_expert_job_fits_batch(job) || (rows > 0 && left > room)) {
+            continue;
+        }
+        if (hivei_expert_job_is_backward(job) && job->done_rows == 0 &&
+            !hivei_expert_queue_remember(queue, job)) {
+            const hive_error refusal = {HIVE_E_DENIED, "it has had that backward pass already"};
+            hivei_expert_job_refuse(job, &refusal);
+            continue;
+        }
+        job->batch_rows = HIVEI_MIN(left, room);
+        rows += job->batch_rows;
+        hivei_list_append(&queue->in_batch, &job->item);
+    }
+    return rows;
+}
+
+// Joins the batch's rows of one tensor of its calls, and returns where they end.
+static float *hivei_expert_queue_join(const hivei_expert_queue *queue, size_t tensor, size_t width,
+                                      float *joined) {
+    HIVEI_EACH (job, &queue->in_batch, hivei_expert_job, item) {
+        const float *values = (const float *)hive_op_bundle(job->request)->tensors[tensor].data;
+        memcpy(joined, values + job->done_rows * width, job->batch_rows * width * sizeof(float));
+        joined += job->batch_rows * width;
+    }
+    return joined;
+}
+
+// HIVE_PENDING if no call waits.
+static hive_status hivei_expert_queue_begin_batch(hivei_expert_queue *queue, hive_error *error) {
+    hive_expert_batch *batch = &queue->batch;
+    size_t rows = hivei_expert_queue_choose(queue);
+    hivei_expert_job *first = HIVEI_FIRST(&queue->in_batch, hivei_expert_job, item);
+    if (!first) {
+        return HIVE_PENDING;
+    }
+    bool is_backward = hivei_expert_job_is_backward(first);
+    size_t width = queue->input_width * (is_backward ? 2 : 1) + queue->output_width;
+    float *memory = (float *)(void *)hivei_buffer_reserve(
+        &first->request->node->allocator, &queue->batch_memory, rows * width * sizeof(float));
+    if (!memory) {
+        hivei_fail_memory(error);
+        HIVEI_EACH (job, &queue->in_batch, hivei_expert_job, item) {
+            hivei_expert_job_refuse(job, error);
+        }
+        return HIVE_E_MEMORY;
+    }
+    batch->expert = (size_t)(first->expert - queue->hosting.experts);
+    batch->rows = rows;
+    batch->inputs = memory;
+    memory = hivei_expert_queue_join(queue, 0, queue->input_width, memory);
+    batch->gradients = is_backward ? memory : NULL;
+    batch->results =
+        is_backward ? hivei_expert_queue_join(queue, 1, queue->output_width, memory) : memory;
+    // As NaNs, so that results which are never written can't pass on another caller's.
+    memset(batch->results, 0xff, rows * hivei_expert_job_result_width(first) * sizeof(float));
+    if (is_backward) {
+        first->expert->steps++;
+        hivei_expert_note_change(first->expert);
+    }
+    return HIVE_OK;
+}
+
+// False if they are not finite.
+static bool hivei_expert_job_take_results(hivei_expert_job *job, const float *results) {
+    size_t width = hivei_expert_job_result_width(job);
+    hive_error refusal;
+    if (hivei_rows_check_finite(job->request->node, "expert's results", results,
+                                job->batch_rows * width, &refusal) != HIVE_OK) {
+        hivei_expert_job_refuse(job, &refusal);
+        return false;
+    }
+    memcpy(job->results + job->done_rows * width, results, job->batch_rows * width * sizeof(float));
+    job->done_rows += job->batch_rows;
+    if (job->done_rows < job->rows) {
+        hivei_list_append(&job->queue->waiting, &job->item);
+        return true;
+    }
+    const int64_t shape[] = {(int64_t)job->rows, (int64_t)width};
+    const hive_tensor tensor = hivei_rows_tensor(job->results, shape, job->asked.codec);
+    const hive_bundle reply = {HIVEI_ZERO, &tensor, 1};
+    hivei_expert_job_reply(job, &reply);
+    return true;
+}
+
+static void hivei_expert_queue_end_batch(hivei_expert_queue *queue) {
+    const float *results = queue->batch.results;
+    HIVEI_EACH (job, &queue->in_batch, hivei_expert_job, item) {
+        hivei_expert *expert = job->expert;
+        size_t count = job->batch_rows * hivei_expert_job_result_width(job);
+        expert->has_diverged = !hivei_expert_job_take_results(job, results);
+        results += count;
+    }
+}
+
+static void hivei_expert_queue_stop(hivei_expert_queue *queue) {
+    const hive_error refusal = {HIVE_E_PEER_LOST, "the host has stopped"};
+    hivei_list *lists[] = {&queue->waiting, &queue->in_batch, &queue->replying};
+    for (size_t i = 0; i < HIVEI_COUNT(lists); i++) {
+        HIVEI_EACH (job, lists[i], hivei_expert_job, item) {
+            hivei_expert_job_refuse(job, &refusal);
+        }
+    }
+    for (size_t i = 0; i < HIVEI_EXPERT_PULLS; i++) {
+        hivei_op_clear(&queue->pulls[i]);
+    }
+    hive_service_close(queue->service);
+}
+
+// >>expert_host: the handle that serves experts
+
+#define HIVEI_DEFAULT_EXPERT_QUEUE_BYTES (1024 * HIVEI_MIB)
+
+enum {
+    HIVEI_MAX_HOSTED_EXPERTS = 256,
+    HIVEI_DEFAULT_BATCH_ROWS = 4096
+};
+
+struct hive_expert_host {
+    hivei_handle base;
+    hivei_expert_queue queue;
+};
+
+typedef struct {
+    hive_op op;
+    hive_expert_batch batch;
+} hivei_expert_host_op;
+
+static void hivei_expert_host_work_on_op(hive_expert_host *host) {
+    hivei_expert_host_op *op = (hivei_expert_host_op *)host->base.op;
+    hive_error error;
+    hive_status status = hivei_hosting_work_on_claims(&host->queue.hosting, &error);
+    status = status == HIVE_OK ? hivei_expert_queue_begin_batch(&host->queue, &error) : status;
+    if (status == HIVE_OK) {
+        op->batch = host->queue.batch;
+        hivei_op_succeed(&op->op);
+    } else if (status != HIVE_PENDING) {
+        hivei_op_fail(&op->op, &error);
+    }
+}
+
+static void hivei_expert_host_work(hivei_task *task) {
+    hive_expert_host *host = HIVEI_OWNER(task, hive_expert_host, base.task);
+    hivei_begin_nested(host->base.node);
+    hivei_expert_queue_pull(&host->queue);
+    hivei_hosting_work_on_listings(&host->queue.hosting);
+    if (host->base.op) {
+        hivei_expert_host_work_on_op(host);
+    }
+    hivei_hosting_work_on_records(&host->queue.hosting);
+    hivei_end_nested(host->base.node);
+}
+
+// -- Opening and closing --
+
+static hive_status hivei_expert_host_check(const hive_expert_host_config *config,
+                                           hive_error *error) {
+    HIVEI_REQUIRE_RANGE(error, config, axes, 0, HIVE_MAX_GRID_AXES);
+    HIVEI_REQUIRE_RANGE(error, config, expert_count, 1, HIVEI_MAX_HOSTED_EXPERTS);
+    HIVEI_REQUIRE_RANGE(error, config, input_width, 1, HIVEI_MAX_EXPERT_WIDTH);
+    HIVEI_REQUIRE_RANGE(error, config, output_width, 1, HIVEI_MAX_EXPERT_WIDTH);
+    hivei_require(error, config->experts != NULL, "`experts` is NULL");
+    return error->status;
+}
+
+static hive_status hivei_hosting_add(hivei_hosting *hosting, const hive_expert *given,
+                                     hive_error *error) {
+    uint64_t path = HIVEI_GRID_ROOT;
+    for (int axis = 0; axis < HIVE_MAX_GRID_AXES; axis++) {
+        hivei_require_range(error, "cell", given->cell[axis], 0, HIVEI_MAX_AXIS - 1);
+        hivei_require(error, axis < hosting->axes || given->cell[axis] == 0,
+                      "a `cell` has more coordinates than `axes`");
+        if (axis < hosting->axes && error->status == HIVE_OK) {
+            hivei_hosting_prefix(hosting, path);
+            path = hivei_path_extend(path, given->cell[axis]);
+        }
+    }
+    hivei_require(error, !hivei_hosting_find(hosting, path), "two experts have the same `cell`");
+    hivei_expert *expert = &hosting->experts[hosting->expert_count++];
+    expert->host = hosting->host;
+    expert->path = path;
+    expert->name = hivei_expert_name(hosting->host, path);
+    return error->status;
+}
+
+static hive_status hivei_hosting_open(hivei_hosting *hosting, const hive_expert_host_config *config,
+                                      hive_error *error) {
+    hive_node *node = hosting->host->node;
+    size_t count = config->expert_count;
+    hosting->axes = config->axes ? config->axes : 1;
+    hosting->version = hivei_random64(node);
+    hosting->experts = HIVEI_NEW(&node->allocator, hivei_expert, count);
+    hosting->prefixes =
+        HIVEI_NEW(&node->allocator, hivei_hosted_prefix, count * HIVE_MAX_GRID_AXES);
+    if (!hosting->experts || !hosting->prefixes) {
+        return hivei_fail_memory(error);
+    }
+    for (size_t i = 0; i < count && error->status == HIVE_OK; i++) {
+        hivei_hosting_add(hosting, &config->experts[i], error);
+    }
+    hivei_leave(node);
+    for (size_t i = 0; i < count && error->status == HIVE_OK; i++) {
+        hivei_expert_open(&hosting->experts[i], &config->experts[i], config, error);
+    }
+    hivei_enter(node);
+    return error->status;
+}
+
+static hive_status hivei_expert_host_go_online(hive_expert_host *host, hive_error *error) {
+    hivei_expert_queue *queue = &host->queue;
+    HIVEI_EACH_EXPERT (expert, &queue->hosting) {
+        if (hivei_expert_open_donor(expert, error) != HIVE_OK) {
+            return error->status;
+        }
+    }
+    hivei_method_name method = hivei_grid_key(&host->base, HIVEI_GRID_ROOT);
+    const hive_service_config service = {method.text, false, HIVEI_EXPERT_SERVICE_QUEUE,
+                                         queue->most_bytes};
+    queue->service = hive_service_open(host->base.node, &service, error);
+    if (!queue->service) {
+        return error->status;
+    }
+    hivei_hosting_renewal_due(&queue->hosting.timer);
+    return HIVE_OK;
+}
+
+static hive_status hivei_expert_host_start(hivei_handle *handle, const void *given,
+                                           hive_error *error) {
+    hive_expert_host *host = (hive_expert_host *)handle;
+    const hive_expert_host_config *config = (const hive_expert_host_config *)given;
+    hivei_expert_queue *queue = &host->queue;
+    handle->task.run = hivei_expert_host_work;
+    queue->hosting.host = handle;
+    queue->input_width = config->input_width;
+    queue->output_width = config->output_width;
+    queue->most_batch_rows =
+        config->batch_rows ? config->batch_rows : (size_t)HIVEI_DEFAULT_BATCH_ROWS;
+    queue->most_bytes =
+        config->queue_bytes ? config->queue_bytes : HIVEI_DEFAULT_EXPERT_QUEUE_BYTES;
+    if (hivei_expert_host_check(config, error) != HIVE_OK ||
+        hivei_hosting_open(&queue->hosting, config, error) != HIVE_OK) {
+        return error->status;
+    }
+    hivei_begin_nested(handle->node);
+    hive_status status = hivei_expert_host_go_online(host, error);
+    hivei_end_nested(handle->node);
+    return status;
+}
+
+static void hivei_expert_host_stop(hivei_handle *handle) {
+    hive_expert_host *host = (hive_expert_host *)handle;
+    hivei_begin_nested(handle->node);
+    hivei_expert_queue_stop(&host->queue);
+    hivei_hosting_stop(&host->queue.hosting);
+    hivei_end_nested(handle->node);
+}
+
+static void hivei_expert_host_destroy(hivei_handle *handle) {
+    const hive_allocator *allocator = &handle->node->allocator;
+    hivei_expert_queue *queue = &((hive_expert_host *)handle)->queue;
+    for (size_t i = 0; i < queue->hosting.expert_count; i++) {
+        hivei_owned_free(allocator, &queue->hosting.experts[i].state);
+        hivei_release(allocator, queue->hosting.experts[i].checkpoint);
+    }
+    hivei_release(allocator, queue->hosting.experts);
+    hivei_release(allocator, queue->hosting.prefixes);
+    hivei_buffer_free(allocator, &queue->batch_memory);
+}
+
+static const hivei_handle_kind hivei_expert_host_kind = {sizeof(hive_expert_host),
+                                                         "an",
+                                                         "expert host",
+                                                         HIVEI_MAX_GRID_NAME,
+                                                         false,
+                                                         hivei_expert_host_start,
+                                                         hivei_expert_host_stop,
+                                                         hivei_expert_host_destroy};
+
+// -- Ops --
+
+static void hivei_expert_host_op_stop(hive_op *op) {
+    hivei_handle_forget_op(op);
+}
+
+static const hivei_op_kind hivei_expert_host_op_kind = {sizeof(hivei_expert_host_op), NULL,
+                                                        hivei_expert_host_op_stop, NULL};
+
+static hive_status hivei_expert_host_accept(hivei_handle *handle, const void *arguments,
+                                            hive_error *error) {
+    (void)arguments, (void)error;
+    hivei_begin_nested(handle->node);
+    hivei_expert_queue_end_batch(&((hive_expert_host *)handle)->queue);
+    hivei_end_nested(handle->node);
+    return HIVE_OK;
+}
+
+// -- Public --
+
+hive_expert_host *hive_expert_host_open(hive_node *node, const hive_expert_host_config *config,
+                                        hive_error *error) {
+    return (hive_expert_host *)hivei_handle_open(node, &hivei_expert_host_kind,
+                                                 config ? config->name : NULL, config, error);
+}
+
+void hive_expert_host_close(hive_expert_host *host) {
+    hivei_handle_close(host);
+}
+
+hive_op *hive_expert_host_next(hive_expert_host *host) {
+    return hivei_handle_begin_op(host, &hivei_expert_host_op_kind, hivei_expert_host_accept, NULL);
+}
+
+const hive_expert_batch *hive_op_expert_batch(const hive_op *op) {
+    bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_expert_host_op_kind;
+    return known ? &((const hivei_expert_host_op *)op)->batch : NULL;
+}
+
+hive_status hive_expert_host_save(hive_expert_host *host, hive_error *error) {
+    if (!host) {
+        return hivei_fail(error, HIVE_E_INVALID, "`host` is NULL");
+    }
+    hive_node *node = host->base.node;
+    hivei_lock(node);
+    hive_status outcome = host->base.op ? hivei_handle_check_idle(&host->base, error) : HIVE_OK;
+    hivei_unlock(node);
+    if (outcome != HIVE_OK) {
+        return outcome;
+    }
+    HIVEI_EACH_EXPERT (expert, &host->queue.hosting) {
+        hivei_lock(node);
+        bool is_serving = expert->is_serving;
+        hivei_unlock(node);
+        hive_error failure;
+        if (hivei_expert_save(expert, is_serving, &failure) != HIVE_OK && outcome == HIVE_OK) {
+            outcome = hivei_fail(error, failure.status, "%s", failure.message);
+        }
+    }
+    return outcome == HIVE_OK ? hivei_fail(error, HIVE_OK, "ok") : outcome;
+}
+
+// >>expert_directory: what a caller knows of a grid, and which of its hosts answer
+//
+// It lists a prefix when a search first comes to it, and again, with no search waiting for that,
+// when it is used after a while or after the root has shown a change. A host that has failed is
+// passed over until it answers a ping.
+
+#define HIVEI_DIRECTORY_ROOT_AGE (10 * HIVEI_SECOND)
+#define HIVEI_DIRECTORY_PREFIX_AGE (60 * HIVEI_SECOND)
+#define HIVEI_DIRECTORY_PAUSE HIVEI_SECOND // for the root after a failure, and between pings
+
+enum {
+    HIVEI_MAX_KNOWN_HOSTS = 4096
+};
+
+typedef struct hivei_directory hivei_directory;
+
+typedef struct {
+    hivei_entry entry;
+    hivei_list item;
+    hivei_directory *directory;
+    hive_id id;
+    char address[64];
+    uint64_t version;
+    size_t users;
+    bool is_passed_over;
+    hive_op *ping;
+    int64_t next_ping;
+    uint64_t silences;  // pings that have failed
+    hive_error silence; // the last of those
+} hivei_known_host;
+
+typedef struct {
+    hivei_known_host *host;
+    hivei_coordinates coordinates;
+} hivei_known_offer;
+
+typedef struct {
+    hivei_entry entry;
+    hivei_list item;
+    hivei_directory *directory;
+    uint64_t path;
+    bool is_known;
+    hive_op *listing;
+    int64_t listed_at;
+    uint64_t changes_seen;
+    hivei_known_offer *offers; // in the order of the ids
+    size_t offer_count;
+    hivei_coordinates live;
+    uint64_t live_revision;
+} hivei_known_prefix;
+
+struct hivei_directory {
+    hivei_handle *grid; // is woken by whatever a search may wait for
+    int axes;
+    hivei_table hosts;
+    hivei_list host_list;
+    hivei_table prefixes;
+    hivei_list prefix_list;
+    size_t unknown_count;
+    uint64_t changes;   // that hosts have made to their records
+    uint64_t revision;  // of what is known here
+    bool is_troubled;   // since the root was last listed
+    hive_error problem; // the last with a listing
+};
+
+// -- Hosts --
+
+static void hivei_known_host_release(hivei_known_host *host) {
+    if (--host->users == 0) {
+        hivei_table_remove(&host->directory->hosts, &host->entry);
+        hivei_list_remove(&host->item);
+        hivei_op_free(host->ping);
+        hivei_release(&host->directory->grid->node->allocator, host);
+    }
+}
+
+// With one more user. NULL if there is no room.
+static hivei_known_host *hivei_directory_hold_host(hivei_directory *directory,
+                                                   const hive_announcement *listed) {
+    hivei_known_host *host = HIVEI_FIND(
+        &directory->hosts, hivei_bytes(&listed->id, sizeof listed->id), hivei_known_host, entry);
+    if (!host && directory->hosts.count < HIVEI_MAX_KNOWN_HOSTS) {
+        host = HIVEI_INSERT(&directory->grid->node->allocator, &directory->hosts, &listed->id,
+                            hivei_known_host, id);
+    }
+    if (host) {
+        host->directory = directory;
+        host->users++;
+        memcpy(host->address, listed->address, sizeof host->address);
+        hivei_list_append(&directory->host_list, &host->item);
+    }
+    return host;
+}
+
+static void hivei_known_host_pass_over(hivei_known_host *host, bool is_passed_over) {
+    host->is_passed_over = is_passed_over;
+    host->directory->is_troubled |= is_passed_over;
+    host->directory->revision++;
+}
+
+static void hivei_known_host_pinged(hive_op *ping) {
+    hivei_known_host *host = (hivei_known_host *)ping->user;
+    bool is_silent = ping->outcome.status != HIVE_OK;
+    hivei_known_host_pass_over(host, is_silent);
+    if (is_silent) {
+        host->silences++;
+        host->silence = ping->outcome;
+        host->next_ping = ping->node->clock.now + HIVEI_DIRECTORY_PAUSE;
+    }
+    hivei_op_clear(&host->ping);
+    hivei_handle_wake(host->directory->grid);
+}
+
+static void hivei_known_host_ping(hivei_known_host *host) {
+    const hivei_handle *grid = host->directory->grid;
+    if (!host->ping && grid->node->clock.now >= host->next_ping) {
+        const hivei_expert_request request = {HIVEI_EXPERT_PING, 0, 0, HIVE_CODEC_NONE, 0};
+        const hive_call_options options = {&host->id, host->address, HIVEI_EXPERT_ANSWER_TIMEOUT_MS,
+                                           HIVEI_EXPERT_CALL_OVERHEAD};
+        const hive_tensors none = HIVEI_ZERO;
+        host->ping = hivei_op_then(hivei_expert_call(grid, request, none, &options),
+                                   hivei_known_host_pinged, host);
+    }
+}
+
+static void hivei_directory_ping_those_passed_over(hivei_directory *directory) {
+    HIVEI_EACH (host, &directory->host_list, hivei_known_host, item) {
+        if (host->is_passed_over) {
+            hivei_known_host_ping(host);
+        }
+    }
+}
+
+// -- Prefixes --
+
+static void hivei_known_offers_free(const hivei_directory *directory, hivei_known_offer *offers,
+                                    size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        hivei_known_host_release(offers[i].host);
+    }
+    hivei_release(&directory->grid->node->allocator, offers);
+}
+
+static void hivei_known_prefix_add_offer(hivei_known_prefix *prefix,
+                                         const hive_announcement *listed) {
+    hivei_directory *directory = prefix->directory;
+    hivei_grid_offer offer = HIVEI_ZERO;
+    if (!hivei_grid_offer_read(listed, &offer)) {
+        return;
+    }
+    if (offer.axes != directory->axes) {
+        hivei_fail(&directory->problem, HIVE_E_LAYOUT, "the grid of peer %s has %d axes, not %d",
+                   hivei_id_text(&listed->id).text, offer.axes, directory->axes);
+        return;
+    }
+    hivei_known_host *host = hivei_directory_hold_host(directory, listed);
+    if (!host) {
+        return;
+    }
+    prefix->offers[prefix->offer_count].host = host;
+    prefix->offers[prefix->offer_count++].coordinates = offer.coordinates;
+    if (prefix->path == HIVEI_GRID_ROOT && host->version != offer.version) {
+        host->version = offer.version;
+        prefix->changes_seen = ++directory->changes;
+    }
+}
+
+// After a failure it keeps what it knew.
+static void hivei_known_prefix_take_listing(hivei_known_prefix *prefix) {
+    hivei_directory *directory = prefix->directory;
+    size_t count = 0;
+    const hive_announcement *listed = hive_announcements(prefix->listing, &count);
+    hivei_known_offer *offers =
+        HIVEI_NEW(&directory->grid->node->allocator, hivei_known_offer, count + 1);
+    if (!offers || hive_op_status(prefix->listing) != HIVE_OK) {
+        hivei_fail(&directory->problem, HIVE_E_UNREACHABLE, "%s",
+                   offers ? hive_op_message(prefix->listing) : "out of memory");
+        hivei_known_offers_free(directory, offers, 0);
+        prefix->changes_seen = UINT64_MAX;
+        return;
+    }
+    hivei_known_offer *former = prefix->offers;
+    size_t former_count = prefix->offer_count;
+    prefix->offers = offers;
+    prefix->offer_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        hivei_known_prefix_add_offer(prefix, &listed[i]);
+    }
+    hivei_known_offers_free(directory, former, former_count);
+}
+
+static void hivei_known_prefix_listed(hive_op *listing) {
+    hivei_known_prefix *prefix = (hivei_known_prefix *)listing->user;
+    hivei_directory *directory = prefix->directory;
+    hivei_begin_nested(listing->node);
+    hivei_known_prefix_take_listing(prefix);
+    hivei_end_nested(listing->node);
+    hivei_op_clear(&prefix->listing);
+    directory->unknown_count -= !prefix->is_known;
+    directory->revision++;
+    prefix->is_known = true;
+    hivei_handle_wake(directory->grid);
+}
+
+static bool hivei_known_prefix_is_stale(const hivei_known_prefix *prefix) {
+    const hivei_directory *directory = prefix->directory;
+    int64_t age = directory->grid->node->clock.now - prefix->listed_at;
+    bool is_root = prefix->path == HIVEI_GRID_ROOT;
+    if (prefix->changes_seen != directory->changes || (is_root && directory->is_troubled)) {
+        return age >= HIVEI_DIRECTORY_PAUSE;
+    }
+    return age >= (is_root ? HIVEI_DIRECTORY_ROOT_AGE : HIVEI_DIRECTORY_PREFIX_AGE);
+}
+
+static void hivei_known_prefix_list(hivei_known_prefix *prefix) {
+    hivei_directory *directory = prefix->directory;
+    hive_node *node = directory->grid->node;
+    prefix->listed_at = node->clock.now;
+    prefix->changes_seen = directory->changes;
+    directory->is_troubled &= prefix->path != HIVEI_GRID_ROOT;
+    hive_op *listing = hive_list(node, hivei_grid_key(directory->grid, prefix->path).text, true);
+    prefix->listing = hivei_op_then(listing, hivei_known_prefix_listed, prefix);
+}
+
+// NULL if no search has come to it.
+static hivei_known_prefix *hivei_directory_find(hivei_directory *directory, uint64_t path) {
+    hivei_known_prefix *prefix = HIVEI_FIND(&directory->prefixes, hivei_bytes(&path, sizeof path),
+                                            hivei_known_prefix, entry);
+    if (prefix && !prefix->listing && hivei_known_prefix_is_stale(prefix)) {
+        hivei_known_prefix_list(prefix);
+    }
+    return prefix;
+}
+
+// NULL if memory is out.
+static hivei_known_prefix *hivei_directory_visit(hivei_directory *directory, uint64_t path) {
+    hivei_known_prefix *prefix = hivei_directory_find(directory, path);
+    if (prefix) {
+        return prefix;
+    }
+    prefix = HIVEI_INSERT(&directory->grid->node->allocator, &directory->prefixes, &path,
+                          hivei_known_prefix, path);
+    if (prefix) {
+        prefix->directory = directory;
+        hivei_list_append(&directory->prefix_list, &prefix->item);
+        hivei_known_prefix_list(prefix);
+        prefix->is_known = !prefix->listing;
+        directory->unknown_count += !prefix->is_known;
+    }
+    return prefix;
+}
+
+// The next coordinates that any host serves which is not passed over.
+static const hivei_coordinates *hivei_known_prefix_live(hivei_known_prefix *prefix) {
+    if (prefix->live_revision == prefix->directory->revision) {
+        return &prefix->live;
+    }
+    prefix->live_revision = prefix->directory->revision;
+    memset(&prefix->live, 0, sizeof prefix->live);
+    for (size_t i = 0; i < prefix->offer_count; i++) {
+        const hivei_known_offer *offer = &prefix->offers[i];
+        for (size_t at = 0; at < sizeof prefix->live && !offer->host->is_passed_over; at++) {
+            prefix->live.bits[at] |= offer->coordinates.bits[at];
+        }
+    }
+    return &prefix->live;
+}
+
+// -- Experts --
+
+// For a cell that a search has just found. Of two, it is the one that will take the expert over.
+static hivei_known_host *hivei_directory_host_of(hivei_directory *directory, uint64_t path) {
+    const hivei_known_prefix *prefix = hivei_directory_find(directory, hivei_path_parent(path));
+    const hivei_known_offer *offer = &prefix->offers[prefix->offer_count - 1];
+    while (offer->host->is_passed_over ||
+           !hivei_coordinates_have(&offer->coordinates, hivei_path_last(path))) {
+        offer--;
+    }
+    return offer->host;
+}
+
+// What is the expert's own fault holds until its prefix is listed again.
+static void hivei_directory_note_failure(hivei_directory *directory, hivei_known_host *host,
+                                         uint64_t path, hive_status status) {
+    directory->is_troubled = true;
+    directory->revision++;
+    if (status != HIVE_E_LAYOUT && status != HIVE_E_NOT_FINITE && status != HIVE_E_NOT_FOUND) {
+        if (status == HIVE_E_LIMIT) { // it is full, and would answer a ping at once
+            host->next_ping = directory->grid->node->clock.now + HIVEI_DIRECTORY_PAUSE;
+        }
+        hivei_known_host_pass_over(host, true);
+        hivei_known_host_ping(host);
+        return;
+    }
+    hivei_known_prefix *prefix = hivei_directory_find(directory, hivei_path_parent(path));
+    for (size_t i = 0; prefix && i < prefix->offer_count; i++) {
+        if (prefix->offers[i].host == host) {
+            hivei_coordinates_remove(&prefix->offers[i].coordinates, hivei_path_last(path));
+        }
+    }
+}
+
+static void hivei_directory_close(hivei_directory *directory) {
+    const hive_allocator *allocator = &directory->grid->node->allocator;
+    HIVEI_EACH (prefix, &directory->prefix_list, hivei_known_prefix, item) {
+        hivei_list_remove(&prefix->item);
+        hivei_op_free(prefix->listing);
+        hivei_known_offers_free(directory, prefix->offers, prefix->offer_count);
+        hivei_release(allocator, prefix);
+    }
+    hivei_table_free(allocator, &directory->prefixes);
+    hivei_table_free(allocator, &directory->hosts);
+}
+
+// >>expert_search: finds a row's best live experts, by beam search
+//
+// An expert scores the sum of its coordinates' scores. Each axis extends the best k prefixes by
+// their live coordinates, and keeps the best k. On a full grid those are the best k of all.
+
+enum {
+    HIVEI_MAX_CHOSEN = 64
+};
+
+typedef struct {
+    uint64_t path;
+    double score;
+} hivei_choice;
+
+// The best first, and of equals the one that came first.
+typedef struct {
+    hivei_choice best[HIVEI_MAX_CHOSEN];
+    size_t count;
+    size_t width;
+} hivei_beam;
+
+static bool hivei_beam_has_room_for(const hivei_beam *beam, double score) {
+    return beam->count < beam->width || score > beam->best[beam->count - 1].score;
+}
+
+static void hivei_beam_add(hivei_beam *beam, hivei_choice choice) {
+    beam->count += beam->count < beam->width;
+    size_t place = beam->count - 1;
+    for (; place > 0 && beam->best[place - 1].score < choice.score; place--) {
+        beam->best[place] = beam->best[place - 1];
+    }
+    beam->best[place] = choice;
+}
+
+// A host may list a prefix under which it has nothing to offer any more.
+static bool hivei_search_leads_nowhere(hivei_directory *directory, uint64_t path) {
+    hivei_known_prefix *prefix =
+        hivei_path_length(path) < directory->axes ? hivei_directory_find(directory, path) : NULL;
+    return prefix && prefix->is_known &&
+           hivei_coordinates_are_empty(hivei_known_prefix_live(prefix));
+}
+
+// HIVE_PENDING if the prefix is being listed.
+static hive_status hivei_search_extend(hivei_directory *directory, hivei_choice from,
+                                       const float *scores, int size, hivei_beam *next) {
+    hivei_known_prefix *prefix = hivei_directory_visit(directory, from.path);
+    if (!prefix || !prefix->is_known) {
+        return prefix ? HIVE_PENDING : HIVE_E_MEMORY;
+    }
+    const hivei_coordinates *live = hivei_known_prefix_live(prefix);
+    for (int coordinate = 0; coordinate < size; coordinate++) {
+        const hivei_choice choice = {hivei_path_extend(from.path, coordinate),
+                                     from.score + (double)scores[coordinate]};
+        if (hivei_coordinates_have(live, coordinate) &&
+            hivei_beam_has_room_for(next, choice.score) &&
+            !hivei_search_leads_nowhere(directory, choice.path)) {
+            hivei_beam_add(next, choice);
+        }
+    }
+    return HIVE_OK;
+}
+
+// `found` comes with its width. HIVE_PENDING if it needs listings, all of which it has started.
+static hive_status hivei_search_row(hivei_directory *directory, const int *grid,
+                                    const float *scores, hivei_beam *found) {
+    const hivei_choice root = {HIVEI_GRID_ROOT, 0};
+    found->best[0] = root;
+    found->count = 1;
+    hive_status status = HIVE_OK;
+    for (int axis = 0; axis < directory->axes && status == HIVE_OK; axis++) {
+        hivei_choice beam[HIVEI_MAX_CHOSEN];
+        size_t count = found->count;
+        memcpy(beam, found->best, count * sizeof *beam);
+        found->count = 0;
+        for (size_t i = 0; i < count && status >= HIVE_OK; i++) {
+            hive_status outcome =
+                hivei_search_extend(directory, beam[i], scores, grid[axis], found);
+            status = outcome == HIVE_OK ? status : outcome;
+        }
+        scores += grid[axis];
+    }
+    return status;
+}
+
+// >>expert_dispatch: which rows go to which expert, and the arithmetic of a mixture
+
+#define HIVEI_LEAST_EXPONENT (-128.0)
+
+// Each row has k slots, for the experts that were chosen for it.
+typedef struct {
+    hivei_choice choice;
+    size_t slot; // counted over all rows
+} hivei_pick;
+
+// The picks of one expert, and the call that carries their rows.
+typedef struct {
+    uint64_t path;
+    size_t first;
+    size_t count;
+    hive_id id;
+    char address[64];
+    hivei_known_host *host; // held while the call is pending, if it is known
+    uint64_t silences;      // the host's, as the call began
+    hive_op *call;
+    bool has_answered;
+    hivei_owned_bundle reply;
+} hivei_expert_share;
+
+typedef struct {
+    hive_mixture_config config; // with its defaults filled in, and no name
+    size_t rows;
+    hivei_pick *picks; // in the order of their experts
+    size_t pick_count;
+    hivei_expert_share *shares;
+    size_t share_count;
+    float *inputs;    // a row for each pick
+    float *gradients; // likewise, in a backward pass
+    int32_t *experts; // these three by slot
+    float *weights;
+    double *terms; // scores, and in a backward pass their gradients
+} hivei_dispatch;
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared here
+#define HIVEI_EACH_SHARE(share, dispatch)                                                          \
+    for (hivei_expert_share *share = (dispatch)->shares;                                           \
+         share && share != (dispatch)->shares + (dispatch)->share_count; share++)
+// NOLINTEND(bugprone-macro-parentheses)
+
+static size_t hivei_grid_score_width(const int *grid) {
+    size_t width = 0;
+    for (int axis = 0; axis < HIVE_MAX_GRID_AXES; axis++) {
+        width += (size_t)grid[axis];
+    }
+    return width;
+}
+
+static size_t hivei_dispatch_slots(const hivei_dispatch *dispatch) {
+    return dispatch->rows * (size_t)dispatch->config.k;
+}
+
+static size_t hivei_dispatch_row(const hivei_dispatch *dispatch, size_t pick) {
+    return dispatch->picks[pick].slot / (size_t)dispatch->config.k;
+}
+
+// `config` and `rows` are set. False means out of memory.
+static bool hivei_dispatch_open(const hive_allocator *allocator, hivei_dispatch *dispatch,
+                                bool is_backward) {
+    size_t slots = hivei_dispatch_slots(dispatch) + 1;
+    size_t width = dispatch->config.input_width + (is_backward ? dispatch->config.output_width : 0);
+    dispatch->picks = HIVEI_NEW(allocator, hivei_pick, slots);
+    dispatch->experts = HIVEI_NEW(allocator, int32_t, slots);
+    dispatch->weights = HIVEI_NEW(allocator, float, slots);
+    dispatch->terms = HIVEI_NEW(allocator, double, slots);
+    dispatch->inputs = (float *)hivei_allocate_raw(allocator, slots * width * sizeof(float));
+    if (dispatch->inputs && is_backward) {
+        dispatch->gradients = dispatch->inputs + slots * dispatch->config.input_width;
+    }
+    return dispatch->picks && dispatch->experts && dispatch->weights && dispatch->terms &&
+           dispatch->inputs;
+}
+
+static void hivei_dispatch_free_shares(const hive_allocator *allocator, hivei_dispatch *dispatch) {
+    HIVEI_EACH_SHARE (share, dispatch) {
+        hivei_owned_free(allocator, &share->reply);
+    }
+    hivei_release(allocator, dispatch->shares);
+    dispatch->shares = NULL;
+    dispatch->share_count = 0;
+}
+
+static void hivei_dispatch_free(const hive_allocator *allocator, hivei_dispatch *dispatch) {
+    hivei_dispatch_free_shares(allocator, dispatch);
+    hivei_release(allocator, dispatch->picks);
+    hivei_release(allocator, dispatch->experts);
+    hivei_release(allocator, dispatch->weights);
+    hivei_release(allocator, dispatch->terms);
+    hivei_release(allocator, dispatch->inputs);
+}
+
+// -- Forward --
+
+static int hivei_pick_order(const void *left, const void *right) {
+    const hivei_pick *first = (const hivei_pick *)left;
+    const hivei_pick *second = (const hivei_pick *)right;
+    if (first->choice.path != second->choice.path) {
+        return first->choice.path < second->choice.path ? -1 : 1;
+    }
+    return (first->slot > second->slot) - (first->slot < second->slot);
+}
+
+// Makes the shares of the picks, and gathers their inputs. False means out of memory.
+static bool hivei_dispatch_group(const hive_allocator *allocator, hivei_dispatch *dispatch,
+                                 const float *inputs) {
+    const hivei_pick *picks = dispatch->picks;
+    size_t width = dispatch->config.input_width;
+    qsort(dispatch->picks, dispatch->pick_count, sizeof *picks, hivei_pick_order);
+    size_t count = 1;
+    for (size_t i = 1; i < dispatch->pick_count; i++) {
+        count += picks[i].choice.path != picks[i - 1].choice.path;
+    }
+    dispatch->shares = HIVEI_NEW(allocator, hivei_expert_share, count);
+    for (size_t i = 0; i < dispatch->pick_count && dispatch->shares; i++) {
+        dispatch->share_count += i == 0 || picks[i].choice.path != picks[i - 1].choice.path;
+        hivei_expert_share *share = &dispatch->shares[dispatch->share_count - 1];
+        share->path = picks[i].choice.path;
+        share->first = i - share->count++;
+        memcpy(dispatch->inputs + i * width, inputs + hivei_dispatch_row(dispatch, i) * width,
+               width * sizeof(float));
+    }
+    return dispatch->shares != NULL;
+}
+
+// For a value of at most 0.
+static double hivei_exp_of_negative(double value) {
+    double power = hivei_exp(HIVEI_MAX(value, HIVEI_LEAST_EXPONENT) / 64);
+    for (int squarings = 0; squarings < 6; squarings++) {
+        power *= power;
+    }
+    return power;
+}
+
+// The softmax of the scores of those who have answered, of whom there is at least one.
+static void hivei_dispatch_weigh_row(hivei_dispatch *dispatch, size_t first, size_t end) {
+    double greatest = -DBL_MAX;
+    double sum = 0;
+    for (size_t slot = first; slot < end; slot++) {
+        greatest =
+            dispatch->experts[slot] < 0 ? greatest : HIVEI_MAX(greatest, dispatch->terms[slot]);
+    }
+    for (size_t slot = first; slot < end; slot++) {
+        double *term = &dispatch->terms[slot];
+        *term = dispatch->experts[slot] < 0 ? 0 : hivei_exp_of_negative(*term - greatest);
+        sum += *term;
+    }
+    for (size_t slot = first; slot < end; slot++) {
+        dispatch->weights[slot] = (float)(dispatch->terms[slot] / sum);
+    }
+}
+
+// Notes in each slot who has answered.
+static void hivei_dispatch_name_answers(hivei_dispatch *dispatch) {
+    memset(dispatch->experts, 0xff, hivei_dispatch_slots(dispatch) * sizeof *dispatch->experts);
+    HIVEI_EACH_SHARE (share, dispatch) {
+        int32_t index = 0;
+        for (int axis = 0; axis < hivei_path_length(share->path); axis++) {
+            index = index * dispatch->config.grid[axis] + hivei_path_coordinate(share->path, axis);
+        }
+        for (size_t i = 0; i < share->count && share->has_answered; i++) {
+            dispatch->experts[dispatch->picks[share->first + i].slot] = index;
+        }
+    }
+}
+
+static const float *hivei_expert_share_row(const hivei_expert_share *share, size_t row,
+                                           size_t width) {
+    return (const float *)share->reply.tensors[0].data + row * width;
+}
+
+// Sums the replies by row, with their weights unless those are NULL.
+static void hivei_dispatch_sum(const hivei_dispatch *dispatch, const float *weights, size_t width,
+                               float *sums) {
+    memset(sums, 0, dispatch->rows * width * sizeof(float));
+    HIVEI_EACH_SHARE (share, dispatch) {
+        for (size_t i = 0; i < share->count && share->has_answered; i++) {
+            const float *values = hivei_expert_share_row(share, i, width);
+            float weight = weights ? weights[dispatch->picks[share->first + i].slot] : 1;
+            float *sum = sums + hivei_dispatch_row(dispatch, share->first + i) * width;
+            for (size_t at = 0; at < width; at++) {
+                sum[at] += weight * values[at];
+            }
+        }
+    }
+}
+
+static void hivei_dispatch_mix(hivei_dispatch *dispatch, float *outputs) {
+    size_t k = (size_t)dispatch->config.k;
+    for (size_t i = 0; i < dispatch->pick_count; i++) {
+        dispatch->terms[dispatch->picks[i].slot] = dispatch->picks[i].choice.score;
+    }
+    for (size_t row = 0; row < dispatch->rows; row++) {
+        hivei_dispatch_weigh_row(dispatch, row * k, (row + 1) * k);
+    }
+    hivei_dispatch_sum(dispatch, dispatch->weights, dispatch->config.output_width, outputs);
+}
+
+// -- Backward --
+
+// Gives the expert its weight's part of each row's gradient, and keeps that gradient's product
+// with the expert's output.
+static void hivei_dispatch_reverse_share(hivei_dispatch *dispatch,
+                                         const hivei_expert_share *answered,
+                                         const float *gradients) {
+    size_t width = dispatch->config.output_width;
+    hivei_expert_share *share = &dispatch->shares[dispatch->share_count++];
+    *share = *answered;
+    share->has_answered = false;
+    memset(&share->reply, 0, sizeof share->reply);
+    for (size_t i = 0; i < share->count; i++) {
+        size_t pick = share->first + i;
+        size_t slot = dispatch->picks[pick].slot;
+        const float *gradient = gradients + hivei_dispatch_row(dispatch, pick) * width;
+        const float *output = hivei_expert_share_row(answered, i, width);
+        double product = 0;
+        for (size_t at = 0; at < width; at++) {
+            dispatch->gradients[pick * width + at] = dispatch->weights[slot] * gradient[at];
+            product += (double)gradient[at] * (double)output[at];
+        }
+        dispatch->terms[slot] = product;
+    }
+}
+
+// Takes all that it needs of the forward pass. False means out of memory.
+static bool hivei_dispatch_reverse(const hive_allocator *allocator, hivei_dispatch *dispatch,
+                                   const hivei_dispatch *forward, const float *gradients) {
+    size_t k = (size_t)dispatch->config.k;
+    dispatch->shares = HIVEI_NEW(allocator, hivei_expert_share, forward->share_count + 1);
+    if (!dispatch->shares) {
+        return false;
+    }
+    dispatch->pick_count = forward->pick_count;
+    memcpy(dispatch->picks, forward->picks, forward->pick_count * sizeof *forward->picks);
+    memcpy(dispatch->weights, forward->weights, hivei_dispatch_slots(forward) * sizeof(float));
+    memcpy(dispatch->inputs, forward->inputs,
+           forward->pick_count * dispatch->config.input_width * sizeof(float));
+    HIVEI_EACH_SHARE (share, forward) {
+        if (share->has_answered) {
+            hivei_dispatch_reverse_share(dispatch, share, gradients);
+        }
+    }
+    for (size_t first = 0; first < dispatch->rows * k; first += k) {
+        double mean = 0;
+        for (size_t slot = first; slot < first + k; slot++) {
+            mean += (double)dispatch->weights[slot] * dispatch->terms[slot];
+        }
+        for (size_t slot = first; slot < first + k; slot++) {
+            dispatch->terms[slot] =
+                (double)dispatch->weights[slot] * (dispatch->terms[slot] - mean);
+        }
+    }
+    return true;
+}
+
+// An expert's score has the same gradient as each of its coordinates'.
+static void hivei_dispatch_write_score_gradients(const hivei_dispatch *dispatch, float *gradients) {
+    const int *grid = dispatch->config.grid;
+    size_t width = hivei_grid_score_width(grid);
+    memset(gradients, 0, dispatch->rows * width * sizeof(float));
+    for (size_t i = 0; i < dispatch->pick_count; i++) {
+        const hivei_pick *pick = &dispatch->picks[i];
+        float *of_axis = gradients + hivei_dispatch_row(dispatch, i) * width;
+        for (int axis = 0; axis < hivei_path_length(pick->choice.path); axis++) {
+            of_axis[hivei_path_coordinate(pick->choice.path, axis)] +=
+                (float)dispatch->terms[pick->slot];
+            of_axis += grid[axis];
+        }
+    }
+}
+
+// >>mixture: the forward and backward passes of a mixture of experts
+//
+//   forward    searching -> calling -> searching again, if a row has too few answers
+//   backward                calling
+//
+// Once every row has k_min answers, the other calls have the grace period.
+
+#define HIVEI_MIXTURE_CHECK_PERIOD (HIVEI_SECOND / 2)
+#define HIVEI_MAX_PASS_BYTES (1000 * HIVEI_MIB)
+
+enum {
+    HIVEI_DEFAULT_CHOSEN = 2,
+    HIVEI_DEFAULT_GRACE_MS = 1000,
+    HIVEI_DEFAULT_PASS_TIMEOUT_MS = 30000,
+    HIVEI_MAX_PASS_ROWS = 1 << 20,
+    HIVEI_MAX_GRID_PREFIXES = 65536,
+    HIVEI_MAX_FORWARD_ATTEMPTS = 8
+};
+
+struct hive_mixture {
+    hivei_handle base;
+    uint64_t id; // by which it knows its passes, which may outlive it
+    hive_mixture_config config;
+    hivei_directory directory;
+    hivei_list passes;
+};
+
+// What the user lends. In a backward pass, `inputs` and `results` are gradients.
+typedef struct {
+    const float *inputs;
+    const float *scores;
+    float *results;
+    float *score_gradients;
+} hivei_pass_buffers;
+
+typedef struct {
+    hive_op op;
+    hive_mixture *mixture; // while it is pending
+    hivei_list item;
+    bool is_backward;
+    hivei_pass_buffers user;
+    uint64_t id;
+    uint64_t mixture_id;
+    hivei_dispatch dispatch;
+    uint8_t *answers;  // by row
+    size_t short_rows; // that have under k_min of them
+    size_t open_calls;
+    bool is_started;
+    bool is_calling;
+    int attempts;
+    hivei_timer deadline;
+    hivei_timer grace;
+    hivei_timer check;
+    bool is_expired;
+    bool is_grace_over;
+    bool is_check_due;
+    hive_mixture_report report;
+} hivei_mixture_op;
+
+static void hivei_mixture_deadline_came(hivei_timer *timer) {
+    hivei_mixture_op *pass = HIVEI_OWNER(timer, hivei_mixture_op, deadline);
+    pass->is_expired = true;
+    hivei_handle_wake(&pass->mixture->base);
+}
+
+static void hivei_mixture_grace_ended(hivei_timer *timer) {
+    hivei_mixture_op *pass = HIVEI_OWNER(timer, hivei_mixture_op, grace);
+    pass->is_grace_over = true;
+    hivei_handle_wake(&pass->mixture->base);
+}
+
+static void hivei_mixture_check_due(hivei_timer *timer) {
+    hivei_mixture_op *pass = HIVEI_OWNER(timer, hivei_mixture_op, check);
+    pass->is_check_due = true;
+    hivei_timer_start(&pass->op.node->polled, timer, HIVEI_MIXTURE_CHECK_PERIOD,
+                      hivei_mixture_check_due);
+    hivei_handle_wake(&pass->mixture->base);
+}
+
+// -- Calls --
+
+static size_t hivei_mixture_result_width(const hivei_mixture_op *pass) {
+    const hive_mixture_config *config = &pass->dispatch.config;
+    return pass->is_backward ? config->input_width : config->output_width;
+}
+
+static void hivei_mixture_end_call(hivei_mixture_op *pass, hivei_expert_share *share) {
+    pass->open_calls -= share->call != NULL;
+    hivei_op_clear(&share->call);
+    if (share->host) {
+        hivei_known_host_release(share->host);
+        share->host = NULL;
+    }
+}
+
+static void hivei_mixture_note_absence(hivei_mixture_op *pass, hivei_expert_share *share,
+                                       hive_error cause) {
+    hive_mixture *mixture = pass->mixture;
+    pass->report.absent++;
+    hivei_fail(&pass->report.absence, cause.status, "expert %s on peer %s is absent: %s",
+               hivei_expert_name(&mixture->base, share->path).text, hivei_id_text(&share->id).text,
+               cause.message);
+    hivei_log(pass->op.node, HIVE_LOG_WARNING, "%s", pass->report.absence.message);
+    if (share->host) {
+        hivei_directory_note_failure(&mixture->directory, share->host, share->path, cause.status);
+    }
+    hivei_mixture_end_call(pass, share);
+}
+
+static void hivei_mixture_call(hivei_mixture_op *pass, hivei_expert_share *share) {
+    const hivei_dispatch *dispatch = &pass->dispatch;
+    const hive_mixture_config *config = &dispatch->config;
+    const int64_t shapes[][2] = {{(int64_t)share->count, (int64_t)config->input_width},
+                                 {(int64_t)share->count, (int64_t)config->output_width}};
+    hive_tensor tensors[2] = {hivei_rows_tensor(
+        dispatch->inputs + share->first * config->input_width, shapes[0], config->codec)};
+    hive_tensors sent = {tensors, 1};
+    hivei_expert_request request = {HIVEI_EXPERT_FORWARD, share->path, pass->id, config->codec,
+                                    config->output_width};
+    if (pass->is_backward) {
+        request.kind = HIVEI_EXPERT_BACKWARD;
+        tensors[sent.count++] = hivei_rows_tensor(
+            dispatch->gradients + share->first * config->output_width, shapes[1], config->codec);
+    }
+    size_t reply_bytes = share->count * hivei_mixture_result_width(pass) * sizeof(float);
+    const hive_call_options options = {&share->id, share->address, config->timeout_ms,
+                                       reply_bytes + HIVEI_EXPERT_CALL_OVERHEAD};
+    hivei_handle *grid = &pass->mixture->base;
+    share->call = hivei_grid_watch(grid, hivei_expert_call(grid, request, sent, &options));
+    pass->open_calls += share->call != NULL;
+}
+
+// False means out of memory.
+static bool hivei_mixture_begin_calls(hivei_mixture_op *pass) {
+    hivei_directory *directory = &pass->mixture->directory;
+    pass->is_calling = true;
+    pass->attempts++;
+    pass->short_rows = pass->dispatch.rows;
+    pass->report.asked += pass->dispatch.share_count;
+    memset(pass->answers, 0, pass->dispatch.rows);
+    HIVEI_EACH_SHARE (share, &pass->dispatch) {
+        share->host = HIVEI_FIND(&directory->hosts, hivei_bytes(&share->id, sizeof share->id),
+                                 hivei_known_host, entry);
+        if (share->host) {
+            share->host->users++;
+            share->silences = share->host->silences;
+        }
+        hivei_mixture_call(pass, share);
+        if (!share->call) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static hive_status hivei_mixture_check_reply(const hivei_mixture_op *pass,
+                                             const hivei_expert_share *share, hive_error *error) {
+    const hive_bundle *reply = hive_op_bundle(share->call);
+    if (!reply) {
+        *error = share->call->outcome;
+        return error->status;
+    }
+    if (reply->tensor_count != 1) {
+        return hivei_fail(error, HIVE_E_LAYOUT, "its reply has %zu tensors", reply->tensor_count);
+    }
+    return hivei_rows_check(pass->op.node, "results", reply->tensors, share->count,
+                            hivei_mixture_result_width(pass), error);
+}
+
+static void hivei_mixture_take_reply(hivei_mixture_op *pass, hivei_expert_share *share) {
+    hive_error failure;
+    if (hivei_mixture_check_reply(pass, share, &failure) != HIVE_OK) {
+        hivei_mixture_note_absence(pass, share, failure);
+        return;
+    }
+    share->has_answered = true;
+    share->reply = hivei_op_take_bundle(share->call);
+    hivei_mixture_end_call(pass, share);
+    for (size_t i = 0; i < share->count; i++) {
+        size_t row = hivei_dispatch_row(&pass->dispatch, share->first + i);
+        pass->short_rows -= ++pass->answers[row] == pass->dispatch.config.k_min;
+    }
+}
+
+// A ping tells a host that is dead from one that computes, long before the deadline.
+static void hivei_mixture_work_on_call(hivei_mixture_op *pass, hivei_expert_share *share) {
+    const hive_error late = {HIVE_E_TIMEOUT, "it did not answer in time"};
+    if (!hivei_op_pending(share->call)) {
+        hivei_mixture_take_reply(pass, share);
+    } else if (share->host && share->host->silences != share->silences) {
+        hivei_mixture_note_absence(pass, share, share->host->silence);
+    } else if (pass->is_expired || pass->is_grace_over) {
+        hivei_mixture_note_absence(pass, share, late);
+    } else if (share->host && pass->is_check_due) {
+        hivei_known_host_ping(share->host);
+    }
+}
+
+// -- A pass --
+
+static void hivei_mixture_deliver(hivei_mixture_op *pass) {
+    hivei_dispatch *dispatch = &pass->dispatch;
+    hivei_dispatch_name_answers(dispatch);
+    if (dispatch->rows > 0 && pass->is_backward) {
+        hivei_dispatch_sum(dispatch, NULL, dispatch->config.input_width, pass->user.results);
+        hivei_dispatch_write_score_gradients(dispatch, pass->user.score_gradients);
+    } else if (dispatch->rows > 0) {
+        hivei_dispatch_mix(dispatch, pass->user.results);
+    }
+    pass->report.experts = dispatch->experts;
+    pass->report.weights = dispatch->weights;
+    hivei_op_succeed(&pass->op);
+}
+
+static void hivei_mixture_work_on_calls(hivei_mixture_op *pass) {
+    const hive_mixture_config *config = &pass->dispatch.config;
+    HIVEI_EACH_SHARE (share, &pass->dispatch) {
+        if (share->call) {
+            hivei_mixture_work_on_call(pass, share);
+        }
+    }
+    if (pass->open_calls > 0) {
+        if (pass->short_rows == 0 && !hivei_timer_running(&pass->grace)) {
+            hivei_timer_start(&pass->op.node->polled, &pass->grace,
+                              HIVEI_MAX(config->grace_ms, 0) * HIVEI_MILLISECOND,
+                              hivei_mixture_grace_ended);
+        }
+    } else if (pass->short_rows == 0) {
+        hivei_mixture_deliver(pass);
+    } else if (pass->is_backward || pass->is_expired ||
+               pass->attempts == HIVEI_MAX_FORWARD_ATTEMPTS) {
+        hivei_op_end(&pass->op, HIVE_E_NO_GROUP, "%zu rows have under %d answers; %s",
+                     pass->short_rows, config->k_min, pass->report.absence.message);
+    } else {
+        pass->is_calling = false;
+        hivei_dispatch_free_shares(&pass->op.node->allocator, &pass->dispatch);
+        hivei_handle_wake(&pass->mixture->base);
+    }
+}
+
+// Fills the picks. HIVE_E_NO_GROUP if a row has too few.
+static hive_status hivei_mixture_search(hivei_mixture_op *pass) {
+    hivei_dispatch *dispatch = &pass->dispatch;
+    const hive_mixture_config *config = &dispatch->config;
+    size_t width = hivei_grid_score_width(config->grid);
+    hive_status status = HIVE_OK;
+    hivei_beam found;
+    found.width = (size_t)config->k;
+    dispatch->pick_count = 0;
+    for (size_t row = 0; row < dispatch->rows && status >= HIVE_OK; row++) {
+        hive_status outcome = hivei_search_row(&pass->mixture->directory, config->grid,
+                                               pass->user.scores + row * width, &found);
+        outcome =
+            outcome == HIVE_OK && found.count < (size_t)config->k_min ? HIVE_E_NO_GROUP : outcome;
+        status = outcome == HIVE_OK ? status : outcome;
+        for (size_t i = 0; i < found.count; i++) {
+            const hivei_pick pick = {found.best[i], row * found.width + i};
+            dispatch->picks[dispatch->pick_count++] = pick;
+        }
+    }
+    return status;
+}
+
+static void hivei_mixture_fail_search(hivei_mixture_op *pass) {
+    const hive_error *problem = &pass->mixture->directory.problem;
+    const hive_error *cause = pass->report.absent > 0 ? &pass->report.absence : problem;
+    hivei_op_end(
+        &pass->op, HIVE_E_NO_GROUP, "\"%s\" had under %d live experts for %d ms; %s",
+        pass->mixture->base.name, pass->dispatch.config.k_min, pass->dispatch.config.timeout_ms,
+        cause->status == HIVE_OK ? "`hive experts` lists those that are served" : cause->message);
+}
+
+static void hivei_mixture_work_on_search(hivei_mixture_op *pass) {
+    hivei_directory *directory = &pass->mixture->directory;
+    if (pass->is_expired) {
+        hivei_mixture_fail_search(pass);
+        return;
+    }
+    hivei_directory_ping_those_passed_over(directory);
+    hive_status status = directory->unknown_count > 0 ? HIVE_PENDING : hivei_mixture_search(pass);
+    if (status == HIVE_E_NO_GROUP) {
+        directory->changes++; // so that all is listed again
+    }
+    if (status == HIVE_E_NO_GROUP || status == HIVE_PENDING) {
+        return;
+    }
+    bool has_memory = status == HIVE_OK && hivei_dispatch_group(&pass->op.node->allocator,
+                                                                &pass->dispatch, pass->user.inputs);
+    HIVEI_EACH_SHARE (share, &pass->dispatch) {
+        const hivei_known_host *host = hivei_directory_host_of(directory, share->path);
+        share->id = host->id;
+        memcpy(share->address, host->address, sizeof share->address);
+    }
+    if (!has_memory || !hivei_mixture_begin_calls(pass)) {
+        hivei_op_fail_memory(&pass->op);
+    }
+}
+
+static void hivei_mixture_work_on_pass(hivei_mixture_op *pass) {
+    if (!pass->is_calling && !pass->is_backward) {
+        hivei_mixture_work_on_search(pass);
+    } else if (!pass->is_calling && !hivei_mixture_begin_calls(pass)) {
+        hivei_op_fail_memory(&pass->op);
+    }
+    if (pass->is_calling && hivei_op_pending(&pass->op)) {
+        hivei_mixture_work_on_calls(pass);
+    }
+    pass->is_check_due = false;
+}
+
+static void hivei_mixture_work(hivei_task *task) {
+    hive_mixture *mixture = HIVEI_OWNER(task, hive_mixture, base.task);
+    hivei_begin_nested(mixture->base.node);
+    HIVEI_EACH (pass, &mixture->passes, hivei_mixture_op, item) {
+        if (pass->is_started) {
+            hivei_mixture_work_on_pass(pass);
+        }
+    }
+    hivei_end_nested(mixture->base.node);
+}
+
+// -- Ops --
+
+static void hivei_mixture_op_start(hive_op *op) {
+    hivei_mixture_op *pass = (hivei_mixture_op *)op;
+    pass->is_started = true;
+    hivei_timer_start(&op->node->polled, &pass->deadline,
+                      pass->dispatch.config.timeout_ms * HIVEI_MILLISECOND,
+                      hivei_mixture_deadline_came);
+    hivei_mixture_check_due(&pass->check);
+    pass->is_check_due = false;
+}
+
+static void hivei_mixture_op_stop(hive_op *op) {
+    hivei_mixture_op *pass = (hivei_mixture_op *)op;
+    HIVEI_EACH_SHARE (share, &pass->dispatch) {
+        hivei_mixture_end_call(pass, share);
+    }
+    hivei_timer_stop(&pass->deadline);
+    hivei_timer_stop(&pass->grace);
+    hivei_timer_stop(&pass->check);
+    hivei_list_remove(&pass->item);
+    pass->mixture = NULL;
+}
+
+static void hivei_mixture_op_destroy(hive_op *op) {
+    hivei_mixture_op *pass = (hivei_mixture_op *)op;
+    hivei_dispatch_free(&op->node->allocator, &pass->dispatch);
+    hivei_release(&op->node->allocator, pass->answers);
+}
+
+static const hivei_op_kind hivei_mixture_op_kind = {sizeof(hivei_mixture_op),
+                                                    hivei_mixture_op_start, hivei_mixture_op_stop,
+                                                    hivei_mixture_op_destroy};
+
+static hive_status hivei_mixture_op_allocate(hivei_mixture_op *pass, size_t rows,
+                                             hive_error *error) {
+    const hive_allocator *allocator = &pass->op.node->allocator;
+    const hive_mixture_config *config = &pass->mixture->config;
+    uint64_t row_bytes = (uint64_t)(config->input_width + config->output_width) * sizeof(float);
+    uint64_t most = HIVEI_MIN(HIVEI_MAX_PASS_BYTES / row_bytes, (uint64_t)HIVEI_MAX_PASS_ROWS);
+    most = HIVEI_MIN(most, SIZE_MAX / 2 / row_bytes / (uint64_t)config->k);
+    if (rows > most) {
+        return hivei_fail(error, HIVE_E_LIMIT, "there are %zu rows; the limit is %llu", rows,
+                          (unsigned long long)most);
+    }
+    pass->dispatch.config = *config;
+    pass->dispatch.rows = rows;
+    pass->answers = HIVEI_NEW(allocator, uint8_t, rows + 1);
+    return pass->answers && hivei_dispatch_open(allocator, &pass->dispatch, pass->is_backward)
+               ? HIVE_OK
+               : hivei_fail_memory(error);
+}
+
+static hive_status hivei_mixture_take_forward(hivei_mixture_op *pass, size_t rows,
+                                              hive_error *error) {
+    hive_node *node = pass->op.node;
+    const hive_mixture_config *config = &pass->mixture->config;
+    const hivei_pass_buffers *user = &pass->user;
+    if (rows > 0 && (!user->inputs || !user->scores || !user->results)) {
+        return hivei_fail(error, HIVE_E_INVALID, "`inputs`, `scores` or `outputs` is NULL");
+    }
+    pass->id = hivei_random64(node);
+    if (hivei_mixture_op_allocate(pass, rows, error) != HIVE_OK ||
+        hivei_rows_check_finite(node, "inputs", user->inputs, rows * config->input_width, error) !=
+            HIVE_OK) {
+        return error->status;
+    }
+    return hivei_rows_check_finite(node, "scores", user->scores,
+                                   rows * hivei_grid_score_width(config->grid), error);
+}
+
+static hive_status hivei_mixture_take_backward(hivei_mixture_op *pass, const hive_op *given,
+                                               hive_error *error) {
+    const hivei_mixture_op *forward = (const hivei_mixture_op *)given;
+    const hivei_pass_buffers *user = &pass->user;
+    if (!given || given->kind != &hivei_mixture_op_kind || given->outcome.status != HIVE_OK ||
+        forward->is_backward || forward->mixture_id != pass->mixture_id) {
+        return hivei_fail(error, HIVE_E_INVALID,
+                          "`forward` is no forward pass of this mixture that has succeeded");
+    }
+    size_t rows = forward->dispatch.rows;
+    if (rows > 0 && (!user->inputs || !user->results || !user->score_gradients)) {
+        return hivei_fail(error, HIVE_E_INVALID, "one of the gradients is NULL");
+    }
+    pass->id = forward->id;
+    if (hivei_mixture_op_allocate(pass, rows, error) != HIVE_OK ||
+        hivei_rows_check_finite(pass->op.node, "outputs' gradients", user->inputs,
+                                rows * pass->dispatch.config.output_width, error) != HIVE_OK) {
+        return error->status;
+    }
+    return hivei_dispatch_reverse(&pass->op.node->allocator, &pass->dispatch, &forward->dispatch,
+                                  user->inputs)
+               ? HIVE_OK
+               : hivei_fail_memory(error);
+}
+
+// A public call.
+static hive_op *hivei_mixture_begin(hive_mixture *mixture, hivei_pass_buffers user,
+                                    bool is_backward, size_t rows, const hive_op *forward) {
+    if (!mixture) {
+        return NULL;
+    }
+    hive_node *node = mixture->base.node;
+    hivei_enter(node);
+    hivei_mixture_op *pass = (hivei_mixture_op *)hivei_op_new(node, &hivei_mixture_op_kind);
+    if (pass) {
+        pass->mixture = mixture;
+        pass->mixture_id = mixture->id;
+        pass->user = user;
+        pass->is_backward = is_backward;
+        hivei_list_append(&mixture->passes, &pass->item);
+        hive_error error;
+        if (hivei_handle_check_idle(&mixture->base, &error) != HIVE_OK ||
+            (is_backward ? hivei_mixture_take_backward(pass, forward, &error)
+                         : hivei_mixture_take_forward(pass, rows, &error)) != HIVE_OK) {
+            hivei_op_fail(&pass->op, &error);
+        }
+        hivei_op_begin(&pass->op);
+    }
+    hivei_leave(node);
+    return (hive_op *)pass;
+}
+
+// -- Opening and closing --
+
+// Returns its axes.
+static int hivei_mixture_check_grid(const int *grid, hive_error *error) {
+    int axes = 0;
+    double cells = 1;
+    double prefixes = 1;
+    for (int axis = 0; axis < HIVE_MAX_GRID_AXES; axis++) {
+        hivei_require_range(error, "grid", grid[axis], axis == 0, HIVEI_MAX_AXIS);
+        hivei_require(error, grid[axis] == 0 || axes == axis, "`grid` has a size after a 0");
+        if (grid[axis] > 0) {
+            axes++;
+            prefixes = cells;
+            cells *= grid[axis];
+        }
+    }
+    hivei_require(error, prefixes <= HIVEI_MAX_GRID_PREFIXES,
+                  "without its last axis, `grid` can have at most 65536 cells");
+    return axes;
+}
+
+static hive_status hivei_mixture_start(hivei_handle *handle, const void *given, hive_error *error) {
+    hive_mixture *mixture = (hive_mixture *)handle;
+    hive_mixture_config *config = &mixture->config;
+    *config = *(const hive_mixture_config *)given;
+    config->name = NULL;
+    config->k = config->k ? config->k : (int)HIVEI_DEFAULT_CHOSEN;
+    config->k_min = config->k_min ? config->k_min : 1;
+    config->grace_ms = config->grace_ms ? config->grace_ms : (int)HIVEI_DEFAULT_GRACE_MS;
+    config->timeout_ms =
+        config->timeout_ms ? config->timeout_ms : (int)HIVEI_DEFAULT_PASS_TIMEOUT_MS;
+    handle->task.run = hivei_mixture_work;
+    mixture->id = hivei_random64(handle->node);
+    mixture->directory.grid = handle;
+    mixture->directory.axes = hivei_mixture_check_grid(config->grid, error);
+    mixture->directory.hosts.seed = hivei_random64(handle->node);
+    HIVEI_REQUIRE_RANGE(error, config, input_width, 1, HIVEI_MAX_EXPERT_WIDTH);
+    HIVEI_REQUIRE_RANGE(error, config, output_width, 1, HIVEI_MAX_EXPERT_WIDTH);
+    HIVEI_REQUIRE_RANGE(error, config, k, 1, HIVEI_MAX_CHOSEN);
+    HIVEI_REQUIRE_RANGE(error, config, k_min, 1, config->k);
+    HIVEI_REQUIRE_RANGE(error, config, timeout_ms, 1, INT_MAX);
+    HIVEI_REQUIRE_RANGE(error, config, codec, 0, HIVEI_LAST_CODEC);
+    return error->status;
+}
+
+static void hivei_mixture_stop(hivei_handle *handle) {
+    hive_mixture *mixture = (hive_mixture *)handle;
+    HIVEI_EACH (pass, &mixture->passes, hivei_mixture_op, item) {
+        hivei_handle_end_op(handle, &pass->op);
+    }
+    hivei_directory_close(&mixture->directory);
+}
+
+static const hivei_handle_kind hivei_mixture_kind = {
+    sizeof(hive_mixture), "a", "mixture", HIVEI_MAX_GRID_NAME, false, hivei_mixture_start,
+    hivei_mixture_stop,   NULL};
+
+// -- Public --
+
+hive_mixture *hive_mixture_open(hive_node *node, const hive_mixture_config *config,
+                                hive_error *error) {
+    return (hive_mixture *)hivei_handle_open(node, &hivei_mixture_kind,
+                                             config ? config->name : NULL, config, error);
+}
+
+void hive_mixture_close(hive_mixture *mixture) {
+    hivei_handle_close(mixture);
+}
+
+hive_op *hive_mixture_forward(hive_mixture *mixture, size_t rows, const float *inputs,
+                              const float *scores, float *outputs) {
+    const hivei_pass_buffers user = {inputs, scores, outputs, NULL};
+    return hivei_mixture_begin(mixture, user, false, rows, NULL);
+}
+
+hive_op *hive_mixture_backward(hive_mixture *mixture, const hive_op *forward,
+                               const float *output_gradients, float *input_gradients,
+                               float *score_gradients) {
+    const hivei_pass_buffers user = {output_gradients, NULL, input_gradients, score_gradients};
+    return hivei_mixture_begin(mixture, user, true, 0, forward);
+}
+
+const hive_mixture_report *hive_op_mixture_report(const hive_op *op) {
+    bool known = hive_op_status(op) == HIVE_OK && op->kind == &hivei_mixture_op_kind;
+    return known ? &((const hivei_mixture_op *)op)->report : NULL;
+}
+
+#endif // HIVE_NO_EXPERTS
 
 #endif // HIVE_NO_NODE
 

@@ -26660,6 +26660,875 @@ TEST(port_mapping_takes_any_bytes_from_its_router_and_no_reply_without_its_nonce
     }
 }
 
+#ifndef HIVE_NO_EXPERTS
+
+// >>experts_fixture: hosts of linear experts that run by themselves, and a mixture in one place
+
+enum {
+    EXPERT_INPUTS = 3,
+    EXPERT_OUTPUTS = 2,
+    EXPERT_WEIGHTS = EXPERT_INPUTS * EXPERT_OUTPUTS,
+    EXPERTS_MAX_HOSTS = 66,
+    EXPERTS_MAX_HOSTED = 64,
+    EXPERTS_MAX_ROWS = 32,
+    EXPERTS_MAX_SCORES = 128
+};
+
+#define EXPERT_RATE 0.125F
+
+typedef enum {
+    EXPERTS_COMPUTE,
+    EXPERTS_STALL, // the node answers, but no batch is taken
+    EXPERTS_WRITE_NOTHING
+} experts_behaviour;
+
+typedef struct {
+    hive_expert_host *handle;
+    hive_op *op;
+    experts_behaviour behaviour;
+    float weights[EXPERTS_MAX_HOSTED][EXPERT_WEIGHTS];
+    size_t batches;
+    size_t rows;
+    size_t steps;
+    hive_error failure;
+} experts_host;
+
+// Node 0 calls, and each other is the host of its index.
+typedef struct {
+    test_swarm *swarm;
+    test_warnings warnings;
+    hive_mixture_config config;
+    hive_expert_host_config host_config;
+    const char *checkpoint; // of the first expert of the next host
+    bool starts_blank;
+    hive_mixture *mixture;
+    experts_host hosts[EXPERTS_MAX_HOSTS];
+    uint64_t random;
+
+    size_t rows;
+    float inputs[EXPERTS_MAX_ROWS * EXPERT_INPUTS];
+    float scores[EXPERTS_MAX_ROWS * EXPERTS_MAX_SCORES];
+    float outputs[EXPERTS_MAX_ROWS * EXPERT_OUTPUTS];
+    float gradients[EXPERTS_MAX_ROWS * EXPERT_OUTPUTS];
+    float input_gradients[EXPERTS_MAX_ROWS * EXPERT_INPUTS];
+    float score_gradients[EXPERTS_MAX_ROWS * EXPERTS_MAX_SCORES];
+} test_experts;
+
+static float expert_first_weight(int32_t cell, size_t index) {
+    uint64_t random = (uint64_t)cell * EXPERT_WEIGHTS + index;
+    return (float)random_unit(&random) - 0.5F;
+}
+
+static test_experts *experts_open(test_swarm *swarm, hive_mixture_config config) {
+    test_experts *run = sim_allocate(sizeof *run);
+    run->swarm = swarm;
+    run->random = test_seed;
+    run->config = config;
+    run->config.name = "grid";
+    run->config.input_width = EXPERT_INPUTS;
+    run->config.output_width = EXPERT_OUTPUTS;
+    run->host_config = (hive_expert_host_config){
+        .name = " grid\n", .input_width = EXPERT_INPUTS, .output_width = EXPERT_OUTPUTS};
+    while (run->host_config.axes < HIVE_MAX_GRID_AXES && config.grid[run->host_config.axes]) {
+        run->host_config.axes++;
+    }
+    warnings_listen(&run->warnings, swarm);
+    swarm_grow(swarm, swarm->count == 0);
+    run->mixture = hive_mixture_open(swarm->nodes[0], &run->config, NULL);
+    CHECK(run->mixture);
+    return run;
+}
+
+static test_experts *experts_simulate(hive_mixture_config config) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 0, NULL);
+    swarm->world->defaults.delay = 5 * HIVEI_MILLISECOND;
+    return experts_open(swarm, config);
+}
+
+static void experts_cell_of(const test_experts *run, int32_t index, int *cell) {
+    for (int axis = run->host_config.axes - 1; axis >= 0; axis--) {
+        cell[axis] = index % run->config.grid[axis];
+        index /= run->config.grid[axis];
+    }
+}
+
+// It serves `count` cells from `first` on, by row-major index. Its node is started if need be.
+static experts_host *experts_serve(test_experts *run, size_t index, int32_t first, size_t count) {
+    experts_host *host = &run->hosts[index];
+    hive_tensor tensors[EXPERTS_MAX_HOSTED];
+    hive_expert experts[EXPERTS_MAX_HOSTED] = {{.checkpoint = run->checkpoint}};
+    *host = (experts_host){0};
+    for (size_t i = 0; i < count; i++) {
+        for (size_t at = 0; at < EXPERT_WEIGHTS && !run->starts_blank; at++) {
+            host->weights[i][at] = expert_first_weight(first + (int32_t)i, at);
+        }
+        experts_cell_of(run, first + (int32_t)i, experts[i].cell);
+        tensors[i] = (hive_tensor){.data = host->weights[i], .count = EXPERT_WEIGHTS, .name = "w"};
+        // Thousands of donors would only make a test slow.
+        experts[i].state = (hive_tensors){&tensors[i], count < 16};
+    }
+    hive_expert_host_config config = run->host_config;
+    config.experts = experts;
+    config.expert_count = count;
+    hive_node *node = run->swarm->nodes[index];
+    host->handle = hive_expert_host_open(node ? node : swarm_start(run->swarm, index, NULL),
+                                         &config, &host->failure);
+    CHECK_OUTCOME(host->failure, HIVE_OK, "ok");
+    return host;
+}
+
+static void experts_compute(experts_host *host, const hive_expert_batch *batch) {
+    float *weights = host->weights[batch->expert];
+    float change[EXPERT_WEIGHTS] = {0};
+    memset(batch->results, 0,
+           batch->rows * (batch->gradients ? EXPERT_INPUTS : EXPERT_OUTPUTS) * sizeof(float));
+    for (size_t row = 0; row < batch->rows; row++) {
+        for (size_t at = 0; at < EXPERT_WEIGHTS; at++) {
+            size_t in = row * EXPERT_INPUTS + at % EXPERT_INPUTS;
+            size_t out = row * EXPERT_OUTPUTS + at / EXPERT_INPUTS;
+            if (batch->gradients) {
+                batch->results[in] += weights[at] * batch->gradients[out];
+                change[at] += batch->gradients[out] * batch->inputs[in];
+            } else {
+                batch->results[out] += weights[at] * batch->inputs[in];
+            }
+        }
+    }
+    for (size_t at = 0; at < EXPERT_WEIGHTS; at++) {
+        weights[at] -= EXPERT_RATE * change[at];
+    }
+    host->steps += batch->gradients != NULL;
+}
+
+static void experts_pump(experts_host *host) {
+    if (host->op && hive_op_status(host->op) != HIVE_PENDING) {
+        const hive_expert_batch *batch = hive_op_expert_batch(host->op);
+        host->failure = batch ? host->failure : host->op->outcome;
+        host->batches += batch != NULL;
+        host->rows += batch ? batch->rows : 0;
+        if (batch && host->behaviour != EXPERTS_WRITE_NOTHING) {
+            experts_compute(host, batch);
+        }
+        hive_op_free(host->op);
+        host->op = NULL;
+    }
+    if (!host->op && host->behaviour != EXPERTS_STALL) {
+        host->op = hive_expert_host_next(host->handle);
+    }
+}
+
+static void experts_tick(test_experts *run) {
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        experts_pump(&run->hosts[i]);
+    }
+    swarm_run(run->swarm, (run->swarm->world ? 10 : 1) * HIVEI_MILLISECOND);
+}
+
+static void experts_run(test_experts *run, int seconds) {
+    int64_t end = swarm_now(run->swarm) + seconds * HIVEI_SECOND;
+    while (swarm_now(run->swarm) < end) {
+        experts_tick(run);
+    }
+}
+
+// It has no op from then on, until it behaves otherwise.
+static void experts_stall(experts_host *host) {
+    hive_op_cancel(host->op);
+    host->behaviour = EXPERTS_STALL;
+    experts_pump(host);
+}
+
+static void experts_stop(test_experts *run, size_t index) {
+    experts_host *host = &run->hosts[index];
+    hive_op_free(host->op);
+    hive_expert_host_close(host->handle);
+    host->op = NULL;
+    host->handle = NULL;
+}
+
+static void experts_kill(test_experts *run, size_t index) {
+    swarm_kill(run->swarm, index);
+    experts_stop(run, index);
+}
+
+static void experts_close(test_experts *run) {
+    for (size_t i = 0; i < run->swarm->count; i++) {
+        experts_stop(run, i);
+    }
+    hive_mixture_close(run->mixture);
+    swarm_close(run->swarm);
+    free(run);
+}
+
+// -- Passes --
+
+static hive_op *experts_await(test_experts *run, hive_op *op) {
+    int64_t deadline = swarm_now(run->swarm) + 40 * HIVEI_SECOND;
+    while (hive_op_status(op) == HIVE_PENDING) {
+        CHECK_COMPARE(swarm_now(run->swarm), <, deadline);
+        experts_tick(run);
+    }
+    return op;
+}
+
+static void experts_draw_values(test_experts *run, float *values, size_t count, double size) {
+    for (size_t i = 0; i < count; i++) {
+        values[i] = (float)(size * (2 * random_unit(&run->random) - 1));
+    }
+}
+
+static void experts_draw(test_experts *run, size_t rows) {
+    run->rows = rows;
+    experts_draw_values(run, run->inputs, rows * EXPERT_INPUTS, 1);
+    experts_draw_values(run, run->gradients, rows * EXPERT_OUTPUTS, 1);
+    experts_draw_values(run, run->scores, rows * hivei_grid_score_width(run->config.grid), 2);
+}
+
+static hive_op *experts_start_forward(test_experts *run) {
+    return hive_mixture_forward(run->mixture, run->rows, run->inputs, run->scores, run->outputs);
+}
+
+static hive_op *experts_start_backward(test_experts *run, const hive_op *forward) {
+    return hive_mixture_backward(run->mixture, forward, run->gradients, run->input_gradients,
+                                 run->score_gradients);
+}
+
+static hive_op *experts_forward(test_experts *run, size_t rows) {
+    experts_draw(run, rows);
+    hive_op *op = experts_await(run, experts_start_forward(run));
+    CHECK_OUTCOME(op->outcome, HIVE_OK, "ok");
+    return op;
+}
+
+static void experts_train(test_experts *run, int steps) {
+    for (int step = 0; step < steps; step++) {
+        hive_op *forward = experts_forward(run, 4);
+        CHECK_ENDS(run->swarm, experts_await(run, experts_start_backward(run, forward)), HIVE_OK,
+                   "");
+        hive_op_free(forward);
+    }
+}
+
+// -- The same in one place, for experts that have not stepped --
+
+static double experts_score(const test_experts *run, size_t row, int32_t index) {
+    int cell[HIVE_MAX_GRID_AXES];
+    experts_cell_of(run, index, cell);
+    const float *scores = run->scores + row * hivei_grid_score_width(run->config.grid);
+    double score = 0;
+    for (int axis = 0; axis < run->host_config.axes; axis++) {
+        score += scores[cell[axis]];
+        scores += run->config.grid[axis];
+    }
+    return score;
+}
+
+// By its series, for values that are not far from 0.
+static double experts_exp(double value) {
+    double sum = 1;
+    for (int term = 80; term > 0; term--) {
+        sum = 1 + sum * distance(value, 0) / term;
+    }
+    return value < 0 ? 1 / sum : sum;
+}
+
+static double experts_local_output(const test_experts *run, const int32_t *chosen, size_t row,
+                                   size_t out) {
+    size_t k = (size_t)run->mixture->config.k;
+    double sum = 0;
+    double weights = 0;
+    for (const int32_t *cell = chosen + row * k; cell < chosen + (row + 1) * k; cell++) {
+        double weight = *cell < 0 ? 0 : experts_exp(experts_score(run, row, *cell));
+        for (size_t in = 0; in < EXPERT_INPUTS; in++) {
+            sum += weight * expert_first_weight(*cell, out * EXPERT_INPUTS + in) *
+                   run->inputs[row * EXPERT_INPUTS + in];
+        }
+        weights += weight;
+    }
+    return sum / weights;
+}
+
+static void experts_check_outputs(const test_experts *run, const hive_op *forward,
+                                  double tolerance) {
+    const int32_t *chosen = hive_op_mixture_report(forward)->experts;
+    for (size_t at = 0; at < run->rows * EXPERT_OUTPUTS; at++) {
+        double expected =
+            experts_local_output(run, chosen, at / EXPERT_OUTPUTS, at % EXPERT_OUTPUTS);
+        CHECK_COMPARE(distance(run->outputs[at], expected), <, tolerance);
+    }
+}
+
+// The slope of the row's outputs, times their gradients, in one of its inputs or scores.
+static double experts_local_slope(const test_experts *run, const int32_t *chosen, size_t row,
+                                  float *value) {
+    float before = *value;
+    const float ends[] = {before - 0.001F, before + 0.001F};
+    double rise = 0;
+    for (size_t end = 0; end < 2; end++) {
+        *value = ends[end];
+        for (size_t out = 0; out < EXPERT_OUTPUTS; out++) {
+            rise += (end ? 1.0 : -1.0) * run->gradients[row * EXPERT_OUTPUTS + out] *
+                    experts_local_output(run, chosen, row, out);
+        }
+    }
+    *value = before;
+    return rise / ((double)ends[1] - ends[0]);
+}
+
+static void experts_check_slopes(const test_experts *run, const hive_op *forward, float *values,
+                                 const float *slopes, size_t width) {
+    const int32_t *chosen = hive_op_mixture_report(forward)->experts;
+    for (size_t at = 0; at < run->rows * width; at++) {
+        double expected = experts_local_slope(run, chosen, at / width, &values[at]);
+        CHECK_COMPARE(distance(slopes[at], expected), <, 1e-5);
+    }
+}
+
+// Each that was chosen has as many better ones among all cells as its place says.
+static void experts_check_ranking(const test_experts *run, const hive_op *forward, int32_t cells) {
+    size_t k = (size_t)run->mixture->config.k;
+    for (size_t slot = 0; slot < run->rows * k; slot++) {
+        int32_t chosen = hive_op_mixture_report(forward)->experts[slot];
+        CHECK_COMPARE(chosen, >=, 0);
+        double score = experts_score(run, slot / k, chosen);
+        size_t better = 0;
+        for (int32_t cell = 0; cell < cells; cell++) {
+            better += experts_score(run, slot / k, cell) > score;
+        }
+        CHECK_EQUAL(better, slot % k);
+    }
+}
+
+// >>mixture: passes against the same in one place, with experts that are absent in every way
+
+static void mixture_check_against_local(test_experts *run, int32_t cells) {
+    hive_op *forward = experts_forward(run, 9);
+    experts_check_ranking(run, forward, cells);
+    experts_check_outputs(run, forward, 1e-5);
+    hive_op *backward = experts_await(run, experts_start_backward(run, forward));
+    CHECK_OUTCOME(backward->outcome, HIVE_OK, "ok");
+    experts_check_slopes(run, forward, run->inputs, run->input_gradients, EXPERT_INPUTS);
+    experts_check_slopes(run, forward, run->scores, run->score_gradients,
+                         hivei_grid_score_width(run->config.grid));
+    CHECK_TEXT(run->warnings.text, "");
+    hive_op_free(backward);
+    hive_op_free(forward);
+}
+
+TEST(mixture_outputs_and_gradients_match_a_local_one_on_any_grid) {
+    static const hive_mixture_config configs[] = {{.grid = {12}, .k = 1},
+                                                  {.grid = {3, 4}},
+                                                  {.grid = {2, 3, 2}, .k = 5},
+                                                  {.grid = {2, 1, 3, 2}, .k = 12, .k_min = 12}};
+    FOR_SEEDS(8, 200) {
+        test_experts *run = experts_simulate(configs[test_seed % HIVEI_COUNT(configs)]);
+        experts_serve(run, 1, 0, 5);
+        experts_serve(run, 2, 5, 7);
+        experts_run(run, 2);
+        mixture_check_against_local(run, 12);
+        experts_close(run);
+    }
+}
+
+TEST(mixture_works_on_real_sockets_with_a_background_thread_or_none) {
+    FOR_REAL_KINDS(kind) {
+        for (int background = 0; background < 2; background++) {
+            test_swarm *swarm = swarm_open(kind, 0, &(hive_config){.background = background});
+            test_experts *run =
+                experts_open(swarm, (hive_mixture_config){.grid = {2, 2}, .k = 4, .k_min = 4});
+            experts_serve(run, 1, 0, 4);
+            mixture_check_against_local(run, 4);
+            experts_close(run);
+        }
+    }
+}
+
+TEST(mixture_steps_each_expert_once_by_its_part_of_the_gradient) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {2}, .k_min = 2});
+    experts_host *host = experts_serve(run, 1, 0, 2);
+    hive_op *forward = experts_forward(run, 1);
+    hive_op *twice[] = {experts_start_backward(run, forward), experts_start_backward(run, forward)};
+    CHECK_ENDS(run->swarm, experts_await(run, twice[0]), HIVE_OK, "ok");
+    CHECK_ENDS(run->swarm, experts_await(run, twice[1]), HIVE_E_NO_GROUP, "backward pass already");
+    const hive_mixture_report *report = hive_op_mixture_report(forward);
+    for (size_t at = 0; at < (size_t)2 * EXPERT_WEIGHTS; at++) {
+        int32_t cell = report->experts[at / EXPERT_WEIGHTS];
+        size_t index = at % EXPERT_WEIGHTS;
+        float change = report->weights[at / EXPERT_WEIGHTS] *
+                       run->gradients[index / EXPERT_INPUTS] * run->inputs[index % EXPERT_INPUTS];
+        float expected = expert_first_weight(cell, index) - EXPERT_RATE * change;
+        CHECK_COMPARE(distance(host->weights[cell][index], expected), <, 1e-6);
+    }
+    hive_op_free(forward);
+    experts_close(run);
+}
+
+TEST(mixture_takes_every_codec) {
+    for (hive_codec codec = HIVE_CODEC_BF16; codec <= HIVEI_LAST_CODEC; codec++) {
+        test_experts *run = experts_simulate((hive_mixture_config){.grid = {2}, .codec = codec});
+        experts_serve(run, 1, 0, 2);
+        hive_op *forward = experts_forward(run, 20);
+        experts_check_outputs(run, forward, codec == HIVE_CODEC_4BIT ? 0.2 : 0.02);
+        hive_op_free(forward);
+        experts_train(run, 1);
+        experts_close(run);
+    }
+}
+
+typedef enum {
+    ABSENT_KILLED,
+    ABSENT_POWERLESS,
+    ABSENT_SLOW,
+    ABSENT_NOT_FINITE,
+    ABSENT_OF_OTHER_SHAPE,
+    ABSENT_FULL,
+    ABSENT_KINDS
+} mixture_absence;
+
+// Host 1 serves the expert 0, which is absent from now on, and host 2 the two others.
+static test_experts *mixture_open_with_absence(mixture_absence absence,
+                                               hive_mixture_config config) {
+    config.grid[0] = 3;
+    test_experts *run = experts_simulate(config);
+    hive_expert_host_config usual = run->host_config;
+    run->host_config.input_width += absence == ABSENT_OF_OTHER_SHAPE;
+    run->host_config.queue_bytes = absence == ABSENT_FULL ? 1030 : 0;
+    experts_host *host = experts_serve(run, 1, 0, 1);
+    run->host_config = usual;
+    experts_serve(run, 2, 1, 2);
+    experts_run(run, 2);
+    if (absence == ABSENT_POWERLESS) {
+        sim_power_off(run->swarm->hosts[1]);
+    }
+    if (absence <= ABSENT_POWERLESS) {
+        experts_kill(run, 1);
+    } else if (absence == ABSENT_SLOW) {
+        experts_stall(host);
+    }
+    host->behaviour = absence == ABSENT_NOT_FINITE ? EXPERTS_WRITE_NOTHING : host->behaviour;
+    return run;
+}
+
+TEST(mixture_names_an_absent_expert_and_weighs_the_others_anew) {
+    static const char *const causes[] = {"",       "", "in time", "NaN", "should be f32 [8,4]",
+                                         "is full"};
+    for (mixture_absence absence = 0; absence < ABSENT_KINDS; absence++) {
+        test_experts *run = mixture_open_with_absence(absence, (hive_mixture_config){.k = 3});
+        int64_t began = swarm_now(run->swarm);
+        hive_op *forward = experts_forward(run, 8);
+        int64_t limit = absence <= ABSENT_SLOW ? 9 * HIVEI_SECOND : HIVEI_SECOND;
+        CHECK_COMPARE(swarm_now(run->swarm) - began, <, limit);
+        CHECK_EQUAL(hive_op_mixture_report(forward)->absent, 1);
+        CHECK_CONTAINS(run->warnings.text, "expert grid.0 on peer");
+        CHECK_CONTAINS(run->warnings.text, causes[absence]);
+        experts_check_outputs(run, forward, 1e-5);
+        CHECK_ENDS(run->swarm, experts_await(run, experts_start_backward(run, forward)), HIVE_OK,
+                   "");
+        experts_check_slopes(run, forward, run->inputs, run->input_gradients, EXPERT_INPUTS);
+        experts_check_slopes(run, forward, run->scores, run->score_gradients, 3);
+        hive_op_free(forward);
+        experts_close(run);
+    }
+}
+
+TEST(mixture_with_too_few_answers_fails_and_writes_nothing) {
+    for (mixture_absence absence = 0; absence < ABSENT_KINDS; absence++) {
+        hive_mixture_config config = {.k = 3, .k_min = 3, .timeout_ms = 15000};
+        test_experts *run = mixture_open_with_absence(absence, config);
+        experts_draw(run, 8);
+        run->outputs[0] = 7;
+        CHECK_ENDS(run->swarm, experts_await(run, experts_start_forward(run)), HIVE_E_NO_GROUP,
+                   "expert grid.0 on peer");
+        CHECK_EQUAL(run->outputs[0], 7);
+        experts_close(run);
+    }
+}
+
+TEST(mixture_searches_again_for_rows_whose_experts_were_all_absent) {
+    for (mixture_absence absence = 0; absence < ABSENT_KINDS; absence++) {
+        if (absence != ABSENT_SLOW) { // which only the deadline shows
+            test_experts *run = mixture_open_with_absence(absence, (hive_mixture_config){.k = 1});
+            hive_op *forward = experts_forward(run, 20);
+            CHECK_COMPARE(hive_op_mixture_report(forward)->absent, >, 0);
+            experts_check_outputs(run, forward, 1e-5);
+            hive_op_free(forward);
+            experts_close(run);
+        }
+    }
+}
+
+TEST(mixture_uses_no_reply_of_another_shape_or_that_is_not_finite) {
+    float values[] = {1, 2, 3, __builtin_inff()};
+    const int64_t shapes[][2] = {{1, 2}, {2, 1}, {1, 3}};
+    const hive_tensor tensors[] = {{values + 2, 2, .shape = shapes[0], .dimensions = 2},
+                                   {values, 2, .shape = shapes[1], .dimensions = 2},
+                                   {values, 3, .shape = shapes[2], .dimensions = 2},
+                                   {values, 2, HIVE_I32, .shape = shapes[0], .dimensions = 2}};
+    for (size_t i = 0; i <= HIVEI_COUNT(tensors); i++) {
+        test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}, .timeout_ms = 500});
+        experts_serve(run, 1, 0, 1);
+        experts_run(run, 2);
+        experts_stop(run, 1);
+        hive_service_config config = {.method = "experts/grid"};
+        hive_service *impostor = hive_service_open(run->swarm->nodes[1], &config, NULL);
+        experts_draw(run, 1);
+        hive_op *forward = experts_start_forward(run);
+        hive_op *request = experts_await(run, hive_service_next(impostor, 0));
+        hive_bundle reply = {.tensors = tensors + i, .tensor_count = i < HIVEI_COUNT(tensors)};
+        CHECK_ENDS(run->swarm, hive_reply(request, &reply), HIVE_OK, "ok");
+        CHECK_ENDS(run->swarm, forward, HIVE_E_NO_GROUP,
+                   i == 0  ? "NaN"
+                   : i < 4 ? "should be"
+                           : "0 tensors");
+        hive_op_free(request);
+        hive_service_close(impostor);
+        experts_close(run);
+    }
+}
+
+TEST(mixture_backward_goes_to_no_other_host) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+    experts_serve(run, 1, 0, 1);
+    hive_op *forward = experts_forward(run, 2);
+    const experts_host *second = experts_serve(run, 2, 0, 1);
+    experts_run(run, 5);
+    run->input_gradients[0] = 7;
+    CHECK_ENDS(run->swarm, experts_await(run, experts_start_backward(run, forward)),
+               HIVE_E_NO_GROUP, "doesn't serve that expert");
+    CHECK_EQUAL(run->hosts[1].steps + second->steps, 0);
+    CHECK_EQUAL(run->input_gradients[0], 7);
+    hive_op_free(forward);
+    experts_close(run);
+}
+
+TEST(mixture_reaches_hosts_behind_nat) {
+    test_swarm *swarm = homes_open(true);
+    test_experts *run = experts_open(swarm, (hive_mixture_config){.grid = {4}, .k = 4, .k_min = 4});
+    for (size_t i = 1; i <= 2; i++) {
+        homes_add(swarm, homes_router(swarm, i == 1 ? SIM_PORTS_KEPT : SIM_PORTS_RANDOM));
+        experts_serve(run, i, 2 * (int32_t)i - 2, 2);
+    }
+    hive_mixture_close(run->mixture);
+    hive_node *caller = homes_add(swarm, homes_router(swarm, SIM_PORTS_KEPT));
+    run->mixture = hive_mixture_open(caller, &run->config, NULL);
+    experts_run(run, 30);
+    run->warnings = (test_warnings){0};
+    mixture_check_against_local(run, 4);
+    experts_close(run);
+}
+
+TEST(mixture_explains_bad_arguments_and_ends_with_its_handle) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {2}, .timeout_ms = 3000});
+    hive_node *node = run->swarm->nodes[0];
+    const struct {
+        hive_mixture_config config;
+        const char *text;
+    } cases[] = {{{"x", {0}, 1, .output_width = 1}, "`grid` is 0"},
+                 {{"x", {2, 0, 2}, 1, .output_width = 1}, "after a 0"},
+                 {{"x", {1024, 1024, 2}, 1, .output_width = 1}, "65536"},
+                 {{"x", {2}, 0, .output_width = 1}, "`input_width`"},
+                 {{"x", {2}, 1, 1, .k_min = 3}, "`k_min` is 3"}};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        hive_error error;
+        CHECK(!hive_mixture_open(node, &cases[i].config, &error));
+        CHECK_OUTCOME(error, HIVE_E_INVALID, cases[i].text);
+    }
+    hive_op *empty = experts_forward(run, 0);
+    CHECK_ENDS(run->swarm, experts_start_backward(run, empty), HIVE_OK, "ok");
+    hive_op_free(empty);
+    experts_draw(run, 1);
+    hive_op *failed = experts_await(run, experts_start_forward(run));
+    CHECK_OUTCOME(failed->outcome, HIVE_E_NO_GROUP, "hive experts");
+    CHECK_ENDS(run->swarm, experts_start_backward(run, failed), HIVE_E_INVALID, "`forward`");
+    hive_op_free(failed);
+    hive_op *pending = experts_start_forward(run);
+    run->scores[1] = __builtin_nanf("");
+    CHECK_ENDS(run->swarm, experts_start_forward(run), HIVE_E_NOT_FINITE, "the scores");
+    run->rows = SIZE_MAX;
+    CHECK_ENDS(run->swarm, experts_start_forward(run), HIVE_E_LIMIT, "rows");
+    swarm_stop(run->swarm, 0);
+    CHECK_ENDS(run->swarm, pending, HIVE_E_CLOSED, "closed");
+    CHECK_ENDS(run->swarm, experts_start_forward(run), HIVE_E_CLOSED, "closed");
+    experts_close(run);
+}
+
+TEST(mixture_and_its_host_survive_each_failed_allocation) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {2, 2}, .k = 3});
+    experts_serve(run, 1, 0, 4);
+    test_memory *memory = &run->swarm->memory;
+    for (size_t number = 1; number == 1 || memory_has_failed(memory); number++) {
+        experts_draw(run, 4);
+        hive_mixture_close(run->mixture);
+        memory_fail_at(memory, number);
+        run->mixture = hive_mixture_open(run->swarm->nodes[0], &run->config, NULL);
+        hive_op *forward = experts_await(run, experts_start_forward(run));
+        hive_op_free(experts_await(run, experts_start_backward(run, forward)));
+        CHECK(hive_op_status(forward) == HIVE_OK || hive_op_status(forward) == HIVE_E_MEMORY);
+        hive_op_free(forward);
+    }
+    memory->failing = 0;
+    experts_train(run, 1);
+    experts_close(run);
+}
+
+// >>expert_search: thousands of experts, on hosts that die and return
+
+static test_experts *search_open_full_grid(int side) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {side, side}, .k = 4});
+    for (int i = 0; i < side; i++) {
+        experts_serve(run, (size_t)i + 1, i * side, (size_t)side);
+    }
+    experts_run(run, 5);
+    return run;
+}
+
+static size_t search_listings(const test_experts *run) {
+    size_t count = 0;
+    HIVEI_EACH (prefix, &run->mixture->directory.prefix_list, hivei_known_prefix, item) {
+        count += prefix->listing != NULL;
+    }
+    return count;
+}
+
+TEST(expert_search_of_4096_is_exhaustive_within_its_lookups_and_outlives_a_tenth_of_the_hosts) {
+    test_experts *run = search_open_full_grid(64);
+    const hivei_table *prefixes = &run->mixture->directory.prefixes;
+    for (size_t rows = 1; rows <= EXPERTS_MAX_ROWS; rows *= 2) {
+        size_t before = HIVEI_MAX(prefixes->count, 1);
+        hive_op *forward = experts_forward(run, rows);
+        CHECK_COMPARE(prefixes->count, <=, HIVEI_MIN(before + 4 * rows, 65));
+        experts_check_ranking(run, forward, 64 * 64);
+        hive_op_free(forward);
+    }
+    hive_op *again = experts_start_forward(run);
+    while (hive_op_status(again) == HIVE_PENDING) {
+        CHECK_EQUAL(search_listings(run), 0);
+        experts_tick(run);
+    }
+    hive_op_free(again);
+
+    size_t absent = 0;
+    for (size_t step = 0; step < (test_soak ? 300 : 30); step++) {
+        for (size_t index = 1 + step / 10 % 10; index <= 64 && step % 5 == 0; index += 10) {
+            if (step % 10 == 0 && index % 4 == 0) {
+                sim_power_off(run->swarm->hosts[index]);
+            }
+            if (step % 10 == 0) {
+                experts_kill(run, index);
+            } else {
+                experts_serve(run, index, 64 * ((int32_t)index - 1), 64);
+            }
+        }
+        hive_op *forward = experts_forward(run, 16);
+        experts_check_outputs(run, forward, 1e-5);
+        absent += hive_op_mixture_report(forward)->absent;
+        hive_op_free(forward);
+    }
+    CHECK_COMPARE(absent, >, 10);
+    for (int step = 0; step < 4; step++) {
+        experts_run(run, 4);
+        hive_op_free(experts_await(run, experts_start_forward(run)));
+    }
+    hive_op *forward = experts_await(run, experts_start_forward(run));
+    experts_check_ranking(run, forward, 64 * 64);
+    hive_op_free(forward);
+    experts_close(run);
+}
+
+TEST(expert_search_finds_the_few_that_a_sparse_grid_has_for_as_long_as_they_are_served) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {8, 8, 8}, .k = 3});
+    experts_serve(run, 1, 77, 1);
+    experts_serve(run, 2, 500, 1);
+    experts_run(run, 300);
+    hive_op *forward = experts_forward(run, 1);
+    const int32_t *chosen = hive_op_mixture_report(forward)->experts;
+    CHECK_EQUAL(chosen[0] + chosen[1], 577);
+    CHECK_EQUAL(chosen[2], -1);
+    hive_op_free(forward);
+    experts_close(run);
+}
+
+// >>expert_queue: batches that are joined, cut and skipped
+
+TEST(expert_queue_joins_what_waits_cuts_what_is_too_large_and_skips_what_was_cancelled) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+    run->host_config.batch_rows = 10;
+    experts_host *host = experts_serve(run, 1, 0, 1);
+    hive_op *large = experts_forward(run, 25);
+    experts_check_outputs(run, large, 1e-5);
+    CHECK_EQUAL(host->batches, 3);
+    hive_op_free(large);
+
+    experts_stall(host);
+    hive_op *ops[5];
+    for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+        ops[i] = hive_mixture_forward(run->mixture, 3, run->inputs + 3 * i * EXPERT_INPUTS,
+                                      run->scores, run->gradients + 3 * i * EXPERT_OUTPUTS);
+    }
+    experts_run(run, 1);
+    hive_op_cancel(ops[4]);
+    experts_run(run, 1);
+    host->behaviour = EXPERTS_COMPUTE;
+    for (size_t i = 0; i < HIVEI_COUNT(ops); i++) {
+        hive_op_free(experts_await(run, ops[i]));
+    }
+    experts_run(run, 1);
+    CHECK_EQUAL(host->batches, 3 + 2);
+    CHECK_EQUAL(host->rows, 25 + 12);
+    CHECK_BYTES(run->gradients, run->outputs, sizeof(float) * 12 * EXPERT_OUTPUTS);
+    experts_close(run);
+}
+
+// >>expert_takeover: what an expert has learned, as it moves between hosts and files
+
+TEST(expert_takeover_from_a_live_host_is_whole_and_that_host_takes_it_back) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {2}, .k_min = 2});
+    const experts_host *first = experts_serve(run, 1, 0, 2);
+    experts_train(run, 3);
+    run->starts_blank = true;
+    const experts_host *second = experts_serve(run, 2, 0, 1);
+    experts_run(run, 100);
+    CHECK_BYTES(second->weights[0], first->weights[0], sizeof first->weights[0]);
+    CHECK_CONTAINS(run->warnings.text, "takes expert grid.0 over, at step 3");
+    experts_train(run, 2);
+    CHECK_EQUAL(first->steps, 6 + 2);
+    CHECK_EQUAL(second->steps, 2);
+    hive_op *download = experts_await(run, hive_download(run->swarm->nodes[0], "grid.0", NULL));
+    CHECK_BYTES(hive_op_bundle(download)->tensors->data, second->weights[0],
+                sizeof first->weights[0]);
+    hive_op_free(download);
+    experts_kill(run, 2);
+    experts_run(run, 120);
+    experts_train(run, 1);
+    CHECK_EQUAL(first->steps, 8 + 2);
+    experts_close(run);
+}
+
+TEST(expert_takeover_in_the_middle_of_training_loses_no_step) {
+    FOR_SEEDS(10, 200) {
+        test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+        experts_serve(run, 1, 0, 1);
+        experts_train(run, 1);
+        experts_serve(run, 2, 0, 1);
+        swarm_run(run->swarm, (int64_t)test_seed * 7 * HIVEI_MILLISECOND);
+        size_t steps = 1;
+        for (int i = 0; i < 20; i++) {
+            hive_op *forward = experts_forward(run, 2);
+            hive_op *backward = experts_await(run, experts_start_backward(run, forward));
+            steps += hive_op_status(backward) == HIVE_OK;
+            hive_op_free(backward);
+            hive_op_free(forward);
+        }
+        CHECK_COMPARE(steps, >=, 20);
+        CHECK_COMPARE(run->hosts[2].steps, >, 0);
+        CHECK_EQUAL(run->hosts[2].handle->queue.hosting.experts[0].steps, steps);
+        experts_close(run);
+    }
+}
+
+static void takeover_save(experts_host *host, hive_status expected, const char *part) {
+    hive_error error;
+    experts_stall(host);
+    hive_expert_host_save(host->handle, &error);
+    CHECK_OUTCOME(error, expected, part);
+    host->behaviour = EXPERTS_COMPUTE;
+}
+
+TEST(expert_takeover_from_a_file_is_as_of_its_last_save_which_nothing_worse_replaces) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+    checkpoint_temp place = checkpoint_temp_open();
+    CHECK_EQUAL(unlink(place.path), 0);
+    run->checkpoint = place.path;
+    experts_host *first = experts_serve(run, 1, 0, 1);
+    experts_train(run, 2);
+    CHECK_EQUAL(hive_expert_host_save(first->handle, NULL), HIVE_E_INVALID);
+    takeover_save(first, HIVE_OK, "ok");
+    experts_train(run, 1);
+
+    run->starts_blank = true;
+    experts_host *second = experts_serve(run, 2, 0, 1);
+    experts_run(run, 5);
+    CHECK_BYTES(second->weights[0], first->weights[0], sizeof first->weights[0]);
+    experts_train(run, 2);
+    float saved[EXPERT_WEIGHTS];
+    memcpy(saved, second->weights[0], sizeof saved);
+    takeover_save(second, HIVE_OK, "ok");
+    takeover_save(first, HIVE_OK, "ok");
+
+    experts_train(run, 1);
+    second->weights[0][0] = __builtin_inff();
+    hive_op_free(experts_await(run, experts_start_forward(run)));
+    takeover_save(second, HIVE_E_NOT_FINITE, "grid.0 has diverged");
+    experts_kill(run, 2);
+    experts_serve(run, 2, 0, 1);
+    hive_op_free(experts_forward(run, 1));
+    CHECK_BYTES(second->weights[0], saved, sizeof saved);
+    CHECK_EQUAL(second->rows, 1);
+    experts_close(run);
+    checkpoint_temp_close(&place);
+}
+
+TEST(expert_takeover_after_a_partition_keeps_the_state_with_more_steps) {
+    FOR_SEEDS(6, 60) {
+        test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+        test_swarm *swarm = run->swarm;
+        const experts_host *first = experts_serve(run, 1, 0, 1);
+        experts_train(run, 3);
+        float trained[EXPERT_WEIGHTS];
+        memcpy(trained, first->weights[0], sizeof trained);
+        swarm_pause(swarm, 1, true);
+        run->starts_blank = true;
+        const experts_host *second = experts_serve(run, 2, 0, 1);
+        experts_run(run, 150);
+        experts_train(run, 1);
+        CHECK_EQUAL(second->steps, 1);
+        swarm_pause(swarm, 1, false);
+        experts_run(run, 100);
+        CHECK_CONTAINS(run->warnings.text, "the state at step 1 is discarded");
+        hive_op_free(experts_forward(run, 1));
+        bool is_first = first->handle->queue.hosting.experts[0].is_serving;
+        CHECK_EQUAL(second->handle->queue.hosting.experts[0].is_serving, !is_first);
+        CHECK_BYTES((is_first ? first : second)->weights[0], trained, sizeof trained);
+        experts_close(run);
+    }
+}
+
+TEST(expert_takeover_by_a_host_of_other_forms_is_refused_and_costs_the_holder_nothing) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+    const experts_host *first = experts_serve(run, 1, 0, 1);
+    experts_train(run, 1);
+    run->host_config.output_width++;
+    const experts_host *second = experts_serve(run, 2, 0, 1);
+    experts_run(run, 100);
+    CHECK_OUTCOME(second->failure, HIVE_E_LAYOUT, "other widths or tensors");
+    experts_train(run, 1);
+    CHECK_EQUAL(first->steps, 2);
+    CHECK_TEXT(run->warnings.text, "");
+    experts_close(run);
+}
+
+TEST(expert_host_explains_a_bad_config) {
+    test_swarm *swarm = swarm_open(SWARM_SIM, 1, NULL);
+    const struct {
+        hive_expert second;
+        const char *text;
+    } cases[] = {{{.cell = {0}}, "the same `cell`"},
+                 {{.cell = {1024}}, "`cell` is 1024"},
+                 {{.cell = {1, 1}}, "more coordinates than `axes`"},
+                 {{.cell = {1}, .state = {NULL, 1}}, "NULL"},
+                 {{.cell = {1}, .checkpoint = "/absent/folder/file"}, "/absent/folder"}};
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        const hive_expert experts[] = {{.cell = {0}}, cases[i].second};
+        const hive_expert_host_config config = {"grid", 0, experts, 2, 1, .output_width = 1};
+        hive_error error;
+        CHECK(!hive_expert_host_open(swarm->nodes[0], &config, &error));
+        CHECK_CONTAINS(error.message, cases[i].text);
+    }
+    swarm_close(swarm);
+}
+
+#endif // HIVE_NO_EXPERTS
+
 // >>released: files that earlier releases wrote
 
 #include "fuzz/released.h"

@@ -41,7 +41,7 @@ check-sections: build/check/gcc_c17_O0.o \
 OMISSIONS := $(addprefix omit/HIVE_NO_,NODE AVERAGING TRAINING FEDERATED EXPERTS)
 
 check-omissions: $(OMISSIONS) build/check/no_federated \
-		## Each HIVE_NO_ macro builds and links, and the tests that remain pass under one
+		## Each HIVE_NO_ macro builds and links, and the tests that remain pass under two
 	build/check/no_federated
 
 # With no main, only a shared object shows that nothing is left undefined.
@@ -55,7 +55,8 @@ $(OMISSIONS): omit/%:
 
 build/check/asan: TEST_CC = clang $(SANITIZE) -gline-tables-only -fsanitize=address,undefined $(URING_FLAGS)
 build/check/tsan: TEST_CC = clang $(SANITIZE) -O0 -fsanitize=thread $(URING_FLAGS)
-build/check/no_federated: TEST_CC = gcc $(TEST_FLAGS) -DHIVE_NO_FEDERATED -Wno-unused-function
+build/check/no_federated: TEST_CC = gcc $(TEST_FLAGS) -DHIVE_NO_FEDERATED -DHIVE_NO_EXPERTS \
+	-Wno-unused-function
 build/check/asan build/check/tsan: TEST_LIBS = $(URING_LIBS)
 
 $(addprefix build/check/,asan tsan musl i686 neon no_federated): hive_tests.c $(FUZZ_HEADERS)

@@ -1,5 +1,6 @@
 # Checks that each section of hive.h uses only the functions of those before it, and that only the
-# outside sections call the system. Its inputs are the symbols that hive.h imports, and hive.h.
+# outside sections call the system. Experts may use the DHT and calls only as a user can.
+# Its inputs are the symbols that hive.h imports, and hive.h.
 # Every import counts as a system call unless it is known to be none.
 
 BEGIN {
@@ -20,6 +21,8 @@ FILENAME == ARGV[1] {
     next
 }
 
+/^\/\/ PART / { part = $3 }
+/^\/\/ >>/ { part_of[current + 1] = part }
 /^\/\/ >>/ { section[++current] = substr($2, 3, length($2) - 3) }
 !current { next }
 
@@ -45,6 +48,10 @@ FILENAME == ARGV[1] {
         if (!(word in first_section)) {
             first_section[word] = current
             first_line[word] = FNR
+        }
+        if (part == "Experts:" && word ~ /^hivei_/ && word in defined_in &&
+            part_of[defined_in[word]] !~ /^(Base|Tensors|Node|Experts):/) {
+            complain(FNR, section[current] " uses " word ", which is not public")
         }
         is_system = word in system_call || word ~ /^io_uring_/
         if (is_system && code ~ /^\(/ && section[current] !~ outside) {

@@ -14,6 +14,7 @@
 #include "command/arguments.h"
 #include "command/average.h"
 #include "command/doctor.h"
+#include "command/experts.h"
 #include "command/get.h"
 #include "command/keys.h"
 #include "command/node.h"
@@ -36,6 +37,8 @@ static const verb verbs[] = {
      "Tests the seeds and this machine, and says what to change"},
     {"progress", "RUN", 1, 1, TAKES_SWARM | TAKES(WATCH) | TAKES(JSON), run_progress,
      "Prints the step and the speed of each peer that trains a run"},
+    {"experts", "NAME", 1, 1, TAKES_SWARM, run_experts,
+     "Lists the experts of a grid: name, host, address and round trip"},
     {"pull", "RUN -o FILE", 1, 1, TAKES_SWARM | TAKES(OUTPUT), run_pull,
      "Saves the current state of a run as a safetensors file"},
     {"average", "IN -o OUT --name NAME --group-size N", 1, 1,

@@ -392,6 +392,56 @@ static void close_split(scenario_peer *peer) {
     hive_split_close(peer->handle);
 }
 
+// -- Experts --
+
+enum {
+    TAKEOVER_TURN = 10
+};
+
+// The second host takes one of the first's two experts over.
+static hive_op *host_experts(scenario_peer *peer) {
+    if (peer->turn == (peer->index == 0 ? 0 : TAKEOVER_TURN)) {
+        const hive_expert experts[] = {{.cell = {1, 0}, .state = model_of(peer)}, {.cell = {0, 1}}};
+        const hive_expert_host_config config = {"grid", 2,     experts,           2 - peer->index,
+                                                WIDTH,  WIDTH, 1 + peer->variant, MAX_BUNDLE_BYTES};
+        peer->handle = hive_expert_host_open(peer->node, &config, NULL);
+    }
+    const hive_expert_batch *batch = hive_op_expert_batch(peer->op);
+    if (batch) {
+        require_finite(batch->inputs, batch->rows * WIDTH);
+        require_finite(batch->gradients, batch->gradients ? batch->rows * WIDTH : 0);
+        memcpy(batch->results, batch->inputs, batch->rows * WIDTH * sizeof(float));
+    }
+    return hive_expert_host_next(peer->handle);
+}
+
+static hive_op *use_experts(scenario_peer *peer) {
+    static const float values[ROWS * (WIDTH + 4)] = {1, 2, 3};
+    if (peer->index < 2) {
+        return host_experts(peer);
+    }
+    if (peer->turn == 0) {
+        const hive_mixture_config config = {
+            "grid", {2, 2}, WIDTH, WIDTH, 2, 1, 100, SCENARIO_TIMEOUT_MS, codec_of(peer)};
+        peer->handle = hive_mixture_open(peer->node, &config, NULL);
+    }
+    float *results = peer->spare[1].data;
+    const hive_mixture_report *report = hive_op_mixture_report(peer->op);
+    if (report && peer->turn % 2) {
+        require_finite(results, (size_t)ROWS * WIDTH);
+        scenario_check_text(report->absence.message);
+        return hive_mixture_backward(peer->handle, peer->op, values, results,
+                                     results + (size_t)ROWS * WIDTH);
+    }
+    peer->turn += peer->turn % 2;
+    peer->done = peer->turn >= 2 * ROUNDS;
+    return peer->done ? NULL : hive_mixture_forward(peer->handle, ROWS, values, values, results);
+}
+
+static void close_experts(scenario_peer *peer) {
+    peer->index < 2 ? hive_expert_host_close(peer->handle) : hive_mixture_close(peer->handle);
+}
+
 // Inputs name these by their place, so a new one goes last.
 static const scenario scenarios[] = {
     {"calls", "Nnc", use_calls, close_service, false},
@@ -404,7 +454,8 @@ static const scenario scenarios[] = {
     {"federation", "nnn", use_federation, close_federation, false},
     {"split", "nnc", use_split, close_split, false},
     {"collectives", "nn", use_collectives, close_averager, false},
-    {"assisted collectives", "Ncc", use_assisted_collectives, close_averager, false}};
+    {"assisted collectives", "Ncc", use_assisted_collectives, close_averager, false},
+    {"experts", "NNl", use_experts, close_experts, false}};
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t most, unsigned seed) {
     return scenario_mutate(HIVEI_COUNT(scenarios), data, size, most, seed);

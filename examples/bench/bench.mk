@@ -10,7 +10,7 @@ PEER_TABLES := allreduce collectives calls kernels primitives polling scaling
 LINK_TABLES := shaped distance long
 
 .PHONY: bench bench-peers bench-links bench-steps bench-training bench-language bench-sizes \
-	bench-backend $(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
+	bench-backend bench-experts $(addprefix bench-,$(PEER_TABLES) $(LINK_TABLES))
 
 # One after another, even under -j.
 IN_TURN = @for table in $1; do $(MAKE) -s bench-$$table || exit; echo; done
@@ -70,6 +70,9 @@ bench-training: build/train $(FASHION_FILES) ## Accuracy and bytes of each mode 
 
 bench-backend: build/python/optimized ## A step of DistributedDataParallel, against Gloo's
 	@PYTHONPATH=$< $(ISOLATE) $(PYTHON) -B examples/bench/backend.py
+
+bench-experts: build/python/optimized ## Rows a second that a host serves, against local ones
+	@OMP_NUM_THREADS=1 PYTHONPATH=$< $(ISOLATE) $(PYTHON) -B examples/bench/expert_host.py
 
 bench-language: build/python/optimized build/bench/bible.txt ## Loss and bytes of each mode on a transformer
 	@OMP_NUM_THREADS=1 PYTHONPATH=$< $(PYTHON) -B examples/bench/language.py build/bench/bible.txt \

@@ -568,6 +568,8 @@ run 0 average listed -o plain --group-size 1
 same plain listed
 refuses 1 'every peer has --weight 0' average trained -o plain --group-size 1 --weight 0
 
+refuses 1 'nobody serves an expert of "grid"' experts grid
+
 # -- Pulling --
 
 refuses 2 '--output FILE is missing' pull run

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import hive
 import hive.torch
+import test_experts
 import test_federated as federated
 import test_split as split
 from device_cases import DEVICE, DeviceCase
@@ -115,6 +116,11 @@ class FederatedTest(DeviceCase):
         )
         expected = split.train_whole(make_halves(0, "cpu"), split.make_batches(1, 3, 8))
         assert_close(on_host(nn.Sequential(*halves).state_dict()), expected)
+
+
+class ExpertsTest(DeviceCase, test_experts.ExpertsCase):
+    def test_hosts_and_callers_on_the_device_match_a_local_mixture(self):
+        self.check_against_local(DEVICE)
 
 
 if __name__ == "__main__":

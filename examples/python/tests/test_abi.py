@@ -50,7 +50,7 @@ class AbiTest(unittest.TestCase):
         self.assert_in_c(claims)
 
     def test_constants_have_the_c_values(self):
-        names = ("ABI_VERSION", "MAX_DEPTH", "MAX_VALUE_BYTES")
+        names = ("ABI_VERSION", "MAX_DEPTH", "MAX_GRID_AXES", "MAX_VALUE_BYTES")
         claims = [f"HIVE_{name} == {getattr(_c, name)}" for name in names]
         for enum in subclasses(IntEnum):
             c_name = "hive" + re.sub("([A-Z])", r"_\1", enum.__name__).lower()
@@ -65,7 +65,7 @@ class AbiTest(unittest.TestCase):
         claims = []
         for name, kinds in _c._FUNCTIONS.items():
             result, arguments = re.search(
-                rf"HIVE_API ([\w *]+)\b{name}\((.*?)\);", HEADER, re.S
+                rf"HIVE_API ([\w\s*]+)\b{name}\((.*?)\);", HEADER, re.S
             ).groups()
             c_kinds = [result] + [re.sub(r"\w+$", "", each) for each in arguments.split(",")]
             for kind, c_kind in zip(kinds, c_kinds, strict=True):

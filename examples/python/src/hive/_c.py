@@ -22,6 +22,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 ABI_VERSION = 2
+MAX_GRID_AXES = 4
 MAX_DEPTH = 128
 MAX_VALUE_BYTES = 65536
 
@@ -587,6 +588,61 @@ class hive_federation_report(Structure):
     )
 
 
+class hive_expert(Structure):
+    _fields_ = (
+        ("cell", c_int * MAX_GRID_AXES),
+        ("state", hive_tensors),
+        ("checkpoint", c_char_p),
+    )
+
+
+class hive_expert_host_config(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("axes", c_int),
+        ("experts", POINTER(hive_expert)),
+        ("expert_count", c_size_t),
+        ("input_width", c_size_t),
+        ("output_width", c_size_t),
+        ("batch_rows", c_size_t),
+        ("queue_bytes", c_size_t),
+    )
+
+
+class hive_expert_batch(Structure):
+    _fields_ = (
+        ("expert", c_size_t),
+        ("rows", c_size_t),
+        ("inputs", c_void_p),
+        ("gradients", c_void_p),
+        ("results", c_void_p),
+    )
+
+
+class hive_mixture_config(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("grid", c_int * MAX_GRID_AXES),
+        ("input_width", c_size_t),
+        ("output_width", c_size_t),
+        ("k", c_int),
+        ("k_min", c_int),
+        ("grace_ms", c_int),
+        ("timeout_ms", c_int),
+        ("codec", c_int),
+    )
+
+
+class hive_mixture_report(Structure):
+    _fields_ = (
+        ("experts", c_void_p),
+        ("weights", c_void_p),
+        ("asked", c_size_t),
+        ("absent", c_size_t),
+        ("absence", hive_error),
+    )
+
+
 class hive_split_config(Structure):
     _fields_ = (
         ("name", c_char_p),
@@ -800,6 +856,17 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "hive_op_instruction": [POINTER(hive_instruction), c_void_p],
     "hive_op_federation_report": [POINTER(hive_federation_report), c_void_p],
     "hive_op_split_task": [POINTER(hive_split_task), c_void_p],
+    "hive_expert_host_open": [c_void_p, c_void_p, POINTER(hive_expert_host_config), _ERROR],
+    "hive_expert_host_close": [None, c_void_p],
+    "hive_expert_host_next": [c_void_p, c_void_p],
+    "hive_expert_host_save": [c_int, c_void_p, _ERROR],
+    "hive_op_expert_batch": [POINTER(hive_expert_batch), c_void_p],
+    "hive_mixture_open": [c_void_p, c_void_p, POINTER(hive_mixture_config), _ERROR],
+    "hive_mixture_close": [None, c_void_p],
+    "hive_mixture_forward": [c_void_p, c_void_p, c_size_t, c_void_p, c_void_p, c_void_p],
+    "hive_mixture_backward": [c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p],
+    "hive_op_mixture_report": [POINTER(hive_mixture_report), c_void_p],
+    "hive_op_cancel": [None, c_void_p],
 }
 
 

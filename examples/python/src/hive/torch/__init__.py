@@ -1,12 +1,14 @@
-"""Collaborative, federated and split training of modules, and a backend for torch.distributed.
+"""Collaborative, federated and split training, remote experts, and a torch.distributed backend.
 
 Importing this registers the backend under the name "hive".
 """
 
 from ._backend import register as _register_backend
+from ._expert_host import ExpertHost, ExpertHostOptions
 from ._federation import Federation, FederationOptions, FederationReport
 from ._hook import HookState, average_hook
 from ._optimizer import Optimizer
+from ._remote_experts import MixtureOptions, MixtureReport, RemoteExperts
 from ._sampler import Sampler
 from ._server import Instruction, Server, ServerOptions, ServerReport, Worker, WorkerOptions
 from ._split import SplitMetrics, SplitReport
@@ -15,12 +17,17 @@ from ._split_server import SplitServer, SplitServerOptions
 from ._store import Store
 
 __all__ = [
+    "ExpertHost",
+    "ExpertHostOptions",
     "Federation",
     "FederationOptions",
     "FederationReport",
     "HookState",
     "Instruction",
+    "MixtureOptions",
+    "MixtureReport",
     "Optimizer",
+    "RemoteExperts",
     "Sampler",
     "Server",
     "ServerOptions",

@@ -1,8 +1,7 @@
 """What both sides of split learning do: they take tasks, and each keeps a front up to date."""
 
-import ctypes
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,12 +12,8 @@ from .._c import SplitAction, SplitPass, lib
 from .._handles import Handle
 from .._node import Node
 from .._tensors import dtype_of
-from ._inner import parameters_of
-from ._model import Model
-from ._pinned import OptimizerState
-from ._role import Named, Role, lists_of, message_of
-
-Schedule = Callable[[int], float]
+from ._part import Part
+from ._role import Named, Role, message_of
 
 
 class SplitMetrics(NamedTuple):
@@ -77,47 +72,6 @@ def pass_of(task: _c.hive_split_task) -> SplitPass:
     return SplitPass(getattr(task, "pass"))
 
 
-def view(address: int, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Of a task's memory, which lasts only until the next."""
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
-
-
-class Half:
-    """A module and its optimizer, whose state travels and is saved with the weights."""
-
-    def __init__(
-        self, module: torch.nn.Module, optimizer: torch.optim.Optimizer, schedule: Schedule | None
-    ) -> None:
-        self.module = module
-        self.optimizer = optimizer
-        self.model = Model(module, parameters_of(optimizer), None)
-        self.parameters = list(self.model.trained.values())
-        self._schedule = schedule
-        self._rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self._state = OptimizerState([optimizer], self.model.trained)
-        self._state.collect()
-        # With no state there are only its flags, which a peer in C should not need.
-        state = self._state.tensors if len(self._state.tensors) > 1 else {}
-        self.lists = lists_of(self.model)
-        self.lists["model"] = self.model.trained | {f"hive.{k}": v for k, v in state.items()}
-
-    def begin_step(self, round: int) -> None:
-        """The library may have loaded another state since the last."""
-        self._state.install()
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * self._schedule(round - 1) if self._schedule else group["lr"]
-
-    def end_step(self) -> None:
-        self._state.collect()
-        self.optimizer.zero_grad(set_to_none=True)
-
-    def step(self, round: int) -> None:
-        self.begin_step(round)
-        self.optimizer.step()
-        self.end_step()
-
-
 class Rows(NamedTuple):
     """The forms of one row of a batch, at the cut."""
 
@@ -131,7 +85,7 @@ class Learner(Role):
     """The last."""
 
     def __init__(
-        self, node: Node, front: Half, back: Half | None, rows: Rows, fields: Mapping[str, Any]
+        self, node: Node, front: Part, back: Part | None, rows: Rows, fields: Mapping[str, Any]
     ) -> None:
         if min((*rows.shape, *rows.label_shape), default=1) < 1:
             raise ValueError("cut_shape and label_shape are one row's, with sizes from 1")

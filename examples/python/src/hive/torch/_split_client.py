@@ -9,8 +9,9 @@ import torch
 from .. import _c
 from .._c import Codec, SplitAction, SplitPass
 from .._node import Node
+from ._part import Part, Schedule, view
 from ._role import Path
-from ._split import Half, Learner, Rows, Schedule, SplitReport, pass_of, view
+from ._split import Learner, Rows, SplitReport, pass_of
 
 Batch = TypeVar("Batch")
 
@@ -58,7 +59,7 @@ class SplitClient(Learner):
         _c.check_options(options, SplitClientOptions)
         rows = Rows(tuple(cut_shape), tuple(label_shape), label_dtype)
         super().__init__(
-            node, Half(front, optimizer, schedule), None, rows, {"name": name, **options}
+            node, Part(front, optimizer, schedule), None, rows, {"name": name, **options}
         )
         self._sweeps: dict[SplitPass, tuple[tuple[int, int], Iterator[Any]]] = {}
         self._asked: _c.hive_split_task | None = None

@@ -9,7 +9,8 @@ import torch
 from .. import _c
 from .._c import SplitAction, SplitPass
 from .._node import Node
-from ._split import Half, Learner, Rows, Schedule, SplitReport, pass_of, view
+from ._part import Part, Schedule, view
+from ._split import Learner, Rows, SplitReport, pass_of
 from ._split_client import SplitClientOptions
 
 Measure = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -67,12 +68,12 @@ class SplitServer(Learner):
         **options: Unpack[SplitServerOptions],
     ) -> None:
         _c.check_options(options, SplitServerOptions)
-        self._back = Half(back, back_optimizer, schedule)
+        self._back = Part(back, back_optimizer, schedule)
         self._loss = loss or _cross_entropy
         self._score = score or (None if loss else _is_right)
         rows = Rows(tuple(cut_shape), tuple(label_shape), label_dtype)
         fields = {"name": name, "server": True, **options}
-        super().__init__(node, Half(front, front_optimizer, schedule), self._back, rows, fields)
+        super().__init__(node, Part(front, front_optimizer, schedule), self._back, rows, fields)
 
     def reports(self) -> Iterator[SplitReport]:
         """Serves until the run has finished, and yields after each round and evaluation."""
