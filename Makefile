@@ -36,7 +36,7 @@ FUZZ_HEADERS := hive.h examples/common/contrast.h $(wildcard fuzz/*.h fuzz/relea
 FUZZERS := $(patsubst fuzz/%.c,%,$(shell grep -l LLVMFuzzerTestOneInput fuzz/*.c))
 SOURCES := hive_tests.c $(EXAMPLES) $(wildcard fuzz/*.c examples/bench/*.c .ci/*.c)
 FORMATTED := hive.h $(SOURCES) $(wildcard fuzz/*.h .ci/*.h examples/*.cpp \
-	examples/*/*.h examples/*/*.cpp fuzz/released/*.[ch])
+	fuzz/kqueue/sys/*.h examples/*/*.h examples/*/*.cpp fuzz/released/*.[ch])
 
 .PHONY: all help test soak fuzz install uninstall dist toc format clean
 

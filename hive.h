@@ -56,8 +56,9 @@
 //                trimmed_mean aggregate tensor_layout tensor_chunks update_guard drift_sketch
 //                low_rank safetensors
 //   Node       The system, backends, files, the loop, handles and ops, datagrams and links
-//                io_table platform address sockets poller poller_backend uring_backend
-//                backend_choice identity_file checkpoint_file timers event_loop ops
+//                io_table platform posix windows files address socket_basics posix_sockets
+//                windows_sockets sockets poller poller_backend uring_backend backend_choice
+//                identity_file checkpoint_file checkpoint_shards timers event_loop ops
 //                handle_lifecycle host_names own_addresses noise_handshake datagram link_handshake
 //                link link_pool dial duplicate_identity channel link_repair wide_link method_call
 //                relay_tunnel node_setup
@@ -100,7 +101,7 @@
 //                    the rules that take each element by itself, as rounds need
 //   A message field  the section whose banner lists the message, such as `server_wire`
 //   A backend        a section beside `poller_backend` that fills `io_table`; `backend_choice`, and
-//                    the enum hive_backend. Another system needs `platform` and `sockets` too
+//                    the enum hive_backend. Another system needs its `posix` and `posix_sockets`
 //   A trainer mode   `train_mode_buffers`, and the enum hive_mode. Then search for HIVE_MODE_, by
 //                    which the trainer's other sections tell the local modes from gradients
 //
@@ -647,11 +648,13 @@
 // it did reach have stepped. Skip that batch. A host that answers no ping for 5 s counts as dead
 // until it does, so give it `background`. Hosts may be behind NAT, as any service may.
 //
-// An expert has one host at a time. One that opens takes its experts over from whoever serves them,
-// with their state, unless its own checkpoint has more steps. The former host takes an expert back,
-// as it last had it, once nobody has announced it for a minute. So an expert moves whole from a
-// host that is alive or was saved as it stopped, and otherwise as of its last save. Its state is
-// shared under its name, for hive_download and `hive pull ffn.3.17`.
+// An expert has one host at a time, and the state with the most steps goes on. A host that opens
+// takes its experts over from whoever serves them, which takes 30 s if that one has frozen. The
+// former host takes an expert back once nobody has announced it for a minute, from its checkpoint
+// if that is ahead. So an expert moves whole from a host that is alive or was saved as it stopped,
+// and otherwise as of its last save. A state that gives way to one that was trained from another
+// start is kept as PATH.kept-HEX, with a warning. An expert's state is shared under its name, for
+// hive_download and `hive pull ffn.3.17`.
 //
 // WATCHING A NODE
 //
@@ -810,7 +813,8 @@
 //
 // Files
 //   A checkpoint                 131,072 tensors; a JSON header of 100,000,000 bytes, with
-//                                1,048,576 keys of metadata
+//                                1,048,576 keys of metadata; 4,096 shards, and an index of that
+//                                size
 //   An identity file             32 KiB
 //   A path                       4,095 bytes, through fewer than 40 symbolic links
 //
@@ -968,7 +972,15 @@ typedef enum {
     HIVE_BOOL = 12, // one byte
     HIVE_F8_E4M3 = 13,
     HIVE_F8_E5M2 = 14,
-    HIVE_C64 = 15 // two f32
+    HIVE_C64 = 15, // two f32
+    HIVE_F8_E8M0 = 16,
+    HIVE_F8_E4M3FNUZ = 17,
+    HIVE_F8_E5M2FNUZ = 18,
+    // These are packed, so an element is a byte of them: `count` is of bytes, and `shape` of
+    // values.
+    HIVE_F4 = 19,
+    HIVE_F6_E2M3 = 20,
+    HIVE_F6_E3M2 = 21
 } hive_dtype;
 
 // How a tensor travels. Every codec but the first loses precision.
@@ -1285,8 +1297,8 @@ HIVE_API hive_status hive_identity_generate(hive_identity *identity, hive_error 
 HIVE_API hive_status hive_identity_load(hive_identity *identity, const char *path,
                                         hive_error *error);
 
-// Creates the file with mode 0600, whole or not at all. It never overwrites: a path that exists
-// fails with HIVE_E_SYSTEM, as does any other refusal.
+// Creates the file, for its user alone, whole or not at all. It never overwrites: a path that
+// exists fails with HIVE_E_SYSTEM, as does any other refusal.
 HIVE_API hive_status hive_identity_save(const hive_identity *identity, const char *path,
                                         hive_error *error);
 
@@ -1301,7 +1313,11 @@ HIVE_API hive_status hive_identity_save(const hive_identity *identity, const cha
 
 // Replaces the file whole or not at all, even if the process or the machine dies. Such a death
 // leaves PATH.RANDOM.tmp, which the next save removes. A file that exists keeps its
-// permissions, and a symbolic link is followed.
+// permissions, and a symbolic link is followed. If all was written, but can't take the path, it is
+// kept as PATH.RANDOM.new, and the error says so.
+//
+// A path that ends in .index.json gets Hugging Face's sharded form: files of up to 5 GB beside it,
+// and then the index that names them. After that the old index's shards of the same stem go.
 //
 // Names must be distinct and UTF-8, and a tensor with none is named by its index. One with no shape
 // is a scalar if its count is 1, and otherwise a vector. Codecs play no part.
@@ -1313,8 +1329,9 @@ HIVE_API hive_status hive_checkpoint_save(const char *path, const hive_bundle *b
 HIVE_API hive_status hive_checkpoint_probe(const char *path, const hive_bundle *bundle,
                                            hive_error *error);
 
-// Reads the whole file. The tensors come in the order of its header. NULL on failure: the status is
-// HIVE_E_NOT_FOUND if there is no file, and HIVE_E_FORMAT if it is damaged or of another kind.
+// Reads the whole file, or all the shards of an .index.json. The tensors come in the order of their
+// headers. NULL on failure: the status is HIVE_E_NOT_FOUND if there is no file, and HIVE_E_FORMAT
+// if it is damaged or of another kind, or a shard is missing.
 HIVE_API hive_bundle *hive_checkpoint_load(const char *path, hive_error *error);
 
 // Frees what hive_checkpoint_load returned. Accepts NULL.
@@ -1325,10 +1342,11 @@ HIVE_API void hive_checkpoint_free(hive_bundle *checkpoint);
 typedef struct hive_node hive_node;
 
 typedef enum {
-    HIVE_BACKEND_AUTO = 0, // io_uring if it is compiled in and allowed, else epoll or kqueue
+    HIVE_BACKEND_AUTO = 0, // io_uring if it is compiled in and allowed, else the system's
     HIVE_BACKEND_EPOLL = 1,
     HIVE_BACKEND_IO_URING = 2,
-    HIVE_BACKEND_KQUEUE = 3 // on macOS and the BSDs, where it compiles but has not been run
+    HIVE_BACKEND_KQUEUE = 3, // on macOS and the BSDs
+    HIVE_BACKEND_IOCP = 4    // on Windows
 } hive_backend;
 
 typedef enum {
@@ -1391,12 +1409,13 @@ typedef struct {
 
 HIVE_API hive_node_info hive_info(const hive_node *node);
 
-// "epoll", "io_uring", "kqueue" or "auto".
+// "epoll", "io_uring", "kqueue", "iocp" or "auto".
 HIVE_API const char *hive_backend_name(hive_backend backend);
 
 // One descriptor for the node's whole life. Watch it for reading, level-triggered, and call
 // hive_poll when it is ready or hive_timeout_ms has passed. With io_uring, your own wait may
 // return EINTR with no signal. With `background`, it is ready while hive_next_done has an op.
+// On Windows it is an event: wait for LongToHandle of it, as with WaitForMultipleObjects.
 HIVE_API int hive_fd(const hive_node *node);
 
 // The longest that the caller may sleep: 0 while work remains, and never negative. Ask again
@@ -2121,8 +2140,8 @@ typedef struct {
     uint64_t round;     // after a finish, the last that was completed
     size_t workers;     // whose uploads made the step, or who got the final model
     uint64_t samples;   // of those uploads
-    size_t missing;     // workers that were waited for in vain
-    size_t dropped;     // uploads that were too old
+    size_t missing;     // workers that were waited for in vain, or whose work a finish lacks
+    size_t dropped;     // uploads that were too old; in a finish, too few for a median too
     size_t refused;     // workers whose tensors had another layout, or were not finite, or absurd
     hive_error refusal; // the last of those, with the worker and the tensor
 
@@ -2441,7 +2460,8 @@ typedef struct hive_expert_host hive_expert_host;
 typedef struct {
     int cell[HIVE_MAX_GRID_AXES]; // a coordinate below 1,024 for each axis
     hive_tensors state; // optional: its weights, buffers and optimizer's state, of any dtypes
-    // Optional. If the file exists, the open loads `state` from it. Plain weights count as step 0.
+    // Optional. If the file exists, the open loads `state` from it. Plain weights count as step 0,
+    // and may lack the last tensors if their names start with "hive.", such as an optimizer's.
     const char *checkpoint;
 } hive_expert;
 
@@ -2463,8 +2483,8 @@ typedef struct {
 HIVE_API hive_expert_host *
 hive_expert_host_open(hive_node *node, const hive_expert_host_config *config, hive_error *error);
 
-// Refuses the calls that wait, and ends its pending op with HIVE_E_CLOSED. It doesn't save. Accepts
-// NULL.
+// Refuses the calls that wait, and those of a batch that no next op has answered, and ends its
+// pending op with HIVE_E_CLOSED. It doesn't save. Accepts NULL.
 HIVE_API void hive_expert_host_close(hive_expert_host *host);
 
 // Answers the calls of the last batch, and gets the next: the oldest call that is not cancelled,
@@ -2491,7 +2511,8 @@ typedef struct {
 HIVE_API const hive_expert_batch *hive_op_expert_batch(const hive_op *op);
 
 // Between ops, saves each expert that has a `checkpoint` and has changed. It tries all, and gives
-// the first failure. One that has diverged keeps its last file, with HIVE_E_NOT_FINITE.
+// the first failure. One that has diverged keeps its last file, with HIVE_E_NOT_FINITE. A file with
+// more steps, as another host may have saved, stays too, and the next op loads it.
 HIVE_API hive_status hive_expert_host_save(hive_expert_host *host, hive_error *error);
 
 typedef struct hive_mixture hive_mixture;
@@ -2520,7 +2541,7 @@ HIVE_API void hive_mixture_close(hive_mixture *mixture);
 // A row of `scores` has one for each coordinate of the first axis, then of the second, and so on.
 // The arrays are borrowed until the op ends, and only one that succeeds writes `outputs`. Any
 // number of passes may be pending. Inputs or scores that are not finite give HIVE_E_NOT_FINITE, and
-// a row with too few answers HIVE_E_NO_GROUP, with the cause.
+// a row with too few answers HIVE_E_NO_GROUP, with the cause; or HIVE_E_LAYOUT if that is a shape.
 HIVE_API hive_op *hive_mixture_forward(hive_mixture *mixture, size_t rows, const float *inputs,
                                        const float *scores, float *outputs);
 
@@ -2595,7 +2616,7 @@ HIVE_API size_t hive_stats(const hive_node *node, hive_stat *stats, size_t capac
 #endif
 #endif // HIVE_H
 
-#if defined(HIVE_IMPLEMENTATION) && !defined(HIVEI_IMPLEMENTED)
+#if defined(HIVE_IMPLEMENTATION) && !defined(HIVEI_IMPLEMENTED) && !defined(_WIN32)
 #include <unistd.h>
 #ifndef L_SET // hidden along with all else that goes beyond the standards
 #error "POSIX is hidden: include hive.h before any system header, or compile with -D_DEFAULT_SOURCE"
@@ -2657,7 +2678,12 @@ HIVE_API size_t hive_stats(const hive_node *node, hive_stat *stats, size_t capac
 #define HIVEI_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define HIVEI_KIB ((size_t)1024)
 #define HIVEI_MIB (1024 * HIVEI_KIB)
+#ifdef __MINGW_PRINTF_FORMAT // there, `printf` means one that lacks %zu
+#define HIVEI_PRINTF(position)                                                                     \
+    __attribute__((format(__MINGW_PRINTF_FORMAT, (position), (position) + 1)))
+#else
 #define HIVEI_PRINTF(position) __attribute__((format(printf, (position), (position) + 1)))
+#endif
 #define HIVEI_TARGET(features) __attribute__((target(features)))
 
 // States an invariant, which neither a peer nor the user can break. Tests and fuzzing define it.
@@ -5663,15 +5689,15 @@ static hivei_ed25519_fraction hivei_ed25519_shorten_vartime(const hivei_scalar *
     for (;;) {
         bool swapped = hivei_scalar_is_below(&pair[0].numerator, &pair[1].numerator);
         hivei_ed25519_fraction *large = &pair[swapped];
-        const hivei_ed25519_fraction *small = &pair[!swapped];
-        int length = hivei_ed25519_length_vartime(&small->numerator);
+        const hivei_ed25519_fraction *lesser = &pair[!swapped];
+        int length = hivei_ed25519_length_vartime(&lesser->numerator);
         if (length <= HIVEI_ED25519_HALF_BITS) {
-            return *small;
+            return *lesser;
         }
         int bits = HIVEI_MAX(hivei_ed25519_length_vartime(&large->numerator) - length - 1, 0);
-        hivei_scalar part = hivei_ed25519_shift_vartime(small->numerator, bits);
+        hivei_scalar part = hivei_ed25519_shift_vartime(lesser->numerator, bits);
         hivei_scalar_subtract(&large->numerator, &large->numerator, &part);
-        part = hivei_ed25519_shift_vartime(small->denominator, bits);
+        part = hivei_ed25519_shift_vartime(lesser->denominator, bits);
         hivei_scalar_add(&large->denominator, &large->denominator, &part);
     }
 }
@@ -6692,20 +6718,27 @@ static hive_simd hivei_simd_best(void) {
 
 // 0 if it is not a dtype.
 size_t hive_dtype_size(hive_dtype dtype) {
-    static const uint8_t sizes[] = {4, 2, 2, 8, 1, 1, 2, 2, 4, 4, 8, 8, 1, 1, 1, 8};
+    static const uint8_t sizes[] = {4, 2, 2, 8, 1, 1, 2, 2, 4, 4, 8,
+                                    8, 1, 1, 1, 8, 1, 1, 1, 1, 1, 1};
     return (size_t)dtype < HIVEI_COUNT(sizes) ? sizes[dtype] : 0;
 }
 
 const char *hive_dtype_name(hive_dtype dtype) {
-    static const char *const names[] = {"f32",  "f16",     "bf16",    "f64", "i8",  "u8",
-                                        "i16",  "u16",     "i32",     "u32", "i64", "u64",
-                                        "bool", "f8_e4m3", "f8_e5m2", "c64"};
+    static const char *const names[] = {
+        "f32",     "f16",         "bf16",        "f64", "i8",      "u8",      "i16",     "u16",
+        "i32",     "u32",         "i64",         "u64", "bool",    "f8_e4m3", "f8_e5m2", "c64",
+        "f8_e8m0", "f8_e4m3fnuz", "f8_e5m2fnuz", "f4",  "f6_e2m3", "f6_e3m2"};
     return (size_t)dtype < HIVEI_COUNT(names) ? names[dtype] : "unknown";
 }
 
 // Whether kernels and codecs take it.
 static bool hivei_dtype_is_float(hive_dtype dtype) {
     return (size_t)dtype <= HIVE_F64;
+}
+
+// The eighths of an element that one value takes.
+static uint64_t hivei_dtype_eighths(hive_dtype dtype) {
+    return dtype == HIVE_F4 ? 4 : dtype > HIVE_F4 ? 6 : 8;
 }
 
 // -- One loop for every path --
@@ -6903,8 +6936,8 @@ HIVEI_KERNEL(hivei_kernel_to_f16, 4, (void *out, const float *in), (out, in), {
         words normal = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
         // The last place of 0.5 is worth the least f16, so this addition does the rounding.
         words subnormal = (words)((floats)magnitude + HIVEI_SPLAT(0.5F)) & 0xffff;
-        words small = (words)((ints)magnitude < ((127 - 14) << 23));
-        words half = (bits >> 16 & 0x8000) | HIVEI_SELECT(small, subnormal, normal);
+        words is_small = (words)((ints)magnitude < ((127 - 14) << 23));
+        words half = (bits >> 16 & 0x8000) | HIVEI_SELECT(is_small, subnormal, normal);
         ((halves *)out)[i] = HIVEI_CONVERT(half, halves);
     }
     return true;
@@ -7749,7 +7782,9 @@ static bool hivei_tensor_shape_fits(const hive_tensor *tensor) {
             return false;
         }
     }
-    return tensor->dimensions == 0 || product == tensor->count;
+    uint64_t eighths = hivei_dtype_eighths(tensor->dtype);
+    uint64_t room = (uint64_t)tensor->count * 8;
+    return room % eighths == 0 && (tensor->dimensions == 0 || product == room / eighths);
 }
 
 // What is wrong with it, or NULL.
@@ -7865,8 +7900,12 @@ static hive_status hivei_tensor_check_fits(const hive_tensor *wanted, size_t ind
                        memcmp(wanted->shape, given->shape,
                               (size_t)wanted->dimensions * sizeof *wanted->shape) == 0);
     if (!same_shape || wanted->dtype != given->dtype || wanted->count != given->count) {
-        return hivei_fail(error, HIVE_E_LAYOUT, "%s should be %s, but is %s", label.text,
-                          hivei_tensor_form(wanted).text, hivei_tensor_form(given).text);
+        bool is_other = wanted->name && given->name && *wanted->name && *given->name &&
+                        strcmp(wanted->name, given->name) != 0;
+        return hivei_fail(error, HIVE_E_LAYOUT, "%s should be %s, but is %s%s%s", label.text,
+                          hivei_tensor_form(wanted).text, hivei_tensor_form(given).text,
+                          is_other ? ", as " : "",
+                          is_other ? hivei_tensor_text(index, given).text : "");
     }
     return HIVE_OK;
 }
@@ -9042,7 +9081,7 @@ static hive_tensor hivei_tensor_memory(const hivei_tensor *tensor, bool target, 
 static void hivei_tensor_read(hive_reader *reader, hivei_tensor *tensor) {
     size_t extra = hivei_read_fields(reader, 5);
     tensor->count = hivei_read_bounded(reader, HIVEI_MAX_ELEMENTS);
-    tensor->dtype = (hive_dtype)hivei_read_bounded(reader, HIVE_C64);
+    tensor->dtype = (hive_dtype)hivei_read_bounded(reader, HIVE_F6_E3M2);
     hive_codec last_codec =
         hivei_dtype_is_float(tensor->dtype) ? HIVEI_LAST_CODEC : HIVE_CODEC_NONE;
     tensor->codec = (hive_codec)hivei_read_bounded(reader, last_codec);
@@ -10047,8 +10086,9 @@ enum {
 
 // In the order of hive_dtype.
 static const char *const hivei_safetensors_dtypes[] = {
-    "F32", "F16", "BF16", "F64", "I8",   "U8",      "I16",     "U16",
-    "I32", "U32", "I64",  "U64", "BOOL", "F8_E4M3", "F8_E5M2", "C64"};
+    "F32",     "F16",         "BF16",        "F64", "I8",      "U8",      "I16",     "U16",
+    "I32",     "U32",         "I64",         "U64", "BOOL",    "F8_E4M3", "F8_E5M2", "C64",
+    "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F4",  "F6_E2M3", "F6_E3M2"};
 
 typedef struct {
     hive_bytes key;
@@ -10182,7 +10222,11 @@ static hive_status hivei_safetensors_measure(hivei_safetensors_entry *entry, hiv
         return hivei_safetensors_refuse(error, HIVE_E_LIMIT, entry,
                                         "is over the limit of 2^44 elements, or of memory");
     }
-    entry->form.count = (size_t)count;
+    uint64_t eighths = count * hivei_dtype_eighths(entry->form.dtype);
+    if (eighths % 8 != 0) {
+        return hivei_safetensors_refuse(error, HIVE_E_FORMAT, entry, "doesn't fill whole bytes");
+    }
+    entry->form.count = (size_t)(eighths / 8);
     long long given = entry->range[1] - entry->range[0];
     long long needed = (long long)hivei_data_size(&entry->form);
     if (given != needed) {
@@ -10654,8 +10698,9 @@ static void hivei_safetensors_print_entry(hive_writer *out, const hive_tensor *t
     for (int i = 0; i < tensor->dimensions; i++) {
         hivei_json_format(out, "%s%lld", i ? "," : "", (long long)tensor->shape[i]);
     }
-    if (tensor->dimensions == 0 && tensor->count != 1) {
-        hivei_json_format(out, "%zu", tensor->count);
+    unsigned long long values = tensor->count * 8ULL / hivei_dtype_eighths(tensor->dtype);
+    if (tensor->dimensions == 0 && values != 1) {
+        hivei_json_format(out, "%llu", values);
     }
     hivei_json_format(out, "],\"data_offsets\":[%llu,%llu]}", begin,
                       begin + hivei_data_size(tensor));
@@ -10906,9 +10951,77 @@ struct hivei_io {
     void (*destroy)(hivei_io *io);
 };
 
-// >>platform: clocks, randomness, files, signals between threads, and threads
+// >>platform: paths, and the names of temporary files, for the two systems that follow
 //
-// Functions that return int give 0 or an errno.
+// In all of the system's sections, functions that return int give 0 or an errno.
+
+enum {
+    HIVEI_MAX_PATH = 4096,
+    HIVEI_MAX_SYMLINKS = 40,
+    HIVEI_MAX_FILE_STEP = 1 << 30 // macOS refuses a read or a write of 2 GiB or more
+};
+
+// Rounds up, since a wait that ends early would spin until its timer is due.
+static int hivei_wait_milliseconds(int64_t wait) {
+    return (int)HIVEI_MIN((wait + HIVEI_MILLISECOND - 1) / HIVEI_MILLISECOND, INT_MAX);
+}
+
+// The length of the part up to and with the last separator.
+static size_t hivei_path_folder_size(const char *path) {
+#ifdef _WIN32
+    static const char separators[] = "/\\:";
+#else
+    static const char separators[] = "/";
+#endif
+    size_t size = strlen(path);
+    while (size > 0 && !strchr(separators, path[size - 1])) {
+        size--;
+    }
+    return size;
+}
+
+typedef struct {
+    char text[HIVEI_MAX_PATH + 1];
+} hivei_path;
+
+// -- Temporary files --
+// A file is written under another name beside its own, and gets that only when it is on the disk,
+// so neither a crash nor a racing reader sees a part of it. One that opened must be closed.
+
+enum {
+    HIVEI_TEMP_TAG_BYTES = 20 // 16 hex digits and ".tmp"
+};
+
+typedef struct {
+    int descriptor;
+    bool is_whole; // and on the disk, but not yet in its place
+    char path[HIVEI_MAX_PATH];
+    char target[HIVEI_MAX_PATH];
+} hivei_temp_file;
+
+static int hivei_temp_set_target(hivei_temp_file *temp, const char *path) {
+    size_t size = (size_t)snprintf(temp->target, sizeof temp->target, "%s", path);
+    return size < sizeof temp->target ? 0 : ENAMETOOLONG;
+}
+
+static int hivei_temp_name(hivei_temp_file *temp, uint64_t tag) {
+    // A name has at most 255 bytes, so a long one gives up its end for the tag.
+    int kept = (int)hivei_path_folder_size(temp->target) + 200;
+    size_t size = (size_t)snprintf(temp->path, sizeof temp->path, "%.*s.%016llx.tmp", kept,
+                                   temp->target, (unsigned long long)tag);
+    return size < sizeof temp->path ? 0 : ENAMETOOLONG;
+}
+
+// Whether `name` differs from the name of a temporary file in the tag's digits alone.
+static bool hivei_temp_is_sibling(const char *own, const char *name) {
+    size_t stem = strlen(own) - HIVEI_TEMP_TAG_BYTES;
+    return strncmp(own, name, stem) == 0 && strspn(name + stem, "0123456789abcdef") == 16 &&
+           strcmp(name + stem + 16, ".tmp") == 0 && strcmp(own, name) != 0;
+}
+
+// >>posix: clocks, randomness, files, signals between threads, and threads
+
+#ifndef _WIN32
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -10931,12 +11044,6 @@ struct hivei_io {
 #define HIVEI_STEADY_CLOCK CLOCK_MONOTONIC
 #endif
 
-enum {
-    HIVEI_MAX_PATH = 4096,
-    HIVEI_MAX_SYMLINKS = 40,
-    HIVEI_MAX_FILE_STEP = 1 << 30 // macOS refuses a read or a write of 2 GiB or more
-};
-
 static hivei_text hivei_errno_text(int failure) {
     hivei_text out;
     snprintf(out.text, sizeof out.text, "%s", strerror(failure));
@@ -10954,9 +11061,18 @@ static int64_t hivei_system_time(clockid_t clock) {
     return (int64_t)time.tv_sec * HIVEI_SECOND + time.tv_nsec / 1000;
 }
 
-// Rounds up, since a wait that ends early would spin until its timer is due.
-static int hivei_wait_milliseconds(int64_t wait) {
-    return (int)HIVEI_MIN((wait + HIVEI_MILLISECOND - 1) / HIVEI_MILLISECOND, INT_MAX);
+static int64_t hivei_steady_time(void) {
+    return hivei_system_time(HIVEI_STEADY_CLOCK);
+}
+
+static int64_t hivei_wall_time(void) {
+    return hivei_system_time(CLOCK_REALTIME);
+}
+
+static size_t hivei_system_most_descriptors(void) {
+    struct rlimit limit;
+    bool limited = getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < INT_MAX;
+    return limited ? (size_t)limit.rlim_cur : 0;
 }
 
 static int hivei_system_random(void *out, size_t size) {
@@ -11007,6 +11123,15 @@ static int hivei_file_open(const char *path, int *descriptor, uint64_t *size) {
     return failure;
 }
 
+// It may be a pipe.
+static int hivei_file_open_any(const char *path, int *descriptor) {
+    return hivei_file_open_as(path, O_RDONLY, 0, descriptor);
+}
+
+static int hivei_file_seek(int descriptor, uint64_t offset) {
+    return lseek(descriptor, (off_t)offset, SEEK_SET) < 0 ? errno : 0;
+}
+
 // Stops short only at the end of the file.
 static int hivei_file_fill(int descriptor, void *out, size_t capacity, size_t *size) {
     *size = 0;
@@ -11021,13 +11146,6 @@ static int hivei_file_fill(int descriptor, void *out, size_t capacity, size_t *s
     return 0;
 }
 
-static int hivei_file_fill_at(int descriptor, uint64_t offset, void *out, size_t capacity,
-                              size_t *size) {
-    return lseek(descriptor, (off_t)offset, SEEK_SET) < 0
-               ? errno
-               : hivei_file_fill(descriptor, out, capacity, size);
-}
-
 static int hivei_file_write(int descriptor, const void *data, size_t size) {
     for (size_t done = 0; done < size;) {
         size_t step = HIVEI_MIN(size - done, (size_t)HIVEI_MAX_FILE_STEP);
@@ -11038,24 +11156,6 @@ static int hivei_file_write(int descriptor, const void *data, size_t size) {
         done += (size_t)HIVEI_MAX(count, 0);
     }
     return 0;
-}
-
-// Reads a whole file, or gives EFBIG.
-static int hivei_file_read(const char *path, void *out, size_t capacity, size_t *size) {
-    *size = 0;
-    int descriptor = -1;
-    int failure = hivei_file_open_as(path, O_RDONLY, 0, &descriptor);
-    if (failure) {
-        return failure;
-    }
-    uint8_t beyond = 0;
-    size_t excess = 0;
-    failure = hivei_file_fill(descriptor, out, capacity, size);
-    if (!failure && *size == capacity) {
-        failure = hivei_file_fill(descriptor, &beyond, 1, &excess);
-    }
-    close(descriptor);
-    return excess > 0 ? EFBIG : failure;
 }
 
 // EINVAL means that the file system has no such thing, as some have not for folders.
@@ -11072,20 +11172,52 @@ static int hivei_file_sync(int descriptor) {
     return failure == EINVAL ? 0 : failure;
 }
 
-// The length of the part up to and with the last slash.
-static size_t hivei_path_folder_size(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? (size_t)(slash - path) + 1 : 0;
-}
-
-typedef struct {
-    char text[HIVEI_MAX_PATH + 1];
-} hivei_path;
-
 static hivei_path hivei_path_folder(const char *path) {
     hivei_path folder;
     snprintf(folder.text, sizeof folder.text, "%.*s.", (int)hivei_path_folder_size(path), path);
     return folder;
+}
+
+// The name of the file at `path` is on the disk only once its folder is.
+static int hivei_folder_sync(const char *path) {
+    int descriptor = -1;
+    int failure = hivei_file_open_any(hivei_path_folder(path).text, &descriptor);
+    if (!failure) {
+        failure = hivei_file_sync(descriptor);
+        close(descriptor);
+    }
+    return failure == EACCES ? 0 : failure; // a folder may be open for writing alone
+}
+
+static bool hivei_file_exists(const char *path) {
+    struct stat status;
+    return lstat(path, &status) == 0;
+}
+
+static void hivei_file_remove(const char *path) {
+    unlink(path);
+}
+
+static int hivei_file_move(const char *from, const char *to) {
+    return hivei_errno_of(rename(from, to));
+}
+
+static int hivei_file_link(const char *from, const char *to) {
+    return hivei_errno_of(link(from, to));
+}
+
+// EEXIST if a file has that name. The old name may stay too. Where there are no links, as on FAT,
+// a lock on the folder keeps others from coming between the look and the move.
+static int hivei_file_move_to_new(const char *from, const char *to) {
+    int failure = hivei_file_link(from, to);
+    int folder = -1;
+    if (!failure || failure == EEXIST || hivei_file_open_any(hivei_path_folder(to).text, &folder)) {
+        return failure;
+    }
+    flock(folder, LOCK_EX);
+    failure = hivei_file_exists(to) ? EEXIST : hivei_file_move(from, to);
+    close(folder);
+    return failure;
 }
 
 // Replaces a symbolic link by the path that it leads to, at which there need be no file yet.
@@ -11107,34 +11239,7 @@ static int hivei_path_follow(char path[HIVEI_MAX_PATH]) {
 }
 
 // -- Temporary files --
-// A file is written under another name beside its own, and gets that only when it is on the disk,
-// so neither a crash nor a racing reader sees a part of it. One that opened must be closed.
-// Its writer holds a lock on it, so one with none has outlived its writer.
-
-enum {
-    HIVEI_TEMP_TAG_BYTES = 20 // 16 hex digits and ".tmp"
-};
-
-typedef struct {
-    int descriptor;
-    char path[HIVEI_MAX_PATH];
-    char target[HIVEI_MAX_PATH];
-} hivei_temp_file;
-
-static int hivei_temp_set_target(hivei_temp_file *temp, const char *path) {
-    size_t size = (size_t)snprintf(temp->target, sizeof temp->target, "%s", path);
-    return size < sizeof temp->target ? 0 : ENAMETOOLONG;
-}
-
-static int hivei_temp_name(hivei_temp_file *temp) {
-    unsigned long long tag = 0;
-    int failure = hivei_system_random(&tag, sizeof tag);
-    // A name has at most 255 bytes, so a long one gives up its end for the tag.
-    int kept = (int)hivei_path_folder_size(temp->target) + 200;
-    size_t size = (size_t)snprintf(temp->path, sizeof temp->path, "%.*s.%016llx.tmp", kept,
-                                   temp->target, tag);
-    return size < sizeof temp->path ? failure : ENAMETOOLONG;
-}
+// A writer holds a lock on its file, so one with none has outlived its writer.
 
 // False if another writer has taken the file for an abandoned one, in the instant before the lock.
 static bool hivei_temp_lock(const hivei_temp_file *temp) {
@@ -11146,7 +11251,9 @@ static bool hivei_temp_lock(const hivei_temp_file *temp) {
 static int hivei_temp_create(hivei_temp_file *temp, mode_t mode) {
     for (;;) {
         int flags = O_WRONLY | O_CREAT | O_EXCL;
-        int failure = hivei_temp_name(temp);
+        uint64_t tag = 0;
+        int failure = hivei_system_random(&tag, sizeof tag);
+        failure = failure ? failure : hivei_temp_name(temp, tag);
         failure =
             failure ? failure : hivei_file_open_as(temp->path, flags, mode, &temp->descriptor);
         if (failure || hivei_temp_lock(temp)) {
@@ -11154,13 +11261,6 @@ static int hivei_temp_create(hivei_temp_file *temp, mode_t mode) {
         }
         close(temp->descriptor);
     }
-}
-
-// Whether `name` differs from the name of a temporary file in the tag's digits alone.
-static bool hivei_temp_is_sibling(const char *own, const char *name) {
-    size_t stem = strlen(own) - HIVEI_TEMP_TAG_BYTES;
-    return strncmp(own, name, stem) == 0 && strspn(name + stem, "0123456789abcdef") == 16 &&
-           strcmp(name + stem + 16, ".tmp") == 0 && strcmp(own, name) != 0;
 }
 
 static void hivei_temp_remove_if_abandoned(int folder, const char *name) {
@@ -11189,23 +11289,37 @@ static void hivei_temp_remove_abandoned(const hivei_temp_file *temp) {
     closedir(folder);
 }
 
-// Opens one to replace the regular file that `path` leads to, if any, and with its mode.
-static int hivei_temp_open_over(hivei_temp_file *temp, const char *path) {
+static int hivei_temp_create_private(hivei_temp_file *temp) {
+    return hivei_temp_create(temp, 0600);
+}
+
+// To replace the regular file that its target leads to, if any, and with its mode.
+static int hivei_temp_create_over(hivei_temp_file *temp) {
     struct stat status;
-    bool exists = stat(path, &status) == 0;
+    bool exists = stat(temp->target, &status) == 0;
     int failure = exists ? hivei_file_check_regular(&status) : errno == ENOENT ? 0 : errno;
     mode_t mode = exists ? status.st_mode & 0777 : 0666;
-    failure = failure ? failure : hivei_temp_set_target(temp, path);
     failure = failure ? failure : hivei_path_follow(temp->target);
     failure = failure ? failure : hivei_temp_create(temp, mode);
     if (!failure && exists) {
         // This only gives back what the umask took, so a file system without modes may refuse.
         fchmod(temp->descriptor, mode);
     }
-    if (!failure) {
-        hivei_temp_remove_abandoned(temp);
-    }
     return failure;
+}
+
+// Whether the target could be replaced, by two calls that leave it as it is. EBUSY for a file that
+// is mounted by itself, to which no link can be made from its folder.
+static int hivei_temp_check_target(const hivei_temp_file *temp) {
+    hivei_temp_file second = *temp;
+    int failure = hivei_temp_name(&second, hivei_load64(strrchr(temp->path, '.') - 8));
+    failure = failure ? failure : hivei_file_link(temp->target, second.path);
+    unlink(second.path);
+    if (failure == EXDEV) {
+        return EBUSY;
+    }
+    // This asks for the right to remove it, before it finds that it is no folder.
+    return rmdir(temp->target) < 0 && errno == EPERM ? EPERM : 0;
 }
 
 // Fails if there is no room for `size` bytes. A file system that can't tell passes.
@@ -11219,85 +11333,30 @@ static int hivei_temp_reserve(hivei_temp_file *temp, uint64_t size) {
     return failure == ENOSPC || failure == EDQUOT || failure == EFBIG ? failure : 0;
 }
 
-// The new name is on the disk only once its folder is.
-static int hivei_temp_sync_folder(const hivei_temp_file *temp) {
-    int descriptor = -1;
-    int failure =
-        hivei_file_open_as(hivei_path_folder(temp->target).text, O_RDONLY, 0, &descriptor);
-    if (!failure) {
-        failure = hivei_file_sync(descriptor);
-        close(descriptor);
-    }
-    return failure == EACCES ? 0 : failure; // a folder may be open for writing alone
-}
-
-// The temporary file is on the disk.
-static int hivei_temp_replace(const hivei_temp_file *temp) {
-    int failure = hivei_errno_of(rename(temp->path, temp->target));
-    return failure ? failure : hivei_temp_sync_folder(temp);
-}
-
-// Gives the file that is to be replaced a second name, unless a file has that name already.
-// Where there are no links it moves, so that for an instant the target is missing.
-static int hivei_temp_keep_target(const hivei_temp_file *temp, const char *path) {
-    bool kept = link(temp->target, path) == 0 || errno == EEXIST;
-    return kept ? 0 : hivei_errno_of(rename(temp->target, path));
-}
-
-static void hivei_temp_close(const hivei_temp_file *temp) {
-    close(temp->descriptor);
-    unlink(temp->path);
-}
-
-// Creates a file that only its owner can read, or gives EEXIST.
-static int hivei_file_create(const char *path, const void *data, size_t size) {
-    hivei_temp_file temp;
-    int failure = hivei_temp_set_target(&temp, path);
-    failure = failure ? failure : hivei_temp_create(&temp, 0600);
-    if (failure) {
-        return failure;
-    }
-    failure = hivei_file_write(temp.descriptor, data, size);
-    failure = failure ? failure : hivei_file_sync(temp.descriptor);
-    failure = failure ? failure : hivei_errno_of(link(temp.path, temp.target));
-    hivei_temp_close(&temp);
-    return failure ? failure : hivei_temp_sync_folder(&temp);
-}
-
 // -- The user's secret --
 // It lies where no variable of the environment can move it, so that all of the user's programs find
 // it, with a home folder or none.
 
-static hivei_text hivei_user_secret_path(void) {
-    hivei_text path;
+static hivei_path hivei_user_secret_path(void) {
+    hivei_path path;
     snprintf(path.text, sizeof path.text, "/tmp/hive-%lu.secret", (unsigned long)geteuid());
     return path;
 }
 
 // EPERM if another user has made the file, or may read it.
-static int hivei_file_read_private(const char *path, void *out, size_t size) {
-    int descriptor = -1;
-    int failure = hivei_file_open_as(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK, 0, &descriptor);
+static int hivei_file_open_private(const char *path, int *descriptor, uint64_t *size) {
+    int failure = hivei_file_open_as(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK, 0, descriptor);
     if (failure) {
         return failure;
     }
     struct stat status;
-    size_t filled = 0;
-    bool is_private = fstat(descriptor, &status) == 0 && status.st_uid == geteuid() &&
-                      (status.st_mode & 077) == 0 && status.st_size == (off_t)size;
-    failure = is_private ? hivei_file_fill(descriptor, out, size, &filled) : EPERM;
-    close(descriptor);
-    return failure || filled == size ? failure : EPERM;
-}
-
-// Reads such a file, which gets random bytes if there is none.
-static int hivei_file_load_secret(const char *path, uint8_t secret[32]) {
-    int failure = hivei_file_read_private(path, secret, 32);
-    if (failure == ENOENT) {
-        failure = hivei_system_random(secret, 32);
-        failure = failure ? failure : hivei_file_create(path, secret, 32);
+    if (fstat(*descriptor, &status) == 0 && status.st_uid == geteuid() &&
+        (status.st_mode & 077) == 0) {
+        *size = (uint64_t)status.st_size;
+        return 0;
     }
-    return failure == EEXIST ? hivei_file_read_private(path, secret, 32) : failure;
+    close(*descriptor);
+    return EPERM;
 }
 
 // -- Signals: descriptors that are readable from a raise until a clear --
@@ -11326,14 +11385,14 @@ static int hivei_kqueue_open(int *descriptor) {
 
 static int hivei_signal_change(int descriptor, unsigned short flags, unsigned notes) {
     struct kevent change;
-    EV_SET(&change, 0, EVFILT_USER, flags | EV_CLEAR, notes, 0, NULL);
+    EV_SET(&change, 0, EVFILT_USER, flags, notes, 0, NULL);
     return hivei_errno_of(kevent(descriptor, &change, 1, NULL, 0, NULL));
 }
 
-// A kqueue with one event of its own.
+// A kqueue with one event of its own. On the BSDs, an EV_CLEAR beside a trigger would undo it.
 static int hivei_signal_open(int *descriptor) {
     int failure = hivei_kqueue_open(descriptor);
-    return failure ? failure : hivei_signal_change(*descriptor, EV_ADD, 0);
+    return failure ? failure : hivei_signal_change(*descriptor, EV_ADD | EV_CLEAR, 0);
 }
 
 static void hivei_signal_raise(int descriptor) {
@@ -11347,12 +11406,6 @@ static void hivei_signal_clear(int descriptor) {
 }
 #endif
 
-static void hivei_signal_close(int descriptor) {
-    if (descriptor >= 0) {
-        close(descriptor);
-    }
-}
-
 // Waits for either descriptor, and says whether the first is readable. The second may be -1.
 static bool hivei_wait_readable(int first, int second, int64_t wait) {
     struct pollfd watched[2] = {{first, POLLIN, 0}, {second, POLLIN, 0}};
@@ -11361,8 +11414,18 @@ static bool hivei_wait_readable(int first, int second, int64_t wait) {
 
 // -- Threads --
 
+typedef pthread_t hivei_thread;
+
+typedef struct {
+    pthread_mutex_t mutex;
+    pthread_cond_t condition;
+} hivei_monitor;
+
+#define HIVEI_MONITOR_INITIALIZER                                                                  \
+    { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER }
+
 // The thread blocks all signals, so that the program's handlers never run on it.
-static int hivei_thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
+static int hivei_thread_start(hivei_thread *thread, void *(*run)(void *), void *argument) {
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
@@ -11370,6 +11433,14 @@ static int hivei_thread_start(pthread_t *thread, void *(*run)(void *), void *arg
     int failure = pthread_create(thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return failure;
+}
+
+static void hivei_thread_detach(hivei_thread thread) {
+    pthread_detach(thread);
+}
+
+static void hivei_thread_join(hivei_thread thread) {
+    pthread_join(thread, NULL);
 }
 
 static void hivei_thread_yield(void) {
@@ -11385,15 +11456,706 @@ static void hivei_thread_sleep(int64_t duration) {
     poll(NULL, 0, hivei_wait_milliseconds(duration));
 }
 
+static void hivei_monitor_open(hivei_monitor *monitor) {
+    pthread_mutex_init(&monitor->mutex, NULL);
+    pthread_cond_init(&monitor->condition, NULL);
+}
+
+static void hivei_monitor_close(hivei_monitor *monitor) {
+    pthread_cond_destroy(&monitor->condition);
+    pthread_mutex_destroy(&monitor->mutex);
+}
+
+static void hivei_monitor_lock(hivei_monitor *monitor) {
+    pthread_mutex_lock(&monitor->mutex);
+}
+
+static void hivei_monitor_unlock(hivei_monitor *monitor) {
+    pthread_mutex_unlock(&monitor->mutex);
+}
+
+static void hivei_monitor_wait(hivei_monitor *monitor) {
+    pthread_cond_wait(&monitor->condition, &monitor->mutex);
+}
+
+static void hivei_monitor_wake_all(hivei_monitor *monitor) {
+    pthread_cond_broadcast(&monitor->condition);
+}
+
+#endif // _WIN32
+
+// >>windows: the same calls on Windows, whose handles fit in an int
+
+#ifdef _WIN32
+
+// winsock2.h must come before windows.h, and brings that.
+#include <winsock2.h>
+
+#include <bcrypt.h>
+#include <userenv.h>
+
+// There gcc spills wide vectors as if the stack were aligned for them, which it is not.
+#if defined(HIVEI_X86) && !defined(__clang__)
+#define HIVEI_UNALIGNED(from, to) ".macro " from " operands:vararg\n" to " \\operands\n.endm\n"
+__asm__(".ifndef .Lhivei_unaligned\n.set .Lhivei_unaligned, 1\n" HIVEI_UNALIGNED("vmovaps",
+                                                                                 "vmovups")
+            HIVEI_UNALIGNED("vmovapd", "vmovupd") HIVEI_UNALIGNED("vmovdqa", "vmovdqu")
+                HIVEI_UNALIGNED("vmovdqa32", "vmovdqu32")
+                    HIVEI_UNALIGNED("vmovdqa64", "vmovdqu64") ".endif");
+#endif
+
+enum {
+    HIVEI_OTHER_ERRORS = 1000, // a code with no errno is this plus itself
+    HIVEI_MOVE_ATTEMPTS = 20
+};
+
+#define HIVEI_MOVE_PAUSE_MS 50
+#define HIVEI_SECONDS_BEFORE_1970 11644473600 // since 1601
+
+// The C library has no words for the errors of sockets.
+static const struct {
+    DWORD code;
+    int failure;
+    const char *text;
+} hivei_windows_errors[] = {{ERROR_FILE_NOT_FOUND, ENOENT, NULL},
+                            {ERROR_PATH_NOT_FOUND, ENOENT, NULL},
+                            {ERROR_ACCESS_DENIED, EACCES, NULL},
+                            {ERROR_FILE_EXISTS, EEXIST, NULL},
+                            {ERROR_ALREADY_EXISTS, EEXIST, NULL},
+                            {ERROR_DISK_FULL, ENOSPC, NULL},
+                            {ERROR_NOT_ENOUGH_MEMORY, ENOMEM, NULL},
+                            {ERROR_FILENAME_EXCED_RANGE, ENAMETOOLONG, NULL},
+                            {WSAEACCES, EACCES, NULL},
+                            {WSAEINTR, EINTR, NULL},
+                            {WSAEMFILE, EMFILE, NULL},
+                            {WSAESHUTDOWN, EPIPE, NULL},
+                            {WSAEWOULDBLOCK, EAGAIN, NULL},
+                            {WSAEADDRINUSE, EADDRINUSE, "Address already in use"},
+                            {WSAEADDRNOTAVAIL, EADDRNOTAVAIL, "Cannot assign requested address"},
+                            {WSAEAFNOSUPPORT, EAFNOSUPPORT, "Address family not supported"},
+                            {WSAECONNREFUSED, ECONNREFUSED, "Connection refused"},
+                            {WSAECONNRESET, ECONNRESET, "Connection reset by peer"},
+                            {WSAECONNABORTED, ECONNRESET, NULL},
+                            {WSAENETRESET, ECONNRESET, NULL},
+                            {WSAEHOSTUNREACH, EHOSTUNREACH, "No route to host"},
+                            {WSAENETUNREACH, ENETUNREACH, "Network is unreachable"},
+                            {WSAENOBUFS, ENOBUFS, "No buffer space available"},
+                            {WSAETIMEDOUT, ETIMEDOUT, "Connection timed out"}};
+
+static int hivei_errno_of_code(DWORD code) {
+    for (size_t i = 0; i < HIVEI_COUNT(hivei_windows_errors); i++) {
+        if (hivei_windows_errors[i].code == code) {
+            return hivei_windows_errors[i].failure;
+        }
+    }
+    return code ? HIVEI_OTHER_ERRORS + (int)(code & 0xffffff) : 0;
+}
+
+// For a call that has just returned.
+static int hivei_errno_unless(bool succeeded) {
+    return succeeded ? 0 : hivei_errno_of_code(GetLastError());
+}
+
+// For a call on a socket that has just returned `result`.
+static int hivei_errno_of(long result) {
+    return hivei_errno_unless(result >= 0);
+}
+
+static hivei_text hivei_errno_text(int failure) {
+    hivei_text out;
+    snprintf(out.text, sizeof out.text, "%s", strerror(failure));
+    for (size_t i = 0; i < HIVEI_COUNT(hivei_windows_errors); i++) {
+        if (hivei_windows_errors[i].failure == failure && hivei_windows_errors[i].text) {
+            snprintf(out.text, sizeof out.text, "%s", hivei_windows_errors[i].text);
+        }
+    }
+    if (failure >= HIVEI_OTHER_ERRORS) {
+        snprintf(out.text, sizeof out.text, "Windows error %d", failure - HIVEI_OTHER_ERRORS);
+    }
+    return out;
+}
+
+static HANDLE hivei_windows_handle(int descriptor) {
+    return LongToHandle(descriptor);
+}
+
+// It goes on while the machine sleeps.
+static int64_t hivei_steady_time(void) {
+    LARGE_INTEGER ticks;
+    LARGE_INTEGER rate;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&rate);
+    return ticks.QuadPart / rate.QuadPart * HIVEI_SECOND +
+           ticks.QuadPart % rate.QuadPart * HIVEI_SECOND / rate.QuadPart;
+}
+
+static int64_t hivei_wall_time(void) {
+    FILETIME time;
+    GetSystemTimeAsFileTime(&time);
+    return (int64_t)(hivei_load64(&time) / 10) - HIVEI_SECONDS_BEFORE_1970 * HIVEI_SECOND;
+}
+
+static int hivei_system_random(void *out, size_t size) {
+    return BCryptGenRandom(NULL, (PUCHAR)out, (ULONG)size, BCRYPT_USE_SYSTEM_PREFERRED_RNG) ? EIO
+                                                                                            : 0;
+}
+
+static size_t hivei_system_most_descriptors(void) {
+    return 0;
+}
+
+// -- Paths --
+
+typedef struct {
+    wchar_t text[HIVEI_MAX_PATH + 8];
+} hivei_wide_path;
+
+// In the form that may be longer than 260 characters.
+static int hivei_path_widen(const char *path, hivei_wide_path *wide) {
+    wchar_t given[HIVEI_MAX_PATH];
+    wchar_t full[HIVEI_MAX_PATH];
+    if (!MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, given, HIVEI_MAX_PATH)) {
+        return GetLastError() == ERROR_NO_UNICODE_TRANSLATION ? EILSEQ : ENAMETOOLONG;
+    }
+    DWORD length = GetFullPathNameW(given, HIVEI_MAX_PATH, full, NULL);
+    if (length == 0 || length >= HIVEI_MAX_PATH) {
+        return length ? ENAMETOOLONG : ENOENT;
+    }
+    bool is_on_drive = full[0] != L'\\';
+    bool is_on_share = !is_on_drive && full[2] != L'?' && full[2] != L'.';
+    wcscpy(wide->text, is_on_drive ? L"\\\\?\\" : is_on_share ? L"\\\\?\\UNC" : L"");
+    wcscat(wide->text, full + is_on_share);
+    return 0;
+}
+
+static int hivei_path_narrow(const wchar_t *wide, char path[HIVEI_MAX_PATH]) {
+    return WideCharToMultiByte(CP_UTF8, 0, wide, -1, path, HIVEI_MAX_PATH, NULL, NULL)
+               ? 0
+               : ENAMETOOLONG;
+}
+
+// -- Files --
+
+#define HIVEI_SHARE_ALL (FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE)
+
+// With the flag for backups, a folder opens too, and can be told from a file that is forbidden.
+static int hivei_file_open_existing(const char *path, DWORD access, DWORD sharing,
+                                    int *descriptor) {
+    hivei_wide_path wide;
+    int failure = hivei_path_widen(path, &wide);
+    if (failure) {
+        return failure;
+    }
+    *descriptor = HandleToLong(CreateFileW(wide.text, access, sharing, NULL, OPEN_EXISTING,
+                                           FILE_FLAG_BACKUP_SEMANTICS, NULL));
+    return hivei_errno_unless(*descriptor != -1);
+}
+
+static void hivei_file_close(int descriptor) {
+    CloseHandle(hivei_windows_handle(descriptor));
+}
+
+static int hivei_file_open(const char *path, int *descriptor, uint64_t *size) {
+    int failure = hivei_file_open_existing(path, GENERIC_READ, HIVEI_SHARE_ALL, descriptor);
+    if (failure) {
+        return failure;
+    }
+    HANDLE file = hivei_windows_handle(*descriptor);
+    BY_HANDLE_FILE_INFORMATION status = HIVEI_ZERO;
+    failure = GetFileType(file) == FILE_TYPE_DISK
+                  ? hivei_errno_unless(GetFileInformationByHandle(file, &status))
+                  : ESPIPE;
+    failure = status.dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY ? EISDIR : failure;
+    if (failure) {
+        CloseHandle(file);
+    }
+    *size = (uint64_t)status.nFileSizeHigh << 32 | status.nFileSizeLow;
+    return failure;
+}
+
+static int hivei_file_open_any(const char *path, int *descriptor) {
+    uint64_t size = 0;
+    return hivei_file_open(path, descriptor, &size);
+}
+
+static int hivei_file_fill(int descriptor, void *out, size_t capacity, size_t *size) {
+    *size = 0;
+    for (DWORD count = 1; *size < capacity && count > 0; *size += count) {
+        DWORD step = (DWORD)HIVEI_MIN(capacity - *size, (size_t)HIVEI_MAX_FILE_STEP);
+        if (!ReadFile(hivei_windows_handle(descriptor), (uint8_t *)out + *size, step, &count,
+                      NULL)) {
+            return hivei_errno_unless(false);
+        }
+    }
+    return 0;
+}
+
+static int hivei_file_seek(int descriptor, uint64_t offset) {
+    LARGE_INTEGER place;
+    place.QuadPart = (LONGLONG)offset;
+    return hivei_errno_unless(
+        SetFilePointerEx(hivei_windows_handle(descriptor), place, NULL, FILE_BEGIN));
+}
+
+static int hivei_file_write(int descriptor, const void *data, size_t size) {
+    DWORD count = 0;
+    for (size_t done = 0; done < size; done += count) {
+        DWORD step = (DWORD)HIVEI_MIN(size - done, (size_t)HIVEI_MAX_FILE_STEP);
+        if (!WriteFile(hivei_windows_handle(descriptor), (const uint8_t *)data + done, step, &count,
+                       NULL)) {
+            return hivei_errno_unless(false);
+        }
+    }
+    return 0;
+}
+
+static int hivei_file_sync(int descriptor) {
+    return hivei_errno_unless(FlushFileBuffers(hivei_windows_handle(descriptor)));
+}
+
+static bool hivei_file_exists(const char *path) {
+    hivei_wide_path wide;
+    return !hivei_path_widen(path, &wide) &&
+           GetFileAttributesW(wide.text) != INVALID_FILE_ATTRIBUTES;
+}
+
+static void hivei_file_remove(const char *path) {
+    hivei_wide_path wide;
+    if (!hivei_path_widen(path, &wide)) {
+        DeleteFileW(wide.text);
+    }
+}
+
+// A scanner for viruses, or a reader, holds a file for a moment.
+static int hivei_file_move_as(const char *from, const char *to, DWORD flags) {
+    hivei_wide_path wide[2];
+    int failure = hivei_path_widen(from, &wide[0]);
+    failure = failure ? failure : hivei_path_widen(to, &wide[1]);
+    for (int attempt = 1; !failure; attempt++) {
+        DWORD code = MoveFileExW(wide[0].text, wide[1].text, flags | MOVEFILE_WRITE_THROUGH)
+                         ? 0
+                         : GetLastError();
+        if (attempt == HIVEI_MOVE_ATTEMPTS ||
+            (code != ERROR_ACCESS_DENIED && code != ERROR_SHARING_VIOLATION)) {
+            return hivei_errno_of_code(code);
+        }
+        Sleep(HIVEI_MOVE_PAUSE_MS);
+    }
+    return failure;
+}
+
+static int hivei_file_move(const char *from, const char *to) {
+    return hivei_file_move_as(from, to, MOVEFILE_REPLACE_EXISTING);
+}
+
+static int hivei_file_move_to_new(const char *from, const char *to) {
+    return hivei_file_move_as(from, to, 0);
+}
+
+static int hivei_file_link(const char *from, const char *to) {
+    hivei_wide_path wide[2];
+    int failure = hivei_path_widen(from, &wide[0]);
+    failure = failure ? failure : hivei_path_widen(to, &wide[1]);
+    return failure ? failure
+                   : hivei_errno_unless(CreateHardLinkW(wide[1].text, wide[0].text, NULL));
+}
+
+// Each move has been written through.
+static int hivei_folder_sync(const char *path) {
+    (void)path;
+    return 0;
+}
+
+// -- The user --
+
+typedef struct {
+    TOKEN_USER token;
+    uint8_t room[SECURITY_MAX_SID_SIZE];
+} hivei_windows_user;
+
+static int hivei_windows_user_read(hivei_windows_user *user) {
+    HANDLE token = NULL;
+    DWORD size = 0;
+    int failure = hivei_errno_unless(OpenProcessToken(GetCurrentProcess(), TOKEN_QUERY, &token));
+    if (!failure) {
+        failure =
+            hivei_errno_unless(GetTokenInformation(token, TokenUser, user, sizeof *user, &size));
+        CloseHandle(token);
+    }
+    return failure;
+}
+
+// In the user's profile, which no variable of the environment moves.
+static hivei_path hivei_user_secret_path(void) {
+    hivei_path path = HIVEI_ZERO;
+    wchar_t folder[MAX_PATH + 16];
+    DWORD size = MAX_PATH;
+    HANDLE token = NULL;
+    if (OpenProcessToken(GetCurrentProcess(), TOKEN_QUERY, &token)) {
+        if (GetUserProfileDirectoryW(token, folder, &size)) {
+            hivei_path_narrow(wcscat(folder, L"\\.hive.secret"), path.text);
+        }
+        CloseHandle(token);
+    }
+    return path;
+}
+
+static int hivei_file_open_private(const char *path, int *descriptor, uint64_t *size) {
+    hivei_windows_user user;
+    int failure = hivei_windows_user_read(&user);
+    failure = failure ? failure : hivei_file_open(path, descriptor, size);
+    if (failure) {
+        return failure;
+    }
+    uint64_t security[32];
+    DWORD needed = 0;
+    PSID owner = NULL;
+    BOOL is_default = FALSE;
+    if (GetKernelObjectSecurity(hivei_windows_handle(*descriptor), OWNER_SECURITY_INFORMATION,
+                                security, sizeof security, &needed) &&
+        GetSecurityDescriptorOwner(security, &owner, &is_default) && owner &&
+        EqualSid(owner, user.token.User.Sid)) {
+        return 0;
+    }
+    hivei_file_close(*descriptor);
+    return EPERM;
+}
+
+// -- Temporary files --
+
+// It is not shared for writing, which shows that its writer lives.
+static int hivei_temp_create_with(hivei_temp_file *temp, void *security) {
+    uint64_t tag = 0;
+    hivei_wide_path wide;
+    int failure = hivei_system_random(&tag, sizeof tag);
+    failure = failure ? failure : hivei_temp_name(temp, tag);
+    failure = failure ? failure : hivei_path_widen(temp->path, &wide);
+    if (failure) {
+        return failure;
+    }
+    SECURITY_ATTRIBUTES attributes = {sizeof attributes, security, FALSE};
+    temp->descriptor =
+        HandleToLong(CreateFileW(wide.text, GENERIC_WRITE, FILE_SHARE_READ | FILE_SHARE_DELETE,
+                                 &attributes, CREATE_NEW, FILE_ATTRIBUTE_NORMAL, NULL));
+    return hivei_errno_unless(temp->descriptor != -1);
+}
+
+// Its list of access has the user alone, and inherits nothing.
+static int hivei_temp_create_private(hivei_temp_file *temp) {
+    hivei_windows_user user;
+    int failure = hivei_windows_user_read(&user);
+    if (failure) {
+        return failure;
+    }
+    PSID own = user.token.User.Sid;
+    DWORD room[32];
+    ACL *access = (ACL *)(void *)room;
+    SECURITY_DESCRIPTOR security;
+    failure = hivei_errno_unless(
+        InitializeAcl(access, sizeof room, ACL_REVISION) &&
+        AddAccessAllowedAce(access, ACL_REVISION, FILE_ALL_ACCESS, own) &&
+        InitializeSecurityDescriptor(&security, SECURITY_DESCRIPTOR_REVISION) &&
+        SetSecurityDescriptorOwner(&security, own, FALSE) &&
+        SetSecurityDescriptorDacl(&security, TRUE, access, FALSE) &&
+        SetSecurityDescriptorControl(&security, SE_DACL_PROTECTED, SE_DACL_PROTECTED));
+    return failure ? failure : hivei_temp_create_with(temp, &security);
+}
+
+// With the list of access of the open file, which it is to replace wherever links have led.
+static int hivei_temp_create_like(hivei_temp_file *temp, HANDLE file) {
+    hivei_wide_path real;
+    DWORD length = GetFinalPathNameByHandleW(file, real.text, HIVEI_MAX_PATH, 0);
+    int failure =
+        length > 0 && length < HIVEI_MAX_PATH ? hivei_path_narrow(real.text, temp->target) : 0;
+    uint64_t security[512];
+    bool is_known = GetKernelObjectSecurity(file, DACL_SECURITY_INFORMATION, security,
+                                            sizeof security, &length);
+    return failure ? failure : hivei_temp_create_with(temp, is_known ? security : NULL);
+}
+
+static int hivei_temp_create_over(hivei_temp_file *temp) {
+    int descriptor = -1;
+    int failure = hivei_file_open_any(temp->target, &descriptor);
+    if (failure) {
+        return failure == ENOENT ? hivei_temp_create_with(temp, NULL) : failure;
+    }
+    failure = hivei_temp_create_like(temp, hivei_windows_handle(descriptor));
+    hivei_file_close(descriptor);
+    return failure;
+}
+
+static void hivei_temp_remove_if_abandoned(const char *path) {
+    int descriptor = -1;
+    if (hivei_file_open_existing(path, GENERIC_WRITE, FILE_SHARE_DELETE, &descriptor) == 0) {
+        hivei_file_remove(path);
+        hivei_file_close(descriptor);
+    }
+}
+
+static void hivei_temp_remove_abandoned(const hivei_temp_file *temp) {
+    int folder_size = (int)hivei_path_folder_size(temp->path);
+    hivei_path path;
+    hivei_wide_path pattern;
+    WIN32_FIND_DATAW entry;
+    snprintf(path.text, sizeof path.text, "%.*s*.tmp", folder_size, temp->path);
+    HANDLE search = hivei_path_widen(path.text, &pattern) ? INVALID_HANDLE_VALUE
+                                                          : FindFirstFileW(pattern.text, &entry);
+    if (search == INVALID_HANDLE_VALUE) {
+        return;
+    }
+    do {
+        char name[HIVEI_MAX_PATH];
+        if (!hivei_path_narrow(entry.cFileName, name) &&
+            hivei_temp_is_sibling(temp->path + folder_size, name)) {
+            memcpy(path.text + folder_size, name, strlen(name) + 1); // as long as its own
+            hivei_temp_remove_if_abandoned(path.text);
+        }
+    } while (FindNextFileW(search, &entry));
+    FindClose(search);
+}
+
+static int hivei_temp_reserve(hivei_temp_file *temp, uint64_t size) {
+    int failure = hivei_file_seek(temp->descriptor, size);
+    failure = failure ? failure
+                      : hivei_errno_unless(SetEndOfFile(hivei_windows_handle(temp->descriptor)));
+    return failure == ENOSPC ? failure : 0;
+}
+
+// A file that is read-only, or that a program holds open, can't be replaced.
+static int hivei_temp_check_target(const hivei_temp_file *temp) {
+    int descriptor = -1;
+    int failure = hivei_file_open_existing(temp->target, DELETE | GENERIC_WRITE, HIVEI_SHARE_ALL,
+                                           &descriptor);
+    if (!failure) {
+        hivei_file_close(descriptor);
+    }
+    return failure == HIVEI_OTHER_ERRORS + ERROR_SHARING_VIOLATION ? EBUSY
+           : failure == ENOENT                                     ? 0
+                                                                   : failure;
+}
+
+// -- Signals: events that are set from a raise until a clear --
+
+static int hivei_signal_open(int *descriptor) {
+    HANDLE event = CreateEventW(NULL, TRUE, FALSE, NULL);
+    *descriptor = event ? HandleToLong(event) : -1;
+    return hivei_errno_unless(event != NULL);
+}
+
+static void hivei_signal_raise(int descriptor) {
+    SetEvent(hivei_windows_handle(descriptor));
+}
+
+static void hivei_signal_clear(int descriptor) {
+    ResetEvent(hivei_windows_handle(descriptor));
+}
+
+static bool hivei_wait_readable(int first, int second, int64_t wait) {
+    const HANDLE watched[2] = {hivei_windows_handle(first), hivei_windows_handle(second)};
+    return WaitForMultipleObjects(second < 0 ? 1 : 2, watched, FALSE,
+                                  (DWORD)hivei_wait_milliseconds(wait)) == WAIT_OBJECT_0;
+}
+
+// -- Threads --
+
+typedef HANDLE hivei_thread;
+
+typedef struct {
+    SRWLOCK mutex;
+    CONDITION_VARIABLE condition;
+} hivei_monitor;
+
+#define HIVEI_MONITOR_INITIALIZER                                                                  \
+    { SRWLOCK_INIT, CONDITION_VARIABLE_INIT }
+
+// On 64-bit Windows all functions are called alike, and the result is not read.
+static int hivei_thread_start(hivei_thread *thread, void *(*run)(void *), void *argument) {
+    *thread = CreateThread(NULL, 8 * HIVEI_MIB, (LPTHREAD_START_ROUTINE)(void (*)(void))run,
+                           argument, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
+    return hivei_errno_unless(*thread != NULL);
+}
+
+static void hivei_thread_detach(hivei_thread thread) {
+    CloseHandle(thread);
+}
+
+static void hivei_thread_join(hivei_thread thread) {
+    WaitForSingleObject(thread, INFINITE);
+    CloseHandle(thread);
+}
+
+static void hivei_thread_yield(void) {
+    SwitchToThread();
+}
+
+static uintptr_t hivei_thread_id(void) {
+    return GetCurrentThreadId();
+}
+
+static void hivei_thread_sleep(int64_t duration) {
+    Sleep((DWORD)hivei_wait_milliseconds(duration));
+}
+
+static void hivei_monitor_open(hivei_monitor *monitor) {
+    InitializeSRWLock(&monitor->mutex);
+    InitializeConditionVariable(&monitor->condition);
+}
+
+static void hivei_monitor_close(hivei_monitor *monitor) {
+    (void)monitor;
+}
+
+static void hivei_monitor_lock(hivei_monitor *monitor) {
+    AcquireSRWLockExclusive(&monitor->mutex);
+}
+
+static void hivei_monitor_unlock(hivei_monitor *monitor) {
+    ReleaseSRWLockExclusive(&monitor->mutex);
+}
+
+static void hivei_monitor_wait(hivei_monitor *monitor) {
+    SleepConditionVariableSRW(&monitor->condition, &monitor->mutex, INFINITE, 0);
+}
+
+static void hivei_monitor_wake_all(hivei_monitor *monitor) {
+    WakeAllConditionVariable(&monitor->condition);
+}
+
+#endif // _WIN32
+
+// >>files: reads small files, and replaces or creates any whole or not at all
+
+static void hivei_signal_close(int descriptor) {
+    if (descriptor >= 0) {
+        hivei_file_close(descriptor);
+    }
+}
+
+static int hivei_file_fill_at(int descriptor, uint64_t offset, void *out, size_t capacity,
+                              size_t *size) {
+    int failure = hivei_file_seek(descriptor, offset);
+    return failure ? failure : hivei_file_fill(descriptor, out, capacity, size);
+}
+
+// Reads a whole file, or gives EFBIG.
+static int hivei_file_read(const char *path, void *out, size_t capacity, size_t *size) {
+    *size = 0;
+    int descriptor = -1;
+    int failure = hivei_file_open_any(path, &descriptor);
+    if (failure) {
+        return failure;
+    }
+    uint8_t beyond = 0;
+    size_t excess = 0;
+    failure = hivei_file_fill(descriptor, out, capacity, size);
+    if (!failure && *size == capacity) {
+        failure = hivei_file_fill(descriptor, &beyond, 1, &excess);
+    }
+    hivei_file_close(descriptor);
+    return excess > 0 ? EFBIG : failure;
+}
+
+// Also removes the target's temporary files that killed writers have left.
+static int hivei_temp_open_over(hivei_temp_file *temp, const char *path) {
+    temp->is_whole = false;
+    int failure = hivei_temp_set_target(temp, path);
+    failure = failure ? failure : hivei_temp_create_over(temp);
+    if (!failure) {
+        hivei_temp_remove_abandoned(temp);
+    }
+    return failure;
+}
+
+static int hivei_temp_finish(hivei_temp_file *temp) {
+    int failure = hivei_file_sync(temp->descriptor);
+    temp->is_whole = !failure;
+    return failure;
+}
+
+static int hivei_temp_replace(hivei_temp_file *temp) {
+    int failure = hivei_file_move(temp->path, temp->target);
+    temp->is_whole = failure != 0;
+    return failure ? failure : hivei_folder_sync(temp->target);
+}
+
+// Gives the file that is to be replaced a second name, unless a file has that name already.
+// Where there are no links it moves, so that for an instant the target is missing.
+static int hivei_temp_keep_target(const hivei_temp_file *temp, const char *path) {
+    int failure = hivei_file_link(temp->target, path);
+    return !failure || failure == EEXIST ? 0 : hivei_file_move(temp->target, path);
+}
+
+// One that is whole, but could not take its place, is kept: `path` then says where.
+static void hivei_temp_close(hivei_temp_file *temp) {
+    if (temp->is_whole) {
+        char kept[HIVEI_MAX_PATH];
+        memcpy(kept, temp->path, sizeof kept);
+        memcpy(strrchr(kept, '.'), ".new", sizeof ".new"); // which no later save removes
+        if (hivei_file_move(temp->path, kept) == 0) {
+            memcpy(temp->path, kept, sizeof kept);
+        }
+    }
+    hivei_file_close(temp->descriptor);
+    if (!temp->is_whole) {
+        hivei_file_remove(temp->path);
+    }
+}
+
+// Creates a file that only its owner can read, or gives EEXIST.
+static int hivei_file_create(const char *path, const void *data, size_t size) {
+    hivei_temp_file temp;
+    temp.is_whole = false;
+    int failure = hivei_temp_set_target(&temp, path);
+    failure = failure ? failure : hivei_temp_create_private(&temp);
+    if (failure) {
+        return failure;
+    }
+    failure = hivei_file_write(temp.descriptor, data, size);
+    failure = failure ? failure : hivei_file_sync(temp.descriptor);
+    failure = failure ? failure : hivei_file_move_to_new(temp.path, temp.target);
+    hivei_temp_close(&temp);
+    return failure ? failure : hivei_folder_sync(path);
+}
+
+// EPERM unless it is the user's own, and of that size.
+static int hivei_file_read_private(const char *path, void *out, size_t size) {
+    int descriptor = -1;
+    uint64_t file_size = 0;
+    int failure = hivei_file_open_private(path, &descriptor, &file_size);
+    if (failure) {
+        return failure;
+    }
+    size_t filled = 0;
+    failure = file_size == size ? hivei_file_fill(descriptor, out, size, &filled) : 0;
+    hivei_file_close(descriptor);
+    return failure || filled == size ? failure : EPERM;
+}
+
+// Reads such a file, which gets random bytes if there is none.
+static int hivei_file_load_secret(const char *path, uint8_t secret[32]) {
+    int failure = hivei_file_read_private(path, secret, 32);
+    if (failure == ENOENT) {
+        failure = hivei_system_random(secret, 32);
+        failure = failure ? failure : hivei_file_create(path, secret, 32);
+    }
+    return failure == EEXIST ? hivei_file_read_private(path, secret, 32) : failure;
+}
+
 // >>address: classifies, prints, parses and encodes addresses
 //
 // On the wire, an address is a binary: 4 or 16 bytes of host, then the port, big-endian. A peer's
 // addresses are an array of those, with the main one first.
 
+#ifdef _WIN32
+#include <ws2tcpip.h>
+#define HIVEI_COMPARE_CASELESS _stricmp
+#else
 #include <arpa/inet.h>
 #include <netinet/in.h>
 #include <strings.h>
 #include <sys/socket.h>
+#define HIVEI_COMPARE_CASELESS strcasecmp
+#endif
 
 enum {
     HIVEI_IPV4_OFFSET = 12,
@@ -11706,7 +12468,7 @@ static hivei_address_entry hivei_address_entry_of(const char *setting, hive_byte
 
 // Whether it has a name that may come to mean something else, as "localhost" won't.
 static bool hivei_address_entry_may_move(const hivei_address_entry *entry) {
-    return entry->name[0] && strcasecmp(entry->name, "localhost") != 0;
+    return entry->name[0] && HIVEI_COMPARE_CASELESS(entry->name, "localhost") != 0;
 }
 
 // For an entry with a name, once the resolver has set its hosts.
@@ -11851,15 +12613,7 @@ static hive_status hivei_seeds_resolve(hivei_io *io, const char *peers, hivei_se
     return status;
 }
 
-// >>sockets: the part of the I/O table that every backend fills with the same system calls
-
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
-#include <netinet/tcp.h>
-#ifdef __linux__
-#include <sys/syscall.h>
-#endif
+// >>socket_basics: what the sockets of every system have in common
 
 #define HIVEI_BYTES_PER_REAP ((int64_t)(2 * HIVEI_MIB))
 // A send this large is made at once, while its bytes are in cache and its buffer can serve the
@@ -11946,11 +12700,74 @@ static int hivei_socket_own_address(int descriptor, hivei_address *address) {
     return failure;
 }
 
-static void hivei_socket_set(int descriptor, int level, int option, int value) {
-    setsockopt(descriptor, level, option, &value, sizeof value);
+// False if the system refuses.
+static bool hivei_socket_set(int descriptor, int level, int option, int value) {
+    return setsockopt(descriptor, level, option, (const char *)&value, sizeof value) == 0;
 }
 
-// -- Where systems differ --
+#ifndef __linux__ // which alone shows the state of a stream
+static bool hivei_socket_is_stalled(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    (void)stream;
+    return false;
+}
+
+static int64_t hivei_socket_round_trip(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    (void)stream;
+    return 0;
+}
+
+static size_t hivei_socket_unsent(hivei_io *io, const hivei_socket *stream) {
+    (void)io;
+    (void)stream;
+    return 0;
+}
+
+static void hivei_socket_pace(hivei_io *io, const hivei_socket *stream, int bytes_per_second) {
+    (void)io;
+    (void)stream;
+    (void)bytes_per_second;
+}
+#endif
+
+static bool hivei_request_writes(const hivei_request *request) {
+    return request->kind == HIVEI_CONNECT || request->kind == HIVEI_SEND;
+}
+
+static int64_t hivei_request_size(const hivei_request *request) {
+    size_t size = 0;
+    for (size_t i = 0; i < request->part_count; i++) {
+        size += request->parts[i].size;
+    }
+    return (int64_t)size;
+}
+
+// The process has one list of its sockets, for a fork to find.
+static hivei_monitor hivei_process_monitor = HIVEI_MONITOR_INITIALIZER;
+static hivei_list hivei_sockets_all;
+
+static void hivei_sockets_lock(void) {
+    hivei_monitor_lock(&hivei_process_monitor);
+}
+
+static void hivei_sockets_unlock(void) {
+    hivei_monitor_unlock(&hivei_process_monitor);
+}
+
+// >>posix_sockets: the calls on sockets that Windows has in another form
+
+#ifndef _WIN32
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
+#define HIVEI_TCP_KEEPINTVL TCP_KEEPINTVL
 
 #ifdef __APPLE__
 #define HIVEI_SOCKET_CLOSE_ON_EXEC 0
@@ -12115,30 +12932,6 @@ static void hivei_socket_steer(struct msghdr *header, const hivei_datagram_path 
     header->msg_control = NULL;
 }
 
-static bool hivei_socket_is_stalled(hivei_io *io, const hivei_socket *stream) {
-    (void)io;
-    (void)stream;
-    return false;
-}
-
-static int64_t hivei_socket_round_trip(hivei_io *io, const hivei_socket *stream) {
-    (void)io;
-    (void)stream;
-    return 0;
-}
-
-static size_t hivei_socket_unsent(hivei_io *io, const hivei_socket *stream) {
-    (void)io;
-    (void)stream;
-    return 0;
-}
-
-static void hivei_socket_pace(hivei_io *io, const hivei_socket *stream, int bytes_per_second) {
-    (void)io;
-    (void)stream;
-    (void)bytes_per_second;
-}
-
 static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
     (void)io;
     (void)host;
@@ -12148,19 +12941,7 @@ static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
 
 // -- Forks --
 // A child would keep each link and port alive after its parent has closed them, or has died. So it
-// closes its copies at once. A fork copies the whole process, so this one list is the process's.
-
-static pthread_once_t hivei_sockets_once = PTHREAD_ONCE_INIT;
-static pthread_mutex_t hivei_sockets_mutex = PTHREAD_MUTEX_INITIALIZER;
-static hivei_list hivei_sockets_all;
-
-static void hivei_sockets_lock(void) {
-    pthread_mutex_lock(&hivei_sockets_mutex);
-}
-
-static void hivei_sockets_unlock(void) {
-    pthread_mutex_unlock(&hivei_sockets_mutex);
-}
+// closes its copies at once.
 
 static void hivei_sockets_close_in_child(void) {
     HIVEI_EACH (socket, &hivei_sockets_all, hivei_system_socket, item) {
@@ -12174,177 +12955,42 @@ static void hivei_sockets_watch_forks(void) {
     pthread_atfork(hivei_sockets_lock, hivei_sockets_unlock, hivei_sockets_close_in_child);
 }
 
+static void hivei_sockets_start(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, hivei_sockets_watch_forks);
+}
+
 // -- Opening and closing --
 
-// Accepted sockets inherit their listener's options.
-static void hivei_socket_tune(const hivei_system_socket *socket) {
-    int descriptor = socket->socket.descriptor;
-    if (socket->ipv6) {
-        hivei_socket_set(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    }
+// Returns as socket does.
+static int hivei_socket_make(int family, int type, int flags) {
+    return hivei_socket_flag(socket(family, type | flags, 0));
+}
+
+static void hivei_socket_release(int descriptor) {
+    close(descriptor);
+}
+
+static void hivei_socket_tune_for_system(const hivei_system_socket *socket) {
     if (socket->role == HIVEI_SOCKET_DATAGRAM) {
-        hivei_socket_set(descriptor, SOL_SOCKET, SO_RCVBUF, HIVEI_DATAGRAM_BUFFER);
         hivei_socket_ask_for_local_hosts(socket);
-        return;
-    }
-    // A restart may take a port that old connections linger on. UDP would share a live one.
-    hivei_socket_set(descriptor, SOL_SOCKET, SO_REUSEADDR, 1);
-    hivei_socket_set(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
-    hivei_socket_set(descriptor, IPPROTO_TCP, HIVEI_TCP_KEEPIDLE, HIVEI_KEEPALIVE_IDLE_SECONDS);
-    hivei_socket_set(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, HIVEI_KEEPALIVE_INTERVAL_SECONDS);
-    hivei_socket_set(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
-}
-
-// Owns the descriptor, even if it fails.
-static int hivei_socket_wrap(hivei_io *io, const hivei_system_socket *fresh, hivei_socket **out) {
-    hivei_system *system = (hivei_system *)io;
-    hivei_system_socket *socket =
-        (hivei_system_socket *)hivei_allocate(&system->allocator, 1, system->socket_size);
-    int failure = ENOMEM;
-    if (socket) {
-        *socket = *fresh;
-        failure = system->adopt ? system->adopt(io, socket) : 0;
-    }
-    if (failure) {
-        hivei_release(&system->allocator, socket);
-        close(fresh->socket.descriptor);
-        return failure;
-    }
-    hivei_sockets_lock();
-    hivei_list_append(&hivei_sockets_all, &socket->item);
-    hivei_sockets_unlock();
-    *out = &socket->socket;
-    return 0;
-}
-
-// Closing with unread input resets the connection, which would destroy what has yet to go out.
-static void hivei_socket_drain(int descriptor) {
-    uint8_t ignored[HIVEI_DRAIN_PIECE];
-    for (int drained = 0; drained < HIVEI_MAX_DRAIN; drained += HIVEI_DRAIN_PIECE) {
-        if (recv(descriptor, ignored, sizeof ignored, MSG_DONTWAIT | MSG_TRUNC) <= 0) {
-            return;
-        }
+    } else {
+        // A restart may take a port that old connections linger on. UDP would share a live one.
+        hivei_socket_set(socket->socket.descriptor, SOL_SOCKET, SO_REUSEADDR, 1);
     }
 }
 
-static void hivei_socket_close(hivei_io *io, hivei_socket *socket) {
-    hivei_socket_role role = ((hivei_system_socket *)socket)->role;
-    bool is_stream = role == HIVEI_SOCKET_DIALLED || role == HIVEI_SOCKET_ACCEPTED;
-    if (is_stream) {
-        hivei_socket_drain(socket->descriptor);
-    }
-    // The kernel would go on sending for minutes, and no punch could use that pair of ports.
-    if (is_stream && hivei_socket_is_stalled(io, socket)) {
-        struct linger at_once = {1, 0};
-        setsockopt(socket->descriptor, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
-    }
-    hivei_sockets_lock();
-    hivei_list_remove(&((hivei_system_socket *)socket)->item);
-    close(socket->descriptor);
-    hivei_sockets_unlock();
-    hivei_release(&((hivei_system *)io)->allocator, socket);
+static void hivei_socket_share_port(int descriptor) {
+    hivei_socket_set(descriptor, SOL_SOCKET, SO_REUSEPORT, 1);
 }
 
-// Binds it, and then listens if that is its role. Sets the address's port.
-static int hivei_socket_bind(const hivei_system_socket *socket, hivei_address *address) {
-    int descriptor = socket->socket.descriptor;
-    hivei_address bound = *address;
-    if (hivei_address_is_wildcard(address)) {
-        memset(bound.host, 0, sizeof bound.host);
-        bound = socket->ipv6 ? bound : hivei_address_of_ipv4(bound.host, bound.port);
-    }
-    hivei_endpoint endpoint;
-    socklen_t size = hivei_endpoint_make(&endpoint, &bound, socket->ipv6);
-    if (socket->role == HIVEI_SOCKET_DIALLED) {
-        hivei_socket_set(descriptor, SOL_SOCKET, SO_REUSEPORT, 1);
-    }
-    if (bind(descriptor, &endpoint.any, size) < 0 ||
-        (socket->role == HIVEI_SOCKET_LISTENER && listen(descriptor, HIVEI_LISTEN_BACKLOG) < 0)) {
-        return errno;
-    }
-    if (socket->role == HIVEI_SOCKET_LISTENER) {
-        // Only now, so that it shares the port with this node's dials and with no other listener.
-        hivei_socket_set(descriptor, SOL_SOCKET, SO_REUSEPORT, 1);
-    }
-    int failure = hivei_socket_own_address(descriptor, &bound);
-    address->port = bound.port;
-    return failure;
-}
-
-// Binds it to `address`, unless that is NULL.
-static int hivei_socket_open(hivei_io *io, hivei_socket_role role, bool ipv6,
-                             hivei_address *address, hivei_socket **out) {
-    int type = role == HIVEI_SOCKET_DATAGRAM ? SOCK_DGRAM : SOCK_STREAM;
-    hivei_system_socket fresh = {{-1}, role, ipv6, HIVEI_ZERO};
-    fresh.socket.descriptor = hivei_socket_flag(
-        socket(ipv6 ? AF_INET6 : AF_INET, type | ((hivei_system *)io)->socket_flags, 0));
-    if (fresh.socket.descriptor < 0) {
-        return errno;
-    }
-    hivei_socket_tune(&fresh);
-    int failure = address ? hivei_socket_bind(&fresh, address) : 0;
-    if (failure) {
-        close(fresh.socket.descriptor);
-        return failure;
-    }
-    return hivei_socket_wrap(io, &fresh, out);
-}
-
-static int hivei_socket_open_stream(hivei_io *io, const hivei_address *peer,
-                                    const hivei_address *from, hivei_socket **stream) {
-    hivei_address source = from ? *from : *peer;
-    return hivei_socket_open(io, HIVEI_SOCKET_DIALLED, !hivei_address_is_ipv4(peer),
-                             from ? &source : NULL, stream);
-}
-
-static int hivei_socket_open_pair(hivei_io *io, bool ipv6, hivei_address *address,
-                                  hivei_socket **stream, hivei_socket **datagram) {
-    hivei_address bound = *address;
-    hivei_socket *listener = NULL;
-    int failure = hivei_socket_open(io, HIVEI_SOCKET_LISTENER, ipv6, &bound, &listener);
-    if (!failure) {
-        failure = hivei_socket_open(io, HIVEI_SOCKET_DATAGRAM, ipv6, &bound, datagram);
-    }
-    if (!failure) {
-        *address = bound;
-        *stream = listener;
-    } else if (listener) {
-        io->close(io, listener);
-    }
-    return failure;
-}
-
-// The port that the kernel picks for TCP may be taken for UDP. And a process that was killed keeps
-// its port for a moment, until the kernel has taken its io_uring down.
-static int hivei_socket_listen(hivei_io *io, hivei_address *address, hivei_socket **stream,
-                               hivei_socket **datagram) {
-    bool wildcard = hivei_address_is_wildcard(address);
-    bool ipv6 = wildcard || !hivei_address_is_ipv4(address);
-    int failure = hivei_socket_open_pair(io, ipv6, address, stream, datagram);
-    if (failure == EAFNOSUPPORT && wildcard) {
-        ipv6 = false;
-        failure = hivei_socket_open_pair(io, ipv6, address, stream, datagram);
-    }
-    for (int i = 0; i < HIVEI_BIND_ATTEMPTS && failure == EADDRINUSE; i++) {
-        hivei_thread_sleep(address->port == 0 ? 0 : HIVEI_BIND_PAUSE);
-        failure = hivei_socket_open_pair(io, ipv6, address, stream, datagram);
-    }
-    return failure;
-}
+#ifdef __linux__
+#define HIVEI_DISCARD (MSG_DONTWAIT | MSG_TRUNC) // which skips the copy
+#else
+#define HIVEI_DISCARD MSG_DONTWAIT
+#endif
 
 // -- Requests --
-
-static bool hivei_request_writes(const hivei_request *request) {
-    return request->kind == HIVEI_CONNECT || request->kind == HIVEI_SEND;
-}
-
-static int64_t hivei_request_size(const hivei_request *request) {
-    size_t size = 0;
-    for (size_t i = 0; i < request->part_count; i++) {
-        size += request->parts[i].size;
-    }
-    return (int64_t)size;
-}
 
 // Room for one control message, aligned as its header.
 typedef struct {
@@ -12396,6 +13042,7 @@ static long hivei_socket_accept(int listener, hivei_socket_call *call, int flags
 }
 
 // Starts to connect, or gives the outcome so far of the attempt that an earlier call started.
+// EAGAIN while it is under way.
 static int hivei_socket_connect(int descriptor, const hivei_socket_call *call) {
     int failure = 0;
 #ifndef __linux__ // whose connect reports the earlier failure itself
@@ -12404,7 +13051,25 @@ static int hivei_socket_connect(int descriptor, const hivei_socket_call *call) {
 #endif
     failure =
         failure ? failure : hivei_errno_of(connect(descriptor, &call->peer.any, call->peer_size));
-    return failure == EISCONN ? 0 : failure;
+    return failure == EISCONN                              ? 0
+           : failure == EINPROGRESS || failure == EALREADY ? EAGAIN
+                                                           : failure;
+}
+
+// A send or a receive, which returns as send does. A single part needs no header to be copied in.
+static long hivei_socket_transfer(const hivei_request *request, hivei_socket_call *call) {
+    int descriptor = request->socket->descriptor;
+    const hivei_slice *only = request->part_count == 1 ? request->parts : NULL;
+    if (request->kind == HIVEI_SEND) {
+        return only ? send(descriptor, only->data, only->size, MSG_NOSIGNAL)
+                    : sendmsg(descriptor, &call->header, MSG_NOSIGNAL);
+    }
+    return only && request->kind == HIVEI_RECEIVE ? recv(descriptor, only->data, only->size, 0)
+                                                  : recvmsg(descriptor, &call->header, 0);
+}
+
+static hivei_address hivei_socket_call_local_host(const hivei_socket_call *call) {
+    return hivei_socket_local_host(&call->header);
 }
 
 // Errors that belong to one connection or one datagram, and say nothing of the socket that met it.
@@ -12423,20 +13088,6 @@ static bool hivei_socket_is_transient(const hivei_request *request, int64_t resu
     }
 }
 
-// Turns what the kernel returned into the request's results.
-static void hivei_socket_set_result(hivei_io *io, hivei_request *request,
-                                    const hivei_socket_call *call, int64_t result) {
-    if (result >= 0 && (request->kind == HIVEI_ACCEPT || request->kind == HIVEI_RECEIVE_FROM)) {
-        request->address = hivei_endpoint_address(&call->peer.any);
-        request->local = hivei_socket_local_host(&call->header);
-    }
-    if (result >= 0 && request->kind == HIVEI_ACCEPT) {
-        hivei_system_socket fresh = {{(int)result}, HIVEI_SOCKET_ACCEPTED, false, HIVEI_ZERO};
-        result = -hivei_socket_wrap(io, &fresh, &request->accepted);
-    }
-    request->result = result;
-}
-
 static int hivei_socket_send_datagram(hivei_io *io, hivei_socket *socket,
                                       const hivei_datagram_path *path, hive_bytes datagram) {
     (void)io;
@@ -12453,6 +13104,371 @@ static int hivei_socket_send_datagram(hivei_io *io, hivei_socket *socket,
     hivei_socket_steer(&header, path);
     int failure = hivei_errno_of(sendmsg(socket->descriptor, &header, MSG_DONTWAIT | MSG_NOSIGNAL));
     return failure == EAGAIN || failure == ENOBUFS ? 0 : failure;
+}
+
+static int hivei_socket_own_hosts(hivei_io *io, hivei_address *hosts, size_t *count) {
+    (void)io;
+    struct ifaddrs *interfaces = NULL;
+    size_t capacity = *count;
+    *count = 0;
+    if (getifaddrs(&interfaces) < 0) {
+        return errno;
+    }
+    for (const struct ifaddrs *entry = interfaces; entry; entry = entry->ifa_next) {
+        if (entry->ifa_addr && (entry->ifa_flags & IFF_UP) && *count < capacity) {
+            hivei_address host = hivei_endpoint_address(entry->ifa_addr);
+            hosts[*count] = host;
+            *count += hivei_address_is_unicast(&host) && !hivei_address_is_loopback(&host);
+        }
+    }
+    freeifaddrs(interfaces);
+    return 0;
+}
+
+#endif // _WIN32
+
+// >>windows_sockets: the same calls on Winsock, whose sockets fit in an int
+
+#ifdef _WIN32
+
+#include <iphlpapi.h>
+
+#define HIVEI_SOCKET_CLOSE_ON_EXEC WSA_FLAG_NO_HANDLE_INHERIT
+#define HIVEI_SOCKET_NONBLOCKING 0 // as all are
+#define HIVEI_TCP_KEEPIDLE 3       // these two since Windows 10, whose names older headers lack
+#define HIVEI_TCP_KEEPINTVL 17
+#define HIVEI_DISCARD 0
+#define HIVEI_SIO_UDP_CONNRESET _WSAIOW(IOC_VENDOR, 12)
+
+// Winsock counts its users, and stays for as long as the process.
+static void hivei_sockets_start(void) {
+    WSADATA ignored;
+    WSAStartup(MAKEWORD(2, 2), &ignored);
+}
+
+static int hivei_socket_flag(SOCKET socket) {
+    u_long on = 1;
+    if (socket != INVALID_SOCKET) {
+        ioctlsocket(socket, (long)FIONBIO, &on);
+    }
+    return (int)socket;
+}
+
+static int hivei_socket_make(int family, int type, int flags) {
+    return hivei_socket_flag(
+        WSASocketW(family, type, 0, NULL, 0, WSA_FLAG_OVERLAPPED | (DWORD)flags));
+}
+
+static void hivei_socket_release(int descriptor) {
+    closesocket((SOCKET)descriptor);
+}
+
+static void hivei_socket_tune_for_system(const hivei_system_socket *socket) {
+    int descriptor = socket->socket.descriptor;
+    if (socket->role != HIVEI_SOCKET_DIALLED) {
+        hivei_socket_set(descriptor, SOL_SOCKET, SO_EXCLUSIVEADDRUSE, 1);
+    }
+    // Otherwise a datagram to a closed port would fail the next receive.
+    if (socket->role == HIVEI_SOCKET_DATAGRAM) {
+        BOOL reports = FALSE;
+        DWORD size = 0;
+        WSAIoctl((SOCKET)descriptor, HIVEI_SIO_UDP_CONNRESET, &reports, sizeof reports, NULL, 0,
+                 &size, NULL, NULL);
+    }
+}
+
+// A port that this node's dials could share, any other program could take over.
+static void hivei_socket_share_port(int descriptor) {
+    (void)descriptor;
+}
+
+// -- Requests --
+
+typedef struct {
+    WSABUF parts[HIVEI_MAX_PARTS];
+    hivei_endpoint peer;
+    socklen_t peer_size;
+} hivei_socket_call;
+
+static void hivei_socket_prepare(hivei_socket_call *call, const hivei_request *request) {
+    call->peer.any.sa_family = AF_UNSPEC;
+    call->peer_size = sizeof call->peer;
+    if (request->kind == HIVEI_CONNECT) {
+        call->peer_size = hivei_endpoint_make(&call->peer, &request->address, false);
+    }
+    for (size_t i = 0; i < request->part_count; i++) {
+        call->parts[i].buf = (char *)request->parts[i].data;
+        call->parts[i].len = (ULONG)request->parts[i].size;
+    }
+}
+
+static long hivei_socket_accept(int listener, hivei_socket_call *call, int flags) {
+    (void)flags; // which it inherits
+    return hivei_socket_flag(accept((SOCKET)listener, &call->peer.any, &call->peer_size));
+}
+
+static int hivei_socket_connect(int descriptor, const hivei_socket_call *call) {
+    int code = 0;
+    int size = sizeof code;
+    getsockopt((SOCKET)descriptor, SOL_SOCKET, SO_ERROR, (char *)&code, &size);
+    if (code == 0 && connect((SOCKET)descriptor, &call->peer.any, call->peer_size) != 0) {
+        code = WSAGetLastError();
+    }
+    bool is_under_way = code == WSAEALREADY || code == WSAEINVAL;
+    return code == WSAEISCONN ? 0 : is_under_way ? EAGAIN : hivei_errno_of_code((DWORD)code);
+}
+
+static long hivei_socket_transfer(const hivei_request *request, hivei_socket_call *call) {
+    SOCKET socket = (SOCKET)request->socket->descriptor;
+    WSABUF *parts = call->parts;
+    if (request->kind == HIVEI_RECEIVE_FROM) {
+        int size =
+            recvfrom(socket, parts->buf, (int)parts->len, 0, &call->peer.any, &call->peer_size);
+        return size < 0 && WSAGetLastError() == WSAEMSGSIZE ? (long)parts->len : size;
+    }
+    DWORD count = (DWORD)request->part_count;
+    DWORD moved = 0;
+    DWORD flags = 0;
+    int result = request->kind == HIVEI_SEND
+                     ? WSASend(socket, parts, count, &moved, 0, NULL, NULL)
+                     : WSARecv(socket, parts, count, &moved, &flags, NULL, NULL);
+    return result == 0 ? (long)moved : -1;
+}
+
+static hivei_address hivei_socket_call_local_host(const hivei_socket_call *call) {
+    (void)call;
+    hivei_address unknown = HIVEI_ZERO;
+    return unknown;
+}
+
+static bool hivei_socket_is_transient(const hivei_request *request, int64_t result) {
+    return result == -ECONNRESET &&
+           (request->kind == HIVEI_ACCEPT || request->kind == HIVEI_RECEIVE_FROM);
+}
+
+static int hivei_socket_send_datagram(hivei_io *io, hivei_socket *socket,
+                                      const hivei_datagram_path *path, hive_bytes datagram) {
+    (void)io;
+    hivei_endpoint endpoint;
+    socklen_t size =
+        hivei_endpoint_make(&endpoint, &path->to, ((hivei_system_socket *)socket)->ipv6);
+    int failure = hivei_errno_of(sendto((SOCKET)socket->descriptor, (const char *)datagram.data,
+                                        (int)datagram.size, 0, &endpoint.any, size));
+    return failure == EAGAIN || failure == ENOBUFS ? 0 : failure;
+}
+
+// -- This machine's own addresses --
+
+static int hivei_socket_own_hosts(hivei_io *io, hivei_address *hosts, size_t *count) {
+    (void)io;
+    MIB_UNICASTIPADDRESS_TABLE *table = NULL;
+    size_t capacity = *count;
+    *count = 0;
+    int failure = hivei_errno_of_code(GetUnicastIpAddressTable(AF_UNSPEC, &table));
+    if (failure) {
+        return failure;
+    }
+    const MIB_UNICASTIPADDRESS_ROW *row = table->Table;
+    for (ULONG i = 0; i < table->NumEntries && *count < capacity; i++, row++) {
+        hivei_address host = hivei_endpoint_address((const struct sockaddr *)&row->Address);
+        hosts[*count] = host;
+        *count += row->DadState == IpDadStatePreferred && hivei_address_is_unicast(&host) &&
+                  !hivei_address_is_loopback(&host);
+    }
+    FreeMibTable(table);
+    return 0;
+}
+
+static int hivei_socket_gateway(hivei_io *io, hivei_address *host) {
+    (void)io;
+    MIB_IPFORWARDROW route;
+    if (GetBestRoute(0, 0, &route) != NO_ERROR || route.dwForwardNextHop == 0) {
+        return ENETUNREACH;
+    }
+    *host = hivei_address_of_ipv4(&route.dwForwardNextHop, 0);
+    return 0;
+}
+
+#endif // _WIN32
+
+// >>sockets: the part of the I/O table that every backend fills with the same system calls
+
+// -- Opening and closing --
+
+// Accepted sockets inherit their listener's options.
+static void hivei_socket_tune(const hivei_system_socket *socket) {
+    int descriptor = socket->socket.descriptor;
+    if (socket->ipv6) {
+        hivei_socket_set(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    }
+    hivei_socket_tune_for_system(socket);
+    if (socket->role == HIVEI_SOCKET_DATAGRAM) {
+        // The BSDs refuse a size over their limit, which Linux lowers to it.
+        int size = HIVEI_DATAGRAM_BUFFER;
+        while (size > 0 && !hivei_socket_set(descriptor, SOL_SOCKET, SO_RCVBUF, size)) {
+            size /= 2;
+        }
+        return;
+    }
+    hivei_socket_set(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
+    hivei_socket_set(descriptor, IPPROTO_TCP, HIVEI_TCP_KEEPIDLE, HIVEI_KEEPALIVE_IDLE_SECONDS);
+    hivei_socket_set(descriptor, IPPROTO_TCP, HIVEI_TCP_KEEPINTVL,
+                     HIVEI_KEEPALIVE_INTERVAL_SECONDS);
+    hivei_socket_set(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
+}
+
+// Closing with unread input resets the connection, which would destroy what has yet to go out.
+static void hivei_socket_drain(int descriptor) {
+    char ignored[HIVEI_DRAIN_PIECE];
+    for (int drained = 0; drained < HIVEI_MAX_DRAIN; drained += HIVEI_DRAIN_PIECE) {
+        if (recv(descriptor, ignored, sizeof ignored, HIVEI_DISCARD) <= 0) {
+            return;
+        }
+    }
+}
+
+// Owns the descriptor, even if it fails.
+static int hivei_socket_wrap(hivei_io *io, const hivei_system_socket *fresh, hivei_socket **out) {
+    hivei_system *system = (hivei_system *)io;
+    hivei_system_socket *socket =
+        (hivei_system_socket *)hivei_allocate(&system->allocator, 1, system->socket_size);
+    int failure = ENOMEM;
+    if (socket) {
+        *socket = *fresh;
+        failure = system->adopt ? system->adopt(io, socket) : 0;
+    }
+    if (failure) {
+        hivei_release(&system->allocator, socket);
+        hivei_socket_release(fresh->socket.descriptor);
+        return failure;
+    }
+    hivei_sockets_lock();
+    hivei_list_append(&hivei_sockets_all, &socket->item);
+    hivei_sockets_unlock();
+    *out = &socket->socket;
+    return 0;
+}
+
+static void hivei_socket_close(hivei_io *io, hivei_socket *socket) {
+    hivei_socket_role role = ((hivei_system_socket *)socket)->role;
+    bool is_stream = role == HIVEI_SOCKET_DIALLED || role == HIVEI_SOCKET_ACCEPTED;
+    if (is_stream) {
+        hivei_socket_drain(socket->descriptor);
+    }
+    // The kernel would go on sending for minutes, and no punch could use that pair of ports.
+    if (is_stream && hivei_socket_is_stalled(io, socket)) {
+        struct linger at_once = {1, 0};
+        setsockopt(socket->descriptor, SOL_SOCKET, SO_LINGER, (const char *)&at_once,
+                   sizeof at_once);
+    }
+    hivei_sockets_lock();
+    hivei_list_remove(&((hivei_system_socket *)socket)->item);
+    hivei_socket_release(socket->descriptor);
+    hivei_sockets_unlock();
+    hivei_release(&((hivei_system *)io)->allocator, socket);
+}
+
+// Binds it, and then listens if that is its role. Sets the address's port.
+static int hivei_socket_bind(const hivei_system_socket *socket, hivei_address *address) {
+    int descriptor = socket->socket.descriptor;
+    hivei_address bound = *address;
+    if (hivei_address_is_wildcard(address)) {
+        memset(bound.host, 0, sizeof bound.host);
+        bound = socket->ipv6 ? bound : hivei_address_of_ipv4(bound.host, bound.port);
+    }
+    hivei_endpoint endpoint;
+    socklen_t size = hivei_endpoint_make(&endpoint, &bound, socket->ipv6);
+    if (socket->role == HIVEI_SOCKET_DIALLED) {
+        hivei_socket_share_port(descriptor);
+    }
+    if (bind(descriptor, &endpoint.any, size) < 0 ||
+        (socket->role == HIVEI_SOCKET_LISTENER && listen(descriptor, HIVEI_LISTEN_BACKLOG) < 0)) {
+        return hivei_errno_of(-1);
+    }
+    if (socket->role == HIVEI_SOCKET_LISTENER) {
+        // Only now, so that it shares the port with this node's dials and with no other listener.
+        hivei_socket_share_port(descriptor);
+    }
+    int failure = hivei_socket_own_address(descriptor, &bound);
+    address->port = bound.port;
+    return failure;
+}
+
+// Binds it to `address`, unless that is NULL.
+static int hivei_socket_open(hivei_io *io, hivei_socket_role role, bool ipv6,
+                             hivei_address *address, hivei_socket **out) {
+    int type = role == HIVEI_SOCKET_DATAGRAM ? SOCK_DGRAM : SOCK_STREAM;
+    hivei_system_socket fresh = {{-1}, role, ipv6, HIVEI_ZERO};
+    fresh.socket.descriptor =
+        hivei_socket_make(ipv6 ? AF_INET6 : AF_INET, type, ((hivei_system *)io)->socket_flags);
+    if (fresh.socket.descriptor < 0) {
+        return hivei_errno_of(-1);
+    }
+    hivei_socket_tune(&fresh);
+    int failure = address ? hivei_socket_bind(&fresh, address) : 0;
+    if (failure) {
+        hivei_socket_release(fresh.socket.descriptor);
+        return failure;
+    }
+    return hivei_socket_wrap(io, &fresh, out);
+}
+
+static int hivei_socket_open_stream(hivei_io *io, const hivei_address *peer,
+                                    const hivei_address *from, hivei_socket **stream) {
+    hivei_address source = from ? *from : *peer;
+    return hivei_socket_open(io, HIVEI_SOCKET_DIALLED, !hivei_address_is_ipv4(peer),
+                             from ? &source : NULL, stream);
+}
+
+static int hivei_socket_open_pair(hivei_io *io, bool ipv6, hivei_address *address,
+                                  hivei_socket **stream, hivei_socket **datagram) {
+    hivei_address bound = *address;
+    hivei_socket *listener = NULL;
+    int failure = hivei_socket_open(io, HIVEI_SOCKET_LISTENER, ipv6, &bound, &listener);
+    if (!failure) {
+        failure = hivei_socket_open(io, HIVEI_SOCKET_DATAGRAM, ipv6, &bound, datagram);
+    }
+    if (!failure) {
+        *address = bound;
+        *stream = listener;
+    } else if (listener) {
+        io->close(io, listener);
+    }
+    return failure;
+}
+
+// The port that the kernel picks for TCP may be taken for UDP. And a process that was killed keeps
+// its port for a moment, until the kernel has taken its io_uring down.
+static int hivei_socket_listen(hivei_io *io, hivei_address *address, hivei_socket **stream,
+                               hivei_socket **datagram) {
+    bool wildcard = hivei_address_is_wildcard(address);
+    bool ipv6 = wildcard || !hivei_address_is_ipv4(address);
+    int failure = hivei_socket_open_pair(io, ipv6, address, stream, datagram);
+    if (failure == EAFNOSUPPORT && wildcard) {
+        ipv6 = false;
+        failure = hivei_socket_open_pair(io, ipv6, address, stream, datagram);
+    }
+    for (int i = 0; i < HIVEI_BIND_ATTEMPTS && failure == EADDRINUSE; i++) {
+        hivei_thread_sleep(address->port == 0 ? 0 : HIVEI_BIND_PAUSE);
+        failure = hivei_socket_open_pair(io, ipv6, address, stream, datagram);
+    }
+    return failure;
+}
+
+// -- Requests --
+
+// Turns what the kernel returned into the request's results.
+static void hivei_socket_set_result(hivei_io *io, hivei_request *request,
+                                    const hivei_socket_call *call, int64_t result) {
+    if (result >= 0 && (request->kind == HIVEI_ACCEPT || request->kind == HIVEI_RECEIVE_FROM)) {
+        request->address = hivei_endpoint_address(&call->peer.any);
+        request->local = hivei_socket_call_local_host(call);
+    }
+    if (result >= 0 && request->kind == HIVEI_ACCEPT) {
+        hivei_system_socket fresh = {{(int)result}, HIVEI_SOCKET_ACCEPTED, false, HIVEI_ZERO};
+        result = -hivei_socket_wrap(io, &fresh, &request->accepted);
+    }
+    request->result = result;
 }
 
 // -- Names, and this machine's own addresses --
@@ -12482,46 +13498,27 @@ static int hivei_socket_source_host(hivei_io *io, const hivei_address *peer,
     (void)io;
     hivei_endpoint endpoint;
     socklen_t size = hivei_endpoint_make(&endpoint, peer, false);
-    int descriptor = hivei_socket_flag(
-        socket(endpoint.any.sa_family, SOCK_DGRAM | HIVEI_SOCKET_CLOSE_ON_EXEC, 0));
+    int descriptor =
+        hivei_socket_make(endpoint.any.sa_family, SOCK_DGRAM, HIVEI_SOCKET_CLOSE_ON_EXEC);
     if (descriptor < 0) {
-        return errno;
+        return hivei_errno_of(-1);
     }
     int failure = hivei_errno_of(connect(descriptor, &endpoint.any, size));
     failure = failure ? failure : hivei_socket_own_address(descriptor, source);
-    close(descriptor);
+    hivei_socket_release(descriptor);
     return failure;
-}
-
-static int hivei_socket_own_hosts(hivei_io *io, hivei_address *hosts, size_t *count) {
-    (void)io;
-    struct ifaddrs *interfaces = NULL;
-    size_t capacity = *count;
-    *count = 0;
-    if (getifaddrs(&interfaces) < 0) {
-        return errno;
-    }
-    for (const struct ifaddrs *entry = interfaces; entry; entry = entry->ifa_next) {
-        if (entry->ifa_addr && (entry->ifa_flags & IFF_UP) && *count < capacity) {
-            hivei_address host = hivei_endpoint_address(entry->ifa_addr);
-            hosts[*count] = host;
-            *count += hivei_address_is_unicast(&host) && !hivei_address_is_loopback(&host);
-        }
-    }
-    freeifaddrs(interfaces);
-    return 0;
 }
 
 // -- The table --
 
 static int64_t hivei_system_now(hivei_io *io) {
     (void)io;
-    return hivei_system_time(HIVEI_STEADY_CLOCK);
+    return hivei_steady_time();
 }
 
 static int64_t hivei_system_wall_clock(hivei_io *io) {
     (void)io;
-    return hivei_system_time(CLOCK_REALTIME);
+    return hivei_wall_time();
 }
 
 static int hivei_system_fill_random(hivei_io *io, void *out, size_t size) {
@@ -12529,24 +13526,20 @@ static int hivei_system_fill_random(hivei_io *io, void *out, size_t size) {
     return hivei_system_random(out, size);
 }
 
-static uint8_t hivei_process_secret[32];
-static int hivei_process_secret_failure;
-
-static void hivei_process_secret_make(void) {
-    hivei_process_secret_failure =
-        hivei_system_random(hivei_process_secret, sizeof hivei_process_secret);
-}
-
 // If the user's file can't be used, sets *problem to why, and gives the process's own secret.
 static int hivei_secret_of_file_or_process(const char *path, uint8_t secret[32], int *problem) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static uint8_t own[32];
+    static bool is_made;
     *problem = hivei_file_load_secret(path, secret);
     if (!*problem) {
         return 0;
     }
-    pthread_once(&once, hivei_process_secret_make);
-    memcpy(secret, hivei_process_secret, sizeof hivei_process_secret);
-    return hivei_process_secret_failure;
+    hivei_monitor_lock(&hivei_process_monitor);
+    int failure = is_made ? 0 : hivei_system_random(own, sizeof own);
+    is_made = !failure;
+    memcpy(secret, own, sizeof own);
+    hivei_monitor_unlock(&hivei_process_monitor);
+    return failure;
 }
 
 static int hivei_system_user_secret(hivei_io *io, uint8_t secret[32], int *problem) {
@@ -12556,19 +13549,16 @@ static int hivei_system_user_secret(hivei_io *io, uint8_t secret[32], int *probl
 
 static int hivei_system_run_aside(hivei_io *io, void *(*run)(void *), void *argument) {
     (void)io;
-    pthread_t thread;
+    hivei_thread thread;
     int failure = hivei_thread_start(&thread, run, argument);
-    return failure ? failure : pthread_detach(thread);
-}
-
-static size_t hivei_system_most_descriptors(void) {
-    struct rlimit limit;
-    bool limited = getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < INT_MAX;
-    return limited ? (size_t)limit.rlim_cur : 0;
+    if (!failure) {
+        hivei_thread_detach(thread);
+    }
+    return failure;
 }
 
 static void hivei_system_init(hivei_system *system, const hive_allocator *allocator) {
-    pthread_once(&hivei_sockets_once, hivei_sockets_watch_forks);
+    hivei_sockets_start();
     system->allocator = *allocator;
     system->socket_flags = HIVEI_SOCKET_CLOSE_ON_EXEC;
     system->io.most_descriptors = hivei_system_most_descriptors();
@@ -12602,10 +13592,10 @@ static void hivei_system_hand_over(hivei_list *from, hivei_list *to) {
     }
 }
 
-// >>poller: epoll on Linux, and kqueue elsewhere: reports the sockets that have become ready
+// >>poller: epoll, kqueue or a completion port: reports the sockets that have become ready
 //
-// Both are edge-triggered, and give a descriptor that is readable while they have events.
-// Functions that return int give 0 or an errno.
+// A side of a socket is reported once it is ready, after it was watched or found not to be. Each
+// poller gives a descriptor that is readable while it has events.
 
 enum {
     HIVEI_POLLER_EVENTS = 128
@@ -12618,33 +13608,233 @@ typedef struct {
     bool ended; // by the peer, or by an error
 } hivei_poller_event;
 
+#ifdef _WIN32
+// It polls by the control code of Winsock's driver, on which select and WSAPoll rest too. So the
+// system never holds a request's memory, and a cancel tears no frame. A socket has one poll at a
+// time, which ends once. Each sets the event that is the descriptor as it ends, but clears that as
+// it starts.
+
+#define HIVEI_POLLER_BACKEND HIVE_BACKEND_IOCP
+#define HIVEI_POLLER_NAME "iocp"
+#define HIVEI_DRIVER_POLL 0x12024
+
+enum {
+    HIVEI_POLL_READABLE = 0x01 | 0x08 | 0x80, // bytes, the peer's end, or a connection to accept
+    HIVEI_POLL_WRITABLE = 0x04,
+    HIVEI_POLL_FAILED = 0x10 | 0x100 // a reset, or a connect
+};
+
+typedef struct {
+    OVERLAPPED overlapped;
+    struct {
+        LARGE_INTEGER timeout;
+        ULONG count;
+        ULONG is_exclusive;
+        HANDLE socket;
+        ULONG events;
+        LONG status;
+    } asked;
+    hivei_list item;
+    hivei_socket *socket; // NULL once that is closed
+    ULONG wanted;
+    ULONG polled; // 0 while no poll is under way
+} hivei_poll_state;
+
+typedef struct {
+    int descriptor;
+    HANDLE port;
+    const hive_allocator *allocator;
+    hivei_list polling;
+    bool may_have_events; // that the descriptor doesn't show
+} hivei_poller;
+
+typedef hivei_poll_state *hivei_poller_entry;
+
+static int hivei_poller_open(hivei_poller *poller, const hive_allocator *allocator) {
+    poller->allocator = allocator;
+    poller->port = CreateIoCompletionPort(INVALID_HANDLE_VALUE, NULL, 0, 0);
+    int failure = poller->port ? hivei_signal_open(&poller->descriptor) : hivei_errno_unless(false);
+    if (failure && poller->port) {
+        CloseHandle(poller->port);
+    }
+    return failure;
+}
+
+static void hivei_poller_start(hivei_poller *poller, hivei_poll_state *poll) {
+    HANDLE socket = hivei_windows_handle(poll->socket->descriptor);
+    memset(&poll->overlapped, 0, sizeof poll->overlapped);
+    poll->overlapped.hEvent = hivei_windows_handle(poller->descriptor);
+    poll->polled = poll->wanted;
+    poll->asked.timeout.QuadPart = INT64_MAX;
+    poll->asked.count = 1;
+    poll->asked.socket = socket;
+    poll->asked.events = poll->wanted | HIVEI_POLL_FAILED;
+    poller->may_have_events = true;
+    hivei_list_append(&poller->polling, &poll->item);
+    if (!DeviceIoControl(socket, HIVEI_DRIVER_POLL, &poll->asked, sizeof poll->asked, &poll->asked,
+                         sizeof poll->asked, NULL, &poll->overlapped) &&
+        GetLastError() != ERROR_IO_PENDING) {
+        poll->overlapped.Internal =
+            0; // as if it had ended, so that the requests try for themselves
+        PostQueuedCompletionStatus(poller->port, 0, 0, &poll->overlapped);
+    }
+}
+
+// A poll that asks for less is cancelled, and starts again when it has ended.
+static void hivei_poller_expect(hivei_poller *poller, const hivei_poller_entry *entry,
+                                bool writes) {
+    hivei_poll_state *poll = *entry;
+    poll->wanted |= writes ? HIVEI_POLL_WRITABLE : HIVEI_POLL_READABLE;
+    if (poll->polled == 0) {
+        hivei_poller_start(poller, poll);
+    } else if (poll->polled != poll->wanted) {
+        CancelIoEx(hivei_windows_handle(poll->socket->descriptor), &poll->overlapped);
+    }
+}
+
+static int hivei_poller_watch(hivei_poller *poller, hivei_poller_entry *entry, hivei_socket *socket,
+                              bool writes) {
+    (void)writes;
+    if (!CreateIoCompletionPort(hivei_windows_handle(socket->descriptor), poller->port, 0, 0)) {
+        return hivei_errno_unless(false);
+    }
+    *entry = HIVEI_NEW(poller->allocator, hivei_poll_state, 1);
+    if (!*entry) {
+        return ENOMEM;
+    }
+    (*entry)->socket = socket;
+    hivei_poller_expect(poller, entry, false);
+    return 0;
+}
+
+static void hivei_poller_forget(hivei_poller *poller, const hivei_poller_entry *entry,
+                                const hivei_socket *socket) {
+    hivei_poll_state *poll = *entry;
+    if (poll && poll->polled) {
+        poll->socket = NULL;
+        CancelIoEx(hivei_windows_handle(socket->descriptor), &poll->overlapped);
+    } else {
+        hivei_release(poller->allocator, poll);
+    }
+}
+
+// False if the poll that has ended has nothing to report.
+static bool hivei_poller_take(hivei_poller *poller, hivei_poll_state *poll,
+                              hivei_poller_event *event) {
+    hivei_list_remove(&poll->item);
+    if (!poll->socket) {
+        hivei_release(poller->allocator, poll);
+        return false;
+    }
+    ULONG found = poll->overlapped.Internal == 0 && poll->asked.count > 0 ? poll->asked.events : 0;
+    event->socket = poll->socket;
+    event->ended = false; // since the next poll reports an end again
+    event->readable = found & (HIVEI_POLL_READABLE | HIVEI_POLL_FAILED);
+    event->writable = found & (HIVEI_POLL_WRITABLE | HIVEI_POLL_FAILED);
+    poll->wanted &= event->readable ? ~(ULONG)HIVEI_POLL_READABLE : ~(ULONG)0;
+    poll->wanted &= event->writable ? ~(ULONG)HIVEI_POLL_WRITABLE : ~(ULONG)0;
+    poll->polled = 0;
+    if (poll->wanted) {
+        hivei_poller_start(poller, poll);
+    }
+    return found != 0;
+}
+
+static size_t hivei_poller_wait(hivei_poller *poller, int64_t wait,
+                                hivei_poller_event events[HIVEI_POLLER_EVENTS]) {
+    OVERLAPPED_ENTRY ended[HIVEI_POLLER_EVENTS];
+    ULONG ended_count = 0;
+    hivei_signal_clear(poller->descriptor);
+    if (!GetQueuedCompletionStatusEx(poller->port, ended, HIVEI_POLLER_EVENTS, &ended_count,
+                                     (DWORD)hivei_wait_milliseconds(wait), FALSE)) {
+        ended_count = 0;
+    }
+    poller->may_have_events = ended_count > 0;
+    size_t count = 0;
+    for (ULONG i = 0; i < ended_count; i++) {
+        count +=
+            hivei_poller_take(poller, (hivei_poll_state *)ended[i].lpOverlapped, &events[count]);
+    }
+    // A poll sets the event an instant before it comes to the port.
+    HIVEI_EACH (poll, &poller->polling, hivei_poll_state, item) {
+        if (poller->may_have_events || HasOverlappedIoCompleted(&poll->overlapped)) {
+            poller->may_have_events = true;
+            break;
+        }
+    }
+    return count;
+}
+
+static bool hivei_poller_is_busy(const hivei_poller *poller) {
+    return poller->may_have_events;
+}
+
+// Every socket has been forgotten, but the system writes to each poll until it has ended.
+static void hivei_poller_close(hivei_poller *poller) {
+    hivei_poller_event ignored[HIVEI_POLLER_EVENTS];
+    while (hivei_list_linked(&poller->polling)) {
+        hivei_poller_wait(poller, HIVEI_SECOND, ignored);
+    }
+    CloseHandle(poller->port);
+    hivei_signal_close(poller->descriptor);
+}
+#else
+// These two are edge-triggered, and so need no word of a side that was found not to be ready.
+
+typedef struct {
+    int descriptor;
+} hivei_poller;
+
+typedef bool hivei_poller_entry; // unused
+
+static void hivei_poller_expect(hivei_poller *poller, const hivei_poller_entry *entry,
+                                bool writes) {
+    (void)poller, (void)entry, (void)writes;
+}
+
+static bool hivei_poller_is_busy(const hivei_poller *poller) {
+    (void)poller;
+    return false;
+}
+
+static void hivei_poller_close(hivei_poller *poller) {
+    close(poller->descriptor);
+}
+#endif
+
 #ifdef __linux__
 #include <sys/epoll.h>
 
 #define HIVEI_POLLER_BACKEND HIVE_BACKEND_EPOLL
 #define HIVEI_POLLER_NAME "epoll"
 
-static int hivei_poller_open(int *poller) {
-    *poller = epoll_create1(EPOLL_CLOEXEC);
-    return hivei_errno_of(*poller);
+static int hivei_poller_open(hivei_poller *poller, const hive_allocator *allocator) {
+    (void)allocator;
+    poller->descriptor = epoll_create1(EPOLL_CLOEXEC);
+    return hivei_errno_of(poller->descriptor);
 }
 
-static int hivei_poller_watch(int poller, hivei_socket *socket, bool writes) {
+static int hivei_poller_watch(hivei_poller *poller, const hivei_poller_entry *entry,
+                              hivei_socket *socket, bool writes) {
+    (void)entry;
     struct epoll_event event = HIVEI_ZERO;
     event.events = EPOLLET | EPOLLIN | EPOLLRDHUP | (writes ? (uint32_t)EPOLLOUT : 0);
     event.data.ptr = socket;
-    return hivei_errno_of(epoll_ctl(poller, EPOLL_CTL_ADD, socket->descriptor, &event));
+    return hivei_errno_of(epoll_ctl(poller->descriptor, EPOLL_CTL_ADD, socket->descriptor, &event));
 }
 
 // Closing alone would leave it registered while a new child still holds the descriptor.
-static void hivei_poller_forget(int poller, const hivei_socket *socket) {
-    epoll_ctl(poller, EPOLL_CTL_DEL, socket->descriptor, NULL);
+static void hivei_poller_forget(hivei_poller *poller, const hivei_poller_entry *entry,
+                                const hivei_socket *socket) {
+    (void)entry;
+    epoll_ctl(poller->descriptor, EPOLL_CTL_DEL, socket->descriptor, NULL);
 }
 
-static size_t hivei_poller_wait(int poller, int64_t wait,
+static size_t hivei_poller_wait(hivei_poller *poller, int64_t wait,
                                 hivei_poller_event events[HIVEI_POLLER_EVENTS]) {
     struct epoll_event found[HIVEI_POLLER_EVENTS];
-    int count = epoll_wait(poller, found, HIVEI_POLLER_EVENTS, hivei_wait_milliseconds(wait));
+    int count =
+        epoll_wait(poller->descriptor, found, HIVEI_POLLER_EVENTS, hivei_wait_milliseconds(wait));
     for (int i = 0; i < count; i++) {
         uint32_t flags = found[i].events;
         events[i].socket = (hivei_socket *)found[i].data.ptr;
@@ -12654,32 +13844,37 @@ static size_t hivei_poller_wait(int poller, int64_t wait,
     }
     return (size_t)HIVEI_MAX(count, 0);
 }
-#else
+#elif !defined(_WIN32)
 #define HIVEI_POLLER_BACKEND HIVE_BACKEND_KQUEUE
 #define HIVEI_POLLER_NAME "kqueue"
 
-static int hivei_poller_open(int *poller) {
-    return hivei_kqueue_open(poller);
+static int hivei_poller_open(hivei_poller *poller, const hive_allocator *allocator) {
+    (void)allocator;
+    return hivei_kqueue_open(&poller->descriptor);
 }
 
-static int hivei_poller_watch(int poller, hivei_socket *socket, bool writes) {
+static int hivei_poller_watch(hivei_poller *poller, const hivei_poller_entry *entry,
+                              hivei_socket *socket, bool writes) {
+    (void)entry;
     struct kevent changes[2];
     EV_SET(&changes[0], socket->descriptor, EVFILT_READ, EV_ADD | EV_CLEAR, 0, 0, socket);
     EV_SET(&changes[1], socket->descriptor, EVFILT_WRITE, EV_ADD | EV_CLEAR, 0, 0, socket);
-    return hivei_errno_of(kevent(poller, changes, writes ? 2 : 1, NULL, 0, NULL));
+    return hivei_errno_of(kevent(poller->descriptor, changes, writes ? 2 : 1, NULL, 0, NULL));
 }
 
 // Closing a descriptor removes its events.
-static void hivei_poller_forget(int poller, const hivei_socket *socket) {
+static void hivei_poller_forget(hivei_poller *poller, const hivei_poller_entry *entry,
+                                const hivei_socket *socket) {
+    (void)entry;
     (void)poller;
     (void)socket;
 }
 
-static size_t hivei_poller_wait(int poller, int64_t wait,
+static size_t hivei_poller_wait(hivei_poller *poller, int64_t wait,
                                 hivei_poller_event events[HIVEI_POLLER_EVENTS]) {
     struct kevent found[HIVEI_POLLER_EVENTS];
     struct timespec timeout = {(time_t)(wait / HIVEI_SECOND), (long)(wait % HIVEI_SECOND) * 1000};
-    int count = kevent(poller, NULL, 0, found, HIVEI_POLLER_EVENTS, &timeout);
+    int count = kevent(poller->descriptor, NULL, 0, found, HIVEI_POLLER_EVENTS, &timeout);
     for (int i = 0; i < count; i++) {
         events[i].socket = (hivei_socket *)found[i].udata;
         events[i].ended = found[i].flags & (EV_EOF | EV_ERROR);
@@ -12692,7 +13887,7 @@ static size_t hivei_poller_wait(int poller, int64_t wait,
 
 // >>poller_backend: the backend that turns the poller's events into completions
 //
-// A socket is registered once, edge-triggered, and each of its two sides remembers whether it is
+// A socket is registered once, and each of its two sides remembers whether it is
 // ready. Requests on ready sides queue in order of arrival, so a busy socket can't starve others.
 
 typedef struct {
@@ -12704,12 +13899,14 @@ typedef struct {
     hivei_system_socket system;
     hivei_readiness_side reading;
     hivei_readiness_side writing;
+    hivei_poller_entry entry;
     bool watched;
     bool ended; // the peer's end or an error waits behind the data, and will make no new edge
 } hivei_readiness_socket;
 
 typedef struct {
     hivei_system system;
+    hivei_poller poller;
     hivei_list ready;
     hivei_list finished;
 } hivei_readiness;
@@ -12720,9 +13917,10 @@ static hivei_readiness_side *hivei_readiness_side_of(const hivei_request *reques
 }
 
 static int hivei_readiness_watch(hivei_io *io, hivei_readiness_socket *socket) {
-    // A datagram socket would report room to write after every send.
-    bool writes = socket->system.role != HIVEI_SOCKET_DATAGRAM;
-    int failure = hivei_poller_watch(io->descriptor, &socket->system.socket, writes);
+    // A datagram socket would report room to write after every send, and a listener has none.
+    bool writes = socket->system.role >= HIVEI_SOCKET_DIALLED;
+    int failure = hivei_poller_watch(&((hivei_readiness *)io)->poller, &socket->entry,
+                                     &socket->system.socket, writes);
     socket->watched = !failure;
     return failure;
 }
@@ -12735,45 +13933,38 @@ static int hivei_readiness_adopt(hivei_io *io, hivei_system_socket *adopted) {
 }
 
 static void hivei_readiness_close(hivei_io *io, hivei_socket *socket) {
-    hivei_poller_forget(io->descriptor, socket);
+    hivei_poller_forget(&((hivei_readiness *)io)->poller,
+                        &((hivei_readiness_socket *)socket)->entry, socket);
     hivei_socket_close(io, socket);
 }
 
 static int64_t hivei_readiness_connect(hivei_io *io, hivei_readiness_socket *socket,
                                        const hivei_socket_call *call) {
     int failure = hivei_socket_connect(socket->system.socket.descriptor, call);
-    if (failure && failure != EINPROGRESS && failure != EALREADY) {
+    if (failure && failure != EAGAIN) {
         return -failure;
     }
     int refusal = socket->watched ? 0 : hivei_readiness_watch(io, socket);
-    return refusal ? -refusal : failure ? -EAGAIN : 0;
+    return refusal ? -refusal : -failure;
 }
 
-// Returns what the kernel did, or a negated errno. A single part needs no header to be copied in.
+// Returns what the kernel did, or a negated errno.
 static int64_t hivei_readiness_call(hivei_io *io, const hivei_request *request,
                                     hivei_socket_call *call) {
-    int descriptor = request->socket->descriptor;
-    const hivei_slice *only = request->part_count == 1 ? request->parts : NULL;
-    long result = 0;
-    switch (request->kind) {
-    case HIVEI_CONNECT:
+    if (request->kind == HIVEI_CONNECT) {
         return hivei_readiness_connect(io, (hivei_readiness_socket *)request->socket, call);
-    case HIVEI_ACCEPT:
-        result = hivei_socket_accept(descriptor, call, ((hivei_system *)io)->socket_flags);
-        break;
-    case HIVEI_SEND:
-        result = only ? send(descriptor, only->data, only->size, MSG_NOSIGNAL)
-                      : sendmsg(descriptor, &call->header, MSG_NOSIGNAL);
-        break;
-    case HIVEI_RECEIVE:
-        result = only ? recv(descriptor, only->data, only->size, 0)
-                      : recvmsg(descriptor, &call->header, 0);
-        break;
-    case HIVEI_RECEIVE_FROM:
-        result = recvmsg(descriptor, &call->header, 0);
-        break;
     }
-    return result < 0 ? -errno : result;
+    long result = request->kind == HIVEI_ACCEPT
+                      ? hivei_socket_accept(request->socket->descriptor, call,
+                                            ((hivei_system *)io)->socket_flags)
+                      : hivei_socket_transfer(request, call);
+    return result < 0 ? -hivei_errno_of(result) : result;
+}
+
+static void hivei_readiness_await(hivei_readiness *backend, const hivei_request *request) {
+    hivei_readiness_side_of(request)->ready = false;
+    hivei_poller_expect(&backend->poller, &((hivei_readiness_socket *)request->socket)->entry,
+                        hivei_request_writes(request));
 }
 
 // Tries a request from the ready queue, and returns the bytes that it moved.
@@ -12786,14 +13977,15 @@ static int64_t hivei_readiness_perform(hivei_readiness *backend, hivei_request *
         result = hivei_readiness_call(&backend->system.io, request, &call);
     } while (hivei_socket_is_transient(request, result));
     if (result == -EAGAIN) {
-        side->ready = false;
+        hivei_readiness_await(backend, request);
         hivei_list_remove(&request->item);
         return 0;
     }
     // A stream that moved less than was asked is empty or full, which saves asking again.
     bool streams = request->kind == HIVEI_SEND || request->kind == HIVEI_RECEIVE;
-    if (streams && result > 0 && result < hivei_request_size(request)) {
-        side->ready = ((hivei_readiness_socket *)request->socket)->ended;
+    if (streams && result > 0 && result < hivei_request_size(request) &&
+        !((hivei_readiness_socket *)request->socket)->ended) {
+        hivei_readiness_await(backend, request);
     }
     side->request = NULL;
     hivei_socket_set_result(&backend->system.io, request, &call, result);
@@ -12819,7 +14011,7 @@ static void hivei_readiness_wake(hivei_readiness *backend, hivei_readiness_side 
 
 static void hivei_readiness_wait(hivei_readiness *backend, int64_t wait) {
     hivei_poller_event events[HIVEI_POLLER_EVENTS];
-    size_t count = hivei_poller_wait(backend->system.io.descriptor, wait, events);
+    size_t count = hivei_poller_wait(&backend->poller, wait, events);
     for (size_t i = 0; i < count; i++) {
         hivei_readiness_socket *socket = (hivei_readiness_socket *)events[i].socket;
         socket->ended = socket->ended || events[i].ended;
@@ -12864,7 +14056,8 @@ static void hivei_readiness_flush(hivei_io *io) {
 
 static bool hivei_readiness_busy(const hivei_io *io) {
     const hivei_readiness *backend = (const hivei_readiness *)io;
-    return hivei_list_linked(&backend->ready) || hivei_list_linked(&backend->finished);
+    return hivei_list_linked(&backend->ready) || hivei_list_linked(&backend->finished) ||
+           hivei_poller_is_busy(&backend->poller);
 }
 
 static void hivei_readiness_reap(hivei_io *io, int64_t wait, hivei_list *finished) {
@@ -12876,7 +14069,7 @@ static void hivei_readiness_reap(hivei_io *io, int64_t wait, hivei_list *finishe
 }
 
 static void hivei_readiness_destroy(hivei_io *io) {
-    close(io->descriptor);
+    hivei_poller_close(&((hivei_readiness *)io)->poller);
     hivei_system_free((hivei_system *)io);
 }
 
@@ -12886,7 +14079,7 @@ static int hivei_readiness_open(const hive_allocator *allocator, hivei_io **out)
         return ENOMEM;
     }
     hivei_io *io = &backend->system.io;
-    int failure = hivei_poller_open(&io->descriptor);
+    int failure = hivei_poller_open(&backend->poller, &backend->system.allocator);
     if (failure) {
         hivei_release(allocator, backend);
         return failure;
@@ -12895,6 +14088,7 @@ static int hivei_readiness_open(const hive_allocator *allocator, hivei_io **out)
     backend->system.socket_size = sizeof(hivei_readiness_socket);
     backend->system.socket_flags |= HIVEI_SOCKET_NONBLOCKING;
     backend->system.adopt = hivei_readiness_adopt;
+    io->descriptor = backend->poller.descriptor;
     io->backend = HIVEI_POLLER_BACKEND;
     io->close = hivei_readiness_close;
     io->submit = hivei_readiness_submit;
@@ -13162,7 +14356,7 @@ static hivei_io *hivei_backend_open(hive_backend backend, const hive_allocator *
         hivei_fail(error, HIVE_E_INVALID,
                    "io_uring is not compiled in: build with -DHIVE_IO_URING -luring, or leave "
                    "`backend` at 0");
-    } else if (backend == HIVE_BACKEND_EPOLL || backend == HIVE_BACKEND_KQUEUE) {
+    } else if (backend > HIVE_BACKEND_AUTO && backend <= HIVE_BACKEND_IOCP) {
         hivei_fail(error, HIVE_E_INVALID,
                    "`backend` is for another system; leave it at 0 to use " HIVEI_POLLER_NAME);
     } else {
@@ -13173,7 +14367,7 @@ static hivei_io *hivei_backend_open(hive_backend backend, const hive_allocator *
 }
 
 const char *hive_backend_name(hive_backend backend) {
-    static const char *const names[] = {"auto", "epoll", "io_uring", "kqueue"};
+    static const char *const names[] = {"auto", "epoll", "io_uring", "kqueue", "iocp"};
     return (size_t)backend < HIVEI_COUNT(names) ? names[backend] : "unknown";
 }
 
@@ -13437,6 +14631,13 @@ static hive_status hivei_checkpoint_explain(int failure, hive_error *error) {
         return hivei_fail(error, HIVE_E_SYSTEM, "it is a %s, not a file",
                           failure == EISDIR ? "folder" : "pipe or a device");
     }
+    if (failure == EBUSY) {
+        return hivei_fail(error, HIVE_E_SYSTEM,
+                          "it is in use, or is mounted in place of its folder");
+    }
+    if (failure == ENOMEM) {
+        return hivei_fail_memory(error);
+    }
     if (failure) {
         return hivei_fail(error, failure == ENOENT ? HIVE_E_NOT_FOUND : HIVE_E_SYSTEM, "%s",
                           hivei_errno_text(failure).text);
@@ -13479,29 +14680,6 @@ static hive_status hivei_checkpoint_load(const hive_allocator *allocator, hivei_
     return hivei_checkpoint_open(allocator, owned, path, false, error);
 }
 
-hive_bundle *hive_checkpoint_load(const char *path, hive_error *error) {
-    const hive_allocator allocator = HIVEI_ZERO;
-    hivei_owned_bundle *owned = HIVEI_NEW(&allocator, hivei_owned_bundle, 1);
-    if (!owned) {
-        hivei_fail_memory(error);
-        return NULL;
-    }
-    if (hivei_checkpoint_load(&allocator, owned, path, error) != HIVE_OK) {
-        hivei_release(&allocator, owned);
-        return NULL;
-    }
-    return &owned->bundle;
-}
-
-void hive_checkpoint_free(hive_bundle *checkpoint) {
-    const hive_allocator allocator = HIVEI_ZERO;
-    if (checkpoint) {
-        hivei_owned_bundle *owned = HIVEI_OWNER(checkpoint, hivei_owned_bundle, bundle);
-        hivei_owned_free(&allocator, owned);
-        hivei_release(&allocator, owned);
-    }
-}
-
 // -- Saving --
 
 typedef struct {
@@ -13521,7 +14699,7 @@ static int hivei_checkpoint_append(void *temp, hive_bytes piece) {
 static int hivei_checkpoint_write(hivei_temp_file *temp, hivei_checkpoint_content *content) {
     int failure = hivei_safetensors_write(&content->copier, hivei_buffer_bytes(&content->head),
                                           content->bundle, hivei_checkpoint_append, temp);
-    return failure ? failure : hivei_file_sync(temp->descriptor);
+    return failure ? failure : hivei_temp_finish(temp);
 }
 
 static int hivei_checkpoint_replace(hivei_temp_file *temp, hivei_checkpoint_content *content,
@@ -13539,7 +14717,28 @@ static int hivei_checkpoint_reserve(hivei_temp_file *temp, hivei_checkpoint_cont
     for (size_t i = 0; i < bundle->tensor_count; i++) {
         size += hivei_data_size(&bundle->tensors[i]);
     }
-    return hivei_temp_reserve(temp, size);
+    int failure = hivei_temp_check_target(temp);
+    return failure ? failure : hivei_temp_reserve(temp, size);
+}
+
+static hive_status hivei_checkpoint_act(const char *path, hivei_checkpoint_action *action,
+                                        hivei_checkpoint_content *content, void *user,
+                                        hive_error *error) {
+    hivei_temp_file temp;
+    int failure = hivei_temp_open_over(&temp, path);
+    if (!failure) {
+        failure = action(&temp, content, user);
+        hivei_temp_close(&temp);
+    }
+    if (temp.is_whole) {
+        hive_error cause = HIVEI_ZERO;
+        hivei_checkpoint_explain(failure, &cause);
+        const char *name = temp.path + hivei_path_folder_size(temp.path);
+        return hivei_fail(error, HIVE_E_SYSTEM, "%s; the result is beside it, in *%s",
+                          cause.message, name + strlen(name) - HIVEI_TEMP_TAG_BYTES - 1);
+    }
+    return failure == ENOENT ? hivei_fail(error, HIVE_E_NOT_FOUND, "there is no such folder")
+                             : hivei_checkpoint_explain(failure, error);
 }
 
 static hive_status hivei_checkpoint_with_temp(const hive_allocator *allocator, const char *path,
@@ -13555,14 +14754,7 @@ static hive_status hivei_checkpoint_with_temp(const hive_allocator *allocator, c
     hive_status status =
         hivei_safetensors_make_head(allocator, &content.head, content.bundle, &cause);
     if (status == HIVE_OK) {
-        hivei_temp_file temp;
-        int failure = hivei_temp_open_over(&temp, path);
-        if (!failure) {
-            failure = action(&temp, &content, user);
-            hivei_temp_close(&temp);
-        }
-        status = failure == ENOENT ? hivei_fail(&cause, HIVE_E_NOT_FOUND, "there is no such folder")
-                                   : hivei_checkpoint_explain(failure, &cause);
+        status = hivei_checkpoint_act(path, action, &content, user, &cause);
     }
     if (hivei_copier_has_failed(&content.copier)) {
         status = hivei_copier_collect(&content.copier, &cause);
@@ -13572,16 +14764,526 @@ static hive_status hivei_checkpoint_with_temp(const hive_allocator *allocator, c
     return status == HIVE_OK ? HIVE_OK : hivei_checkpoint_fail(error, "save", path, &cause);
 }
 
+// >>checkpoint_shards: a bundle as several such files, and the JSON index that names them
+//
+//   index   {"metadata": {"total_size": 24, "hive.msgpack": "..."},
+//            "weight_map": {"name": "model-00001-of-00002.safetensors", ...}}
+//
+// Other programs want a "format" in each shard's metadata. So a shard has the bundle's if that has
+// one, and otherwise the index holds it, in hex.
+
+#define HIVEI_INDEX_ENDING ".index.json"
+#ifndef HIVEI_SHARD_BYTES // tests lower it
+#define HIVEI_SHARD_BYTES 5000000000
+#endif
+
+enum {
+    HIVEI_MAX_SHARDS = 4096
+};
+
+static bool hivei_text_ends_with(hive_bytes text, const char *ending) {
+    size_t size = strlen(ending);
+    return text.size >= size && memcmp(text.data + text.size - size, ending, size) == 0;
+}
+
+static bool hivei_index_is_named(const char *path) {
+    return hivei_text_ends_with(hivei_bytes_of_text(path), HIVEI_INDEX_ENDING);
+}
+
+static int hivei_shard_path(hivei_path *path, const char *index, hive_bytes name) {
+    size_t size = (size_t)snprintf(path->text, sizeof path->text, "%.*s%.*s",
+                                   (int)hivei_path_folder_size(index), index, (int)name.size,
+                                   (const char *)name.data);
+    return size < HIVEI_MAX_PATH ? 0 : ENAMETOOLONG;
+}
+
+// -- Reading the index --
+
+// Its pairs are of a shard and a tensor, in the order of the shards.
+typedef struct {
+    hivei_safetensors_header header;
+    hivei_safetensors_pair *pairs;
+    size_t pair_count;
+    size_t shard_count;
+} hivei_index;
+
+// The index is not trusted to lead out of its folder.
+static bool hivei_shard_name_is_plain(hive_bytes name) {
+    for (size_t i = 0; i < name.size; i++) {
+        if (strchr("/\\:", name.data[i])) {
+            return false;
+        }
+    }
+    return name.size <= HIVEI_MAX_NAME && hivei_text_ends_with(name, ".safetensors");
+}
+
+static hive_status hivei_index_scan_map(hivei_safetensors_header *header) {
+    hivei_safetensors_pair pair;
+    for (size_t i = 0; hivei_scan_member(&header->scanner, i, &pair.value); i++) {
+        pair.key = hivei_scan_string(&header->scanner);
+        if (!header->scanner.problem && !hivei_shard_name_is_plain(pair.key)) {
+            return hivei_fail(header->error, HIVE_E_FORMAT,
+                              "\"%s\" is no .safetensors file beside it",
+                              hivei_safetensors_show(pair.key).text);
+        }
+        if (header->pairs.size / sizeof pair == HIVEI_MAX_TENSORS) {
+            return hivei_fail(header->error, HIVE_E_LIMIT, "it is over the limit of %d tensors",
+                              HIVEI_MAX_TENSORS);
+        }
+        if (!hivei_buffer_append(header->allocator, &header->pairs, &pair, sizeof pair)) {
+            return hivei_fail_memory(header->error);
+        }
+    }
+    return HIVE_OK;
+}
+
+static hive_status hivei_index_scan_metadata(hivei_safetensors_header *header) {
+    hive_bytes key;
+    hive_status status = HIVE_OK;
+    for (size_t i = 0; status == HIVE_OK && hivei_scan_member(&header->scanner, i, &key); i++) {
+        if (hivei_safetensors_is(key, HIVEI_SAFETENSORS_PACKED) && !header->met_metadata) {
+            hive_bytes hex = hivei_scan_string(&header->scanner);
+            header->met_metadata = true;
+            status = hex.size > 0 ? hivei_safetensors_unpack(header, hex) : HIVE_OK;
+        } else {
+            hivei_scan_skip(&header->scanner, 2);
+        }
+    }
+    return status;
+}
+
+static hive_status hivei_index_scan(hivei_safetensors_header *header) {
+    hivei_scanner *scanner = &header->scanner;
+    scanner->offset = scanner->size >= 3 && memcmp(scanner->text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    hive_bytes key;
+    hive_status status = HIVE_OK;
+    bool has_map = false;
+    for (size_t i = 0; status == HIVE_OK && hivei_scan_member(scanner, i, &key); i++) {
+        if (hivei_safetensors_is(key, "weight_map")) {
+            has_map = true;
+            status = hivei_index_scan_map(header);
+        } else if (hivei_safetensors_is(key, "metadata")) {
+            status = hivei_scan_word(scanner, "null") ? HIVE_OK : hivei_index_scan_metadata(header);
+        } else {
+            hivei_scan_skip(scanner, 1);
+        }
+    }
+    hivei_scan_end(scanner);
+    if (status == HIVE_OK && (scanner->problem || !has_map)) {
+        return hivei_fail(header->error, HIVE_E_FORMAT, "it is malformed at byte %zu: %s",
+                          scanner->offset,
+                          scanner->problem ? scanner->problem : "it has no weight_map");
+    }
+    return status;
+}
+
+static bool hivei_index_begins_shard(const hivei_index *index, size_t pair) {
+    return pair == 0 || !hivei_bytes_equal(index->pairs[pair].key, index->pairs[pair - 1].key);
+}
+
+// The scanner has its text.
+static hive_status hivei_index_parse(hivei_index *index) {
+    hivei_safetensors_header *header = &index->header;
+    hive_status status = hivei_index_scan(header);
+    if (status != HIVE_OK) {
+        return status;
+    }
+    index->pairs = (hivei_safetensors_pair *)(void *)header->pairs.data;
+    index->pair_count = header->pairs.size / sizeof *index->pairs;
+    hivei_safetensors_repeat(index->pairs, index->pair_count, sizeof *index->pairs);
+    for (size_t i = 0; i < index->pair_count; i++) {
+        index->shard_count += hivei_index_begins_shard(index, i);
+    }
+    return index->shard_count > HIVEI_MAX_SHARDS
+               ? hivei_fail(header->error, HIVE_E_LIMIT, "it is over the limit of %d shards",
+                            HIVEI_MAX_SHARDS)
+               : HIVE_OK;
+}
+
+// `index` is zeroed, and must be freed whatever the outcome. HIVE_PENDING for a single checkpoint
+// that has such a name.
+static hive_status hivei_index_read(const hive_allocator *allocator, hivei_index *index,
+                                    const char *path, hive_error *error) {
+    hivei_scanner *scanner = &index->header.scanner;
+    index->header.allocator = allocator;
+    index->header.error = error;
+    int descriptor = -1;
+    uint64_t size = 0;
+    int failure = hivei_file_open(path, &descriptor, &size);
+    if (failure) {
+        return hivei_checkpoint_explain(failure, error);
+    }
+    size_t room = (size_t)HIVEI_MIN(size, (uint64_t)HIVEI_SAFETENSORS_MAX_HEADER);
+    scanner->text = (uint8_t *)hivei_allocate_raw(allocator, room + 1);
+    failure =
+        scanner->text ? hivei_file_fill(descriptor, scanner->text, room, &scanner->size) : ENOMEM;
+    hivei_file_close(descriptor);
+    if (failure) {
+        return hivei_checkpoint_explain(failure, error);
+    }
+    bool is_single =
+        scanner->size >= HIVEI_SAFETENSORS_PREFIX && hivei_load32(scanner->text + 4) == 0;
+    return is_single ? HIVE_PENDING : hivei_index_parse(index);
+}
+
+static void hivei_index_free(hivei_index *index) {
+    hivei_safetensors_header *header = &index->header;
+    hivei_release(header->allocator, header->scanner.text);
+    hivei_buffer_free(header->allocator, &header->pairs);
+    hivei_buffer_free(header->allocator, &header->metadata);
+}
+
+// -- Loading --
+
+// With shards, the whole only describes their tensors.
+typedef struct {
+    hivei_owned_bundle whole;
+    hivei_owned_bundle *shards;
+    size_t shard_count;
+} hivei_loaded_checkpoint;
+
+static hive_status hivei_shards_read(hivei_loaded_checkpoint *loaded, const hivei_index *index,
+                                     const char *path, hive_error *error) {
+    const hive_allocator *allocator = index->header.allocator;
+    loaded->shards = HIVEI_NEW(allocator, hivei_owned_bundle, index->shard_count + 1);
+    hive_status status = loaded->shards ? HIVE_OK : hivei_fail_memory(error);
+    for (size_t i = 0; i < index->pair_count && status == HIVE_OK; i++) {
+        hivei_path shard;
+        if (hivei_index_begins_shard(index, i)) {
+            status = hivei_checkpoint_explain(hivei_shard_path(&shard, path, index->pairs[i].key),
+                                              error);
+            status = status == HIVE_OK
+                         ? hivei_checkpoint_load(allocator, &loaded->shards[loaded->shard_count++],
+                                                 shard.text, error)
+                         : status;
+        }
+    }
+    // Whoever resumes takes HIVE_E_NOT_FOUND to mean that nothing was saved.
+    error->status = status == HIVE_E_NOT_FOUND ? HIVE_E_FORMAT : status;
+    return error->status;
+}
+
+static hive_status hivei_shards_join(hivei_loaded_checkpoint *loaded, const hivei_index *index,
+                                     hive_error *error) {
+    const hivei_safetensors_header *header = &index->header;
+    const hivei_owned_bundle *end = loaded->shards + loaded->shard_count;
+    size_t count = 0;
+    for (const hivei_owned_bundle *shard = loaded->shards; shard < end; shard++) {
+        count += shard->bundle.tensor_count;
+    }
+    if (count > HIVEI_MAX_TENSORS) {
+        return hivei_fail(error, HIVE_E_LIMIT, "it is over the limit of %d tensors",
+                          HIVEI_MAX_TENSORS);
+    }
+    hive_bytes metadata = header->met_metadata ? hivei_buffer_bytes(&header->metadata)
+                                               : loaded->shards->bundle.metadata;
+    hivei_owned_bundle *whole = &loaded->whole;
+    if (!hivei_owned_open(header->allocator, whole, metadata, count, 0)) {
+        return hivei_fail_memory(error);
+    }
+    for (const hivei_owned_bundle *shard = loaded->shards; shard < end; shard++) {
+        hivei_copy(whole->tensors + whole->bundle.tensor_count, shard->tensors,
+                   shard->bundle.tensor_count * sizeof *shard->tensors);
+        whole->bundle.tensor_count += shard->bundle.tensor_count;
+    }
+    return HIVE_OK;
+}
+
+// Each name is in one shard alone, and each that the index has is in one.
+static hive_status hivei_shards_check_names(const hive_bundle *whole, const hivei_index *index,
+                                            hive_error *error) {
+    hive_bytes *names = HIVEI_NEW(index->header.allocator, hive_bytes, whole->tensor_count + 1);
+    if (!names) {
+        return hivei_fail_memory(error);
+    }
+    for (size_t i = 0; i < whole->tensor_count; i++) {
+        names[i] = hivei_bytes_of_text(whole->tensors[i].name);
+    }
+    const hive_bytes *wrong = hivei_safetensors_repeat(names, whole->tensor_count, sizeof *names);
+    const char *problem = wrong ? "two shards have" : "no shard has";
+    for (size_t i = 0; i < index->pair_count && !wrong; i++) {
+        const hive_bytes *name = &index->pairs[i].value;
+        wrong =
+            bsearch(name, names, whole->tensor_count, sizeof *names, hivei_safetensors_key_order)
+                ? NULL
+                : name;
+    }
+    hive_status status = wrong ? hivei_fail(error, HIVE_E_FORMAT, "%s the tensor \"%s\"", problem,
+                                            hivei_safetensors_show(*wrong).text)
+                               : HIVE_OK;
+    hivei_release(index->header.allocator, names);
+    return status;
+}
+
+// HIVE_PENDING as for hivei_index_read.
+static hive_status hivei_shards_load(const hive_allocator *allocator,
+                                     hivei_loaded_checkpoint *loaded, const char *path,
+                                     hive_error *error) {
+    hivei_index index = HIVEI_ZERO;
+    hive_error cause;
+    hive_status status = hivei_index_read(allocator, &index, path, &cause);
+    status = status == HIVE_OK ? hivei_shards_read(loaded, &index, path, &cause) : status;
+    status = status == HIVE_OK ? hivei_shards_join(loaded, &index, &cause) : status;
+    status = status == HIVE_OK ? hivei_shards_check_names(&loaded->whole.bundle, &index, &cause)
+                               : status;
+    hivei_index_free(&index);
+    return status < HIVE_OK ? hivei_checkpoint_fail(error, "load", path, &cause) : status;
+}
+
+// -- Saving --
+
+typedef struct {
+    const hive_allocator *allocator;
+    const char *path;
+    const hive_bundle *bundle;
+    hive_bytes stem;
+    bool has_format; // in the bundle's metadata
+    size_t shard_count;
+    char tag[16];       // sets the shards apart from files that have the usual names
+    hive_error failure; // with a shard
+} hivei_sharding;
+
+// Where the shard that begins at `first` ends.
+static size_t hivei_sharding_end(const hive_bundle *bundle, size_t first) {
+    uint64_t size = hivei_data_size(&bundle->tensors[first]);
+    size_t end = first + 1;
+    for (; end < bundle->tensor_count; end++) {
+        size += hivei_data_size(&bundle->tensors[end]);
+        if (size > HIVEI_SHARD_BYTES) {
+            break;
+        }
+    }
+    return end;
+}
+
+static hivei_path hivei_sharding_name(const hivei_sharding *sharding, size_t shard) {
+    hivei_path name;
+    snprintf(name.text, sizeof name.text, "%.*s-%05zu-of-%05zu%s.safetensors",
+             (int)sharding->stem.size, (const char *)sharding->stem.data, shard + 1,
+             sharding->shard_count, sharding->tag);
+    return name;
+}
+
+// The index's own path has left room for it.
+static hivei_path hivei_sharding_path(const hivei_sharding *sharding, size_t shard) {
+    hivei_path path;
+    hivei_shard_path(&path, sharding->path,
+                     hivei_bytes_of_text(hivei_sharding_name(sharding, shard).text));
+    return path;
+}
+
+static bool hivei_metadata_has_format(hive_bytes metadata) {
+    hive_reader reader = hivei_reader_of(metadata);
+    bool has_format = false;
+    for (size_t pairs = hive_read_map(&reader); pairs > 0 && reader.status == HIVE_OK; pairs--) {
+        has_format |= hivei_safetensors_is(hive_read_string(&reader), "format");
+        hive_read_string(&reader);
+    }
+    return has_format && reader.status == HIVE_OK;
+}
+
+static void hivei_sharding_print(hive_writer *out, const hivei_sharding *sharding) {
+    const hive_bundle *bundle = sharding->bundle;
+    unsigned long long size = 0;
+    for (size_t i = 0; i < bundle->tensor_count; i++) {
+        size += hivei_data_size(&bundle->tensors[i]);
+    }
+    hivei_json_format(out, "{\n  \"metadata\": {\"total_size\": %llu", size);
+    if (!sharding->has_format || bundle->tensor_count == 0) {
+        hivei_json_hex(out, ", \"" HIVEI_SAFETENSORS_PACKED "\": \"", bundle->metadata, "\"");
+    }
+    hivei_json_put(out, "},\n  \"weight_map\": {");
+    for (size_t i = 0, shard = 0; i < bundle->tensor_count; shard++) {
+        hivei_path name = hivei_sharding_name(sharding, shard);
+        for (size_t end = hivei_sharding_end(bundle, i); i < end; i++) {
+            hivei_json_put(out, i ? ",\n    " : "\n    ");
+            hivei_json_string(out, hivei_bytes_of_text(bundle->tensors[i].name));
+            hivei_json_put(out, ": ");
+            hivei_json_string(out, hivei_bytes_of_text(name.text));
+        }
+    }
+    hivei_json_put(out, "\n  }\n}\n");
+}
+
+// `allocator`, `path` and `bundle` are set, and the bundle is sound.
+static int hivei_sharding_plan(hivei_sharding *sharding) {
+    const hive_bundle *bundle = sharding->bundle;
+    hive_bytes stem = hivei_bytes_of_text(sharding->path + hivei_path_folder_size(sharding->path));
+    stem.size -= strlen(HIVEI_INDEX_ENDING);
+    stem.size -= hivei_text_ends_with(stem, ".safetensors") ? strlen(".safetensors") : 0;
+    sharding->stem = stem;
+    sharding->has_format = hivei_metadata_has_format(bundle->metadata);
+    for (size_t i = 0; i < bundle->tensor_count; i = hivei_sharding_end(bundle, i)) {
+        sharding->shard_count++;
+    }
+    if (stem.size > 200 || strlen(sharding->path) > HIVEI_MAX_PATH - 64) {
+        return ENAMETOOLONG;
+    }
+    for (size_t shard = 0; shard < sharding->shard_count; shard++) {
+        if (hivei_file_exists(hivei_sharding_path(sharding, shard).text)) {
+            unsigned tag = 0;
+            int failure = hivei_system_random(&tag, sizeof tag);
+            snprintf(sharding->tag, sizeof sharding->tag, "-%08x", tag);
+            return failure;
+        }
+    }
+    return 0;
+}
+
+static int hivei_sharding_write_shards(hivei_sharding *sharding) {
+    static const uint8_t format[] = "\x81\xa6"
+                                    "format"
+                                    "\xa2"
+                                    "pt";
+    const hive_bundle *bundle = sharding->bundle;
+    hive_bundle part = *bundle;
+    part.metadata =
+        sharding->has_format ? bundle->metadata : hivei_bytes(format, sizeof format - 1);
+    for (size_t first = 0, shard = 0; first < bundle->tensor_count; first += part.tensor_count) {
+        part.tensors = bundle->tensors + first;
+        part.tensor_count = hivei_sharding_end(bundle, first) - first;
+        if (hivei_checkpoint_with_temp(
+                sharding->allocator, hivei_sharding_path(sharding, shard++).text, &part,
+                hivei_checkpoint_replace, NULL, &sharding->failure) != HIVE_OK) {
+            return EIO;
+        }
+    }
+    return 0;
+}
+
+static int hivei_sharding_write_index(const hivei_sharding *sharding, hivei_temp_file *temp) {
+    hive_writer out = hive_writer_make(NULL, 0);
+    hivei_sharding_print(&out, sharding);
+    void *text = hivei_allocate_raw(sharding->allocator, out.size);
+    if (!text) {
+        return ENOMEM;
+    }
+    out = hive_writer_make(text, out.size);
+    hivei_sharding_print(&out, sharding);
+    int failure = out.size > HIVEI_SAFETENSORS_MAX_HEADER
+                      ? EFBIG
+                      : hivei_file_write(temp->descriptor, text, out.size);
+    hivei_release(sharding->allocator, text);
+    return failure ? failure : hivei_temp_finish(temp);
+}
+
+// Shards of another stem may be those of the index that this one was copied from. One that was
+// missing may have the name of a new one.
+static void hivei_sharding_remove_former(const hivei_sharding *sharding,
+                                         const hivei_index *former) {
+    for (size_t i = 0; i < former->pair_count; i++) {
+        hive_bytes name = former->pairs[i].key;
+        size_t size = sharding->stem.size;
+        hivei_path path;
+        if (hivei_index_begins_shard(former, i) && name.size > size + 10 &&
+            memcmp(name.data, sharding->stem.data, size) == 0 &&
+            memcmp(name.data + size, "-0", 2) == 0 &&
+            hivei_shard_path(&path, sharding->path, name) == 0) {
+            size_t shard =
+                strtoul(path.text + strlen(path.text) - name.size + size + 1, NULL, 10) - 1;
+            if (strcmp(path.text, hivei_sharding_path(sharding, shard).text) != 0) {
+                hivei_file_remove(path.text);
+            }
+        }
+    }
+}
+
+// The temporary file becomes the index, which makes the new shards count.
+static int hivei_sharding_replace(hivei_temp_file *temp, hivei_checkpoint_content *content,
+                                  void *user) {
+    (void)content;
+    hivei_sharding *sharding = (hivei_sharding *)user;
+    int failure = hivei_sharding_plan(sharding);
+    if (failure) {
+        return failure;
+    }
+    failure = hivei_sharding_write_shards(sharding);
+    failure = failure ? failure : hivei_sharding_write_index(sharding, temp);
+    for (size_t shard = 0; shard < sharding->shard_count && failure; shard++) {
+        hivei_file_remove(hivei_sharding_path(sharding, shard).text);
+    }
+    hivei_index former = HIVEI_ZERO;
+    hive_error ignored;
+    hivei_index_read(sharding->allocator, &former, sharding->path, &ignored);
+    failure = failure ? failure : hivei_temp_replace(temp);
+    if (!failure) {
+        hivei_sharding_remove_former(sharding, &former);
+    }
+    hivei_index_free(&former);
+    return failure;
+}
+
+// In a shard, a tensor with no name would get another index than in the whole.
+static hive_status hivei_shards_check_named(const char *path, const hive_bundle *bundle,
+                                            hive_error *error) {
+    for (size_t i = 0;
+         hivei_index_is_named(path) && bundle && bundle->tensors && i < bundle->tensor_count; i++) {
+        if (hivei_bytes_of_text(bundle->tensors[i].name).size == 0) {
+            return hivei_fail(error, HIVE_E_INVALID,
+                              "tensor %zu needs a name, to be saved in shards", i);
+        }
+    }
+    return HIVE_OK;
+}
+
+// -- Public --
+
+hive_bundle *hive_checkpoint_load(const char *path, hive_error *error) {
+    const hive_allocator allocator = HIVEI_ZERO;
+    hivei_loaded_checkpoint *loaded = HIVEI_NEW(&allocator, hivei_loaded_checkpoint, 1);
+    if (!loaded) {
+        hivei_fail_memory(error);
+        return NULL;
+    }
+    hive_status status = hivei_index_is_named(path)
+                             ? hivei_shards_load(&allocator, loaded, path, error)
+                             : HIVE_PENDING;
+    status = status == HIVE_PENDING ? hivei_checkpoint_load(&allocator, &loaded->whole, path, error)
+                                    : status;
+    if (status != HIVE_OK) {
+        hive_checkpoint_free(&loaded->whole.bundle);
+        return NULL;
+    }
+    return &loaded->whole.bundle;
+}
+
+void hive_checkpoint_free(hive_bundle *checkpoint) {
+    const hive_allocator allocator = HIVEI_ZERO;
+    if (checkpoint) {
+        hivei_loaded_checkpoint *loaded =
+            HIVEI_OWNER(checkpoint, hivei_loaded_checkpoint, whole.bundle);
+        for (size_t i = 0; i < loaded->shard_count; i++) {
+            hivei_owned_free(&allocator, &loaded->shards[i]);
+        }
+        hivei_release(&allocator, loaded->shards);
+        hivei_owned_free(&allocator, &loaded->whole);
+        hivei_release(&allocator, loaded);
+    }
+}
+
 hive_status hive_checkpoint_save(const char *path, const hive_bundle *bundle, hive_error *error) {
     const hive_allocator allocator = HIVEI_ZERO;
-    return hivei_checkpoint_with_temp(&allocator, path, bundle, hivei_checkpoint_replace, NULL,
-                                      error);
+    hivei_sharding sharding = HIVEI_ZERO;
+    sharding.allocator = &allocator;
+    sharding.path = path;
+    sharding.bundle = hivei_bundle_or_empty(bundle);
+    hivei_checkpoint_action *action =
+        hivei_index_is_named(path) ? hivei_sharding_replace : hivei_checkpoint_replace;
+    hive_status status = hivei_shards_check_named(path, bundle, error);
+    status = status == HIVE_OK
+                 ? hivei_checkpoint_with_temp(&allocator, path, bundle, action, &sharding, error)
+                 : status;
+    return sharding.failure.status == HIVE_OK
+               ? status
+               : hivei_fail(error, sharding.failure.status, "%s", sharding.failure.message);
 }
 
 hive_status hive_checkpoint_probe(const char *path, const hive_bundle *bundle, hive_error *error) {
     const hive_allocator allocator = HIVEI_ZERO;
-    return hivei_checkpoint_with_temp(&allocator, path, bundle, hivei_checkpoint_reserve, NULL,
-                                      error);
+    hive_status status = hivei_shards_check_named(path, bundle, error);
+    return status == HIVE_OK ? hivei_checkpoint_with_temp(&allocator, path, bundle,
+                                                          hivei_checkpoint_reserve, NULL, error)
+                             : status;
 }
 
 // >>timers: a heap of deadlines that never allocates
@@ -13714,9 +15416,8 @@ typedef struct hivei_task {
 } hivei_task;
 
 typedef struct {
-    pthread_t thread;
-    pthread_mutex_t mutex;
-    pthread_cond_t op_ended;
+    hivei_thread thread;
+    hivei_monitor monitor; // which is woken when an op ends
     int wake_signal;
     int done_signal; // raised while the node has finished ops
     bool done_raised;
@@ -14116,7 +15817,7 @@ static void hivei_lock(const hive_node *node) {
     hivei_background *background = node->background;
     if (background && !hivei_is_nested(node)) {
         __atomic_add_fetch(&background->callers_waiting, 1, __ATOMIC_RELAXED);
-        pthread_mutex_lock(&background->mutex);
+        hivei_monitor_lock(&background->monitor);
         __atomic_sub_fetch(&background->callers_waiting, 1, __ATOMIC_RELAXED);
     }
 }
@@ -14131,7 +15832,7 @@ static void hivei_unlock(const hive_node *node) {
         background->done_raised = has_done;
         (has_done ? hivei_signal_raise : hivei_signal_clear)(background->done_signal);
     }
-    pthread_mutex_unlock(&background->mutex);
+    hivei_monitor_unlock(&background->monitor);
 }
 
 static void hivei_enter(hive_node *node) {
@@ -14147,8 +15848,7 @@ static void hivei_loop_free(hive_node *node) {
     if (background) {
         hivei_signal_close(background->wake_signal);
         hivei_signal_close(background->done_signal);
-        pthread_cond_destroy(&background->op_ended);
-        pthread_mutex_destroy(&background->mutex);
+        hivei_monitor_close(&background->monitor);
         hivei_release(&allocator, background);
     }
     HIVEI_EACH (extension, &node->extensions, hivei_extension, item) {
@@ -14191,7 +15891,7 @@ static void hivei_leave_or_free(hive_node *node) {
 static void *hivei_background_run(void *argument) {
     hive_node *node = (hive_node *)argument;
     hivei_background *background = node->background;
-    pthread_mutex_lock(&background->mutex);
+    hivei_monitor_lock(&background->monitor);
     while (!background->stopping) {
         hivei_pass(node, 0);
         node->io->flush(node->io);
@@ -14206,9 +15906,9 @@ static void *hivei_background_run(void *argument) {
         while (__atomic_load_n(&background->callers_waiting, __ATOMIC_RELAXED) > 0) {
             hivei_thread_yield();
         }
-        pthread_mutex_lock(&background->mutex);
+        hivei_monitor_lock(&background->monitor);
     }
-    pthread_mutex_unlock(&background->mutex);
+    hivei_monitor_unlock(&background->monitor);
     return NULL;
 }
 
@@ -14217,8 +15917,7 @@ static hive_status hivei_background_start(hive_node *node, hive_error *error) {
     if (!background) {
         return hivei_fail_memory(error);
     }
-    pthread_mutex_init(&background->mutex, NULL);
-    pthread_cond_init(&background->op_ended, NULL);
+    hivei_monitor_open(&background->monitor);
     background->wake_signal = -1;
     background->done_signal = -1;
     node->background = background;
@@ -14241,7 +15940,7 @@ static void hivei_background_stop(hive_node *node) {
         background->stopping = true;
         hivei_signal_raise(background->wake_signal);
         hivei_unlock(node);
-        pthread_join(background->thread, NULL);
+        hivei_thread_join(background->thread);
     }
 }
 
@@ -14364,7 +16063,7 @@ static void hivei_op_deliver(hive_op *op) {
 static void hivei_wake_waiters(hive_node *node) {
     node->ended_op_count++;
     if (node->background) {
-        pthread_cond_broadcast(&node->background->op_ended);
+        hivei_monitor_wake_all(&node->background->monitor);
     }
 }
 
@@ -14558,7 +16257,7 @@ static bool hivei_spin(hive_node *node) {
 // Waits until something may have happened.
 static void hivei_await(hive_node *node, bool spins) {
     if (node->background) {
-        pthread_cond_wait(&node->background->op_ended, &node->background->mutex);
+        hivei_monitor_wait(&node->background->monitor);
     } else if (!spins || !hivei_spin(node)) {
         hivei_pass(node, HIVEI_LONGEST_SLEEP);
     }
@@ -24851,10 +26550,10 @@ static void hivei_upkeep_ping(hive_node *node, bool everyone) {
     int pings = 0;
     for (size_t i = 0; i < count && (everyone || pings < HIVEI_UPKEEP_PINGS_PER_TICK); i++) {
         const hivei_peer *peer = routes[i].peer;
-        bool near = (routes[i].position ^ dht->position) <= radius;
+        bool is_near = (routes[i].position ^ dht->position) <= radius;
         int64_t due = peer->failures > 0 ? peer->retry_at
-                                         : peer->heard_at + (near ? HIVEI_UPKEEP_NEAR_PING
-                                                                  : HIVEI_UPKEEP_FAR_PING);
+                                         : peer->heard_at + (is_near ? HIVEI_UPKEEP_NEAR_PING
+                                                                     : HIVEI_UPKEEP_FAR_PING);
         if (everyone || (node->clock.now >= due && !hivei_list_linked(&peer->exchanges))) {
             hivei_contact contact = hivei_peer_contact(peer);
             hivei_query_ping(node, &contact, everyone ? HIVEI_QUERY_WRITES : HIVEI_QUERY_READS);
@@ -26600,12 +28299,12 @@ static void hivei_circuit_run(hivei_task *task) {
 
 // Also gives up on an end that doesn't take what the other left for it.
 static void hivei_circuit_ping(hivei_circuit *circuit) {
-    const hivei_hop *near = &circuit->sides[0].hop;
-    const hivei_hop *far = &circuit->sides[1].hop;
-    hivei_link_ping(near->channel ? near->channel->out : NULL);
-    hivei_link_ping(far->channel ? far->channel->out : NULL);
-    if ((!near->channel || !far->channel) &&
-        near->node->polled.now - circuit->moved_at > HIVEI_CHANNEL_STALL_TIMEOUT) {
+    const hivei_hop *near_hop = &circuit->sides[0].hop;
+    const hivei_hop *far_hop = &circuit->sides[1].hop;
+    hivei_link_ping(near_hop->channel ? near_hop->channel->out : NULL);
+    hivei_link_ping(far_hop->channel ? far_hop->channel->out : NULL);
+    if ((!near_hop->channel || !far_hop->channel) &&
+        near_hop->node->polled.now - circuit->moved_at > HIVEI_CHANNEL_STALL_TIMEOUT) {
         hivei_circuit_free(circuit, HIVE_E_PEER_LOST, "it closed the tunnel");
     }
 }
@@ -26675,8 +28374,8 @@ static void hivei_registration_closed(hivei_channel *channel, const hive_error *
 static void hivei_registration_replace(hivei_registration *old, const hivei_link *link) {
     if (old && old->channel->out && old->channel->out != link) {
         HIVEI_EACH (circuit, &hivei_relay_server_of(old->channel->node)->all, hivei_circuit, item) {
-            const hivei_channel *far = circuit->sides[1].hop.channel;
-            if (far && far->out == old->channel->out) {
+            const hivei_channel *onward = circuit->sides[1].hop.channel;
+            if (onward && onward->out == old->channel->out) {
                 hivei_circuit_free(circuit, HIVE_E_PEER_LOST, "it has lost its link to the relay");
             }
         }
@@ -26802,20 +28501,20 @@ static void hivei_circuit_serve(hivei_method *method, hivei_channel *channel, hi
         hivei_call_refuse(channel, HIVE_E_MEMORY, "the relay is out of memory");
         return;
     }
-    hivei_hop *near = &circuit->sides[0].hop;
-    hivei_hop *far = &circuit->sides[1].hop;
-    near->channel = channel;
-    hivei_channel_claim(channel, &handler, near);
+    hivei_hop *near_hop = &circuit->sides[0].hop;
+    hivei_hop *far_hop = &circuit->sides[1].hop;
+    near_hop->channel = channel;
+    hivei_channel_claim(channel, &handler, near_hop);
     // Another machine's loopback is not this one's.
     peer.address.port = hivei_address_is_loopback(&peer.address) ? 0 : peer.address.port;
-    far->channel =
-        hivei_hop_call(far, &peer, HIVEI_TUNNEL_METHOD, hivei_contact_make(caller, NULL), &handler);
-    if (!far->channel) {
+    far_hop->channel = hivei_hop_call(far_hop, &peer, HIVEI_TUNNEL_METHOD,
+                                      hivei_contact_make(caller, NULL), &handler);
+    if (!far_hop->channel) {
         hivei_circuit_free(circuit, HIVE_E_MEMORY, "the relay is out of memory");
         return;
     }
-    hivei_hop_grant(near);
-    hivei_hop_grant(far);
+    hivei_hop_grant(near_hop);
+    hivei_hop_grant(far_hop);
     hivei_relay_server_keep_pinging(server);
 }
 
@@ -28000,7 +29699,7 @@ static hive_status hivei_layout_of_bundle(const hive_allocator *allocator, hivei
 // Makes a bundle ready to go, and borrows its values. Up to a size of `small`, the BUNDLE message
 // holds them too.
 static hive_status hivei_bundle_stream_load(hivei_bundle_stream *stream, const hive_bundle *bundle,
-                                            uint64_t small, hive_error *error) {
+                                            uint64_t small_size, hive_error *error) {
     hivei_layout *layout = &stream->outgoing;
     hivei_layout_free(&stream->node->allocator, layout);
     hive_status status = hivei_layout_of_bundle(&stream->node->allocator, layout, bundle, error);
@@ -28016,7 +29715,7 @@ static hive_status hivei_bundle_stream_load(hivei_bundle_stream *stream, const h
     stream->outgoing_size = hivei_bundle_size(
         bundle->metadata, hivei_buffer_bytes(&layout->encoded), layout->count, value_bytes);
     hive_bytes values = HIVEI_ZERO;
-    if (stream->outgoing_size <= small && layout->wire_size > 0) {
+    if (stream->outgoing_size <= small_size && layout->wire_size > 0) {
         hivei_range all = {0, layout->wire_size};
         status = hivei_bundle_stream_pack(stream, all, &values, error);
     }
@@ -37507,9 +39206,9 @@ typedef struct {
 static bool hivei_metric_set_name(hive_metric *metric, hive_bytes name) {
     bool is_valid = name.size > 0 && name.size < sizeof metric->name;
     for (size_t i = 0; i < name.size && is_valid; i++) {
-        uint8_t small = name.data[i] | 0x20;
-        is_valid = (small >= 'a' && small <= 'z') || (name.data[i] >= '-' && name.data[i] <= '9') ||
-                   name.data[i] == '_';
+        uint8_t lesser = name.data[i] | 0x20;
+        is_valid = (lesser >= 'a' && lesser <= 'z') ||
+                   (name.data[i] >= '-' && name.data[i] <= '9') || name.data[i] == '_';
     }
     memset(metric->name, 0, sizeof metric->name);
     hivei_copy(metric->name, name.data, is_valid ? name.size : 0);
@@ -46126,7 +47825,8 @@ static void hivei_rivals_close(hivei_rivals *rivals) {
 // better model, the op copies that to the user instead: a round ends there, and a finish goes on.
 //
 // With overlap, a finish begins with closing rounds, for what the workers have trained meanwhile.
-// Their steps amend the last round. A worker whose upload was on its way needs a second one.
+// Their steps amend the last round, so an upload weighs no more than it would have in that, however
+// few come with it. A worker whose upload was on its way needs a second one.
 
 #define HIVEI_DEFAULT_ROUND_DEADLINE (600 * HIVEI_SECOND)
 
@@ -46161,6 +47861,7 @@ struct hive_server {
 
     bool finishes; // its op does
     size_t closing_rounds;
+    hivei_update_totals last_totals; // of the last round before those
     hivei_server_stage stage;
     hivei_sweep sweep;
     hivei_timer deadline_timer;
@@ -46198,6 +47899,10 @@ static bool hivei_server_load_span(hivei_sweep *sweep, hivei_span span) {
 static void hivei_server_end_run(hivei_server_workers *workers) {
     workers->job.instruction.finished = true;
     workers->job.instruction.round--;
+    workers->report.missing = 0;
+    HIVEI_EACH (worker, &workers->by_state[HIVEI_WORKER_ABSENT], hivei_remote_worker, item) {
+        workers->report.missing += worker->trains;
+    }
     for (size_t i = 0; i < workers->model.bundle.tensor_count; i++) {
         workers->model.tensors[i].codec = HIVE_CODEC_NONE;
     }
@@ -46315,6 +48020,7 @@ static void hivei_server_stepped(hivei_sweep *sweep, const hive_error *failure) 
     hivei_mirror_note_change(&server->workers.user);
     hivei_server_report_step(server);
     hivei_server_record_step(server);
+    server->last_totals = amends ? server->last_totals : server->uploads.updates.totals;
     hivei_server_close_round(server, amends);
     if (server->finishes) {
         server->base.op->finish = NULL;
@@ -46364,7 +48070,9 @@ static bool hivei_server_trim_span(hivei_sweep *sweep, hivei_span span) {
 static void hivei_server_trimmed(hivei_sweep *sweep, const hive_error *failure) {
     (void)failure;
     hive_server *server = hivei_server_of(sweep);
-    server->uploads.updates.rule.samples = 1;
+    hivei_updates *updates = &server->uploads.updates;
+    double share = (double)server->last_totals.count / (double)updates->totals.count;
+    updates->rule.samples = server->workers.job.is_last ? HIVEI_MAX(share, 1) : 1;
     hivei_server_sweep(server, hivei_server_check_span, hivei_server_checked);
 }
 
@@ -46374,6 +48082,8 @@ static void hivei_server_step(hive_server *server) {
         updates->rule.samples = 0;
         hivei_server_sweep(server, hivei_server_trim_span, hivei_server_trimmed);
     } else {
+        double least = server->workers.job.is_last ? (double)server->last_totals.samples : 0;
+        updates->rule.samples = HIVEI_MAX(updates->rule.samples, least);
         hivei_server_sweep(server, hivei_server_check_span, hivei_server_checked);
     }
 }
@@ -46460,6 +48170,11 @@ static void hivei_server_collect(hive_server *server) {
         workers->report.round = workers->job.instruction.round;
         hivei_server_succeed(server);
     } else if (workers->job.is_last && hivei_updates_count(updates) == 0) {
+        hivei_server_load(server);
+    } else if (workers->job.is_last && updates->rows &&
+               2 * hivei_updates_count(updates) <= server->last_totals.count) {
+        workers->report.dropped += hivei_updates_count(updates); // too few to outvote a bad one
+        hivei_server_close_round(server, true);
         hivei_server_load(server);
     } else if (!workers->job.is_last && hivei_updates_count(updates) < server->quorum) {
         if (server->expired) {
@@ -52082,14 +53797,14 @@ const hive_split_task *hive_op_split_task(const hive_op *op) {
 //
 //   announcement  [version, axes, coordinates]. Bit c % 8 of byte c / 8 says that it serves a cell
 //                 whose next coordinate is c. The version changes with any of its announcements
-//   request       [kind, path, id, codec, output_width], by kind:
+//   request       [kind, path, id, codec, output_width, steps], by kind:
 //     PING        with no tensors. The reply is empty
 //     FORWARD     with the inputs. The reply has the outputs, under the codec
 //     BACKWARD    with the inputs and the outputs' gradients. The reply has the inputs' gradients
-//     YIELD       with a hash of the expert's forms as the id. The reply is its steps, and from
-//                 then on the host refuses calls to it with HIVE_E_NOT_FOUND
-//   state         {"expert": "ffn.3.17", "steps": n}, in a checkpoint and from the donor of that
-//   name
+//     YIELD       with a hash of the expert's forms as the id. A host whose expert has fewer than
+//                 `steps` replies with its own, and from then on refuses calls to it
+//   state         {"expert": "ffn.3.17", "steps": n, "origin": id}, in a file and from the donor of
+//                 that name. The origin is drawn where the expert takes its first step
 
 #define HIVEI_GRID_ROOT ((uint64_t)1)
 #define HIVEI_EXPERT_ANSWER_TIMEOUT_MS 5000 // for a call that needs no computing
@@ -52102,48 +53817,48 @@ enum {
     HIVEI_EXPERT_CALL_OVERHEAD = 1024 // of a bundle, beyond its values
 };
 
-// A path is a prefix or a whole cell: a 1, and then the bits of each coordinate.
-static uint64_t hivei_path_extend(uint64_t path, int coordinate) {
+// The path of a cell, or of a prefix of one, is a 1, and then the bits of each coordinate.
+static uint64_t hivei_cell_extend(uint64_t path, int coordinate) {
     return path << HIVEI_AXIS_BITS | (uint64_t)coordinate;
 }
 
-static uint64_t hivei_path_parent(uint64_t path) {
+static uint64_t hivei_cell_parent(uint64_t path) {
     return path >> HIVEI_AXIS_BITS;
 }
 
-static int hivei_path_last(uint64_t path) {
+static int hivei_cell_last(uint64_t path) {
     return (int)(path % HIVEI_MAX_AXIS);
 }
 
-static int hivei_path_length(uint64_t path) {
+static int hivei_cell_length(uint64_t path) {
     return (63 - __builtin_clzll(path)) / HIVEI_AXIS_BITS;
 }
 
-static int hivei_path_coordinate(uint64_t path, int axis) {
-    return hivei_path_last(path >> HIVEI_AXIS_BITS * (hivei_path_length(path) - 1 - axis));
+static int hivei_cell_coordinate(uint64_t path, int axis) {
+    return hivei_cell_last(path >> HIVEI_AXIS_BITS * (hivei_cell_length(path) - 1 - axis));
 }
 
 // Such as: .3.17
-static hivei_text hivei_path_text(uint64_t path) {
+static hivei_text hivei_cell_text(uint64_t path) {
     hivei_text text = HIVEI_ZERO;
     size_t used = 0;
-    for (int axis = 0; axis < hivei_path_length(path); axis++) {
+    for (int axis = 0; axis < hivei_cell_length(path); axis++) {
         used += (size_t)snprintf(text.text + used, sizeof text.text - used, ".%d",
-                                 hivei_path_coordinate(path, axis));
+                                 hivei_cell_coordinate(path, axis));
     }
     return text;
 }
 
 static hivei_method_name hivei_grid_key(const hivei_handle *grid, uint64_t path) {
     hivei_method_name key;
-    snprintf(key.text, sizeof key.text, "experts%.20s/%.200s", hivei_path_text(path).text,
+    snprintf(key.text, sizeof key.text, "experts%.20s/%.200s", hivei_cell_text(path).text,
              grid->name);
     return key;
 }
 
 static hivei_method_name hivei_expert_name(const hivei_handle *grid, uint64_t path) {
     hivei_method_name name;
-    snprintf(name.text, sizeof name.text, "%.200s%.20s", grid->name, hivei_path_text(path).text);
+    snprintf(name.text, sizeof name.text, "%.200s%.20s", grid->name, hivei_cell_text(path).text);
     return name;
 }
 
@@ -52204,15 +53919,17 @@ typedef struct {
     uint64_t id;
     hive_codec codec;
     size_t output_width;
+    uint64_t steps;
 } hivei_expert_request;
 
 static bool hivei_expert_request_wire(hivei_wire wire, hivei_expert_request *request) {
-    size_t extra = hivei_wire_begin(wire, 5);
+    size_t extra = hivei_wire_begin(wire, 6);
     HIVEI_WIRE_NUMBER(wire, request->kind, HIVEI_EXPERT_YIELD);
     HIVEI_WIRE_NUMBER(wire, request->path, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, request->id, UINT64_MAX);
     HIVEI_WIRE_NUMBER(wire, request->codec, HIVEI_LAST_CODEC);
     HIVEI_WIRE_NUMBER(wire, request->output_width, HIVEI_MAX_EXPERT_WIDTH);
+    HIVEI_WIRE_NUMBER(wire, request->steps, UINT64_MAX);
     return hivei_wire_end(wire, extra);
 }
 
@@ -52282,7 +53999,7 @@ typedef enum {
 
 enum {
     HIVEI_MAX_RIVALS = 4, // hosts that one claim asks to yield
-    HIVEI_EXPERT_METADATA_BYTES = 32 + HIVEI_MAX_METHOD_NAME
+    HIVEI_EXPERT_METADATA_BYTES = 64 + HIVEI_MAX_METHOD_NAME
 };
 
 typedef struct {
@@ -52292,48 +54009,72 @@ typedef struct {
     hivei_owned_bundle state; // has no data of its own
     uint64_t forms;           // a hash of those, and of the widths
     uint64_t steps;           // backward batches, on any host
-    bool is_blank;            // it has neither loaded a state nor served
-    bool is_torn;             // a write to its device has failed
-    bool has_diverged;        // its last results were not finite
+    uint64_t origin;
+    bool is_blank;         // it has neither loaded a state nor served
+    bool is_torn;          // a write to its device has failed
+    bool *is_mask;         // by tensor: it was not finite as the host opened
+    hive_status soundness; // of its values as they are; HIVE_PENDING until that is needed
     char *checkpoint;
     bool is_saved;
+    bool is_behind_file;
     hive_donor *donor;
     hive_op *wish; // ends when a peer waits for the state
 
     bool is_serving;
     bool has_claimed;
+    bool needs_a_yield; // or else the claim ends with no more
     hivei_claim_stage stage;
     hive_op *yields[HIVEI_MAX_RIVALS];
     uint64_t rival_steps; // the most that a host which has yielded holds
+    hive_id rival;        // that host
+    int failed_downloads; // of that state
+    int64_t claims_after; // on the polled clock, once it has yielded
     hive_op *download;
 } hivei_expert;
 
 // `metadata` has room for HIVEI_EXPERT_METADATA_BYTES.
 static hive_bundle hivei_expert_bundle(const hivei_expert *expert, uint8_t *metadata) {
     hive_writer writer = hive_writer_make(metadata, HIVEI_EXPERT_METADATA_BYTES);
-    hive_write_map(&writer, 2);
+    hive_write_map(&writer, 3);
     hive_write_text(&writer, "expert");
     hive_write_text(&writer, expert->name.text);
     hive_write_text(&writer, "steps");
     hive_write_uint(&writer, expert->steps);
+    hive_write_text(&writer, "origin");
+    hive_write_uint(&writer, expert->origin);
     hive_bundle bundle = expert->state.bundle;
     bundle.metadata = hivei_written(&writer);
     return bundle;
 }
 
+typedef struct {
+    uint64_t steps;
+    uint64_t origin;
+} hivei_expert_history;
+
 // Any other state, such as plain weights or another expert's, has none.
-static uint64_t hivei_expert_steps_in(const hivei_expert *expert, const hive_bundle *state) {
+static hivei_expert_history hivei_expert_history_in(const hivei_expert *expert,
+                                                    const hive_bundle *state) {
+    hivei_expert_history history = HIVEI_ZERO;
     hive_reader reader = hivei_reader_of(state->metadata);
     hive_read_map(&reader);
-    bool is_own =
-        hivei_bytes_equal(hive_read_string(&reader), hivei_bytes_of_text("expert")) &&
-        hivei_bytes_equal(hive_read_string(&reader), hivei_bytes_of_text(expert->name.text));
-    hive_read_string(&reader);
-    return is_own ? hivei_read_bounded(&reader, INT64_MAX) : 0;
+    if (hivei_bytes_equal(hive_read_string(&reader), hivei_bytes_of_text("expert")) &&
+        hivei_bytes_equal(hive_read_string(&reader), hivei_bytes_of_text(expert->name.text))) {
+        hive_read_string(&reader);
+        history.steps = hivei_read_bounded(&reader, INT64_MAX);
+        hive_read_string(&reader);
+        history.origin = hive_read_uint(&reader);
+    }
+    return history;
+}
+
+static uint64_t hivei_expert_steps_in(const hivei_expert *expert, const hive_bundle *state) {
+    return hivei_expert_history_in(expert, state).steps;
 }
 
 static void hivei_expert_note_change(hivei_expert *expert) {
     expert->is_saved = false;
+    expert->soundness = HIVE_PENDING;
     if (expert->donor) {
         hive_donor_set(expert->donor, !expert->is_blank && !expert->is_torn, (double)expert->steps);
     }
@@ -52342,17 +54083,63 @@ static void hivei_expert_note_change(hivei_expert *expert) {
 static hive_status hivei_expert_load(hivei_expert *expert, const hive_bundle *state,
                                      hive_error *error) {
     hive_error cause;
+    hivei_expert_history history = hivei_expert_history_in(expert, state);
     const hive_bundle *own = &expert->state.bundle;
-    hive_status status = hive_bundle_read(state, own->tensors, own->tensor_count, &cause);
+    size_t count = own->tensor_count;
+    while (history.steps == 0 && count > 0 &&
+           strncmp(own->tensors[count - 1].name, "hive.", strlen("hive.")) == 0) {
+        count--;
+    }
+    hive_status status = hive_bundle_read(state, own->tensors, count, &cause);
     if (status != HIVE_OK) {
         expert->is_torn |= status == HIVE_E_PARTIAL_WRITE;
         return hivei_fail(error, status, "expert %s: %s", expert->name.text, cause.message);
     }
-    expert->steps = hivei_expert_steps_in(expert, state);
+    expert->steps = history.steps;
+    expert->origin = history.origin;
     expert->is_blank = false;
     expert->is_torn = false;
-    expert->has_diverged = false;
+    expert->soundness = HIVE_PENDING;
     return HIVE_OK;
+}
+
+// -- Divergence --
+
+// One that can't be read counts as finite, and fails where it is needed.
+static bool hivei_expert_tensor_is_finite(const hivei_expert *expert, const hive_tensor *tensor) {
+    hive_node *node = expert->host->node;
+    if (!hivei_dtype_is_float(tensor->dtype)) {
+        return true;
+    }
+    hivei_copier copier = hivei_copier_make(&node->staging);
+    bool is_finite = true;
+    HIVEI_EACH_PORTION (portion, &copier, tensor) {
+        is_finite &= hivei_all_finite(node->simd, tensor->dtype, portion.data, portion.count);
+    }
+    hivei_copier_free(&copier);
+    return is_finite;
+}
+
+// Its own, or another host's.
+static bool hivei_expert_state_is_finite(const hivei_expert *expert, const hive_bundle *state) {
+    const hive_bundle *own = &expert->state.bundle;
+    for (size_t i = 0; i < own->tensor_count; i++) {
+        const char *name = own->tensors[i].name;
+        const hive_tensor *tensor = i < state->tensor_count ? &state->tensors[i] : NULL;
+        tensor = tensor && strcmp(tensor->name, name) == 0 ? tensor : hive_bundle_find(state, name);
+        if (tensor && !expert->is_mask[i] && !hivei_expert_tensor_is_finite(expert, tensor)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static hive_status hivei_expert_soundness(hivei_expert *expert) {
+    if (expert->soundness == HIVE_PENDING) {
+        bool is_finite = hivei_expert_state_is_finite(expert, &expert->state.bundle);
+        expert->soundness = is_finite ? HIVE_OK : HIVE_E_NOT_FINITE;
+    }
+    return expert->is_torn ? HIVE_E_PARTIAL_WRITE : expert->soundness;
 }
 
 // -- Files --
@@ -52373,35 +54160,61 @@ static hive_status hivei_expert_resume(hivei_expert *expert, hive_error *error) 
     return status;
 }
 
-// The host that has taken it over may share the file.
+// Another host of the expert may save to the same file.
 static bool hivei_expert_file_is_ahead(const hivei_expert *expert) {
-    hive_bundle *file = hive_checkpoint_load(expert->checkpoint, NULL);
-    bool is_ahead = file && hivei_expert_steps_in(expert, file) > expert->steps;
-    hive_checkpoint_free(file);
+    const hive_allocator *allocator = &expert->host->node->allocator;
+    hivei_owned_bundle file = HIVEI_ZERO;
+    bool is_ahead =
+        expert->checkpoint &&
+        hivei_checkpoint_open(allocator, &file, expert->checkpoint, true, NULL) == HIVE_OK &&
+        hivei_expert_steps_in(expert, &file.bundle) > expert->steps;
+    hivei_owned_free(allocator, &file);
     return is_ahead;
 }
 
-// Infinities alone don't show it, since a mask has them.
-static bool hivei_expert_is_ruined(const hivei_expert *expert) {
-    const hive_bundle *state = &expert->state.bundle;
-    for (size_t i = 0; i < state->tensor_count && expert->has_diverged; i++) {
-        const hive_tensor *tensor = &state->tensors[i];
-        if (tensor->device ||
-            hivei_tensors_check_finite(expert->host->node->simd, tensor, 1, NULL) != HIVE_OK) {
-            return true;
-        }
+// Before it gives way to a state that has not grown from its own.
+static void hivei_expert_keep_aside(const hivei_expert *expert, uint64_t other_origin) {
+    if (expert->steps == 0 || expert->origin == other_origin) {
+        return;
     }
-    return expert->is_torn;
+    uint8_t metadata[HIVEI_EXPERT_METADATA_BYTES];
+    const hive_bundle bundle = hivei_expert_bundle(expert, metadata);
+    hivei_path kept;
+    snprintf(kept.text, sizeof kept.text, "%s.kept-%016llx",
+             expert->checkpoint ? expert->checkpoint : "", (unsigned long long)expert->origin);
+    bool is_kept = expert->checkpoint && hive_checkpoint_save(kept.text, &bundle, NULL) == HIVE_OK;
+    hivei_log(expert->host->node, HIVE_LOG_WARNING,
+              "expert %s gives way to one of another origin with more steps; its own %llu are %s%s",
+              expert->name.text, (unsigned long long)expert->steps, is_kept ? "in " : "discarded",
+              is_kept ? kept.text + hivei_path_folder_size(kept.text) : "");
+}
+
+// While the host's op is pending.
+static hive_status hivei_expert_catch_up_with_file(hivei_expert *expert, hive_error *error) {
+    expert->is_behind_file = false;
+    if (!hivei_expert_file_is_ahead(expert)) {
+        return HIVE_OK;
+    }
+    hivei_log(expert->host->node, expert->is_serving ? HIVE_LOG_WARNING : HIVE_LOG_INFO,
+              "expert %s leaves its state of step %llu for its checkpoint, which has more",
+              expert->name.text, (unsigned long long)expert->steps);
+    hive_status status = hivei_expert_resume(expert, error);
+    hivei_expert_note_change(expert);
+    expert->is_behind_file = expert->is_torn;
+    return status;
 }
 
 // It needs no lock.
-static hive_status hivei_expert_save(hivei_expert *expert, bool is_serving, hive_error *error) {
-    if (!expert->checkpoint || expert->is_saved || expert->is_blank ||
-        (!is_serving && hivei_expert_file_is_ahead(expert))) {
+static hive_status hivei_expert_save(hivei_expert *expert, hive_error *error) {
+    if (!expert->checkpoint || expert->is_saved || expert->is_blank) {
         return HIVE_OK;
     }
-    if (hivei_expert_is_ruined(expert)) {
-        return hivei_fail(error, expert->is_torn ? HIVE_E_PARTIAL_WRITE : HIVE_E_NOT_FINITE,
+    expert->is_behind_file = hivei_expert_file_is_ahead(expert);
+    if (expert->is_behind_file) {
+        return HIVE_OK;
+    }
+    if (hivei_expert_soundness(expert) != HIVE_OK) {
+        return hivei_fail(error, hivei_expert_soundness(expert),
                           "expert %s %s, so its file stays as it was", expert->name.text,
                           expert->is_torn ? "is only partly loaded" : "has diverged");
     }
@@ -52452,12 +54265,14 @@ static hive_status hivei_expert_open(hivei_expert *expert, const hive_expert *gi
     if (hivei_tensors_check_anywhere(state.tensors, state.tensor_count, error) != HIVE_OK) {
         return error->status;
     }
-    if (!hivei_owned_outline(allocator, &expert->state, &state)) {
+    expert->is_mask = HIVEI_NEW(allocator, bool, state.tensor_count + 1);
+    if (!expert->is_mask || !hivei_owned_outline(allocator, &expert->state, &state)) {
         return hivei_fail_memory(error);
     }
     for (size_t i = 0; i < state.tensor_count; i++) {
         expert->state.tensors[i].data = state.tensors[i].data;
         expert->state.tensors[i].device = state.tensors[i].device;
+        expert->is_mask[i] = !hivei_expert_tensor_is_finite(expert, &state.tensors[i]);
     }
     expert->forms = hivei_expert_hash_forms(given->state, config);
     if (path.size == 0) {
@@ -52501,13 +54316,15 @@ static void hivei_expert_stop(hivei_expert *expert) {
 //
 //   a claim   asking the hosts that announce the expert to yield -> downloading -> serving
 //
-// A host claims each expert when it opens. One that has yielded still shares its state, and claims
-// the expert again once nobody announces it. If two come to serve one, as after a partition, that
-// with the higher id claims it. The state with the most steps goes on.
+// A host claims each expert when it opens. One that has yielded still shares its state. It claims
+// the expert again once nobody announces it and nobody has asked for it for a minute, or from a
+// host that has fewer steps. If two come to serve one, as after a partition, that with the higher
+// id claims it. The state with the most steps goes on, unless it has diverged.
 
 #define HIVEI_GRID_RECORD_LIFETIME_MS 60000
 #define HIVEI_GRID_RENEWAL (20 * HIVEI_SECOND)
 #define HIVEI_GRID_RETRY (2 * HIVEI_SECOND)
+#define HIVEI_MAX_FAILED_DOWNLOADS 3 // after which a host serves what it has
 
 // A prefix of some of the host's cells.
 typedef struct {
@@ -52560,8 +54377,8 @@ static void hivei_hosting_set_serving(hivei_hosting *hosting, hivei_expert *expe
     if (expert->is_serving != serving) {
         expert->is_serving = serving;
         hosting->version++;
-        for (uint64_t path = hivei_path_parent(expert->path); path;
-             path = hivei_path_parent(path)) {
+        for (uint64_t path = hivei_cell_parent(expert->path); path;
+             path = hivei_cell_parent(path)) {
             hivei_hosting_prefix(hosting, path)->is_due = true;
         }
     }
@@ -52584,11 +54401,11 @@ static void hivei_hosting_announce(hivei_hosting *hosting, hivei_hosted_prefix *
     hivei_grid_offer offer = HIVEI_ZERO;
     offer.version = hosting->version;
     offer.axes = hosting->axes;
-    int length = hivei_path_length(prefix->path);
+    int length = hivei_cell_length(prefix->path);
     HIVEI_EACH_EXPERT (expert, hosting) {
         uint64_t next = expert->path >> HIVEI_AXIS_BITS * (hosting->axes - length - 1);
-        if (expert->is_serving && hivei_path_parent(next) == prefix->path) {
-            hivei_coordinates_add(&offer.coordinates, hivei_path_last(next));
+        if (expert->is_serving && hivei_cell_parent(next) == prefix->path) {
+            hivei_coordinates_add(&offer.coordinates, hivei_cell_last(next));
         }
     }
     prefix->is_due = false;
@@ -52633,14 +54450,14 @@ static bool hivei_hosting_is_rival(const hivei_hosting *hosting, const hivei_exp
     hivei_grid_offer offer = HIVEI_ZERO;
     return (expert->is_serving ? order < 0 : order != 0) && hivei_grid_offer_read(other, &offer) &&
            offer.axes == hosting->axes &&
-           hivei_coordinates_have(&offer.coordinates, hivei_path_last(expert->path));
+           hivei_coordinates_have(&offer.coordinates, hivei_cell_last(expert->path));
 }
 
-static hive_op *hivei_expert_ask_to_yield(const hivei_expert *expert,
-                                          const hive_announcement *rival) {
-    const hivei_expert_request request = {HIVEI_EXPERT_YIELD, expert->path, expert->forms,
-                                          HIVE_CODEC_NONE, 0};
-    const hive_call_options options = {&rival->id, rival->address, HIVEI_EXPERT_ANSWER_TIMEOUT_MS,
+static hive_op *hivei_expert_ask_to_yield(const hivei_expert *expert, const hive_id *rival,
+                                          const char *address, uint64_t steps) {
+    const hivei_expert_request request = {
+        HIVEI_EXPERT_YIELD, expert->path, expert->forms, HIVE_CODEC_NONE, 0, steps};
+    const hive_call_options options = {rival, address, HIVEI_EXPERT_ANSWER_TIMEOUT_MS,
                                        HIVEI_EXPERT_CALL_OVERHEAD};
     const hive_tensors none = HIVEI_ZERO;
     return hivei_grid_watch(expert->host, hivei_expert_call(expert->host, request, none, &options));
@@ -52648,19 +54465,23 @@ static hive_op *hivei_expert_ask_to_yield(const hivei_expert *expert,
 
 static void hivei_hosting_consider_claim(hivei_hosting *hosting, hivei_expert *expert,
                                          const hive_op *listing) {
+    bool stands_by = expert->has_claimed && !expert->is_serving;
+    if (stands_by && (hosting->host->node->polled.now < expert->claims_after ||
+                      hivei_expert_soundness(expert) != HIVE_OK)) {
+        return;
+    }
     size_t count = 0;
     const hive_announcement *listed = hive_announcements(listing, &count);
     size_t rivals = 0;
     for (size_t i = 0; i < count && rivals < HIVEI_MAX_RIVALS; i++) {
         if (hivei_hosting_is_rival(hosting, expert, &listed[i])) {
-            if (expert->has_claimed && !expert->is_serving) {
-                return;
-            }
-            expert->yields[rivals++] = hivei_expert_ask_to_yield(expert, &listed[i]);
+            expert->yields[rivals++] = hivei_expert_ask_to_yield(
+                expert, &listed[i].id, listed[i].address, stands_by ? expert->steps : UINT64_MAX);
         }
     }
     if (rivals > 0 || !expert->is_serving) {
         expert->stage = HIVEI_CLAIM_ASKING;
+        expert->needs_a_yield = stands_by && rivals > 0;
         expert->has_claimed = true;
     }
 }
@@ -52676,7 +54497,7 @@ static void hivei_hosting_work_on_listing(hivei_hosting *hosting, hivei_hosted_p
         hivei_hosting_renew_in(hosting, HIVEI_GRID_RETRY);
     }
     HIVEI_EACH_EXPERT (expert, hosting) {
-        if (outcome->status == HIVE_OK && hivei_path_parent(expert->path) == prefix->path &&
+        if (outcome->status == HIVE_OK && hivei_cell_parent(expert->path) == prefix->path &&
             expert->stage == HIVEI_CLAIM_NONE) {
             hivei_hosting_consider_claim(hosting, expert, prefix->listing);
         }
@@ -52684,22 +54505,29 @@ static void hivei_hosting_work_on_listing(hivei_hosting *hosting, hivei_hosted_p
     hivei_op_clear(&prefix->listing);
 }
 
-static void hivei_hosting_serve(hivei_hosting *hosting, hivei_expert *expert) {
+static hive_status hivei_hosting_serve(hivei_hosting *hosting, hivei_expert *expert,
+                                       hive_error *error) {
     hivei_expert_drop_claim(expert);
+    expert->rival_steps = 0;
+    expert->failed_downloads = 0;
+    if (expert->is_serving) {
+        return HIVE_OK;
+    }
+    if (hivei_expert_catch_up_with_file(expert, error) != HIVE_OK) {
+        return error->status;
+    }
     if (expert->is_blank) {
         expert->is_blank = false;
         hivei_expert_note_change(expert);
     }
-    if (!expert->is_serving) {
-        hivei_log(hosting->host->node, HIVE_LOG_INFO, "serving expert %s, from step %llu",
-                  expert->name.text, (unsigned long long)expert->steps);
-    }
+    hivei_log(hosting->host->node, HIVE_LOG_INFO, "serving expert %s, from step %llu",
+              expert->name.text, (unsigned long long)expert->steps);
     hivei_hosting_set_serving(hosting, expert, true);
+    return HIVE_OK;
 }
 
 // HIVE_PENDING until all have answered. One that is gone has as good as yielded.
 static hive_status hivei_expert_read_yields(hivei_expert *expert, hive_error *error) {
-    expert->rival_steps = 0;
     for (size_t i = 0; i < HIVEI_MAX_RIVALS; i++) {
         const hive_op *yield = expert->yields[i];
         hive_status status = yield ? yield->outcome.status : HIVE_E_NOT_FOUND;
@@ -52710,7 +54538,9 @@ static hive_status hivei_expert_read_yields(hivei_expert *expert, hive_error *er
         if (status == HIVE_OK) {
             hive_reader reader = hivei_reader_of(hive_op_bundle(yield)->metadata);
             uint64_t steps = hive_read_uint(&reader);
+            expert->rival = steps >= expert->rival_steps ? *hive_op_peer(yield) : expert->rival;
             expert->rival_steps = HIVEI_MAX(expert->rival_steps, steps);
+            expert->needs_a_yield = false;
         }
     }
     return HIVE_OK;
@@ -52724,8 +54554,8 @@ static hive_status hivei_hosting_end_asking(hivei_hosting *hosting, hivei_expert
         return HIVE_OK;
     }
     hivei_expert_drop_claim(expert);
-    if (status != HIVE_OK) {
-        return status;
+    if (status != HIVE_OK || expert->needs_a_yield) {
+        return expert->needs_a_yield ? HIVE_OK : status;
     }
     uint64_t lesser = HIVEI_MIN(expert->steps, expert->rival_steps);
     if (lesser > 0 && (expert->is_serving || expert->steps > expert->rival_steps)) {
@@ -52734,9 +54564,9 @@ static hive_status hivei_hosting_end_asking(hivei_hosting *hosting, hivei_expert
                   expert->name.text, (unsigned long long)lesser);
     }
     if (!expert->donor || (expert->is_serving && expert->steps >= expert->rival_steps)) {
-        hivei_hosting_serve(hosting, expert);
-        return HIVE_OK;
+        return hivei_hosting_serve(hosting, expert, error);
     }
+    hivei_log(node, HIVE_LOG_INFO, "looking for the newest state of expert %s", expert->name.text);
     hivei_hosting_set_serving(hosting, expert, false);
     expert->download =
         hivei_grid_watch(hosting->host, hive_download(node, expert->name.text, NULL));
@@ -52744,39 +54574,63 @@ static hive_status hivei_hosting_end_asking(hivei_hosting *hosting, hivei_expert
     return HIVE_OK;
 }
 
-// It never serves less than it knows another to hold.
+static hive_status hivei_expert_take_download(hivei_expert *expert, const hive_bundle *state,
+                                              hive_error *error) {
+    uint64_t steps = hivei_expert_steps_in(expert, state);
+    if (!hivei_expert_state_is_finite(expert, state)) {
+        hivei_log(expert->host->node, HIVE_LOG_WARNING,
+                  "expert %s has diverged by step %llu, so it goes back to step %llu",
+                  expert->name.text, (unsigned long long)steps, (unsigned long long)expert->steps);
+        expert->rival_steps = 0;
+    } else if (expert->is_blank || expert->is_torn || steps > expert->steps) {
+        hivei_expert_keep_aside(expert, expert->is_torn
+                                            ? expert->origin
+                                            : hivei_expert_history_in(expert, state).origin);
+        hive_status status = hivei_expert_load(expert, state, error);
+        hivei_expert_note_change(expert);
+        return status;
+    }
+    return HIVE_OK;
+}
+
 static hive_status hivei_hosting_end_download(hivei_hosting *hosting, hivei_expert *expert,
                                               hive_error *error) {
     const hive_bundle *state = hive_op_bundle(expert->download);
-    hive_status status = HIVE_OK;
-    if (state && (expert->is_blank || expert->is_torn ||
-                  hivei_expert_steps_in(expert, state) > expert->steps)) {
-        status = hivei_expert_load(expert, state, error);
-        hivei_expert_note_change(expert);
+    if (state && hivei_expert_take_download(expert, state, error) != HIVE_OK) {
+        if (!expert->is_torn) { // or else the next op writes it again
+            hivei_expert_drop_claim(expert);
+        }
+        return error->status;
     }
     bool has_asked_all = state || expert->download->outcome.status == HIVE_E_NOT_FOUND;
-    if (status == HIVE_OK && has_asked_all && expert->steps >= expert->rival_steps) {
-        hivei_hosting_serve(hosting, expert);
-    } else if (status == HIVE_OK) {
-        hivei_log(hosting->host->node, HIVE_LOG_WARNING, "expert %s waits for its newest state: %s",
-                  expert->name.text,
-                  state ? "an older one came" : hive_op_message(expert->download));
+    if (has_asked_all && expert->steps >= expert->rival_steps) {
+        return hivei_hosting_serve(hosting, expert, error);
     }
-    if (!expert->is_torn) { // or else the next op writes it again
-        hivei_expert_drop_claim(expert);
-    }
-    return status;
+    bool gives_up = ++expert->failed_downloads >= HIVEI_MAX_FAILED_DOWNLOADS;
+    hivei_log(hosting->host->node, HIVE_LOG_WARNING, "expert %s %s its newest state: %s",
+              expert->name.text, gives_up ? "goes on without" : "waits for",
+              state ? "an older one came" : hive_op_message(expert->download));
+    hivei_expert_drop_claim(expert);
+    return gives_up ? hivei_hosting_serve(hosting, expert, error) : HIVE_OK;
 }
 
-// Answers a YIELD.
-static hive_status hivei_hosting_yield(hivei_hosting *hosting, hivei_expert *expert, uint64_t forms,
-                                       const hive_id *asker, hive_error *error) {
-    if (forms != expert->forms) {
+// Answers a YIELD, which a host that is downloading repeats.
+static hive_status hivei_hosting_yield(hivei_hosting *hosting, hivei_expert *expert,
+                                       const hivei_expert_request *request, const hive_id *asker,
+                                       hive_error *error) {
+    hive_node *node = hosting->host->node;
+    if (request->id != expert->forms) {
         return hivei_fail(error, HIVE_E_LAYOUT,
                           "it serves that expert with other widths or tensors");
     }
-    hivei_log(hosting->host->node, HIVE_LOG_WARNING, "peer %s takes expert %s over, at step %llu",
-              hivei_id_text(asker).text, expert->name.text, (unsigned long long)expert->steps);
+    if (expert->steps >= request->steps || (!expert->is_serving && expert->claims_after == 0)) {
+        return hivei_fail(error, HIVE_E_DENIED, "it doesn't yield that expert");
+    }
+    if (expert->is_serving) {
+        hivei_log(node, HIVE_LOG_WARNING, "peer %s takes expert %s over, at step %llu",
+                  hivei_id_text(asker).text, expert->name.text, (unsigned long long)expert->steps);
+    }
+    expert->claims_after = node->polled.now + HIVEI_GRID_RECORD_LIFETIME_MS * HIVEI_MILLISECOND;
     hivei_expert_drop_claim(expert);
     hivei_hosting_set_serving(hosting, expert, false);
     return HIVE_OK;
@@ -52788,10 +54642,16 @@ static void hivei_hosting_renew(hivei_hosting *hosting) {
     hivei_handle *host = hosting->host;
     hosting->is_renewal_due = false;
     hivei_hosting_renew_in(hosting, HIVEI_GRID_RENEWAL);
+    HIVEI_EACH_EXPERT (expert, hosting) {
+        if (expert->download && !hivei_id_is_zero(&expert->rival)) {
+            hivei_op_clear(&expert->yields[0]);
+            expert->yields[0] = hivei_expert_ask_to_yield(expert, &expert->rival, NULL, UINT64_MAX);
+        }
+    }
     for (size_t i = 0; i < hosting->prefix_count; i++) {
         hivei_hosted_prefix *prefix = &hosting->prefixes[i];
         prefix->is_due = true;
-        if (!prefix->listing && hivei_path_length(prefix->path) == hosting->axes - 1) {
+        if (!prefix->listing && hivei_cell_length(prefix->path) == hosting->axes - 1) {
             prefix->listing = hivei_grid_watch(
                 host, hive_list(host->node, hivei_grid_key(host, prefix->path).text, true));
         }
@@ -52801,6 +54661,9 @@ static void hivei_hosting_renew(hivei_hosting *hosting) {
 // Claims go on only while the host's op is pending, and a failure is that op's.
 static hive_status hivei_hosting_work_on_claims(hivei_hosting *hosting, hive_error *error) {
     HIVEI_EACH_EXPERT (expert, hosting) {
+        if (expert->is_behind_file && hivei_expert_catch_up_with_file(expert, error) != HIVE_OK) {
+            return error->status;
+        }
         hivei_expert_give(expert);
         if (expert->stage == HIVEI_CLAIM_ASKING &&
             hivei_hosting_end_asking(hosting, expert, error) != HIVE_OK) {
@@ -52981,7 +54844,7 @@ static hive_status hivei_expert_job_enqueue(hivei_expert_job *job, hive_error *e
 }
 
 static hive_status hivei_expert_job_yield(hivei_expert_job *job, hive_error *error) {
-    if (hivei_hosting_yield(&job->queue->hosting, job->expert, job->asked.id,
+    if (hivei_hosting_yield(&job->queue->hosting, job->expert, &job->asked,
                             hive_op_peer(job->request), error) != HIVE_OK) {
         return error->status;
     }
@@ -53005,11 +54868,11 @@ static hive_status hivei_expert_job_start(hivei_expert_job *job, hive_error *err
         return HIVE_OK;
     }
     job->expert = hivei_hosting_find(&job->queue->hosting, job->asked.path);
+    if (job->expert && job->asked.kind == HIVEI_EXPERT_YIELD) {
+        return hivei_expert_job_yield(job, error);
+    }
     if (!job->expert || !job->expert->is_serving) {
         return hivei_expert_fail_absent(error);
-    }
-    if (job->asked.kind == HIVEI_EXPERT_YIELD) {
-        return hivei_expert_job_yield(job, error);
     }
     return hivei_expert_job_check(job, error) == HIVE_OK ? hivei_expert_job_enqueue(job, error)
                                                          : error->status;
@@ -53130,40 +54993,39 @@ static hive_status hivei_expert_queue_begin_batch(hivei_expert_queue *queue, hiv
     // As NaNs, so that results which are never written can't pass on another caller's.
     memset(batch->results, 0xff, rows * hivei_expert_job_result_width(first) * sizeof(float));
     if (is_backward) {
-        first->expert->steps++;
+        if (first->expert->steps++ == 0) {
+            first->expert->origin = hivei_random64(first->request->node);
+        }
         hivei_expert_note_change(first->expert);
     }
     return HIVE_OK;
 }
 
-// False if they are not finite.
-static bool hivei_expert_job_take_results(hivei_expert_job *job, const float *results) {
+static void hivei_expert_job_take_results(hivei_expert_job *job, const float *results) {
     size_t width = hivei_expert_job_result_width(job);
-    hive_error refusal;
-    if (hivei_rows_check_finite(job->request->node, "expert's results", results,
-                                job->batch_rows * width, &refusal) != HIVE_OK) {
+    const hive_error refusal = {HIVE_E_NOT_FINITE,
+                                "it failed the batch, or gave a NaN or an infinity"};
+    if (!hivei_all_finite(job->request->node->simd, HIVE_F32, results, job->batch_rows * width)) {
         hivei_expert_job_refuse(job, &refusal);
-        return false;
+        return;
     }
     memcpy(job->results + job->done_rows * width, results, job->batch_rows * width * sizeof(float));
     job->done_rows += job->batch_rows;
     if (job->done_rows < job->rows) {
         hivei_list_append(&job->queue->waiting, &job->item);
-        return true;
+        return;
     }
     const int64_t shape[] = {(int64_t)job->rows, (int64_t)width};
     const hive_tensor tensor = hivei_rows_tensor(job->results, shape, job->asked.codec);
     const hive_bundle reply = {HIVEI_ZERO, &tensor, 1};
     hivei_expert_job_reply(job, &reply);
-    return true;
 }
 
 static void hivei_expert_queue_end_batch(hivei_expert_queue *queue) {
     const float *results = queue->batch.results;
     HIVEI_EACH (job, &queue->in_batch, hivei_expert_job, item) {
-        hivei_expert *expert = job->expert;
         size_t count = job->batch_rows * hivei_expert_job_result_width(job);
-        expert->has_diverged = !hivei_expert_job_take_results(job, results);
+        hivei_expert_job_take_results(job, results);
         results += count;
     }
 }
@@ -53247,7 +55109,7 @@ static hive_status hivei_hosting_add(hivei_hosting *hosting, const hive_expert *
                       "a `cell` has more coordinates than `axes`");
         if (axis < hosting->axes && error->status == HIVE_OK) {
             hivei_hosting_prefix(hosting, path);
-            path = hivei_path_extend(path, given->cell[axis]);
+            path = hivei_cell_extend(path, given->cell[axis]);
         }
     }
     hivei_require(error, !hivei_hosting_find(hosting, path), "two experts have the same `cell`");
@@ -53336,6 +55198,7 @@ static void hivei_expert_host_destroy(hivei_handle *handle) {
     for (size_t i = 0; i < queue->hosting.expert_count; i++) {
         hivei_owned_free(allocator, &queue->hosting.experts[i].state);
         hivei_release(allocator, queue->hosting.experts[i].checkpoint);
+        hivei_release(allocator, queue->hosting.experts[i].is_mask);
     }
     hivei_release(allocator, queue->hosting.experts);
     hivei_release(allocator, queue->hosting.prefixes);
@@ -53402,11 +55265,8 @@ hive_status hive_expert_host_save(hive_expert_host *host, hive_error *error) {
         return outcome;
     }
     HIVEI_EACH_EXPERT (expert, &host->queue.hosting) {
-        hivei_lock(node);
-        bool is_serving = expert->is_serving;
-        hivei_unlock(node);
         hive_error failure;
-        if (hivei_expert_save(expert, is_serving, &failure) != HIVE_OK && outcome == HIVE_OK) {
+        if (hivei_expert_save(expert, &failure) != HIVE_OK && outcome == HIVE_OK) {
             outcome = hivei_fail(error, failure.status, "%s", failure.message);
         }
     }
@@ -53467,6 +55327,7 @@ typedef struct {
 struct hivei_directory {
     hivei_handle *grid; // is woken by whatever a search may wait for
     int axes;
+    const int *sizes;
     hivei_table hosts;
     hivei_list host_list;
     hivei_table prefixes;
@@ -53529,7 +55390,7 @@ static void hivei_known_host_pinged(hive_op *ping) {
 static void hivei_known_host_ping(hivei_known_host *host) {
     const hivei_handle *grid = host->directory->grid;
     if (!host->ping && grid->node->clock.now >= host->next_ping) {
-        const hivei_expert_request request = {HIVEI_EXPERT_PING, 0, 0, HIVE_CODEC_NONE, 0};
+        const hivei_expert_request request = {HIVEI_EXPERT_PING, 0, 0, HIVE_CODEC_NONE, 0, 0};
         const hive_call_options options = {&host->id, host->address, HIVEI_EXPERT_ANSWER_TIMEOUT_MS,
                                            HIVEI_EXPERT_CALL_OVERHEAD};
         const hive_tensors none = HIVEI_ZERO;
@@ -53571,6 +55432,10 @@ static void hivei_known_prefix_add_offer(hivei_known_prefix *prefix,
     hivei_known_host *host = hivei_directory_hold_host(directory, listed);
     if (!host) {
         return;
+    }
+    for (int beyond = directory->sizes[hivei_cell_length(prefix->path)]; beyond < HIVEI_MAX_AXIS;
+         beyond++) {
+        hivei_coordinates_remove(&offer.coordinates, beyond);
     }
     prefix->offers[prefix->offer_count].host = host;
     prefix->offers[prefix->offer_count++].coordinates = offer.coordinates;
@@ -53685,10 +55550,10 @@ static const hivei_coordinates *hivei_known_prefix_live(hivei_known_prefix *pref
 
 // For a cell that a search has just found. Of two, it is the one that will take the expert over.
 static hivei_known_host *hivei_directory_host_of(hivei_directory *directory, uint64_t path) {
-    const hivei_known_prefix *prefix = hivei_directory_find(directory, hivei_path_parent(path));
+    const hivei_known_prefix *prefix = hivei_directory_find(directory, hivei_cell_parent(path));
     const hivei_known_offer *offer = &prefix->offers[prefix->offer_count - 1];
     while (offer->host->is_passed_over ||
-           !hivei_coordinates_have(&offer->coordinates, hivei_path_last(path))) {
+           !hivei_coordinates_have(&offer->coordinates, hivei_cell_last(path))) {
         offer--;
     }
     return offer->host;
@@ -53707,10 +55572,10 @@ static void hivei_directory_note_failure(hivei_directory *directory, hivei_known
         hivei_known_host_ping(host);
         return;
     }
-    hivei_known_prefix *prefix = hivei_directory_find(directory, hivei_path_parent(path));
+    hivei_known_prefix *prefix = hivei_directory_find(directory, hivei_cell_parent(path));
     for (size_t i = 0; prefix && i < prefix->offer_count; i++) {
         if (prefix->offers[i].host == host) {
-            hivei_coordinates_remove(&prefix->offers[i].coordinates, hivei_path_last(path));
+            hivei_coordinates_remove(&prefix->offers[i].coordinates, hivei_cell_last(path));
         }
     }
 }
@@ -53764,7 +55629,7 @@ static void hivei_beam_add(hivei_beam *beam, hivei_choice choice) {
 // A host may list a prefix under which it has nothing to offer any more.
 static bool hivei_search_leads_nowhere(hivei_directory *directory, uint64_t path) {
     hivei_known_prefix *prefix =
-        hivei_path_length(path) < directory->axes ? hivei_directory_find(directory, path) : NULL;
+        hivei_cell_length(path) < directory->axes ? hivei_directory_find(directory, path) : NULL;
     return prefix && prefix->is_known &&
            hivei_coordinates_are_empty(hivei_known_prefix_live(prefix));
 }
@@ -53778,7 +55643,7 @@ static hive_status hivei_search_extend(hivei_directory *directory, hivei_choice 
     }
     const hivei_coordinates *live = hivei_known_prefix_live(prefix);
     for (int coordinate = 0; coordinate < size; coordinate++) {
-        const hivei_choice choice = {hivei_path_extend(from.path, coordinate),
+        const hivei_choice choice = {hivei_cell_extend(from.path, coordinate),
                                      from.score + (double)scores[coordinate]};
         if (hivei_coordinates_have(live, coordinate) &&
             hivei_beam_has_room_for(next, choice.score) &&
@@ -53971,8 +55836,8 @@ static void hivei_dispatch_name_answers(hivei_dispatch *dispatch) {
     memset(dispatch->experts, 0xff, hivei_dispatch_slots(dispatch) * sizeof *dispatch->experts);
     HIVEI_EACH_SHARE (share, dispatch) {
         int32_t index = 0;
-        for (int axis = 0; axis < hivei_path_length(share->path); axis++) {
-            index = index * dispatch->config.grid[axis] + hivei_path_coordinate(share->path, axis);
+        for (int axis = 0; axis < hivei_cell_length(share->path); axis++) {
+            index = index * dispatch->config.grid[axis] + hivei_cell_coordinate(share->path, axis);
         }
         for (size_t i = 0; i < share->count && share->has_answered; i++) {
             dispatch->experts[dispatch->picks[share->first + i].slot] = index;
@@ -54077,8 +55942,8 @@ static void hivei_dispatch_write_score_gradients(const hivei_dispatch *dispatch,
     for (size_t i = 0; i < dispatch->pick_count; i++) {
         const hivei_pick *pick = &dispatch->picks[i];
         float *of_axis = gradients + hivei_dispatch_row(dispatch, i) * width;
-        for (int axis = 0; axis < hivei_path_length(pick->choice.path); axis++) {
-            of_axis[hivei_path_coordinate(pick->choice.path, axis)] +=
+        for (int axis = 0; axis < hivei_cell_length(pick->choice.path); axis++) {
+            of_axis[hivei_cell_coordinate(pick->choice.path, axis)] +=
                 (float)dispatch->terms[pick->slot];
             of_axis += grid[axis];
         }
@@ -54202,8 +56067,8 @@ static void hivei_mixture_call(hivei_mixture_op *pass, hivei_expert_share *share
     hive_tensor tensors[2] = {hivei_rows_tensor(
         dispatch->inputs + share->first * config->input_width, shapes[0], config->codec)};
     hive_tensors sent = {tensors, 1};
-    hivei_expert_request request = {HIVEI_EXPERT_FORWARD, share->path, pass->id, config->codec,
-                                    config->output_width};
+    hivei_expert_request request = {HIVEI_EXPERT_FORWARD, share->path,          pass->id,
+                                    config->codec,        config->output_width, 0};
     if (pass->is_backward) {
         request.kind = HIVEI_EXPERT_BACKWARD;
         tensors[sent.count++] = hivei_rows_tensor(
@@ -54299,6 +56164,11 @@ static void hivei_mixture_deliver(hivei_mixture_op *pass) {
     hivei_op_succeed(&pass->op);
 }
 
+// Skipping the batch is no remedy for other widths or axes.
+static hive_status hivei_mixture_status_for(const hive_error *cause) {
+    return cause->status == HIVE_E_LAYOUT ? HIVE_E_LAYOUT : HIVE_E_NO_GROUP;
+}
+
 static void hivei_mixture_work_on_calls(hivei_mixture_op *pass) {
     const hive_mixture_config *config = &pass->dispatch.config;
     HIVEI_EACH_SHARE (share, &pass->dispatch) {
@@ -54316,8 +56186,9 @@ static void hivei_mixture_work_on_calls(hivei_mixture_op *pass) {
         hivei_mixture_deliver(pass);
     } else if (pass->is_backward || pass->is_expired ||
                pass->attempts == HIVEI_MAX_FORWARD_ATTEMPTS) {
-        hivei_op_end(&pass->op, HIVE_E_NO_GROUP, "%zu rows have under %d answers; %s",
-                     pass->short_rows, config->k_min, pass->report.absence.message);
+        hivei_op_end(&pass->op, hivei_mixture_status_for(&pass->report.absence),
+                     "%zu rows have under %d answers; %s", pass->short_rows, config->k_min,
+                     pass->report.absence.message);
     } else {
         pass->is_calling = false;
         hivei_dispatch_free_shares(&pass->op.node->allocator, &pass->dispatch);
@@ -54351,10 +56222,11 @@ static hive_status hivei_mixture_search(hivei_mixture_op *pass) {
 static void hivei_mixture_fail_search(hivei_mixture_op *pass) {
     const hive_error *problem = &pass->mixture->directory.problem;
     const hive_error *cause = pass->report.absent > 0 ? &pass->report.absence : problem;
-    hivei_op_end(
-        &pass->op, HIVE_E_NO_GROUP, "\"%s\" had under %d live experts for %d ms; %s",
-        pass->mixture->base.name, pass->dispatch.config.k_min, pass->dispatch.config.timeout_ms,
-        cause->status == HIVE_OK ? "`hive experts` lists those that are served" : cause->message);
+    hivei_op_end(&pass->op, hivei_mixture_status_for(cause),
+                 "\"%s\" had under %d live experts for %d ms; %s", pass->mixture->base.name,
+                 pass->dispatch.config.k_min, pass->dispatch.config.timeout_ms,
+                 cause->status == HIVE_OK ? "`hive experts` lists those that are served"
+                                          : cause->message);
 }
 
 static void hivei_mixture_work_on_search(hivei_mixture_op *pass) {
@@ -54562,6 +56434,7 @@ static hive_status hivei_mixture_start(hivei_handle *handle, const void *given, 
         config->timeout_ms ? config->timeout_ms : (int)HIVEI_DEFAULT_PASS_TIMEOUT_MS;
     handle->task.run = hivei_mixture_work;
     mixture->id = hivei_random64(handle->node);
+    mixture->directory.sizes = config->grid;
     mixture->directory.grid = handle;
     mixture->directory.axes = hivei_mixture_check_grid(config->grid, error);
     mixture->directory.hosts.seed = hivei_random64(handle->node);

@@ -12,12 +12,18 @@
 #include <locale.h>
 #include <pthread.h>
 #include <signal.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/time.h>
-#include <sys/wait.h>
 #include <unistd.h>
+
+#ifdef _WIN32
+#include "fuzz/windows_tests.h"
+#else
+#include <glob.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#endif
 
 // >>harness: registers, runs and counts the tests
 
@@ -38,7 +44,7 @@ enum {
     TEST_EXIT_SKIPPED = 77
 };
 
-static test_case test_cases[1024];
+static test_case test_cases[2048];
 static size_t test_count;
 static bool test_soak;
 static uint64_t test_seed; // the seed in use, for a failure to print
@@ -220,7 +226,7 @@ static char *read_vectors(const char *name) {
 
 typedef struct {
     const test_case *test;
-    pid_t id;
+    intptr_t id;
     FILE *output; // held back until the end, to be printed in one piece
 } test_process;
 
@@ -233,57 +239,133 @@ _Noreturn static void test_abandon_run(const char *call) {
     exit(EXIT_FAILURE);
 }
 
-static void test_start(const test_case *test) {
-    FILE *output = tmpfile();
-    if (!output) {
-        test_abandon_run("tmpfile");
+#ifdef _WIN32
+// There a test's process is the program again, with the test's number in TEST_VARIABLE.
+#define TEST_VARIABLE "HIVE_TEST_NUMBER"
+
+static FILE *test_open_output(void) {
+    char *path = _tempnam(NULL, "hive");
+    FILE *output = path ? fopen(path, "w+bD") : NULL;
+    free(path);
+    return output;
+}
+
+static intptr_t test_spawn(const test_case *test, FILE *output) {
+    char setting[64];
+    snprintf(setting, sizeof setting, TEST_VARIABLE "=%td", test - test_cases);
+    _putenv(setting);
+    HANDLE file = (HANDLE)_get_osfhandle(fileno(output));
+    STARTUPINFOW streams = {.cb = sizeof streams,
+                            .dwFlags = STARTF_USESTDHANDLES,
+                            .hStdOutput = file,
+                            .hStdError = file};
+    PROCESS_INFORMATION process;
+    if (!CreateProcessW(NULL, GetCommandLineW(), NULL, NULL, TRUE, 0, NULL, NULL, &streams,
+                        &process)) {
+        return -1;
     }
+    CloseHandle(process.hThread);
+    return (intptr_t)process.hProcess;
+}
+
+static void test_run_if_spawned(void) {
+    const char *number = getenv(TEST_VARIABLE);
+    if (number) {
+        setvbuf(stdout, NULL, _IONBF, 0);
+        SetErrorMode(SEM_NOGPFAULTERRORBOX);
+        test_cases[strtol(number, NULL, 10)].run();
+        exit(EXIT_SUCCESS);
+    }
+}
+
+// Returns its id. A crash is a code too.
+static intptr_t test_wait_for_any(int *exit_code) {
+    HANDLE processes[HIVEI_COUNT(test_running)];
+    for (size_t i = 0; i < test_running_count; i++) {
+        processes[i] = (HANDLE)test_running[i].id;
+    }
+    HANDLE ended =
+        processes[WaitForMultipleObjects((DWORD)test_running_count, processes, FALSE, INFINITE)];
+    DWORD code = EXIT_FAILURE;
+    GetExitCodeProcess(ended, &code);
+    CloseHandle(ended);
+    *exit_code = (int)code;
+    return (intptr_t)ended;
+}
+
+static long test_system_cores(void) {
+    return pthread_num_processors_np();
+}
+#else
+static FILE *test_open_output(void) {
+    return tmpfile();
+}
+
+static intptr_t test_spawn(const test_case *test, FILE *output) {
     pid_t id = fork();
-    if (id < 0) {
-        test_abandon_run("fork");
-    }
     if (id == 0) {
         dup2(fileno(output), STDOUT_FILENO);
         dup2(fileno(output), STDERR_FILENO);
         test->run();
         exit(EXIT_SUCCESS); // which is when leaks are looked for, and gcov writes its counts
     }
+    return id;
+}
+
+static void test_run_if_spawned(void) {
+}
+
+// Returns its id. A signal is a negative code.
+static intptr_t test_wait_for_any(int *exit_code) {
+    int status = 0;
+    pid_t id = wait(&status);
+    *exit_code = WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+    return id;
+}
+
+static long test_system_cores(void) {
+    return sysconf(_SC_NPROCESSORS_ONLN);
+}
+#endif
+
+static void test_start(const test_case *test) {
+    FILE *output = test_open_output();
+    intptr_t id = output ? test_spawn(test, output) : -1;
+    if (id < 0) {
+        test_abandon_run("starting a test");
+    }
     test_running[test_running_count++] = (test_process){test, id, output};
 }
 
-static test_outcome test_outcome_of(int status) {
-    if (WIFEXITED(status) && WEXITSTATUS(status) == TEST_EXIT_SKIPPED) {
-        return TEST_SKIPPED;
-    }
-    return status == 0 ? TEST_PASSED : TEST_FAILED;
-}
-
-static void test_report(const test_process *process, int status) {
+static void test_report(const test_process *process, int exit_code) {
     static const char *const labels[] = {"ok  ", "FAIL", "skip"};
     rewind(process->output);
     for (int byte = getc(process->output); byte != EOF; byte = getc(process->output)) {
         putchar(byte);
     }
     fclose(process->output);
-    if (WIFSIGNALED(status)) {
-        printf("     ended by signal %d (%s)\n", WTERMSIG(status), strsignal(WTERMSIG(status)));
+    if (exit_code < 0) {
+        printf("     ended by signal %d\n", -exit_code);
     }
-    test_outcome outcome = test_outcome_of(status);
+    test_outcome outcome = exit_code == TEST_EXIT_SKIPPED ? TEST_SKIPPED
+                           : exit_code                    ? TEST_FAILED
+                                                          : TEST_PASSED;
     printf("%s %s\n", labels[outcome], process->test->name);
+    fflush(stdout);
     test_outcome_counts[outcome]++;
 }
 
 // Reports tests as they end, until no more than `limit` are running.
 static void test_wait_until_at_most(size_t limit) {
     while (test_running_count > limit) {
-        int status = 0;
-        pid_t id = wait(&status);
+        int exit_code = 0;
+        intptr_t id = test_wait_for_any(&exit_code);
         if (id < 0) {
             test_abandon_run("wait");
         }
         for (size_t i = 0; i < test_running_count; i++) {
             if (test_running[i].id == id) {
-                test_report(&test_running[i], status);
+                test_report(&test_running[i], exit_code);
                 test_running[i] = test_running[--test_running_count];
             }
         }
@@ -291,7 +373,7 @@ static void test_wait_until_at_most(size_t limit) {
 }
 
 static size_t test_core_count(void) {
-    long cores = sysconf(_SC_NPROCESSORS_ONLN);
+    long cores = test_system_cores();
     return cores < 1 ? 1 : HIVEI_MIN((size_t)cores, HIVEI_COUNT(test_running));
 }
 
@@ -316,6 +398,7 @@ int main(int argc, char **argv) {
     int first_name = test_soak ? 2 : 1;
     setvbuf(stdout, NULL, _IOLBF, 0);
     qsort(test_cases, test_count, sizeof *test_cases, test_compare);
+    test_run_if_spawned();
     for (size_t i = 0; i < test_count; i++) {
         if (test_is_chosen(&test_cases[i], argv + first_name, argc - first_name)) {
             test_wait_until_at_most(cores - 1);
@@ -404,7 +487,7 @@ static bool memory_has_failed(const test_memory *memory) {
 
 typedef enum {
     SWARM_SIM = HIVE_BACKEND_AUTO,
-    SWARM_EPOLL = HIVE_BACKEND_EPOLL,
+    SWARM_POLLER = 1, // epoll, or what this system has in its place
     SWARM_URING = HIVE_BACKEND_IO_URING
 } swarm_kind;
 
@@ -432,7 +515,7 @@ static swarm_kind swarm_last_kind(void) {
     if (io) {
         io->destroy(io);
     }
-    return io ? SWARM_URING : SWARM_EPOLL;
+    return io ? SWARM_URING : SWARM_POLLER;
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared here
@@ -440,10 +523,14 @@ static swarm_kind swarm_last_kind(void) {
     for (swarm_kind kind = (first), kind##_last = swarm_last_kind(); kind <= kind##_last; kind++)
 // NOLINTEND(bugprone-macro-parentheses)
 #define FOR_SWARM_KINDS(kind) FOR_KINDS_FROM(kind, SWARM_SIM)
-#define FOR_REAL_KINDS(kind) FOR_KINDS_FROM(kind, SWARM_EPOLL)
+#define FOR_REAL_KINDS(kind) FOR_KINDS_FROM(kind, SWARM_POLLER)
+
+static hive_backend swarm_backend(swarm_kind kind) {
+    return kind == SWARM_POLLER ? HIVEI_POLLER_BACKEND : (hive_backend)kind;
+}
 
 static const char *swarm_kind_name(const test_swarm *swarm) {
-    return swarm->world ? "the simulator" : hive_backend_name((hive_backend)swarm->kind);
+    return swarm->world ? "the simulator" : hive_backend_name(swarm_backend(swarm->kind));
 }
 
 // -- Nodes --
@@ -509,7 +596,7 @@ static test_swarm *swarm_open(swarm_kind kind, size_t count, const hive_config *
     if (!config->secret) {
         config->secret = swarm->world ? "the swarm's secret" : swarm->secret;
     }
-    config->backend = (hive_backend)kind;
+    config->backend = swarm_backend(kind);
     config->allocator = memory_allocator(&swarm->memory);
     swarm_grow(swarm, count);
     return swarm;
@@ -522,7 +609,7 @@ static hivei_text unassigned_address(void) {
         hivei_text address;
         snprintf(address.text, sizeof address.text, "127.0.0.1:%ld",
                  20000 + (getpid() + i * 101) % 10000);
-        hive_config config = {.listen = address.text, .backend = HIVE_BACKEND_EPOLL};
+        hive_config config = {.listen = address.text, .backend = HIVEI_POLLER_BACKEND};
         hive_node *node = hive_open(&config, NULL);
         if (node) {
             hive_close(node);
@@ -587,7 +674,7 @@ static void swarm_close(test_swarm *swarm) {
 // -- Running --
 
 static int64_t swarm_now(const test_swarm *swarm) {
-    return swarm->world ? sim_now(swarm->world) : hivei_system_time(CLOCK_MONOTONIC);
+    return swarm->world ? sim_now(swarm->world) : hivei_steady_time();
 }
 
 // One turn of the loop that a user would write. A node with a thread is only checked on, often.
@@ -4722,7 +4809,7 @@ TEST(io_table_many_ready_sockets_take_turns) {
             CHECK_COMPARE(
                 backend_do(pair.near.io, HIVEI_SEND, streams[i].near, bytes, sizeof bytes), >, 0);
         }
-        if (kind == SWARM_EPOLL) {
+        if (kind == SWARM_POLLER) {
             CHECK_COMPARE(backend_reap(io, 0), <=, HIVEI_BYTES_PER_REAP + (int64_t)sizeof bytes);
         }
         for (size_t i = 0; i < COUNT; i++) {
@@ -5736,8 +5823,6 @@ TEST(identity_file_racing_creators_end_with_one_key) {
 
 // >>checkpoint_file: files that are replaced whole, whatever goes wrong
 
-#include <glob.h>
-
 // A new folder, in which `path` holds the sample.
 typedef struct {
     char folder[32];
@@ -5975,6 +6060,198 @@ TEST(checkpoint_file_has_offsets_beyond_4_gib) {
     CHECK_BYTES(last, "end", 4);
     close(file);
     hivei_buffer_free(&sim_allocator, &head);
+    checkpoint_temp_close(&temp);
+}
+
+#if __has_include(<linux/seccomp.h>) && defined(__linux__)
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+
+// For the rest of the test's process, or of its thread. False without seccomp.
+static bool forbid_system_call(long number, int failure) {
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (unsigned)number, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | (unsigned)failure),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    struct sock_fprog filter = {HIVEI_COUNT(steps), steps};
+    return prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L) == 0 &&
+           prctl(PR_SET_SECCOMP, (long)SECCOMP_MODE_FILTER, &filter) == 0;
+}
+
+#ifdef SYS_link
+TEST(checkpoint_file_that_is_a_mount_is_found_out_and_identities_need_no_links) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    hive_error error;
+    if (!forbid_system_call(SYS_link, EPERM)) {
+        SKIP("it needs seccomp");
+    }
+    CHECK_EQUAL(hive_checkpoint_probe(temp.path, NULL, NULL), HIVE_OK);
+    hive_identity saved;
+    hive_identity loaded;
+    hive_identity_generate(&saved, NULL);
+    hivei_text path = checkpoint_beside(&temp, "identity");
+    CHECK_EQUAL(hive_identity_save(&saved, path.text, NULL), HIVE_OK);
+    CHECK_EQUAL(hive_identity_save(&saved, temp.path, NULL), HIVE_E_SYSTEM);
+    CHECK_EQUAL(hive_identity_load(&loaded, path.text, NULL), HIVE_OK);
+    CHECK_BYTES(&loaded, &saved, sizeof saved);
+    CHECK_EQUAL(unlink(path.text), 0);
+    forbid_system_call(SYS_link, EXDEV);
+    CHECK_EQUAL(hive_checkpoint_probe(temp.path, NULL, &error), HIVE_E_SYSTEM);
+    CHECK_CONTAINS(error.message, "is mounted");
+    CHECK(checkpoint_holds_sample(temp.path));
+    checkpoint_temp_close(&temp);
+}
+#endif
+#endif
+
+// As if a folder had taken the file's place while it was being written.
+static int checkpoint_replace_a_folder(hivei_temp_file *temp, hivei_checkpoint_content *content,
+                                       void *folder) {
+    hivei_temp_set_target(temp, folder);
+    return hivei_checkpoint_replace(temp, content, NULL);
+}
+
+TEST(checkpoint_file_that_cant_take_its_path_is_kept_beside_it) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    hive_error error;
+    hivei_checkpoint_with_temp(&sim_allocator, temp.path, safetensors_sample(),
+                               checkpoint_replace_a_folder, temp.folder, &error);
+    CHECK_EQUAL(error.status, HIVE_E_SYSTEM);
+    CHECK_CONTAINS(error.message, "the result is beside it, in *.");
+    char kept[128];
+    snprintf(kept, sizeof kept, "%s%s", temp.path, strrchr(error.message, '*') + 1);
+    CHECK_EQUAL(hive_checkpoint_save(temp.path, NULL, NULL), HIVE_OK);
+    CHECK(checkpoint_holds_sample(kept));
+    CHECK_EQUAL(unlink(kept), 0);
+    checkpoint_temp_close(&temp);
+}
+
+TEST(checkpoint_file_has_a_path_in_utf8_and_packed_dtypes) {
+    checkpoint_temp temp = checkpoint_temp_open();
+    hivei_text path = checkpoint_beside(&temp, "gr\xc3\xb6\xc3\x9f\xe6\x9d\x83");
+    uint8_t bytes[] = {1, 2, 3};
+    static const int64_t shape[] = {2, 3};
+    hive_tensor tensors[] = {{bytes, 3, HIVE_F4, .name = "a", .shape = shape, .dimensions = 2},
+                             {bytes, 3, HIVE_F6_E3M2, .name = "b"}};
+    const hive_bundle bundle = {.tensors = tensors, .tensor_count = 2};
+    CHECK_EQUAL(hive_checkpoint_save(path.text, &bundle, NULL), HIVE_OK);
+    hive_bundle *loaded = hive_checkpoint_load(path.text, NULL);
+    CHECK_TEXT(hivei_tensor_form(&loaded->tensors[0]).text, "3 f4 [2,3]");
+    CHECK_TEXT(hivei_tensor_form(&loaded->tensors[1]).text, "3 f6_e3m2 [4]");
+    CHECK_BYTES(loaded->tensors[1].data, bytes, sizeof bytes);
+    hive_checkpoint_free(loaded);
+    tensors[1].count = 2;
+    CHECK_EQUAL(hive_checkpoint_save(path.text, &bundle, NULL), HIVE_E_INVALID);
+#ifdef _WIN32
+    CHECK(SetCurrentDirectoryA(temp.folder));
+    CHECK(DeleteFileW(L"gr\x00f6\x00df\x6743"));
+    CHECK(SetCurrentDirectoryA(".."));
+#else
+    CHECK_EQUAL(unlink(path.text), 0);
+#endif
+    checkpoint_temp_close(&temp);
+}
+
+// >>checkpoint_shards: bundles in several files, and indexes that are wrong
+
+static void shards_write_text(const char *path, const char *text) {
+    FILE *file = fopen(path, "wb");
+    CHECK(file && fputs(text, file) >= 0 && fclose(file) == 0);
+}
+
+static void shards_check_holds(const char *path, const hive_bundle *bundle) {
+    hive_bundle *loaded = hive_checkpoint_load(path, NULL);
+    CHECK(loaded && hivei_bytes_equal(loaded->metadata, bundle->metadata));
+    CHECK_EQUAL(hivei_model_check_fits(bundle, loaded, NULL), HIVE_OK);
+    uint8_t hashes[2][32];
+    hive_model_hash(hashes[0], loaded->tensors, loaded->tensor_count);
+    hive_model_hash(hashes[1], bundle->tensors, bundle->tensor_count);
+    CHECK_BYTES(hashes[0], hashes[1], 32);
+    hive_checkpoint_free(loaded);
+}
+
+static bool shards_read_nothing(void *user, const void *data, size_t offset, void *host,
+                                size_t size) {
+    (void)user, (void)data, (void)offset, (void)host, (void)size;
+    return false;
+}
+
+static bool shards_write_nothing(void *user, void *data, size_t offset, const void *host,
+                                 size_t size) {
+    return shards_read_nothing(user, host, offset, data, size);
+}
+
+TEST(checkpoint_shards_load_as_saved_and_are_replaced_whole_or_not_at_all) {
+    static const char *const metadata[] = {"",
+                                           "\x81\xa6"
+                                           "format"
+                                           "\xa2"
+                                           "tf",
+                                           "\x92\x01\x02"};
+    checkpoint_temp temp = checkpoint_temp_open();
+    hivei_text path = checkpoint_beside(&temp, "m.safetensors.index.json");
+    float values[40];
+    hive_tensor tensors[] = {{values, 10, .name = "z"},
+                             {values + 10, 15, .name = "a\"b"},
+                             {values, 40, .name = "large"}};
+    hive_bundle bundle = {.tensors = tensors, .tensor_count = 3};
+    uint64_t random = 1;
+    for (size_t i = 0; i < HIVEI_COUNT(metadata); i++) {
+        random_fill(&random, values, sizeof values);
+        bundle.metadata = hivei_bytes_of_text(metadata[i]);
+        CHECK_EQUAL(hive_checkpoint_save(path.text, &bundle, NULL), HIVE_OK);
+        shards_check_holds(path.text, &bundle);
+        CHECK_EQUAL(
+            hivei_file_exists(checkpoint_beside(&temp, "m-00002-of-00002.safetensors").text),
+            i % 2 == 0);
+    }
+    const hive_device broken = {shards_read_nothing, shards_write_nothing, NULL};
+    tensors[2].device = &broken;
+    tensors[0].count--;
+    CHECK_EQUAL(hive_checkpoint_save(path.text, &bundle, NULL), HIVE_E_SYSTEM);
+    tensors[2].device = NULL;
+    tensors[0].count++;
+    shards_check_holds(path.text, &bundle);
+    // The folder can be removed only if no shard was left in it.
+    CHECK_EQUAL(hive_checkpoint_save(path.text, NULL, NULL), HIVE_OK);
+    shards_check_holds(path.text, &(hive_bundle){0});
+    CHECK_EQUAL(unlink(path.text), 0);
+    checkpoint_temp_close(&temp);
+}
+
+TEST(checkpoint_shards_name_what_is_wrong_with_an_index) {
+    static const char *const cases[][2] = {
+        {"\xef\xbb\xbf{\r\n\"metadata\": null, \"weight_map\": {\"w\": \"a.safetensors\"}}\r\n",
+         ""},
+        {"{\"weight_map\": {\"w\": \"../a.safetensors\"}}", "no .safetensors file beside it"},
+        {"{\"weight_map\": {\"w\": \"c.safetensors\"}}", "c.safetensors: No such file"},
+        {"{\"weight_map\": {\"x\": \"a.safetensors\"}}", "no shard has the tensor \"x\""},
+        {"{\"weight_map\": {\"w\": \"a.safetensors\", \"x\": \"b.safetensors\"}}",
+         "two shards have"},
+        {"{\"weight_map\": {\"w\": \"a.safeten", "malformed at byte"},
+        {"{}", "no weight_map"}};
+    checkpoint_temp temp = checkpoint_temp_open();
+    const hivei_text paths[] = {checkpoint_beside(&temp, "a.safetensors"),
+                                checkpoint_beside(&temp, "b.safetensors"),
+                                checkpoint_beside(&temp, "m.index.json")};
+    float value = 1;
+    const hive_bundle bundle = {.tensors = &(hive_tensor){&value, 1, .name = "w"},
+                                .tensor_count = 1};
+    hive_checkpoint_save(paths[0].text, &bundle, NULL);
+    hive_checkpoint_save(paths[1].text, &bundle, NULL);
+    for (size_t i = 0; i < HIVEI_COUNT(cases); i++) {
+        shards_write_text(paths[2].text, cases[i][0]);
+        hive_error error = {0};
+        hive_checkpoint_free(hive_checkpoint_load(paths[2].text, &error));
+        CHECK_CONTAINS(error.message, cases[i][1]);
+        CHECK_EQUAL(error.status, i == 0 ? HIVE_OK : HIVE_E_FORMAT);
+    }
+    // A single file may have such a name too.
+    CHECK_EQUAL(hivei_file_move(paths[0].text, paths[2].text), 0);
+    shards_check_holds(paths[2].text, &bundle);
+    CHECK_EQUAL(unlink(paths[1].text) + unlink(paths[2].text), 0);
     checkpoint_temp_close(&temp);
 }
 
@@ -8795,7 +9072,7 @@ TEST(dht_lookup_loses_nothing_on_real_sockets) {
     if (setrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur < 8 * size) {
         SKIP("the limit on open files is too low");
     }
-    test_swarm *swarm = swarm_open(SWARM_EPOLL, 0, NULL);
+    test_swarm *swarm = swarm_open(SWARM_POLLER, 0, NULL);
     int64_t times[4] = {swarm_now(swarm)};
     while (swarm->count < size) {
         swarm_grow(swarm, HIVEI_MIN(size - swarm->count, 1 + swarm->count / 8));
@@ -12855,7 +13132,7 @@ TEST(allreduce_takes_more_than_four_gibibytes_in_one_tensor) {
         SKIP("it needs --soak, and 13 GiB of memory");
     }
     size_t count = (size_t)((1ULL << 30) + 1000);
-    test_averaging *run = averaging_open(swarm_open(SWARM_EPOLL, 0, NULL), 2, 0,
+    test_averaging *run = averaging_open(swarm_open(SWARM_POLLER, 0, NULL), 2, 0,
                                          (hive_averager_config){.group_size = 2});
     float *values = sim_allocate(count * sizeof *values);
     float *out = sim_allocate(count * sizeof *out);
@@ -13645,7 +13922,7 @@ static int process_run(size_t index, const char *peers, int pipe_end) {
            (index < 3 || hive_op_progress(op).done_bytes == 0)) {
         hive_poll(node, 100);
     }
-    int64_t now = hivei_system_time(CLOCK_MONOTONIC);
+    int64_t now = hivei_steady_time();
     right = right && write(pipe_end, &now, sizeof now) > 0;
     if (index == 3) {
         raise(SIGKILL);
@@ -14901,7 +15178,7 @@ static void robust_check(test_averaging *run, hive_dtype dtype, size_t length, s
 
 TEST(robust_rounds_give_one_vote_to_each_member_with_a_weight) {
     FOR_SWARM_KINDS(kind) {
-        bool is_median = kind != SWARM_EPOLL;
+        bool is_median = kind != SWARM_POLLER;
         hive_averager_config config = {.group_size = 7};
         config.aggregator =
             (hive_aggregator){is_median ? HIVE_RULE_MEDIAN : HIVE_RULE_TRIMMED_MEAN, 1};
@@ -16537,10 +16814,14 @@ TEST(run_checkpoint_save_replaces_no_file_that_it_cannot_look_at) {
     close(last);
     CHECK_EQUAL(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)last + 1, usual.rlim_max}), 0);
     hivei_run_info blank = {.name = hivei_bytes_of_text("run")};
-    hive_status status = hivei_run_checkpoint_save(fixture.swarm->nodes[0], fixture.temp.path,
-                                                   &blank, (hive_tensors){NULL, 0}, NULL);
+    hive_error error;
+    hivei_run_checkpoint_save(fixture.swarm->nodes[0], fixture.temp.path, &blank,
+                              (hive_tensors){NULL, 0}, &error);
     CHECK_EQUAL(setrlimit(RLIMIT_NOFILE, &usual), 0);
-    CHECK_EQUAL(status, HIVE_E_SYSTEM);
+    CHECK_OUTCOME(error, HIVE_E_SYSTEM, "the result is beside it");
+    char kept[128];
+    snprintf(kept, sizeof kept, "%s%s", fixture.temp.path, strrchr(error.message, '*') + 1);
+    CHECK_EQUAL(unlink(kept), 0);
     expect_saved_steps(&fixture, 10, 0);
     save_fixture_close(&fixture);
 }
@@ -19206,7 +19487,7 @@ TEST(trainer_blocks_or_signals_on_real_sockets_with_and_without_the_thread) {
 // Under --soak the batch takes a real minute.
 TEST(trainer_long_batch_beside_the_thread_loses_no_member_and_no_link) {
     trainer_thread users[3] = {{.pause_ms = test_soak ? 60000 : 50}};
-    test_swarm *swarm = swarm_open(SWARM_EPOLL, 3, &(hive_config){.background = true});
+    test_swarm *swarm = swarm_open(SWARM_POLLER, 3, &(hive_config){.background = true});
     train_on_threads(swarm, users, (hive_trainer_config){.steps = 40});
     CHECK(users[0].kept_links);
     CHECK_EQUAL(users[0].peer.loads + users[1].peer.loads + users[2].peer.loads, 2);
@@ -21118,6 +21399,28 @@ TEST(server_memory_holds_no_model_for_each_worker) {
     // What a worker adds is its connection.
     CHECK_COMPARE(few, <, (5 + HIVEI_MOST_UNJUDGED) * model + 4 * HIVEI_MIB);
     CHECK_COMPARE(each, <, 400 * HIVEI_KIB);
+}
+
+TEST(server_overlap_finish_gives_a_lone_upload_no_more_than_its_usual_weight) {
+    for (hive_rule rule = HIVE_RULE_MEAN; rule <= HIVE_RULE_MEDIAN; rule++) {
+        test_server *run = server_open_swarm(SWARM_SIM, 4, 2000);
+        run->marks_rounds = true;
+        server_start(run, (hive_server_config){.overlap = true,
+                                               .compensation = -1,
+                                               .deadline_ms = 10000,
+                                               .guard_ratio = -1,
+                                               .aggregator = {.rule = rule}});
+        server_rounds(run, 3, 4);
+        for (size_t i = 2; i <= 4; i++) {
+            swarm_kill(run->swarm, i);
+            server_close_worker(run, i);
+        }
+        CHECK_EQUAL(server_finish(run).missing, 3);
+        size_t last = server_mark(run, 1, run->peers[1].rounds - 1);
+        double weight = run->peers[0].values[last] - server_first_value(last);
+        CHECK_COMPARE(distance(weight, rule == HIVE_RULE_MEAN ? 0.1 : 0), <, 1e-4);
+        server_close(run);
+    }
 }
 
 // >>worker: workers and servers that come late, die, freeze, or bring bad tensors
@@ -25074,10 +25377,6 @@ TEST(stress_signals_interrupt_no_join_put_round_or_save) {
 }
 
 #ifdef HIVE_IO_URING
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/prctl.h>
-
 typedef struct {
     test_swarm *swarm;
     bool filtered;
@@ -25087,14 +25386,7 @@ typedef struct {
 // Forbids io_uring as a container does, but for this thread alone, and opens two nodes.
 static void *stress_open_in_sandbox(void *argument) {
     stress_sandbox *sandbox = argument;
-    struct sock_filter steps[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-    struct sock_fprog filter = {HIVEI_COUNT(steps), steps};
-    sandbox->filtered = prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L) == 0 &&
-                        prctl(PR_SET_SECCOMP, (long)SECCOMP_MODE_FILTER, &filter) == 0;
+    sandbox->filtered = forbid_system_call(SYS_io_uring_setup, EPERM);
     for (size_t i = 0; i < 2 && sandbox->filtered; i++) {
         hive_config config = swarm_config(sandbox->swarm);
         hive_close(hive_open(&config, &sandbox->forced));
@@ -25487,7 +25779,7 @@ TEST(sockets_of_a_forked_child_keep_no_link_or_port_alive) {
 TEST(sockets_of_a_killed_process_free_their_port_for_its_restart) {
     FOR_REAL_KINDS(kind) {
         hivei_text address = unassigned_address();
-        hive_config config = {.listen = address.text, .backend = (hive_backend)kind};
+        hive_config config = {.listen = address.text, .backend = swarm_backend(kind)};
         for (int i = 0; i < 5; i++) {
             pid_t child = fork();
             if (child == 0) {
@@ -25554,7 +25846,7 @@ static int user_secret_of_another(hivei_io *io, uint8_t secret[32], int *problem
 TEST(user_secret_keeps_other_users_out_unless_the_swarm_is_open) {
     for (int open = 0; open < 2; open++) {
         hive_config config = {.listen = "127.0.0.1:0", .secret = "", .open_swarm = open};
-        test_swarm *swarm = swarm_open(SWARM_EPOLL, 2, &config);
+        test_swarm *swarm = swarm_open(SWARM_POLLER, 2, &config);
         swarm_join(swarm);
         config = swarm_config(swarm);
         hivei_io *io = hivei_backend_open(HIVE_BACKEND_EPOLL, &config.allocator, NULL);
@@ -27137,7 +27429,8 @@ TEST(mixture_with_too_few_answers_fails_and_writes_nothing) {
         test_experts *run = mixture_open_with_absence(absence, config);
         experts_draw(run, 8);
         run->outputs[0] = 7;
-        CHECK_ENDS(run->swarm, experts_await(run, experts_start_forward(run)), HIVE_E_NO_GROUP,
+        CHECK_ENDS(run->swarm, experts_await(run, experts_start_forward(run)),
+                   absence == ABSENT_OF_OTHER_SHAPE ? HIVE_E_LAYOUT : HIVE_E_NO_GROUP,
                    "expert grid.0 on peer");
         CHECK_EQUAL(run->outputs[0], 7);
         experts_close(run);
@@ -27176,7 +27469,7 @@ TEST(mixture_uses_no_reply_of_another_shape_or_that_is_not_finite) {
         hive_op *request = experts_await(run, hive_service_next(impostor, 0));
         hive_bundle reply = {.tensors = tensors + i, .tensor_count = i < HIVEI_COUNT(tensors)};
         CHECK_ENDS(run->swarm, hive_reply(request, &reply), HIVE_OK, "ok");
-        CHECK_ENDS(run->swarm, forward, HIVE_E_NO_GROUP,
+        CHECK_ENDS(run->swarm, forward, i == 0 ? HIVE_E_NO_GROUP : HIVE_E_LAYOUT,
                    i == 0  ? "NaN"
                    : i < 4 ? "should be"
                            : "0 tensors");
@@ -27348,6 +27641,15 @@ TEST(expert_search_finds_the_few_that_a_sparse_grid_has_for_as_long_as_they_are_
     experts_close(run);
 }
 
+TEST(expert_search_passes_over_cells_beyond_its_own_grid) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {2, 2}, .k = 1});
+    run->config.grid[1] = 4;
+    experts_serve(run, 1, 3, 2);
+    run->config.grid[1] = 2;
+    hive_op_free(experts_forward(run, 20));
+    experts_close(run);
+}
+
 // >>expert_queue: batches that are joined, cut and skipped
 
 TEST(expert_queue_joins_what_waits_cuts_what_is_too_large_and_skips_what_was_cancelled) {
@@ -27504,6 +27806,114 @@ TEST(expert_takeover_by_a_host_of_other_forms_is_refused_and_costs_the_holder_no
     experts_train(run, 1);
     CHECK_EQUAL(first->steps, 2);
     CHECK_TEXT(run->warnings.text, "");
+    experts_close(run);
+}
+
+static uint64_t takeover_steps_in_file(const experts_host *host, const char *path) {
+    hive_bundle *file = hive_checkpoint_load(path, NULL);
+    uint64_t steps = hivei_expert_steps_in(host->handle->queue.hosting.experts, file);
+    hive_checkpoint_free(file);
+    return steps;
+}
+
+TEST(expert_takeover_back_goes_on_from_the_file_that_the_other_host_has_saved) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+    checkpoint_temp place = checkpoint_temp_open();
+    CHECK_EQUAL(unlink(place.path), 0);
+    run->checkpoint = place.path;
+    experts_host *first = experts_serve(run, 1, 0, 1);
+    experts_train(run, 3);
+    experts_host *second = experts_serve(run, 2, 0, 1);
+    experts_run(run, 5);
+    experts_train(run, 5);
+    takeover_save(second, HIVE_OK, "ok");
+    experts_stop(run, 2);
+    experts_run(run, 120);
+    CHECK_BYTES(first->weights[0], second->weights[0], sizeof first->weights[0]);
+    experts_train(run, 1);
+    takeover_save(first, HIVE_OK, "ok");
+    CHECK_EQUAL(takeover_steps_in_file(first, place.path), 9);
+
+    // A step ruins it, and a host that starts from the file recovers.
+    experts_train(run, 1);
+    first->weights[0][1] = __builtin_nanf("");
+    takeover_save(first, HIVE_E_NOT_FINITE, "has diverged");
+    experts_serve(run, 2, 0, 1);
+    experts_run(run, 200);
+    CHECK_CONTAINS(run->warnings.text, "has diverged by step 10, so it goes back to step 9");
+    experts_train(run, 2);
+    takeover_save(second, HIVE_OK, "ok");
+    CHECK_EQUAL(takeover_steps_in_file(second, place.path), 11);
+
+    // A batch that fails is no divergence.
+    experts_train(run, 1);
+    second->behaviour = EXPERTS_WRITE_NOTHING;
+    hive_op_free(experts_await(run, experts_start_forward(run)));
+    takeover_save(second, HIVE_OK, "ok");
+    CHECK_EQUAL(takeover_steps_in_file(second, place.path), 12);
+    experts_close(run);
+    checkpoint_temp_close(&place);
+}
+
+TEST(expert_takeover_from_another_start_keeps_the_lesser_state_aside) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+    checkpoint_temp place = checkpoint_temp_open();
+    CHECK_EQUAL(unlink(place.path), 0);
+    run->checkpoint = place.path;
+    experts_host *first = experts_serve(run, 1, 0, 1);
+    experts_train(run, 2);
+    takeover_save(first, HIVE_OK, "ok");
+    experts_stop(run, 1);
+    run->checkpoint = NULL;
+    experts_serve(run, 2, 0, 1);
+    experts_train(run, 3);
+    run->checkpoint = place.path;
+    experts_serve(run, 1, 0, 1);
+    experts_run(run, 5);
+    CHECK_CONTAINS(run->warnings.text, "its own 2 are in model.kept-");
+    char kept[128];
+    snprintf(kept, sizeof kept, "%s%.22s", place.path, strstr(run->warnings.text, ".kept-"));
+    CHECK_EQUAL(takeover_steps_in_file(first, kept), 2);
+    CHECK_EQUAL(unlink(kept), 0);
+    experts_close(run);
+    checkpoint_temp_close(&place);
+}
+
+TEST(expert_takeover_that_an_outage_cuts_off_ends_with_the_trained_state) {
+    for (int seconds = 45; seconds < 1000; seconds *= 4) {
+        test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+        const experts_host *first = experts_serve(run, 1, 0, 1);
+        experts_train(run, 5);
+        run->starts_blank = true;
+        const experts_host *second = experts_serve(run, 2, 0, 1);
+        while (first->handle->queue.hosting.experts->is_serving) {
+            experts_tick(run);
+        }
+        swarm_pause(run->swarm, 1, true);
+        experts_run(run, seconds);
+        swarm_pause(run->swarm, 1, false);
+        experts_run(run, 200);
+        experts_train(run, 1);
+        const experts_host *server = second->steps ? second : first;
+        CHECK_EQUAL(server->handle->queue.hosting.experts->steps, 6);
+        experts_close(run);
+    }
+}
+
+TEST(expert_takeover_is_not_undone_while_the_state_is_on_its_way) {
+    test_experts *run = experts_simulate((hive_mixture_config){.grid = {1}});
+    experts_host *first = experts_serve(run, 1, 0, 1);
+    experts_train(run, 2);
+    const experts_host *second = experts_serve(run, 2, 0, 1);
+    while (!second->handle->queue.hosting.experts->download) {
+        experts_tick(run);
+    }
+    experts_stall(&run->hosts[2]); // so that it can't take the state
+    experts_run(run, 200);
+    CHECK(!first->handle->queue.hosting.experts->is_serving);
+    run->hosts[2].behaviour = EXPERTS_COMPUTE;
+    experts_train(run, 1);
+    CHECK_EQUAL(second->handle->queue.hosting.experts->steps, 3);
     experts_close(run);
 }
 

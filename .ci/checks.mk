@@ -13,7 +13,7 @@ INSIDERS := $(filter-out $(API_USERS),$(SOURCES))
 
 # The quick ones come first, to fail early, and then the slowest, to keep every core busy.
 CHECKS := $(addprefix check-,format shell toc sections asan tidy omissions) $(CHECKS) \
-	$(addprefix check-,warnings compilers include macos bits neon tsan fuzz crypto examples \
+	$(addprefix check-,warnings compilers include macos kqueue windows-builds bits neon tsan fuzz crypto examples \
 	command networks safetensors docs package compat)
 
 .PHONY: check compat $(CHECKS)
@@ -59,7 +59,7 @@ build/check/no_federated: TEST_CC = gcc $(TEST_FLAGS) -DHIVE_NO_FEDERATED -DHIVE
 	-Wno-unused-function
 build/check/asan build/check/tsan: TEST_LIBS = $(URING_LIBS)
 
-$(addprefix build/check/,asan tsan musl i686 neon no_federated): hive_tests.c $(FUZZ_HEADERS)
+$(addprefix build/check/,asan tsan musl i686 neon no_federated kqueue): hive_tests.c $(FUZZ_HEADERS)
 	@mkdir -p $(@D)
 	$(TEST_CC) $(STRICT) $< -o $@ -pthread $(TEST_LIBS)
 
@@ -162,13 +162,13 @@ build/check/miniupnpd:
 	cd $@-package && apt-get -qq download miniupnpd-nftables && dpkg -x ./*.deb .
 	cp $@-package/usr/sbin/miniupnpd $@
 
-# PYTHON needs the packages safetensors, torch and numpy.
+# PYTHON needs the packages safetensors, transformers, torch and numpy.
 check-safetensors: build/check/resave build/hive ## Checkpoints agree with the safetensors package
 	$(PYTHON) fuzz/check_safetensors.py $^
 
-build/check/resave: fuzz/resave.c build/hive.o
+build/check/resave: fuzz/resave.c hive.h
 	@mkdir -p $(@D)
-	$(BUILD_EXAMPLE)
+	$(BUILD) -O0 -DHIVE_NO_AVERAGING -DHIVE_NO_FEDERATED -DHIVEI_SHARD_BYTES=4096
 
 check-docs: $(PROGRAMS) build/raii build/hive_tests build/check/checkpoint \
 		## The docs' code blocks compile, or run

@@ -41,6 +41,52 @@ $(SYSTEMS:%=build/check/hive-%): build/check/hive-%: examples/hive.c $(EXAMPLE_H
 
 check-macos: build/check/hive-aarch64-macos ## The hive command links for macOS, with zig
 
+# -- The BSDs' backend, on a model of kqueue --
+
+build/check/kqueue: TEST_CC = gcc -O0 -U__linux__ -D_GNU_SOURCE -isystem fuzz/kqueue
+build/check/kqueue: fuzz/kqueue/sys/event.h
+
+check-kqueue: build/check/kqueue ## The tests of sockets and threads pass on a model of kqueue
+	$< platform_ io_table_ event_loop_ background real_sockets
+
+# -- Windows, under Wine --
+
+WINDOWS_CC ?= x86_64-w64-mingw32-gcc-posix
+WINDOWS_CXX ?= x86_64-w64-mingw32-g++-posix
+WINDOWS_LIBS := -lws2_32 -lbcrypt -liphlpapi -luserenv
+WINDOWS_PROGRAMS := $(patsubst build/%,build/windows/%.exe,$(filter-out build/libuv,$(PROGRAMS)))
+WINE := WINEPREFIX='$(CURDIR)/build/windows/wine' WINEDEBUG=-all WINEDLLOVERRIDES='mscoree=;mshtml=' \
+	LC_ALL=C.UTF-8
+
+build/windows/hive.o: hive.h
+	@mkdir -p $(@D)
+	$(WINDOWS_CC) $(STRICT) $(CFLAGS) -c -x c $(LIBRARY) -o $@
+
+BUILD_FOR_WINDOWS = $(WINDOWS_CC) $(STRICT) $(CFLAGS) $(WITHOUT_LIBRARY) $< build/windows/hive.o \
+	-o $@ $(WINDOWS_LIBS)
+
+$(WINDOWS_PROGRAMS): build/windows/%.exe: examples/%.c $(EXAMPLE_HEADERS) build/windows/hive.o
+	$(BUILD_FOR_WINDOWS)
+
+build/windows/bits.exe: .ci/bits.c build/windows/hive.o
+	$(BUILD_FOR_WINDOWS)
+
+# The tests' own threads are pthreads, and their stack is as large as on Linux.
+build/windows/hive_tests.exe: hive_tests.c $(FUZZ_HEADERS)
+	@mkdir -p $(@D)
+	$(WINDOWS_CC) $(STRICT) -O1 -static -Wl,--stack,8388608 $< -o $@ -pthread $(WINDOWS_LIBS)
+
+.PHONY: check-windows
+check-windows-builds: $(WINDOWS_PROGRAMS) ## The examples link for Windows, and all else compiles
+	$(WINDOWS_CC) $(STRICT) -fsyntax-only hive_tests.c
+	$(WINDOWS_CXX) -std=c++17 $(STRICT) -fsyntax-only examples/raii.cpp
+
+check-windows: check-windows-builds build/windows/hive_tests.exe build/windows/bits.exe \
+		build/check/bits build/train build/hive \
+		## The tests pass under Wine, and its peers work with Linux's
+	$(WINE) wine build/windows/hive_tests.exe $(TESTS)
+	$(WINE) sh .ci/windows.sh build build/windows
+
 # -- Other CPUs --
 
 build/check/bits-%: .ci/bits.c build/check/%-linux-gnu-gcc_c11_O2.o

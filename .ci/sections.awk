@@ -4,9 +4,10 @@
 # Every import counts as a system call unless it is known to be none.
 
 BEGIN {
-    outside = "^(platform|address|sockets|poller|poller_backend|uring_backend|backend_choice)$"
+    outside = "^(posix|windows|address|socket_basics|posix_sockets|windows_sockets|sockets|" \
+        "poller|uring_backend)$"
     harmless = "^(mem[a-z]+|str[a-z]+|v?snprintf|qsort|bsearch|malloc|free|abs|[hn]to[hn][ls]|" \
-        "getauxval|pthread_(mutex_[a-z]+|cond_[a-z]+|join))$" # the loop owns its lock and thread
+        "getauxval)$"
 }
 
 function complain(line, message) {
@@ -36,7 +37,9 @@ FILENAME == ARGV[1] {
     }
     if (declared && match(code, /[{;]/)) {
         if (substr(code, RSTART, 1) == "{") {
-            defined_in[declared] = current
+            if (!(declared in defined_in)) { # each system has its own of some
+                defined_in[declared] = current
+            }
         }
         declared = ""
     }
@@ -48,6 +51,9 @@ FILENAME == ARGV[1] {
         if (!(word in first_section)) {
             first_section[word] = current
             first_line[word] = FNR
+        }
+        if (word == "_WIN32" && section[current] !~ outside && section[current] != "platform") {
+            complain(FNR, section[current] " knows of Windows")
         }
         if (part == "Experts:" && word ~ /^hivei_/ && word in defined_in &&
             part_of[defined_in[word]] !~ /^(Base|Tensors|Node|Experts):/) {

@@ -4,11 +4,21 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#ifdef _WIN32
+#include <windows.h>
+#define SLEEP_ON(fd, ms) WaitForSingleObject(LongToHandle(fd), (DWORD)(ms))
+#else
+#include <poll.h>
+#define SLEEP_ON(fd, ms) poll(&(struct pollfd){fd, POLLIN, 0}, 1, ms)
+#endif
+
 int main(int argc, char **argv) {
+    signal(SIGINT, _Exit); // a container's first process gets only the signals that it handles
+    signal(SIGTERM, _Exit);
     char *end = NULL;
     float x = argc > 1 ? strtof(argv[1], &end) : 0;
     if (argc < 2 || end == argv[1] || *end) {
@@ -31,7 +41,7 @@ int main(int argc, char **argv) {
     float values[3] = {x, 2 * x, 3 * x};
     hive_op *op = hive_average(averager, &(hive_tensor){.data = values, .count = 3}, 1, 1.0, NULL);
     while (hive_op_status(op) == HIVE_PENDING) { // your own loop, with your own descriptors too
-        poll(&(struct pollfd){.fd = hive_fd(node), .events = POLLIN}, 1, hive_timeout_ms(node));
+        SLEEP_ON(hive_fd(node), hive_timeout_ms(node));
         hive_poll(node, 0);
     }
     bool failed = hive_op_status(op) != HIVE_OK;

@@ -4,8 +4,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
-#include <stdio.h>
-#include <stdlib.h>
+#include "common/system.h"
 
 // Returns only after a failure.
 static void serve(hive_donor *donor, const hive_bundle *state, hive_error *error) {
@@ -19,12 +18,14 @@ static void serve(hive_donor *donor, const hive_bundle *state, hive_error *error
 }
 
 int main(int argc, char **argv) {
+    system_start(argc, argv);
     if (argc != 3) {
         fprintf(stderr, "usage: %s NAME FILE\n", argv[0]);
         return 2;
     }
     hive_error error;
-    hive_config config = {.peers = getenv("HIVE_PEERS"), .secret = getenv("HIVE_SECRET")};
+    hive_config config = {.peers = system_variable("HIVE_PEERS"),
+                          .secret = system_variable("HIVE_SECRET")};
     hive_bundle *state = hive_checkpoint_load(argv[2], &error);
     hive_node *node = state ? hive_open(&config, &error) : NULL;
     hive_donor *donor = node ? hive_donor_open(node, argv[1], &error) : NULL;

@@ -14,7 +14,7 @@
 
 enum {
     COLUMNS = 4,
-    MAX_PATH = 4096,
+    PATH_BYTES = 4112,
     MAX_FAILURES = 10, // in a row
     REPORTS = 10,
     EVALUATED = 2000
@@ -105,7 +105,7 @@ static bool serve(peer *self, hive_expert_host *host, model *experts, float rate
 
 static bool open_and_serve(peer *self, const settings *chosen, model *nets) {
     static const char *const names[] = {"weights", "velocities"};
-    static char paths[COLUMNS][MAX_PATH + 16];
+    static char paths[COLUMNS][PATH_BYTES];
     hive_tensor tensors[COLUMNS][2];
     hive_expert experts[COLUMNS];
     for (int i = 0; i < COLUMNS; i++) {
@@ -332,6 +332,7 @@ static bool run_trainer(peer *base, const settings *chosen) {
 }
 
 int main(int argc, char **argv) {
+    system_start(argc, argv);
     static peer self;
     settings chosen = parse_settings(argv + (argc > 0));
     bool ok = peer_open(&self, &chosen.common) && peer_join(&self, 60) &&

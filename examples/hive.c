@@ -89,8 +89,9 @@ static int run(char **words) {
 }
 
 int main(int argc, char **argv) {
+    system_start(argc, argv);
     // Whole lines, so that those of several processes don't mix.
-    setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
+    system_write_by_lines(stderr);
     if (argc < 2) {
         print_help(stderr);
         return EXIT_USAGE;

@@ -8,6 +8,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <uv.h>
@@ -98,6 +99,8 @@ static bool average_in_loop(hive_node *node, hive_averager *averager, float x) {
 }
 
 int main(int argc, char **argv) {
+    signal(SIGINT, _Exit); // a container's first process gets only the signals that it handles
+    signal(SIGTERM, _Exit);
     char *end = NULL;
     float x = argc > 1 ? strtof(argv[1], &end) : 0;
     if (argc < 2 || end == argv[1] || *end) {

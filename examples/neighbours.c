@@ -309,6 +309,7 @@ static bool federate(federation_peer *self, const settings *chosen) {
 }
 
 int main(int argc, char **argv) {
+    system_start(argc, argv);
     static federation_peer self;
     settings chosen = parse_settings(argv + (argc > 0));
     bool ok = peer_open(&self.base, &chosen.common) && choose_shard(&self, &chosen) &&

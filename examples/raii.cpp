@@ -7,6 +7,7 @@
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 
+#include <csignal>
 #include <cstdlib>
 #include <iostream>
 #include <memory>
@@ -69,6 +70,9 @@ void average(hive_averager &averager, std::vector<float> &values) {
 } // namespace hive
 
 int main(int argc, char **argv) try {
+    std::signal(SIGINT,
+                std::_Exit); // a container's first process gets only the signals that it handles
+    std::signal(SIGTERM, std::_Exit);
     std::istringstream number(argc > 1 ? argv[1] : "");
     float x = 0;
     if (!(number >> x) || !number.eof()) {

@@ -279,7 +279,7 @@ static bool serve(peer *self, const settings *chosen) {
                                  .rate = chosen->server_rate,
                                  .sample = (int)chosen->sample,
                                  .seed = (uint64_t)chosen->common.seed};
-    FILE *json = chosen->json ? fopen(chosen->json, "w") : NULL;
+    FILE *json = chosen->json ? system_open(chosen->json, "wb") : NULL;
     if (chosen->json && !json) {
         return complain("%s: %s", chosen->json, strerror(errno));
     }
@@ -297,6 +297,7 @@ static bool serve(peer *self, const settings *chosen) {
 }
 
 int main(int argc, char **argv) {
+    system_start(argc, argv);
     static peer self;
     settings chosen = parse_settings(argv + (argc > 0));
     bool ok = peer_open(&self, &chosen.common) && (chosen.worker ? work : serve)(&self, &chosen);

@@ -450,6 +450,7 @@ static bool take_part(split_peer *self) {
 }
 
 int main(int argc, char **argv) {
+    system_start(argc, argv);
     static split_peer self;
     self.chosen = parse_settings(argv + (argc > 0));
     bool ok = peer_open(&self.base, &self.chosen.common) && open_halves(&self) && take_part(&self);

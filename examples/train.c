@@ -234,6 +234,7 @@ static bool train(training *run) {
 }
 
 int main(int argc, char **argv) {
+    system_start(argc, argv);
     static training run;
     run.chosen = read_settings(argv + (argc > 0));
     run.self.losses.unit = "step";

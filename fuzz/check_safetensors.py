@@ -45,6 +45,9 @@ TORCH_DTYPES = NUMPY_DTYPES | {
     "bf16": torch.bfloat16,
     "f8_e4m3": torch.float8_e4m3fn,
     "f8_e5m2": torch.float8_e5m2,
+    "f8_e8m0": torch.float8_e8m0fnu,
+    "f8_e4m3fnuz": torch.float8_e4m3fnuz,
+    "f8_e5m2fnuz": torch.float8_e5m2fnuz,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
@@ -122,6 +125,38 @@ def check_numpy_dtypes(setup: Setup) -> None:
         round_trip(setup, setup.folder / "theirs", tensors, metadata, "np")
 
 
+def check_packed_dtypes(setup: Setup) -> None:
+    """Torch has no 6-bit floats, so both files go through the package's own parser."""
+    for dtype, size in (("F4", 6), ("F6_E2M3", 9), ("F6_E3M2", 9)):
+        entry = {"dtype": dtype, "shape": [3, 4], "data_offsets": [0, size]}
+        header = json.dumps({"w": entry}).encode()
+        theirs = len(header).to_bytes(8, "little") + header + os.urandom(size)
+        (setup.folder / "theirs").write_bytes(theirs)
+        expect(resave(setup, setup.folder / "theirs").returncode == 0, f"hive.h refused {dtype}")
+        ours = safetensors.deserialize((setup.folder / "ours").read_bytes())
+        expect(ours == safetensors.deserialize(theirs), f"the package read another {dtype}")
+
+
+def check_shards(setup: Setup) -> None:
+    """RESAVE makes small shards, and `hive average` one. Each replaces those before it."""
+    import transformers  # which takes seconds
+
+    transformers.logging.disable_progress_bar()
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
+    model, folder = transformers.LlamaForCausalLM(config), setup.folder / "sharded"
+    model.save_pretrained(folder, max_shard_size="10KB")
+    index = folder / "model.safetensors.index.json"
+    average = [setup.hive, "average", str(index), "-o", str(index), "--group-size=1"]
+    for command, is_one in (([setup.resave, str(index), str(index)], False), (average, True)):
+        subprocess.run(command, capture_output=True, timeout=TIMEOUT_SECONDS, check=True)
+        shards = set(json.loads(index.read_text())["weight_map"].values())
+        expect((len(shards) == 1) == is_one, f"there are {len(shards)} shards")
+        expect({each.name for each in folder.glob("*.safetensors")} == shards, "old shards stayed")
+        loaded = transformers.LlamaForCausalLM.from_pretrained(folder).state_dict()
+        expect(describe(loaded) == describe(model.state_dict()), "the loader read other tensors")
+
+
 def check_padding(setup: Setup) -> None:
     """Names of each length give each amount of padding. A file may also have no tensor."""
     for length in range(9):
@@ -149,8 +184,6 @@ def check_refusals(setup: Setup) -> None:
     with path.open("wb") as file:
         np.save(file, np.ones(2))
     expect_refusal("NumPy array")
-    safetensors.torch.save_file({"w": torch.ones(2).to(torch.float8_e8m0fnu)}, path)
-    expect_refusal('"F8_E8M0", which hive.h lacks')
 
 
 def random_model(batches: int) -> torch.nn.Module:
@@ -217,6 +250,8 @@ def main() -> None:
             check_torch_dtypes,
             check_numpy_dtypes,
             check_padding,
+            check_packed_dtypes,
+            check_shards,
             check_refusals,
             check_averaged_models,
         ):

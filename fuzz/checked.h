@@ -6,6 +6,8 @@
 #define HIVEI_ASSERT(condition)                                                                    \
     ((condition) ? (void)0 : (fprintf(stderr, "hive.h:%d: %s\n", __LINE__, #condition), abort()))
 
+#define HIVEI_SHARD_BYTES 100
+
 #define HIVE_IMPLEMENTATION
 #include "../hive.h"
 

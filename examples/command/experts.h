@@ -44,7 +44,7 @@ static uint64_t grid_axes_under(const hive_announcement *host, size_t coordinate
 
 // All at once, so that the dead ones cost one wait.
 static void grid_ping_hosts(grid_survey *survey, const hive_announcement *listed, size_t count) {
-    static const uint8_t ping[] = {0x95, 0, 0, 0, 0, 0};
+    static const uint8_t ping[] = {0x96, 0, 0, 0, 0, 0, 0};
     const hive_bundle request = {.metadata = {ping, sizeof ping}};
     int64_t began_ms = clock_ms();
     survey->host_count = count < GRID_MAX_HOSTS ? count : GRID_MAX_HOSTS;

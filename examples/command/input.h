@@ -14,7 +14,7 @@ enum {
 
 // The whole file and then a zero, for the caller to free; or NULL, having said why. "-" is stdin.
 static char *read_file(const char *path, size_t limit, size_t *size) {
-    FILE *file = strcmp(path, "-") == 0 ? stdin : fopen(path, "rb");
+    FILE *file = strcmp(path, "-") == 0 ? stdin : system_open(path, "rb");
     char *data = file ? malloc(limit + 1) : NULL;
     *size = data ? fread(data, 1, limit + 1, file) : 0;
     bool failed = !data || ferror(file);

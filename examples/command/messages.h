@@ -43,7 +43,7 @@ static void close_line(void) {
 }
 
 // Says one line on stderr, and returns `code`.
-__attribute__((format(printf, 2, 3))) static int complain(int code, const char *format, ...) {
+PRINTF_LIKE(2) static int complain(int code, const char *format, ...) {
     char line[1024];
     va_list arguments;
     va_start(arguments, format);

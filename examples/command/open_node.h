@@ -17,7 +17,7 @@ static int open_node(command *given, bool client) {
     const char *const *values = given->values;
     hive_config config = {0};
     config.client = client;
-    config.peers = values[OPTION_PEERS] ? values[OPTION_PEERS] : getenv("HIVE_PEERS");
+    config.peers = values[OPTION_PEERS] ? values[OPTION_PEERS] : system_variable("HIVE_PEERS");
     config.listen = values[OPTION_LISTEN];
     config.announce = values[OPTION_ANNOUNCE];
     config.map_port = values[OPTION_MAP_PORT] != NULL;
@@ -43,7 +43,7 @@ static int open_node(command *given, bool client) {
     if (!code) {
         config.relay_bytes_per_second = (size_t)(megabytes * 1e6);
         config.join_timeout_ms = (int)timeout_ms;
-        config.secret = secret ? secret : getenv("HIVE_SECRET");
+        config.secret = secret ? secret : system_variable("HIVE_SECRET");
         config.allowed_ids = ids;
         hive_error error;
         given->node = hive_open(&config, &error);

@@ -75,7 +75,7 @@ static void print_progress(const command *given, const hive_run_progress *run) {
         return;
     }
     if (given->values[OPTION_WATCH]) {
-        fputs(isatty(STDOUT_FILENO) ? "\x1b[H\x1b[J" : "\n", stdout);
+        fputs(system_is_terminal(stdout) ? "\x1b[H\x1b[J" : "\n", stdout);
     }
     print_progress_table(run);
 }

@@ -8,7 +8,10 @@
 
 // A closed pipe becomes an error of the write that meets it.
 static int catch_signals(void) {
-    if (!catch_stop_signals() || signal(SIGPIPE, SIG_IGN) == SIG_ERR) {
+#ifdef SIGPIPE
+    signal(SIGPIPE, SIG_IGN);
+#endif
+    if (!catch_stop_signals()) {
         return complain(EXIT_FAILURE, "can't catch signals: %s", strerror(errno));
     }
     return 0;
@@ -52,7 +55,7 @@ static void draw_bar(hive_op_bytes bytes, int64_t elapsed_ms) {
     char figures[80];
     snprintf(figures, sizeof figures, "%s of %s%s", amount_of_bytes(done).text,
              amount_of_bytes(total).text, rate);
-    line_is_open = isatty(STDERR_FILENO);
+    line_is_open = system_is_terminal(stderr);
     fprintf(stderr, line_is_open ? "\r[%-*s] %3d%%  %-32s" : "[%-*s] %3d%%  %s\n", BAR_COLUMNS,
             cells, (int)(part * 100), figures);
     fflush(stderr);
@@ -60,7 +63,7 @@ static void draw_bar(hive_op_bytes bytes, int64_t elapsed_ms) {
 
 // As `await`. A signal cancels the op, which still succeeds if it has begun to deliver its result.
 static int await_with_bar(hive_node *node, hive_op *op) {
-    int interval_ms = isatty(STDERR_FILENO) ? BAR_TERMINAL_MS : BAR_LOG_MS;
+    int interval_ms = system_is_terminal(stderr) ? BAR_TERMINAL_MS : BAR_LOG_MS;
     int64_t idle_at = clock_ms(); // the last time at which no byte had moved
     int64_t drawn_at = idle_at;
     while (hive_op_status(op) == HIVE_PENDING && poll_unless_stopped(node, BAR_TERMINAL_MS)) {

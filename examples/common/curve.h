@@ -100,7 +100,7 @@ static inline bool curve_write(const curve *line, const char *path,
     if (!path) {
         return true;
     }
-    FILE *file = fopen(path, "w");
+    FILE *file = system_open(path, "wb");
     if (!file) {
         return complain("%s: %s", path, strerror(errno));
     }

@@ -5,10 +5,11 @@
 
 #include "model.h"
 
+#include "system.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <sys/stat.h>
 
 enum {
     DATA_MAX_FILE_BYTES = 2000 * 1000 * 1000,
@@ -39,19 +40,29 @@ typedef struct {
     char error[DATA_MAX_PATH + 256];
 } data_set;
 
-__attribute__((format(printf, 2, 3))) static inline void data_fail(data_set *data,
-                                                                   const char *format, ...) {
+PRINTF_LIKE(2) static inline void data_fail(data_set *data, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(data->error, sizeof data->error, format, arguments);
     va_end(arguments);
 }
 
+// For a path that the system has just refused.
+static inline const char *data_explain_absence(const char *path) {
+    const char *cause = strerror(errno);
+    char packed[4100];
+    system_file_status status;
+    snprintf(packed, sizeof packed, "%s.gz", path);
+    return system_status(packed, &status) == 0
+               ? "only its .gz is there; unpack that with gunzip --keep"
+               : cause;
+}
+
 // Reads a whole regular file. Returns what went wrong, or NULL.
 static inline const char *data_read(data_file *file, const char *path) {
-    struct stat status;
-    if (stat(path, &status) != 0) {
-        return strerror(errno);
+    system_file_status status;
+    if (system_status(path, &status) != 0) {
+        return data_explain_absence(path);
     }
     if (!S_ISREG(status.st_mode)) {
         return "not a regular file";
@@ -59,7 +70,7 @@ static inline const char *data_read(data_file *file, const char *path) {
     if (status.st_size > DATA_MAX_FILE_BYTES) {
         return "larger than the limit of 2 GB";
     }
-    FILE *stream = fopen(path, "rb");
+    FILE *stream = system_open(path, "rb");
     if (!stream) {
         return strerror(errno);
     }

@@ -3,6 +3,8 @@
 #ifndef EXAMPLES_FLAGS_H
 #define EXAMPLES_FLAGS_H
 
+#include "system.h"
+
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdbool.h>
@@ -31,19 +33,19 @@ typedef struct {
 static const char *flags_program = "";
 
 // Says one line on stderr, after the program's name, with controls escaped. Returns false.
-__attribute__((format(printf, 1, 2))) static inline bool complain(const char *format, ...) {
+PRINTF_LIKE(1) static inline bool complain(const char *format, ...) {
     char line[8192];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
-    flockfile(stderr); // the node's thread says lines too
+    system_hold_stream(stderr, true); // the node's thread says lines too
     fprintf(stderr, "%s: ", flags_program);
     for (const unsigned char *byte = (const unsigned char *)line; *byte; byte++) {
         fprintf(stderr, iscntrl(*byte) ? "\\x%02x" : "%c", *byte);
     }
     fputc('\n', stderr);
-    funlockfile(stderr);
+    system_hold_stream(stderr, false);
     return false;
 }
 

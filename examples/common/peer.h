@@ -39,7 +39,7 @@ typedef struct {
 } peer_settings;
 
 static inline peer_settings peer_defaults(const char *name) {
-    return (peer_settings){.peers = getenv("HIVE_PEERS"),
+    return (peer_settings){.peers = system_variable("HIVE_PEERS"),
                            .name = name,
                            .text = "hive.h",
                            .group_size = 4,
@@ -141,8 +141,8 @@ static inline void peer_log(hive_log_level level, const char *line, void *user) 
 
 // Loads the data, makes the model, opens the node and prints its address; or says why not.
 static inline bool peer_open(peer *self, const peer_settings *chosen) {
-    setvbuf(stdout, NULL, _IOLBF, 0);
-    setvbuf(stderr, NULL, _IOLBF, 0);
+    system_write_by_lines(stdout);
+    system_write_by_lines(stderr);
     if (!peer_load(self, chosen) ||
         !saver_open(&self->checkpoint, chosen->checkpoint, chosen->save_every_s)) {
         return false;
@@ -155,7 +155,7 @@ static inline bool peer_open(peer *self, const peer_settings *chosen) {
                           .announce = chosen->announce,
                           .map_port = chosen->map_port,
                           .peers = chosen->peers,
-                          .secret = getenv("HIVE_SECRET"),
+                          .secret = system_variable("HIVE_SECRET"),
                           .background = true,
                           .log = peer_log};
     hive_error error;

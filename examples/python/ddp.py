@@ -6,6 +6,7 @@ If none can be dialled, that member runs `hive node --assist ddp`.
 
 import argparse
 import hashlib
+import signal
 import sys
 
 import torch
@@ -56,4 +57,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops as on Ctrl-C
     main()

@@ -39,7 +39,6 @@ def run_host(node: hive.Node, flags: argparse.Namespace) -> None:
         optimizer=partial(torch.optim.Adam, lr=flags.rate / 4),
         checkpoints=flags.checkpoint,
     ) as host:
-        signal.signal(signal.SIGTERM, lambda *_: host.stop())
         host.serve(flags.save_every)
 
 
@@ -97,4 +96,5 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops as on Ctrl-C
     main(sys.argv[1:])

@@ -10,6 +10,7 @@ import hashlib
 import math
 import os
 import struct
+import signal
 import sys
 import zlib
 from dataclasses import dataclass
@@ -211,4 +212,5 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops as on Ctrl-C
     main(sys.argv[1:])

@@ -8,6 +8,7 @@ import argparse
 import hashlib
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -234,4 +235,5 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops as on Ctrl-C
     main(sys.argv[1:])

@@ -4,6 +4,7 @@ Give each the address that another has printed. Beyond loopback, they need the s
 """
 
 import argparse
+import signal
 import sys
 from functools import partial
 from typing import Any
@@ -81,4 +82,5 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops as on Ctrl-C
     main(sys.argv[1:])

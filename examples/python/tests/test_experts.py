@@ -9,6 +9,7 @@ import weakref
 from contextlib import contextmanager
 from functools import partial
 
+import safetensors.torch
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -120,6 +121,13 @@ class ExpertsTest(ExpertsCase):
                 (scale * layer(inputs).sum()).backward()
             self.assertEqual(inputs.grad.isfinite().all(), scale == 1)
             assert_same(states(experts), states(make_experts(0, [0])))
+
+    def test_plain_weights_start_an_expert_that_has_an_optimizer(self):
+        folder = self.enterContext(tempfile.TemporaryDirectory())
+        given, experts = make_experts(0, [0]), make_experts(1, [0])
+        safetensors.torch.save_file(given[0].state_dict(), f"{folder}/grid.0.safetensors")
+        with serving(self.swarm(1)[0], experts, optimizer=ADAM, checkpoints=folder):
+            assert_same(states(experts), states(given))
 
     def test_a_pass_is_freed_with_its_graph(self):
         nodes = self.swarm(2)

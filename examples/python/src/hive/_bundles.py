@@ -68,6 +68,8 @@ class Bundle:
             for index in range(self._bundle.tensor_count):
                 tensor = self._bundle.tensors[index]
                 name = tensor.name.decode(errors="surrogateescape")
+                if tensor.dtype not in DTYPE_NAMES:
+                    raise TypeError(f"tensor {name!r} has 6-bit floats, which Python lacks")
                 copy = make(_shape_of(tensor), DTYPE_NAMES[tensor.dtype])
                 ctypes.memmove(Borrowed(copy).array[0].data, tensor.data, copy.nbytes)
                 copies[name if name and name not in copies else index] = copy
@@ -77,5 +79,8 @@ class Bundle:
 def _shape_of(tensor: _c.hive_tensor) -> list[int]:
     """As in a checkpoint, one element with no shape is a scalar."""
     if tensor.dimensions:
-        return list(tensor.shape[: tensor.dimensions])
+        *outer, last = tensor.shape[: tensor.dimensions]
+        if tensor.dtype != _c.Dtype.F4:
+            return [*outer, last]
+        return [tensor.count] if last % 2 else [*outer, last // 2]  # torch counts the pairs
     return [] if tensor.count == 1 else [tensor.count]

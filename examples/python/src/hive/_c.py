@@ -66,6 +66,12 @@ class Dtype(IntEnum):
     F8_E4M3 = 13
     F8_E5M2 = 14
     C64 = 15
+    F8_E8M0 = 16
+    F8_E4M3FNUZ = 17
+    F8_E5M2FNUZ = 18
+    F4 = 19
+    F6_E2M3 = 20
+    F6_E3M2 = 21
 
 
 class Codec(IntEnum):

@@ -35,6 +35,10 @@ _DTYPES = {
     "float8_e4m3fn": Dtype.F8_E4M3,
     "float8_e5m2": Dtype.F8_E5M2,
     "complex64": Dtype.C64,
+    "float8_e8m0fnu": Dtype.F8_E8M0,
+    "float8_e4m3fnuz": Dtype.F8_E4M3FNUZ,
+    "float8_e5m2fnuz": Dtype.F8_E5M2FNUZ,
+    "float4_e2m1fn_x2": Dtype.F4,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
@@ -206,6 +210,8 @@ class Borrowed:
         described.dtype = _DTYPES[dtype]
         described.count = math.prod(tensor.shape)
         described.shape = (ctypes.c_int64 * tensor.ndim)(*tensor.shape)
+        if described.dtype == Dtype.F4 and tensor.ndim:  # of which torch counts the pairs
+            described.shape[tensor.ndim - 1] *= 2
         described.dimensions = tensor.ndim
         if out is not None:
             if _dtype_name(out) != dtype:

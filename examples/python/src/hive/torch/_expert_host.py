@@ -10,7 +10,7 @@ from typing import TypedDict, TypeVar, Unpack
 import torch
 
 from .. import _c
-from .._c import Status, lib
+from .._c import Error, Status, lib
 from .._handles import Handle
 from .._node import Node, Op
 from .._tensors import Borrowed
@@ -35,7 +35,7 @@ class _Expert:
         self._part = Part(module, optimizer(module.parameters()), None) if optimizer else None
         self.model = self._part.model if self._part else model_of(module)
         lists = self._part.lists if self._part else lists_of(self.model)
-        self.state: Named = lists["model"] | lists["buffers"] | lists["frozen"]
+        self.state: Named = lists["frozen"] | lists["buffers"] | lists["model"]
         self._like = next(module.parameters(), torch.empty(0))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -95,8 +95,8 @@ class ExpertHost(Handle):
         if checkpoints:
             os.makedirs(checkpoints, exist_ok=True)
         states = dict(enumerate(Borrowed(each.state) for each in self._experts))
-        names = [".".join([name.strip(), *map(str, cell), "safetensors"]) for cell in cells]
-        paths = [os.path.join(checkpoints, each) if checkpoints else None for each in names]
+        self._names = [".".join([name.strip(), *map(str, cell)]) for cell in cells]
+        paths = [os.path.join(checkpoints, f"{n}.safetensors") if checkpoints else None for n in self._names]
         described = list(map(_describe, cells, states.values(), paths))
         config = _c.fill(
             _c.hive_expert_host_config(experts=(_c.hive_expert * len(cells))(*described)),
@@ -119,7 +119,10 @@ class ExpertHost(Handle):
         try:
             while not self._is_stopping.is_set():
                 self._serve_until(time.monotonic() + save_every_seconds)
-                self.save()
+                try:
+                    self.save()
+                except Error as error:
+                    logging.getLogger("hive").warning("%s", error)
         finally:
             self._is_stopping.clear()
             self.save()
@@ -142,6 +145,8 @@ class ExpertHost(Handle):
         while True:
             with self._use() as host:
                 op = Op(self._node, lib.hive_expert_host_next(host), _read_batch)
+                if is_over():  # it has only answered the last batch
+                    lib.hive_op_cancel(op._pointer)
             with op:
                 while not op.done and not is_over():
                     self._node._sleep()
@@ -151,8 +156,6 @@ class ExpertHost(Handle):
                         return
                 with HeldSignals():
                     self._compute(op.wait())
-            if is_over():
-                return
 
     def _compute(self, batch: _c.hive_expert_batch) -> None:
         """A batch that fails is absent for its callers, and the host goes on."""
@@ -170,4 +173,4 @@ class ExpertHost(Handle):
                 raise ValueError(f"it gives {tuple(found.shape)}, and not {tuple(results.shape)}")
             results.copy_(found)
         except Exception:
-            logging.getLogger("hive").exception("an expert has failed a batch")
+            logging.getLogger("hive").exception("expert %s has failed a batch", self._names[batch.expert])

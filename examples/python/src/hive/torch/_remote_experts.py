@@ -103,7 +103,7 @@ class RemoteExperts(torch.nn.Module):  # type: ignore[misc]
         self,
         node: Node,
         name: str,
-        grid: Sequence[int],
+        grid: int | Sequence[int],
         *,
         input_width: int,
         output_width: int | None = None,
@@ -112,6 +112,7 @@ class RemoteExperts(torch.nn.Module):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         _c.check_options(options, MixtureOptions)
+        grid = [grid] if isinstance(grid, int) else grid
         if not 1 <= len(grid) <= _c.MAX_GRID_AXES or not all(0 < each <= 1024 for each in grid):
             raise ValueError(f"a grid has 1 to 4 sizes from 1 to 1024, unlike {grid}")
         if k < 1:
