@@ -136,8 +136,8 @@
 //
 // A node listens on loopback unless `listen` or one of `peers` is elsewhere. Then it needs a
 // `secret`, or `open_swarm`. With neither, it admits only programs of the same user, by a key that
-// it keeps for them in /tmp/hive-UID.secret. If it can't, it warns, and admits only its own
-// process.
+// it keeps for them in /tmp/hive-UID.secret, or on Windows in the profile's .hive.secret. If it
+// can't, it warns, and admits only its own process.
 //
 // NETWORKS
 //
@@ -154,7 +154,8 @@
 //      `hive node --assist RUN`) is one for the whole swarm, and any member of a run for its
 //      partners. A plain node relays nothing.
 //   4. Through that tunnel both punch holes in their NATs, and whatever is under way moves to the
-//      direct link. Against a NAT that takes a new port for each peer, the tunnel stays.
+//      direct link. Against a NAT that takes a new port for each peer, the tunnel stays. Windows
+//      punches none, since it could share its port only with every program: use `map_port`.
 //
 // A tunnel is a link of its own, encrypted from end to end even under `plaintext`, and each end
 // proves its key to the other. All tunnels take turns at the relay's `relay_bytes_per_second`, so
@@ -297,7 +298,7 @@
 // A bundle is saved as a safetensors file, which PyTorch opens, and PyTorch's files load here. To
 // resume, fill your own tensors from the file by name:
 //
-//     hive_bundle *saved = hive_checkpoint_load("model.safetensors", &error);
+//     hive_bundle *saved = hive_checkpoint_load("model.safetensors", &error); // or an .index.json
 //     hive_status status = saved ? hive_bundle_read(saved, tensors, count, &error) : error.status;
 //     hive_checkpoint_free(saved);
 //
@@ -676,6 +677,10 @@
 // leaves only Base, Crypto and Tensors, with no files. HIVE_NO_AVERAGING drops Averaging and
 // Training. HIVE_NO_TRAINING, HIVE_NO_FEDERATED and HIVE_NO_EXPERTS each drop one part. Nodes of
 // any such builds work together.
+//
+// On 64-bit Windows, build with mingw-w64, and link -lws2_32 -lbcrypt -liphlpapi -luserenv. Include
+// the implementation before windows.h. Paths are UTF-8, and hive_fd is an event. MSVC is untried,
+// and the header uses the vectors, attributes and builtins of gcc and clang.
 //
 // The CPU must be little-endian. x86-64 and aarch64 have vector code; others run portable C. On a
 // 32-bit glibc, files over 2 GiB need -D_FILE_OFFSET_BITS=64.
@@ -2684,7 +2689,23 @@ HIVE_API size_t hive_stats(const hive_node *node, hive_stat *stats, size_t capac
 #else
 #define HIVEI_PRINTF(position) __attribute__((format(printf, (position), (position) + 1)))
 #endif
+
+// On Windows gcc spills wide vectors as if the stack were aligned for them, which it is not.
+#if defined(__SEH__) && !defined(__clang__)
+#define HIVEI_UNALIGNED(from, to) ".macro " from " operands:vararg\n" to " \\operands\n.endm\n"
+__asm__(".ifndef .Lhivei_unaligned\n.set .Lhivei_unaligned, 1\n" HIVEI_UNALIGNED("vmovaps",
+                                                                                 "vmovups")
+            HIVEI_UNALIGNED("vmovapd", "vmovupd") HIVEI_UNALIGNED("vmovdqa", "vmovdqu")
+                HIVEI_UNALIGNED("vmovdqa32", "vmovdqu32")
+                    HIVEI_UNALIGNED("vmovdqa64", "vmovdqu64") ".endif");
+#endif
+
+// For the same reason, it fails to compile some of them with no optimizer.
+#if defined(__SEH__) && !defined(__clang__) && !defined(__OPTIMIZE__)
+#define HIVEI_TARGET(features) __attribute__((target(features), optimize("O1")))
+#else
 #define HIVEI_TARGET(features) __attribute__((target(features)))
+#endif
 
 // States an invariant, which neither a peer nor the user can break. Tests and fuzzing define it.
 #ifndef HIVEI_ASSERT
@@ -11494,16 +11515,6 @@ static void hivei_monitor_wake_all(hivei_monitor *monitor) {
 #include <bcrypt.h>
 #include <userenv.h>
 
-// There gcc spills wide vectors as if the stack were aligned for them, which it is not.
-#if defined(HIVEI_X86) && !defined(__clang__)
-#define HIVEI_UNALIGNED(from, to) ".macro " from " operands:vararg\n" to " \\operands\n.endm\n"
-__asm__(".ifndef .Lhivei_unaligned\n.set .Lhivei_unaligned, 1\n" HIVEI_UNALIGNED("vmovaps",
-                                                                                 "vmovups")
-            HIVEI_UNALIGNED("vmovapd", "vmovupd") HIVEI_UNALIGNED("vmovdqa", "vmovdqu")
-                HIVEI_UNALIGNED("vmovdqa32", "vmovdqu32")
-                    HIVEI_UNALIGNED("vmovdqa64", "vmovdqu64") ".endif");
-#endif
-
 enum {
     HIVEI_OTHER_ERRORS = 1000, // a code with no errno is this plus itself
     HIVEI_MOVE_ATTEMPTS = 20
@@ -13150,6 +13161,7 @@ static int hivei_socket_flag(SOCKET socket) {
     u_long on = 1;
     if (socket != INVALID_SOCKET) {
         ioctlsocket(socket, (long)FIONBIO, &on);
+        SetHandleInformation(hivei_windows_handle((int)socket), HANDLE_FLAG_INHERIT, 0);
     }
     return (int)socket;
 }
@@ -13203,7 +13215,7 @@ static void hivei_socket_prepare(hivei_socket_call *call, const hivei_request *r
 }
 
 static long hivei_socket_accept(int listener, hivei_socket_call *call, int flags) {
-    (void)flags; // which it inherits
+    (void)flags;
     return hivei_socket_flag(accept((SOCKET)listener, &call->peer.any, &call->peer_size));
 }
 

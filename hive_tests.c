@@ -272,6 +272,7 @@ static void test_run_if_spawned(void) {
     const char *number = getenv(TEST_VARIABLE);
     if (number) {
         setvbuf(stdout, NULL, _IONBF, 0);
+        _fmode = _O_BINARY;
         SetErrorMode(SEM_NOGPFAULTERRORBOX);
         test_cases[strtol(number, NULL, 10)].run();
         exit(EXIT_SUCCESS);
@@ -4220,19 +4221,29 @@ TEST(safetensors_reads_up_to_its_limits) {
 
 // >>platform: files, signals and randomness
 
+static void check_private(const char *path) {
+    int descriptor = -1;
+    uint64_t size = 0;
+    CHECK_EQUAL(hivei_file_open_private(path, &descriptor, &size), 0);
+    hivei_file_close(descriptor);
+#ifndef _WIN32
+    struct stat status;
+    CHECK_EQUAL(stat(path, &status), 0);
+    CHECK_EQUAL(status.st_mode & 0777, 0600);
+#endif
+}
+
 TEST(platform_files_are_private_whole_and_never_replaced) {
     char folder[] = "/tmp/hive_tests.XXXXXX";
     char path[64];
     char text[8];
     size_t size = 0;
-    struct stat status;
     CHECK(mkdtemp(folder));
     snprintf(path, sizeof path, "%s/file", folder);
     CHECK_EQUAL(hivei_file_read(path, text, sizeof text, &size), ENOENT);
     CHECK_EQUAL(hivei_file_create(path, "first", 5), 0);
     CHECK_EQUAL(hivei_file_create(path, "second", 6), EEXIST);
-    CHECK_EQUAL(stat(path, &status), 0);
-    CHECK_EQUAL(status.st_mode & 0777, 0600);
+    check_private(path);
     CHECK_EQUAL(hivei_file_read(path, text, 4, &size), EFBIG);
     CHECK_EQUAL(hivei_file_read(path, text, 5, &size), 0);
     CHECK_EQUAL(size, 5);
@@ -4268,6 +4279,7 @@ TEST(platform_random_fills_to_the_end) {
     CHECK_COMPARE(words[1023], !=, 0);
 }
 
+#ifndef _WIN32
 static void *platform_read_mask(void *mask) {
     pthread_sigmask(SIG_SETMASK, NULL, mask);
     return NULL;
@@ -4285,8 +4297,10 @@ TEST(platform_background_thread_alone_blocks_signals) {
 }
 
 static int platform_pipe[2];
+#endif // _WIN32
 static volatile sig_atomic_t platform_interruptions;
 
+#ifndef _WIN32
 // Each signal interrupts the read, and every second one gives it a byte.
 static void platform_feed(int signal_number) {
     (void)signal_number;
@@ -4312,6 +4326,7 @@ TEST(platform_reads_on_after_signals) {
     CHECK_EQUAL(failure, 0);
     CHECK_TEXT(text, "xxxx");
 }
+#endif // _WIN32
 
 // >>address: text, classes and the wire
 
@@ -4832,12 +4847,16 @@ TEST(io_table_sockets_have_their_options) {
             int no_delay = 0;
             int keepalive = 0;
             socklen_t size = sizeof(int);
-            getsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &no_delay, &size);
-            getsockopt(descriptor, SOL_SOCKET, SO_KEEPALIVE, &keepalive, &size);
+            getsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, (char *)&no_delay, &size);
+            getsockopt(descriptor, SOL_SOCKET, SO_KEEPALIVE, (char *)&keepalive, &size);
             CHECK(no_delay);
             CHECK(keepalive);
             CHECK(fcntl(descriptor, F_GETFD) & FD_CLOEXEC);
         }
+        int buffer = 0;
+        socklen_t size = sizeof buffer;
+        getsockopt(pair.far.datagrams->descriptor, SOL_SOCKET, SO_RCVBUF, (char *)&buffer, &size);
+        CHECK_COMPARE(buffer, >=, 256 << 10); // more than any system gives unasked
         CHECK(fcntl(pair.far.datagrams->descriptor, F_GETFD) & FD_CLOEXEC);
         CHECK(fcntl(pair.far.io->descriptor, F_GETFD) & FD_CLOEXEC);
         backend_pair_close(&pair);
@@ -4870,10 +4889,10 @@ TEST(io_table_request_outlives_the_background_thread_that_started_it) {
         backend_pair pair = backend_pair_in(swarm_open(kind, 0, NULL));
         hivei_request receive;
         char byte = 0;
-        pthread_t thread;
+        hivei_thread thread;
         backend_start(pair.far.io, &receive, HIVEI_RECEIVE, pair.stream.far, &byte, 1);
         CHECK_EQUAL(hivei_thread_start(&thread, backend_flush_and_exit, pair.far.io), 0);
-        pthread_join(thread, NULL);
+        hivei_thread_join(thread);
         CHECK_EQUAL(backend_do(pair.near.io, HIVEI_SEND, pair.stream.near, "a", 1), 1);
         CHECK_EQUAL(backend_finish(pair.far.io, &receive), 1);
         CHECK_EQUAL(byte, 'a');
@@ -4888,11 +4907,11 @@ TEST(io_table_port_of_a_background_thread_that_exited_is_free_after_close) {
         for (int i = 0; i < 20; i++) {
             hivei_request requests[2];
             char byte = 0;
-            pthread_t thread;
+            hivei_thread thread;
             backend_start(side.io, &requests[0], HIVEI_ACCEPT, side.listener, NULL, 0);
             backend_start(side.io, &requests[1], HIVEI_RECEIVE_FROM, side.datagrams, &byte, 1);
             CHECK_EQUAL(hivei_thread_start(&thread, backend_flush_and_exit, side.io), 0);
-            pthread_join(thread, NULL);
+            hivei_thread_join(thread);
             side.io->cancel(side.io, &requests[0]);
             side.io->cancel(side.io, &requests[1]);
             backend_close(&side);
@@ -5776,11 +5795,9 @@ TEST(identity_file_saves_as_openssl_does_and_never_overwrites) {
 
     char text[200] = "";
     size_t size = 0;
-    struct stat facts;
     CHECK_EQUAL(hivei_file_read(temp.path, text, sizeof text - 1, &size), 0);
     CHECK_TEXT(text, IDENTITY_KEY(IDENTITY_BASE64));
-    CHECK_EQUAL(stat(temp.path, &facts), 0);
-    CHECK_EQUAL(facts.st_mode & 0777, 0600);
+    check_private(temp.path);
     identity_temp_close(&temp);
     CHECK_EQUAL(hivei_identity_load_or_create(&other, temp.path, &error), HIVE_E_SYSTEM);
     CHECK_CONTAINS(error.message, "can't create");
@@ -5856,11 +5873,13 @@ static bool checkpoint_holds_sample(const char *path) {
            hivei_bytes_equal(hivei_bytes(file, size), safetensors_kept_bytes());
 }
 
+#ifndef _WIN32
 static unsigned checkpoint_mode(const char *path) {
     struct stat status;
     CHECK_EQUAL(lstat(path, &status), 0);
     return status.st_mode;
 }
+#endif // _WIN32
 
 // A megabyte.
 static const hive_bundle *checkpoint_larger(void) {
@@ -5870,6 +5889,7 @@ static const hive_bundle *checkpoint_larger(void) {
     return &bundle;
 }
 
+#ifndef _WIN32
 TEST(checkpoint_file_replaces_a_file_and_keeps_its_mode) {
     mode_t mask = umask(027);
     checkpoint_temp temp = checkpoint_temp_open();
@@ -5995,6 +6015,7 @@ TEST(checkpoint_file_stays_whole_and_alone_when_there_is_no_room) {
     }
     checkpoint_temp_close(&temp);
 }
+#endif // _WIN32
 
 TEST(checkpoint_file_makes_no_second_copy) {
     checkpoint_temp temp = checkpoint_temp_open();
@@ -6036,6 +6057,7 @@ TEST(checkpoint_file_survives_each_failed_allocation) {
     checkpoint_temp_close(&temp);
 }
 
+#ifndef _WIN32
 // A sparse file stands for a large one, and only its last tensor is read.
 TEST(checkpoint_file_has_offsets_beyond_4_gib) {
     if (sizeof(size_t) < 8) {
@@ -6062,6 +6084,7 @@ TEST(checkpoint_file_has_offsets_beyond_4_gib) {
     hivei_buffer_free(&sim_allocator, &head);
     checkpoint_temp_close(&temp);
 }
+#endif // _WIN32
 
 #if __has_include(<linux/seccomp.h>) && defined(__linux__)
 #include <linux/filter.h>
@@ -7808,6 +7831,7 @@ TEST(link_gives_up_on_a_silent_handshake) {
     swarm_close(swarm);
 }
 
+#ifndef _WIN32
 static int link_connect_unproved(const hive_node *node) {
     hivei_endpoint endpoint;
     socklen_t size = hivei_endpoint_make(&endpoint, &node->address, false);
@@ -7860,6 +7884,7 @@ TEST(link_lets_a_peer_through_a_thousand_unproved_links) {
         }
     }
 }
+#endif // _WIN32
 
 // >>channel: messages and chunks under credit, opened and closed at any moment
 
@@ -9063,6 +9088,7 @@ TEST(dht_lookup_finds_the_newest_in_a_lossy_swarm_and_after_deaths) {
     }
 }
 
+#ifndef _WIN32
 TEST(dht_lookup_loses_nothing_on_real_sockets) {
     size_t size = test_soak ? 1024 : 24;
     size_t keys = 16 * size;
@@ -9106,6 +9132,7 @@ TEST(dht_lookup_loses_nothing_on_real_sockets) {
     }
     swarm_close(swarm);
 }
+#endif // _WIN32
 
 // >>dht_bulk_jobs: bulk ops, cancelling, and running out of memory
 
@@ -13867,6 +13894,7 @@ TEST(round_plan_keeps_the_fastest_and_of_equals_the_first) {
     }
 }
 
+#ifndef _WIN32
 static size_t count_descriptors(void) {
     size_t count = 0;
     for (int descriptor = 0; descriptor < 1024; descriptor++) {
@@ -13898,9 +13926,11 @@ TEST(round_leaks_nothing_over_a_thousand_aborts) {
         averaging_close(run);
     }
 }
+#endif // _WIN32
 
 // -- Real processes --
 
+#ifndef _WIN32
 // Averages until a round has had to go again, and checks it. The first process tells its address.
 // The last kills itself in mid-round. Each writes the time of its end to `pipe_end`.
 static int process_run(size_t index, const char *peers, int pipe_end) {
@@ -13966,6 +13996,7 @@ TEST(round_survives_a_sigkill_among_real_processes) {
     close(pipe_ends[0]);
     close(pipe_ends[1]);
 }
+#endif // _WIN32
 
 // >>matchmaking: who ends up in a group with whom, and how soon
 
@@ -16801,6 +16832,7 @@ TEST(run_checkpoint_save_beside_a_file_replaces_no_later_one_there) {
     save_fixture_close(&fixture);
 }
 
+#ifndef _WIN32
 // The temporary file takes the last descriptor.
 TEST(run_checkpoint_save_replaces_no_file_that_it_cannot_look_at) {
     save_fixture fixture;
@@ -16825,6 +16857,7 @@ TEST(run_checkpoint_save_replaces_no_file_that_it_cannot_look_at) {
     expect_saved_steps(&fixture, 10, 0);
     save_fixture_close(&fixture);
 }
+#endif // _WIN32
 
 TEST(run_checkpoint_save_replaces_its_own_last_file_after_any_churn) {
     save_fixture fixture;
@@ -16859,6 +16892,7 @@ TEST(run_checkpoint_under_another_name_begins_an_origin_with_the_step_and_no_wor
     save_fixture_close(&fixture);
 }
 
+#ifndef _WIN32
 // A change may leave the file as good as it was, or make plain weights of it. It never gives the
 // run's origin with another weight or history.
 TEST(run_checkpoint_with_any_byte_changed_is_not_taken_for_the_run) {
@@ -16909,6 +16943,7 @@ TEST(run_checkpoint_save_removes_the_temporary_files_of_dead_writers_and_no_othe
     }
     checkpoint_temp_close(&temp);
 }
+#endif // _WIN32
 
 // >>train_progress: records under a run, and their totals
 
@@ -25166,6 +25201,8 @@ static int node_count_descriptors(void) {
 }
 
 static void node_fail_each_allocation(swarm_kind kind, bool background) {
+    // The system may keep some of its own from the first time on.
+    swarm_close(swarm_open(kind, 1, &(hive_config){.background = background}));
     int descriptors = node_count_descriptors();
     hive_id allowed = {{1}};
     hive_config config = {.background = background, .allowed_ids = &allowed, .allowed_id_count = 1};
@@ -25205,6 +25242,7 @@ TEST(node_refuses_to_listen_where_no_seed_can_be_reached) {
 
 // >>stress: whole nodes with no descriptors or disk, under signals, and under floods
 
+#ifndef _WIN32
 // Lets the process open `spare` more descriptors at most. Returns the limit to restore, which must
 // come before any check.
 static struct rlimit descriptors_limit(int spare) {
@@ -25521,6 +25559,7 @@ TEST(stress_flood_of_connections_and_junk_stops_no_round_and_takes_bounded_memor
         }
     }
 }
+#endif // _WIN32
 
 #ifndef HIVE_NO_FEDERATED
 
@@ -25748,6 +25787,7 @@ static hivei_text homes_outside(const sim_host *host) {
 
 // >>sockets: forks, descriptors, families and source addresses, on the real kernel
 
+#ifndef _WIN32
 TEST(sockets_of_a_forked_child_keep_no_link_or_port_alive) {
     FOR_REAL_KINDS(kind) {
         hivei_text address = unassigned_address();
@@ -25796,6 +25836,7 @@ TEST(sockets_of_a_killed_process_free_their_port_for_its_restart) {
         }
     }
 }
+#endif // _WIN32
 
 TEST(sockets_on_a_wildcard_take_both_families_and_answer_from_where_they_were_dialled) {
     hive_node *has_ipv6 = hive_open(&(hive_config){.listen = "[::1]:0"}, NULL);
@@ -25849,7 +25890,7 @@ TEST(user_secret_keeps_other_users_out_unless_the_swarm_is_open) {
         test_swarm *swarm = swarm_open(SWARM_POLLER, 2, &config);
         swarm_join(swarm);
         config = swarm_config(swarm);
-        hivei_io *io = hivei_backend_open(HIVE_BACKEND_EPOLL, &config.allocator, NULL);
+        hivei_io *io = hivei_backend_open(HIVEI_POLLER_BACKEND, &config.allocator, NULL);
         io->user_secret = user_secret_of_another;
         config.join_timeout_ms = 300;
         hive_node *other = hivei_node_open(&config, io, NULL);
@@ -25864,6 +25905,7 @@ TEST(user_secret_keeps_other_users_out_unless_the_swarm_is_open) {
     }
 }
 
+#ifndef _WIN32
 TEST(user_secret_is_made_once_and_refused_if_others_could_know_it) {
     char folder[] = "/tmp/hive-secret-XXXXXX";
     CHECK(mkdtemp(folder));
@@ -25889,6 +25931,7 @@ TEST(user_secret_is_made_once_and_refused_if_others_could_know_it) {
     CHECK_EQUAL(hivei_file_load_secret(path, again), EPERM);
     CHECK_EQUAL(unlink(path) | unlink(link_path) | rmdir(folder), 0);
 }
+#endif // _WIN32
 
 TEST(user_secret_that_cannot_be_kept_leaves_a_process_its_own) {
     uint8_t secrets[3][32] = {{0}};
@@ -25988,6 +26031,7 @@ TEST(host_names_in_announce_are_taken_up_once_they_resolve) {
     swarm_close(swarm);
 }
 
+#ifndef _WIN32
 static _Atomic int names_lookups;
 static int names_gate[2];
 
@@ -26006,7 +26050,7 @@ static int names_resolve_slowly(hivei_io *io, const char *name, hivei_address *a
 TEST(host_names_are_looked_up_in_the_background_and_hold_up_neither_a_poll_nor_the_close) {
     CHECK_EQUAL(pipe(names_gate), 0);
     hive_config config = {.listen = "127.0.0.1:0", .peers = "slow:4000"};
-    hivei_io *io = hivei_backend_open(HIVE_BACKEND_EPOLL, &config.allocator, NULL);
+    hivei_io *io = hivei_backend_open(HIVEI_POLLER_BACKEND, &config.allocator, NULL);
     io->resolve = names_resolve_slowly;
     hive_node *node = hivei_node_open(&config, io, NULL);
     while (names_lookups < 2) {
@@ -26019,6 +26063,7 @@ TEST(host_names_are_looked_up_in_the_background_and_hold_up_neither_a_poll_nor_t
         sched_yield();
     }
 }
+#endif // _WIN32
 
 // >>own_addresses: cloud machines, several interfaces, and ports that open later
 

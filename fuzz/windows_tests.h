@@ -22,6 +22,21 @@ static char *mkdtemp(char *template) {
     return _mkdir(template) == 0 ? template : NULL;
 }
 
+enum {
+    F_GETFD = 1,
+    FD_CLOEXEC = 1
+};
+
+// Of a handle, such as a socket or an event.
+static int fcntl(int descriptor, int command) {
+    (void)command;
+    DWORD flags = 0;
+    if (!GetHandleInformation(LongToHandle(descriptor), &flags)) {
+        return -1;
+    }
+    return flags & HANDLE_FLAG_INHERIT ? 0 : FD_CLOEXEC;
+}
+
 // -- Patterns with wildcards in their last part --
 
 typedef struct {

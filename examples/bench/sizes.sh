@@ -29,6 +29,7 @@ while read -r target parts; do
     }'
 done <<END
 100
+100 EXPERTS
 100 FEDERATED
 100 TRAINING
 100 AVERAGING

@@ -9,8 +9,8 @@ import gzip
 import hashlib
 import math
 import os
-import struct
 import signal
+import struct
 import sys
 import zlib
 from dataclasses import dataclass

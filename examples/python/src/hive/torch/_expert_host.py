@@ -96,7 +96,10 @@ class ExpertHost(Handle):
             os.makedirs(checkpoints, exist_ok=True)
         states = dict(enumerate(Borrowed(each.state) for each in self._experts))
         self._names = [".".join([name.strip(), *map(str, cell)]) for cell in cells]
-        paths = [os.path.join(checkpoints, f"{n}.safetensors") if checkpoints else None for n in self._names]
+        paths = [
+            os.path.join(checkpoints, f"{n}.safetensors") if checkpoints else None
+            for n in self._names
+        ]
         described = list(map(_describe, cells, states.values(), paths))
         config = _c.fill(
             _c.hive_expert_host_config(experts=(_c.hive_expert * len(cells))(*described)),
@@ -173,4 +176,6 @@ class ExpertHost(Handle):
                 raise ValueError(f"it gives {tuple(found.shape)}, and not {tuple(results.shape)}")
             results.copy_(found)
         except Exception:
-            logging.getLogger("hive").exception("expert %s has failed a batch", self._names[batch.expert])
+            logging.getLogger("hive").exception(
+                "expert %s has failed a batch", self._names[batch.expert]
+            )
