@@ -6704,10 +6704,11 @@ static bool hivei_aead_open(const hivei_aead *aead, uint64_t nonce, hive_bytes a
 
 // =================================================================================================
 // PART Tensors: kernels, codecs, layouts, aggregates and the safetensors format
-// Open structs: hivei_aggregation hivei_collective hivei_guard hivei_guard_entry
+// Open structs: hivei_aggregation hivei_block hivei_collective hivei_guard hivei_guard_entry
 //   hivei_guard_references hivei_layout hivei_matrix_form hivei_owned_bundle hivei_piece hivei_pool
-//   hivei_portion hivei_range hivei_recent_sizes hivei_safetensors_source hivei_sketch
-//   hivei_tensor hivei_update_size
+//   hivei_portion hivei_range hivei_recent_sizes hivei_row hivei_safetensors_header
+//   hivei_safetensors_pair hivei_safetensors_source hivei_sketch hivei_tensor hivei_trimmer
+//   hivei_update_size
 // =================================================================================================
 
 // >>simd_kernels: checks, converts and sums arrays of numbers, with the same bits on every CPU
@@ -8862,6 +8863,7 @@ static void hivei_aggregation_write(hivei_aggregation *job, hive_tensors into,
     bool is_constant = job->tensor >= job->result.count - job->buffer_count &&
                        hivei_inputs_are_equal(inputs, job->count, size);
     if (job->count == 1 || is_constant || !hivei_dtype_is_float(dtype)) {
+        // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): there is at least one model
         memmove(out, inputs[hivei_aggregation_heaviest(job)], size);
     } else if (hivei_rule_trims(job->aggregator.rule)) {
         hivei_trimmer trimmer = {job->simd, job->rows, job->count,
@@ -42528,6 +42530,7 @@ static hivei_matrix_form hivei_matrix_form_for(const hive_tensor *parameter,
 // The same tensor, with no data if it is the trainer's own.
 static hive_tensor hivei_config_tensor(const hive_trainer_config *config, hivei_use use,
                                        size_t index) {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a use with no list has no index
     hive_tensor tensor = hivei_config_list(config, use).tensors[index];
     if (use == HIVEI_USE_FACTOR) {
         hivei_matrix_form form =
@@ -43439,7 +43442,7 @@ static void hivei_train_buffers_outer_step(const hivei_train_buffers *buffers, s
     double rate = config->outer_rate;
     double kept = config->outer_momentum;
     if (buffers->rises && buffers->step < HIVEI_RISING_STEPS) {
-        kept *= (double)buffers->step / HIVEI_RISING_STEPS;
+        kept *= (double)buffers->step / (double)HIVEI_RISING_STEPS;
     }
     void *momentum = replica->forms.tensors[replica->starts[HIVEI_USE_MOMENTUM] + index].data;
     const hivei_summand gathered[] = {{momentum, wide, kept}, {change, wide, 1}};
@@ -45876,7 +45879,7 @@ static bool hivei_row_write(hive_simd simd, const hivei_row *row, hive_dtype dty
 static bool hivei_span_subtract(hive_simd simd, const hive_tensor *out, const hive_tensor *left,
                                 const hive_tensor *right, hivei_span span) {
     bool fits = true;
-    HIVEI_EACH_BLOCK(block, span) {
+    HIVEI_EACH_BLOCK (block, span) {
         hivei_row rows[2];
         hivei_block_read(simd, &rows[0], left, block);
         hivei_block_read(simd, &rows[1], right, block);
@@ -46425,7 +46428,7 @@ static bool hivei_fedavg_step_block(const hivei_fedavg *rule, const hive_tensor 
 static bool hivei_fedavg_step_fits(const hivei_fedavg *rule, const hive_tensor *model,
                                    hivei_span span) {
     bool fits = true;
-    HIVEI_EACH_BLOCK(block, span) {
+    HIVEI_EACH_BLOCK (block, span) {
         hivei_stepped_block stepped;
         fits &= hivei_fedavg_step_block(rule, model, block, &stepped);
     }
@@ -46435,7 +46438,7 @@ static bool hivei_fedavg_step_fits(const hivei_fedavg *rule, const hive_tensor *
 // Takes the step on a span where it fits. After the last span, set the rule's `samples` to 0.
 static void hivei_fedavg_step(hivei_fedavg *rule, const hive_tensor *model, hivei_span span,
                               const hive_tensor *out) {
-    HIVEI_EACH_BLOCK(block, span) {
+    HIVEI_EACH_BLOCK (block, span) {
         hivei_stepped_block stepped;
         hivei_fedavg_step_block(rule, model, block, &stepped);
         memcpy(hivei_span_in(out, block), &stepped.rounded, hivei_span_size(out, block));
@@ -47365,7 +47368,7 @@ static bool hivei_updates_add_span(hivei_sweep *sweep, hivei_span span) {
         hivei_updates_add_whole(updates, update, span);
         return true;
     }
-    HIVEI_EACH_BLOCK(block, span) {
+    HIVEI_EACH_BLOCK (block, span) {
         hivei_row row;
         hivei_block_read(sweep->node->simd, &row, update->owned.tensors, block);
         hivei_fedavg_add(&updates->rule, block, &row, update->size.samples);
@@ -47407,13 +47410,14 @@ static void hivei_updates_trim(hivei_updates *updates, hivei_span span) {
         return;
     }
     const void *inputs[HIVEI_MAX_MEMBERS] = HIVEI_ZERO;
-    HIVEI_EACH_BLOCK(block, span) {
+    HIVEI_EACH_BLOCK (block, span) {
         size_t input_count = 0;
         HIVEI_EACH (update, &updates->accepted, hivei_update, item) {
             inputs[input_count++] = hivei_span_in(update->owned.tensors, block);
         }
         hivei_row middle = HIVEI_ZERO;
         hivei_row row;
+        trimmer.input_count = input_count;
         hivei_trimmer_reduce(&trimmer, HIVE_CODEC_NONE, dtype, &middle, inputs, block.count);
         hivei_row_read(trimmer.simd, &row, dtype, &middle, block.count);
         hivei_fedavg_add(&updates->rule, block, &row, 1);
@@ -54137,8 +54141,9 @@ static bool hivei_expert_state_is_finite(const hivei_expert *expert, const hive_
     const hive_bundle *own = &expert->state.bundle;
     for (size_t i = 0; i < own->tensor_count; i++) {
         const char *name = own->tensors[i].name;
-        const hive_tensor *tensor = i < state->tensor_count ? &state->tensors[i] : NULL;
-        tensor = tensor && strcmp(tensor->name, name) == 0 ? tensor : hive_bundle_find(state, name);
+        bool is_in_place = i < state->tensor_count && strcmp(state->tensors[i].name, name) == 0;
+        const hive_tensor *tensor =
+            is_in_place ? &state->tensors[i] : hive_bundle_find(state, name);
         if (tensor && !expert->is_mask[i] && !hivei_expert_tensor_is_finite(expert, tensor)) {
             return false;
         }
@@ -54725,6 +54730,7 @@ typedef struct {
     hivei_list item;
     hivei_expert_queue *queue;
     hive_op *request;
+    hive_id caller;
     hivei_expert_request asked;
     hivei_expert *expert;
     size_t bytes; // that it counts against the queue's
@@ -54856,8 +54862,8 @@ static hive_status hivei_expert_job_enqueue(hivei_expert_job *job, hive_error *e
 }
 
 static hive_status hivei_expert_job_yield(hivei_expert_job *job, hive_error *error) {
-    if (hivei_hosting_yield(&job->queue->hosting, job->expert, &job->asked,
-                            hive_op_peer(job->request), error) != HIVE_OK) {
+    if (hivei_hosting_yield(&job->queue->hosting, job->expert, &job->asked, &job->caller, error) !=
+        HIVE_OK) {
         return error->status;
     }
     uint8_t metadata[16];
@@ -54891,14 +54897,17 @@ static hive_status hivei_expert_job_start(hivei_expert_job *job, hive_error *err
 }
 
 static void hivei_expert_queue_take(hivei_expert_queue *queue, hive_op *request) {
+    const hive_id *caller = hive_op_peer(request);
     hivei_expert_job *job =
-        hive_op_bundle(request) ? HIVEI_NEW(&request->node->allocator, hivei_expert_job, 1) : NULL;
+        caller ? HIVEI_NEW(&request->node->allocator, hivei_expert_job, 1) : NULL;
     if (!job) {
         hivei_op_free(request);
         return;
     }
     job->queue = queue;
     job->request = request;
+    job->caller = *caller;
+    hivei_list_append(&queue->replying, &job->item); // unless it is to wait
     hive_error refusal;
     if (hivei_expert_job_start(job, &refusal) != HIVE_OK) {
         hivei_expert_job_refuse(job, &refusal);
@@ -54924,7 +54933,7 @@ static void hivei_expert_queue_pull(hivei_expert_queue *queue) {
 
 // False if it has been acted on before.
 static bool hivei_expert_queue_remember(hivei_expert_queue *queue, const hivei_expert_job *job) {
-    uint64_t caller = hivei_load64(hive_op_peer(job->request)->bytes);
+    uint64_t caller = hivei_load64(job->caller.bytes);
     uint64_t id = hivei_mix(hivei_mix(job->asked.id ^ caller) + job->asked.path);
     size_t known = HIVEI_MIN(queue->backward_count, (size_t)HIVEI_REMEMBERED_BACKWARDS);
     for (size_t i = 0; i < known; i++) {
@@ -56429,7 +56438,7 @@ static int hivei_mixture_check_grid(const int *grid, hive_error *error) {
             cells *= grid[axis];
         }
     }
-    hivei_require(error, prefixes <= HIVEI_MAX_GRID_PREFIXES,
+    hivei_require(error, prefixes <= (double)HIVEI_MAX_GRID_PREFIXES,
                   "without its last axis, `grid` can have at most 65536 cells");
     return axes;
 }
@@ -56485,14 +56494,17 @@ void hive_mixture_close(hive_mixture *mixture) {
 
 hive_op *hive_mixture_forward(hive_mixture *mixture, size_t rows, const float *inputs,
                               const float *scores, float *outputs) {
-    const hivei_pass_buffers user = {inputs, scores, outputs, NULL};
+    hivei_pass_buffers user = {inputs, scores, NULL, NULL};
+    user.results = outputs;
     return hivei_mixture_begin(mixture, user, false, rows, NULL);
 }
 
 hive_op *hive_mixture_backward(hive_mixture *mixture, const hive_op *forward,
                                const float *output_gradients, float *input_gradients,
                                float *score_gradients) {
-    const hivei_pass_buffers user = {output_gradients, NULL, input_gradients, score_gradients};
+    hivei_pass_buffers user = {output_gradients, NULL, NULL, NULL};
+    user.results = input_gradients;
+    user.score_gradients = score_gradients;
     return hivei_mixture_begin(mixture, user, true, 0, forward);
 }
 

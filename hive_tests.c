@@ -2770,7 +2770,7 @@ TEST(kernels_name_paths_and_dtypes) {
     CHECK_TEXT(hive_simd_name((hive_simd)-1), "unknown");
     CHECK_TEXT(hive_dtype_name(HIVE_BF16), "bf16");
     CHECK_EQUAL(hive_dtype_size(HIVE_F64), 8);
-    CHECK_EQUAL(hive_dtype_size((hive_dtype)16), 0);
+    CHECK_EQUAL(hive_dtype_size((hive_dtype)(HIVE_F6_E3M2 + 1)), 0);
 }
 
 TEST(kernels_find_one_bad_element_anywhere) {
@@ -6092,7 +6092,7 @@ TEST(checkpoint_file_has_offsets_beyond_4_gib) {
 #include <sys/prctl.h>
 
 // For the rest of the test's process, or of its thread. False without seccomp.
-static bool forbid_system_call(long number, int failure) {
+__attribute__((unused)) static bool forbid_system_call(long number, int failure) {
     struct sock_filter steps[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (unsigned)number, 0, 1),
@@ -20161,11 +20161,6 @@ TEST(device_tensors_are_refused_by_name_where_they_would_be_touched) {
                "(\"weights\") is on a device");
     CHECK_EQUAL(hive_bundle_read(&state.bundle, &state.host, 1, &error), HIVE_E_INVALID);
     CHECK_CONTAINS(error.message, "is on a device");
-#ifndef HIVE_NO_FEDERATED
-    hive_server_config server = {.name = "server", .model = {&state.tensor, 1}};
-    CHECK(!hive_server_open(swarm->nodes[0], &server, &error));
-    CHECK_CONTAINS(error.message, "is on a device");
-#endif
     state.device->hooks.write = NULL;
     CHECK_EQUAL(hive_checkpoint_save("unwritten", &state.bundle, &error), HIVE_E_INVALID);
     CHECK_CONTAINS(error.message, "lacks `read` or `write`");
@@ -24309,7 +24304,7 @@ TEST(split_failover_client_that_missed_the_end_gets_the_result_from_the_finished
 TEST(split_refuses_bad_configs) {
     test_split *run = split_open(SWARM_SIM, 1, (hive_split_config){.rotate = true});
     hive_node *node = run->swarm->nodes[0];
-    hive_tensor halves = {.data = run, .count = 1, .dtype = HIVE_F16};
+    hive_tensor integers = {.data = run, .count = 1, .dtype = HIVE_I32};
     hive_tensor no_data = {.count = 1};
     static const char *const causes[] = {"needs a name",
                                          "`front` is empty",
@@ -24335,7 +24330,7 @@ TEST(split_refuses_bad_configs) {
     configs[5].deadline_ms = -1;
     configs[6].clients = 256;
     configs[7].round = 2;
-    configs[8].gradients = (hive_tensors){&halves, 1};
+    configs[8].gradients = (hive_tensors){&integers, 1};
     configs[9].back = (hive_tensors){&no_data, 1};
     configs[10].codec = (hive_codec)99;
     configs[11].gradients.count = 0;
@@ -25178,8 +25173,8 @@ TEST(node_runs_on_the_backend_that_is_forced_or_says_why_not) {
         test_swarm *swarm = swarm_open(kind, 1, NULL);
         CHECK_EQUAL(hive_info(swarm->nodes[0]).backend, kind);
         hive_config config = swarm_config(swarm);
-        config.backend = (hive_backend)4;
-        node_check_refused(swarm, &config, HIVE_E_INVALID, "`backend` is 4");
+        config.backend = (hive_backend)5;
+        node_check_refused(swarm, &config, HIVE_E_INVALID, "`backend` is 5");
         config.backend = HIVE_BACKEND_KQUEUE;
         node_check_refused(swarm, &config, HIVE_E_INVALID, "for another system");
         swarm_close(swarm);

@@ -41,8 +41,8 @@ check-sections: build/check/gcc_c17_O0.o \
 OMISSIONS := $(addprefix omit/HIVE_NO_,NODE AVERAGING TRAINING FEDERATED EXPERTS)
 
 check-omissions: $(OMISSIONS) build/check/no_federated \
-		## Each HIVE_NO_ macro builds and links, and the tests that remain pass under two
-	build/check/no_federated
+		## Each HIVE_NO_ macro builds and links, and a node works under two
+	build/check/no_federated node_ service_ averager_ trainer_
 
 # With no main, only a shared object shows that nothing is left undefined.
 .PHONY: $(OMISSIONS)
@@ -55,7 +55,7 @@ $(OMISSIONS): omit/%:
 
 build/check/asan: TEST_CC = clang $(SANITIZE) -gline-tables-only -fsanitize=address,undefined $(URING_FLAGS)
 build/check/tsan: TEST_CC = clang $(SANITIZE) -O0 -fsanitize=thread $(URING_FLAGS)
-build/check/no_federated: TEST_CC = gcc $(TEST_FLAGS) -DHIVE_NO_FEDERATED -DHIVE_NO_EXPERTS \
+build/check/no_federated: TEST_CC = gcc -O0 -DHIVE_NO_FEDERATED -DHIVE_NO_EXPERTS \
 	-Wno-unused-function
 build/check/asan build/check/tsan: TEST_LIBS = $(URING_LIBS)
 

@@ -94,4 +94,4 @@ class GptTest(Case):
         output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         saving = float(re.search(r"4-bit +(\S+ +){4}(\S+)", output)[2])
         self.assertAlmostEqual(saving, 30 * 32 / 4.25, delta=5)
-        self.assertEqual(len(ElementTree.parse(chart).findall("{*}polyline")), 2)
+        self.assertEqual(len(ElementTree.parse(chart).findall(".//{*}polyline")), 2)
