@@ -416,15 +416,15 @@
 // to gain much, and since gradients are then a step stale, a momentum of 0.5 is safer than 0.9.
 //
 // Which to choose depends on how long one f32 copy of the model takes to cross your slowest link.
-// Gradients send up to two copies each way in a step. The losses are a small transformer's, above
-// that of one process on as many tokens; examples/bench/README.md has the method.
+// Gradients send up to two copies each way in a step. The losses are those of a transformer of 64
+// channels, above one process's on as many tokens; examples/bench/README.md has the method.
 //
 //   A copy takes        Choose                                        Fewer bytes   Loss
 //   under half a batch  gradients                                     1             the same
 //   up to 2 batches     gradients, HIVE_CODEC_8BIT, error_feedback    4             the same
-//   up to 5 batches     gradients, `rank`                             10            +4%
+//   up to 5 batches     gradients, `rank`                             10            +2%
 //   up to 15 batches    DiLoCo, 30 local_steps, `overlap`             30            +7%
-//   longer              DiLoCo, 30 or more, HIVE_CODEC_4BIT           200 and more  +7%
+//   longer              DiLoCo, 30 or more, HIVE_CODEC_4BIT           200 and more  +4%
 //
 // DiLoCo's full momentum would ruin a model that starts from random weights. So by default it rises
 // evenly from 0 to 0.8 over the run's first 20 steps, at a rate of 1. The global step is the

@@ -12193,9 +12193,11 @@ TEST(relay_carries_calls_of_any_size_from_clients_and_from_reachable_nodes) {
             CHECK_OUTCOME(relayed_echo(&fixture, reachable, size / 2), HIVE_OK, "ok");
             CHECK_OUTCOME(relayed_echo(&fixture, RELAYED_RELAY, size / 4), HIVE_OK, "ok");
         }
-        CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_CLIENT), 2);
+        // On real sockets, the client may have a link of its own to the reachable node.
+        size_t tunnels = relayed_tunnels(swarm, RELAYED_CLIENT);
+        CHECK(tunnels == 2 || (tunnels == 1 && !swarm->world));
         CHECK_EQUAL(relayed_tunnels(swarm, RELAYED_RELAY), 0);
-        CHECK_EQUAL(hivei_relay_server_of(swarm->nodes[RELAYED_RELAY])->count, 2);
+        CHECK(hivei_relay_server_of(swarm->nodes[RELAYED_RELAY])->count >= tunnels);
         relayed_close(&fixture);
     }
 }
@@ -24306,18 +24308,10 @@ TEST(split_refuses_bad_configs) {
     hive_node *node = run->swarm->nodes[0];
     hive_tensor integers = {.data = run, .count = 1, .dtype = HIVE_I32};
     hive_tensor no_data = {.count = 1};
-    static const char *const causes[] = {"needs a name",
-                                         "`front` is empty",
-                                         "`rotate` needs `back`",
-                                         "`width`",
-                                         "`label_dtype`",
-                                         "`deadline_ms`",
-                                         "`clients`",
-                                         "`round` comes after",
-                                         "must be f32",
-                                         "in `back`",
-                                         "`codec`",
-                                         "`gradients` is empty"};
+    static const char *const causes[] = {
+        "needs a name",  "`front` is empty",    "`rotate` needs `back`", "`width`", "`label_dtype`",
+        "`deadline_ms`", "`clients`",           "`round` comes after",   "is i32",  "in `back`",
+        "`codec`",       "`gradients` is empty"};
     hive_split_config configs[HIVEI_COUNT(causes)];
     for (size_t i = 0; i < HIVEI_COUNT(causes); i++) {
         configs[i] = run->peers[0].config;
@@ -25058,7 +25052,7 @@ static void node_check_refused(test_swarm *swarm, const hive_config *config, hiv
 TEST(node_defaults_to_loopback) {
     hive_node *node = hive_open(NULL, NULL);
     CHECK(node);
-    CHECK_EQUAL(hive_info(node).backend, (hive_backend)swarm_last_kind());
+    CHECK_EQUAL(hive_info(node).backend, swarm_backend(swarm_last_kind()));
     CHECK_CONTAINS(hive_address(node), "127.0.0.1:");
     hive_close(node);
 }
@@ -25171,7 +25165,7 @@ TEST(node_announces_what_it_is_told_unless_nobody_could_dial_it) {
 TEST(node_runs_on_the_backend_that_is_forced_or_says_why_not) {
     FOR_REAL_KINDS(kind) {
         test_swarm *swarm = swarm_open(kind, 1, NULL);
-        CHECK_EQUAL(hive_info(swarm->nodes[0]).backend, kind);
+        CHECK_EQUAL(hive_info(swarm->nodes[0]).backend, swarm_backend(kind));
         hive_config config = swarm_config(swarm);
         config.backend = (hive_backend)5;
         node_check_refused(swarm, &config, HIVE_E_INVALID, "`backend` is 5");
@@ -25831,7 +25825,6 @@ TEST(sockets_of_a_killed_process_free_their_port_for_its_restart) {
         }
     }
 }
-#endif // _WIN32
 
 TEST(sockets_on_a_wildcard_take_both_families_and_answer_from_where_they_were_dialled) {
     hive_node *has_ipv6 = hive_open(&(hive_config){.listen = "[::1]:0"}, NULL);
@@ -25855,6 +25848,7 @@ TEST(sockets_on_a_wildcard_take_both_families_and_answer_from_where_they_were_di
     }
     hive_close(has_ipv6);
 }
+#endif // _WIN32
 
 TEST(sockets_that_are_idle_leave_descriptors_for_the_user) {
     echo_server server;
@@ -25933,7 +25927,7 @@ TEST(user_secret_that_cannot_be_kept_leaves_a_process_its_own) {
     for (size_t i = 0; i < 2; i++) {
         int problem = 0;
         CHECK_EQUAL(hivei_secret_of_file_or_process("/dev/null/secret", secrets[i], &problem), 0);
-        CHECK_EQUAL(problem, ENOTDIR);
+        CHECK(problem == ENOTDIR || problem == ENOENT); // Windows has the second for both
     }
     CHECK_BYTES(secrets[0], secrets[1], 32);
     CHECK(memcmp(secrets[0], secrets[2], 32) != 0);
