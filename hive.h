@@ -51535,8 +51535,10 @@ static const hivei_split_ask *hivei_split_client_ask(hivei_split_client *client)
     }
     client->ask.claim = shared->claims.own;
     client->ask.claim.history = shared->saved ? shared->saved_history : shared->claims.own.history;
-    // A front alone is given only if no peer is known to hold both halves.
-    client->ask.halves = shared->saved ? 2 : shared->has_front && client->successor_count == 0;
+    // A front alone would displace an older model that is whole. So it is given only by a peer that
+    // never holds a back, and knows of none that does.
+    bool gives_front = !shared->saved_front.data && client->successor_count == 0;
+    client->ask.halves = shared->saved ? 2 : shared->has_front && gives_front;
     return &client->ask;
 }
 

@@ -24272,6 +24272,23 @@ TEST(split_failover_first_server_that_restarts_before_it_is_missed_loses_no_roun
     }
 }
 
+// Peer 2 has a newer front, from the middle of its first round, and so no back that fits it.
+TEST(split_failover_front_alone_does_not_displace_a_whole_model) {
+    hive_split_config config = {.rounds = 60, .parallel = true, .rotate = true, .clients = 1};
+    test_split *run = split_open(SWARM_SIM, 3, config);
+    run->peers[0].battery *= 2;
+    split_start(run, 2);
+    split_await_task(run, 0, HIVE_SPLIT_FORWARD, 6, 1);
+    split_open_peer(run, 2);
+    const hivei_split_state *shared = &run->peers[2].split->shared;
+    SPLIT_UNTIL(run, shared->has_front);
+    CHECK(!shared->saved);
+    CHECK_EQUAL(hivei_split_client_ask(&run->peers[2].split->client)->halves, 0);
+    SPLIT_UNTIL(run, shared->saved);
+    CHECK_EQUAL(hivei_split_client_ask(&run->peers[2].split->client)->halves, 2);
+    split_close(run);
+}
+
 // On a 32-bit machine, so many rows times the width would wrap to 0 elements.
 TEST(split_failover_server_refuses_a_claim_of_rows_that_is_over_the_limit) {
     test_split *run = split_open(SWARM_SIM, 1, (hive_split_config){0});

@@ -68,7 +68,7 @@ int main(int argc, char **argv) {
     }
     int size = (int)strtol(argv[2], NULL, 10);
     hive_error error;
-    hive_config config = {.peers = getenv("HIVE_PEERS")};
+    hive_config config = {.peers = getenv("HIVE_PEERS"), .secret = getenv("HIVE_SECRET")};
     hive_averager_config group = {.name = "bits",
                                   .group_size = size,
                                   .min_group_size = size,

@@ -38,8 +38,9 @@ typedef struct ledger_version {
     // Only in a root.
     const char *name;
     bool from_file;
-    bool resumed; // a peer has started from one of its checkpoints
-    float fixed;  // the value of a weight that no training changes
+    bool resumed;    // a peer has started from one of its checkpoints
+    float fixed;     // the value of a weight that no training changes
+    int64_t counter; // and that of such a buffer
 } ledger_version;
 
 typedef struct {

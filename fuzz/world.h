@@ -21,7 +21,8 @@ enum {
     WORLD_FIXED_COUNT = 8,
     WORLD_SMALL_BULK = 24,
     WORLD_LARGE_BULK = 40960, // over the 128 KiB that a call sends unasked
-    WORLD_TENSORS = 3
+    WORLD_TENSORS = 3,
+    WORLD_ALL_TENSORS = WORLD_TENSORS + 2 // with those of other dtypes
 };
 
 // What a world's kind and settings allow. A fault names those that it needs.
@@ -43,10 +44,19 @@ typedef enum {
     WORLD_DUPLICATE = 1 << 2
 } world_blame;
 
+// A weight and a buffer that are not f32, which trainers go without. Like the fixed weights, they
+// are never trained.
+typedef struct {
+    double wide;
+    uint16_t narrow; // in place of `wide`, as f16 or bf16
+    int64_t counter;
+} world_typed;
+
 typedef struct {
     float marks[LEDGER_MARKS];
     float fixed[WORLD_FIXED_COUNT]; // never trained, so they show whose starting values these are
     float bulk[WORLD_LARGE_BULK];
+    world_typed typed;
 } world_model;
 
 typedef struct {
@@ -157,7 +167,8 @@ struct test_world {
     hive_worker_config worker;
     hive_federation_config federation;
     hive_split_config split;
-    bool freezes; // the fixed weights are frozen tensors
+    hive_dtype dtype; // of the typed weight; f32 if there is none
+    bool freezes;     // the fixed weights are frozen tensors
     bool marks_are_buffers;
     bool on_device;
 #endif
@@ -209,10 +220,37 @@ static void world_draw_marks(world_model *model, uint64_t *seed) {
     }
 }
 
+// The weight is a power of two, which every dtype and codec holds.
+static world_typed world_typed_of(const test_world *world, int64_t counter) {
+    int exponent = (int)(counter % 8);
+    int narrow = world->dtype == HIVE_F16 ? (15 - exponent) << 10 : (127 - exponent) << 7;
+    return (world_typed){1.0 / (1 << exponent), (uint16_t)narrow, counter};
+}
+
+static double world_typed_distance(const test_world *world, world_typed held, int64_t counter) {
+    world_typed own = world_typed_of(world, counter);
+    if (world->dtype == HIVE_F32) {
+        return 0;
+    }
+    bool differs = world->dtype != HIVE_F64 && held.narrow != own.narrow;
+    differs |= held.counter != own.counter;
+    return differs + (world->dtype == HIVE_F64 ? distance(held.wide, own.wide) : 0);
+}
+
+static hive_tensor world_typed_weight(const test_world *world, world_model *model) {
+    void *data = world->dtype == HIVE_F64 ? (void *)&model->typed.wide : &model->typed.narrow;
+    return (hive_tensor){.data = data, .count = 1, .dtype = world->dtype, .name = "typed"};
+}
+
+static hive_tensor world_counter(world_model *model) {
+    return (hive_tensor){&model->typed.counter, 1, .dtype = HIVE_I64, .name = "counter"};
+}
+
 static void world_draw_model(const test_world *world, world_model *model, uint64_t seed) {
     world_draw_marks(model, &seed);
     world_fill(model->fixed, WORLD_FIXED_COUNT, 1, &seed);
     world_fill(model->bulk, world->bulk, 1, &seed);
+    model->typed = world_typed_of(world, (int64_t)(random_next(&seed) / 2));
 }
 
 static hive_tensors world_describe(hive_tensor tensors[WORLD_TENSORS], world_model *model,
@@ -242,25 +280,29 @@ static bool world_device_write(void *user, void *data, size_t offset, const void
 }
 
 static void world_choose_lists(test_world *world, bool marks_may_be_buffers) {
+    static const hive_dtype dtypes[] = {HIVE_F16, HIVE_BF16, HIVE_F64};
+    world->dtype = dtypes[test_seed % HIVEI_COUNT(dtypes)];
     world->freezes = world_one_in(world, 2);
     world->marks_are_buffers = world_one_in(world, 2) && marks_may_be_buffers;
     world->on_device = world_one_in(world, 2);
 }
 
 // The peer's model, as the world has divided it.
-static hivei_model_lists world_lists(world_peer *peer, hive_tensor tensors[WORLD_TENSORS]) {
+static hivei_model_lists world_lists(world_peer *peer, hive_tensor tensors[WORLD_ALL_TENSORS]) {
     static const hive_device device = {world_device_read, world_device_write, NULL};
     const test_world *world = peer->world;
     hive_tensor usual[WORLD_TENSORS];
     world_describe(usual, &peer->model, world_bulk_of(peer));
-    for (size_t i = 0; i < WORLD_TENSORS; i++) {
-        tensors[i] = usual[i == 0 ? 0 : WORLD_TENSORS - i];
+    const hive_tensor ordered[] = {world_counter(&peer->model), usual[0], usual[2],
+                                   world_typed_weight(world, &peer->model), usual[1]};
+    for (size_t i = 0; i < WORLD_ALL_TENSORS; i++) {
+        tensors[i] = ordered[i];
         tensors[i].device = world->on_device ? &device : NULL;
     }
-    size_t buffers = world->marks_are_buffers;
-    return (hivei_model_lists){{tensors + buffers, WORLD_TENSORS - buffers - world->freezes},
+    size_t buffers = 1 + (size_t)world->marks_are_buffers;
+    return (hivei_model_lists){{tensors + buffers, WORLD_ALL_TENSORS - buffers - world->freezes},
                                {tensors, buffers},
-                               {tensors + WORLD_TENSORS - 1, world->freezes}};
+                               {tensors + WORLD_ALL_TENSORS - 1, world->freezes}};
 }
 
 #endif // HIVE_NO_FEDERATED
@@ -356,16 +398,19 @@ static const ledger_version *world_read_file(test_world *world, const char *path
 // New weights that no run has made.
 static void world_write_plain_file(test_world *world, world_path path) {
     world_peer *spare = &world->peers[world->members];
-    hive_tensor tensors[WORLD_TENSORS + 1];
+    hive_tensor tensors[WORLD_ALL_TENSORS + 1];
     world_draw_model(world, &spare->model, random_next(&world->random));
     world_describe(tensors, &spare->model, world->bulk);
-    world_path names[WORLD_TENSORS];
-    for (size_t i = 0; i < WORLD_TENSORS; i++) {
+    tensors[WORLD_TENSORS] = world_typed_weight(world, &spare->model);
+    tensors[WORLD_TENSORS + 1] = world_counter(&spare->model);
+    size_t count = world->dtype == HIVE_F32 ? WORLD_TENSORS : WORLD_ALL_TENSORS;
+    world_path names[WORLD_ALL_TENSORS];
+    for (size_t i = 0; i < count; i++) {
         names[i] = world_name_in_file(world, tensors[i].name);
         tensors[i].name = names[i].text;
     }
-    tensors[WORLD_TENSORS] = (hive_tensor){spare->model.fixed, 1, .name = "back.fixed"};
-    hive_bundle bundle = {.tensors = tensors, .tensor_count = HIVEI_COUNT(tensors)};
+    tensors[count] = (hive_tensor){spare->model.fixed, 1, .name = "back.fixed"};
+    hive_bundle bundle = {.tensors = tensors, .tensor_count = count + 1};
     CHECK_EQUAL(hive_checkpoint_save(path.text, &bundle, NULL), HIVE_OK);
 }
 
@@ -437,6 +482,8 @@ static void world_hold(world_peer *peer, ledger_event event, const ledger_versio
     entry->from = process->held;
     entry->to = version;
     entry->displacement = distance(peer->model.fixed[0], version->root->fixed);
+    entry->displacement +=
+        world_typed_distance(peer->world, peer->model.typed, version->root->counter);
     for (size_t i = 0; i < WORLD_SMALL_BULK - 1; i++) {
         double size = distance(peer->model.bulk[i], 0);
         entry->largest = size <= entry->largest ? entry->largest : size;
@@ -499,6 +546,7 @@ static const ledger_version *world_first_version(world_peer *peer, bool from_fil
     root->name = world->name;
     root->from_file = from_file;
     root->fixed = peer->model.fixed[0];
+    root->counter = peer->model.typed.counter;
     return root;
 }
 

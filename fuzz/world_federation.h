@@ -28,7 +28,7 @@ static void world_federation_note(test_world *world) {
 }
 
 static void *world_federation_open(world_peer *peer, hive_error *error) {
-    hive_tensor tensors[WORLD_TENSORS];
+    hive_tensor tensors[WORLD_ALL_TENSORS];
     hive_federation_config config = peer->world->federation;
     config.name = peer->world->name;
     hivei_model_lists lists = world_lists(peer, tensors);

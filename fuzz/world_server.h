@@ -35,7 +35,7 @@ static void world_server_note(test_world *world) {
 }
 
 static void *world_server_open(world_peer *peer, hive_error *error) {
-    hive_tensor tensors[WORLD_TENSORS];
+    hive_tensor tensors[WORLD_ALL_TENSORS];
     hive_server_config server = peer->world->server;
     hive_worker_config worker = peer->world->worker;
     server.name = worker.name = peer->world->name;

@@ -34,8 +34,8 @@ static void world_split_note(test_world *world) {
 }
 
 static void *world_split_open(world_peer *peer, hive_error *error) {
-    hive_tensor front[WORLD_TENSORS];
-    hive_tensor gradients[WORLD_TENSORS];
+    hive_tensor front[WORLD_ALL_TENSORS];
+    hive_tensor gradients[WORLD_TENSORS + 1];
     const hive_tensor back = {.data = peer->state_values, .count = 1, .name = "fixed"};
     hive_split_config config = peer->world->split;
     config.name = peer->world->name;
@@ -43,7 +43,9 @@ static void *world_split_open(world_peer *peer, hive_error *error) {
     hivei_model_lists lists = world_lists(peer, front);
     config.front = lists.weights;
     config.frozen = lists.frozen;
+    config.buffers = lists.buffers;
     config.gradients = world_describe(gradients, &peer->gradients, world_bulk_of(peer));
+    gradients[config.gradients.count++] = world_typed_weight(peer->world, &peer->gradients);
     config.back = (hive_tensors){&back, config.rotate};
     config.width += peer->launch.odd_settings;
     config.checkpoint = world_checkpoint(peer);
