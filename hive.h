@@ -48895,7 +48895,8 @@ static void hivei_worker_finish_giving(hive_op *op) {
     hivei_sweep_finish(&((hive_worker *)op->handle)->sweep);
 }
 
-// A worker that overlaps keeps its own buffers, which are later than the server's.
+// A worker that overlaps keeps its own buffers, which are later than the server's, unless they
+// belong to a model that the run has given up.
 static bool hivei_worker_prepare_span(hivei_sweep *sweep, hivei_span span) {
     hive_worker *worker = hivei_worker_of(sweep);
     const hive_tensor *start = worker->start.tensors;
@@ -48908,7 +48909,8 @@ static bool hivei_worker_prepare_span(hivei_sweep *sweep, hivei_span span) {
     if (overlaps && span.tensor < worker->exchange.user.weight_count) {
         return hivei_span_subtract(sweep->node->simd, start, model, change, span);
     }
-    hivei_span_copy(start, overlaps ? change : model, span);
+    bool keeps = overlaps && worker->exchange.upload.run == worker->exchange.job.run;
+    hivei_span_copy(start, keeps ? change : model, span);
     return true;
 }
 
