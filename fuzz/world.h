@@ -160,6 +160,7 @@ struct test_world {
     bool all_are_seeds;
     bool has_client; // the last member
     bool late_links;
+    hive_dtype dtype; // of the typed weight; f32 if there is none
 
     hive_trainer_config trainer;
 #ifndef HIVE_NO_FEDERATED
@@ -167,8 +168,7 @@ struct test_world {
     hive_worker_config worker;
     hive_federation_config federation;
     hive_split_config split;
-    hive_dtype dtype; // of the typed weight; f32 if there is none
-    bool freezes;     // the fixed weights are frozen tensors
+    bool freezes; // the fixed weights are frozen tensors
     bool marks_are_buffers;
     bool on_device;
 #endif
