@@ -25,7 +25,7 @@ same_bits() {
     done
     while [ $((index -= 1)) -ge 0 ]; do
         await "bits$index"
-        grep '^dtype' "$work/bits$index" >"$work/hashes$index"
+        grep '^dtype' "$work/bits$index" | tr -d '\r' >"$work/hashes$index"
         diff "$work/hashes$index" "$work/hashes$(($# - 1))" || fail "the members' bits differ"
     done
     unset HIVE_PEERS

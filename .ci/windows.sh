@@ -47,7 +47,8 @@ unset HIVE_PEERS
 echo "Ctrl-C stops a peer cleanly, whose file has a name in UTF-8"
 
 wine "$windows/hive.exe" keygen "$work/key.pem" >"$work/id" 2>/dev/null
-[ "$(stat -c %a "$work/key.pem" | cut -c 2-)" = 00 ] || fail "others can read the identity file"
+# Wine gives the file's group whatever its list of access gives the user.
+[ "$(stat -c %a "$work/key.pem" | cut -c 3)" = 0 ] || fail "others can read the identity file"
 "$linux/hive" keygen --show "$work/key.pem" | cmp - "$work/id" || fail "the ids differ"
 
 # With no secret, one user's programs admit each other.
