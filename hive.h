@@ -20117,9 +20117,9 @@ static void hivei_dial_punch_on(hivei_timer *timer) {
     hivei_timer_start(&node->polled, timer, HIVEI_PUNCH_PERIOD, hivei_dial_punch_on);
 }
 
-// If such an attempt were closed and made again, the listener could take the peer's dial between.
-// A Linux NAT then drops its answer, which is not what it saw begin, and the ports are useless for
-// minutes.
+// Takes those still connecting to an address that both dials have. If one were closed and made
+// again, the listener could take the peer's dial between. A Linux NAT then drops its answer, which
+// is not what it saw begin, and the ports are useless for minutes.
 static void hivei_dial_take_attempts(hivei_dial *dial, hivei_dial *earlier) {
     for (size_t from = 0; from < earlier->addresses.count; from++) {
         hivei_link *link = earlier->attempts[from];
