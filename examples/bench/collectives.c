@@ -96,6 +96,9 @@ static values expected_of(const job *work, const collective *chosen) {
 }
 
 static void check(const job *work, const collective *chosen, contender who, size_t op) {
+    if (who == BY_GLOO && chosen->scatter) {
+        return; // Gloo may move a rank's sum over input that it is still sending
+    }
     const method named = {.family = who == BY_GLOO ? "gloo" : "hive", .variant = chosen->name};
     bool is_root = chosen->operation == HIVE_OPERATION_BROADCAST && work->rank == 0;
     const float *result = who == BY_HIVE && !is_root ? work->out : work->data;
