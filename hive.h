@@ -425,7 +425,7 @@
 //   up to 2 batches     gradients, HIVE_CODEC_8BIT, error_feedback    4             the same
 //   up to 5 batches     gradients, `rank`                             10            +2%
 //   up to 15 batches    DiLoCo, 30 local_steps, `overlap`             30            +7%
-//   longer              DiLoCo, 30 or more, HIVE_CODEC_4BIT           200 and more  +4%
+//   longer              DiLoCo, 30 or more, HIVE_CODEC_4BIT           200 and more  +5%
 //
 // DiLoCo's full momentum would ruin a model that starts from random weights. So by default it rises
 // evenly from 0 to 0.8 over the run's first 20 steps, at a rate of 1. The global step is the
